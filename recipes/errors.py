@@ -1,0 +1,20 @@
+"""The errors that reach the user as one message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MidtrainError(Exception):
+    """Something that the user can put right. The message names the cause and, where there is one, the remedy."""
+
+
+class Stopped(BaseException):
+    """The run was asked to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    choices = list(known)
+    if close := get_close_matches(name.lower(), choices, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Known: {', '.join(choices) or 'none'}."

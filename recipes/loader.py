@@ -1,0 +1,144 @@
+"""From YAML files and `--set` to a checked Recipe."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from recipes.errors import MidtrainError, suggest
+from recipes.schema import Recipe, SoupStage, TrainStage
+from recipes.storage import Json
+from recipes.training import Execution, Train
+
+SHIPPED = Path(__file__).parent / "shipped"
+REPLACED_WHOLE = {"mix", "rope"}
+# Stand-ins for what `train` may leave to the stages, so that the rest of it can be checked alone.
+LEFT_TO_STAGES = {"seq_len": 2, "batch_tokens": 2, "lr": {"peak": 0}}
+
+
+def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+    path = locate(name, Path())
+    given = read_extended(path, ())
+    for override in overrides:
+        given = apply_override(given, override)
+    return parse_recipe({"workdir": f"runs/{path.stem}", **given})
+
+
+def parse_recipe(given: Json) -> Recipe:
+    given = expand_variables(given, "")
+    defaults = mapping_at("train", given.get("train", {}))
+    validate(Train, merge(LEFT_TO_STAGES, defaults), "train")
+    stages = {
+        str(name): parse_stage(f"stages.{name}", stage, defaults)
+        for name, stage in mapping_at("stages", given.get("stages", {})).items()
+    }
+    execution = {key: value for key, value in defaults.items() if key in Execution.model_fields}
+    workdir = Path(str(given.get("workdir", "runs/recipe"))).expanduser().absolute()
+    return validate(Recipe, {**given, "workdir": workdir, "train": execution, "stages": stages}, "")
+
+
+def parse_stage(key: str, given: Any, defaults: Json) -> TrainStage | SoupStage:
+    if "soup" in mapping_at(key, given):
+        return validate(SoupStage, given, key)
+    return validate(TrainStage, merge(defaults, given), key)
+
+
+def mapping_at(key: str, value: Any) -> Json:
+    if not isinstance(value, dict):
+        raise MidtrainError(f"{key}: expected keys with values, found {value!r}.")
+    return value
+
+
+def validate[Model: BaseModel](model: type[Model], given: Json, prefix: str) -> Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        lines = []
+        for problem in error.errors():
+            key = ".".join(str(part) for part in (prefix, *problem["loc"]) if part not in ("", "[key]"))
+            message = problem["msg"].removeprefix("Value error, ").replace("Field required", "required")
+            lines.append(f"{key}: {message}" if key else message)
+        raise MidtrainError("\n".join(lines)) from None
+
+
+def locate(name: str, folder: Path) -> Path:
+    for path in (folder / Path(name).expanduser(), SHIPPED / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    shipped = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+    raise MidtrainError(f"'{folder / name}' is neither a file nor a shipped recipe. {suggest(name, shipped)}")
+
+
+def parse_yaml(text: str | Path, origin: str) -> Any:
+    try:
+        return YAML(typ="safe").load(text)
+    except YAMLError as error:
+        raise MidtrainError(f"{origin} is not valid YAML: {str(error).split('To suppress')[0].strip()}") from None
+
+
+def read_extended(path: Path, extended_by: tuple[Path, ...]) -> Json:
+    if path.resolve() in extended_by:
+        raise MidtrainError(f"extends: {path} extends itself, directly or through other files.")
+    given = mapping_at(str(path), parse_yaml(path, str(path)))
+    if "extends" not in given:
+        return merge({}, given)
+    parent = locate(str(expand_variables(given.pop("extends"), "extends")), path.parent)
+    return merge(read_extended(parent, (*extended_by, path.resolve())), given)
+
+
+def merge(under: Json, over: Json) -> Json:
+    """Merge deeply. A null takes its key out."""
+    merged = dict(under)
+    for key, value in over.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict) and key not in REPLACED_WHOLE:
+            inherited = merged.get(key)
+            merged[key] = merge(inherited if isinstance(inherited, dict) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def apply_override(given: Json, override: str) -> Json:
+    path, equals, text = override.partition("=")
+    if not equals or not path or not text.strip():
+        raise MidtrainError(f"--set {override}: write it as key.path=value. The value null takes a key out.")
+    # A template starts with a brace, which YAML would read as a mapping.
+    is_template = path.endswith(".text") and text.startswith("{")
+    value = text.replace("\\n", "\n") if is_template else parse_yaml(text, f"--set {override}")
+    return set_at(given, path.strip(), value)
+
+
+def set_at(given: Json, path: str, value: Any) -> Json:
+    """Change one key, even inside a `mix` or `rope`, whose other keys then stay."""
+    # Names and points such as 12.5% may hold dots, so an existing key wins over the first dot.
+    key = max((k for k in map(str, given) if f"{path}.".startswith(f"{k}.")), key=len, default=path.split(".")[0])
+    if key == path:
+        return merge(given, {key: value})
+    inner = given.get(key, {})
+    if isinstance(inner, list):
+        raise MidtrainError(f"--set: '{key}' is a list, and a list is replaced whole: {key}=[...].")
+    if key in ("base", "tokenizer") and isinstance(inner, str):
+        inner = {"path": inner}
+    return {**given, key: set_at(inner if isinstance(inner, dict) else {}, path[len(key) + 1 :], value)}
+
+
+def expand_variables(value: Any, key: str) -> Any:
+    def look_up(found: re.Match[str]) -> str:
+        if found[1] not in os.environ:
+            raise MidtrainError(f"{key}: the environment variable {found[1]} is not set.")
+        return os.environ[found[1]]
+
+    if isinstance(value, dict):
+        return {name: expand_variables(inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [expand_variables(inner, key) for inner in value]
+    # In a template, "${price}" is a dollar sign and a field.
+    if isinstance(value, str) and not key.endswith(".text"):
+        return re.sub(r"\$\{(\w+)\}", look_up, value)
+    return value

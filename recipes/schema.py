@@ -1,0 +1,105 @@
+"""The whole recipe, typed."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
+
+from recipes.errors import suggest
+from recipes.mix import Mix
+from recipes.rope import Rope
+from recipes.section import Location, Names, Section
+from recipes.sources import Capability, Data, Source, Tokenizer
+from recipes.training import Budget, Execution
+
+
+def check_name(name: str) -> str:
+    """Names become folders."""
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise ValueError("a name has up to 100 letters, digits, '_', '-' and '.', and starts with a letter or digit")
+    return name
+
+
+def as_path(given: Any) -> Any:
+    return {"path": given} if isinstance(given, str) else given
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+
+
+class Base(Section):
+    path: Location | None = None
+    architecture: Location | None = None
+    """A Hugging Face config, for a Megatron-LM checkpoint, which has none."""
+    init: Location | dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def has_one_origin(self) -> Self:
+        if bool(self.path) == bool(self.init) or (self.init and self.architecture):
+            raise ValueError("give a checkpoint, or {init: config.json} for random weights")
+        return self
+
+
+class TrainStage(Budget):
+    parent: str = Field("base", alias="from")
+    mix: Mix
+    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    rope: Rope | None = None
+
+
+class SoupStage(Section):
+    soup: Annotated[Names, Field(min_length=1)]
+
+
+class Recipe(Section):
+    workdir: Path
+    base: Annotated[Base | None, BeforeValidator(as_path)] = None
+    tokenizer: Annotated[Tokenizer, BeforeValidator(as_path)] = Tokenizer()
+    sources: Annotated[dict[Name, Source], Field(min_length=1)]
+    data: Data = Data()
+    train: Execution = Execution()
+    """The part of `train` that evaluation uses. The loader has merged all of it into the stages."""
+    stages: dict[Name, TrainStage | SoupStage] = {}
+    evals: dict[Name, Capability] = {}
+
+    @property
+    def buckets(self) -> dict[str, list[str]]:
+        members: dict[str, list[str]] = {}
+        for name, source in self.sources.items():
+            if source.bucket:
+                members.setdefault(source.bucket, []).append(name)
+        return members
+
+    def sources_in(self, stage: TrainStage) -> list[str]:
+        named = {name for point in stage.mix for name, weight in point.weights.items() if weight}
+        return sorted(name for name, source in self.sources.items() if named & {name, source.bucket})
+
+    @model_validator(mode="after")
+    def names_are_distinct(self) -> Self:
+        if shared := self.sources.keys() & self.buckets.keys():
+            raise ValueError(f"'{min(shared)}' is both a source and a bucket. Rename one")
+        if "hold" in {*self.sources, *self.buckets}:
+            raise ValueError("'hold' is a keyword of 'mix'. Rename that source or bucket")
+        for name, count in Counter(name.lower() for name in self.sources).items():
+            if count > 1:
+                raise ValueError(f"two sources are called '{name}', apart from letter case. Rename one")
+        if self.stages and not self.base:
+            raise ValueError("base: required. Give a checkpoint, or {init: config.json} for random weights")
+        if not (self.base and self.base.path) and not (self.tokenizer.path or self.tokenizer.train):
+            raise ValueError("tokenizer: required, because there is no base checkpoint to take it from")
+        return self
+
+    @model_validator(mode="after")
+    def names_are_known(self) -> Self:
+        wanted = [("tokenizer.train", name, [*self.sources]) for name in self.tokenizer.train]
+        for key, capability in self.evals.items():
+            wanted += [(f"evals.{key}.loss", item.source, [*self.sources]) for item in capability.loss if item.source]
+        for key, stage in self.stages.items():
+            for point in stage.mix if isinstance(stage, TrainStage) else ():
+                wanted += [(f"stages.{key}.mix", name, [*self.sources, *self.buckets]) for name in point.weights]
+        for key, name, known in wanted:
+            if name not in known:
+                raise ValueError(f"{key}: there is no source '{name}'. {suggest(name, known)}")
+        return self

@@ -1,0 +1,106 @@
+"""Files and folders that appear whole or not at all, and the digests that name their content."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from recipes.errors import MidtrainError
+
+FORMAT = 1
+Json = dict[str, Any]
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def file_digest(path: Path) -> str:
+    state = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            state.update(block)
+    return state.hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # `plan` may fill a cache while a run does, so each process has a draft of its own.
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        draft.write_bytes(content)
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Json) -> None:
+    """Write one of our own files, with the format's version."""
+    write_bytes(path, (json.dumps({"format": FORMAT, **content}, indent=1) + "\n").encode())
+
+
+def read_foreign_json(path: Path) -> Json:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise MidtrainError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise MidtrainError(f"{path} should hold a JSON object.")
+    return content
+
+
+def read_json(path: Path) -> Json:
+    content = read_foreign_json(path)
+    if (version := content.pop("format", None)) != FORMAT:
+        raise MidtrainError(f"{path} has format {version}, and this midtrain reads format {FORMAT}. Upgrade midtrain.")
+    return content
+
+
+def fresh_folder(path: Path) -> Path:
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    return path
+
+
+def publish(draft: Path, path: Path) -> None:
+    for entry in (*draft.rglob("*"), draft):
+        sync(entry)
+    draft.rename(path)
+    sync(path.parent)
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a kill cannot leave half a folder under its real name."""
+    doomed = partial_name(path)
+    shutil.rmtree(doomed, ignore_errors=True)
+    path.rename(doomed)
+    shutil.rmtree(doomed)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A draft folder that becomes `path` when the block ends without an error."""
+    draft = fresh_folder(partial_name(path))
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,172 @@
+"""The settings under `train`, which every training stage may override."""
+
+import math
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from recipes.section import Section
+from recipes.units import Interval, PositiveCount, Span, Stretch
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def switch(value: Any) -> Any:
+    """`true` turns a feature on with its defaults, and `false` turns it off."""
+    return {} if value is True else None if value is False else value
+
+
+class LearningRate(Section):
+    peak: NonNegativeFloat
+    warmup: Stretch | None = None
+    decay: Literal["linear", "cosine", "constant", "wsd"] = "linear"
+    final: NonNegativeFloat = 0.0
+    cooldown: Stretch = Span(Fraction(1, 10), "share")
+
+
+class Schedule(Section):
+    """A learning rate in whole steps."""
+
+    peak: float
+    final: float
+    warmup_steps: int
+    decay_after: int
+    steps: int
+    cosine: bool
+
+    def at(self, step: int) -> float:
+        if step < self.warmup_steps:
+            return self.peak * step / self.warmup_steps
+        if step <= self.decay_after:
+            return self.peak
+        progress = (step - self.decay_after) / (self.steps - self.decay_after)
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.cosine else 1 - progress
+        return self.final + (self.peak - self.final) * left
+
+
+class SkipStep(Section):
+    window: Annotated[int, Field(ge=6)] = 128
+    sigma: PositiveFloat = 6.0
+
+
+class InstanceFilter(Section):
+    max_period: PositiveInt = 13
+    repeats: Annotated[int, Field(ge=3)] = 32
+
+
+class Optimizer(Section):
+    state: Literal["fresh", "keep"] | None = None
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    no_decay: tuple[Literal["embedding", "norms", "head"], ...] = ("embedding",)
+    clip: NonNegativeFloat = 1.0
+    skip_step: Annotated[SkipStep | None, BeforeValidator(switch)] = None
+
+
+class Parallel(Section):
+    tensor: PositiveInt = 1
+    pipeline: PositiveInt = 1
+    context: PositiveInt = 1
+    sequence: bool = True
+    """Whether tensor-parallel ranks also split the activations between layers."""
+
+    @property
+    def ranks(self) -> int:
+        """The ranks that hold one copy of the model."""
+        return self.tensor * self.pipeline * self.context
+
+    @property
+    def sequence_shards(self) -> int:
+        return self.context * (self.tensor if self.sequence else 1)
+
+
+class Wandb(Section):
+    project: str
+    entity: str | None = None
+
+
+class Execution(Section):
+    """How a model is computed."""
+
+    precision: Literal["fp32", "bf16", "fp8"] = "bf16"
+    backend: Literal["auto", "torch", "transformer_engine"] = "auto"
+    parallel: Parallel = Parallel()
+    micro_batch: PositiveInt = 1
+    recompute: bool = False
+
+    @model_validator(mode="after")
+    def backend_has_the_precision(self) -> Self:
+        if (self.backend, self.precision) in (("torch", "fp8"), ("transformer_engine", "fp32")):
+            raise ValueError(f"backend '{self.backend}' does not run {self.precision}")
+        return self
+
+    def for_scoring(self) -> "Execution":
+        """A model that was trained in FP8 is exported, and so scored, in bf16."""
+        precision: Any = "bf16" if self.precision == "fp8" else self.precision
+        return Execution(precision=precision, backend=self.backend, parallel=self.parallel)
+
+
+class Train(Execution):
+    seq_len: Annotated[PositiveCount, Field(ge=2)]
+    batch_tokens: PositiveCount
+    lr: LearningRate
+    optimizer: Optimizer = Optimizer()
+    z_loss: NonNegativeFloat = 1e-5
+    instance_filter: Annotated[InstanceFilter | None, BeforeValidator(switch)] = None
+    packing: Literal["concat", "best_fit"] = "concat"
+    mask_documents: bool = True
+    save_every: Interval = Span(Fraction(1800), "seconds")
+    keep_checkpoints: PositiveInt = 2
+    wandb: Wandb | None = None
+
+    @property
+    def batch_sequences(self) -> int:
+        return self.batch_tokens // self.seq_len
+
+
+class Budget(Train):
+    """Training settings with a length."""
+
+    tokens: PositiveCount
+
+    @property
+    def steps(self) -> int:
+        return -(-self.tokens // self.batch_tokens)
+
+    def steps_in(self, span: Span | None) -> int:
+        return span.steps(self.batch_tokens, self.steps) if span else 0
+
+    @property
+    def schedule(self) -> Schedule:
+        lr, warmup = self.lr, self.steps_in(self.lr.warmup)
+        decay_after = {"constant": self.steps, "wsd": self.steps - self.steps_in(lr.cooldown)}.get(lr.decay, warmup)
+        return Schedule(
+            peak=lr.peak,
+            final=lr.final,
+            warmup_steps=warmup,
+            decay_after=decay_after,
+            steps=self.steps,
+            cosine=lr.decay == "cosine",
+        )
+
+    @model_validator(mode="after")
+    def settings_agree(self) -> Self:
+        if self.batch_tokens % self.seq_len:
+            raise ValueError(
+                f"batch_tokens ({self.batch_tokens}) must be a multiple of seq_len ({self.seq_len}). "
+                "K and M are powers of ten, Ki and Mi of two"
+            )
+        for key, span in {"lr.warmup": self.lr.warmup, "lr.cooldown": self.lr.cooldown}.items():
+            if span and span.unit == "tokens" and 0 < span.amount < self.batch_tokens:
+                raise ValueError(
+                    f"{key} counts tokens, and {span.amount} is less than one batch. "
+                    f"For steps, write '{span.amount} steps'"
+                )
+        if self.lr.final > self.lr.peak:
+            raise ValueError("lr.final is above lr.peak")
+        schedule = self.schedule
+        if not schedule.warmup_steps <= schedule.decay_after <= self.steps:
+            raise ValueError(f"lr.warmup and the decay do not fit in the stage's {self.steps} steps")
+        return self
