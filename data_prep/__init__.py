@@ -1,0 +1,1 @@
+"""From text to shards, and from shards to the batch of any step. Needs no torch."""

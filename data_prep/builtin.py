@@ -1,0 +1,71 @@
+"""Small corpora that need no download: `files: builtin:NAME`."""
+
+import platform
+import random
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from recipes.errors import MidtrainError, suggest
+
+PREFIX = "builtin:"
+MATH_PROBLEMS = 20_000
+NAMES = ("Ada", "Ben", "Chen", "Dara", "Eli", "Femi", "Gus", "Hana")
+THINGS = ("apples", "books", "coins", "marbles", "pencils", "stamps")
+Document = dict[str, str]
+
+
+def python_docs() -> Iterator[Document]:
+    """The topics behind Python's help()."""
+    from pydoc_data.topics import topics
+
+    for name, text in sorted(topics.items()):
+        yield {"id": name, "text": text}
+
+
+def python_code() -> Iterator[Document]:
+    """The standard library's top-level modules."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        yield {"id": path.name, "text": path.read_text(encoding="utf-8")}
+
+
+def math_problem(chance: random.Random) -> tuple[str, str, int]:
+    name, things = chance.choice(NAMES), chance.choice(THINGS)
+    a, b = chance.randint(2, 60), chance.randint(2, 12)
+    return chance.choice(
+        [
+            (f"{name} has {a} {things} and gets {b} more. How many now?", f"{a} + {b}", a + b),
+            (f"{name} has {a + b} {things} and gives away {b}. How many are left?", f"{a + b} - {b}", a),
+            (f"{name} has {b} boxes of {a} {things}. How many in all?", f"{b} * {a}", a * b),
+            (f"{name} shares {a * b} {things} among {b} friends. How many for each?", f"{a * b} / {b}", a),
+        ]
+    )
+
+
+def math() -> Iterator[Document]:
+    """Distinct word problems, each with the calculation that checks its answer."""
+    chance, seen = random.Random(0), set[str]()
+    while len(seen) < MATH_PROBLEMS:
+        question, calculation, answer = math_problem(chance)
+        if question not in seen:
+            seen.add(question)
+            yield {
+                "id": f"math-{len(seen)}",
+                "question": question,
+                "answer": str(answer),
+                "text": f"Question: {question}\nSolution: {calculation} = {answer}\nAnswer: {answer}",
+            }
+
+
+CORPORA = {"python_docs": python_docs, "python_code": python_code, "math": math}
+
+
+def documents(url: str) -> Iterator[Document]:
+    return CORPORA[url.removeprefix(PREFIX)]()
+
+
+def version(url: str) -> str:
+    name = url.removeprefix(PREFIX)
+    if name not in CORPORA:
+        raise MidtrainError(f"There is no built-in corpus '{name}'. {suggest(name, CORPORA)}")
+    return platform.python_version()

@@ -1,0 +1,85 @@
+"""From a record's fields to a document's text, through a template such as "{question}\\n{answer}"."""
+
+import re
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from data_prep.inputs import find_inputs
+from data_prep.readers import Record, read_records
+from recipes.errors import MidtrainError
+
+
+@dataclass(frozen=True)
+class Document:
+    id: str
+    place: str
+    text: str
+    fields: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Dropped:
+    id: str
+    place: str
+    reason: str
+    evidence: str
+
+
+def pick(container: Any, key: str, place: str) -> Any:
+    if isinstance(container, list) and key.isdecimal():
+        return container[int(key)] if int(key) < len(container) else None
+    if not isinstance(container, dict):
+        raise MidtrainError(f"{place}: cannot take '{key}' from {str(container)[:60]!r}.")
+    if key in container:
+        return container[key]
+    matches = [name for name in container if name.lower() == key.lower()]
+    if len(matches) != 1:
+        raise MidtrainError(
+            f"{place}: no field '{key}'. It has: {', '.join(container) or 'no fields'}. Set 'text' to match."
+        )
+    return container[matches[0]]
+
+
+def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
+    """A field as text, or None for a null. The name may reach inside: meta.title, turns[0]."""
+    value: Any = fields
+    for key in [name] if name in fields else re.findall(r"[^.\[\]]+", name):
+        if (value := pick(value, key, place)) is None:
+            return None
+    if isinstance(value, dict | list):
+        raise MidtrainError(f"{place}: '{name}' is not text. Name a part of it, as in {{{name}.key}} or {{{name}[0]}}.")
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
+    """The template filled in, or None if a field is null or all are blank."""
+    parts = list(string.Formatter().parse(template))
+    values = [look_up(fields, name, place) if name else "" for _, name, _, _ in parts]
+    if None in values or not any(value and value.strip() for value in values):
+        return None
+    text = "".join(f"{part[0]}{value}" for part, value in zip(parts, values, strict=True))
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = text[max(error.start - 20, 0) : error.end + 20]
+        raise MidtrainError(f"{place}: not valid UTF-8 near {near!a}. Save the file as UTF-8.") from None
+    return text
+
+
+def to_document(record: Record, template: str) -> Document | Dropped:
+    fields = record.fields()
+    own_id = next((value for name, value in fields.items() if name.lower() == "id"), None)
+    name = f"{record.url}:{record.number}" if own_id in (None, "") else str(own_id)
+    text = fill(template, fields, record.place)
+    if text is None:
+        return Dropped(name, record.place, "empty", f"a field of {template!r} is null, or all are blank")
+    return Document(name, record.place, text, fields)
+
+
+def read_texts(patterns: Sequence[str], template: str) -> Iterator[str]:
+    for file in find_inputs(patterns):
+        for record in read_records(file):
+            if isinstance(document := to_document(record, template), Document):
+                yield document.text

@@ -1,0 +1,130 @@
+"""One pass over a source: which pieces of which documents make up its k-th sequence.
+
+Blocks are put in a keyed order, and the order is cut into windows. Only one window's documents are held at a time.
+They are shuffled, packed, and the window's sequences are shuffled again.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from data_prep import packing
+from data_prep.corpus import Corpus, Documents
+from data_prep.indexed import Ints
+from data_prep.shuffle import noise, permutation
+
+WINDOW_BLOCKS = 128
+WINDOW_SEQUENCES = 64
+
+
+class Piece(NamedTuple):
+    document: int
+    start: int
+    """Within the shard."""
+    offset: int
+    """Within the document."""
+    length: int
+    block: int
+
+
+@dataclass(frozen=True)
+class Window:
+    documents: Documents
+    packing: packing.Packing
+    order: Ints
+    """The sequences that start in this window, as they are read."""
+
+    def pieces(self, sequence: int) -> list[Piece]:
+        found = []
+        for row in self.packing.rows_of(sequence):
+            at, offset = self.packing.document[row], int(self.packing.offset[row])
+            number, start, block = (
+                int(c[at]) for c in (self.documents.number, self.documents.start, self.documents.block)
+            )
+            found.append(Piece(number, start + offset, offset, int(self.packing.length[row]), block))
+        return found
+
+
+class Epoch:
+    def __init__(self, corpus: Corpus, seq_len: int, best_fit: bool, read_before: np.ndarray, key: list) -> None:
+        """`read_before` is how often each block has been read, in epochs. The least read come first."""
+        self.corpus, self.seq_len, self.best_fit, self.key = corpus, seq_len, best_fit, key
+        self.blocks = np.lexsort((noise(np.arange(len(read_before)), key, "blocks"), read_before))
+        ends = np.cumsum(corpus.block_tokens[self.blocks])
+        self.edges = window_edges(ends, read_before[self.blocks], WINDOW_SEQUENCES * seq_len)
+        self.token_edges: list[int] = np.append(0, ends)[self.edges].tolist()
+        # Where each window's sequences start. Best fit learns that by packing, as far as it is asked.
+        self.starts = [0] if best_fit else [-(-edge // seq_len) for edge in self.token_edges]
+        self.held: dict[int, Window] = {}
+
+    def recall(self, counts: list[int]) -> None:
+        """Take the windows' sequence counts from an earlier packing."""
+        self.starts = [0, *accumulate(counts)]
+
+    def reach(self, count: int) -> int:
+        """How many of `count` sequences this epoch can give."""
+        while self.starts[-1] < count and len(self.starts) < len(self.edges):
+            self.starts.append(self.starts[-1] + len(self.window(len(self.starts) - 1).order))
+        return min(count, self.starts[-1])
+
+    def window(self, index: int) -> Window:
+        if index not in self.held:
+            self.held = {near: window for near, window in self.held.items() if abs(near - index) == 1}
+            self.held[index] = self._build(index)
+        return self.held[index]
+
+    def _build(self, index: int) -> Window:
+        documents = self.corpus.documents_in(self.blocks[self.edges[index] : self.edges[index + 1]])
+        documents = documents.take(permutation(len(documents.number), self.key, "documents", index))
+        if self.best_fit:
+            packed = packing.best_fit(documents.length, self.seq_len)
+            return Window(documents, packed, permutation(packed.sequences, self.key, "sequences", index))
+        taken = self.token_edges[index] % self.seq_len
+        packed = packing.concat(documents.length, self.seq_len, taken)
+        own = np.arange(1 if taken else 0, packed.sequences)
+        # The last sequence runs on into the next window, whose documents must not come before this one's.
+        order = np.append(permutation(max(len(own) - 1, 0), self.key, "sequences", index), len(own) - 1)
+        return Window(documents, packed, own[order] if len(own) else own)
+
+    def sequence(self, number: int) -> list[Piece]:
+        self.reach(number + 1)
+        index = bisect_right(self.starts, number) - 1
+        window = self.window(index)
+        pieces = window.pieces(int(window.order[number - self.starts[index]]))
+        while not self.best_fit and sum(piece.length for piece in pieces) < self.seq_len:
+            index += 1
+            if index == len(self.edges) - 1:
+                break
+            pieces += self.window(index).pieces(0)
+        return pieces
+
+    def tokens_read(self, count: int) -> Ints:
+        """By block, the tokens in the first `count` sequences."""
+        read = np.zeros(len(self.blocks), np.int64)
+        if not self.reach(count):
+            return read
+        index = bisect_right(self.starts, count - 1) - 1
+        whole = self.blocks[: self.edges[index]]
+        read[whole] = self.corpus.block_tokens[whole]
+        window = self.window(index)
+        started_earlier = [0] if not self.best_fit and self.token_edges[index] % self.seq_len else []
+        sequences = [*started_earlier, *window.order[: count - self.starts[index]]]
+        rows = np.isin(window.packing.sequence, sequences)
+        np.add.at(read, window.documents.block[window.packing.document[rows]], window.packing.length[rows])
+        for piece in self.sequence(count - 1)[len(window.packing.rows_of(sequences[-1])) :]:
+            read[piece.block] += piece.length
+        return read
+
+
+def window_edges(ends: Ints, read_before: np.ndarray, least_tokens: int) -> list[int]:
+    """Cut blocks into windows. No window mixes unread blocks with partly or wholly read ones."""
+    tiers = np.floor(read_before) + np.ceil(read_before)
+    edges = [0]
+    for tier_end in [*(np.flatnonzero(np.diff(tiers)) + 1).tolist(), len(ends)]:
+        while (start := edges[-1]) < tier_end:
+            enough = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + least_tokens)) + 1
+            edges.append(min(max(start + WINDOW_BLOCKS, enough), tier_end))
+    return edges

@@ -1,0 +1,70 @@
+"""The batch of any step, as a function of the recipe and the step alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from data_prep.batches import Row, filtered, is_repetitive, make_row
+from data_prep.corpus import Corpus
+from data_prep.epoch import Piece
+from data_prep.indexed import OpenFiles
+from data_prep.mixture import Mixture
+from data_prep.reading import Progress, Reading
+from recipes.mix import MixPoint
+from recipes.schema import TrainStage
+
+
+@dataclass(frozen=True)
+class FeedPlan:
+    """All that decides a stage's batches, in a form that can be sent to a rank."""
+
+    settings: TrainStage
+    seed: int
+    mixes: dict[int, list[MixPoint]]
+    """By the number of steps taken before each came into force. Weights are by source."""
+    shards: dict[str, Path]
+    before: dict[str, Progress]
+
+
+class Feed:
+    def __init__(self, plan: FeedPlan) -> None:
+        self.settings = settings = plan.settings
+        self.size = settings.batch_sequences
+        self.mixture = Mixture({step * self.size: mix for step, mix in plan.mixes.items()}, settings.steps * self.size)
+        self.sources = self.mixture.sources
+        files = OpenFiles()
+        self.readings = {
+            name: Reading(
+                Corpus(plan.shards[name], files), settings.seq_len, settings.packing, plan.seed, plan.before.get(name)
+            )
+            for name in self.sources
+        }
+
+    def counts(self, step: int) -> dict[str, int]:
+        """Sequences by source in steps 1 to `step`."""
+        return self.mixture.counts(step * self.size)
+
+    def draws(self, step: int) -> list[tuple[str, int]]:
+        """The step's sequences, each as a source and its number in that source's order."""
+        before, after = self.counts(step - 1), self.counts(step)
+        return [(name, index) for name in self.sources for index in range(before[name], after[name])]
+
+    def pieces(self, source: str, index: int) -> list[Piece]:
+        return self.readings[source].sequence(index)
+
+    def row(self, source: str, index: int) -> Row:
+        corpus, settings = self.readings[source].corpus, self.settings
+        segments = [corpus.read(piece.document, piece.start, piece.length) for piece in self.pieces(source, index)]
+        tokens = np.concatenate(segments)
+        row = make_row(segments if settings.mask_documents else [tokens], settings.seq_len, self.sources.index(source))
+        return filtered(row) if settings.instance_filter and is_repetitive(tokens, settings.instance_filter) else row
+
+    def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[Row]:
+        """One data-parallel rank's part of the step."""
+        rows = [self.row(*draw) for draw in self.draws(step)[rank::ranks]]
+        size = self.settings.micro_batch
+        return [Row.join(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+    def progress(self, step: int) -> dict[str, Progress]:
+        return {name: self.readings[name].progress(count) for name, count in self.counts(step).items()}

@@ -1,0 +1,125 @@
+"""Megatron's .bin/.idx files, written and read without Megatron or torch."""
+
+import os
+import struct
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from recipes.errors import MidtrainError
+
+Ints = NDArray[np.int64]
+MAGIC = b"MMIDIDX\x00\x00"
+HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, entries in the document index.
+TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+OPEN_FILES = 64
+
+
+def beside(prefix: Path, suffix: str) -> Path:
+    return prefix.with_name(prefix.name + suffix)
+
+
+def token_type(vocabulary: int) -> np.dtype:
+    return np.dtype(np.uint16 if vocabulary <= 2**16 else np.int32)
+
+
+class ShardWriter:
+    """One sequence for each document."""
+
+    def __init__(self, prefix: Path, dtype: np.dtype) -> None:
+        self.prefix, self.dtype = prefix, dtype
+        self.lengths = array("i")
+        self.tokens = beside(prefix, ".bin").open("wb")
+
+    def add(self, ids: ArrayLike) -> bytes:
+        tokens = np.asarray(ids, dtype=self.dtype)
+        self.lengths.append(len(tokens))
+        self.tokens.write(content := tokens.tobytes())
+        return content
+
+    def close(self) -> None:
+        self.tokens.close()
+        lengths = np.array(self.lengths, dtype="<i4")
+        pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * self.dtype.itemsize
+        code = next(code for code, name in TYPES.items() if name == self.dtype.name)
+        with beside(self.prefix, ".idx").open("wb") as index:
+            index.write(HEADER.pack(MAGIC, 1, code, len(lengths), len(lengths) + 1))
+            for table in (lengths, pointers, np.arange(len(lengths) + 1, dtype="<i8")):
+                index.write(table.tobytes())
+
+
+class OpenFiles:
+    """Keeps the files used last open: opening is slow on shared storage, and a source may have thousands."""
+
+    def __init__(self) -> None:
+        self.files: OrderedDict[Path, BinaryIO] = OrderedDict()
+
+    def read(self, path: Path, dtype: np.dtype | str, offset: int, count: int) -> NDArray:
+        if path not in self.files:
+            self.files[path] = path.open("rb", buffering=0)
+            if len(self.files) > OPEN_FILES:
+                self.files.popitem(last=False)[1].close()
+        self.files.move_to_end(path)
+        size = count * np.dtype(dtype).itemsize
+        content = os.pread(self.files[path].fileno(), size, offset)
+        if len(content) != size:
+            raise MidtrainError(f"{path} ends early. It was cut short or changed after it was prepared.")
+        return np.frombuffer(content, dtype)
+
+    def close(self) -> None:
+        while self.files:
+            self.files.popitem()[1].close()
+
+    __del__ = close
+
+
+@dataclass(frozen=True)
+class Shard:
+    prefix: Path
+    dtype: np.dtype
+    sequences: int
+    documents: int
+    tokens: int
+
+    @classmethod
+    def open(cls, prefix: Path) -> "Shard":
+        index, data = beside(prefix, ".idx"), beside(prefix, ".bin")
+        if missing := [path for path in (index, data) if not path.is_file()]:
+            raise MidtrainError(f"{missing[0]} is missing.")
+        with index.open("rb") as file:
+            magic, version, code, sequences, entries = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
+            if (magic, version) != (MAGIC, 1) or code not in TYPES:
+                raise MidtrainError(f"{index} is not a Megatron index of token ids.")
+            if index.stat().st_size != HEADER.size + 12 * sequences + 8 * entries:
+                raise MidtrainError(f"{index} has the wrong size for its {sequences:,} sequences. Is it cut short?")
+            dtype, size = np.dtype(TYPES[code]), 0
+            if sequences:
+                (length,) = struct.unpack("<i", os.pread(file.fileno(), 4, HEADER.size + 4 * sequences - 4))
+                (pointer,) = struct.unpack("<q", os.pread(file.fileno(), 8, HEADER.size + 12 * sequences - 8))
+                size = pointer + length * dtype.itemsize
+        if data.stat().st_size != size:
+            raise MidtrainError(f"{data} has {data.stat().st_size:,} bytes, and its index describes {size:,}.")
+        return cls(prefix, dtype, sequences, max(entries - 1, 0), size // dtype.itemsize)
+
+    def edges(self, files: OpenFiles, first: int, last: int) -> Ints:
+        """The token at which each of documents first..last-1 starts, and where the last of them ends."""
+        index = beside(self.prefix, ".idx")
+        sequences = files.read(index, "<i8", HEADER.size + 12 * self.sequences + 8 * first, last - first + 1)
+        low, high = int(sequences[0]), min(int(sequences[-1]) + 1, self.sequences)
+        pointers = files.read(index, "<i8", HEADER.size + 4 * self.sequences + 8 * low, high - low)
+        return np.append(pointers // self.dtype.itemsize, self.tokens)[sequences - low]
+
+    def read(self, files: OpenFiles, start: int, length: int) -> NDArray:
+        return files.read(beside(self.prefix, ".bin"), self.dtype, start * self.dtype.itemsize, length)
+
+    def each_document(self) -> Iterator[NDArray]:
+        edges = self.edges(OpenFiles(), 0, self.documents) if self.documents else np.zeros(1, np.int64)
+        with beside(self.prefix, ".bin").open("rb", buffering=1 << 22) as file:
+            for length in np.diff(edges).tolist():
+                yield np.frombuffer(file.read(length * self.dtype.itemsize), self.dtype)
