@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints, a slab of rows at a time, without Megatron."""

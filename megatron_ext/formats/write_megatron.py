@@ -1,0 +1,42 @@
+"""Writing a Megatron distributed checkpoint from one process, a slab at a time."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+
+from megatron_ext.formats.dcp import DcpWriter
+from megatron_ext.formats.megatron_names import KINDS, Kind, fused_tensors, state_key
+from megatron_ext.formats.record import TOKENIZER, describe_files, write_record
+from megatron_ext.formats.weights import Weights, round_once
+from recipes.storage import Json, new_folder
+
+BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+
+
+def write_megatron(weights: Weights, folder: Path, tokenizer: Path | None, record: Json) -> None:
+    """Weights go in as fp32, with Adam's moments where there are any."""
+    with new_folder(folder) as draft:
+        writer = DcpWriter(draft)
+        for kind in KINDS if weights.adam_step is not None else KINDS[:1]:
+            write_kind(weights, writer, kind)
+        writer.close()
+        torch.save({}, draft / "common.pt")
+        (draft / "metadata.json").write_text(json.dumps(BACKEND))
+        if tokenizer:
+            shutil.copytree(tokenizer, draft / TOKENIZER)
+        described = {"config": weights.architecture.exported_config(), "adam_step": weights.adam_step}
+        write_record(draft, record | described | {"files": describe_files(draft, draft.rglob("*"))})
+
+
+def write_kind(weights: Weights, writer: DcpWriter, kind: Kind) -> None:
+    for fused in fused_tensors(weights.architecture):
+        key = fused.key if kind == "param" else state_key(fused.key, kind)
+        lead = () if fused.layer is None else (fused.layer,)
+        shape = (*(weights.architecture.layers for _ in lead), fused.rows, *fused.columns)
+        for at, part in fused.placed():
+            for slab in weights.slabs(part):
+                box = round_once(weights.read(slab, kind), torch.float32)
+                offsets = (*lead, at + slab.start - part.start, *(0 for _ in fused.columns))
+                writer.write(key, shape, offsets, box[None] if lead else box)

@@ -1,0 +1,58 @@
+"""What the command line asks of the ranks. Needs neither torch nor Megatron."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from data_prep.batches import Row
+from data_prep.feed import FeedPlan
+from megatron_ext.architecture import Architecture
+from megatron_ext.formats.checkpoint import Checkpoint
+from recipes.storage import Json
+from recipes.training import Execution
+
+
+class Link(Protocol):
+    """A rank's line to the user. Only the first rank's words are shown."""
+
+    stop_requested: bool
+
+    def say(self, message: str) -> None: ...
+
+    def progress(self, done: int, total: int, detail: str) -> None: ...
+
+
+class Job(Protocol):
+    """`function` names what runs it, as module:name, so that whoever sends a job need not import that."""
+
+    function: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    function: ClassVar[str] = "megatron_ext.training.loop:train"
+    name: str
+    folder: Path
+    parent: Checkpoint
+    architecture: Architecture
+    keep_moments: bool
+    feed: FeedPlan
+    needed_steps: frozenset[int]
+    """Checkpoints to save, and never to prune."""
+    tokenizer: Path | None
+    record: Json
+
+
+@dataclass(frozen=True)
+class ScoreJob:
+    function: ClassVar[str] = "megatron_ext.model.scoring:score"
+    checkpoint: Checkpoint
+    execution: Execution
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class KernelCheckJob:
+    function: ClassVar[str] = "megatron_ext.training.kernel_check:run_check"
+    architecture: Architecture
+    execution: Execution

@@ -1,0 +1,41 @@
+"""Scoring rows with a model, on all ranks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from data_prep.batches import Row, make_row
+from megatron_ext.formats.weights import open_weights
+from megatron_ext.jobs import Link, ScoreJob
+from megatron_ext.model.gpt import Model
+from megatron_ext.model.placement import load_weights
+from megatron_ext.model.world import layout
+
+ROWS_AT_ONCE = 8
+
+
+def score_rows(model: Model, rows: Sequence[Row], link: Link | None = None) -> list[np.ndarray]:
+    """For each row, [cross-entropy, z-loss, greedy] by token, on every rank. Rows have one length."""
+    world, scores = model.world, []
+    step = ROWS_AT_ONCE * world.data_ranks
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step]
+        # A rank with nothing to do scores padding, since the others wait for it.
+        own = part[world.data_rank :: world.data_ranks] or [make_row([], len(rows[0].tokens), 0)]
+        scored = [torch.stack(row).cpu().numpy() for row in model.run(own)] if world.last_stage else model.run(own)
+        gathered = world.gather((world.data_rank, world.context_rank, scored) if world.reports_loss else None)
+        by_rank = {(data, context): found for data, context, found in filter(None, gathered)}
+        for number in range(len(part)):
+            turn, data = divmod(number, world.data_ranks)
+            scores.append(np.hstack([by_rank[data, context][turn] for context in range(world.context_ranks)]))
+        if link:
+            link.progress(len(scores), len(rows), "")
+    return scores
+
+
+def score(job: ScoreJob, link: Link) -> list[np.ndarray]:
+    with layout(job.execution.parallel) as world:
+        weights = open_weights(job.checkpoint)
+        model = load_weights(Model(job.checkpoint.architecture, job.execution, world), weights).eval()
+        return score_rows(model, job.rows, link)

@@ -1,0 +1,70 @@
+"""Averaging checkpoints."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from data_prep.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
+from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats.megatron_names import Kind, Rows
+from megatron_ext.formats.record import find_damage
+from megatron_ext.formats.weights import Weights, open_weights
+from recipes.errors import MidtrainError
+from recipes.storage import Json
+
+
+class Soup(Weights):
+    """The weighted mean in fp64, made as it is read. Adam's moments are the first ingredient's."""
+
+    def __init__(self, checkpoints: Sequence[Checkpoint], shares: Sequence[float] | None = None) -> None:
+        check_compatible(checkpoints)
+        super().__init__(max((one.architecture for one in checkpoints), key=lambda one: one.max_length))
+        self.checkpoints = checkpoints
+        self.ingredients = [open_weights(checkpoint) for checkpoint in checkpoints]
+        self.shares = shares or [1.0] * len(checkpoints)
+        self.adam_step = self.ingredients[0].adam_step
+
+    def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
+        if kind != "param":
+            return self.ingredients[0].read(rows, kind)
+        total = torch.zeros(rows.count, *self.shapes[rows.name][1:], dtype=torch.float64)
+        for ingredient, share in zip(self.ingredients, self.shares, strict=True):
+            total.add_(ingredient.read(rows), alpha=share)
+        return total.div_(sum(self.shares))
+
+    def record(self) -> Json:
+        ingredients = [
+            {"path": str(one.path), "identity": one.identity(), "weight": share / sum(self.shares)}
+            for one, share in zip(self.checkpoints, self.shares, strict=True)
+        ]
+        ancestors = sorted({name for one in self.checkpoints for name in one.ancestors})
+        return {"ingredients": ingredients, "ancestors": ancestors}
+
+
+def refuse_damaged(checkpoints: Sequence[Checkpoint]) -> None:
+    for checkpoint in checkpoints:
+        if checkpoint.record and (damage := find_damage(checkpoint.path)):
+            raise MidtrainError(f"The checkpoint is damaged: {damage}")
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
+    path = find_tokenizer(checkpoint.tokenizer_folder)
+    return Tokenizer(TokenizerFile(path, model_eod=checkpoint.architecture.eod)) if path else None
+
+
+def check_compatible(checkpoints: Sequence[Checkpoint]) -> None:
+    first = checkpoints[0]
+    for other in checkpoints[1:]:
+        if differences := first.architecture.differences(other.architecture):
+            raise MidtrainError(
+                f"{first.path} and {other.path} cannot be averaged. They differ in {'; '.join(differences)}."
+            )
+    by_tokenizer = {found.fingerprint: one.path for one in checkpoints if (found := tokenizer_of(one))}
+    if len(by_tokenizer) > 1:
+        raise MidtrainError(f"{' and '.join(map(str, by_tokenizer.values()))} have different tokenizers.")
+    traced = [one for one in checkpoints if one.ancestors]
+    if traced and not set.intersection(*(set(one.ancestors) for one in traced)):
+        raise MidtrainError(
+            f"{', '.join(str(one.path) for one in traced)} share no ancestor, so their mean would be no working model."
+        )

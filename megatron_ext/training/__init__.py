@@ -1,0 +1,5 @@
+"""The training loop and what serves it."""
+
+from megatron_ext import patches
+
+patches.apply()

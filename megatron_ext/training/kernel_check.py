@@ -1,0 +1,89 @@
+"""A tiny model with a run's features goes through the run's kernels and layout, and through a plain reference."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_prep.batches import NO_LABEL, Row, make_row
+from megatron_ext.architecture import Architecture
+from megatron_ext.formats.weights import TensorWeights
+from megatron_ext.jobs import KernelCheckJob, Link
+from megatron_ext.model.gpt import uses_engine
+from megatron_ext.model.world import World, device, layout
+from megatron_ext.reference import awkward_tensors, reference_logits
+from megatron_ext.rope_config import FULL
+from megatron_ext.training.trainer import Trainer
+from recipes.errors import MidtrainError
+from recipes.training import Execution, Optimizer
+
+DOCUMENTS = (1, 7, 13, 43)
+WINDOW, VOCABULARY, Z_WEIGHT = 4, 251, 1e-2
+# Relative errors of the gradient. A window one token too wide, or no document mask, gives more than 0.5.
+TOLERANCES = {"fp32": 2e-3, "bf16": 0.1, "fp8": 0.4}
+
+
+def miniature(architecture: Architecture, execution: Execution) -> Architecture:
+    """The same family, head size and RoPE, since those choose the kernels."""
+    parallel = execution.parallel
+    layers, kv_heads = parallel.pipeline * (2 if parallel.pipeline == 1 else 1), 2 * parallel.tensor
+    return architecture.with_config(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=64 * parallel.tensor,
+        head_dim=architecture.head_dim,
+        num_key_value_heads=kv_heads,
+        num_attention_heads=kv_heads * parallel.context * min(architecture.heads // architecture.kv_heads, 2),
+        num_hidden_layers=layers,
+        layer_types=[FULL if layer % 2 else max(architecture.layer_types) for layer in range(layers)],
+        **({"sliding_window": WINDOW} if architecture.window else {}),
+    )
+
+
+def reference_gradients(
+    architecture: Architecture, tensors: dict[str, Tensor], documents: list[np.ndarray]
+) -> dict[str, Tensor]:
+    leaves = {name: tensor.clone().requires_grad_() for name, tensor in tensors.items()}
+    for tokens in map(torch.from_numpy, documents):
+        logits = reference_logits(architecture, leaves, tokens)[:-1]
+        loss = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="sum")
+        (loss + Z_WEIGHT * logits.logsumexp(-1).square().sum()).backward()
+    return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+
+
+def gradient_error(architecture: Architecture, execution: Execution, world: World) -> float:
+    small = miniature(architecture, execution)
+    # Rounded, so that what is compared is the arithmetic and not the weights.
+    tensors = {name: tensor.bfloat16().float() for name, tensor in awkward_tensors(small).items()}
+    documents = [np.arange(length) * (37 + length) % VOCABULARY for length in DOCUMENTS]
+    row: Row = make_row(documents, 80 * execution.parallel.sequence_shards, 0)
+    trainer = Trainer(small, execution, Optimizer(clip=0), world)
+    trainer.load(TensorWeights(small, tensors), with_moments=False)
+    trainer.gradients([row, row], Z_WEIGHT)
+    expected, counted = (
+        TensorWeights(small, reference_gradients(small, tensors, documents)),
+        int((row.labels != NO_LABEL).sum()),
+    )
+    squares = torch.zeros(2, device=device())
+    for one in trainer.slices:
+        wanted = one.placement.read(expected, "param", one.start, one.end).to(device()) / counted
+        found = one.placement.parameter.main_grad.view(-1)[one.start : one.end]  # type: ignore[attr-defined]
+        squares += torch.stack([(found - wanted).square().sum(), wanted.square().sum()])
+    error, size = world.sum(squares).tolist()
+    return (error / size) ** 0.5
+
+
+def check_kernels(architecture: Architecture, execution: Execution, world: World) -> str:
+    error, allowed = gradient_error(architecture, execution, world), TOLERANCES[execution.precision]
+    maker = "Transformer Engine" if uses_engine(execution) else "torch"
+    kernels = f"{maker} kernels in {execution.precision} on {device().type}"
+    if not error <= allowed:
+        raise MidtrainError(
+            f"The {kernels} disagree with a plain fp32 model: the gradient is off by {error:.2g} of its size, and "
+            f"{allowed} is allowed. Nothing was trained. Try another backend or precision, and please report this."
+        )
+    return f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {allowed})."
+
+
+def run_check(job: KernelCheckJob, _link: Link) -> str:
+    with layout(job.execution.parallel) as world:
+        return check_kernels(job.architecture, job.execution, world)

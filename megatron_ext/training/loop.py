@@ -1,0 +1,122 @@
+"""One training stage, from its parent or its newest checkpoint to its last step."""
+
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from data_prep.batches import Row
+from data_prep.feed import Feed
+from megatron_ext.formats.weights import open_weights
+from megatron_ext.jobs import Link, TrainJob
+from megatron_ext.model.world import World, device, layout
+from megatron_ext.skip_step import SpikeGuard
+from megatron_ext.stage_folder import saved_steps
+from megatron_ext.training.kernel_check import check_kernels
+from megatron_ext.training.metrics import Log, batch_losses
+from megatron_ext.training.resume import clear_drafts, newest_whole
+from megatron_ext.training.saver import Saver
+from megatron_ext.training.trainer import Trainer
+from recipes.errors import MidtrainError, Stopped
+from recipes.storage import Json
+
+
+def train(job: TrainJob, link: Link) -> None:
+    settings = job.feed.settings
+    with layout(settings.parallel) as world:
+        if world.rank == 0:
+            clear_drafts(job)
+        own = newest_whole(job, world, link)
+        if own and own.record["step"] == settings.steps:
+            return
+        if torch.cuda.is_available():
+            link.say(check_kernels(job.architecture, settings, world))
+        trainer, weights = (
+            Trainer(job.architecture, settings, settings.optimizer, world),
+            open_weights(own or job.parent),
+        )
+        trainer.load(weights, with_moments=bool(own) or job.keep_moments)
+        if weights.remark and job.keep_moments:
+            link.say(weights.remark)
+        Loop(job, trainer, link, own.record if own else {}).run()
+
+
+def read_ahead(feed: Feed, steps: range, world: World) -> Iterator[tuple[int, list[Row]]]:
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(feed.micro_batches, steps[0], world.data_rank, world.data_ranks)
+        for step in steps:
+            rows = coming.result()
+            if step < steps[-1]:
+                coming = thread.submit(feed.micro_batches, step + 1, world.data_rank, world.data_ranks)
+            yield step, rows
+
+
+class Loop:
+    def __init__(self, job: TrainJob, trainer: Trainer, link: Link, resumed: Json) -> None:
+        self.job, self.trainer, self.link, self.world = job, trainer, link, trainer.world
+        self.settings, self.feed, self.saver = job.feed.settings, Feed(job.feed), Saver(job, trainer)
+        self.first_step = resumed.get("step", 0) + 1
+        self.guard = SpikeGuard(self.settings.optimizer.skip_step, resumed.get("spike_history", ()))
+        self.log = Log(job, self.first_step - 1) if self.world.rank == 0 else None
+        self.last_step_at = self.last_save_at = time.monotonic()
+
+    def run(self) -> None:
+        try:
+            for step, rows in read_ahead(self.feed, range(self.first_step, self.settings.steps + 1), self.world):
+                figures = self._step(step, rows)
+                self._report(step, figures)
+                self._save_or_stop(step)
+            self.saver.finish()
+        finally:
+            if self.log:
+                self.log.close()
+
+    def _step(self, step: int, rows: list[Row]) -> Json:
+        scores, grad_norm = self.trainer.gradients(rows, self.settings.z_loss)
+        figures = batch_losses(self.trainer.model, rows, scores, self.feed.sources)
+        if not math.isfinite(figures["loss"] + grad_norm):
+            self.saver.finish()
+            kept = max(saved_steps(self.job.folder), default=None)
+            raise MidtrainError(
+                f"{self.job.name}: at step {step} the loss is {figures['loss']} and the gradient norm {grad_norm}. "
+                f"That update was not made{f', and the checkpoint of step {kept} is kept' if kept else ''}. "
+                f"`midtrain explain RECIPE {self.job.name} --step {step}` shows the batch."
+            )
+        rate, skipped = self.settings.schedule.at(step), self.guard.should_skip(figures["loss"], grad_norm)
+        if not skipped:
+            self.trainer.update(rate)
+        return {"lr": rate, **figures, "grad_norm": grad_norm, "skipped": skipped}
+
+    def _report(self, step: int, figures: Json) -> None:
+        now, size = time.monotonic(), self.settings.batch_tokens
+        speed, self.last_step_at = size / (now - self.last_step_at), now
+        if self.log:
+            counts = self.feed.counts(step)
+            self.log.write(
+                {"step": step, "tokens": step * size, **figures, "sequences": counts, "tokens_per_second": speed}
+            )
+        self.link.progress(step, self.settings.steps, f"loss {figures['loss']:.3f}, {speed:,.0f} tokens/s")
+
+    def _save_is_due(self, step: int) -> bool:
+        every = self.settings.save_every
+        if step == self.settings.steps or step in self.job.needed_steps:
+            return True
+        if every.unit == "seconds":
+            return time.monotonic() - self.last_save_at >= every.amount
+        return step % self.settings.steps_in(every) == 0
+
+    def _save_or_stop(self, step: int) -> None:
+        # Signals and clocks differ between ranks, so they vote.
+        votes = torch.tensor([self.link.stop_requested, self._save_is_due(step), self.saver.writing], device=device())
+        stop, save, writing = self.world.sum(votes.int()).tolist()
+        if stop or save:
+            if self.log:
+                self.log.sync()
+            self.saver.begin(step, {"spike_history": list(self.guard.history)})
+            self.last_save_at = time.monotonic()
+        if stop or not (save or writing):
+            self.saver.finish()
+        if stop:
+            raise Stopped(f"Stopped '{self.job.name}' with step {step} saved. Run again to go on.")

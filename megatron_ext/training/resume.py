@@ -1,0 +1,50 @@
+"""Choosing what a stage starts from."""
+
+import shutil
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
+from megatron_ext.formats.record import find_damage
+from megatron_ext.jobs import Link, TrainJob
+from megatron_ext.model.world import World
+from megatron_ext.stage_folder import checkpoint_path, saved_steps
+from recipes.errors import MidtrainError
+
+
+def damage_in(path: Path, world: World) -> str | None:
+    """The ranks share the reading."""
+    return next(filter(None, world.gather(find_damage(path, world.rank, world.ranks))), None)
+
+
+def newest_whole(job: TrainJob, world: World, link: Link) -> Checkpoint | None:
+    """The stage's own checkpoint to resume from, if it has saved any. Newer, damaged ones are moved aside."""
+    damaged: dict[Path, str] = {}
+    for step in reversed(world.gather(saved_steps(job.folder))[0]):
+        path = checkpoint_path(job.folder, step)
+        if not (damage := damage_in(path, world)):
+            break
+        damaged[path] = damage
+    else:
+        if damaged:
+            raise MidtrainError(
+                f"Every checkpoint of '{job.name}' is damaged: {' '.join(damaged.values())} "
+                f"Restore one, or begin again with --restart {job.name}."
+            )
+        if job.parent.record and (damage := damage_in(job.parent.path, world)):
+            raise MidtrainError(f"The checkpoint that '{job.name}' starts from is damaged: {damage}")
+        return None
+    if world.rank == 0:
+        for broken, damage in damaged.items():
+            aside = broken.rename(broken.with_name(f"damaged-{broken.name}-{time.time_ns()}"))
+            link.say(f"{job.name}: {broken.name} is damaged: {damage} It was moved to {aside.name}.")
+    dist.barrier()
+    link.say(f"{job.name}: resuming from step {step}, the newest whole checkpoint.")
+    return open_checkpoint(path)
+
+
+def clear_drafts(job: TrainJob) -> None:
+    for draft in job.folder.glob("checkpoints/.*.partial"):
+        shutil.rmtree(draft)
