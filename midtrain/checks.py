@@ -1,0 +1,98 @@
+"""Refusing, before any work, what cannot run."""
+
+import importlib.util
+from collections.abc import Sequence
+
+from data_prep.feed import Feed, FeedPlan
+from megatron_ext.stage_folder import saved_steps
+from midtrain.definitions import is_finished
+from midtrain.lineage import Lineage
+from midtrain.workspace import Workspace, about
+from recipes.errors import MidtrainError
+from recipes.steps import BASE, Step, TrainStep
+from recipes.training import Execution
+
+
+def check_model(lineage: Lineage, step: Step) -> None:
+    architecture = lineage.architecture(step.name)
+    if not isinstance(step, TrainStep):
+        return
+    settings = step.settings
+    with about(f"stages.{step.stage}"):
+        architecture.check_layout(settings.parallel, settings.seq_len)
+        if settings.seq_len > architecture.max_length:
+            raise MidtrainError(
+                f"seq_len {settings.seq_len:,} is past the model's {architecture.max_length:,} positions. Extend them, "
+                "as with rope: {type: yarn, factor: ...}, or say rope: {type: default} to train on unscaled positions."
+            )
+        if settings.optimizer.state == "keep" and not lineage.has_moments(step.parent.name):
+            hint = " Megatron-LM saves them readably with --dist-ckpt-optim-fully-reshardable."
+            raise MidtrainError(
+                f"optimizer.state is 'keep', and '{step.parent}' has no Adam moments. Set it to 'fresh' and state "
+                "lr.warmup, or start from a checkpoint that has them."
+                + (hint if lineage.workspace.base.kind == "megatron" else "")
+            )
+        if not lineage.keeps_moments(step) and settings.lr.warmup is None:
+            raise MidtrainError("lr.warmup must be stated, because Adam's moments start fresh. Write 0 for none.")
+        if settings.wandb and not importlib.util.find_spec("wandb"):
+            raise MidtrainError("wandb is not installed. Install midtrain's wandb extra, or take the key out.")
+
+
+def check_vocabulary(workspace: Workspace) -> None:
+    if (size := workspace.tokenizer.size) > (rows := workspace.base.architecture.vocab):
+        raise MidtrainError(f"tokenizer: it has {size:,} ids, and the base has only {rows:,} embedding rows.")
+
+
+def check_ranks(key: str, execution: Execution, ranks: int, sequences: int | None = None) -> None:
+    copies, spare = divmod(ranks, execution.parallel.ranks)
+    if spare or not copies:
+        raise MidtrainError(
+            f"{key}: parallel (tensor x pipeline x context) needs a multiple of {execution.parallel.ranks} ranks, "
+            f"and there are {ranks}. Change --procs or the layout."
+        )
+    if sequences and sequences % (copies * execution.micro_batch):
+        raise MidtrainError(
+            f"{key}: a batch of {sequences} sequences does not divide among {copies} data-parallel ranks with "
+            f"micro_batch {execution.micro_batch}. Change --procs, micro_batch or batch_tokens."
+        )
+
+
+def lineage_epochs(plan: FeedPlan) -> dict[str, float]:
+    feed = Feed(plan)
+    return {
+        name: read.tokens / feed.readings[name].corpus.tokens
+        for name, read in feed.progress(plan.settings.steps).items()
+    }
+
+
+def check_epochs(lineage: Lineage, step: TrainStep, epochs: dict[str, float]) -> None:
+    sources = lineage.recipe.sources
+    over = [
+        f"stages.{step.stage}: with the stages before it, it reads {count:.4g} epochs of '{name}', and "
+        f"sources.{name}.max_epochs is {sources[name].max_epochs:g}. Raise that, lower the weight, or add data."
+        for name, count in epochs.items()
+        if name in sources and count > sources[name].max_epochs
+    ]
+    if over:
+        raise MidtrainError("\n".join(over))
+
+
+def check_origins(workspace: Workspace, steps: Sequence[Step]) -> None:
+    """A checkpoint that is asked for late may be gone."""
+    for step in steps:
+        folder = workspace.stage_folder(step.name)
+        for origin in () if is_finished(workspace, step) or saved_steps(folder) else step.origins:
+            if origin.name == BASE:
+                continue
+            parent, saved = workspace.steps.by_name[origin.name], saved_steps(workspace.stage_folder(origin.name))
+            wanted = origin.step or last_step(parent)
+            if wanted not in saved and (is_finished(workspace, parent) or max(saved, default=0) > wanted):
+                raise MidtrainError(
+                    f"stages.{step.stage} needs step {wanted} of '{origin.name}', which has passed it and keeps steps "
+                    f"{saved}. Start from one of those, or use --restart {origin.name}."
+                )
+
+
+def last_step(step: Step) -> int:
+    """The number in the name of a step's final checkpoint."""
+    return step.settings.steps if isinstance(step, TrainStep) else 0

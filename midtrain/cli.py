@@ -1,0 +1,141 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from recipes.errors import MidtrainError, Stopped
+
+if TYPE_CHECKING:
+    from midtrain.workspace import Workspace
+
+app = typer.Typer(
+    help="Anneal a base model on a moving mixture, soup the checkpoints and extend the context.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Recipe = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Ranks = Annotated[
+    int | None, typer.Option(min=1, max=256, help="Ranks. Default: one for each GPU, or the fewest that fit.")
+]
+Out = Annotated[Path, typer.Option(help="A new folder.")]
+Architecture = Annotated[str | None, typer.Option(help="A Hugging Face config, for Megatron-LM checkpoints.")]
+Tokenizer = Annotated[str | None, typer.Option(help="A tokenizer to include. Default: the checkpoint's.")]
+Precision = Annotated[Literal["fp32", "bf16", "fp16"] | None, typer.Option(help="Of an export. Default: as stored.")]
+
+
+def open_workspace(recipe: str, overrides: list[str] | None) -> "Workspace":
+    from midtrain.workspace import Workspace
+    from recipes.loader import load_recipe
+
+    return Workspace(load_recipe(recipe, overrides or ()))
+
+
+@app.command()
+def plan(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Check a recipe, and show its steps, tokens, epochs and cost."""
+    from midtrain.plan import Planner, show_plan
+
+    made = Planner(open_workspace(recipe, overrides)).make()
+    print(json.dumps(made, indent=1)) if as_json else show_plan(made)
+
+
+@app.command()
+def prepare(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    procs: Annotated[int | None, typer.Option(min=1, max=1024, help="Worker processes. Default: one a core.")] = None,
+) -> None:
+    """Build the shards."""
+    from midtrain.run import prepare
+
+    prepare(open_workspace(recipe, overrides), procs)
+
+
+@app.command()
+def run(
+    recipe: Recipe,
+    stages: Annotated[list[str] | None, typer.Argument(help="Only these, and what they need.")] = None,
+    overrides: Overrides = None,
+    procs: Ranks = None,
+    restart: Annotated[
+        list[str] | None,
+        typer.Option(metavar="STAGE", help="Move its work and its descendants' aside, and begin again."),
+    ] = None,
+    amend: Annotated[bool, typer.Option("--amend", help="Take a changed mix for the steps still to come.")] = False,
+) -> None:
+    """Run what is missing, on this machine."""
+    from midtrain.run import run
+
+    run(open_workspace(recipe, overrides), stages or [], procs, restart or [], amend)
+
+
+@app.command()
+def status(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Show progress and held-out losses."""
+    from midtrain.status import show_status
+
+    show_status(open_workspace(recipe, overrides))
+
+
+@app.command()
+def explain(
+    recipe: Recipe,
+    stage: str,
+    step: Annotated[int, typer.Option(help="Steps count from 1.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the documents in one step's batch."""
+    from midtrain.explain import explain, show_batch
+
+    batch = explain(open_workspace(recipe, overrides), stage, step)
+    print(json.dumps(batch, indent=1)) if as_json else show_batch(batch)
+
+
+@app.command()
+def convert(
+    checkpoint: str,
+    to: Annotated[Literal["hf", "megatron"], typer.Option()],
+    out: Out,
+    architecture: Architecture = None,
+    tokenizer: Tokenizer = None,
+    precision: Precision = None,
+) -> None:
+    """Convert a Hugging Face, OLMo-core, Megatron-LM or midtrain checkpoint."""
+    from midtrain.tools import convert
+
+    convert(checkpoint, to, out, architecture, tokenizer, precision)
+
+
+@app.command()
+def doctor(recipe: Recipe, overrides: Overrides = None, procs: Ranks = None) -> None:
+    """Check this installation's kernels, and the base against transformers."""
+    from midtrain.doctor import doctor
+
+    doctor(open_workspace(recipe, overrides), procs)
+
+
+def stop(_number: int, _frame: Any) -> None:
+    raise Stopped("Stopped. Run again to go on.")
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    try:
+        app()
+    except Stopped as stopped:
+        print(stopped, file=sys.stderr)
+        sys.exit(130)
+    except (MidtrainError, OSError) as error:
+        sys.exit(f"Error: {error}")

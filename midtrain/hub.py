@@ -1,0 +1,51 @@
+"""Turning a folder's name or a hub id into a folder."""
+
+import re
+from pathlib import Path
+
+from recipes.errors import MidtrainError
+from recipes.storage import Json, digest, read_foreign_json, read_json, write_json
+
+SMALL_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "chat_template.jinja"]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def is_hub_id(location: str) -> bool:
+    """A name such as owner/model@revision, unless it is a path here, or lies in a folder here."""
+    looks_like_one = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", location) and not location.endswith(
+        (".json", ".model")
+    )
+    return (
+        bool(looks_like_one)
+        and not Path(location).exists()
+        and not ("/" in location and Path(location).parent.is_dir())
+    )
+
+
+def fetch(location: str, weights: bool, pins: Path | None = None, pin: bool = False) -> Path:
+    """`pins` remembers the commit, so that a run keeps its model when the hub's moves on, and needs no network."""
+    if not is_hub_id(location):
+        return Path(location).absolute()
+    name, _, revision = location.partition("@")
+    record = pins / f"{digest(location)}.json" if pins else None
+    pinned = read_json(record) if record and record.is_file() else {}
+    if pinned and Path(pinned["folder"]).is_dir() and pinned["weights"] >= weights:
+        return Path(pinned["folder"])
+    folder = download(name, pinned.get("commit") or revision or None, SMALL_FILES + WEIGHT_FILES * weights)
+    if record and pin:
+        write_json(record, {"id": location, "commit": folder.name, "folder": str(folder), "weights": weights})
+    return folder
+
+
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # Its HTTP library's errors come through as well as its own.
+        reason = str(error).strip().splitlines()[0]
+        raise MidtrainError(f"'{name}' is no folder here, and could not be fetched from the hub: {reason}") from None
+
+
+def read_config(path: Path) -> Json:
+    return read_foreign_json(path / "config.json" if path.is_dir() else path)

@@ -1,0 +1,98 @@
+"""What each step inherits: its model's shape, Adam's moments, and how much of each source has been read."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from data_prep.corpus import Corpus
+from data_prep.feed import Feed, FeedPlan
+from data_prep.mixture import by_source
+from data_prep.reading import Progress
+from megatron_ext.architecture import Architecture
+from midtrain.pins import Pin, read_pin
+from midtrain.workspace import Workspace, about
+from recipes.errors import MidtrainError
+from recipes.mix import MixPoint
+from recipes.steps import BASE, Origin, SoupStep, Step, TrainStep
+
+
+class Lineage:
+    def __init__(self, workspace: Workspace, pins: Mapping[str, Pin | None] | None = None) -> None:
+        """`pins` stand in for those on disk, to try an amendment before it is recorded."""
+        self.pins = pins or {}
+        self.workspace, self.recipe, self.steps = workspace, workspace.recipe, workspace.steps.by_name
+        # Long chains and experiments ask about the same ancestors many times.
+        self.architecture = cache(self._architecture)
+        self.progress = cache(self._progress)
+
+    def _architecture(self, name: str) -> Architecture:
+        if name == BASE:
+            return self.workspace.base.architecture
+        step = self.steps[name]
+        inherited = [self.architecture(origin.name) for origin in step.origins]
+        if isinstance(step, SoupStep):
+            for origin, other in zip(step.origins, inherited, strict=True):
+                if differences := inherited[0].differences(other):
+                    raise MidtrainError(
+                        f"stages.{name}: {step.origins[0]} and {origin} differ in {'; '.join(differences)}."
+                    )
+            return max(inherited, key=lambda one: one.max_length)
+        with about(f"stages.{step.stage}"):
+            return (
+                inherited[0].with_rope(step.settings.rope, step.settings.seq_len)
+                if step.settings.rope
+                else inherited[0]
+            )
+
+    def has_moments(self, name: str) -> bool:
+        if name == BASE:
+            return self.workspace.base.has_moments
+        step = self.steps[name]
+        return isinstance(step, TrainStep) or self.has_moments(step.origins[0].name)
+
+    def keeps_moments(self, step: TrainStep) -> bool:
+        state = step.settings.optimizer.state
+        return state == "keep" if state else self.has_moments(step.parent.name)
+
+    def precision(self, name: str) -> str:
+        if name == BASE:
+            return self.recipe.train.precision
+        step = self.steps[name]
+        return step.settings.precision if isinstance(step, TrainStep) else self.precision(step.origins[0].name)
+
+    def recipe_mix(self, step: TrainStep) -> list[MixPoint]:
+        """By source, as the recipe has it now."""
+        tokens = {name: Corpus(self.workspace.shards(name)).tokens for name in self.recipe.sources_in(step.settings)}
+        return by_source(step.settings.mix, self.recipe.buckets, tokens)
+
+    def feed_plan(self, step: TrainStep) -> FeedPlan:
+        """A started stage reads what it pinned, whatever the recipe says now."""
+        if pin := self.pins.get(step.name) or read_pin(self.workspace, step.name):
+            mixes, shards = pin.mixes, {name: self.workspace.root / folder for name, folder in pin.shards.items()}
+            return self.plan_with(step, mixes, shards)
+        names = self.recipe.sources_in(step.settings)
+        return self.plan_with(step, {0: self.recipe_mix(step)}, {name: self.workspace.shards(name) for name in names})
+
+    def plan_with(self, step: TrainStep, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]) -> FeedPlan:
+        inherited = self.progress(step.parent)
+        before = {name: inherited[key] for name, folder in shards.items() if (key := content_key(folder)) in inherited}
+        return FeedPlan(step.settings, step.seed, mixes, shards, before)
+
+    def _progress(self, origin: Origin) -> dict[str, Progress]:
+        """By the content of a source's shards, so that it holds under any name."""
+        if origin.name == BASE:
+            return {}
+        step: Step = self.steps[origin.name]
+        inherited = [self.progress(parent) for parent in step.origins]
+        keys = {key for one in inherited for key in one}
+        merged = {key: Progress.merged([one[key] for one in inherited if key in one]) for key in keys}
+        if isinstance(step, TrainStep):
+            plan = self.feed_plan(step)
+            read = Feed(plan).progress(origin.step or step.settings.steps)
+            merged |= {content_key(plan.shards[name]): progress for name, progress in read.items()}
+        return merged
+
+
+def content_key(shards: Path) -> str:
+    manifest = Corpus(shards).manifest
+    return f"{manifest['content_hash']}-{sum(manifest['train_documents'])}"

@@ -1,0 +1,54 @@
+"""`stage.json`: what a stage was started with, to which the recipe is held from then on."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from megatron_ext.stage_folder import metric_lines, saved_steps
+from midtrain.workspace import Workspace
+from recipes.mix import MixPoint
+from recipes.storage import Json, read_json, write_json
+
+PIN = "stage.json"
+
+
+@dataclass(frozen=True)
+class Pin:
+    identity: str
+    definition: Json
+    """All that decides the result, but for the mix and the data."""
+    mixes: dict[int, list[MixPoint]] = field(default_factory=dict)
+    """By the number of steps taken before each came into force."""
+    shards: dict[str, str] = field(default_factory=dict)
+    """Folders by source, relative to the workdir."""
+
+    @property
+    def mix(self) -> list[MixPoint]:
+        return self.mixes[max(self.mixes)] if self.mixes else []
+
+
+def read_pin(workspace: Workspace, name: str) -> Pin | None:
+    """None for a stage that has not taken a step, and so has nothing to lose."""
+    folder = workspace.stage_folder(name)
+    if not (folder / PIN).is_file() or not (saved_steps(folder) or (folder / "hf").is_dir() or metric_lines(folder)):
+        return None
+    saved = read_json(folder / PIN)
+    mixes = {int(step): [MixPoint(**point) for point in points] for step, points in saved["mixes"].items()}
+    return Pin(saved["identity"], saved["definition"], mixes, saved["shards"])
+
+
+def write_pin(workspace: Workspace, name: str, pin: Pin) -> None:
+    write_json(workspace.stage_folder(name) / PIN, asdict(pin))
+
+
+def differences(then: Any, now: Any, key: str = "") -> Iterator[str]:
+    if isinstance(then, dict) and isinstance(now, dict):
+        for name in {**then, **now}:
+            yield from differences(then.get(name), now.get(name), f"{key}.{name}".lstrip("."))
+    elif then != now:
+        yield f"{key}: was {json.dumps(then)}, now {json.dumps(now)}"
+
+
+def mix_as_written(points: list[MixPoint]) -> Json:
+    return {f"{100 * point.at:g}%": point.weights | ({"hold": True} if point.hold else {}) for point in points}

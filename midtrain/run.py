@@ -1,0 +1,108 @@
+"""`prepare` and `run`: like make, they do what is missing and nothing twice."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from data_prep.corpus import Corpus
+from megatron_ext.ranks import Ranks, cpu_count, gpu_count
+from midtrain import checks
+from midtrain.console import say
+from midtrain.definitions import is_finished, move_aside, reconcile
+from midtrain.execute import Executor
+from midtrain.lineage import Lineage
+from midtrain.pins import read_pin, write_pin
+from midtrain.status import show_losses
+from midtrain.workers import Workers
+from midtrain.workspace import Workspace, about
+from recipes.errors import MidtrainError
+from recipes.steps import BASE, Step, TrainStep
+
+
+def prepare_sources(workspace: Workspace, processes: int | None) -> bool:
+    """Returns whether there was anything to do."""
+    missing = []
+    for name in workspace.recipe.sources:
+        build = workspace.build(name)
+        with about(f"sources.{name}"):
+            missing += [] if build.done else [name]
+    with closing(Workers(processes or cpu_count())) as workers:
+        for name, build in workspace.builds.items():
+            workers.subject = name
+            with about(f"sources.{name}"):
+                shards = build.run(workers.map)
+            if name in missing:
+                say(f"{name}: {describe(Corpus(shards).manifest)}")
+    return bool(missing)
+
+
+def describe(manifest: dict) -> str:
+    dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in manifest["dropped"].items())
+    unended = manifest["documents_without_eod"]
+    return (
+        f"{manifest['documents_kept']:,} of {manifest['documents_in']:,} documents kept{dropped}; "
+        f"{manifest['train_tokens']:,} tokens to train on and {manifest['heldout_tokens']:,} held out."
+        + (f" {unended:,} documents lack an end-of-document token, and are used as they are." if unended else "")
+    )
+
+
+def prepare(workspace: Workspace, processes: int | None) -> None:
+    with workspace.locked():
+        if not prepare_sources(workspace, processes):
+            say("Nothing to do: every source is prepared.")
+
+
+def default_ranks(workspace: Workspace, steps: Sequence[Step]) -> int:
+    layouts = [workspace.recipe.train, *(step.settings for step in steps if isinstance(step, TrainStep))]
+    return gpu_count() or max(layout.parallel.ranks for layout in layouts)
+
+
+def check_before_data(lineage: Lineage, steps: Sequence[Step], ranks: int) -> None:
+    workspace = lineage.workspace
+    if 0 < gpu_count() < ranks:
+        raise MidtrainError(f"--procs is {ranks}, and this machine has {gpu_count()} GPUs.")
+    checks.check_vocabulary(workspace)
+    checks.check_ranks("train", workspace.recipe.train, ranks)
+    for step in steps:
+        checks.check_model(lineage, step)
+        if isinstance(step, TrainStep) and not is_finished(workspace, step):
+            checks.check_ranks(f"stages.{step.stage}", step.settings, ranks, step.settings.batch_sequences)
+
+
+def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> None:
+    """Check every step before any is run, and record amendments only if the plan that they lead to is sound."""
+    lineage = Lineage(workspace)
+    before = {step.name: read_pin(workspace, step.name) for step in steps}
+    after = {step.name: reconcile(lineage, step, amend) for step in steps}
+    lineage = Lineage(workspace, after)
+    for step in steps:
+        if isinstance(step, TrainStep) and not is_finished(workspace, step):
+            checks.check_epochs(lineage, step, checks.lineage_epochs(lineage.feed_plan(step)))
+    checks.check_origins(workspace, steps)
+    for name, pin in after.items():
+        if pin and (old := before[name]) and pin != old:
+            write_pin(workspace, name, pin)
+            if pin.mixes != old.mixes:
+                say(f"{name}: the new mix applies from step {max(pin.mixes) + 1}.")
+
+
+def run(workspace: Workspace, names: Sequence[str], processes: int | None, restart: list[str], amend: bool) -> None:
+    steps = workspace.steps.needed_for(names)
+    if not steps:
+        raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards.")
+    workspace.steps.with_descendants(restart)
+    with workspace.locked(), closing(Ranks(processes or default_ranks(workspace, steps))) as ranks:
+        check_before_data(Lineage(workspace), steps, ranks.count)
+        worked = prepare_sources(workspace, None)
+        for folder in move_aside(workspace, restart):
+            say(f"{folder.name}: its work was moved to {folder}.")
+        hold_to_pins(workspace, steps, amend)
+        executor = Executor(Lineage(workspace), ranks)
+        worked |= executor.evaluate(BASE)
+        for step in steps:
+            if not is_finished(workspace, step):
+                executor.make(step)
+                worked = True
+            worked |= executor.evaluate(step.name)
+    if not worked:
+        say("Nothing to do: every step is done.")
+    show_losses(workspace)
