@@ -42,7 +42,7 @@ def normalized(given: Json, config: Json) -> Json:
     kind = rope["rope_type"] = rope.get("rope_type", rope.pop("type", "default"))
     if kind not in REQUIRED:
         raise MidtrainError(f"RoPE type {kind!r} is not supported. Supported: {', '.join(REQUIRED)}.")
-    rope["rope_theta"] = float(rope.get("rope_theta", config["rope_theta"]))
+    rope["rope_theta"] = float(rope.get("rope_theta") or config["rope_theta"])
     if ORIGINAL in REQUIRED[kind]:
         rope.setdefault(ORIGINAL, config["max_position_embeddings"])
         rope.setdefault("factor", config["max_position_embeddings"] / rope[ORIGINAL])

@@ -1,0 +1,53 @@
+import itertools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.corpus import write_word_tokenizer
+from tests.support.in_ranks import SharedRanks
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def pools():
+    """Ranks by their number. Each pool starts when first used, and serves the whole session."""
+    from megatron_ext.ranks import gpu_count
+
+    class Pools(dict):
+        def __missing__(self, count):
+            if 0 < gpu_count() < count:
+                pytest.skip(f"needs {count} GPUs, or none")
+            return self.setdefault(count, SharedRanks(count))
+
+    yield (made := Pools())
+    for pool in made.values():
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    return write_word_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    from tests.support.models import FAMILIES, save_awkward
+
+    return {family: save_awkward(tmp_path_factory.mktemp(family), family) for family in FAMILIES}
+
+
+@pytest.fixture
+def new_project(tmp_path, awkward, pools):
+    from tests.support.project import Project
+
+    numbers = itertools.count()
+    return lambda family="olmo3": Project(tmp_path / f"project{next(numbers)}", awkward[family], pools)
+
+
+@pytest.fixture
+def project(new_project):
+    return new_project()

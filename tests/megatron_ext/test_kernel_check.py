@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from megatron_ext.formats.checkpoint import open_checkpoint
+from recipes.rope import Rope
+from recipes.training import Execution, Parallel
+from tests.support.models import FAMILIES
+
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+def verdict(pool, folder, fault=None, **execution):
+    architecture = open_checkpoint(folder).architecture.with_rope(Rope(type="yarn", factor=4), 64)
+    return pool.call("kernel_verdict", architecture, Execution(**execution), fault)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("backend", ["torch", pytest.param("auto", marks=ON_GPU)])
+def test_sound_kernels_pass(pools, awkward, family, precision, backend):
+    assert " agree with" in verdict(pools[1], awkward[family], precision=precision, backend=backend)
+
+
+@pytest.mark.parametrize("parallel", [{"tensor": 2}, {"pipeline": 2}, {"context": 2}], ids=str)
+def test_sound_layouts_pass(pools, awkward, parallel):
+    assert " agree with" in verdict(pools[2], awkward["olmo3"], parallel=Parallel(**parallel), recompute=True)
+
+
+@pytest.mark.parametrize("fault", ["wide window", "no mask"])
+def test_faulty_kernels_fail_even_in_bf16(pools, awkward, fault):
+    assert "disagree" in verdict(pools[1], awkward["olmo3"], fault, backend="torch")

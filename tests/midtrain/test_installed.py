@@ -1,0 +1,44 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def midtrain(*arguments, **options):
+    return subprocess.run([sys.executable, "-m", "midtrain", *arguments], capture_output=True, text=True, **options)
+
+
+def test_a_mistake_gets_one_message_and_no_traceback(tmp_path):
+    result = midtrain("plan", "quickstart", "--set", "train.seq_length=[bold]", cwd=tmp_path, timeout=60)
+    assert (result.returncode, result.stderr) == (
+        1,
+        "Error: train: unknown key 'seq_length'. Did you mean 'seq_len'?\n",
+    )
+
+
+def test_plan_and_prepare_load_no_torch(tmp_path):
+    for command in ("prepare", "plan"):
+        arguments = [sys.executable, "-X", "importtime", "-m", "midtrain", command, "quickstart"]
+        result = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=120, check=True)
+        assert "numpy" in result.stderr and " torch\n" not in result.stderr
+
+
+@pytest.mark.slow
+def test_quickstart_from_a_wheel(tmp_path):
+    uv, site = ROOT / ".bootstrap/bin/uv", tmp_path / "site"
+    subprocess.run([uv, "build", "-q", "--wheel", "--out-dir", tmp_path, ROOT], check=True, timeout=300)
+    wheel = next(tmp_path.glob("*.whl"))
+    install = [uv, "pip", "install", "-q", "--python", sys.executable, "--no-deps", "--target", site, wheel]
+    subprocess.run(install, check=True, timeout=300)
+    # Run from there, the wheel's packages come before the checkout's.
+    result = midtrain("run", "quickstart", cwd=site, timeout=800)
+    assert result.returncode == 0, result.stderr
+    stages = site / "runs/quickstart/stages"
+    math = {
+        path.parent.name: json.loads(path.read_text())["heldout_loss"]["math"] for path in stages.glob("*/evals.json")
+    }
+    assert max(math["anneal-seed1"], math["anneal-seed2"], math["merged"], math["long"]) < math["pretrain"] - 2

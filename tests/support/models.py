@@ -1,0 +1,57 @@
+"""The awkward model: made and saved by transformers, so that nothing of ours is in the reference."""
+
+import torch
+import transformers
+
+from tests.support.corpus import EOD, write_word_tokenizer
+
+FAMILIES = ["llama", "olmo2", "olmo3", "qwen3"]
+transformers.logging.disable_progress_bar()
+
+
+def awkward_config(family, **changes):
+    sizes = {
+        "vocab_size": 1003,
+        "hidden_size": 48,
+        "head_dim": 16,
+        "intermediate_size": 72,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 32,
+        "tie_word_embeddings": family == "llama",
+        "eos_token_id": EOD,
+        "pad_token_id": None,
+    }
+    window = {"sliding_window": 8} if family == "olmo3" else {}
+    return transformers.AutoConfig.for_model(family, **sizes | window | changes)
+
+
+def save_awkward(folder, family, seed=0, dtype=torch.float32, **changes):
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(awkward_config(family, **changes))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.normal_(1, 0.3) if parameter.dim() == 1 else parameter.normal_(0, 0.17)
+    model.to(dtype).save_pretrained(folder)
+    write_word_tokenizer(folder)
+    return folder
+
+
+def load(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def logits_alone(model, documents):
+    with torch.no_grad():
+        return torch.cat([model(torch.as_tensor(document)[None]).logits[0] for document in documents])
+
+
+def mean_loss(model, documents, z_weight=0.0):
+    """Cross-entropy, and the objective with z-loss, over documents that each run alone."""
+    entropy = z_loss = count = 0
+    for ids in (torch.as_tensor(document, dtype=torch.long) for document in documents):
+        logits = model(ids[None]).logits[0, :-1].float()
+        entropy = entropy + torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum")
+        z_loss, count = z_loss + logits.logsumexp(-1).square().sum(), count + len(ids) - 1
+    return entropy / count, (entropy + z_weight * z_loss) / count

@@ -1,0 +1,160 @@
+"""Functions that tests run inside the ranks. Each takes the rank's link first."""
+
+import argparse
+import dataclasses
+import errno
+import pkgutil
+from pathlib import Path
+from unittest import mock
+
+import torch
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
+
+from data_prep.batches import make_row
+from megatron_ext.formats.weights import open_weights
+from megatron_ext.model import kernels, segments
+from megatron_ext.model.gpt import Model, transformer_config
+from megatron_ext.model.placement import load_weights
+from megatron_ext.model.world import device, layout
+from megatron_ext.training import kernel_check, loop
+from recipes.errors import MidtrainError, Stopped
+from recipes.training import Execution, Parallel
+
+FP32 = Execution(precision="fp32")
+
+
+def logits(_link, checkpoint, documents, architecture=None):
+    """For documents packed into one row."""
+    architecture = architecture or checkpoint.architecture
+    with layout(Parallel()) as world, torch.no_grad():
+        model = load_weights(Model(architecture, FP32, world), open_weights(checkpoint))
+        row = make_row(documents, sum(map(len, documents)), 0)
+        found = model.through(row, lambda hidden: model.head.whole(hidden) @ model.head.weight.T)
+    return found[:, : architecture.vocab].cpu().numpy()
+
+
+def read_with_megatron(_link, prefix):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    dataset = IndexedDataset(prefix, mmap=False)
+    return [dataset[n].tolist() for n in range(len(dataset))], dataset.document_indices.tolist()
+
+
+def write_with_megatron(_link, prefix, documents):
+    """Each document is a list of sentences."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(f"{prefix}.bin")
+    for sentences in documents:
+        builder.add_document([n for sentence in sentences for n in sentence], [len(one) for one in sentences])
+    builder.finalize(f"{prefix}.idx")
+
+
+def kernel_verdict(_link, architecture, execution, fault):
+    """The kernel check's words, with a fault planted in the real path."""
+    make, start = segments.make_segments, kernels.TorchKernel.__init__
+    faults = {
+        "wide window": mock.patch.object(kernels.TorchKernel, "__init__", lambda self, w: start(self, w and w + 1)),
+        "no mask": mock.patch("megatron_ext.model.gpt.make_segments", lambda edges, a: make(edges[[0, -1]], a)),
+        None: mock.patch.dict({}),
+    }
+    with layout(execution.parallel) as world, faults[fault]:
+        try:
+            return kernel_check.check_kernels(architecture, execution, world)
+        except MidtrainError as error:
+            return str(error)
+
+
+def stock_model(architecture, parallel):
+    """Megatron's own Llama, with none of our layers."""
+    config = transformer_config(architecture, Execution(precision="fp32", parallel=parallel))
+    config = dataclasses.replace(config, perform_initialization=True, use_cpu_initialization=True, init_method_std=0.2)
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    model = GPTModel(config, spec, 1024, 32, position_embedding_type="rope").to(device())
+    sharing = DistributedDataParallelConfig(use_distributed_optimizer=True)
+    wrapped = DistributedDataParallel(config, sharing, model)
+    return model, wrapped, get_megatron_optimizer(OptimizerConfig(lr=1e-2, use_distributed_optimizer=True), [wrapped])
+
+
+def stock_logits(model, tokens):
+    ids = torch.tensor([tokens], device=device())
+    unseen = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool, device=device()).triu(1)
+    return model(ids, None, unseen, runtime_gather_output=True)[0]
+
+
+def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
+    """Two steps, then a checkpoint as Megatron-LM saves one. Returns logits and the final norm's first moment."""
+    # Megatron can save an optimizer's state only with a fused Adam, whose layout ours has.
+    with layout(parallel), mock.patch.multiple(distrib_optimizer, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True):
+        model, wrapped, optimizer = stock_model(architecture, parallel)
+        inner = optimizer.chained_optimizers[0].optimizer
+        for parameter in (one for group in inner.param_groups for one in group["params"]):
+            inner.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+        for _ in range(2):
+            wrapped.zero_grad_buffer()
+            ids = torch.tensor([tokens], device=device())
+            unseen = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool, device=device()).triu(1)
+            wrapped(ids, None, unseen, labels=ids.roll(-1)).mean().backward()
+            wrapped.finish_grad_sync()
+            optimizer.step()
+        state = {"model": model.sharded_state_dict()}
+        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        metadata = {"distrib_optim_sharding_type": "fully_reshardable", "dp_cp_group": group}
+        state["optimizer"] = optimizer.sharded_state_dict(state, metadata=metadata)
+        state |= {"iteration": 2, "args": argparse.Namespace(lr=1e-2)}
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        dist_checkpointing.save(state, folder)
+        moments = optimizer.chained_optimizers[0]._get_main_param_and_optimizer_states(
+            model.decoder.final_layernorm.weight
+        )
+        return stock_logits(model, tokens).detach().cpu().numpy(), moments["exp_avg"].cpu().numpy()
+
+
+def load_in_stock_megatron(_link, architecture, folder, tokens):
+    with layout(Parallel()), torch.no_grad():
+        model = stock_model(architecture, Parallel())[0]
+        wanted = {key: value for key, value in model.sharded_state_dict().items() if "_extra_state" not in key}
+        loaded = dist_checkpointing.load(wanted, folder)
+        model.load_state_dict({key: loaded[key] for key in wanted}, strict=False)
+        return stock_logits(model, tokens)[:, : architecture.vocab].cpu().numpy()
+
+
+def run_job(link, job, stop_after=None, fault=None):
+    """A training job that stops itself after a step, or meets a fault. Returns the error's words, or None."""
+    real = loop.Loop._report
+
+    def report(self, step, figures):
+        real(self, step, figures)
+        link.stop_requested = step == stop_after and self.world.rank == self.world.ranks - 1
+        if fault and step == fault[1]:
+            FAULTS[fault[0]](self)
+
+    try:
+        with mock.patch.object(loop.Loop, "_report", report):
+            return pkgutil.resolve_name(job.function)(job, link)
+    except (Stopped, MidtrainError) as error:
+        return error
+    finally:
+        link.stop_requested = False
+        mock.patch.stopall()
+
+
+def fill_the_disk(running):
+    running.saver.finish()
+    full = OSError(errno.ENOSPC, "No space left on device")
+    mock.patch("megatron.core.dist_checkpointing.strategies.filesystem_async._write_item", side_effect=full).start()
+
+
+def scale_a_weight(factor):
+    def scale(running):
+        with torch.no_grad():
+            running.trainer.model.decoder.final_layernorm.weight.mul_(factor)
+
+    return scale
+
+
+FAULTS = {"full disk": fill_the_disk, "nan": scale_a_weight(float("nan")), "spike": scale_a_weight(8.0)}
