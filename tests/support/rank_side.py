@@ -115,12 +115,12 @@ def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
 
 
 def load_in_stock_megatron(_link, architecture, folder, tokens):
-    with layout(Parallel()), torch.no_grad():
+    with layout(Parallel()):
         model = stock_model(architecture, Parallel())[0]
         wanted = {key: value for key, value in model.sharded_state_dict().items() if "_extra_state" not in key}
         loaded = dist_checkpointing.load(wanted, folder)
         model.load_state_dict({key: loaded[key] for key in wanted}, strict=False)
-        return stock_logits(model, tokens)[:, : architecture.vocab].cpu().numpy()
+        return stock_logits(model, tokens)[:, : architecture.vocab].detach().cpu().numpy()
 
 
 def run_job(link, job, stop_after=None, fault=None):
