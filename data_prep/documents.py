@@ -17,6 +17,14 @@ class Document:
     place: str
     text: str
     fields: dict[str, Any] = field(repr=False)
+    ids: list[int] | None = field(default=None, repr=False)
+    """Its tokens, once a step has needed them."""
+
+    def with_text(self, text: str) -> "Document":
+        return Document(self.id, self.place, text, self.fields)
+
+    def dropped(self, reason: str, evidence: str) -> "Dropped":
+        return Dropped(self.id, self.place, reason, evidence)
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,9 @@ class Dropped:
     place: str
     reason: str
     evidence: str
+
+
+Item = Document | Dropped
 
 
 def pick(container: Any, key: str, place: str) -> Any:
@@ -68,7 +79,7 @@ def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
     return text
 
 
-def to_document(record: Record, template: str) -> Document | Dropped:
+def to_document(record: Record, template: str) -> Item:
     fields = record.fields()
     own_id = next((value for name, value in fields.items() if name.lower() == "id"), None)
     name = f"{record.url}:{record.number}" if own_id in (None, "") else str(own_id)

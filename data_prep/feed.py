@@ -53,11 +53,19 @@ class Feed:
     def pieces(self, source: str, index: int) -> list[Piece]:
         return self.readings[source].sequence(index)
 
+    def is_short(self, index: int) -> bool:
+        """Under a mixed context window, an even share of every source's sequences is cut up."""
+        share = self.settings.short_context.share if self.settings.short_context else 0
+        return int((index + 1) * share + 0.5) > int(index * share + 0.5)
+
     def row(self, source: str, index: int) -> Row:
         corpus, settings = self.readings[source].corpus, self.settings
         segments = [corpus.read(piece.document, piece.start, piece.length) for piece in self.pieces(source, index)]
         tokens = np.concatenate(segments)
-        row = make_row(segments if settings.mask_documents else [tokens], settings.seq_len, self.sources.index(source))
+        segments = segments if settings.mask_documents else [tokens]
+        if (short := settings.short_context) and self.is_short(index):
+            segments = [one[at : at + short.seq_len] for one in segments for at in range(0, len(one), short.seq_len)]
+        row = make_row(segments, settings.seq_len, self.sources.index(source))
         return filtered(row) if settings.instance_filter and is_repetitive(tokens, settings.instance_filter) else row
 
     def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[Row]:

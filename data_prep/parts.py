@@ -3,7 +3,6 @@
 import json
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,15 +10,14 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from data_prep.documents import Document, Dropped, to_document
+from data_prep.documents import Dropped
 from data_prep.indexed import Shard, ShardWriter, beside, token_type
-from data_prep.tasks import Task
+from data_prep.pipeline import Pipeline
+from data_prep.steps.tokens import tokenized
 from data_prep.tokenizer import Tokenizer, TokenizerFile
 from recipes.errors import MidtrainError
-from recipes.sources import Source
 from recipes.storage import new_folder, read_json, write_json
 
-BATCH_CHARACTERS = 1 << 20
 TOKENS = "tokens"
 NAMES = ".names.jsonl"
 ORIGIN = ".midtrain.json"
@@ -31,38 +29,11 @@ def content_hash(tokens: bytes) -> int:
     return xxhash.xxh3_64_intdigest(tokens)
 
 
-def in_batches(items: Iterable[Document | Dropped]) -> Iterator[list[Document | Dropped]]:
-    batch, size = [], 0
-    for item in items:
-        batch.append(item)
-        size += len(item.text) if isinstance(item, Document) else 100
-        if size >= BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def tokenized(
-    items: Iterable[Document | Dropped], tokenizer: Tokenizer
-) -> Iterator[tuple[Document | Dropped, list[int]]]:
-    for batch in in_batches(items):
-        encoded = iter(tokenizer.encode_documents([item.text for item in batch if isinstance(item, Document)]))
-        for item in batch:
-            ids = next(encoded) if isinstance(item, Document) else []
-            if len(ids) == len(tokenizer.opening) + 1:
-                item = Dropped(item.id, item.place, "empty", "the tokenizer makes no token of it")
-            yield item, ids
-
-
 @dataclass(frozen=True)
 class TextPart:
     folder: Path
     tokenizer: TokenizerFile
-    source: Source
-    task: Task
-
-    def documents(self, tokenizer: Tokenizer) -> Iterator[tuple[Document | Dropped, list[int]]]:
-        return tokenized((to_document(record, self.source.text) for record in self.task.records()), tokenizer)
+    pipeline: Pipeline
 
     def build(self) -> None:
         tokenizer = Tokenizer(self.tokenizer)
@@ -73,12 +44,12 @@ class TextPart:
                 beside(draft / TOKENS, NAMES).open("w") as names,
                 (draft / "dropped.jsonl").open("w") as drops,
             ):
-                for item, ids in self.documents(tokenizer):
+                for item in tokenized(self.pipeline.items(tokenizer), tokenizer):
                     if isinstance(item, Dropped):
                         dropped[item.reason] += 1
                         print(json.dumps(asdict(item)), file=drops)
                     else:
-                        hashes.append(content_hash(shard.add(ids)))
+                        hashes.append(content_hash(shard.add(item.ids or [])))
                         print(json.dumps({"id": item.id, "place": item.place}), file=names)
             save_summary(draft, hashes, shard.lengths, dropped=dropped, without_eod=0)
 

@@ -9,6 +9,7 @@ from data_prep import tasks
 from data_prep.assemble import assemble
 from data_prep.inputs import InputFile, find_inputs
 from data_prep.parts import AdoptedPart, Part, TextPart, build_part
+from data_prep.pipeline import lay_out
 from data_prep.tokenizer import Tokenizer
 from recipes.errors import MidtrainError
 from recipes.sources import Source
@@ -70,7 +71,8 @@ class SourceBuild:
             counted = map_tasks(tasks.count_records, large, "counting")
             write_json(counts, {"records": {found.url: count for found, count in zip(large, counted, strict=True)}})
         split = tasks.split(self.inputs, read_json(counts)["records"])
-        return [TextPart(scratch / f"{n:05d}", file, self.source, task) for n, task in enumerate(split)]
+        pipelines = lay_out(self.source, split, file, scratch, map_tasks)
+        return [TextPart(scratch / f"{n:05d}", file, pipeline) for n, pipeline in enumerate(pipelines)]
 
     def _point_at_shards(self) -> None:
         """Make `manifest.json` and `dropped/` in the source's own folder those of this build."""

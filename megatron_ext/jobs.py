@@ -8,6 +8,7 @@ from data_prep.batches import Row
 from data_prep.feed import FeedPlan
 from megatron_ext.architecture import Architecture
 from megatron_ext.formats.checkpoint import Checkpoint
+from recipes.rope import Rope
 from recipes.storage import Json
 from recipes.training import Execution
 
@@ -44,11 +45,30 @@ class TrainJob:
 
 
 @dataclass(frozen=True)
+class Blend:
+    """A soup that is not written anywhere."""
+
+    checkpoints: list[Checkpoint]
+    shares: list[float]
+
+
+@dataclass(frozen=True)
 class ScoreJob:
     function: ClassVar[str] = "megatron_ext.model.scoring:score"
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | Blend
     execution: Execution
     rows: list[Row]
+
+
+@dataclass(frozen=True)
+class SearchJob:
+    function: ClassVar[str] = "megatron_ext.model.rope_search:search"
+    parent: Checkpoint
+    rope: Rope
+    execution: Execution
+    rows: list[Row]
+    memory: Path
+    """Where the candidates' losses are kept, so that a stopped search goes on."""
 
 
 @dataclass(frozen=True)

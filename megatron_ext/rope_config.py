@@ -72,6 +72,8 @@ def unscaled_length(rope: Json, max_length: int) -> int:
 def changed(rope: Json, change: Rope, original_length: int, pairs: int) -> Json:
     values = change.model_dump() | {ORIGINAL: original_length}
     values["short_factor"] = change.short_factor or [1.0] * pairs
+    # Until the search has run, any list of the right length will do.
+    values["long_factor"] = change.long_factor or [change.factor] * pairs
     keys = (*REQUIRED[change.type], *OPTIONAL.get(change.type, ()))
     made = {"rope_type": change.type, "rope_theta": change.theta or rope["rope_theta"]}
     return made | {key: values[key] for key in keys if values[key] is not None}

@@ -1,6 +1,6 @@
 """Averaging checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -30,16 +30,31 @@ class Soup(Weights):
             return self.ingredients[0].read(rows, kind)
         total = torch.zeros(rows.count, *self.shapes[rows.name][1:], dtype=torch.float64)
         for ingredient, share in zip(self.ingredients, self.shares, strict=True):
-            total.add_(ingredient.read(rows), alpha=share)
+            if share:
+                total.add_(ingredient.read(rows), alpha=share)
         return total.div_(sum(self.shares))
 
-    def record(self) -> Json:
+    def record(self, notes: Sequence[Json]) -> Json:
+        """`notes` is what else is known of each ingredient."""
         ingredients = [
-            {"path": str(one.path), "identity": one.identity(), "weight": share / sum(self.shares)}
-            for one, share in zip(self.checkpoints, self.shares, strict=True)
+            {**note, "path": str(one.path), "identity": one.identity(), "weight": share / sum(self.shares)}
+            for one, share, note in zip(self.checkpoints, self.shares, notes, strict=True)
         ]
         ancestors = sorted({name for one in self.checkpoints for name in one.ancestors})
         return {"ingredients": ingredients, "ancestors": ancestors}
+
+
+def greedy_shares(
+    shares: Sequence[float], losses: Sequence[float], loss_of: Callable[[list[float]], float]
+) -> list[float]:
+    """Take the best ingredient, then each next best if it does not raise the loss. The others get no share."""
+    best, *others = sorted(range(len(shares)), key=losses.__getitem__)
+    chosen, lowest = [share * (number == best) for number, share in enumerate(shares)], losses[best]
+    for number in others:
+        trial = [*chosen[:number], shares[number], *chosen[number + 1 :]]
+        if (loss := loss_of(trial)) <= lowest:
+            chosen, lowest = trial, loss
+    return chosen
 
 
 def refuse_damaged(checkpoints: Sequence[Checkpoint]) -> None:

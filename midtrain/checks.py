@@ -7,8 +7,8 @@ from data_prep.feed import Feed, FeedPlan
 from megatron_ext.stage_folder import saved_steps
 from midtrain.definitions import is_finished
 from midtrain.lineage import Lineage
-from midtrain.workspace import Workspace, about
-from recipes.errors import MidtrainError
+from midtrain.workspace import Workspace
+from recipes.errors import MidtrainError, about
 from recipes.steps import BASE, Step, TrainStep
 from recipes.training import Execution
 
@@ -85,14 +85,9 @@ def check_origins(workspace: Workspace, steps: Sequence[Step]) -> None:
             if origin.name == BASE:
                 continue
             parent, saved = workspace.steps.by_name[origin.name], saved_steps(workspace.stage_folder(origin.name))
-            wanted = origin.step or last_step(parent)
+            wanted = origin.step or parent.last_step
             if wanted not in saved and (is_finished(workspace, parent) or max(saved, default=0) > wanted):
                 raise MidtrainError(
                     f"stages.{step.stage} needs step {wanted} of '{origin.name}', which has passed it and keeps steps "
                     f"{saved}. Start from one of those, or use --restart {origin.name}."
                 )
-
-
-def last_step(step: Step) -> int:
-    """The number in the name of a step's final checkpoint."""
-    return step.settings.steps if isinstance(step, TrainStep) else 0

@@ -112,9 +112,35 @@ def convert(
     precision: Precision = None,
 ) -> None:
     """Convert a Hugging Face, OLMo-core, Megatron-LM or midtrain checkpoint."""
-    from midtrain.tools import convert
+    from midtrain.convert import Output, convert
 
-    convert(checkpoint, to, out, architecture, tokenizer, precision)
+    convert(checkpoint, Output(out, to, precision, tokenizer, architecture))
+
+
+@app.command()
+def soup(
+    checkpoints: list[str],
+    out: Out,
+    weights: Annotated[str | None, typer.Option(metavar="W,W,...", help="Default: equal.")] = None,
+    last: Annotated[
+        int | None, typer.Option(min=2, help="Take this many of each run folder's newest checkpoints.")
+    ] = None,
+    score: Annotated[str | None, typer.Option(metavar="FILES", help="Held-out text to score every model on.")] = None,
+    text: Annotated[str, typer.Option(help="The template for --score.")] = "{text}",
+    greedy: Annotated[
+        bool, typer.Option("--greedy", help="Keep only ingredients that lower the loss on --score.")
+    ] = False,
+    to: Annotated[Literal["hf", "megatron"], typer.Option()] = "hf",
+    architecture: Architecture = None,
+    tokenizer: Tokenizer = None,
+    precision: Precision = None,
+) -> None:
+    """Average checkpoints of any format and layout."""
+    from midtrain.convert import Output
+    from midtrain.soup_command import Choice, soup
+
+    choice = Choice(weights, last, greedy, score, text.replace("\\n", "\n"))
+    soup(checkpoints, choice, Output(out, to, precision, tokenizer, architecture))
 
 
 @app.command()

@@ -1,48 +1,56 @@
-"""Doing one step: training, a soup, an export, an evaluation."""
+"""Making one step's model: training or a soup, then the export."""
 
-from collections.abc import Callable
-from functools import cached_property
-from pathlib import Path
+import statistics
 
-import numpy as np
-
-from data_prep.batches import Row
-from evals.heldout import Suite
-from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
-from megatron_ext.jobs import ScoreJob, TrainJob
-from megatron_ext.ranks import Ranks
+from data_prep.feed import Feed
+from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.jobs import Blend, SearchJob, TrainJob
 from megatron_ext.stage_folder import checkpoint_path, last_metrics
-from midtrain.checks import last_step
+from midtrain import longrope
 from midtrain.console import activity, say
-from midtrain.definitions import identity_of, new_pin
-from midtrain.lineage import Lineage
+from midtrain.definitions import new_pin
+from midtrain.evaluate import Evaluator
 from midtrain.pins import read_pin, write_pin
-from recipes.schema import TrainStage
-from recipes.steps import BASE, Origin, SoupStep, Step, TrainStep
-from recipes.storage import Json, digest, remove_folder
+from recipes.errors import about
+from recipes.rope import Rope
+from recipes.steps import Origin, SoupStep, Step, TrainStep
+from recipes.storage import Json, read_json, remove_folder, write_json
 
 
 class Executor:
-    def __init__(self, lineage: Lineage, ranks: Ranks) -> None:
-        self.lineage, self.workspace, self.recipe, self.ranks = lineage, lineage.workspace, lineage.recipe, ranks
-
-    def checkpoint(self, origin: Origin) -> Checkpoint:
-        """With fp32 masters, never a rounded export."""
-        if origin.name == BASE:
-            return self.workspace.base
-        step = origin.step or last_step(self.lineage.steps[origin.name])
-        return open_checkpoint(checkpoint_path(self.workspace.stage_folder(origin.name), step))
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.ranks = evaluator, evaluator.ranks
+        self.lineage, self.workspace = evaluator.lineage, evaluator.workspace
 
     def make(self, step: Step) -> None:
         if not (pin := read_pin(self.workspace, step.name)):
             write_pin(self.workspace, step.name, pin := new_pin(self.lineage, step))
-        parents = [self.checkpoint(origin) for origin in step.origins]
+        parents = [self.lineage.checkpoint(origin) for origin in step.origins]
         inherited = {name for parent in parents for name in parent.ancestors} or {self.workspace.base_identity}
         record = {"stage": step.name, "ancestors": sorted({*inherited, pin.identity})}
-        if isinstance(step, TrainStep):
-            self._train(step, parents[0], record)
-        else:
+        if isinstance(step, SoupStep):
             self._soup(step, parents, record)
+            return
+        if step.settings.rope and step.settings.rope.needs_search:
+            self._search(step, step.settings.rope, parents[0], pin.identity)
+        self._train(step, parents[0], record)
+
+    def _search(self, step: TrainStep, rope: Rope, parent: Checkpoint, identity: str) -> None:
+        folder = self.workspace.stage_folder(step.name)
+        if path := longrope.searched(self.workspace, step):
+            found = read_json(path)
+        else:
+            original = self.lineage.architecture(step.name).original_length
+            with about(f"stages.{step.stage}"):
+                rows = longrope.search_rows(Feed(self.lineage.feed_plan(step)), rope.search.samples, original)
+            job = SearchJob(parent, rope, step.settings.for_scoring(), rows, folder / f"longrope-{identity}.json")
+            with activity(f"{step.name}: searching for LongRoPE factors") as shown:
+                found = self.ranks.run(job, shown) | {"key": longrope.search_key(step)}
+            say(
+                f"{step.name}: the search lowered the loss from YaRN's {found['yarn_loss']:.4f} to {found['loss']:.4f}."
+            )
+        write_json(folder / longrope.FACTORS, found)
+        self.lineage.architecture.cache_clear()
 
     def _train(self, step: TrainStep, parent: Checkpoint, record: Json) -> None:
         from megatron_ext.formats.export import export
@@ -63,55 +71,34 @@ class Executor:
         with activity(step.name) as shown, self.ranks.stopping_gently(say):
             self.ranks.run(job, shown)
         with activity(f"{step.name}: exporting"):
-            export(
-                open_weights(self.checkpoint(Origin(step.name))),
-                folder / "hf",
-                step.settings.precision,
-                tokenizer,
-                record,
-            )
-        last = last_metrics(folder) or {}
-        say(f"{step.name}: trained {step.settings.steps:,} steps, to a loss of {last.get('loss', np.nan):.3f}.")
+            weights = open_weights(self.lineage.checkpoint(Origin(step.name)))
+            export(weights, folder / "hf", step.settings.precision, tokenizer, record)
+        if last := last_metrics(folder):
+            say(f"{step.name}: trained {last['step']:,} steps, to a loss of {last['loss']:.3f}.")
 
     def _soup(self, step: SoupStep, parents: list[Checkpoint], record: Json) -> None:
         from megatron_ext.formats.export import export
         from megatron_ext.formats.write_megatron import write_megatron
-        from megatron_ext.soup import Soup, refuse_damaged
+        from megatron_ext.soup import Soup, greedy_shares, refuse_damaged
 
+        refuse_damaged(parents)
+        notes: list[Json] = [
+            {"name": str(origin), "heldout_loss": self.evaluator.evaluate(origin)["heldout_loss"]}
+            for origin in step.origins
+        ]
+        shares = step.settings.weights or [1.0] * len(parents)
+        if step.settings.select == "greedy":
+            losses = [statistics.fmean(note["heldout_loss"].values()) for note in notes]
+            shares = greedy_shares(
+                shares, losses, lambda trial: self.evaluator.blend_loss(step.name, Blend(parents, trial))
+            )
         folder, tokenizer = self.workspace.stage_folder(step.name), self.workspace.tokenizer_folder
         with activity(f"{step.name}: averaging"):
-            refuse_damaged(parents)
-            soup = Soup(parents)
-            record = soup.record() | record
+            soup = Soup(parents, shares)
+            record = soup.record(notes) | record
             if (masters := checkpoint_path(folder, 0)).is_dir():
                 remove_folder(masters)
             write_megatron(soup, masters, tokenizer, record)
             export(soup, folder / "hf", self.lineage.precision(step.name), tokenizer, record)
-        say(f"{step.name}: averaged {', '.join(map(str, step.origins))}.")
-
-    @cached_property
-    def suite(self) -> Suite:
-        lengths = [stage.seq_len for stage in self.recipe.stages.values() if isinstance(stage, TrainStage)]
-        shards = {name: self.workspace.shards(name) for name in self.recipe.sources}
-        return Suite(
-            shards,
-            self.recipe.evals,
-            self.workspace.tokenizer,
-            min(self.workspace.base.architecture.max_length, *lengths),
-        )
-
-    def scorer(self, label: str, model: Callable[[], Checkpoint]) -> Callable[[list[Row]], list[np.ndarray]]:
-        def score(rows: list[Row]) -> list[np.ndarray]:
-            with activity(f"{label}: scoring") as shown:
-                return self.ranks.run(ScoreJob(model(), self.recipe.train.for_scoring(), rows), shown)
-
-        return score
-
-    def evaluate(self, name: str) -> bool:
-        """Scores the export, which is what will be served. Returns whether there was anything to score."""
-        folder: Path = self.workspace.stage_folder(name)
-        pin = read_pin(self.workspace, name)
-        weights = digest([identity_of(self.lineage, Origin(name)), [*pin.mixes] if pin else []])
-        score = self.scorer(name, lambda: self.workspace.base if name == BASE else open_checkpoint(folder / "hf"))
-        model = {"weights": weights, "precision": self.recipe.train.for_scoring().precision}
-        return self.suite.evaluate(folder / "evals.json", model, score)
+        taken = [str(origin) for origin, share in zip(step.origins, shares, strict=True) if share]
+        say(f"{step.name}: averaged {', '.join(taken)}{'' if all(shares) else f', chosen from {len(shares)}'}.")

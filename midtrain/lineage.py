@@ -9,9 +9,12 @@ from data_prep.feed import Feed, FeedPlan
 from data_prep.mixture import by_source
 from data_prep.reading import Progress
 from megatron_ext.architecture import Architecture
+from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
+from megatron_ext.stage_folder import checkpoint_path
+from midtrain.longrope import resolved_rope
 from midtrain.pins import Pin, read_pin
-from midtrain.workspace import Workspace, about
-from recipes.errors import MidtrainError
+from midtrain.workspace import Workspace
+from recipes.errors import MidtrainError, about
 from recipes.mix import MixPoint
 from recipes.steps import BASE, Origin, SoupStep, Step, TrainStep
 
@@ -37,12 +40,16 @@ class Lineage:
                         f"stages.{name}: {step.origins[0]} and {origin} differ in {'; '.join(differences)}."
                     )
             return max(inherited, key=lambda one: one.max_length)
+        rope = resolved_rope(self.workspace, step)
         with about(f"stages.{step.stage}"):
-            return (
-                inherited[0].with_rope(step.settings.rope, step.settings.seq_len)
-                if step.settings.rope
-                else inherited[0]
-            )
+            return inherited[0].with_rope(rope, step.settings.seq_len) if rope else inherited[0]
+
+    def checkpoint(self, origin: Origin) -> Checkpoint:
+        """With fp32 masters, never a rounded export."""
+        if origin.name == BASE:
+            return self.workspace.base
+        step = origin.step or self.steps[origin.name].last_step
+        return open_checkpoint(checkpoint_path(self.workspace.stage_folder(origin.name), step))
 
     def has_moments(self, name: str) -> bool:
         if name == BASE:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from data_prep.context_use import context_use
 from data_prep.feed import Feed
 from data_prep.mixture import Mixture
 from midtrain import checks
@@ -86,10 +87,21 @@ class Planner:
         }
         if has_base:
             planned["optimizer_state"] = "keep" if self.lineage.keeps_moments(step) else "fresh"
+            if with_data and settings.seq_len > (window := self.workspace.base.architecture.original_length):
+                planned["context"] = self._context(step, window)
             planned["flops"] = planned["tokens"] * self.lineage.architecture(step.name).flops_per_token(
                 settings.seq_len
             )
         return planned
+
+    def _context(self, step: TrainStep, window: int) -> Json:
+        use = context_use(Feed(self.lineage.feed_plan(step)), window)
+        if use["in_long_documents"] < 0.5:
+            self.remarks.append(
+                f"'{step.name}' is mostly short texts joined: only {use['in_long_documents']:.0%} of its text is in "
+                f"documents longer than the original {window:,} tokens."
+            )
+        return use
 
     def _trained_before(self, step: Step) -> list[TrainStep]:
         return [one for one in self.workspace.steps.needed_for([step.name]) if isinstance(one, TrainStep)]
@@ -151,5 +163,8 @@ def show_plan(plan: Json) -> None:
         sources,
         2,
     )
+    for step in (step for step in plan["steps"] if "context" in step):
+        share, window = step["context"]["beyond_window"], step["context"]["window"]
+        say(f"{step['name']}: {share:.1%} of its tokens have over {window:,} tokens of their own document before them.")
     for remark in plan["remarks"]:
         say(f"Note: {remark}")

@@ -8,14 +8,15 @@ from megatron_ext.ranks import Ranks, cpu_count, gpu_count
 from midtrain import checks
 from midtrain.console import say
 from midtrain.definitions import is_finished, move_aside, reconcile
+from midtrain.evaluate import Evaluator
 from midtrain.execute import Executor
 from midtrain.lineage import Lineage
+from midtrain.loss_table import show_losses
 from midtrain.pins import read_pin, write_pin
-from midtrain.status import show_losses
 from midtrain.workers import Workers
-from midtrain.workspace import Workspace, about
-from recipes.errors import MidtrainError
-from recipes.steps import BASE, Step, TrainStep
+from midtrain.workspace import Workspace
+from recipes.errors import MidtrainError, about
+from recipes.steps import BASE, Origin, Step, TrainStep
 
 
 def prepare_sources(workspace: Workspace, processes: int | None) -> bool:
@@ -85,6 +86,24 @@ def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> No
                 say(f"{name}: the new mix applies from step {max(pin.mixes) + 1}.")
 
 
+def run_steps(evaluator: Evaluator, steps: list[Step]) -> list[str]:
+    """Returns what failed its gate. Steps that do not depend on that still run."""
+    workspace, blocked, held_back = evaluator.workspace, set[str](), []
+    evaluator.check_possible(steps)
+    evaluator.evaluate(Origin(BASE))
+    for step in (step for step in steps if step.name not in blocked):
+        if not is_finished(workspace, step):
+            Executor(evaluator).make(step)
+        evaluator.evaluate(Origin(step.name))
+        if failures := evaluator.gate_failures(step):
+            blocked |= {later.name for later in workspace.steps.with_descendants([step.name])}
+            held_back.append(
+                f"'{step.name}' did not pass its gate, so nothing starts from it: {'; '.join(failures)}. "
+                f"Give it more tokens with --restart {step.stage}, or relax the gate."
+            )
+    return held_back
+
+
 def run(workspace: Workspace, names: Sequence[str], processes: int | None, restart: list[str], amend: bool) -> None:
     steps = workspace.steps.needed_for(names)
     if not steps:
@@ -96,13 +115,11 @@ def run(workspace: Workspace, names: Sequence[str], processes: int | None, resta
         for folder in move_aside(workspace, restart):
             say(f"{folder.name}: its work was moved to {folder}.")
         hold_to_pins(workspace, steps, amend)
-        executor = Executor(Lineage(workspace), ranks)
-        worked |= executor.evaluate(BASE)
-        for step in steps:
-            if not is_finished(workspace, step):
-                executor.make(step)
-                worked = True
-            worked |= executor.evaluate(step.name)
-    if not worked:
+        worked |= not all(is_finished(workspace, step) for step in steps)
+        evaluator = Evaluator(Lineage(workspace), ranks)
+        held_back = run_steps(evaluator, steps)
+    if not (worked or evaluator.scored or held_back):
         say("Nothing to do: every step is done.")
     show_losses(workspace)
+    if held_back:
+        raise MidtrainError("\n".join(held_back))

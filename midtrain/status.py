@@ -1,11 +1,12 @@
-"""`status`: where each step stands, and the table of losses. It only reads."""
+"""`status`: where each source and step stands. It only reads."""
 
 from megatron_ext.stage_folder import last_metrics, saved_steps
 from midtrain.console import say, show_table
 from midtrain.definitions import is_finished
+from midtrain.loss_table import show_losses
 from midtrain.workspace import Workspace
-from recipes.steps import BASE, SoupStep, Step, TrainStep
-from recipes.storage import Json, read_json
+from recipes.steps import Step, TrainStep
+from recipes.storage import read_json
 
 
 def state_of(workspace: Workspace, step: Step) -> str:
@@ -22,31 +23,6 @@ def step_row(workspace: Workspace, step: Step) -> list[str]:
         return [*row, f"0/{step.settings.steps}"]
     figures = [f"{last['step']}/{step.settings.steps}", f"{last['loss']:.4f}", f"{last['tokens_per_second']:,.0f}"]
     return [*row, *figures, ", ".join(map(str, saved_steps(folder)))]
-
-
-def losses_in(results: Json) -> dict[str, float]:
-    capabilities = {f"eval: {name}": found["loss"] for name, found in results["capabilities"].items()}
-    return results["heldout_loss"] | capabilities
-
-
-def show_losses(workspace: Workspace) -> None:
-    paths = {name: workspace.stage_folder(name) / "evals.json" for name in (BASE, *workspace.steps.by_name)}
-    losses = {name: losses_in(read_json(path)) for name, path in paths.items() if path.is_file()}
-    columns = list(dict.fromkeys(column for found in losses.values() for column in found))
-
-    def cell(name: str, column: str) -> str:
-        step = workspace.steps.by_name.get(name)
-        # A soup is compared with what its ingredients started from.
-        while isinstance(step, SoupStep):
-            step = workspace.steps.by_name.get(step.origins[0].name)
-        before = losses.get(step.parent.name, {}).get(column) if step and not step.parent.step else None
-        if (loss := losses[name].get(column)) is None:
-            return ""
-        return f"{loss:.3f} " + (f"({loss - before:+.3f})" if before is not None else " " * 8)
-
-    if columns:
-        rows = ([name, *(cell(name, column) for column in columns)] for name in losses)
-        show_table("Held-out loss, in nats per token (and the change from where the stage began)", ["", *columns], rows)
 
 
 def show_status(workspace: Workspace) -> None:

@@ -17,9 +17,9 @@ from data_prep.prepare import SourceBuild
 from data_prep.tokenizer import PROBES, TRAINED_EOD, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
 from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint, random_checkpoint
 from midtrain.hub import fetch, read_config
-from recipes.errors import MidtrainError
+from recipes.errors import MidtrainError, about
 from recipes.schema import Recipe
-from recipes.steps import Steps
+from recipes.steps import Origin, Steps
 from recipes.storage import Json, digest, new_folder
 
 TOKENIZER_TRAINING_DOCUMENTS = 200_000
@@ -28,15 +28,6 @@ TOKENIZER_TRAINING_DOCUMENTS = 200_000
 
 class NotBuiltYet(MidtrainError):
     """Something that `prepare` makes, asked for by a command that only looks."""
-
-
-@contextmanager
-def about(key: str) -> Iterator[None]:
-    """Starts an error's message with the recipe's key."""
-    try:
-        yield
-    except MidtrainError as error:
-        raise (error if str(error).startswith(key) else type(error)(f"{key}: {error}")) from None
 
 
 class Workspace:
@@ -66,6 +57,9 @@ class Workspace:
 
     def stage_folder(self, name: str) -> Path:
         return self.root / "stages" / name
+
+    def evals_path(self, model: Origin) -> Path:
+        return self.stage_folder(model.name) / (f"evals-step-{model.step}.json" if model.step else "evals.json")
 
     def fetch(self, location: str, weights: bool = False) -> Path:
         return fetch(location, weights, self.root / "hub", pin=self.writable)

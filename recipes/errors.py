@@ -1,6 +1,7 @@
 """The errors that reach the user as one message, with no traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,15 @@ class MidtrainError(Exception):
 
 class Stopped(BaseException):
     """The run was asked to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+@contextmanager
+def about(key: str) -> Iterator[None]:
+    """Starts an error's message with the recipe's key."""
+    try:
+        yield
+    except MidtrainError as error:
+        raise (error if str(error).startswith(key) else type(error)(f"{key}: {error}")) from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -3,15 +3,16 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from recipes.errors import suggest
+from recipes.evals import Capability, Gate
 from recipes.mix import Mix
 from recipes.rope import Rope
 from recipes.section import Location, Names, Section
-from recipes.sources import Capability, Data, Source, Tokenizer
+from recipes.sources import Data, Source, Tokenizer
 from recipes.training import Budget, Execution
 
 
@@ -47,10 +48,14 @@ class TrainStage(Budget):
     mix: Mix
     seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     rope: Rope | None = None
+    gate: Gate | None = None
 
 
 class SoupStage(Section):
     soup: Annotated[Names, Field(min_length=1)]
+    weights: list[PositiveFloat] | None = None
+    last: Annotated[int, Field(ge=2)] | None = None
+    select: Literal["all", "greedy"] = "all"
 
 
 class Recipe(Section):
@@ -95,7 +100,7 @@ class Recipe(Section):
     def names_are_known(self) -> Self:
         wanted = [("tokenizer.train", name, [*self.sources]) for name in self.tokenizer.train]
         for key, capability in self.evals.items():
-            wanted += [(f"evals.{key}.loss", item.source, [*self.sources]) for item in capability.loss if item.source]
+            wanted += [(f"evals.{key}", item.source, [*self.sources]) for item in capability.texts if item.source]
         for key, stage in self.stages.items():
             for point in stage.mix if isinstance(stage, TrainStage) else ():
                 wanted += [(f"stages.{key}.mix", name, [*self.sources, *self.buckets]) for name in point.weights]

@@ -1,5 +1,6 @@
 """What all parts of the schema share."""
 
+import string
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,6 +28,18 @@ def as_list(value: Any) -> Any:
 
 def expand_home(location: str) -> str:
     return str(Path(location).expanduser()) if location.startswith("~") else location
+
+
+def check_template(template: str) -> str:
+    fields = [part for part in string.Formatter().parse(template) if part[1] is not None]
+    if not fields:
+        raise ValueError(f"'{template}' names no field. Put a field's name in braces, as in \"{{text}}\"")
+    if any(not name or spec or conversion for _, name, spec, conversion in fields):
+        raise ValueError("braces must hold just a field's name. Write {{ and }} for literal braces")
+    return template
+
+
+Template = Annotated[str, AfterValidator(check_template)]
 
 
 Location = Annotated[str, AfterValidator(expand_home)]

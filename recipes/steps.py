@@ -35,6 +35,10 @@ class TrainStep:
     def origins(self) -> tuple[Origin, ...]:
         return (self.parent,)
 
+    @property
+    def last_step(self) -> int:
+        return self.settings.steps
+
 
 @dataclass(frozen=True)
 class SoupStep:
@@ -42,6 +46,7 @@ class SoupStep:
     stage: str
     settings: SoupStage
     origins: tuple[Origin, ...]
+    last_step = 0
 
 
 Step = TrainStep | SoupStep
@@ -115,11 +120,28 @@ class Steps:
     def _soup(self, name: str, stage: SoupStage) -> SoupStep:
         key = f"stages.{name}.soup"
         origins = [origin for reference in stage.soup for origin in self._origins(reference, key).values()]
+        if stage.last:
+            origins = [
+                saved for origin in origins for saved in self._last_saves(origin, stage.last, f"stages.{name}.last")
+            ]
+        if stage.weights and len(stage.weights) != len(origins):
+            raise MidtrainError(f"stages.{name}.weights: give one for each of {', '.join(map(str, origins))}.")
         if len(set(origins)) < max(len(origins), 2):
             raise MidtrainError(
                 f"{key}: a soup takes two or more models, each once, not {', '.join(map(str, origins))}."
             )
         return SoupStep(name, name, stage, tuple(origins))
+
+    def _last_saves(self, origin: Origin, count: int, key: str) -> list[Origin]:
+        """Newest first, so that the soup passes on the newest moments."""
+        step = self.by_name.get(origin.name)
+        if not isinstance(step, TrainStep) or step.settings.save_every.unit == "seconds":
+            raise MidtrainError(f"{key}: '{origin.name}' must be a training stage with save_every in tokens or steps.")
+        every = step.settings.steps_in(step.settings.save_every)
+        earlier = range(every, origin.step or step.settings.steps, every)[::-1][: count - 1]
+        if len(earlier) < count - 1:
+            raise MidtrainError(f"{key}: '{origin}' saves only {len(earlier) + 1} checkpoints. Lower its save_every.")
+        return [origin, *(Origin(origin.name, number) for number in earlier)]
 
 
 def step_at(step: Step, percent: str, key: str) -> int | None:

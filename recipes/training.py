@@ -55,6 +55,13 @@ class InstanceFilter(Section):
     repeats: Annotated[int, Field(ge=3)] = 32
 
 
+class ShortContext(Section):
+    """A mixed context window."""
+
+    share: Annotated[float, Field(gt=0, lt=1)]
+    seq_len: Annotated[PositiveCount, Field(ge=2)]
+
+
 class Optimizer(Section):
     state: Literal["fresh", "keep"] | None = None
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -117,6 +124,7 @@ class Train(Execution):
     instance_filter: Annotated[InstanceFilter | None, BeforeValidator(switch)] = None
     packing: Literal["concat", "best_fit"] = "concat"
     mask_documents: bool = True
+    short_context: ShortContext | None = None
     save_every: Interval = Span(Fraction(1800), "seconds")
     keep_checkpoints: PositiveInt = 2
     wandb: Wandb | None = None
@@ -164,6 +172,8 @@ class Budget(Train):
                     f"{key} counts tokens, and {span.amount} is less than one batch. "
                     f"For steps, write '{span.amount} steps'"
                 )
+        if self.short_context and self.short_context.seq_len >= self.seq_len:
+            raise ValueError("short_context.seq_len must be below seq_len")
         if self.lr.final > self.lr.peak:
             raise ValueError("lr.final is above lr.peak")
         schedule = self.schedule

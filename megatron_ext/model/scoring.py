@@ -7,17 +7,21 @@ import torch
 
 from data_prep.batches import Row, make_row
 from megatron_ext.formats.weights import open_weights
-from megatron_ext.jobs import Link, ScoreJob
+from megatron_ext.jobs import Blend, Link, ScoreJob
 from megatron_ext.model.gpt import Model
 from megatron_ext.model.placement import load_weights
 from megatron_ext.model.world import layout
+from megatron_ext.soup import Soup
 
 ROWS_AT_ONCE = 8
 
 
 def score_rows(model: Model, rows: Sequence[Row], link: Link | None = None) -> list[np.ndarray]:
     """For each row, [cross-entropy, z-loss, greedy] by token, on every rank. Rows have one length."""
-    world, scores = model.world, []
+    world, scores, length = model.world, [], len(rows[0].tokens)
+    # Ranks share a row's tokens equally, whatever length it is scored at.
+    if spare := -length % (world.context_ranks * world.tensor_ranks):
+        rows = [Row.join([row, make_row([], spare, 0)]) for row in rows]
     step = ROWS_AT_ONCE * world.data_ranks
     for start in range(0, len(rows), step):
         part = rows[start : start + step]
@@ -28,7 +32,9 @@ def score_rows(model: Model, rows: Sequence[Row], link: Link | None = None) -> l
         by_rank = {(data, context): found for data, context, found in filter(None, gathered)}
         for number in range(len(part)):
             turn, data = divmod(number, world.data_ranks)
-            scores.append(np.hstack([by_rank[data, context][turn] for context in range(world.context_ranks)]))
+            scores.append(
+                np.hstack([by_rank[data, context][turn] for context in range(world.context_ranks)])[:, :length]
+            )
         if link:
             link.progress(len(scores), len(rows), "")
     return scores
@@ -36,6 +42,11 @@ def score_rows(model: Model, rows: Sequence[Row], link: Link | None = None) -> l
 
 def score(job: ScoreJob, link: Link) -> list[np.ndarray]:
     with layout(job.execution.parallel) as world:
-        weights = open_weights(job.checkpoint)
-        model = load_weights(Model(job.checkpoint.architecture, job.execution, world), weights).eval()
-        return score_rows(model, job.rows, link)
+        given = job.checkpoint
+        weights = Soup(given.checkpoints, given.shares) if isinstance(given, Blend) else open_weights(given)
+        model = load_weights(Model(weights.architecture, job.execution, world), weights).eval()
+        scores: dict[int, np.ndarray] = {}
+        for length in sorted({len(row.tokens) for row in job.rows}):
+            numbers = [number for number, row in enumerate(job.rows) if len(row.tokens) == length]
+            scores |= zip(numbers, score_rows(model, [job.rows[number] for number in numbers], link), strict=True)
+        return [scores[number] for number in range(len(job.rows))]

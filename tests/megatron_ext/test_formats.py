@@ -14,7 +14,8 @@ from megatron_ext.formats import weights as weights_module
 from megatron_ext.formats.checkpoint import open_checkpoint
 from megatron_ext.formats.olmo_core import hugging_face_config
 from megatron_ext.formats.weights import open_weights
-from midtrain.tools import convert as convert_with
+from midtrain.convert import Output
+from midtrain.convert import convert as convert_with
 from recipes.errors import MidtrainError
 from recipes.training import Parallel
 from tests.support.models import FAMILIES, load, logits_alone, save_awkward
@@ -25,7 +26,7 @@ STEP8 = ORACLE / "checkpoint/step8"
 
 
 def convert(source, to, out, architecture=None):
-    convert_with(str(source), to, out, architecture and str(architecture), None, None)
+    convert_with(str(source), Output(out, to, architecture=architecture and str(architecture)))
     return out
 
 

@@ -1,7 +1,8 @@
-"""`convert` and `soup`, which need no recipe."""
+"""`midtrain convert`, and the opening and writing of checkpoints that `midtrain soup` shares with it."""
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from data_prep.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
@@ -18,10 +19,21 @@ from recipes.errors import MidtrainError
 from recipes.storage import Json
 
 
-def open_all(locations: Sequence[str], architecture: str | None, out: Path) -> list[Checkpoint]:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise MidtrainError(f"--out: {out} exists already. Choose a new folder.")
-    config = read_config(fetch(architecture, weights=False)) if architecture else None
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    to: str = "hf"
+    precision: str | None = None
+    tokenizer: str | None = None
+    architecture: str | None = None
+
+
+def open_all(locations: Sequence[str], output: Output) -> list[Checkpoint]:
+    if output.folder.exists() and (not output.folder.is_dir() or any(output.folder.iterdir())):
+        raise MidtrainError(f"--out: {output.folder} exists already. Choose a new folder.")
+    if output.precision and output.to != "hf":
+        raise MidtrainError("--precision applies to --to hf. A Megatron checkpoint holds fp32 weights.")
+    config = read_config(fetch(output.architecture, weights=False)) if output.architecture else None
     checkpoints = [open_checkpoint(fetch(location, weights=True), config) for location in locations]
     refuse_damaged(checkpoints)
     return checkpoints
@@ -46,7 +58,8 @@ def choose_tokenizer(checkpoints: Sequence[Checkpoint], location: str | None) ->
     return tokenizer
 
 
-def write(weights: Weights, to: str, out: Path, precision: str, tokenizer: Tokenizer | None, record: Json) -> None:
+def write(weights: Weights, output: Output, stored: str, tokenizer: Tokenizer | None, record: Json) -> None:
+    out, to, precision = output.folder, output.to, output.precision or stored
     with tempfile.TemporaryDirectory() as scratch, activity(f"writing {out}"):
         if tokenizer:
             tokenizer.save(Path(scratch))
@@ -66,14 +79,10 @@ def write(weights: Weights, to: str, out: Path, precision: str, tokenizer: Token
     say(f"Wrote {out}, {held}.{'' if tokenizer else ' It has no tokenizer: --tokenizer adds one.'}")
 
 
-def convert(
-    location: str, to: str, out: Path, architecture: str | None, tokenizer: str | None, precision: str | None
-) -> None:
-    if precision and to != "hf":
-        raise MidtrainError("--precision applies to --to hf. A Megatron checkpoint holds fp32 weights.")
-    (checkpoint,) = open_all([location], architecture, out)
+def convert(location: str, output: Output) -> None:
+    (checkpoint,) = open_all([location], output)
     weights = open_weights(checkpoint)
     record: Json = {
         key: checkpoint.record[key] for key in ("stage", "ancestors", "ingredients") if key in checkpoint.record
     }
-    write(weights, to, out, precision or stored_precision(weights), choose_tokenizer([checkpoint], tokenizer), record)
+    write(weights, output, stored_precision(weights), choose_tokenizer([checkpoint], output.tokenizer), record)

@@ -1,0 +1,43 @@
+"""Tokenizing a stream of documents, and selecting by length."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from data_prep.documents import Document, Item
+from data_prep.tokenizer import Tokenizer
+from recipes.source_steps import Length
+
+BATCH_CHARACTERS = 1 << 20
+
+
+def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += len(item.text) if isinstance(item, Document) else 100
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def tokenized(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Item]:
+    for batch in in_batches(items):
+        texts = [item.text for item in batch if isinstance(item, Document) and not item.ids]
+        encoded = iter(tokenizer.encode_documents(texts))
+        for item in batch:
+            if not isinstance(item, Document) or item.ids:
+                yield item
+            elif len(ids := next(encoded)) > len(tokenizer.opening) + 1:
+                yield replace(item, ids=ids)
+            else:
+                yield item.dropped("empty", "the tokenizer makes no token of it")
+
+
+def select_by_length(items: Iterable[Item], rule: Length, tokenizer: Tokenizer) -> Iterator[Item]:
+    """Above `min` and up to `max`, so that buckets which share an edge share no document."""
+    for item in tokenized(items, tokenizer):
+        if isinstance(item, Document) and not rule.min < (count := len(item.ids or ())) <= (rule.max or count):
+            yield item.dropped("length", f"{count} tokens")
+        else:
+            yield item

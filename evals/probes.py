@@ -1,0 +1,93 @@
+"""Building probes to an exact length, and scoring their answers by greedy match and by likelihood."""
+
+import statistics
+from functools import cache, cached_property
+from itertools import product
+
+import numpy as np
+
+from data_prep.batches import NO_LABEL, Row, make_row
+from data_prep.tokenizer import Tokenizer
+from evals.probe_tasks import Probe, make_probe
+from recipes.errors import MidtrainError
+from recipes.evals import Probes
+from recipes.storage import Json
+
+# With fewer entries, the three common words might not stand out.
+FEWEST_WORDS = 27
+
+
+class ProbeSet:
+    def __init__(self, settings: Probes, tokenizer: Tokenizer) -> None:
+        self.settings, self.tokenizer = settings, tokenizer
+        self.key = {"tokenizer": tokenizer.fingerprint, **settings.model_dump()}
+        self.encode = cache(lambda text: tokenizer.codec.encode([text])[0])
+        self.cells = [
+            (task, length, depth)
+            for task, length in product(settings.tasks, settings.lengths)
+            for depth in ([None] if task == "common_words" else settings.depths)
+        ]
+        # What does not fit is refused now, not after the training that it was to judge.
+        for (task, length, depth), sample in product(self.cells, range(settings.samples)):
+            if length == min(settings.lengths):
+                self._pair(task, length, depth, sample)
+
+    def _pair(self, task: str, length: int, depth: float | None, sample: int) -> list[Row]:
+        """The probe, and a control that asks for the same answer from a text that holds another."""
+        probe, control = (make_probe(task, depth or 0.0, sample, variant) for variant in (0, 1))
+        question, whole = self.encode(probe.question), self.encode(probe.question + probe.answer)
+        shared = next((at for at, (a, b) in enumerate(zip(question, whole, strict=False)) if a != b), len(question))
+        rows = []
+        for one in (probe, control):
+            tokens = np.array([*self._context(task, one, length, len(whole)), *whole])
+            row = make_row([tokens], length, 0)
+            row.labels[: len(tokens) - len(whole) + shared - 1] = NO_LABEL
+            rows.append(row)
+        return rows
+
+    def _context(self, task: str, probe: Probe, length: int, ending: int) -> list[int]:
+        """Whole lines only. Filler gives way to the facts, the question and the answer, which are never cut."""
+        facts = [(depth, self.encode(f"{line}\n")) for depth, line in probe.facts]
+        room = length - ending - len(self.tokenizer.opening) - sum(len(ids) for _, ids in facts)
+        lines: list[list[int]] = []
+        while len(line := self.encode(f"{next(probe.filler)}\n")) <= room:
+            lines.append(line)
+            room -= len(line)
+        if room < 0 or (not facts and len(lines) < FEWEST_WORDS):
+            raise MidtrainError(f"probes: '{task}' does not fit in {length:,} tokens. Use a greater length.")
+        placed = [
+            *((number + 0.5, ids) for number, ids in enumerate(lines)),
+            *((at * len(lines), ids) for at, ids in facts),
+        ]
+        return [*self.tokenizer.opening, *(token for _, ids in sorted(placed, key=lambda one: one[0]) for token in ids)]
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        return [
+            row for cell in self.cells for sample in range(self.settings.samples) for row in self._pair(*cell, sample)
+        ]
+
+    def rows(self) -> list[Row]:
+        return self._rows
+
+    def summarize(self, rows: list[Row], scores: list[np.ndarray]) -> Json:
+        answers = [scored[:, row.labels != NO_LABEL] for row, scored in zip(rows, scores, strict=True)]
+        figures = np.array([(answer[0].mean(), answer[2].all()) for answer in answers], dtype=np.float64)
+        cells = [
+            {
+                "task": task,
+                "length": length,
+                "depth": depth,
+                "accuracy": hits,
+                "loss": loss,
+                "gain": control_loss - loss,
+            }
+            for (task, length, depth), ((loss, hits), (control_loss, _)) in zip(
+                self.cells, figures.reshape(len(self.cells), -1, 2, 2).mean(1).tolist(), strict=True
+            )
+        ]
+        return {"cells": cells, **means(cells)}
+
+
+def means(cells: list[Json]) -> dict[str, float]:
+    return {key: statistics.fmean(cell[key] for cell in cells) for key in ("accuracy", "loss", "gain")}

@@ -1,0 +1,76 @@
+"""The tables of a run's evaluations."""
+
+from evals.probes import means
+from midtrain.console import show_table
+from midtrain.workspace import Workspace
+from recipes.steps import BASE, Origin, SoupStep
+from recipes.storage import Json, read_json
+
+
+def read_results(workspace: Workspace) -> dict[Origin, Json]:
+    """Each soup follows its ingredients."""
+    models = [
+        Origin(BASE),
+        *(one for step in workspace.steps.by_name.values() for one in (*step.origins, Origin(step.name))),
+    ]
+    return {one: read_json(path) for one in models if (path := workspace.evals_path(one)).is_file()}
+
+
+def losses_in(results: Json) -> dict[str, float]:
+    capabilities = {
+        f"eval: {name}": found["loss"] for name, found in results["capabilities"].items() if "loss" in found
+    }
+    return results["heldout_loss"] | capabilities
+
+
+def began_from(workspace: Workspace, model: Origin) -> Origin | None:
+    """A soup is compared with what its first ingredient began from."""
+    step = workspace.steps.by_name.get(model.name)
+    return began_from(workspace, step.origins[0]) if isinstance(step, SoupStep) else step.parent if step else None
+
+
+def show_held_out(workspace: Workspace, results: dict[Origin, Json]) -> None:
+    losses: dict[Origin | None, dict[str, float]] = {model: losses_in(found) for model, found in results.items()}
+
+    def cell(model: Origin, column: str) -> str:
+        loss, before = (losses.get(one, {}).get(column) for one in (model, began_from(workspace, model)))
+        return "" if loss is None else f"{loss:.3f} " + (" " * 8 if before is None else f"({loss - before:+.3f})")
+
+    if columns := list(dict.fromkeys(column for found in losses.values() for column in found)):
+        rows = ([str(model), *(cell(model, column) for column in columns)] for model in results)
+        show_table("Held-out loss, in nats per token (and the change from where the stage began)", ["", *columns], rows)
+
+
+def show_by_position(name: str, results: dict[Origin, Json]) -> None:
+    edges = next(iter(results.values()))["edges"]
+    columns = {}
+    for model, found in results.items():
+        for key, label in (("loss", str(model)), ("cut_loss", f"{model}, cut to {found.get('cut_to')}")):
+            if key in found and found["edges"] == edges:
+                columns[label] = found[key]
+    rows = (
+        [f"{edges[n]:,}-{edges[n + 1]:,}", *(f"{losses[n]:.3f}" for losses in columns.values())]
+        for n in range(len(edges) - 1)
+    )
+    show_table(f"{name}: loss by position", ["positions", *columns], rows)
+
+
+def show_probes(name: str, results: dict[Origin, Json]) -> None:
+    def cell(found: Json, task: str, length: int) -> str:
+        cells = [one for one in found["cells"] if (one["task"], one["length"]) == (task, length)]
+        return "{accuracy:.0%} ({gain:+.2f})".format(**means(cells)) if cells else ""
+
+    keys = dict.fromkeys((one["task"], one["length"]) for found in results.values() for one in found["cells"])
+    rows = ([task, f"{length:,}", *(cell(found, task, length) for found in results.values())] for task, length in keys)
+    title = f"{name}: probes answered exactly (and nats per answer token gained from the context)"
+    show_table(title, ["task", "length", *map(str, results)], rows)
+
+
+def show_losses(workspace: Workspace) -> None:
+    results = read_results(workspace)
+    show_held_out(workspace, results)
+    for name in workspace.recipe.evals:
+        for key, show in (("by_position", show_by_position), ("probes", show_probes)):
+            measured = {model: found["capabilities"].get(name, {}).get(key) for model, found in results.items()}
+            if any(measured.values()):
+                show(name, {model: found for model, found in measured.items() if found})

@@ -1,0 +1,100 @@
+"""`midtrain soup`, which needs no recipe."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_prep.tokenizer import Tokenizer
+from evals.loss import MeanLoss
+from evals.measure import take
+from evals.suite import read_documents
+from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.jobs import Blend
+from megatron_ext.ranks import Ranks, gpu_count
+from megatron_ext.soup import Soup, check_compatible, greedy_shares
+from midtrain.console import show_table
+from midtrain.convert import Output, choose_tokenizer, open_all, stored_precision, write
+from midtrain.evaluate import scorer
+from recipes.errors import MidtrainError
+from recipes.evals import LossSet
+from recipes.loader import validate
+from recipes.storage import Json
+from recipes.training import Execution
+
+LONGEST_PIECE = 2048
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which checkpoints go in, and at what weight."""
+
+    weights: str | None = None
+    last: int | None = None
+    greedy: bool = False
+    score: str | None = None
+    text: str = "{text}"
+
+
+def last_checkpoints(run: Path, count: int) -> list[str]:
+    """Of a midtrain stage, or a Megatron-LM, OLMo-core or Hugging Face run. Newest first."""
+    folder = run / "checkpoints" if (run / "checkpoints").is_dir() else run
+    names = ((re.fullmatch(r"(?:step|iter|checkpoint)[-_]?(\d+)", path.name), path) for path in folder.glob("*"))
+    found = sorted(((int(name[1]), str(path)) for name, path in names if name), reverse=True)
+    if len(found) < count:
+        raise MidtrainError(f"--last: {folder} holds {len(found)} checkpoints, not {count}.")
+    return [path for _, path in found[:count]]
+
+
+def parse_weights(text: str | None, count: int) -> list[float]:
+    try:
+        shares = [float(part) for part in text.split(",")] if text else [1.0] * count
+    except ValueError:
+        shares = []
+    if len(shares) != count or not all(0 < share < math.inf for share in shares):
+        raise MidtrainError(f"--weights: give {count} numbers above zero, with commas between, such as 2,1.")
+    return shares
+
+
+def loss_meter(
+    choice: Choice, checkpoints: list[Checkpoint], tokenizer: Tokenizer | None, ranks: Ranks
+) -> Callable[[list[float]], float]:
+    if not tokenizer:
+        raise MidtrainError("--score needs a tokenizer, and the checkpoints hold none. Give --tokenizer.")
+    documents = read_documents(
+        validate(LossSet, {"files": choice.score, "text": choice.text}, "--score"), None, tokenizer
+    )
+    measure = MeanLoss(documents, min(checkpoints[0].architecture.max_length, LONGEST_PIECE))
+    execution = Execution(precision="bf16" if gpu_count() else "fp32")
+    return lambda shares: take([measure], scorer(ranks, execution, "soup", lambda: Blend(checkpoints, shares)))[0][
+        "loss"
+    ]
+
+
+def soup(locations: list[str], choice: Choice, output: Output) -> None:
+    if choice.greedy and not choice.score:
+        raise MidtrainError("--greedy needs held-out text to choose by. Give --score FILES.")
+    if choice.last:
+        locations = [path for run in locations for path in last_checkpoints(Path(run), choice.last)]
+    checkpoints = open_all(locations, output)
+    if len({one.path.resolve() for one in checkpoints}) < max(len(checkpoints), 2):
+        raise MidtrainError("A soup takes two or more checkpoints, each once.")
+    check_compatible(checkpoints)
+    shares, tokenizer = parse_weights(choice.weights, len(checkpoints)), choose_tokenizer(checkpoints, output.tokenizer)
+    notes: list[Json] = [{"name": location} for location in locations]
+    scored: Json = {}
+    if choice.score:
+        with closing(Ranks(gpu_count() or 1)) as ranks:
+            loss_of = loss_meter(choice, checkpoints, tokenizer, ranks)
+            for number, note in enumerate(notes):
+                note["loss"] = loss_of([float(number == other) for other in range(len(notes))])
+            shares = greedy_shares(shares, [note["loss"] for note in notes], loss_of) if choice.greedy else shares
+            scored = {"loss": loss_of(shares), "scored_on": choice.score}
+    mean = Soup(checkpoints, shares)
+    record = mean.record(notes) | scored
+    write(mean, output, stored_precision(mean.ingredients[0]), tokenizer, record)
+    entries = [*record["ingredients"], {"name": str(output.folder), "weight": 1, **scored}]
+    rows = [[one["name"], f"{one['weight']:.3f}", *([f"{one['loss']:.4f}"] if scored else [])] for one in entries]
+    show_table("Ingredients, then the soup", ["checkpoint", "weight", *(["loss"] if scored else [])], rows)
