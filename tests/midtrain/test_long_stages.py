@@ -32,7 +32,7 @@ def test_the_search_keeps_its_constraints_and_finds_a_planted_optimum():
 
 
 def test_searched_factors_are_shared_by_seeds_and_served_as_trained(project):
-    rope = {"type": "longrope", "factor": 4, "search": {"population": 8, "generations": 3, "samples": 2}}
+    rope = {"type": "longrope", "factor": 4, "search": {"population": 24, "generations": 6, "samples": 2}}
     long_stage(project, rope=rope, seeds=[1, 2], lr={"peak": 0}).change(stages={"mean": {"soup": "anneal"}})
     assert project.run().count("the search lowered") == 1
     found = json.loads((project.stage("anneal-seed2") / "longrope.json").read_text())

@@ -1,0 +1,88 @@
+"""Peak memory of conversion, soups and a long training step: python benchmarks/memory.py [convert|soup|long]...
+
+Each figure is the resident peak of the largest process of one real command. Prints JSON.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+OLMO2_1B = {
+    "model_type": "olmo2",
+    "vocab_size": 100_352,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+}
+# In a process of its own: a child's peak starts from its parent's size.
+WRITE_RANDOM = """
+import json, sys
+from pathlib import Path
+from megatron_ext.architecture import Architecture
+from megatron_ext.formats.export import export
+from megatron_ext.formats.weights import RandomWeights
+export(RandomWeights(Architecture.from_config(json.loads(sys.argv[1]))), Path(sys.argv[2]), "bf16", None, {})
+"""
+
+
+def peak_gb(*arguments: object) -> float:
+    process = subprocess.Popen([sys.executable, "-m", "midtrain", *map(str, arguments)], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"midtrain {arguments[0]} failed")
+    return round(usage.ru_maxrss * 1024 / 1e9, 3)
+
+
+def write_random(config: dict, folder: Path) -> float:
+    subprocess.run([sys.executable, "-c", WRITE_RANDOM, json.dumps(config), folder], check=True)
+    return round(sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e9, 3)
+
+
+def convert(folder: Path) -> dict[str, float]:
+    return {
+        "model": write_random(OLMO2_1B, folder / "hf"),
+        "to_megatron": peak_gb("convert", folder / "hf", "--to", "megatron", "--out", folder / "megatron"),
+        "to_hf": peak_gb("convert", folder / "megatron", "--to", "hf", "--precision", "bf16", "--out", folder / "back"),
+    }
+
+
+def soup(folder: Path) -> dict[str, float]:
+    size = write_random(OLMO2_1B | {"num_hidden_layers": 1, "tie_word_embeddings": True}, folder / "0")
+    for number in range(1, 16):
+        (folder / str(number)).mkdir()
+        for path in (folder / "0").iterdir():
+            (folder / str(number) / path.name).hardlink_to(path)
+    peaks = {
+        f"of_{n}": peak_gb("soup", *(folder / str(k) for k in range(n)), "--out", folder / f"soup{n}") for n in (2, 16)
+    }
+    return {"model": size, **peaks}
+
+
+def long(folder: Path) -> dict[str, float]:
+    chance = random.Random(0)
+    (folder / "text.txt").write_text("".join(chance.choices("abcdefghijklmnopqrstuvwxyz ", k=70_000)))
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 2}
+    stage = {"tokens": 65_536, "seq_len": 65_536, "batch_tokens": 65_536, "lr": {"peak": 1e-3, "warmup": 0}}
+    recipe = {
+        "workdir": str(folder / "run"),
+        "base": {"init": {"model_type": "olmo3", "vocab_size": 100_352, "max_position_embeddings": 8192, **sizes}},
+        "tokenizer": {"train": "text", "vocab": 257},
+        "sources": {"text": {"files": str(folder / "text.txt")}},
+        "train": {"precision": "fp32"},
+        "stages": {"long": stage | {"rope": {"type": "yarn", "factor": 8}, "mix": {"text": 1}}},
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return {"step": peak_gb("run", folder / "recipe.yaml")}
+
+
+if __name__ == "__main__":
+    measures, results = {"convert": convert, "soup": soup, "long": long}, {}
+    for name in sys.argv[1:] or measures:
+        with tempfile.TemporaryDirectory() as scratch:
+            results[name] = measures[name](Path(scratch))
+    print(json.dumps(results))
