@@ -24,5 +24,6 @@ if __name__ == "__main__":
         tokens, sequences = tokens + int(lengths.sum()), sequences + best_fit(lengths, SEQ_LEN).sequences
     print(
         f"{documents:,} documents, {tokens / 1e9:.0f}B tokens: {time.process_time() - start:.0f} CPU-seconds, "
-        f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB, {1 - tokens / sequences / SEQ_LEN:.4%} padding"
+        f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB, "
+        f"{1 - tokens / sequences / SEQ_LEN:.4%} padding"
     )

@@ -1,4 +1,4 @@
-"""An export's loss on GSM8K, by transformers alone: python benchmarks/transformers_loss.py EXPORT FILE.jsonl.gz ITEMS"""
+"""An export's loss on GSM8K, by transformers alone: python benchmarks/transformers_loss.py EXPORT JSONL_GZ ITEMS"""
 
 import gzip
 import json
