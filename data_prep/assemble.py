@@ -37,17 +37,17 @@ class Split:
         if isinstance(self.part, AdoptedPart):
             source, prefixes["train"] = self.part.prefix, self.part.prefix
         else:
-            source = self.part.folder / TOKENS
+            source = self.part.output / TOKENS
             if not held.all():
                 prefixes["train"] = self._copy(source, ~held, "train")
-            if (drops := self.part.folder / "dropped.jsonl").stat().st_size:
-                shutil.copyfile(drops, self.folder / "dropped" / f"{self.part.folder.name}.jsonl")
+            if (drops := self.part.output / "dropped.jsonl").stat().st_size:
+                shutil.copyfile(drops, self.folder / "dropped" / f"{self.part.output.name}.jsonl")
         if held.any():
             prefixes["heldout"] = self._copy(source, held, "heldout")
         return prefixes
 
     def _copy(self, source: Path, wanted: np.ndarray, side: str) -> Path:
-        prefix = self.folder / f"{side}-{self.part.folder.name}"
+        prefix = self.folder / f"{side}-{self.part.output.name}"
         write_json(beside(prefix, ORIGIN), {"tokenizer": self.fingerprint})
         if beside(source, NAMES).is_file():
             with beside(source, NAMES).open() as names, beside(prefix, NAMES).open("w") as kept:
@@ -100,7 +100,7 @@ def save_blocks(parts: Sequence[Part], held_out: np.ndarray, path: Path) -> Json
 
 def assemble(parts: Sequence[Part], folder: Path, holdout: int | None, fingerprint: str, map_tasks: Map) -> Json:
     """Write the shards into `folder`, and return the manifest, with prefixes relative to it."""
-    summaries = [read_json(part.folder / "summary.json") for part in parts]
+    summaries = [read_json(part.output / "summary.json") for part in parts]
     kept, tokens = (sum(summary[key] for summary in summaries) for key in ("documents", "tokens"))
     dropped = sum((Counter(summary["dropped"]) for summary in summaries), Counter[str]())
     if not tokens:

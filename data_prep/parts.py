@@ -31,14 +31,14 @@ def content_hash(tokens: bytes) -> int:
 
 @dataclass(frozen=True)
 class TextPart:
-    folder: Path
+    output: Path
     tokenizer: TokenizerFile
     pipeline: Pipeline
 
-    def build(self) -> None:
+    def do(self) -> None:
         tokenizer = Tokenizer(self.tokenizer)
         hashes, dropped = array("Q"), Counter[str]()
-        with new_folder(self.folder) as draft:
+        with new_folder(self.output) as draft:
             with (
                 closing(ShardWriter(draft / TOKENS, token_type(tokenizer.size))) as shard,
                 beside(draft / TOKENS, NAMES).open("w") as names,
@@ -58,11 +58,11 @@ class TextPart:
 class AdoptedPart:
     """An existing shard: checked and hashed, but not copied."""
 
-    folder: Path
+    output: Path
     tokenizer: TokenizerFile
     prefix: Path
 
-    def build(self) -> None:
+    def do(self) -> None:
         tokenizer = Tokenizer(self.tokenizer)
         origin = beside(self.prefix, ORIGIN)
         if origin.is_file() and (made_with := read_json(origin)["tokenizer"]) != tokenizer.fingerprint:
@@ -86,15 +86,11 @@ class AdoptedPart:
                 f"{self.prefix}: every document ends in id {min(endings)}, and this tokenizer ends one with "
                 f"{tokenizer.eod}. It was made with another tokenizer, or another end-of-document token."
             )
-        with new_folder(self.folder) as draft:
+        with new_folder(self.output) as draft:
             save_summary(draft, hashes, lengths, dropped={}, without_eod=endings.total() - endings[tokenizer.eod])
 
 
 Part = TextPart | AdoptedPart
-
-
-def build_part(part: Part) -> None:
-    part.build()
 
 
 def save_summary(folder: Path, hashes: array, lengths: array, *, dropped: dict[str, int], without_eod: int) -> None:
@@ -104,5 +100,5 @@ def save_summary(folder: Path, hashes: array, lengths: array, *, dropped: dict[s
 
 
 def hashes_and_lengths(part: Part) -> tuple[np.ndarray, np.ndarray]:
-    with np.load(part.folder / "documents.npz") as saved:
+    with np.load(part.output / "documents.npz") as saved:
         return saved["hashes"], saved["lengths"].astype(np.int64)

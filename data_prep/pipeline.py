@@ -9,7 +9,7 @@ from pathlib import Path
 from data_prep import regroup
 from data_prep.documents import Item, to_document
 from data_prep.steps import aggregation, gzip_ratio, repository, tokens
-from data_prep.tasks import Map, Task
+from data_prep.tasks import RunPass, Task
 from data_prep.tokenizer import Tokenizer, TokenizerFile
 from recipes.source_steps import AggregationTasks, GzipRatio, JoinRepository, Length, SourceStep
 from recipes.sources import Source
@@ -45,42 +45,48 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
-class Pass:
-    """One task of a pass over the whole source. What it finds is kept at `path`."""
-
+class Survey:
+    output: Path
     pipeline: Pipeline
     tokenizer: TokenizerFile
-    path: Path
 
-    def items(self) -> Iterator[Item]:
-        return self.pipeline.items(Tokenizer(self.tokenizer))
-
-
-def survey_ratios(one: Pass) -> None:
-    write_json(one.path, {"ratios": list(gzip_ratio.survey(one.items()).items())})
+    def do(self) -> None:
+        ratios = gzip_ratio.survey(self.pipeline.items(Tokenizer(self.tokenizer)))
+        write_json(self.output, {"ratios": list(ratios.items())})
 
 
-def spill_by_repository(rule: JoinRepository, groups: int, one: Pass) -> None:
-    regroup.spill(one.items(), partial(repository.field_of, template=rule.repo), groups, one.path)
+@dataclass(frozen=True)
+class Spill:
+    output: Path
+    pipeline: Pipeline
+    tokenizer: TokenizerFile
+    key: str
+    groups: int
+
+    def do(self) -> None:
+        items = self.pipeline.items(Tokenizer(self.tokenizer))
+        regroup.spill(items, partial(repository.field_of, template=self.key), self.groups, self.output)
+
+
+def extra_passes(source: Source) -> int:
+    return sum(isinstance(step, GzipRatio | JoinRepository) for step in source.steps)
 
 
 def lay_out(
-    source: Source, tasks: Sequence[Task], tokenizer: TokenizerFile, scratch: Path, map_tasks: Map
+    source: Source, tasks: Sequence[Task], tokenizer: TokenizerFile, scratch: Path, run_pass: RunPass
 ) -> list[Pipeline]:
-    """Runs the passes that are missing, and returns the tasks that remain."""
+    """Runs those passes, and returns the tasks that remain."""
     pipelines = [Pipeline(Input(task, source.text)) for task in tasks]
-
-    def run_pass(function: Callable[[Pass], None], label: str) -> list[Path]:
-        passes = [Pass(one, tokenizer, scratch / f"step-{number}" / f"{n:05d}") for n, one in enumerate(pipelines)]
-        map_tasks(function, [one for one in passes if not one.path.exists()], label)
-        return [one.path for one in passes]
-
-    for number, step in enumerate(source.steps):  # noqa: B007 (run_pass reads it)
+    for number, step in enumerate(source.steps):
+        outputs = {scratch / f"pass-{number}-{n:05d}": one for n, one in enumerate(pipelines)}
         if isinstance(step, GzipRatio):
-            histograms = (Counter(dict(read_json(path)["ratios"])) for path in run_pass(survey_ratios, "measuring"))
+            run_pass([Survey(path, one, tokenizer) for path, one in outputs.items()], "measuring")
+            histograms = (Counter(dict(read_json(path)["ratios"])) for path in outputs)
             step = gzip_ratio.kept_range(sum(histograms, Counter[int]()), step)
         elif isinstance(step, JoinRepository):
-            spills = tuple(run_pass(partial(spill_by_repository, step, len(pipelines)), "grouping"))
-            pipelines = [Pipeline(regroup.Group(spills, group)) for group in range(len(spills))]
+            run_pass(
+                [Spill(path, one, tokenizer, step.repo, len(outputs)) for path, one in outputs.items()], "grouping"
+            )
+            pipelines = [Pipeline(regroup.Group(tuple(outputs), group)) for group in range(len(outputs))]
         pipelines = [replace(one, steps=(*one.steps, step)) for one in pipelines]
     return pipelines

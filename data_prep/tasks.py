@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from data_prep.inputs import InputFile
 from data_prep.readers import Record, read_records
+from recipes.storage import write_json
 
 TASK_BYTES = 64 << 20
 # A task reads past the rows before its own, so more tasks on one file would mostly add reading.
@@ -32,8 +34,34 @@ class Task:
             yield from islice(read_records(file), self.start, self.stop)
 
 
-def count_records(file: InputFile) -> int:
-    return sum(1 for _ in read_records(file))
+class Work(Protocol):
+    """A pure task. Its output appears whole or not at all, so whoever finds it there need not do it."""
+
+    @property
+    def output(self) -> Path: ...
+
+    def do(self) -> None: ...
+
+
+RunPass = Callable[[Sequence[Work], str], None]
+"""Returns only when every output is there."""
+
+
+def do(work: Work) -> None:
+    work.do()
+
+
+@dataclass(frozen=True)
+class Count:
+    output: Path
+    file: InputFile
+
+    def do(self) -> None:
+        write_json(self.output, {"records": sum(1 for _ in read_records(self.file))})
+
+
+def estimate_tasks(files: Sequence[InputFile]) -> int:
+    return len(split(files, dict.fromkeys((file.url for file in large_files(files)), TASKS_PER_FILE)))
 
 
 def large_files(files: Iterable[InputFile]) -> list[InputFile]:

@@ -90,6 +90,10 @@ class Architecture:
         return len(self.layer_types)
 
     @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    @property
     def original_length(self) -> int:
         return rope_config.unscaled_length(self.ropes[FULL], self.max_length)
 

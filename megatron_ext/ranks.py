@@ -43,51 +43,66 @@ def die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+class RankDied(MidtrainError):
+    """Unlike a mistake, it may not happen again."""
+
+
 class PipeLink:
-    def __init__(self, pipe: Connection, speaks: bool) -> None:
-        self.pipe, self.speaks, self.stop_requested = pipe, speaks, False
+    def __init__(self, pipe: Connection | None) -> None:
+        """Only the first rank has a pipe to speak into."""
+        self.pipe, self.stop_requested = pipe, False
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def say(self, message: str) -> None:
-        if self.speaks:
+        if self.pipe:
             self.pipe.send(("say", (message,)))
 
     def progress(self, done: int, total: int, detail: str) -> None:
-        if self.speaks:
+        if self.pipe:
             self.pipe.send(("progress", (done, total, detail)))
 
 
-def join_group(rank: int, ranks: int, meeting_place: str) -> None:
+def join_group(rank: int, ranks: int, gpu: int, meeting_place: str, threads: int) -> None:
     import torch
     import torch.distributed as dist
 
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     # Megatron orders overlapped tensor-parallel communication by it. CUDA reads it once, at its start.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(cpu_count() // ranks, 1))
+        torch.set_num_threads(max(threads, 1))
     if on_gpu := torch.cuda.is_available():
-        torch.cuda.set_device(rank)
-    dist.init_process_group("nccl" if on_gpu else "gloo", f"file://{meeting_place}", rank=rank, world_size=ranks)
+        torch.cuda.set_device(gpu)
+    dist.init_process_group("nccl" if on_gpu else "gloo", meeting_place, rank=rank, world_size=ranks)
 
 
-def serve(rank: int, ranks: int, meeting_place: str, pipe: Connection) -> None:
-    link = PipeLink(pipe, rank == 0)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+def perform(job: Job, link: Link) -> Any:
+    try:
+        return pkgutil.resolve_name(job.function)(job, link)
+    finally:
+        # A model holds reference cycles, and the next one needs its memory.
+        gc.collect()
+
+
+def answer(job: Job, link: PipeLink) -> tuple[str, Any]:
+    try:
+        result = perform(job, link)
+    except (MidtrainError, OSError, Stopped) as error:
+        return "failed", error
+    except BaseException:  # torch's CheckpointException is no Exception.
+        return "failed", RuntimeError(f"A rank failed:\n{traceback.format_exc().strip()}")
+    return "done", result if link.pipe else None
+
+
+def serve(rank: int, ranks: int, folder: str, pipe: Connection) -> None:
+    link = PipeLink(pipe if rank == 0 else None)
     die_with_parent()
-    join_group(rank, ranks, meeting_place)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    join_group(rank, ranks, rank, f"file://{folder}/store", cpu_count() // ranks)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while job := pipe.recv():
-            try:
-                result = pkgutil.resolve_name(job.function)(job, link)
-                pipe.send(("done", result if rank == 0 else None))
-            except (MidtrainError, OSError, Stopped) as error:
-                pipe.send(("failed", error))
-            except BaseException:  # torch's CheckpointException is no Exception.
-                pipe.send(("failed", RuntimeError(f"Rank {rank} failed:\n{traceback.format_exc()}")))
-            # A model holds reference cycles, and the next one needs its memory.
-            gc.collect()
+            pipe.send(answer(job, link))
 
 
 class Ranks:
@@ -97,6 +112,9 @@ class Ranks:
         self.pipes: list[Connection] = []
         self.folder = ""
 
+    def _launches(self) -> list[tuple[Any, tuple]]:
+        return [(serve, (rank, self.count, self.folder)) for rank in range(self.count)]
+
     def start(self) -> None:
         if self.processes:
             return
@@ -104,9 +122,9 @@ class Ranks:
         # Held back until the rank has its handler, so that an early Ctrl-C stops it in order.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            for rank in range(self.count):
+            for target, arguments in self._launches():
                 ours, theirs = context.Pipe()
-                process = context.Process(target=serve, args=(rank, self.count, f"{self.folder}/store", theirs))
+                process = context.Process(target=target, args=(*arguments, theirs))
                 process.start()
                 theirs.close()
                 self.processes.append(process)
@@ -157,9 +175,7 @@ class Ranks:
             process = self.processes[rank := self.pipes.index(pipe)]
             process.join()
             hint = " The usual cause is too little memory." if process.exitcode == -signal.SIGKILL else ""
-            return "failed", MidtrainError(
-                f"Rank {rank} died with status {process.exitcode}.{hint} Run again to resume."
-            )
+            return "failed", RankDied(f"Rank {rank} died with status {process.exitcode}.{hint} Run again to resume.")
 
     @contextlib.contextmanager
     def stopping_gently(self, say: Callable[[str], None]) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -17,6 +18,10 @@ def checkpoint_path(stage: Path, step: int) -> Path:
 def saved_steps(stage: Path) -> list[int]:
     names = (re.fullmatch(r"step-(\d+)", path.name) for path in stage.glob("checkpoints/step-*"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def set_aside(damaged: Path) -> Path:
+    return damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
 
 
 def prune(stage: Path, keep_last: int, needed: Collection[int]) -> None:

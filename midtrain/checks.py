@@ -48,12 +48,12 @@ def check_ranks(key: str, execution: Execution, ranks: int, sequences: int | Non
     if spare or not copies:
         raise MidtrainError(
             f"{key}: parallel (tensor x pipeline x context) needs a multiple of {execution.parallel.ranks} ranks, "
-            f"and there are {ranks}. Change --procs or the layout."
+            f"and there are {ranks}. Change the ranks (--procs, or slurm.nodes) or the layout."
         )
     if sequences and sequences % (copies * execution.micro_batch):
         raise MidtrainError(
             f"{key}: a batch of {sequences} sequences does not divide among {copies} data-parallel ranks with "
-            f"micro_batch {execution.micro_batch}. Change --procs, micro_batch or batch_tokens."
+            f"micro_batch {execution.micro_batch}. Change the ranks, micro_batch or batch_tokens."
         )
 
 

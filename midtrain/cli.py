@@ -27,6 +27,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Ranks = Annotated[
     int | None, typer.Option(min=1, max=256, help="Ranks. Default: one for each GPU, or the fewest that fit.")
 ]
+Stages = Annotated[list[str] | None, typer.Argument(help="Only these, and what they need.")]
+Restart = Annotated[list[str] | None, typer.Option(metavar="STAGE", help="Move its and its descendants' work aside.")]
+Amend = Annotated[bool, typer.Option("--amend", help="Take a changed mix for the steps still to come.")]
 Out = Annotated[Path, typer.Option(help="A new folder.")]
 Architecture = Annotated[str | None, typer.Option(help="A Hugging Face config, for Megatron-LM checkpoints.")]
 Tokenizer = Annotated[str | None, typer.Option(help="A tokenizer to include. Default: the checkpoint's.")]
@@ -43,7 +46,8 @@ def open_workspace(recipe: str, overrides: list[str] | None) -> "Workspace":
 @app.command()
 def plan(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Check a recipe, and show its steps, tokens, epochs and cost."""
-    from midtrain.plan import Planner, show_plan
+    from midtrain.plan import Planner
+    from midtrain.plan_table import show_plan
 
     made = Planner(open_workspace(recipe, overrides)).make()
     print(json.dumps(made, indent=1)) if as_json else show_plan(made)
@@ -64,19 +68,55 @@ def prepare(
 @app.command()
 def run(
     recipe: Recipe,
-    stages: Annotated[list[str] | None, typer.Argument(help="Only these, and what they need.")] = None,
+    stages: Stages = None,
     overrides: Overrides = None,
     procs: Ranks = None,
-    restart: Annotated[
-        list[str] | None,
-        typer.Option(metavar="STAGE", help="Move its work and its descendants' aside, and begin again."),
-    ] = None,
-    amend: Annotated[bool, typer.Option("--amend", help="Take a changed mix for the steps still to come.")] = False,
+    restart: Restart = None,
+    amend: Amend = False,
 ) -> None:
     """Run what is missing, on this machine."""
     from midtrain.run import run
 
     run(open_workspace(recipe, overrides), stages or [], procs, restart or [], amend)
+
+
+@app.command()
+def submit(
+    recipe: Recipe,
+    stages: Stages = None,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Write the scripts, and queue nothing.")] = False,
+    restart: Restart = None,
+    amend: Amend = False,
+) -> None:
+    """Queue what is missing on Slurm."""
+    from midtrain.submit import submit
+
+    submit(open_workspace(recipe, overrides), stages or [], dry_run, restart or [], amend)
+
+
+@app.command()
+def cancel(recipe: Recipe, overrides: Overrides = None) -> None:
+    """End this recipe's Slurm jobs."""
+    from midtrain.submit import cancel
+
+    cancel(open_workspace(recipe, overrides))
+
+
+@app.command(hidden=True)
+def job(
+    submission: Path, kind: str, action: str, arguments: Annotated[list[str] | None, typer.Argument()] = None
+) -> None:
+    from midtrain.job import job
+
+    job(submission, action, arguments or [], with_ranks=kind != "cpu")
+
+
+@app.command(hidden=True)
+def job_script(recipe: Recipe, stage: str, overrides: Overrides = None) -> None:
+    from midtrain.submit import script_for_allocation
+
+    print(script_for_allocation(open_workspace(recipe, overrides), stage))
 
 
 @app.command()

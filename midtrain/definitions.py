@@ -16,7 +16,7 @@ from recipes.storage import Json, digest
 from recipes.training import Execution
 
 # Keys that alter no result, and keys that the definition holds in a resolved form.
-LEFT_OUT = {*Execution.model_fields, "save_every", "keep_checkpoints", "wandb", "gate"} - {"precision"}
+LEFT_OUT = {*Execution.model_fields, "save_every", "keep_checkpoints", "wandb", "gate", "slurm"} - {"precision"}
 RESOLVED = {"tokens", "lr", "parent", "seeds", "mix"}
 
 

@@ -1,5 +1,6 @@
 """`doctor`: checks this installation's kernels, and the import of the recipe's own base."""
 
+import shutil
 import tempfile
 from contextlib import closing
 from importlib import metadata
@@ -18,10 +19,11 @@ from megatron_ext.ranks import Ranks, gpu_count
 from midtrain.console import activity, say
 from midtrain.lineage import Lineage
 from midtrain.run import check_before_data, default_ranks
+from midtrain.submit import check_cluster
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
+from recipes.loader import uses_slurm
 from recipes.steps import TrainStep
-from recipes.training import Execution
 
 PACKAGES = ("torch", "megatron-core", "transformers", "transformer-engine", "apex")
 SAMPLE_TOKENS = 256
@@ -38,7 +40,7 @@ def check_kernels(lineage: Lineage, ranks: Ranks) -> None:
     checked: list[KernelCheckJob] = []
     for step in lineage.steps.values():
         if isinstance(step, TrainStep):
-            execution = Execution(**{key: getattr(step.settings, key) for key in Execution.model_fields})
+            execution = step.settings.execution()
             if (job := KernelCheckJob(lineage.architecture(step.name), execution)) not in checked:
                 checked.append(job)
                 with activity(f"{step.stage}: checking kernels") as shown:
@@ -78,10 +80,16 @@ def doctor(workspace: Workspace, processes: int | None) -> None:
     steps, lineage = workspace.steps.needed_for([]), Lineage(workspace)
     if not steps:
         raise MidtrainError("stages: the recipe has none, so there is no model to check.")
-    with workspace.locked(), closing(Ranks(processes or default_ranks(workspace, steps))) as ranks:
-        check_before_data(lineage, steps, ranks.count)
+    with workspace.locked(shared=True), closing(Ranks(processes or default_ranks(workspace, steps))) as ranks:
+        check_before_data(lineage, steps, ranks)
         check_kernels(lineage, ranks)
         if workspace.base.kind != "random":
             say(f"base: its weights have the identity {workspace.base_identity}.")
             check_base(workspace, ranks)
+    if uses_slurm(workspace.recipe):
+        if shutil.which("sbatch"):
+            with workspace.locked(shared=True, builds=False):
+                check_cluster(workspace)
+        else:
+            say("slurm: there is no sbatch here, so the cluster is not checked.")
     say("All checks passed.")

@@ -18,6 +18,7 @@ from midtrain.console import activity
 from midtrain.definitions import identity_of
 from midtrain.lineage import Lineage
 from midtrain.pins import read_pin
+from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, about
 from recipes.evals import Probes
 from recipes.schema import TrainStage
@@ -26,8 +27,22 @@ from recipes.storage import Json, digest, read_json
 from recipes.training import Execution
 
 
-def scorer(ranks: Ranks, execution: Execution, label: str, model: Callable[[], Checkpoint | Blend]) -> Score:
+class NotScored(MidtrainError):
+    """A score that is missing, asked for where no ranks run."""
+
+
+def before_growth(workspace: Workspace, step: TrainStep) -> Origin:
+    """What a gate compares with. Comparing each stage with its parent would let small losses add up."""
+    origin = step.parent
+    while isinstance(parent := workspace.steps.by_name.get(origin.name), TrainStep) and parent.settings.rope:
+        origin = parent.parent
+    return origin
+
+
+def scorer(ranks: Ranks | None, execution: Execution, label: str, model: Callable[[], Checkpoint | Blend]) -> Score:
     def score(rows: list[Row]) -> list[np.ndarray]:
+        if not ranks:
+            raise NotScored(f"'{label}' is not scored yet. Submit again.")
         with activity(f"{label}: scoring") as shown:
             return ranks.run(ScoreJob(model(), execution, rows), shown)
 
@@ -35,7 +50,7 @@ def scorer(ranks: Ranks, execution: Execution, label: str, model: Callable[[], C
 
 
 class Evaluator:
-    def __init__(self, lineage: Lineage, ranks: Ranks) -> None:
+    def __init__(self, lineage: Lineage, ranks: Ranks | None) -> None:
         self.lineage, self.workspace, self.recipe, self.ranks = lineage, lineage.workspace, lineage.recipe, ranks
         self.execution = self.recipe.train.for_scoring()
         self.scored = False
@@ -71,6 +86,7 @@ class Evaluator:
         return statistics.fmean(found["loss"] for found in take(list(measures), score))
 
     def check_possible(self, steps: list[Step]) -> None:
+        held_out = self.suite.held_out
         for step in steps:
             with about(f"stages.{step.stage}"):
                 if isinstance(step, TrainStep):
@@ -78,7 +94,7 @@ class Evaluator:
                     needs_held_out = step.settings.gate and step.settings.gate.short_loss is not None
                 else:
                     needs_held_out = step.settings.select == "greedy"
-                if needs_held_out and not self.suite.held_out:
+                if needs_held_out and not held_out:
                     raise MidtrainError(
                         "it is judged on held-out loss, and nothing is held out. Set data.holdout_tokens."
                     )
@@ -88,19 +104,12 @@ class Evaluator:
             return []
         return [ProbeSet(Probes(lengths=[step.settings.seq_len], tasks=["needle"]), self.workspace.tokenizer)]
 
-    def _before_growth(self, step: TrainStep) -> Origin:
-        """Comparing each stage with its parent would let small losses add up."""
-        origin = step.parent
-        while isinstance(parent := self.lineage.steps.get(origin.name), TrainStep) and parent.settings.rope:
-            origin = parent.parent
-        return origin
-
     def gate_failures(self, step: Step) -> list[str]:
         if not isinstance(step, TrainStep) or not (gate := step.settings.gate):
             return []
         failures = []
         if gate.short_loss is not None:
-            reference = self._before_growth(step)
+            reference = before_growth(self.workspace, step)
             before, after = (self.evaluate(origin)["heldout_loss"] for origin in (reference, Origin(step.name)))
             failures += [
                 f"its short-context loss on '{name}' is {after[name] - loss:.3f} above that of '{reference}', and "

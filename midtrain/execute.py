@@ -4,38 +4,48 @@ import statistics
 
 from data_prep.feed import Feed
 from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats.record import find_damage
 from megatron_ext.jobs import Blend, SearchJob, TrainJob
-from megatron_ext.stage_folder import checkpoint_path, last_metrics
+from megatron_ext.ranks import Ranks
+from megatron_ext.stage_folder import checkpoint_path, last_metrics, set_aside
 from midtrain import longrope
 from midtrain.console import activity, say
 from midtrain.definitions import new_pin
 from midtrain.evaluate import Evaluator
 from midtrain.pins import read_pin, write_pin
-from recipes.errors import about
-from recipes.rope import Rope
+from recipes.errors import MidtrainError, about
 from recipes.steps import Origin, SoupStep, Step, TrainStep
-from recipes.storage import Json, read_json, remove_folder, write_json
+from recipes.storage import Json, digest, read_json, remove_folder, write_json
 
 
 class Executor:
     def __init__(self, evaluator: Evaluator) -> None:
-        self.evaluator, self.ranks = evaluator, evaluator.ranks
-        self.lineage, self.workspace = evaluator.lineage, evaluator.workspace
+        self.evaluator, self.lineage, self.workspace = evaluator, evaluator.lineage, evaluator.workspace
+
+    @property
+    def ranks(self) -> Ranks:
+        assert self.evaluator.ranks
+        return self.evaluator.ranks
 
     def make(self, step: Step) -> None:
+        if isinstance(step, SoupStep):
+            self.soup(step)
+        else:
+            self.train(step)
+            self.export(step)
+
+    def _begin(self, step: Step) -> tuple[list[Checkpoint], Json]:
+        """Pins the step. Returns what it starts from, and what its checkpoints will say of themselves."""
         if not (pin := read_pin(self.workspace, step.name)):
             write_pin(self.workspace, step.name, pin := new_pin(self.lineage, step))
         parents = [self.lineage.checkpoint(origin) for origin in step.origins]
         inherited = {name for parent in parents for name in parent.ancestors} or {self.workspace.base_identity}
-        record = {"stage": step.name, "ancestors": sorted({*inherited, pin.identity})}
-        if isinstance(step, SoupStep):
-            self._soup(step, parents, record)
-            return
-        if step.settings.rope and step.settings.rope.needs_search:
-            self._search(step, step.settings.rope, parents[0], pin.identity)
-        self._train(step, parents[0], record)
+        return parents, {"stage": step.name, "ancestors": sorted({*inherited, pin.identity})}
 
-    def _search(self, step: TrainStep, rope: Rope, parent: Checkpoint, identity: str) -> None:
+    def search(self, step: TrainStep) -> None:
+        if not (rope := step.settings.rope) or not rope.needs_search:
+            return
+        (parent,), record = self._begin(step)
         folder = self.workspace.stage_folder(step.name)
         if path := longrope.searched(self.workspace, step):
             found = read_json(path)
@@ -43,7 +53,7 @@ class Executor:
             original = self.lineage.architecture(step.name).original_length
             with about(f"stages.{step.stage}"):
                 rows = longrope.search_rows(Feed(self.lineage.feed_plan(step)), rope.search.samples, original)
-            job = SearchJob(parent, rope, step.settings.for_scoring(), rows, folder / f"longrope-{identity}.json")
+            job = SearchJob(parent, rope, step.settings.for_scoring(), rows, folder / f"longrope-{digest(record)}.json")
             with activity(f"{step.name}: searching for LongRoPE factors") as shown:
                 found = self.ranks.run(job, shown) | {"key": longrope.search_key(step)}
             say(
@@ -52,10 +62,9 @@ class Executor:
         write_json(folder / longrope.FACTORS, found)
         self.lineage.architecture.cache_clear()
 
-    def _train(self, step: TrainStep, parent: Checkpoint, record: Json) -> None:
-        from megatron_ext.formats.export import export
-        from megatron_ext.formats.weights import open_weights
-
+    def train(self, step: TrainStep) -> None:
+        self.search(step)
+        (parent,), record = self._begin(step)
         folder, tokenizer = self.workspace.stage_folder(step.name), self.workspace.tokenizer_folder
         job = TrainJob(
             name=step.name,
@@ -70,17 +79,34 @@ class Executor:
         )
         with activity(step.name) as shown, self.ranks.stopping_gently(say):
             self.ranks.run(job, shown)
-        with activity(f"{step.name}: exporting"):
-            weights = open_weights(self.lineage.checkpoint(Origin(step.name)))
-            export(weights, folder / "hf", step.settings.precision, tokenizer, record)
         if last := last_metrics(folder):
             say(f"{step.name}: trained {last['step']:,} steps, to a loss of {last['loss']:.3f}.")
 
-    def _soup(self, step: SoupStep, parents: list[Checkpoint], record: Json) -> None:
+    def export(self, step: TrainStep) -> None:
+        from megatron_ext.formats.export import export
+        from megatron_ext.formats.weights import open_weights
+
+        folder = self.workspace.stage_folder(step.name)
+        with activity(f"{step.name}: exporting"):
+            if damage := find_damage(final := checkpoint_path(folder, step.last_step)):
+                set_aside(final)
+                raise MidtrainError(f"The last checkpoint of '{step.name}' is damaged: {damage} Run again to redo it.")
+            checkpoint = self.lineage.checkpoint(Origin(step.name))
+            record = {key: checkpoint.record[key] for key in ("stage", "ancestors")}
+            export(
+                open_weights(checkpoint),
+                folder / "hf",
+                step.settings.precision,
+                self.workspace.tokenizer_folder,
+                record,
+            )
+
+    def soup(self, step: SoupStep) -> None:
         from megatron_ext.formats.export import export
         from megatron_ext.formats.write_megatron import write_megatron
         from megatron_ext.soup import Soup, greedy_shares, refuse_damaged
 
+        parents, record = self._begin(step)
         refuse_damaged(parents)
         notes: list[Json] = [
             {"name": str(origin), "heldout_loss": self.evaluator.evaluate(origin)["heldout_loss"]}

@@ -7,21 +7,23 @@ from data_prep.context_use import context_use
 from data_prep.feed import Feed
 from data_prep.mixture import Mixture
 from midtrain import checks
-from midtrain.console import say, show_table
+from midtrain.estimates import estimate, soup_disk
 from midtrain.lineage import Lineage
 from midtrain.pins import mix_as_written
 from midtrain.status import state_of
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
+from recipes.loader import slurm_settings, uses_slurm
 from recipes.steps import Step, TrainStep
 from recipes.storage import Json
-from recipes.units import short_count
 
 
 class Planner:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.lineage = workspace, Lineage(workspace)
         self.remarks: list[str] = []
+        self.on_cluster = uses_slurm(workspace.recipe)
+        self.slurm = partial(slurm_settings, workspace.recipe)
 
     def _available(self, what: Callable[[], object], consequence: str) -> bool:
         """The data, or a base on another machine, may not exist yet. That is no fault of the recipe."""
@@ -60,7 +62,8 @@ class Planner:
         }
         planned = [self._step(step, prepared, has_base) for step in steps]
         checks.check_origins(self.workspace, steps)
-        return {"workdir": str(self.workspace.root), "steps": planned, "remarks": self.remarks}
+        shards = sum(path.stat().st_size for name in prepared for path in self.workspace.shards(name).iterdir())
+        return {"workdir": str(self.workspace.root), "steps": planned, "shard_bytes": shards, "remarks": self.remarks}
 
     def _step(self, step: Step, prepared: set[str], has_base: bool) -> Json:
         common: Json = {
@@ -69,7 +72,7 @@ class Planner:
             "from": [str(o) for o in step.origins],
         }
         if not isinstance(step, TrainStep):
-            return common | {"kind": "soup"}
+            return common | {"kind": "soup"} | ({"estimate": self._soup_estimate(step)} if has_base else {})
         settings = step.settings
         with_data = all(
             set(self.workspace.recipe.sources_in(one.settings)) <= prepared for one in self._trained_before(step)
@@ -85,14 +88,23 @@ class Planner:
             "mix": mix_as_written(list(settings.mix)),
             "sources": self._sources(step) if with_data else self._shares(step),
         }
+        if self.on_cluster:
+            slurm = self.slurm(step.stage)
+            checks.check_ranks(f"stages.{step.stage}", settings, slurm.ranks, settings.batch_sequences)
         if has_base:
             planned["optimizer_state"] = "keep" if self.lineage.keeps_moments(step) else "fresh"
             if with_data and settings.seq_len > (window := self.workspace.base.architecture.original_length):
                 planned["context"] = self._context(step, window)
-            planned["flops"] = planned["tokens"] * self.lineage.architecture(step.name).flops_per_token(
-                settings.seq_len
-            )
+            planned["estimate"] = self._estimate(step)
         return planned
+
+    def _estimate(self, step: TrainStep) -> Json:
+        needed = len(self.workspace.steps.checkpoints_needed(step.name))
+        return estimate(self.lineage.architecture(step.name), step.settings, self.slurm(step.stage), needed)
+
+    def _soup_estimate(self, step: Step) -> Json:
+        model, lineage = self.lineage.architecture(step.name), self.lineage
+        return {"disk": soup_disk(model, lineage.has_moments(step.name), lineage.precision(step.name))}
 
     def _context(self, step: TrainStep, window: int) -> Json:
         use = context_use(Feed(self.lineage.feed_plan(step)), window)
@@ -131,40 +143,3 @@ class Planner:
             if not count:
                 self.remarks.append(f"'{step.name}' is too short for the weight of '{name}', and reads none of it.")
         return sources
-
-
-def schedule_in_words(lr: Json) -> str:
-    warmup = f"{lr['warmup_steps']} steps up to " if lr["warmup_steps"] else ""
-    decay = "constant" if lr["decay"] == "constant" else f"{lr['decay']} to {lr['final']:g}"
-    return f"{warmup}{lr['peak']:g}, {decay}"
-
-
-def show_plan(plan: Json) -> None:
-    say(f"workdir: {plan['workdir']}")
-    stages, sources = [], []
-    for step in plan["steps"]:
-        row = [step["name"], step["state"], ", ".join(step["from"])]
-        if step["kind"] == "soup":
-            stages.append([*row, "soup"])
-            continue
-        sizes = [f"{step['steps']:,}", short_count(step["tokens"]), f"{step['seq_len']:,}"]
-        flops = f"{step['flops']:.2g}" if "flops" in step else ""
-        stages.append([*row, schedule_in_words(step["lr"]), step.get("optimizer_state", ""), *sizes, flops])
-        for name, read in step["sources"].items():
-            share = f"{read['tokens'] / step['tokens']:.1%}"
-            known = [f"{read['epochs']:.3g}", f"{read['padding']:.1%}"] if read["epochs"] is not None else ["?", "?"]
-            sources.append([step["name"], name, share, short_count(read["tokens"]), *known])
-    show_table(
-        "Stages", ["stage", "state", "from", "learning rate", "Adam", "steps", "tokens", "length", "FLOP"], stages, 5
-    )
-    show_table(
-        "Data (epochs count the stages before too)",
-        ["stage", "source", "share", "tokens", "epochs", "padding"],
-        sources,
-        2,
-    )
-    for step in (step for step in plan["steps"] if "context" in step):
-        share, window = step["context"]["beyond_window"], step["context"]["window"]
-        say(f"{step['name']}: {share:.1%} of its tokens have over {window:,} tokens of their own document before them.")
-    for remark in plan["remarks"]:
-        say(f"Note: {remark}")

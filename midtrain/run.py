@@ -1,5 +1,6 @@
 """`prepare` and `run`: like make, they do what is missing and nothing twice."""
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -57,16 +58,14 @@ def default_ranks(workspace: Workspace, steps: Sequence[Step]) -> int:
     return gpu_count() or max(layout.parallel.ranks for layout in layouts)
 
 
-def check_before_data(lineage: Lineage, steps: Sequence[Step], ranks: int) -> None:
+def check_before_data(lineage: Lineage, steps: Sequence[Step], ranks: Ranks) -> None:
     workspace = lineage.workspace
-    if 0 < gpu_count() < ranks:
-        raise MidtrainError(f"--procs is {ranks}, and this machine has {gpu_count()} GPUs.")
     checks.check_vocabulary(workspace)
-    checks.check_ranks("train", workspace.recipe.train, ranks)
+    checks.check_ranks("train", workspace.recipe.train, ranks.count)
     for step in steps:
         checks.check_model(lineage, step)
         if isinstance(step, TrainStep) and not is_finished(workspace, step):
-            checks.check_ranks(f"stages.{step.stage}", step.settings, ranks, step.settings.batch_sequences)
+            checks.check_ranks(f"stages.{step.stage}", step.settings, ranks.count, step.settings.batch_sequences)
 
 
 def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> None:
@@ -86,22 +85,46 @@ def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> No
                 say(f"{name}: the new mix applies from step {max(pin.mixes) + 1}.")
 
 
+def gate_verdict(evaluator: Evaluator, step: Step) -> str | None:
+    if not (failures := evaluator.gate_failures(step)):
+        return None
+    return (
+        f"'{step.name}' did not pass its gate, so nothing starts from it: {'; '.join(failures)}. "
+        f"Give it more tokens with --restart {step.stage}, or relax the gate."
+    )
+
+
 def run_steps(evaluator: Evaluator, steps: list[Step]) -> list[str]:
     """Returns what failed its gate. Steps that do not depend on that still run."""
     workspace, blocked, held_back = evaluator.workspace, set[str](), []
     evaluator.check_possible(steps)
     evaluator.evaluate(Origin(BASE))
     for step in (step for step in steps if step.name not in blocked):
-        if not is_finished(workspace, step):
-            Executor(evaluator).make(step)
+        # Two allocations may need the same ancestor. One makes it, and the other waits.
+        with workspace.claim(f"stage-{step.name}", patience=math.inf):
+            if not is_finished(workspace, step):
+                Executor(evaluator).make(step)
         evaluator.evaluate(Origin(step.name))
-        if failures := evaluator.gate_failures(step):
+        if failure := gate_verdict(evaluator, step):
             blocked |= {later.name for later in workspace.steps.with_descendants([step.name])}
-            held_back.append(
-                f"'{step.name}' did not pass its gate, so nothing starts from it: {'; '.join(failures)}. "
-                f"Give it more tokens with --restart {step.stage}, or relax the gate."
-            )
+            held_back.append(failure)
     return held_back
+
+
+def run_with(workspace: Workspace, steps: list[Step], ranks: Ranks, restart: list[str], amend: bool) -> None:
+    check_before_data(Lineage(workspace), steps, ranks)
+    with workspace.claim("data", patience=math.inf):
+        worked = prepare_sources(workspace, None)
+    for folder in move_aside(workspace, restart):
+        say(f"{folder.name}: its work was moved to {folder}.")
+    hold_to_pins(workspace, steps, amend)
+    worked |= not all(is_finished(workspace, step) for step in steps)
+    held_back = run_steps(evaluator := Evaluator(Lineage(workspace), ranks), steps)
+    if not (worked or evaluator.scored or held_back):
+        say("Nothing to do: every step is done.")
+    show_losses(workspace)
+    if held_back:
+        raise MidtrainError("\n".join(held_back))
 
 
 def run(workspace: Workspace, names: Sequence[str], processes: int | None, restart: list[str], amend: bool) -> None:
@@ -109,17 +132,8 @@ def run(workspace: Workspace, names: Sequence[str], processes: int | None, resta
     if not steps:
         raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards.")
     workspace.steps.with_descendants(restart)
-    with workspace.locked(), closing(Ranks(processes or default_ranks(workspace, steps))) as ranks:
-        check_before_data(Lineage(workspace), steps, ranks.count)
-        worked = prepare_sources(workspace, None)
-        for folder in move_aside(workspace, restart):
-            say(f"{folder.name}: its work was moved to {folder}.")
-        hold_to_pins(workspace, steps, amend)
-        worked |= not all(is_finished(workspace, step) for step in steps)
-        evaluator = Evaluator(Lineage(workspace), ranks)
-        held_back = run_steps(evaluator, steps)
-    if not (worked or evaluator.scored or held_back):
-        say("Nothing to do: every step is done.")
-    show_losses(workspace)
-    if held_back:
-        raise MidtrainError("\n".join(held_back))
+    count = processes or default_ranks(workspace, steps)
+    if 0 < gpu_count() < count:
+        raise MidtrainError(f"--procs is {count}, and this machine has {gpu_count()} GPUs.")
+    with workspace.locked(), closing(Ranks(count)) as ranks:
+        run_with(workspace, steps, ranks, restart, amend)

@@ -1,12 +1,21 @@
 """`status`: where each source and step stands. It only reads."""
 
-from megatron_ext.stage_folder import last_metrics, saved_steps
+import json
+import statistics
+from datetime import timedelta
+
+from megatron_ext.stage_folder import last_metrics, metric_lines, saved_steps
 from midtrain.console import say, show_table
 from midtrain.definitions import is_finished
 from midtrain.loss_table import show_losses
+from midtrain.queue_status import job_state, read_queue, show_jobs
 from midtrain.workspace import Workspace
 from recipes.steps import Step, TrainStep
 from recipes.storage import read_json
+from slurm.journal import Journal
+from slurm.queue import Queued
+
+RECENT_STEPS = 20
 
 
 def state_of(workspace: Workspace, step: Step) -> str:
@@ -15,14 +24,18 @@ def state_of(workspace: Workspace, step: Step) -> str:
     return "started" if last_metrics(workspace.stage_folder(step.name)) else "to do"
 
 
-def step_row(workspace: Workspace, step: Step) -> list[str]:
-    folder, row = workspace.stage_folder(step.name), [step.name, state_of(workspace, step)]
+def step_row(workspace: Workspace, step: Step, queued: dict[str, Queued]) -> list[str]:
+    folder, state = workspace.stage_folder(step.name), state_of(workspace, step)
+    on_cluster, restarts = job_state(Journal(workspace.root), queued, step.name)
+    row = [step.name, state if state == "done" else on_cluster or state]
     if not isinstance(step, TrainStep):
         return row
-    if not (last := last_metrics(folder)):
+    if not (lines := metric_lines(folder)[-RECENT_STEPS:]):
         return [*row, f"0/{step.settings.steps}"]
-    figures = [f"{last['step']}/{step.settings.steps}", f"{last['loss']:.4f}", f"{last['tokens_per_second']:,.0f}"]
-    return [*row, *figures, ", ".join(map(str, saved_steps(folder)))]
+    last, speed = json.loads(lines[-1]), statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
+    left = timedelta(seconds=round(max(step.settings.steps - last["step"], 0) * step.settings.batch_tokens / speed))
+    figures = [f"{last['step']}/{step.settings.steps}", f"{last['loss']:.4f}", f"{speed:,.0f}", str(left or "")]
+    return [*row, *figures, str(restarts or ""), ", ".join(map(str, saved_steps(folder)))]
 
 
 def show_status(workspace: Workspace) -> None:
@@ -35,6 +48,10 @@ def show_status(workspace: Workspace) -> None:
             [name, "prepared", *(f"{read_json(path)[key]:,}" for key in keys)] if path.is_file() else [name, "to do"]
         )
     show_table("Sources", ["source", "state", "documents", "kept", "training tokens", "held-out tokens"], sources, 2)
-    rows = [step_row(workspace, step) for step in workspace.steps.by_name.values()]
-    show_table("Stages", ["stage", "state", "step", "loss", "tokens/s", "checkpoints"], rows, 2)
+    queued = read_queue(Journal(workspace.root))
+    rows = [step_row(workspace, step, queued) for step in workspace.steps.by_name.values()]
+    show_table(
+        "Stages", ["stage", "state", "step", "loss", "tokens/s", "time left", "restarts", "checkpoints"], rows, 2
+    )
+    show_jobs(workspace, queued)
     show_losses(workspace)

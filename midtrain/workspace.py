@@ -1,27 +1,27 @@
 """A recipe with its folder: the base, the tokenizer and the sources' shards."""
 
-import os
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import astuple
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-
-import filelock
 
 from data_prep.documents import read_texts
 from data_prep.inputs import find_inputs
 from data_prep.prepare import SourceBuild
 from data_prep.tokenizer import PROBES, TRAINED_EOD, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
 from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint, random_checkpoint
-from midtrain.hub import fetch, read_config
+from midtrain.hub import fetch, is_hub_id, read_config
+from midtrain.locks import lock
 from recipes.errors import MidtrainError, about
 from recipes.schema import Recipe
 from recipes.steps import Origin, Steps
 from recipes.storage import Json, digest, new_folder
 
+# Long enough for the tasks of a requeued job to be gone.
+CLAIM_PATIENCE = 120
 TOKENIZER_TRAINING_DOCUMENTS = 200_000
 """From each source: BPE training holds its word counts in memory."""
 
@@ -31,29 +31,25 @@ class NotBuiltYet(MidtrainError):
 
 
 class Workspace:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.root = recipe, recipe.workdir
+    def __init__(self, recipe: Recipe, pinned_shards: Mapping[str, Path] | None = None) -> None:
+        self.recipe, self.root, self.pinned_shards = recipe, recipe.workdir, dict(pinned_shards or {})
         self.steps = Steps(recipe)
-        self.writable = False
+        self.writable = self.may_build = False
         self.builds: dict[str, SourceBuild] = {}
+        self.fetched: set[Path] = set()
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Only the holder may write. The system lets go of the lock when the holder dies."""
-        self.root.mkdir(parents=True, exist_ok=True)
-        lock, holder = filelock.FileLock(self.root / ".lock"), self.root / ".lock-holder"
-        try:
-            lock.acquire(timeout=1)
-        except filelock.Timeout:
-            who = holder.read_text() if holder.is_file() else "another process"
-            raise MidtrainError(f"{self.root} is in use by {who}. Wait for it, or choose another workdir.") from None
-        try:
-            holder.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-            self.writable = True
-            yield
-        finally:
-            self.writable = False
-            lock.release()
+    def locked(self, shared: bool = False, builds: bool = True) -> Iterator[None]:
+        """Only a holder may write. Slurm jobs share the lock, and each claims what it works on."""
+        with lock(self.root / ".locks" / "workdir", str(self.root), shared, patience=1):
+            self.writable, self.may_build = True, builds
+            try:
+                yield
+            finally:
+                self.writable = self.may_build = False
+
+    def claim(self, name: str, patience: float = CLAIM_PATIENCE) -> AbstractContextManager[None]:
+        return lock(self.root / ".locks" / name, f"'{name}' of {self.root}", False, patience)
 
     def stage_folder(self, name: str) -> Path:
         return self.root / "stages" / name
@@ -62,7 +58,18 @@ class Workspace:
         return self.stage_folder(model.name) / (f"evals-step-{model.step}.json" if model.step else "evals.json")
 
     def fetch(self, location: str, weights: bool = False) -> Path:
-        return fetch(location, weights, self.root / "hub", pin=self.writable)
+        path = fetch(location, weights, self.root / "hub", pin=self.writable)
+        # The files of a hub snapshot are links into the folder two levels up.
+        self.fetched.add(path.parents[1] if is_hub_id(location) else path if path.is_dir() else path.parent)
+        return path
+
+    def fetch_all(self) -> None:
+        """All that needs the network, so that no job does."""
+        if self.recipe.base and self.recipe.base.path:
+            with about("base"):
+                self.fetch(self.recipe.base.path, weights=True)
+        if self.recipe.tokenizer.path:
+            self.fetch(self.recipe.tokenizer.path)
 
     def _config(self, given: str | Json) -> Json:
         return given if isinstance(given, dict) else read_config(self.fetch(given))
@@ -93,9 +100,7 @@ class Workspace:
 
     @cached_property
     def base_identity(self) -> str:
-        if self.recipe.base and self.recipe.base.path:
-            with about("base"):
-                self.fetch(self.recipe.base.path, weights=True)
+        self.fetch_all()
         return self.base.identity()
 
     @cached_property
@@ -123,21 +128,25 @@ class Workspace:
         inputs = [(source.text, [astuple(file) for file in find_inputs(source.files)]) for source in sources]
         folder = self.root / "tokenizer" / f"trained-{digest([inputs, wanted.vocab, wanted.eod])}"
         if not folder.is_dir():
-            if not self.writable:
+            if not self.may_build:
                 raise NotBuiltYet("it is not trained yet.")
             texts = (islice(read_texts(source.files, source.text), TOKENIZER_TRAINING_DOCUMENTS) for source in sources)
-            with new_folder(folder) as draft:
-                train_tokenizer(chain.from_iterable(texts), wanted.vocab, wanted.eod or TRAINED_EOD, draft)
+            eod = wanted.eod or TRAINED_EOD
+            self._make_once(folder, partial(train_tokenizer, chain.from_iterable(texts), wanted.vocab, eod))
         return folder / "tokenizer.json"
 
     @cached_property
     def tokenizer_folder(self) -> Path:
         """The files that go with every checkpoint and export."""
         folder = self.root / "tokenizer" / digest([self.tokenizer.fingerprint, self.tokenizer.settings])
-        if not folder.is_dir():
-            with new_folder(folder) as draft:
-                self.tokenizer.save(draft)
+        self._make_once(folder, self.tokenizer.save)
         return folder
+
+    def _make_once(self, folder: Path, fill: Callable[[Path], None]) -> None:
+        with self.claim("tokenizer", patience=math.inf):
+            if not folder.is_dir():
+                with new_folder(folder) as draft:
+                    fill(draft)
 
     def build(self, name: str) -> SourceBuild:
         if name not in self.builds:
@@ -146,6 +155,8 @@ class Workspace:
         return self.builds[name]
 
     def shards(self, name: str) -> Path:
+        if name in self.pinned_shards:
+            return self.pinned_shards[name]
         build = self.build(name)
         with about(f"sources.{name}"):
             if not build.done:

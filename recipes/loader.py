@@ -11,10 +11,12 @@ from ruamel.yaml import YAML, YAMLError
 
 from recipes.errors import MidtrainError, suggest
 from recipes.schema import Recipe, SoupStage, TrainStage
+from recipes.slurm import Slurm
 from recipes.storage import Json
 from recipes.training import Execution, Train
 
 SHIPPED = Path(__file__).parent / "shipped"
+SITE_VARIABLE = "MIDTRAIN_SITE"
 REPLACED_WHOLE = {"mix", "rope"}
 # Stand-ins for what `train` may leave to the stages, so that the rest of it can be checked alone.
 LEFT_TO_STAGES = {"seq_len": 2, "batch_tokens": 2, "lr": {"peak": 0}}
@@ -28,8 +30,8 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
     return parse_recipe({"workdir": f"runs/{path.stem}", **given})
 
 
-def parse_recipe(given: Json) -> Recipe:
-    given = expand_variables(given, "")
+def parse_recipe(given: Json, expand: bool = True) -> Recipe:
+    given = expand_variables(given, "") if expand else given
     defaults = mapping_at("train", given.get("train", {}))
     validate(Train, merge(LEFT_TO_STAGES, defaults), "train")
     stages = {
@@ -38,7 +40,28 @@ def parse_recipe(given: Json) -> Recipe:
     }
     execution = {key: value for key, value in defaults.items() if key in Execution.model_fields}
     workdir = Path(str(given.get("workdir", "runs/recipe"))).expanduser().absolute()
-    return validate(Recipe, {**given, "workdir": workdir, "train": execution, "stages": stages}, "")
+    recipe = validate(Recipe, {**given, "workdir": workdir, "train": execution, "stages": stages}, "")
+    recipe._written = given
+    return recipe
+
+
+def uses_slurm(recipe: Recipe) -> bool:
+    in_stages = any(getattr(stage, "slurm", None) for stage in recipe.stages.values())
+    return bool(recipe.slurm or in_stages or os.environ.get(SITE_VARIABLE))
+
+
+def slurm_settings(recipe: Recipe, stage: str | None = None) -> Slurm:
+    """The site file, under the recipe's `slurm`, under the stage's."""
+    own = expand_variables(merge(recipe.slurm, getattr(recipe.stages.get(stage or ""), "slurm", {})), "slurm")
+    if site := own.get("site") or os.environ.get(SITE_VARIABLE):
+        if not (path := Path(site).expanduser()).is_file():
+            raise MidtrainError(f"slurm.site: there is no file {site}.")
+        shared = expand_variables(mapping_at(site, parse_yaml(path, site)), site)
+        validate(Slurm, shared, site)
+        own = merge(shared, own)
+    return validate(
+        Slurm, own, f"stages.{stage}.slurm" if stage and getattr(recipe.stages[stage], "slurm", None) else "slurm"
+    )
 
 
 def parse_stage(key: str, given: Any, defaults: Json) -> TrainStage | SoupStage:
@@ -135,7 +158,11 @@ def expand_variables(value: Any, key: str) -> Any:
         return os.environ[found[1]]
 
     if isinstance(value, dict):
-        return {name: expand_variables(inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+        # `slurm` is expanded only when it is used, since its variables may exist only on the cluster.
+        return {
+            name: inner if name == "slurm" else expand_variables(inner, f"{key}.{name}".lstrip("."))
+            for name, inner in value.items()
+        }
     if isinstance(value, list):
         return [expand_variables(inner, key) for inner in value]
     # In a template, "${price}" is a dollar sign and a field.

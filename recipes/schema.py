@@ -5,13 +5,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PrivateAttr, model_validator
 
 from recipes.errors import suggest
 from recipes.evals import Capability, Gate
 from recipes.mix import Mix
 from recipes.rope import Rope
 from recipes.section import Location, Names, Section
+from recipes.slurm import SlurmKeys
 from recipes.sources import Data, Source, Tokenizer
 from recipes.training import Budget, Execution
 
@@ -49,6 +50,7 @@ class TrainStage(Budget):
     seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     rope: Rope | None = None
     gate: Gate | None = None
+    slurm: SlurmKeys = {}
 
 
 class SoupStage(Section):
@@ -68,6 +70,13 @@ class Recipe(Section):
     """The part of `train` that evaluation uses. The loader has merged all of it into the stages."""
     stages: dict[Name, TrainStage | SoupStage] = {}
     evals: dict[Name, Capability] = {}
+    slurm: SlurmKeys = {}
+    _written: dict[str, Any] = PrivateAttr()
+
+    @property
+    def written(self) -> dict[str, Any]:
+        """As the files and --set gave it, with variables expanded."""
+        return self._written
 
     @property
     def buckets(self) -> dict[str, list[str]]:

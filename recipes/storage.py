@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,8 +43,8 @@ def partial_name(path: Path) -> Path:
 
 def write_bytes(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # `plan` may fill a cache while a run does, so each process has a draft of its own.
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    # Jobs side by side may write the same file, so each has a draft of its own.
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         draft.write_bytes(content)
         sync(draft)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from recipes.section import Section
-from recipes.units import Interval, PositiveCount, Span, Stretch
+from recipes.units import Interval, PositiveCount, Seconds, Span, Stretch
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -102,6 +102,8 @@ class Execution(Section):
     parallel: Parallel = Parallel()
     micro_batch: PositiveInt = 1
     recompute: bool = False
+    timeout: Seconds = 1800
+    """How long a rank waits in a collective for the others."""
 
     @model_validator(mode="after")
     def backend_has_the_precision(self) -> Self:
@@ -111,8 +113,11 @@ class Execution(Section):
 
     def for_scoring(self) -> "Execution":
         """A model that was trained in FP8 is exported, and so scored, in bf16."""
-        precision: Any = "bf16" if self.precision == "fp8" else self.precision
-        return Execution(precision=precision, backend=self.backend, parallel=self.parallel)
+        precision = "bf16" if self.precision == "fp8" else self.precision
+        return self.execution().model_copy(update={"precision": precision, "recompute": False})
+
+    def execution(self) -> "Execution":
+        return Execution.model_construct(**{key: getattr(self, key) for key in Execution.model_fields})
 
 
 class Train(Execution):

@@ -63,6 +63,13 @@ def parse_interval(value: Any) -> Span:
     return span
 
 
+def parse_seconds(value: Any) -> int:
+    number, unit = split_unit(value)
+    if number is None or unit not in SECONDS or number * SECONDS[unit] < 1:
+        raise ValueError(f"'{value}' is not a time such as 90s, 10min or 2h")
+    return int(number * SECONDS[unit])
+
+
 def short_count(count: float) -> str:
     for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
         if count >= size:
@@ -72,5 +79,6 @@ def short_count(count: float) -> str:
 
 Count = Annotated[int, BeforeValidator(parse_count)]
 PositiveCount = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Seconds = Annotated[int, BeforeValidator(parse_seconds)]
 Stretch = Annotated[Span, PlainValidator(parse_span)]
 Interval = Annotated[Span, PlainValidator(parse_interval)]

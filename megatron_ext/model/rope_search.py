@@ -18,7 +18,7 @@ def search(job: SearchJob, link: Link) -> Json:
     rope = parent.with_rope(job.rope, length).ropes[FULL]
     yarn = (1 / (1 - yarn_share(rope, parent.head_dim) * (1 - 1 / rope["factor"]))).tolist()
     counted = sum(int((row.labels != NO_LABEL).sum()) for row in job.rows)
-    with layout(job.execution.parallel) as world:
+    with layout(job.execution) as world:
         model = load_weights(Model(parent, job.execution, world), open_weights(job.parent)).eval()
         known = world.gather(read_json(job.memory)["losses"] if job.memory.is_file() else {})[0]
 

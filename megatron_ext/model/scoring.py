@@ -41,7 +41,7 @@ def score_rows(model: Model, rows: Sequence[Row], link: Link | None = None) -> l
 
 
 def score(job: ScoreJob, link: Link) -> list[np.ndarray]:
-    with layout(job.execution.parallel) as world:
+    with layout(job.execution) as world:
         given = job.checkpoint
         weights = Soup(given.checkpoints, given.shares) if isinstance(given, Blend) else open_weights(given)
         model = load_weights(Model(weights.architecture, job.execution, world), weights).eval()

@@ -11,9 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from recipes.training import Parallel
-
-TIMEOUT = timedelta(minutes=30)
+from recipes.training import Execution
 
 
 def device() -> torch.device:
@@ -49,12 +47,14 @@ class World:
 
 
 @contextmanager
-def layout(parallel: Parallel) -> Iterator[World]:
+def layout(execution: Execution) -> Iterator[World]:
+    parallel, lasting = execution.parallel, set(dist.distributed_c10d._world.pg_map)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=execution.timeout))
     parallel_state.initialize_model_parallel(
         parallel.tensor,
         parallel.pipeline,
         context_parallel_size=parallel.context,
-        distributed_timeout_minutes=TIMEOUT.seconds // 60,
+        distributed_timeout_minutes=execution.timeout / 60,
     )
     model_parallel_cuda_manual_seed(0, force_reset_rng=True)
     try:
@@ -75,5 +75,5 @@ def layout(parallel: Parallel) -> Iterator[World]:
     # Megatron only forgets its groups. A rank that runs many stages would keep all their sockets and GPU buffers.
     dist.barrier()
     for group in list(dist.distributed_c10d._world.pg_map):
-        if group is not dist.group.WORLD:
+        if group not in lasting:
             dist.destroy_process_group(group)

@@ -85,5 +85,5 @@ def check_kernels(architecture: Architecture, execution: Execution, world: World
 
 
 def run_check(job: KernelCheckJob, _link: Link) -> str:
-    with layout(job.execution.parallel) as world:
+    with layout(job.execution) as world:
         return check_kernels(job.architecture, job.execution, world)

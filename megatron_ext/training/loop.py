@@ -25,7 +25,7 @@ from recipes.storage import Json
 
 def train(job: TrainJob, link: Link) -> None:
     settings = job.feed.settings
-    with layout(settings.parallel) as world:
+    with layout(settings) as world:
         if world.rank == 0:
             clear_drafts(job)
         own = newest_whole(job, world, link)

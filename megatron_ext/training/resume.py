@@ -1,7 +1,6 @@
 """Choosing what a stage starts from."""
 
 import shutil
-import time
 from pathlib import Path
 
 import torch.distributed as dist
@@ -10,7 +9,7 @@ from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
 from megatron_ext.formats.record import find_damage
 from megatron_ext.jobs import Link, TrainJob
 from megatron_ext.model.world import World
-from megatron_ext.stage_folder import checkpoint_path, saved_steps
+from megatron_ext.stage_folder import checkpoint_path, saved_steps, set_aside
 from recipes.errors import MidtrainError
 
 
@@ -38,7 +37,7 @@ def newest_whole(job: TrainJob, world: World, link: Link) -> Checkpoint | None:
         return None
     if world.rank == 0:
         for broken, damage in damaged.items():
-            aside = broken.rename(broken.with_name(f"damaged-{broken.name}-{time.time_ns()}"))
+            aside = set_aside(broken)
             link.say(f"{job.name}: {broken.name} is damaged: {damage} It was moved to {aside.name}.")
     dist.barrier()
     link.say(f"{job.name}: resuming from step {step}, the newest whole checkpoint.")

@@ -92,15 +92,15 @@ def test_at_most_half_of_a_source_is_held_out(tmp_path, tokenizer):
 
 def test_finished_parts_are_not_redone(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BYTES", 5000)
-    real, built = parts.TextPart.build, []
+    real, built = parts.TextPart.do, []
 
     def build_three(part):
-        built.append(part.folder.name)
+        built.append(part.output.name)
         if len(built) == 3:
             raise KeyboardInterrupt
         real(part)
 
-    monkeypatch.setattr(parts.TextPart, "build", build_three)
+    monkeypatch.setattr(parts.TextPart, "do", build_three)
     path = str(write_documents(tmp_path / "in.jsonl", DOCUMENTS))
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path / "data", tokenizer, files=path)

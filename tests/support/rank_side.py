@@ -30,7 +30,7 @@ FP32 = Execution(precision="fp32")
 def logits(_link, checkpoint, documents, architecture=None):
     """For documents packed into one row."""
     architecture = architecture or checkpoint.architecture
-    with layout(Parallel()) as world, torch.no_grad():
+    with layout(FP32) as world, torch.no_grad():
         model = load_weights(Model(architecture, FP32, world), open_weights(checkpoint))
         row = make_row(documents, sum(map(len, documents)), 0)
         found = model.through(row, lambda hidden: model.head.whole(hidden) @ model.head.weight.T)
@@ -62,7 +62,7 @@ def kernel_verdict(_link, architecture, execution, fault):
         "no mask": mock.patch("megatron_ext.model.gpt.make_segments", lambda edges, a: make(edges[[0, -1]], a)),
         None: mock.patch.dict({}),
     }
-    with layout(execution.parallel) as world, faults[fault]:
+    with layout(execution) as world, faults[fault]:
         try:
             return kernel_check.check_kernels(architecture, execution, world)
         except MidtrainError as error:
@@ -89,7 +89,10 @@ def stock_logits(model, tokens):
 def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
     """Two steps, then a checkpoint as Megatron-LM saves one. Returns logits and the final norm's first moment."""
     # Megatron can save an optimizer's state only with a fused Adam, whose layout ours has.
-    with layout(parallel), mock.patch.multiple(distrib_optimizer, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True):
+    with (
+        layout(Execution(parallel=parallel)),
+        mock.patch.multiple(distrib_optimizer, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True),
+    ):
         model, wrapped, optimizer = stock_model(architecture, parallel)
         inner = optimizer.chained_optimizers[0].optimizer
         for parameter in (one for group in inner.param_groups for one in group["params"]):
@@ -115,7 +118,7 @@ def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
 
 
 def load_in_stock_megatron(_link, architecture, folder, tokens):
-    with layout(Parallel()):
+    with layout(FP32):
         model = stock_model(architecture, Parallel())[0]
         wanted = {key: value for key, value in model.sharded_state_dict().items() if "_extra_state" not in key}
         loaded = dist_checkpointing.load(wanted, folder)

@@ -1,0 +1,140 @@
+"""The Slurm jobs that would finish a recipe: only what is missing, each after what it needs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from data_prep.prepare import passes_and_tasks
+from megatron_ext.stage_folder import saved_steps
+from midtrain import longrope
+from midtrain.checks import check_ranks
+from midtrain.definitions import is_finished
+from midtrain.evaluate import Evaluator, NotScored, before_growth
+from midtrain.workspace import NotBuiltYet
+from recipes.errors import about
+from recipes.loader import slurm_settings
+from recipes.slurm import Slurm
+from recipes.steps import BASE, Origin, SoupStep, Step, TrainStep
+from slurm.job import Job
+
+CHECK = "check"
+
+
+def scoring_settings(slurm: Slurm, model_ranks: int) -> Slurm:
+    """The fewest nodes that hold whole copies of the model."""
+    return slurm.model_copy(update={"nodes": math.lcm(slurm.ranks_per_node, model_ranks) // slurm.ranks_per_node})
+
+
+def score_job(model: Origin) -> str:
+    return f"score-{model}"
+
+
+class JobGraph:
+    def __init__(self, evaluator: Evaluator, steps: Sequence[Step], largest_array: int | None) -> None:
+        self.evaluator, self.workspace, self.recipe = evaluator, evaluator.workspace, evaluator.recipe
+        self.steps, self.slurm = steps, slurm_settings(self.recipe)
+        self.scoring = scoring_settings(self.slurm, self.recipe.train.parallel.ranks)
+        self.array_limit = min(self.slurm.array_limit, largest_array or self.slurm.array_limit)
+
+    def missing(self, amend: bool) -> list[Job]:
+        data, steps = list(self._data_jobs()), self.steps
+        if not steps:
+            return data
+        arguments = ["amend" if amend else CHECK, *(step.name for step in steps)]
+        check = [self._job(CHECK, arguments, "cpu", [job.name for job in data])] if data else []
+        jobs = [*data, *check, *self._score_job(Origin(BASE), [], bool(data))]
+        for step in steps:
+            jobs += self._train_jobs(step) if isinstance(step, TrainStep) else self._soup_jobs(step, bool(data))
+            made_by = f"{'export' if isinstance(step, TrainStep) else 'soup'}-{step.name}"
+            jobs += self._score_job(Origin(step.name), [made_by], bool(data))
+        return list({job.name: job for job in jobs}.values())
+
+    def _job(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        kind: Literal["cpu", "ranks"],
+        after: Sequence[str],
+        slurm: Slurm | None = None,
+        folder: str = "",
+        array: int | None = None,
+    ) -> Job:
+        progress = self.workspace.root / (folder or "data")
+        return Job(name, tuple(arguments), kind, slurm or self.slurm, progress, tuple(after), array)
+
+    def _data_jobs(self) -> Iterator[Job]:
+        try:
+            done = {name for name in self.recipe.sources if self._is_prepared(name)}
+        except NotBuiltYet:
+            done = set()
+            yield self._job("tokenizer", ["tokenizer"], "cpu", [])
+        for name in (name for name in self.recipe.sources if name not in done):
+            with about(f"sources.{name}"):
+                passes, tasks = passes_and_tasks(self.recipe.sources[name])
+            size, previous = min(-(-tasks // self.slurm.cpu.cpus), self.array_limit), "tokenizer"
+            for number in range(1, passes + 1):
+                job = self._job(
+                    f"read{number}-{name}", ["read", name, str(size)], "cpu", [previous], None, f"data/{name}", size
+                )
+                previous = job.name
+                yield job
+            yield self._job(f"shards-{name}", ["shards", name], "cpu", [previous], None, f"data/{name}")
+
+    def _is_prepared(self, name: str) -> bool:
+        build = self.workspace.build(name)
+        with about(f"sources.{name}"):
+            return build.done
+
+    def _ready(self, origin: Origin) -> list[str]:
+        """The jobs after which a model can be started from."""
+        step = self.workspace.steps.by_name.get(origin.name)
+        if not isinstance(step, TrainStep):
+            return [f"soup-{origin.name}"] if step else []
+        return [f"train-{step.name}", *([score_job(Origin(step.name))] if step.settings.gate else [])]
+
+    def _train_jobs(self, step: TrainStep) -> Iterator[Job]:
+        if is_finished(self.workspace, step):
+            return
+        settings, folder = step.settings, f"stages/{step.name}"
+        slurm = slurm_settings(self.recipe, step.stage)
+        check_ranks(f"stages.{step.stage}", settings, slurm.ranks, settings.batch_sequences)
+        after, search = [CHECK, *self._ready(step.parent)], f"search-{step.stage}"
+        searches = settings.rope and settings.rope.needs_search and not longrope.searched(self.workspace, step)
+        if searches and step is next(one for one in self.steps if one.stage == step.stage):
+            yield self._job(search, ["search", step.name], "ranks", after, slurm, folder)
+        if step.last_step not in saved_steps(self.workspace.stage_folder(step.name)):
+            yield self._job(f"train-{step.name}", ["train", step.name], "ranks", [*after, search], slurm, folder)
+        yield self._job(
+            f"export-{step.name}", ["export", step.name], "cpu", [CHECK, f"train-{step.name}"], slurm, folder
+        )
+
+    def _soup_jobs(self, step: SoupStep, data_is_missing: bool) -> Iterator[Job]:
+        if is_finished(self.workspace, step):
+            return
+        for origin in (origin for origin in step.origins if origin.step):
+            yield from self._score_job(origin, self._ready(origin), data_is_missing)
+        after = [CHECK, *(name for origin in step.origins for name in (*self._ready(origin), score_job(origin)))]
+        greedy = step.settings.select == "greedy"
+        kind: Literal["cpu", "ranks"] = "ranks" if greedy else "cpu"
+        yield self._job(f"soup-{step.name}", ["soup", step.name], kind, after, self.scoring, f"stages/{step.name}")
+
+    def _score_job(self, model: Origin, after: list[str], data_is_missing: bool) -> Iterator[Job]:
+        step = None if model.step else self.workspace.steps.by_name.get(model.name)
+        if isinstance(step, TrainStep) and step.settings.gate:
+            reference = before_growth(self.workspace, step)
+            if reference.step:
+                yield from self._score_job(reference, self._ready(reference), data_is_missing)
+            after = [*after, score_job(reference)]
+        if data_is_missing or not self._is_scored(model, step):
+            arguments = ["score", model.name, str(model.step or 0)]
+            yield self._job(score_job(model), arguments, "ranks", [CHECK, *after], self.scoring, f"stages/{model.name}")
+
+    def _is_scored(self, model: Origin, step: Step | None) -> bool:
+        """A stage that fails its gate keeps its job, whose failure holds back what follows."""
+        if not self.workspace.evals_path(model).is_file():
+            return False
+        try:
+            self.evaluator.evaluate(model)
+            return not (step and self.evaluator.gate_failures(step))
+        except NotScored:
+            return False

@@ -1,0 +1,160 @@
+"""`submit` and `cancel`, and the script for `slurm/train.sbatch`."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from midtrain import checks
+from midtrain.cluster_jobs import JobGraph
+from midtrain.console import say, show_table
+from midtrain.definitions import move_aside
+from midtrain.evaluate import Evaluator
+from midtrain.lineage import Lineage
+from midtrain.run import hold_to_pins
+from midtrain.submission import RECIPE, Submission, frozen_recipe
+from midtrain.workspace import NotBuiltYet, Workspace
+from recipes.errors import MidtrainError
+from recipes.loader import slurm_settings
+from recipes.steps import Step
+from slurm import limits, queue
+from slurm.job import Job
+from slurm.journal import Journal
+
+
+def check_and_fetch(workspace: Workspace, steps: Sequence[Step]) -> None:
+    lineage = Lineage(workspace)
+    for step in steps:
+        checks.check_model(lineage, step)
+    if not workspace.recipe.tokenizer.train:
+        checks.check_vocabulary(workspace)
+    workspace.fetch_all()
+
+
+def check_with_data(workspace: Workspace, steps: Sequence[Step], amend: bool) -> None:
+    """What needs the shards. If they are still to be built, a job does this."""
+    hold_to_pins(workspace, steps, amend)
+    checks.check_vocabulary(workspace)
+    Evaluator(Lineage(workspace), None).check_possible(list(steps))
+
+
+def has_data(workspace: Workspace) -> bool:
+    try:
+        return all(workspace.shards(name) for name in workspace.recipe.sources)
+    except NotBuiltYet:
+        return False
+
+
+def refuse_while_queued(workspace: Workspace, names: Sequence[str], queued: dict[str, queue.Queued], flag: str) -> None:
+    steps = {step.name for step in workspace.steps.with_descendants(names)}
+    if busy := [name for name in queued if name.partition("-")[2].partition("@")[0] in steps]:
+        raise MidtrainError(f"{flag}: {', '.join(busy)} are in the queue. Run `midtrain cancel` first.")
+
+
+def write_scripts(workspace: Workspace, jobs: list[Job], label: str) -> dict[Path, Job]:
+    submission = Submission(workspace.root / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}{label}")
+    submission.freeze(workspace)
+    for name, build in workspace.builds.items():
+        if build.done:
+            submission.pin_shards(name, build.shards)
+    return {submission.write_script(workspace, job): job for job in jobs}
+
+
+def missing_jobs(
+    workspace: Workspace, steps: Sequence[Step], queued: dict[str, queue.Queued], amend: bool = False
+) -> list[Job]:
+    largest = limits.largest_array() if shutil.which("scontrol") else None
+    jobs = JobGraph(Evaluator(Lineage(workspace), None), steps, largest).missing(amend)
+    # Once a source's last job is queued, its earlier ones have run or are queued too.
+    begun = {name.removeprefix("shards-") for name in queued if name.startswith("shards-")}
+    jobs = [job for job in jobs if job.name not in queued and not (job.array and job.arguments[1] in begun)]
+    to_come = {*queued, *(job.name for job in jobs)}
+    return [replace(job, after=tuple(dict.fromkeys(name for name in job.after if name in to_come))) for job in jobs]
+
+
+def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: list[str], amend: bool) -> None:
+    steps, journal = workspace.steps.needed_for(names), Journal(workspace.root)
+    if dry_run and (restart or amend):
+        raise MidtrainError("--dry-run changes no stage, so it does not go with --restart or --amend.")
+    slurm_settings(workspace.recipe)
+    with workspace.locked(shared=True, builds=False), workspace.claim("submit"):
+        # The queue first: a job that ends in between is then seen as finished, not as missing.
+        queued = queue.queued(journal) if shutil.which("squeue") or not dry_run else {}
+        refuse_while_queued(workspace, restart, queued, "--restart")
+        refuse_while_queued(workspace, [step.name for step in steps] * amend, queued, "--amend")
+        check_and_fetch(workspace, steps)
+        for folder in move_aside(workspace, restart):
+            say(f"{folder.name}: its work was moved to {folder}.")
+        if steps and has_data(workspace):
+            check_with_data(workspace, steps, amend)
+        remark_on_older_recipes(workspace, queued)
+        jobs = missing_jobs(workspace, steps, queued, amend)
+        if not jobs:
+            waiting = f"{len(queued)} jobs are queued, and the rest" if queued else "every step"
+            say(f"Nothing to submit: {waiting} is done.")
+            return
+        scripts = write_scripts(workspace, jobs, "-dry-run" * dry_run)
+        if dry_run:
+            rows = [[script.name, ", ".join(job.after)] for script, job in scripts.items()]
+            show_table(f"Scripts in {next(iter(scripts)).parent}, in order", ["script", "after"], rows, 2)
+        else:
+            limits.check_requests(scripts)
+            enqueue(scripts, {name: job.id for name, job in queued.items()}, journal)
+
+
+def remark_on_older_recipes(workspace: Workspace, queued: dict[str, queue.Queued]) -> None:
+    now = frozen_recipe(workspace)
+    for folder in {job.script.parent for job in queued.values()}:
+        if (folder / RECIPE).is_file() and Submission(folder).written != now:
+            say(f"Note: queued jobs run the recipe as it was, in {folder / RECIPE}. `midtrain cancel` ends them.")
+
+
+def enqueue(scripts: dict[Path, Job], ids: dict[str, str], journal: Journal) -> None:
+    rows = []
+    try:
+        for script, job in scripts.items():
+            journal.begin(job.name)
+            ids[job.name] = queue.submit(script, [ids[name] for name in job.after])
+            rows.append([job.name, ids[job.name], ", ".join(job.after)])
+    except MidtrainError as error:
+        raise MidtrainError(
+            f"{error}\n{len(rows)} of {len(scripts)} jobs are queued. Submit again for the rest."
+        ) from None
+    show_table(f"Queued, with logs under {journal.logs}", ["job", "id", "after"], rows, 3)
+
+
+def check_cluster(workspace: Workspace) -> None:
+    """For `doctor`."""
+    scripts = write_scripts(workspace, missing_jobs(workspace, workspace.steps.needed_for([]), {}), "-doctor")
+    try:
+        say(f"slurm: the cluster accepts each of the {limits.check_requests(scripts)} kinds of job still to run.")
+    finally:
+        for folder in {script.parent for script in scripts}:
+            shutil.rmtree(folder)
+
+
+def cancel(workspace: Workspace) -> None:
+    count = queue.cancel(Journal(workspace.root))
+    say(
+        f"Cancelled {count} jobs. `midtrain submit` goes on from what is saved."
+        if count
+        else "No job of this run is queued."
+    )
+
+
+def script_for_allocation(workspace: Workspace, stage: str) -> Path:
+    """After a requeue, the job finds the recipe and code that it first started with."""
+    if not (job_id := os.environ.get("SLURM_JOB_ID")):
+        raise MidtrainError("This is for slurm/train.sbatch, under sbatch.")
+    steps, journal = workspace.steps.needed_for([stage]), Journal(workspace.root)
+    job = Job(f"run-{stage}", ("run", stage), "allocation", slurm_settings(workspace.recipe), workspace.root)
+    submission = Submission(workspace.root / "slurm" / f"job-{job_id}")
+    queue.slurm("scontrol", "update", f"JobId={job_id}", f"JobName={journal.queue_name(job.name)}")
+    if not (script := submission.folder / f"{job.name}.sbatch").is_file():
+        with workspace.locked(shared=True, builds=False):
+            check_and_fetch(workspace, steps)
+            submission.freeze(workspace)
+            submission.write_script(workspace, job)
+    return script

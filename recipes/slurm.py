@@ -1,0 +1,109 @@
+"""`slurm`: what to ask the cluster for. A site file has the same keys."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from recipes.section import Location, Locations, Section, as_list
+from recipes.units import Seconds
+
+
+def slurm_seconds(text: str) -> int:
+    """Slurm's spellings: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+        raise ValueError(f"'{text}' is not a time as Slurm writes one, such as 04:00:00 or 2-00:00:00")
+    parts = [int(part) for part in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return int(found[1] or 0) * 86_400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def check_time(text: str) -> str:
+    if slurm_seconds(text) < 60:
+        raise ValueError("must be a minute or more")
+    return text
+
+
+def matching(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {what}")
+        return text
+
+    return AfterValidator(check)
+
+
+def as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+Text = Annotated[str, BeforeValidator(as_text)]
+Word = Annotated[Text, matching(r"[\w.,:+@-]+", "a name that Slurm takes")]
+Time = Annotated[Text, AfterValidator(check_time)]
+Directives = Annotated[
+    list[Annotated[str, matching(r"--[a-z][^\n\r]*", "one long sbatch option")]], BeforeValidator(as_list)
+]
+
+
+class Container(Section):
+    runtime: Literal["pyxis", "apptainer"]
+    image: Location
+    mounts: Locations = []
+
+
+class CpuJobs(Section):
+    """Data tasks, soups and exports. What is left out is as for training."""
+
+    partition: Word | None = None
+    account: Word | None = None
+    qos: Word | None = None
+    time: Time | None = None
+    cpus: PositiveInt = 8
+    memory: Word = "32G"
+    directives: Directives = []
+
+
+class Slurm(Section):
+    site: Location | None = None
+    account: Word | None = None
+    partition: Word | None = None
+    qos: Word | None = None
+    nodes: PositiveInt = 1
+    gpus_per_node: NonNegativeInt = 1
+    cpus_per_rank: PositiveInt = 4
+    memory: Word | None = None
+    time: Time = "04:00:00"
+    warning: Seconds | None = None
+    max_restarts: NonNegativeInt = 3
+    directives: Directives = []
+    cpu: CpuJobs = CpuJobs()
+    array_limit: PositiveInt = 1000
+    modules: Annotated[list[Text], BeforeValidator(as_list)] = []
+    env: dict[Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")], Text] = {}
+    container: Container | None = None
+    python: Location | None = None
+    tflops: PositiveFloat = 400.0
+    """What one GPU sustains, for the plan's estimate."""
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.gpus_per_node or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @model_validator(mode="after")
+    def warning_comes_in_time(self) -> Self:
+        # Slurm may warn up to a minute early, and takes no more than 65,535 seconds.
+        if self.warning and self.warning > min(slurm_seconds(self.time) - 60, 65_535):
+            raise ValueError("warning must be at least a minute shorter than time, and under 18 hours")
+        return self
+
+
+def known_keys(given: dict[str, Any]) -> dict[str, Any]:
+    """Values wait for `plan` and `submit`: they may name variables and files that only the cluster has."""
+    return Slurm.refuse_unknown_keys(given)  # type: ignore[operator]
+
+
+SlurmKeys = Annotated[dict[str, Any], AfterValidator(known_keys)]

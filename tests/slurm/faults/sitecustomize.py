@@ -1,0 +1,44 @@
+"""Loaded into a test's Slurm tasks through PYTHONPATH. Files in $FAULTS switch faults on."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+FAULTS = Path(os.environ["FAULTS"])
+real_fsync, real_pread = os.fsync, os.pread
+
+
+def take(name):
+    try:
+        (FAULTS / name).rename(FAULTS / f"{name}-taken")
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def fsync(descriptor):
+    if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".distcp") and take("slow-save"):
+        time.sleep(45)
+    real_fsync(descriptor)
+
+
+def pread(*arguments):
+    """Batches are read in a thread, so holding that back slows training and nothing else."""
+    if threading.current_thread() is not threading.main_thread():
+        if (FAULTS / "slow-steps").exists():
+            time.sleep(0.15)
+        if os.environ["SLURM_PROCID"] == "1":
+            if take("kill") or (FAULTS / "always-kill").exists():
+                os.kill(os.getpid(), signal.SIGKILL)
+            if take("hang"):
+                time.sleep(3600)
+    return real_pread(*arguments)
+
+
+os.fsync, os.pread = fsync, pread
+if (FAULTS / "small-tasks").exists():
+    from data_prep import tasks
+
+    tasks.TASK_BYTES = 8000
