@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 
-from data_prep.assemble import BLOCKS
+from data_prep.blocks import BLOCKS
 from data_prep.epoch import WINDOW_BLOCKS
 from data_prep.packing import best_fit
 

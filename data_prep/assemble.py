@@ -1,127 +1,152 @@
-"""From a source's finished parts to its shards and manifest."""
+"""From a source's finished parts, and what was found against them, to its shards and manifest."""
 
+import json
 import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from data_prep.blocks import Run, save_blocks
+from data_prep.findings import read_findings
 from data_prep.holdout import choose_held_out
 from data_prep.indexed import Shard, ShardWriter, beside
-from data_prep.parts import NAMES, ORIGIN, TOKENS, AdoptedPart, Part, hashes_and_lengths
+from data_prep.parts import NAMES, ORIGIN, TOKENS, AdoptedPart, Part, columns_of, summary_of
+from data_prep.registry import Tally
 from data_prep.tasks import Map
+from data_prep.tokenizer import refuse_unknown
 from recipes.errors import MidtrainError
-from recipes.storage import Json, read_json, write_json
-
-BLOCKS = 1 << 16
+from recipes.storage import Json, write_json
 
 
 @dataclass(frozen=True)
 class Split:
-    """Divides one part between training and the held-out set."""
+    """Divides one part between training, the held-out set and the dropped documents."""
 
     part: Part
-    folder: Path
-    held_out: np.ndarray
+    copies_within: tuple[Path, ...]
+    other_findings: tuple[Path, ...]
     fingerprint: str
+    folder: Path = Path()
+    held_out: np.ndarray | None = None
 
-    def run(self) -> dict[str, Path]:
-        held = np.isin(hashes_and_lengths(self.part)[0], self.held_out)
-        prefixes = {}
+    def sides(self, findings: Sequence[Path]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """By document: hash, length, how often it is trained on, and whether it is held out."""
+        hashes, lengths, copies = columns_of(self.part)
+        copies[list(read_findings(findings))] = 0
+        held = np.isin(hashes, [] if self.held_out is None else self.held_out) & (copies > 0)
+        return hashes, lengths, np.where(held, 0, copies), held
+
+    @property
+    def findings(self) -> tuple[Path, ...]:
+        return (*self.copies_within, *self.other_findings)
+
+    def run(self) -> tuple[list[Path], list[Path], Tally]:
+        """The training shards, one for each round of copies; the held-out shard; and the part's figures."""
+        _, lengths, copies, held = self.sides(self.findings)
+        names, findings, name = self.part.names(), read_findings(self.findings), self.part.output.name
+        self._write_drops(names, findings)
         if isinstance(self.part, AdoptedPart):
-            source, prefixes["train"] = self.part.prefix, self.part.prefix
+            source, train = self.part.prefix, [self.part.prefix]
         else:
-            source = self.part.output / TOKENS
-            if not held.all():
-                prefixes["train"] = self._copy(source, ~held, "train")
-            if (drops := self.part.output / "dropped.jsonl").stat().st_size:
-                shutil.copyfile(drops, self.folder / "dropped" / f"{self.part.output.name}.jsonl")
-        if held.any():
-            prefixes["heldout"] = self._copy(source, held, "heldout")
-        return prefixes
+            source, rounds = self.part.output / TOKENS, range(copies.max(initial=0))
+            train = [self._copy(source, names, copies > n, f"train-{name}" + f"-copy{n}" * (n > 0)) for n in rounds]
+        heldout = [self._copy(source, names, held, f"heldout-{name}")] if held.any() else []
+        kept = (copies > 0) | held
+        return train, heldout, Tally.of(lengths[kept], list(compress(names, kept)), findings.values())
 
-    def _copy(self, source: Path, wanted: np.ndarray, side: str) -> Path:
-        prefix = self.folder / f"{side}-{self.part.output.name}"
+    def _write_drops(self, names: list[Json], findings: dict[int, Json]) -> None:
+        early, path = self.part.output / "dropped.jsonl", self.folder / "dropped" / f"{self.part.output.name}.jsonl"
+        if early.is_file() and early.stat().st_size:
+            shutil.copyfile(early, path)
+        if findings:
+            with path.open("a") as file:
+                for number, finding in sorted(findings.items()):
+                    print(
+                        json.dumps({"id": names[number]["id"], "place": names[number]["place"], **finding}), file=file
+                    )
+
+    def _copy(self, source: Path, names: list[Json], wanted: np.ndarray, label: str) -> Path:
+        prefix, shard = self.folder / label, Shard.open(source)
         write_json(beside(prefix, ORIGIN), {"tokenizer": self.fingerprint})
-        if beside(source, NAMES).is_file():
-            with beside(source, NAMES).open() as names, beside(prefix, NAMES).open("w") as kept:
-                kept.writelines(compress(names, wanted))
-        shard = Shard.open(source)
+        beside(prefix, NAMES).write_text("".join(json.dumps(name) + "\n" for name in compress(names, wanted)))
         with closing(ShardWriter(prefix, shard.dtype)) as writer:
             for tokens in compress(shard.each_document(), wanted):
                 writer.add(tokens)
         return prefix
 
 
-def run_split(split: Split) -> dict[str, Path]:
-    return split.run()
+def training_runs(splits: Sequence[Split], rounds: int) -> Iterator[Run]:
+    """As the training shards hold them: further copies of documents come after all first ones, and so far apart."""
+    first = 0
+    for number in range(rounds):
+        for split in splits:
+            hashes, lengths, copies, _ = split.sides(split.findings)
+            originals, wanted = first + np.arange(len(hashes)), copies > number
+            if isinstance(split.part, AdoptedPart):
+                yield Run(hashes, lengths * wanted, originals)
+            else:
+                yield Run(hashes[wanted], lengths[wanted], originals[wanted])
+            first += len(hashes)
 
 
-def training_documents(parts: Sequence[Part], held_out: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Hashes and lengths, as the training shards hold them. What an adopted shard must not give has no length."""
-    for part in parts:
-        hashes, lengths = hashes_and_lengths(part)
-        held = np.isin(hashes, held_out)
-        yield (hashes, np.where(held, 0, lengths)) if isinstance(part, AdoptedPart) else (hashes[~held], lengths[~held])
+def held_out_hashes(splits: Sequence[Split], holdout: int | None) -> np.ndarray:
+    """Before benchmarks and other sources have their say, so that adding one cannot move trained text into it."""
+
+    def distinct() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for hashes, lengths, copies, _ in (split.sides(split.copies_within) for split in splits):
+            yield hashes[copies > 0], lengths[copies > 0]
+
+    return choose_held_out(distinct(), sum(int(lengths.sum()) for _, lengths in distinct()), holdout)
 
 
-def save_blocks(parts: Sequence[Part], held_out: np.ndarray, path: Path) -> Json:
-    """Cut the training documents into runs of about equal size, wherever the shards happen to end."""
-    total = sum(int(lengths.sum()) for _, lengths in training_documents(parts, held_out))
-    block_tokens = total // BLOCKS + 1
-    content, firsts, offsets, skipped = xxhash.xxh3_64(), [], [], []
-    documents = tokens = 0
-    last_block = -1
-    for hashes, lengths in training_documents(parts, held_out):
-        content.update(hashes[lengths > 0].tobytes())
-        starts = tokens + np.cumsum(lengths) - lengths
-        real = np.flatnonzero(lengths)
-        blocks = starts[real] // block_tokens
-        opens = real[np.diff(blocks, prepend=last_block) > 0]
-        firsts.append(documents + opens)
-        offsets.append(starts[opens])
-        skipped.append(documents + np.flatnonzero(lengths == 0))
-        last_block = int(blocks[-1]) if len(blocks) else last_block
-        documents, tokens = documents + len(lengths), tokens + int(lengths.sum())
-    np.savez(
-        path,
-        first_document=np.concatenate([*firsts, [documents]]),
-        tokens=np.diff(np.concatenate([*offsets, [tokens]])),
-        skipped=np.concatenate(skipped),
-    )
-    return {"train_tokens": total, "content_hash": content.hexdigest()}
+def own_hash(splits: Sequence[Split], held_out: np.ndarray) -> str:
+    """Of the source as its own definition makes it, before benchmarks and other sources take anything away."""
+    state = xxhash.xxh3_64(held_out.tobytes())
+    for hashes, _, copies, _ in (split.sides(split.copies_within) for split in splits):
+        state.update(np.column_stack([hashes, copies.astype(np.uint64)]).tobytes())
+    return state.hexdigest()
 
 
-def assemble(parts: Sequence[Part], folder: Path, holdout: int | None, fingerprint: str, map_tasks: Map) -> Json:
+def assemble(splits: Sequence[Split], folder: Path, holdout: int | None, map_tasks: Map) -> Json:
     """Write the shards into `folder`, and return the manifest, with prefixes relative to it."""
-    summaries = [read_json(part.output / "summary.json") for part in parts]
-    kept, tokens = (sum(summary[key] for summary in summaries) for key in ("documents", "tokens"))
-    dropped = sum((Counter(summary["dropped"]) for summary in summaries), Counter[str]())
-    if not tokens:
+    held_out = held_out_hashes(splits, holdout)
+    splits = [replace(split, folder=folder, held_out=held_out) for split in splits]
+    (folder / "dropped").mkdir()
+    results, summaries = map_tasks(Split.run, splits, "writing shards"), [summary_of(split.part) for split in splits]
+    unknown = sum(summary["unknown"] for summary in summaries)
+    refuse_unknown(unknown, sum(summary["tokens"] for summary in summaries))
+    tally = sum((found for _, _, found in results), Tally())
+    dropped = sum((Counter(summary["dropped"]) for summary in summaries), tally.dropped)
+    rounds = max((len(train) for train, _, _ in results), default=0)
+    blocks = save_blocks(lambda: training_runs(splits, rounds), folder / "blocks.npz")
+    if not blocks["train_tokens"]:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
         raise MidtrainError(f"no document is left; dropped: {reasons}." if dropped else "its files hold no documents.")
-    held_out = choose_held_out(map(hashes_and_lengths, parts), tokens, holdout)
-    (folder / "dropped").mkdir()
-    splits = map_tasks(run_split, [Split(part, folder, held_out, fingerprint) for part in parts], "writing shards")
-    shards = {side: [Shard.open(split[side]) for split in splits if side in split] for side in ("train", "heldout")}
+    train = [Shard.open(own[number]) for number in range(rounds) for own, _, _ in results if number < len(own)]
+    heldout = [Shard.open(prefix) for _, own, _ in results for prefix in own]
+    heldout_tokens = sum(shard.tokens for shard in heldout)
     return {
-        "documents_in": kept + dropped.total(),
-        "documents_kept": kept,
+        "documents_in": tally.documents + dropped.total(),
+        "documents_kept": tally.documents,
         "dropped": dict(dropped),
         "documents_without_eod": sum(summary["without_eod"] for summary in summaries),
-        "tokens": tokens,
-        "heldout_tokens": sum(shard.tokens for shard in shards["heldout"]),
-        "heldout_hash": xxhash.xxh3_64_hexdigest(held_out.tobytes()),
-        **save_blocks(parts, held_out, folder / "blocks.npz"),
-        "tokenizer": fingerprint,
-        "train_documents": [shard.documents for shard in shards["train"]],
-        **{side: [relative(shard.prefix, folder) for shard in found] for side, found in shards.items()},
+        "tokens": blocks["train_tokens"] + heldout_tokens,
+        "heldout_tokens": heldout_tokens,
+        "unknown_tokens": unknown,
+        **blocks,
+        "own_hash": own_hash(splits, held_out),
+        "tokenizer": splits[0].fingerprint,
+        **tally.summary(),
+        "train_documents": [shard.documents for shard in train],
+        "train": [relative(shard.prefix, folder) for shard in train],
+        "heldout": [relative(shard.prefix, folder) for shard in heldout],
     }
 
 

@@ -47,6 +47,10 @@ class Corpus:
     def block_tokens(self) -> Ints:
         return self._blocks["tokens"]
 
+    @property
+    def block_originals(self) -> Ints:
+        return self._blocks["first_original"]
+
     def _shard(self, index: int) -> Shard:
         if index not in self.shards:
             self.shards[index] = Shard.open(self.folder / self.manifest["train"][index])

@@ -1,10 +1,13 @@
 """From a record's fields to a document's text, through a template such as "{question}\\n{answer}"."""
 
+import random
 import re
 import string
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import xxhash
 
 from data_prep.inputs import find_inputs
 from data_prep.readers import Record, read_records
@@ -19,9 +22,23 @@ class Document:
     fields: dict[str, Any] = field(repr=False)
     ids: list[int] | None = field(default=None, repr=False)
     """Its tokens, once a step has needed them."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What steps found out. It is kept with the shards, and later steps can read it like fields."""
+    copies: int = 1
 
     def with_text(self, text: str) -> "Document":
-        return Document(self.id, self.place, text, self.fields)
+        return replace(self, text=text, ids=None)
+
+    def noting(self, **notes: Any) -> "Document":
+        return replace(self, notes=self.notes | notes)
+
+    def fill(self, template: str | None) -> str | None:
+        """No template means the document's text."""
+        return fill(template, self.fields | self.notes, self.place) if template else self.text
+
+    def chance(self, purpose: str) -> random.Random:
+        """By content, so that no split into tasks changes a draw, and copies are treated alike."""
+        return random.Random(xxhash.xxh3_64_intdigest(f"{purpose}:{self.text}".encode()))
 
     def dropped(self, reason: str, evidence: str) -> "Dropped":
         return Dropped(self.id, self.place, reason, evidence)
@@ -48,17 +65,27 @@ def pick(container: Any, key: str, place: str) -> Any:
     matches = [name for name in container if name.lower() == key.lower()]
     if len(matches) != 1:
         raise MidtrainError(
-            f"{place}: no field '{key}'. It has: {', '.join(container) or 'no fields'}. Set 'text' to match."
+            f"{place}: no field '{key}'. It has: {', '.join(container) or 'no fields'}. "
+            "Change the template to match, or take out any title above a header."
         )
     return container[matches[0]]
 
 
-def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
-    """A field as text, or None for a null. The name may reach inside: meta.title, turns[0]."""
+def reach(fields: dict[str, Any], name: str, place: str) -> Any:
+    """The name may reach inside a field: meta.title, turns[0]."""
     value: Any = fields
     for key in [name] if name in fields else re.findall(r"[^.\[\]]+", name):
         if (value := pick(value, key, place)) is None:
             return None
+    return value
+
+
+def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
+    """A field as text, or None for a null. A list of texts gives one a line."""
+    if (value := reach(fields, name, place)) is None:
+        return None
+    if isinstance(value, list) and all(isinstance(one, str) for one in value):
+        return "\n".join(value)
     if isinstance(value, dict | list):
         raise MidtrainError(f"{place}: '{name}' is not text. Name a part of it, as in {{{name}.key}} or {{{name}[0]}}.")
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
@@ -79,14 +106,18 @@ def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
     return text
 
 
-def to_document(record: Record, template: str) -> Item:
+def to_document(record: Record, template: str | None) -> Item:
     fields = record.fields()
     own_id = next((value for name, value in fields.items() if name.lower() == "id"), None)
     name = f"{record.url}:{record.number}" if own_id in (None, "") else str(own_id)
-    text = fill(template, fields, record.place)
+    text = fill(template, fields, record.place) if template else ""
     if text is None:
         return Dropped(name, record.place, "empty", f"a field of {template!r} is null, or all are blank")
     return Document(name, record.place, text, fields)
+
+
+def each_document(function: Callable[[Document], Item], items: Iterable[Item]) -> Iterator[Item]:
+    return (function(item) if isinstance(item, Document) else item for item in items)
 
 
 def read_texts(patterns: Sequence[str], template: str) -> Iterator[str]:

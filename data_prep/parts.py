@@ -1,22 +1,26 @@
 """The pure task of preparation: some input becomes one part, a folder that appears whole or not at all."""
 
+import io
 import json
 from array import array
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow
 import xxhash
 
 from data_prep.documents import Dropped
 from data_prep.indexed import Shard, ShardWriter, beside, token_type
 from data_prep.pipeline import Pipeline
-from data_prep.steps.tokens import tokenized
+from data_prep.steps.tokens import BATCH_CHARACTERS, tokenized
 from data_prep.tokenizer import Tokenizer, TokenizerFile
 from recipes.errors import MidtrainError
-from recipes.storage import new_folder, read_json, write_json
+from recipes.storage import Json, new_folder, read_json, write_json
 
 TOKENS = "tokens"
 NAMES = ".names.jsonl"
@@ -33,25 +37,40 @@ def content_hash(tokens: bytes) -> int:
 class TextPart:
     output: Path
     tokenizer: TokenizerFile
-    pipeline: Pipeline
+    pipeline: Pipeline | None
+    """None once the part is there."""
 
     def do(self) -> None:
+        assert self.pipeline
         tokenizer = Tokenizer(self.tokenizer)
-        hashes, dropped = array("Q"), Counter[str]()
+        hashes, copies, dropped, unknown = array("Q"), array("i"), Counter[str](), 0
         with new_folder(self.output) as draft:
             with (
                 closing(ShardWriter(draft / TOKENS, token_type(tokenizer.size))) as shard,
                 beside(draft / TOKENS, NAMES).open("w") as names,
                 (draft / "dropped.jsonl").open("w") as drops,
+                pyarrow.output_stream(draft / "texts.zst", buffer_size=1 << 20) as texts,
             ):
                 for item in tokenized(self.pipeline.items(tokenizer), tokenizer):
                     if isinstance(item, Dropped):
                         dropped[item.reason] += 1
                         print(json.dumps(asdict(item)), file=drops)
-                    else:
-                        hashes.append(content_hash(shard.add(item.ids or [])))
-                        print(json.dumps({"id": item.id, "place": item.place}), file=names)
-            save_summary(draft, hashes, shard.lengths, dropped=dropped, without_eod=0)
+                        continue
+                    hashes.append(content_hash(shard.add(item.ids or [])))
+                    copies.append(item.copies)
+                    unknown += tokenizer.count_unknown(item.ids or [])
+                    print(json.dumps({"id": item.id, "place": item.place, **item.notes}), file=names)
+                    texts.write(len(text := item.text.encode()).to_bytes(8) + text)
+            save_summary(draft, hashes, shard.lengths, copies, dropped=dropped, without_eod=0, unknown=unknown)
+
+    def texts(self) -> Iterator[str]:
+        with io.BufferedReader(pyarrow.input_stream(self.output / "texts.zst")) as file:
+            while size := file.read(8):
+                yield file.read(int.from_bytes(size)).decode()
+
+    def names(self) -> list[Json]:
+        with beside(self.output / TOKENS, NAMES).open() as lines:
+            return [json.loads(line) for line in lines]
 
 
 @dataclass(frozen=True)
@@ -87,18 +106,46 @@ class AdoptedPart:
                 f"{tokenizer.eod}. It was made with another tokenizer, or another end-of-document token."
             )
         with new_folder(self.output) as draft:
-            save_summary(draft, hashes, lengths, dropped={}, without_eod=endings.total() - endings[tokenizer.eod])
+            unended = endings.total() - endings[tokenizer.eod]
+            save_summary(
+                draft, hashes, lengths, array("i", [1] * len(hashes)), dropped={}, without_eod=unended, unknown=0
+            )
+
+    def texts(self) -> Iterator[str]:
+        tokenizer = Tokenizer(self.tokenizer)
+        framing = {*tokenizer.opening, tokenizer.eod}
+        for tokens in Shard.open(self.prefix).each_document():
+            yield tokenizer.codec.decode([token for token in tokens.tolist() if token not in framing])
+
+    def names(self) -> list[Json]:
+        count = Shard.open(self.prefix).documents
+        return [{"id": f"{self.prefix}:{row}", "place": f"{self.prefix}, document {row}"} for row in range(count)]
 
 
 Part = TextPart | AdoptedPart
 
 
-def save_summary(folder: Path, hashes: array, lengths: array, *, dropped: dict[str, int], without_eod: int) -> None:
-    np.savez(folder / "documents.npz", hashes=np.array(hashes, np.uint64), lengths=np.array(lengths, np.int32))
-    summary = {"documents": len(hashes), "tokens": sum(lengths), "dropped": dropped, "without_eod": without_eod}
-    write_json(folder / "summary.json", summary)
+def save_summary(folder: Path, hashes: array, lengths: array, copies: array, **summary: Any) -> None:
+    columns = {"hashes": np.array(hashes, np.uint64), "lengths": np.array(lengths), "copies": np.array(copies)}
+    np.savez(folder / "documents.npz", allow_pickle=False, **columns)
+    write_json(folder / "summary.json", {"documents": len(hashes), "tokens": sum(lengths), **summary})
 
 
-def hashes_and_lengths(part: Part) -> tuple[np.ndarray, np.ndarray]:
+def summary_of(part: Part) -> Json:
+    return read_json(part.output / "summary.json")
+
+
+def columns_of(part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By document: its content's hash, its length, and how often an epoch holds it."""
     with np.load(part.output / "documents.npz") as saved:
-        return saved["hashes"], saved["lengths"].astype(np.int64)
+        return saved["hashes"], saved["lengths"].astype(np.int64), saved["copies"].astype(np.int64)
+
+
+def text_batches(part: Part) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in part.texts():
+        batch.append(text)
+        if (size := size + len(text) + 1) >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield from [batch] if batch else ()

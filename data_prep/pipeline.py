@@ -1,32 +1,76 @@
 """A source's steps, laid out as pure tasks. A step that needs the whole source costs one more pass over it."""
 
+import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from data_prep import regroup
-from data_prep.documents import Item, to_document
-from data_prep.steps import aggregation, gzip_ratio, repository, tokens
+from data_prep.documents import Document, Item, to_document
+from data_prep.steps import (
+    aggregation,
+    boilerplate,
+    custom,
+    filters,
+    gzip_ratio,
+    private,
+    quality_buckets,
+    repository,
+    scores,
+    tokens,
+    transforms,
+    verify_answers,
+    verify_code,
+)
 from data_prep.tasks import RunPass, Task
 from data_prep.tokenizer import Tokenizer, TokenizerFile
-from recipes.source_steps import AggregationTasks, GzipRatio, JoinRepository, Length, SourceStep
+from recipes import source_steps as rules
+from recipes.source_steps import SourceStep
 from recipes.sources import Source
-from recipes.storage import read_json, write_json
+from recipes.storage import new_folder
 
 APPLY: dict[type[SourceStep], Callable[..., Iterator[Item]]] = {
-    Length: tokens.select_by_length,
+    rules.Length: tokens.select_by_length,
+    rules.Language: filters.select_language,
+    rules.Repetition: filters.select_unrepetitive,
+    rules.Reliability: filters.select_reliable,
+    rules.MaskPrivate: private.mask_private,
+    rules.Quality: scores.select_quality,
+    rules.Unsafe: scores.select_safe,
+    rules.VerifyMath: verify_answers.verify_math,
+    rules.VerifyQa: verify_answers.verify_qa,
+    rules.VerifyTrace: verify_answers.verify_trace,
+    rules.VerifyCode: verify_code.verify_code,
+    rules.JoinRepository: repository.join_repositories,
+    rules.AggregationTasks: aggregation.insert_tasks,
+    rules.Fim: transforms.fill_in_the_middle,
+    rules.FlattenChat: transforms.flatten_chats,
+    rules.RenderQa: transforms.render_qa,
+    rules.Python: custom.apply_function,
     gzip_ratio.RatioRange: gzip_ratio.select_by_ratio,
-    JoinRepository: repository.join_repositories,
-    AggregationTasks: aggregation.insert_tasks,
+    boilerplate.CommonLines: boilerplate.remove_lines,
+    boilerplate.CommonTemplates: boilerplate.thin_templates,
+    quality_buckets.Buckets: quality_buckets.sample,
 }
+# What such a step counts in each document, and how the source's counts settle it into a step above.
+SURVEYS: dict[type[SourceStep], tuple[Callable[..., Any], Callable[..., SourceStep]]] = {
+    rules.GzipRatio: (gzip_ratio.survey, gzip_ratio.kept_range),
+    rules.Boilerplate: (boilerplate.survey_lines, boilerplate.common_lines),
+    rules.Templates: (boilerplate.survey_templates, boilerplate.common_templates),
+    rules.SampleByQuality: (quality_buckets.survey, quality_buckets.buckets),
+    rules.Upsample: (quality_buckets.survey, quality_buckets.buckets),
+}
+# Lines and templates are mostly unique, and only the common ones matter, so the source's tally stays this small.
+COMMONEST = {rules.Boilerplate: 1_000_000, rules.Templates: 1_000_000}
 
 
 @dataclass(frozen=True)
 class Input:
     task: Task
-    template: str
+    template: str | None
 
     def items(self) -> Iterator[Item]:
         return (to_document(record, self.template) for record in self.task.records())
@@ -45,48 +89,59 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Halt:
+    """A task's items, put down on disk before a step that needs the whole source, so that no step runs twice."""
+
     output: Path
     pipeline: Pipeline
     tokenizer: TokenizerFile
-
-    def do(self) -> None:
-        ratios = gzip_ratio.survey(self.pipeline.items(Tokenizer(self.tokenizer)))
-        write_json(self.output, {"ratios": list(ratios.items())})
-
-
-@dataclass(frozen=True)
-class Spill:
-    output: Path
-    pipeline: Pipeline
-    tokenizer: TokenizerFile
-    key: str
+    before: SourceStep
     groups: int
 
     def do(self) -> None:
-        items = self.pipeline.items(Tokenizer(self.tokenizer))
-        regroup.spill(items, partial(repository.field_of, template=self.key), self.groups, self.output)
+        counts, step = Counter[Any](), self.before
+
+        def counted(items: Iterator[Item]) -> Iterator[Item]:
+            for item in items:
+                if isinstance(item, Document) and type(step) in SURVEYS:
+                    counts.update(SURVEYS[type(step)][0](item, step))
+                yield item
+
+        key = (
+            partial(repository.field_of, template=step.repo) if isinstance(step, rules.JoinRepository) else lambda _: ""
+        )
+        with new_folder(self.output) as draft:
+            regroup.spill(counted(self.pipeline.items(Tokenizer(self.tokenizer))), key, self.groups, draft)
+            (draft / "pass-counts").write_bytes(pickle.dumps(counts))
 
 
-def extra_passes(source: Source) -> int:
-    return sum(isinstance(step, GzipRatio | JoinRepository) for step in source.steps)
+def needs_whole_source(step: SourceStep) -> bool:
+    return type(step) in SURVEYS or isinstance(step, rules.JoinRepository)
+
+
+def settled(step: SourceStep, halts: Sequence[Path]) -> SourceStep:
+    counts, most = Counter[Any](), COMMONEST.get(type(step))
+    for folder in halts:
+        counts.update(pickle.loads((folder / "pass-counts").read_bytes()))
+        if most and len(counts) > 2 * most:
+            counts = Counter(dict(counts.most_common(most)))
+    return SURVEYS[type(step)][1](counts, step)
 
 
 def lay_out(
     source: Source, tasks: Sequence[Task], tokenizer: TokenizerFile, scratch: Path, run_pass: RunPass
 ) -> list[Pipeline]:
     """Runs those passes, and returns the tasks that remain."""
-    pipelines = [Pipeline(Input(task, source.text)) for task in tasks]
+    pipelines = [Pipeline(Input(task, source.template)) for task in tasks]
     for number, step in enumerate(source.steps):
-        outputs = {scratch / f"pass-{number}-{n:05d}": one for n, one in enumerate(pipelines)}
-        if isinstance(step, GzipRatio):
-            run_pass([Survey(path, one, tokenizer) for path, one in outputs.items()], "measuring")
-            histograms = (Counter(dict(read_json(path)["ratios"])) for path in outputs)
-            step = gzip_ratio.kept_range(sum(histograms, Counter[int]()), step)
-        elif isinstance(step, JoinRepository):
-            run_pass(
-                [Spill(path, one, tokenizer, step.repo, len(outputs)) for path, one in outputs.items()], "grouping"
-            )
-            pipelines = [Pipeline(regroup.Group(tuple(outputs), group)) for group in range(len(outputs))]
+        if needs_whole_source(step):
+            halts = tuple(scratch / f"halt-{number}-{n:05d}" for n in range(len(pipelines)))
+            groups = 1 if type(step) in SURVEYS else len(halts)
+            works = [Halt(path, one, tokenizer, step, groups) for path, one in zip(halts, pipelines, strict=True)]
+            run_pass(works, f"before {rules.step_name(step)}")
+            if type(step) in SURVEYS:
+                step, pipelines = settled(step, halts), [Pipeline(regroup.Group((path,), 0)) for path in halts]
+            else:
+                pipelines = [Pipeline(regroup.Group(halts, group)) for group in range(groups)]
         pipelines = [replace(one, steps=(*one.steps, step)) for one in pipelines]
     return pipelines

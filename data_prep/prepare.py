@@ -3,19 +3,22 @@
 import contextlib
 import shutil
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
 from data_prep import tasks
-from data_prep.assemble import assemble
+from data_prep.assemble import Split, assemble
+from data_prep.decontamination.detector import Benchmarks, Scan, load_detector
+from data_prep.dedup import Sign, find_duplicates
 from data_prep.inputs import InputFile, find_inputs
 from data_prep.parts import AdoptedPart, Part, TextPart
-from data_prep.pipeline import extra_passes, lay_out
+from data_prep.pipeline import lay_out, needs_whole_source
 from data_prep.tokenizer import Tokenizer
 from recipes.errors import MidtrainError
-from recipes.sources import Source
-from recipes.storage import Json, digest, new_folder, read_json, write_json
+from recipes.source_steps import FILE_KEYS, SourceStep, step_name
+from recipes.sources import Data, Description, Source
+from recipes.storage import digest, file_digest, new_folder, read_json, write_json
 
 MANIFEST = "manifest.json"
 
@@ -40,35 +43,55 @@ def inputs_of(source: Source) -> list[InputFile]:
 
 
 def passes_and_tasks(source: Source) -> tuple[int, int]:
-    """How many passes build the source's parts, and about how many tasks each has."""
+    """How many passes build and scan the source's parts, and about how many tasks each has."""
     inputs = inputs_of(source)
     if source.indexed:
-        return 1, len(inputs) // 2
-    return bool(tasks.large_files(inputs)) + extra_passes(source) + 1, tasks.estimate_tasks(inputs)
+        return 2, len(inputs) // 2
+    return bool(tasks.large_files(inputs)) + sum(map(needs_whole_source, source.steps)) + 2, tasks.estimate_tasks(
+        inputs
+    )
 
 
+def step_definition(step: SourceStep) -> list:
+    """With the content of the files that it reads in place of their paths."""
+    for path in (path for path in step.files() if not Path(path).is_file()):
+        raise MidtrainError(f"{step_name(step)}: there is no file {path}.")
+    settings = step.model_dump(mode="json", exclude=FILE_KEYS)
+    return [step_name(step), settings, [file_digest(Path(path)) for path in step.files()]]
+
+
+@dataclass(frozen=True)
 class SourceBuild:
-    """Each build has a folder named by all that it depends on, so a started stage's shards never change."""
+    """Each build has a folder named by all that it depends on, so a started stage's shards never change.
 
-    def __init__(self, folder: Path, source: Source, tokenizer: Tokenizer, holdout: int | None) -> None:
-        self.folder, self.source, self.tokenizer, self.holdout = folder, source, tokenizer, holdout
+    Parts depend on the source alone, and are kept: a new benchmark or rival repeats no step and no tokenizing.
+    """
+
+    folder: Path
+    source: Source
+    tokenizer: Tokenizer
+    data: Data
+    benchmarks: Benchmarks | None = None
+    rivals: tuple["SourceBuild", ...] = ()
+    """The sources before this one in `dedup_across`."""
 
     @cached_property
     def inputs(self) -> list[InputFile]:
         return inputs_of(self.source)
 
     @cached_property
-    def parts_key(self) -> str:
-        settings = self.source.model_dump(mode="json", exclude={"files", "indexed", "bucket", "license", "max_epochs"})
-        return digest([settings, [astuple(file) for file in self.inputs], self.tokenizer.fingerprint])
+    def cache(self) -> Path:
+        steps, inputs = list(map(step_definition, self.source.steps)), list(map(astuple, self.inputs))
+        return self.folder / f"parts-{digest([self.source.template, steps, inputs, self.tokenizer.fingerprint])}"
 
     @property
+    def rivals_key(self) -> str:
+        return digest([(rival.folder.name, rival.cache.name) for rival in self.rivals])
+
+    @cached_property
     def shards(self) -> Path:
-        return self.folder / digest([self.parts_key, self.holdout])
-
-    @property
-    def scratch(self) -> Path:
-        return self.folder / f"parts-{self.parts_key}"
+        scans = [self.data.dedup, self.rivals_key, self.benchmarks and self.benchmarks.key]
+        return self.folder / digest([self.cache.name, self.data.holdout_tokens, *scans])
 
     @property
     def done(self) -> bool:
@@ -77,11 +100,11 @@ class SourceBuild:
     def run(self, map_tasks: tasks.Map = tasks.map_here) -> Path:
         """Returns the folder of the shards."""
         if not self.done:
-            parts = self._build_parts(partial(run_share, map_tasks, 0, 1))
+            splits = self._splits(partial(run_share, map_tasks, 0, 1))
             with new_folder(self.shards) as draft:
-                manifest = assemble(parts, draft, self.holdout, self.tokenizer.fingerprint, map_tasks)
-                write_json(draft / MANIFEST, manifest)
-        shutil.rmtree(self.scratch, ignore_errors=True)
+                manifest = assemble(splits, draft, self.data.holdout_tokens, map_tasks)
+                coverage = load_detector(self.benchmarks.saved()).coverage() if self.benchmarks else {}
+                write_json(draft / MANIFEST, manifest | {"benchmarks": coverage})
         self._point_at_shards()
         return self.shards
 
@@ -89,31 +112,64 @@ class SourceBuild:
         """One machine's tasks, up to the first pass that other machines have yet to finish."""
         with contextlib.suppress(PassUnfinished):
             if not self.done:
-                self._build_parts(partial(run_share, map_tasks, share, shares))
+                self._scanned_parts(partial(run_share, map_tasks, share, shares))
 
-    def _build_parts(self, run_pass: tasks.RunPass) -> list[Part]:
-        file, scratch = self.tokenizer.file, self.scratch
+    def _parts(self, run_pass: tasks.RunPass) -> list[Part]:
+        file, cache = self.tokenizer.file, self.cache
         if self.source.indexed:
             prefixes = [Path(found.url).with_suffix("") for found in self.inputs if found.suffix == ".idx"]
-            parts: list[Part] = [AdoptedPart(scratch / f"{n:05d}", file, prefix) for n, prefix in enumerate(prefixes)]
-        else:
-            large = tasks.large_files(self.inputs)
-            counts = [tasks.Count(scratch / f"pass-count-{n:05d}", found) for n, found in enumerate(large)]
-            run_pass(counts, "counting")
-            split = tasks.split(self.inputs, {one.file.url: read_json(one.output)["records"] for one in counts})
-            pipelines = lay_out(self.source, split, file, scratch, run_pass)
-            parts = [TextPart(scratch / f"{n:05d}", file, pipeline) for n, pipeline in enumerate(pipelines)]
+            adopted: list[Part] = [AdoptedPart(cache / f"{n:05d}", file, prefix) for n, prefix in enumerate(prefixes)]
+            run_pass(adopted, "reading")
+            return adopted
+        counts = [
+            tasks.Count(cache / f"pass-count-{n:05d}", one) for n, one in enumerate(tasks.large_files(self.inputs))
+        ]
+        run_pass(counts, "counting")
+        split = tasks.split(self.inputs, {one.file.url: read_json(one.output)["records"] for one in counts})
+        outputs = [cache / f"{n:05d}" for n in range(len(split))]
+        if all(path.is_dir() for path in outputs):
+            return [TextPart(path, file, None) for path in outputs]
+        pipelines = lay_out(self.source, split, file, cache / "halts", run_pass)
+        parts: list[Part] = [TextPart(path, file, one) for path, one in zip(outputs, pipelines, strict=True)]
         run_pass(parts, "reading")
-        return parts
+        # Without their pipelines, parts are light enough to send to every later task.
+        return [TextPart(path, file, None) for path in outputs]
+
+    def _signs(self, parts: list[Part]) -> list[Sign]:
+        return [Sign(part, "exact" if self.data.dedup == "exact" else "near", self.folder.name) for part in parts]
+
+    def _scanned_parts(self, run_pass: tasks.RunPass) -> tuple[list[Part], list[Scan]]:
+        parts = self._parts(run_pass)
+        signed = self.data.dedup != "none" or self.folder.name in self.data.dedup_across
+        scans = [Scan(part, self.benchmarks.saved()) for part in parts] if self.benchmarks else []
+        run_pass([*scans, *(self._signs(parts) if signed else ())], "scanning")
+        return parts, scans
+
+    def _splits(self, run_pass: tasks.RunPass) -> list[Split]:
+        parts, scans = self._scanned_parts(run_pass)
+        shutil.rmtree(self.cache / "halts", ignore_errors=True)
+        signs, within, across = self._signs(parts), [], []
+        if self.data.dedup != "none":
+            within = find_duplicates([], signs, self.cache / f"within-{self.data.dedup}", run_pass)
+        if rivals := [sign for rival in self.rivals for sign in rival._signs(rival._parts(run_pass))]:
+            run_pass(rivals, "scanning")
+            across = find_duplicates(
+                rivals, signs, self.cache / f"across-{signs[0].method}-{self.rivals_key}", run_pass
+            )
+        hits = [scan.output for scan in scans]
+        return [
+            Split(part, tuple(within[n : n + 1]), (*hits[n : n + 1], *across[n : n + 1]), self.tokenizer.fingerprint)
+            for n, part in enumerate(parts)
+        ]
 
     def _point_at_shards(self) -> None:
         """Make `manifest.json` and `dropped/` in the source's own folder those of this build."""
-        manifest: Json = read_json(self.shards / MANIFEST) | {"license": self.source.license}
+        manifest = self.source.model_dump(include=set(Description.model_fields)) | read_json(self.shards / MANIFEST)
         for side in ("train", "heldout"):
             manifest[side] = [str(self.shards.name / Path(prefix)) for prefix in manifest[side]]
-        current, drops = self.folder / MANIFEST, self.folder / "dropped"
+        current, drops, target = self.folder / MANIFEST, self.folder / "dropped", Path(self.shards.name, "dropped")
         if not (current.is_file() and drops.is_dir()) or read_json(current) != manifest:
             shutil.rmtree(drops, ignore_errors=True)
             drops.unlink(missing_ok=True)
-            drops.symlink_to(Path(self.shards.name, "dropped"))
+            drops.symlink_to(target)
             write_json(current, manifest)

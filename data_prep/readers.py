@@ -80,17 +80,21 @@ def read_parquet(file: IO[bytes]) -> Rows:
             yield next(numbers), partial(lambda rows, at: rows.slice(at, 1).to_pylist()[0], batch, row)
 
 
-def read_csv(file: IO[bytes]) -> Rows:
+def read_csv(file: IO[bytes], separators: str = ",;\t|") -> Rows:
     csv.field_size_limit(2**31 - 1)
     lines = as_text(file)
-    header_line, first = next(((n, line) for n, line in enumerate(lines, 1) if line.strip(",;\t| \n")), (0, ""))
-    delimiter = max(",;\t|", key=first.count)
+    # Excel may start a file with a line such as sep=;
+    headers = ((n, line) for n, line in enumerate(lines, 1) if line.strip(",;\t| \n") not in ("", "sep="))
+    header_line, first = next(headers, (0, ""))
+    delimiter = max(separators, key=first.count)
     rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
     header = [name.strip() for name in next(rows, [])]
     if len(set(filter(None, header))) < len(list(filter(None, header))):
         raise ValueError(f"the header names a column twice: {first.strip()}")
     start = header_line + rows.line_num
     for row in rows:
+        if delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in row):
+            raise csv.Error(f"a quoted cell from line {start} holds line breaks and tabs, so it may be several rows")
         if any(cell.strip() for cell in row):
             yield start, partial(name_cells, header, row)
         start = header_line + rows.line_num
@@ -103,7 +107,9 @@ def name_cells(header: list[str], row: list[str]) -> dict[str, str]:
 
 
 def read_whole_text(file: IO[bytes]) -> Rows:
-    yield 1, partial(dict, text=as_text(file).read())
+    if "\0" in (text := as_text(file).read()):
+        raise ValueError("it holds zero bytes, as UTF-16 does. Save it as UTF-8")
+    yield 1, partial(dict, text=text)
 
 
 class WholeHeader(tarfile.TarInfo):
@@ -151,7 +157,8 @@ READERS: dict[str, tuple[Callable[[IO[bytes]], Rows], str]] = {
     **dict.fromkeys([".jsonl", ".ndjson"], (read_json_lines, "line")),
     ".json": (read_json, "item"),
     ".parquet": (read_parquet, "row"),
-    **dict.fromkeys([".csv", ".tsv"], (read_csv, "line")),
+    ".csv": (read_csv, "line"),
+    ".tsv": (partial(read_csv, separators="\t,;|"), "line"),
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ".tex", ".py"], (read_whole_text, "line")),
     **dict.fromkeys([".tar", ".tgz"], (read_webdataset, "sample")),
 }
@@ -164,6 +171,8 @@ def read_records(file: InputFile) -> Iterator[Record]:
         return
     if file.suffix not in READERS:
         raise MidtrainError(f"{file.url}: unknown format. The name must end in one of {', '.join(READERS)}.")
+    if file.compression and not file.size:
+        raise MidtrainError(f"{file.url} has no bytes, which no compressed file does. Did its download fail?")
     reader, unit = READERS[file.suffix]
     number = 0
     try:
@@ -173,4 +182,7 @@ def read_records(file: InputFile) -> Iterator[Record]:
     except READ_ERRORS as error:
         where = f"after {unit} {number}" if number else f"at {unit} 1"
         detail = error.args[0].decode(errors="replace") if error.args and type(error.args[0]) is bytes else error
-        raise MidtrainError(f"{file.url}: cannot read on {where}: {str(detail).strip()}") from None
+        hint = ". A cell that starts with a quote must be quoted whole, with inner quotes doubled" * isinstance(
+            error, csv.Error
+        )
+        raise MidtrainError(f"{file.url}: unreadable {where}: {str(detail).strip()}{hint}") from None

@@ -18,21 +18,37 @@ class Progress:
     """What a lineage has read of a source."""
 
     tokens: int
-    by_block: np.ndarray
+    epochs: np.ndarray
+    """By block, how often it has been read."""
+    originals: np.ndarray
+    """Where each of those blocks starts in the source, and where the last ends."""
+
+    def over(self, originals: np.ndarray) -> "Progress":
+        """For another build of the source, with other documents taken out. A block counts as its most read part."""
+        if np.array_equal(originals, self.originals):
+            return self
+        edges = np.union1d(self.originals, originals)[:-1]
+        old, new = (np.searchsorted(own[1:-1], edges, side="right") for own in (self.originals, originals))
+        epochs = np.zeros(len(originals) - 1)
+        np.maximum.at(epochs, new, self.epochs[old])
+        return Progress(self.tokens, epochs, originals)
 
     @staticmethod
     def merged(lineages: list["Progress"]) -> "Progress":
         """For a soup: it has seen what any ingredient saw, but no more often than one of them did."""
-        return Progress(max(one.tokens for one in lineages), np.max([one.by_block for one in lineages], axis=0))
+        originals = lineages[0].originals
+        epochs = np.max([one.over(originals).epochs for one in lineages], axis=0)
+        return Progress(max(one.tokens for one in lineages), epochs, originals)
 
 
 class Reading:
     def __init__(self, corpus: Corpus, seq_len: int, packing: str, seed: int, before: Progress | None) -> None:
         self.corpus, self.seq_len, self.best_fit = corpus, seq_len, packing == "best_fit"
-        self.before = before or Progress(0, np.zeros(len(corpus.block_tokens), np.int64))
+        originals = corpus.block_originals
+        self.before = before.over(originals) if before else Progress(0, np.zeros(len(originals) - 1), originals)
         # Nothing names the stage or its mix, so that the arms of an experiment read a source in the same order.
         self.key = [corpus.manifest["content_hash"], seed, self.before.tokens]
-        history = xxhash.xxh3_64_hexdigest(self.before.by_block.tobytes())
+        history = xxhash.xxh3_64_hexdigest(self.before.epochs.tobytes())
         self.cache = corpus.folder / "packed" / f"{digest([self.key, seq_len, history])}.json"
         self.window_counts: list[list[int]] = []
         if self.best_fit and self.cache.is_file():
@@ -42,8 +58,9 @@ class Reading:
 
     def _epoch(self, number: int) -> Epoch:
         if number not in self.held:
-            read = self.before.by_block / self.corpus.block_tokens
-            epoch = Epoch(self.corpus, self.seq_len, self.best_fit, read * (number == 0), [*self.key, number])
+            epoch = Epoch(
+                self.corpus, self.seq_len, self.best_fit, self.before.epochs * (number == 0), [*self.key, number]
+            )
             if number < len(self.window_counts):
                 epoch.recall(self.window_counts[number])
             self.held = {**dict(list(self.held.items())[1 - EPOCHS_HELD :]), number: epoch}
@@ -77,7 +94,8 @@ class Reading:
         epoch, number = self._locate(count - 1)
         read = epoch * self.corpus.block_tokens + self._epoch(epoch).tokens_read(number + 1)
         self._remember_packing()
-        return Progress(self.before.tokens + int(read.sum()), self.before.by_block + read)
+        epochs = self.before.epochs + read / self.corpus.block_tokens
+        return Progress(self.before.tokens + int(read.sum()), epochs.round(9), self.before.originals)
 
     def _remember_packing(self) -> None:
         """So that ranks and later commands go straight to any sequence, without packing the windows before it."""

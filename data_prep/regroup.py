@@ -8,20 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from data_prep.documents import Document, Item
-from recipes.storage import digest, new_folder
+from recipes.storage import digest
 
 
-def spill(items: Iterable[Item], key: Callable[[Document], str], groups: int, folder: Path) -> None:
+def spill(items: Iterable[Item], key: Callable[[Document], str], groups: int, draft: Path) -> None:
     """One task's items, with an index of where each group's stand."""
     index = []
-    with new_folder(folder) as draft:
-        with (draft / "items").open("wb") as file:
-            for item in items:
-                index.append(
-                    (int(digest(key(item) if isinstance(item, Document) else item.id), 16) % groups, file.tell())
-                )
-                pickle.dump(item, file)
-        np.save(draft / "index.npy", np.array(index, np.int64).reshape(-1, 2))
+    with (draft / "items").open("wb") as file:
+        for item in items:
+            index.append((int(digest(key(item) if isinstance(item, Document) else item.id), 16) % groups, file.tell()))
+            pickle.dump(item, file)
+    np.save(draft / "index.npy", np.array(index, np.int64).reshape(-1, 2))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from recipes.errors import MidtrainError
 from recipes.storage import Json, digest, file_digest, read_foreign_json
 
 FILE_NAMES = ("tokenizer.json", "tokenizer.model")
+MOST_UNKNOWN = 0.2
 TRAINED_EOD = "<|endoftext|>"
 # Text on which loaders have been known to disagree.
 PROBES = ("In 2024, 12345.678 + 90 = x", "a\n\n\nb \n\tc", "def f():\n        return 1\n", "It's 中文 Ⅷ naïve")
@@ -29,6 +30,8 @@ class JsonCodec:
         self.inner.encode_special_tokens = True
         self.size = max(self.inner.get_vocab().values()) + 1
         self.own_eod: int | None = None
+        model = json.loads(self.inner.to_str())["model"]
+        self.unknown = self.token_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
     def token_id(self, token: str) -> int | None:
         return self.inner.token_to_id(token)
@@ -65,6 +68,7 @@ class SentencePieceCodec:
         self.path = path
         self.inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
         self.size = self.inner.get_piece_size()
+        self.unknown = self.inner.unk_id()
         self.own_eod = self.inner.eos_id() if self.inner.eos_id() >= 0 else None
 
     def token_id(self, token: str) -> int | None:
@@ -140,6 +144,10 @@ class Tokenizer:
     def encode_documents(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*self.opening, *ids, self.eod] for ids in self.codec.encode(texts)]
 
+    def count_unknown(self, ids: Sequence[int]) -> int:
+        """A tokenizer may let one token stand both for the unknown and for a document's end."""
+        return 0 if self.codec.unknown in (None, self.eod) else list(ids).count(self.codec.unknown)
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same documents, however their files are laid out."""
@@ -155,6 +163,14 @@ class Tokenizer:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast" if is_json else "SentencePieceBackend"
         settings["eos_token"] = self.eod_token
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def refuse_unknown(unknown: int, tokens: int) -> None:
+    """A model predicts the unknown token perfectly, so such text would look like a success."""
+    if unknown > tokens * MOST_UNKNOWN:
+        raise MidtrainError(
+            f"{unknown / tokens:.0%} of its tokens are the unknown token. The tokenizer does not fit this text."
+        )
 
 
 def train_tokenizer(texts: Iterable[str], vocab: int, eod: str, folder: Path) -> None:

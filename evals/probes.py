@@ -36,6 +36,8 @@ class ProbeSet:
         """The probe, and a control that asks for the same answer from a text that holds another."""
         probe, control = (make_probe(task, depth or 0.0, sample, variant) for variant in (0, 1))
         question, whole = self.encode(probe.question), self.encode(probe.question + probe.answer)
+        if self.tokenizer.count_unknown(whole):
+            raise MidtrainError("probes: the tokenizer has no tokens for their English, so they would measure nothing.")
         shared = next((at for at, (a, b) in enumerate(zip(question, whole, strict=False)) if a != b), len(question))
         rows = []
         for one in (probe, control):

@@ -9,7 +9,7 @@ import numpy as np
 
 from data_prep.corpus import Corpus
 from data_prep.documents import read_texts
-from data_prep.tokenizer import Tokenizer
+from data_prep.tokenizer import Tokenizer, refuse_unknown
 from evals.loss import LossByPosition, MeanLoss
 from evals.measure import Measure, Score, take
 from evals.probes import ProbeSet
@@ -70,7 +70,9 @@ class Suite:
 def read_documents(item: LossSet, limit: int | None, tokenizer: Tokenizer) -> list[np.ndarray]:
     if not (texts := list(islice(read_texts(item.files, item.text), limit))):
         raise MidtrainError(f"{', '.join(item.files)} holds no text.")
-    return [np.array(ids) for ids in tokenizer.encode_documents(texts)]
+    documents = tokenizer.encode_documents(texts)
+    refuse_unknown(sum(map(tokenizer.count_unknown, documents)), sum(map(len, documents)))
+    return [np.array(ids) for ids in documents]
 
 
 def update(path: Path, model: Json, measures: list[Measure], score: Score, arrange: Callable[..., Json]) -> bool:

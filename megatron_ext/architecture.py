@@ -125,7 +125,11 @@ class Architecture:
     def differences(self, other: "Architecture") -> list[str]:
         pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}
         pairs["family"] = (self.family.model_type, other.family.model_type)
-        return [f"{name.replace('ropes', 'RoPE')}: {a} and {b}" for name, (a, b) in pairs.items() if a != b]
+        del pairs["ropes"]
+        for kind in self.ropes.keys() & other.ropes.keys():
+            ours, theirs = self.ropes[kind], other.ropes[kind]
+            pairs |= {f"RoPE's {key} in {kind}": (ours.get(key), theirs.get(key)) for key in {**ours, **theirs}}
+        return [f"{name}: {a} and {b}" for name, (a, b) in pairs.items() if a != b]
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim

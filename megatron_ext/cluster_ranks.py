@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -56,7 +57,9 @@ def lead(pipe: Connection) -> None:
 
 def follow() -> None:
     """For every task but the first. An error ends it, and srun then ends the others."""
-    link, relay = PipeLink(None), Relay(Task.current())
+    # Until the ranks have met there is nothing to save, and a signal may simply end this one.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    relay, link = Relay(Task.current()), PipeLink(None)
     while job := relay.share():
         # All ranks stop together, and the first task then dismisses them.
         with contextlib.suppress(Stopped):
@@ -64,6 +67,9 @@ def follow() -> None:
 
 
 class ClusterRanks(Ranks):
+    dismissed = True
+    """False if the other tasks may still be waiting for this one."""
+
     def _launches(self) -> list[tuple[Any, tuple]]:
         return [(lead, ())]
 
@@ -72,4 +78,5 @@ class ClusterRanks(Ranks):
             with contextlib.suppress(OSError):
                 pipe.send(None)
             process.join(SECONDS_TO_LEAVE)
+            self.dismissed &= process.exitcode == 0
         super().close()

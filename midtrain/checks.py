@@ -1,9 +1,10 @@
 """Refusing, before any work, what cannot run."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from data_prep.feed import Feed, FeedPlan
+from megatron_ext.formats.record import read_record
 from megatron_ext.stage_folder import saved_steps
 from midtrain.definitions import is_finished
 from midtrain.lineage import Lineage
@@ -75,6 +76,31 @@ def check_epochs(lineage: Lineage, step: TrainStep, epochs: dict[str, float]) ->
     ]
     if over:
         raise MidtrainError("\n".join(over))
+
+
+def check_export(workspace: Workspace, step: Step) -> None:
+    folder = workspace.stage_folder(step.name) / "hf"
+    for name, size in read_record(folder)["sizes"].items() if is_finished(workspace, step) else ():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise MidtrainError(
+                f"{folder / name} is missing or has the wrong size. Delete {folder}, and run again to redo it."
+            )
+
+
+def remarks_on(lineage: Lineage, step: Step) -> Iterator[str]:
+    """What is allowed, and more often a slip than meant."""
+    if not isinstance(step, TrainStep):
+        return
+    settings = step.settings
+    if settings.steps == 1 and settings.lr.peak and not settings.schedule.at(1):
+        yield f"'{step.stage}' has one step, at which its rate has decayed to zero, so it changes nothing."
+    if settings.rope and settings.rope.factor:
+        original = settings.rope.original_length or lineage.architecture(step.parent.name).original_length
+        if original * settings.rope.factor < settings.seq_len:
+            yield (
+                f"'{step.stage}' trains on {settings.seq_len:,} positions, and rope.factor {settings.rope.factor:g} "
+                f"covers {original * settings.rope.factor:,.0f}. It counts from the unscaled length, {original:,}."
+            )
 
 
 def check_origins(workspace: Workspace, steps: Sequence[Step]) -> None:

@@ -143,6 +143,24 @@ def explain(
 
 
 @app.command()
+def sources(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show the registry of the prepared sources."""
+    from midtrain.sources import registry, show_registry
+
+    entries = registry(open_workspace(recipe, overrides))
+    print(json.dumps(entries, indent=1)) if as_json else show_registry(entries)
+
+
+@app.command()
+def proximity(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show how close each prepared source and each mix is to each capability."""
+    from midtrain.proximity import measure, show_proximity
+
+    found = measure(open_workspace(recipe, overrides))
+    print(json.dumps(found, indent=1)) if as_json else show_proximity(found)
+
+
+@app.command()
 def convert(
     checkpoint: str,
     to: Annotated[Literal["hf", "megatron"], typer.Option()],

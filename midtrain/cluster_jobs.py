@@ -68,7 +68,9 @@ class JobGraph:
         except NotBuiltYet:
             done = set()
             yield self._job("tokenizer", ["tokenizer"], "cpu", [])
-        for name in (name for name in self.recipe.sources if name not in done):
+        for name in (
+            name for name in dict.fromkeys([*self.recipe.data.dedup_across, *self.recipe.sources]) if name not in done
+        ):
             with about(f"sources.{name}"):
                 passes, tasks = passes_and_tasks(self.recipe.sources[name])
             size, previous = min(-(-tasks // self.slurm.cpu.cpus), self.array_limit), "tokenizer"
@@ -78,7 +80,8 @@ class JobGraph:
                 )
                 previous = job.name
                 yield job
-            yield self._job(f"shards-{name}", ["shards", name], "cpu", [previous], None, f"data/{name}")
+            rivals = [f"shards-{rival}" for rival in self.recipe.rivals_of(name)]
+            yield self._job(f"shards-{name}", ["shards", name], "cpu", [previous, *rivals], None, f"data/{name}")
 
     def _is_prepared(self, name: str) -> bool:
         build = self.workspace.build(name)

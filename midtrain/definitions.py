@@ -1,13 +1,15 @@
 """Holding started stages to their definitions: showing a change, amending a mix, or moving old work aside."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 
 from data_prep.corpus import Corpus
 from megatron_ext.stage_folder import saved_steps
-from midtrain.lineage import Lineage, content_key
+from midtrain.console import say
+from midtrain.lineage import Lineage, source_key
 from midtrain.pins import Pin, differences, mix_as_written, read_pin
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
@@ -45,33 +47,55 @@ def new_pin(lineage: Lineage, step: Step) -> Pin:
     """What the step would be started with now."""
     workspace = lineage.workspace
     parents = {str(origin): identity_of(lineage, origin) for origin in step.origins}
-    whole = settings_of(lineage, step) | {"weights of": parents, "tokenizer": workspace.tokenizer.fingerprint}
+    whole = settings_of(lineage, step) | {"identity of": parents, "tokenizer": workspace.tokenizer.fingerprint}
     definition = json.loads(json.dumps(whole))
     if isinstance(step, SoupStep):
         return Pin(digest(definition), definition)
-    mix, shards = (
+    shards = {name: workspace.shards(name) for name in lineage.recipe.sources_in(step.settings)}
+    mix, contents = (
         lineage.recipe_mix(step),
-        {name: workspace.shards(name) for name in lineage.recipe.sources_in(step.settings)},
+        {name: Corpus(one).manifest["content_hash"] for name, one in shards.items()},
     )
-    identity = digest([definition, mix_as_written(mix), {name: content_key(folder) for name, folder in shards.items()}])
-    return Pin(
-        identity,
-        definition,
-        {0: mix},
-        {name: str(folder.relative_to(workspace.root)) for name, folder in shards.items()},
-    )
+    folders = {name: str(folder.relative_to(workspace.root)) for name, folder in shards.items()}
+    written = mix_as_written(list(step.settings.mix))
+    return Pin(digest([definition, mix_as_written(mix), contents]), definition, {0: mix}, folders, written)
 
 
 def data_changes(workspace: Workspace, then: Pin, now: Pin) -> list[str]:
     changes = []
     for name in sorted(then.shards.keys() & now.shards.keys()):
         old, new = (workspace.root / pin.shards[name] for pin in (then, now))
-        if old != new and (old.is_dir() and content_key(old) != content_key(new)):
+        if not old.is_dir():
+            changes.append(f"sources.{name}: the shards that it was reading, {old}, are gone")
+        elif source_key(old) != source_key(new):
             tokens = f"{Corpus(old).tokens:,} tokens, now {Corpus(new).tokens:,}"
             changes.append(f"sources.{name}: its training documents changed ({tokens})")
-        elif not old.is_dir() and old != new:
-            changes.append(f"sources.{name}: the shards that it was reading, {old}, are gone")
     return changes
+
+
+def kept_shards(workspace: Workspace, then: Pin, now: Pin) -> dict[str, str]:
+    """A started stage keeps its shards. Only where the same documents have moved does it take the new place."""
+
+    def same(name: str) -> bool:
+        old, new = (Corpus(workspace.root / pin.shards[name]).manifest for pin in (then, now))
+        return all(old[key] == new[key] for key in ("content_hash", "benchmark_overlap"))
+
+    return then.shards | {name: folder for name, folder in now.shards.items() if name not in then.shards or same(name)}
+
+
+def exposure(workspace: Workspace, name: str) -> list[str]:
+    """What a started stage may have seen of benchmarks that were named after it began."""
+    pin, remarks = read_pin(workspace, name), []
+    for source in (source for source in (pin.shards if pin else ()) if source in workspace.recipe.sources):
+        assert pin
+        old, new = Corpus(workspace.root / pin.shards[source]).manifest, Corpus(workspace.shards(source)).manifest
+        for benchmark, count in new["benchmark_overlap"].items():
+            if (unseen := count - old["benchmark_overlap"].get(benchmark, 0)) > 0:
+                remarks.append(
+                    f"'{name}' began on shards of '{source}' with {unseen:,} documents that match '{benchmark}', "
+                    f"and may have trained on them. They are in {workspace.shards(source) / 'dropped'}."
+                )
+    return remarks
 
 
 def is_finished(workspace: Workspace, step: Step) -> bool:
@@ -85,17 +109,23 @@ def reconcile(lineage: Lineage, step: Step, amend: bool) -> Pin | None:
         return None
     now = new_pin(lineage, step)
     fixed = [*differences(then.definition, now.definition), *data_changes(workspace, then, now)]
-    mix = list(differences(mix_as_written(then.mix), mix_as_written(now.mix), "mix"))
-    # The same documents may have moved, so the newest shards stand in for the pinned ones.
-    pin = replace(then, shards=then.shards | now.shards)
+    # A source that joins a bucket later, or shrinks, leaves a started stage's shares as they are, unless it is amended.
+    changed = then.written_mix != now.written_mix or (amend and not is_finished(workspace, step))
+    mix = list(differences(mix_as_written(then.mix), mix_as_written(now.mix), "mix")) if changed else []
     if not fixed and not mix:
-        return pin
+        kept = kept_shards(workspace, then, now)
+        return replace(then, shards={name: kept[name] for name in then.shards})
     taken = max(saved_steps(workspace.stage_folder(step.name)), default=0)
     amendable = (
         not fixed and isinstance(step, TrainStep) and taken < step.settings.steps and not is_finished(workspace, step)
     )
     if amendable and amend:
-        return replace(pin, mixes={**{at: old for at, old in then.mixes.items() if at < taken}, taken: now.mix})
+        mixes = {**{at: old for at, old in then.mixes.items() if at < taken}, taken: now.mix}
+        return replace(then, mixes=mixes, shards=kept_shards(workspace, then, now), written_mix=now.written_mix)
+    if then.written_mix != now.written_mix and mix:
+        mix = list(differences(then.written_mix, now.written_mix, "mix shares"))
+    if amend and not fixed:
+        mix.append("--amend cannot apply, because the stage has no steps left")
     remedy = f"use --amend to take the new mix from step {taken + 1} on, " if amendable else ""
     raise MidtrainError(
         f"Stage '{step.name}' was started with another definition:\n  " + "\n  ".join([*fixed, *mix]) + "\n"
@@ -103,12 +133,34 @@ def reconcile(lineage: Lineage, step: Step, amend: bool) -> Pin | None:
     )
 
 
-def move_aside(workspace: Workspace, names: list[str]) -> list[Path]:
-    """Those stages' folders and their descendants'. Descendants go first, so that a kill leaves no orphan."""
+def changed_settings(lineage: Lineage, step: Step) -> list[str]:
+    """Of a started stage, as far as that can be told without its data."""
+    if not (pin := read_pin(lineage.workspace, step.name)):
+        return []
+    now = json.loads(json.dumps(settings_of(lineage, step)))
+    return list(differences({key: pin.definition.get(key) for key in now}, now))
+
+
+@contextmanager
+def restarting(workspace: Workspace, names: list[str]) -> Iterator[None]:
+    """Moves those stages and their descendants aside, and back again if the checks in the block fail."""
     aside = workspace.root / "restarted" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-    moved = []
-    for step in reversed(workspace.steps.with_descendants(names)):
-        if (folder := workspace.stage_folder(step.name)).is_dir():
-            aside.mkdir(parents=True, exist_ok=True)
-            moved.append(folder.rename(aside / step.name))
-    return moved
+    # Descendants first, so that a kill leaves no orphan.
+    folders = [workspace.stage_folder(step.name) for step in reversed(workspace.steps.with_descendants(names))]
+    folders = [folder for folder in folders if folder.is_dir()]
+    for folder in folders:
+        if workspace.base.path.resolve().is_relative_to(folder.resolve()):
+            raise MidtrainError(f"--restart: the base lies in {folder}, which would be moved. Copy it elsewhere first.")
+    for folder in folders:
+        aside.mkdir(parents=True, exist_ok=True)
+        folder.rename(aside / folder.name)
+    try:
+        yield
+    except BaseException:
+        for folder in reversed(folders):
+            (aside / folder.name).rename(folder)
+        if folders:
+            aside.rmdir()
+        raise
+    for folder in folders:
+        say(f"{folder.name}: its work was moved to {aside / folder.name}.")

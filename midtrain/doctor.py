@@ -62,6 +62,10 @@ def check_base(workspace: Workspace, ranks: Ranks) -> None:
     text = "\n".join(document["text"] for document in islice(python_docs(), 5))
     length = min(SAMPLE_TOKENS, base.architecture.max_length)
     tokens = np.array(workspace.tokenizer.encode_documents([text])[0][:length])
+    # A run of unknown tokens would hide a wrong import, so other ids stand in for them.
+    tokens = np.where(
+        tokens == workspace.tokenizer.codec.unknown, np.arange(len(tokens)) * 37 % workspace.tokenizer.size, tokens
+    )
     row = make_row([tokens], length * execution.parallel.sequence_shards, 0)
     with activity("base: scoring") as shown, tempfile.TemporaryDirectory(dir=workspace.root) as scratch:
         ours = ranks.run(ScoreJob(base, execution, [row]), shown)[0][0].sum() / (row.labels != NO_LABEL).sum()
@@ -69,7 +73,7 @@ def check_base(workspace: Workspace, ranks: Ranks) -> None:
         if base.kind != "hf":
             export(open_weights(base), Path(scratch, "hf"), execution.precision, None, {})
         theirs = transformers_loss(base.path if base.kind == "hf" else Path(scratch, "hf"), tokens, execution.precision)
-    figures = f"a loss of {ours:.5f} here and {theirs:.5f} in transformers, on {len(tokens)} tokens of English"
+    figures = f"a loss of {ours:.5f} here and {theirs:.5f} in transformers, on {len(tokens)} tokens"
     if not abs(ours - theirs) <= LOSS_TOLERANCES[execution.precision]:
         raise MidtrainError(f"base: it has {figures}. They should agree within {LOSS_TOLERANCES[execution.precision]}.")
     say(f"base: it has {figures}.")

@@ -2,9 +2,8 @@
 
 from data_prep.feed import Feed
 from midtrain.console import show_table
-from midtrain.definitions import settings_of
+from midtrain.definitions import changed_settings
 from midtrain.lineage import Lineage
-from midtrain.pins import differences, read_pin
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
 from recipes.steps import TrainStep
@@ -35,13 +34,11 @@ def explain(workspace: Workspace, name: str, number: int) -> Json:
 def refuse_changed(lineage: Lineage, step: TrainStep) -> None:
     """A batch depends on the settings of the stage and of all before it."""
     for one in lineage.workspace.steps.needed_for([step.name]):
-        if pin := read_pin(lineage.workspace, one.name):
-            now = settings_of(lineage, one)
-            if changes := list(differences({key: pin.definition.get(key) for key in now}, now)):
-                raise MidtrainError(
-                    f"'{one.name}' was started with other settings ({'; '.join(changes)}). "
-                    "Give the recipe and the --set options that it ran with."
-                )
+        if changes := changed_settings(lineage, one):
+            raise MidtrainError(
+                f"'{one.name}' was started with other settings ({'; '.join(changes)}). "
+                "Give the recipe and the --set options that it ran with."
+            )
 
 
 def show_batch(batch: Json) -> None:

@@ -134,3 +134,6 @@ def job(folder: Path, action: str, arguments: Sequence[str], with_ranks: bool) -
     finally:
         if ranks:
             ranks.close()
+    if ranks and not ranks.dismissed:
+        # So that srun ends the other tasks.
+        sys.exit(1)

@@ -82,7 +82,7 @@ class Lineage:
 
     def plan_with(self, step: TrainStep, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]) -> FeedPlan:
         inherited = self.progress(step.parent)
-        before = {name: inherited[key] for name, folder in shards.items() if (key := content_key(folder)) in inherited}
+        before = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
         return FeedPlan(step.settings, step.seed, mixes, shards, before)
 
     def _progress(self, origin: Origin) -> dict[str, Progress]:
@@ -96,10 +96,10 @@ class Lineage:
         if isinstance(step, TrainStep):
             plan = self.feed_plan(step)
             read = Feed(plan).progress(origin.step or step.settings.steps)
-            merged |= {content_key(plan.shards[name]): progress for name, progress in read.items()}
+            merged |= {source_key(plan.shards[name]): progress for name, progress in read.items()}
         return merged
 
 
-def content_key(shards: Path) -> str:
-    manifest = Corpus(shards).manifest
-    return f"{manifest['content_hash']}-{sum(manifest['train_documents'])}"
+def source_key(shards: Path) -> str:
+    """The same for builds that differ only in what benchmarks and other sources took away."""
+    return Corpus(shards).manifest["own_hash"]

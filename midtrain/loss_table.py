@@ -43,16 +43,13 @@ def show_held_out(workspace: Workspace, results: dict[Origin, Json]) -> None:
 
 def show_by_position(name: str, results: dict[Origin, Json]) -> None:
     edges = next(iter(results.values()))["edges"]
-    columns = {}
-    for model, found in results.items():
-        for key, label in (("loss", str(model)), ("cut_loss", f"{model}, cut to {found.get('cut_to')}")):
-            if key in found and found["edges"] == edges:
-                columns[label] = found[key]
-    rows = (
-        [f"{edges[n]:,}-{edges[n + 1]:,}", *(f"{losses[n]:.3f}" for losses in columns.values())]
-        for n in range(len(edges) - 1)
-    )
-    show_table(f"{name}: loss by position", ["positions", *columns], rows)
+    rows = [
+        [label, *(f"{loss:.3f}" for loss in found[key])]
+        for model, found in results.items()
+        for key, label in (("loss", str(model)), ("cut_loss", f"  cut to {found.get('cut_to')}"))
+        if key in found and found["edges"] == edges
+    ]
+    show_table(f"{name}: loss by position, up to", ["", *map(str, edges[1:])], rows)
 
 
 def show_probes(name: str, results: dict[Origin, Json]) -> None:
@@ -60,10 +57,16 @@ def show_probes(name: str, results: dict[Origin, Json]) -> None:
         cells = [one for one in found["cells"] if (one["task"], one["length"]) == (task, length)]
         return "{accuracy:.0%} ({gain:+.2f})".format(**means(cells)) if cells else ""
 
-    keys = dict.fromkeys((one["task"], one["length"]) for found in results.values() for one in found["cells"])
-    rows = ([task, f"{length:,}", *(cell(found, task, length) for found in results.values())] for task, length in keys)
+    tasks, lengths = (
+        dict.fromkeys(one[key] for found in results.values() for one in found["cells"]) for key in ("task", "length")
+    )
+    rows = (
+        [str(model), f"{n:,}", *(cell(found, task, n) for task in tasks)]
+        for model, found in results.items()
+        for n in lengths
+    )
     title = f"{name}: probes answered exactly (and nats per answer token gained from the context)"
-    show_table(title, ["task", "length", *map(str, results)], rows)
+    show_table(title, ["", "length", *tasks], rows)
 
 
 def show_losses(workspace: Workspace) -> None:

@@ -22,6 +22,8 @@ class Pin:
     """By the number of steps taken before each came into force."""
     shards: dict[str, str] = field(default_factory=dict)
     """Folders by source, relative to the workdir."""
+    written_mix: Json = field(default_factory=dict)
+    """The newest mix as the recipe had it, with its buckets."""
 
     @property
     def mix(self) -> list[MixPoint]:
@@ -35,7 +37,7 @@ def read_pin(workspace: Workspace, name: str) -> Pin | None:
         return None
     saved = read_json(folder / PIN)
     mixes = {int(step): [MixPoint(**point) for point in points] for step, points in saved["mixes"].items()}
-    return Pin(saved["identity"], saved["definition"], mixes, saved["shards"])
+    return Pin(saved["identity"], saved["definition"], mixes, saved["shards"], saved["written_mix"])
 
 
 def write_pin(workspace: Workspace, name: str, pin: Pin) -> None:

@@ -7,9 +7,11 @@ from data_prep.context_use import context_use
 from data_prep.feed import Feed
 from data_prep.mixture import Mixture
 from midtrain import checks
+from midtrain.definitions import changed_settings, exposure
 from midtrain.estimates import estimate, soup_disk
+from midtrain.evaluate import Evaluator
 from midtrain.lineage import Lineage
-from midtrain.pins import mix_as_written
+from midtrain.pins import mix_as_written, read_pin
 from midtrain.status import state_of
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
@@ -30,8 +32,7 @@ class Planner:
         try:
             what()
         except MidtrainError as error:
-            if (remark := f"{error} {consequence}") not in self.remarks:
-                self.remarks.append(remark)
+            self.remarks.append(f"{error} {consequence}")
             return False
         return True
 
@@ -52,7 +53,13 @@ class Planner:
         if has_base:
             for step in steps:
                 checks.check_model(self.lineage, step)
-            if not self.workspace.recipe.tokenizer.train and self._available(lambda: self.workspace.tokenizer, ""):
+                self.remarks += checks.remarks_on(self.lineage, step)
+                if changes := changed_settings(self.lineage, step):
+                    self.remarks.append(
+                        f"'{step.name}' ran with other settings, so `run` needs --restart: {'; '.join(changes)}."
+                    )
+            wanted = self.workspace.recipe.tokenizer
+            if not wanted.train and (not wanted.path or self._available(lambda: self.workspace.tokenizer, "")):
                 checks.check_vocabulary(self.workspace)
         unknown = "Epochs are checked once the data is prepared."
         prepared = {
@@ -62,8 +69,16 @@ class Planner:
         }
         planned = [self._step(step, prepared, has_base) for step in steps]
         checks.check_origins(self.workspace, steps)
+        if has_base and len(prepared) == len(self.workspace.recipe.sources):
+            Evaluator(self.lineage, None).check_possible(steps)
+        self.remarks += [] if steps else ["The recipe has no stages."]
         shards = sum(path.stat().st_size for name in prepared for path in self.workspace.shards(name).iterdir())
-        return {"workdir": str(self.workspace.root), "steps": planned, "shard_bytes": shards, "remarks": self.remarks}
+        return {
+            "workdir": str(self.workspace.root),
+            "steps": planned,
+            "shard_bytes": shards,
+            "remarks": list(dict.fromkeys(self.remarks)),
+        }
 
     def _step(self, step: Step, prepared: set[str], has_base: bool) -> Json:
         common: Json = {
@@ -88,6 +103,7 @@ class Planner:
             "mix": mix_as_written(list(settings.mix)),
             "sources": self._sources(step) if with_data else self._shares(step),
         }
+        planned["roles"] = self._roles(step, planned["sources"])
         if self.on_cluster:
             slurm = self.slurm(step.stage)
             checks.check_ranks(f"stages.{step.stage}", settings, slurm.ranks, settings.batch_sequences)
@@ -97,6 +113,19 @@ class Planner:
                 planned["context"] = self._context(step, window)
             planned["estimate"] = self._estimate(step)
         return planned
+
+    def _roles(self, step: TrainStep, read: Json) -> dict[str, float]:
+        """Before the data is prepared, a bucket's share is spread evenly over its sources."""
+        recipe, total = self.workspace.recipe, sum(one["tokens"] for one in read.values())
+        shares = dict.fromkeys(("anchor", "capability", "format"), 0.0)
+        for name, one in read.items():
+            for member in (members := recipe.buckets.get(name, [name])):
+                if member in recipe.sources:
+                    shares[recipe.sources[member].role_as(member)] += one["tokens"] / total / len(members)
+        remark = f"'{step.stage}' has no anchor, so nothing guards against forgetting. Mark one with `role: anchor`."
+        if not shares["anchor"]:
+            self.remarks.append(remark)
+        return shares
 
     def _estimate(self, step: TrainStep) -> Json:
         needed = len(self.workspace.steps.checkpoints_needed(step.name))
@@ -126,7 +155,9 @@ class Planner:
 
     def _sources(self, step: TrainStep) -> Json:
         plan = self.lineage.feed_plan(step)
-        if plan.mixes[max(plan.mixes)] != (mix := self.lineage.recipe_mix(step)):
+        pin, mix = read_pin(self.workspace, step.name), self.lineage.recipe_mix(step)
+        self.remarks += exposure(self.workspace, step.name)
+        if pin and pin.written_mix != mix_as_written(list(step.settings.mix)) and pin.mix != mix:
             self.remarks.append(
                 f"'{step.name}' was started with another mix. This plan shows the recipe's, from step 1."
             )

@@ -16,7 +16,8 @@ def stage_row(step: Json) -> list[str]:
     if step["kind"] == "soup":
         return [*row, "soup"]
     sizes = [f"{step['steps']:,}", short_count(step["tokens"]), f"{step['seq_len']:,}"]
-    return [*row, schedule_in_words(step["lr"]), step.get("optimizer_state", ""), *sizes]
+    roles = " / ".join(f"{share:.0%}" for share in step["roles"].values())
+    return [*row, schedule_in_words(step["lr"]), step.get("optimizer_state", ""), *sizes, roles]
 
 
 def source_row(step: Json, name: str) -> list[str]:
@@ -37,7 +38,17 @@ def cost_row(name: str, cost: Json) -> list[str]:
 def show_plan(plan: Json) -> None:
     say(f"workdir: {plan['workdir']}")
     steps = plan["steps"]
-    header = ["stage", "state", "from", "learning rate", "Adam", "steps", "tokens", "length"]
+    header = [
+        "stage",
+        "state",
+        "from",
+        "learning rate",
+        "Adam",
+        "steps",
+        "tokens",
+        "length",
+        "anchor / capability / format",
+    ]
     show_table("Stages", header, map(stage_row, steps), 5)
     rows = [source_row(step, name) for step in steps for name in step.get("sources", ())]
     show_table(

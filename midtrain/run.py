@@ -8,12 +8,13 @@ from data_prep.corpus import Corpus
 from megatron_ext.ranks import Ranks, cpu_count, gpu_count
 from midtrain import checks
 from midtrain.console import say
-from midtrain.definitions import is_finished, move_aside, reconcile
+from midtrain.definitions import exposure, is_finished, reconcile, restarting
 from midtrain.evaluate import Evaluator
 from midtrain.execute import Executor
 from midtrain.lineage import Lineage
 from midtrain.loss_table import show_losses
 from midtrain.pins import read_pin, write_pin
+from midtrain.sources import remarks_on_benchmarks
 from midtrain.workers import Workers
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, about
@@ -34,6 +35,8 @@ def prepare_sources(workspace: Workspace, processes: int | None) -> bool:
                 shards = build.run(workers.map)
             if name in missing:
                 say(f"{name}: {describe(Corpus(shards).manifest)}")
+    for remark in remarks_on_benchmarks([Corpus(workspace.shards(name)).manifest for name in missing]):
+        say(f"Note: {remark}")
     return bool(missing)
 
 
@@ -43,6 +46,7 @@ def describe(manifest: dict) -> str:
     return (
         f"{manifest['documents_kept']:,} of {manifest['documents_in']:,} documents kept{dropped}; "
         f"{manifest['train_tokens']:,} tokens to train on and {manifest['heldout_tokens']:,} held out."
+        + (f" {manifest['unknown_tokens']:,} tokens are the unknown token." if manifest["unknown_tokens"] else "")
         + (f" {unended:,} documents lack an end-of-document token, and are used as they are." if unended else "")
     )
 
@@ -75,10 +79,15 @@ def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> No
     after = {step.name: reconcile(lineage, step, amend) for step in steps}
     lineage = Lineage(workspace, after)
     for step in steps:
+        checks.check_export(workspace, step)
         if isinstance(step, TrainStep) and not is_finished(workspace, step):
             checks.check_epochs(lineage, step, checks.lineage_epochs(lineage.feed_plan(step)))
+            for remark in checks.remarks_on(lineage, step):
+                say(f"Note: {remark}")
     checks.check_origins(workspace, steps)
     for name, pin in after.items():
+        for remark in exposure(workspace, name):
+            say(f"Note: {remark}")
         if pin and (old := before[name]) and pin != old:
             write_pin(workspace, name, pin)
             if pin.mixes != old.mixes:
@@ -97,7 +106,6 @@ def gate_verdict(evaluator: Evaluator, step: Step) -> str | None:
 def run_steps(evaluator: Evaluator, steps: list[Step]) -> list[str]:
     """Returns what failed its gate. Steps that do not depend on that still run."""
     workspace, blocked, held_back = evaluator.workspace, set[str](), []
-    evaluator.check_possible(steps)
     evaluator.evaluate(Origin(BASE))
     for step in (step for step in steps if step.name not in blocked):
         # Two allocations may need the same ancestor. One makes it, and the other waits.
@@ -112,14 +120,15 @@ def run_steps(evaluator: Evaluator, steps: list[Step]) -> list[str]:
 
 
 def run_with(workspace: Workspace, steps: list[Step], ranks: Ranks, restart: list[str], amend: bool) -> None:
-    check_before_data(Lineage(workspace), steps, ranks)
-    with workspace.claim("data", patience=math.inf):
-        worked = prepare_sources(workspace, None)
-    for folder in move_aside(workspace, restart):
-        say(f"{folder.name}: its work was moved to {folder}.")
-    hold_to_pins(workspace, steps, amend)
+    with restarting(workspace, restart):
+        check_before_data(Lineage(workspace), steps, ranks)
+        with workspace.claim("data", patience=math.inf):
+            worked = prepare_sources(workspace, None)
+        evaluator = Evaluator(Lineage(workspace), ranks)
+        evaluator.check_possible(steps)
+        hold_to_pins(workspace, steps, amend)
     worked |= not all(is_finished(workspace, step) for step in steps)
-    held_back = run_steps(evaluator := Evaluator(Lineage(workspace), ranks), steps)
+    held_back = run_steps(evaluator, steps)
     if not (worked or evaluator.scored or held_back):
         say("Nothing to do: every step is done.")
     show_losses(workspace)

@@ -1,15 +1,18 @@
 """`status`: where each source and step stands. It only reads."""
 
+import contextlib
 import json
 import statistics
 from datetime import timedelta
 
 from megatron_ext.stage_folder import last_metrics, metric_lines, saved_steps
 from midtrain.console import say, show_table
-from midtrain.definitions import is_finished
+from midtrain.definitions import changed_settings, is_finished
+from midtrain.lineage import Lineage
 from midtrain.loss_table import show_losses
 from midtrain.queue_status import job_state, read_queue, show_jobs
 from midtrain.workspace import Workspace
+from recipes.errors import MidtrainError
 from recipes.steps import Step, TrainStep
 from recipes.storage import read_json
 from slurm.journal import Journal
@@ -19,6 +22,10 @@ RECENT_STEPS = 20
 
 
 def state_of(workspace: Workspace, step: Step) -> str:
+    # The base may be out of reach, and then nothing can be said of a change.
+    with contextlib.suppress(MidtrainError):
+        if changed_settings(Lineage(workspace), step):
+            return "changed"
     if is_finished(workspace, step):
         return "done"
     return "started" if last_metrics(workspace.stage_folder(step.name)) else "to do"
@@ -27,7 +34,7 @@ def state_of(workspace: Workspace, step: Step) -> str:
 def step_row(workspace: Workspace, step: Step, queued: dict[str, Queued]) -> list[str]:
     folder, state = workspace.stage_folder(step.name), state_of(workspace, step)
     on_cluster, restarts = job_state(Journal(workspace.root), queued, step.name)
-    row = [step.name, state if state == "done" else on_cluster or state]
+    row = [step.name, state if state in ("done", "changed") else on_cluster or state]
     if not isinstance(step, TrainStep):
         return row
     if not (lines := metric_lines(folder)[-RECENT_STEPS:]):
@@ -53,5 +60,7 @@ def show_status(workspace: Workspace) -> None:
     show_table(
         "Stages", ["stage", "state", "step", "loss", "tokens/s", "time left", "restarts", "checkpoints"], rows, 2
     )
+    if any(row[1] == "changed" for row in rows):
+        say("A changed stage ran with other settings than the recipe's, and its figures are of that run. See `plan`.")
     show_jobs(workspace, queued)
     show_losses(workspace)

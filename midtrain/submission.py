@@ -10,7 +10,8 @@ from data_prep.inputs import find_inputs
 from midtrain.workspace import Workspace
 from recipes.loader import parse_recipe
 from recipes.schema import Recipe
-from recipes.storage import Json, digest, read_json, write_bytes, write_json
+from recipes.source_steps import FILE_KEYS
+from recipes.storage import Json, digest, file_digest, read_json, write_bytes, write_json
 from slurm.job import Job
 from slurm.journal import Journal
 from slurm.script import Setting, render
@@ -55,7 +56,7 @@ class Submission:
 
 
 def frozen_recipe(workspace: Workspace) -> Json:
-    """With remote evaluation files fetched, since compute nodes often have no network."""
+    """With copies of remote benchmarks, since compute nodes often have no network, and of the files that steps read."""
 
     def local(pattern: str) -> list[str]:
         copies = []
@@ -75,5 +76,16 @@ def frozen_recipe(workspace: Workspace) -> Json:
             return {key: fetched(inner) for key, inner in value.items()}
         return [fetched(inner) for inner in value] if isinstance(value, list) else value
 
+    def copied(value: object, key: str = "") -> object:
+        """A step's own files, such as a function's code."""
+        if key in FILE_KEYS and isinstance(value, str):
+            content = (path := Path(value).expanduser()).read_bytes()
+            write_bytes(copy := workspace.root / "fetched" / file_digest(path) / path.name, content)
+            return str(copy)
+        if isinstance(value, dict) and key != "options":
+            return {name: copied(inner, name) for name, inner in value.items()}
+        return [copied(inner) for inner in value] if isinstance(value, list) else value
+
     written = workspace.recipe.written
-    return written | {"workdir": str(workspace.root), "evals": fetched(written.get("evals", {}))}
+    remote = {key: fetched(written.get(key, {})) for key in ("evals", "data")}
+    return written | remote | {"workdir": str(workspace.root), "sources": copied(written["sources"])}

@@ -10,7 +10,7 @@ from pathlib import Path
 from midtrain import checks
 from midtrain.cluster_jobs import JobGraph
 from midtrain.console import say, show_table
-from midtrain.definitions import move_aside
+from midtrain.definitions import restarting
 from midtrain.evaluate import Evaluator
 from midtrain.lineage import Lineage
 from midtrain.run import hold_to_pins
@@ -31,13 +31,14 @@ def check_and_fetch(workspace: Workspace, steps: Sequence[Step]) -> None:
     if not workspace.recipe.tokenizer.train:
         checks.check_vocabulary(workspace)
     workspace.fetch_all()
+    workspace.fetch_data_models()
 
 
 def check_with_data(workspace: Workspace, steps: Sequence[Step], amend: bool) -> None:
     """What needs the shards. If they are still to be built, a job does this."""
-    hold_to_pins(workspace, steps, amend)
     checks.check_vocabulary(workspace)
     Evaluator(Lineage(workspace), None).check_possible(list(steps))
+    hold_to_pins(workspace, steps, amend)
 
 
 def has_data(workspace: Workspace) -> bool:
@@ -85,10 +86,9 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
         refuse_while_queued(workspace, restart, queued, "--restart")
         refuse_while_queued(workspace, [step.name for step in steps] * amend, queued, "--amend")
         check_and_fetch(workspace, steps)
-        for folder in move_aside(workspace, restart):
-            say(f"{folder.name}: its work was moved to {folder}.")
-        if steps and has_data(workspace):
-            check_with_data(workspace, steps, amend)
+        with restarting(workspace, restart):
+            if steps and has_data(workspace):
+                check_with_data(workspace, steps, amend)
         remark_on_older_recipes(workspace, queued)
         jobs = missing_jobs(workspace, steps, queued, amend)
         if not jobs:

@@ -8,12 +8,14 @@ from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 
+from data_prep.decontamination.detector import Benchmarks
+from data_prep.decontamination.items import protected_items
 from data_prep.documents import read_texts
 from data_prep.inputs import find_inputs
 from data_prep.prepare import SourceBuild
 from data_prep.tokenizer import PROBES, TRAINED_EOD, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
 from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint, random_checkpoint
-from midtrain.hub import fetch, is_hub_id, read_config
+from midtrain.hub import download, fetch, is_hub_id, read_config
 from midtrain.locks import lock
 from recipes.errors import MidtrainError, about
 from recipes.schema import Recipe
@@ -71,6 +73,13 @@ class Workspace:
         if self.recipe.tokenizer.path:
             self.fetch(self.recipe.tokenizer.path)
 
+    def fetch_data_models(self) -> None:
+        data, sources = self.recipe.data, self.recipe.sources.values()
+        models = [model for source in sources for step in source.steps for model in step.models()]
+        for model in [*models, *[data.embedding_model] * data.decontaminate_paraphrases]:
+            if is_hub_id(model):
+                self.fetched.add(download(model, None, ["*.json", "*.txt", "*.model", "model*.safetensors"]).parents[1])
+
     def _config(self, given: str | Json) -> Json:
         return given if isinstance(given, dict) else read_config(self.fetch(given))
 
@@ -123,8 +132,8 @@ class Workspace:
 
     def _trained_tokenizer(self) -> Path:
         wanted, sources = self.recipe.tokenizer, [self.recipe.sources[name] for name in self.recipe.tokenizer.train]
-        if not all(source.files for source in sources):
-            raise MidtrainError("an indexed source has no text to train on.")
+        if not all(source.files and source.template for source in sources):
+            raise MidtrainError("it is trained on a source's 'text', which an indexed, chat or QA source lacks.")
         inputs = [(source.text, [astuple(file) for file in find_inputs(source.files)]) for source in sources]
         folder = self.root / "tokenizer" / f"trained-{digest([inputs, wanted.vocab, wanted.eod])}"
         if not folder.is_dir():
@@ -148,10 +157,20 @@ class Workspace:
                 with new_folder(folder) as draft:
                     fill(draft)
 
+    @cached_property
+    def _benchmarks(self) -> dict[bool, Benchmarks]:
+        """With and without the search for paraphrases."""
+        items, folder = tuple(protected_items(self.recipe)), self.root / "benchmarks"
+        models = {True: self.recipe.data.embedding_model, False: None}
+        return {slow: Benchmarks(items, model, folder) for slow, model in models.items() if items}
+
     def build(self, name: str) -> SourceBuild:
         if name not in self.builds:
-            folder, holdout = self.root / "data" / name, self.recipe.data.holdout_tokens
-            self.builds[name] = SourceBuild(folder, self.recipe.sources[name], self.tokenizer, holdout)
+            source, data = self.recipe.sources[name], self.recipe.data
+            slow = data.decontaminate_paraphrases and source.decontaminate_paraphrases
+            benchmarks = self._benchmarks.get(slow) if source.decontaminate else None
+            rivals = tuple(map(self.build, self.recipe.rivals_of(name)))
+            self.builds[name] = SourceBuild(self.root / "data" / name, source, self.tokenizer, data, benchmarks, rivals)
         return self.builds[name]
 
     def shards(self, name: str) -> Path:

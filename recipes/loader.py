@@ -17,6 +17,7 @@ from recipes.training import Execution, Train
 
 SHIPPED = Path(__file__).parent / "shipped"
 SITE_VARIABLE = "MIDTRAIN_SITE"
+TEMPLATE_KEYS = {"text", "question", "answer", "solution", "reference", "code", "tests", "trace", "evidence"}
 REPLACED_WHOLE = {"mix", "rope"}
 # Stand-ins for what `train` may leave to the stages, so that the rest of it can be checked alone.
 LEFT_TO_STAGES = {"seq_len": 2, "batch_tokens": 2, "lr": {"peak": 0}}
@@ -72,7 +73,7 @@ def parse_stage(key: str, given: Any, defaults: Json) -> TrainStage | SoupStage:
 
 def mapping_at(key: str, value: Any) -> Json:
     if not isinstance(value, dict):
-        raise MidtrainError(f"{key}: expected keys with values, found {value!r}.")
+        raise MidtrainError(f"{key}: expected keys with values, found {'nothing' if value is None else repr(value)}.")
     return value
 
 
@@ -132,7 +133,7 @@ def apply_override(given: Json, override: str) -> Json:
     if not equals or not path or not text.strip():
         raise MidtrainError(f"--set {override}: write it as key.path=value. The value null takes a key out.")
     # A template starts with a brace, which YAML would read as a mapping.
-    is_template = path.endswith(".text") and text.startswith("{")
+    is_template = path.rpartition(".")[2] in TEMPLATE_KEYS and text.startswith("{")
     value = text.replace("\\n", "\n") if is_template else parse_yaml(text, f"--set {override}")
     return set_at(given, path.strip(), value)
 
@@ -166,6 +167,6 @@ def expand_variables(value: Any, key: str) -> Any:
     if isinstance(value, list):
         return [expand_variables(inner, key) for inner in value]
     # In a template, "${price}" is a dollar sign and a field.
-    if isinstance(value, str) and not key.endswith(".text"):
+    if isinstance(value, str) and key.rpartition(".")[2] not in TEMPLATE_KEYS:
         return re.sub(r"\$\{(\w+)\}", look_up, value)
     return value

@@ -86,6 +86,11 @@ class Recipe(Section):
                 members.setdefault(source.bucket, []).append(name)
         return members
 
+    def rivals_of(self, name: str) -> list[str]:
+        """The sources that keep a document which this one has too."""
+        across = self.data.dedup_across
+        return across[: across.index(name)] if name in across else []
+
     def sources_in(self, stage: TrainStage) -> list[str]:
         named = {name for point in stage.mix for name, weight in point.weights.items() if weight}
         return sorted(name for name, source in self.sources.items() if named & {name, source.bucket})
@@ -106,8 +111,21 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def data_rules_hold(self) -> Self:
+        allowed, across = self.data.licenses, self.data.dedup_across
+        for name, source in self.sources.items() if allowed is not None else ():
+            if (source.license or "").casefold() not in map(str.casefold, allowed or ()):
+                raise ValueError(
+                    f"sources.{name}: its license, {source.license or 'not given'}, is not in data.licenses"
+                )
+        if len(across) == 1 or len(set(across)) < len(across):
+            raise ValueError("data.dedup_across: name two or more sources, each once")
+        return self
+
+    @model_validator(mode="after")
     def names_are_known(self) -> Self:
         wanted = [("tokenizer.train", name, [*self.sources]) for name in self.tokenizer.train]
+        wanted += [("data.dedup_across", name, [*self.sources]) for name in self.data.dedup_across]
         for key, capability in self.evals.items():
             wanted += [(f"evals.{key}", item.source, [*self.sources]) for item in capability.texts if item.source]
         for key, stage in self.stages.items():

@@ -1,5 +1,6 @@
 """What all parts of the schema share."""
 
+import re
 import string
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,9 +17,13 @@ class Section(BaseModel):
     @classmethod
     def refuse_unknown_keys(cls, given: Any) -> Any:
         known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in given if isinstance(given, dict) else ():
+        if not isinstance(given, dict | cls):
+            raise ValueError(f"expected keys with values, such as {{{known[0]}: ...}}, and found {given!r}")
+        for key, value in given.items() if isinstance(given, dict) else ():
             if key not in known:
                 raise ValueError(f"unknown key '{key}'. {suggest(str(key), known)}")
+            if isinstance(value, bool) and key in cls.model_fields and cls.model_fields[key].annotation in (int, float):
+                raise ValueError(f"{key} is a number, not {str(value).lower()}")
         return given
 
 
@@ -34,6 +39,10 @@ def check_template(template: str) -> str:
     fields = [part for part in string.Formatter().parse(template) if part[1] is not None]
     if not fields:
         raise ValueError(f"'{template}' names no field. Put a field's name in braces, as in \"{{text}}\"")
+    if re.search(r"\\[nt](?![a-z])", template):
+        raise ValueError(
+            "it holds a backslash and a letter. For a line break or tab, write the template in double quotes"
+        )
     if any(not name or spec or conversion for _, name, spec, conversion in fields):
         raise ValueError("braces must hold just a field's name. Write {{ and }} for literal braces")
     return template

@@ -1,22 +1,47 @@
 """Where text comes from: `sources`, `data` and `tokenizer`."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from recipes.section import Location, Locations, Names, Section, Template
-from recipes.source_steps import AnyStep
+from recipes.source_steps import AnyStep, FlattenChat, RenderQa, check_order
 from recipes.units import Count, PositiveCount
 
 
-class Source(Section):
+class Description(Section):
+    """What the user says of a source. None of it changes the shards."""
+
+    bucket: str | None = None
+    max_epochs: PositiveFloat = 1.0
+    license: str | None = None
+    origin: str | None = None
+    language: str | None = None
+    domain: str | None = None
+    synthetic: bool = False
+    instruction: bool = False
+    reasoning: bool = False
+    role: Literal["anchor", "capability", "format"] | None = None
+
+    def role_as(self, name: str) -> str:
+        if self.role or "anchor" in (name, self.bucket):
+            return self.role or "anchor"
+        return "format" if self.instruction or self.reasoning or self.bucket == "format" else "capability"
+
+
+class Source(Description):
     files: Locations = []
     indexed: Locations = []
     text: Template = "{text}"
-    steps: list[AnyStep] = []
-    bucket: str | None = None
-    license: str | None = None
-    max_epochs: PositiveFloat = 1.0
+    steps: Annotated[list[AnyStep], AfterValidator(check_order)] = []
+    decontaminate: bool = True
+    decontaminate_paraphrases: bool = True
+
+    @property
+    def template(self) -> str | None:
+        """None where a step makes the text."""
+        made = any(isinstance(step, FlattenChat | RenderQa) for step in self.steps)
+        return None if made and "text" not in self.model_fields_set else self.text
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:
@@ -27,8 +52,23 @@ class Source(Section):
         return self
 
 
+class Protected(Section):
+    """Items that training data must not hold: a benchmark, or an SFT or RL set."""
+
+    name: str
+    files: Annotated[Locations, Field(min_length=1)]
+    question: Template = "{question}"
+    answer: Template | None = None
+
+
 class Data(Section):
     holdout_tokens: Count | None = None
+    licenses: Names | None = None
+    dedup: Literal["none", "exact", "near"] = "none"
+    dedup_across: Names = []
+    decontaminate: list[Protected] = []
+    decontaminate_paraphrases: bool = False
+    embedding_model: Location = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Tokenizer(Section):

@@ -107,6 +107,8 @@ class Steps:
         if None in parents and not stage.seeds:
             inherited = self.by_name.get(parents[None].name)
             return [TrainStep(name, name, stage, getattr(inherited, "seed", 0), parents[None])]
+        if stage.seeds and len(set(stage.seeds)) < len(stage.seeds):
+            raise MidtrainError(f"stages.{name}.seeds: a seed stands twice.")
         seeds = stage.seeds or [seed for seed in parents if seed is not None]
         if None not in parents and (unpaired := set(seeds) - parents.keys()):
             raise MidtrainError(

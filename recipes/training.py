@@ -24,6 +24,12 @@ class LearningRate(Section):
     final: NonNegativeFloat = 0.0
     cooldown: Stretch = Span(Fraction(1, 10), "share")
 
+    @model_validator(mode="after")
+    def keys_fit_decay(self) -> Self:
+        if "cooldown" in self.model_fields_set and self.decay != "wsd":
+            raise ValueError("cooldown applies only with decay: wsd")
+        return self
+
 
 class Schedule(Section):
     """A learning rate in whole steps."""
@@ -171,12 +177,20 @@ class Budget(Train):
                 f"batch_tokens ({self.batch_tokens}) must be a multiple of seq_len ({self.seq_len}). "
                 "K and M are powers of ten, Ki and Mi of two"
             )
-        for key, span in {"lr.warmup": self.lr.warmup, "lr.cooldown": self.lr.cooldown}.items():
+        for key, span in {
+            "lr.warmup": self.lr.warmup,
+            "lr.cooldown": self.lr.cooldown,
+            "save_every": self.save_every,
+        }.items():
             if span and span.unit == "tokens" and 0 < span.amount < self.batch_tokens:
                 raise ValueError(
                     f"{key} counts tokens, and {span.amount} is less than one batch. "
                     f"For steps, write '{span.amount} steps'"
                 )
+        if self.batch_sequences % self.micro_batch:
+            raise ValueError(
+                f"micro_batch ({self.micro_batch}) must divide the {self.batch_sequences} sequences of a batch"
+            )
         if self.short_context and self.short_context.seq_len >= self.seq_len:
             raise ValueError("short_context.seq_len must be below seq_len")
         if self.lr.final > self.lr.peak:

@@ -50,7 +50,7 @@ def parse_span(value: Any) -> Span:
         return Span(number, "steps")
     if unit == "%":
         return Span(parse_percent(value), "share")
-    if number is not None and unit in MULTIPLES:
+    if number is not None and unit in MULTIPLES and number * MULTIPLES[unit] % 1 == 0:
         return Span(Fraction(parse_count(value)), "tokens")
     raise ValueError(f"'{value}' is neither tokens (16Ki), steps (200 steps) nor a share of the stage (5%)")
 

@@ -26,8 +26,8 @@ def ratio(text: str) -> int:
     return len(gzip.compress(plain, compresslevel=6)) * STEPS_TO_ONE // len(plain)
 
 
-def survey(items: Iterable[Item]) -> Counter[int]:
-    return Counter(ratio(item.text) for item in items if isinstance(item, Document))
+def survey(document: Document, _rule: GzipRatio) -> dict[int, int]:
+    return {ratio(document.text): 1}
 
 
 def kept_range(histogram: Counter[int], rule: GzipRatio) -> RatioRange:

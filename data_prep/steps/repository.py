@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from data_prep.documents import Document, Item, fill
+from data_prep.documents import Document, Item
 from data_prep.tokenizer import Tokenizer
 from recipes.errors import MidtrainError
 from recipes.source_steps import JoinRepository
@@ -61,7 +61,7 @@ def import_order(files: Mapping[str, str]) -> list[str]:
 
 
 def field_of(document: Document, template: str) -> str:
-    if (value := fill(template, document.fields, document.place)) is None:
+    if (value := document.fill(template)) is None:
         raise MidtrainError(f"{document.place}: join_repository needs {template}, which is empty here.")
     return value
 

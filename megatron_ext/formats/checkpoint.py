@@ -78,7 +78,7 @@ def describe(path: Path, config: Json | None) -> Checkpoint:
     if not (path / "config.json").is_file():
         raise MidtrainError(
             "it is no checkpoint. Give a Hugging Face folder, an OLMo-core stepN folder, "
-            "a Megatron-LM torch_dist folder, or a stage's checkpoints/step-N."
+            "a Megatron-LM torch_dist folder, or a stage's hf or checkpoints/step-N."
         )
     if config:
         raise MidtrainError("it has a config of its own, so no architecture should be given.")

@@ -13,7 +13,7 @@ from megatron_ext.formats.megatron_names import Rows
 from megatron_ext.formats.record import write_record
 from megatron_ext.formats.weights import Weights, round_once
 from recipes.errors import MidtrainError
-from recipes.storage import Json, new_folder
+from recipes.storage import Json, new_folder, read_foreign_json
 
 FILE_BYTES = 5 * 10**9
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
@@ -30,8 +30,17 @@ def export(weights: Weights, folder: Path, precision: str, tokenizer: Path | Non
         (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
         if tokenizer:
             shutil.copytree(tokenizer, draft, dirs_exist_ok=True)
-        write_record(draft, record | {"precision": precision})
+            raise_tokenizer_limit(draft / "tokenizer_config.json", weights.architecture.max_length)
+        sizes = {path.name: path.stat().st_size for path in sorted(draft.glob("*.safetensors"))}
+        write_record(draft, record | {"precision": precision, "sizes": sizes})
         check_export(draft, weights.architecture)
+
+
+def raise_tokenizer_limit(path: Path, length: int) -> None:
+    """Or `truncation=True` would go on cutting at the length before an extension."""
+    settings = read_foreign_json(path)
+    if settings.get("model_max_length", length) < length:
+        path.write_text(json.dumps(settings | {"model_max_length": length}, indent=2) + "\n")
 
 
 def write_tensors(weights: Weights, folder: Path, dtype: torch.dtype) -> None:

@@ -33,7 +33,10 @@ def newest_whole(job: TrainJob, world: World, link: Link) -> Checkpoint | None:
                 f"Restore one, or begin again with --restart {job.name}."
             )
         if job.parent.record and (damage := damage_in(job.parent.path, world)):
-            raise MidtrainError(f"The checkpoint that '{job.name}' starts from is damaged: {damage}")
+            raise MidtrainError(
+                f"The checkpoint that '{job.name}' starts from is damaged: {damage} If it is a stage's last, delete "
+                "that stage's hf folder, and the next run redoes it from the checkpoint before."
+            )
         return None
     if world.rank == 0:
         for broken, damage in damaged.items():

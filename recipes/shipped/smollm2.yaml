@@ -32,14 +32,14 @@ stages:
     soup: [anneal]
   long:
     from: merged
-    tokens: 48Ki
+    tokens: 32Ki
     seq_len: 16Ki
     batch_tokens: 16Ki
     lr: {peak: 5e-5, decay: constant}
     rope: {type: yarn, factor: 2}
     packing: best_fit
     recompute: true
-    mix: {novels: 0.34, textbook: 0.33, gsm8k: 0.33}
+    mix: {novels: 0.5, gsm8k: 0.5}
 
 evals:
   math:

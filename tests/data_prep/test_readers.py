@@ -50,7 +50,7 @@ FORMATS = {
     "lines.json.gz": lambda texts: gzip.compress(as_jsonl(texts)),
     "a.parquet": as_parquet,
     "a.csv": as_csv,
-    "excel.csv": lambda texts: BOM + b"\r\n" + as_csv(texts, ";", ("ID", " Text ")) + b";\r\n",
+    "excel.csv": lambda texts: BOM + b"sep=;\r\n\r\n" + as_csv(texts, ";", ("ID", " Text ")) + b";\r\n",
     "a.tsv": lambda texts: as_csv(texts, "\t"),
     "a.tar": as_tar,
     "a.tar.gz": lambda texts: gzip.compress(as_tar(texts)),
@@ -67,7 +67,7 @@ def test_every_format_gives_the_same_texts(tmp_path, name):
     assert read(tmp_path, name, FORMATS[name](TEXTS)) == TEXTS
 
 
-ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff"), min_size=1).filter(str.strip)
+ANY_TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\t\ufeff"), min_size=1).filter(str.strip)
 
 
 @given(st.sampled_from(list(FORMATS)), st.lists(ANY_TEXT, min_size=1, max_size=5))
@@ -105,11 +105,14 @@ def test_a_tar_cut_anywhere_before_its_end_mark_is_an_error(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl, line 3: malformed"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2: no field 'text'. It has: body"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "caf\xe9"}\n', "line 2: not valid UTF-8"),
-        ("a.jsonl", b'{"text": ["a"]}\n', "line 1: 'text' is not text"),
+        ("a.jsonl", b'{"text": [{"a": 1}]}\n', "line 1: 'text' is not text"),
         ("a.jsonl", b'"a"\n', "line 1: expected an object"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,b,c\n', "line 4: malformed: 3 cells"),
         ("a.csv", b'id,text\n1,a\n2,"never closed\n3,c\n', "after line 2"),
         ("a.csv", b"text,text\na,b\n", "twice"),
+        ("a.tsv", b'id\ttext\n1\t"Hello\n2\tthe end"\n', "may be several rows"),
+        ("a.jsonl.gz", b"", "has no bytes"),
+        ("a.txt", "text".encode("utf-16-le"), "UTF-16"),
         ("a.xlsx", b"", "unknown format"),
     ],
 )

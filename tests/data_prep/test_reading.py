@@ -61,7 +61,9 @@ def test_any_sequence_is_found_without_those_before_it(corpus, packing, count):
     for piece in (piece for sequence in pieces for piece in sequence):
         by_block[piece.block] += piece.length
     progress = Reading(corpus, 32, packing, 0, None).progress(count)
-    assert progress.by_block.tolist() == [by_block[block] for block in range(len(corpus.block_tokens))]
+    assert (progress.epochs * corpus.block_tokens).round().tolist() == [
+        by_block[block] for block in range(len(corpus.block_tokens))
+    ]
     assert progress.tokens == by_block.total()
 
 

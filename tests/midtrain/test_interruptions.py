@@ -91,7 +91,7 @@ def test_an_amended_mix_goes_on_from_where_each_source_stopped(new_project, proj
     stop(project.change(stages=EIGHT_STEPS), 3)
     early = [project.pieces(step) for step in (1, 2, 3)]
     project.change(stages={"anneal": {"mix": {"web": 2, "math": 1, "code": 1}}})
-    with pytest.raises(MidtrainError, match=r"(?s)mix.0%.code: was null, now 0.25.*--amend"):
+    with pytest.raises(MidtrainError, match=r"(?s)mix shares.0%.code: was null, now 0.25.*--amend"):
         project.run()
     assert "applies from step 4" in project.run("--amend")
     assert project.metrics()[-1]["sequences"] == {"code": 5, "math": 11, "web": 16}

@@ -1,12 +1,14 @@
 import json
+import shutil
 from itertools import pairwise
 
 import pytest
 
+from data_prep.tokenizer import train_tokenizer
 from megatron_ext.longrope import evolve
 from recipes.errors import MidtrainError
 from recipes.rope import Search
-from tests.support.corpus import tagged_documents, write_documents
+from tests.support.corpus import tagged_documents, words, write_documents
 from tests.support.models import load, mean_loss
 
 
@@ -15,6 +17,27 @@ def long_stage(project, **settings):
     write_documents(project.folder / "web.jsonl", project.documents["web"])
     stage = {"tokens": 512, "seq_len": 128, "batch_tokens": 256, "packing": "best_fit", "mix": {"web": 1}}
     return project.change(stages={"anneal": stage | {"rope": {"type": "yarn", "factor": 4}} | settings})
+
+
+def with_english(project):
+    """The tagged words have no tokens for the probes' text."""
+    base = shutil.copytree(project.recipe["base"], project.folder / "base")
+    train_tokenizer([words(ids) for ids in project.documents["web"]], 400, "<|endoftext|>", base)
+    return project.change(base=str(base), sources={"web": {"max_epochs": 9}})
+
+
+def test_probes_refuse_a_tokenizer_without_english(project):
+    with pytest.raises(MidtrainError, match="would measure nothing"):
+        long_stage(project, gate={"retrieval": 1}).run()
+
+
+def test_a_factor_that_falls_short_is_remarked_on_and_the_tokenizers_limit_follows(project):
+    settings = (
+        with_english(long_stage(project, rope={"type": "linear", "factor": 2})).folder / "base/tokenizer_config.json"
+    )
+    settings.write_text(json.dumps({"eos_token": "<|endoftext|>", "model_max_length": 32}))
+    assert "rope.factor 2 covers 64" in project.command("plan") and "covers 64" in project.run()
+    assert json.loads((project.stage() / "hf/tokenizer_config.json").read_text())["model_max_length"] == 128
 
 
 def test_the_search_keeps_its_constraints_and_finds_a_planted_optimum():
@@ -61,7 +84,7 @@ def test_plan_shows_padding_and_how_much_is_long(project):
     far = sum(position > 32 for length in lengths for position in range(length))
     assert plan["steps"][0]["context"]["beyond_window"] == pytest.approx(far / sum(lengths))
     assert plan["steps"][0]["sources"]["web"]["padding"] == pytest.approx(1 - sum(lengths) / 2048)
-    assert not plan["remarks"]
+    assert not any("short texts" in remark for remark in plan["remarks"])
     project.change(
         sources={"math": {"steps": [{"length": {"max": 30}}]}}, stages={"anneal": {"mix": {"math": 2, "web": 1}}}
     )
@@ -70,9 +93,9 @@ def test_plan_shows_padding_and_how_much_is_long(project):
 
 
 @pytest.mark.parametrize(
-    ("gate", "words"), [({"short_loss": 0.05}, "above that of 'base'"), ({"retrieval": 1.0}, "finds 0% of needles")]
+    ("gate", "cause"), [({"short_loss": 0.05}, "above that of 'base'"), ({"retrieval": 1.0}, "finds 0% of needles")]
 )
-def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, words):
+def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, cause):
     later = {
         "from": "anneal",
         "tokens": 256,
@@ -81,9 +104,9 @@ def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, words
         "rope": {"type": "yarn", "factor": 8},
     }
     apart = {"tokens": 128, "mix": {"math": 1}}
-    long_stage(project, gate=gate, lr={"peak": 0.5}).change(data={"holdout_tokens": 100})
+    with_english(long_stage(project, gate=gate, lr={"peak": 0.5}, seq_len=256)).change(data={"holdout_tokens": 100})
     project.change(stages={"longer": later | {"mix": {"web": 1}}, "apart": apart})
-    with pytest.raises(MidtrainError, match=f"'anneal' did not pass its gate.*{words}"):
+    with pytest.raises(MidtrainError, match=f"'anneal' did not pass its gate.*{cause}"):
         project.run()
     assert (project.stage("apart") / "hf").is_dir() and not project.stage("longer").exists()
     project.change(stages={"anneal": {"gate": {"short_loss": 1000, "retrieval": 0}}}).run()
@@ -94,10 +117,10 @@ def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, words
 def test_long_evaluations_reach_the_table_and_the_file(project):
     long = {
         "by_position": {"text": "web", "length": 128, "bins": 4, "cut_to": 32},
-        "probes": {"lengths": [128], "samples": 1},
+        "probes": {"lengths": [512], "samples": 1},
     }
-    words = long_stage(project).change(data={"holdout_tokens": 1500}, evals={"long": long}).run()
+    table = with_english(long_stage(project)).change(data={"holdout_tokens": 1500}, evals={"long": long}).run()
     found = json.loads((project.stage() / "evals.json").read_text())["capabilities"]["long"]
     assert found["by_position"]["loss"][0] == pytest.approx(found["by_position"]["cut_loss"][0], abs=0.05)
-    assert f"{found['by_position']['loss'][3]:.3f}" in words and "variable_tracking" in words
+    assert f"{found['by_position']['loss'][3]:.3f}" in table and "variable_tracking" in table
     assert "Nothing to do" in project.run()

@@ -121,6 +121,10 @@ def test_a_changed_definition_is_shown_and_restart_moves_the_work_aside(project)
         project.run()
     with pytest.raises(MidtrainError, match="other settings"):
         project.pieces(1)
+    assert " changed " in project.command("status") and "needs --restart: lr.peak" in project.command("plan")
+    with pytest.raises(MidtrainError, match="does not divide"):
+        project.run("--restart", "anneal", "--set", "train.micro_batch=4", ranks=2)
+    assert project.exported() == first
     project.run("--restart", "anneal")
     (aside,) = (project.work / "restarted").iterdir()
     assert (aside / "anneal/hf/model.safetensors").read_bytes() == first != project.exported()
@@ -149,6 +153,23 @@ def test_changes_that_alter_no_result_just_continue(project, tmp_path):
     assert modified(project.stage() / "checkpoints") == trained
     shutil.move(project.work, tmp_path / "elsewhere")
     assert "Nothing to do" in project.change(workdir=str(tmp_path / "elsewhere")).run()
+
+
+def test_a_damaged_export_is_named_and_can_be_redone(project):
+    project.run()
+    whole = project.exported()
+    os.truncate(project.stage() / "hf/model.safetensors", 1000)
+    with pytest.raises(MidtrainError, match=r"wrong size. Delete .*hf"):
+        project.run()
+    shutil.rmtree(project.stage() / "hf")
+    project.run()
+    assert project.exported() == whole
+
+
+def test_text_that_the_tokenizer_does_not_know_is_refused(project):
+    (project.folder / "web.jsonl").write_text('{"text": "plain English, w1"}')
+    with pytest.raises(MidtrainError, match=r"sources.web: 50% of its tokens are the unknown token"):
+        project.command("prepare")
 
 
 def test_a_second_writer_is_locked_out(project):

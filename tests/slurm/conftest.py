@@ -10,6 +10,8 @@ import pytest
 LOCAL_SLURM = Path(__file__).parent / "local-slurm"
 PREEMPTION_AND_LIMITS = """
 MaxArraySize=3
+# Slurm sends a kill again if it takes longer than MessageTimeout, and here a restart comes soon enough to be hit.
+KillWait=5
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=low Nodes=ALL PriorityTier=0 GraceTime=120 MaxTime=60

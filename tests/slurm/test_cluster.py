@@ -52,8 +52,10 @@ def long_stage(project):
 def wait_for_steps(project, restarts):
     """Until the job has been restarted so often, and has since trained further."""
     until(lambda: (attempt := Journal(project.work).latest("train-anneal")) and attempt.restarts == restarts)
-    before = metric_lines(project.stage())[-1:]
-    until(lambda: metric_lines(project.stage())[-1:] not in (before, []))
+    path, started = project.stage() / "metrics.jsonl", time.time()
+    until(lambda: path.is_file() and path.stat().st_mtime > started)
+    resumed = len(metric_lines(project.stage()))
+    until(lambda: len(metric_lines(project.stage())) > resumed + 1)
 
 
 def test_the_quickstarts_graph_matches_a_local_run_and_is_queued_once(new_project):
@@ -86,6 +88,7 @@ def test_a_warning_a_preemption_a_killed_rank_and_a_hang_change_no_loss(new_proj
     project.command("prepare")
     project.command("submit")
     job, attempt = jobs(project)["train-anneal"].id, lambda: Journal(project.work).latest("train-anneal")
+    # Jobs run the recipe as it was submitted.
     project.change(stages={"anneal": {"lr": {"peak": 5}}}).command("status")
 
     wait_for_steps(project, 0)
@@ -103,7 +106,7 @@ def test_a_warning_a_preemption_a_killed_rank_and_a_hang_change_no_loss(new_proj
         (faults / fault).touch()
         wait_for_steps(project, restarts)
     (faults / "slow-steps").unlink()
-    assert " done " in drain(project) and attempt().restarts == 4
+    assert " done " in drain(project.change(stages={"anneal": {"lr": None}})) and attempt().restarts == 4
     assert (project.curve(), project.exported()) == (unbroken.curve(), unbroken.exported())
 
 
@@ -147,7 +150,7 @@ def test_data_arrays_keep_to_the_limit_and_build_the_same_shards(new_project, tm
     monkeypatch.setattr(tasks, "TASK_BYTES", 8000)
     submitted.command("submit", "--dry-run")
     scripts = sorted(submitted.work.glob("slurm/*-dry-run/*.sbatch"))
-    assert [path.stem for path in scripts] == ["read1-web", "read2-web", "read3-web", "shards-web"]
+    assert [path.stem for path in scripts] == ["read1-web", "read2-web", "read3-web", "read4-web", "shards-web"]
     assert "--array=0-2\n" in scripts[0].read_text()
     for script in scripts:
         queue.slurm("sbatch", str(script))

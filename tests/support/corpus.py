@@ -9,7 +9,7 @@ import tokenizers
 from data_prep.corpus import Corpus
 from data_prep.prepare import SourceBuild
 from data_prep.tokenizer import Tokenizer, TokenizerFile
-from recipes.sources import Source
+from recipes.sources import Data, Source
 
 WORDS, EOD = 1000, 1001
 FIRST_TAG = 900
@@ -53,7 +53,7 @@ def write_documents(path, documents, first=0):
 
 
 def build(folder, tokenizer, holdout=0, **source):
-    return Corpus(SourceBuild(folder, Source(**source), tokenizer, holdout).run())
+    return Corpus(SourceBuild(folder, Source(**source), tokenizer, Data(holdout_tokens=holdout)).run())
 
 
 def build_from(folder, tokenizer, documents, holdout=0):

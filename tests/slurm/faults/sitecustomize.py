@@ -26,7 +26,8 @@ def fsync(descriptor):
 
 def pread(*arguments):
     """Batches are read in a thread, so holding that back slows training and nothing else."""
-    if threading.current_thread() is not threading.main_thread():
+    in_thread = threading.current_thread() is not threading.main_thread()
+    if in_thread and os.readlink(f"/proc/self/fd/{arguments[0]}").endswith(".bin"):
         if (FAULTS / "slow-steps").exists():
             time.sleep(0.15)
         if os.environ["SLURM_PROCID"] == "1":

@@ -1,0 +1,241 @@
+"""How well curation works on real data: python benchmarks/curation.py DATA [MEASURE...]
+
+DATA is the folder that docs/results.md describes. Prints JSON, mostly shares of documents.
+"""
+
+import gzip
+import json
+import random
+import re
+import sys
+import sysconfig
+import tempfile
+import textwrap
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from data_prep import minhash
+from data_prep.decontamination.detector import Detector
+from data_prep.decontamination.items import Item
+from data_prep.dedup import LEAST_AGREEMENT
+from data_prep.documents import Document
+from data_prep.sandbox import Limits, Sandbox
+from data_prep.steps import boilerplate, filters, private
+from data_prep.steps.verify_answers import math_fault
+from data_prep.steps.verify_code import static_fault
+from midtrain.proximity import measure
+from midtrain.run import prepare
+from midtrain.workspace import Workspace
+from recipes import source_steps
+from recipes.loader import parse_recipe
+
+DATA = Path(sys.argv[1])
+CHANCE = random.Random(0)
+
+
+@cache
+def rows(name: str) -> list[dict]:
+    with gzip.open(DATA / f"{name}.jsonl.gz") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def texts(name: str, template: str = "{text}") -> list[str]:
+    return [template.format(**row) for row in rows(name)]
+
+
+def items(name: str, question: str, answer: str) -> list[Item]:
+    name = f"benchmarks/{name}"
+    return [Item(name, "", *pair) for pair in zip(texts(name, question), texts(name, answer), strict=True)]
+
+
+def buried(text: str, corpus: str, around: int, gap: str = "\n") -> str:
+    host = CHANCE.choice([one for one in long_texts(corpus) if len(one) > 2 * around])
+    at = CHANCE.randrange(around, len(host) - around + 1)
+    return f"{host[at - around : at]}{gap}{text}{gap}{host[at : at + around]}"
+
+
+@cache
+def long_texts(corpus: str) -> list[str]:
+    return texts(f"corpus/{corpus}")
+
+
+def scan(detector: Detector, documents: list[str]) -> list[set[int]]:
+    found = [detector.scan(documents[at : at + 200]) for at in range(0, len(documents), 200)]
+    return [{hit.item for hit in found[n // 200].get(n % 200, ())} for n in range(len(documents))]
+
+
+def flagged(detector: Detector, documents: list[str]) -> float:
+    return sum(map(bool, scan(detector, documents))) / len(documents)
+
+
+def decontamination() -> dict:
+    sets = {
+        "gsm8k": items("gsm8k_test", "{question}", "{answer}"),
+        "humaneval": items("humaneval", "{prompt}", "{canonical_solution}"),
+        "xquad_zh": items("xquad_zh", "{question}", "{answers[0][text]}"),
+    }
+    results: dict = {}
+    for name, own in sets.items():
+        detector, corpus = Detector(own), "textbook_d2l_zh" if name == "xquad_zh" else "chapters_en"
+        forms = {
+            "verbatim": lambda item: f"{item.question}\n{item.answer}",
+            "rewrapped": lambda item: textwrap.fill(
+                f"{item.question}\n{item.answer}", 9 if " " not in item.question else 33
+            ),
+            "recased": lambda item: f"{item.question}\n{item.answer}".upper(),
+            "question alone": lambda item: item.question,
+            "another solution": lambda item, own=own: f"{item.question}\n{CHANCE.choice(own).answer}",
+        }
+        protected = sorted(detector.protected)
+        results[name] = {"too short": 1 - len(protected) / len(own)}
+        for form, write in forms.items():
+            found = scan(detector, [buried(write(own[number]), corpus, 2500) for number in protected])
+            results[name][form] = np.mean([number in hits for number, hits in zip(protected, found, strict=True)])
+    detector = Detector([item for own in sets.values() for item in own])
+    clean = {
+        "gsm8k train": texts("benchmarks/gsm8k_train", "{question}\n{answer}"),
+        "mbpp": texts("benchmarks/mbpp", "{text}\n{code}"),
+        "novels and textbooks": [
+            text for name in ("chapters_en", "textbook_d2l_en", "textbook_d2l_zh") for text in long_texts(name)
+        ],
+    }
+    return results | {"flagged": {name: flagged(detector, documents) for name, documents in clean.items()}}
+
+
+def paraphrases(sample: int | None = None) -> dict:
+    detector = Detector(items("gsm8k_test", "{question}", "{answer}"), "sentence-transformers/all-MiniLM-L6-v2")
+    reworded = texts("benchmarks/paraphrased/gsm8k")[:sample]
+    return {
+        "found": flagged(detector, reworded),
+        "found when buried": flagged(detector, [buried(text, "chapters_en", 400, " ") for text in reworded]),
+        "gsm8k train flagged": flagged(
+            detector, texts("benchmarks/gsm8k_train", "{question}\n{answer}")[: sample and 4 * sample]
+        ),
+    }
+
+
+def verifiers() -> dict:
+    verdicts = [
+        (solution["is_correct"], math_fault(solution["solution"], row["ground_truth"]) is None)
+        for row in rows("benchmarks/gsm8k_model_solutions")
+        for solution in row.values()
+        if isinstance(solution, dict)
+    ]
+    sandbox, problems = Sandbox(Limits(10, 1 << 30, 1 << 20)), rows("benchmarks/humaneval")
+    programs = [
+        (row["prompt"] + row["canonical_solution"], f"{row['test']}\ncheck({row['entry_point']})") for row in problems
+    ]
+    return {
+        "solutions": len(verdicts),
+        "labels agreed": np.mean([label == accepted for label, accepted in verdicts]),
+        "wrong answers accepted": sum(accepted and not label for label, accepted in verdicts),
+        "humaneval passed": np.mean(
+            [not (static_fault(code, True) or sandbox.run(code, tests)) for code, tests in programs]
+        ),
+    }
+
+
+def edited_pair(units: list[str], jaccard: float, gap: str) -> tuple[str, str]:
+    """Units are replaced until one more would take the Jaccard of 5-grams below `jaccard`."""
+
+    def grams(some: list[str]) -> set:
+        return {tuple(some[at : at + 5]) for at in range(len(some) - 4)}
+
+    own, copy = grams(units), list(units)
+    while True:
+        trial = list(copy)
+        trial[CHANCE.randrange(len(units))] = CHANCE.choice(units)
+        if len(own & grams(trial)) / len(own | grams(trial)) < jaccard:
+            return gap.join(units), gap.join(copy)
+        copy = trial
+
+
+def dedup() -> dict:
+    english = re.findall(r"[a-z]+", " ".join(long_texts("chapters_en")[:200]).lower())
+    chinese = re.findall(r"[\u4e00-\u9fff]", "".join(long_texts("textbook_d2l_zh")))
+    results = {}
+    for name, (units, gap) in {"english": (english, " "), "chinese": (chinese, "")}.items():
+        for jaccard, count in ((0.9, 2000), (0.5, 100)):
+            starts = [CHANCE.randrange(len(units) - 500) for _ in range(count)]
+            a, b = map(
+                minhash.near_signatures,
+                zip(*(edited_pair(units[at : at + 500], jaccard, gap) for at in starts), strict=True),
+            )
+            compared = (minhash.band_keys(a) == minhash.band_keys(b)).any(1)
+            results[f"{name} at {jaccard}"] = np.mean(compared & ((a == b).mean(1) >= LEAST_AGREEMENT))
+    return results
+
+
+def harm() -> dict:
+    """Of good code, mathematics and Chinese, the share that each filter's defaults would drop or edit."""
+    stdlib = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    corpora = {
+        "code": ("en", [*(path.read_text() for path in stdlib), *texts("benchmarks/mbpp", "{code}")]),
+        "math": (
+            "en",
+            [
+                *texts("benchmarks/math500", "{problem}\n{solution}"),
+                *texts("benchmarks/gsm8k_test", "{question}\n{answer}"),
+            ],
+        ),
+        "chinese": ("zh", [*long_texts("textbook_d2l_zh"), *long_texts("classical_zh")]),
+    }
+    results = {}
+    for name, (language, own) in corpora.items():
+        documents = [Document("", "", text, {}) for text in own]
+        lines = Counter(line for one in documents for line in boilerplate.survey_lines(one, None))
+        steps = {
+            "language": (filters.select_language, source_steps.Language(keep=language)),
+            "repetition": (filters.select_unrepetitive, source_steps.Repetition()),
+            "boilerplate": (boilerplate.remove_lines, boilerplate.common_lines(lines, source_steps.Boilerplate())),
+            "mask_private": (private.mask_private, source_steps.MaskPrivate()),
+        }
+        results[name] = {
+            step: np.mean(
+                [
+                    getattr(item, "text", None) != text
+                    for item, text in zip(apply(documents, rule, None), own, strict=True)
+                ]
+            )
+            for step, (apply, rule) in steps.items()
+        }
+    return results
+
+
+def proximity() -> dict:
+    qa = "{question}\n{answer}"
+    with tempfile.TemporaryDirectory() as scratch:
+        tenth = Path(scratch, "tenth.jsonl")
+        tenth.write_text("".join(json.dumps(row) + "\n" for row in rows("benchmarks/gsm8k_train")[::10]))
+        sources = {
+            name: {"files": f"{DATA}/corpus/{name}.jsonl.gz"}
+            for name in ("chapters_en", "textbook_d2l_en", "wikitext2_articles")
+        }
+        sources["chapters_en"]["role"] = "anchor"
+        sources |= {
+            "python": {"files": "builtin:python_code"},
+            "gsm8k": {"files": f"{DATA}/benchmarks/gsm8k_train.jsonl.gz", "text": qa},
+            "gsm8k_tenth": {"files": str(tenth), "text": qa},
+        }
+        evals = {
+            "gsm8k test": {"files": f"{DATA}/benchmarks/gsm8k_test.jsonl.gz", "text": qa},
+            "humaneval": {"files": f"{DATA}/benchmarks/humaneval.jsonl.gz", "text": "{prompt}{canonical_solution}"},
+        }
+        recipe = {"workdir": scratch, "tokenizer": "HuggingFaceTB/SmolLM2-135M", "sources": sources}
+        workspace = Workspace(
+            parse_recipe(recipe | {"evals": {name.split()[0]: {"loss": one} for name, one in evals.items()}})
+        )
+        prepare(workspace, 1)
+        found = measure(workspace)["capabilities"]
+    return {
+        name: {source: one["proximity"]["mean"] for source, one in own["sources"].items()}
+        for name, own in found.items()
+    }
+
+
+if __name__ == "__main__":
+    measures = {one.__name__: one for one in (decontamination, paraphrases, verifiers, dedup, harm, proximity)}
+    print(json.dumps({name: measures[name]() for name in sys.argv[2:] or measures}))

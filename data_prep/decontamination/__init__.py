@@ -1,0 +1,1 @@
+"""Finding benchmark items in training text."""

@@ -1,0 +1,60 @@
+"""The items to protect, and a match of one."""
+
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from data_prep.documents import Document, to_document
+from data_prep.inputs import find_inputs
+from data_prep.readers import read_records
+from recipes.errors import MidtrainError, about
+from recipes.schema import Recipe
+
+
+@dataclass(frozen=True)
+class Item:
+    benchmark: str
+    name: str
+    question: str
+    answer: str = ""
+
+
+@dataclass(frozen=True)
+class Hit:
+    text: int
+    """Which of the scanned texts."""
+    item: int
+    method: str
+    span: tuple[int, int]
+    score: float = 1.0
+
+
+def read_items(benchmark: str, files: list[str], question: str, answer: str | None) -> list[Item]:
+    items = []
+    for file in find_inputs(files):
+        for record in read_records(file):
+            if isinstance(document := to_document(record, question), Document):
+                own_name = document.id != f"{record.url}:{record.number}"
+                name = document.id if own_name else f"{PurePosixPath(record.url).name}:{record.number}"
+                items.append(Item(benchmark, name, document.text, (answer and document.fill(answer)) or ""))
+    if not items:
+        raise MidtrainError(f"{', '.join(files)} holds no items.")
+    return items
+
+
+def question_and_answer(template: str) -> tuple[str, str | None]:
+    """Of a scored text, the last field is taken for the answer, and those before it for the question."""
+    *rest, last = [f"{{{name}}}" for _, name, _, _ in string.Formatter().parse(template) if name]
+    return ("\n\n".join(rest), last) if rest else (last, None)
+
+
+def protected_items(recipe: Recipe) -> Iterator[Item]:
+    for number, protected in enumerate(recipe.data.decontaminate):
+        with about(f"data.decontaminate.{number}"):
+            yield from read_items(protected.name, protected.files, protected.question, protected.answer)
+    for name, capability in recipe.evals.items():
+        for texts in (texts for texts in capability.texts if texts.files):
+            with about(f"evals.{name}"):
+                label = f"{name}/{PurePosixPath(texts.files[0]).name.split('.')[0]}"
+                yield from read_items(label, texts.files, *question_and_answer(texts.text))

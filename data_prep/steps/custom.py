@@ -1,0 +1,38 @@
+"""A step that the user wrote as a Python function."""
+
+import runpy
+import traceback
+from collections.abc import Iterable, Iterator
+
+from data_prep.documents import Document, Item, each_document
+from data_prep.tokenizer import Tokenizer
+from recipes.errors import MidtrainError
+from recipes.source_steps import Python
+
+
+def failure(rule: Python, error: Exception) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == rule.file]
+    return f"{rule.file}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
+
+
+def apply_function(items: Iterable[Item], rule: Python, _tokenizer: Tokenizer) -> Iterator[Item]:
+    try:
+        function = runpy.run_path(rule.file).get(rule.function)
+    except Exception as error:
+        raise MidtrainError(failure(rule, error)) from None
+    if not callable(function):
+        raise MidtrainError(f"{rule.file} has no function '{rule.function}'.")
+
+    def call(document: Document) -> Item:
+        try:
+            result = function(document.text, document.fields | document.notes, **rule.options)
+        except Exception as error:
+            raise MidtrainError(f"{document.place}: {failure(rule, error)}") from None
+        # None is refused: it is what a function returns when its author forgot to.
+        if not isinstance(result, str | bool):
+            raise MidtrainError(f"{document.place}: {rule.function} returned {result!r:.40}, not text, True or False.")
+        if result is False or (result is not True and not result.strip()):
+            return document.dropped(rule.function, f"it returned {result!r:.20}")
+        return document if result is True else document.with_text(result)
+
+    return each_document(call, items)
