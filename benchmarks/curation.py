@@ -105,15 +105,13 @@ def decontamination() -> dict:
     return results | {"flagged": {name: flagged(detector, documents) for name, documents in clean.items()}}
 
 
-def paraphrases(sample: int | None = None) -> dict:
+def paraphrases() -> dict:
     detector = Detector(items("gsm8k_test", "{question}", "{answer}"), "sentence-transformers/all-MiniLM-L6-v2")
-    reworded = texts("benchmarks/paraphrased/gsm8k")[:sample]
+    reworded = texts("benchmarks/paraphrased/gsm8k")
     return {
         "found": flagged(detector, reworded),
         "found when buried": flagged(detector, [buried(text, "chapters_en", 400, " ") for text in reworded]),
-        "gsm8k train flagged": flagged(
-            detector, texts("benchmarks/gsm8k_train", "{question}\n{answer}")[: sample and 4 * sample]
-        ),
+        "gsm8k train flagged": flagged(detector, texts("benchmarks/gsm8k_train", "{question}\n{answer}")),
     }
 
 
