@@ -56,5 +56,5 @@ def protected_items(recipe: Recipe) -> Iterator[Item]:
     for name, capability in recipe.evals.items():
         for texts in (texts for texts in capability.texts if texts.files):
             with about(f"evals.{name}"):
-                label = f"{name}/{PurePosixPath(texts.files[0]).name.split('.')[0]}"
+                label = f"{name}/{PurePosixPath(find_inputs(texts.files)[0].url).name.split('.')[0]}"
                 yield from read_items(label, texts.files, *question_and_answer(texts.text))

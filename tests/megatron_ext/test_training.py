@@ -28,6 +28,10 @@ LAYOUTS_ON_FOUR = [
     {"tensor": 2, "context": 2},
     {"pipeline": 2, "context": 2},
 ]
+ORACLE_LAYOUTS = [
+    *[(1, {}), (2, {"tensor": 2}), (2, {"pipeline": 2})],
+    pytest.param(4, {"tensor": 2, "pipeline": 2}, marks=pytest.mark.slow),
+]
 # Best fit at this length leaves uneven padding, and YaRN, the window and the masks are all on.
 UNEVEN = {"seq_len": 64, "batch_tokens": 512, "packing": "best_fit", "z_loss": 1e-3}
 EXTENDED = {"anneal": {"tokens": 1536, "rope": {"type": "yarn", "factor": 2}}}
@@ -109,7 +113,7 @@ def test_four_ranks_match_one(new_project, one_rank_curves, family, parallel):
 
 
 @needs_oracle
-@pytest.mark.parametrize(("ranks", "parallel"), [(1, {}), (2, {"tensor": 2}), (2, {"pipeline": 2})], ids=str)
+@pytest.mark.parametrize(("ranks", "parallel"), ORACLE_LAYOUTS, ids=str)
 @pytest.mark.parametrize(
     ("run", "folder", "state"),
     [
