@@ -26,14 +26,21 @@ def main():
     exec(compile(job["code"], "solution.py", "exec"), vars(scope))
     before = dict(vars(scope))
     exec(compile(job["tests"], "tests.py", "exec"), vars(scope))
+    def call(test):
+        if hasattr(result := test(), "__await__"):
+            import asyncio
+            asyncio.run(result)
     for name, test in list(vars(scope).items()):
-        if before.get(name) is test:
+        if before.get(name) is test or getattr(test, "__module__", None) != "solution":
             continue
-        if isinstance(test, type) and "unittest" in sys.modules and issubclass(test, sys.modules["unittest"].TestCase):
+        if isinstance(test, type) and any(base.__module__.startswith("unittest") for base in test.__mro__):
             import unittest
             assert unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase(test)).wasSuccessful()
+        elif isinstance(test, type) and name.startswith("Test"):
+            for method in [method for method in dir(test) if method.startswith("test")]:
+                call(getattr(test(), method))
         elif name.startswith("test") and hasattr(test, "__code__") and not test.__code__.co_argcount:
-            test()
+            call(test)
     sys.stdout.flush()
     os.write(1, job["word"].encode())
     os._exit(0)

@@ -36,9 +36,9 @@ def remarks_on_benchmarks(manifests: list[Json]) -> list[str]:
     benchmarks = {name: found for manifest in manifests for name, found in manifest["benchmarks"].items()}
     return [
         f"{name}: {found['too_short']:,} of {found['items']:,} questions are too short or too common to find alone, "
-        f"and {found['unprotected']:,} of those items cannot be found by their answers either."
+        f"and so are {found['short_answers']:,} answers. {found['unprotected']:,} items cannot be found at all."
         for name, found in benchmarks.items()
-        if found["too_short"]
+        if found["too_short"] or found["short_answers"]
     ]
 
 

@@ -89,18 +89,18 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
         with restarting(workspace, restart):
             if steps and has_data(workspace):
                 check_with_data(workspace, steps, amend)
+            jobs = missing_jobs(workspace, steps, queued, amend)
+            scripts = write_scripts(workspace, jobs, "-dry-run" * dry_run) if jobs else {}
+            if scripts and not dry_run:
+                limits.check_requests(scripts)
         remark_on_older_recipes(workspace, queued)
-        jobs = missing_jobs(workspace, steps, queued, amend)
-        if not jobs:
+        if not scripts:
             waiting = f"{len(queued)} jobs are queued, and the rest" if queued else "every step"
             say(f"Nothing to submit: {waiting} is done.")
-            return
-        scripts = write_scripts(workspace, jobs, "-dry-run" * dry_run)
-        if dry_run:
+        elif dry_run:
             rows = [[script.name, ", ".join(job.after)] for script, job in scripts.items()]
             show_table(f"Scripts in {next(iter(scripts)).parent}, in order", ["script", "after"], rows, 2)
         else:
-            limits.check_requests(scripts)
             enqueue(scripts, {name: job.id for name, job in queued.items()}, journal)
 
 
@@ -138,7 +138,7 @@ def check_cluster(workspace: Workspace) -> None:
 def cancel(workspace: Workspace) -> None:
     count = queue.cancel(Journal(workspace.root))
     say(
-        f"Cancelled {count} jobs. `midtrain submit` goes on from what is saved."
+        f"Cancelled jobs: {count}. `midtrain submit` goes on from what is saved."
         if count
         else "No job of this run is queued."
     )

@@ -118,6 +118,9 @@ class Recipe(Section):
                 raise ValueError(
                     f"sources.{name}: its license, {source.license or 'not given'}, is not in data.licenses"
                 )
+        has_items = self.data.decontaminate or any(one.files for each in self.evals.values() for one in each.texts)
+        if self.data.decontaminate_paraphrases and not has_items:
+            raise ValueError("data.decontaminate_paraphrases: no files under evals or data.decontaminate to look for")
         if len(across) == 1 or len(set(across)) < len(across):
             raise ValueError("data.dedup_across: name two or more sources, each once")
         return self

@@ -33,6 +33,14 @@ def matching(pattern: str, what: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def check_not_ours(directive: str) -> str:
+    """Finding, signalling and requeueing a job depend on these."""
+    ours = "job-name|output|error|signal|dependency|array|no-requeue|open-mode|wrap|nodes|ntasks[a-z-]*|time"
+    if found := re.search(rf"(?:^|\s)(--(?:{ours})(?![\w-])|-[JoeadNnt])", directive):
+        raise ValueError(f"midtrain sets {found[1]} itself. Take it out, and use the keys nodes and time")
+    return directive
+
+
 def as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
@@ -40,9 +48,8 @@ def as_text(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(as_text)]
 Word = Annotated[Text, matching(r"[\w.,:+@-]+", "a name that Slurm takes")]
 Time = Annotated[Text, AfterValidator(check_time)]
-Directives = Annotated[
-    list[Annotated[str, matching(r"--[a-z][^\n\r]*", "one long sbatch option")]], BeforeValidator(as_list)
-]
+Directive = Annotated[str, matching(r"--[a-z][^\n\r]*", "one long sbatch option"), AfterValidator(check_not_ours)]
+Directives = Annotated[list[Directive], BeforeValidator(as_list)]
 
 
 class Container(Section):

@@ -248,12 +248,9 @@ def check_order(steps: list[SourceStep]) -> list[SourceStep]:
             raise ValueError("fim makes tokens, so only length, sample_by_quality and upsample may follow it")
         if isinstance(step, Upsample) and any(isinstance(one, JoinRepository | Upsample) for one in later):
             raise ValueError("upsample must come once, and after join_repository")
-        if isinstance(step, FlattenChat | RenderQa) and any(
-            isinstance(one, MaskPrivate | Boilerplate) for one in steps[:at]
-        ):
-            raise ValueError(
-                f"{step_name(step)} makes the text anew from the fields, so it must come before what edits it"
-            )
+        reads_text = [one for one in steps[:at] if not isinstance(one, Python | Reliability | VerifyMath | VerifyQa)]
+        if isinstance(step, FlattenChat | RenderQa) and reads_text:
+            raise ValueError(f"{step_name(step)} makes the text, so it must come before {step_name(reads_text[0])}")
     return steps
 
 

@@ -28,7 +28,7 @@ def parse_count(value: Any) -> int:
 def parse_percent(value: Any) -> Fraction:
     number, unit = split_unit(value)
     if number is None or unit != "%" or number > 100:
-        raise ValueError(f"'{value}' is not a percentage from 0% to 100%")
+        raise ValueError(f"'{value}' is not a percentage from 0% to 100%, with its % sign")
     return number / 100
 
 

@@ -47,6 +47,9 @@ supervise() {
         status=1
     elif ((status == 0)) || [[ -e $MIDTRAIN_JOURNAL.fatal ]]; then
         return "$status"
+    elif ((status == 126 || status == 127)); then
+        echo "The command could not be started. Check slurm.python and the container." >"$MIDTRAIN_JOURNAL.failure"
+        return "$status"
     elif [[ ! -e $MIDTRAIN_JOURNAL.failure ]]; then
         echo "A task died with status $status." >"$MIDTRAIN_JOURNAL.failure"
     fi

@@ -29,7 +29,11 @@ FILLER = "The harbour lay quiet, and the lamps were lit one after another along 
 class Detector:
     def __init__(self, items: Sequence[Item], embedding_model: str | None = None) -> None:
         self.items, statements = items, make_statements(items)
-        self.protected = {one.item: one for one in reversed(statements) if one.role == "question"}
+        asked = {(number, item.parts[-1] if item.parts else item.question) for number, item in enumerate(items)}
+        self.protected = {
+            one.item: one for one in statements if one.role == "question" and (one.item, one.text) in asked
+        }
+        self.answers = {one.item for one in statements if one.role == "answer"}
         self.with_answer = {one.item for one in statements if one.role in ("answer", "with_answer")}
         self.matchers = (ExactMatcher(items, statements), CoverageMatcher(items, statements), CodeMatcher(items))
         self.paraphrases = (
@@ -47,11 +51,12 @@ class Detector:
         return {text: list(hits.values()) for text, hits in found.items()}
 
     def coverage(self) -> dict[str, Json]:
-        """By benchmark: its items, those whose question is too short to find alone, and those that cannot be found."""
+        """By benchmark: its items, those that cannot be found, and questions and answers too short to find alone."""
         counts: dict[str, Counter[str]] = {}
         for number, item in enumerate(self.items):
             short = number not in self.protected
             own = {"items": 1, "too_short": short, "unprotected": short and number not in self.with_answer}
+            own["short_answers"] = bool(item.answer) and number not in self.answers
             counts.setdefault(item.benchmark, Counter()).update({key: int(value) for key, value in own.items()})
         return {name: dict(own) for name, own in counts.items()}
 

@@ -1,5 +1,6 @@
 """Statements that stand whole in a text, whatever was done to their case, spacing and punctuation."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from data_prep.units import Units, find_units
 
 ANCHORS = (3, 8, 20)
 """Letters. A statement is looked for by its rarest run of the longest of these that it has."""
-ANSWER_WITHIN = 300
+ANSWER_WITHIN = 400
 
 
 class ExactMatcher:
@@ -48,6 +49,10 @@ class ExactMatcher:
             return "answer"
         if statement.role == "question":
             return "exact" if statement.text.strip() in text else "canonical"
-        answer = self.items[statement.item].answer
-        opening = answer if len(answer) <= 100 else answer[:100].rsplit(" ", 1)[0]
-        return "question_and_answer" if find_units(opening, text[span[1] : span[1] + ANSWER_WITHIN]) else None
+        # Its first lines one by one, since choices may have letters between them.
+        lines = self.items[statement.item].answer.strip().splitlines()[:2]
+        openings = [
+            line if len(line) <= 100 else line[:100].rsplit(" ", 1)[0] for line in lines if re.search(r"\w", line)
+        ]
+        after = text[span[1] : span[1] + ANSWER_WITHIN]
+        return "question_and_answer" if openings and all(find_units(one, after) for one in openings) else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from data_prep.documents import Document, to_document
+from data_prep.documents import Document, reach, to_document
 from data_prep.inputs import find_inputs
 from data_prep.readers import read_records
 from recipes.errors import MidtrainError, about
@@ -18,6 +18,8 @@ class Item:
     name: str
     question: str
     answer: str = ""
+    parts: tuple[str, ...] = ()
+    """Where the question is made of several fields, such as a passage and what is asked of it: each of them."""
 
 
 @dataclass(frozen=True)
@@ -30,29 +32,42 @@ class Hit:
     score: float = 1.0
 
 
-def read_items(benchmark: str, files: list[str], question: str, answer: str | None) -> list[Item]:
+def fields_in(template: str) -> list[str]:
+    return [name for _, name, _, _ in string.Formatter().parse(template) if name]
+
+
+def make_item(benchmark: str, name: str, document: Document, question: list[str], answer: str | None) -> Item:
+    """A list in the question is its choices. Other texts letter those as they like, so they join the answer."""
+    texts = {field: document.fill(f"{{{field}}}") or "" for field in question}
+    choices = [field for field in question[1:] if isinstance(reach(document.fields, field, document.place), list)]
+    parts = tuple(text for field, text in texts.items() if field not in choices)
+    ending = "\n".join(filter(None, [*(texts[field] for field in choices), answer and document.fill(answer)]))
+    return Item(benchmark, name, "\n\n".join(parts), ending, parts if len(parts) > 1 else ())
+
+
+def read_items(benchmark: str, files: list[str], question: list[str], answer: str | None) -> list[Item]:
     items = []
     for file in find_inputs(files):
         for record in read_records(file):
-            if isinstance(document := to_document(record, question), Document):
+            if isinstance(document := to_document(record, f"{{{question[0]}}}"), Document):
                 own_name = document.id != f"{record.url}:{record.number}"
                 name = document.id if own_name else f"{PurePosixPath(record.url).name}:{record.number}"
-                items.append(Item(benchmark, name, document.text, (answer and document.fill(answer)) or ""))
+                items.append(make_item(benchmark, name, document, question, answer))
     if not items:
         raise MidtrainError(f"{', '.join(files)} holds no items.")
     return items
 
 
-def question_and_answer(template: str) -> tuple[str, str | None]:
+def question_and_answer(template: str) -> tuple[list[str], str | None]:
     """Of a scored text, the last field is taken for the answer, and those before it for the question."""
-    *rest, last = [f"{{{name}}}" for _, name, _, _ in string.Formatter().parse(template) if name]
-    return ("\n\n".join(rest), last) if rest else (last, None)
+    *rest, last = fields_in(template)
+    return (rest, f"{{{last}}}") if rest else ([last], None)
 
 
 def protected_items(recipe: Recipe) -> Iterator[Item]:
     for number, protected in enumerate(recipe.data.decontaminate):
         with about(f"data.decontaminate.{number}"):
-            yield from read_items(protected.name, protected.files, protected.question, protected.answer)
+            yield from read_items(protected.name, protected.files, fields_in(protected.question), protected.answer)
     for name, capability in recipe.evals.items():
         for texts in (texts for texts in capability.texts if texts.files):
             with about(f"evals.{name}"):

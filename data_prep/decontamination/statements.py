@@ -14,7 +14,7 @@ from data_prep.units import Units
 FEWEST_UNITS = 8
 FEWEST_DISTINCT = 4
 ANSWER_UNITS = 30
-"""An answer, or a paragraph of a question, counts alone from this length."""
+"""An answer, or a passage of a long text, counts alone from this length."""
 PASSAGE_CHARACTERS = 1500
 Role = Literal["question", "answer", "with_answer", "support"]
 
@@ -42,10 +42,7 @@ def passages(text: str) -> list[str]:
 def candidates(number: int, item: Item) -> Iterator[tuple[Statement, int]]:
     """Each with the units that it needs to count alone."""
     yield Statement(number, item.question, "question"), FEWEST_UNITS
-    paragraphs = re.split(r"\n\s*\n", item.question.strip())
-    # A question that follows its passage may leak without it.
-    if len(paragraphs) > 1 and paragraphs[-1].endswith(("?", "？")):
-        yield Statement(number, paragraphs[-1], "question"), FEWEST_UNITS
+    yield from ((Statement(number, part, "question"), FEWEST_UNITS) for part in item.parts)
     yield from ((Statement(number, part, "question"), ANSWER_UNITS) for part in passages(item.question))
     if item.answer:
         yield from ((Statement(number, part, "answer"), ANSWER_UNITS) for part in (item.answer, *passages(item.answer)))
@@ -75,7 +72,11 @@ def make_statements(items: Sequence[Item]) -> list[Statement]:
         )
         if size >= needed and len(set(own.tolist())) >= FEWEST_DISTINCT and not boilerplate:
             statements.append(statement)
-        elif statement.text == item.question and size >= 3 and len(re.sub(r"\W", "", item.answer)) > 1:
+        elif (
+            statement.text in (item.question, *item.parts[-1:])
+            and size >= 3
+            and len(re.sub(r"\W", "", item.answer)) > 1
+        ):
             statements.append(Statement(statement.item, statement.text, "with_answer"))
         elif statement.text == item.answer and size >= FEWEST_UNITS:
             statements.append(Statement(statement.item, statement.text, "support"))

@@ -52,7 +52,7 @@ def fill_in_the_middle(items: Iterable[Item], rule: Fim, tokenizer: Tokenizer) -
 
 def list_in(document: Document, name: str) -> list[Any]:
     """CSV files and some Parquet files hold a list as JSON text."""
-    value = reach(document.fields, name, document.place) or []
+    value = reach(document.fields, name.strip("{}"), document.place) or []
     try:
         value = json.loads(value) if isinstance(value, str) else value
     except ValueError:
@@ -124,6 +124,11 @@ def render_qa(items: Iterable[Item], rule: RenderQa, _tokenizer: Tokenizer) -> I
         if not (question and answer):
             return document.dropped("empty", "the question or the answer is empty")
         chance = document.with_text(question + answer).chance("qa")
+        unused = [name for name in ("choices", "options") if isinstance(document.fields.get(name), list)]
+        if unused and not rule.choices and len(answer) == 1 and unused[0] not in rule.question:
+            raise MidtrainError(
+                f"{document.place}: it has a list '{unused[0]}'. Set render_qa's choices and answer_is."
+            )
         if rule.choices:
             choices = [str(choice).strip() for choice in list_in(document, rule.choices)]
             if len(choices) > len(string.ascii_uppercase):

@@ -14,6 +14,8 @@ MARKER = re.compile(
     r"\\(?:boxed|fbox)\b|^#### *(?=\S)|^A: |\banswer(?: is\b:?|\**:)\**|答案(?:是|为)?[:：]?",
     re.IGNORECASE | re.MULTILINE,
 )
+# Words that change what a number beside them says. math-verify reads only the number.
+QUALIFIERS = re.compile(r"\b(?:not|minus|negative|hundred|thousand|[mb]illion|trillion)\b|[万亿]|不是")
 LONGEST_BARE_ANSWER = 80
 
 
@@ -47,14 +49,19 @@ def same_answer(given: str, reference: str) -> bool:
     logging.getLogger("math_verify").setLevel(logging.ERROR)
 
     def parsed(answer: str) -> list:
-        answer = answer.strip(" *").removesuffix(".")
+        answer = answer.strip(" *").removesuffix(".").replace("**", "^")
+        answer = re.sub(r"(?<![\\a-zA-Z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", answer)
+        answer = re.sub(r"(?<![\\a-zA-Z])(pi\b|(?:sqrt|sin|cos|tan|log|ln|exp)(?=\())", r"\\\1", answer)
         # A bare formula has no dollar signs, and read as plain text it would give only its last number.
         is_formula = "$" not in answer and not re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}|[^\x00-\x7f]", answer)
         is_number = re.fullmatch(r"[-\d,. ]+", answer)
         return math_verify.parse(f"${answer}$" if is_formula and not is_number else answer)
 
     plain = [re.sub(r"[\s$*]|\.$", "", one).casefold() for one in (given, reference)]
-    return plain[0] == plain[1] or math_verify.verify(parsed(reference), parsed(given))
+    if set(QUALIFIERS.findall(given.lower())) != set(QUALIFIERS.findall(reference.lower())):
+        return False
+    # Its default of six decimal places would take any two small numbers for equal.
+    return plain[0] == plain[1] or math_verify.verify(parsed(reference), parsed(given), float_rounding=12)
 
 
 def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] | None:

@@ -151,7 +151,7 @@ def test_a_classifiers_score_is_transformers_own(tmp_path, labels):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     model = transformers.BertForSequenceClassification(
-        transformers.BertConfig(vocab_size=1003, **sizes, num_labels=labels, initializer_range=1)
+        transformers.BertConfig(vocab_size=1003, **sizes, num_labels=labels, initializer_range=1.0)
     )
     model.eval().save_pretrained(tmp_path / "model")
     tokenizer = write_word_tokenizer(tmp_path / "model")
@@ -205,6 +205,12 @@ def test_upsampling_repeats_the_best_far_apart_and_never_what_is_held_out(throug
         (r"\boxed{\sqrt{8}}", r"2\sqrt{2}", None),
         (r"\boxed{2}", r"2\sqrt{2}", "wrong_answer"),
         (r"\boxed{18} was wrong, so \boxed{19}", "18", "wrong_answer"),
+        ("The answer is 2*sqrt(3).", r"2\sqrt{3}", None),
+        ("The answer is 2*sqrt(3).", "2", "wrong_answer"),
+        (r"\boxed{2}", "2*sqrt(3)", "wrong_answer"),
+        ("The answer is not 5.", "5", "wrong_answer"),
+        ("#### 5 million", "5", "wrong_answer"),
+        (r"\boxed{0.0000001}", "0.0000002", "wrong_answer"),
         ("Answer: -18", "18", "wrong_answer"),
         ("He has 3 and then\nadds 15 to make 18", "18", "no_answer"),
         (r"\boxed{18", "18", "no_answer"),
@@ -259,9 +265,15 @@ def test_code_must_parse_lint_and_pass(through):
         "import os\nos._exit(0)",
     ]
     rows = [{"text": code, "tests": ["assert f(1) == 2", "assert f(2) == 3"]} for code in programs]
-    rows += [{"text": programs[0], "tests": "def test_it():\n    assert f(1) == 5"}]
+    failing = "def test_it({}): assert f(1) == 5"
+    suites = [failing.format(""), f"async {failing.format('')}", f"class TestF:\n {failing.format('self')}"]
+    suites += [
+        f"from unittest import TestCase\nclass A(TestCase):\n {failing.format('self')}",
+        "def check(g): assert g(1) == 5",
+    ]
+    rows += [{"text": programs[0], "tests": tests} for tests in suites]
     found = through(rows, {"verify_code": {"tests": "{tests}"}})
-    assert (found.texts, found.reasons) == (programs[:1], ["syntax", "lint", "tests", "tests", "tests"])
+    assert (found.texts, found.reasons) == (programs[:1], ["syntax", "lint", *["tests"] * 6, "no_tests"])
 
 
 @needs_bwrap
@@ -328,6 +340,8 @@ def test_qa_is_rendered_in_varied_formats(through):
     assert all(text.endswith(("B. 0", "B) 0")) and "{x}" in text for text in texts)
     with pytest.raises(ValueError, match="set answer_is"):
         through(rows, {"render_qa": {"choices": "options"}})
+    with pytest.raises(MidtrainError, match="has a list 'options'"):
+        through(rows, "render_qa")
 
 
 def test_a_users_function_is_a_step_and_editing_it_rebuilds(through, tmp_path):

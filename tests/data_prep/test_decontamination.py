@@ -6,8 +6,9 @@ import pytest
 from data_prep.builtin import python_docs
 from data_prep.decontamination import exact
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import Item, question_and_answer, read_items
 from recipes.errors import MidtrainError
+from tests.support.corpus import write_jsonl
 
 FILLER = "\n".join(document["text"] for document in python_docs())[:50_000]
 QUESTION = (
@@ -121,7 +122,20 @@ def test_no_match_runs_across_two_documents():
 
 
 def test_short_items_are_counted():
-    assert DETECTOR.coverage()["short"] == {"items": 2, "too_short": 2, "unprotected": 1}
+    assert DETECTOR.coverage()["short"] == {"items": 2, "too_short": 2, "unprotected": 1, "short_answers": 2}
+
+
+@pytest.mark.parametrize("template", ["{passage}\n{question}\n{choices}\n{answer}", "{question}\n{choices}"])
+def test_multiple_choice_items_are_found_with_any_lettering(tmp_path, template):
+    choices = ["a slow decline", "rapid growth", "no change", "collapse"]
+    questions = ["What did the bees of the valley show after the long winter?", "Swarm theory predicts:"]
+    rows = [{"passage": ANSWER, "question": question, "choices": choices, "answer": 1} for question in questions]
+    path = str(write_jsonl(tmp_path / "mc.jsonl", rows))
+    detector = Detector(read_items("mc", [path], *question_and_answer(template)))
+    lettered = "".join(f"\n({letter}) {choice}" for letter, choice in zip("ABCD", choices, strict=True))
+    found = detector.scan([questions[0], questions[1] + lettered, questions[1], lettered])
+    assert {text: [hit.item for hit in hits] for text, hits in found.items()} == {0: [0], 1: [1]}
+    assert (detector.coverage()["mc"]["too_short"], detector.coverage()["mc"]["unprotected"]) == (1, 0)
 
 
 def test_a_part_of_a_long_scored_text_is_a_leak():

@@ -120,6 +120,7 @@ def test_text_stays_text(project, tmp_path, monkeypatch, runtime):
         ({"nodes": 3}, "does not divide among 3"),
         ({"partition": "a\n#SBATCH --exclusive"}, "not a name that Slurm takes"),
         ({"directives": ["--a\ntouch ran"]}, "one long sbatch option"),
+        ({"directives": ["--job-name=mine"]}, "sets --job-name itself"),
         ({"time": "4h"}, "not a time as Slurm writes"),
         ({"time": 10, "warning": "10min"}, "shorter than time"),
         ({"node": 1}, "Did you mean 'nodes'"),
