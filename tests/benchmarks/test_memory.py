@@ -10,7 +10,9 @@ pytestmark = pytest.mark.slow
 
 def peaks(name):
     command = [sys.executable, Path(__file__).parents[2] / "benchmarks/memory.py", name]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=800).stdout)[name]
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=800).stdout)[name]
+    print(f"GB: {found}")
+    return found
 
 
 def test_converting_a_1b_model_takes_under_half_its_size():

@@ -156,7 +156,7 @@ def test_a_classifiers_score_is_transformers_own(tmp_path, labels):
     model.eval().save_pretrained(tmp_path / "model")
     tokenizer = write_word_tokenizer(tmp_path / "model")
     (tmp_path / "model/tokenizer_config.json").write_text(
-        '{"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<|pad|>"}'
+        '{"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<|pad|>", "eos_token": "<|endoftext|>"}'
     )
     documents = [list(range(n, 3 * n)) for n in (30, 1, 20, 5, 9, 14)]
     logits = torch.cat([model(torch.tensor([ids])).logits for ids in documents])

@@ -104,12 +104,12 @@ def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, cause
         "rope": {"type": "yarn", "factor": 8},
     }
     apart = {"tokens": 128, "mix": {"math": 1}}
-    with_english(long_stage(project, gate=gate, lr={"peak": 0.5}, seq_len=256)).change(data={"holdout_tokens": 100})
+    with_english(long_stage(project, gate=gate, lr={"peak": 5}, seq_len=256)).change(data={"holdout_tokens": 100})
     project.change(stages={"longer": later | {"mix": {"web": 1}}, "apart": apart})
     with pytest.raises(MidtrainError, match=f"'anneal' did not pass its gate.*{cause}"):
         project.run()
     assert (project.stage("apart") / "hf").is_dir() and not project.stage("longer").exists()
-    project.change(stages={"anneal": {"gate": {"short_loss": 1000, "retrieval": 0}}}).run()
+    project.change(stages={"anneal": {"gate": {"short_loss": 1e9, "retrieval": 0}}}).run()
     config = json.loads((project.stage("longer") / "hf/config.json").read_text())
     assert (config["max_position_embeddings"], config["rope_scaling"]["original_max_position_embeddings"]) == (256, 32)
 

@@ -23,7 +23,9 @@ CHAIN = {
 
 
 def modified(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file() and ".lock" not in path.name}
+    return {
+        path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file() and ".locks" not in path.parts
+    }
 
 
 def test_the_whole_chain(project):
