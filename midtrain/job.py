@@ -96,7 +96,7 @@ def command(submission: Submission, ranks: Ranks | None, action: str, arguments:
             run.run_with(workspace, workspace.steps.needed_for(arguments), ranks, [], amend=False)
         elif action in ("tokenizer", "read", "shards", "check", "amend"):
             share = os.environ.get("SLURM_ARRAY_TASK_ID", "")
-            with workspace.claim("-".join(filter(None, [action, *arguments[:1], share]))):
+            with workspace.claim("-".join(filter(None, ["job", action, *arguments[:1], share]))):
                 data_job(submission, workspace, action, arguments)
         else:
             with workspace.claim(f"{'score' if action == 'score' else 'stage'}-{'-'.join(arguments)}"):
