@@ -11,6 +11,9 @@ class GroupStepAdamW(torch.optim.Optimizer):
 
     def __init__(self, params: Any, lr: float, betas: tuple[float, float], eps: float, weight_decay: float, **_: Any):
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "step": 0})
+        # Tensors, so that the host need not know them: what gradients are divided by, and whether to do nothing.
+        self.divisor: torch.Tensor | None = None
+        self.skip: torch.Tensor | None = None
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -25,6 +28,8 @@ class GroupStepAdamW(torch.optim.Optimizer):
                     [],
                     list(counts.unbind()),
                     fused=True,
+                    grad_scale=self.divisor,
+                    found_inf=self.skip,
                     amsgrad=False,
                     maximize=False,
                     beta1=group["betas"][0],

@@ -1,8 +1,11 @@
 """A model's shape, read from its Hugging Face config. A field that we would ignore is refused."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field, fields
 from typing import Any
+
+import numpy as np
 
 from megatron_ext import rope_config
 from megatron_ext.families import family_of
@@ -157,14 +160,19 @@ class Architecture:
             shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in self.layer_shapes().items()}
         return shapes | {FINAL_NORM: (self.hidden,)} | ({} if self.tied else {HEAD: (self.vocab, self.hidden)})
 
-    def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, with no recomputation, and as if one document filled the sequence."""
+    def flops(self, lengths: np.ndarray) -> float:
+        """Forward and backward over documents of these lengths, with no recomputation and no masked product."""
         matrices = sum(math.prod(shape) for shape in self.layer_shapes().values() if len(shape) == 2)
-        windows = [min(self.window_of(layer) or seq_len, seq_len) for layer in range(self.layers)]
-        keys_seen = sum(window - window * window / (2 * seq_len) for window in windows)
-        return round(
-            6 * (self.layers * matrices + self.vocab * self.hidden + 2 * keys_seen * self.heads * self.head_dim)
-        )
+        pairs = 0.0
+        for window, layers in Counter(map(self.window_of, range(self.layers))).items():
+            seen = lengths.clip(max=window).astype(float)
+            pairs += layers * float((seen * lengths - seen * seen / 2).sum())
+        weights = self.layers * matrices + self.vocab * self.hidden
+        return 6 * (weights * float(lengths.sum()) + 2 * pairs * self.heads * self.head_dim)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """As if one document filled the sequence."""
+        return round(self.flops(np.array([seq_len])) / seq_len)
 
     def check_layout(self, parallel: Parallel, seq_len: int) -> None:
         demands = [

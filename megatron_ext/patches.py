@@ -6,10 +6,12 @@ import os
 import queue
 import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from megatron_ext.accumulate import add_weight_gradient
 from megatron_ext.adam import GroupStepAdamW
 
 
@@ -29,8 +31,12 @@ def apply() -> None:
         warnings.simplefilter("ignore")
         use_our_adam_where_no_fused_one_exists(on_cpu)
     collect_save_results_in_process()
+    fuse_gradient_accumulation_without_apex()
     if on_cpu:
         keep_random_state_on_the_cpu()
+    else:
+        # Each stage and each scored length is compiled anew. Past torch's limit of 8, the rest would run uncompiled.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
 
 
 def send_cuda_calls_to_the_cpu() -> None:
@@ -92,3 +98,11 @@ def collect_save_results_in_process() -> None:
     from megatron.core.dist_checkpointing.strategies import filesystem_async
 
     filesystem_async._results_queue = queue.Queue()
+
+
+def fuse_gradient_accumulation_without_apex() -> None:
+    """Megatron's linear layers ask Apex for a product that adds to an fp32 sum. torch has one too."""
+    from megatron.core.tensor_parallel import layers
+
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+    layers._grad_accum_fusion_available = True

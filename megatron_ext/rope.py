@@ -55,9 +55,9 @@ def rotation(rope: Json, head_dim: int, positions: Tensor, lengths: Tensor) -> t
     `lengths` holds the length of each token's document. LongRoPE picks its factors by it, as it would for that
     document served alone.
     """
-    speeds = frequencies(rope, head_dim, long=False).to(positions.device)
+    speeds = frequencies(rope, head_dim, long=False).to(positions.device, non_blocking=True)
     if rope["rope_type"] == "longrope":
-        long_speeds = frequencies(rope, head_dim, long=True).to(positions.device)
+        long_speeds = frequencies(rope, head_dim, long=True).to(positions.device, non_blocking=True)
         speeds = torch.where(lengths[:, None] > rope[ORIGINAL], long_speeds, speeds)
     angles = positions[:, None].float() * speeds
     return angles.cos() * magnitude(rope), angles.sin() * magnitude(rope)

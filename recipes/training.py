@@ -110,6 +110,8 @@ class Execution(Section):
     recompute: bool = False
     timeout: Seconds = 1800
     """How long a rank waits in a collective for the others."""
+    peak_tflops: PositiveFloat | None = None
+    """What one GPU can do at most, for a card that midtrain does not know."""
 
     @model_validator(mode="after")
     def backend_has_the_precision(self) -> Self:

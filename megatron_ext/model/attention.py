@@ -1,4 +1,4 @@
-"""Core attention: RoPE by layer, then a kernel. Context-parallel ranks trade their tokens for a share of the heads."""
+"""Core attention. Context-parallel ranks trade their tokens for a share of the heads."""
 
 import math
 from typing import Any
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from megatron_ext.architecture import Architecture
 from megatron_ext.model.kernels import EngineKernel, TorchKernel
 from megatron_ext.model.segments import Segments
-from megatron_ext.rope import rotate
 
 
 class CoreAttention(nn.Module):
@@ -26,14 +25,11 @@ class CoreAttention(nn.Module):
         own = (heads // self.ranks, kv_heads * self.kv_repeats // self.ranks)
         self.kernel = EngineKernel(engine, config, own, layer, window) if engine else TorchKernel(window)
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Segments, **__: Any
-    ) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         if self.ranks > 1:
             key, value = (heads.repeat_interleave(self.kv_repeats, dim=1) for heads in (key, value))
             query, key, value = map(self._whole_row, (query, key, value))
-        table = packed_seq_params.rotations[self.kind]
-        attended = self.kernel(rotate(query, *table), rotate(key, *table), value, packed_seq_params)
+        attended = self.kernel(query, key, value, segments)
         return (self._own_tokens(attended) if self.ranks > 1 else attended).flatten(1)
 
     def _whole_row(self, heads: Tensor) -> Tensor:

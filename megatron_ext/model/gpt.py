@@ -51,7 +51,7 @@ def transformer_config(architecture: Architecture, execution: Execution) -> Tran
         qk_layernorm=architecture.family.qk_norm == "head",
         gated_linear_unit=True,
         activation_func=nn.functional.silu,
-        bias_activation_fusion=torch.cuda.is_available(),
+        gradient_accumulation_fusion=True,
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
@@ -109,7 +109,9 @@ class Model(GPTModel):
             weight = self.shared_embedding_or_output_weight() if architecture.tied else self.output_layer.weight
             first = world.tensor_rank * len(weight)
             group = parallel_state.get_tensor_model_parallel_group()
-            vocabulary = Vocabulary(first, max(architecture.vocab - first, 0), group)
+            vocabulary = Vocabulary(
+                first, max(architecture.vocab - first, 0), group, architecture.tied and world.first_stage
+            )
             self.head = Head(weight, vocabulary, self.config.sequence_parallel)
 
     def own_part(self, row: Row) -> slice:
@@ -123,7 +125,7 @@ class Model(GPTModel):
             to_device(row.tokens[self.own_part(row)])[None],
             None,
             None,
-            packed_seq_params=make_segments(row.edges, self.architecture),
+            packed_seq_params=make_segments(row.edges, self.architecture, self.own_part(row)),
             output_processor=lambda hidden_states, **_: finish(hidden_states),
         )
 

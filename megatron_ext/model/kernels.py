@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from megatron_ext.model.flash import flash_attention
 from megatron_ext.model.segments import Segments
 
 QUERY_BLOCK = 256
@@ -30,17 +30,11 @@ class TorchKernel(nn.Module):
         self.window = window
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
-        # torch's variable-length and memory-efficient kernels want as many key heads as query heads.
-        key, value = (heads.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for heads in (key, value))
         if query.is_cuda and query.dtype == torch.bfloat16:
-            from torch.nn.attention.varlen import varlen_attn
-
-            starts, longest = segments.cu_seqlens_q, segments.max_seqlen_q
-            behind = self.window - 1 if self.window else -1
-            attended = varlen_attn(query, key, value, starts, starts, longest, longest, window_size=(behind, 0))
-            assert isinstance(attended, Tensor)
-            return attended
-        lengths = [end - start for start, end in pairwise(segments.edges)]
+            return flash_attention(query, key, value, segments, self.window)
+        # The memory-efficient kernel wants as many key heads as query heads.
+        key, value = (heads.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for heads in (key, value))
+        lengths = segments.lengths
         documents = zip(
             *(heads.transpose(0, 1)[None].split(lengths, dim=2) for heads in (query, key, value)), strict=True
         )

@@ -19,51 +19,70 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 
 from megatron_ext.architecture import Architecture
+from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
+from megatron_ext.model.segments import Segments
 from megatron_ext.model.world import device
+from megatron_ext.rope import rotate
 
 
-class Norm(nn.RMSNorm):
+class Norm(nn.Module):
     """Megatron's own fallback refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps, device=device(), dtype=config.params_dtype)
+        super().__init__()
+        self.eps, self.weight = eps, nn.Parameter(torch.ones(hidden_size, device=device(), dtype=config.params_dtype))
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
+    def forward(self, hidden: Tensor) -> Tensor:
+        return fused.normalized(hidden, self.weight, self.eps)
 
-class ProjectionNorm(nn.Module):
-    """An RMS norm across all heads, although each tensor-parallel rank holds only some of them."""
 
-    def __init__(self, config: TransformerConfig, heads: int) -> None:
+class Gain(nn.Module):
+    """The weight of a QK-norm. It is fetched by a call, since that is when an overlapped gather waits for it."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, **_: Any) -> None:
         super().__init__()
-        self.eps, self.ranks = config.layernorm_epsilon, config.tensor_model_parallel_size
-        size = heads * config.kv_channels // self.ranks
-        self.weight = nn.Parameter(torch.ones(size, device=device(), dtype=config.params_dtype))
+        self.weight = nn.Parameter(torch.ones(hidden_size, device=device(), dtype=config.params_dtype))
 
-    def forward(self, heads: Tensor) -> Tensor:
-        flat = heads.flatten(-2)
-        if self.ranks == 1:
-            return nn.functional.rms_norm(flat, self.weight.shape, self.weight, self.eps).view_as(heads)
-        own = flat.float().square().mean(-1, keepdim=True) / self.ranks
-        # Every rank uses the sum, so its gradient is summed too.
-        mean_square = copy_to_tensor_model_parallel_region(reduce_from_tensor_model_parallel_region(own))
-        return (flat * torch.rsqrt(mean_square + self.eps) * self.weight).to(heads.dtype).view_as(heads)
+    def forward(self) -> Tensor:
+        return self.weight
+
+
+def norm_across_ranks(heads: Tensor, gain: Tensor, config: TransformerConfig) -> Tensor:
+    """An RMS norm across all heads, although each tensor-parallel rank holds only some of them."""
+    flat = heads.flatten(-2)
+    own = flat.float().square().mean(-1, keepdim=True) / config.tensor_model_parallel_size
+    # Every rank uses the sum, so its gradient is summed too.
+    mean_square = copy_to_tensor_model_parallel_region(reduce_from_tensor_model_parallel_region(own))
+    return (flat * torch.rsqrt(mean_square + config.layernorm_epsilon) * gain).to(heads.dtype).view(heads.shape)
 
 
 class Attention(SelfAttention):
+    """Megatron's projections, with the split, the QK-norm and each layer's own RoPE done in one pass."""
+
     def __init__(self, config: TransformerConfig, *args: Any, post_norm: Any, projection_norm: bool, **kwargs: Any):
         super().__init__(config, *args, **kwargs)
         self.post_norm = post_norm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
         # Not under Megatron's name q_layernorm: it sums that one's gradient as if every rank held a copy.
-        self.q_norm = ProjectionNorm(config, config.num_attention_heads) if projection_norm else nn.Identity()
-        self.k_norm = ProjectionNorm(config, config.num_query_groups) if projection_norm else nn.Identity()
+        size = config.kv_channels
+        self.q_norm = Gain(config, self.num_attention_heads_per_partition * size) if projection_norm else None
+        self.k_norm = Gain(config, self.num_query_groups_per_partition * size) if projection_norm else None
 
-    def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = super().get_query_key_value_tensors(*args, **kwargs)
-        return self.q_norm(query), self.k_norm(key), value
+    def _inputs(self, mixed: Tensor, table: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        config, groups = self.config, self.num_query_groups_per_partition
+        q_norm, k_norm = self.q_norm or self.q_layernorm, self.k_norm or self.k_layernorm
+        gains = (q_norm and q_norm(), k_norm and k_norm())
+        if not self.q_norm or config.tensor_model_parallel_size == 1:
+            return fused.attention_inputs(mixed, groups, gains, config.layernorm_epsilon, table)
+        query, key, value = fused.split_heads(mixed, groups, config.kv_channels)
+        query, key = norm_across_ranks(query, gains[0], config), norm_across_ranks(key, gains[1], config)
+        return rotate(query, *table), rotate(key, *table), value
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        return self.post_norm(super().forward(*args, **kwargs)[0]), None
+    def forward(self, hidden: Tensor, *, packed_seq_params: Segments, **_: Any) -> tuple[Tensor, None]:
+        inputs = self._inputs(self.linear_qkv(hidden)[0], packed_seq_params.rotations[self.core_attention.kind])
+        attended = self.core_attention(*inputs, packed_seq_params)
+        return self.post_norm(self.linear_proj(attended[:, None])[0]), None
 
 
 class FeedForward(MLP):
@@ -73,8 +92,8 @@ class FeedForward(MLP):
         super().__init__(config, submodules, ffn_hidden_size=config.ffn_hidden_size, tp_group=pg_collection.tp)
         self.post_norm = post_norm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
 
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        return self.post_norm(super().forward(*args, **kwargs)[0]), None
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        return self.post_norm(self.linear_fc2(fused.gated(self.linear_fc1(hidden)[0]))[0]), None
 
 
 def spec_provider(engine: bool) -> Any:
@@ -89,7 +108,7 @@ def block_spec(architecture: Architecture, layers: int, engine: bool) -> Transfo
     family, provider = architecture.family, spec_provider(engine)
     norm = provider.layer_norm(rms_norm=True) if engine else Norm
     before, after = (IdentityOp, norm) if family.norm_after else (norm, IdentityOp)
-    head_norm = norm if family.qk_norm == "head" else None
+    head_norm = Gain if family.qk_norm == "head" else None
     column, row = provider.column_parallel_linear(), provider.row_parallel_linear()
     attention = ModuleSpec(
         module=Attention,

@@ -8,9 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from data_prep.batches import NO_LABEL
+from megatron_ext.accumulate import add_weight_gradient
+from megatron_ext.model.fused import scaled_softmax, top_and_total
 
 # Logits in one piece. A GPU wants large matrix products, and a CPU wants the piece near its cache.
-PIECE_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 24}
+PIECE_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 25}
 
 
 class Scores(NamedTuple):
@@ -30,6 +32,8 @@ class Vocabulary:
     real_rows: int
     """Rows after these are our padding, and take no probability."""
     group: Any
+    is_embedding: bool
+    """Whether this rank looks its input up in the same weight."""
 
     def reduce(self, tensor: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
         if self.group.size() > 1:
@@ -39,50 +43,54 @@ class Vocabulary:
 
 def score_piece(
     logits: Tensor, labels: Tensor, vocabulary: Vocabulary, z_weight: float, wants_gradient: bool
-) -> Scores:
-    """If a gradient is wanted, it is left in place of `logits`."""
+) -> tuple[Scores, Tensor | None]:
+    """The scores, and the gradient of their summed losses by the logits."""
     counted, local = labels != NO_LABEL, labels - vocabulary.first
     held = counted & (local >= 0) & (local < logits.shape[1])
     column = local.clamp(0, logits.shape[1] - 1)[:, None]
-    logits[:, vocabulary.real_rows :] = -torch.inf
-    top = vocabulary.reduce(logits.amax(1), dist.ReduceOp.MAX)
-    target = torch.where(held, logits.gather(1, column)[:, 0], 0)
-    total, target = vocabulary.reduce(torch.stack([logits.sub_(top[:, None]).exp_().sum(1), target]))
+    # Finite, since a rank may hold nothing but padding.
+    logits[:, vocabulary.real_rows :].fill_(-1e30)
+    own_top, own_total = top_and_total(logits)
+    top, picked = vocabulary.reduce(own_top.clone(), dist.ReduceOp.MAX), logits.gather(1, column)[:, 0].float()
+    total, target = vocabulary.reduce(torch.stack([own_total * (own_top - top).exp(), picked * held]))
     log_sum = top + total.log()
-    if wants_gradient:
-        logits.mul_((counted * (1 + 2 * z_weight * log_sum) / total)[:, None])
-        logits.scatter_add_(1, column, -held.float()[:, None])
-    return Scores(
-        (log_sum - target) * counted, z_weight * log_sum.square() * counted, ((target >= top) & counted).float()
-    )
+    greedy = ((target >= top) & counted).float()
+    scores = Scores((log_sum - target) * counted, z_weight * log_sum.square() * counted, greedy)
+    if not wants_gradient:
+        return scores, None
+    scale = counted * (1 + 2 * z_weight * log_sum)
+    # In fp32, since a probability near one would lose its distance from one in bf16.
+    at_label = (picked - log_sum).exp() * scale - held.float()
+    return scores, scaled_softmax(logits, log_sum, scale).scatter_(1, column, at_label.to(logits.dtype)[:, None])
 
 
 class OutputLoss(torch.autograd.Function):
-    """The summed loss and its scores. Gradients are made in the same pass, which saves computing logits twice."""
+    """The summed loss and its scores. Gradients are made in the same pass, which saves computing logits twice.
+
+    The weight's goes straight to Megatron's fp32 sum, so nothing may scale the loss before the backward pass.
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, settings: tuple) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, hidden: Tensor, weight: Any, labels: Tensor, settings: tuple) -> tuple[Tensor, Tensor]:
         vocabulary, z_weight, wants_gradient = settings
-        size = max(PIECE_LOGITS[hidden.device.type] // len(weight), 1)
+        size = 1 << (max(PIECE_LOGITS[hidden.device.type] // len(weight), 1).bit_length() - 1)
         scores = torch.empty(len(Scores._fields), len(hidden), device=hidden.device)
-        if wants_gradient:
-            ctx.gradients = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        ctx.for_hidden, ctx.weight = torch.empty_like(hidden), None if vocabulary.is_embedding else weight
         for start in range(0, len(hidden), size):
             piece = slice(start, start + size)
-            logits = (hidden[piece] @ weight.T).float()
-            scores[:, piece] = torch.stack(score_piece(logits, labels[piece], vocabulary, z_weight, wants_gradient))
-            if wants_gradient:
-                slope = logits.to(hidden.dtype)
-                torch.mm(slope, weight, out=ctx.gradients[0][piece])
-                if weight.dtype == torch.float32:
-                    ctx.gradients[1].addmm_(slope.T, hidden[piece])
-                else:
-                    ctx.gradients[1].add_(slope.T @ hidden[piece])
+            scored, slope = score_piece(hidden[piece] @ weight.T, labels[piece], vocabulary, z_weight, wants_gradient)
+            scores[:, piece] = torch.stack(scored)
+            if slope is not None:
+                torch.mm(slope, weight, out=ctx.for_hidden[piece])
+                add_weight_gradient(hidden[piece], slope, weight.main_grad)
         ctx.mark_non_differentiable(scores)
         return scores[:2].sum(), scores
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        for_hidden, for_weight = ctx.gradients
-        del ctx.gradients
-        return for_hidden.mul_(outer), for_weight.mul_(outer).to(for_hidden.dtype), None, None
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        for_hidden, ctx.for_hidden = ctx.for_hidden, None
+        if ctx.weight is None:
+            return for_hidden, None, None, None
+        # Megatron reduces a parameter once some gradient has come for it, and passes over one that is so marked.
+        ctx.weight.grad_added_to_main_grad = True
+        return for_hidden, torch.empty_like(ctx.weight), None, None

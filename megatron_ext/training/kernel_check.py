@@ -9,6 +9,7 @@ from megatron_ext.architecture import Architecture
 from megatron_ext.formats.weights import TensorWeights
 from megatron_ext.jobs import KernelCheckJob, Link
 from megatron_ext.model.gpt import uses_engine
+from megatron_ext.model.segments import LONG_DOCUMENT
 from megatron_ext.model.world import World, device, layout
 from megatron_ext.reference import awkward_tensors, reference_logits
 from megatron_ext.rope_config import FULL
@@ -17,6 +18,8 @@ from recipes.errors import MidtrainError
 from recipes.training import Execution, Optimizer
 
 DOCUMENTS = (1, 7, 13, 43)
+# On a GPU a long document takes another kernel. It is checked apart, since it would drown a fault among short ones.
+WITH_A_LONG_ONE = (5, LONG_DOCUMENT + 37, 9, 13)
 WINDOW, VOCABULARY, Z_WEIGHT = 4, 251, 1e-2
 # Relative errors of the gradient. A window one token too wide, or no document mask, gives more than 0.5.
 TOLERANCES = {"fp32": 2e-3, "bf16": 0.1, "fp8": 0.4}
@@ -50,12 +53,13 @@ def reference_gradients(
     return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
 
-def gradient_error(architecture: Architecture, execution: Execution, world: World) -> float:
+def gradient_error(architecture: Architecture, execution: Execution, world: World, lengths: tuple[int, ...]) -> float:
     small = miniature(architecture, execution)
     # Rounded, so that what is compared is the arithmetic and not the weights.
     tensors = {name: tensor.bfloat16().float() for name, tensor in awkward_tensors(small).items()}
-    documents = [np.arange(length) * (37 + length) % VOCABULARY for length in DOCUMENTS]
-    row: Row = make_row(documents, 80 * execution.parallel.sequence_shards, 0)
+    documents = [np.arange(length) * (37 + length) % VOCABULARY for length in lengths]
+    unit = 80 * execution.parallel.sequence_shards
+    row: Row = make_row(documents, -(-sum(lengths) // unit) * unit, 0)
     trainer = Trainer(small, execution, Optimizer(clip=0), world)
     trainer.load(TensorWeights(small, tensors), with_moments=False)
     trainer.gradients([row, row], Z_WEIGHT)
@@ -66,14 +70,15 @@ def gradient_error(architecture: Architecture, execution: Execution, world: Worl
     squares = torch.zeros(2, device=device())
     for one in trainer.slices:
         wanted = one.placement.read(expected, "param", one.start, one.end).to(device()) / counted
-        found = one.placement.parameter.main_grad.view(-1)[one.start : one.end]  # type: ignore[attr-defined]
-        squares += torch.stack([(found - wanted).square().sum(), wanted.square().sum()])
+        squares += torch.stack([(one.gradient - wanted).square().sum(), wanted.square().sum()])
     error, size = world.sum(squares).tolist()
     return (error / size) ** 0.5
 
 
 def check_kernels(architecture: Architecture, execution: Execution, world: World) -> str:
-    error, allowed = gradient_error(architecture, execution, world), TOLERANCES[execution.precision]
+    cases = [DOCUMENTS, WITH_A_LONG_ONE] if torch.cuda.is_available() else [DOCUMENTS]
+    error = float(np.max([gradient_error(architecture, execution, world, lengths) for lengths in cases]))
+    allowed = TOLERANCES[execution.precision]
     maker = "Transformer Engine" if uses_engine(execution) else "torch"
     kernels = f"{maker} kernels in {execution.precision} on {device().type}"
     if not error <= allowed:

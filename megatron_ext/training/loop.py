@@ -15,9 +15,10 @@ from megatron_ext.model.world import World, device, layout
 from megatron_ext.skip_step import SpikeGuard
 from megatron_ext.stage_folder import saved_steps
 from megatron_ext.training.kernel_check import check_kernels
-from megatron_ext.training.metrics import Log, batch_losses
+from megatron_ext.training.metrics import Log, speed
 from megatron_ext.training.resume import clear_drafts, newest_whole
 from megatron_ext.training.saver import Saver
+from megatron_ext.training.step import take_step
 from megatron_ext.training.trainer import Trainer
 from recipes.errors import MidtrainError, Stopped
 from recipes.storage import Json
@@ -74,9 +75,9 @@ class Loop:
                 self.log.close()
 
     def _step(self, step: int, rows: list[Row]) -> Json:
-        scores, grad_norm = self.trainer.gradients(rows, self.settings.z_loss)
-        figures = batch_losses(self.trainer.model, rows, scores, self.feed.sources)
-        if not math.isfinite(figures["loss"] + grad_norm):
+        rate, limits = self.settings.schedule.at(step), self.guard.limits()
+        figures = take_step(self.trainer, rows, self.feed.sources, self.settings.z_loss, rate, limits)
+        if not math.isfinite(figures["loss"] + (grad_norm := figures["grad_norm"])):
             self.saver.finish()
             kept = max(saved_steps(self.job.folder), default=None)
             raise MidtrainError(
@@ -84,20 +85,17 @@ class Loop:
                 f"That update was not made{f', and the checkpoint of step {kept} is kept' if kept else ''}. "
                 f"`midtrain explain RECIPE {self.job.name} --step {step}` shows the batch."
             )
-        rate, skipped = self.settings.schedule.at(step), self.guard.should_skip(figures["loss"], grad_norm)
-        if not skipped:
-            self.trainer.update(rate)
-        return {"lr": rate, **figures, "grad_norm": grad_norm, "skipped": skipped}
+        self.guard.record(figures["loss"], grad_norm)
+        return figures
 
     def _report(self, step: int, figures: Json) -> None:
-        now, size = time.monotonic(), self.settings.batch_tokens
-        speed, self.last_step_at = size / (now - self.last_step_at), now
+        now = time.monotonic()
+        pace, self.last_step_at = speed(self.settings, figures["flops"], now - self.last_step_at, self.world.ranks), now
         if self.log:
-            counts = self.feed.counts(step)
-            self.log.write(
-                {"step": step, "tokens": step * size, **figures, "sequences": counts, "tokens_per_second": speed}
-            )
-        self.link.progress(step, self.settings.steps, f"loss {figures['loss']:.3f}, {speed:,.0f} tokens/s")
+            place = {"step": step, "tokens": step * self.settings.batch_tokens}
+            self.log.write(place | figures | {"sequences": self.feed.counts(step)} | pace)
+        detail = f"loss {figures['loss']:.3f}, {pace['tokens_per_second']:,.0f} tokens/s"
+        self.link.progress(step, self.settings.steps, detail + (f", MFU {pace['mfu']:.0%}" if "mfu" in pace else ""))
 
     def _save_is_due(self, step: int) -> bool:
         every = self.settings.save_every

@@ -1,44 +1,29 @@
 """A step's figures, and the logs that they go to."""
 
 import json
-import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from data_prep.batches import NO_LABEL, Row
 from megatron_ext.jobs import TrainJob
-from megatron_ext.model.gpt import Model
-from megatron_ext.model.loss import Scores
-from megatron_ext.model.segments import to_device
-from megatron_ext.model.world import device
+from megatron_ext.peaks import peak_tflops
 from megatron_ext.stage_folder import METRICS, metric_lines
 from recipes.errors import MidtrainError
 from recipes.storage import Json, digest, write_bytes
+from recipes.training import Train
 
 
-def batch_losses(model: Model, rows: Sequence[Row], scores: Sequence[Scores], sources: Sequence[str]) -> Json:
-    """Means over the whole batch, the same on every rank."""
-    sums = torch.zeros(4, len(sources), dtype=torch.float64, device=device())
-    for row, scored in zip(rows, scores, strict=True) if model.world.reports_loss else ():
-        own = model.own_part(row)
-        counted = to_device((row.labels[own] != NO_LABEL).astype(np.float32))
-        figures = torch.stack([scored.cross_entropy, scored.z_loss, counted]).double()
-        sums[:3].index_add_(1, to_device(row.group[own]), figures)
-        sums[3, 0] += row.weightless * (model.world.context_rank == 0)
-    losses, z_losses, counts, weightless = model.world.sum(sums).tolist()
-    divisor = max(sum(counts) + weightless[0], 1)
-    return {
-        "loss": math.fsum(losses) / divisor,
-        "z_loss": math.fsum(z_losses) / divisor,
-        "loss_by_source": {name: loss / n for name, loss, n in zip(sources, losses, counts, strict=True) if n},
-        "filtered_tokens": int(weightless[0]),
-    }
+def speed(settings: Train, flops: float, seconds: float, ranks: int) -> Json:
+    """On GPUs, with what each of them sustains, and that as a share of its peak."""
+    figures = {"tokens_per_second": settings.batch_tokens / seconds}
+    if torch.cuda.is_available():
+        figures["tflops"] = flops / seconds / ranks / 1e12
+        if peak := settings.peak_tflops or peak_tflops(torch.cuda.get_device_name()):
+            figures["mfu"] = figures["tflops"] / peak
+    return figures
 
 
 def flattened(row: Json) -> dict[str, float]:

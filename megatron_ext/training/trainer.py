@@ -1,5 +1,6 @@
 """A model with Megatron's distributed optimizer: its state, and one update."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,13 +11,14 @@ from megatron.core.optimizer.optimizer_config import ParamKey
 from torch import Tensor
 
 from data_prep.batches import Row
+from megatron_ext.adam import GroupStepAdamW
 from megatron_ext.architecture import Architecture
 from megatron_ext.formats.megatron_names import KINDS, Kind
 from megatron_ext.formats.weights import Weights
 from megatron_ext.model.gpt import Model
 from megatron_ext.model.loss import Scores
 from megatron_ext.model.placement import Placement, placements
-from megatron_ext.model.world import World
+from megatron_ext.model.world import World, device
 from recipes.training import Execution, Optimizer
 
 NAME_PATTERNS = {"embedding": "*word_embeddings.weight", "head": "*output_layer.weight", "norms": "*norm.weight"}
@@ -30,6 +32,10 @@ class Slice:
     start: int
     end: int
     state: dict[Kind, Tensor]
+
+    @property
+    def gradient(self) -> Tensor:
+        return vars(self.placement.parameter)["main_grad"].view(-1)[self.start : self.end]
 
 
 def spared_from_decay(settings: Optimizer, tied: bool) -> tuple[str, ...]:
@@ -87,21 +93,36 @@ class Trainer:
             for kind in KINDS if with_moments else KINDS[:1]:
                 one.state[kind].copy_(one.placement.read(weights, kind, one.start, one.end))
         self.adam_step = (weights.adam_step or 0) if with_moments else 0
+        self.follow_masters()
+
+    def follow_masters(self) -> None:
         self.optimizer._copy_main_params_to_model_params()
         self.wrapped.start_param_sync(force_sync=True)
 
-    def gradients(self, rows: Sequence[Row], z_weight: float) -> tuple[list[Scores], float]:
-        """Leaves the clipped gradient. Returns the scores, and the gradient's norm before clipping."""
+    def gradients(self, rows: Sequence[Row], z_weight: float) -> tuple[list[Scores], Tensor]:
+        """Leaves the mean loss's gradient. Returns the scores, and the gradient's norm."""
         self.wrapped.zero_grad_buffer()
         self.optimizer.zero_grad()
         scores = self.model.run(rows, z_weight, self.wrapped)
         self.optimizer.prepare_grads()
-        return scores, float(self.optimizer.clip_grad_norm(self.settings.clip))
+        # Megatron's own norm makes the host wait for it.
+        norm = torch.nn.utils.get_total_norm(self.own_gradients(), foreach=True).to(device())
+        return scores, self.world.sum(norm.square()).sqrt()
 
-    def update(self, learning_rate: float) -> None:
-        """Rates are set at every step, so that none can come from a checkpoint."""
+    def own_gradients(self) -> list[Tensor]:
+        """Over all ranks, these hold each element of the gradient once."""
+        return [one.gradient for one in self.slices if not one.placement.is_copy]
+
+    def update(self, learning_rate: float, grad_norm: Tensor, skip: Tensor) -> None:
+        """Clips and steps, unless `skip`. Rates are set at every step, so that none can come from a checkpoint."""
         for group in self.groups:
             decay = self.settings.weight_decay * group["wd_mult"]
             group.update(lr=learning_rate, weight_decay=decay, step=self.adam_step)
+        divisor = ((grad_norm + 1e-6) / (self.settings.clip or math.inf)).clamp(min=1)
+        if isinstance(adam := self.optimizer.optimizer, GroupStepAdamW):
+            adam.divisor, adam.skip = divisor, skip.float()
+        elif skip:
+            return
+        else:
+            torch._foreach_div_([one.gradient for one in self.slices], divisor)
         self.optimizer.step_with_ready_grads()
-        self.adam_step += 1

@@ -165,13 +165,18 @@ def test_a_filtered_sequence_stays_in_the_divisor(project):
 
 
 def test_the_spike_rule():
+    def skips(guard, loss, grad_norm):
+        limits = guard.limits()
+        guard.record(loss, grad_norm)
+        return loss > limits[0] or grad_norm > limits[1]
+
     guard = SpikeGuard(SkipStep())
     steady = [(1 + n % 2 / 10, 1 + n % 2 / 10) for n in range(200)]
-    assert not any(guard.should_skip(*figures) for figures in [*steady[:61], (9, 9), *steady])
-    assert not guard.should_skip(1.34, 1) and guard.should_skip(1, 1.37) and guard.should_skip(1.45, 1)
-    assert not guard.should_skip(0.1, 0.1)
+    assert not any(skips(guard, *figures) for figures in [*steady[:61], (9, 9), *steady])
+    assert not skips(guard, 1.34, 1) and skips(guard, 1, 1.37) and skips(guard, 1.45, 1)
+    assert not skips(guard, 0.1, 0.1)
     early = SpikeGuard(SkipStep(), steady[:63])
-    assert early.should_skip(9, 1) and list(early.history)[-1] == [9, 1]
+    assert skips(early, 9, 1) and list(early.history)[-1] == [9, 1]
 
 
 def test_a_skipped_step_changes_nothing(project):

@@ -3,10 +3,13 @@
 import argparse
 import dataclasses
 import errno
+import functools
 import pkgutil
+import traceback
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -15,14 +18,16 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 
 from data_prep.batches import make_row
-from megatron_ext.formats.weights import open_weights
+from megatron_ext.formats.weights import RandomWeights, open_weights
 from megatron_ext.model import kernels, segments
 from megatron_ext.model.gpt import Model, transformer_config
 from megatron_ext.model.placement import load_weights
 from megatron_ext.model.world import device, layout
 from megatron_ext.training import kernel_check, loop
+from megatron_ext.training.step import queue_step
+from megatron_ext.training.trainer import Trainer
 from recipes.errors import MidtrainError, Stopped
-from recipes.training import Execution, Parallel
+from recipes.training import Execution, Optimizer, Parallel
 
 FP32 = Execution(precision="fp32")
 
@@ -59,7 +64,7 @@ def kernel_verdict(_link, architecture, execution, fault):
     make, start = segments.make_segments, kernels.TorchKernel.__init__
     faults = {
         "wide window": mock.patch.object(kernels.TorchKernel, "__init__", lambda self, w: start(self, w and w + 1)),
-        "no mask": mock.patch("megatron_ext.model.gpt.make_segments", lambda edges, a: make(edges[[0, -1]], a)),
+        "no mask": mock.patch("megatron_ext.model.gpt.make_segments", lambda edges, *rest: make(edges[[0, -1]], *rest)),
         None: mock.patch.dict({}),
     }
     with layout(execution) as world, faults[fault]:
@@ -67,6 +72,40 @@ def kernel_verdict(_link, architecture, execution, fault):
             return kernel_check.check_kernels(architecture, execution, world)
         except MidtrainError as error:
             return str(error)
+
+
+def attention_errors(_link, architecture, lengths, window):
+    """Of the bf16 path's output and three gradients, each as a share of the fp32 path's size."""
+    edges = np.cumsum([0, *lengths])
+    described, kernel = segments.make_segments(edges, architecture, slice(None)), kernels.TorchKernel(window)
+    *inputs, slope = (torch.randn(edges[-1], heads, 128, device=device()).bfloat16() for heads in (4, 2, 2, 4))
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        leaves = [(2 * one).to(dtype).requires_grad_() for one in inputs]
+        attended = kernel(*leaves, described)
+        results.append([attended, *torch.autograd.grad(attended, leaves, slope.to(dtype))])
+    return [((fast - plain).norm() / plain.norm()).item() for fast, plain in zip(*results, strict=True)]
+
+
+def waits_in_a_step(_link, architecture):
+    """What torch says when it must not wait for the GPU: while a step is queued, and while its figures are read."""
+
+    def complaint(work):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            work()
+        except RuntimeError:
+            return traceback.format_exc()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with layout(execution := Execution(backend="torch")) as world:
+        trainer = Trainer(architecture, execution, Optimizer(), world)
+        trainer.load(RandomWeights(architecture), with_moments=False)
+        rows = [make_row([np.arange(n) % 1000 for n in (9, 2100, 30)], 2400, 0)] * 2
+        queue = functools.partial(queue_step, trainer, rows, 1, 1e-5, 1e-3, [9.0, 9.0])
+        first = queue()
+        return complaint(queue), complaint(first.tolist)
 
 
 def stock_model(architecture, parallel):
