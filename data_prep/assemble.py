@@ -17,7 +17,7 @@ from data_prep.blocks import Run, save_blocks
 from data_prep.findings import read_findings
 from data_prep.holdout import choose_held_out
 from data_prep.indexed import Shard, ShardWriter, beside
-from data_prep.parts import NAMES, ORIGIN, TOKENS, AdoptedPart, Part, columns_of, summary_of
+from data_prep.parts import NAMES, ORIGIN, PROMPTS, TOKENS, AdoptedPart, Part, columns_of, summary_of
 from data_prep.registry import Tally
 from data_prep.tasks import Map
 from data_prep.tokenizer import refuse_unknown
@@ -76,6 +76,8 @@ class Split:
         prefix, shard = self.folder / label, Shard.open(source)
         write_json(beside(prefix, ORIGIN), {"tokenizer": self.fingerprint})
         beside(prefix, NAMES).write_text("".join(json.dumps(name) + "\n" for name in compress(names, wanted)))
+        if prompts := [name["prompt_tokens"] for name in compress(names, wanted) if "prompt_tokens" in name]:
+            np.array(prompts, "<i4").tofile(beside(prefix, PROMPTS))
         with closing(ShardWriter(prefix, shard.dtype)) as writer:
             for tokens in compress(shard.each_document(), wanted):
                 writer.add(tokens)
@@ -139,6 +141,7 @@ def assemble(splits: Sequence[Split], folder: Path, holdout: int | None, map_tas
         "documents_without_eod": sum(summary["without_eod"] for summary in summaries),
         "tokens": blocks["train_tokens"] + heldout_tokens,
         "heldout_tokens": heldout_tokens,
+        "has_prompts": any(beside(shard.prefix, PROMPTS).is_file() for shard in train),
         "unknown_tokens": unknown,
         **blocks,
         "own_hash": own_hash(splits, held_out),

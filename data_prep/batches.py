@@ -41,11 +41,21 @@ class Row:
 def make_row(segments: Sequence[np.ndarray], length: int, group: int) -> Row:
     """Padding is one more segment, and has no labels."""
     edges = np.cumsum([0, *map(len, segments)])
-    tokens, labels = np.zeros(length, np.int64), np.full(length, NO_LABEL)
-    for segment, start in zip(segments, edges.tolist(), strict=False):
-        tokens[start : start + len(segment)] = segment
-        labels[start : start + len(segment) - 1] = segment[1:]
-    return Row(tokens, labels, np.union1d(edges, length), np.full(length, group))
+    tokens, labels = np.zeros(length, np.int64), np.empty(length, np.int64)
+    if segments:
+        np.concatenate(segments, out=tokens[: edges[-1]], casting="unsafe")
+    labels[:-1], labels[edges[-1] :], labels[edges[1:] - 1] = tokens[1:], NO_LABEL, NO_LABEL
+    return Row(tokens, labels, edges if edges[-1] == length else np.append(edges, length), np.full(length, group))
+
+
+def mask_prompts(row: Row, pieces: Iterable[tuple[int, int]]) -> Row:
+    """Each piece of a document is its length, and how many of its first tokens belong to the prompt."""
+    start = 0
+    for length, given in pieces:
+        if given > 0:
+            row.labels[max(start - 1, 0) : start + min(given, length) - 1] = NO_LABEL
+        start += length
+    return row
 
 
 def is_repetitive(tokens: np.ndarray, rule: InstanceFilter) -> bool:
@@ -63,9 +73,13 @@ def filtered(row: Row) -> Row:
     return Row(row.tokens, np.full_like(row.labels, NO_LABEL), row.edges, row.group, len(row.tokens))
 
 
-def scoring_rows(documents: Iterable[np.ndarray], length: int, group: int) -> list[Row]:
-    """Each document on its own, in pieces of at most `length` tokens, packed only to save time."""
-    held = list(documents)
-    packed = best_fit(np.array([len(document) for document in held], np.int64), length)
-    pieces = [held[d][at : at + n] for d, at, n in zip(packed.document, packed.offset, packed.length, strict=True)]
-    return [make_row([pieces[row] for row in packed.rows_of(n)], length, group) for n in range(packed.sequences)]
+def scoring_rows(documents: Sequence[np.ndarray], prompts: Sequence[int], length: int) -> list[Row]:
+    """Each document on its own, in pieces of at most `length` tokens. A token's group is its document's number."""
+    packed, rows = best_fit(np.array([len(document) for document in documents], np.int64), length), []
+    for sequence in range(packed.sequences):
+        own = [(packed.document[n], packed.offset[n], packed.length[n]) for n in packed.rows_of(sequence)]
+        row = make_row([documents[number][at : at + size] for number, at, size in own], length, 0)
+        numbers, _, sizes = np.transpose(own)
+        row.group[: sizes.sum()] = np.repeat(numbers, sizes)
+        rows.append(mask_prompts(row, ((size, prompts[number] - at) for number, at, size in own)))
+    return rows

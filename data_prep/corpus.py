@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from data_prep.indexed import Ints, OpenFiles, Shard, beside
-from data_prep.parts import NAMES
+from data_prep.parts import NAMES, PROMPTS
 from data_prep.prepare import MANIFEST
 from recipes.storage import read_json
 
@@ -75,6 +75,13 @@ class Corpus:
     def read(self, document: int, start: int, length: int) -> np.ndarray:
         return self._shard(self._shard_of(document)).read(self.files, start, length)
 
+    def prompt_length(self, document: int) -> int:
+        if not self.manifest["has_prompts"]:
+            return 0
+        index = self._shard_of(document)
+        path, row = beside(self._shard(index).prefix, PROMPTS), document - int(self.shard_starts[index])
+        return int(self.files.read(path, "<i4", 4 * row, 1)[0])
+
     def describe(self, document: int) -> dict[str, str]:
         """A document's id, and its place in the input."""
         index = self._shard_of(document)
@@ -87,3 +94,9 @@ class Corpus:
     def held_out(self) -> Iterator[np.ndarray]:
         for prefix in self.manifest["heldout"]:
             yield from Shard.open(self.folder / prefix).each_document()
+
+    def held_out_prompts(self) -> list[int]:
+        shards = [Shard.open(self.folder / prefix) for prefix in self.manifest["heldout"]]
+        if not self.manifest["has_prompts"]:
+            return [0] * sum(shard.documents for shard in shards)
+        return [length for shard in shards for length in np.fromfile(beside(shard.prefix, PROMPTS), "<i4").tolist()]

@@ -120,8 +120,12 @@ def each_document(function: Callable[[Document], Item], items: Iterable[Item]) -
     return (function(item) if isinstance(item, Document) else item for item in items)
 
 
-def read_texts(patterns: Sequence[str], template: str) -> Iterator[str]:
+def read_documents(patterns: Sequence[str], template: str) -> Iterator[Document]:
     for file in find_inputs(patterns):
         for record in read_records(file):
             if isinstance(document := to_document(record, template), Document):
-                yield document.text
+                yield document
+
+
+def read_texts(patterns: Sequence[str], template: str) -> Iterator[str]:
+    return (document.text for document in read_documents(patterns, template))

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.batches import Row, filtered, is_repetitive, make_row
+from data_prep.batches import Row, filtered, is_repetitive, make_row, mask_prompts
 from data_prep.corpus import Corpus
 from data_prep.epoch import Piece
 from data_prep.indexed import OpenFiles
 from data_prep.mixture import Mixture
 from data_prep.reading import Progress, Reading
 from recipes.mix import MixPoint
-from recipes.schema import TrainStage
+from recipes.stages import TrainStage
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,15 @@ class Feed:
 
     def row(self, source: str, index: int) -> Row:
         corpus, settings = self.readings[source].corpus, self.settings
-        segments = [corpus.read(piece.document, piece.start, piece.length) for piece in self.pieces(source, index)]
+        pieces = self.pieces(source, index)
+        segments = [corpus.read(piece.document, piece.start, piece.length) for piece in pieces]
         tokens = np.concatenate(segments)
         segments = segments if settings.mask_documents else [tokens]
         if (short := settings.short_context) and self.is_short(index):
             segments = [one[at : at + short.seq_len] for one in segments for at in range(0, len(one), short.seq_len)]
         row = make_row(segments, settings.seq_len, self.sources.index(source))
+        if settings.mask_prompts:
+            mask_prompts(row, ((piece.length, corpus.prompt_length(piece.document) - piece.offset) for piece in pieces))
         return filtered(row) if settings.instance_filter and is_repetitive(tokens, settings.instance_filter) else row
 
     def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[Row]:

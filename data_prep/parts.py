@@ -17,20 +17,22 @@ import xxhash
 from data_prep.documents import Dropped
 from data_prep.indexed import Shard, ShardWriter, beside, token_type
 from data_prep.pipeline import Pipeline
-from data_prep.steps.tokens import BATCH_CHARACTERS, tokenized
+from data_prep.steps.tokens import BATCH_CHARACTERS, prompt_tokens, tokenized
 from data_prep.tokenizer import Tokenizer, TokenizerFile
 from recipes.errors import MidtrainError
 from recipes.storage import Json, new_folder, read_json, write_json
 
 TOKENS = "tokens"
 NAMES = ".names.jsonl"
+PROMPTS = ".prompts"
+"""Beside a shard whose documents have prompts: their lengths, as 32-bit integers."""
 ORIGIN = ".midtrain.json"
 # With fewer documents, a shared last token may be chance.
 ENDINGS_THAT_TELL = 8
 
 
-def content_hash(tokens: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(tokens)
+def content_hash(tokens: bytes, prompt_length: int = 0) -> int:
+    return xxhash.xxh3_64_intdigest(tokens, prompt_length)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class TextPart:
     tokenizer: TokenizerFile
     pipeline: Pipeline | None
     """None once the part is there."""
+    prompt: str | None = None
 
     def do(self) -> None:
         assert self.pipeline
@@ -56,7 +59,9 @@ class TextPart:
                         dropped[item.reason] += 1
                         print(json.dumps(asdict(item)), file=drops)
                         continue
-                    hashes.append(content_hash(shard.add(item.ids or [])))
+                    given = prompt_tokens(item, item.ids or [], self.prompt, tokenizer)
+                    item = item.noting(prompt_tokens=given) if self.prompt else item
+                    hashes.append(content_hash(shard.add(item.ids or []), given))
                     copies.append(item.copies)
                     unknown += tokenizer.count_unknown(item.ids or [])
                     print(json.dumps({"id": item.id, "place": item.place, **item.notes}), file=names)

@@ -82,7 +82,10 @@ class SourceBuild:
     @cached_property
     def cache(self) -> Path:
         steps, inputs = list(map(step_definition, self.source.steps)), list(map(astuple, self.inputs))
-        return self.folder / f"parts-{digest([self.source.template, steps, inputs, self.tokenizer.fingerprint])}"
+        return (
+            self.folder
+            / f"parts-{digest([self.source.template, self.source.prompt, steps, inputs, self.tokenizer.fingerprint])}"
+        )
 
     @property
     def rivals_key(self) -> str:
@@ -130,7 +133,9 @@ class SourceBuild:
         if all(path.is_dir() for path in outputs):
             return [TextPart(path, file, None) for path in outputs]
         pipelines = lay_out(self.source, split, file, cache / "halts", run_pass)
-        parts: list[Part] = [TextPart(path, file, one) for path, one in zip(outputs, pipelines, strict=True)]
+        parts: list[Part] = [
+            TextPart(path, file, one, self.source.prompt) for path, one in zip(outputs, pipelines, strict=True)
+        ]
         run_pass(parts, "reading")
         # Without their pipelines, parts are light enough to send to every later task.
         return [TextPart(path, file, None) for path in outputs]

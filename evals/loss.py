@@ -1,12 +1,15 @@
 """Loss on documents: over all of their tokens, and by position in a long window."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from data_prep.batches import NO_LABEL, Row, make_row, scoring_rows
+from data_prep.tokenizer import Tokenizer
 from evals.measure import tokens_digest
+from evals.texts import Texts
 from recipes.errors import MidtrainError
 from recipes.evals import ByPosition
 from recipes.storage import Json
@@ -14,19 +17,42 @@ from recipes.storage import Json
 
 @dataclass(frozen=True)
 class MeanLoss:
-    documents: list[np.ndarray]
+    texts: Texts
     length: int
+    tokenizer: Tokenizer
 
     @cached_property
     def key(self) -> Json:
-        return {"text": tokens_digest(self.documents), "length": self.length}
+        return {"text": tokens_digest([*self.texts.documents, np.array(self.texts.prompts)]), "length": self.length}
 
     def rows(self) -> list[Row]:
-        return scoring_rows(self.documents, self.length, 0)
+        return scoring_rows(self.texts.documents, self.texts.prompts, self.length)
+
+    @cached_property
+    def scored_bytes(self) -> int:
+        """Of the text whose tokens are predicted. An end-of-document token costs bits, and has no bytes."""
+        predicted = (
+            [
+                token
+                for at, token in enumerate(ids.tolist())
+                if at % self.length and at >= given and token != self.tokenizer.eod
+            ]
+            for ids, given in zip(self.texts.documents, self.texts.prompts, strict=True)
+        )
+        return sum(len(self.tokenizer.codec.decode(ids).encode()) for ids in predicted)
 
     def summarize(self, rows: list[Row], scores: list[np.ndarray]) -> Json:
-        count = sum(int((row.labels != NO_LABEL).sum()) for row in rows)
-        return {"loss": sum(float(scored[0].sum(dtype=np.float64)) for scored in scores) / count, "tokens": count}
+        """Its items are the documents' losses, and their weights the documents' predicted tokens."""
+        owners, size = np.concatenate([row.group for row in rows]), len(self.texts.documents)
+        counts = np.bincount(owners, np.concatenate([row.labels != NO_LABEL for row in rows]), size)
+        nats = np.bincount(owners, np.concatenate([scored[0] for scored in scores]), size)
+        return {
+            "loss": nats.sum() / counts.sum(),
+            "bits_per_byte": nats.sum() / math.log(2) / max(self.scored_bytes, 1),
+            "tokens": int(counts.sum()),
+            "items": (nats / counts.clip(min=1)).tolist(),
+            "weights": counts.tolist(),
+        }
 
 
 class LossByPosition:
@@ -59,6 +85,7 @@ class LossByPosition:
 
         whole = np.mean([scored[0] for scored in scores[:count]], axis=0, dtype=np.float64)
         summary: Json = {"edges": edges.tolist(), "loss": by_bin(whole), "windows": count}
+        summary["items"] = [float(scored[0, :-1].mean(dtype=np.float64)) for scored in scores[:count]]
         if starts:
             pieces = np.reshape([scored[0] for scored in scores[count:]], (count, len(starts), -1)).mean(
                 0, dtype=np.float64

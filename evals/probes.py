@@ -88,7 +88,7 @@ class ProbeSet:
                 self.cells, figures.reshape(len(self.cells), -1, 2, 2).mean(1).tolist(), strict=True
             )
         ]
-        return {"cells": cells, **means(cells)}
+        return {"cells": cells, **means(cells), "items": figures[::2, 1].tolist()}
 
 
 def means(cells: list[Json]) -> dict[str, float]:

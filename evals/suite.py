@@ -1,88 +1,141 @@
 """All that a recipe's models are measured on, and `evals.json`."""
 
 import statistics
-from collections.abc import Callable, Mapping
-from itertools import islice
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from data_prep.corpus import Corpus
-from data_prep.documents import read_texts
-from data_prep.tokenizer import Tokenizer, refuse_unknown
+from data_prep.tokenizer import Tokenizer
+from evals.commands import CommandMeasure
+from evals.harness.jobs import SampleMeasure, TaskMeasure
 from evals.loss import LossByPosition, MeanLoss
-from evals.measure import Measure, Score, take
+from evals.measure import Keyed, Measure, Results
 from evals.probes import ProbeSet
+from evals.problems import read_problems
+from evals.readings import Reading
+from evals.texts import Texts
+from recipes.benchmarks import Task
 from recipes.errors import MidtrainError, about
 from recipes.evals import Capability, LossSet
-from recipes.storage import Json, digest, read_json, write_json
+from recipes.schema import Recipe
+from recipes.storage import Json, digest
+
+# What stays in a result's own file, and out of `evals.json`.
+DETAILS = {"model", "settings", "items", "weights", "ids", "responses", "by_task"}
+
+
+@dataclass
+class Cluster:
+    """The measures of one capability."""
+
+    settings: Capability
+    losses: dict[str, MeanLoss] = field(default_factory=dict)
+    long: dict[str, Measure] = field(default_factory=dict)
+    tasks: dict[str, TaskMeasure] = field(default_factory=dict)
+    sampled: SampleMeasure | None = None
+    commands: dict[str, CommandMeasure] = field(default_factory=dict)
+
+    def summary(self, results: Results) -> Json:
+        def brief(measure: Keyed) -> Json:
+            figures = {key: value for key, value in results[measure].items() if key not in DETAILS}
+            return figures | {"file": f"{results.folder.name}/{results.path(measure).name}"}
+
+        found: Json = {key: brief(one) for key, one in self.long.items()}
+        if sets := {label: brief(one) for label, one in self.losses.items()}:
+            found |= {key: statistics.fmean(one[key] for one in sets.values()) for key in ("loss", "bits_per_byte")}
+            found |= {"loss_by_set": {label: one["loss"] for label, one in sets.items()}, "sets": sets}
+        if tasks := {label: brief(one) for label, one in self.tasks.items()}:
+            found |= {"score": statistics.fmean(one["score"] for one in tasks.values()), "tasks": tasks}
+        if self.commands:
+            found["commands"] = {name: brief(one) for name, one in self.commands.items()}
+        return found | ({"pass_at_k": brief(self.sampled)} if self.sampled else {})
+
+    def reading(self, name: str, results: Results, without: Collection[str]) -> Reading:
+        if name == "loss":
+            pairs = zip(self.settings.loss, self.losses.values(), strict=True)
+            return Reading.mean_of([results[one] for texts, one in pairs if texts.source not in without], name, False)
+        if name == "score":
+            return Reading.mean_of([results[one] for one in self.tasks.values()], name)
+        if name == "long_loss":
+            return Reading.mean_of([results[self.long["by_position"]]], name, False)
+        if name in self.commands:
+            return Reading.mean_of(
+                [results[self.commands[name]]], "score", self.commands[name].command.higher_is_better
+            )
+        return Reading.mean_of([results[self.long.get(name) or self.sampled or self.long[name]]], "score")
 
 
 class Suite:
     """Every model is scored on the same text, in pieces of the same length."""
 
-    def __init__(self, shards: Mapping[str, Path], evals: Mapping[str, Capability], tokenizer: Tokenizer, length: int):
-        self.tokenizer, self.length = tokenizer, length
-        found = {name: list(Corpus(folder).held_out()) for name, folder in shards.items()}
-        self.held_out = {name: MeanLoss(documents, length) for name, documents in found.items() if documents}
-        self.losses: dict[str, dict[str, MeanLoss]] = {name: {} for name in evals}
-        self.others: dict[str, dict[str, Measure]] = {name: {} for name in evals}
-        for name, capability in evals.items():
+    def __init__(
+        self,
+        recipe: Recipe,
+        shards: Mapping[str, Path],
+        tokenizer: Tokenizer,
+        length: int,
+        describe: Callable[[Task], Json],
+    ) -> None:
+        self.tokenizer, self.length, self.describe = tokenizer, length, describe
+        self.run_with = {"tokenizer": tokenizer.fingerprint, **recipe.lm_eval.model_dump()}
+        found = {name: Texts.held_out(Corpus(folder)) for name, folder in shards.items()}
+        self.held_out = {name: MeanLoss(texts, length, tokenizer) for name, texts in found.items() if texts.documents}
+        self.clusters: dict[str, Cluster] = {}
+        for name, capability in recipe.evals.items():
             with about(f"evals.{name}"):
-                self._add(capability, self.losses[name], self.others[name])
+                self.clusters[name] = self._cluster(capability)
 
-    def _documents(self, item: LossSet, limit: int | None) -> list[np.ndarray]:
-        if item.source:
-            if item.source not in self.held_out:
-                raise MidtrainError(f"source '{item.source}' has no held-out documents. Check data.holdout_tokens.")
-            return self.held_out[item.source].documents[:limit]
-        return read_documents(item, limit, self.tokenizer)
+    def _texts(self, item: LossSet, limit: int | None) -> Texts:
+        if not item.source:
+            return Texts.read(item, limit, self.tokenizer)
+        if item.source not in self.held_out:
+            raise MidtrainError(f"source '{item.source}' has no held-out documents. Check data.holdout_tokens.")
+        return self.held_out[item.source].texts.first(limit)
 
-    def _add(self, capability: Capability, losses: dict[str, MeanLoss], others: dict[str, Measure]) -> None:
+    def _cluster(self, capability: Capability) -> Cluster:
+        made, limit = (
+            Cluster(capability, commands={one.name: CommandMeasure(one) for one in capability.commands}),
+            capability.limit,
+        )
         for number, item in enumerate(capability.loss, 1):
             label = item.source or Path(item.files[0]).name.split(".")[0]
-            losses[f"{label}-{number}" if label in losses else label] = MeanLoss(
-                self._documents(item, capability.limit), self.length
-            )
+            measure = MeanLoss(self._texts(item, limit), self.length, self.tokenizer)
+            made.losses[f"{label}-{number}" if label in made.losses else label] = measure
         if settings := capability.by_position:
-            documents = [one for item in settings.text for one in self._documents(item, capability.limit)]
-            others["by_position"] = LossByPosition(documents, settings)
+            documents: list[np.ndarray] = [one for item in settings.text for one in self._texts(item, limit).documents]
+            made.long["by_position"] = LossByPosition(documents, settings)
         if capability.probes:
-            others["probes"] = ProbeSet(capability.probes, self.tokenizer)
+            made.long["probes"] = ProbeSet(capability.probes, self.tokenizer)
+        for task in capability.all_tasks:
+            described = self.describe(task)
+            made.tasks[task.label] = TaskMeasure(task, limit, described["content"], described["folders"], self.run_with)
+        if sampling := capability.pass_at_k:
+            problems = read_problems(sampling, limit)
+            key = {"problems": digest(problems), **sampling.model_dump(exclude={"files"}), **self.run_with}
+            made.sampled = SampleMeasure(sampling, problems, key)
+        return made
 
-    def evaluate(self, path: Path, model: Json, score: Score) -> bool:
-        """Bring `evals.json` up to date. `model` names the weights and how they run. Returns whether it scored."""
-        groups: list[Mapping[str, Measure]] = [self.held_out, *self.losses.values(), *self.others.values()]
+    @property
+    def for_trainer(self) -> list[Measure]:
+        own = (one for cluster in self.clusters.values() for one in (*cluster.losses.values(), *cluster.long.values()))
+        return [*self.held_out.values(), *own]
 
-        def arrange(result: Callable[[Measure], Json]) -> Json:
-            capabilities: Json = {
-                name: {key: result(one) for key, one in others.items()} for name, others in self.others.items()
-            }
-            for name, sets in self.losses.items():
-                if losses := {label: result(one)["loss"] for label, one in sets.items()}:
-                    capabilities[name] |= {"loss": statistics.fmean(losses.values()), "loss_by_set": losses}
-            held_out = {name: result(one)["loss"] for name, one in self.held_out.items()}
-            return {"heldout_loss": held_out, "capabilities": capabilities}
+    @property
+    def for_harness(self) -> list[TaskMeasure | SampleMeasure]:
+        return [one for cluster in self.clusters.values() for one in (*cluster.tasks.values(), cluster.sampled) if one]
 
-        return update(path, model, [one for group in groups for one in group.values()], score, arrange)
+    @property
+    def commands(self) -> list[CommandMeasure]:
+        return [one for cluster in self.clusters.values() for one in cluster.commands.values()]
 
-
-def read_documents(item: LossSet, limit: int | None, tokenizer: Tokenizer) -> list[np.ndarray]:
-    if not (texts := list(islice(read_texts(item.files, item.text), limit))):
-        raise MidtrainError(f"{', '.join(item.files)} holds no text.")
-    documents = tokenizer.encode_documents(texts)
-    refuse_unknown(sum(map(tokenizer.count_unknown, documents)), sum(map(len, documents)))
-    return [np.array(ids) for ids in documents]
-
-
-def update(path: Path, model: Json, measures: list[Measure], score: Score, arrange: Callable[..., Json]) -> bool:
-    """Results are kept by model and measure, so only what the file lacks is scored."""
-    before = read_json(path) if path.is_file() else {}
-    wanted = {digest([model, one.key]): one for one in measures}
-    measured = {key: found for key, found in before.get("measured", {}).items() if key in wanted}
-    if missing := {key: one for key, one in wanted.items() if key not in measured}:
-        measured |= zip(missing, take(list(missing.values()), score), strict=True)
-    results = arrange(lambda one: measured[digest([model, one.key])]) | {"model": model, "measured": measured}
-    if results != before:
-        write_json(path, results)
-    return bool(missing)
+    def summary(self, results: Results) -> Json:
+        held_out = {name: results[one] for name, one in self.held_out.items()}
+        return {
+            "heldout_loss": {name: one["loss"] for name, one in held_out.items()},
+            "heldout_bits_per_byte": {name: one["bits_per_byte"] for name, one in held_out.items()},
+            "capabilities": {name: cluster.summary(results) for name, cluster in self.clusters.items()},
+            "model": results.model,
+        }

@@ -165,7 +165,7 @@ class Architecture:
         matrices = sum(math.prod(shape) for shape in self.layer_shapes().values() if len(shape) == 2)
         pairs = 0.0
         for window, layers in Counter(map(self.window_of, range(self.layers))).items():
-            seen = lengths.clip(max=window).astype(float)
+            seen = lengths.clip(max=window or math.inf).astype(float)
             pairs += layers * float((seen * lengths - seen * seen / 2).sum())
         weights = self.layers * matrices + self.vocab * self.hidden
         return 6 * (weights * float(lengths.sum()) + 2 * pairs * self.heads * self.head_dim)

@@ -72,6 +72,15 @@ class SearchJob:
 
 
 @dataclass(frozen=True)
+class CosineJob:
+    function: ClassVar[str] = "megatron_ext.training.gradient_cosine:cosine"
+    checkpoint: Checkpoint
+    execution: Execution
+    target: list[Row]
+    anchor: list[Row]
+
+
+@dataclass(frozen=True)
 class KernelCheckJob:
     function: ClassVar[str] = "megatron_ext.training.kernel_check:run_check"
     architecture: Architecture

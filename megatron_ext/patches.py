@@ -1,5 +1,6 @@
 """Every change that we make to torch and Megatron, each with its reason. Only ranks apply them."""
 
+import ctypes
 import functools
 import logging
 import os
@@ -24,6 +25,7 @@ def apply() -> None:
         # Megatron imports it, and it then remarks that there is no CUDA runtime.
         logging.getLogger("torch.utils.cpp_extension").disabled = True
         send_cuda_calls_to_the_cpu()
+        keep_freed_memory()
     # Megatron warns of each optional NVIDIA package that it misses, and of its own deprecated internals.
     warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.")
     logging.getLogger("megatron").setLevel(logging.ERROR)
@@ -74,6 +76,14 @@ def send_cuda_calls_to_the_cpu() -> None:
     ]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor's pages back to the system, and faulting them in again took a quarter of a step."""
+    trim_threshold, mmap_max = -1, -4
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_max, 0)
+    mallopt(trim_threshold, 2**31 - 1)
 
 
 def keep_random_state_on_the_cpu() -> None:

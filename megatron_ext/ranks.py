@@ -7,6 +7,7 @@ import os
 import pkgutil
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import traceback
@@ -83,6 +84,9 @@ def perform(job: Job, link: Link) -> Any:
     finally:
         # A model holds reference cycles, and the next one needs its memory.
         gc.collect()
+        if torch := sys.modules.get("torch"):
+            # So may another process, such as lm-eval's.
+            torch.cuda.empty_cache()
 
 
 def answer(job: Job, link: PipeLink) -> tuple[str, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from data_prep.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.formats.megatron_names import Kind, Rows
+from megatron_ext.formats.model_card import provenance
 from megatron_ext.formats.record import find_damage
 from megatron_ext.formats.weights import Weights, open_weights
 from recipes.errors import MidtrainError
@@ -41,7 +42,11 @@ class Soup(Weights):
             for one, share, note in zip(self.checkpoints, self.shares, notes, strict=True)
         ]
         ancestors = sorted({name for one in self.checkpoints for name in one.ancestors})
-        return {"ingredients": ingredients, "ancestors": ancestors}
+        return {
+            "ingredients": ingredients,
+            "ancestors": ancestors,
+            **provenance([one.record for one in self.checkpoints]),
+        }
 
 
 def greedy_shares(

@@ -4,13 +4,15 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 
 from data_prep.feed import Feed, FeedPlan
+from data_prep.tokenizer import PROBES, Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.formats.record import read_record
 from megatron_ext.stage_folder import saved_steps
 from midtrain.definitions import is_finished
 from midtrain.lineage import Lineage
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, about
-from recipes.steps import BASE, Step, TrainStep
+from recipes.step_types import BASE, Step, TrainStep
+from recipes.steps import starts_from_export
 from recipes.training import Execution
 
 
@@ -26,6 +28,8 @@ def check_model(lineage: Lineage, step: Step) -> None:
                 f"seq_len {settings.seq_len:,} is past the model's {architecture.max_length:,} positions. Extend them, "
                 "as with rope: {type: yarn, factor: ...}, or say rope: {type: default} to train on unscaled positions."
             )
+        if step.sft and settings.optimizer.state != "fresh":
+            raise MidtrainError("an SFT probe starts from an export, so optimizer.state must be 'fresh'.")
         if settings.optimizer.state == "keep" and not lineage.has_moments(step.parent.name):
             hint = " Megatron-LM saves them readably with --dist-ckpt-optim-fully-reshardable."
             raise MidtrainError(
@@ -40,8 +44,17 @@ def check_model(lineage: Lineage, step: Step) -> None:
 
 
 def check_vocabulary(workspace: Workspace) -> None:
-    if (size := workspace.tokenizer.size) > (rows := workspace.base.architecture.vocab):
-        raise MidtrainError(f"tokenizer: it has {size:,} ids, and the base has only {rows:,} embedding rows.")
+    tokenizer = workspace.tokenizer
+    for name in workspace.steps.bases:
+        base = workspace.base_named(name)
+        if tokenizer.size > (rows := base.architecture.vocab):
+            which = "the base" if name == BASE else f"'{name}'"
+            raise MidtrainError(
+                f"tokenizer: it has {tokenizer.size:,} ids, and {which} has only {rows:,} embedding rows."
+            )
+        own = find_tokenizer(base.tokenizer_folder) if name != BASE and base.kind != "random" else None
+        if own and Tokenizer(TokenizerFile(own, model_eod=0)).codec.encode(PROBES) != tokenizer.codec.encode(PROBES):
+            raise MidtrainError(f"bases.{name}: its tokenizer is not the recipe's, so it needs a recipe of its own.")
 
 
 def check_ranks(key: str, execution: Execution, ranks: int, sequences: int | None = None) -> None:
@@ -94,6 +107,13 @@ def remarks_on(lineage: Lineage, step: Step) -> Iterator[str]:
     settings = step.settings
     if settings.steps == 1 and settings.lr.peak and not settings.schedule.at(1):
         yield f"'{step.stage}' has one step, at which its rate has decayed to zero, so it changes nothing."
+    if (experiment := lineage.workspace.steps.experiments.get(step.stage)) and not getattr(
+        experiment.settings, "fit_mix", None
+    ):
+        if any(len(arms[0]) == 1 for arms in experiment.runs.values()):
+            yield f"'{step.stage}' has one seed, so its noise will be unknown and every verdict unclear. Give it three."
+        if not any(capability.guard for capability in lineage.recipe.evals.values()):
+            yield f"Nothing under evals has a guard, so '{step.stage}' will not look at forgetting."
     if settings.rope and settings.rope.factor:
         original = settings.rope.original_length or lineage.architecture(step.parent.name).original_length
         if original * settings.rope.factor < settings.seq_len:
@@ -108,7 +128,7 @@ def check_origins(workspace: Workspace, steps: Sequence[Step]) -> None:
     for step in steps:
         folder = workspace.stage_folder(step.name)
         for origin in () if is_finished(workspace, step) or saved_steps(folder) else step.origins:
-            if origin.name == BASE:
+            if origin.name in workspace.steps.bases or starts_from_export(step):
                 continue
             parent, saved = workspace.steps.by_name[origin.name], saved_steps(workspace.stage_folder(origin.name))
             wanted = origin.step or parent.last_step

@@ -121,10 +121,18 @@ def job_script(recipe: Recipe, stage: str, overrides: Overrides = None) -> None:
 
 @app.command()
 def status(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Show progress and held-out losses."""
+    """Show progress, scores and verdicts."""
     from midtrain.status import show_status
 
     show_status(open_workspace(recipe, overrides))
+
+
+@app.command()
+def report(recipe: Recipe, overrides: Overrides = None) -> None:
+    """Write report.html from what has run so far."""
+    from midtrain.report import report
+
+    report(open_workspace(recipe, overrides))
 
 
 @app.command()

@@ -9,12 +9,14 @@ from megatron_ext.stage_folder import saved_steps
 from midtrain import longrope
 from midtrain.checks import check_ranks
 from midtrain.definitions import is_finished
-from midtrain.evaluate import Evaluator, NotScored, before_growth
-from midtrain.workspace import NotBuiltYet
-from recipes.errors import about
+from midtrain.evaluate import Evaluator, NotScored
+from midtrain.gates import before_growth, gate_failures
+from midtrain.run import references_of
+from recipes.errors import NotBuiltYet, about
 from recipes.loader import slurm_settings
 from recipes.slurm import Slurm
-from recipes.steps import BASE, Origin, SoupStep, Step, TrainStep
+from recipes.step_types import Origin, SoupStep, Step, TrainStep
+from recipes.steps import starts_from_export
 from slurm.job import Job
 
 CHECK = "check"
@@ -42,8 +44,11 @@ class JobGraph:
             return data
         arguments = ["amend" if amend else CHECK, *(step.name for step in steps)]
         check = [self._job(CHECK, arguments, "cpu", [job.name for job in data])] if data else []
-        jobs = [*data, *check, *self._score_job(Origin(BASE), [], bool(data))]
+        jobs = [*data, *check]
         for step in steps:
+            for reference in references_of(self.workspace, step):
+                if reference.step or reference.name in self.workspace.steps.bases:
+                    jobs += self._score_job(reference, self._ready(reference), bool(data))
             jobs += self._train_jobs(step) if isinstance(step, TrainStep) else self._soup_jobs(step, bool(data))
             made_by = f"{'export' if isinstance(step, TrainStep) else 'soup'}-{step.name}"
             jobs += self._score_job(Origin(step.name), [made_by], bool(data))
@@ -102,6 +107,7 @@ class JobGraph:
         slurm = slurm_settings(self.recipe, step.stage)
         check_ranks(f"stages.{step.stage}", settings, slurm.ranks, settings.batch_sequences)
         after, search = [CHECK, *self._ready(step.parent)], f"search-{step.stage}"
+        after += [f"export-{step.parent.name}"] * starts_from_export(step)
         searches = settings.rope and settings.rope.needs_search and not longrope.searched(self.workspace, step)
         if searches and step is next(one for one in self.steps if one.stage == step.stage):
             yield self._job(search, ["search", step.name], "ranks", after, slurm, folder)
@@ -138,6 +144,6 @@ class JobGraph:
             return False
         try:
             self.evaluator.evaluate(model)
-            return not (step and self.evaluator.gate_failures(step))
+            return not (step and gate_failures(self.evaluator, step))
         except NotScored:
             return False

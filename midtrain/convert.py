@@ -18,6 +18,8 @@ from midtrain.hub import fetch, read_config
 from recipes.errors import MidtrainError
 from recipes.storage import Json
 
+PASSED_ON = {"stage", "ancestors", "ingredients", "bases", "history", "stopped_at"}
+
 
 @dataclass(frozen=True)
 class Output:
@@ -82,7 +84,5 @@ def write(weights: Weights, output: Output, stored: str, tokenizer: Tokenizer | 
 def convert(location: str, output: Output) -> None:
     (checkpoint,) = open_all([location], output)
     weights = open_weights(checkpoint)
-    record: Json = {
-        key: checkpoint.record[key] for key in ("stage", "ancestors", "ingredients") if key in checkpoint.record
-    }
+    record: Json = {key: value for key, value in checkpoint.record.items() if key in PASSED_ON}
     write(weights, output, stored_precision(weights), choose_tokenizer([checkpoint], output.tokenizer), record)

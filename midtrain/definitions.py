@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
+from itertools import product
 
 from data_prep.corpus import Corpus
 from megatron_ext.stage_folder import saved_steps
@@ -13,13 +14,13 @@ from midtrain.lineage import Lineage, source_key
 from midtrain.pins import Pin, differences, mix_as_written, read_pin
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
-from recipes.steps import BASE, Origin, SoupStep, Step, TrainStep
+from recipes.step_types import Origin, SoupStep, Step, TrainStep
 from recipes.storage import Json, digest
 from recipes.training import Execution
 
 # Keys that alter no result, and keys that the definition holds in a resolved form.
 LEFT_OUT = {*Execution.model_fields, "save_every", "keep_checkpoints", "wandb", "gate", "slurm"} - {"precision"}
-RESOLVED = {"tokens", "lr", "parent", "seeds", "mix"}
+RESOLVED = {"tokens", "followed", "lr", "parent", "seeds", "mix"}
 
 
 def settings_of(lineage: Lineage, step: Step) -> Json:
@@ -38,8 +39,8 @@ def settings_of(lineage: Lineage, step: Step) -> Json:
 
 
 def identity_of(lineage: Lineage, origin: Origin) -> str:
-    if origin.name == BASE:
-        return lineage.workspace.base_identity
+    if origin.name not in lineage.steps:
+        return lineage.workspace.base_identity(origin.name)
     return (read_pin(lineage.workspace, origin.name) or new_pin(lineage, lineage.steps[origin.name])).identity
 
 
@@ -146,10 +147,13 @@ def restarting(workspace: Workspace, names: list[str]) -> Iterator[None]:
     """Moves those stages and their descendants aside, and back again if the checks in the block fail."""
     aside = workspace.root / "restarted" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
     # Descendants first, so that a kill leaves no orphan.
-    folders = [workspace.stage_folder(step.name) for step in reversed(workspace.steps.with_descendants(names))]
+    steps = workspace.steps.with_descendants(names)[::-1]
+    folders = [
+        workspace.stage_folder(name) for name in dict.fromkeys(n for one in steps for n in (one.stage, one.name))
+    ]
     folders = [folder for folder in folders if folder.is_dir()]
-    for folder in folders:
-        if workspace.base.path.resolve().is_relative_to(folder.resolve()):
+    for folder, base in product(folders, map(workspace.base_named, workspace.steps.bases)):
+        if base.path.resolve().is_relative_to(folder.resolve()):
             raise MidtrainError(f"--restart: the base lies in {folder}, which would be moved. Copy it elsewhere first.")
     for folder in folders:
         aside.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ from midtrain.submit import check_cluster
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
 from recipes.loader import uses_slurm
-from recipes.steps import TrainStep
+from recipes.step_types import BASE, TrainStep
 
 PACKAGES = ("torch", "megatron-core", "transformers", "transformer-engine", "apex")
 SAMPLE_TOKENS = 256
@@ -88,7 +88,7 @@ def doctor(workspace: Workspace, processes: int | None) -> None:
         check_before_data(lineage, steps, ranks)
         check_kernels(lineage, ranks)
         if workspace.base.kind != "random":
-            say(f"base: its weights have the identity {workspace.base_identity}.")
+            say(f"base: its weights have the identity {workspace.base_identity(BASE)}.")
             check_base(workspace, ranks)
     if uses_slurm(workspace.recipe):
         if shutil.which("sbatch"):

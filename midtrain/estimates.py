@@ -33,11 +33,14 @@ def memory_per_rank(model: Architecture, settings: Budget, ranks: int) -> float:
     return state + size * tokens * per_token + loss
 
 
-def estimate(model: Architecture, settings: Budget, slurm: Slurm, checkpoints_needed: int) -> Json:
+def estimate(model: Architecture, settings: Budget, slurm: Slurm, checkpoints_needed: int | None) -> Json:
+    """`checkpoints_needed` is None for an arm that keeps only its export."""
     flops = settings.steps * settings.batch_tokens * model.flops_per_token(settings.seq_len)
     hours = flops * (4 / 3 if settings.recompute else 1) / (slurm.tflops * 1e12) / 3600
     # At the peak, the newest checkpoint stands beside those that are kept.
-    checkpoints = min(settings.keep_checkpoints + 1 + checkpoints_needed, settings.steps)
+    checkpoints = (
+        0 if checkpoints_needed is None else min(settings.keep_checkpoints + 1 + checkpoints_needed, settings.steps)
+    )
     return {
         "flops": flops,
         "gpus": slurm.nodes * slurm.gpus_per_node,

@@ -1,29 +1,29 @@
-"""Scoring a run's models, and holding long-context stages to their gates."""
+"""Scoring a run's models."""
 
 import statistics
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from data_prep.batches import Row
-from evals.measure import Measure, Score, take
-from evals.probes import ProbeSet
-from evals.suite import Suite, update
+from evals.harness.jobs import HarnessJob, HarnessProcesses, SampleMeasure, TaskMeasure
+from evals.measure import Results, Score, take
+from evals.suite import Suite
 from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
 from megatron_ext.jobs import Blend, ScoreJob
-from megatron_ext.ranks import Ranks
+from megatron_ext.ranks import Ranks, gpu_count
 from midtrain.console import activity
 from midtrain.definitions import identity_of
 from midtrain.lineage import Lineage
 from midtrain.pins import read_pin
-from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, about
-from recipes.evals import Probes
-from recipes.schema import TrainStage
-from recipes.steps import BASE, Origin, Step, TrainStep
-from recipes.storage import Json, digest, read_json
+from recipes.stages import ExperimentStage, TrainStage
+from recipes.step_types import Origin
+from recipes.storage import Json, digest, update_json
 from recipes.training import Execution
 
 
@@ -31,18 +31,10 @@ class NotScored(MidtrainError):
     """A score that is missing, asked for where no ranks run."""
 
 
-def before_growth(workspace: Workspace, step: TrainStep) -> Origin:
-    """What a gate compares with. Comparing each stage with its parent would let small losses add up."""
-    origin = step.parent
-    while isinstance(parent := workspace.steps.by_name.get(origin.name), TrainStep) and parent.settings.rope:
-        origin = parent.parent
-    return origin
-
-
 def scorer(ranks: Ranks | None, execution: Execution, label: str, model: Callable[[], Checkpoint | Blend]) -> Score:
     def score(rows: list[Row]) -> list[np.ndarray]:
         if not ranks:
-            raise NotScored(f"'{label}' is not scored yet. Submit again.")
+            raise NotScored(f"'{label}' is not scored yet.")
         with activity(f"{label}: scoring") as shown:
             return ranks.run(ScoreJob(model(), execution, rows), shown)
 
@@ -57,72 +49,80 @@ class Evaluator:
 
     @cached_property
     def suite(self) -> Suite:
-        lengths = [stage.seq_len for stage in self.recipe.stages.values() if isinstance(stage, TrainStage)]
-        shards = {name: self.workspace.shards(name) for name in self.recipe.sources}
-        length = min([self.workspace.base.architecture.max_length, *lengths])
-        return Suite(shards, self.recipe.evals, self.workspace.tokenizer, length)
+        workspace, stages = self.workspace, self.recipe.stages.values()
+        lengths = [stage.seq_len for stage in stages if isinstance(stage, TrainStage | ExperimentStage)]
+        lengths += [workspace.base_named(name).architecture.max_length for name in workspace.steps.bases]
+        shards = {name: workspace.shards(name) for name in self.recipe.sources}
+        return Suite(self.recipe, shards, workspace.tokenizer, min(lengths), workspace.tasks.describe)
 
-    def _model(self, origin: Origin) -> tuple[Json, Score]:
-        """A finished stage is scored by its export, which is what will be served."""
+    def _export_of(self, origin: Origin) -> Path | None:
+        is_stage = origin.name in self.lineage.steps and not origin.step
+        return self.workspace.stage_folder(origin.name) / "hf" if is_stage else None
 
-        def model() -> Checkpoint:
-            if origin.name == BASE or origin.step:
-                return self.lineage.checkpoint(origin)
-            return open_checkpoint(self.workspace.stage_folder(origin.name) / "hf")
+    def served(self, origin: Origin) -> Checkpoint:
+        """A finished stage is judged by its export, which is what will be served."""
+        return open_checkpoint(path) if (path := self._export_of(origin)) else self.lineage.checkpoint(origin)
 
+    def results(self, origin: Origin) -> Results:
         pin = read_pin(self.workspace, origin.name)
         weights = digest([identity_of(self.lineage, origin), origin.step, [*pin.mixes] if pin else []])
-        key = {"weights": weights, "precision": self.execution.precision}
-        return key, scorer(self.ranks, self.execution, str(origin), model)
+        model = {"weights": weights, "precision": self.execution.precision}
+        return Results(self.workspace.stage_folder(origin.name) / "scores", model)
+
+    def scorer(self, origin: Origin) -> Score:
+        return scorer(self.ranks, self.execution, str(origin), lambda: self.served(origin))
+
+    @contextmanager
+    def _exported(self, origin: Origin) -> Iterator[Path]:
+        if path := self._export_of(origin):
+            yield path
+            return
+        from megatron_ext.formats.export import export
+        from megatron_ext.formats.weights import open_weights
+
+        (folder := self.workspace.stage_folder(origin.name)).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".export-", folder) as scratch:
+            with activity(f"{origin}: exporting"):
+                weights, path = open_weights(self.served(origin)), Path(scratch, "hf")
+                export(weights, path, self.execution.precision, self.workspace.tokenizer_folder, {})
+            yield path
+
+    def _run_tasks(self, origin: Origin, export: Path, measures: list[TaskMeasure | SampleMeasure]) -> None:
+        harness, workspace = self.recipe.lm_eval, self.workspace
+        job = HarnessJob(
+            export, self.execution.precision, workspace.tokenizer.file, harness, measures, self.results(origin)
+        )
+        spread = harness.args.keys() & {"parallelize", "tensor_parallel_size", "data_parallel_size"}
+        count = 1 if spread else min(gpu_count() or 1, len(measures))
+        processes = HarnessProcesses(
+            count, workspace.tasks.datasets, workspace.stage_folder(origin.name) / "lm-eval.log"
+        )
+        with closing(processes), activity(f"{origin}: lm-eval") as shown:
+            processes.run(job, shown)
+
+    def _measure_export(self, origin: Origin, results: Results) -> None:
+        tasks, commands = results.missing(self.suite.for_harness), results.missing(self.suite.commands)
+        if not (tasks or commands):
+            return
+        if not self.ranks:
+            raise NotScored(f"'{origin}' is not scored yet.")
+        self.scored = True
+        with self._exported(origin) as export, about(f"evals, on '{origin}'"):
+            if tasks:
+                self._run_tasks(origin, export, tasks)
+            for one in commands:
+                with about(f"command '{one.command.name}'"), activity(f"{origin}: {one.command.name}"):
+                    results.put(one, one.run(export, results.folder.with_name(f"{one.command.name}.log")))
 
     def evaluate(self, origin: Origin) -> Json:
-        path: Path = self.workspace.evals_path(origin)
-        self.scored |= self.suite.evaluate(path, *self._model(origin))
-        return read_json(path)
+        """Scores what is missing, and brings `evals.json` up to date."""
+        results = self.results(origin)
+        self.scored |= results.score_missing(self.suite.for_trainer, self.scorer(origin))
+        self._measure_export(origin, results)
+        update_json(self.workspace.evals_path(origin), summary := self.suite.summary(results))
+        return summary
 
     def blend_loss(self, label: str, blend: Blend) -> float:
         """The mean of the sources' held-out losses. The texts under `evals` play no part in choosing a model."""
         score, measures = scorer(self.ranks, self.execution, label, lambda: blend), self.suite.held_out.values()
         return statistics.fmean(found["loss"] for found in take(list(measures), score))
-
-    def check_possible(self, steps: list[Step]) -> None:
-        held_out = self.suite.held_out
-        for step in steps:
-            with about(f"stages.{step.stage}"):
-                if isinstance(step, TrainStep):
-                    self._needles(step)
-                    needs_held_out = step.settings.gate and step.settings.gate.short_loss is not None
-                else:
-                    needs_held_out = step.settings.select == "greedy"
-                if needs_held_out and not held_out:
-                    raise MidtrainError(
-                        "it is judged on held-out loss, and nothing is held out. Set data.holdout_tokens."
-                    )
-
-    def _needles(self, step: TrainStep) -> list[Measure]:
-        if not step.settings.gate or step.settings.gate.retrieval is None:
-            return []
-        return [ProbeSet(Probes(lengths=[step.settings.seq_len], tasks=["needle"]), self.workspace.tokenizer)]
-
-    def gate_failures(self, step: Step) -> list[str]:
-        if not isinstance(step, TrainStep) or not (gate := step.settings.gate):
-            return []
-        failures = []
-        if gate.short_loss is not None:
-            reference = before_growth(self.workspace, step)
-            before, after = (self.evaluate(origin)["heldout_loss"] for origin in (reference, Origin(step.name)))
-            failures += [
-                f"its short-context loss on '{name}' is {after[name] - loss:.3f} above that of '{reference}', and "
-                f"gate.short_loss allows {gate.short_loss:g}"
-                for name, loss in before.items()
-                if not after[name] - loss <= gate.short_loss
-            ]
-        if gate.retrieval is not None:
-            path, needles = self.workspace.stage_folder(step.name) / "gate.json", self._needles(step)
-            key, score = self._model(Origin(step.name))
-            self.scored |= update(
-                path, key, needles, score, lambda result: {"retrieval": result(needles[0])["accuracy"]}
-            )
-            if (found := read_json(path)["retrieval"]) < gate.retrieval:
-                failures.append(f"it finds {found:.0%} of needles, and gate.retrieval asks for {gate.retrieval:.0%}")
-        return failures

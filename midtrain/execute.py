@@ -1,20 +1,27 @@
 """Making one step's model: training or a soup, then the export."""
 
 import statistics
+from itertools import islice, zip_longest
 
+from data_prep.batches import scoring_rows
 from data_prep.feed import Feed
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.formats.record import find_damage
-from megatron_ext.jobs import Blend, SearchJob, TrainJob
+from megatron_ext.jobs import Blend, CosineJob, SearchJob, TrainJob
 from megatron_ext.ranks import Ranks
-from megatron_ext.stage_folder import checkpoint_path, last_metrics, set_aside
+from megatron_ext.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
 from midtrain import longrope
 from midtrain.console import activity, say
 from midtrain.definitions import new_pin
 from midtrain.evaluate import Evaluator
 from midtrain.pins import read_pin, write_pin
+from midtrain.provenance import provenance_of
+from midtrain.run_files import COSINE
 from recipes.errors import MidtrainError, about
-from recipes.steps import Origin, SoupStep, Step, TrainStep
+from recipes.experiments import Sft
+from recipes.judging import sft_anchor
+from recipes.step_types import Origin, SoupStep, Step, TrainStep
+from recipes.steps import starts_from_export
 from recipes.storage import Json, digest, read_json, remove_folder, write_json
 
 
@@ -38,9 +45,29 @@ class Executor:
         """Pins the step. Returns what it starts from, and what its checkpoints will say of themselves."""
         if not (pin := read_pin(self.workspace, step.name)):
             write_pin(self.workspace, step.name, pin := new_pin(self.lineage, step))
-        parents = [self.lineage.checkpoint(origin) for origin in step.origins]
-        inherited = {name for parent in parents for name in parent.ancestors} or {self.workspace.base_identity}
-        return parents, {"stage": step.name, "ancestors": sorted({*inherited, pin.identity})}
+        open_parent = self.evaluator.served if starts_from_export(step) else self.lineage.checkpoint
+        parents, bases = list(map(open_parent, step.origins)), self.workspace.steps.bases
+        inherited = {name for parent in parents for name in parent.ancestors}
+        inherited |= {
+            self.workspace.base_identity(one.name) for one in step.origins if one.name in bases and not inherited
+        }
+        record = {"stage": step.name, "ancestors": sorted({*inherited, pin.identity})}
+        return parents, record | provenance_of(self.lineage, Origin(step.name))
+
+    def measure_cosine(self, step: TrainStep, design: Sft, parent: Checkpoint) -> None:
+        """Between the probe's first sequences and the anchor's held-out text, on the model before SFT."""
+        feed, count, held_out = (
+            Feed(self.lineage.feed_plan(step)),
+            design.gradient_sequences,
+            self.evaluator.suite.held_out,
+        )
+        draws = (draw for number in range(1, step.last_step + 1) for draw in feed.draws(number))
+        texts = [held_out[name].texts for name in sft_anchor(self.lineage.recipe, design) if name in held_out]
+        by_source = [scoring_rows(one.documents, one.prompts, step.settings.seq_len) for one in texts]
+        anchor = [row for rows in zip_longest(*by_source) for row in rows if row][:count]
+        job = CosineJob(parent, step.settings.execution(), [feed.row(*draw) for draw in islice(draws, count)], anchor)
+        with activity(f"{step.name}: comparing gradients") as shown:
+            write_json(self.workspace.stage_folder(step.name) / COSINE, self.ranks.run(job, shown))
 
     def search(self, step: TrainStep) -> None:
         if not (rope := step.settings.rope) or not rope.needs_search:
@@ -53,7 +80,9 @@ class Executor:
             original = self.lineage.architecture(step.name).original_length
             with about(f"stages.{step.stage}"):
                 rows = longrope.search_rows(Feed(self.lineage.feed_plan(step)), rope.search.samples, original)
-            job = SearchJob(parent, rope, step.settings.for_scoring(), rows, folder / f"longrope-{digest(record)}.json")
+            job = SearchJob(
+                parent, rope, step.settings.for_scoring(), rows, folder / f"longrope-{digest(record['ancestors'])}.json"
+            )
             with activity(f"{step.name}: searching for LongRoPE factors") as shown:
                 found = self.ranks.run(job, shown) | {"key": longrope.search_key(step)}
             say(
@@ -66,6 +95,8 @@ class Executor:
         self.search(step)
         (parent,), record = self._begin(step)
         folder, tokenizer = self.workspace.stage_folder(step.name), self.workspace.tokenizer_folder
+        if step.sft and not saved_steps(folder):
+            self.measure_cosine(step, step.sft, parent)
         job = TrainJob(
             name=step.name,
             folder=folder,
@@ -93,6 +124,7 @@ class Executor:
                 raise MidtrainError(f"The last checkpoint of '{step.name}' is damaged: {damage} Run again to redo it.")
             checkpoint = self.lineage.checkpoint(Origin(step.name))
             record = {key: checkpoint.record[key] for key in ("stage", "ancestors")}
+            record |= provenance_of(self.lineage, Origin(step.name))
             export(
                 open_weights(checkpoint),
                 folder / "hf",
@@ -100,6 +132,8 @@ class Executor:
                 self.workspace.tokenizer_folder,
                 record,
             )
+        if not self.workspace.steps.keeps_checkpoints(step):
+            remove_folder(final.parent)
 
     def soup(self, step: SoupStep) -> None:
         from megatron_ext.formats.export import export

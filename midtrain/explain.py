@@ -6,7 +6,7 @@ from midtrain.definitions import changed_settings
 from midtrain.lineage import Lineage
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
-from recipes.steps import TrainStep
+from recipes.step_types import TrainStep
 from recipes.storage import Json
 
 

@@ -17,13 +17,15 @@ from midtrain.console import say
 from midtrain.definitions import is_finished, reconcile
 from midtrain.evaluate import Evaluator
 from midtrain.execute import Executor
+from midtrain.gates import gate_verdict
 from midtrain.lineage import Lineage
+from midtrain.report import write_report
 from midtrain.submission import Submission
 from midtrain.submit import check_with_data
 from midtrain.workers import Workers
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, Stopped, about
-from recipes.steps import Origin, SoupStep, TrainStep
+from recipes.step_types import Origin, SoupStep, TrainStep
 from slurm.journal import Attempt
 
 SECONDS_BETWEEN_LOOKS = 1
@@ -76,7 +78,10 @@ def model_job(workspace: Workspace, ranks: Ranks | None, action: str, arguments:
         reconcile(evaluator.lineage, step, amend=False)
     if action == "score":
         evaluator.evaluate(model := Origin(arguments[0], int(arguments[1]) or None))
-        if step and not model.step and (failure := run.gate_verdict(evaluator, step)):
+        failure = step and not model.step and gate_verdict(evaluator, step)
+        # Every such job does, since any may be the last that a decision waits for.
+        write_report(evaluator)
+        if failure:
             raise MidtrainError(failure)
     elif isinstance(step, SoupStep) and not is_finished(workspace, step):
         executor.soup(step)

@@ -16,7 +16,7 @@ from midtrain.pins import Pin, read_pin
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, about
 from recipes.mix import MixPoint
-from recipes.steps import BASE, Origin, SoupStep, Step, TrainStep
+from recipes.step_types import Origin, SoupStep, Step, TrainStep
 
 
 class Lineage:
@@ -29,8 +29,8 @@ class Lineage:
         self.progress = cache(self._progress)
 
     def _architecture(self, name: str) -> Architecture:
-        if name == BASE:
-            return self.workspace.base.architecture
+        if name not in self.steps:
+            return self.workspace.base_named(name).architecture
         step = self.steps[name]
         inherited = [self.architecture(origin.name) for origin in step.origins]
         if isinstance(step, SoupStep):
@@ -46,14 +46,14 @@ class Lineage:
 
     def checkpoint(self, origin: Origin) -> Checkpoint:
         """With fp32 masters, never a rounded export."""
-        if origin.name == BASE:
-            return self.workspace.base
+        if origin.name not in self.steps:
+            return self.workspace.base_named(origin.name)
         step = origin.step or self.steps[origin.name].last_step
         return open_checkpoint(checkpoint_path(self.workspace.stage_folder(origin.name), step))
 
     def has_moments(self, name: str) -> bool:
-        if name == BASE:
-            return self.workspace.base.has_moments
+        if name not in self.steps:
+            return self.workspace.base_named(name).has_moments
         step = self.steps[name]
         return isinstance(step, TrainStep) or self.has_moments(step.origins[0].name)
 
@@ -62,7 +62,7 @@ class Lineage:
         return state == "keep" if state else self.has_moments(step.parent.name)
 
     def precision(self, name: str) -> str:
-        if name == BASE:
+        if name not in self.steps:
             return self.recipe.train.precision
         step = self.steps[name]
         return step.settings.precision if isinstance(step, TrainStep) else self.precision(step.origins[0].name)
@@ -81,13 +81,13 @@ class Lineage:
         return self.plan_with(step, {0: self.recipe_mix(step)}, {name: self.workspace.shards(name) for name in names})
 
     def plan_with(self, step: TrainStep, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]) -> FeedPlan:
-        inherited = self.progress(step.parent)
+        inherited = {} if step.sft else self.progress(step.parent)
         before = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
         return FeedPlan(step.settings, step.seed, mixes, shards, before)
 
     def _progress(self, origin: Origin) -> dict[str, Progress]:
         """By the content of a source's shards, so that it holds under any name."""
-        if origin.name == BASE:
+        if origin.name not in self.steps:
             return {}
         step: Step = self.steps[origin.name]
         inherited = [self.progress(parent) for parent in step.origins]

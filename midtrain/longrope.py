@@ -10,7 +10,7 @@ from data_prep.feed import Feed
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
 from recipes.rope import Rope
-from recipes.steps import TrainStep
+from recipes.step_types import TrainStep
 from recipes.storage import digest, read_json
 
 FACTORS = "longrope.json"

@@ -1,19 +1,19 @@
 """The tables of a run's evaluations."""
 
 from evals.probes import means
+from evals.report.words import figures_of, number
 from midtrain.console import show_table
 from midtrain.workspace import Workspace
-from recipes.steps import BASE, Origin, SoupStep
+from recipes.step_types import Origin
 from recipes.storage import Json, read_json
 
 
 def read_results(workspace: Workspace) -> dict[Origin, Json]:
-    """Each soup follows its ingredients."""
-    models = [
-        Origin(BASE),
-        *(one for step in workspace.steps.by_name.values() for one in (*step.origins, Origin(step.name))),
-    ]
-    return {one: read_json(path) for one in models if (path := workspace.evals_path(one)).is_file()}
+    """Each soup follows its ingredients. An experiment's arms are left to its verdicts."""
+    steps = workspace.steps.by_name
+    models = [one for step in steps.values() for one in (*step.origins, Origin(step.name))]
+    shown = [one for one in models if not getattr(steps.get(one.name), "is_arm", False)]
+    return {one: read_json(path) for one in shown if (path := workspace.evals_path(one)).is_file()}
 
 
 def losses_in(results: Json) -> dict[str, float]:
@@ -23,22 +23,24 @@ def losses_in(results: Json) -> dict[str, float]:
     return results["heldout_loss"] | capabilities
 
 
-def began_from(workspace: Workspace, model: Origin) -> Origin | None:
-    """A soup is compared with what its first ingredient began from."""
-    step = workspace.steps.by_name.get(model.name)
-    return began_from(workspace, step.origins[0]) if isinstance(step, SoupStep) else step.parent if step else None
-
-
 def show_held_out(workspace: Workspace, results: dict[Origin, Json]) -> None:
     losses: dict[Origin | None, dict[str, float]] = {model: losses_in(found) for model, found in results.items()}
 
     def cell(model: Origin, column: str) -> str:
-        loss, before = (losses.get(one, {}).get(column) for one in (model, began_from(workspace, model)))
+        loss, before = (losses.get(one, {}).get(column) for one in (model, workspace.steps.began_from(model.name)))
         return "" if loss is None else f"{loss:.3f} " + (" " * 8 if before is None else f"({loss - before:+.3f})")
 
     if columns := list(dict.fromkeys(column for found in losses.values() for column in found)):
         rows = ([str(model), *(cell(model, column) for column in columns)] for model in results)
         show_table("Held-out loss, in nats per token (and the change from where the stage began)", ["", *columns], rows)
+
+
+def show_scores(results: dict[Origin, Json]) -> None:
+    scores = {model: figures_of(found) for model, found in results.items()}
+    columns = list(dict.fromkeys(key for found in scores.values() for key in found if not key.endswith(" loss")))
+    if columns:
+        rows = ([str(model), *(number(found.get(column)) for column in columns)] for model, found in scores.items())
+        show_table("Capabilities", ["", *columns], rows)
 
 
 def show_by_position(name: str, results: dict[Origin, Json]) -> None:
@@ -72,6 +74,7 @@ def show_probes(name: str, results: dict[Origin, Json]) -> None:
 def show_losses(workspace: Workspace) -> None:
     results = read_results(workspace)
     show_held_out(workspace, results)
+    show_scores(results)
     for name in workspace.recipe.evals:
         for key, show in (("by_position", show_by_position), ("probes", show_probes)):
             measured = {model: found["capabilities"].get(name, {}).get(key) for model, found in results.items()}

@@ -1,7 +1,7 @@
 """`plan`: what a recipe will do, as far as can be known now."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from data_prep.context_use import context_use
 from data_prep.feed import Feed
@@ -10,13 +10,14 @@ from midtrain import checks
 from midtrain.definitions import changed_settings, exposure
 from midtrain.estimates import estimate, soup_disk
 from midtrain.evaluate import Evaluator
+from midtrain.gates import check_judgeable
 from midtrain.lineage import Lineage
 from midtrain.pins import mix_as_written, read_pin
 from midtrain.status import state_of
-from midtrain.workspace import Workspace
+from midtrain.workspace import Workspace, base_key
 from recipes.errors import MidtrainError
 from recipes.loader import slurm_settings, uses_slurm
-from recipes.steps import Step, TrainStep
+from recipes.step_types import Step, TrainStep
 from recipes.storage import Json
 
 
@@ -25,7 +26,7 @@ class Planner:
         self.workspace, self.lineage = workspace, Lineage(workspace)
         self.remarks: list[str] = []
         self.on_cluster = uses_slurm(workspace.recipe)
-        self.slurm = partial(slurm_settings, workspace.recipe)
+        self.slurm = cache(partial(slurm_settings, workspace.recipe))
 
     def _available(self, what: Callable[[], object], consequence: str) -> bool:
         """The data, or a base on another machine, may not exist yet. That is no fault of the recipe."""
@@ -37,13 +38,10 @@ class Planner:
         return True
 
     def _base_is_here(self) -> bool:
-        location = self.workspace.recipe.base and self.workspace.recipe.base.path
-        if not location:
-            return True
-
         def look() -> None:
-            if not self.workspace.fetch(location).exists():
-                raise MidtrainError(f"base: there is no folder {location}.")
+            for name, base in self.workspace.recipe.all_bases.items():
+                if base.path and not self.workspace.fetch(base.path).exists():
+                    raise MidtrainError(f"{base_key(name)}: there is no folder {base.path}.")
 
         return self._available(look, "The model is not checked.")
 
@@ -70,7 +68,7 @@ class Planner:
         planned = [self._step(step, prepared, has_base) for step in steps]
         checks.check_origins(self.workspace, steps)
         if has_base and len(prepared) == len(self.workspace.recipe.sources):
-            Evaluator(self.lineage, None).check_possible(steps)
+            check_judgeable(Evaluator(self.lineage, None), steps)
         self.remarks += [] if steps else ["The recipe has no stages."]
         shards = sum(path.stat().st_size for name in prepared for path in self.workspace.shards(name).iterdir())
         return {
@@ -123,13 +121,14 @@ class Planner:
                 if member in recipe.sources:
                     shares[recipe.sources[member].role_as(member)] += one["tokens"] / total / len(members)
         remark = f"'{step.stage}' has no anchor, so nothing guards against forgetting. Mark one with `role: anchor`."
-        if not shares["anchor"]:
+        if not (shares["anchor"] or step.is_arm or step.sft):
             self.remarks.append(remark)
         return shares
 
     def _estimate(self, step: TrainStep) -> Json:
-        needed = len(self.workspace.steps.checkpoints_needed(step.name))
-        return estimate(self.lineage.architecture(step.name), step.settings, self.slurm(step.stage), needed)
+        steps, model = self.workspace.steps, self.lineage.architecture(step.name)
+        needed = len(steps.checkpoints_needed(step.name)) if steps.keeps_checkpoints(step) else None
+        return estimate(model, step.settings, self.slurm(step.stage), needed)
 
     def _soup_estimate(self, step: Step) -> Json:
         model, lineage = self.lineage.architecture(step.name), self.lineage

@@ -3,13 +3,13 @@
 from data_prep import proximity
 from data_prep.corpus import Corpus
 from data_prep.feed import Feed
-from evals.suite import read_documents
+from evals.texts import Texts
 from midtrain.console import activity, say, show_table
 from midtrain.lineage import Lineage
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, about
 from recipes.evals import Capability
-from recipes.steps import TrainStep
+from recipes.step_types import TrainStep
 from recipes.storage import Json
 
 
@@ -17,7 +17,7 @@ def target_pool(workspace: Workspace, capability: Capability) -> proximity.Pool:
     documents = []
     for texts in capability.loss:
         own = list(Corpus(workspace.shards(texts.source)).held_out()) if texts.source else None
-        documents += read_documents(texts, None, workspace.tokenizer) if own is None else own
+        documents += Texts.read(texts, None, workspace.tokenizer).documents if own is None else own
     if not documents:
         raise MidtrainError("it has no text. Check data.holdout_tokens.")
     return proximity.as_pool(documents)
@@ -26,7 +26,7 @@ def target_pool(workspace: Workspace, capability: Capability) -> proximity.Pool:
 def stage_shares(workspace: Workspace) -> dict[str, dict[str, float]]:
     lineage, shares = Lineage(workspace), {}
     for step in workspace.steps.by_name.values():
-        if isinstance(step, TrainStep) and step.stage not in shares:
+        if isinstance(step, TrainStep) and not step.is_arm and step.stage not in shares:
             counts = Feed(lineage.feed_plan(step)).counts(step.settings.steps)
             shares[step.stage] = {
                 name: float(count) for name, count in counts.items() if name in workspace.recipe.sources

@@ -8,22 +8,26 @@ from data_prep.corpus import Corpus
 from megatron_ext.ranks import Ranks, cpu_count, gpu_count
 from midtrain import checks
 from midtrain.console import say
+from midtrain.decision_table import show_decisions
 from midtrain.definitions import exposure, is_finished, reconcile, restarting
 from midtrain.evaluate import Evaluator
 from midtrain.execute import Executor
+from midtrain.gates import check_judgeable, gate_verdict
 from midtrain.lineage import Lineage
 from midtrain.loss_table import show_losses
 from midtrain.pins import read_pin, write_pin
+from midtrain.report import write_report
 from midtrain.sources import remarks_on_benchmarks
 from midtrain.workers import Workers
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, about
-from recipes.steps import BASE, Origin, Step, TrainStep
+from recipes.step_types import Origin, Step, TrainStep
 
 
 def prepare_sources(workspace: Workspace, processes: int | None) -> bool:
     """Returns whether there was anything to do."""
     missing = []
+    workspace.fetch_tasks()
     for name in workspace.recipe.sources:
         build = workspace.build(name)
         with about(f"sources.{name}"):
@@ -77,13 +81,14 @@ def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> No
     lineage = Lineage(workspace)
     before = {step.name: read_pin(workspace, step.name) for step in steps}
     after = {step.name: reconcile(lineage, step, amend) for step in steps}
-    lineage = Lineage(workspace, after)
+    lineage, remarks = Lineage(workspace, after), list[str]()
     for step in steps:
         checks.check_export(workspace, step)
         if isinstance(step, TrainStep) and not is_finished(workspace, step):
             checks.check_epochs(lineage, step, checks.lineage_epochs(lineage.feed_plan(step)))
-            for remark in checks.remarks_on(lineage, step):
-                say(f"Note: {remark}")
+            remarks += checks.remarks_on(lineage, step)
+    for remark in dict.fromkeys(remarks):
+        say(f"Note: {remark}")
     checks.check_origins(workspace, steps)
     for name, pin in after.items():
         for remark in exposure(workspace, name):
@@ -94,20 +99,18 @@ def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> No
                 say(f"{name}: the new mix applies from step {max(pin.mixes) + 1}.")
 
 
-def gate_verdict(evaluator: Evaluator, step: Step) -> str | None:
-    if not (failures := evaluator.gate_failures(step)):
-        return None
-    return (
-        f"'{step.name}' did not pass its gate, so nothing starts from it: {'; '.join(failures)}. "
-        f"Give it more tokens with --restart {step.stage}, or relax the gate."
-    )
+def references_of(workspace: Workspace, step: Step) -> list[Origin]:
+    """The models that it is compared with. A checkpoint along the way is scored only if something needs that."""
+    before, guarded = workspace.steps.began_from(step.name), any(one.guard for one in workspace.recipe.evals.values())
+    return [before] if before and (not before.step or guarded or getattr(step, "sft", None)) else []
 
 
 def run_steps(evaluator: Evaluator, steps: list[Step]) -> list[str]:
     """Returns what failed its gate. Steps that do not depend on that still run."""
     workspace, blocked, held_back = evaluator.workspace, set[str](), []
-    evaluator.evaluate(Origin(BASE))
     for step in (step for step in steps if step.name not in blocked):
+        for reference in references_of(workspace, step):
+            evaluator.evaluate(reference)
         # Two allocations may need the same ancestor. One makes it, and the other waits.
         with workspace.claim(f"stage-{step.name}", patience=math.inf):
             if not is_finished(workspace, step):
@@ -125,13 +128,16 @@ def run_with(workspace: Workspace, steps: list[Step], ranks: Ranks, restart: lis
         with workspace.claim("data", patience=math.inf):
             worked = prepare_sources(workspace, None)
         evaluator = Evaluator(Lineage(workspace), ranks)
-        evaluator.check_possible(steps)
+        check_judgeable(evaluator, steps)
         hold_to_pins(workspace, steps, amend)
     worked |= not all(is_finished(workspace, step) for step in steps)
     held_back = run_steps(evaluator, steps)
     if not (worked or evaluator.scored or held_back):
         say("Nothing to do: every step is done.")
+    report = write_report(evaluator)
     show_losses(workspace)
+    show_decisions(workspace)
+    say(f"\nThe report is {report}")
     if held_back:
         raise MidtrainError("\n".join(held_back))
 

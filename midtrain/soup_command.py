@@ -10,7 +10,7 @@ from pathlib import Path
 from data_prep.tokenizer import Tokenizer
 from evals.loss import MeanLoss
 from evals.measure import take
-from evals.suite import read_documents
+from evals.texts import Texts
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.jobs import Blend
 from megatron_ext.ranks import Ranks, gpu_count
@@ -63,10 +63,8 @@ def loss_meter(
 ) -> Callable[[list[float]], float]:
     if not tokenizer:
         raise MidtrainError("--score needs a tokenizer, and the checkpoints hold none. Give --tokenizer.")
-    documents = read_documents(
-        validate(LossSet, {"files": choice.score, "text": choice.text}, "--score"), None, tokenizer
-    )
-    measure = MeanLoss(documents, min(checkpoints[0].architecture.max_length, LONGEST_PIECE))
+    texts = Texts.read(validate(LossSet, {"files": choice.score, "text": choice.text}, "--score"), None, tokenizer)
+    measure = MeanLoss(texts, min(checkpoints[0].architecture.max_length, LONGEST_PIECE), tokenizer)
     execution = Execution(precision="bf16" if gpu_count() else "fp32")
     return lambda shares: take([measure], scorer(ranks, execution, "soup", lambda: Blend(checkpoints, shares)))[0][
         "loss"

@@ -7,13 +7,14 @@ from datetime import timedelta
 
 from megatron_ext.stage_folder import last_metrics, metric_lines, saved_steps
 from midtrain.console import say, show_table
+from midtrain.decision_table import show_decisions
 from midtrain.definitions import changed_settings, is_finished
 from midtrain.lineage import Lineage
 from midtrain.loss_table import show_losses
 from midtrain.queue_status import job_state, read_queue, show_jobs
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
-from recipes.steps import Step, TrainStep
+from recipes.step_types import Step, TrainStep
 from recipes.storage import read_json
 from slurm.journal import Journal
 from slurm.queue import Queued
@@ -64,3 +65,4 @@ def show_status(workspace: Workspace) -> None:
         say("A changed stage ran with other settings than the recipe's, and its figures are of that run. See `plan`.")
     show_jobs(workspace, queued)
     show_losses(workspace)
+    show_decisions(workspace)

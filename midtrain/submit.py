@@ -12,13 +12,15 @@ from midtrain.cluster_jobs import JobGraph
 from midtrain.console import say, show_table
 from midtrain.definitions import restarting
 from midtrain.evaluate import Evaluator
+from midtrain.gates import check_judgeable
 from midtrain.lineage import Lineage
+from midtrain.report import write_report
 from midtrain.run import hold_to_pins
 from midtrain.submission import RECIPE, Submission, frozen_recipe
-from midtrain.workspace import NotBuiltYet, Workspace
-from recipes.errors import MidtrainError
+from midtrain.workspace import Workspace
+from recipes.errors import MidtrainError, NotBuiltYet
 from recipes.loader import slurm_settings
-from recipes.steps import Step
+from recipes.step_types import Step
 from slurm import limits, queue
 from slurm.job import Job
 from slurm.journal import Journal
@@ -32,12 +34,13 @@ def check_and_fetch(workspace: Workspace, steps: Sequence[Step]) -> None:
         checks.check_vocabulary(workspace)
     workspace.fetch_all()
     workspace.fetch_data_models()
+    workspace.fetch_tasks()
 
 
 def check_with_data(workspace: Workspace, steps: Sequence[Step], amend: bool) -> None:
     """What needs the shards. If they are still to be built, a job does this."""
     checks.check_vocabulary(workspace)
-    Evaluator(Lineage(workspace), None).check_possible(list(steps))
+    check_judgeable(Evaluator(Lineage(workspace), None), list(steps))
     hold_to_pins(workspace, steps, amend)
 
 
@@ -97,6 +100,8 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
         if not scripts:
             waiting = f"{len(queued)} jobs are queued, and the rest" if queued else "every step"
             say(f"Nothing to submit: {waiting} is done.")
+            if not dry_run:
+                say(f"The report is {write_report(Evaluator(Lineage(workspace), None))}")
         elif dry_run:
             rows = [[script.name, ", ".join(job.after)] for script, job in scripts.items()]
             show_table(f"Scripts in {next(iter(scripts)).parent}, in order", ["script", "after"], rows, 2)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import astuple
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -17,9 +17,11 @@ from data_prep.tokenizer import PROBES, TRAINED_EOD, Tokenizer, TokenizerFile, f
 from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint, random_checkpoint
 from midtrain.hub import download, fetch, is_hub_id, read_config
 from midtrain.locks import lock
-from recipes.errors import MidtrainError, about
+from midtrain.tasks import Tasks
+from recipes.errors import MidtrainError, NotBuiltYet, about
 from recipes.schema import Recipe
-from recipes.steps import Origin, Steps
+from recipes.step_types import BASE, Origin
+from recipes.steps import Steps
 from recipes.storage import Json, digest, new_folder
 
 # Long enough for the tasks of a requeued job to be gone.
@@ -28,8 +30,8 @@ TOKENIZER_TRAINING_DOCUMENTS = 200_000
 """From each source: BPE training holds its word counts in memory."""
 
 
-class NotBuiltYet(MidtrainError):
-    """Something that `prepare` makes, asked for by a command that only looks."""
+def base_key(name: str) -> str:
+    return name if name == BASE else f"bases.{name}"
 
 
 class Workspace:
@@ -39,6 +41,8 @@ class Workspace:
         self.writable = self.may_build = False
         self.builds: dict[str, SourceBuild] = {}
         self.fetched: set[Path] = set()
+        self.tasks, self._given_base = Tasks(recipe), cache(self._open_base)
+        self.base_named, self.base_identity = cache(self._base_named), cache(self._base_identity)
 
     @contextmanager
     def locked(self, shared: bool = False, builds: bool = True) -> Iterator[None]:
@@ -67,11 +71,17 @@ class Workspace:
 
     def fetch_all(self) -> None:
         """All that needs the network, so that no job does."""
-        if self.recipe.base and self.recipe.base.path:
-            with about("base"):
-                self.fetch(self.recipe.base.path, weights=True)
+        for name, base in self.recipe.all_bases.items():
+            if base.path:
+                with about(base_key(name)):
+                    self.fetch(base.path, weights=True)
         if self.recipe.tokenizer.path:
             self.fetch(self.recipe.tokenizer.path)
+
+    def fetch_tasks(self) -> None:
+        if self.writable:
+            with self.claim("tasks", patience=math.inf):
+                self.tasks.fetch()
 
     def fetch_data_models(self) -> None:
         data, sources = self.recipe.data, self.recipe.sources.values()
@@ -83,38 +93,38 @@ class Workspace:
     def _config(self, given: str | Json) -> Json:
         return given if isinstance(given, dict) else read_config(self.fetch(given))
 
-    @cached_property
-    def _given_base(self) -> Checkpoint | None:
-        base = self.recipe.base
+    def _open_base(self, name: str) -> Checkpoint | None:
+        base = self.recipe.all_bases.get(name)
         if not base or not base.path:
             return None
-        with about("base"):
+        with about(base_key(name)):
             config = self._config(base.architecture) if base.architecture else None
             return open_checkpoint(self.fetch(base.path), config)
 
-    @cached_property
-    def base(self) -> Checkpoint:
+    def _base_named(self, name: str) -> Checkpoint:
         """Its weights may not be downloaded yet."""
-        if self._given_base:
-            return self._given_base
-        assert self.recipe.base and self.recipe.base.init
-        with about("base.init"):
-            config = self._config(self.recipe.base.init)
+        if given := self._given_base(name):
+            return given
+        with about(f"{base_key(name)}.init"):
+            config = self._config(self.recipe.all_bases[name].init or {})
         try:
             implied = {"vocab_size": self.tokenizer.size, "eos_token_id": self.tokenizer.eod}
         except NotBuiltYet:
             implied = {"vocab_size": self.recipe.tokenizer.vocab}
-        with about("base.init"):
+        with about(f"{base_key(name)}.init"):
             return random_checkpoint({"bos_token_id": None, "pad_token_id": None} | implied | config)
 
-    @cached_property
-    def base_identity(self) -> str:
+    @property
+    def base(self) -> Checkpoint:
+        return self.base_named(BASE)
+
+    def _base_identity(self, name: str) -> str:
         self.fetch_all()
-        return self.base.identity()
+        return self.base_named(name).identity()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        wanted, base = self.recipe.tokenizer, self._given_base
+        wanted, base = self.recipe.tokenizer, self._given_base(BASE)
         own = find_tokenizer(base.tokenizer_folder) if base else None
         with about("tokenizer"):
             if wanted.train:
@@ -160,7 +170,8 @@ class Workspace:
     @cached_property
     def _benchmarks(self) -> dict[bool, Benchmarks]:
         """With and without the search for paraphrases."""
-        items, folder = tuple(protected_items(self.recipe)), self.root / "benchmarks"
+        self.fetch_tasks()
+        items, folder = (*protected_items(self.recipe), *self.tasks.items()), self.root / "benchmarks"
         models = {True: self.recipe.data.embedding_model, False: None}
         return {slow: Benchmarks(items, model, folder) for slow, model in models.items() if items}
 

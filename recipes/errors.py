@@ -9,6 +9,10 @@ class MidtrainError(Exception):
     """Something that the user can put right. The message names the cause and, where there is one, the remedy."""
 
 
+class NotBuiltYet(MidtrainError):
+    """Something that `prepare` makes, asked for by a command that only looks."""
+
+
 class Stopped(BaseException):
     """The run was asked to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
 

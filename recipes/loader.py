@@ -10,15 +10,25 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from recipes.errors import MidtrainError, suggest
-from recipes.schema import Recipe, SoupStage, TrainStage
+from recipes.schema import Recipe
 from recipes.slurm import Slurm
+from recipes.stages import KINDS, SftStage, Stage, SweepStage, TrainStage
 from recipes.storage import Json
 from recipes.training import Execution, Train
 
 SHIPPED = Path(__file__).parent / "shipped"
 SITE_VARIABLE = "MIDTRAIN_SITE"
-TEMPLATE_KEYS = {"text", "question", "answer", "solution", "reference", "code", "tests", "trace", "evidence"}
-REPLACED_WHOLE = {"mix", "rope"}
+TEMPLATE_KEYS = {"text", "question", "answer", "solution", "reference", "code", "tests", "trace", "evidence", "prompt"}
+# Weights: a merged one would keep names that its author meant to be gone.
+REPLACED_WHOLE = re.compile(r"[^.]*\.(mix|rope)|mixes\..*|(microanneal|fit_mix)\.(anchor|objective)|sft\.data")
+# Fine-tuning has a rate of its own, starts with fresh moments, and keeps each example whole.
+SFT_LEAVES = {"lr", "short_context", "instance_filter"}
+SFT_DEFAULTS = {
+    "lr": {"warmup": "10%"},
+    "optimizer": {"state": "fresh", "skip_step": False},
+    **{"packing": "best_fit", "mask_documents": True, "mask_prompts": True},
+}
+MOST_RECIPE_BYTES = 1 << 20
 # Stand-ins for what `train` may leave to the stages, so that the rest of it can be checked alone.
 LEFT_TO_STAGES = {"seq_len": 2, "batch_tokens": 2, "lr": {"peak": 0}}
 
@@ -53,7 +63,10 @@ def uses_slurm(recipe: Recipe) -> bool:
 
 def slurm_settings(recipe: Recipe, stage: str | None = None) -> Slurm:
     """The site file, under the recipe's `slurm`, under the stage's."""
-    own = expand_variables(merge(recipe.slurm, getattr(recipe.stages.get(stage or ""), "slurm", {})), "slurm")
+    own, given = recipe.slurm, recipe.stages.get(stage or "")
+    for one in (recipe.stages.get(given.parents[0]) if isinstance(given, SweepStage) else None, given):
+        own = merge(own, getattr(one, "slurm", {}))
+    own = expand_variables(own, "slurm")
     if site := own.get("site") or os.environ.get(SITE_VARIABLE):
         if not (path := Path(site).expanduser()).is_file():
             raise MidtrainError(f"slurm.site: there is no file {site}.")
@@ -65,10 +78,12 @@ def slurm_settings(recipe: Recipe, stage: str | None = None) -> Slurm:
     )
 
 
-def parse_stage(key: str, given: Any, defaults: Json) -> TrainStage | SoupStage:
-    if "soup" in mapping_at(key, given):
-        return validate(SoupStage, given, key)
-    return validate(TrainStage, merge(defaults, given), key)
+def parse_stage(key: str, given: Any, defaults: Json) -> Stage:
+    kind = next((kind for name, kind in KINDS.items() if name in mapping_at(key, given)), TrainStage)
+    if kind is SftStage:
+        defaults = merge({name: value for name, value in defaults.items() if name not in SFT_LEAVES}, SFT_DEFAULTS)
+    stage: Any = validate(kind, merge(defaults, given) if issubclass(kind, Train) else given, key)
+    return stage
 
 
 def mapping_at(key: str, value: Any) -> Json:
@@ -98,6 +113,8 @@ def locate(name: str, folder: Path) -> Path:
 
 
 def parse_yaml(text: str | Path, origin: str) -> Any:
+    if isinstance(text, Path) and text.stat().st_size > MOST_RECIPE_BYTES:
+        raise MidtrainError(f"{origin} has over {MOST_RECIPE_BYTES:,} bytes, the most for a recipe. Is it data?")
     try:
         return YAML(typ="safe").load(text)
     except YAMLError as error:
@@ -114,15 +131,15 @@ def read_extended(path: Path, extended_by: tuple[Path, ...]) -> Json:
     return merge(read_extended(parent, (*extended_by, path.resolve())), given)
 
 
-def merge(under: Json, over: Json) -> Json:
+def merge(under: Json, over: Json, within: str = "") -> Json:
     """Merge deeply. A null takes its key out."""
     merged = dict(under)
     for key, value in over.items():
         if value is None:
             merged.pop(key, None)
-        elif isinstance(value, dict) and key not in REPLACED_WHOLE:
+        elif isinstance(value, dict) and not REPLACED_WHOLE.fullmatch(f"{within}.{key}"):
             inherited = merged.get(key)
-            merged[key] = merge(inherited if isinstance(inherited, dict) else {}, value)
+            merged[key] = merge(inherited if isinstance(inherited, dict) else {}, value, str(key))
         else:
             merged[key] = value
     return merged
@@ -138,18 +155,18 @@ def apply_override(given: Json, override: str) -> Json:
     return set_at(given, path.strip(), value)
 
 
-def set_at(given: Json, path: str, value: Any) -> Json:
+def set_at(given: Json, path: str, value: Any, within: str = "") -> Json:
     """Change one key, even inside a `mix` or `rope`, whose other keys then stay."""
     # Names and points such as 12.5% may hold dots, so an existing key wins over the first dot.
     key = max((k for k in map(str, given) if f"{path}.".startswith(f"{k}.")), key=len, default=path.split(".")[0])
     if key == path:
-        return merge(given, {key: value})
+        return merge(given, {key: value}, within)
     inner = given.get(key, {})
     if isinstance(inner, list):
         raise MidtrainError(f"--set: '{key}' is a list, and a list is replaced whole: {key}=[...].")
     if key in ("base", "tokenizer") and isinstance(inner, str):
         inner = {"path": inner}
-    return {**given, key: set_at(inner if isinstance(inner, dict) else {}, path[len(key) + 1 :], value)}
+    return {**given, key: set_at(inner if isinstance(inner, dict) else {}, path[len(key) + 1 :], value, key)}
 
 
 def expand_variables(value: Any, key: str) -> Any:

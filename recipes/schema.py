@@ -1,34 +1,24 @@
 """The whole recipe, typed."""
 
-import re
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from recipes.errors import suggest
-from recipes.evals import Capability, Gate
-from recipes.mix import Mix
-from recipes.rope import Rope
-from recipes.section import Location, Names, Section
+from recipes.benchmarks import Harness
+from recipes.errors import MidtrainError, suggest
+from recipes.evals import Capability
+from recipes.section import Location, Name, Section
 from recipes.slurm import SlurmKeys
 from recipes.sources import Data, Source, Tokenizer
-from recipes.training import Budget, Execution
-
-
-def check_name(name: str) -> str:
-    """Names become folders."""
-    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
-        raise ValueError("a name has up to 100 letters, digits, '_', '-' and '.', and starts with a letter or digit")
-    return name
+from recipes.stages import SftStage, Stage, TrainStage, design_of
+from recipes.step_types import BASE
+from recipes.training import Execution
 
 
 def as_path(given: Any) -> Any:
     return {"path": given} if isinstance(given, str) else given
-
-
-Name = Annotated[str, AfterValidator(check_name)]
 
 
 class Base(Section):
@@ -44,33 +34,20 @@ class Base(Section):
         return self
 
 
-class TrainStage(Budget):
-    parent: str = Field("base", alias="from")
-    mix: Mix
-    seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
-    rope: Rope | None = None
-    gate: Gate | None = None
-    slurm: SlurmKeys = {}
-
-
-class SoupStage(Section):
-    soup: Annotated[Names, Field(min_length=1)]
-    weights: list[PositiveFloat] | None = None
-    last: Annotated[int, Field(ge=2)] | None = None
-    select: Literal["all", "greedy"] = "all"
-
-
 class Recipe(Section):
     workdir: Path
     base: Annotated[Base | None, BeforeValidator(as_path)] = None
+    bases: dict[Name, Annotated[Base, BeforeValidator(as_path)]] = {}
     tokenizer: Annotated[Tokenizer, BeforeValidator(as_path)] = Tokenizer()
-    sources: Annotated[dict[Name, Source], Field(min_length=1)]
+    sources: Annotated[dict[Name, Source], Field(min_length=1, max_length=1000)]
     data: Data = Data()
     train: Execution = Execution()
     """The part of `train` that evaluation uses. The loader has merged all of it into the stages."""
-    stages: dict[Name, TrainStage | SoupStage] = {}
+    stages: Annotated[dict[Name, Stage], Field(max_length=1000)] = {}
     evals: dict[Name, Capability] = {}
+    lm_eval: Harness = Harness()
     slurm: SlurmKeys = {}
+    remarks: list[str] = []
     _written: dict[str, Any] = PrivateAttr()
 
     @property
@@ -85,6 +62,18 @@ class Recipe(Section):
             if source.bucket:
                 members.setdefault(source.bucket, []).append(name)
         return members
+
+    @property
+    def all_bases(self) -> dict[str, Base]:
+        return {BASE: self.base, **self.bases} if self.base else {}
+
+    def members(self, names: list[str]) -> list[str]:
+        """The sources that these names of sources and buckets stand for."""
+        return [name for name, source in self.sources.items() if name in names or source.bucket in names]
+
+    def refuse_overlap(self, anchor: list[str], others: list[str], what: str = "the anchor") -> None:
+        if shared := set(self.members(anchor)) & set(self.members(others)):
+            raise MidtrainError(f"'{min(shared)}' is under test, and part of {what} too. Take it out of one.")
 
     def rivals_of(self, name: str) -> list[str]:
         """The sources that keep a document which this one has too."""
@@ -104,7 +93,9 @@ class Recipe(Section):
         for name, count in Counter(name.lower() for name in self.sources).items():
             if count > 1:
                 raise ValueError(f"two sources are called '{name}', apart from letter case. Rename one")
-        if self.stages and not self.base:
+        if taken := {BASE, *map(str.lower, self.stages)} & set(map(str.lower, self.bases)):
+            raise ValueError(f"bases: the name '{min(taken)}' is taken")
+        if (self.stages or self.bases) and not self.base:
             raise ValueError("base: required. Give a checkpoint, or {init: config.json} for random weights")
         if not (self.base and self.base.path) and not (self.tokenizer.path or self.tokenizer.train):
             raise ValueError("tokenizer: required, because there is no base checkpoint to take it from")
@@ -118,7 +109,7 @@ class Recipe(Section):
                 raise ValueError(
                     f"sources.{name}: its license, {source.license or 'not given'}, is not in data.licenses"
                 )
-        has_items = self.data.decontaminate or any(one.files for each in self.evals.values() for one in each.texts)
+        has_items = self.data.decontaminate or any(one.has_items for one in self.evals.values())
         if self.data.decontaminate_paraphrases and not has_items:
             raise ValueError("data.decontaminate_paraphrases: no files under evals or data.decontaminate to look for")
         if len(across) == 1 or len(set(across)) < len(across):
@@ -134,6 +125,10 @@ class Recipe(Section):
         for key, stage in self.stages.items():
             for point in stage.mix if isinstance(stage, TrainStage) else ():
                 wanted += [(f"stages.{key}.mix", name, [*self.sources, *self.buckets]) for name in point.weights]
+            if design := design_of(stage):
+                wanted += [(f"stages.{key}", name, [*self.sources, *self.buckets]) for name in design.names()]
+            if (judge := getattr(stage, "judge_after", None)) and not isinstance(self.stages.get(judge), SftStage):
+                raise ValueError(f"stages.{key}.judge_after: there is no stage '{judge}' with the key 'sft'")
         for key, name, known in wanted:
             if name not in known:
                 raise ValueError(f"{key}: there is no source '{name}'. {suggest(name, known)}")

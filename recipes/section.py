@@ -11,7 +11,7 @@ from recipes.errors import suggest
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -48,6 +48,14 @@ def check_template(template: str) -> str:
     return template
 
 
+def check_name(name: str) -> str:
+    """Names become folders."""
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+        raise ValueError("a name has up to 100 letters, digits, '_', '-' and '.', and starts with a letter or digit")
+    return name
+
+
+Name = Annotated[str, AfterValidator(check_name)]
 Template = Annotated[str, AfterValidator(check_template)]
 
 

@@ -15,15 +15,7 @@ from pydantic.alias_generators import to_snake
 
 from recipes.errors import suggest
 from recipes.section import Location, Names, Section, Template, as_list
-from recipes.units import Count, PositiveCount, Seconds, parse_percent
-
-
-def parse_share(value: Any) -> float:
-    """20% or 0.2."""
-    return float(value if type(value) in (int, float) and 0 <= value <= 1 else parse_percent(value))
-
-
-Share = Annotated[float, BeforeValidator(parse_share)]
+from recipes.units import Count, PositiveCount, Seconds, Share
 
 
 class SourceStep(Section):

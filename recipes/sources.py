@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from recipes.section import Location, Locations, Names, Section, Template
-from recipes.source_steps import AnyStep, FlattenChat, RenderQa, check_order
+from recipes.source_steps import AnyStep, Fim, FlattenChat, RenderQa, check_order
 from recipes.units import Count, PositiveCount
 
 
@@ -23,6 +23,10 @@ class Description(Section):
     reasoning: bool = False
     role: Literal["anchor", "capability", "format"] | None = None
 
+    @property
+    def is_synthetic(self) -> bool:
+        return self.synthetic
+
     def role_as(self, name: str) -> str:
         if self.role or "anchor" in (name, self.bucket):
             return self.role or "anchor"
@@ -33,6 +37,7 @@ class Source(Description):
     files: Locations = []
     indexed: Locations = []
     text: Template = "{text}"
+    prompt: Template | None = None
     steps: Annotated[list[AnyStep], AfterValidator(check_order)] = []
     decontaminate: bool = True
     decontaminate_paraphrases: bool = True
@@ -41,14 +46,16 @@ class Source(Description):
     def template(self) -> str | None:
         """None where a step makes the text."""
         made = any(isinstance(step, FlattenChat | RenderQa) for step in self.steps)
-        return None if made and "text" not in self.model_fields_set else self.text
+        return None if made and "text" not in self.model_fields_set else (self.prompt or "") + self.text
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:
         if bool(self.files) == bool(self.indexed):
             raise ValueError("give either 'files' or 'indexed'")
-        if self.indexed and {"text", "steps"} & self.model_fields_set:
-            raise ValueError("'text' and 'steps' do not apply to an indexed source, which holds tokens")
+        if self.indexed and {"text", "prompt", "steps"} & self.model_fields_set:
+            raise ValueError("'text', 'prompt' and 'steps' do not apply to an indexed source, which holds tokens")
+        if self.prompt and any(isinstance(step, FlattenChat | RenderQa | Fim) for step in self.steps):
+            raise ValueError("'prompt' does not go with flatten_chat, render_qa or fim, which make a text of their own")
         return self
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,11 @@ def file_digest(path: Path) -> str:
         while block := file.read(1 << 22):
             state.update(block)
     return state.hexdigest()
+
+
+def file_stamps(paths: Iterable[str]) -> Json:
+    """Enough to tell, without reading them, that files have changed or are gone."""
+    return {path: [(found := Path(path).stat()).st_size, found.st_mtime_ns] for path in paths if Path(path).is_file()}
 
 
 def sync(path: Path) -> None:
@@ -53,9 +58,21 @@ def write_bytes(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def update_bytes(path: Path, content: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != content:
+        write_bytes(path, content)
+
+
 def write_json(path: Path, content: Json) -> None:
     """Write one of our own files, with the format's version."""
     write_bytes(path, (json.dumps({"format": FORMAT, **content}, indent=1) + "\n").encode())
+
+
+def update_json(path: Path, content: Json) -> bool:
+    """Write it only if that changes it, and say whether it did."""
+    if changed := not path.is_file() or read_json(path) != json.loads(json.dumps(content)):
+        write_json(path, content)
+    return changed
 
 
 def read_foreign_json(path: Path) -> Json:

@@ -40,8 +40,11 @@ class Schedule(Section):
     decay_after: int
     steps: int
     cosine: bool
+    taken: int = 0
+    """Steps of it that the parent took."""
 
     def at(self, step: int) -> float:
+        step += self.taken
         if step < self.warmup_steps:
             return self.peak * step / self.warmup_steps
         if step <= self.decay_after:
@@ -137,6 +140,7 @@ class Train(Execution):
     instance_filter: Annotated[InstanceFilter | None, BeforeValidator(switch)] = None
     packing: Literal["concat", "best_fit"] = "concat"
     mask_documents: bool = True
+    mask_prompts: bool = False
     short_context: ShortContext | None = None
     save_every: Interval = Span(Fraction(1800), "seconds")
     keep_checkpoints: PositiveInt = 2

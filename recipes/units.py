@@ -32,6 +32,11 @@ def parse_percent(value: Any) -> Fraction:
     return number / 100
 
 
+def parse_share(value: Any) -> float:
+    """20% or 0.2."""
+    return float(value if type(value) in (int, float) and 0 <= value <= 1 else parse_percent(value))
+
+
 @dataclass(frozen=True)
 class Span:
     """A stretch of a stage."""
@@ -79,6 +84,7 @@ def short_count(count: float) -> str:
 
 Count = Annotated[int, BeforeValidator(parse_count)]
 PositiveCount = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Share = Annotated[float, BeforeValidator(parse_share)]
 Seconds = Annotated[int, BeforeValidator(parse_seconds)]
 Stretch = Annotated[Span, PlainValidator(parse_span)]
 Interval = Annotated[Span, PlainValidator(parse_interval)]

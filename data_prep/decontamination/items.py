@@ -72,4 +72,7 @@ def protected_items(recipe: Recipe) -> Iterator[Item]:
         for texts in (texts for texts in capability.texts if texts.files):
             with about(f"evals.{name}"):
                 label = f"{name}/{PurePosixPath(find_inputs(texts.files)[0].url).name.split('.')[0]}"
-                yield from read_items(label, texts.files, *question_and_answer(texts.text))
+                yield from read_items(label, texts.files, *question_and_answer(texts.template))
+        if sampled := capability.pass_at_k:
+            with about(f"evals.{name}.pass_at_k"):
+                yield from read_items(f"{name}/pass_at_k", sampled.files, fields_in(sampled.prompt), sampled.reference)

@@ -1,10 +1,11 @@
 """Tokenizing a stream of documents, and selecting by length."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from data_prep.documents import Document, Item
 from data_prep.tokenizer import Tokenizer
+from recipes.errors import MidtrainError
 from recipes.source_steps import Length
 
 BATCH_CHARACTERS = 1 << 20
@@ -41,3 +42,13 @@ def select_by_length(items: Iterable[Item], rule: Length, tokenizer: Tokenizer) 
             yield item.dropped("length", f"{count} tokens")
         else:
             yield item
+
+
+def prompt_tokens(document: Document, ids: Sequence[int], template: str | None, tokenizer: Tokenizer) -> int:
+    """How many of the document's first tokens are its prompt. One that runs on into the response is not."""
+    if not template:
+        return 0
+    if not document.text.startswith(prompt := document.fill(template) or ""):
+        raise MidtrainError(f"{document.place}: a step changed its prompt, so the prompt's end is unknown.")
+    alone = [*tokenizer.opening, *tokenizer.codec.encode([prompt])[0]]
+    return next((at for at, (a, b) in enumerate(zip(alone, ids, strict=False)) if a != b), len(alone))

@@ -10,6 +10,7 @@ import torch
 
 from megatron_ext.formats.export_check import check_export
 from megatron_ext.formats.megatron_names import Rows
+from megatron_ext.formats.model_card import model_card
 from megatron_ext.formats.record import write_record
 from megatron_ext.formats.weights import Weights, round_once
 from recipes.errors import MidtrainError
@@ -31,6 +32,7 @@ def export(weights: Weights, folder: Path, precision: str, tokenizer: Path | Non
         if tokenizer:
             shutil.copytree(tokenizer, draft, dirs_exist_ok=True)
             raise_tokenizer_limit(draft / "tokenizer_config.json", weights.architecture.max_length)
+        (draft / "README.md").write_text(model_card(record), encoding="utf-8")
         sizes = {path.name: path.stat().st_size for path in sorted(draft.glob("*.safetensors"))}
         write_record(draft, record | {"precision": precision, "sizes": sizes})
         check_export(draft, weights.architecture)

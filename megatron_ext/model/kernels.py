@@ -32,13 +32,13 @@ class TorchKernel(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         if query.is_cuda and query.dtype == torch.bfloat16:
             return flash_attention(query, key, value, segments, self.window)
-        # The memory-efficient kernel wants as many key heads as query heads.
-        key, value = (heads.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for heads in (key, value))
-        lengths = segments.lengths
+        # A CPU's kernel is faster in fp32, and a GPU's fp32 kernel wants as many key heads as query heads.
+        wide = (heads.float().repeat_interleave(query.shape[1] // heads.shape[1], 1) for heads in (key, value))
         documents = zip(
-            *(heads.transpose(0, 1)[None].split(lengths, dim=2) for heads in (query, key, value)), strict=True
+            *(heads.transpose(0, 1)[None].split(segments.lengths, dim=2) for heads in (query.float(), *wide)),
+            strict=True,
         )
-        return torch.cat([self._document(*document)[0].transpose(0, 1) for document in documents])
+        return torch.cat([self._document(*document)[0].transpose(0, 1) for document in documents]).to(query.dtype)
 
     def _document(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if not self.window or query.shape[2] <= self.window:

@@ -67,7 +67,7 @@ def start_wandb(job: TrainJob, folder: Path) -> Any:
 
     settings = job.feed.settings.wandb
     assert settings
-    identity = digest([str(folder), job.record])
+    identity = digest([str(folder), job.record["ancestors"]])
     try:
         run = wandb.init(
             project=settings.project, entity=settings.entity, name=job.name, id=identity, resume="allow", dir=folder

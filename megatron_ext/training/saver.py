@@ -81,6 +81,7 @@ class Saver:
             return describe_files(draft, draft.glob(f"__{self.world.rank}_*.distcp"))
 
         record = self.job.record | extra | {"step": step, "adam_step": self.trainer.adam_step}
+        record |= {"stopped_at": step} if step < self.job.feed.settings.steps else {}
         self.pending = Pending(step, record, request, self.thread.submit(write))
 
     def finish(self) -> None:

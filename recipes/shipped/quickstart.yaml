@@ -53,3 +53,7 @@ stages:
     rope: {type: yarn, factor: 4}
     packing: best_fit
     mix: {anchor: 0.7, math: 0.3}
+
+evals:
+  math: {loss: math}
+  general: {loss: [docs, code], guard: {tolerance: 0.1}}

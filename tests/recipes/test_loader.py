@@ -2,7 +2,8 @@ import pytest
 
 from recipes.errors import MidtrainError
 from recipes.loader import SHIPPED, load_recipe
-from recipes.steps import Origin, Steps
+from recipes.step_types import Origin
+from recipes.steps import Steps
 from recipes.units import parse_count
 
 RECIPE = """

@@ -1,0 +1,60 @@
+# Do experiments reach the right decisions? A small model of novels screens a useful and a useless source for math, and
+# fits a mix for math and code. docs/results.md has the commands, and says what MIDTRAIN_DATA holds.
+workdir: runs/screen
+base:
+  init:
+    model_type: olmo2
+    hidden_size: 96
+    intermediate_size: 256
+    num_hidden_layers: 3
+    num_attention_heads: 3
+    max_position_embeddings: 128
+    tie_word_embeddings: true
+tokenizer: {train: [novels, gsm8k, stdlib], vocab: 2048}
+
+sources:
+  novels: {files: "${MIDTRAIN_DATA}/corpus/chapters_en.jsonl.gz", bucket: anchor, license: CC-BY-4.0}
+  gsm8k:
+    files: "${MIDTRAIN_DATA}/benchmarks/gsm8k_train.jsonl.gz"
+    prompt: "{question}\n"
+    text: "{answer}"
+    bucket: math
+    license: MIT
+  shuffled:
+    files: "${MIDTRAIN_DATA}/corpus/books_en.jsonl.gz"
+    steps: [python: {file: benchmarks/shuffle_words.py, function: shuffle_words}]
+    bucket: math
+    license: CC-BY-4.0
+  stdlib: {files: "builtin:python_code", bucket: code, license: PSF-2.0}
+
+data: {holdout_tokens: 20K}
+
+train:
+  seq_len: 128
+  batch_tokens: 2Ki
+  micro_batch: 16
+  lr: {peak: 2e-3}
+
+stages:
+  pretrain:
+    tokens: 1M
+    lr: {peak: 3e-3, warmup: 5%, decay: constant}
+    mix: {novels: 1}
+  screen:
+    microanneal: {anchor: novels, candidates: [gsm8k, shuffled]}
+    from: pretrain
+    tokens: 100K
+    seeds: [1, 2, 3]
+  search:
+    fit_mix: {anchor: novels, candidates: [gsm8k, shuffled, stdlib], for_tokens: 200K, min_anchor: 0.25, runs: 10}
+    from: pretrain
+    tokens: 100K
+
+evals:
+  math:
+    loss: [{files: "${MIDTRAIN_DATA}/benchmarks/gsm8k_test.jsonl.gz", text: "{question}\n{answer}"}]
+    limit: 100
+  code:
+    loss: [{files: "${MIDTRAIN_DATA}/benchmarks/humaneval.jsonl.gz", text: "{prompt}{canonical_solution}"}]
+    limit: 60
+  general: {loss: [novels], limit: 3, guard: {tolerance: 0.25}}

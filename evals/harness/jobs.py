@@ -1,0 +1,90 @@
+"""What is asked of lm-eval's processes, and how they are started."""
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, ClassVar
+
+from data_prep.tokenizer import TokenizerFile
+from evals.measure import Results
+from megatron_ext.ranks import PipeLink, Ranks, answer, die_with_parent
+from recipes.benchmarks import Harness, PassAtK, Task
+from recipes.storage import Json
+
+# Under these, lm-eval's back ends would wait for the other ranks of the Slurm job.
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class TaskMeasure:
+    task: Task
+    limit: int | None
+    content: str
+    """A digest of its definition and items."""
+    folders: list[str]
+    """Where lm-eval finds it. Looking through all of its tasks takes ten seconds."""
+    run_with: Json
+
+    @property
+    def key(self) -> Json:
+        own = self.task.model_dump(include={"metric", "truncate"})
+        return {"task": self.content, "limit": self.limit, **own, **self.run_with}
+
+
+@dataclass(frozen=True)
+class SampleMeasure:
+    settings: PassAtK
+    problems: list[Json]
+    """Each has a `prompt`, and a `reference`, or `tests` with the code `before` and `after` the completion."""
+    key: Json
+
+
+@dataclass(frozen=True)
+class DescribeJob:
+    function: ClassVar[str] = "evals.harness.describe:describe"
+    tasks: dict[Path, Task]
+    """By the file that each one's description goes to."""
+
+
+@dataclass(frozen=True)
+class HarnessJob:
+    function: ClassVar[str] = "evals.harness.evaluate:evaluate"
+    export: Path
+    precision: str
+    tokenizer: TokenizerFile
+    harness: Harness
+    measures: list[TaskMeasure | SampleMeasure]
+    results: Results
+
+
+def serve(number: int, count: int, datasets: Path, log: Path, pipe: Connection) -> None:
+    link = PipeLink(pipe if number == 0 else None)
+    die_with_parent()
+    for name in RANK_VARIABLES:
+        os.environ.pop(name, None)
+    # In the workdir, which compute nodes see.
+    os.environ |= {"HF_DATASETS_CACHE": str(datasets), "MIDTRAIN_WORKER": f"{number}/{count}"}
+    if count > 1:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[number] if visible else str(number)
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while job := pipe.recv():
+            pipe.send(answer(job, link))
+
+
+class HarnessProcesses(Ranks):
+    """With several, each has a GPU of its own and takes a share of the measures."""
+
+    def __init__(self, count: int, datasets: Path, log: Path) -> None:
+        super().__init__(count)
+        self.datasets, self.log = datasets, log
+        log.parent.mkdir(parents=True, exist_ok=True)
+
+    def _launches(self) -> list[tuple[Any, tuple]]:
+        return [(serve, (number, self.count, self.datasets, self.log)) for number in range(self.count)]

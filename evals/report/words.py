@@ -1,0 +1,33 @@
+"""Figures as the report and the terminal both write them."""
+
+from recipes.storage import Json
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"
+
+
+def with_interval(found: Json, key: str) -> str:
+    interval = found["interval"]
+    return f"{found[key]:+.3f} " + (f"[{interval[0]:+.3f}, {interval[1]:+.3f}]" if interval else "[noise unknown]")
+
+
+def fit_in_words(fit: Json) -> str:
+    doubt = " The fit predicts no better than the mean does." * (fit["held_out_error"] >= fit["spread"])
+    return (
+        f"{fit['capability']} {fit['reading']}: off by {fit['held_out_error']:.4f} on runs left out of the fit, "
+        f"against a spread of {fit['spread']:.4f} among the {fit['runs']} runs.{doubt}"
+    )
+
+
+def figures_of(results: Json) -> dict[str, float]:
+    """A model's row in the table of scores."""
+    row: dict[str, float] = {}
+    for name, found in results["capabilities"].items():
+        row |= {f"{name} {key.replace('_', ' ')}": found[key] for key in ("loss", "bits_per_byte") if key in found}
+        for label, one in (found.get("tasks", {}) | found.get("commands", {})).items():
+            row[f"{name} {label}"] = one["score"]
+            row |= {f"{name} {label}, prompts cut": one["truncated"]} if one.get("truncated") else {}
+        row |= {f"{name} pass@{found['pass_at_k']['k']}": found["pass_at_k"]["score"]} if "pass_at_k" in found else {}
+        row |= {f"{name} probes": found["probes"]["accuracy"]} if "probes" in found else {}
+    return row

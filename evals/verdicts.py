@@ -1,0 +1,68 @@
+"""From gains and forgetting to `keep`, `drop` or `unclear`."""
+
+import statistics
+from collections.abc import Sequence
+
+from evals.readings import Reading
+from evals.statistics import Gains
+from recipes.storage import Json
+
+NOISE_UNKNOWN = "there is one seed, so noise is unknown"
+
+
+def evidence(readings: Sequence[Sequence[Reading]], gains: Gains, arm: int) -> Json:
+    """Of one arm, counting the control as 0."""
+    gain, margin = float(gains.gain[arm - 1]), None if gains.margin is None else float(gains.margin[arm - 1])
+    by_seed = [[one.value for one in readings[number]] for number in (arm, 0)]
+    return {
+        "value": statistics.fmean(by_seed[0]),
+        "control": statistics.fmean(by_seed[1]),
+        "by_seed": by_seed[0],
+        "control_by_seed": by_seed[1],
+        "gain": gain,
+        "interval": None if margin is None else [gain - margin, gain + margin],
+        "seed_sd": gains.seed_sd,
+        "item_se": float(gains.item_se[arm - 1]) if readings[0][0].has_items else None,
+    }
+
+
+def as_forgetting(found: Json, tolerance: float) -> Json:
+    interval = found["interval"] and [-found["interval"][1], -found["interval"][0]]
+    rest = {key: value for key, value in found.items() if key != "gain"}
+    return rest | {"forgetting": -found["gain"], "interval": interval, "tolerance": tolerance}
+
+
+def label(one: Json) -> str:
+    return f"{one['capability']} {one['reading']}"
+
+
+def decide(targets: list[Json], guards: list[Json], min_gain: float) -> tuple[str, list[str]]:
+    """Kept only if a gain is shown, no target is shown to suffer, and every guard is shown to hold."""
+    if any(one["interval"] is None for one in targets):
+        return "unclear", [NOISE_UNKNOWN]
+    against = [f"it makes {label(one)} worse" for one in targets if one["interval"][1] < 0]
+    against += [
+        f"it forgets more {label(one)} than the guard allows" for one in guards if one["interval"][0] > one["tolerance"]
+    ]
+    if against or all(one["interval"][1] < min_gain for one in targets):
+        return "drop", against or [f"no gain reaches min_gain, {min_gain:g}"]
+    shown = [f"it improves {label(one)}" for one in targets if one["interval"][0] > min_gain]
+    doubts = [
+        f"it may forget more {label(one)} than the guard allows"
+        for one in guards
+        if one["interval"][1] > one["tolerance"]
+    ]
+    if shown and not doubts:
+        return "keep", shown
+    return "unclear", [*(shown or ["no gain stands out from the noise"]), *doubts]
+
+
+def across_bases(by_base: dict[str, Json]) -> Json:
+    """The first base's evidence, under a verdict that all must share."""
+    first = next(iter(by_base.values()))
+    if len(by_base) == 1:
+        return first
+    agree = len({one["verdict"] for one in by_base.values()}) == 1
+    each = ", ".join(f"{one['verdict']} from {base}" for base, one in by_base.items())
+    overall = {} if agree else {"verdict": "unclear", "reasons": [f"the bases disagree: {each}"]}
+    return first | overall | {"bases_agree": agree, "by_base": by_base}

@@ -1,0 +1,114 @@
+"""From a `fit_mix` experiment's runs to a mix, written as a recipe to review."""
+
+import io
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+from ruamel.yaml import YAML
+
+from data_prep.corpus import Corpus
+from data_prep.mixture import by_source
+from evals import mix_fit
+from evals.report.words import fit_in_words
+from midtrain.judge import Judge
+from midtrain.lineage import source_key
+from recipes.arms import UNIFORM, beside_anchor
+from recipes.experiments import FitMix
+from recipes.judging import targets_of
+from recipes.mix import MixPoint
+from recipes.step_types import Experiment
+from recipes.storage import Json, write_bytes
+
+NO_MIX = "no mix keeps to the sources' tokens and max_epochs, to min_anchor and to the guards at once"
+
+
+class Proposer:
+    def __init__(self, judge: Judge, experiment: Experiment, design: FitMix) -> None:
+        self.judge, self.experiment, self.design = judge, experiment, design
+        (self.runs,) = experiment.runs.values()
+        shares = np.array([[arm.facts["weights"][name] for name in design.candidates] for arm in experiment.arms])
+        self.weights = np.column_stack([1 - shares.sum(1), shares])
+        """By run: the anchor's, then the candidates'."""
+
+    def _values(self, capability: str, reading: str) -> np.ndarray:
+        """By run, over its seeds, and turned so that higher is better."""
+        found = self.judge.readings(self.experiment, self.runs, capability, reading)
+        sign = 1 if found[0][0].higher_is_better else -1
+        return np.array([sign * statistics.fmean(one.value for one in seeds) for seeds in found])
+
+    def _most(self, weights: dict[str, float]) -> float:
+        """The largest share of the full run that these sources can fill, after what the lineage has read."""
+        workspace, recipe, settings = self.judge.workspace, self.judge.recipe, self.runs[0][0].settings
+        shards = {name: workspace.shards(name) for name in recipe.members(list(weights))}
+        tokens = {name: Corpus(folder).tokens for name, folder in shards.items()}
+        (split,), limits = by_source([MixPoint(0, weights)], recipe.buckets, tokens), []
+        histories = [self.judge.evaluator.lineage.progress(step.parent) for step in self.runs[0]]
+        # The run rounds up to whole steps, and the mixture strays a few sequences from its weights.
+        total, slack = self.design.for_tokens + settings.batch_tokens, (2 + len(recipe.sources) / 2) * settings.seq_len
+        for name, share in split.weights.items():
+            read = max((one[key].tokens for one in histories if (key := source_key(shards[name])) in one), default=0)
+            limits.append((recipe.sources[name].max_epochs * tokens[name] - read - slack) / share / total - 1e-5)
+        return max(min(limits), 0.0)
+
+    def _bounds(self, dropped: set[str]) -> list[tuple[float, float]]:
+        """No weight goes beyond those that were tried, where the fit knows nothing."""
+        tried = zip(self.design.candidates, self.weights.max(0)[1:].tolist(), strict=True)
+        own = [(0.0, 0.0 if name in dropped else min(most, self._most({name: 1}))) for name, most in tried]
+        return [(self.design.min_anchor, min(self._most(self.design.anchor), 1.0)), *own]
+
+    def propose(self, dropped: set[str]) -> Json:
+        design, names = self.design, targets_of(self.judge.recipe, self.experiment, self.experiment.arms[0])
+        shares = np.array([design.objective.get(name, 1.0) for name in names])
+        objective = {(name, design.by): share for name, share in zip(names, shares / shares.sum(), strict=True)}
+        guards = {(name, reading): tolerance for name, reading, tolerance in self.judge.guarded()}
+        values = {key: self._values(*key) for key in objective | guards}
+        fits = {key: mix_fit.fit(self.weights, own) for key, own in values.items()}
+        found: Json = {
+            "by": design.by,
+            "dropped": sorted(dropped),
+            "fits": [self._quality(*pair) for pair in values.items()],
+        }
+        floors, bounds = [(fits[key], values[key][0] - most) for key, most in guards.items()], self._bounds(dropped)
+        aims = [(fits[key], share) for key, share in objective.items()]
+        best = mix_fit.best_mix(aims, floors, bounds, self.weights[:8]) if bounds[0][0] <= bounds[0][1] else None
+        if best is None:
+            return found | {"mix": None, "reason": NO_MIX}
+        chosen = dict(zip(design.candidates, best[1:].clip(min=0).round(6).tolist(), strict=True))
+        uniform = self.weights[[arm.label for arm in self.experiment.arms].index(UNIFORM)]
+        return found | {
+            "mix": {name: round(weight, 6) for name, weight in beside_anchor(design.anchor, chosen)[0].weights.items()},
+            "uniform": beside_anchor(design.anchor, dict(zip(design.candidates, uniform[1:].tolist(), strict=True)))[
+                0
+            ].weights,
+            "predicted_gain_over_uniform": sum(share * float(fit(best) - fit(uniform)) for fit, share in aims),
+            "at_their_limit": [
+                name for name, (_, most) in zip(chosen, bounds[1:], strict=True) if most - chosen[name] < 1e-5 < most
+            ],
+        }
+
+    def _quality(self, key: tuple[str, str], values: np.ndarray) -> Json:
+        errors = mix_fit.held_out_predictions(self.weights, values) - values
+        figures = {"held_out_error": float(np.sqrt(np.mean(errors**2))), "spread": float(values.std(ddof=1))}
+        return {"capability": key[0], "reading": key[1], "runs": len(values), **figures}
+
+
+def write_proposal(path: Path, written: Json, name: str, design: FitMix, found: Json) -> None:
+    """The whole recipe, with one more stage. An older file may have been edited, so it is kept."""
+    own = {
+        key: value for key, value in written["stages"][name].items() if key not in ("fit_mix", "judge_after", "seeds")
+    }
+    own |= {"from": own["from"][0]} if isinstance(own.get("from"), list) else {}
+    stages = written["stages"] | {f"{name}-mix": own | {"tokens": design.for_tokens, "mix": found["mix"]}}
+    notes = [
+        f"Proposed by '{name}'. Review the last stage, '{name}-mix', before you run it.",
+        *map(fit_in_words, found["fits"]),
+    ]
+    text, yaml = io.StringIO(), YAML(typ="safe")
+    yaml.sort_base_mapping_type_on_output, yaml.width = False, 120  # type: ignore[assignment]
+    text.writelines(f"# {note}\n" for note in notes)
+    yaml.dump({key: value for key, value in written.items() if key != "stages"} | {"stages": stages}, text)
+    if path.is_file() and path.read_bytes() != text.getvalue().encode():
+        path.rename(path.with_stem(f"{path.stem}-before-{time.strftime('%Y%m%d-%H%M%S')}"))
+    write_bytes(path, text.getvalue().encode())

@@ -1,0 +1,66 @@
+"""lm-eval tasks as a workdir knows them: fetched and described once, where there is a network."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import astuple
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+from data_prep.decontamination.items import Item
+from data_prep.inputs import find_inputs
+from evals.harness.jobs import DescribeJob, HarnessProcesses
+from midtrain.console import activity
+from recipes.benchmarks import Task
+from recipes.errors import MidtrainError, NotBuiltYet, about
+from recipes.schema import Recipe
+from recipes.storage import Json, digest, file_stamps, read_json
+
+
+class Tasks:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.folder = recipe, recipe.workdir / "tasks"
+        self.datasets = self.folder / "datasets"
+        self.known: dict[Path, Json] = {}
+
+    @cached_property
+    def _listed(self) -> list[tuple[str, Task, Path]]:
+        listed = []
+        for name, capability in self.recipe.evals.items():
+            with about(f"evals.{name}"):
+                listed += [(name, task, self._path(task)) for task in capability.all_tasks]
+        return listed
+
+    def _path(self, task: Task) -> Path:
+        if task.is_file and not Path(task.task).is_file():
+            raise MidtrainError(f"there is no file {task.task}.")
+        inputs = [astuple(file) for file in find_inputs([*task.files, *task.fewshot_files])]
+        return (
+            self.folder / f"{digest([task.model_dump(exclude={'name', 'truncate'}), inputs, version('lm-eval')])}.json"
+        )
+
+    def _current(self, path: Path) -> Json | None:
+        if (
+            path not in self.known
+            and path.is_file()
+            and file_stamps((saved := read_json(path))["files"]) == saved["files"]
+        ):
+            self.known[path] = saved
+        return self.known.get(path)
+
+    def fetch(self) -> None:
+        if missing := {path: task for _, task, path in self._listed if not self._current(path)}:
+            processes = HarnessProcesses(1, self.datasets, self.folder / "lm-eval.log")
+            with closing(processes), activity("fetching tasks") as shown, about("evals"):
+                processes.run(DescribeJob(missing), shown)
+
+    def describe(self, task: Task) -> Json:
+        if not (found := self._current(self._path(task))):
+            raise NotBuiltYet(f"task '{task.label}' is not fetched yet. Run `midtrain prepare` first.")
+        return found
+
+    def items(self) -> Iterator[Item]:
+        for capability, task, _ in self._listed:
+            for name, parts, answer in self.describe(task)["items"]:
+                label = f"{capability}/{task.label}"
+                yield Item(label, name, "\n\n".join(parts), answer, tuple(parts) if len(parts) > 1 else ())

@@ -1,0 +1,196 @@
+"""lm-eval's side is called in this process, to import it once. `test_lm_eval_runs.py` goes through the product."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import tokenizers
+from lm_eval.api.instance import Instance
+
+from data_prep.tokenizer import TokenizerFile
+from evals.harness import loading
+from evals.harness.code_eval import pass_at_k
+from evals.harness.describe import describe
+from evals.harness.evaluate import run_samples, run_task
+from evals.harness.jobs import DescribeJob, HarnessJob, SampleMeasure, TaskMeasure
+from evals.harness.models import load_model
+from evals.problems import read_problems
+from recipes.benchmarks import Harness, PassAtK, Task, suites
+from recipes.errors import MidtrainError
+from recipes.storage import read_json
+from tests.support.corpus import EOD, words, write_jsonl
+from tests.support.in_ranks import Quiet
+from tests.support.models import save_awkward
+
+BOS = 1002
+ADD = {
+    "prompt": 'def add(a, b):\n    """Return the sum of the two numbers."""\n',
+    "entry_point": "add",
+    "canonical_solution": "    return a + b\n",
+    "test": "def check(candidate):\n    assert candidate(2, 3) == 5\n",
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its tokenizer would put a BOS before a text, and an EOS after it."""
+    folder = save_awkward(tmp_path_factory.mktemp("framed"), "llama")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|pad|> $A <|endoftext|>", special_tokens=[("<|pad|>", BOS), ("<|endoftext|>", EOD)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return load_model(HarnessJob(folder, "fp32", TokenizerFile(folder / "tokenizer.json"), Harness(), [], None))
+
+
+def ids_received(model, kind, *arguments):
+    seen = []
+    hook = model.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0][0].tolist()))
+    try:
+        getattr(model, kind)([Instance(kind, {}, arguments, 0)])
+    finally:
+        hook.remove()
+    return seen[0]
+
+
+def test_the_back_end_gets_the_framing_of_training(model):
+    assert ids_received(model, "loglikelihood", "w1 w2", " w3 w4") == [BOS, 1, 2, 3]
+    assert ids_received(model, "loglikelihood", "", "w3 w4") == [BOS, 3]
+    assert ids_received(model, "loglikelihood_rolling", "w1 w2 w3") == [BOS, 1, 2]
+    assert ids_received(model, "generate_until", "w1 w2", {"max_gen_toks": 2}) == [BOS, 1, 2]
+
+
+def test_a_prompt_that_just_fits_is_whole_and_a_longer_one_is_an_error_or_counted(model):
+    assert ids_received(model, "generate_until", words(range(27)), {"max_gen_toks": 4}) == [BOS, *range(27)]
+    assert ids_received(model, "loglikelihood", words(range(31)), " w9") == [BOS, *range(31)]
+    too_long = [("generate_until", words(range(28)), {"max_gen_toks": 4}), ("loglikelihood", words(range(32)), " w9")]
+    for request in too_long:
+        with pytest.raises(MidtrainError, match="1 of 1 prompts do not fit in the model's 32 tokens"):
+            ids_received(model, *request)
+    with mock.patch.multiple(model, may_truncate=True, truncated=0):
+        assert [ids_received(model, *request)[0] for request in too_long] == [0, 0] and model.truncated == 2
+
+
+def described(tmp_path, **task):
+    describe(DescribeJob({(path := tmp_path / "described.json"): (made := Task(**task))}), Quiet())
+    found = read_json(path)
+    return found, TaskMeasure(made, None, found["content"], found["folders"], {})
+
+
+def answering(model, answers):
+    return mock.patch.object(type(model), "generate_until", lambda _, requests: answers[: len(requests)])
+
+
+def test_generated_code_runs_only_in_isolation(model, tmp_path):
+    found, measure = described(tmp_path, task="humaneval", files=str(write_jsonl(tmp_path / "he.jsonl", [ADD] * 3)))
+    assert found["items"][0] == ["humaneval:0", [ADD["prompt"].strip()], ADD["canonical_solution"]]
+    writes = f"    open({str(tmp_path / 'written')!r}, 'w').close()\n    return a + b"
+    with answering(model, ["    return a + b", "    return a - b", writes]):
+        result = run_task(model, measure)
+    assert (result["metric"], result["items"]) == ("pass@1,create_test", [1, 0, 0])
+    assert not (tmp_path / "written").exists()
+
+
+def task_file(tmp_path, rows, **keys):
+    config = {"task": "mine", "dataset_path": "json", "test_split": "test", "output_type": "multiple_choice"}
+    config |= {"dataset_kwargs": {"data_files": {"test": str(write_jsonl(tmp_path / "mine.jsonl", rows))}}}
+    config |= {"doc_to_text": "{{q}}", "doc_to_choice": "choices", "doc_to_target": "label"}
+    (path := tmp_path / "mine.yaml").write_text(json.dumps(config | keys))
+    return str(path)
+
+
+ROW = {"q": "w1 w2", "choices": ["w3", "w4"], "label": 1}
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "task", "message"),
+    [
+        ([ROW], {"unsafe_code": True}, {}, "outside the isolation"),
+        ([ROW, ROW | {"label": 2}], {}, {}, "answer is 2, which is none of its 2 choices"),
+        ([ROW], {}, {"metric": "accuracy"}, "has no metric 'accuracy'"),
+        ([ROW], {"metric_list": [{"metric": "brier_score"}]}, {}, "better when lower"),
+        ([ROW], {"doc_to_text": "{{question}}"}, {}, "'question' is undefined"),
+        ([ROW], {}, {"task": "gsm8kk"}, "Did you mean 'gsm8k'"),
+    ],
+)
+def test_a_task_that_would_give_no_sound_score_is_refused(tmp_path, rows, keys, task, message):
+    with pytest.raises(MidtrainError, match=message):
+        described(tmp_path, **{"task": task_file(tmp_path, rows, **keys)} | task)
+
+
+def test_examples_never_come_from_the_scored_items(tmp_path):
+    with pytest.raises(MidtrainError, match=r"shows 5 examples\. Give 'fewshot_files'"):
+        described(
+            tmp_path, task="gsm8k", files=str(write_jsonl(tmp_path / "a.jsonl", [{"question": "a", "answer": "b"}]))
+        )
+
+
+def test_items_are_listed_without_lm_evals_wording(tmp_path):
+    row = {
+        "question": "Which gas do plants take in?",
+        "subject": "x",
+        "choices": ["Oxygen", "CO2", "Neon", "Argon"],
+        "answer": 1,
+    }
+    found, _ = described(tmp_path, task="mmlu_anatomy", files=str(write_jsonl(tmp_path / "a.jsonl", [row])))
+    assert found["items"] == [["mmlu_anatomy:0", [row["question"]], "Oxygen\nCO2\nNeon\nArgon"]]
+
+
+@pytest.mark.parametrize("weight_by_size", [True, False])
+def test_a_groups_items_add_up_to_its_score(model, tmp_path, weight_by_size):
+    leaves = []
+    for name, labels in (("one", [0, 1]), ("two", [0, 0, 0, 0, 0])):
+        (tmp_path / name).mkdir()
+        leaves.append(
+            json.loads(Path(task_file(tmp_path / name, [ROW | {"label": n} for n in labels], task=name)).read_text())
+        )
+    group = {
+        "group": "both",
+        "task": leaves,
+        "aggregate_metric_list": [{"metric": "acc", "weight_by_size": weight_by_size}],
+    }
+    (path := tmp_path / "both.yaml").write_text(json.dumps(group))
+    result = run_task(model, described(tmp_path, task=str(path))[1])
+    right = result["items"][-1]
+    assert result["score"] == pytest.approx((1 + 5 * right) / 7 if weight_by_size else (0.5 + right) / 2)
+    assert sum(a * b for a, b in zip(result["items"], result["weights"], strict=True)) / sum(
+        result["weights"]
+    ) == pytest.approx(result["score"])
+
+
+def test_a_task_that_changed_after_decontamination_is_not_run(model, tmp_path):
+    _, measure = described(tmp_path, task=task_file(tmp_path, [ROW]))
+    task_file(tmp_path, [ROW, ROW])
+    with pytest.raises(MidtrainError, match="has changed since"):
+        run_task(model, measure)
+
+
+def test_pass_at_k_goes_through_the_verifiers(model, tmp_path):
+    assert pass_at_k(4, 1, 2) == 0.5 and pass_at_k(4, 3, 2) == 1
+
+    def sampled(rows, answers, **settings):
+        settings = PassAtK(files=str(write_jsonl(tmp_path / "a.jsonl", rows)), k=2, samples=4, **settings)
+        with answering(model, answers):
+            return run_samples(model, SampleMeasure(settings, read_problems(settings, None), {}))
+
+    rows = [{"q": "w1", "a": "2 + 2 = 4\n#### 4"}, {"q": "w2", "a": "7"}]
+    found = sampled(rows, ["So \\boxed{4}", "#### 5", "4 apples and", *["#### 8"] * 5], prompt="{q}", reference="{a}")
+    assert (found["items"][1], found["mixed"]) == (0, 0.5) and found["items"][0] >= 0.5
+    code = {"prompt": "{prompt}", "code": "{prompt}{completion}", "tests": "{test}\ncheck({entry_point})"}
+    assert sampled([ADD], ["    return a + b", *["    return 0"] * 3], **code)["score"] == 0.5
+    with pytest.raises(MidtrainError, match="never call it"):
+        sampled([ADD], [], **code | {"tests": "{test}"})
+
+
+def test_answers_are_really_sampled_and_repeatably(model, tmp_path):
+    settings = PassAtK(
+        files=str(write_jsonl(tmp_path / "a.jsonl", [{"q": "w1"}])), prompt="{q}", reference="{q}", max_new_tokens=4
+    )
+    first, second = (run_samples(model, SampleMeasure(settings, read_problems(settings, None), {})) for _ in range(2))
+    assert first == second and len(set(first["responses"][0])) > 4
+
+
+def test_lm_eval_has_every_task_of_the_shipped_suites():
+    known = loading.manager((), True).task_index
+    assert [task.task for tasks in suites().values() for task in tasks if task.task not in known] == []

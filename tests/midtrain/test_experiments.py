@@ -1,0 +1,238 @@
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from data_prep.corpus import Corpus
+from recipes.errors import MidtrainError
+from recipes.loader import load_recipe
+from tests.support.corpus import EOD, words, write_documents, write_jsonl
+from tests.support.models import load, mean_loss, save_awkward
+
+
+def drawn(seed, count, low, high, length=20):
+    chance = random.Random(seed)
+    return [[chance.randrange(low, high) for _ in range(length)] for _ in range(count)]
+
+
+def with_candidates(project):
+    """The benchmark is made of words 200 to 210, and so is `useful`. `useless` has words of its own."""
+    folder = project.folder
+    benchmark = drawn(0, 12, 200, 210)
+    pairs = [{"q": words(ids[:12]) + " ", "a": words(ids[12:])} for ids in drawn(4, 120, 200, 210)]
+    return project.change(
+        sources={
+            "web": {"role": "anchor"},
+            "math": None,
+            "code": None,
+            "useful": {"files": str(write_documents(folder / "a.jsonl", [*drawn(1, 150, 200, 210), benchmark[0]]))},
+            "useless": {"files": str(write_documents(folder / "b.jsonl", drawn(2, 150, 300, 310)))},
+            "pairs": {"files": str(write_jsonl(folder / "c.jsonl", pairs)), "prompt": "{q}", "text": "{a}"},
+        },
+        data={"holdout_tokens": 150},
+        train={"lr": {"peak": 1e-2}, "micro_batch": 4},
+        stages={"anneal": None},
+        evals={
+            "math": {"loss": [{"files": str(write_documents(folder / "test.jsonl", benchmark))}]},
+            "general": {"loss": "web", "guard": {"tolerance": 2}},
+        },
+    ).change(sources={name: {"bucket": "math"} for name in ("useful", "useless")})
+
+
+@pytest.fixture
+def lab(project):
+    return with_candidates(project)
+
+
+def read(project, stage, file="verdicts.json"):
+    return json.loads((project.stage(stage) / file).read_text())
+
+
+SCREEN = {"microanneal": {"anchor": "web", "candidates": ["useful", "useless"]}, "tokens": 1024, "seeds": [1, 2, 3]}
+TUNE = {"sft": {"data": "pairs", "gradient_sequences": 4}, "tokens": 256, "lr": {"peak": 1e-3, "warmup": 0}}
+
+
+def test_a_microanneal_keeps_what_helps_on_the_benchmark_and_not_what_helps_on_itself(lab):
+    own_text = [*lab.recipe["evals"]["math"]["loss"], "useless"]
+    printed = lab.change(stages={"screen": SCREEN}, evals={"math": {"loss": own_text}}).run()
+    found = read(lab, "screen")
+    assert found["useful"]["verdict"] == "keep" and found["useless"]["verdict"] != "keep" and "keep" in printed
+    on_benchmark = {
+        arm: [
+            read(lab, f"screen-{arm}-seed{n}", "evals.json")["capabilities"]["math"]["loss_by_set"]["test"]
+            for n in (1, 2, 3)
+        ]
+        for arm in ("control", "useless")
+    }
+    (target,) = found["useless"]["targets"]
+    assert target["gain"] == pytest.approx(np.mean(on_benchmark["control"]) - np.mean(on_benchmark["useless"]))
+    assert found["useful"]["contamination"] == [
+        "'useful' lost 1 documents that match 'math/test', and may hold rewordings too"
+    ]
+    control, arm = (lab.metrics(f"screen-{name}-seed1") for name in ("control", "useful"))
+    assert [row["lr"] for row in control] == [row["lr"] for row in arm]
+    assert (control[-1]["sequences"], arm[-1]["sequences"]) == ({"web": 32}, {"useful": 16, "web": 16})
+    assert not (lab.stage("screen-useful-seed1") / "checkpoints").exists()
+    assert "Nothing to do" in lab.run()
+
+    lab.change(evals={"general": {"guard": {"tolerance": 0}}}).command("report")
+    assert read(lab, "screen")["useful"]["verdict"] != "keep"
+    lab.change(stages={"screen": {"microanneal": {"share": 0.3}}}).command("report")
+    assert not (lab.stage("screen") / "verdicts.json").exists()
+    assert "ran with another definition" in (lab.work / "report.html").read_text()
+
+
+def test_one_seed_and_several_bases(lab, tmp_path):
+    second = save_awkward(tmp_path / "second", "llama", seed=1)
+    screen = SCREEN | {"seeds": None, "tokens": 256, "from": ["base", "other"]}
+    printed = lab.change(bases={"other": str(second)}, stages={"screen": screen}).run()
+    found = read(lab, "screen")["useful"]
+    assert (found["verdict"], found["bases_agree"], list(found["by_base"])) == ("unclear", True, ["base", "other"])
+    assert "noise is unknown" in printed and "The bases agree on 2 of 2" in printed
+    assert load(lab.stage("screen-other-useful") / "hf").config.model_type == "llama"
+
+
+def test_a_sweep_keeps_its_parents_schedule_and_total(lab):
+    trunk = {"tokens": 1024, "mix": {"web": 1}, "lr": {"warmup": "3 steps", "decay": "cosine"}}
+    sweep = {"sweep": {"data": "useful", "starts": ["25%", "75%"], "shares": [0.25, "50%"]}, "from": "trunk"}
+    lab.change(stages={"trunk": trunk, "timing": sweep}).run()
+    rates, found = [row["lr"] for row in lab.metrics("trunk")], read(lab, "timing")
+    assert {(one["start"], one["share"]) for one in found.values()} == {
+        *((start, share) for start in ("25%", "75%") for share in (0.25, 0.5)),
+        ("75%", 1.0),
+    }
+    for arm, taken, sequences in (
+        ("control", 2, {"web": 24}),
+        ("useful-at25-share25", 2, {"useful": 6, "web": 18}),
+        ("useful-at75-pure", 6, {"useful": 8}),
+    ):
+        rows = lab.metrics(f"timing-{arm}")
+        assert [row["lr"] for row in rows] == rates[taken:] and rows[-1]["sequences"] == sequences
+    card = (lab.stage("timing-useful-at75-pure") / "hf" / "README.md").read_text()
+    assert (
+        "768 tokens at a length of 32, from base" in card and "256 tokens at a length of 32, from trunk@step-6" in card
+    )
+
+
+def masked_loss(model, documents, given=12):
+    losses = [
+        torch.nn.functional.cross_entropy(model(ids[None]).logits[0, given - 1 : -1], ids[given:], reduction="none")
+        for ids in map(torch.as_tensor, documents)
+    ]
+    return torch.cat(losses).mean()
+
+
+def flat_gradient(model, loss):
+    return torch.cat([one.flatten() for one in torch.autograd.grad(loss, list(model.parameters()))]).double()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_sft_probe_masks_prompts_and_is_the_same_for_every_model(lab, ranks):
+    anneal = {"tokens": 256, "mix": {"pairs": 1, "web": 1}}
+    lab.change(train={"micro_batch": 1}, data={"holdout_tokens": 60})
+    lab.change(stages={"anneal": anneal, "tune": TUNE | {"from": ["base", "anneal"], "sft": {"data": "pairs"}}})
+    lab.run("--procs", ranks, ranks=ranks)
+    batches = [
+        [lab.json("explain", f"tune-{name}", "--step", n)["sequences"] for n in (1, 2)] for name in ("base", "anneal")
+    ]
+    assert batches[0] == batches[1]
+    rows = [int(one["documents"][0]["id"].rpartition(":")[2]) - 1 for batch in batches[0] for one in batch]
+    examples, model = [[*drawn(4, 120, 200, 210)[row], EOD] for row in rows], load(lab.stage() / "hf")
+    assert lab.metrics("tune-anneal")[0]["loss"] == pytest.approx(masked_loss(model, examples[:4]).item(), abs=1e-4)
+
+    held_out = {
+        name: [one.astype(int) for one in Corpus(lab.work / "data" / name).held_out()] for name in ("web", "pairs")
+    }
+    anchor = [one[at : at + 32] for one in held_out["web"] for at in range(0, len(one), 32)]
+    gradients = [flat_gradient(model, loss) for loss in (masked_loss(model, examples), mean_loss(model, anchor)[0])]
+    found, tuned = read(lab, "tune", "probe.json")["models"]["anneal"], load(lab.stage("tune-anneal") / "hf")
+    assert found["gradient_cosine"] == pytest.approx(torch.cosine_similarity(*gradients, dim=0).item(), abs=1e-4)
+    assert found["target_loss"] == pytest.approx(masked_loss(tuned, held_out["pairs"]).item(), abs=1e-4)
+    assert found["anchor_loss"] == pytest.approx(mean_loss(tuned, anchor)[0].item(), abs=1e-4)
+
+
+def test_an_integration_test_can_be_judged_after_sft(lab):
+    mixes = {"now": {"web": 1}, "new": {"0%": {"web": 1}, "100%": {"useful": 1}}}
+    trial = {"integration": {"mixes": mixes}, "tokens": 256, "seeds": [1, 2], "judge_after": "tune"}
+    lab.change(stages={"trial": trial, "tune": TUNE}).run("trial")
+    (target,) = read(lab, "trial")["new"]["targets"]
+    after = [read(lab, f"tune-trial-new-seed{n}", "evals.json")["capabilities"]["math"]["loss"] for n in (1, 2)]
+    assert target["by_seed"] == pytest.approx(after)
+
+
+def test_a_proposal_keeps_to_its_limits_runs_and_is_never_overwritten(lab):
+    design = {"anchor": "web", "candidates": ["useful", "useless"], "runs": 6, "for_tokens": 4096, "min_anchor": 0.3}
+    lab.change(stages={"search": {"fit_mix": design, "tokens": 768}}, sources={"useful": {"max_epochs": 0.4}}).run()
+    found, path = read(lab, "search", "fit.json"), lab.stage("search") / "proposal.yaml"
+    assert found["at_their_limit"][0] == "useful" and found["mix"]["web"] >= 0.3
+    assert f"off by {found['fits'][0]['held_out_error']:.4f}" in path.read_text()
+    lab.recipe = load_recipe(str(path)).written
+    epochs = lab.json("plan")["steps"][-1]["sources"]["useful"]["epochs"]
+    assert 0.3 < epochs <= 0.4 and lab.recipe["stages"]["search-mix"]["mix"] == found["mix"]
+    path.write_text(edited := path.read_text() + "# mine\n")
+    lab.command("report")
+    assert path.read_text() == edited
+    lab.change(stages={"search": {"fit_mix": {"for_tokens": 5000}}}).command("report")
+    assert [one.read_text() for one in path.parent.glob("proposal-before-*")] == [edited]
+    lab.change(stages={"search": {"fit_mix": {"for_tokens": "1M"}}}).command("report")
+    assert read(lab, "search", "fit.json")["mix"] is None
+
+
+def test_guards_report_forgetting_against_the_parent_and_losses_come_in_bits_per_byte(lab):
+    stages = {
+        "anneal": {"tokens": 1024, "mix": {"web": 1}},
+        "drift": {"from": "anneal@75%", "tokens": 1024, "mix": {"useless": 1}},
+    }
+    printed = lab.change(stages=stages, evals={"general": {"guard": {"tolerance": 0.1}}}).run()
+    before, after = read(lab, "anneal", "evals-step-6.json"), read(lab, "drift", "evals.json")
+    (guard,) = read(lab, "drift", "guards.json")["guards"]
+    assert guard["forgetting"] == pytest.approx(after["heldout_loss"]["web"] - before["heldout_loss"]["web"])
+    assert not guard["holds"] and "BROKEN" in printed and read(lab, "anneal", "guards.json")["guards"][0]["holds"]
+    # Twenty tokens are predicted: nineteen words of four letters with spaces between, and the end.
+    found = after["capabilities"]["math"]
+    assert found["bits_per_byte"] == pytest.approx(found["loss"] * 20 / math.log(2) / (19 * 5 - 1))
+
+
+def test_arms_go_to_slurm_like_any_stage(lab):
+    stages = {"screen": SCREEN | {"seeds": [1], "judge_after": "tune"}, "tune": TUNE}
+    lines = lab.change(stages=stages).command("submit", "--dry-run").splitlines()
+    assert any(
+        "train-tune-screen-useful-seed1.sbatch" in line and "export-screen-useful-seed1" in line for line in lines
+    )
+    assert sum(line.strip().startswith("score-") for line in lines) == 7
+
+
+def test_an_arm_that_a_stage_starts_from_keeps_its_masters(lab):
+    onward = {"from": "screen-useful", "tokens": 128, "mix": {"web": 1}, "lr": {"peak": 0}}
+    lab.change(stages={"onward": onward, "screen": SCREEN | {"seeds": [1], "tokens": 256}}).run("onward")
+    a, b = (load_file(lab.stage(name) / "hf" / "model.safetensors") for name in ("onward-seed1", "screen-useful-seed1"))
+    assert all(torch.equal(a[name], b[name]) for name in a)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"evals": {"math": None}}, "nothing says what 'useful' should improve"),
+        ({"evals": {"math": {"loss": "useful"}}}, "only the held-out text of 'useful' itself"),
+        ({"stages": {"screen": {"microanneal": {"anchor": "math"}}}}, "'useful' is under test, and part of the anchor"),
+        ({"stages": {"screen": {"microanneal": {"candidates": ["usefull"]}}}}, "Did you mean 'useful'"),
+        ({"stages": {"screen": {"judge_after": "screen"}}}, "no stage 'screen' with the key 'sft'"),
+        ({"stages": {"next": {"from": "screen", "tokens": 128, "mix": {"web": 1}}}}, "makes several models"),
+        ({"stages": {"screen-control": {"tokens": 128, "mix": {"web": 1}}}}, "is taken"),
+        ({"stages": {"tune": TUNE | {"sft": "useful"}}}, "has no 'prompt' to mask"),
+        ({"stages": {"tune": {"sft": "pairs", "tokens": 128}}}, "tune.lr.peak: required"),
+        (
+            {"stages": {"s": {"sweep": {"data": "useful", "starts": "50%", "shares": 0.5}, "from": "base"}}},
+            "whole training",
+        ),
+        ({"evals": {"math": {"suite": "maths"}}}, "Did you mean 'math'"),
+        ({"evals": {"math": {"commands": {"name": "rl", "run": "probe"}}}}, "every model would get the same score"),
+    ],
+)
+def test_what_could_end_in_no_decision_is_refused_by_plan(lab, changes, message):
+    with pytest.raises(MidtrainError, match=message):
+        lab.change(stages={"screen": SCREEN}).change(**changes).command("plan")
