@@ -1,5 +1,6 @@
-# Do experiments reach the right decisions? A small model of novels screens a useful and a useless source for math, and
-# fits a mix for math and code. docs/results.md has the commands, and says what MIDTRAIN_DATA holds.
+# Do experiments reach the right decisions? A small model, pretrained mostly on novels, screens a useful and a useless
+# source for math, and fits a mix for math and code. docs/results.md has the commands, and says what MIDTRAIN_DATA
+# holds.
 workdir: runs/screen
 base:
   init:
@@ -21,7 +22,7 @@ sources:
     bucket: math
     license: MIT
   shuffled:
-    files: "${MIDTRAIN_DATA}/corpus/books_en.jsonl.gz"
+    files: "${MIDTRAIN_DATA}/corpus/chapters_en.jsonl.gz"
     steps: [python: {file: benchmarks/shuffle_words.py, function: shuffle_words}]
     bucket: math
     license: CC-BY-4.0
@@ -39,11 +40,11 @@ stages:
   pretrain:
     tokens: 1M
     lr: {peak: 3e-3, warmup: 5%, decay: constant}
-    mix: {novels: 1}
+    mix: {novels: 0.9, gsm8k: 0.05, stdlib: 0.05}
   screen:
     microanneal: {anchor: novels, candidates: [gsm8k, shuffled]}
     from: pretrain
-    tokens: 100K
+    tokens: 60K
     seeds: [1, 2, 3]
   search:
     fit_mix: {anchor: novels, candidates: [gsm8k, shuffled, stdlib], for_tokens: 200K, min_anchor: 0.25, runs: 10}

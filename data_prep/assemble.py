@@ -17,7 +17,18 @@ from data_prep.blocks import Run, save_blocks
 from data_prep.findings import read_findings
 from data_prep.holdout import choose_held_out
 from data_prep.indexed import Shard, ShardWriter, beside
-from data_prep.parts import NAMES, ORIGIN, PROMPTS, TOKENS, AdoptedPart, Part, columns_of, summary_of
+from data_prep.parts import (
+    NAMES,
+    ORIGIN,
+    PROMPTS,
+    TOKENS,
+    AdoptedPart,
+    Part,
+    columns_of,
+    names_of,
+    notes_of,
+    summary_of,
+)
 from data_prep.registry import Tally
 from data_prep.tasks import Map
 from data_prep.tokenizer import refuse_unknown
@@ -50,18 +61,18 @@ class Split:
     def run(self) -> tuple[list[Path], list[Path], Tally]:
         """The training shards, one for each round of copies; the held-out shard; and the part's figures."""
         _, lengths, copies, held = self.sides(self.findings)
-        names, findings, name = self.part.names(), read_findings(self.findings), self.part.output.name
-        self._write_drops(names, findings)
+        findings, name = read_findings(self.findings), self.part.output.name
+        self._write_drops(names_of(self.part, findings), findings)
         if isinstance(self.part, AdoptedPart):
             source, train = self.part.prefix, [self.part.prefix]
         else:
             source, rounds = self.part.output / TOKENS, range(copies.max(initial=0))
-            train = [self._copy(source, names, copies > n, f"train-{name}" + f"-copy{n}" * (n > 0)) for n in rounds]
-        heldout = [self._copy(source, names, held, f"heldout-{name}")] if held.any() else []
+            train = [self._copy(source, copies > n, f"train-{name}" + f"-copy{n}" * (n > 0)) for n in rounds]
+        heldout = [self._copy(source, held, f"heldout-{name}")] if held.any() else []
         kept = (copies > 0) | held
-        return train, heldout, Tally.of(lengths[kept], list(compress(names, kept)), findings.values())
+        return train, heldout, Tally.of(lengths[kept], notes_of(self.part, kept), findings.values())
 
-    def _write_drops(self, names: list[Json], findings: dict[int, Json]) -> None:
+    def _write_drops(self, names: dict[int, Json], findings: dict[int, Json]) -> None:
         early, path = self.part.output / "dropped.jsonl", self.folder / "dropped" / f"{self.part.output.name}.jsonl"
         if early.is_file() and early.stat().st_size:
             shutil.copyfile(early, path)
@@ -72,15 +83,15 @@ class Split:
                         json.dumps({"id": names[number]["id"], "place": names[number]["place"], **finding}), file=file
                     )
 
-    def _copy(self, source: Path, names: list[Json], wanted: np.ndarray, label: str) -> Path:
+    def _copy(self, source: Path, wanted: np.ndarray, label: str) -> Path:
         prefix, shard = self.folder / label, Shard.open(source)
         write_json(beside(prefix, ORIGIN), {"tokenizer": self.fingerprint})
-        beside(prefix, NAMES).write_text("".join(json.dumps(name) + "\n" for name in compress(names, wanted)))
-        if prompts := [name["prompt_tokens"] for name in compress(names, wanted) if "prompt_tokens" in name]:
+        with beside(prefix, NAMES).open("w") as names:
+            names.writelines(compress(self.part.names(), wanted.tolist()))
+        if prompts := [name["prompt_tokens"] for name in notes_of(self.part, wanted) if "prompt_tokens" in name]:
             np.array(prompts, "<i4").tofile(beside(prefix, PROMPTS))
         with closing(ShardWriter(prefix, shard.dtype)) as writer:
-            for tokens in compress(shard.each_document(), wanted):
-                writer.add(tokens)
+            writer.copy(shard, wanted)
         return prefix
 
 

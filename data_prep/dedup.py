@@ -9,7 +9,7 @@ import numpy as np
 from data_prep import minhash
 from data_prep.findings import write_findings
 from data_prep.indexed import Ints
-from data_prep.parts import Part, summary_of, text_batches
+from data_prep.parts import Part, names_of, summary_of, text_batches
 from data_prep.tasks import RunPass
 from recipes.storage import new_folder
 
@@ -125,7 +125,8 @@ class Collect:
         )
         pairs, findings = pairs[np.unique(pairs[:, 0], return_index=True)[1]], []
         for other in np.unique(parts := pool.part_of(pairs[:, 1])).tolist():
-            sign, names = pool.signs[other], pool.signs[other].part.names()
+            sign = pool.signs[other]
+            names = names_of(sign.part, set((pairs[parts == other, 1] - pool.starts[other]).tolist()))
             for document, earlier in pairs[parts == other].tolist():
                 evidence = f"{names[earlier - pool.starts[other]]['id']} of {sign.source}"
                 reason = "duplicate" if sign.method == "exact" else "near_duplicate"

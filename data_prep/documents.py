@@ -1,5 +1,6 @@
 """From a record's fields to a document's text, through a template such as "{question}\\n{answer}"."""
 
+import functools
 import random
 import re
 import string
@@ -7,10 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from data_prep.inputs import find_inputs
-from data_prep.readers import Record, read_records
+from data_prep.readers import MOST_CHARACTERS, TOO_LONG, Record, read_records
 from recipes.errors import MidtrainError
 
 
@@ -20,11 +22,16 @@ class Document:
     place: str
     text: str
     fields: dict[str, Any] = field(repr=False)
-    ids: list[int] | None = field(default=None, repr=False)
+    ids: np.ndarray | None = field(default=None, repr=False)
     """Its tokens, once a step has needed them."""
     notes: dict[str, Any] = field(default_factory=dict)
     """What steps found out. It is kept with the shards, and later steps can read it like fields."""
     copies: int = 1
+
+    @property
+    def tokens(self) -> np.ndarray:
+        assert self.ids is not None
+        return self.ids
 
     def with_text(self, text: str) -> "Document":
         return replace(self, text=text, ids=None)
@@ -82,6 +89,8 @@ def reach(fields: dict[str, Any], name: str, place: str) -> Any:
 
 def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
     """A field as text, or None for a null. A list of texts gives one a line."""
+    if type(value := fields.get(name)) is str:
+        return value
     if (value := reach(fields, name, place)) is None:
         return None
     if isinstance(value, list) and all(isinstance(one, str) for one in value):
@@ -91,13 +100,24 @@ def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
+@functools.lru_cache(maxsize=64)
+def template_parts(template: str) -> list[tuple[str, str | None]]:
+    return [(literal, name) for literal, name, _, _ in string.Formatter().parse(template)]
+
+
 def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
     """The template filled in, or None if a field is null or all are blank."""
-    parts = list(string.Formatter().parse(template))
-    values = [look_up(fields, name, place) if name else "" for _, name, _, _ in parts]
-    if None in values or not any(value and value.strip() for value in values):
+    pieces, is_blank = [], True
+    for literal, name in template_parts(template):
+        value = look_up(fields, name, place) if name else ""
+        is_blank &= not value or value.isspace()
+        pieces += [literal, value] if literal else [value]
+    if is_blank or None in pieces:
         return None
-    text = "".join(f"{part[0]}{value}" for part, value in zip(parts, values, strict=True))
+    if len(text := "".join(pieces)) > MOST_CHARACTERS:  # type: ignore[arg-type]
+        raise MidtrainError(f"{place}: {TOO_LONG}.")
+    if text.isascii():
+        return text
     try:
         text.encode()
     except UnicodeEncodeError as error:

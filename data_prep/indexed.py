@@ -35,13 +35,23 @@ class ShardWriter:
     def __init__(self, prefix: Path, dtype: np.dtype) -> None:
         self.prefix, self.dtype = prefix, dtype
         self.lengths = array("i")
-        self.tokens = beside(prefix, ".bin").open("wb")
+        self.tokens = beside(prefix, ".bin").open("wb", buffering=1 << 20)
 
     def add(self, ids: ArrayLike) -> bytes:
         tokens = np.asarray(ids, dtype=self.dtype)
         self.lengths.append(len(tokens))
         self.tokens.write(content := tokens.tobytes())
         return content
+
+    def copy(self, shard: "Shard", wanted: np.ndarray) -> None:
+        """Some documents of another shard, each run of neighbours in one go."""
+        edges, size = shard.edges(OpenFiles(), 0, shard.documents), self.dtype.itemsize
+        self.lengths.extend(np.diff(edges)[wanted].tolist())
+        runs = edges[np.flatnonzero(np.diff(wanted, prepend=False, append=False))].reshape(-1, 2) * size
+        with beside(shard.prefix, ".bin").open("rb") as file:
+            for start, end in runs.tolist():
+                file.seek(start)
+                self.tokens.writelines(file.read(min(end - at, 1 << 20)) for at in range(start, end, 1 << 20))
 
     def close(self) -> None:
         self.tokens.close()

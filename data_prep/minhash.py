@@ -21,24 +21,18 @@ def exact_signatures(texts: Sequence[str]) -> np.ndarray:
 
 
 def near_signatures(texts: Sequence[str]) -> np.ndarray:
+    from data_prep import kernels
+
     units = Units(texts)
     long = np.diff(units.text_units) >= FEWEST_UNITS
     signatures = np.empty((len(texts), BAND * BANDS), np.uint16)
     short = [" ".join(text.split()) for text, is_long in zip(texts, long, strict=True) if not is_long]
     signatures[~long] = np.tile(exact_signatures(short), BANDS)
     first, grams = units.grams(SHINGLE)
-    wanted = long[units.owner[first]]
-    shingles, starts = (
-        grams[wanted].astype(np.uint32),
-        np.searchsorted(units.owner[first[wanted]], np.flatnonzero(long)),
-    )
-    scratch, lowest = np.empty_like(shingles), np.empty((BAND * BANDS, len(starts)), np.uint32)
-    for row, multiplier in (
-        enumerate(noise(np.arange(BAND * BANDS), "minhash").astype(np.uint32) | 1) if long.any() else ()
-    ):
-        np.minimum.reduceat(np.multiply(shingles, multiplier, out=scratch), starts, out=lowest[row])
+    multipliers = noise(np.arange(BAND * BANDS), "minhash").astype(np.uint32) | 1
+    lowest = kernels.lowest_products(grams.astype(np.uint32), np.searchsorted(first, units.text_units), multipliers)
     # The low bits of a minimum are as good as random, and take half the room.
-    signatures[long] = lowest.T.astype(np.uint16)
+    signatures[long] = lowest[long].astype(np.uint16)
     return signatures
 
 

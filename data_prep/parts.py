@@ -4,9 +4,10 @@ import io
 import json
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from data_prep.documents import Dropped
 from data_prep.indexed import Shard, ShardWriter, beside, token_type
 from data_prep.pipeline import Pipeline
 from data_prep.steps.tokens import BATCH_CHARACTERS, prompt_tokens, tokenized
-from data_prep.tokenizer import Tokenizer, TokenizerFile
+from data_prep.tokenizer import TokenizerFile, shared_tokenizer
 from recipes.errors import MidtrainError
 from recipes.storage import Json, new_folder, read_json, write_json
 
@@ -45,7 +46,7 @@ class TextPart:
 
     def do(self) -> None:
         assert self.pipeline
-        tokenizer = Tokenizer(self.tokenizer)
+        tokenizer = shared_tokenizer(self.tokenizer)
         hashes, copies, dropped, unknown = array("Q"), array("i"), Counter[str](), 0
         with new_folder(self.output) as draft:
             with (
@@ -59,23 +60,24 @@ class TextPart:
                         dropped[item.reason] += 1
                         print(json.dumps(asdict(item)), file=drops)
                         continue
-                    given = prompt_tokens(item, item.ids or [], self.prompt, tokenizer)
+                    given = prompt_tokens(item, item.tokens, self.prompt, tokenizer)
                     item = item.noting(prompt_tokens=given) if self.prompt else item
-                    hashes.append(content_hash(shard.add(item.ids or []), given))
+                    hashes.append(content_hash(shard.add(item.tokens), given))
                     copies.append(item.copies)
-                    unknown += tokenizer.count_unknown(item.ids or [])
+                    unknown += tokenizer.count_unknown(item.tokens)
                     print(json.dumps({"id": item.id, "place": item.place, **item.notes}), file=names)
                     texts.write(len(text := item.text.encode()).to_bytes(8) + text)
             save_summary(draft, hashes, shard.lengths, copies, dropped=dropped, without_eod=0, unknown=unknown)
 
     def texts(self) -> Iterator[str]:
-        with io.BufferedReader(pyarrow.input_stream(self.output / "texts.zst")) as file:
+        with io.BufferedReader(pyarrow.input_stream(self.output / "texts.zst"), 1 << 20) as file:
             while size := file.read(8):
                 yield file.read(int.from_bytes(size)).decode()
 
-    def names(self) -> list[Json]:
+    def names(self) -> Iterator[str]:
+        """Each document's id, place and notes, as a line of JSON."""
         with beside(self.output / TOKENS, NAMES).open() as lines:
-            return [json.loads(line) for line in lines]
+            yield from lines
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class AdoptedPart:
     prefix: Path
 
     def do(self) -> None:
-        tokenizer = Tokenizer(self.tokenizer)
+        tokenizer = shared_tokenizer(self.tokenizer)
         origin = beside(self.prefix, ORIGIN)
         if origin.is_file() and (made_with := read_json(origin)["tokenizer"]) != tokenizer.fingerprint:
             raise MidtrainError(
@@ -117,17 +119,27 @@ class AdoptedPart:
             )
 
     def texts(self) -> Iterator[str]:
-        tokenizer = Tokenizer(self.tokenizer)
+        tokenizer = shared_tokenizer(self.tokenizer)
         framing = {*tokenizer.opening, tokenizer.eod}
         for tokens in Shard.open(self.prefix).each_document():
             yield tokenizer.codec.decode([token for token in tokens.tolist() if token not in framing])
 
-    def names(self) -> list[Json]:
-        count = Shard.open(self.prefix).documents
-        return [{"id": f"{self.prefix}:{row}", "place": f"{self.prefix}, document {row}"} for row in range(count)]
+    def names(self) -> Iterator[str]:
+        for row in range(Shard.open(self.prefix).documents):
+            yield json.dumps({"id": f"{self.prefix}:{row}", "place": f"{self.prefix}, document {row}"}) + "\n"
 
 
 Part = TextPart | AdoptedPart
+
+
+def names_of(part: Part, numbers: Collection[int]) -> dict[int, Json]:
+    lines = islice(part.names(), max(numbers, default=-1) + 1)
+    return {number: json.loads(line) for number, line in enumerate(lines) if number in numbers}
+
+
+def notes_of(part: Part, wanted: np.ndarray) -> Iterator[Json]:
+    """Of those documents that have any. An id and a place alone have two keys."""
+    return (json.loads(line) for line in compress(part.names(), wanted.tolist()) if line.count('": ') > 2)
 
 
 def save_summary(folder: Path, hashes: array, lengths: array, copies: array, **summary: Any) -> None:
@@ -150,7 +162,7 @@ def text_batches(part: Part) -> Iterator[list[str]]:
     batch, size = [], 0
     for text in part.texts():
         batch.append(text)
-        if (size := size + len(text) + 1) >= BATCH_CHARACTERS:
+        if (size := size + len(text) + 100) >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield from [batch] if batch else ()

@@ -26,7 +26,7 @@ from data_prep.steps import (
     verify_code,
 )
 from data_prep.tasks import RunPass, Task
-from data_prep.tokenizer import Tokenizer, TokenizerFile
+from data_prep.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from recipes import source_steps as rules
 from recipes.source_steps import SourceStep
 from recipes.sources import Source
@@ -111,7 +111,7 @@ class Halt:
             partial(repository.field_of, template=step.repo) if isinstance(step, rules.JoinRepository) else lambda _: ""
         )
         with new_folder(self.output) as draft:
-            regroup.spill(counted(self.pipeline.items(Tokenizer(self.tokenizer))), key, self.groups, draft)
+            regroup.spill(counted(self.pipeline.items(shared_tokenizer(self.tokenizer))), key, self.groups, draft)
             (draft / "pass-counts").write_bytes(pickle.dumps(counts))
 
 

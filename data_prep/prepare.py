@@ -9,6 +9,7 @@ from pathlib import Path
 
 from data_prep import tasks
 from data_prep.assemble import Split, assemble
+from data_prep.cutting import Cut
 from data_prep.decontamination.detector import Benchmarks, Scan, load_detector
 from data_prep.dedup import Sign, find_duplicates
 from data_prep.inputs import InputFile, find_inputs
@@ -18,9 +19,10 @@ from data_prep.tokenizer import Tokenizer
 from recipes.errors import MidtrainError
 from recipes.source_steps import FILE_KEYS, SourceStep, step_name
 from recipes.sources import Data, Description, Source
-from recipes.storage import digest, file_digest, new_folder, read_json, write_json
+from recipes.storage import digest, file_digest, new_folder, read_json, update_json, write_json
 
 MANIFEST = "manifest.json"
+TASKS = "tasks.json"
 
 
 class PassUnfinished(Exception):
@@ -82,10 +84,8 @@ class SourceBuild:
     @cached_property
     def cache(self) -> Path:
         steps, inputs = list(map(step_definition, self.source.steps)), list(map(astuple, self.inputs))
-        return (
-            self.folder
-            / f"parts-{digest([self.source.template, self.source.prompt, steps, inputs, self.tokenizer.fingerprint])}"
-        )
+        tokenizer = [self.tokenizer.fingerprint, self.tokenizer.file.fast]
+        return self.folder / f"parts-{digest([self.source.template, self.source.prompt, steps, inputs, tokenizer])}"
 
     @property
     def rivals_key(self) -> str:
@@ -117,6 +117,10 @@ class SourceBuild:
             if not self.done:
                 self._scanned_parts(partial(run_share, map_tasks, share, shares))
 
+    def _outputs(self) -> list[Path]:
+        count = read_json(self.cache / TASKS)["tasks"] if (self.cache / TASKS).is_file() else 0
+        return [self.cache / f"{n:05d}" for n in range(count)]
+
     def _parts(self, run_pass: tasks.RunPass) -> list[Part]:
         file, cache = self.tokenizer.file, self.cache
         if self.source.indexed:
@@ -124,14 +128,15 @@ class SourceBuild:
             adopted: list[Part] = [AdoptedPart(cache / f"{n:05d}", file, prefix) for n, prefix in enumerate(prefixes)]
             run_pass(adopted, "reading")
             return adopted
-        counts = [
-            tasks.Count(cache / f"pass-count-{n:05d}", one) for n, one in enumerate(tasks.large_files(self.inputs))
-        ]
-        run_pass(counts, "counting")
-        split = tasks.split(self.inputs, {one.file.url: read_json(one.output)["records"] for one in counts})
-        outputs = [cache / f"{n:05d}" for n in range(len(split))]
-        if all(path.is_dir() for path in outputs):
+        if (outputs := self._outputs()) and all(path.is_dir() for path in outputs):
             return [TextPart(path, file, None) for path in outputs]
+        large = enumerate(tasks.large_files(self.inputs))
+        run_pass(
+            cuts := [Cut(cache / "halts" / f"pass-cut-{n:05d}", one, tasks.TASK_BYTES) for n, one in large], "cutting"
+        )
+        split = tasks.split(self.inputs, {one.file.url: one.pieces() for one in cuts})
+        update_json(cache / TASKS, {"tasks": len(split)})
+        outputs = self._outputs()
         pipelines = lay_out(self.source, split, file, cache / "halts", run_pass)
         parts: list[Part] = [
             TextPart(path, file, one, self.source.prompt) for path, one in zip(outputs, pipelines, strict=True)

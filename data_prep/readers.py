@@ -6,6 +6,7 @@ import itertools
 import json
 import tarfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
@@ -20,12 +21,14 @@ from recipes.errors import MidtrainError
 
 Parse = Callable[[], Any]
 Rows = Iterator[tuple[int, Parse]]
+MOST_CHARACTERS = 100_000_000
+TOO_LONG = f"a document may have up to {MOST_CHARACTERS:,} characters, and this has more. Split it"
 READ_ERRORS = (OSError, EOFError, ValueError, csv.Error, tarfile.TarError, ijson.JSONError, pyarrow.ArrowException)
 
 
 @dataclass(frozen=True)
 class Record:
-    """One row. It is parsed only on request, so that a task can pass quickly over the rows of other tasks."""
+    """One row. It is parsed on request, so that an error can name its place."""
 
     url: str
     unit: str
@@ -49,11 +52,16 @@ class Record:
 
 def as_text(file: IO[bytes]) -> IO[str]:
     # Bytes that are not UTF-8 become surrogates, which are refused later, where their line is known.
-    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+    text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+    text._CHUNK_SIZE = 1 << 18  # type: ignore[attr-defined]
+    return text
 
 
-def read_json_lines(file: IO[bytes]) -> Rows:
-    for number, line in enumerate(as_text(file), 1):
+def read_json_lines(file: IO[bytes], count: int | None = None) -> Rows:
+    lines = iter(partial(as_text(file).readline, MOST_CHARACTERS + 1), "")
+    for number, line in enumerate(itertools.islice(lines, count), 1):
+        if len(line) > MOST_CHARACTERS:
+            raise ValueError(TOO_LONG)
         if not line.isspace():
             yield number, partial(json.loads, line)
 
@@ -71,17 +79,18 @@ def read_json(file: IO[bytes]) -> Rows:
         yield number, partial(lambda value: value, item)
 
 
-def read_parquet(file: IO[bytes]) -> Rows:
+def read_parquet(file: IO[bytes], row_groups: list[int] | None = None) -> Rows:
     from pyarrow.parquet import ParquetFile
 
     numbers = itertools.count(1)
-    for batch in ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(256, use_threads=False):
+    table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    for batch in table.iter_batches(256, row_groups, use_threads=False):
         for row in range(batch.num_rows):
             yield next(numbers), partial(lambda rows, at: rows.slice(at, 1).to_pylist()[0], batch, row)
 
 
 def read_csv(file: IO[bytes], separators: str = ",;\t|") -> Rows:
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(MOST_CHARACTERS + 1)
     lines = as_text(file)
     # Excel may start a file with a line such as sep=;
     headers = ((n, line) for n, line in enumerate(lines, 1) if line.strip(",;\t| \n") not in ("", "sep="))
@@ -107,7 +116,7 @@ def name_cells(header: list[str], row: list[str]) -> dict[str, str]:
 
 
 def read_whole_text(file: IO[bytes]) -> Rows:
-    if "\0" in (text := as_text(file).read()):
+    if "\0" in (text := as_text(file).read(MOST_CHARACTERS + 1)):
         raise ValueError("it holds zero bytes, as UTF-16 does. Save it as UTF-8")
     yield 1, partial(dict, text=text)
 
@@ -140,6 +149,8 @@ def tar_members(archive: tarfile.TarFile) -> Iterator[tuple[str, str, bytes]]:
     for member in archive:
         path = PurePosixPath(member.name)
         if member.isfile() and not path.name.startswith(".") and (content := archive.extractfile(member)):
+            if member.size > 4 * MOST_CHARACTERS:
+                raise ValueError(f"{member.name}: {TOO_LONG}")
             stem, _, extension = path.name.partition(".")
             yield str(path.parent / stem), extension.lower(), content.read()
 
@@ -175,14 +186,17 @@ def read_records(file: InputFile) -> Iterator[Record]:
         raise MidtrainError(f"{file.url} has no bytes, which no compressed file does. Did its download fail?")
     reader, unit = READERS[file.suffix]
     number = 0
+    with reading(file, lambda: f"after {unit} {number}" if number else f"at {unit} 1"), file.open() as stream:
+        for number, parse in reader(stream):
+            yield Record(file.url, unit, number, parse)
+
+
+@contextmanager
+def reading(file: InputFile, where: Callable[[], str]) -> Iterator[None]:
     try:
-        with file.open() as stream:
-            for number, parse in reader(stream):
-                yield Record(file.url, unit, number, parse)
+        yield
     except READ_ERRORS as error:
-        where = f"after {unit} {number}" if number else f"at {unit} 1"
         detail = error.args[0].decode(errors="replace") if error.args and type(error.args[0]) is bytes else error
-        hint = ". A cell that starts with a quote must be quoted whole, with inner quotes doubled" * isinstance(
-            error, csv.Error
-        )
-        raise MidtrainError(f"{file.url}: unreadable {where}: {str(detail).strip()}{hint}") from None
+        hint = ". A cell that starts with a quote must be quoted whole, with inner quotes doubled"
+        cause = str(detail).strip() + hint * isinstance(error, csv.Error)
+        raise MidtrainError(f"{file.url}: unreadable {where()}: {cause}") from None

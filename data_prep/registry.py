@@ -23,7 +23,7 @@ class Tally:
     overlap: Counter[str] = field(default_factory=Counter)
 
     @staticmethod
-    def of(lengths: np.ndarray, notes: list[Json], findings: Iterable[Json]) -> "Tally":
+    def of(lengths: np.ndarray, notes: Iterable[Json], findings: Iterable[Json]) -> "Tally":
         tally = Tally(Counter(lengths.tolist()))
         for note in notes:
             tally.qualities.update([float(f"{note['quality']:.4g}")] if "quality" in note else ())

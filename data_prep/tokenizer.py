@@ -4,13 +4,17 @@ import json
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 import tokenizers
+from numpy.typing import ArrayLike
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from data_prep.fast_tokenizer import FastEncoder
 from recipes.errors import MidtrainError
 from recipes.storage import Json, digest, file_digest, read_foreign_json
 
@@ -30,8 +34,10 @@ class JsonCodec:
         self.inner.encode_special_tokens = True
         self.size = max(self.inner.get_vocab().values()) + 1
         self.own_eod: int | None = None
-        model = json.loads(self.inner.to_str())["model"]
-        self.unknown = self.token_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        if isinstance(model := self.inner.model, models.Unigram):
+            self.unknown = json.loads(self.inner.to_str())["model"].get("unk_id")
+        else:
+            self.unknown = self.token_id(model.unk_token) if model.unk_token else None
 
     def token_id(self, token: str) -> int | None:
         return self.inner.token_to_id(token)
@@ -102,6 +108,7 @@ class TokenizerFile:
     eod: str | None = None
     model_eod: int | None = None
     """The base's end-of-text id, for a tokenizer that names none."""
+    fast: bool = True
 
 
 def find_tokenizer(location: Path) -> Path | None:
@@ -144,9 +151,24 @@ class Tokenizer:
     def encode_documents(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*self.opening, *ids, self.eod] for ids in self.codec.encode(texts)]
 
-    def count_unknown(self, ids: Sequence[int]) -> int:
+    @cached_property
+    def _fast(self) -> FastEncoder | None:
+        if not (self.file.fast and isinstance(self.codec, JsonCodec)):
+            return None
+        return FastEncoder.of(self.codec.inner.to_str(), self.codec.encode)
+
+    def encode_corpus(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The same ids as `encode_documents`, by the fastest means that gives them."""
+        if not texts or not self._fast:
+            return [np.array(ids, np.int32) for ids in self.encode_documents(texts)]
+        (ids, edges), frame = self._fast.encode(texts), [*self.opening, self.eod]
+        places = np.column_stack([*[edges[:-1]] * len(self.opening), edges[1:]]).ravel()
+        framed = np.insert(ids, places, frame * len(texts))
+        return [framed[start:end] for start, end in pairwise((edges + len(frame) * np.arange(len(edges))).tolist())]
+
+    def count_unknown(self, ids: ArrayLike) -> int:
         """A tokenizer may let one token stand both for the unknown and for a document's end."""
-        return 0 if self.codec.unknown in (None, self.eod) else list(ids).count(self.codec.unknown)
+        return 0 if self.codec.unknown in (None, self.eod) else int(np.equal(ids, self.codec.unknown).sum())
 
     @cached_property
     def fingerprint(self) -> str:
@@ -163,6 +185,16 @@ class Tokenizer:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast" if is_json else "SentencePieceBackend"
         settings["eos_token"] = self.eod_token
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def shared_tokenizer(file: TokenizerFile) -> Tokenizer:
+    """For tasks: a worker loads it once, and keeps the words that it has met."""
+    return loaded(file, file.path.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=1)
+def loaded(file: TokenizerFile, _version: int) -> Tokenizer:
+    return Tokenizer(file)
 
 
 def refuse_unknown(unknown: int, tokens: int) -> None:

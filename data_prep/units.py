@@ -1,46 +1,15 @@
 """Text as a run of comparable units, in any script: words, single digits, and single characters of unspaced scripts.
 
-Case, width, Latin accents, punctuation and spacing are gone. Many texts are handled at once, in NumPy.
+Case, width, Latin accents, punctuation and spacing are gone. Many texts are handled at once.
 """
 
-import functools
-import unicodedata
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
+from data_prep import characters
 from data_prep.indexed import Ints
-
-GAP, INVISIBLE, LETTER, SINGLE = range(4)
-UNSPACED = ((0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF), (0x20000, 0x3FFFF))
-TABLE_SIZE = 0x20001
-BASE = 0x9E3779B97F4A7C15
-
-
-@functools.cache
-def character_table() -> tuple[np.ndarray, np.ndarray]:
-    """By code point: what it folds to, and its kind. The last entry stands for all above it."""
-    folded, kinds = [], []
-    for code in range(TABLE_SIZE):
-        plain = "".join(c for c in unicodedata.normalize("NFKD", chr(code)).casefold() if not "\u0300" <= c <= "\u036f")
-        plain = unicodedata.normalize("NFC", plain)
-        character = plain if len(plain) == 1 else chr(code).lower()[0]
-        category = unicodedata.category(character)
-        if not plain or category == "Cf":
-            kinds.append(INVISIBLE)
-        elif category[0] not in "LMN":
-            kinds.append(GAP)
-        else:
-            single = category[0] == "N" or any(low <= ord(character) <= high for low, high in UNSPACED)
-            kinds.append(SINGLE if single else LETTER)
-        folded.append(ord(character))
-    return np.array(folded, np.uint32), np.array(kinds, np.uint8)
-
-
-@functools.lru_cache(maxsize=2)
-def powers(size: int) -> tuple[np.ndarray, np.ndarray]:
-    forward, backward = (np.cumprod(np.full(size, base, np.uint64)) for base in (BASE, pow(BASE, -1, 2**64)))
-    return forward, backward
 
 
 def mixed(values: np.ndarray) -> np.ndarray:
@@ -49,46 +18,43 @@ def mixed(values: np.ndarray) -> np.ndarray:
 
 
 class Units:
-    """`letters` is the folded text with nothing between units. All positions count in it, unless they say otherwise."""
+    """Positions count letters: the folded text with nothing between units. Those called places count characters."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        codes = np.frombuffer("\n".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
-        folded, kinds = character_table()
-        kind = kinds[np.minimum(codes, TABLE_SIZE - 1)]
-        visible = np.flatnonzero(kind != INVISIBLE)
-        kind = kind[visible]
-        kept = kind >= LETTER
-        self.places: Ints = visible[kept]
-        """For each letter, its place in the joined texts."""
-        codes = codes[self.places]
-        self.letters = np.where(codes < TABLE_SIZE, folded[np.minimum(codes, TABLE_SIZE - 1)], codes)
-        opens = (kind == SINGLE) | (np.append(np.uint8(GAP), kind[:-1]) != LETTER)[: len(kind)]
-        self.starts: Ints = np.append(np.flatnonzero(opens[kept]), len(self.letters))
-        """For each unit, its first letter; and then the end."""
+        from data_prep import kernels
+
+        self._kernels, self._inverses = kernels, characters.inverse_powers()
+        self.codes = np.frombuffer("\n".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
+        self._table = characters.table().covering(kernels.pages_in(self.codes))
+        # For each letter its place in the joined texts; and for each unit its first letter, and then the end.
+        self.places, self._sums, self.starts = kernels.scan(self.codes, *self._table)
         self.text_places: Ints = np.cumsum([0, *(len(text) + 1 for text in texts)])
-        self.text_letters: Ints = np.searchsorted(self.places, self.text_places)
+        self.text_letters: Ints = np.searchsorted(self.places, self.text_places.astype(np.uint32))
         self.text_units: Ints = np.searchsorted(self.starts, self.text_letters)
-        self.owner: Ints = np.repeat(np.arange(len(texts)), np.diff(self.text_units))
+
+    @cached_property
+    def owner(self) -> Ints:
         """For each unit, its text."""
-        forward, self._backward = powers(1 << max(len(self.letters).bit_length(), 21))
-        self._sums = np.append(np.uint64(0), np.cumsum(self.letters * forward[: len(self.letters)]))
+        return np.repeat(np.arange(len(self.text_units) - 1), np.diff(self.text_units))
+
+    def owner_of(self, units: Ints) -> Ints:
+        return np.searchsorted(self.text_units, units, side="right") - 1
 
     def hashes(self, start: Ints, end: Ints) -> np.ndarray:
         """Of runs of letters, wherever they stand."""
-        return mixed((self._sums[end] - self._sums[start]) * self._backward[start])
+        return self._kernels.run_hashes(self._sums, self._inverses, start, end)
 
     def grams(self, size: int) -> tuple[Ints, np.ndarray]:
         """The first unit and the hash of every `size` units in a row within one text."""
-        count = max(len(self.owner) - size + 1, 0)
-        first = np.flatnonzero(self.owner[:count] == self.owner[size - 1 :])
-        return first, self.hashes(self.starts[first], self.starts[first + size])
+        return self._kernels.grams(self._sums, self._inverses, self.starts, self.text_units, size)
 
     def span(self, text: int, start: int, end: int) -> tuple[int, int]:
         """Letters start..end, as characters of their own text."""
-        return int(self.places[start] - self.text_places[text]), int(self.places[end - 1] + 1 - self.text_places[text])
+        return int(self.places[start] - self.text_places[text]), int(self.places[end - 1] - self.text_places[text]) + 1
 
     def canonical(self, start: int, end: int) -> str:
-        return self.letters[start:end].tobytes().decode("utf-32-le")
+        codes, last = self.codes[self.places[start:end]], characters.TABLE_SIZE - 1
+        return np.where(codes <= last, self._table[0][codes.clip(max=last)], codes).tobytes().decode("utf-32-le")
 
     def canonical_text(self, text: int) -> str:
         return self.canonical(*self.text_letters[text : text + 2])

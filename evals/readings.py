@@ -36,3 +36,13 @@ class Reading:
         shares = np.concatenate([own / own.sum() for own in weights]) / len(results)
         sets = np.repeat(np.arange(len(results)), [len(own) for own in items])
         return Reading(higher_is_better, np.concatenate(items), shares, sets)
+
+    @staticmethod
+    def blend(readings: Sequence["Reading"], shares: Sequence[float]) -> "Reading":
+        firsts = np.cumsum([0, *(one.sets.max() + 1 for one in readings)])
+        return Reading(
+            readings[0].higher_is_better,
+            np.concatenate([one.items for one in readings]),
+            np.concatenate([one.weights * share / sum(shares) for one, share in zip(readings, shares, strict=True)]),
+            np.concatenate([one.sets + first for one, first in zip(readings, firsts, strict=False)]),
+        )

@@ -60,7 +60,7 @@ def prepare(
     procs: Annotated[int | None, typer.Option(min=1, max=1024, help="Worker processes. Default: one a core.")] = None,
 ) -> None:
     """Build the shards."""
-    from midtrain.run import prepare
+    from midtrain.prepare import prepare
 
     prepare(open_workspace(recipe, overrides), procs)
 

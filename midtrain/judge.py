@@ -9,11 +9,15 @@ from evals.statistics import Gains, compare
 from evals.verdicts import across_bases, as_forgetting, decide, evidence
 from midtrain.definitions import exposure, is_finished, reconcile
 from midtrain.evaluate import Evaluator, NotScored
+from recipes.arms import Arm
 from recipes.errors import MidtrainError
+from recipes.experiments import Integration
 from recipes.judging import own_sources, targets_of
 from recipes.step_types import Experiment, Origin, Step, TrainStep
 from recipes.storage import Json
 
+OBJECTIVE = "the objective's"
+"""No capability can have this name."""
 Without = frozenset[str]
 Runs = list[list[TrainStep]]
 
@@ -45,9 +49,14 @@ class Judge:
     ) -> list[list[Reading]]:
         for step in (step for seeds in runs for step in seeds):
             self.summary(Origin(step.name))
-        return [
-            [self.reading(Origin(experiment.judged(one)), capability, name, without) for one in seeds] for seeds in runs
-        ]
+
+        def of(model: Origin) -> Reading:
+            if capability != OBJECTIVE:
+                return self.reading(model, capability, name, without)
+            shares = getattr(experiment.settings.design, "objective", {})
+            return Reading.blend([self.reading(model, one, name) for one in shares], list(shares.values()))
+
+        return [[of(Origin(experiment.judged(step))) for step in seeds] for seeds in runs]
 
     def guarded(self, without: Without = frozenset()) -> Iterator[tuple[str, str, float]]:
         """Each guarded capability and reading, with its tolerance."""
@@ -74,26 +83,26 @@ class Judge:
             for benchmark, count in Corpus(own[name]).manifest["benchmark_overlap"].items():
                 yield f"'{name}' lost {count:,} documents that match '{benchmark}', and may hold rewordings too"
 
+    def _targets(self, experiment: Experiment, arm: Arm) -> list[tuple[str, str]]:
+        if isinstance(design := experiment.settings.design, Integration) and design.objective:
+            return [(OBJECTIVE, design.by)]
+        names, without = targets_of(self.recipe, experiment, arm), own_sources(self.recipe, experiment, arm)
+        return [(name, reading) for name in names for reading in self.recipe.evals[name].readings(without)]
+
     def _verdicts_from(self, experiment: Experiment, runs: Runs) -> Iterator[Json]:
         recipe, arms = self.recipe, experiment.arms[1:]
         withouts = [own_sources(recipe, experiment, arm) for arm in arms]
-        targets = [
-            [
-                (name, reading)
-                for name in targets_of(recipe, experiment, arm)
-                for reading in recipe.evals[name].readings(without)
-            ]
-            for arm, without in zip(arms, withouts, strict=True)
-        ]
+        targets = [self._targets(experiment, arm) for arm in arms]
+
+        scored_sources = {texts.source or "" for one in recipe.evals.values() for texts in one.texts}
 
         @cache
         def compared(capability: str, name: str, without: Without, count: int) -> tuple[list[list[Reading]], Gains]:
             return (found := self.readings(experiment, runs, capability, name, without)), compare(found, count)
 
         def of_arm(capability: str, name: str, count: int) -> Json:
-            relevant = without & {texts.source or "" for texts in recipe.evals[capability].texts}
             return {"capability": capability, "reading": name} | evidence(
-                *compared(capability, name, relevant, count), number
+                *compared(capability, name, without & scored_sources, count), number
             )
 
         for number, (without, own) in enumerate(zip(withouts, targets, strict=True), 1):

@@ -14,7 +14,7 @@ from recipes.errors import MidtrainError
 
 
 def start_worker() -> None:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    os.environ |= {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1"}
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     die_with_parent()
 

@@ -133,7 +133,7 @@ class Workspace:
                 lacking = f"there is no tokenizer.json or tokenizer.model at {wanted.path}"
                 raise MidtrainError(f"{lacking}." if wanted.path else "required, because the base holds none.")
             assert path
-            tokenizer = Tokenizer(TokenizerFile(path, wanted.eod, base.architecture.eod if base else None))
+            tokenizer = Tokenizer(TokenizerFile(path, wanted.eod, base.architecture.eod if base else None, wanted.fast))
             if own and own != path:
                 theirs = Tokenizer(TokenizerFile(own, model_eod=0)).codec
                 if theirs.encode(PROBES[:1]) != tokenizer.codec.encode(PROBES[:1]):

@@ -82,6 +82,16 @@ class Integration(Judged):
 
     mixes: Annotated[dict[Name, Mix], Field(min_length=2, max_length=MOST_ARMS)]
     """By name. The others are compared with the first."""
+    objective: dict[str, PositiveFloat] = {}
+    """Weights of capabilities, in place of `targets`: their weighted mean is judged, so one may pay for another."""
+    by: Literal["loss", "score"] = "loss"
+    """Whether the objective is of their losses or of their tasks' scores."""
+
+    @model_validator(mode="after")
+    def has_one_aim(self) -> Self:
+        if self.objective and self.targets:
+            raise ValueError("give 'targets' or 'objective', not both")
+        return self
 
     def names(self) -> list[str]:
         return [name for mix in self.mixes.values() for point in mix for name in point.weights]

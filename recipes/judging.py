@@ -16,7 +16,7 @@ def own_sources(recipe: Recipe, experiment: Experiment, arm: Arm) -> frozenset[s
 
 def targets_of(recipe: Recipe, experiment: Experiment, arm: Arm) -> list[str]:
     design = experiment.settings.design
-    if given := list(design.objective) if isinstance(design, FitMix) else design.targets:
+    if given := [*getattr(design, "objective", ()), *getattr(design, "targets", ())]:
         return given
     if isinstance(design, Microanneal | Sweep) and (data := arm.facts.get("data")):
         bucket = recipe.sources[data].bucket if data in recipe.sources else None
@@ -26,10 +26,8 @@ def targets_of(recipe: Recipe, experiment: Experiment, arm: Arm) -> list[str]:
 
 
 def check_targets(recipe: Recipe, experiment: Experiment, arm: Arm) -> None:
-    design, key = (
-        experiment.settings.design,
-        "objective" if isinstance(experiment.settings.design, FitMix) else "targets",
-    )
+    design = experiment.settings.design
+    key = "objective" if isinstance(design, FitMix) or getattr(design, "objective", None) else "targets"
     if not (targets := targets_of(recipe, experiment, arm)):
         raise MidtrainError(
             f"nothing says what '{arm.label}' should improve. Add an entry under evals, named like its bucket and "
@@ -44,10 +42,8 @@ def check_targets(recipe: Recipe, experiment: Experiment, arm: Arm) -> None:
                 f"evals.{name} holds only the held-out text of '{arm.label}' itself, on which even useless data "
                 "wins. Add a benchmark's files or a task."
             )
-        if isinstance(design, FitMix) and design.by not in readings:
-            raise MidtrainError(
-                f"the fit goes by '{design.by}', and evals.{name} has none. Change 'by' or 'objective'."
-            )
+        if key == "objective" and (by := getattr(design, "by", "")) not in readings:
+            raise MidtrainError(f"it goes by '{by}', and evals.{name} has none. Change 'by' or 'objective'.")
 
 
 def check_experiment(recipe: Recipe, experiment: Experiment) -> None:

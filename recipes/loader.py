@@ -20,7 +20,9 @@ SHIPPED = Path(__file__).parent / "shipped"
 SITE_VARIABLE = "MIDTRAIN_SITE"
 TEMPLATE_KEYS = {"text", "question", "answer", "solution", "reference", "code", "tests", "trace", "evidence", "prompt"}
 # Weights: a merged one would keep names that its author meant to be gone.
-REPLACED_WHOLE = re.compile(r"[^.]*\.(mix|rope)|mixes\..*|(microanneal|fit_mix)\.(anchor|objective)|sft\.data")
+REPLACED_WHOLE = re.compile(
+    r"[^.]*\.(mix|rope)|mixes\..*|(microanneal|fit_mix|integration)\.(anchor|objective)|sft\.data"
+)
 # Fine-tuning has a rate of its own, starts with fresh moments, and keeps each example whole.
 SFT_LEAVES = {"lr", "short_context", "instance_filter"}
 SFT_DEFAULTS = {

@@ -83,6 +83,7 @@ class Tokenizer(Section):
     train: Names = []
     vocab: Annotated[PositiveCount, Field(ge=257)] = 4096
     eod: str | None = None
+    fast: bool = True
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:

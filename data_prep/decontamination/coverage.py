@@ -43,7 +43,8 @@ class CoverageMatcher:
         asked, row = self.table.find(grams)
         order = np.lexsort((asked, self.owner[row]))
         unit, row = first[asked[order]], row[order]
-        breaks = [np.diff(column, prepend=-1) != 0 for column in (self.owner[row], units.owner[unit])]
+        texts = units.owner_of(unit)
+        breaks = [np.diff(column, prepend=-1) != 0 for column in (self.owner[row], texts)]
         opens = breaks[0] | breaks[1] | (np.diff(unit, prepend=0) > LONGEST_GAP)
         run, edges = np.cumsum(opens) - 1, np.append(np.flatnonzero(opens), len(unit))
         once = np.unique(run * len(self.owner) + row, return_index=True)[1]
@@ -51,7 +52,7 @@ class CoverageMatcher:
         partial: dict[tuple[int, int], set[bool]] = {}
         for number in np.flatnonzero(coverage >= TOGETHER).tolist():
             low, high = unit[edges[number]], unit[edges[number + 1] - 1] + GRAM
-            statement, text = self.statements[self.owner[row[edges[number]]]], int(units.owner[low])
+            statement, text = self.statements[self.owner[row[edges[number]]]], int(texts[edges[number]])
             sides = partial.setdefault((text, statement.item), set())
             sides.add(statement.role in ("answer", "support"))
             if len(sides) == 2 or (coverage[number] >= ALONE and statement.role in ("question", "answer")):

@@ -20,7 +20,7 @@ from data_prep.units import Units
 from recipes.errors import MidtrainError
 from recipes.storage import Json, digest, write_bytes
 
-VERSION = 1
+VERSION = 2
 """Part of every scan's key. Raise it when a matcher changes."""
 PLANTED = 5
 FILLER = "The harbour lay quiet, and the lamps were lit one after another along the quay. " * 4

@@ -34,9 +34,9 @@ class ExactMatcher:
 
     def find(self, texts: Sequence[str], units: Units) -> Iterator[Hit]:
         for size, (table, owners, offsets) in self.tables.items():
-            starts = units.starts[: np.searchsorted(units.starts, len(units.letters) - size, side="right")]
+            starts = units.starts[: np.searchsorted(units.starts, len(units.places) - size, side="right")]
             unit, row = table.find(units.hashes(starts, starts + size))
-            text, number, start = units.owner[unit], owners[row], starts[unit] - offsets[row]
+            text, number, start = units.owner_of(unit), owners[row], starts[unit] - offsets[row]
             end = start + self.lengths[number]
             within = np.flatnonzero((start >= units.text_letters[text]) & (end <= units.text_letters[text + 1]))
             for at in within[units.hashes(start[within], end[within]) == self.wholes[number[within]]].tolist():

@@ -8,15 +8,16 @@ from data_prep.indexed import Ints
 class Lookup:
     def __init__(self, hashes: np.ndarray) -> None:
         self.order = np.argsort(hashes, kind="stable")
-        self.hashes = hashes[self.order]
-        self.shift = np.uint64(64 - min(max((16 * len(hashes)).bit_length(), 16), 28))
-        self.maybe = np.zeros(1 << (64 - int(self.shift)), bool)
-        self.maybe[hashes >> self.shift] = True
+        self.hashes, bits = hashes[self.order], max(len(hashes).bit_length(), 10)
+        maybe = np.zeros(32 << bits, bool)
+        maybe[hashes & np.uint64(len(maybe) - 1)] = True
+        self.maybe = np.packbits(maybe, bitorder="little")
+        slots = (self.hashes >> np.uint64(64 - bits)).astype(np.int64)
+        self.directory = np.append(0, np.cumsum(np.bincount(slots, minlength=1 << bits))).astype(np.int32)
 
     def find(self, hashes: np.ndarray) -> tuple[Ints, Ints]:
         """Every pair of an asked hash and a row that has it, as their two numbers."""
-        asked = np.flatnonzero(self.maybe[hashes >> self.shift])
-        low = np.searchsorted(self.hashes, hashes[asked])
-        counts = np.searchsorted(self.hashes, hashes[asked], side="right") - low
-        rows = np.arange(counts.sum()) + np.repeat(low - (np.cumsum(counts) - counts), counts)
-        return np.repeat(asked, counts), self.order[rows]
+        from data_prep import kernels
+
+        asked, places = kernels.look_up(hashes, self.maybe, self.directory, self.hashes)
+        return asked, self.order[places]

@@ -70,7 +70,7 @@ def with_tasks(text: str, count: int, rule: AggregationTasks) -> str:
 def insert_tasks(items: Iterable[Item], rule: AggregationTasks, tokenizer: Tokenizer) -> Iterator[Item]:
     """A document shorter than one section passes unchanged."""
     for item in tokenized(items, tokenizer):
-        if isinstance(item, Document) and (count := len(item.ids or ()) // rule.section):
+        if isinstance(item, Document) and (count := len(item.tokens) // rule.section):
             yield item.with_text(with_tasks(item.text, count, rule))
         else:
             yield item

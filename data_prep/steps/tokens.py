@@ -1,21 +1,20 @@
 """Tokenizing a stream of documents, and selecting by length."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 
 from data_prep.documents import Document, Item
 from data_prep.tokenizer import Tokenizer
 from recipes.errors import MidtrainError
 from recipes.source_steps import Length
 
-BATCH_CHARACTERS = 1 << 20
+BATCH_CHARACTERS = 1 << 19
 
 
 def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     batch, size = [], 0
     for item in items:
         batch.append(item)
-        size += len(item.text) if isinstance(item, Document) else 100
+        size += 100 + (len(item.text) if isinstance(item, Document) else 0)
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -24,13 +23,14 @@ def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 def tokenized(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Item]:
     for batch in in_batches(items):
-        texts = [item.text for item in batch if isinstance(item, Document) and not item.ids]
-        encoded = iter(tokenizer.encode_documents(texts))
+        encoded = iter(
+            tokenizer.encode_corpus([one.text for one in batch if isinstance(one, Document) and one.ids is None])
+        )
         for item in batch:
-            if not isinstance(item, Document) or item.ids:
+            if not isinstance(item, Document) or item.ids is not None:
                 yield item
             elif len(ids := next(encoded)) > len(tokenizer.opening) + 1:
-                yield replace(item, ids=ids)
+                yield Document(item.id, item.place, item.text, item.fields, ids, item.notes, item.copies)
             else:
                 yield item.dropped("empty", "the tokenizer makes no token of it")
 
@@ -38,13 +38,13 @@ def tokenized(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Item]:
 def select_by_length(items: Iterable[Item], rule: Length, tokenizer: Tokenizer) -> Iterator[Item]:
     """Above `min` and up to `max`, so that buckets which share an edge share no document."""
     for item in tokenized(items, tokenizer):
-        if isinstance(item, Document) and not rule.min < (count := len(item.ids or ())) <= (rule.max or count):
+        if isinstance(item, Document) and not rule.min < (count := len(item.tokens)) <= (rule.max or count):
             yield item.dropped("length", f"{count} tokens")
         else:
             yield item
 
 
-def prompt_tokens(document: Document, ids: Sequence[int], template: str | None, tokenizer: Tokenizer) -> int:
+def prompt_tokens(document: Document, ids: Iterable[int], template: str | None, tokenizer: Tokenizer) -> int:
     """How many of the document's first tokens are its prompt. One that runs on into the response is not."""
     if not template:
         return 0

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from data_prep.documents import Document, Item, each_document, fill, reach
 from data_prep.tokenizer import Tokenizer
 from recipes.errors import MidtrainError
@@ -45,7 +47,7 @@ def fill_in_the_middle(items: Iterable[Item], rule: Fim, tokenizer: Tokenizer) -
         pieces = tokenizer.codec.encode([text[:start], text[start:end], text[end:]])
         prefix, middle, suffix = ([sentinel or 0, *ids] for sentinel, ids in zip(sentinels, pieces, strict=True))
         given = suffix + prefix if chance.random() < rule.suffix_first else prefix + suffix
-        return replace(document, ids=[*tokenizer.opening, *given, *middle, tokenizer.eod])
+        return replace(document, ids=np.array([*tokenizer.opening, *given, *middle, tokenizer.eod]))
 
     return each_document(rearrange, items)
 

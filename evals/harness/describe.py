@@ -7,14 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import lm_eval.tasks
+from lm_eval.tasks._yaml_loader import load_yaml
 
 from evals.harness.jobs import DescribeJob
 from evals.harness.loading import Loaded, explained, load
 from megatron_ext.jobs import Link
 from recipes.benchmarks import Task
 from recipes.errors import MidtrainError, suggest
+from recipes.section import as_list
 from recipes.storage import Json, file_stamps, write_json
 
+SHIPPED = Path(lm_eval.tasks.__file__).parent
 SHORTEST_FIELD = 15
 SOLUTION_FIELDS = ("canonical_solution", "code", "solution")
 
@@ -70,23 +73,34 @@ def chosen_metric(task: Task, leaf: Any) -> str:
     return chosen
 
 
-def local_files(loaded: Loaded, task: Task) -> Iterator[Path]:
+def definitions_of(loaded: Loaded) -> list[Path]:
+    sources = [loaded.entry.yaml_path, *(leaf.config.metadata.get("config_source") for leaf in loaded.leaves.values())]
+    return [Path(source) for source in sources if source and source != "inline"]
+
+
+def with_includes(path: Path) -> Iterator[Path]:
+    """And the modules that it names."""
+    yield path
+    for module in re.findall(r"!function\s+([\w.]+)\.\w+", path.read_text(encoding="utf-8-sig")):
+        yield path.parent / f"{module.replace('.', '/')}.py"
+    for name in as_list(load_yaml(path, resolve_func=False, recursive=False).get("include", [])):
+        yield from with_includes(path.parent / name)
+
+
+def local_files(loaded: Loaded) -> Iterator[Path]:
     """Those whose change calls for a new description. lm-eval's own change only with its version."""
-    if task.is_file:
-        folder = Path(task.task).resolve().parent
-        yield from (path for path in folder.iterdir() if path.name.endswith(("yaml", "yml", ".py")))
+    for definition in definitions_of(loaded):
+        yield from (path for path in with_includes(definition) if not path.is_relative_to(SHIPPED))
     for leaf in loaded.leaves.values():
         for pattern in texts_in((leaf.config.dataset_kwargs or {}).get("data_files")):
             yield from map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207 (it may be absolute)
 
 
 def folders_of(loaded: Loaded) -> list[str]:
-    root = Path(lm_eval.tasks.__file__).parent
-    sources = [loaded.entry.yaml_path, *(leaf.config.metadata.get("config_source") for leaf in loaded.leaves.values())]
-    files = [Path(source) for source in sources if source and source != "inline"]
-    return sorted(
-        {str(root / one.relative_to(root).parts[0] if one.is_relative_to(root) else one.parent) for one in files}
-    )
+    def folder(file: Path) -> Path:
+        return SHIPPED / file.relative_to(SHIPPED).parts[0] if file.is_relative_to(SHIPPED) else file.parent
+
+    return sorted({str(folder(file)) for file in definitions_of(loaded)})
 
 
 def describe(job: DescribeJob, link: Link) -> None:
@@ -98,4 +112,4 @@ def describe(job: DescribeJob, link: Link) -> None:
                 chosen_metric(task, leaf)
                 items += [[f"{name}:{n}", *question_and_answer(leaf, doc)] for n, doc in enumerate(leaf.eval_docs)]
             found = {"content": loaded.content(), "folders": folders_of(loaded), "items": items}
-            write_json(path, found | {"files": file_stamps(map(str, local_files(loaded, task)))})
+            write_json(path, found | {"files": file_stamps(map(str, local_files(loaded)))})

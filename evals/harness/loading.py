@@ -6,7 +6,7 @@ import json
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
 
 from data_prep.inputs import find_inputs
 from data_prep.readers import read_records
@@ -86,7 +87,7 @@ class Loaded:
 
 
 def adjust(leaf: Any, task: Task) -> None:
-    if leaf.UNSAFE_CODE and not is_isolated(leaf):
+    if leaf.config.unsafe_code and not is_isolated(leaf):
         raise MidtrainError("it runs generated code by its own means, outside the isolation. Use pass_at_k instead.")
     has_examples = task.fewshot_files or leaf.fewshot_cfg.samples
     if task.files and leaf.config.num_fewshot and not has_examples:
@@ -106,7 +107,9 @@ def find_entry(task: Task, folders: list[str] | None) -> tuple[Any, TaskManager]
         return found.task_index[task.task], found
     if not (entry := TaskIndex.entry_from_path(Path(task.task))):
         raise MidtrainError(f"{task.task} is missing, or has no key 'task' or 'group'.")
-    is_group = entry.kind.name == "GROUP"
+    if is_group := entry.kind.name == "GROUP":
+        # lm-eval takes a group file's list of tasks for its name.
+        entry = replace(entry, name=load_yaml(entry.yaml_path, resolve_func=False)["group"])
     return entry, manager(tuple(folders or [str(entry.yaml_path.parent)] * is_group), is_group and folders is None)
 
 

@@ -162,6 +162,9 @@ def test_an_integration_test_can_be_judged_after_sft(lab):
     (target,) = read(lab, "trial")["new"]["targets"]
     after = [read(lab, f"tune-trial-new-seed{n}", "evals.json")["capabilities"]["math"]["loss"] for n in (1, 2)]
     assert target["by_seed"] == pytest.approx(after)
+    lab.change(stages={"trial": {"integration": {"objective": {"math": 3, "general": 1}}}}).command("report")
+    (both,), (guard,) = (read(lab, "trial")["new"][key] for key in ("targets", "guards"))
+    assert both["gain"] == pytest.approx(0.75 * target["gain"] - 0.25 * guard["forgetting"])
 
 
 def test_a_proposal_keeps_to_its_limits_runs_and_is_never_overwritten(lab):
@@ -184,11 +187,11 @@ def test_a_proposal_keeps_to_its_limits_runs_and_is_never_overwritten(lab):
 
 def test_guards_report_forgetting_against_the_parent_and_losses_come_in_bits_per_byte(lab):
     stages = {
-        "anneal": {"tokens": 1024, "mix": {"web": 1}},
-        "drift": {"from": "anneal@75%", "tokens": 1024, "mix": {"useless": 1}},
+        "anneal": {"tokens": 4096, "mix": {"web": 1}},
+        "drift": {"from": "anneal@75%", "tokens": 2048, "mix": {"useless": 1}},
     }
     printed = lab.change(stages=stages, evals={"general": {"guard": {"tolerance": 0.1}}}).run()
-    before, after = read(lab, "anneal", "evals-step-6.json"), read(lab, "drift", "evals.json")
+    before, after = read(lab, "anneal", "evals-step-24.json"), read(lab, "drift", "evals.json")
     (guard,) = read(lab, "drift", "guards.json")["guards"]
     assert guard["forgetting"] == pytest.approx(after["heldout_loss"]["web"] - before["heldout_loss"]["web"])
     assert not guard["holds"] and "BROKEN" in printed and read(lab, "anneal", "guards.json")["guards"][0]["holds"]
@@ -197,7 +200,8 @@ def test_guards_report_forgetting_against_the_parent_and_losses_come_in_bits_per
     assert found["bits_per_byte"] == pytest.approx(found["loss"] * 20 / math.log(2) / (19 * 5 - 1))
 
 
-def test_arms_go_to_slurm_like_any_stage(lab):
+def test_arms_go_to_slurm_like_any_stage(lab, monkeypatch):
+    monkeypatch.setenv("PATH", "")
     stages = {"screen": SCREEN | {"seeds": [1], "judge_after": "tune"}, "tune": TUNE}
     lines = lab.change(stages=stages).command("submit", "--dry-run").splitlines()
     assert any(

@@ -1,0 +1,50 @@
+"""The text that data steps are timed on: novels, code, mathematics, Chinese and eleven other languages."""
+
+import json
+import random
+import sysconfig
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+from data_prep.documents import read_texts
+
+TEMPLATES = {
+    **dict.fromkeys(("corpus/books_en", "corpus/chapters_en", "corpus/wikitext2_articles"), "{text}"),
+    **dict.fromkeys(("corpus/textbook_d2l_en", "corpus/textbook_d2l_zh", "corpus/classical_zh"), "{text}"),
+    "corpus/wikipedia_multilingual": "{text}",
+    "benchmarks/gsm8k_train": "{question}\n{answer}",
+    "benchmarks/math_test_rest": "{problem}\n{solution}",
+}
+
+
+def real_texts(data: Path) -> list[str]:
+    """About 50 MB."""
+    texts = [text for name, own in TEMPLATES.items() for text in read_texts([f"{data}/{name}.jsonl.gz"], own)]
+    library = Path(sysconfig.get_path("stdlib"))
+    texts += [
+        path.read_text() for pattern in ("[a-z]*.py", "[a-e]*/[a-z]*.py") for path in sorted(library.glob(pattern))
+    ]
+    random.Random(0).shuffle(texts)
+    return texts
+
+
+def rounds(texts: list[str]) -> Iterator[str]:
+    """The texts, and then again and again with their words in another order, so that none is a copy."""
+    yield from texts
+    for chance in map(random.Random, count()):
+        for text in texts:
+            chance.shuffle(words := text.split(" "))
+            yield " ".join(words)
+
+
+def write_jsonl(path: Path, texts: Iterator[str], megabytes: float) -> float:
+    """Returns the megabytes of text that it holds."""
+    size = 0
+    with path.open("w") as file:
+        for number, text in enumerate(texts):
+            if size >= megabytes * 1e6:
+                break
+            size += len(text.encode())
+            print(json.dumps({"id": str(number), "text": text}, ensure_ascii=False), file=file)
+    return size / 1e6
