@@ -2,7 +2,7 @@
 BIN := .venv/bin
 UV := .bootstrap/bin/uv
 
-.PHONY: setup quickstart test lint test-slow test-gpu constraints
+.PHONY: setup quickstart test lint test-slow gpu benchmark constraints
 
 setup: .venv/.installed
 
@@ -30,8 +30,19 @@ test: lint
 test-slow: setup
 	$(BIN)/pytest -m "slow and not gpu"
 
-test-gpu: setup
-	$(BIN)/pytest -m gpu
+# Where there is a GPU, every test's ranks run on it.
+gpu: setup
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no GPU.'"
+	$(BIN)/pytest -m "not slow" tests/megatron_ext tests/midtrain tests/evals
+	$(BIN)/python -m benchmarks gpu-step gpu-long-step
+
+.peers/.installed: benchmarks/peers/requirements.txt | $(UV)
+	$(UV) venv --quiet --allow-existing .peers
+	$(UV) pip install --quiet --python .peers/bin/python --requirement $<
+	touch $@
+
+benchmark: setup .peers/.installed
+	$(BIN)/python -m benchmarks $(ROWS)
 
 constraints: | $(UV)
 	$(UV) pip compile --quiet pyproject.toml --extra dev --no-header --no-annotate --output-file constraints.txt

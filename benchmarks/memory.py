@@ -1,4 +1,4 @@
-"""Peak memory of conversion, soups and a long training step: python benchmarks/memory.py [convert|soup|long]...
+"""Peak memory of conversion, soups and a long training step: python -m benchmarks.memory [convert|soup|long]...
 
 Each figure is the resident peak of the largest process of one real command. Prints JSON.
 """
@@ -11,14 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-OLMO2_1B = {
-    "model_type": "olmo2",
-    "vocab_size": 100_352,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 16,
-}
+from benchmarks.models import OLMO2_1B
+
 # In a process of its own: a child's peak starts from its parent's size.
 WRITE_RANDOM = """
 import json, sys

@@ -5,6 +5,7 @@ python -m benchmarks.training_step midtrain|transformers MODEL SEQ_LEN MICRO_BAT
 
 import json
 import math
+import os
 import statistics
 import sys
 import tempfile
@@ -23,12 +24,12 @@ from megatron_ext.ranks import cpu_count, join_group
 from recipes.training import Execution, Optimizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WARM_STEPS, TIMED_STEPS = (2, 5) if DEVICE == "cuda" else (1, 3)
+WARM_STEPS, TIMED_STEPS = 2, 5
 RATE = 1e-4
 # A kernel goes under the first of these that its name matches.
 KINDS = {
     "attention": ("sdpa", "flash", "fmha", "cudnn", "dot_do_o", "convert_dq", "attention"),
-    "matrix products": ("gemm", "nvjet", "cutlass", "aten::mm", "aten::addmm"),
+    "matrix products": ("gemm", "nvjet", "cutlass", "aten::mm", "aten::addmm", "bmm"),
     "optimizer": ("adam", "multi_tensor", "foreach"),
 }
 Step = Callable[[list[Row]], float]
@@ -80,7 +81,7 @@ def transformers(config: dict, seq_len: int, measure: Callable[[Step], dict]) ->
     def step(rows: list[Row]) -> float:
         total = torch.zeros((), device=DEVICE)
         for row in rows:
-            ids = torch.from_numpy(row.tokens).view(-1, seq_len).to(DEVICE, non_blocking=True)
+            ids = torch.from_numpy(row.tokens).view(-1, seq_len).to(DEVICE, non_blocking=True).long()
             with torch.autocast(DEVICE, torch.bfloat16):
                 loss = forward(ids, labels=ids, use_cache=False).loss / len(rows)
             loss.backward()
@@ -131,4 +132,6 @@ def main(side: str, model: str, seq_len: str, micro_batch: str, sequences: str, 
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(*sys.argv[1:])))
+    print(json.dumps(main(*sys.argv[1:])), flush=True)
+    # The process group's store outlives its folder, and an orderly exit would wait minutes for that.
+    os._exit(0)

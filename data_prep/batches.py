@@ -1,7 +1,7 @@
 """Sequences as the model takes them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Row:
 
     @staticmethod
     def join(rows: Sequence["Row"]) -> "Row":
+        if len(rows) == 1:
+            return rows[0]
         starts = np.cumsum([0, *(len(row.tokens) for row in rows)])
         return Row(
             np.concatenate([row.tokens for row in rows]),
@@ -41,11 +43,16 @@ class Row:
 def make_row(segments: Sequence[np.ndarray], length: int, group: int) -> Row:
     """Padding is one more segment, and has no labels."""
     edges = np.cumsum([0, *map(len, segments)])
-    tokens, labels = np.zeros(length, np.int64), np.empty(length, np.int64)
+    tokens, labels = np.zeros(length, np.int32), np.empty(length, np.int32)
     if segments:
         np.concatenate(segments, out=tokens[: edges[-1]], casting="unsafe")
     labels[:-1], labels[edges[-1] :], labels[edges[1:] - 1] = tokens[1:], NO_LABEL, NO_LABEL
-    return Row(tokens, labels, edges if edges[-1] == length else np.append(edges, length), np.full(length, group))
+    return Row(
+        tokens,
+        labels,
+        edges if edges[-1] == length else np.append(edges, length),
+        np.broadcast_to(np.int32(group), length),
+    )
 
 
 def mask_prompts(row: Row, pieces: Iterable[tuple[int, int]]) -> Row:
@@ -80,6 +87,6 @@ def scoring_rows(documents: Sequence[np.ndarray], prompts: Sequence[int], length
         own = [(packed.document[n], packed.offset[n], packed.length[n]) for n in packed.rows_of(sequence)]
         row = make_row([documents[number][at : at + size] for number, at, size in own], length, 0)
         numbers, _, sizes = np.transpose(own)
-        row.group[: sizes.sum()] = np.repeat(numbers, sizes)
+        row = replace(row, group=np.pad(np.repeat(numbers, sizes), (0, length - sizes.sum())))
         rows.append(mask_prompts(row, ((size, prompts[number] - at) for number, at, size in own)))
     return rows

@@ -1,15 +1,16 @@
 """A prepared source, as training reads it: documents in one order across shards, grouped into blocks."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 
 import numpy as np
 
-from data_prep.indexed import Ints, OpenFiles, Shard, beside
+from data_prep.indexed import Ints, OpenFiles, Shard, beside, narrowed
 from data_prep.parts import NAMES, PROMPTS
 from data_prep.prepare import MANIFEST
 from recipes.storage import read_json
@@ -35,13 +36,13 @@ class Corpus:
         self.files = files or OpenFiles()
         self.manifest = read_json(folder / MANIFEST)
         self.tokens: int = self.manifest["train_tokens"]
-        self.shard_starts = np.cumsum([0, *self.manifest["train_documents"]])
+        self.shard_starts = [0, *accumulate(self.manifest["train_documents"])]
         self.shards: dict[int, Shard] = {}
 
     @cached_property
     def _blocks(self) -> dict[str, Ints]:
         with np.load(self.folder / "blocks.npz") as saved:
-            return dict(saved)
+            return {name: values if name == "tokens" else narrowed(values) for name, values in saved.items()}
 
     @property
     def block_tokens(self) -> Ints:
@@ -57,7 +58,7 @@ class Corpus:
         return self.shards[index]
 
     def _shard_of(self, document: int) -> int:
-        return int(np.searchsorted(self.shard_starts, document, side="right")) - 1
+        return bisect_right(self.shard_starts, document) - 1
 
     def documents_in(self, blocks: Ints) -> Documents:
         columns = []
@@ -65,12 +66,15 @@ class Corpus:
             first, last = self._blocks["first_document"][block : block + 2].tolist()
             while first < last:
                 index = self._shard_of(first)
-                base, end = int(self.shard_starts[index]), min(last, int(self.shard_starts[index + 1]))
+                base, end = self.shard_starts[index], min(last, self.shard_starts[index + 1])
                 edges = self._shard(index).edges(self.files, first - base, end - base)
-                columns.append((np.arange(first, end), edges[:-1], np.diff(edges), np.full(end - first, block)))
+                columns.append(
+                    (np.arange(first, end), edges[:-1], np.diff(edges), np.full(end - first, block, np.uint16))
+                )
                 first = end
-        found = Documents(*map(np.concatenate, zip(*columns, strict=True)))
-        return found.take(np.flatnonzero(~np.isin(found.number, self._blocks["skipped"])))
+        found = Documents(*(narrowed(np.concatenate(column)) for column in zip(*columns, strict=True)))
+        skipped = self._blocks["skipped"]
+        return found.take(np.flatnonzero(~np.isin(found.number, skipped))) if len(skipped) else found
 
     def read(self, document: int, start: int, length: int) -> np.ndarray:
         return self._shard(self._shard_of(document)).read(self.files, start, length)
@@ -79,13 +83,13 @@ class Corpus:
         if not self.manifest["has_prompts"]:
             return 0
         index = self._shard_of(document)
-        path, row = beside(self._shard(index).prefix, PROMPTS), document - int(self.shard_starts[index])
+        path, row = beside(self._shard(index).prefix, PROMPTS), document - self.shard_starts[index]
         return int(self.files.read(path, "<i4", 4 * row, 1)[0])
 
     def describe(self, document: int) -> dict[str, str]:
         """A document's id, and its place in the input."""
         index = self._shard_of(document)
-        prefix, row = self._shard(index).prefix, document - int(self.shard_starts[index])
+        prefix, row = self._shard(index).prefix, document - self.shard_starts[index]
         if not beside(prefix, NAMES).is_file():
             return {"id": f"{prefix}:{row}", "place": f"{prefix}, document {row}"}
         with beside(prefix, NAMES).open() as names:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep import packing
-from data_prep.corpus import Corpus, Documents
-from data_prep.indexed import Ints
-from data_prep.shuffle import noise, permutation
+from data_prep.corpus import Corpus
+from data_prep.indexed import Ints, narrowed
+from data_prep.shuffle import permutation
 
 WINDOW_BLOCKS = 128
 WINDOW_SEQUENCES = 64
@@ -32,27 +32,36 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
-    documents: Documents
+    numbers: Ints
+    starts: Ints
+    blocks: Ints
+    """Those three of its documents, in their order."""
     packing: packing.Packing
     order: Ints
     """The sequences that start in this window, as they are read."""
 
     def pieces(self, sequence: int) -> list[Piece]:
-        found = []
-        for row in self.packing.rows_of(sequence):
-            at, offset = self.packing.document[row], int(self.packing.offset[row])
-            number, start, block = (
-                int(c[at]) for c in (self.documents.number, self.documents.start, self.documents.block)
-            )
-            found.append(Piece(number, start + offset, offset, int(self.packing.length[row]), block))
-        return found
+        rows = self.packing.rows_of(sequence)
+        at, offsets, lengths = (
+            column[rows.start : rows.stop]
+            for column in (self.packing.document, self.packing.offset, self.packing.length)
+        )
+        columns = (
+            self.numbers[at],
+            self.starts[at] + offsets.astype(np.int64),
+            offsets,
+            lengths,
+            self.blocks[at],
+        )
+        return list(map(Piece, *(column.tolist() for column in columns)))
 
 
 class Epoch:
     def __init__(self, corpus: Corpus, seq_len: int, best_fit: bool, read_before: np.ndarray, key: list) -> None:
         """`read_before` is how often each block has been read, in epochs. The least read come first."""
         self.corpus, self.seq_len, self.best_fit, self.key = corpus, seq_len, best_fit, key
-        self.blocks = np.lexsort((noise(np.arange(len(read_before)), key, "blocks"), read_before))
+        order = permutation(len(read_before), key, "blocks")
+        self.blocks = narrowed(order[np.argsort(read_before[order], kind="stable")] if read_before.any() else order)
         ends = np.cumsum(corpus.block_tokens[self.blocks])
         self.edges = window_edges(ends, read_before[self.blocks], WINDOW_SEQUENCES * seq_len)
         self.token_edges: list[int] = np.append(0, ends)[self.edges].tolist()
@@ -79,15 +88,16 @@ class Epoch:
     def _build(self, index: int) -> Window:
         documents = self.corpus.documents_in(self.blocks[self.edges[index] : self.edges[index + 1]])
         documents = documents.take(permutation(len(documents.number), self.key, "documents", index))
+        columns = documents.number, documents.start, documents.block
         if self.best_fit:
             packed = packing.best_fit(documents.length, self.seq_len)
-            return Window(documents, packed, permutation(packed.sequences, self.key, "sequences", index))
+            return Window(*columns, packed, permutation(packed.sequences, self.key, "sequences", index))
         taken = self.token_edges[index] % self.seq_len
         packed = packing.concat(documents.length, self.seq_len, taken)
         own = np.arange(1 if taken else 0, packed.sequences)
         # The last sequence runs on into the next window, whose documents must not come before this one's.
         order = np.append(permutation(max(len(own) - 1, 0), self.key, "sequences", index), len(own) - 1)
-        return Window(documents, packed, own[order] if len(own) else own)
+        return Window(*columns, packed, own[order] if len(own) else own)
 
     def sequence(self, number: int) -> list[Piece]:
         self.reach(number + 1)
@@ -113,7 +123,7 @@ class Epoch:
         started_earlier = [0] if not self.best_fit and self.token_edges[index] % self.seq_len else []
         sequences = [*started_earlier, *window.order[: count - self.starts[index]]]
         rows = np.isin(window.packing.sequence, sequences)
-        np.add.at(read, window.documents.block[window.packing.document[rows]], window.packing.length[rows])
+        np.add.at(read, window.blocks[window.packing.document[rows]], window.packing.length[rows])
         for piece in self.sequence(count - 1)[len(window.packing.rows_of(sequences[-1])) :]:
             read[piece.block] += piece.length
         return read
@@ -125,6 +135,6 @@ def window_edges(ends: Ints, read_before: np.ndarray, least_tokens: int) -> list
     edges = [0]
     for tier_end in [*(np.flatnonzero(np.diff(tiers)) + 1).tolist(), len(ends)]:
         while (start := edges[-1]) < tier_end:
-            enough = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + least_tokens)) + 1
-            edges.append(min(max(start + WINDOW_BLOCKS, enough), tier_end))
+            end, wanted = min(start + WINDOW_BLOCKS, tier_end), (ends[start - 1] if start else 0) + least_tokens
+            edges.append(end if ends[end - 1] >= wanted else min(int(ends.searchsorted(wanted)) + 1, tier_end))
     return edges

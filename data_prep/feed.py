@@ -1,6 +1,7 @@
 """The batch of any step, as a function of the recipe and the step alone."""
 
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -62,20 +63,19 @@ class Feed:
         corpus, settings = self.readings[source].corpus, self.settings
         pieces = self.pieces(source, index)
         segments = [corpus.read(piece.document, piece.start, piece.length) for piece in pieces]
-        tokens = np.concatenate(segments)
-        segments = segments if settings.mask_documents else [tokens]
+        segments = segments if settings.mask_documents else [np.concatenate(segments)]
         if (short := settings.short_context) and self.is_short(index):
             segments = [one[at : at + short.seq_len] for one in segments for at in range(0, len(one), short.seq_len)]
         row = make_row(segments, settings.seq_len, self.sources.index(source))
         if settings.mask_prompts:
             mask_prompts(row, ((piece.length, corpus.prompt_length(piece.document) - piece.offset) for piece in pieces))
-        return filtered(row) if settings.instance_filter and is_repetitive(tokens, settings.instance_filter) else row
+        rule = settings.instance_filter
+        return filtered(row) if rule and is_repetitive(row.tokens[: sum(map(len, segments))], rule) else row
 
     def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[Row]:
         """One data-parallel rank's part of the step."""
-        rows = [self.row(*draw) for draw in self.draws(step)[rank::ranks]]
-        size = self.settings.micro_batch
-        return [Row.join(rows[start : start + size]) for start in range(0, len(rows), size)]
+        groups = batched(self.draws(step)[rank::ranks], self.settings.micro_batch)
+        return [Row.join([self.row(*draw) for draw in group]) for group in groups]
 
     def progress(self, step: int) -> dict[str, Progress]:
         return {name: self.readings[name].progress(count) for name, count in self.counts(step).items()}

@@ -6,6 +6,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from recipes.errors import MidtrainError
 
-Ints = NDArray[np.int64]
+Ints = NDArray[np.integer]
 MAGIC = b"MMIDIDX\x00\x00"
 HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, entries in the document index.
 TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
@@ -23,6 +24,11 @@ OPEN_FILES = 64
 
 def beside(prefix: Path, suffix: str) -> Path:
     return prefix.with_name(prefix.name + suffix)
+
+
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """In half the memory, where they fit. For tables that every rank holds of every source."""
+    return values.astype(np.int32) if values.itemsize > 4 and values.max(initial=0) < 2**31 else values
 
 
 def token_type(vocabulary: int) -> np.dtype:
@@ -117,16 +123,24 @@ class Shard:
             raise MidtrainError(f"{data} has {data.stat().st_size:,} bytes, and its index describes {size:,}.")
         return cls(prefix, dtype, sequences, max(entries - 1, 0), size // dtype.itemsize)
 
+    @cached_property
+    def index_file(self) -> Path:
+        return beside(self.prefix, ".idx")
+
+    @cached_property
+    def data_file(self) -> Path:
+        return beside(self.prefix, ".bin")
+
     def edges(self, files: OpenFiles, first: int, last: int) -> Ints:
         """The token at which each of documents first..last-1 starts, and where the last of them ends."""
-        index = beside(self.prefix, ".idx")
+        index = self.index_file
         sequences = files.read(index, "<i8", HEADER.size + 12 * self.sequences + 8 * first, last - first + 1)
         low, high = int(sequences[0]), min(int(sequences[-1]) + 1, self.sequences)
         pointers = files.read(index, "<i8", HEADER.size + 4 * self.sequences + 8 * low, high - low)
         return np.append(pointers // self.dtype.itemsize, self.tokens)[sequences - low]
 
     def read(self, files: OpenFiles, start: int, length: int) -> NDArray:
-        return files.read(beside(self.prefix, ".bin"), self.dtype, start * self.dtype.itemsize, length)
+        return files.read(self.data_file, self.dtype, start * self.dtype.itemsize, length)
 
     def each_document(self) -> Iterator[NDArray]:
         edges = self.edges(OpenFiles(), 0, self.documents) if self.documents else np.zeros(1, np.int64)

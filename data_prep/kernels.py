@@ -12,9 +12,13 @@ Array = np.ndarray
 @kernel
 def pages_in(codes: Array) -> Array:
     used = np.zeros(TABLE_SIZE // PAGE + 1, np.bool_)
-    for code in codes:
-        if code >= PAGE:
-            used[min(code, TABLE_SIZE - 1) // PAGE] = True
+    for start in range(0, len(codes), 64):
+        block, bits = codes[start : start + 64], np.uint32(0)
+        for number in range(len(block)):
+            bits |= block[number]
+        if bits >= PAGE:
+            for code in block:
+                used[min(code, TABLE_SIZE - 1) // PAGE] = True
     return used
 
 
@@ -38,7 +42,7 @@ def scan(codes: Array, folded: Array, kinds: Array) -> tuple[Array, Array, Array
         units += is_letter & np.uint64((kind == SINGLE) | (before != LETTER))
         total += np.uint64(folded[entry] if code < TABLE_SIZE else code) * is_letter * power
         sums[letters + one] = total
-        power *= one + is_letter * np.uint64(BASE - 1)
+        power = power * np.uint64(BASE) if is_letter else power
         letters, before = letters + is_letter, kind
     starts[units] = letters
     return places[:letters], sums[: letters + one], starts[: units + one]

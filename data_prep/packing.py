@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data_prep.indexed import Ints
+from data_prep.indexed import Ints, narrowed
 
 
 @dataclass(frozen=True)
@@ -22,21 +22,27 @@ class Packing:
         return int(self.sequence[-1]) + 1 if len(self.sequence) else 0
 
     def rows_of(self, sequence: int) -> range:
-        return range(*np.searchsorted(self.sequence, [sequence, sequence + 1]))
+        return range(*self.sequence.searchsorted(np.array([sequence, sequence + 1], self.sequence.dtype)))
+
+    @staticmethod
+    def of(*columns: np.ndarray) -> "Packing":
+        return Packing(*map(narrowed, columns))
 
 
 def concat(lengths: Ints, seq_len: int, taken: int = 0) -> Packing:
     """Join end to end and cut every `seq_len` tokens, with `taken` places of the first sequence already full."""
     ends = taken + np.cumsum(lengths)
-    edges = np.union1d(np.append(ends, taken), np.arange(seq_len, ends[-1], seq_len))
-    starts = edges[:-1]
-    document = np.searchsorted(ends, starts, side="right")
-    return Packing(starts // seq_len, document, starts - (ends - lengths)[document], np.diff(edges))
+    cuts = np.arange(seq_len, ends[-1], seq_len)
+    within = np.searchsorted(ends, cuts)
+    cuts, within = (column[ends[within] != cuts] for column in (cuts, within))
+    edges = np.append(taken, np.insert(ends, within, cuts))
+    starts, document = edges[:-1], np.insert(np.arange(len(ends)), within, within)
+    return Packing.of(starts // seq_len, document, starts - (ends - lengths)[document], np.diff(edges))
 
 
 def best_fit(lengths: Ints, seq_len: int) -> Packing:
     """Best-fit decreasing. A long document gives whole sequences, and its rest is packed like a short one."""
-    counts = -(-lengths // seq_len)
+    counts = -(-lengths.astype(np.int64) // seq_len)
     document = np.repeat(np.arange(len(lengths)), counts)
     offset = (np.arange(len(document)) - np.repeat(np.cumsum(counts) - counts, counts)) * seq_len
     length = np.minimum(lengths[document] - offset, seq_len)
@@ -44,7 +50,7 @@ def best_fit(lengths: Ints, seq_len: int) -> Packing:
     sequence = np.empty(len(document), np.int64)
     sequence[longest_first] = choose_sequences(length[longest_first].tolist(), seq_len)
     order = np.argsort(sequence, kind="stable")
-    return Packing(sequence[order], document[order], offset[order], length[order])
+    return Packing.of(sequence[order], document[order], offset[order], length[order])
 
 
 def choose_sequences(lengths: list[int], seq_len: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Turning a folder's name or a hub id into a folder."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 from recipes.errors import MidtrainError
@@ -39,9 +40,12 @@ def fetch(location: str, weights: bool, pins: Path | None = None, pin: bool = Fa
 
 def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        # Small files come at once, and their bar would only litter a command's output.
+        with nullcontext() if any("safetensors" in one for one in patterns) else disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # Its HTTP library's errors come through as well as its own.
         reason = str(error).strip().splitlines()[0]
         raise MidtrainError(f"'{name}' is no folder here, and could not be fetched from the hub: {reason}") from None

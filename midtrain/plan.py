@@ -45,6 +45,18 @@ class Planner:
 
         return self._available(look, "The model is not checked.")
 
+    def _prepared(self) -> set[str]:
+        """Sources that lack the same thing share a remark."""
+        lacking: dict[str, list[str]] = {}
+        for name in self.workspace.recipe.sources:
+            try:
+                self.workspace.shards(name)
+            except MidtrainError as error:
+                lacking.setdefault(str(error).removeprefix(f"sources.{name}: "), []).append(name)
+        self.remarks += [f"sources.{', '.join(names)}: {cause}" for cause, names in lacking.items()]
+        self.remarks += ["Epochs are checked once the data is prepared."] * bool(lacking)
+        return self.workspace.recipe.sources.keys() - {name for names in lacking.values() for name in names}
+
     def make(self) -> Json:
         has_base = bool(self.workspace.steps.by_name) and self._base_is_here()
         steps = list(self.workspace.steps.by_name.values())
@@ -59,12 +71,7 @@ class Planner:
             wanted = self.workspace.recipe.tokenizer
             if not wanted.train and (not wanted.path or self._available(lambda: self.workspace.tokenizer, "")):
                 checks.check_vocabulary(self.workspace)
-        unknown = "Epochs are checked once the data is prepared."
-        prepared = {
-            name
-            for name in self.workspace.recipe.sources
-            if self._available(partial(self.workspace.shards, name), unknown)
-        }
+        prepared = self._prepared()
         planned = [self._step(step, prepared, has_base) for step in steps]
         checks.check_origins(self.workspace, steps)
         if has_base and len(prepared) == len(self.workspace.recipe.sources):

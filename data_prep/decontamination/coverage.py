@@ -41,7 +41,10 @@ class CoverageMatcher:
     def find(self, _texts: Sequence[str], units: Units) -> Iterator[Hit]:
         first, grams = units.grams(GRAM)
         asked, row = self.table.find(grams)
-        order = np.lexsort((asked, self.owner[row]))
+        # Most statements are met by a stray gram or two, and could not count even if those stood together.
+        possible = np.bincount(self.owner[row], self.weight[row], len(self.statements)) >= TOGETHER - 1e-9
+        asked, row = (column[possible[self.owner[row]]] for column in (asked, row))
+        order = np.argsort(self.owner[row] * len(grams) + asked)
         unit, row = first[asked[order]], row[order]
         texts = units.owner_of(unit)
         breaks = [np.diff(column, prepend=-1) != 0 for column in (self.owner[row], texts)]

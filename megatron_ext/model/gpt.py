@@ -122,7 +122,7 @@ class Model(GPTModel):
     def through(self, row: Row, finish: Callable[[Tensor], Tensor], wrapper: nn.Module | None = None) -> Tensor:
         """Run this pipeline stage. The last one hands its hidden states to `finish`."""
         return (wrapper or self)(
-            to_device(row.tokens[self.own_part(row)])[None],
+            to_device(row.tokens[self.own_part(row)]).long()[None],
             None,
             None,
             packed_seq_params=make_segments(row.edges, self.architecture, self.own_part(row)),
@@ -142,7 +142,7 @@ class Model(GPTModel):
             divisor = (labels != NO_LABEL).sum(keepdims=True) + row.weightless * (self.world.context_rank == 0)
 
             def finish(hidden: Tensor) -> Tensor:
-                loss, scores = self.head(hidden, to_device(labels), z_weight)
+                loss, scores = self.head(hidden, to_device(labels).long(), z_weight)
                 scored.append(scores)
                 return loss
 

@@ -10,6 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from megatron_ext.model import blocked
 from megatron_ext.model.flash import flash_attention
 from megatron_ext.model.segments import Segments
 
@@ -32,15 +33,17 @@ class TorchKernel(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
         if query.is_cuda and query.dtype == torch.bfloat16:
             return flash_attention(query, key, value, segments, self.window)
-        # A CPU's kernel is faster in fp32, and a GPU's fp32 kernel wants as many key heads as query heads.
-        wide = (heads.float().repeat_interleave(query.shape[1] // heads.shape[1], 1) for heads in (key, value))
-        documents = zip(
-            *(heads.transpose(0, 1)[None].split(segments.lengths, dim=2) for heads in (query.float(), *wide)),
-            strict=True,
-        )
-        return torch.cat([self._document(*document)[0].transpose(0, 1) for document in documents]).to(query.dtype)
+        inputs = (heads.transpose(0, 1).split(segments.lengths, dim=1) for heads in (query, key, value))
+        return torch.cat([self._document(*document).transpose(0, 1) for document in zip(*inputs, strict=True)])
 
     def _document(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if query.dtype == torch.bfloat16 and query.shape[1] in blocked.LENGTHS:
+            return blocked.blocked_attention(query, key, value, self.window)
+        # A GPU's fp32 kernel wants as many key heads as query heads.
+        key, value = (heads.repeat_interleave(len(query) // len(key), dim=0) for heads in (key, value))
+        return self._fused(query[None], key[None], value[None])[0]
+
+    def _fused(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if not self.window or query.shape[2] <= self.window:
             return scaled_dot_product_attention(query, key, value, is_causal=True)
         # A block of queries meets only the keys in its window, so one small mask serves the whole document.

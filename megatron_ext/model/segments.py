@@ -18,7 +18,7 @@ LONG_DOCUMENT = 2048
 
 
 def to_device(array: np.ndarray) -> Tensor:
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(np.require(array, requirements="W"))
     return tensor.pin_memory().to(device(), non_blocking=True) if torch.cuda.is_available() else tensor
 
 

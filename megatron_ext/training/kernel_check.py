@@ -8,6 +8,7 @@ from data_prep.batches import NO_LABEL, Row, make_row
 from megatron_ext.architecture import Architecture
 from megatron_ext.formats.weights import TensorWeights
 from megatron_ext.jobs import KernelCheckJob, Link
+from megatron_ext.model import blocked
 from megatron_ext.model.gpt import uses_engine
 from megatron_ext.model.segments import LONG_DOCUMENT
 from megatron_ext.model.world import World, device, layout
@@ -18,8 +19,8 @@ from recipes.errors import MidtrainError
 from recipes.training import Execution, Optimizer
 
 DOCUMENTS = (1, 7, 13, 43)
-# On a GPU a long document takes another kernel. It is checked apart, since it would drown a fault among short ones.
-WITH_A_LONG_ONE = (5, LONG_DOCUMENT + 37, 9, 13)
+# A long document takes another kernel. It is checked apart, since it would drown a fault among short ones.
+WITH_A_LONG_ONE = {"cuda": (5, LONG_DOCUMENT + 37, 9, 13), "cpu": (5, blocked.LENGTHS[37], 9, 13)}
 WINDOW, VOCABULARY, Z_WEIGHT = 4, 251, 1e-2
 # Relative errors of the gradient. A window one token too wide, or no document mask, gives more than 0.5.
 TOLERANCES = {"fp32": 2e-3, "bf16": 0.1, "fp8": 0.4}
@@ -76,7 +77,7 @@ def gradient_error(architecture: Architecture, execution: Execution, world: Worl
 
 
 def check_kernels(architecture: Architecture, execution: Execution, world: World) -> str:
-    cases = [DOCUMENTS, WITH_A_LONG_ONE] if torch.cuda.is_available() else [DOCUMENTS]
+    cases = [DOCUMENTS, WITH_A_LONG_ONE[device().type]]
     error = float(np.max([gradient_error(architecture, execution, world, lengths) for lengths in cases]))
     allowed = TOLERANCES[execution.precision]
     maker = "Transformer Engine" if uses_engine(execution) else "torch"

@@ -29,3 +29,9 @@ def test_sound_layouts_pass(pools, awkward, parallel):
 @pytest.mark.parametrize("fault", ["wide window", "no mask"])
 def test_faulty_kernels_fail_even_in_bf16(pools, awkward, fault):
     assert "disagree" in verdict(pools[1], awkward["olmo3"], fault, backend="torch")
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_bf16_attention_and_its_gradients_match_fp32_even_with_large_scores(pools, awkward, window):
+    errors = pools[1].call("attention_errors", open_checkpoint(awkward["llama"]).architecture, [3, 256, 421], window)
+    assert len(errors) == 4 and max(errors) < 0.01

@@ -1,0 +1,109 @@
+"""Tokenizing, near-dedup and decontamination: beside datatrove, at ten times the size, and on awkward input."""
+
+import filecmp
+import gzip
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import process
+from benchmarks.corpus import real_texts, rounds, write_jsonl
+from data_prep.indexed import beside
+from midtrain.hub import fetch
+
+MEGABYTES = 200
+PEER = Path(__file__).parent / "peers" / "run_datatrove.py"
+PROTECTED = {"gsm8k_test": ("question", "answer"), "humaneval": ("prompt", "canonical_solution")}
+STEPS = ("tokenize", "dedup", "decontaminate")
+
+
+def tokenizer() -> Path:
+    return fetch("HuggingFaceTB/SmolLM2-135M", weights=False) / "tokenizer.json"
+
+
+def prepare(folder: Path, data: Path, step: str, procs: int = 1) -> dict:
+    """Dedup and decontamination start from the tokenized parts, and end with the kept documents' shards."""
+    items = [
+        {
+            "name": name,
+            "files": f"{data}/benchmarks/{name}.jsonl.gz",
+            "question": f"{{{asked}}}",
+            "answer": f"{{{answer}}}",
+        }
+        for name, (asked, answer) in PROTECTED.items()
+    ]
+    own = {"dedup": {"dedup": "near"}, "decontaminate": {"decontaminate": items}}.get(step, {})
+    recipe = {"workdir": str(folder / "run"), "tokenizer": str(tokenizer()), "data": {"holdout_tokens": 0, **own}}
+    (folder / "recipe.yaml").write_text(json.dumps(recipe | {"sources": {"text": {"files": f"{folder}/in/*"}}}))
+    found = process.midtrain("prepare", folder / "recipe.yaml", "--procs", procs, one_thread=True)
+    return found | {
+        "dropped": sum(json.loads((folder / "run/data/text/manifest.json").read_text())["dropped"].values())
+    }
+
+
+def with_input(folder: Path, texts: Iterator[str], megabytes: float) -> float:
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "in").mkdir(parents=True)
+    return write_jsonl(folder / "in" / "text.jsonl", texts, megabytes)
+
+
+def compile_kernels(scratch: Path, data: Path) -> None:
+    """numba does so once for each installation."""
+    with_input(scratch, rounds(real_texts(data)), 1)
+    for step in STEPS:
+        prepare(scratch, data, step)
+
+
+def same_ids(folder: Path) -> bool:
+    manifest = json.loads((folder / "run/data/text/manifest.json").read_text())
+    with (folder / "ours.bin").open("wb") as joined:
+        for prefix in manifest["train"]:
+            joined.write(beside(folder / "run/data/text" / prefix, ".bin").read_bytes())
+    return filecmp.cmp(folder / "ours.bin", next((folder / "tokenize").glob("*.bin")), shallow=False)
+
+
+def beside_datatrove(scratch: Path, data: Path) -> dict:
+    compile_kernels(scratch, data)
+    size, rows = with_input(scratch, rounds(real_texts(data)), MEGABYTES), {}
+    protected = [f"{data}/benchmarks/{name}.jsonl.gz,{','.join(fields)}" for name, fields in PROTECTED.items()]
+    for step, arguments in zip(STEPS, ([tokenizer()], [], protected), strict=True):
+        ours = prepare(scratch, data, step)
+        peer = process.cost(
+            process.PEERS / "python", PEER, step, scratch / "in", scratch / step, *arguments, one_thread=True
+        )
+        sides = {
+            name: one | {"mb_per_cpu_second": size / one["cpu_seconds"]}
+            for name, one in (("midtrain", ours), ("datatrove", peer))
+        }
+        rows[step] = sides | {"ratio": peer["cpu_seconds"] / ours["cpu_seconds"]}
+        rows[step] |= {"same_ids": same_ids(scratch)} if step == "tokenize" else {}
+    return rows
+
+
+def scale(scratch: Path, data: Path) -> dict:
+    """Each input is one file, and has two workers."""
+    compile_kernels(scratch, data)
+    texts, rows = real_texts(data), {}
+    words = " ".join(texts[:3000]).split()
+    cases = {
+        "200 MB": (lambda: rounds(texts), MEGABYTES),
+        "2 GB": (lambda: rounds(texts), 10 * MEGABYTES),
+        "600 MB, gzipped": (lambda: rounds(texts), 3 * MEGABYTES),
+        "one document of 50 MB": (lambda: iter(["\n".join(texts)]), MEGABYTES),
+        "a million tiny documents": (
+            lambda: (" ".join([str(n), *words[n // 2 : n // 2 + 6]]) for n in range(10**6)),
+            MEGABYTES,
+        ),
+    }
+    for name, (make, megabytes) in cases.items():
+        rows[name] = {"megabytes": with_input(scratch, make(), megabytes)}
+        if "gzipped" in name:
+            with (
+                (scratch / "in/text.jsonl").open("rb") as plain,
+                gzip.open(scratch / "in/text.jsonl.gz", "wb", 1) as packed,
+            ):
+                shutil.copyfileobj(plain, packed)
+            (scratch / "in/text.jsonl").unlink()
+        rows[name] |= {step: prepare(scratch, data, step, procs=2) for step in STEPS}
+    return rows
