@@ -10,6 +10,7 @@ from recipes.errors import MidtrainError, suggest
 
 PREFIX = "builtin:"
 MATH_PROBLEMS = 20_000
+PACKAGES = ("asyncio", "email", "html", "http", "json", "logging", "multiprocessing", "unittest", "urllib", "wsgiref")
 NAMES = ("Ada", "Ben", "Chen", "Dara", "Eli", "Femi", "Gus", "Hana")
 THINGS = ("apples", "books", "coins", "marbles", "pencils", "stamps")
 Document = dict[str, str]
@@ -27,6 +28,13 @@ def python_code() -> Iterator[Document]:
     """The standard library's top-level modules."""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         yield {"id": path.name, "text": path.read_text(encoding="utf-8")}
+
+
+def python_packages() -> Iterator[Document]:
+    """Other code of the same kind: some of the standard library's packages."""
+    root = Path(sysconfig.get_path("stdlib"))
+    for path in (path for package in PACKAGES for path in sorted((root / package).glob("[a-z]*.py"))):
+        yield {"id": str(path.relative_to(root)), "text": path.read_text(encoding="utf-8")}
 
 
 def math_problem(chance: random.Random) -> tuple[str, str, int]:
@@ -57,7 +65,7 @@ def math() -> Iterator[Document]:
             }
 
 
-CORPORA = {"python_docs": python_docs, "python_code": python_code, "math": math}
+CORPORA = {"python_docs": python_docs, "python_code": python_code, "python_packages": python_packages, "math": math}
 
 
 def documents(url: str) -> Iterator[Document]:

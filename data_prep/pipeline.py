@@ -34,6 +34,7 @@ from recipes.storage import new_folder
 
 APPLY: dict[type[SourceStep], Callable[..., Iterator[Item]]] = {
     rules.Length: tokens.select_by_length,
+    rules.Sample: filters.select_sample,
     rules.Language: filters.select_language,
     rules.Repetition: filters.select_unrepetitive,
     rules.Reliability: filters.select_reliable,

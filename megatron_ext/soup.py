@@ -10,9 +10,12 @@ from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.formats.megatron_names import Kind, Rows
 from megatron_ext.formats.model_card import provenance
 from megatron_ext.formats.record import find_damage
-from megatron_ext.formats.weights import Weights, open_weights
+from megatron_ext.formats.weights import Weights, open_weights, round_once
 from recipes.errors import MidtrainError
 from recipes.storage import Json
+
+CACHED = 1 << 15
+"""Elements summed at a time: few enough to stay in the processor's cache, and for torch to use one thread."""
 
 
 class Soup(Weights):
@@ -27,13 +30,20 @@ class Soup(Weights):
         self.adam_step = self.ingredients[0].adam_step
 
     def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
+        return self.read_as(rows, torch.float64) if kind == "param" else self.ingredients[0].read(rows, kind)
+
+    def read_as(self, rows: Rows, dtype: torch.dtype, kind: Kind = "param") -> Tensor:
         if kind != "param":
-            return self.ingredients[0].read(rows, kind)
-        total = torch.zeros(rows.count, *self.shapes[rows.name][1:], dtype=torch.float64)
-        for ingredient, share in zip(self.ingredients, self.shares, strict=True):
-            if share:
-                total.add_(ingredient.read(rows), alpha=share)
-        return total.div_(sum(self.shares))
+            return super().read_as(rows, dtype, kind)
+        pairs = zip(self.ingredients, self.shares, strict=True)
+        parts = [(one.read(rows).reshape(-1).split(CACHED), share) for one, share in pairs if share]
+        mean = torch.empty(rows.count, *self.shapes[rows.name][1:], dtype=dtype)
+        for number, place in enumerate(mean.view(-1).split(CACHED)):
+            total = torch.zeros(len(place), dtype=torch.float64)
+            for pieces, share in parts:
+                total.add_(pieces[number].double(), alpha=share)
+            place.copy_(round_once(total.div_(sum(self.shares)), dtype))
+        return mean
 
     def record(self, notes: Sequence[Json]) -> Json:
         """`notes` is what else is known of each ingredient."""

@@ -40,6 +40,21 @@ class Length(SourceStep):
         return self
 
 
+class Sample(SourceStep):
+    """Keeps a part of the documents, chosen by content."""
+
+    share: Annotated[Share, Field(gt=0)]
+    """How much."""
+    skip: Share = 0.0
+    """Where that part begins. `{share: 80%}` and `{skip: 80%, share: 20%}` have no document in common."""
+
+    @model_validator(mode="after")
+    def is_within_the_whole(self) -> Self:
+        if self.skip + self.share > 1 + 1e-9:
+            raise ValueError("skip and share come to over 100%")
+        return self
+
+
 class GzipRatio(SourceStep):
     drop_low: Share = 0.2
     drop_high: Share = 0.2
@@ -226,7 +241,7 @@ STEPS: dict[str, type[SourceStep]] = {
     to_snake(kind.__name__): kind
     for kind in (
         *(Length, GzipRatio, Language, Repetition, Boilerplate, Templates, MaskPrivate, Unsafe, Reliability, Quality),
-        *(SampleByQuality, Upsample, VerifyMath, VerifyCode, VerifyQa, VerifyTrace),
+        *(Sample, SampleByQuality, Upsample, VerifyMath, VerifyCode, VerifyQa, VerifyTrace),
         *(JoinRepository, AggregationTasks, Fim, FlattenChat, RenderQa, Python),
     )
 }

@@ -13,7 +13,7 @@ from data_prep.documents import Document, Item, each_document
 from data_prep.tokenizer import Tokenizer
 from data_prep.units import Units
 from recipes.errors import MidtrainError, suggest
-from recipes.source_steps import Language, Reliability, Repetition
+from recipes.source_steps import Language, Reliability, Repetition, Sample
 
 SAMPLE_CHARACTERS = 4000
 FEWEST_BYTES = 80
@@ -58,6 +58,16 @@ def select_language(items: Iterable[Item], rule: Language, _tokenizer: Tokenizer
         if is_a_language and 1 - sum(chance for code, chance in ranked if code in wanted) >= rule.confidence:
             return document.dropped("language", f"{ranked[0][0]} ({ranked[0][1]:.2f})")
         return document.noting(language=ranked[0][0])
+
+    return each_document(judge, items)
+
+
+def select_sample(items: Iterable[Item], rule: Sample, _tokenizer: Tokenizer) -> Iterator[Item]:
+    def judge(document: Document) -> Item:
+        place = document.chance("sample").random()
+        return (
+            document if rule.skip <= place < rule.skip + rule.share else document.dropped("sample", f"at {place:.1%}")
+        )
 
     return each_document(judge, items)
 

@@ -12,7 +12,7 @@ from megatron_ext.formats.export_check import check_export
 from megatron_ext.formats.megatron_names import Rows
 from megatron_ext.formats.model_card import model_card
 from megatron_ext.formats.record import write_record
-from megatron_ext.formats.weights import Weights, round_once
+from megatron_ext.formats.weights import Weights
 from recipes.errors import MidtrainError
 from recipes.storage import Json, new_folder, read_foreign_json
 
@@ -79,8 +79,8 @@ def write_safetensors(weights: Weights, sizes: dict[str, int], path: Path, dtype
         file.write(struct.pack("<Q", len(encoded)) + encoded)
         for name in sizes:
             for slab in weights.slabs(Rows(name, 0, weights.shapes[name][0])):
-                rounded = round_once(weights.read(slab), dtype).contiguous()
-                if not rounded.isfinite().all():
+                rounded = weights.read_as(slab, dtype).contiguous()
+                if not torch.stack(rounded.aminmax()).isfinite().all():
                     raise MidtrainError(
                         f"'{name}' holds values that are not finite in {dtype}, so nothing is exported."
                     )

@@ -35,6 +35,9 @@ class Weights(ABC):
     @abstractmethod
     def read(self, rows: Rows, kind: Kind = "param") -> Tensor: ...
 
+    def read_as(self, rows: Rows, dtype: torch.dtype, kind: Kind = "param") -> Tensor:
+        return round_once(self.read(rows, kind), dtype)
+
     def whole(self, name: str, kind: Kind = "param") -> Tensor:
         return self.read(Rows(name, 0, self.shapes[name][0]), kind)
 
@@ -189,5 +192,6 @@ def round_once(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype != torch.float64 or dtype.itemsize >= 4:
         return tensor.to(dtype)
     near = tensor.float()
-    toward_zero = near.view(torch.int32) - (near.double().abs() > tensor.abs()).int()
-    return (toward_zero | (near.double() != tensor).int()).view(torch.float32).to(dtype)
+    # Above zero where fp32 rounded away from zero, and zero where it was exact.
+    excess = near.double().view(torch.int64).sub_(tensor.view(torch.int64)).clamp_(-1, 1).int()
+    return near.view(torch.int32).sub_(excess.clamp(min=0)).bitwise_or_(excess.abs_()).view(torch.float32).to(dtype)

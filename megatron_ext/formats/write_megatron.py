@@ -9,7 +9,7 @@ import torch
 from megatron_ext.formats.dcp import DcpWriter
 from megatron_ext.formats.megatron_names import KINDS, Kind, fused_tensors, state_key
 from megatron_ext.formats.record import TOKENIZER, describe_files, write_record
-from megatron_ext.formats.weights import Weights, round_once
+from megatron_ext.formats.weights import Weights
 from recipes.storage import Json, new_folder
 
 BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
@@ -37,6 +37,6 @@ def write_kind(weights: Weights, writer: DcpWriter, kind: Kind) -> None:
         shape = (*(weights.architecture.layers for _ in lead), fused.rows, *fused.columns)
         for at, part in fused.placed():
             for slab in weights.slabs(part):
-                box = round_once(weights.read(slab, kind), torch.float32)
+                box = weights.read_as(slab, torch.float32, kind)
                 offsets = (*lead, at + slab.start - part.start, *(0 for _ in fused.columns))
                 writer.write(key, shape, offsets, box[None] if lead else box)
