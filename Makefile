@@ -2,7 +2,7 @@
 BIN := .venv/bin
 UV := .bootstrap/bin/uv
 
-.PHONY: setup quickstart test lint test-slow gpu benchmark constraints
+.PHONY: setup quickstart test lint test-slow gpu benchmark docs constraints
 
 setup: .venv/.installed
 
@@ -43,6 +43,9 @@ gpu: setup
 
 benchmark: setup .peers/.installed
 	$(BIN)/python -m benchmarks $(ROWS)
+
+docs: setup
+	$(BIN)/python -m recipes.reference > docs/keys.md
 
 constraints: | $(UV)
 	$(UV) pip compile --quiet pyproject.toml --extra dev --no-header --no-annotate --output-file constraints.txt

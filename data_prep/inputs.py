@@ -12,7 +12,7 @@ import fsspec
 import pyarrow
 
 from data_prep import builtin
-from recipes.errors import MidtrainError
+from recipes.errors import Absent, MidtrainError
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 # Whatever a file system offers that changes with a file's content.
@@ -57,7 +57,7 @@ def find_inputs(patterns: Sequence[str]) -> list[InputFile]:
         else:
             matches = sorted(match(pattern), key=lambda file: natural_order(file.url))
         if not matches:
-            raise MidtrainError(f"No file matches '{pattern}'.")
+            raise Absent(f"No file matches '{pattern}'.")
         found.update({file.url: file for file in matches})
     return list(found.values())
 
@@ -71,7 +71,7 @@ def match(pattern: str) -> list[InputFile]:
     except MidtrainError:
         raise
     except Exception as error:  # Each remote file system has error types of its own.
-        raise MidtrainError(f"Cannot list '{pattern}': {error}") from error
+        raise Absent(f"Cannot list '{pattern}': {error}") from error
     files = []
     for name, entry in entries.items():
         # As in a shell, a wildcard passes over hidden files, such as macOS's ._ companions.

@@ -10,6 +10,7 @@ from typing import Any
 
 from data_prep import regroup
 from data_prep.documents import Document, Item, to_document
+from data_prep.generation.step import generate
 from data_prep.steps import (
     aggregation,
     boilerplate,
@@ -19,6 +20,7 @@ from data_prep.steps import (
     private,
     quality_buckets,
     repository,
+    run_code,
     scores,
     tokens,
     transforms,
@@ -28,6 +30,7 @@ from data_prep.steps import (
 from data_prep.tasks import RunPass, Task
 from data_prep.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from recipes import source_steps as rules
+from recipes.generation import Generate
 from recipes.source_steps import SourceStep
 from recipes.sources import Source
 from recipes.storage import new_folder
@@ -50,6 +53,9 @@ APPLY: dict[type[SourceStep], Callable[..., Iterator[Item]]] = {
     rules.Fim: transforms.fill_in_the_middle,
     rules.FlattenChat: transforms.flatten_chats,
     rules.RenderQa: transforms.render_qa,
+    Generate: generate,
+    rules.Snippets: aggregation.find_snippets,
+    rules.RunCode: run_code.run_code,
     rules.Python: custom.apply_function,
     gzip_ratio.RatioRange: gzip_ratio.select_by_ratio,
     boilerplate.CommonLines: boilerplate.remove_lines,

@@ -17,7 +17,8 @@ from data_prep.parts import AdoptedPart, Part, TextPart
 from data_prep.pipeline import lay_out, needs_whole_source
 from data_prep.tokenizer import Tokenizer
 from recipes.errors import MidtrainError
-from recipes.source_steps import FILE_KEYS, SourceStep, step_name
+from recipes.generation import Generate
+from recipes.source_steps import SourceStep, step_name
 from recipes.sources import Data, Description, Source
 from recipes.storage import digest, file_digest, new_folder, read_json, update_json, write_json
 
@@ -44,11 +45,11 @@ def inputs_of(source: Source) -> list[InputFile]:
     return find_inputs([stem + suffix for suffix in (".idx", ".bin") for stem in stems])
 
 
-def passes_and_tasks(source: Source) -> tuple[int, int]:
+def passes_and_tasks(source: Source, is_here: bool) -> tuple[int, int]:
     """How many passes build and scan the source's parts, and about how many tasks each has."""
-    inputs = inputs_of(source)
+    inputs = inputs_of(source) if is_here else []
     if source.indexed:
-        return 2, len(inputs) // 2
+        return 2, max(len(inputs) // 2, 1)
     return bool(tasks.large_files(inputs)) + sum(map(needs_whole_source, source.steps)) + 2, tasks.estimate_tasks(
         inputs
     )
@@ -58,8 +59,7 @@ def step_definition(step: SourceStep) -> list:
     """With the content of the files that it reads in place of their paths."""
     for path in (path for path in step.files() if not Path(path).is_file()):
         raise MidtrainError(f"{step_name(step)}: there is no file {path}.")
-    settings = step.model_dump(mode="json", exclude=FILE_KEYS)
-    return [step_name(step), settings, [file_digest(Path(path)) for path in step.files()]]
+    return [step_name(step), step.definition(), [file_digest(Path(path)) for path in step.files()]]
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,15 @@ class SourceBuild:
             if not self.done:
                 self._scanned_parts(partial(run_share, map_tasks, share, shares))
 
+    def _with_caches(self) -> Source:
+        """Replies are kept beside the builds, and so outlive every change to the source."""
+        default = str(self.folder / "generated")
+        steps = [
+            one.model_copy(update={"cache": one.cache or default}) if isinstance(one, Generate) else one
+            for one in self.source.steps
+        ]
+        return self.source.model_copy(update={"steps": steps})
+
     def _outputs(self) -> list[Path]:
         count = read_json(self.cache / TASKS)["tasks"] if (self.cache / TASKS).is_file() else 0
         return [self.cache / f"{n:05d}" for n in range(count)]
@@ -137,7 +146,7 @@ class SourceBuild:
         split = tasks.split(self.inputs, {one.file.url: one.pieces() for one in cuts})
         update_json(cache / TASKS, {"tasks": len(split)})
         outputs = self._outputs()
-        pipelines = lay_out(self.source, split, file, cache / "halts", run_pass)
+        pipelines = lay_out(self._with_caches(), split, file, cache / "halts", run_pass)
         parts: list[Part] = [
             TextPart(path, file, one, self.source.prompt) for path, one in zip(outputs, pipelines, strict=True)
         ]
@@ -175,6 +184,10 @@ class SourceBuild:
     def _point_at_shards(self) -> None:
         """Make `manifest.json` and `dropped/` in the source's own folder those of this build."""
         manifest = self.source.model_dump(include=set(Description.model_fields)) | read_json(self.shards / MANIFEST)
+        manifest |= {
+            "synthetic": self.source.is_synthetic,
+            "generators": [one.record() for one in self.source.generators],
+        }
         for side in ("train", "heldout"):
             manifest[side] = [str(self.shards.name / Path(prefix)) for prefix in manifest[side]]
         current, drops, target = self.folder / MANIFEST, self.folder / "dropped", Path(self.shards.name, "dropped")

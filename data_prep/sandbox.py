@@ -22,7 +22,7 @@ def main():
     job = json.loads(sys.stdin.readline())
     for kind, limit in job["limits"]:
         resource.setrlimit(kind, (limit, limit))
-    scope = sys.modules["solution"] = type(sys)("solution")
+    scope = sys.modules["solution"] = type(sys)(job["name"])
     exec(compile(job["code"], "solution.py", "exec"), vars(scope))
     before = dict(vars(scope))
     exec(compile(job["tests"], "tests.py", "exec"), vars(scope))
@@ -79,6 +79,12 @@ class Sandbox:
 
     def run(self, code: str, tests: str, seconds: int | None = None) -> str | None:
         """Why it failed, or None."""
+        return self.run_for_output(code, tests, seconds)[0]
+
+    def run_for_output(
+        self, code: str, tests: str, seconds: int | None = None, as_main: bool = False
+    ) -> tuple[str | None, str]:
+        """The same, and the end of what it printed."""
         limits, word = self.limits, secrets.token_hex(16)
         caps = {
             resource.RLIMIT_AS: limits.memory,
@@ -86,7 +92,13 @@ class Sandbox:
             resource.RLIMIT_NPROC: PROCESSES,
         }
         job = json.dumps(
-            {"code": code, "tests": tests, "word": word, "limits": [*caps.items(), (resource.RLIMIT_CORE, 0)]}
+            {
+                "name": "__main__" if as_main else "solution",
+                "code": code,
+                "tests": tests,
+                "word": word,
+                "limits": [*caps.items(), (resource.RLIMIT_CORE, 0)],
+            }
         )
         # A file and not a pipe, so that the limit on file size bounds the output too.
         with tempfile.TemporaryFile() as output:
@@ -100,16 +112,13 @@ class Sandbox:
                     check=False,
                 ).returncode
             except subprocess.TimeoutExpired:
-                return f"it ran for over {limits.seconds} seconds"
+                return f"it ran for over {limits.seconds} seconds", ""
             size = output.seek(0, 2)
             output.seek(max(size - 400, 0))
             ending = output.read().decode(errors="replace")
         if status == 0 and ending.endswith(word):
-            return None
+            return None, ending.removesuffix(word).strip()
         if size >= limits.output:
-            return f"it wrote over {limits.output:,} bytes of output"
-        return (
-            ending.strip().rpartition("\n")[2]
-            if status and ending.strip()
-            else f"it exited early, with status {status}"
-        )
+            return f"it wrote over {limits.output:,} bytes of output", ""
+        last_line = ending.strip().rpartition("\n")[2]
+        return last_line if status and last_line else f"it exited early, with status {status}", ""

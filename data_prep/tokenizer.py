@@ -205,7 +205,7 @@ def refuse_unknown(unknown: int, tokens: int) -> None:
         )
 
 
-def train_tokenizer(texts: Iterable[str], vocab: int, eod: str, folder: Path) -> None:
+def train_tokenizer(texts: Iterable[str], vocab: int, eod: str, folder: Path, specials: Sequence[str] = ()) -> None:
     """Byte-level BPE with single digits, which suit arithmetic."""
     tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -214,7 +214,7 @@ def train_tokenizer(texts: Iterable[str], vocab: int, eod: str, folder: Path) ->
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab, special_tokens=[eod], initial_alphabet=alphabet, show_progress=False
+        vocab_size=vocab, special_tokens=[eod, *specials], initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -114,7 +114,7 @@ def remarks_on(lineage: Lineage, step: Step) -> Iterator[str]:
             yield f"'{step.stage}' has one seed, so its noise will be unknown and every verdict unclear. Give it three."
         if not any(capability.guard for capability in lineage.recipe.evals.values()):
             yield f"Nothing under evals has a guard, so '{step.stage}' will not look at forgetting."
-    if settings.rope and settings.rope.factor:
+    if settings.rope and settings.rope.factor and settings.rope.type != "llama3":
         original = settings.rope.original_length or lineage.architecture(step.parent.name).original_length
         if original * settings.rope.factor < settings.seq_len:
             yield (

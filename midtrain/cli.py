@@ -36,11 +36,26 @@ Tokenizer = Annotated[str | None, typer.Option(help="A tokenizer to include. Def
 Precision = Annotated[Literal["fp32", "bf16", "fp16"] | None, typer.Option(help="Of an export. Default: as stored.")]
 
 
-def open_workspace(recipe: str, overrides: list[str] | None) -> "Workspace":
+def open_workspace(recipe: str, overrides: list[str] | None, lenient: bool = False) -> "Workspace":
     from midtrain.workspace import Workspace
     from recipes.loader import load_recipe
 
-    return Workspace(load_recipe(recipe, overrides or ()))
+    return Workspace(load_recipe(recipe, overrides or (), lenient))
+
+
+@app.command()
+def init(
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="KIND=FILES...", help="Of anchor, code, math, qa, instructions, traces or tools."),
+    ],
+    base: Annotated[str, typer.Option(help="A hub id or a checkpoint's folder.")],
+    out: Annotated[Path, typer.Option(help="A new file.")] = Path("recipe.yaml"),
+) -> None:
+    """Write a starter recipe for your own files."""
+    from midtrain.init import init
+
+    init(sources, base, out)
 
 
 @app.command()
@@ -73,10 +88,16 @@ def run(
     procs: Ranks = None,
     restart: Restart = None,
     amend: Amend = False,
+    rehearse: Annotated[bool, typer.Option("--rehearse", help="Run it in miniature, in a folder of its own.")] = False,
 ) -> None:
     """Run what is missing, on this machine."""
+    from midtrain.rehearsal import rehearse as rehearsal
     from midtrain.run import run
 
+    if rehearse and (procs or restart or amend):
+        raise MidtrainError("A rehearsal starts anew on one rank, so it takes no --procs, --restart or --amend.")
+    if rehearse:
+        return rehearsal.rehearse(open_workspace(recipe, overrides, lenient=True), stages or [])
     run(open_workspace(recipe, overrides), stages or [], procs, restart or [], amend)
 
 

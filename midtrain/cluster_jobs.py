@@ -32,7 +32,9 @@ def score_job(model: Origin) -> str:
 
 
 class JobGraph:
-    def __init__(self, evaluator: Evaluator, steps: Sequence[Step], largest_array: int | None) -> None:
+    def __init__(self, evaluator: Evaluator, steps: Sequence[Step], largest_array: int | None, blind: bool) -> None:
+        """`blind` is for a dry run where the base or the data is absent."""
+        self.blind = blind
         self.evaluator, self.workspace, self.recipe = evaluator, evaluator.workspace, evaluator.recipe
         self.steps, self.slurm = steps, slurm_settings(self.recipe)
         self.scoring = scoring_settings(self.slurm, self.recipe.train.parallel.ranks)
@@ -69,7 +71,7 @@ class JobGraph:
 
     def _data_jobs(self) -> Iterator[Job]:
         try:
-            done = {name for name in self.recipe.sources if self._is_prepared(name)}
+            done = {name for name in self.recipe.sources if not self.blind and self._is_prepared(name)}
         except NotBuiltYet:
             done = set()
             yield self._job("tokenizer", ["tokenizer"], "cpu", [])
@@ -77,7 +79,7 @@ class JobGraph:
             name for name in dict.fromkeys([*self.recipe.data.dedup_across, *self.recipe.sources]) if name not in done
         ):
             with about(f"sources.{name}"):
-                passes, tasks = passes_and_tasks(self.recipe.sources[name])
+                passes, tasks = passes_and_tasks(self.recipe.sources[name], not self.blind)
             size, previous = min(-(-tasks // self.slurm.cpu.cpus), self.array_limit), "tokenizer"
             for number in range(1, passes + 1):
                 job = self._job(

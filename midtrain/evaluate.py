@@ -3,14 +3,14 @@
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from data_prep.batches import Row
-from evals.harness.jobs import HarnessJob, HarnessProcesses, SampleMeasure, TaskMeasure
+from evals.harness.jobs import HarnessJob, SampleMeasure, TaskMeasure
 from evals.measure import Results, Score, take
 from evals.suite import Suite
 from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
@@ -93,12 +93,12 @@ class Evaluator:
             export, self.execution.precision, workspace.tokenizer.file, harness, measures, self.results(origin)
         )
         spread = harness.args.keys() & {"parallelize", "tensor_parallel_size", "data_parallel_size"}
-        count = 1 if spread else min(gpu_count() or 1, len(measures))
-        processes = HarnessProcesses(
-            count, workspace.tasks.datasets, workspace.stage_folder(origin.name) / "lm-eval.log"
-        )
-        with closing(processes), activity(f"{origin}: lm-eval") as shown:
-            processes.run(job, shown)
+        count = 1 if spread else min(gpu_count() or 1, len(self.suite.for_harness))
+        with activity(f"{origin}: lm-eval") as shown:
+            workspace.tasks.processes(count).run(job, shown)
+        if gpu_count():
+            # Training needs the memory that they hold.
+            workspace.tasks.close()
 
     def _measure_export(self, origin: Origin, results: Results) -> None:
         tasks, commands = results.missing(self.suite.for_harness), results.missing(self.suite.commands)

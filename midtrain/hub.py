@@ -4,7 +4,7 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
-from recipes.errors import MidtrainError
+from recipes.errors import Absent
 from recipes.storage import Json, digest, read_foreign_json, read_json, write_json
 
 SMALL_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "chat_template.jinja"]
@@ -48,7 +48,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # Its HTTP library's errors come through as well as its own.
         reason = str(error).strip().splitlines()[0]
-        raise MidtrainError(f"'{name}' is no folder here, and could not be fetched from the hub: {reason}") from None
+        raise Absent(f"'{name}' is no folder here, and could not be fetched from the hub: {reason}") from None
 
 
 def read_config(path: Path) -> Json:

@@ -13,8 +13,9 @@ from midtrain.evaluate import Evaluator
 from midtrain.gates import check_judgeable
 from midtrain.lineage import Lineage
 from midtrain.pins import mix_as_written, read_pin
+from midtrain.reach import stand_in_for_bases
 from midtrain.status import state_of
-from midtrain.workspace import Workspace, base_key
+from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
 from recipes.loader import slurm_settings, uses_slurm
 from recipes.step_types import Step, TrainStep
@@ -25,6 +26,7 @@ class Planner:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.lineage = workspace, Lineage(workspace)
         self.remarks: list[str] = []
+        self.has_base = False
         self.on_cluster = uses_slurm(workspace.recipe)
         self.slurm = cache(partial(slurm_settings, workspace.recipe))
 
@@ -37,14 +39,6 @@ class Planner:
             return False
         return True
 
-    def _base_is_here(self) -> bool:
-        def look() -> None:
-            for name, base in self.workspace.recipe.all_bases.items():
-                if base.path and not self.workspace.fetch(base.path).exists():
-                    raise MidtrainError(f"{base_key(name)}: there is no folder {base.path}.")
-
-        return self._available(look, "The model is not checked.")
-
     def _prepared(self) -> set[str]:
         """Sources that lack the same thing share a remark."""
         lacking: dict[str, list[str]] = {}
@@ -52,14 +46,18 @@ class Planner:
             try:
                 self.workspace.shards(name)
             except MidtrainError as error:
-                lacking.setdefault(str(error).removeprefix(f"sources.{name}: "), []).append(name)
+                cause = str(error).removeprefix(f"sources.{name}: ")
+                lacking.setdefault("no file matches." if cause.startswith("No file") and lacking else cause, []).append(
+                    name
+                )
         self.remarks += [f"sources.{', '.join(names)}: {cause}" for cause, names in lacking.items()]
         self.remarks += ["Epochs are checked once the data is prepared."] * bool(lacking)
         return self.workspace.recipe.sources.keys() - {name for names in lacking.values() for name in names}
 
     def make(self) -> Json:
-        has_base = bool(self.workspace.steps.by_name) and self._base_is_here()
-        steps = list(self.workspace.steps.by_name.values())
+        if steps := list(self.workspace.steps.by_name.values()):
+            self.has_base, self.remarks = stand_in_for_bases(self.workspace)
+        has_base = self.has_base
         if has_base:
             for step in steps:
                 checks.check_model(self.lineage, step)
@@ -69,12 +67,13 @@ class Planner:
                         f"'{step.name}' ran with other settings, so `run` needs --restart: {'; '.join(changes)}."
                     )
             wanted = self.workspace.recipe.tokenizer
-            if not wanted.train and (not wanted.path or self._available(lambda: self.workspace.tokenizer, "")):
+            may_lack = wanted.path or self.workspace.stand_ins
+            if not wanted.train and (not may_lack or self._available(lambda: self.workspace.tokenizer, "")):
                 checks.check_vocabulary(self.workspace)
         prepared = self._prepared()
         planned = [self._step(step, prepared, has_base) for step in steps]
         checks.check_origins(self.workspace, steps)
-        if has_base and len(prepared) == len(self.workspace.recipe.sources):
+        if has_base and not self.workspace.stand_ins and len(prepared) == len(self.workspace.recipe.sources):
             check_judgeable(Evaluator(self.lineage, None), steps)
         self.remarks += [] if steps else ["The recipe has no stages."]
         shards = sum(path.stat().st_size for name in prepared for path in self.workspace.shards(name).iterdir())

@@ -7,7 +7,7 @@ from data_prep.feed import Feed
 from megatron_ext.formats.model_card import provenance
 from midtrain.hub import is_hub_id
 from midtrain.lineage import Lineage
-from recipes.sources import Description
+from recipes.sources import Source
 from recipes.step_types import Origin, TrainStep
 from recipes.storage import Json
 
@@ -25,9 +25,15 @@ def base_provenance(lineage: Lineage, name: str) -> Json:
 def training_entry(lineage: Lineage, step: TrainStep, steps: int) -> Json:
     plan, settings, sources = lineage.feed_plan(step), step.settings, {}
     for name, count in Feed(plan).counts(steps).items():
-        manifest, source = Corpus(plan.shards[name]).manifest, lineage.recipe.sources.get(name, Description())
+        manifest, source = (
+            Corpus(plan.shards[name]).manifest,
+            lineage.recipe.sources.get(name, Source.model_construct()),
+        )
         removed = {benchmark: manifest["benchmark_overlap"].get(benchmark, 0) for benchmark in manifest["benchmarks"]}
         described = source.model_dump(include={"license", "origin"}) | {"synthetic": source.is_synthetic}
+        described["generators"] = [
+            f"{one.model} ({one.license}), prompt {one.record()['prompt']}" for one in source.generators
+        ]
         sources[name] = described | {"tokens": count * settings.seq_len, "decontaminated": removed}
     return {"tokens": steps * settings.batch_tokens, "seq_len": settings.seq_len, "sources": sources}
 

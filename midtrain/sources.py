@@ -20,6 +20,8 @@ def registry(workspace: Workspace) -> Json:
             described
             | measured
             | {
+                "synthetic": source.is_synthetic,
+                "generators": [one.record() for one in source.generators],
                 "role": source.role_as(name),
                 "origin": source.origin or ", ".join(source.files or source.indexed),
                 "language": source.language or next(iter(measured["languages"]), None),

@@ -10,7 +10,7 @@ from data_prep.inputs import find_inputs
 from midtrain.workspace import Workspace
 from recipes.loader import parse_recipe
 from recipes.schema import Recipe
-from recipes.source_steps import FILE_KEYS
+from recipes.section import FILE_KEYS
 from recipes.storage import Json, digest, file_digest, read_json, write_bytes, write_json
 from slurm.job import Job
 from slurm.journal import Journal
@@ -82,7 +82,7 @@ def frozen_recipe(workspace: Workspace) -> Json:
             content = (path := Path(value).expanduser()).read_bytes()
             write_bytes(copy := workspace.root / "fetched" / file_digest(path) / path.name, content)
             return str(copy)
-        if isinstance(value, dict) and key != "options":
+        if isinstance(value, dict) and key not in ("options", "fields"):
             return {name: copied(inner, name) for name, inner in value.items()}
         return [copied(inner) for inner in value] if isinstance(value, list) else value
 

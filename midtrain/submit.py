@@ -14,6 +14,7 @@ from midtrain.definitions import restarting
 from midtrain.evaluate import Evaluator
 from midtrain.gates import check_judgeable
 from midtrain.lineage import Lineage
+from midtrain.reach import absent_data, stand_in_for_bases
 from midtrain.report import write_report
 from midtrain.run import hold_to_pins
 from midtrain.submission import RECIPE, Submission, frozen_recipe
@@ -35,6 +36,14 @@ def check_and_fetch(workspace: Workspace, steps: Sequence[Step]) -> None:
     workspace.fetch_all()
     workspace.fetch_data_models()
     workspace.fetch_tasks()
+
+
+def check_what_is_here(workspace: Workspace, steps: Sequence[Step]) -> list[str]:
+    """A dry run may be made away from the cluster. Returns what is absent."""
+    has_shapes, remarks = stand_in_for_bases(workspace)
+    for step in steps if has_shapes else ():
+        checks.check_model(Lineage(workspace), step)
+    return [*remarks, *absent_data(workspace)]
 
 
 def check_with_data(workspace: Workspace, steps: Sequence[Step], amend: bool) -> None:
@@ -67,10 +76,14 @@ def write_scripts(workspace: Workspace, jobs: list[Job], label: str) -> dict[Pat
 
 
 def missing_jobs(
-    workspace: Workspace, steps: Sequence[Step], queued: dict[str, queue.Queued], amend: bool = False
+    workspace: Workspace,
+    steps: Sequence[Step],
+    queued: dict[str, queue.Queued],
+    amend: bool = False,
+    blind: bool = False,
 ) -> list[Job]:
     largest = limits.largest_array() if shutil.which("scontrol") else None
-    jobs = JobGraph(Evaluator(Lineage(workspace), None), steps, largest).missing(amend)
+    jobs = JobGraph(Evaluator(Lineage(workspace), None), steps, largest, blind).missing(amend)
     # Once a source's last job is queued, its earlier ones have run or are queued too.
     begun = {name.removeprefix("shards-") for name in queued if name.startswith("shards-")}
     jobs = [job for job in jobs if job.name not in queued and not (job.array and job.arguments[1] in begun)]
@@ -88,11 +101,13 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
         queued = queue.queued(journal) if shutil.which("squeue") or not dry_run else {}
         refuse_while_queued(workspace, restart, queued, "--restart")
         refuse_while_queued(workspace, [step.name for step in steps] * amend, queued, "--amend")
-        check_and_fetch(workspace, steps)
+        lacking = check_what_is_here(workspace, steps) if dry_run else []
+        if not lacking:
+            check_and_fetch(workspace, steps)
         with restarting(workspace, restart):
-            if steps and has_data(workspace):
+            if steps and not lacking and has_data(workspace):
                 check_with_data(workspace, steps, amend)
-            jobs = missing_jobs(workspace, steps, queued, amend)
+            jobs = missing_jobs(workspace, steps, queued, amend, bool(lacking))
             scripts = write_scripts(workspace, jobs, "-dry-run" * dry_run) if jobs else {}
             if scripts and not dry_run:
                 limits.check_requests(scripts)
@@ -105,6 +120,11 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
         elif dry_run:
             rows = [[script.name, ", ".join(job.after)] for script, job in scripts.items()]
             show_table(f"Scripts in {next(iter(scripts)).parent}, in order", ["script", "after"], rows, 2)
+            for remark in [
+                *lacking,
+                *["Until that is mended, these scripts cannot run, and `submit` refuses."] * bool(lacking),
+            ]:
+                say(f"Note: {remark}")
         else:
             enqueue(scripts, {name: job.id for name, job in queued.items()}, journal)
 

@@ -1,7 +1,6 @@
 """lm-eval tasks as a workdir knows them: fetched and described once, where there is a network."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import astuple
 from functools import cached_property
 from importlib.metadata import version
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from data_prep.decontamination.items import Item
 from data_prep.inputs import find_inputs
-from evals.harness.jobs import DescribeJob, HarnessProcesses
+from evals.harness.jobs import DescribeJob, HarnessProcesses, LookUpJob
 from midtrain.console import activity
 from recipes.benchmarks import Task
 from recipes.errors import MidtrainError, NotBuiltYet, about
@@ -22,6 +21,25 @@ class Tasks:
         self.recipe, self.folder = recipe, recipe.workdir / "tasks"
         self.datasets = self.folder / "datasets"
         self.known: dict[Path, Json] = {}
+        self.running: HarnessProcesses | None = None
+
+    def processes(self, count: int = 1) -> HarnessProcesses:
+        """They serve one model after another, since lm-eval takes seconds to import."""
+        if self.running and self.running.count != count:
+            self.close()
+        self.running = self.running or HarnessProcesses(count, self.datasets, self.folder / "lm-eval.log")
+        return self.running
+
+    def close(self) -> None:
+        if self.running:
+            self.running.close()
+        self.running = None
+
+    def check_names(self, tasks: list[Task]) -> None:
+        """Without fetching any items."""
+        if named := [task for task in tasks if not task.is_file]:
+            with activity("looking tasks up") as shown, about("evals"):
+                self.processes().run(LookUpJob(named), shown)
 
     @cached_property
     def _listed(self) -> list[tuple[str, Task, Path]]:
@@ -50,9 +68,8 @@ class Tasks:
 
     def fetch(self) -> None:
         if missing := {path: task for _, task, path in self._listed if not self._current(path)}:
-            processes = HarnessProcesses(1, self.datasets, self.folder / "lm-eval.log")
-            with closing(processes), activity("fetching tasks") as shown, about("evals"):
-                processes.run(DescribeJob(missing), shown)
+            with activity("fetching tasks") as shown, about("evals"):
+                self.processes().run(DescribeJob(missing), shown)
 
     def describe(self, task: Task) -> Json:
         if not (found := self._current(self._path(task))):

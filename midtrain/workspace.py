@@ -18,7 +18,7 @@ from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint, random_
 from midtrain.hub import download, fetch, is_hub_id, read_config
 from midtrain.locks import lock
 from midtrain.tasks import Tasks
-from recipes.errors import MidtrainError, NotBuiltYet, about
+from recipes.errors import Absent, MidtrainError, NotBuiltYet, about
 from recipes.schema import Recipe
 from recipes.step_types import BASE, Origin
 from recipes.steps import Steps
@@ -41,6 +41,9 @@ class Workspace:
         self.writable = self.may_build = False
         self.builds: dict[str, SourceBuild] = {}
         self.fetched: set[Path] = set()
+        self.absent: dict[str, Absent] = {}
+        self.stand_ins: dict[str, Checkpoint] = {}
+        """For bases that are out of reach, in commands that only check."""
         self.tasks, self._given_base = Tasks(recipe), cache(self._open_base)
         self.base_named, self.base_identity = cache(self._base_named), cache(self._base_identity)
 
@@ -53,6 +56,7 @@ class Workspace:
                 yield
             finally:
                 self.writable = self.may_build = False
+                self.tasks.close()
 
     def claim(self, name: str, patience: float = CLAIM_PATIENCE) -> AbstractContextManager[None]:
         return lock(self.root / ".locks" / name, f"'{name}' of {self.root}", False, patience)
@@ -64,7 +68,12 @@ class Workspace:
         return self.stage_folder(model.name) / (f"evals-step-{model.step}.json" if model.step else "evals.json")
 
     def fetch(self, location: str, weights: bool = False) -> Path:
-        path = fetch(location, weights, self.root / "hub", pin=self.writable)
+        if location in self.absent:
+            raise self.absent[location]
+        try:
+            path = fetch(location, weights, self.root / "hub", pin=self.writable)
+        except Absent as error:
+            raise self.absent.setdefault(location, error) from None
         # The files of a hub snapshot are links into the folder two levels up.
         self.fetched.add(path.parents[1] if is_hub_id(location) else path if path.is_dir() else path.parent)
         return path
@@ -103,13 +112,13 @@ class Workspace:
 
     def _base_named(self, name: str) -> Checkpoint:
         """Its weights may not be downloaded yet."""
-        if given := self._given_base(name):
+        if given := self.stand_ins.get(name) or self._given_base(name):
             return given
         with about(f"{base_key(name)}.init"):
             config = self._config(self.recipe.all_bases[name].init or {})
         try:
             implied = {"vocab_size": self.tokenizer.size, "eos_token_id": self.tokenizer.eod}
-        except NotBuiltYet:
+        except (NotBuiltYet, Absent):
             implied = {"vocab_size": self.recipe.tokenizer.vocab}
         with about(f"{base_key(name)}.init"):
             return random_checkpoint({"bos_token_id": None, "pad_token_id": None} | implied | config)
@@ -124,7 +133,9 @@ class Workspace:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        wanted, base = self.recipe.tokenizer, self._given_base(BASE)
+        if BASE in self.stand_ins and not (self.recipe.tokenizer.path or self.recipe.tokenizer.train):
+            raise Absent("tokenizer: it is the base's, which is not here.")
+        wanted, base = self.recipe.tokenizer, None if BASE in self.stand_ins else self._given_base(BASE)
         own = find_tokenizer(base.tokenizer_folder) if base else None
         with about("tokenizer"):
             if wanted.train:

@@ -9,6 +9,10 @@ class MidtrainError(Exception):
     """Something that the user can put right. The message names the cause and, where there is one, the remedy."""
 
 
+class Absent(MidtrainError):
+    """A file or a model that this machine cannot find. Another, such as the cluster, may have it."""
+
+
 class NotBuiltYet(MidtrainError):
     """Something that `prepare` makes, asked for by a command that only looks."""
 

@@ -17,9 +17,13 @@ class LossSet(Section):
     """Text to measure a loss on: files, or the held-out part of a source."""
 
     source: str | None = None
+    """A source or bucket, for its held-out documents. The bare name is short for this."""
     files: Locations = []
+    """In place of `source`."""
     text: Template = "{text}"
+    """A template."""
     prompt: Template | None = None
+    """A template for what comes before `text`. It is given, and not scored."""
 
     @property
     def template(self) -> str:
@@ -41,10 +45,15 @@ LossSets = Annotated[list[LossSet], BeforeValidator(as_list)]
 
 class ByPosition(Section):
     text: Annotated[LossSets, Field(min_length=1)]
+    """Written like `loss`."""
     length: Annotated[PositiveCount, Field(ge=2)]
+    """Of each window."""
     bins: PositiveInt = 16
+    """Ranges of positions."""
     windows: PositiveInt = 32
+    """The most to score."""
     cut_to: Annotated[PositiveCount, Field(ge=4)] | None = None
+    """Also score the same tokens with this much context."""
 
     @model_validator(mode="after")
     def parts_fit(self) -> Self:
@@ -55,14 +64,18 @@ class ByPosition(Section):
 
 class Probes(Section):
     lengths: Annotated[list[PositiveCount], BeforeValidator(as_list), Field(min_length=1)]
+    """Of the prompts."""
     tasks: Annotated[list[ProbeTask], Field(min_length=1)] = [
         "needle",
         "multi_needle",
         "variable_tracking",
         "common_words",
     ]
+    """Which kinds."""
     depths: Annotated[list[Fraction], Field(min_length=1)] = [0.0, 0.25, 0.5, 0.75, 1.0]
+    """Where the fact lies, from the start to the end."""
     samples: Annotated[int, Field(ge=1, le=1000)] = 4
+    """For each task, length and depth."""
 
 
 class Guard(Section):
@@ -81,18 +94,33 @@ class Guard(Section):
 
 class Capability(Section):
     loss: LossSets = []
+    """Texts to measure a loss on."""
     tasks: Annotated[list[Task], BeforeValidator(as_list)] = []
+    """lm-eval tasks. A bare name or file is short for `task`."""
     suite: Suites = []
+    """Names of shipped sets of tasks."""
     pass_at_k: PassAtK | None = None
     commands: Annotated[list[Command], BeforeValidator(as_list)] = []
     limit: PositiveInt | None = None
+    """Score only the first so many items of each set and task."""
     by_position: ByPosition | None = None
+    """Loss along a long window."""
     probes: Probes | None = None
+    """Generated long-context tasks."""
     guard: Guard | None = None
 
     @property
     def texts(self) -> list[LossSet]:
         return [*self.loss, *(self.by_position.text if self.by_position else ())]
+
+    def by_source(self, buckets: dict[str, list[str]]) -> "Capability":
+        """With each bucket under `loss` replaced by its sources."""
+        sets = [
+            own
+            for one in self.loss
+            for own in [LossSet(source=name) for name in buckets.get(one.source or "", ())] or [one]
+        ]
+        return self.model_copy(update={"loss": sets})
 
     @property
     def all_tasks(self) -> list[Task]:
@@ -128,7 +156,9 @@ class Capability(Section):
 
 class Gate(Section):
     short_loss: NonNegativeFloat | None = None
+    """No source's held-out loss may rise by more, against the model before the growth began."""
     retrieval: Fraction | None = None
+    """The least share of 20 `needle` probes that it answers, at its own `seq_len`."""
 
     @model_validator(mode="after")
     def demands_something(self) -> Self:

@@ -35,12 +35,14 @@ MOST_RECIPE_BYTES = 1 << 20
 LEFT_TO_STAGES = {"seq_len": 2, "batch_tokens": 2, "lr": {"peak": 0}}
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name: str, overrides: Sequence[str] = (), lenient: bool = False) -> Recipe:
+    """If `lenient`, a variable that is not set stands for a place that is not there."""
     path = locate(name, Path())
     given = read_extended(path, ())
     for override in overrides:
         given = apply_override(given, override)
-    return parse_recipe({"workdir": f"runs/{path.stem}", **given})
+    unset = {name: f"/unset/{name}" for name in re.findall(r"\$\{(\w+)\}", str(given))} if lenient else {}
+    return parse_recipe(expand_variables({"workdir": f"runs/{path.stem}", **given}, "", unset), expand=False)
 
 
 def parse_recipe(given: Json, expand: bool = True) -> Recipe:
@@ -114,6 +116,11 @@ def locate(name: str, folder: Path) -> Path:
     raise MidtrainError(f"'{folder / name}' is neither a file nor a shipped recipe. {suggest(name, shipped)}")
 
 
+def locate_shape(name: str) -> Path:
+    shipped = SHIPPED / "shapes" / f"{name}.json"
+    return shipped if shipped.is_file() else Path(name)
+
+
 def parse_yaml(text: str | Path, origin: str) -> Any:
     if isinstance(text, Path) and text.stat().st_size > MOST_RECIPE_BYTES:
         raise MidtrainError(f"{origin} has over {MOST_RECIPE_BYTES:,} bytes, the most for a recipe. Is it data?")
@@ -171,20 +178,22 @@ def set_at(given: Json, path: str, value: Any, within: str = "") -> Json:
     return {**given, key: set_at(inner if isinstance(inner, dict) else {}, path[len(key) + 1 :], value, key)}
 
 
-def expand_variables(value: Any, key: str) -> Any:
+def expand_variables(value: Any, key: str, unset: Json | None = None) -> Any:
     def look_up(found: re.Match[str]) -> str:
-        if found[1] not in os.environ:
+        if found[1] not in (known := {**(unset or {}), **os.environ}):
             raise MidtrainError(f"{key}: the environment variable {found[1]} is not set.")
-        return os.environ[found[1]]
+        return known[found[1]]
 
     if isinstance(value, dict):
-        # `slurm` is expanded only when it is used, since its variables may exist only on the cluster.
+        # `slurm` is expanded only when it is used, since its variables may exist only on the cluster. A key never is.
         return {
-            name: inner if name == "slurm" else expand_variables(inner, f"{key}.{name}".lstrip("."))
+            name: inner
+            if name in ("slurm", "api_key_env")
+            else expand_variables(inner, f"{key}.{name}".lstrip("."), unset)
             for name, inner in value.items()
         }
     if isinstance(value, list):
-        return [expand_variables(inner, key) for inner in value]
+        return [expand_variables(inner, key, unset) for inner in value]
     # In a template, "${price}" is a dollar sign and a field.
     if isinstance(value, str) and key.rpartition(".")[2] not in TEMPLATE_KEYS:
         return re.sub(r"\$\{(\w+)\}", look_up, value)

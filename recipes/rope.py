@@ -20,24 +20,40 @@ class Search(Section):
     """LongRoPE's published settings."""
 
     population: Annotated[int, Field(ge=4)] = 64
+    """Candidates in a generation."""
     generations: PositiveInt = 40
+    """Of the search."""
     samples: PositiveInt = 5
+    """Sequences that each candidate is scored on."""
 
 
 class Rope(Section):
     type: Literal["default", "linear", "yarn", "llama3", "longrope"] = "default"
+    """`default` scales nothing."""
     layers: Literal["full", "all"] = "full"
+    """`full` leaves OLMo 3's sliding-window layers as they are."""
     theta: Annotated[float, Field(gt=1)] | None = None
+    """The base of the frequencies. Default: the parent's."""
     factor: Annotated[float, Field(ge=1)] | None = None
+    """Of the whole extension, counted from `original_length`."""
     original_length: PositiveCount | None = None
+    """Default: the length before any scaling."""
     attention_factor: PositiveFloat | None = None
+    """For `yarn` and `longrope`. Default: the method's own."""
     beta_fast: PositiveFloat = 32.0
+    """For `yarn`."""
     beta_slow: PositiveFloat = 1.0
+    """For `yarn`."""
     low_freq_factor: PositiveFloat = 1.0
+    """For `llama3`."""
     high_freq_factor: PositiveFloat = 4.0
+    """For `llama3`."""
     short_factor: list[PositiveFloat] | None = None
+    """For `longrope`. Default: ones."""
     long_factor: list[PositiveFloat] | None = None
+    """For `longrope`. Default: searched."""
     search: Search = Search()
+    """For `longrope` without `long_factor`."""
 
     @property
     def needs_search(self) -> bool:

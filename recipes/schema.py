@@ -23,9 +23,13 @@ def as_path(given: Any) -> Any:
 
 class Base(Section):
     path: Location | None = None
+    """A hub id with an optional `@revision`, or a checkpoint's folder. `base: PATH` is short for this."""
     architecture: Location | None = None
     """A Hugging Face config, for a Megatron-LM checkpoint, which has none."""
     init: Location | dict[str, Any] | None = None
+    """For random weights: a Hugging Face config, or its fields. `vocab_size` defaults to the tokenizer's."""
+    shape: Location | None = None
+    """A config, or a shipped one's name. `plan`, dry runs and rehearsals use it where `path` is absent."""
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:
@@ -36,18 +40,29 @@ class Base(Section):
 
 class Recipe(Section):
     workdir: Path
+    """Where everything is written. Default: `runs/` and the file's name."""
     base: Annotated[Base | None, BeforeValidator(as_path)] = None
+    """The model that stages start from."""
     bases: dict[Name, Annotated[Base, BeforeValidator(as_path)]] = {}
+    """Further models by name, each written like `base`, with the same tokenizer. `from` can name them."""
     tokenizer: Annotated[Tokenizer, BeforeValidator(as_path)] = Tokenizer()
+    """Default: the base's."""
     sources: Annotated[dict[Name, Source], Field(min_length=1, max_length=1000)]
+    """By name, up to 1,000."""
     data: Data = Data()
+    """What is done to all sources."""
     train: Execution = Execution()
-    """The part of `train` that evaluation uses. The loader has merged all of it into the stages."""
+    """Defaults for every stage that trains."""
     stages: Annotated[dict[Name, Stage], Field(max_length=1000)] = {}
+    """By name: training stages, soups, experiments, sweeps and SFT probes."""
     evals: dict[Name, Capability] = {}
+    """One entry for each capability, named like its bucket."""
     lm_eval: Harness = Harness()
+    """How tasks are run."""
     slurm: SlurmKeys = {}
+    """What to ask the cluster for. `run` ignores it."""
     remarks: list[str] = []
+    """Texts for the top of the report."""
     _written: dict[str, Any] = PrivateAttr()
 
     @property
@@ -109,6 +124,12 @@ class Recipe(Section):
                 raise ValueError(
                     f"sources.{name}: its license, {source.license or 'not given'}, is not in data.licenses"
                 )
+            for step in (
+                step for step in source.generators if step.license.casefold() not in map(str.casefold, allowed or ())
+            ):
+                raise ValueError(
+                    f"sources.{name}: the license of {step.model}, {step.license}, is not in data.licenses"
+                )
         has_items = self.data.decontaminate or any(one.has_items for one in self.evals.values())
         if self.data.decontaminate_paraphrases and not has_items:
             raise ValueError("data.decontaminate_paraphrases: no files under evals or data.decontaminate to look for")
@@ -118,6 +139,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def names_are_known(self) -> Self:
+        self.evals.update({name: one.by_source(self.buckets) for name, one in self.evals.items()})
         wanted = [("tokenizer.train", name, [*self.sources]) for name in self.tokenizer.train]
         wanted += [("data.dedup_across", name, [*self.sources]) for name in self.data.dedup_across]
         for key, capability in self.evals.items():

@@ -3,11 +3,13 @@
 import re
 import string
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 from recipes.errors import suggest
+
+FILE_KEYS = {"file", "words", "block_file"}
 
 
 class Section(BaseModel):
@@ -25,6 +27,24 @@ class Section(BaseModel):
             if isinstance(value, bool) and key in cls.model_fields and cls.model_fields[key].annotation in (int, float):
                 raise ValueError(f"{key} is a number, not {str(value).lower()}")
         return given
+
+
+class SourceStep(Section):
+    """The settings of one step."""
+
+    NOT_DEFINING: ClassVar[frozenset[str]] = frozenset()
+    """Keys whose change alters no document."""
+
+    def definition(self) -> dict[str, Any]:
+        """Without the paths of its files."""
+        return self.model_dump(mode="json", exclude=FILE_KEYS | self.NOT_DEFINING)
+
+    def files(self) -> list[str]:
+        """Those that it reads. Their content is part of the source's definition."""
+        return []
+
+    def models(self) -> list[str]:
+        return []
 
 
 def as_list(value: Any) -> Any:
@@ -46,6 +66,14 @@ def check_template(template: str) -> str:
     if any(not name or spec or conversion for _, name, spec, conversion in fields):
         raise ValueError("braces must hold just a field's name. Write {{ and }} for literal braces")
     return template
+
+
+def check_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"it is no regular expression: {error}") from None
+    return pattern
 
 
 def check_name(name: str) -> str:

@@ -54,41 +54,68 @@ Directives = Annotated[list[Directive], BeforeValidator(as_list)]
 
 class Container(Section):
     runtime: Literal["pyxis", "apptainer"]
+    """How it is started."""
     image: Location
+    """Its file or name."""
     mounts: Locations = []
+    """Besides the workdir, the current folder, the base and the tokenizer."""
 
 
 class CpuJobs(Section):
     """Data tasks, soups and exports. What is left out is as for training."""
 
     partition: Word | None = None
+    """Default: as for training."""
     account: Word | None = None
+    """Default: as for training."""
     qos: Word | None = None
+    """Default: as for training."""
     time: Time | None = None
+    """Default: as for training."""
     cpus: PositiveInt = 8
+    """For each job."""
     memory: Word = "32G"
+    """For each job."""
     directives: Directives = []
+    """More sbatch options for these jobs."""
 
 
 class Slurm(Section):
     site: Location | None = None
+    """A file of these keys, which the recipe overrides. Default: the variable `MIDTRAIN_SITE`."""
     account: Word | None = None
+    """Default: the cluster's."""
     partition: Word | None = None
+    """Default: the cluster's."""
     qos: Word | None = None
+    """Default: the cluster's."""
     nodes: PositiveInt = 1
+    """For training."""
     gpus_per_node: NonNegativeInt = 1
+    """One rank for each; 0 means one CPU rank a node. A job that asked for GPUs and finds none fails."""
     cpus_per_rank: PositiveInt = 4
+    """As in `--cpus-per-task`."""
     memory: Word | None = None
+    """For each node, as in `--mem`."""
     time: Time = "04:00:00"
+    """Of one allocation. A longer stage is requeued."""
     warning: Seconds | None = None
+    """How long before the limit ranks save: a step and two saves. Default: a quarter of `time`, up to 10min."""
     max_restarts: NonNegativeInt = 3
+    """In a row, without progress."""
     directives: Directives = []
+    """More sbatch options for jobs with ranks. Those that midtrain sets, such as `--job-name`, are refused."""
     cpu: CpuJobs = CpuJobs()
     array_limit: PositiveInt = 1000
+    """The largest job array. The cluster's own limit applies too."""
     modules: Annotated[list[Text], BeforeValidator(as_list)] = []
+    """Loaded before each task."""
     env: dict[Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")], Text] = {}
+    """Set inside each task."""
     container: Container | None = None
+    """To run every task in."""
     python: Location | None = None
+    """Default: the one that submitted, or `python` in a container."""
     tflops: PositiveFloat = 400.0
     """What one GPU sustains, for the plan's estimate."""
 

@@ -14,24 +14,16 @@ from pydantic import (
 from pydantic.alias_generators import to_snake
 
 from recipes.errors import suggest
-from recipes.section import Location, Names, Section, Template, as_list
+from recipes.generation import Generate
+from recipes.section import Location, Names, SourceStep, Template, as_list
 from recipes.units import Count, PositiveCount, Seconds, Share
-
-
-class SourceStep(Section):
-    """The settings of one step."""
-
-    def files(self) -> list[str]:
-        """Those that it reads. Their content is part of the source's definition."""
-        return []
-
-    def models(self) -> list[str]:
-        return []
 
 
 class Length(SourceStep):
     min: Count = 0
+    """Keep documents of more tokens than this."""
     max: PositiveCount | None = None
+    """And of up to this many."""
 
     @model_validator(mode="after")
     def is_a_range(self) -> Self:
@@ -57,7 +49,9 @@ class Sample(SourceStep):
 
 class GzipRatio(SourceStep):
     drop_low: Share = 0.2
+    """The share of the most compressible."""
     drop_high: Share = 0.2
+    """The share of the least compressible."""
 
     @model_validator(mode="after")
     def leaves_something(self) -> Self:
@@ -68,46 +62,62 @@ class GzipRatio(SourceStep):
 
 class JoinRepository(SourceStep):
     repo: Template = "{repo}"
+    """A template for the repository's name."""
     path: Template = "{path}"
+    """A template for the file's path."""
 
 
 class AggregationTasks(SourceStep):
     section: Annotated[PositiveCount, Field(ge=64)] = 8192
+    """The least tokens in a passage."""
     counts: Annotated[int, Field(ge=0)] = 5
+    """Questions on word counts, after each passage."""
     evidence: Annotated[int, Field(ge=0)] = 1
+    """Questions that quote a word's places."""
     places: PositiveInt = 3
+    """How many places that word has."""
 
 
 class Language(SourceStep):
     keep: Annotated[Names, Field(min_length=1)]
+    """ISO 639 codes."""
     confidence: Annotated[float, Field(ge=0, le=1)] = 0.9
+    """That it is another language, for a document to be dropped."""
 
 
 class Repetition(SourceStep):
     max_share: Share = 0.8
+    """Of runs of ten words that came before."""
 
 
 class Boilerplate(SourceStep):
     min_share: Share = 0.01
+    """Of documents that have a line, for it to be removed."""
     min_documents: Annotated[int, Field(ge=2)] = 10
+    """And how many at least."""
 
 
 class Templates(SourceStep):
     max_documents: PositiveCount = 1000
+    """About how many of each template stay."""
 
 
 class MaskPrivate(SourceStep):
     keep: Annotated[
         list[Literal["email", "phone", "card", "national_id", "ip", "secret"]], BeforeValidator(as_list)
     ] = []
+    """Kinds to leave as they are."""
 
 
 class Classifier(SourceStep):
     """A score from a Hugging Face model, or from the data."""
 
     model: Location | None = None
+    """A Hugging Face classifier."""
     label: str | None = None
+    """The label whose probability is the score."""
     score: Template | None = None
+    """In place of `model`, a template for a score in the data."""
 
     def models(self) -> list[str]:
         return [self.model] if self.model else []
@@ -115,8 +125,11 @@ class Classifier(SourceStep):
 
 class Unsafe(Classifier):
     words: Location | None = None
+    """A file with a word or phrase on each line."""
     max_words: Annotated[int, Field(ge=0)] = 2
+    """Different entries that a document may hold."""
     max_score: float = 0.5
+    """Above it, a document is dropped."""
 
     def files(self) -> list[str]:
         return [self.words] if self.words else []
@@ -130,6 +143,7 @@ class Unsafe(Classifier):
 
 class Quality(Classifier):
     min: float | None = None
+    """Below it, a document is dropped."""
 
     @model_validator(mode="after")
     def has_one_judge(self) -> Self:
@@ -140,9 +154,13 @@ class Quality(Classifier):
 
 class Reliability(SourceStep):
     url: Template = "{url}"
+    """A template for the address."""
     allow: Names | None = None
+    """If given, only these domains stay."""
     block: Names = []
+    """Domains to drop."""
     block_file: Location | None = None
+    """More of them, one a line."""
 
     def files(self) -> list[str]:
         return [self.block_file] if self.block_file else []
@@ -156,17 +174,23 @@ class Reliability(SourceStep):
 
 class ByQuality(SourceStep):
     score: Template = "{quality}"
+    """A template."""
     within: Template | None = None
+    """A template for the group that a document is ranked in."""
 
 
 class SampleByQuality(ByQuality):
     keep: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2, max_length=100)] = [0, 0, 0, 0, 1]
+    """For each bucket, from worst to best, the share that stays."""
 
 
 class Upsample(ByQuality):
     factor: PositiveFloat
+    """The new size, as a multiple of the old."""
     drop_low: Share = 0.4
+    """The share of the worst that is dropped."""
     max_repeats: Annotated[int, Field(ge=1, le=100)] = 7
+    """Of the best bucket."""
 
     @model_validator(mode="after")
     def can_be_reached(self) -> Self:
@@ -177,49 +201,85 @@ class Upsample(ByQuality):
 
 class VerifyMath(SourceStep):
     solution: Template = "{solution}"
+    """A template."""
     reference: Template = "{answer}"
+    """A template."""
 
 
-class VerifyCode(SourceStep):
+class RunCode(SourceStep):
     code: Template | None = None
-    tests: Template | None = None
-    lint: bool = True
+    """A template. Default: the text."""
     time: Annotated[Seconds, Field(le=3600)] = 10
+    """For each document."""
     memory: PositiveCount = 1 << 30
+    """Bytes, for each process."""
     output: PositiveCount = 1 << 20
+    """Bytes that it may print or write."""
+
+
+class VerifyCode(RunCode):
+    tests: Template | None = None
+    """A template for code that runs after it."""
+    lint: bool = True
+    """Whether an undefined name is a fault."""
+
+
+class Snippets(SourceStep):
+    count: Annotated[int, Field(ge=2, le=64)] = 8
+    """Excerpts to take."""
+    around: Annotated[int, Field(ge=1, le=500)] = 40
+    """Words on each side of the term."""
 
 
 class VerifyQa(SourceStep):
     answer: Template = "{answer}"
+    """A template."""
     evidence: Template = "{context}"
+    """A template for the text that must hold it."""
 
 
 class VerifyTrace(SourceStep):
     trace: Template | None = None
+    """A template. Default: the text."""
     reference: Template | None = None
+    """A template for the right answer."""
     min_tokens: Count = 16
+    """Of the trace."""
     max_tokens: PositiveCount = 32_768
+    """Of the trace."""
     max_loop: Share = 0.5
+    """The share of repeats at which it counts as stuck."""
     tiers: tuple[PositiveCount, PositiveCount] = (1024, 4096)
+    """The longest easy trace, and the longest medium one."""
     keep: Annotated[list[Literal["easy", "medium", "hard"]], BeforeValidator(as_list)] = ["easy", "medium", "hard"]
+    """Tiers that stay."""
 
 
 class Fim(SourceStep):
     share: Share = 0.5
+    """Of documents."""
     suffix_first: Share = 0.5
+    """The share of those whose suffix comes before the prefix."""
     tokens: tuple[str, str, str] = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>")
+    """The sentinels of the prefix, the middle and the suffix."""
 
 
 class FlattenChat(SourceStep):
     messages: str = "messages"
+    """The field that holds them."""
     system: bool = True
+    """Whether system messages stay."""
 
 
 class RenderQa(SourceStep):
     question: Template = "{question}"
+    """A template."""
     answer: Template = "{answer}"
+    """A template."""
     choices: str | None = None
+    """For multiple choice, the field that lists them."""
     answer_is: Literal["letter", "index", "number", "text"] | None = None
+    """How the answer names a choice: `index` counts from 0, and `number` from 1."""
 
     @model_validator(mode="after")
     def answers_are_not_guessed(self) -> Self:
@@ -230,8 +290,11 @@ class RenderQa(SourceStep):
 
 class Python(SourceStep):
     file: Location
+    """Its Python file."""
     function: str
+    """Its name."""
     options: dict[str, Any] = {}
+    """Its keyword arguments."""
 
     def files(self) -> list[str]:
         return [self.file]
@@ -242,10 +305,9 @@ STEPS: dict[str, type[SourceStep]] = {
     for kind in (
         *(Length, GzipRatio, Language, Repetition, Boilerplate, Templates, MaskPrivate, Unsafe, Reliability, Quality),
         *(Sample, SampleByQuality, Upsample, VerifyMath, VerifyCode, VerifyQa, VerifyTrace),
-        *(JoinRepository, AggregationTasks, Fim, FlattenChat, RenderQa, Python),
+        *(JoinRepository, AggregationTasks, Fim, FlattenChat, RenderQa, Generate, Snippets, RunCode, Python),
     )
 }
-FILE_KEYS = {"file", "words", "block_file"}
 
 
 def check_order(steps: list[SourceStep]) -> list[SourceStep]:
@@ -253,6 +315,8 @@ def check_order(steps: list[SourceStep]) -> list[SourceStep]:
         later = steps[at + 1 :]
         if isinstance(step, Fim) and any(not isinstance(one, Length | ByQuality) for one in later):
             raise ValueError("fim makes tokens, so only length, sample_by_quality and upsample may follow it")
+        if isinstance(step, Upsample) and any(isinstance(one, Generate) for one in later):
+            raise ValueError("upsample must come after generate. For several replies to a document, set its 'samples'")
         if isinstance(step, Upsample) and any(isinstance(one, JoinRepository | Upsample) for one in later):
             raise ValueError("upsample must come once, and after join_repository")
         reads_text = [one for one in steps[:at] if not isinstance(one, Python | Reliability | VerifyMath | VerifyQa)]

@@ -24,7 +24,7 @@ multilingual:
   - global_mmlu_hi
   - global_mmlu_zh
 long_context:
-  - {task: babilong_longctx, settings: {metadata: {max_seq_lengths: 16k}}}
+  - {task: babilong_longctx, truncate: true, settings: {metadata: {max_seq_lengths: 16k}}}
 instructions:
   - ifeval
 safety:

@@ -19,10 +19,15 @@ def switch(value: Any) -> Any:
 
 class LearningRate(Section):
     peak: NonNegativeFloat
+    """The highest rate."""
     warmup: Stretch | None = None
+    """Tokens (`4Mi`), steps (`200 steps`) or a share (`5%`). Required with fresh moments; else none."""
     decay: Literal["linear", "cosine", "constant", "wsd"] = "linear"
+    """`wsd` is constant, then linear over `cooldown`."""
     final: NonNegativeFloat = 0.0
+    """The rate at the last step."""
     cooldown: Stretch = Span(Fraction(1, 10), "share")
+    """With `wsd`; written like `warmup`."""
 
     @model_validator(mode="after")
     def keys_fit_decay(self) -> Self:
@@ -56,35 +61,51 @@ class Schedule(Section):
 
 class SkipStep(Section):
     window: Annotated[int, Field(ge=6)] = 128
+    """Steps to compare with. It acts once half of them are recorded in the stage."""
     sigma: PositiveFloat = 6.0
+    """Standard deviations above their mean, of the loss or of the gradient norm."""
 
 
 class InstanceFilter(Section):
     max_period: PositiveInt = 13
+    """The longest pattern, in tokens."""
     repeats: Annotated[int, Field(ge=3)] = 32
+    """How often it must stand in a row."""
 
 
 class ShortContext(Section):
     """A mixed context window."""
 
     share: Annotated[float, Field(gt=0, lt=1)]
+    """Of every source's sequences."""
     seq_len: Annotated[PositiveCount, Field(ge=2)]
+    """Their documents are cut into pieces of at most this length."""
 
 
 class Optimizer(Section):
     state: Literal["fresh", "keep"] | None = None
+    """Default: `keep` where the parent has Adam moments. Keeping what is not there is an error."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """Of AdamW."""
     eps: PositiveFloat = 1e-8
+    """Of AdamW."""
     weight_decay: NonNegativeFloat = 0.1
+    """Of AdamW."""
     no_decay: tuple[Literal["embedding", "norms", "head"], ...] = ("embedding",)
+    """What is spared. A tied matrix is spared under either name."""
     clip: NonNegativeFloat = 1.0
+    """The largest gradient norm; 0 for none."""
     skip_step: Annotated[SkipStep | None, BeforeValidator(switch)] = None
+    """`true`, or settings: leave out the update after a spike."""
 
 
 class Parallel(Section):
     tensor: PositiveInt = 1
+    """Must divide the key-value heads and the feed-forward size."""
     pipeline: PositiveInt = 1
+    """Must divide the layers."""
     context: PositiveInt = 1
+    """Must divide the query heads of one tensor rank."""
     sequence: bool = True
     """Whether tensor-parallel ranks also split the activations between layers."""
 
@@ -100,17 +121,24 @@ class Parallel(Section):
 
 class Wandb(Section):
     project: str
+    """Its name."""
     entity: str | None = None
+    """Its owner."""
 
 
 class Execution(Section):
     """How a model is computed."""
 
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
+    """Master weights, moments and gradient sums are fp32. A CPU without bf16 instructions is faster in `fp32`."""
     backend: Literal["auto", "torch", "transformer_engine"] = "auto"
+    """`auto` takes Transformer Engine on a GPU where it is installed, except in fp32."""
     parallel: Parallel = Parallel()
+    """How one copy of the model is spread over ranks. The other ranks are data-parallel."""
     micro_batch: PositiveInt = 1
+    """Sequences that a rank holds at once."""
     recompute: bool = False
+    """Keep only each layer's input, and recompute the rest in the backward pass."""
     timeout: Seconds = 1800
     """How long a rank waits in a collective for the others."""
     peak_tflops: PositiveFloat | None = None
@@ -133,18 +161,31 @@ class Execution(Section):
 
 class Train(Execution):
     seq_len: Annotated[PositiveCount, Field(ge=2)]
+    """Tokens in a sequence. Its last token predicts nothing."""
     batch_tokens: PositiveCount
+    """Tokens in a step; a multiple of `seq_len`."""
     lr: LearningRate
+    """The learning rate."""
     optimizer: Optimizer = Optimizer()
+    """AdamW."""
     z_loss: NonNegativeFloat = 1e-5
+    """The weight of the mean squared log-sum-exp of the logits."""
     instance_filter: Annotated[InstanceFilter | None, BeforeValidator(switch)] = None
+    """`true`, or settings: a sequence with a much repeated pattern teaches nothing."""
     packing: Literal["concat", "best_fit"] = "concat"
+    """How documents are laid out in sequences."""
     mask_documents: bool = True
+    """Nothing is seen or predicted across a document boundary, and positions restart there."""
     mask_prompts: bool = False
+    """A source's `prompt` is read, but not predicted. An SFT probe turns it on."""
     short_context: ShortContext | None = None
+    """A mixed context window."""
     save_every: Interval = Span(Fraction(1800), "seconds")
+    """Tokens, steps, a share, or a time in `s`, `min` or `h`."""
     keep_checkpoints: PositiveInt = 2
+    """Besides those that later stages and soups need."""
     wandb: Wandb | None = None
+    """Log to Weights & Biases. Needs the `wandb` extra."""
 
     @property
     def batch_sequences(self) -> int:
@@ -155,6 +196,7 @@ class Budget(Train):
     """Training settings with a length."""
 
     tokens: PositiveCount
+    """The budget, rounded up to whole steps."""
 
     @property
     def steps(self) -> int:

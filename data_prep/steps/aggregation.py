@@ -4,12 +4,13 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 
-from data_prep.documents import Document, Item
+from data_prep.documents import Document, Item, each_document
 from data_prep.steps.tokens import tokenized
 from data_prep.tokenizer import Tokenizer
-from recipes.source_steps import AggregationTasks
+from recipes.source_steps import AggregationTasks, Snippets
 
 # Han characters stand without spaces, so there a word is one character.
 HAN = "\u3400-\u9fff"
@@ -74,3 +75,35 @@ def insert_tasks(items: Iterable[Item], rule: AggregationTasks, tokenizer: Token
             yield item.with_text(with_tasks(item.text, count, rule))
         else:
             yield item
+
+
+def with_snippets(document: Document, rule: Snippets) -> Item:
+    words = list(WORD.finditer(document.text))
+    places: dict[str, list[int]] = {}
+    for number, word in enumerate(words):
+        places.setdefault(word[0].lower(), []).append(number)
+
+    def spread(at: list[int]) -> list[int]:
+        return [at[n * (len(at) - 1) // (rule.count - 1)] for n in range(rule.count)]
+
+    def is_scattered(at: list[int]) -> bool:
+        return len(at) >= rule.count and all(b - a > 2 * rule.around for a, b in pairwise(spread(at)))
+
+    # A topic's word recurs, but far less often than a language's commonest do. Longer ones tell more.
+    terms = [word for word, at in places.items() if is_content(word) and is_scattered(at)]
+    if not terms:
+        return document.dropped("no_snippets", f"no word stands in {rule.count} places that lie apart")
+    term = max(
+        terms, key=lambda word: (len(places[word]) < len(words) / 200, min(len(word), 9), len(places[word]), word)
+    )
+    spans = [
+        (words[max(at - rule.around, 0)], words[min(at + rule.around, len(words) - 1)]) for at in spread(places[term])
+    ]
+    quoted = (" ".join(document.text[first.start() : last.end()].split()) for first, last in spans)
+    return replace(
+        document, fields=document.fields | {"term": term, "snippets": "\n".join(f"- {one}" for one in quoted)}
+    )
+
+
+def find_snippets(items: Iterable[Item], rule: Snippets, _tokenizer: Tokenizer) -> Iterator[Item]:
+    return each_document(lambda document: with_snippets(document, rule), items)

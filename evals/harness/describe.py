@@ -9,8 +9,8 @@ from typing import Any
 import lm_eval.tasks
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from evals.harness.jobs import DescribeJob
-from evals.harness.loading import Loaded, explained, load
+from evals.harness.jobs import DescribeJob, LookUpJob
+from evals.harness.loading import Loaded, explained, find_entry, load
 from megatron_ext.jobs import Link
 from recipes.benchmarks import Task
 from recipes.errors import MidtrainError, suggest
@@ -113,3 +113,9 @@ def describe(job: DescribeJob, link: Link) -> None:
                 items += [[f"{name}:{n}", *question_and_answer(leaf, doc)] for n, doc in enumerate(leaf.eval_docs)]
             found = {"content": loaded.content(), "folders": folders_of(loaded), "items": items}
             write_json(path, found | {"files": file_stamps(map(str, local_files(loaded)))})
+
+
+def look_up(job: LookUpJob, _link: Link) -> None:
+    for task in job.tasks:
+        with explained(task):
+            find_entry(task, None)

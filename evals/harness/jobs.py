@@ -50,6 +50,12 @@ class DescribeJob:
 
 
 @dataclass(frozen=True)
+class LookUpJob:
+    function: ClassVar[str] = "evals.harness.describe:look_up"
+    tasks: list[Task]
+
+
+@dataclass(frozen=True)
 class HarnessJob:
     function: ClassVar[str] = "evals.harness.evaluate:evaluate"
     export: Path

@@ -35,7 +35,7 @@ def stage_section(stage: Json) -> Iterator[str]:
             f"{one['tokens']:,}",
             one["license"] or "not stated",
             one["origin"] or "",
-            "yes" * one["synthetic"],
+            "; ".join(one["generators"]) or "yes" * one["synthetic"],
             decontamination(one),
         ]
         for name, one in stage["sources"].items()

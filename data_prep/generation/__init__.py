@@ -1,0 +1,1 @@
+"""Text from a language model behind an OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""`run --rehearse`: a recipe's whole graph in miniature."""

@@ -1,0 +1,43 @@
+# Phi-3.5's method (arXiv 2404.14219, section 4) on OLMo 2 7B: mid-training on multilingual and long text, under LongRoPE
+# from 4K to 128K, with a mixed context window. The search has LongRoPE's published settings, and Phi's own factors would
+# not fit another model. Microsoft released neither data nor mix: bring your own.
+# Ours: the base, the two stages, and every budget, rate and share.
+base: {path: allenai/OLMo-2-1124-7B, shape: olmo2-7b}
+
+sources:
+  web: {files: "data/web/*.jsonl*", bucket: anchor}
+  languages: {files: "data/multilingual/*.jsonl*", bucket: multilingual}
+  books: {files: "data/long/*.jsonl*", steps: [length: {min: 8Ki}, gzip_ratio]}
+
+train:
+  batch_tokens: 4Mi
+  parallel: {tensor: 2}
+
+stages:
+  languages:
+    tokens: 50B
+    seq_len: 4Ki
+    lr: {peak: 6e-5, warmup: 200 steps, decay: constant}
+    mix:
+      0%: {web: 0.9, languages: 0.1}
+      20%: {web: 0.6, languages: 0.4}
+  long:
+    from: languages
+    tokens: 10B
+    seq_len: 128Ki
+    lr: {peak: 6e-5, warmup: 50 steps}
+    rope: {type: longrope, factor: 32}
+    short_context: {share: 0.4, seq_len: 4Ki}
+    packing: best_fit
+    parallel: {context: 8}
+    recompute: true
+    mix: {web: 0.3, languages: 0.2, books: 0.5}
+
+evals:
+  multilingual: {suite: multilingual}
+  long:
+    by_position: {text: books, length: 32Ki, cut_to: 4Ki}
+    probes: {lengths: [4Ki, 128Ki], tasks: [needle]}
+  general: {loss: web, guard: {tolerance: 0.05}}
+
+slurm: {nodes: 16, gpus_per_node: 8}
