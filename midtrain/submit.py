@@ -81,8 +81,9 @@ def missing_jobs(
     queued: dict[str, queue.Queued],
     amend: bool = False,
     blind: bool = False,
+    has_cluster: bool = True,
 ) -> list[Job]:
-    largest = limits.largest_array() if shutil.which("scontrol") else None
+    largest = limits.largest_array() if has_cluster else None
     jobs = JobGraph(Evaluator(Lineage(workspace), None), steps, largest, blind).missing(amend)
     # Once a source's last job is queued, its earlier ones have run or are queued too.
     begun = {name.removeprefix("shards-") for name in queued if name.startswith("shards-")}
@@ -96,9 +97,10 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
     if dry_run and (restart or amend):
         raise MidtrainError("--dry-run changes no stage, so it does not go with --restart or --amend.")
     slurm_settings(workspace.recipe)
+    has_cluster = not dry_run or queue.answers()
     with workspace.locked(shared=True, builds=False), workspace.claim("submit"):
         # The queue first: a job that ends in between is then seen as finished, not as missing.
-        queued = queue.queued(journal) if shutil.which("squeue") or not dry_run else {}
+        queued = queue.queued(journal) if has_cluster else {}
         refuse_while_queued(workspace, restart, queued, "--restart")
         refuse_while_queued(workspace, [step.name for step in steps] * amend, queued, "--amend")
         lacking = check_what_is_here(workspace, steps) if dry_run else []
@@ -107,7 +109,7 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
         with restarting(workspace, restart):
             if steps and not lacking and has_data(workspace):
                 check_with_data(workspace, steps, amend)
-            jobs = missing_jobs(workspace, steps, queued, amend, bool(lacking))
+            jobs = missing_jobs(workspace, steps, queued, amend, bool(lacking), has_cluster)
             scripts = write_scripts(workspace, jobs, "-dry-run" * dry_run) if jobs else {}
             if scripts and not dry_run:
                 limits.check_requests(scripts)
@@ -118,7 +120,7 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
             if not dry_run:
                 say(f"The report is {write_report(Evaluator(Lineage(workspace), None))}")
         elif dry_run:
-            rows = [[script.name, ", ".join(job.after)] for script, job in scripts.items()]
+            rows = [[script.name, waits_for(job)] for script, job in scripts.items()]
             show_table(f"Scripts in {next(iter(scripts)).parent}, in order", ["script", "after"], rows, 2)
             for remark in [
                 *lacking,
@@ -127,6 +129,10 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
                 say(f"Note: {remark}")
         else:
             enqueue(scripts, {name: job.id for name, job in queued.items()}, journal)
+
+
+def waits_for(job: Job) -> str:
+    return ", ".join(job.after[-3:]) + (f" and {len(job.after) - 3} more" if len(job.after) > 3 else "")
 
 
 def remark_on_older_recipes(workspace: Workspace, queued: dict[str, queue.Queued]) -> None:
@@ -142,7 +148,7 @@ def enqueue(scripts: dict[Path, Job], ids: dict[str, str], journal: Journal) -> 
         for script, job in scripts.items():
             journal.begin(job.name)
             ids[job.name] = queue.submit(script, [ids[name] for name in job.after])
-            rows.append([job.name, ids[job.name], ", ".join(job.after)])
+            rows.append([job.name, ids[job.name], waits_for(job)])
     except MidtrainError as error:
         raise MidtrainError(
             f"{error}\n{len(rows)} of {len(scripts)} jobs are queued. Submit again for the rest."

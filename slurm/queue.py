@@ -24,6 +24,14 @@ def slurm(*command: str) -> str:
     return result.stdout
 
 
+def answers() -> bool:
+    """A dry run also works where Slurm's commands are absent, or lead to no cluster."""
+    try:
+        return bool(slurm("scontrol", "show", "config"))
+    except MidtrainError:
+        return False
+
+
 @dataclass(frozen=True)
 class Queued:
     id: str

@@ -1,0 +1,147 @@
+"""Each fast path against a plain one."""
+
+import ast
+import csv
+import gzip
+import io
+import json
+from itertools import islice
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from data_prep import builtin, minhash, readers, tasks
+from data_prep.cutting import Cut
+from data_prep.decontamination import code
+from data_prep.decontamination.lookup import Lookup
+from data_prep.fast_tokenizer import DIGITS_THEN_GPT2, FastEncoder
+from data_prep.inputs import find_inputs
+from data_prep.readers import read_records
+from data_prep.shuffle import noise
+from data_prep.units import Units
+from recipes.errors import MidtrainError
+from tests.support.corpus import build, tagged_documents, training_documents, write_documents, write_jsonl
+from tests.support.plain_text import PlainUnits
+
+AWKWARD = st.sampled_from([*" \n\t\r'sa1ß²Ⅷé中ｱ😀\u0301\u200b\u00a0", "'ll", "  ", "the ", "\U00020001", "<|end|>"])
+TEXTS = st.lists(st.lists(AWKWARD | st.characters(codec="utf-8"), max_size=60).map("".join), min_size=1, max_size=5)
+
+
+@given(TEXTS, st.integers(1, 6))
+def test_units_and_their_hashes(texts, size):
+    fast, plain = Units(texts), PlainUnits(texts)
+    for name in ("places", "starts", "text_units", "owner"):
+        assert getattr(fast, name).tolist() == getattr(plain, name).tolist()
+    assert [one.tolist() for one in fast.grams(size)] == [one.tolist() for one in plain.grams(size)]
+    assert list(map(ord, fast.canonical(0, len(fast.places)))) == plain.letters.tolist()
+
+
+def test_minhash_of_long_texts():
+    texts = [one["text"] for one in islice(builtin.python_docs(), 12)]
+    texts.append(" ".join(texts))
+    first, grams = (plain := PlainUnits(texts)).grams(minhash.SHINGLE)
+    assert np.bincount(plain.owner).max() > 4096
+    products = grams.astype(np.uint32)[:, None] * (noise(np.arange(128), "minhash").astype(np.uint32) | 1)
+    expected = [products[plain.owner[first] == text].min(0).astype(np.uint16) for text in range(len(texts))]
+    assert np.array_equal(minhash.near_signatures(texts), expected)
+
+
+@given(*[st.lists(st.sampled_from([0, 1, 2**64 - 1, 2**63]) | st.integers(0, 2**64 - 1), max_size=40)] * 2)
+def test_lookup(known, asked):
+    asked = asked + known[::2]
+    found = Lookup(np.array(known, np.uint64)).find(np.array(asked, np.uint64))
+    expected = [(a, k) for a, one in enumerate(asked) for k, other in enumerate(known) if one == other]
+    assert sorted(zip(*(side.tolist() for side in found), strict=True)) == expected
+
+
+def test_the_outline_never_hides_a_function_of_equal_structure():
+    """`ast.unparse` rewrites spacing, quotes and brackets, and drops comments."""
+    compared = 0
+    for text in (one["text"] for one in islice(builtin.python_code(), 25)):
+        assert [one.span() for one in code.headers(text)] == [one.span() for one in code.HEADER.finditer(text)]
+        codes = Units([text]).codes
+        for header in code.headers(text):
+            for _, shape, _ in code.structure_mark(text, header):
+                copy = ast.unparse(code.function_at(text, header)[0])
+                if (again := next(code.headers(copy), None)) and shape in [
+                    mark for _, mark, _ in code.structure_mark(copy, again)
+                ]:
+                    compared += 1
+                    assert code.outline(codes, header) == code.outline(Units([copy]).codes, again), copy
+    assert compared > 100
+
+
+@pytest.fixture(scope="module", params=["digits apart", "gpt2"])
+def encoders(request):
+    own = tokenizers.Tokenizer(tokenizers.models.BPE())
+    own.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, special_tokens=["<|end|>"])
+    own.train_from_iterator([*(one["text"] for one in islice(builtin.python_docs(), 9)), "  1  11 中é" * 99], trainer)
+    config = json.loads(own.to_str())
+    if request.param == "digits apart":
+        config["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": DIGITS_THEN_GPT2}
+    own = tokenizers.Tokenizer.from_str(json.dumps(config))
+    own.encode_special_tokens = True
+
+    def plain(texts):
+        return [one.ids for one in own.encode_batch(list(texts), add_special_tokens=False)]
+
+    return FastEncoder.of(json.dumps(config), plain), plain
+
+
+@settings(max_examples=300)
+@given(texts=TEXTS)
+def test_the_fast_tokenizer(encoders, texts):
+    ids, edges = encoders[0].encode(texts)
+    assert [one.tolist() for one in np.split(ids, edges[1:-1])] == encoders[1](texts)
+
+
+def test_a_fast_tokenizer_that_strays_stops_the_build(encoders):
+    astray = FastEncoder(encoders[0].inner, lambda texts: [[0] for _ in texts])
+    with pytest.raises(MidtrainError, match=r"Set tokenizer\.fast to false"):
+        astray.encode(["some text"])
+
+
+def saved(rows, kind):
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    if kind == "csv":
+        (writer := csv.DictWriter(text := io.StringIO(), ["text"])).writeheader()
+        writer.writerows(rows)
+        return text.getvalue().encode()
+    if kind == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO(), row_group_size=7)
+        return file.getvalue()
+    plain = ("\ufeff" + "\r\n\r\n".join(lines) if kind.startswith("windows") else "\n".join(lines) + "\n").encode()
+    return gzip.compress(plain) if kind.endswith("gz") else plain
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "windows.jsonl", "jsonl.gz", "windows.jsonl.gz", "csv", "parquet"])
+@pytest.mark.parametrize("size", [1, 37, 200])
+def test_the_pieces_of_a_file_hold_its_records_under_their_own_numbers(tmp_path, kind, size):
+    (path := tmp_path / f"in.{kind}").write_bytes(
+        saved([{"text": f"é{n}\u2028\nx" * (n % 9 + 1)} for n in range(60)], kind)
+    )
+    (cut := Cut(tmp_path / "cut", file := find_inputs([str(path)])[0], size)).do()
+    assert len(cut.pieces()) > 1
+    found = [(one.place, one.fields()) for piece in cut.pieces() for one in piece.records()]
+    assert found == [(one.place, one.fields()) for one in read_records(file)] and len(found) == 60
+
+
+def test_a_file_in_pieces_gives_the_documents_of_the_whole(tmp_path, tokenizer, monkeypatch):
+    path = str(write_documents(tmp_path / "in.jsonl", tagged_documents(0, 200)))
+    whole = training_documents(build(tmp_path / "whole", tokenizer, files=path))
+    monkeypatch.setattr(tasks, "TASK_BYTES", 8000)
+    assert training_documents(build(tmp_path / "cut", tokenizer, files=path)) == whole
+
+
+def test_a_document_past_the_limit_is_refused(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(readers, "MOST_CHARACTERS", 100)
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "w1"}, {"text": "w1 " * 50}])
+    with pytest.raises(MidtrainError, match=r"after line 1.*may have up to"):
+        build(tmp_path / "data", tokenizer, files=str(path))

@@ -1,0 +1,279 @@
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import pytest
+from ruamel.yaml import YAML
+
+from data_prep import tasks
+from data_prep.builtin import python_docs
+from data_prep.corpus import Corpus
+from data_prep.tokenizer import train_tokenizer
+from midtrain.cli import open_workspace
+from recipes.errors import MidtrainError
+from recipes.loader import SHIPPED
+from recipes.prompts import shipped_prompts
+from tests.support.chat_server import ChatServer, completion
+from tests.support.corpus import training_documents, write_jsonl
+
+needs_bwrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+SEEDS = [f"seed {number}" for number in range(12)]
+
+
+@pytest.fixture
+def server():
+    with ChatServer() as made:
+        yield made
+        made.shutdown()
+
+
+@pytest.fixture
+def seeded(project, server):
+    """A project with no model, whose source `made` sends each seed as it is."""
+    train_tokenizer([one["text"] for one in python_docs()][:5], 400, "<|endoftext|>", project.folder)
+    (project.folder / "prompt.yaml").write_text('ask: "{document}"')
+    project.recipe = {"workdir": str(project.work), "tokenizer": str(project.folder), "data": {"holdout_tokens": 0}}
+
+    def configure(seeds=SEEDS, **settings):
+        files = write_jsonl(project.folder / "seeds.jsonl", [{"id": seed, "text": seed} for seed in seeds])
+        own = {"file": str(project.folder / "prompt.yaml"), "url": server.url, "model": "m", "license": "MIT"}
+        step = {"generate": own | {"budget": "1M", "max_tokens": 50} | settings}
+        return project.change(sources={"made": {"files": str(files), "steps": [step]}})
+
+    return configure
+
+
+def prepared(project):
+    """The texts, and each drop's reason."""
+    project.command("prepare", "--procs", 1)
+    workspace = open_workspace(str(project.path), None)
+    corpus = Corpus(workspace.shards("made"))
+    drops = [json.loads(line) for path in corpus.folder.glob("dropped/*") for line in path.read_text().splitlines()]
+    texts = [workspace.tokenizer.codec.decode(ids[:-1]) for ids in training_documents(corpus)]
+    return texts, {drop["id"]: drop["reason"] for drop in drops}
+
+
+def test_replies_become_a_source_in_order_and_say_who_wrote_them(seeded, server):
+    server.answer = lambda message: time.sleep(0.1 * (message == "seed 0")) or f"About {message}"
+    project = seeded()
+    assert prepared(project) == ([f"About {seed}" for seed in SEEDS], {})
+    entry = project.json("sources")["made"]
+    assert entry["synthetic"] and server.keys == {None}
+    assert [(one["model"], one["license"], one["template"]["ask"]) for one in entry["generators"]] == [
+        ("m", "MIT", "{document}")
+    ]
+
+
+def test_rate_limits_pass_and_bad_replies_are_dropped_with_their_reason(seeded, server):
+    replies = {
+        "cut": completion("It ends in the mid", "length"),
+        "empty": completion(" \n"),
+        "null": completion(None),
+        "huge": (400, {"error": "This model's maximum context length is 8 tokens"}),
+    }
+    server.answer = lambda message: (
+        (429, {}) if server.messages.count(message) < 3 else replies.get(message, f"About {message}")
+    )
+    texts, drops = prepared(seeded(["fine", *replies]))
+    assert texts == ["About fine"] and set(Counter(server.messages).values()) == {3}
+    assert drops == {"cut": "cut_off", "empty": "empty_reply", "null": "empty_reply", "huge": "prompt_too_long"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((503, {}), "failed 3 times, last with status 503"),
+        ((404, "no m"), "404.*no m"),
+        ((200, {}), "no chat completion"),
+    ],
+)
+def test_a_failing_server_stops_the_build_and_nothing_is_lost(seeded, server, answer, message):
+    working = server.answer
+    server.answer = lambda message: answer if message == "seed 7" else working(message)
+    with pytest.raises(MidtrainError, match=message):
+        prepared(project := seeded(retries=2))
+    server.answer = working
+    assert len(prepared(project)[0]) == len(SEEDS)
+    assert {seed for seed, count in Counter(server.messages).items() if count > 1} == {"seed 7"}
+
+
+def test_the_key_is_sent_and_never_stored_or_shown(seeded, server, monkeypatch):
+    project, key = seeded(api_key_env="SOME_KEY"), "sk-made-up-for-this-test"
+    with pytest.raises(MidtrainError, match="SOME_KEY holds no key"):
+        prepared(project)
+    monkeypatch.setenv("SOME_KEY", key)
+    working, server.answer = server.answer, lambda _: (401, {"error": f"{key} is wrong"})
+    with pytest.raises(MidtrainError, match=r"\[the key\] is wrong"):
+        prepared(project)
+    server.answer = working
+    prepared(project)
+    project.command("submit", "--dry-run")
+    assert server.keys == {f"Bearer {key}"}
+    assert not [path for path in project.work.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+    for mistake in ({"api_key_env": key}, {"url": f"http://me:{key}@127.0.0.1/v1"}):
+        with pytest.raises(MidtrainError) as refusal:
+            prepared(seeded(**mistake))
+        assert key not in str(refusal.value)
+
+
+def test_the_budget_holds_over_runs_and_a_higher_one_goes_on(seeded, server):
+    server.answer = lambda message: completion(f"About {message}", tokens=40)
+    for _ in range(2):
+        with pytest.raises(MidtrainError, match="budget of 250 tokens is used up"):
+            prepared(seeded(budget=250, concurrency=1))
+    assert len(server.requests) == 5
+    assert len(prepared(seeded(budget=1000))[0]) == len(server.requests) == len(SEEDS)
+
+
+def test_the_bound_on_requests_holds_over_all_workers(seeded, server, monkeypatch):
+    monkeypatch.setattr(tasks, "TASK_BYTES", 400)
+    server.answer = lambda message: time.sleep(0.1) or message
+    seeded([f"seed {number}" for number in range(60)], concurrency=3).command("prepare", "--procs", 2)
+    assert server.most_in_flight == 3 and len(server.requests) == 60
+
+
+def test_a_kill_costs_only_the_request_in_flight(seeded, server):
+    project, working, reached = seeded(concurrency=1), server.answer, threading.Event()
+    server.answer = lambda message: (reached.set() or time.sleep(5) or "") if message == "seed 7" else working(message)
+    command = [sys.executable, "-m", "midtrain", "prepare", project.path, "--procs", "1"]
+    with subprocess.Popen(command, start_new_session=True) as process:
+        is_there = reached.wait(60)
+        os.killpg(process.pid, signal.SIGKILL)
+    server.answer = working
+    assert is_there and prepared(project)[0] == [f"About {seed}" for seed in SEEDS]
+    assert server.messages == SEEDS[:8] + SEEDS[7:]
+
+
+def test_what_is_generated_is_decontaminated(seeded, server):
+    item = (
+        "A ferry carries forty lorries across the estuary twice before noon, and returns with half as many. How many?"
+    )
+    server.answer = lambda message: item if message == "seed 3" else f"About {message}"
+    files = str(write_jsonl((project := seeded()).folder / "test.jsonl", [{"question": item}]))
+    project.change(data={"decontaminate": [{"name": "ferries", "files": files, "question": "{question}"}]})
+    texts, drops = prepared(project)
+    assert list(drops) == ["seed 3"] and item not in texts
+
+
+def tagged(**sections):
+    return "Here it is.\n" + "\n".join(f"<{name}>\n{text}\n</{name}>" for name, text in sections.items())
+
+
+def tinymath(message):
+    if "Write a new problem" in message:
+        return tagged(problem=f"A new {message.splitlines()[2]}.")
+    if "Solve this problem" in message:
+        return tagged(program="```python\nprint(1 / 0)\n```" if "crash" in message else "```python\nprint(6 * 7)\n```")
+    return tagged(explanation=rf"It is \boxed{{{41 if 'slip' in message else 42}}}")
+
+
+def cranemath(message):
+    if "Rate it" in message:
+        return tagged(score=2 if "weak" in message else 5)
+    return tagged(lesson=f"A lesson on {message.splitlines()[2]}")
+
+
+def cranecode(message):
+    name = "weak" if "weak" in message else "good"
+    return tagged(code=f"def {name}():\n    return {2 if name == 'weak' and 'better example' in message else 1}")
+
+
+OPTIONS = "A. Iron\nB. Tin\nC. Gold\nD. Lead"
+LONG = " ".join(f"The lighthouse stood by harbour {n}, and its keeper counted {n * 3} ships." for n in range(600))
+# For each shipped source: its seeds, the model, and the texts and drops that must come of them.
+CASES = {
+    "tinymath": (
+        [{"question": word} for word in ("good", "crash", "slip")],
+        tinymath,
+        ["A new good.\n\nIt is \\boxed{42}"],
+        2,
+    ),
+    "cranemath": ([{"text": "sums"}, {"text": "weak sums"}], cranemath, ["A lesson on sums"], 1),
+    "cranecode": (
+        [{"text": f"def {name}(): return 1", "tests": f"assert {name}() == 1"} for name in ("good", "weak")],
+        cranecode,
+        ["def good():\n    return 1"],
+        1,
+    ),
+    "flashcards": (
+        [{"title": title, "top_comment": "Iron does."} for title in ("What rusts?", "Weak")],
+        lambda message: tagged(question="Which rusts?", options=OPTIONS, letter="E" if "Weak" in message else "A"),
+        [f"Question: Which rusts?\n{OPTIONS}\nAnswer: A"],
+        1,
+    ),
+    "reading": (
+        [{"text": "Oslo lies on a fjord."}, {"text": "Bern lies on a river."}],
+        lambda _: tagged(question="Where?", answer="on a fjord"),
+        ["Oslo lies on a fjord.\n\nQuestion: Where?\nAnswer: on a fjord"],
+        1,
+    ),
+    "rex": (
+        [{"text": LONG}, {"text": "Too short."}],
+        lambda _: tagged(request="Sum it up.", piece="Ships passed."),
+        [f"{LONG}\n\nSum it up.\n\nShips passed."],
+        1,
+    ),
+    "traces": (
+        [{"question": "6 * 7?", "answer": "42"}, {"question": "6 * 8?", "answer": "48"}],
+        lambda _: r"Six sevens make \boxed{42}",
+        ["6 * 7?\n\nSix sevens make \\boxed{42}"],
+        1,
+    ),
+}
+
+
+def shipped_source(name):
+    return YAML(typ="safe").load(SHIPPED / "synthetic.yaml")["sources"][name]
+
+
+@needs_bwrap
+@pytest.mark.parametrize("name", CASES)
+def test_a_shipped_source_keeps_what_its_verifiers_pass(seeded, server, name):
+    project, source, (seeds, server.answer, texts, drops) = seeded(), shipped_source(name), CASES[name]
+    for step in (step for step in source["steps"] if "generate" in step):
+        step["generate"] = step["generate"] | {"url": server.url, "samples": 1}
+    project.recipe["sources"]["made"] = source | {"files": str(write_jsonl(project.folder / "own.jsonl", seeds))}
+    found = prepared(project)
+    assert found[0] == texts and len(found[1]) == drops
+
+
+def test_those_sources_use_every_shipped_prompt_and_cards_come_in_seven_formats(seeded, server):
+    steps = [step for name in CASES for step in shipped_source(name)["steps"] if "generate" in step]
+    assert sorted({step["generate"]["prompt"] for step in steps}) == shipped_prompts()
+    server.answer = CASES["flashcards"][1]
+    assert len(prepared(seeded(["a thread"], file=None, prompt="flashcard", samples=7))[0]) == 7
+    assert len(set(server.messages)) == 7
+
+
+@pytest.fixture
+def real_server(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("transformers"), "serve", "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen([*command, "--dtype", "float32"]) as process:
+        try:
+            with httpx.Client(transport=httpx.HTTPTransport(retries=8)) as patient:
+                patient.get(f"http://127.0.0.1:{port}/health").raise_for_status()
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            process.kill()
+
+
+@pytest.mark.slow
+def test_a_real_server(seeded, real_server):
+    """It downloads the model."""
+    short, long = "What is the capital of France? Answer in one word.", "Write a long story about a lighthouse."
+    settings = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "temperature": 0, "max_tokens": 24, "concurrency": 1}
+    texts, drops = prepared(project := seeded([short, long], url=real_server, **settings))
+    assert len(texts) == 1 and "Paris" in texts[0] and drops == {long: "cut_off"}
+    assert 60 < int(next(project.work.rglob("spent-*")).read_text()) < 200
