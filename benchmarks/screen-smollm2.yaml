@@ -9,6 +9,7 @@ train: {seq_len: 256, batch_tokens: 1Ki, micro_batch: 4, lr: {peak: 1e-4, warmup
 stages:
   pretrain: null
   search: null
+  trial: null
   screen: {from: base, tokens: 8Ki}
 evals:
   math: {limit: 30}

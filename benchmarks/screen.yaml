@@ -50,6 +50,15 @@ stages:
     fit_mix: {anchor: novels, candidates: [gsm8k, shuffled, stdlib], for_tokens: 200K, min_anchor: 0.25, runs: 10}
     from: pretrain
     tokens: 100K
+  trial:
+    integration:
+      mixes:
+        uniform: {gsm8k: 0.25, novels: 0.25, shuffled: 0.25, stdlib: 0.25}
+        proposed: {gsm8k: 0.494899, novels: 0.25, stdlib: 0.255101}   # From stages/search/proposal.yaml.
+      objective: {math: 1, code: 1}
+    from: pretrain
+    tokens: 200K
+    seeds: [1, 2, 3]
 
 evals:
   math:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
+from tqdm import tqdm
 
 from data_prep.inputs import find_inputs
 from data_prep.readers import read_records
@@ -40,6 +42,8 @@ def explained(task: Task) -> Iterator[None]:
 
 @functools.cache
 def manager(folders: tuple[str, ...], everything: bool) -> TaskManager:
+    # tqdm's own lock is a semaphore, of which Python warns when this process is ended.
+    tqdm.set_lock(threading.RLock())
     return TaskManager(include_path=list(folders), include_defaults=everything)
 
 

@@ -130,7 +130,7 @@ class StandIns:
         ]
 
     def _task(self) -> str:
-        rows = [row | {"choices": ["yes", "no"], "label": 0} for row in generated("tasks", ITEMS, 1)]
+        rows = [row | {"choices": ["yes", "no"], "label": 0} for row in generated("tasks", ITEMS, 2)]
         task = {"task": "stand_in", "test_split": "test", "output_type": "multiple_choice", "doc_to_text": "{{text}}"}
         task |= {"doc_to_choice": "choices", "doc_to_target": "label", "dataset_path": "json"}
         files = {"dataset_kwargs": {"data_files": {"test": self._write("generated-task", rows)}}}
@@ -163,7 +163,7 @@ class StandIns:
         if capability.guard:
             made["guard"] = capability.guard.model_dump(exclude_unset=True)
         if settings := capability.by_position:
-            length, reason = self.scale.length(settings.length), "text that is long enough"
+            length, reason = self.scale.length(settings.length), "long documents"
             text = {"files": self._generated(f"{name}.by_position", reason, 2, length // 6)}
             made["by_position"] = {"text": text, "length": length, "bins": 4, "windows": 2}
             made["by_position"] |= {"cut_to": length // 2} if settings.cut_to else {}

@@ -37,6 +37,7 @@ def test_quickstart_from_a_wheel(tmp_path):
     # Run from there, the wheel's packages come before the checkout's.
     result = midtrain("run", "quickstart", cwd=site, timeout=800)
     assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1] == f"The report is {site}/runs/quickstart/report.html"
     stages = site / "runs/quickstart/stages"
     math = {
         path.parent.name: json.loads(path.read_text())["heldout_loss"]["math"] for path in stages.glob("*/evals.json")

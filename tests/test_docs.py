@@ -1,0 +1,99 @@
+"""The manual's commands, recipes and links."""
+
+import importlib.util
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import typer
+from ruamel.yaml import YAML
+
+from midtrain.cli import app
+from recipes.loader import SHIPPED
+from recipes.prompts import Prompt
+from recipes.reference import json_schema
+from recipes.slurm import Slurm
+from tests.support.corpus import tagged_documents, words, write_documents, write_jsonl
+from tests.support.models import save_awkward
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page, language):
+    return [text for own, text in FENCED.findall(page.read_text()) if own == language]
+
+
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    lines += re.findall(r"`((?:midtrain|make|python) [^`]+)`", FENCED.sub("", page.read_text()))
+    # Optional parts are tried too, and placeholders for numbers get one.
+    lines = [re.sub(r"^\w+=\S+ |\[|\]|\.\.\.", "", re.sub(r" N\b", " 1", line)) for line in lines]
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@each_page
+def test_commands_exist_and_take_those_arguments(page):
+    known = typer.main.get_command(app).commands
+    for program, first, *rest in commands(page):
+        if program == "midtrain" and first != "--help":
+            options = {name for parameter in known[first].params for name in parameter.opts}
+            assert {word for word in rest if word.startswith("--")} <= options, (first, rest)
+            if rest and re.fullmatch(r"[a-z0-9][a-z0-9-]+", rest[0]):
+                assert (SHIPPED / f"{rest[0]}.yaml").is_file()
+        elif program == "make":
+            assert f"\n{first}:" in (ROOT / "Makefile").read_text()
+        elif program == "python":
+            assert importlib.util.find_spec(rest[0]) if first == "-m" else (ROOT / first).is_file()
+
+
+@each_page
+def test_recipes_fit_the_schema(page):
+    for text in blocks(page, "yaml"):
+        for part in text.split("\n\n") if text.startswith("mix:") else [text]:
+            value = YAML(typ="safe").load(part.replace(", ...}", "}"))
+            if "ask" in value or "partition" in value:
+                (Prompt if "ask" in value else Slurm).model_validate(value)
+            else:
+                value = {"stages": {"a": value}} if "mix" in value else value
+                jsonschema.validate({"sources": {"a": value}} if "steps" in value else value, json_schema())
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", FENCED.sub("", page.read_text())):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (path, anchor)
+
+
+def test_the_keys_are_current():
+    made = subprocess.run([sys.executable, "-m", "recipes.reference"], capture_output=True, text=True, check=True)
+    assert made.stdout == (ROOT / "docs/keys.md").read_text(), "run `make docs`"
+
+
+@pytest.mark.slow
+def test_the_guide_leads_to_a_finished_run(tmp_path):
+    """As it is written, but for a tiny base and a budget to match."""
+    guide, base = ROOT / "docs/guide.md", save_awkward(tmp_path / "base", "olmo2", max_position_embeddings=512)
+    for number, name in enumerate(("web", "math")):
+        write_documents(tmp_path / "data" / name / "a.jsonl", tagged_documents(number, 1500))
+    items = [{"question": words(ids), "answer": words(ids[::-1])} for ids in tagged_documents(2, 8)]
+    write_jsonl(tmp_path / "data/math-test.jsonl", items)
+    (tmp_path / "mine.yaml").write_text(blocks(guide, "yaml")[0].replace("200M", "8Ki"))
+    for line in (line for block in blocks(guide, "sh") for line in block.splitlines()):
+        command = [sys.executable, "-m", *shlex.split(line.replace("allenai/OLMo-2-0425-1B", str(base)), comments=True)]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+        assert result.returncode == 0, result.stderr
+    work = tmp_path / "runs/mine"
+    assert json.loads((work / "stages/screen/verdicts.json").read_text())["math1"]["seeds"] == [1, 2, 3]
+    assert (work / "stages/merged/hf/README.md").is_file() and (work / "report.html").is_file()
