@@ -1,6 +1,8 @@
 # Needs only Python 3 and make. uv finds or fetches Python 3.12.
 BIN := .venv/bin
 UV := .bootstrap/bin/uv
+# Most tests wait for processes to start, so two files run side by side, on a thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: setup quickstart test lint test-slow gpu benchmark docs constraints
 
@@ -25,10 +27,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(PYTEST) -m "not slow and not gpu"
 
 test-slow: setup
-	$(BIN)/pytest -m "slow and not gpu"
+	$(PYTEST) -m "slow and not gpu"
 
 # Where there is a GPU, every test's ranks run on it.
 gpu: setup

@@ -127,6 +127,15 @@ def own_hash(splits: Sequence[Split], held_out: np.ndarray) -> str:
     return state.hexdigest()
 
 
+def why_empty(dropped: Counter[str], folder: Path) -> str:
+    if not dropped:
+        return "its files hold no documents."
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+    with next(path for path in sorted(folder.glob("dropped/*")) if path.stat().st_size).open() as lines:
+        first = json.loads(lines.readline())
+    return f"no document is left; dropped: {reasons}. The first, {first['place']}: {first['evidence']}"
+
+
 def assemble(splits: Sequence[Split], folder: Path, holdout: int | None, map_tasks: Map) -> Json:
     """Write the shards into `folder`, and return the manifest, with prefixes relative to it."""
     held_out = held_out_hashes(splits, holdout)
@@ -140,8 +149,7 @@ def assemble(splits: Sequence[Split], folder: Path, holdout: int | None, map_tas
     rounds = max((len(train) for train, _, _ in results), default=0)
     blocks = save_blocks(lambda: training_runs(splits, rounds), folder / "blocks.npz")
     if not blocks["train_tokens"]:
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
-        raise MidtrainError(f"no document is left; dropped: {reasons}." if dropped else "its files hold no documents.")
+        raise MidtrainError(why_empty(dropped, folder))
     train = [Shard.open(own[number]) for number in range(rounds) for own, _, _ in results if number < len(own)]
     heldout = [Shard.open(prefix) for _, own, _ in results for prefix in own]
     heldout_tokens = sum(shard.tokens for shard in heldout)

@@ -22,6 +22,7 @@ from recipes.errors import MidtrainError
 Parse = Callable[[], Any]
 Rows = Iterator[tuple[int, Parse]]
 MOST_CHARACTERS = 100_000_000
+NOT_UTF8 = "it holds zero bytes, as UTF-16 does. Save it as UTF-8"
 TOO_LONG = f"a document may have up to {MOST_CHARACTERS:,} characters, and this has more. Split it"
 READ_ERRORS = (OSError, EOFError, ValueError, csv.Error, tarfile.TarError, ijson.JSONError, pyarrow.ArrowException)
 
@@ -95,6 +96,8 @@ def read_csv(file: IO[bytes], separators: str = ",;\t|") -> Rows:
     # Excel may start a file with a line such as sep=;
     headers = ((n, line) for n, line in enumerate(lines, 1) if line.strip(",;\t| \n") not in ("", "sep="))
     header_line, first = next(headers, (0, ""))
+    if "\0" in first:
+        raise ValueError(NOT_UTF8)
     delimiter = max(separators, key=first.count)
     rows = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
     header = [name.strip() for name in next(rows, [])]
@@ -117,7 +120,7 @@ def name_cells(header: list[str], row: list[str]) -> dict[str, str]:
 
 def read_whole_text(file: IO[bytes]) -> Rows:
     if "\0" in (text := as_text(file).read(MOST_CHARACTERS + 1)):
-        raise ValueError("it holds zero bytes, as UTF-16 does. Save it as UTF-8")
+        raise ValueError(NOT_UTF8)
     yield 1, partial(dict, text=text)
 
 

@@ -59,13 +59,15 @@ class CommandMeasure:
                 process.wait()
             file.write(output)
         if process.returncode:
-            raise MidtrainError(f"it ended with status {process.returncode}. Its output is in {log}.")
+            last = " ".join(log.read_text(errors="replace").strip().splitlines()[-2:])[-300:]
+            raise MidtrainError(f"it ended with status {process.returncode}. Its output is in {log}, and ends: {last}")
         return output
 
     def run(self, export: Path, log: Path) -> Json:
         printed, metric = last_object(self._output(export, log)), self.command.metric
         if not printed or not is_number(printed.get(metric)):
-            raise MidtrainError(f"it should print a JSON object with a number under '{metric}'. See {log}.")
+            keys = f" It has: {', '.join(printed)}." if printed else ""
+            raise MidtrainError(f"it should print a JSON object with a number under '{metric}'.{keys} See {log}.")
         items = printed.pop("items", [])
         if not isinstance(items, list) or not all(map(is_number, items)):
             raise MidtrainError("its 'items' should be a list of numbers, one for each item.")

@@ -82,7 +82,7 @@ def lineage_epochs(plan: FeedPlan) -> dict[str, float]:
 def check_epochs(lineage: Lineage, step: TrainStep, epochs: dict[str, float]) -> None:
     sources = lineage.recipe.sources
     over = [
-        f"stages.{step.stage}: with the stages before it, it reads {count:.4g} epochs of '{name}', and "
+        f"stages.{step.stage}: it reads {count:.4g} epochs of '{name}', counting any earlier stages, and "
         f"sources.{name}.max_epochs is {sources[name].max_epochs:g}. Raise that, lower the weight, or add data."
         for name, count in epochs.items()
         if name in sources and count > sources[name].max_epochs

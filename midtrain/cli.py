@@ -246,7 +246,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     try:
-        app()
+        app(prog_name="midtrain")
     except Stopped as stopped:
         print(stopped, file=sys.stderr)
         sys.exit(130)

@@ -24,7 +24,7 @@ def show_verdicts(name: str, verdicts: Json) -> None:
     first = next(iter(verdicts.values()))
     after = f", after '{first['judged_after']}'" if first["judged_after"] else ""
     title = f"{name}: against '{first['against']}'{after}, with 95% intervals that hold for all arms together"
-    show_table(title, ["", "verdict", "gain", "forgetting", "because"], rows, 5)
+    show_table(title, ["", "verdict", "gain (+ is better)", "forgetting (+ is worse)", "because"], rows, 5)
     for label, one in verdicts.items():
         for flag in one["contamination"]:
             say(f"Note: {label}: {flag.rstrip('.')}.")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from midtrain.evaluate import Evaluator, NotScored
 from midtrain.judge import Judge
-from midtrain.proposal import Proposer, write_proposal
-from midtrain.run_files import COSINE, FIT, GUARDS, PROBE, PROPOSAL, VERDICTS
+from midtrain.proposal import Proposer, set_aside, write_proposal
+from midtrain.run_files import COSINE, CRITERIA, FIT, GUARDS, PROBE, PROPOSAL, VERDICTS, criteria
 from recipes.errors import about
 from recipes.experiments import FitMix, Sft
 from recipes.judging import sft_anchor
@@ -64,7 +64,9 @@ class Decisions:
             dropped = {name for name in design.candidates if screen.get(name, {}).get("verdict") == "drop"}
             found = Proposer(self.judge, experiment, design).propose(dropped)
             is_new = update_json(path, found) or not path.with_name(PROPOSAL).is_file()
-            if found["mix"] and is_new:
+            if not found["mix"]:
+                set_aside(path.with_name(PROPOSAL))
+            elif is_new:
                 written = self.workspace.recipe.written | {"workdir": str(self.workspace.root)}
                 write_proposal(path.with_name(PROPOSAL), written, experiment.name, design, found)
 
@@ -85,4 +87,5 @@ class Decisions:
             if isinstance(stage, SftStage):
                 with self._or_removed(name, PROBE) as path:
                     update_json(path, self._probe(name, stage.sft))
+        update_json(self.workspace.root / CRITERIA, criteria(self.workspace))
         return self.waiting

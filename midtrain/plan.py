@@ -1,5 +1,6 @@
 """`plan`: what a recipe will do, as far as can be known now."""
 
+import shutil
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -50,7 +51,10 @@ class Planner:
                 lacking.setdefault("no file matches." if cause.startswith("No file") and lacking else cause, []).append(
                     name
                 )
-        self.remarks += [f"sources.{', '.join(names)}: {cause}" for cause, names in lacking.items()]
+        self.remarks += [
+            cause if cause.startswith("evals.") else f"sources.{', '.join(names)}: {cause}"
+            for cause, names in lacking.items()
+        ]
         self.remarks += ["Epochs are checked once the data is prepared."] * bool(lacking)
         return self.workspace.recipe.sources.keys() - {name for names in lacking.values() for name in names}
 
@@ -75,6 +79,12 @@ class Planner:
         checks.check_origins(self.workspace, steps)
         if has_base and not self.workspace.stand_ins and len(prepared) == len(self.workspace.recipe.sources):
             check_judgeable(Evaluator(self.lineage, None), steps)
+        self.remarks += [
+            f"evals.{name}: the program '{command.run[0]}' is not found here."
+            for name, capability in self.workspace.recipe.evals.items()
+            for command in capability.commands
+            if not shutil.which(command.run[0])
+        ]
         self.remarks += [] if steps else ["The recipe has no stages."]
         shards = sum(path.stat().st_size for name in prepared for path in self.workspace.shards(name).iterdir())
         return {

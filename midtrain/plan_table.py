@@ -6,7 +6,7 @@ from recipes.units import short_count
 
 
 def schedule_in_words(lr: Json) -> str:
-    warmup = f"{lr['warmup_steps']} steps up to " if lr["warmup_steps"] else ""
+    warmup = f"by step {lr['warmup_steps']} up to " if lr["warmup_steps"] else ""
     decay = "constant" if lr["decay"] == "constant" else f"{lr['decay']} to {lr['final']:g}"
     return f"{warmup}{lr['peak']:g}, {decay}"
 

@@ -2,7 +2,7 @@
 
 import io
 import statistics
-import time
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,8 @@ from recipes.mix import MixPoint
 from recipes.step_types import Experiment
 from recipes.storage import Json, write_bytes
 
-NO_MIX = "no mix keeps to the sources' tokens and max_epochs, to min_anchor and to the guards at once"
+TOO_LITTLE = "the sources cannot fill for_tokens within their max_epochs, with the anchor at min_anchor or more"
+FORGETS = "every mix that the sources can fill is predicted to break a guard"
 
 
 class Proposer:
@@ -67,14 +68,16 @@ class Proposer:
         fits = {key: mix_fit.fit(self.weights, own) for key, own in values.items()}
         found: Json = {
             "by": design.by,
+            "for_tokens": design.for_tokens,
             "dropped": sorted(dropped),
             "fits": [self._quality(*pair) for pair in values.items()],
         }
         floors, bounds = [(fits[key], values[key][0] - most) for key, most in guards.items()], self._bounds(dropped)
         aims = [(fits[key], share) for key, share in objective.items()]
-        best = mix_fit.best_mix(aims, floors, bounds, self.weights[:8]) if bounds[0][0] <= bounds[0][1] else None
+        can_fill = bounds[0][0] <= bounds[0][1] and sum(most for _, most in bounds) >= 1
+        best = mix_fit.best_mix(aims, floors, bounds, self.weights[:8]) if can_fill else None
         if best is None:
-            return found | {"mix": None, "reason": NO_MIX}
+            return found | {"mix": None, "reason": FORGETS if can_fill else TOO_LITTLE}
         chosen = dict(zip(design.candidates, best[1:].clip(min=0).round(6).tolist(), strict=True))
         uniform = self.weights[[arm.label for arm in self.experiment.arms].index(UNIFORM)]
         return found | {
@@ -94,8 +97,14 @@ class Proposer:
         return {"capability": key[0], "reading": key[1], "runs": len(values), **figures}
 
 
+def set_aside(path: Path) -> None:
+    """It may have been edited, so it is kept."""
+    if path.is_file():
+        path.rename(path.with_stem(f"{path.stem}-before-{datetime.now():%Y%m%d-%H%M%S-%f}"))
+
+
 def write_proposal(path: Path, written: Json, name: str, design: FitMix, found: Json) -> None:
-    """The whole recipe, with one more stage. An older file may have been edited, so it is kept."""
+    """The whole recipe, with one more stage."""
     own = {
         key: value for key, value in written["stages"][name].items() if key not in ("fit_mix", "judge_after", "seeds")
     }
@@ -110,5 +119,5 @@ def write_proposal(path: Path, written: Json, name: str, design: FitMix, found: 
     text.writelines(f"# {note}\n" for note in notes)
     yaml.dump({key: value for key, value in written.items() if key != "stages"} | {"stages": stages}, text)
     if path.is_file() and path.read_bytes() != text.getvalue().encode():
-        path.rename(path.with_stem(f"{path.stem}-before-{time.strftime('%Y%m%d-%H%M%S')}"))
+        set_aside(path)
     write_bytes(path, text.getvalue().encode())

@@ -1,10 +1,22 @@
 """The conclusions that a workdir holds, for commands that only read."""
 
 from midtrain.workspace import Workspace
-from recipes.storage import Json, read_foreign_json
+from recipes.storage import Json, digest, read_foreign_json, read_json
 
 VERDICTS, FIT, PROPOSAL, PROBE = "verdicts.json", "fit.json", "proposal.yaml", "probe.json"
-GUARDS, COSINE = "guards.json", "gradients.json"
+GUARDS, COSINE, CRITERIA = "guards.json", "gradients.json", "criteria.json"
+
+
+def criteria(workspace: Workspace) -> Json:
+    """What conclusions depend on, besides the runs and their scores."""
+    stages = {name: one.settings for name, one in workspace.steps.experiments.items()}
+    designs = {name: [one.design.model_dump(), one.judge_after] for name, one in stages.items()}
+    evals = {name: one.model_dump(mode="json") for name, one in workspace.recipe.evals.items()}
+    return {"digest": digest(repr([sorted(designs.items()), sorted(evals.items())]))}
+
+
+def is_outdated(workspace: Workspace) -> bool:
+    return (path := workspace.root / CRITERIA).is_file() and read_json(path)["digest"] != criteria(workspace)["digest"]
 
 
 def saved(workspace: Workspace, file: str) -> dict[str, Json]:

@@ -12,6 +12,7 @@ from midtrain.definitions import changed_settings, is_finished
 from midtrain.lineage import Lineage
 from midtrain.loss_table import show_losses
 from midtrain.queue_status import job_state, read_queue, show_jobs
+from midtrain.run_files import is_outdated
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
 from recipes.step_types import Step, TrainStep
@@ -65,4 +66,9 @@ def show_status(workspace: Workspace) -> None:
         say("A changed stage ran with other settings than the recipe's, and its figures are of that run. See `plan`.")
     show_jobs(workspace, queued)
     show_losses(workspace)
-    show_decisions(workspace)
+    if is_outdated(workspace):
+        say(
+            "\nThe evaluations or experiments have changed since guards and verdicts were drawn. `run` draws them anew."
+        )
+    else:
+        show_decisions(workspace)

@@ -1,6 +1,7 @@
 """The designs of experiments, and of SFT probes, as a stage states them."""
 
 import re
+from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -45,14 +46,15 @@ Start = Annotated[str, BeforeValidator(parse_start)]
 
 
 class Design(Section):
+    @abstractmethod
     def names(self) -> list[str]:
         """The sources and buckets that it reads."""
-        raise NotImplementedError
 
 
 class Judged(Design):
     targets: Names = []
-    """The capabilities that it should improve. Default: a candidate's own, or else all that have no guard."""
+    """The capabilities that it should improve. Default: the one named like a candidate or its bucket; for
+    other experiments than a microanneal, else all that have no guard."""
     min_gain: NonNegativeFloat = 0.0
     """A gain must be shown to exceed this."""
 
@@ -134,7 +136,7 @@ class FitMix(Design):
     for_tokens: PositiveCount
     """The budget of the run that the mix is for. It bounds each source by its `max_epochs`."""
     runs: Annotated[int, Field(le=MOST_ARMS)] | None = None
-    """Mixes to try, the uniform one included. Default: three for each candidate, and four more."""
+    """Mixes to try, the uniform one included and the control not. Default: three for each candidate, and four more."""
     min_anchor: Annotated[Share, Field(lt=1)] = 0.4
     """The anchor's least share."""
     objective: dict[str, PositiveFloat] = {}

@@ -53,9 +53,10 @@ class Client:
     def complete(self, request: Json) -> Json:
         """Its `text`, how it ended, and the `tokens` that it cost if the server says."""
         if (response := self._post(request)).status_code in (400, 413, 422) and TOO_LONG.search(response.text):
-            return {"text": "", "finish": "too_long", "tokens": 0}
+            return {"text": self._words(response), "finish": "too_long", "tokens": 0}
         if not response.is_success:
-            raise MidtrainError(f"generate: {self.rule.url} answered with {self._words(response)}")
+            hint = " Check the model's name, and that the url ends in /v1." * (response.status_code == 404)
+            raise MidtrainError(f"generate: {self.rule.url} answered with {self._words(response)}{hint}")
         try:
             body = response.json()
             choice, tokens = body["choices"][0], (body.get("usage") or {}).get("total_tokens")

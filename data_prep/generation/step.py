@@ -34,9 +34,11 @@ def section_of(reply: str, name: str) -> str | None:
 
 def with_reply(document: Document, given: Json, reply: Json, rule: Generate) -> Item:
     if reply["finish"] == "too_long":
-        return document.dropped("prompt_too_long", "the server has no room for it")
+        return document.dropped("prompt_too_long", f"no room for it and max_tokens: {reply['text']}")
     if reply["finish"] in ("length", "content_filter"):
-        return document.dropped("cut_off", f"{reply['finish']}, at {reply['text'][-80:]!r}")
+        return document.dropped(
+            "cut_off", f"by {reply['finish']}, with max_tokens {rule.max_tokens}, at {reply['text'][-80:]!r}"
+        )
     if not reply["text"]:
         return document.dropped("empty_reply", "the model wrote nothing")
     made = {"reply": reply["text"].encode(errors="replace").decode()}
@@ -86,7 +88,10 @@ class Generator:
         document, turn = replace(seed, id=f"{seed.id}#{sample + 1}") if rule.samples > 1 else seed, seed.chance("style")
         given = seed.fields | seed.notes | {name: seed.fill(template) for name, template in rule.fields.items()}
         given |= {"document": seed.text, "style": styles[(turn.randrange(len(styles)) + sample) % len(styles)]}
-        if not (message := fill(rule.template.ask, given, seed.place)):
+        place = f"{seed.place}, in the prompt {rule.prompt or rule.file}"
+        # A field that is missing is found before anything is paid for.
+        fill(rule.text or rule.template.text, given | dict.fromkeys(["reply", *rule.template.sections], "?"), place)
+        if not (message := fill(rule.template.ask, given, place)):
             return document.dropped("empty", "a field of the prompt is null")
         request = {"model": rule.model, "messages": [{"role": "user", "content": message}]}
         settings = {"max_tokens": rule.max_tokens, "temperature": rule.temperature, "seed": sample + 1}

@@ -60,8 +60,9 @@ class Budget:
             spent = int(file.read() or 0)
             if checked and spent + tokens > self.tokens:
                 raise MidtrainError(
-                    f"generate: its budget of {self.tokens:,} tokens is used up ({spent:,} are spent or in flight). "
-                    "Raise it to go on, or put a 'sample' step first. All replies so far are kept."
+                    f"generate: its budget of {self.tokens:,} tokens has no room for a request that may cost {tokens:,}, "
+                    f"after {spent:,} that are spent or held for those in flight. Raise it to go on, or put a "
+                    "'sample' step first. All replies so far are kept."
                 )
             file.seek(0)
             file.write(f"{spent + tokens:020d}".encode())

@@ -13,7 +13,8 @@ def with_interval(found: Json, key: str) -> str:
 
 
 def fit_in_words(fit: Json) -> str:
-    doubt = " The fit predicts no better than the mean does." * (fit["held_out_error"] >= fit["spread"])
+    is_weak = fit["held_out_error"] ** 2 >= fit["spread"] ** 2 / 2
+    doubt = " The fit explains under half of that, so do not trust it: add runs, tokens or seeds." * is_weak
     return (
         f"{fit['capability']} {fit['reading']}: off by {fit['held_out_error']:.4f} on runs left out of the fit, "
         f"against a spread of {fit['spread']:.4f} among the {fit['runs']} runs.{doubt}"

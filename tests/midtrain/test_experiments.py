@@ -182,7 +182,12 @@ def test_a_proposal_keeps_to_its_limits_runs_and_is_never_overwritten(lab):
     lab.change(stages={"search": {"fit_mix": {"for_tokens": 5000}}}).command("report")
     assert [one.read_text() for one in path.parent.glob("proposal-before-*")] == [edited]
     lab.change(stages={"search": {"fit_mix": {"for_tokens": "1M"}}}).command("report")
-    assert read(lab, "search", "fit.json")["mix"] is None
+    assert "cannot fill" in read(lab, "search", "fit.json")["reason"] and not path.exists()
+    for tokens in (1024, 1280):
+        lab.change(stages={"search": {"fit_mix": {"for_tokens": tokens}}})
+        assert "have changed since" in lab.command("status")
+        lab.command("report")
+        assert load_recipe(str(path)).stages["search-mix"].tokens == tokens and "proposed mix" in lab.command("status")
 
 
 def test_guards_report_forgetting_against_the_parent_and_losses_come_in_bits_per_byte(lab):

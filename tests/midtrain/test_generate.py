@@ -128,10 +128,18 @@ def test_the_key_is_sent_and_never_stored_or_shown(seeded, server, monkeypatch):
 def test_the_budget_holds_over_runs_and_a_higher_one_goes_on(seeded, server):
     server.answer = lambda message: completion(f"About {message}", tokens=40)
     for _ in range(2):
-        with pytest.raises(MidtrainError, match="budget of 250 tokens is used up"):
+        with pytest.raises(MidtrainError, match="budget of 250 tokens has no room"):
             prepared(seeded(budget=250, concurrency=1))
     assert len(server.requests) == 5
     assert len(prepared(seeded(budget=1000))[0]) == len(server.requests) == len(SEEDS)
+
+
+def test_a_mistake_in_the_prompt_costs_nothing_and_useless_replies_are_quoted(seeded, server):
+    with pytest.raises(MidtrainError, match=r"in the prompt .*prompt\.yaml: no field 'summary'"):
+        prepared(seeded(text="{summary}"))
+    assert not server.requests
+    with pytest.raises(MidtrainError, match=r"12 malformed_reply.*no fitting <score> in 'About"):
+        prepared(seeded(file=None, prompt="judge"))
 
 
 def test_the_bound_on_requests_holds_over_all_workers(seeded, server, monkeypatch):

@@ -160,6 +160,16 @@ def test_data_arrays_keep_to_the_limit_and_build_the_same_shards(new_project, tm
     assert Journal(submitted.work).latest("shards-web").file("log").is_file()
 
 
+def test_an_experiment_ends_in_a_verdict_and_a_report(project):
+    screen = {"microanneal": {"anchor": "web", "candidates": ["math"]}, "tokens": 256}
+    project.change(stages={"anneal": None, "screen": screen}, evals={"math": {"loss": "code"}})
+    project.change(data={"holdout_tokens": 100}, slurm=TWO_NODES | {"nodes": 1}).command("prepare")
+    project.command("submit")
+    until(lambda: not jobs(project), 600)
+    assert json.loads((project.stage("screen") / "verdicts.json").read_text())["math"]["verdict"] == "unclear"
+    assert "noise is unknown" in (project.work / "report.html").read_text()
+
+
 def test_train_sbatch(new_project):
     project, local = new_project(), new_project()
     arguments = [
