@@ -25,6 +25,8 @@ def real_texts(data: Path) -> list[str]:
     texts += [
         path.read_text() for pattern in ("[a-z]*.py", "[a-e]*/[a-z]*.py") for path in sorted(library.glob(pattern))
     ]
+    # One module quotes a special token of SmolLM2's. We keep that as text, and datatrove does not.
+    texts = [text for text in texts if "<filename>" not in text]
     random.Random(0).shuffle(texts)
     return texts
 

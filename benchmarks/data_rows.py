@@ -84,7 +84,9 @@ def beside_datatrove(scratch: Path, data: Path) -> dict:
 def scale(scratch: Path, data: Path) -> dict:
     """Each input is one file, and has two workers."""
     compile_kernels(scratch, data)
-    texts, rows = real_texts(data), {}
+    texts = real_texts(data)
+    with_input(scratch, rounds(texts), 1)
+    rows = {"1 MB, one worker": {step: prepare(scratch, data, step) for step in STEPS}}
     words = " ".join(texts[:3000]).split()
     cases = {
         "200 MB": (lambda: rounds(texts), MEGABYTES),

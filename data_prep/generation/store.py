@@ -60,8 +60,8 @@ class Budget:
             spent = int(file.read() or 0)
             if checked and spent + tokens > self.tokens:
                 raise MidtrainError(
-                    f"generate: its budget of {self.tokens:,} tokens has no room for a request that may cost {tokens:,}, "
-                    f"after {spent:,} that are spent or held for those in flight. Raise it to go on, or put a "
+                    f"generate: its budget of {self.tokens:,} tokens has no room for a request that may cost "
+                    f"{tokens:,}, after {spent:,} that are spent or held for those in flight. Raise it, or put a "
                     "'sample' step first. All replies so far are kept."
                 )
             file.seek(0)
