@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,21 @@ from recipes.storage import Json
 
 CACHED = 1 << 15
 """Elements summed at a time: few enough to stay in the processor's cache, and for torch to use one thread."""
+
+
+def plain_mean(parts: list[Tensor], shares: list[float], mean: Tensor) -> None:
+    for place, *pieces in zip(*(one.split(CACHED) for one in (mean, *parts)), strict=True):
+        total = torch.zeros(len(place), dtype=torch.float64)
+        for piece, share in zip(pieces, shares, strict=True):
+            total.add_(piece.to(torch.float64, copy=True).mul_(share))
+        place.copy_(round_once(total.div_(sum(shares)), mean.dtype))
+
+
+def compiled_mean(parts: list[Tensor], shares: list[float], mean: Tensor) -> None:
+    from megatron_ext.bf16_mean import bf16_mean
+
+    out, *bits = (one.contiguous().view(torch.uint16).numpy() for one in (mean, *parts))
+    bf16_mean(tuple(bits), np.array(shares, float), float(sum(shares)), out)
 
 
 class Soup(Weights):
@@ -35,14 +51,11 @@ class Soup(Weights):
     def read_as(self, rows: Rows, dtype: torch.dtype, kind: Kind = "param") -> Tensor:
         if kind != "param":
             return super().read_as(rows, dtype, kind)
-        pairs = zip(self.ingredients, self.shares, strict=True)
-        parts = [(one.read(rows).reshape(-1).split(CACHED), share) for one, share in pairs if share]
+        shares = [share for share in self.shares if share]
+        parts = [one.read(rows).reshape(-1) for one, share in zip(self.ingredients, self.shares, strict=True) if share]
         mean = torch.empty(rows.count, *self.shapes[rows.name][1:], dtype=dtype)
-        for number, place in enumerate(mean.view(-1).split(CACHED)):
-            total = torch.zeros(len(place), dtype=torch.float64)
-            for pieces, share in parts:
-                total.add_(pieces[number].double(), alpha=share)
-            place.copy_(round_once(total.div_(sum(self.shares)), dtype))
+        all_bf16 = {dtype, *(part.dtype for part in parts)} == {torch.bfloat16}
+        (compiled_mean if all_bf16 else plain_mean)(parts, shares, mean.view(-1))
         return mean
 
     def record(self, notes: Sequence[Json]) -> Json:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from megatron_ext.formats.weights import round_once
-from megatron_ext.soup import greedy_shares
+from megatron_ext.soup import compiled_mean, greedy_shares, plain_mean
 from midtrain.cli import app
 from recipes.errors import MidtrainError
 from tests.support.corpus import EOD, tagged_documents, write_documents, write_word_tokenizer
@@ -123,3 +123,15 @@ def test_runs_with_no_common_ancestor_are_refused(new_project, tmp_path):
     assert "0.500" in soup(one.stage() / "hf", sibling.stage() / "hf", "--out", tmp_path / "a")
     with pytest.raises(MidtrainError, match="share no ancestor"):
         soup(tmp_path / "a", stranger.stage() / "hf", "--out", tmp_path / "b")
+
+
+@pytest.mark.parametrize("shares", [[1, 1, 1], [1, 1, 2], [0.3, 0.1, 2.7]])
+def test_the_compiled_mean_has_every_bit_of_the_plain_one(shares):
+    """Over all finite values, subnormal ones too, each beside a near one and a far one."""
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    values = values[values.isfinite()]
+    for shifts in ((0, 1, 2), (0, 3, 131), (0, 1, 32_641)):
+        parts, (fast, plain) = [values.roll(shift) for shift in shifts], torch.empty(2, len(values), dtype=values.dtype)
+        compiled_mean(parts, shares, fast)
+        plain_mean(parts, shares, plain)
+        assert torch.equal(fast.view(torch.int16), plain.view(torch.int16))
