@@ -108,7 +108,10 @@ def test_evals_and_other_sets_are_kept_out_and_each_hit_is_named(project):
     words_said = project.change(
         data={"decontaminate": [{"name": "rl", "files": str(rl), "question": "{prompt}"}]}
     ).command("prepare")
-    assert drops(project, "web").keys() == leaked and "rl: 1 of 2 questions are too short" in words_said
+    assert (
+        drops(project, "web").keys() == leaked
+        and "rl: of 2 items, too short or common to find alone: questions 1," in words_said
+    )
     ((hit,),) = [drop["evidence"] for drop in drops(project, "math").values()]
     assert (hit["benchmark"], hit["item"], hit["span"]) == ("rl", "rl.jsonl:1", [0, len(prompt)])
     assert project.json("sources")["web"]["benchmark_overlap"] == {"skill/test": 3}
