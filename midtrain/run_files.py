@@ -9,10 +9,10 @@ GUARDS, COSINE, CRITERIA = "guards.json", "gradients.json", "criteria.json"
 
 def criteria(workspace: Workspace) -> Json:
     """What conclusions depend on, besides the runs and their scores."""
-    stages = {name: one.settings for name, one in workspace.steps.experiments.items()}
-    designs = {name: [one.design.model_dump(), one.judge_after] for name, one in stages.items()}
-    evals = {name: one.model_dump(mode="json") for name, one in workspace.recipe.evals.items()}
-    return {"digest": digest(repr([sorted(designs.items()), sorted(evals.items())]))}
+    designs = {
+        name: (one.settings.design, one.settings.judge_after) for name, one in workspace.steps.experiments.items()
+    }
+    return {"digest": digest(repr([sorted(designs.items()), sorted(workspace.recipe.evals.items())]))}
 
 
 def is_outdated(workspace: Workspace) -> bool:
