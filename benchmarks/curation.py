@@ -26,8 +26,8 @@ from data_prep.sandbox import Limits, Sandbox
 from data_prep.steps import boilerplate, filters, private
 from data_prep.steps.verify_answers import math_fault
 from data_prep.steps.verify_code import static_fault
+from midtrain.prepare import prepare
 from midtrain.proximity import measure
-from midtrain.run import prepare
 from midtrain.workspace import Workspace
 from recipes import source_steps
 from recipes.loader import parse_recipe
