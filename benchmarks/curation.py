@@ -4,6 +4,7 @@ DATA is the folder that docs/results.md describes. Prints JSON, mostly shares of
 """
 
 import gzip
+import html
 import json
 import random
 import re
@@ -12,14 +13,17 @@ import sysconfig
 import tempfile
 import textwrap
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from string import ascii_uppercase
 
 import numpy as np
 
 from data_prep import minhash
+from data_prep.code_judging import fault_under_tests
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import Item, read_items
 from data_prep.dedup import LEAST_AGREEMENT
 from data_prep.documents import Document
 from data_prep.sandbox import Limits, Sandbox
@@ -34,6 +38,17 @@ from recipes.loader import parse_recipe
 
 DATA = Path(sys.argv[1])
 CHANCE = random.Random(0)
+# Each is the whole question of only one or two items.
+MMLU_STEMS = (
+    "Which of the following is not a true statement?",
+    "Which one of the following statements is true:",
+    "All of the following statements are true EXCEPT",
+    "Which of the following is a correct statement?",
+    "Which of the following is a true statement?",
+    "Which one of the following statements is false?",
+    "Which one of the following statements is correct?",
+    "Which one of the statements below is false?",
+)
 
 
 @cache
@@ -71,6 +86,12 @@ def flagged(detector: Detector, documents: list[str]) -> float:
     return sum(map(bool, scan(detector, documents))) / len(documents)
 
 
+def as_html(text: str) -> str:
+    """With entities for all that is not ASCII, and a tag around every word."""
+    escaped = html.escape(text).encode("ascii", "xmlcharrefreplace").decode()
+    return "&nbsp;".join(f'<span class="word">{word}</span>' for word in escaped.split())
+
+
 def decontamination() -> dict:
     sets = {
         "gsm8k": items("gsm8k_test", "{question}", "{answer}"),
@@ -88,6 +109,9 @@ def decontamination() -> dict:
             "recased": lambda item: f"{item.question}\n{item.answer}".upper(),
             "question alone": lambda item: item.question,
             "another solution": lambda item, own=own: f"{item.question}\n{CHANCE.choice(own).answer}",
+            "in JSON": lambda item: json.dumps({"question": item.question}),
+            "in JSON twice": lambda item: json.dumps(json.dumps({"question": item.question})),
+            "in HTML": lambda item: as_html(item.question),
         }
         protected = sorted(detector.protected)
         results[name] = {"too short": 1 - len(protected) / len(own)}
@@ -103,6 +127,56 @@ def decontamination() -> dict:
         ],
     }
     return results | {"flagged": {name: flagged(detector, documents) for name, documents in clean.items()}}
+
+
+def items_found(detector: Detector, documents: dict[int, str]) -> float:
+    """The share of the documents in which their own item, by its number, is found."""
+    found = scan(detector, list(documents.values()))
+    return float(np.mean([number in hits for number, hits in zip(documents, found, strict=True)]))
+
+
+def stems() -> dict:
+    """Real questions that are found alone and with their choices, and stock stems that drop another text."""
+    results = {}
+    fields = {
+        "mmlu_test": (["question", "choices"], "{answer}"),
+        "xquad_en": (["context", "question"], "{answers[0][text]}"),
+        "bbh": (["input"], "{target}"),
+    }
+    for name, (question, answer) in fields.items():
+        own = read_items(name, [f"{DATA}/benchmarks/{name}.jsonl.gz"], question, answer)
+        detector, asked = Detector(own), {number: (one.parts or [one.question])[-1] for number, one in enumerate(own)}
+        answered = {number: f"{text}\n{lettered(own[number])}" for number, text in asked.items()}
+        results[name] = {"alone": items_found(detector, asked), "with its answer": items_found(detector, answered)}
+        if name == "mmlu_test":
+            quizzes = [f"{stem}\nA. Bells warn walkers\nB. Chains need no oil" for stem in MMLU_STEMS]
+            results[name]["stems flagged"] = flagged(detector, quizzes)
+    return results
+
+
+def lettered(item: Item) -> str:
+    if not item.has_choices:
+        return item.answer
+    return "\n".join(
+        f"({letter}) {line}" for letter, line in zip(ascii_uppercase, item.answer.split("\n"), strict=False)
+    )
+
+
+def templates() -> dict:
+    """GSM8K's questions as an SFT set, under an agent's long system prompt and an instruction."""
+    system = rows("corpus/tau_bench_airline_traces")[0]["messages"][0]["content"]
+
+    def prompt(question: str) -> str:
+        return f"{system}\n\nSolve this problem, and show each step of your work.\n{question}\nEnd with the number."
+
+    own = items("gsm8k_test", "{question}", "{answer}")[:500]
+    detector = Detector([replace(item, question=prompt(item.question)) for item in own])
+    rewrapped = {number: f"[INST] {item.question} [/INST]" for number, item in enumerate(own)}
+    others = [prompt(question) for question in texts("benchmarks/gsm8k_train", "{question}")[:500]]
+    return {
+        "found under another template": items_found(detector, rewrapped),
+        "others flagged": flagged(detector, others),
+    }
 
 
 def paraphrases() -> dict:
@@ -131,7 +205,7 @@ def verifiers() -> dict:
         "labels agreed": np.mean([label == accepted for label, accepted in verdicts]),
         "wrong answers accepted": sum(accepted and not label for label, accepted in verdicts),
         "humaneval passed": np.mean(
-            [not (static_fault(code, True) or sandbox.run(code, tests)) for code, tests in programs]
+            [not (static_fault(code, True) or fault_under_tests(sandbox, code, tests)) for code, tests in programs]
         ),
     }
 
@@ -235,5 +309,6 @@ def proximity() -> dict:
 
 
 if __name__ == "__main__":
-    measures = {one.__name__: one for one in (decontamination, paraphrases, verifiers, dedup, harm, proximity)}
+    functions = (decontamination, stems, templates, paraphrases, verifiers, dedup, harm, proximity)
+    measures = {one.__name__: one for one in functions}
     print(json.dumps({name: measures[name]() for name in sys.argv[2:] or measures}))

@@ -34,6 +34,7 @@ def prepare(folder: Path, data: Path, step: str, procs: int = 1) -> dict:
         for name, (asked, answer) in PROTECTED.items()
     ]
     own = {"dedup": {"dedup": "near"}, "decontaminate": {"decontaminate": items}}.get(step, {})
+    own |= {"holdout_tokens": 200_000} if step == "held_out" else {}
     recipe = {"workdir": str(folder / "run"), "tokenizer": str(tokenizer()), "data": {"holdout_tokens": 0, **own}}
     (folder / "recipe.yaml").write_text(json.dumps(recipe | {"sources": {"text": {"files": f"{folder}/in/*"}}}))
     found = process.midtrain("prepare", folder / "recipe.yaml", "--procs", procs, one_thread=True)
@@ -78,6 +79,8 @@ def beside_datatrove(scratch: Path, data: Path) -> dict:
         }
         rows[step] = sides | {"ratio": peer["cpu_seconds"] / ours["cpu_seconds"]}
         rows[step] |= {"same_ids": same_ids(scratch)} if step == "tokenize" else {}
+    held_out = prepare(scratch, data, "held_out")
+    rows["held_out"] = {"midtrain": held_out | {"mb_per_cpu_second": size / held_out["cpu_seconds"]}}
     return rows
 
 

@@ -22,6 +22,23 @@ from megatron_ext.formats.export import export
 from megatron_ext.formats.weights import RandomWeights
 export(RandomWeights(Architecture.from_config(json.loads(sys.argv[1]))), Path(sys.argv[2]), "bf16", None, {})
 """
+# A soup refuses copies. These share their large file, and differ in the final norm.
+WRITE_VARIANTS = """
+import json, sys
+from pathlib import Path
+from safetensors.torch import load_file, save_file
+original, *folders = map(Path, sys.argv[1:])
+weights = {name: one for path in original.glob("*.safetensors") for name, one in load_file(path).items()}
+norm, shared = weights.pop("model.norm.weight"), original / "shared"
+save_file(weights, shared, {"format": "pt"})
+homes = dict.fromkeys(weights, "model-1.safetensors") | {"model.norm.weight": "model-2.safetensors"}
+for number, folder in enumerate(folders):
+    folder.mkdir()
+    (folder / "config.json").hardlink_to(original / "config.json")
+    (folder / "model-1.safetensors").hardlink_to(shared)
+    save_file({"model.norm.weight": norm + number / 16}, folder / "model-2.safetensors", {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+"""
 
 
 def peak_gb(*arguments: object) -> float:
@@ -37,6 +54,13 @@ def write_random(config: dict, folder: Path) -> float:
     return round(sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e9, 3)
 
 
+def write_ingredients(config: dict, folder: Path, count: int) -> tuple[float, list[Path]]:
+    """Different models for a soup, and the size of one."""
+    size, folders = write_random(config, folder / "original"), [folder / str(number) for number in range(count)]
+    subprocess.run([sys.executable, "-c", WRITE_VARIANTS, folder / "original", *folders], check=True)
+    return size, folders
+
+
 def convert(folder: Path) -> dict[str, float]:
     return {
         "model": write_random(OLMO2_1B, folder / "hf"),
@@ -46,14 +70,8 @@ def convert(folder: Path) -> dict[str, float]:
 
 
 def soup(folder: Path) -> dict[str, float]:
-    size = write_random(OLMO2_1B | {"num_hidden_layers": 1, "tie_word_embeddings": True}, folder / "0")
-    for number in range(1, 16):
-        (folder / str(number)).mkdir()
-        for path in (folder / "0").iterdir():
-            (folder / str(number) / path.name).hardlink_to(path)
-    peaks = {
-        f"of_{n}": peak_gb("soup", *(folder / str(k) for k in range(n)), "--out", folder / f"soup{n}") for n in (2, 16)
-    }
+    size, folders = write_ingredients(OLMO2_1B | {"num_hidden_layers": 1, "tie_word_embeddings": True}, folder, 16)
+    peaks = {f"of_{n}": peak_gb("soup", *folders[:n], "--out", folder / f"soup{n}") for n in (2, 16)}
     return {"model": size, **peaks}
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from benchmarks import process
-from benchmarks.memory import write_random
+from benchmarks.memory import write_ingredients
 from benchmarks.models import OLMO2_1B
 
 
@@ -34,10 +34,10 @@ def gpu_long_step(_scratch: Path, _data: Path) -> dict:
 
 
 def soup(scratch: Path, _data: Path) -> dict:
-    """Three copies of one random model, in bf16. mergekit sums in fp32, and we in fp64."""
-    size, folders = write_random(OLMO2_1B, scratch / "0"), [scratch / str(number) for number in range(3)]
-    for folder in folders[1:]:
-        shutil.copytree(folders[0], folder)
+    """Three random models, in bf16. mergekit sums in fp32, and we in fp64."""
+    size, linked = write_ingredients(OLMO2_1B, scratch, 3)
+    # So that no file is read from the page cache of another.
+    folders = [shutil.copytree(folder, folder.with_name(f"copy-{folder.name}")) for folder in linked]
     models = [{"model": str(folder), "parameters": {"weight": 1}} for folder in folders]
     config = {"models": models, "merge_method": "linear", "dtype": "float32", "out_dtype": "bfloat16"}
     (scratch / "merge.yaml").write_text(json.dumps(config))

@@ -1,6 +1,6 @@
-# Do experiments reach the right decisions? A small model, pretrained mostly on novels, screens a useful and a useless
-# source for math, and fits a mix for math and code. docs/results.md has the commands, and says what MIDTRAIN_DATA
-# holds.
+# Do experiments reach the right decisions? A small model, pretrained mostly on novels, screens a useful source and two
+# kinds of word salad for math, and fits a mix for math and code. Another, which has seen only novels, screens them too.
+# docs/results.md has the commands, and says what MIDTRAIN_DATA holds.
 workdir: runs/screen
 base:
   init:
@@ -26,6 +26,12 @@ sources:
     steps: [python: {file: benchmarks/shuffle_words.py, function: shuffle_words}]
     bucket: math
     license: CC-BY-4.0
+  salad:
+    files: "${MIDTRAIN_DATA}/benchmarks/gsm8k_train.jsonl.gz"
+    text: "{question}\n{answer}"
+    steps: [python: {file: benchmarks/shuffle_words.py, function: shuffle_words}]
+    bucket: math
+    license: MIT
   stdlib: {files: "builtin:python_code", bucket: code, license: PSF-2.0}
 
 data: {holdout_tokens: 20K}
@@ -42,8 +48,17 @@ stages:
     lr: {peak: 3e-3, warmup: 5%, decay: constant}
     mix: {novels: 0.9, gsm8k: 0.05, stdlib: 0.05}
   screen:
-    microanneal: {anchor: novels, candidates: [gsm8k, shuffled]}
+    microanneal: {anchor: novels, candidates: [gsm8k, shuffled, salad]}
     from: pretrain
+    tokens: 60K
+    seeds: [1, 2, 3]
+  novels_only:
+    tokens: 500K
+    lr: {peak: 3e-3, warmup: 5%, decay: constant}
+    mix: {novels: 1}
+  novels_only_screen:
+    microanneal: {anchor: novels, candidates: [gsm8k, shuffled, salad]}
+    from: novels_only
     tokens: 60K
     seeds: [1, 2, 3]
   search:
@@ -54,7 +69,7 @@ stages:
     integration:
       mixes:
         uniform: {gsm8k: 0.25, novels: 0.25, shuffled: 0.25, stdlib: 0.25}
-        proposed: {gsm8k: 0.494899, novels: 0.25, stdlib: 0.255101}   # From stages/search/proposal.yaml.
+        proposed: {gsm8k: 0.462502, novels: 0.25, stdlib: 0.287498}   # From stages/search/proposal.yaml.
       objective: {math: 1, code: 1}
     from: pretrain
     tokens: 200K

@@ -21,14 +21,21 @@ class Run(NamedTuple):
     """Their numbers before any was taken out, by which two builds of one source can be compared."""
 
 
+def content_hash(runs: Iterable[Run]) -> str:
+    """Names the training documents and their order, however shards divide them."""
+    state = xxhash.xxh3_64()
+    for run in runs:
+        state.update(run.hashes[run.lengths > 0].tobytes())
+    return state.hexdigest()
+
+
 def save_blocks(runs: Callable[[], Iterable[Run]], path: Path) -> Json:
     total = sum(int(run.lengths.sum()) for run in runs())
-    block_tokens, content = total // BLOCKS + 1, xxhash.xxh3_64()
+    block_tokens = total // BLOCKS + 1
     firsts, offsets, originals, skipped = ([np.empty(0, np.int64)] for _ in range(4))
     documents, tokens, last_block, end = 0, 0, -1, 0
     for run in runs():
         real = np.flatnonzero(run.lengths)
-        content.update(run.hashes[real].tobytes())
         starts = tokens + np.cumsum(run.lengths) - run.lengths
         blocks = starts[real] // block_tokens
         opens = real[np.diff(blocks, prepend=last_block) > 0]
@@ -46,4 +53,4 @@ def save_blocks(runs: Callable[[], Iterable[Run]], path: Path) -> Json:
         tokens=np.diff(np.concatenate([*offsets, [tokens]])),
         skipped=np.concatenate(skipped),
     )
-    return {"train_tokens": total, "content_hash": content.hexdigest()}
+    return {"train_tokens": total, "content_hash": content_hash(runs())}

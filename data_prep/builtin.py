@@ -37,10 +37,10 @@ def python_packages() -> Iterator[Document]:
         yield {"id": str(path.relative_to(root)), "text": path.read_text(encoding="utf-8")}
 
 
-def math_problem(chance: random.Random) -> tuple[str, str, int]:
-    name, things = chance.choice(NAMES), chance.choice(THINGS)
-    a, b = chance.randint(2, 60), chance.randint(2, 12)
-    return chance.choice(
+def math_problem(rng: random.Random) -> tuple[str, str, int]:
+    name, things = rng.choice(NAMES), rng.choice(THINGS)
+    a, b = rng.randint(2, 60), rng.randint(2, 12)
+    return rng.choice(
         [
             (f"{name} has {a} {things} and gets {b} more. How many now?", f"{a} + {b}", a + b),
             (f"{name} has {a + b} {things} and gives away {b}. How many are left?", f"{a + b} - {b}", a),
@@ -52,9 +52,9 @@ def math_problem(chance: random.Random) -> tuple[str, str, int]:
 
 def math() -> Iterator[Document]:
     """Distinct word problems, each with the calculation that checks its answer."""
-    chance, seen = random.Random(0), set[str]()
+    rng, seen = random.Random(0), set[str]()
     while len(seen) < MATH_PROBLEMS:
-        question, calculation, answer = math_problem(chance)
+        question, calculation, answer = math_problem(rng)
         if question not in seen:
             seen.add(question)
             yield {

@@ -47,6 +47,20 @@ def table() -> Table:
     return Table()
 
 
+class Spacing(dict[int, str]):
+    """For `str.translate`: each character folded, with spaces between units."""
+
+    def __missing__(self, code: int) -> str:
+        folded, kind = fold(code)
+        self[code] = {GAP: " ", INVISIBLE: "", LETTER: chr(folded), SINGLE: f" {chr(folded)} "}[kind]
+        return self[code]
+
+
+@functools.cache
+def spacing() -> Spacing:
+    return Spacing()
+
+
 @functools.cache
 def inverse_powers() -> np.ndarray:
     """BASE to the power -n is the product of one from each row: by n's low bits, and by the rest."""

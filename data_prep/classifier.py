@@ -2,18 +2,25 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from recipes.errors import MidtrainError
+from recipes.storage import digest, file_stamps
 
 BATCH = 32
 LONGEST = 512
 
 
-@functools.lru_cache(maxsize=2)
 def load(name: str, kind: str) -> tuple[Any, Any]:
+    """The tokenizer and the model. They stay loaded until a file in the model's folder changes."""
+    return load_version(name, kind, digest(file_stamps(map(str, Path(name).glob("*")))))
+
+
+@functools.lru_cache(maxsize=2)
+def load_version(name: str, kind: str, _version: str) -> tuple[Any, Any]:
     import torch
     import transformers
 

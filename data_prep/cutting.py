@@ -4,25 +4,16 @@ import io
 import itertools
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import IO
 
 import pyarrow
 
+from data_prep.formats.columnar import read_parquet, refuse_compressed
+from data_prep.formats.rows import MOST_CHARACTERS, Rows, Skipped, parsed
 from data_prep.inputs import InputFile
-from data_prep.readers import (
-    MOST_CHARACTERS,
-    READERS,
-    Record,
-    Rows,
-    read_json_lines,
-    read_parquet,
-    read_records,
-    reading,
-)
+from data_prep.readers import READERS, Entry, entries_of, json_lines, read_entries, read_json_lines, reading
 from recipes.storage import Json, new_folder, read_json, write_json
 
 BLOCK = 1 << 22
@@ -45,29 +36,24 @@ class Piece:
     spool: Path | None = None
     """Its copy, for a file that can only be read from its start."""
 
-    def records(self) -> Iterator[Record]:
-        url, (reader, unit) = self.file.url, READERS[self.file.suffix]
-        record = Record(url, unit, self.first - 1, dict)
-        with reading(self.file, lambda: f"after {unit} {record.number}"), self._open() as stream:
-            if self.row_groups:
-                rows = read_parquet(stream, self.row_groups)
-            else:
-                rows = read_json_lines(stream, self.lines) if reader is read_json_lines else spooled_rows(stream)
-            for number, parse in rows:
-                yield (record := Record(url, unit, self.first - 1 + number, parse))
+    def records(self) -> Iterator[Entry]:
+        return entries_of(self.file, self._rows(), self.first)
 
-    @contextmanager
-    def _open(self) -> Iterator[IO[bytes]]:
+    def _rows(self) -> Rows:
+        if self.row_groups:
+            yield from read_parquet(self.file, self.row_groups)
+            return
         with in_spool(self.spool) if self.spool else self.file.open() as stream:
             if self.offset:
                 stream.seek(self.offset)
-            yield stream
+            is_json_lines = READERS[self.file.suffix][0] is read_json_lines
+            yield from json_lines(stream, self.lines) if is_json_lines else spooled_rows(stream)
 
 
 def spooled_rows(stream: IO[bytes]) -> Rows:
     while stream.peek(1):  # type: ignore[attr-defined]
-        number, fields = pickle.load(stream)
-        yield number, partial(dict, fields)
+        row = pickle.load(stream)
+        yield row if isinstance(row, Skipped) else (row[0], parsed(row[1]))
 
 
 def blocks_of_lines(stream: IO[bytes], size: int) -> Iterator[bytes]:
@@ -114,6 +100,7 @@ def cut_parquet(file: InputFile, size: int, _folder: Path) -> Iterator[Json]:
     from pyarrow.parquet import ParquetFile
 
     with reading(file, lambda: "at row 1"), file.open() as stream:
+        refuse_compressed(file)
         metadata = ParquetFile(stream).metadata
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     firsts, sizes = (
@@ -126,12 +113,13 @@ def cut_parquet(file: InputFile, size: int, _folder: Path) -> Iterator[Json]:
 
 
 def cut_records(file: InputFile, size: int, folder: Path) -> Iterator[Json]:
-    records = read_records(file)
-    for number, head in enumerate(records):
+    entries = read_entries(file)
+    for number, head in enumerate(entries):
         with pyarrow.output_stream(folder / str(number), compression="zstd", buffer_size=1 << 20) as spool:
             written = 0
-            for record in itertools.chain([head], records):
-                if (written := written + spool.write(pickle.dumps((record.number, record.fields())))) >= size:
+            for entry in itertools.chain([head], entries):
+                row = entry if isinstance(entry, Skipped) else (entry.number, entry.fields())
+                if (written := written + spool.write(pickle.dumps(row))) >= size:
                     break
         yield {"first": 1, "spool": str(number)}
 

@@ -1,5 +1,10 @@
-"""Finding documents that an earlier one makes redundant. Keys are compared a partition at a time, from disk."""
+"""Finding documents that an earlier one makes redundant.
 
+Signatures give candidates: pairs that are much alike. For exact dedup those are the copies. Near-dedup then reads each
+pair, to tell a copy from another question on the same passage.
+"""
+
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,142 +12,137 @@ from pathlib import Path
 import numpy as np
 
 from data_prep import minhash
+from data_prep.candidate_texts import CandidateTexts, SetAside
+from data_prep.candidates import (
+    LEAST_AGREEMENT,
+    Compare,
+    Pool,
+    Sign,
+    load_array,
+    pairs_within,
+    save_arrays,
+    sorted_keys,
+)
+from data_prep.differences import is_copy, own_keys
 from data_prep.findings import write_findings
 from data_prep.indexed import Ints
-from data_prep.parts import Part, names_of, summary_of, text_batches
+from data_prep.parts import names_of, summary_of
 from data_prep.tasks import RunPass
-from recipes.storage import new_folder
 
+__all__ = ["LEAST_AGREEMENT", "NEAR_REVISION", "Sign", "find_duplicates"]
+
+NEAR_REVISION = 1
+"""Raised when near-dedup comes to other verdicts on the same documents, so that builds do not reuse the old ones."""
 KEYS_IN_A_PARTITION = 4_000_000
-PAIRS_AT_ONCE = 200_000
-# Of a signature's places. At a Jaccard of 0.9, that is over five standard deviations away.
-LEAST_AGREEMENT = 0.75
+OWN_KEYS = 2
+
+
+def earliest_of_each(pairs: Ints) -> Ints:
+    return pairs[np.unique(pairs[:, 0], return_index=True)[1]]
 
 
 @dataclass(frozen=True)
-class Sign:
-    """One part's signatures, and its band keys in order."""
+class SignOwnText:
+    """More keys for those of one part's documents that stand in a crowd, from what sets each apart from the first.
 
-    part: Part
-    method: str
-    source: str
-
-    @property
-    def output(self) -> Path:
-        return self.part.output.with_name(f"{self.method}-{self.part.output.name}")
-
-    def do(self) -> None:
-        sign = minhash.near_signatures if self.method == "near" else minhash.exact_signatures
-        signatures = np.concatenate([sign([]), *map(sign, text_batches(self.part))])
-        keys = minhash.band_keys(signatures)
-        order = np.argsort(keys, axis=None, kind="stable")
-        with new_folder(self.output) as draft:
-            for name, array in {
-                "signatures": signatures,
-                "keys": keys.ravel()[order],
-                "rows": order // keys.shape[1],
-            }.items():
-                np.save(draft / f"pass-{name}.npy", array)
-
-    def load(self, name: str) -> np.ndarray:
-        return np.load(self.output / f"pass-{name}.npy", mmap_mode="r")
-
-
-@dataclass(frozen=True)
-class Pool:
-    """Parts in order of precedence. Documents are numbered through all of them."""
-
-    signs: tuple[Sign, ...]
-    starts: tuple[int, ...]
-    rivals: int
-    """How many of the parts are of earlier sources. If any are, only they can make a document redundant."""
-
-    def part_of(self, documents: Ints) -> Ints:
-        return np.searchsorted(self.starts, documents, side="right") - 1
-
-    def signatures(self, documents: Ints) -> np.ndarray:
-        order = np.argsort(documents)
-        parts, counts = np.unique(self.part_of(documents), return_counts=True)
-        rows = zip(parts.tolist(), np.split(documents[order], np.cumsum(counts)[:-1]), strict=True)
-        return np.concatenate([self.signs[n].load("signatures")[own - self.starts[n]] for n, own in rows])[
-            np.argsort(order)
-        ]
-
-
-@dataclass(frozen=True)
-class Compare:
-    """Within one range of keys: pairs of a document and an earlier one that is like it."""
+    Short exchanges under one long prompt all have the prompt's band keys, which so cannot lead one to its copy.
+    """
 
     output: Path
-    pool: Pool
-    partition: int
-    partitions: int
-
-    def _candidates(self) -> Ints:
-        low, high = (
-            np.uint64(min(2**64 * n // self.partitions, 2**64 - 1)) for n in (self.partition, self.partition + 1)
-        )
-        keys, documents = [], []
-        for sign, start in zip(self.pool.signs, self.pool.starts, strict=False):
-            own = slice(*np.searchsorted(sorted_keys := sign.load("keys"), [low, high]))
-            keys.append(np.array(sorted_keys[own]))
-            documents.append(sign.load("rows")[own] + start)
-        key, document = np.concatenate(keys), np.concatenate(documents)
-        order = np.lexsort((document, key))
-        key, document, at = key[order], document[order], np.arange(len(key))
-        own_start = self.pool.starts[self.pool.rivals]
-        # With the first of its key and the last rival before it: a million copies are then not a million squared.
-        first = np.searchsorted(key, key)
-        last = np.append(0, np.maximum.accumulate(np.where((document < own_start) | (own_start == 0), at, 0)))[:-1]
-        judged = (first < at) & (document >= own_start) & ((document[first] < own_start) | (own_start == 0))
-        pairs = [np.column_stack([document[judged], document[other[judged]]]) for other in (first, last)]
-        return np.unique(np.concatenate(pairs), axis=0)
+    texts: CandidateTexts
+    part: int
+    compared: tuple[Path, ...]
 
     def do(self) -> None:
-        candidates, found = self._candidates(), [np.empty((0, 2), np.int64)]
-        for start in range(0, len(candidates), PAIRS_AT_ONCE):
-            pairs = candidates[start : start + PAIRS_AT_ONCE]
-            agreement = (self.pool.signatures(pairs[:, 0]) == self.pool.signatures(pairs[:, 1])).mean(1)
-            found.append(pairs[(agreement >= LEAST_AGREEMENT) & (pairs[:, 0] != pairs[:, 1])])
-        with new_folder(self.output) as draft:
-            np.save(draft / "pass-pairs.npy", np.concatenate(found).T.copy())
+        start, end = self.texts.starts[self.part : self.part + 2]
+        pairs = earliest_of_each(pairs_within(self.compared, "crowded", start, end))
+        keys = [own_keys(text, other, first) for _, first, text, other in self.texts.of_pairs(pairs.tolist())]
+        save_arrays(self.output, **sorted_keys(np.array(keys, np.uint64).reshape(-1, OWN_KEYS), pairs[:, 0] - start))
 
 
 @dataclass(frozen=True)
 class Collect:
-    """One part's redundant documents, each with the earliest that it is like."""
+    """One part's redundant documents, each with the earliest of its candidates that it is a copy of."""
 
     output: Path
     pool: Pool
     part: int
-    partitions: tuple[Path, ...]
+    compared: tuple[Path, ...]
+    texts: CandidateTexts | None
+    """None if every candidate is a copy."""
+
+    def _copies(self) -> Ints:
+        pairs = pairs_within(self.compared, "pairs", *self.pool.starts[self.part : self.part + 2])
+        if not self.texts:
+            return earliest_of_each(pairs)
+        originals: dict[int, int] = {}
+        for later, earlier, text, other in self.texts.of_pairs(pairs.tolist()):
+            if later not in originals and (text is other or is_copy(text, other)):
+                originals[later] = earlier
+        return np.array(list(originals.items()), np.int64).reshape(-1, 2)
 
     def do(self) -> None:
-        pool, tables = self.pool, (np.load(folder / "pass-pairs.npy", mmap_mode="r") for folder in self.partitions)
-        own = pool.starts[self.part : self.part + 2]
-        pairs = np.unique(
-            np.concatenate([np.array(one[:, slice(*np.searchsorted(one[0], own))]).T for one in tables]), axis=0
-        )
-        pairs, findings = pairs[np.unique(pairs[:, 0], return_index=True)[1]], []
+        pool, pairs, findings = self.pool, self._copies(), []
         for other in np.unique(parts := pool.part_of(pairs[:, 1])).tolist():
             sign = pool.signs[other]
             names = names_of(sign.part, set((pairs[parts == other, 1] - pool.starts[other]).tolist()))
             for document, earlier in pairs[parts == other].tolist():
                 evidence = f"{names[earlier - pool.starts[other]]['id']} of {sign.source}"
                 reason = "duplicate" if sign.method == "exact" else "near_duplicate"
-                findings.append({"number": document - own[0], "reason": reason, "evidence": evidence})
+                findings.append({"number": document - pool.starts[self.part], "reason": reason, "evidence": evidence})
         write_findings(self.output, findings)
+
+
+@dataclass(frozen=True)
+class Search:
+    """The passes that lead up to `Collect`. What they write is in `scratch`."""
+
+    pool: Pool
+    scratch: Path
+    run_pass: RunPass
+
+    def compare(self, name: str, key_folders: Sequence[Path], keys: int) -> tuple[Path, ...]:
+        count = keys // KEYS_IN_A_PARTITION + 1
+        outputs = tuple(self.scratch / f"{name}-{count}-{n:05d}" for n in range(count))
+        compares = [Compare(output, self.pool, tuple(key_folders), n, count) for n, output in enumerate(outputs)]
+        self.run_pass(compares, "comparing")
+        return outputs
+
+    def set_aside(self, compared: tuple[Path, ...]) -> CandidateTexts:
+        starts = self.pool.starts
+        works = [
+            SetAside(self.scratch / f"texts-{n:05d}", sign.part, starts[n], starts[n + 1], compared)
+            for n, sign in enumerate(self.pool.signs)
+        ]
+        self.run_pass(works, "reading candidates")
+        return CandidateTexts(tuple(work.output for work in works), starts)
+
+    def candidates(self) -> tuple[tuple[Path, ...], CandidateTexts | None]:
+        """The outputs of `Compare`, and the candidates' texts if they have to be read."""
+        signs = self.pool.signs
+        is_near = signs[-1].method == "near"
+        keys = self.pool.starts[-1] * (minhash.BANDS if is_near else 1)
+        compared = self.compare("bands", [sign.output for sign in signs], keys)
+        if not (is_near and any(load_array(folder, "documents").size for folder in compared)):
+            return compared, None
+        texts = self.set_aside(compared)
+        if any(load_array(folder, "crowded").size for folder in compared):
+            works = [SignOwnText(self.scratch / f"own-keys-{n:05d}", texts, n, compared) for n in range(len(signs))]
+            self.run_pass(works, "reading candidates")
+            outputs = [work.output for work in works]
+            compared += self.compare("own", outputs, sum(load_array(folder, "keys").size for folder in outputs))
+        return compared, texts
 
 
 def find_duplicates(rivals: Sequence[Sign], own: Sequence[Sign], folder: Path, run_pass: RunPass) -> list[Path]:
     """A file of findings for each of `own`."""
-    signs = (*rivals, *own)
-    starts = tuple(np.cumsum([0, *(summary_of(sign.part)["documents"] for sign in signs)]).tolist())
-    pool, bands = Pool(signs, starts, len(rivals)), minhash.BANDS if own[0].method == "near" else 1
-    count = starts[-1] * bands // KEYS_IN_A_PARTITION + 1
-    compares = [Compare(folder / f"{count}-{n:05d}", pool, n, count) for n in range(count)]
-    run_pass(compares, "comparing")
-    partitions = tuple(one.output for one in compares)
-    collects = [Collect(folder / f"pass-{n:05d}", pool, len(rivals) + n, partitions) for n in range(len(own))]
-    run_pass(collects, "listing copies")
-    return [one.output for one in collects]
+    outputs, scratch = [folder / f"pass-{n:05d}" for n in range(len(own))], folder / "candidates"
+    if not all(output.exists() for output in outputs):
+        signs = (*rivals, *own)
+        starts = tuple(np.cumsum([0, *(summary_of(sign.part)["documents"] for sign in signs)]).tolist())
+        pool = Pool(signs, starts, len(rivals))
+        compared, texts = Search(pool, scratch, run_pass).candidates()
+        collects = [Collect(output, pool, len(rivals) + n, compared, texts) for n, output in enumerate(outputs)]
+        run_pass(collects, "listing copies")
+    shutil.rmtree(scratch, ignore_errors=True)
+    return outputs

@@ -1,19 +1,26 @@
 """From a record's fields to a document's text, through a template such as "{question}\\n{answer}"."""
 
 import functools
+import math
 import random
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from data_prep.formats.rows import MOST_CHARACTERS, TOO_LONG, Skipped, Unreadable
 from data_prep.inputs import find_inputs
-from data_prep.readers import MOST_CHARACTERS, TOO_LONG, Record, read_records
+from data_prep.readers import Entry, read_records
 from recipes.errors import MidtrainError
+
+# As the readers' errors="surrogateescape" leaves them.
+ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
+ENCODED_SURROGATE = re.compile(r"\udced[\udca0-\udcbf][\udc80-\udcbf]")
 
 
 @dataclass(frozen=True)
@@ -84,20 +91,46 @@ def reach(fields: dict[str, Any], name: str, place: str) -> Any:
     for key in [name] if name in fields else re.findall(r"[^.\[\]]+", name):
         if (value := pick(value, key, place)) is None:
             return None
+        if isinstance(value, Unreadable):
+            raise MidtrainError(f"{place}: cannot read '{name}': {value.cause}.")
     return value
 
 
+def number_as_text(number: float | Decimal) -> str | None:
+    """As a person would write it, whichever type held it: one gap turns pandas' column of 42 into 42.0."""
+    if not math.isfinite(number):
+        return None
+    if number and not 1e-20 < abs(float(number)) < 1e21:
+        return repr(float(number))
+    digits = format(Decimal(str(number or 0)), "f")
+    return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+
+
+def value_as_text(value: Any) -> str | None:
+    """The text of a value that is no list or object, or None for a missing one."""
+    if value is None:
+        return None
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float | Decimal):
+        return number_as_text(value)
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
 def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
-    """A field as text, or None for a null. A list of texts gives one a line."""
+    """A field as text, or None for a missing value. A list of texts gives one a line."""
     if type(value := fields.get(name)) is str:
         return value
-    if (value := reach(fields, name, place)) is None:
-        return None
-    if isinstance(value, list) and all(isinstance(one, str) for one in value):
-        return "\n".join(value)
+    value = reach(fields, name, place)
+    if isinstance(value, list) and all(isinstance(one, str | None) for one in value):
+        texts = [one for one in value if one is not None]
+        return "\n".join(texts) if texts or not value else None
     if isinstance(value, dict | list):
-        raise MidtrainError(f"{place}: '{name}' is not text. Name a part of it, as in {{{name}.key}} or {{{name}[0]}}.")
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+        raise MidtrainError(
+            f"{place}: '{name}' is not text. Name a part of it, as in {{{name}.key}} or {{{name}[0]}}. "
+            "If it is a whole column, save the table as JSON Lines."
+        )
+    return value_as_text(value)
 
 
 @functools.lru_cache(maxsize=64)
@@ -120,16 +153,29 @@ def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
         return text
     try:
         text.encode()
-    except UnicodeEncodeError as error:
-        near = text[max(error.start - 20, 0) : error.end + 20]
-        raise MidtrainError(f"{place}: not valid UTF-8 near {near!a}. Save the file as UTF-8.") from None
+    except UnicodeEncodeError:
+        return without_surrogates(text, place)
     return text
 
 
-def to_document(record: Record, template: str | None) -> Item:
+def without_surrogates(text: str, place: str) -> str:
+    """Surrogates that were encoded as if they were characters pair up or become U+FFFD. Other bad bytes are refused."""
+    if invalid := ESCAPED_BYTE.search(ENCODED_SURROGATE.sub("???", text)):
+        near = text[max(invalid.start() - 20, 0) : invalid.end() + 20]
+        raise MidtrainError(f"{place}: not valid UTF-8 near {near!a}. Save the file as UTF-8.")
+    text = ENCODED_SURROGATE.sub(
+        lambda found: found[0].encode(errors="surrogateescape").decode(errors="surrogatepass"), text
+    )
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def to_document(record: Entry, template: str | None) -> Item:
+    if isinstance(record, Skipped):
+        return Dropped(record.place, record.place, record.reason, record.evidence)
     fields = record.fields()
     own_id = next((value for name, value in fields.items() if name.lower() == "id"), None)
-    name = f"{record.url}:{record.number}" if own_id in (None, "") else str(own_id)
+    has_id = own_id not in (None, "") and not isinstance(own_id, Unreadable)
+    name = str(own_id) if has_id else f"{record.url}:{record.number}"
     text = fill(template, fields, record.place) if template else ""
     if text is None:
         return Dropped(name, record.place, "empty", f"a field of {template!r} is null, or all are blank")

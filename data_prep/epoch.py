@@ -15,6 +15,7 @@ from data_prep import packing
 from data_prep.corpus import Corpus
 from data_prep.indexed import Ints, narrowed
 from data_prep.shuffle import permutation
+from data_prep.spans import Spans
 
 WINDOW_BLOCKS = 128
 WINDOW_SEQUENCES = 64
@@ -27,15 +28,17 @@ class Piece(NamedTuple):
     offset: int
     """Within the document."""
     length: int
-    block: int
+    position: int
+    """Among all of the build's training tokens."""
 
 
 @dataclass(frozen=True)
 class Window:
     numbers: Ints
     starts: Ints
-    blocks: Ints
-    """Those three of its documents, in their order."""
+    positions: Ints
+    offsets: Ints | None
+    """Those four columns of its documents, in their shuffled order."""
     packing: packing.Packing
     order: Ints
     """The sequences that start in this window, as they are read."""
@@ -46,23 +49,37 @@ class Window:
             column[rows.start : rows.stop]
             for column in (self.packing.document, self.packing.offset, self.packing.length)
         )
+        wide_offsets = offsets.astype(np.int64)
         columns = (
             self.numbers[at],
-            self.starts[at] + offsets.astype(np.int64),
-            offsets,
+            self.starts[at] + wide_offsets,
+            offsets if self.offsets is None else self.offsets[at] + wide_offsets,
             lengths,
-            self.blocks[at],
+            self.positions[at] + wide_offsets,
         )
         return list(map(Piece, *(column.tolist() for column in columns)))
 
 
 class Epoch:
-    def __init__(self, corpus: Corpus, seq_len: int, best_fit: bool, read_before: np.ndarray, key: list) -> None:
-        """`read_before` is how often each block has been read, in epochs. The least read come first."""
-        self.corpus, self.seq_len, self.best_fit, self.key = corpus, seq_len, best_fit, key
+    def __init__(
+        self,
+        corpus: Corpus,
+        seq_len: int,
+        best_fit: bool,
+        key: list,
+        only: Spans | None = None,
+        read_before: np.ndarray | None = None,
+    ) -> None:
+        """It reads `only` those tokens, or else all. Blocks with the least `read_before`, in epochs, come first."""
+        self.corpus, self.seq_len, self.best_fit, self.key, self.only = corpus, seq_len, best_fit, key, only
+        block_tokens = np.diff(only.rank(corpus.block_edges)) if only else corpus.block_tokens
+        if read_before is None:
+            # Untouched blocks come first, since their documents are whole.
+            read_before = (block_tokens < corpus.block_tokens) / 2
         order = permutation(len(read_before), key, "blocks")
+        order = order[block_tokens[order] > 0]
         self.blocks = narrowed(order[np.argsort(read_before[order], kind="stable")] if read_before.any() else order)
-        ends = np.cumsum(corpus.block_tokens[self.blocks])
+        ends = np.cumsum(block_tokens[self.blocks])
         self.edges = window_edges(ends, read_before[self.blocks], WINDOW_SEQUENCES * seq_len)
         self.token_edges: list[int] = np.append(0, ends)[self.edges].tolist()
         # Where each window's sequences start. Best fit learns that by packing, as far as it is asked.
@@ -87,8 +104,9 @@ class Epoch:
 
     def _build(self, index: int) -> Window:
         documents = self.corpus.documents_in(self.blocks[self.edges[index] : self.edges[index + 1]])
+        documents = documents.within(self.only) if self.only else documents
         documents = documents.take(permutation(len(documents.number), self.key, "documents", index))
-        columns = documents.number, documents.start, documents.block
+        columns = documents.number, documents.start, documents.position, documents.offset
         if self.best_fit:
             packed = packing.best_fit(documents.length, self.seq_len)
             return Window(*columns, packed, permutation(packed.sequences, self.key, "sequences", index))
@@ -111,22 +129,22 @@ class Epoch:
             pieces += self.window(index).pieces(0)
         return pieces
 
-    def tokens_read(self, count: int) -> Ints:
-        """By block, the tokens in the first `count` sequences."""
-        read = np.zeros(len(self.blocks), np.int64)
-        if not self.reach(count):
-            return read
+    def spans_read(self, count: int) -> Spans:
+        """The tokens in the first `count` sequences, of which there is at least one."""
+        self.reach(count)
         index = bisect_right(self.starts, count - 1) - 1
-        whole = self.blocks[: self.edges[index]]
-        read[whole] = self.corpus.block_tokens[whole]
+        earlier_blocks, block_edges = self.blocks[: self.edges[index]], self.corpus.block_edges
+        read = Spans.of(block_edges[earlier_blocks], block_edges[earlier_blocks + 1])
+        if self.only:
+            read = Spans.of(*self.only.cut(read.starts, read.ends)[1:])
         window = self.window(index)
         started_earlier = [0] if not self.best_fit and self.token_edges[index] % self.seq_len else []
-        sequences = [*started_earlier, *window.order[: count - self.starts[index]]]
-        rows = np.isin(window.packing.sequence, sequences)
-        np.add.at(read, window.blocks[window.packing.document[rows]], window.packing.length[rows])
-        for piece in self.sequence(count - 1)[len(window.packing.rows_of(sequences[-1])) :]:
-            read[piece.block] += piece.length
-        return read
+        rows = np.isin(window.packing.sequence, [*started_earlier, *window.order[: count - self.starts[index]]])
+        starts = window.positions[window.packing.document[rows]].astype(np.int64) + window.packing.offset[rows]
+        read |= Spans.of(starts, starts + window.packing.length[rows])
+        # The last sequence may run on into later windows.
+        last = self.sequence(count - 1)
+        return read | Spans.of([one.position for one in last], [one.position + one.length for one in last])
 
 
 def window_edges(ends: Ints, read_before: np.ndarray, least_tokens: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import fastokens
@@ -23,6 +24,8 @@ TRIALS = (
     "<|endoftext|> <s>",
 )
 SAMPLE_CHARACTERS = 400
+# The two libraries disagree on whether the Mongolian vowel separator is white space.
+DISPUTED_SPACE = "\u180e"
 Encode = Callable[[Sequence[str]], list[list[int]]]
 
 
@@ -53,15 +56,13 @@ class FastEncoder:
             return None
 
     def _flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        try:
-            ids, edges = self.inner.encode_batch_flat(list(texts), split_special_tokens=True)
-        except ValueError:
-            # It refuses a text with a byte that the vocabulary lacks, which Hugging Face's passes over.
-            each = (
-                [self._flat([text])[0] for text in texts] if len(texts) > 1 else np.array(self.reference(texts), "<i4")
-            )
-            return np.concatenate(each), np.cumsum([0, *map(len, each)])
-        return np.frombuffer(ids, "<i4"), np.frombuffer(edges, "<i8")
+        # fastokens refuses a text with a byte that the vocabulary lacks, which Hugging Face's passes over.
+        with suppress(ValueError):
+            if not any(DISPUTED_SPACE in text for text in texts):
+                ids, edges = self.inner.encode_batch_flat(list(texts), split_special_tokens=True)
+                return np.frombuffer(ids, "<i4"), np.frombuffer(edges, "<i8")
+        each = [self._flat([text])[0] for text in texts] if len(texts) > 1 else np.array(self.reference(texts), "<i4")
+        return np.concatenate(each), np.cumsum([0, *map(len, each)])
 
     def _first_difference(self, texts: Sequence[str]) -> str | None:
         ids, edges = self._flat(texts)

@@ -1,7 +1,7 @@
 """The batch of any step, as a function of the recipe and the step alone."""
 
-from dataclasses import dataclass
-from itertools import batched
+from dataclasses import dataclass, field
+from itertools import batched, compress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from data_prep.epoch import Piece
 from data_prep.indexed import OpenFiles
 from data_prep.mixture import Mixture
 from data_prep.reading import Progress, Reading
+from data_prep.spans import Spans
 from recipes.mix import MixPoint
 from recipes.stages import TrainStage
 
@@ -26,6 +27,10 @@ class FeedPlan:
     """By the number of steps taken before each came into force. Weights are by source."""
     shards: dict[str, Path]
     before: dict[str, Progress]
+    skips: dict[str, dict[int, Spans]] = field(default_factory=dict)
+    """By source, and by the number of steps taken before they came into force: documents that are left out."""
+    released_order: bool = False
+    """Whether the first release started the stage."""
 
 
 class Feed:
@@ -37,10 +42,20 @@ class Feed:
         files = OpenFiles()
         self.readings = {
             name: Reading(
-                Corpus(plan.shards[name], files), settings.seq_len, settings.packing, plan.seed, plan.before.get(name)
+                Corpus(plan.shards[name], files),
+                settings.seq_len,
+                settings.packing,
+                plan.seed,
+                plan.before.get(name),
+                plan.released_order,
             )
             for name in self.sources
         }
+        self.skips = {
+            name: [(self.counts(step)[name], spans) for step, spans in by_step.items()]
+            for name, by_step in plan.skips.items()
+        }
+        """By source: from which of its sequences on, which documents."""
 
     def counts(self, step: int) -> dict[str, int]:
         """Sequences by source in steps 1 to `step`."""
@@ -52,7 +67,13 @@ class Feed:
         return [(name, index) for name in self.sources for index in range(before[name], after[name])]
 
     def pieces(self, source: str, index: int) -> list[Piece]:
-        return self.readings[source].sequence(index)
+        """Padding takes the place of a skipped document, so that every other one stays in its batch."""
+        pieces = self.readings[source].sequence(index)
+        for first, spans in self.skips.get(source, ()):
+            if index >= first:
+                positions = np.array([piece.position for piece in pieces], np.int64)
+                pieces = list(compress(pieces, ~spans.holds(positions)))
+        return pieces
 
     def is_short(self, index: int) -> bool:
         """Under a mixed context window, an even share of every source's sequences is cut up."""
@@ -63,14 +84,16 @@ class Feed:
         corpus, settings = self.readings[source].corpus, self.settings
         pieces = self.pieces(source, index)
         segments = [corpus.read(piece.document, piece.start, piece.length) for piece in pieces]
-        segments = segments if settings.mask_documents else [np.concatenate(segments)]
+        segments = segments if settings.mask_documents or not segments else [np.concatenate(segments)]
         if (short := settings.short_context) and self.is_short(index):
             segments = [one[at : at + short.seq_len] for one in segments for at in range(0, len(one), short.seq_len)]
         row = make_row(segments, settings.seq_len, self.sources.index(source))
         if settings.mask_prompts:
             mask_prompts(row, ((piece.length, corpus.prompt_length(piece.document) - piece.offset) for piece in pieces))
         rule = settings.instance_filter
-        return filtered(row) if rule and is_repetitive(row.tokens[: sum(map(len, segments))], rule) else row
+        return (
+            filtered(row) if rule and segments and is_repetitive(row.tokens[: sum(map(len, segments))], rule) else row
+        )
 
     def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[Row]:
         """One data-parallel rank's part of the step."""

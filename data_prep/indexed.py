@@ -8,18 +8,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from data_prep import checksums
+from data_prep.checksums import PAGE, SUM_BYTES, Damaged
 from recipes.errors import MidtrainError
 
 Ints = NDArray[np.integer]
 MAGIC = b"MMIDIDX\x00\x00"
 HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, entries in the document index.
 TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
-OPEN_FILES = 64
+INT32, INT64 = np.dtype("<i4"), np.dtype("<i8")
+OPEN_FILES = 128
+NAMES = ".names.jsonl"
+PROMPTS = ".prompts"
+"""Beside a shard whose documents have prompts: their lengths, as 32-bit integers."""
 
 
 def beside(prefix: Path, suffix: str) -> Path:
@@ -70,23 +76,41 @@ class ShardWriter:
                 index.write(table.tobytes())
 
 
+class ShardFile(NamedTuple):
+    """One file of a shard, and the file of its checksums. Both are strings, which a dict finds faster than paths."""
+
+    path: str
+    sums: str | None
+
+
 class OpenFiles:
     """Keeps the files used last open: opening is slow on shared storage, and a source may have thousands."""
 
     def __init__(self) -> None:
-        self.files: OrderedDict[Path, BinaryIO] = OrderedDict()
+        self.files: OrderedDict[str, BinaryIO] = OrderedDict()
 
-    def read(self, path: Path, dtype: np.dtype | str, offset: int, count: int) -> NDArray:
-        if path not in self.files:
-            self.files[path] = path.open("rb", buffering=0)
+    def _bytes(self, path: str, offset: int, size: int) -> bytes:
+        if file := self.files.get(path):
+            self.files.move_to_end(path)
+        else:
+            file = self.files[path] = Path(path).open("rb", buffering=0)  # noqa: SIM115 (closed below)
             if len(self.files) > OPEN_FILES:
                 self.files.popitem(last=False)[1].close()
-        self.files.move_to_end(path)
-        size = count * np.dtype(dtype).itemsize
-        content = os.pread(self.files[path].fileno(), size, offset)
-        if len(content) != size:
-            raise MidtrainError(f"{path} ends early. It was cut short or changed after it was prepared.")
-        return np.frombuffer(content, dtype)
+        return os.pread(file.fileno(), size, offset)
+
+    def read(self, file: ShardFile, dtype: np.dtype, offset: int, count: int) -> NDArray:
+        """`count` numbers from byte `offset` on. The pages that hold them are checked, if the file has checksums."""
+        first_page, skip = divmod(offset, PAGE)
+        end = skip + count * dtype.itemsize
+        pages = -(-end // PAGE)
+        content = self._bytes(file.path, first_page * PAGE, pages * PAGE)
+        if len(content) < end:
+            raise Damaged(f"{file.path} ends early. It was cut short or changed after it was prepared.")
+        if file.sums and checksums.page_sums(content) != self._bytes(
+            file.sums, first_page * SUM_BYTES, pages * SUM_BYTES
+        ):
+            raise checksums.mismatch(Path(file.path), Path(file.sums))
+        return np.frombuffer(content, dtype, count, skip)
 
     def close(self) -> None:
         while self.files:
@@ -102,9 +126,10 @@ class Shard:
     sequences: int
     documents: int
     tokens: int
+    sums_prefix: Path | None = None
 
     @classmethod
-    def open(cls, prefix: Path) -> "Shard":
+    def open(cls, prefix: Path, sums_prefix: Path | None = None) -> "Shard":
         index, data = beside(prefix, ".idx"), beside(prefix, ".bin")
         if missing := [path for path in (index, data) if not path.is_file()]:
             raise MidtrainError(f"{missing[0]} is missing.")
@@ -121,28 +146,50 @@ class Shard:
                 size = pointer + length * dtype.itemsize
         if data.stat().st_size != size:
             raise MidtrainError(f"{data} has {data.stat().st_size:,} bytes, and its index describes {size:,}.")
-        return cls(prefix, dtype, sequences, max(entries - 1, 0), size // dtype.itemsize)
+        return cls(prefix, dtype, sequences, max(entries - 1, 0), size // dtype.itemsize, sums_prefix)
+
+    def file(self, suffix: str) -> ShardFile:
+        sums = str(beside(self.sums_prefix, suffix + checksums.SUFFIX)) if self.sums_prefix else None
+        return ShardFile(str(beside(self.prefix, suffix)), sums)
 
     @cached_property
-    def index_file(self) -> Path:
-        return beside(self.prefix, ".idx")
+    def index_file(self) -> ShardFile:
+        return self.file(".idx")
 
     @cached_property
-    def data_file(self) -> Path:
-        return beside(self.prefix, ".bin")
+    def data_file(self) -> ShardFile:
+        return self.file(".bin")
+
+    @cached_property
+    def prompts_file(self) -> ShardFile:
+        return self.file(PROMPTS)
+
+    def checked_files(self) -> list[tuple[Path, Path]]:
+        """Each of its files that has checksums, with the file of those."""
+        files = (self.data_file, self.index_file, self.prompts_file)
+        return [(Path(path), Path(sums)) for path, sums in files if sums and Path(path).is_file()]
+
+    def write_checksums(self) -> None:
+        for path, sums in self.checked_files():
+            checksums.write_sums(path, sums)
+
+    def prompt_lengths(self, files: OpenFiles, first: int, count: int) -> Ints:
+        return files.read(self.prompts_file, INT32, 4 * first, count)
 
     def edges(self, files: OpenFiles, first: int, last: int) -> Ints:
         """The token at which each of documents first..last-1 starts, and where the last of them ends."""
         index = self.index_file
-        sequences = files.read(index, "<i8", HEADER.size + 12 * self.sequences + 8 * first, last - first + 1)
+        sequences = files.read(index, INT64, HEADER.size + 12 * self.sequences + 8 * first, last - first + 1)
         low, high = int(sequences[0]), min(int(sequences[-1]) + 1, self.sequences)
-        pointers = files.read(index, "<i8", HEADER.size + 4 * self.sequences + 8 * low, high - low)
+        pointers = files.read(index, INT64, HEADER.size + 4 * self.sequences + 8 * low, high - low)
         return np.append(pointers // self.dtype.itemsize, self.tokens)[sequences - low]
 
     def read(self, files: OpenFiles, start: int, length: int) -> NDArray:
         return files.read(self.data_file, self.dtype, start * self.dtype.itemsize, length)
 
     def each_document(self) -> Iterator[NDArray]:
+        for path, sums in self.checked_files():
+            checksums.verify_file(path, sums)
         edges = self.edges(OpenFiles(), 0, self.documents) if self.documents else np.zeros(1, np.int64)
         with beside(self.prefix, ".bin").open("rb", buffering=1 << 22) as file:
             for length in np.diff(edges).tolist():

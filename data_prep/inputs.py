@@ -1,20 +1,28 @@
 """Finding and opening input files, here or behind fsspec."""
 
+import glob
 import io
+import lzma
 import re
+from _compression import DecompressReader
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import IO, Any
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
 
 import fsspec
 import pyarrow
+from backports import zstd
+from fsspec.implementations.local import LocalFileSystem
 
 from data_prep import builtin
+from data_prep.patterns import expand_braces, match_paths, name_matches, split_off_root, without_repeats
 from recipes.errors import Absent, MidtrainError
 
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+# What `zstd --long=31` writes. A frame takes only as much memory as its own window.
+ZSTD_WINDOW_LOG = 31
 # Whatever a file system offers that changes with a file's content.
 VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "mtime", "LastModified")
 
@@ -33,14 +41,33 @@ class InputFile:
     def suffix(self) -> str:
         """The format's suffix: .jsonl for part.JSONL.gz."""
         path = PurePosixPath(self.url.lower())
+        if path.suffix == ".tgz":
+            return ".tar"
         return (path.with_suffix("") if self.compression else path).suffix
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        filesystem, path = fsspec.url_to_fs(self.url)
+        filesystem, path = locate(self.url)
         with filesystem.open(path, "rb") as file:
-            # Arrow's decompressors, unlike zstandard's, report a stream that ends early.
-            yield io.BufferedReader(pyarrow.CompressedInputStream(file, self.compression)) if self.compression else file
+            yield decompressed(file, self.compression) if self.compression else file
+
+
+def decompressed(file: IO[bytes], compression: str) -> IO[bytes]:
+    """Each of these reads all of a file's frames, and reports one that is damaged or ends early."""
+    if compression == "zstd":
+        options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: ZSTD_WINDOW_LOG}
+        return cast(IO[bytes], zstd.ZstdFile(file, options=options))
+    if compression == "xz":
+        # LZMAFile is this reader, told to take a damaged later stream for the end of the file.
+        return io.BufferedReader(DecompressReader(file, lzma.LZMADecompressor))
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, compression))
+
+
+def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system, and the absolute path in it. fsspec would take a :: in a folder's name for a chain of URLs."""
+    if "://" in url:
+        return fsspec.url_to_fs(url)
+    return LocalFileSystem(), LocalFileSystem._strip_protocol(url)
 
 
 def natural_order(url: str) -> list[Any]:
@@ -56,29 +83,59 @@ def find_inputs(patterns: Sequence[str]) -> list[InputFile]:
             matches = [InputFile(pattern, 0, builtin.version(pattern))]
         else:
             matches = sorted(match(pattern), key=lambda file: natural_order(file.url))
-        if not matches:
-            raise Absent(f"No file matches '{pattern}'.")
         found.update({file.url: file for file in matches})
-    return list(found.values())
+    local = set(without_repeats([url for url in found if url.startswith("/")]))
+    return [file for url, file in found.items() if url in local or not url.startswith("/")]
 
 
 def match(pattern: str) -> list[InputFile]:
     try:
-        filesystem, path = fsspec.url_to_fs(pattern)
+        filesystem, path = locate(pattern)
         if filesystem.isdir(path):
             raise MidtrainError(f"'{pattern}' is a folder. Name its files, as in '{pattern.rstrip('/')}/*.jsonl'.")
-        entries = {path: filesystem.info(path)} if filesystem.isfile(path) else filesystem.glob(path, detail=True)
+        is_local = isinstance(filesystem, LocalFileSystem)
+        root, below = split_off_root(path) if is_local else ("", path)
+        files = []
+        for choice in [below] if filesystem.isfile(path) else expand_braces(below):
+            if not (entries := local_entries(root, choice) if is_local else remote_entries(filesystem, choice)):
+                raise Absent(f"No file matches '{pattern}'" + ("." if choice == below else f" as '{choice}'."))
+            for name, entry in entries.items():
+                version = next((str(entry[key]) for key in VERSION_KEYS if entry.get(key)), "")
+                files.append(InputFile(name if is_local else filesystem.unstrip_protocol(name), entry["size"], version))
+        return files
     except MidtrainError:
         raise
     except Exception as error:  # Each remote file system has error types of its own.
         raise Absent(f"Cannot list '{pattern}': {error}") from error
-    files = []
-    for name, entry in entries.items():
-        # As in a shell, a wildcard passes over hidden files, such as macOS's ._ companions.
-        hidden = PurePosixPath(name).name.startswith(".") and not PurePosixPath(path).name.startswith(".")
-        if entry["type"] != "directory" and not hidden:
-            entry = filesystem.info(name) if entry.get("islink") else entry
-            version = next((str(entry[key]) for key in VERSION_KEYS if entry.get(key)), "")
-            url = name if "file" in filesystem.protocol else filesystem.unstrip_protocol(name)
-            files.append(InputFile(url, entry["size"], version))
-    return files
+
+
+def local_entries(root: str, pattern: str) -> dict[str, Any]:
+    filesystem, entries = LocalFileSystem(), {}
+    for path in match_paths(root, pattern.split("/")):
+        try:
+            entry = filesystem.info(path)
+        except FileNotFoundError:
+            raise Absent(f"{path} is a link to {Path(path).readlink()}, which is not there.") from None
+        if entry["type"] != "directory":
+            entries[path] = entry
+    if not entries and any(Path(path).is_file() for path in glob.iglob(f"{glob.escape(root)}/{pattern}")):  # noqa: PTH207
+        raise MidtrainError(
+            f"'{pattern}' matches only a workdir's parts, drafts or older builds, which are never read."
+        )
+    return entries
+
+
+def remote_entries(filesystem: fsspec.AbstractFileSystem, pattern: str) -> dict[str, Any]:
+    if filesystem.isfile(pattern):
+        return {pattern: filesystem.info(pattern)}
+    parts = pattern.split("/")
+
+    def is_hidden(name: str) -> bool:
+        dotted = (own for own in name.split("/") if own.startswith("."))
+        return not all(any(name_matches(own, part) for part in parts) for own in dotted)
+
+    return {
+        name: filesystem.info(name) if entry.get("islink") else entry
+        for name, entry in filesystem.glob(pattern.replace("[^", "[!"), detail=True).items()
+        if entry["type"] != "directory" and not is_hidden(name)
+    }

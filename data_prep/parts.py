@@ -4,7 +4,7 @@ import io
 import json
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import compress, islice
@@ -15,18 +15,19 @@ import numpy as np
 import pyarrow
 import xxhash
 
+from data_prep import checksums
 from data_prep.documents import Dropped
-from data_prep.indexed import Shard, ShardWriter, beside, token_type
+from data_prep.indexed import NAMES, OpenFiles, Shard, ShardWriter, beside, token_type
 from data_prep.pipeline import Pipeline
+from data_prep.prompts import NO_PROMPT, PromptFinder, labelled_prompt
 from data_prep.steps.tokens import BATCH_CHARACTERS, prompt_tokens, tokenized
 from data_prep.tokenizer import TokenizerFile, shared_tokenizer
 from recipes.errors import MidtrainError
-from recipes.storage import Json, new_folder, read_json, write_json
+from recipes.storage import Json, file_digest, new_folder, read_json, write_json
 
 TOKENS = "tokens"
-NAMES = ".names.jsonl"
-PROMPTS = ".prompts"
-"""Beside a shard whose documents have prompts: their lengths, as 32-bit integers."""
+PROMPT_SPANS = "prompt_spans.npy"
+"""Where each document's prompt starts and ends, in characters, if any has one."""
 ORIGIN = ".midtrain.json"
 # With fewer documents, a shared last token may be chance.
 ENDINGS_THAT_TELL = 8
@@ -43,11 +44,13 @@ class TextPart:
     pipeline: Pipeline | None
     """None once the part is there."""
     prompt: str | None = None
+    prompt_finder: PromptFinder | None = None
 
     def do(self) -> None:
-        assert self.pipeline
+        assert self.pipeline and self.prompt_finder
         tokenizer = shared_tokenizer(self.tokenizer)
         hashes, copies, dropped, unknown = array("Q"), array("i"), Counter[str](), 0
+        prompt_spans = array("i")
         with new_folder(self.output) as draft:
             with (
                 closing(ShardWriter(draft / TOKENS, token_type(tokenizer.size))) as shard,
@@ -64,9 +67,12 @@ class TextPart:
                     item = item.noting(prompt_tokens=given) if self.prompt else item
                     hashes.append(content_hash(shard.add(item.tokens), given))
                     copies.append(item.copies)
+                    prompt_spans.extend(self.prompt_finder.span(item))
                     unknown += tokenizer.count_unknown(item.tokens)
                     print(json.dumps({"id": item.id, "place": item.place, **item.notes}), file=names)
                     texts.write(len(text := item.text.encode()).to_bytes(8) + text)
+            if any(prompt_spans):
+                np.save(draft / PROMPT_SPANS, np.reshape(prompt_spans, (-1, 2)))
             save_summary(draft, hashes, shard.lengths, copies, dropped=dropped, without_eod=0, unknown=unknown)
 
     def texts(self) -> Iterator[str]:
@@ -98,7 +104,9 @@ class AdoptedPart:
             )
         hashes, lengths, endings = array("Q"), array("i"), Counter[int]()
         dtype = token_type(tokenizer.size)
-        for number, tokens in enumerate(Shard.open(self.prefix).each_document()):
+        has_checksums = beside(self.prefix, ".bin" + checksums.SUFFIX).is_file()
+        shard = Shard.open(self.prefix, self.prefix if has_checksums else None)
+        for number, tokens in enumerate(shard.each_document()):
             if len(tokens) and not 0 <= tokens.min() <= tokens.max() < tokenizer.size:
                 raise MidtrainError(
                     f"{self.prefix}, document {number}: its ids run from {tokens.min()} to {tokens.max()}, and the "
@@ -145,7 +153,27 @@ def notes_of(part: Part, wanted: np.ndarray) -> Iterator[Json]:
 def save_summary(folder: Path, hashes: array, lengths: array, copies: array, **summary: Any) -> None:
     columns = {"hashes": np.array(hashes, np.uint64), "lengths": np.array(lengths), "copies": np.array(copies)}
     np.savez(folder / "documents.npz", allow_pickle=False, **columns)
-    write_json(folder / "summary.json", {"documents": len(hashes), "tokens": sum(lengths), **summary})
+    digests = {path.name: file_digest(path) for path in sorted(folder.iterdir()) if path.suffix != ".npz"}
+    write_json(folder / "summary.json", {"documents": len(hashes), "tokens": sum(lengths), "files": digests, **summary})
+
+
+def refuse_damaged(part: Part) -> None:
+    """So that damage to the cache is not copied into shards, under new checksums."""
+    if path := next(damaged_files(part), None):
+        raise checksums.Damaged(f"{path} is damaged. Delete {part.output.parent} and run again.")
+
+
+def damaged_files(part: Part) -> Iterator[Path]:
+    digests = summary_of(part).get("files", {})
+    for name, expected in digests.items():
+        if not (path := part.output / name).is_file() or file_digest(path) != expected:
+            yield path
+    if not digests and isinstance(part, TextPart):
+        # The first release's parts have no checksums, but they have a hash of each document.
+        prompts = (json.loads(line).get("prompt_tokens", 0) for line in part.names())
+        documents = zip(Shard.open(part.output / TOKENS).each_document(), prompts, strict=False)
+        if [content_hash(tokens.tobytes(), prompt) for tokens, prompt in documents] != columns_of(part)[0].tolist():
+            yield beside(part.output / TOKENS, ".bin")
 
 
 def summary_of(part: Part) -> Json:
@@ -158,11 +186,34 @@ def columns_of(part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return saved["hashes"], saved["lengths"].astype(np.int64), saved["copies"].astype(np.int64)
 
 
-def text_batches(part: Part) -> Iterator[list[str]]:
+def prompted_texts(part: Part, wanted: np.ndarray | None = None) -> Iterator[tuple[str, str, tuple[int, int]]]:
+    """Of the wanted documents, or of all: the id, the text, and where its prompt starts and ends."""
+    wanted = np.ones(summary_of(part)["documents"], bool) if wanted is None else wanted
+    spans = np.load(path) if (path := part.output / PROMPT_SPANS).is_file() else None
+    documents = zip(range(np.flatnonzero(wanted).max(initial=-1) + 1), part.names(), part.texts(), strict=False)
+    for number, line, text in compress(documents, wanted.tolist()):
+        name, span = json.loads(line), NO_PROMPT if spans is None else tuple(spans[number].tolist())
+        if span == NO_PROMPT and name.get("prompt_tokens"):
+            span = 0, characters_of_prompt(part, number, name["prompt_tokens"])
+        yield name["id"], text, labelled_prompt(text) if span == NO_PROMPT else span
+
+
+def characters_of_prompt(part: Part, number: int, tokens: int) -> int:
+    """The first release's parts know a prompt's length in tokens only."""
+    tokenizer, shard, files = shared_tokenizer(part.tokenizer), Shard.open(part.output / TOKENS), OpenFiles()
+    ids = shard.read(files, int(shard.edges(files, number, number + 1)[0]), tokens)
+    return len(tokenizer.codec.decode(ids[len(tokenizer.opening) :].tolist()))
+
+
+def in_text_batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch, size = [], 0
-    for text in part.texts():
+    for text in texts:
         batch.append(text)
         if (size := size + len(text) + 100) >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield from [batch] if batch else ()
+
+
+def text_batches(part: Part) -> Iterator[list[str]]:
+    return in_text_batches(part.texts())

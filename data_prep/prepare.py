@@ -1,29 +1,31 @@
 """Building one source's folder under `data/`, doing only what is missing."""
 
 import contextlib
-import shutil
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from data_prep import tasks
-from data_prep.assemble import Split, assemble
-from data_prep.cutting import Cut
+from data_prep import integrity, tasks
+from data_prep.assemble import assemble, outcome
+from data_prep.builds import Builds
+from data_prep.checksums import Damaged
+from data_prep.corpus import MANIFEST, load_arrays
+from data_prep.decontamination import detector
 from data_prep.decontamination.detector import Benchmarks, Scan, load_detector
 from data_prep.dedup import Sign, find_duplicates
-from data_prep.inputs import InputFile, find_inputs
-from data_prep.parts import AdoptedPart, Part, TextPart
-from data_prep.pipeline import lay_out, needs_whole_source
+from data_prep.earlier_splits import holding_out
+from data_prep.heldout import copies
+from data_prep.heldout.index import HeldOutDocument
+from data_prep.matches import MATCHES, matches_in_source, scanned_matches_path
+from data_prep.parts import Part, summary_of
+from data_prep.protection import Scanners, held_out_documents, sft_items
+from data_prep.source_history import SourceHistory, dedup_name
+from data_prep.source_parts import SourceParts, remove_scratch
+from data_prep.splits import Split, held_out_hashes
 from data_prep.tokenizer import Tokenizer
-from recipes.errors import MidtrainError
-from recipes.generation import Generate
-from recipes.source_steps import SourceStep, step_name
-from recipes.sources import Data, Description, Source
-from recipes.storage import digest, file_digest, new_folder, read_json, update_json, write_json
-
-MANIFEST = "manifest.json"
-TASKS = "tasks.json"
+from recipes.sources import Data, Source
+from recipes.storage import Json, digest, new_folder, read_json, write_json
 
 
 class PassUnfinished(Exception):
@@ -36,37 +38,12 @@ def run_share(map_tasks: tasks.Map, share: int, shares: int, works: Sequence[tas
         raise PassUnfinished
 
 
-def inputs_of(source: Source) -> list[InputFile]:
-    if source.files:
-        return find_inputs(source.files)
-    stems = [prefix.removesuffix(".bin").removesuffix(".idx") for prefix in source.indexed]
-    if remote := [stem for stem in stems if "://" in stem]:
-        raise MidtrainError(f"indexed files are read in place, so they must be on a file system: {remote[0]}")
-    return find_inputs([stem + suffix for suffix in (".idx", ".bin") for stem in stems])
-
-
-def passes_and_tasks(source: Source, is_here: bool) -> tuple[int, int]:
-    """How many passes build and scan the source's parts, and about how many tasks each has."""
-    inputs = inputs_of(source) if is_here else []
-    if source.indexed:
-        return 2, max(len(inputs) // 2, 1)
-    return bool(tasks.large_files(inputs)) + sum(map(needs_whole_source, source.steps)) + 2, tasks.estimate_tasks(
-        inputs
-    )
-
-
-def step_definition(step: SourceStep) -> list:
-    """With the content of the files that it reads in place of their paths."""
-    for path in (path for path in step.files() if not Path(path).is_file()):
-        raise MidtrainError(f"{step_name(step)}: there is no file {path}.")
-    return [step_name(step), step.definition(), [file_digest(Path(path)) for path in step.files()]]
-
-
 @dataclass(frozen=True)
 class SourceBuild:
-    """Each build has a folder named by all that it depends on, so a started stage's shards never change.
+    """A source's shards under one recipe. A build's folder is never rewritten, so a started stage's shards stay.
 
-    Parts depend on the source alone, and are kept: a new benchmark or rival repeats no step and no tokenizing.
+    The first phase reads, scans and deduplicates the source, and chooses its held-out documents. The second begins when
+    every source has done that: it looks for their held-out documents and SFT data, and writes the shards.
     """
 
     folder: Path
@@ -76,123 +53,207 @@ class SourceBuild:
     benchmarks: Benchmarks | None = None
     rivals: tuple["SourceBuild", ...] = ()
     """The sources before this one in `dedup_across`."""
-
-    @cached_property
-    def inputs(self) -> list[InputFile]:
-        return inputs_of(self.source)
-
-    @cached_property
-    def cache(self) -> Path:
-        steps, inputs = list(map(step_definition, self.source.steps)), list(map(astuple, self.inputs))
-        tokenizer = [self.tokenizer.fingerprint, self.tokenizer.file.fast]
-        return self.folder / f"parts-{digest([self.source.template, self.source.prompt, steps, inputs, tokenizer])}"
+    peers: Callable[[], Sequence["SourceBuild"]] | None = None
+    """All of the recipe's sources, this one included."""
+    is_sft_data: bool = False
+    in_use: tuple[Path, ...] = ()
+    """Its builds that started stages read."""
+    may_write: bool = True
 
     @property
-    def rivals_key(self) -> str:
-        return digest([(rival.folder.name, rival.cache.name) for rival in self.rivals])
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def dedup(self) -> str:
+        return self.source.dedup or self.data.dedup
+
+    @property
+    def indexes(self) -> Path:
+        """The folder of the indexes that all sources are searched with."""
+        return self.benchmarks.folder if self.benchmarks else self.folder.parent.with_name("benchmarks")
 
     @cached_property
+    def parts(self) -> SourceParts:
+        return SourceParts(self.folder, self.source, self.tokenizer)
+
+    @cached_property
+    def history(self) -> SourceHistory:
+        rivals = tuple(rival.parts for rival in self.rivals)
+        holdout = self.data.holdout_tokens
+        return SourceHistory(self.parts, holdout, self.dedup, rivals, self.indexes, self.in_use, self.may_write)
+
+    @property
+    def cache(self) -> Path:
+        return self.folder / self.history.caches["parts"]
+
+    @cached_property
+    def own_key(self) -> str:
+        """A digest of all that the first phase depends on."""
+        rivals = [(rival.name, rival.history.caches["parts"], dedup_name(self._method)) for rival in self.rivals]
+        sft = self.is_sft_data and detector.VERSION
+        return digest(
+            [self.history.definition, self.history.caches, rivals, self.benchmarks and self.benchmarks.key, sft]
+        )
+
+    @cached_property
+    def guarded(self) -> list["SourceBuild"]:
+        """The sources whose held-out documents or SFT data this one is searched for."""
+        peers = sorted(self.peers() if self.peers else [self], key=lambda peer: peer.name)
+        return [peer for peer in peers if self.data.holdout_tokens != 0 or self._avoids_all_of(peer)]
+
+    def _avoids_all_of(self, peer: "SourceBuild") -> bool:
+        return peer.is_sft_data and self.source.decontaminate and not self.is_sft_data
+
+    @cached_property
+    def key(self) -> str:
+        peers = [(peer.name, peer.own_key, self._avoids_all_of(peer)) for peer in self.guarded]
+        return digest([self.own_key, peers, copies.VERSION])
+
+    @property
+    def builds(self) -> Builds:
+        return Builds(self.folder)
+
+    @property
     def shards(self) -> Path:
-        scans = [self.data.dedup, self.rivals_key, self.benchmarks and self.benchmarks.key]
-        return self.folder / digest([self.cache.name, self.data.holdout_tokens, *scans])
+        return self.builds.of(self.key)
 
     @property
     def done(self) -> bool:
-        return self.shards.is_dir()
+        return (self.shards / MATCHES).is_file() and not self.damage
+
+    @property
+    def damage(self) -> str | None:
+        return integrity.known_damage(self.shards) if self.shards.is_dir() else None
+
+    def verify(self) -> None:
+        """Looks for damage in the builds that stages read or will read."""
+        for build in {self.shards, *self.in_use}:
+            integrity.verify(build)
+        if self.done:
+            try:
+                load_arrays(self.shards / MATCHES)
+            except Damaged:
+                (self.shards / MATCHES).unlink()
 
     def run(self, map_tasks: tasks.Map = tasks.map_here) -> Path:
         """Returns the folder of the shards."""
         if not self.done:
-            splits = self._splits(partial(run_share, map_tasks, 0, 1))
-            with new_folder(self.shards) as draft:
-                manifest = assemble(splits, draft, self.data.holdout_tokens, map_tasks)
-                coverage = load_detector(self.benchmarks.saved()).coverage() if self.benchmarks else {}
-                write_json(draft / MANIFEST, manifest | {"benchmarks": coverage})
-        self._point_at_shards()
+            run_pass = partial(run_share, map_tasks, 0, 1)
+            splits, scanners = self._own_splits(run_pass), self._scanners(map_tasks)
+            parts = [split.part for split in splits]
+            found = scanners.scan(parts, sum(summary_of(part)["documents"] for part in parts), run_pass)
+            splits = [
+                replace(split, other_findings=(*split.other_findings, *items), heldout_copies=tuple(held_out))
+                for split, (items, held_out) in zip(splits, found, strict=True)
+            ]
+            if self.benchmarks:
+                scanners = replace(scanners, detectors=(self.benchmarks.saved(), *scanners.detectors))
+            self.builds.refer(self.key, self._finish(splits, scanners, map_tasks))
+        self.builds.point_at(self.shards, self.source)
         return self.shards
 
     def do_share(self, map_tasks: tasks.Map, share: int, shares: int) -> None:
-        """One machine's tasks, up to the first pass that other machines have yet to finish."""
+        """One machine's tasks of the first phase, up to the first pass that other machines have yet to finish."""
         with contextlib.suppress(PassUnfinished):
             if not self.done:
                 self._scanned_parts(partial(run_share, map_tasks, share, shares))
 
-    def _with_caches(self) -> Source:
-        """Replies are kept beside the builds, and so outlive every change to the source."""
-        default = str(self.folder / "generated")
-        steps = [
-            one.model_copy(update={"cache": one.cache or default}) if isinstance(one, Generate) else one
-            for one in self.source.steps
-        ]
-        return self.source.model_copy(update={"steps": steps})
+    def search_share(self, map_tasks: tasks.Map, share: int, shares: int) -> None:
+        """One machine's tasks of the second phase's pass over all of the text."""
+        with contextlib.suppress(PassUnfinished):
+            if not self.done:
+                run_pass = partial(run_share, map_tasks, share, shares)
+                self._scanners(map_tasks).search(self.parts.make(self.cache, run_pass), run_pass)
 
-    def _outputs(self) -> list[Path]:
-        count = read_json(self.cache / TASKS)["tasks"] if (self.cache / TASKS).is_file() else 0
-        return [self.cache / f"{n:05d}" for n in range(count)]
+    def protected(self, map_tasks: tasks.Map) -> Json:
+        """Ends the first phase. Returns the held-out documents, and for SFT data the file name of its detector."""
+        path = self.folder / "protected" / f"{self.own_key}.json"
+        saved = read_json(path) if path.is_file() else None
+        if not saved or (self.is_sft_data and not (self.indexes / saved["sft_detector"]).is_file()):
+            splits = self._own_splits(partial(run_share, map_tasks, 0, 1))
+            saved = {"held_out": list(map(asdict, held_out_documents(self.name, splits)))}
+            if self.is_sft_data:
+                items = sft_items(self.name, [split.part for split in splits])
+                saved["sft_detector"] = Benchmarks(items, None, self.indexes).saved().name
+            write_json(path, saved)
+        return saved
 
-    def _parts(self, run_pass: tasks.RunPass) -> list[Part]:
-        file, cache = self.tokenizer.file, self.cache
-        if self.source.indexed:
-            prefixes = [Path(found.url).with_suffix("") for found in self.inputs if found.suffix == ".idx"]
-            adopted: list[Part] = [AdoptedPart(cache / f"{n:05d}", file, prefix) for n, prefix in enumerate(prefixes)]
-            run_pass(adopted, "reading")
-            return adopted
-        if (outputs := self._outputs()) and all(path.is_dir() for path in outputs):
-            return [TextPart(path, file, None) for path in outputs]
-        large = enumerate(tasks.large_files(self.inputs))
-        run_pass(
-            cuts := [Cut(cache / "halts" / f"pass-cut-{n:05d}", one, tasks.TASK_BYTES) for n, one in large], "cutting"
-        )
-        split = tasks.split(self.inputs, {one.file.url: one.pieces() for one in cuts})
-        update_json(cache / TASKS, {"tasks": len(split)})
-        outputs = self._outputs()
-        pipelines = lay_out(self._with_caches(), split, file, cache / "halts", run_pass)
-        parts: list[Part] = [
-            TextPart(path, file, one, self.source.prompt) for path, one in zip(outputs, pipelines, strict=True)
-        ]
-        run_pass(parts, "reading")
-        # Without their pipelines, parts are light enough to send to every later task.
-        return [TextPart(path, file, None) for path in outputs]
+    def _scanners(self, map_tasks: tasks.Map) -> Scanners:
+        protected = [(peer, peer.protected(map_tasks)) for peer in self.guarded]
+        held_out = [HeldOutDocument(**document) for _, one in protected for document in one["held_out"]]
+        detectors = tuple(self.indexes / one["sft_detector"] for peer, one in protected if self._avoids_all_of(peer))
+        return Scanners(detectors, copies.saved_index(held_out, self.indexes) if held_out else None)
 
-    def _signs(self, parts: list[Part]) -> list[Sign]:
-        return [Sign(part, "exact" if self.data.dedup == "exact" else "near", self.folder.name) for part in parts]
+    @property
+    def _method(self) -> str:
+        return "exact" if self.dedup == "exact" else "near"
+
+    def _signs(self, parts: list[Part], method: str) -> list[Sign]:
+        return [Sign(part, method, self.name) for part in parts]
 
     def _scanned_parts(self, run_pass: tasks.RunPass) -> tuple[list[Part], list[Scan]]:
-        parts = self._parts(run_pass)
-        signed = self.data.dedup != "none" or self.folder.name in self.data.dedup_across
+        parts = self.parts.make(self.cache, run_pass)
+        signed = (
+            self.dedup != "none" and not self.history.earlier_copies(parts)
+        ) or self.name in self.data.dedup_across
         scans = [Scan(part, self.benchmarks.saved()) for part in parts] if self.benchmarks else []
-        run_pass([*scans, *(self._signs(parts) if signed else ())], "scanning")
+        run_pass([*scans, *(self._signs(parts, self._method) if signed else ())], "scanning")
         return parts, scans
 
-    def _splits(self, run_pass: tasks.RunPass) -> list[Split]:
+    def _own_splits(self, run_pass: tasks.RunPass) -> list[Split]:
         parts, scans = self._scanned_parts(run_pass)
-        shutil.rmtree(self.cache / "halts", ignore_errors=True)
-        signs, within, across = self._signs(parts), [], []
-        if self.data.dedup != "none":
-            within = find_duplicates([], signs, self.cache / f"within-{self.data.dedup}", run_pass)
-        if rivals := [sign for rival in self.rivals for sign in rival._signs(rival._parts(run_pass))]:
+        remove_scratch(self.cache)
+        self.history.record_contents(run_pass)
+        signs, within, across = self._signs(parts, self._method), self.history.earlier_copies(parts), []
+        if self.dedup != "none" and not within:
+            within = find_duplicates([], signs, self.cache / self.history.newest_caches["copies"], run_pass)
+        if self.rivals:
+            rivals = [
+                sign
+                for rival in self.rivals
+                for sign in rival._signs(rival.parts.make(rival.cache, run_pass), self._method)
+            ]
             run_pass(rivals, "scanning")
-            across = find_duplicates(
-                rivals, signs, self.cache / f"across-{signs[0].method}-{self.rivals_key}", run_pass
-            )
+            key = digest([(rival.name, rival.history.caches["parts"]) for rival in self.rivals])
+            across = find_duplicates(rivals, signs, self.cache / f"across-{dedup_name(self._method)}-{key}", run_pass)
         hits = [scan.output for scan in scans]
-        return [
-            Split(part, tuple(within[n : n + 1]), (*hits[n : n + 1], *across[n : n + 1]), self.tokenizer.fingerprint)
+        splits = [
+            Split(part, tuple(within[n : n + 1]), (*hits[n : n + 1], *across[n : n + 1]))
             for n, part in enumerate(parts)
         ]
+        return self.history.as_stages_began(holding_out(splits, held_out_hashes(splits, self.data.holdout_tokens)))
 
-    def _point_at_shards(self) -> None:
-        """Make `manifest.json` and `dropped/` in the source's own folder those of this build."""
-        manifest = self.source.model_dump(include=set(Description.model_fields)) | read_json(self.shards / MANIFEST)
-        manifest |= {
-            "synthetic": self.source.is_synthetic,
-            "generators": [one.record() for one in self.source.generators],
-        }
-        for side in ("train", "heldout"):
-            manifest[side] = [str(self.shards.name / Path(prefix)) for prefix in manifest[side]]
-        current, drops, target = self.folder / MANIFEST, self.folder / "dropped", Path(self.shards.name, "dropped")
-        if not (current.is_file() and drops.is_dir()) or read_json(current) != manifest:
-            shutil.rmtree(drops, ignore_errors=True)
-            drops.unlink(missing_ok=True)
-            drops.symlink_to(target)
-            write_json(current, manifest)
+    def _finish(self, splits: list[Split], scanners: Scanners, map_tasks: tasks.Map) -> Path:
+        """The build with these documents: an earlier one if it has just the same, or else a new one."""
+        wanted = outcome(splits)
+        coverage = {name: one for path in scanners.detectors for name, one in load_detector(path).coverage().items()}
+        self.history.upgrade_released_builds(splits, wanted, coverage)
+        same = (
+            build
+            for build, manifest in self.builds.sound()
+            if manifest | wanted == manifest
+            and item_counts(manifest["benchmarks"]) == item_counts(coverage)
+            and self.history.made_from(build) == self.history.caches
+        )
+        build = min(same, key=lambda one: one not in self.in_use, default=None) or self.builds.new(self.key)
+        for earlier in self.history.incomparable_builds(wanted["own_hash"]):
+            found = scanners.matches_in(earlier, self.tokenizer.file, partial(run_share, map_tasks, 0, 1))
+            found.save(scanned_matches_path(earlier.folder, build))
+        if build.is_dir():
+            matches_in_source(splits).save(build / MATCHES)
+            return build
+        with new_folder(build) as draft:
+            manifest = assemble(splits, draft, self.tokenizer.fingerprint, map_tasks)
+            manifest |= {
+                "benchmarks": coverage,
+                "definition": self.history.definition,
+                "made_from": self.history.caches,
+            }
+            integrity.write_stamps(draft, manifest)
+            write_json(draft / MANIFEST, manifest)
+        return build
+
+
+def item_counts(coverage: Json) -> dict[str, int]:
+    return {benchmark: counts["items"] for benchmark, counts in coverage.items()}

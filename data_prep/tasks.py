@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from data_prep.cutting import Piece
 from data_prep.inputs import InputFile
-from data_prep.readers import Record, read_records
+from data_prep.readers import Entry, read_entries
 
 TASK_BYTES = 64 << 20
 Map = Callable[[Callable[[Any], Any], Sequence[Any], str], list[Any]]
@@ -22,9 +22,9 @@ def map_here(function: Callable[[Any], Any], items: Sequence[Any], _label: str) 
 class Files:
     files: tuple[InputFile, ...]
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Entry]:
         for file in self.files:
-            yield from read_records(file)
+            yield from read_entries(file)
 
 
 Task = Files | Piece

@@ -9,95 +9,24 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import sentencepiece
 import tokenizers
 from numpy.typing import ArrayLike
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from data_prep.fast_tokenizer import FastEncoder
+from data_prep.json_codec import JsonCodec
+from data_prep.sentencepiece_codec import SentencePieceCodec
+from data_prep.tokenizer_settings import CONVERTED, named_tokens, read_added_tokens, read_settings
 from recipes.errors import MidtrainError
-from recipes.storage import Json, digest, file_digest, read_foreign_json
+from recipes.storage import Json, digest
 
 FILE_NAMES = ("tokenizer.json", "tokenizer.model")
 MOST_UNKNOWN = 0.2
 TRAINED_EOD = "<|endoftext|>"
 # Text on which loaders have been known to disagree.
 PROBES = ("In 2024, 12345.678 + 90 = x", "a\n\n\nb \n\tc", "def f():\n        return 1\n", "It's 中文 Ⅷ naïve")
-
-
-class JsonCodec:
-    def __init__(self, path: Path) -> None:
-        self.inner = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        # A file saved after fine-tuning may carry both, and would cut or pad every document.
-        self.inner.no_truncation()
-        self.inner.no_padding()
-        self.inner.encode_special_tokens = True
-        self.size = max(self.inner.get_vocab().values()) + 1
-        self.own_eod: int | None = None
-        if isinstance(model := self.inner.model, models.Unigram):
-            self.unknown = json.loads(self.inner.to_str())["model"].get("unk_id")
-        else:
-            self.unknown = self.token_id(model.unk_token) if model.unk_token else None
-
-    def token_id(self, token: str) -> int | None:
-        return self.inner.token_to_id(token)
-
-    def token(self, number: int) -> str | None:
-        return self.inner.id_to_token(number)
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [found.ids for found in self.inner.encode_batch_fast(list(texts), add_special_tokens=False)]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.inner.decode(list(ids), skip_special_tokens=False)
-
-    def opening(self, _settings: Json) -> list[int]:
-        """What the tokenizer itself puts before a text."""
-        framed = self.inner.encode("a")
-        added = framed.special_tokens_mask
-        return framed.ids[: added.index(0) if 0 in added else 1]
-
-    def keep_plain(self, token: str) -> None:
-        """Only special tokens stay plain text inside a document, so an added end-of-document token must be one."""
-        if any(
-            added.content == token and not added.special for added in self.inner.get_added_tokens_decoder().values()
-        ):
-            self.inner.add_special_tokens([token])
-
-    def content(self) -> str:
-        parts = json.loads(self.inner.to_str())
-        return digest([parts[key] for key in ("model", "normalizer", "pre_tokenizer", "added_tokens")])
-
-
-class SentencePieceCodec:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.inner = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        self.size = self.inner.get_piece_size()
-        self.unknown = self.inner.unk_id()
-        self.own_eod = self.inner.eos_id() if self.inner.eos_id() >= 0 else None
-
-    def token_id(self, token: str) -> int | None:
-        number = self.inner.piece_to_id(token)
-        return number if self.inner.id_to_piece(number) == token else None
-
-    def token(self, number: int) -> str | None:
-        return self.inner.id_to_piece(number) if number < self.size else None
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.inner.encode(list(texts), num_threads=1)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.inner.decode(list(ids))
-
-    def opening(self, settings: Json) -> list[int]:
-        return [self.inner.bos_id()] if settings.get("add_bos_token") else []
-
-    def keep_plain(self, token: str) -> None:
-        """SentencePiece never makes a control token out of text."""
-
-    def content(self) -> str:
-        return file_digest(self.path)
+# Settings that name code, or paths on the machine where the tokenizer was saved.
+NOT_EXPORTED = ("auto_map", "backend", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file")
 
 
 @dataclass(frozen=True)
@@ -112,30 +41,35 @@ class TokenizerFile:
 
 
 def find_tokenizer(location: Path) -> Path | None:
-    return next((path for path in (location, *(location / name for name in FILE_NAMES)) if path.is_file()), None)
+    """Where a folder has both files, the one that the other was converted from, or else tokenizer.json."""
+    found = [path for path in (location, *(location / name for name in FILE_NAMES)) if path.is_file()]
+    if len(found) > 1 and CONVERTED in read_settings(location):
+        return found[-1]
+    return found[0] if found else None
 
 
 class Tokenizer:
-    def __init__(self, file: TokenizerFile) -> None:
+    def __init__(self, file: TokenizerFile, controls: Sequence[str] = ()) -> None:
+        """`controls` are control tokens besides those that the tokenizer's files show to be."""
         self.file = file
+        self._given_settings = settings = read_settings(file.path.parent)
+        added = read_added_tokens(file.path.parent, settings)
+        kind = JsonCodec if file.path.suffix.lower() == ".json" else SentencePieceCodec
         try:
-            self.codec = JsonCodec(file.path) if file.path.suffix.lower() == ".json" else SentencePieceCodec(file.path)
+            self.codec: JsonCodec | SentencePieceCodec = kind(file.path, added)
         except Exception as error:  # tokenizers raises the bare type.
             raise MidtrainError(f"{file.path} is no tokenizer.json or SentencePiece model: {error}") from None
-        self.settings: Json = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (companion := file.path.with_name(name)).is_file():
-                self.settings |= {
-                    key: value for key, value in read_foreign_json(companion).items() if value is not None
-                }
         self.eod_token, self.eod = self._find_eod()
-        self.codec.keep_plain(self.eod_token)
-        self.opening = self.codec.opening(self.settings)
-        self.size = self.codec.size
+        self.opening = self.codec.opening(settings)
+        self._opening_tokens = {self.codec.token(token_id) or "": token_id for token_id in self.opening}
+        self.codec.reserve(self.eod_token, {self.eod_token, *self._opening_tokens, *named_tokens(settings), *controls})
+        # Fine-tuning scripts list a pad token past the last embedding row, and no document holds it.
+        last = self.codec.size - 1
+        is_spare = last >= self.codec.stored_size and self.codec.token(last) == settings.get("pad_token")
+        self.size = last if is_spare and last != self.eod else last + 1
 
     def _find_eod(self) -> tuple[str, int]:
-        named = self.file.eod or self.settings.get("eos_token")
-        token = named.get("content") if isinstance(named, dict) else named
+        token = self.file.eod or self._given_settings.get("eos_token")
         for number in (self.codec.own_eod, self.file.model_eod):
             if token is None and number is not None:
                 token = self.codec.token(number)
@@ -155,7 +89,7 @@ class Tokenizer:
     def _fast(self) -> FastEncoder | None:
         if not (self.file.fast and isinstance(self.codec, JsonCodec)):
             return None
-        return FastEncoder.of(self.codec.inner.to_str(), self.codec.encode)
+        return FastEncoder.of(self.codec.encoder.to_str(), self.codec.encode)
 
     def encode_corpus(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The same ids as `encode_documents`, by the fastest means that gives them."""
@@ -166,25 +100,84 @@ class Tokenizer:
         framed = np.insert(ids, places, frame * len(texts))
         return [framed[start:end] for start, end in pairwise((edges + len(frame) * np.arange(len(edges))).tolist())]
 
+    def agrees_with(self, other: "Tokenizer", probes: Sequence[str] = PROBES) -> bool:
+        """Whether both give ordinary text the same ids. They may differ in control tokens, and one may have more."""
+        controls = {*self.codec.controls.values(), *other.codec.controls.values()}
+        ordinary = (number for number in range(min(self.size, other.size)) if number not in controls)
+        has_same_tokens = all(self.codec.token(number) == other.codec.token(number) for number in ordinary)
+        return has_same_tokens and self.codec.encode(probes) == other.codec.encode(probes)
+
     def count_unknown(self, ids: ArrayLike) -> int:
         """A tokenizer may let one token stand both for the unknown and for a document's end."""
         return 0 if self.codec.unknown in (None, self.eod) else int(np.equal(ids, self.codec.unknown).sum())
+
+    @cached_property
+    def _token_sizes(self) -> np.ndarray | None:
+        if (listed := self.codec.token_sizes()) is None:
+            return None
+        sizes = np.array(listed)
+        sizes[[self.eod, *self.codec.controls.values()]] = 0
+        if self.codec.unknown not in (None, self.eod):
+            sizes[self.codec.unknown] = 1
+        return sizes
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether a text gets a space before it, as SentencePiece's dummy prefix is."""
+        return self.codec.encode(["a"]) != self.codec.encode_continuations(["a"])
+
+    def count_bytes(self, document: np.ndarray, chosen: np.ndarray) -> int:
+        """How many UTF-8 bytes of a document's text the tokens under the mask `chosen` stand for.
+
+        A token counts as it does in its place: with its space, and with its part of a character. Control tokens, and
+        the space that some tokenizers put before a text, are no part of the text.
+        """
+        if self._token_sizes is None:
+            ids = document[chosen & ~np.isin(document, [self.eod, *self.codec.controls.values()])]
+            return len(self.codec.decode(ids.tolist()).encode())
+        sizes = self._token_sizes[document]
+        if self.adds_space and len(text_tokens := np.flatnonzero(sizes)):
+            sizes[text_tokens[0]] -= 1
+        return int(sizes[chosen].sum())
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same documents, however their files are laid out."""
         return digest([self.codec.content(), self.opening, self.eod])
 
+    @cached_property
+    def revision(self) -> int:
+        """0 if the file alone gives the same ids for every text, and otherwise a digest of what makes them differ.
+
+        That is the control tokens which the file does not flag, and ordinary tokens which are listed only beside it.
+        The fingerprint leaves both out, because started stages are held to it.
+        """
+        departures = self.codec.departures()
+        return int(digest(departures), 16) if departures else 0
+
+    @cached_property
+    def settings(self) -> Json:
+        """The tokenizer_config.json of checkpoints and exports."""
+        settings = {key: value for key, value in self._given_settings.items() if key not in NOT_EXPORTED}
+        settings |= self.codec.export_settings() | {
+            # A model's own tokenizer class may rebuild the splitting rules; the generic one takes the file as it is.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            # Or transformers 4 returns token_type_ids, which `generate` refuses.
+            "model_input_names": ["input_ids", "attention_mask"],
+            "bos_token": next(iter(self._opening_tokens), settings.get("bos_token")),
+            "eos_token": self.eod_token,
+            "add_bos_token": bool(self.opening),
+            "add_eos_token": False,
+        }
+        return {key: value for key, value in settings.items() if value is not None}
+
     def save(self, folder: Path) -> None:
-        is_json = isinstance(self.codec, JsonCodec)
-        shutil.copyfile(self.file.path, folder / ("tokenizer.json" if is_json else "tokenizer.model"))
+        """Writes files from which AutoTokenizer gives the ids that start a training document."""
+        for name, content in self.codec.export_files(self._opening_tokens).items():
+            (folder / name).write_bytes(content)
         if (template := self.file.path.with_name("chat_template.jinja")).is_file():
             shutil.copyfile(template, folder / template.name)
-        settings = {key: value for key, value in self.settings.items() if key not in ("auto_map", "backend")}
-        # A model's own tokenizer class may rebuild the splitting rules; the generic ones take the file as it is.
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast" if is_json else "SentencePieceBackend"
-        settings["eos_token"] = self.eod_token
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        (folder / "tokenizer_config.json").write_text(json.dumps(self.settings, indent=2) + "\n")
 
 
 def shared_tokenizer(file: TokenizerFile) -> Tokenizer:

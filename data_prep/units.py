@@ -60,6 +60,11 @@ class Units:
         return self.canonical(*self.text_letters[text : text + 2])
 
 
+def unit_list(text: str) -> list[str]:
+    """The units of one text, as strings. For a short text this is quicker than `Units`."""
+    return text.translate(characters.spacing()).split()
+
+
 def find_units(needle: str, haystack: str) -> tuple[int, int] | None:
     """The characters of `haystack` where the needle's units first stand, whole."""
     units = Units([haystack, needle])

@@ -31,25 +31,25 @@ class MeanLoss:
     @cached_property
     def scored_bytes(self) -> int:
         """Of the text whose tokens are predicted. An end-of-document token costs bits, and has no bytes."""
-        predicted = (
-            [
-                token
-                for at, token in enumerate(ids.tolist())
-                if at % self.length and at >= given and token != self.tokenizer.eod
-            ]
-            for ids, given in zip(self.texts.documents, self.texts.prompts, strict=True)
-        )
-        return sum(len(self.tokenizer.codec.decode(ids).encode()) for ids in predicted)
+        total = 0
+        for ids, given in zip(self.texts.documents, self.texts.prompts, strict=True):
+            positions = np.arange(len(ids))
+            total += self.tokenizer.count_bytes(ids, (positions % self.length > 0) & (positions >= given))
+        return total
+
+    def bits_per_byte(self, loss: float, tokens: int) -> float:
+        return loss * tokens / math.log(2) / max(self.scored_bytes, 1)
 
     def summarize(self, rows: list[Row], scores: list[np.ndarray]) -> Json:
         """Its items are the documents' losses, and their weights the documents' predicted tokens."""
         owners, size = np.concatenate([row.group for row in rows]), len(self.texts.documents)
         counts = np.bincount(owners, np.concatenate([row.labels != NO_LABEL for row in rows]), size)
         nats = np.bincount(owners, np.concatenate([scored[0] for scored in scores]), size)
+        loss, tokens = nats.sum() / counts.sum(), int(counts.sum())
         return {
-            "loss": nats.sum() / counts.sum(),
-            "bits_per_byte": nats.sum() / math.log(2) / max(self.scored_bytes, 1),
-            "tokens": int(counts.sum()),
+            "loss": loss,
+            "bits_per_byte": self.bits_per_byte(loss, tokens),
+            "tokens": tokens,
             "items": (nats / counts.clip(min=1)).tolist(),
             "weights": counts.tolist(),
         }

@@ -1,5 +1,6 @@
 """Building probes to an exact length, and scoring their answers by greedy match and by likelihood."""
 
+import math
 import statistics
 from functools import cache, cached_property
 from itertools import product
@@ -7,8 +8,9 @@ from itertools import product
 import numpy as np
 
 from data_prep.batches import NO_LABEL, Row, make_row
+from data_prep.steps.tokens import shared_length
 from data_prep.tokenizer import Tokenizer
-from evals.probe_tasks import Probe, make_probe
+from evals.probe_tasks import FILLER, NOUNS, Probe, make_probe
 from recipes.errors import MidtrainError
 from recipes.evals import Probes
 from recipes.storage import Json
@@ -22,6 +24,10 @@ class ProbeSet:
         self.settings, self.tokenizer = settings, tokenizer
         self.key = {"tokenizer": tokenizer.fingerprint, **settings.model_dump()}
         self.encode = cache(lambda text: tokenizer.codec.encode([text])[0])
+        lines = [f"{line}\n" for line in (*FILLER, *NOUNS)]
+        if self.encode("".join(lines)) != [token for line in lines for token in self.encode(line)]:
+            # Results that were stored for prompts put together from separately encoded lines do not apply.
+            self.key["encoded"] = "whole"
         self.cells = [
             (task, length, depth)
             for task, length in product(settings.tasks, settings.lengths)
@@ -38,30 +44,41 @@ class ProbeSet:
         question, whole = self.encode(probe.question), self.encode(probe.question + probe.answer)
         if self.tokenizer.count_unknown(whole):
             raise MidtrainError("probes: the tokenizer has no tokens for their English, so they would measure nothing.")
-        shared = next((at for at, (a, b) in enumerate(zip(question, whole, strict=False)) if a != b), len(question))
+        answer_length = len(whole) - shared_length(question, whole)
         rows = []
         for one in (probe, control):
-            tokens = np.array([*self._context(task, one, length, len(whole)), *whole])
+            tokens = self._tokens(task, one, probe.question + probe.answer, length)
             row = make_row([tokens], length, 0)
-            row.labels[: len(tokens) - len(whole) + shared - 1] = NO_LABEL
+            row.labels[: len(tokens) - answer_length - 1] = NO_LABEL
             rows.append(row)
         return rows
 
-    def _context(self, task: str, probe: Probe, length: int, ending: int) -> list[int]:
-        """Whole lines only. Filler gives way to the facts, the question and the answer, which are never cut."""
-        facts = [(depth, self.encode(f"{line}\n")) for depth, line in probe.facts]
-        room = length - ending - len(self.tokenizer.opening) - sum(len(ids) for _, ids in facts)
-        lines: list[list[int]] = []
-        while len(line := self.encode(f"{next(probe.filler)}\n")) <= room:
-            lines.append(line)
-            room -= len(line)
-        if room < 0 or (not facts and len(lines) < FEWEST_WORDS):
-            raise MidtrainError(f"probes: '{task}' does not fit in {length:,} tokens. Use a greater length.")
-        placed = [
-            *((number + 0.5, ids) for number, ids in enumerate(lines)),
-            *((at * len(lines), ids) for at, ids in facts),
-        ]
-        return [*self.tokenizer.opening, *(token for _, ids in sorted(placed, key=lambda one: one[0]) for token in ids)]
+    def _line_length(self, line: str) -> int:
+        """In tokens, between other lines."""
+        return len(self.encode(f"a\n{line}\na")) - len(self.encode("a\na"))
+
+    def _tokens(self, task: str, probe: Probe, ending: str, length: int) -> np.ndarray:
+        """Whole lines, encoded as one text. Filler gives way to the facts and the ending, which are never cut."""
+        room = length - len(self.encode(ending)) - len(self.tokenizer.opening)
+        room -= sum(self._line_length(line) for _, line in probe.facts)
+        filler: list[str] = []
+        while (needed := self._line_length(line := next(probe.filler))) <= room:
+            filler.append(line)
+            room -= needed
+        while probe.facts or len(filler) >= FEWEST_WORDS:
+            placed = [
+                *((number + 0.5, line) for number, line in enumerate(filler)),
+                *((depth * len(filler), line) for depth, line in probe.facts),
+            ]
+            text = "".join(f"{line}\n" for _, line in sorted(placed, key=lambda one: one[0])) + ending
+            tokens = self.tokenizer.encode_corpus([text])[0][:-1]
+            if len(tokens) <= length:
+                return tokens
+            if not filler:
+                break
+            # Lines may take more tokens in their places than they did on trial.
+            del filler[-math.ceil(len(filler) * (1 - length / len(tokens))) :]
+        raise MidtrainError(f"probes: '{task}' does not fit in {length:,} tokens. Use a greater length.")
 
     @cached_property
     def _rows(self) -> list[Row]:

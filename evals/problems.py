@@ -3,9 +3,9 @@
 import uuid
 from itertools import islice
 
+from data_prep.answers.finding import final_answer
 from data_prep.documents import Document, read_documents
-from data_prep.steps.verify_answers import final_answer
-from data_prep.steps.verify_code import runs_a_test
+from data_prep.instrumented_tests import runs_a_test
 from recipes.benchmarks import PassAtK
 from recipes.errors import MidtrainError
 from recipes.storage import Json
@@ -18,7 +18,7 @@ def problem_in(document: Document, settings: PassAtK) -> Json:
             raise MidtrainError(f"{document.place}: its reference has no final answer.")
         return {"prompt": document.text, "reference": reference}
     if not runs_a_test(tests := document.fill(settings.tests) or ""):
-        raise MidtrainError(f"{document.place}: its tests are empty, or define a checker and never call it.")
+        raise MidtrainError(f"{document.place}: its tests assert nothing, or define a checker and never call it.")
     before, _, after = (document.noting(completion=(mark := uuid.uuid4().hex)).fill(settings.code) or "").partition(
         mark
     )

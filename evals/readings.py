@@ -37,6 +37,10 @@ class Reading:
         sets = np.repeat(np.arange(len(results)), [len(own) for own in items])
         return Reading(higher_is_better, np.concatenate(items), shares, sets)
 
+    def rise_over(self, other: "Reading") -> "Reading":
+        """Item by item, how far it lies above another reading of the same items."""
+        return Reading(True, self.items - other.items, self.weights, self.sets)
+
     @staticmethod
     def blend(readings: Sequence["Reading"], shares: Sequence[float]) -> "Reading":
         firsts = np.cumsum([0, *(one.sets.max() + 1 for one in readings)])

@@ -2,7 +2,8 @@
 
 import statistics
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from evals.probes import ProbeSet
 from evals.problems import read_problems
 from evals.readings import Reading
 from evals.texts import Texts
+from evals.word_order import share_moved, with_words_shuffled
 from recipes.benchmarks import Task
 from recipes.errors import MidtrainError, about
 from recipes.evals import Capability, LossSet
@@ -25,6 +27,8 @@ from recipes.storage import Json, digest
 
 # What stays in a result's own file, and out of `evals.json`.
 DETAILS = {"model", "settings", "items", "weights", "ids", "responses", "by_task"}
+LEAST_MOVED = 0.25
+"""A set in which shuffling moves fewer of the tokens, such as one of single words, has too little order to test."""
 
 
 @dataclass
@@ -45,6 +49,9 @@ class Cluster:
 
         found: Json = {key: brief(one) for key, one in self.long.items()}
         if sets := {label: brief(one) for label, one in self.losses.items()}:
+            # The first release's results hold a figure from other byte counts.
+            for label, one in sets.items():
+                one["bits_per_byte"] = self.losses[label].bits_per_byte(one["loss"], one["tokens"])
             found |= {key: statistics.fmean(one[key] for one in sets.values()) for key in ("loss", "bits_per_byte")}
             found |= {"loss_by_set": {label: one["loss"] for label, one in sets.items()}, "sets": sets}
         if tasks := {label: brief(one) for label, one in self.tasks.items()}:
@@ -52,6 +59,21 @@ class Cluster:
         if self.commands:
             found["commands"] = {name: brief(one) for name, one in self.commands.items()}
         return found | ({"pass_at_k": brief(self.sampled)} if self.sampled else {})
+
+    @cached_property
+    def _shuffled_losses(self) -> list[tuple[LossSet, MeanLoss, MeanLoss]]:
+        found = []
+        for item, measure in zip(self.settings.loss, self.losses.values(), strict=True):
+            # Where the answers are too short to shuffle, the whole items are taken.
+            for texts in (measure.texts, replace(measure.texts, prompts=[0] * len(measure.texts.prompts))):
+                if share_moved(texts, shuffled := with_words_shuffled(texts, measure.tokenizer)) >= LEAST_MOVED:
+                    found.append((item, replace(measure, texts=texts), replace(measure, texts=shuffled)))
+                    break
+        return found
+
+    def contrasts(self, without: Collection[str]) -> list[tuple[MeanLoss, MeanLoss]]:
+        """Each set's loss as written, and with its words shuffled. Only experiments score the latter."""
+        return [(written, shuffled) for item, written, shuffled in self._shuffled_losses if item.source not in without]
 
     def reading(self, name: str, results: Results, without: Collection[str]) -> Reading:
         if name == "loss":
@@ -81,6 +103,8 @@ class Suite:
     ) -> None:
         self.tokenizer, self.length, self.describe = tokenizer, length, describe
         self.run_with = {"tokenizer": tokenizer.fingerprint, **recipe.lm_eval.model_dump()}
+        # Under such a tokenizer, the first release's generated answers lost their first space.
+        self.run_with |= {"answers": "continued"} if tokenizer.adds_space else {}
         found = {name: Texts.held_out(Corpus(folder)) for name, folder in shards.items()}
         self.held_out = {name: MeanLoss(texts, length, tokenizer) for name, texts in found.items() if texts.documents}
         self.clusters: dict[str, Cluster] = {}
@@ -135,7 +159,9 @@ class Suite:
         held_out = {name: results[one] for name, one in self.held_out.items()}
         return {
             "heldout_loss": {name: one["loss"] for name, one in held_out.items()},
-            "heldout_bits_per_byte": {name: one["bits_per_byte"] for name, one in held_out.items()},
+            "heldout_bits_per_byte": {
+                name: self.held_out[name].bits_per_byte(one["loss"], one["tokens"]) for name, one in held_out.items()
+            },
             "capabilities": {name: cluster.summary(results) for name, cluster in self.clusters.items()},
             "model": results.model,
         }

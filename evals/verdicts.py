@@ -8,6 +8,13 @@ from evals.statistics import Gains
 from recipes.storage import Json
 
 NOISE_UNKNOWN = "there is one seed, so noise is unknown"
+ORDER_UNSCORED = "it has yet to be scored on shuffled words, which `run` and `submit` do"
+ORDER_TOLERANCE = 0.05
+"""Of what shuffling the words costs the control, the share by which it may cost an arm less.
+
+A model that knows the text loses several nats to shuffling, and real data shifts that a little either way. One that
+does not know it loses next to nothing, so there an arm must be shown to have learned some order.
+"""
 
 
 def evidence(readings: Sequence[Sequence[Reading]], gains: Gains, arm: int) -> Json:
@@ -36,8 +43,23 @@ def label(one: Json) -> str:
     return f"{one['capability']} {one['reading']}"
 
 
+def is_gain_shown(target: Json, min_gain: float) -> bool:
+    return bool(target["interval"][0] > min_gain)
+
+
+def may_be_word_frequencies(target: Json) -> bool:
+    """Whether the arm gains about as much on the target's items with their words shuffled, as word salad makes it."""
+    order = target.get("word_order")
+    return bool(order and order["interval"][0] <= -ORDER_TOLERANCE * max(order["control"], 0))
+
+
+def is_like_salad(verdict: Json) -> bool:
+    """Whether an arm's verdict rests on a gain that word salad would give too."""
+    return verdict["verdict"] == "unclear" and any(map(may_be_word_frequencies, verdict["targets"]))
+
+
 def decide(targets: list[Json], guards: list[Json], min_gain: float) -> tuple[str, list[str]]:
-    """Kept only if a gain is shown, no target is shown to suffer, and every guard is shown to hold."""
+    """Kept only if a gain is shown, word order included, no target is shown to suffer, and every guard to hold."""
     if any(one["interval"] is None for one in targets):
         return "unclear", [NOISE_UNKNOWN]
     against = [f"it makes {label(one)} worse" for one in targets if one["interval"][1] < 0]
@@ -46,7 +68,9 @@ def decide(targets: list[Json], guards: list[Json], min_gain: float) -> tuple[st
     ]
     if against or all(one["interval"][1] < min_gain for one in targets):
         return "drop", against or [f"no gain reaches min_gain, {min_gain:g}"]
-    shown = [f"it improves {label(one)}" for one in targets if one["interval"][0] > min_gain]
+    gains = [one for one in targets if is_gain_shown(one, min_gain)]
+    shown = [f"it improves {label(one)}" for one in gains if not may_be_word_frequencies(one)]
+    unearned = [f"its gain in {label(one)} may be as large on shuffled words, as with word salad" for one in gains]
     doubts = [
         f"it may forget more {label(one)} than the guard allows"
         for one in guards
@@ -54,7 +78,7 @@ def decide(targets: list[Json], guards: list[Json], min_gain: float) -> tuple[st
     ]
     if shown and not doubts:
         return "keep", shown
-    return "unclear", [*(shown or ["no gain stands out from the noise"]), *doubts]
+    return "unclear", [*(shown or unearned or ["no gain stands out from the noise"]), *doubts]
 
 
 def across_bases(by_base: dict[str, Json]) -> Json:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -54,9 +54,11 @@ class Architecture:
     ropes: dict[str, Json]
     max_length: int = field(compare=False)
     config: Json = field(compare=False, repr=False)
+    generation: Json = field(default_factory=dict, compare=False, repr=False)
+    """The base's `generation_config.json`, which goes wherever the config does."""
 
     @staticmethod
-    def from_config(given: Json) -> "Architecture":
+    def from_config(given: Json, generation: Json | None = None) -> "Architecture":
         family = family_of(given.get("model_type"))
         config = {**family.defaults, **{key: value for key, value in given.items() if value is not None}}
         refuse_what_we_would_ignore(config, family)
@@ -76,6 +78,7 @@ class Architecture:
             ropes=rope_config.read_rope(config, family),
             max_length=config["max_position_embeddings"],
             config=given,
+            generation=generation or {},
         )
         made._check()
         return made
@@ -109,7 +112,7 @@ class Architecture:
         return self.window if self.layer_types[layer] == SLIDING else None
 
     def with_config(self, **changes: Any) -> "Architecture":
-        return Architecture.from_config(self.exported_config() | changes)
+        return Architecture.from_config(self.exported_config() | changes, self.generation)
 
     def with_rope(self, change: Rope, seq_len: int) -> "Architecture":
         original = change.original_length or self.original_length
@@ -120,10 +123,16 @@ class Architecture:
             for kind, rope in self.ropes.items()
         }
         limit = max(self.max_length, seq_len, round(original * (change.factor or 1)))
-        return self.with_config(**rope_config.spelled(ropes), max_position_embeddings=limit)
+        extended = self.with_config(**rope_config.spelled(ropes), max_position_embeddings=limit)
+        if self.generation.get("max_length") == self.max_length:
+            # Or `generate` would go on refusing prompts past the old length.
+            return replace(extended, generation=self.generation | {"max_length": limit})
+        return extended
 
     def exported_config(self) -> Json:
-        return {**self.config, "architectures": [self.family.model_class], **rope_config.spelled(self.ropes)}
+        """Without `_name_or_path`, the folder that the base was once loaded from."""
+        config = {key: value for key, value in self.config.items() if key != "_name_or_path"}
+        return {**config, "architectures": [self.family.model_class], **rope_config.spelled(self.ropes)}
 
     def differences(self, other: "Architecture") -> list[str]:
         pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}

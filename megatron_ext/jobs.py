@@ -46,7 +46,7 @@ class TrainJob:
 
 @dataclass(frozen=True)
 class Blend:
-    """A soup that is not written anywhere."""
+    """A soup that is not written anywhere. Its maker verifies the ingredients, once for all that it tries."""
 
     checkpoints: list[Checkpoint]
     shares: list[float]

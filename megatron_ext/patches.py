@@ -33,6 +33,7 @@ def apply() -> None:
         warnings.simplefilter("ignore")
         use_our_adam_where_no_fused_one_exists(on_cpu)
     collect_save_results_in_process()
+    keep_the_path_out_of_checkpoints()
     fuse_gradient_accumulation_without_apex()
     if on_cpu:
         keep_random_state_on_the_cpu()
@@ -108,6 +109,14 @@ def collect_save_results_in_process() -> None:
     from megatron.core.dist_checkpointing.strategies import filesystem_async
 
     filesystem_async._results_queue = queue.Queue()
+
+
+def keep_the_path_out_of_checkpoints() -> None:
+    """torch notes in a checkpoint's index which folder it was saved to, and checkpoints are handed on."""
+    from megatron.core.dist_checkpointing.strategies.filesystem_async import FileSystemWriterAsync
+    from torch.distributed.checkpoint.metadata import StorageMeta
+
+    FileSystemWriterAsync.storage_meta = lambda writer: StorageMeta(save_id=writer.save_id)
 
 
 def fuse_gradient_accumulation_without_apex() -> None:

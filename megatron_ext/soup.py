@@ -1,6 +1,7 @@
 """Averaging checkpoints."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +11,6 @@ from data_prep.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.formats.megatron_names import Kind, Rows
 from megatron_ext.formats.model_card import provenance
-from megatron_ext.formats.record import find_damage
 from megatron_ext.formats.weights import Weights, open_weights, round_once
 from recipes.errors import MidtrainError
 from recipes.storage import Json
@@ -35,18 +35,22 @@ def compiled_mean(parts: list[Tensor], shares: list[float], mean: Tensor) -> Non
 
 
 class Soup(Weights):
-    """The weighted mean in fp64, made as it is read. Adam's moments are the first ingredient's."""
+    """The weighted mean in fp64, made as it is read. Adam's moments are those of the first ingredient with a share."""
 
     def __init__(self, checkpoints: Sequence[Checkpoint], shares: Sequence[float] | None = None) -> None:
         check_compatible(checkpoints)
-        super().__init__(max((one.architecture for one in checkpoints), key=lambda one: one.max_length))
+        self.shares = shares or [1.0] * len(checkpoints)
+        used = [number for number, share in enumerate(self.shares) if share]
+        longest = max((one.architecture for one in checkpoints), key=lambda one: one.max_length)
+        generation = next(filter(None, (checkpoints[number].architecture.generation for number in used)), {})
+        super().__init__(replace(longest, generation=generation))
         self.checkpoints = checkpoints
         self.ingredients = [open_weights(checkpoint) for checkpoint in checkpoints]
-        self.shares = shares or [1.0] * len(checkpoints)
-        self.adam_step = self.ingredients[0].adam_step
+        self.first_used = self.ingredients[used[0]]
+        self.adam_step, self.remark = self.first_used.adam_step, self.first_used.remark
 
     def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
-        return self.read_as(rows, torch.float64) if kind == "param" else self.ingredients[0].read(rows, kind)
+        return self.read_as(rows, torch.float64) if kind == "param" else self.first_used.read(rows, kind)
 
     def read_as(self, rows: Rows, dtype: torch.dtype, kind: Kind = "param") -> Tensor:
         if kind != "param":
@@ -61,7 +65,7 @@ class Soup(Weights):
     def record(self, notes: Sequence[Json]) -> Json:
         """`notes` is what else is known of each ingredient."""
         ingredients = [
-            {**note, "path": str(one.path), "identity": one.identity(), "weight": share / sum(self.shares)}
+            {**note, "identity": one.identity(), "weight": share / sum(self.shares)}
             for one, share, note in zip(self.checkpoints, self.shares, notes, strict=True)
         ]
         ancestors = sorted({name for one in self.checkpoints for name in one.ancestors})
@@ -83,12 +87,6 @@ def greedy_shares(
         if (loss := loss_of(trial)) <= lowest:
             chosen, lowest = trial, loss
     return chosen
-
-
-def refuse_damaged(checkpoints: Sequence[Checkpoint]) -> None:
-    for checkpoint in checkpoints:
-        if checkpoint.record and (damage := find_damage(checkpoint.path)):
-            raise MidtrainError(f"The checkpoint is damaged: {damage}")
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:

@@ -4,8 +4,9 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 
 from data_prep.feed import Feed, FeedPlan
-from data_prep.tokenizer import PROBES, Tokenizer, TokenizerFile, find_tokenizer
-from megatron_ext.formats.record import read_record
+from data_prep.integrity import known_damage
+from data_prep.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
+from megatron_ext.formats.record import find_missing
 from megatron_ext.stage_folder import saved_steps
 from midtrain.definitions import is_finished
 from midtrain.lineage import Lineage
@@ -53,7 +54,7 @@ def check_vocabulary(workspace: Workspace) -> None:
                 f"tokenizer: it has {tokenizer.size:,} ids, and {which} has only {rows:,} embedding rows."
             )
         own = find_tokenizer(base.tokenizer_folder) if name != BASE and base.kind != "random" else None
-        if own and Tokenizer(TokenizerFile(own, model_eod=0)).codec.encode(PROBES) != tokenizer.codec.encode(PROBES):
+        if own and not tokenizer.agrees_with(Tokenizer(TokenizerFile(own, model_eod=0))):
             raise MidtrainError(f"bases.{name}: its tokenizer is not the recipe's, so it needs a recipe of its own.")
 
 
@@ -91,12 +92,26 @@ def check_epochs(lineage: Lineage, step: TrainStep, epochs: dict[str, float]) ->
         raise MidtrainError("\n".join(over))
 
 
-def check_export(workspace: Workspace, step: Step) -> None:
+def export_damage(workspace: Workspace, step: Step) -> str | None:
     folder = workspace.stage_folder(step.name) / "hf"
-    for name, size in read_record(folder)["sizes"].items() if is_finished(workspace, step) else ():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+    if is_finished(workspace, step) and (missing := find_missing(folder)):
+        return f"{missing} Delete {folder}, and run again to redo it."
+    return None
+
+
+def check_export(workspace: Workspace, step: Step) -> None:
+    if damage := export_damage(workspace, step):
+        raise MidtrainError(damage)
+
+
+def check_shards(lineage: Lineage, step: TrainStep) -> None:
+    """A source's current build is made again when it is damaged. An earlier one that a stage began on cannot be."""
+    for name, folder in lineage.feed_plan(step).shards.items():
+        is_current = name in lineage.recipe.sources and folder == lineage.workspace.shards(name)
+        if not is_current and (damage := known_damage(folder)):
             raise MidtrainError(
-                f"{folder / name} is missing or has the wrong size. Delete {folder}, and run again to redo it."
+                f"'{step.name}' reads an earlier build of '{name}', which is damaged: {damage} Restore it and delete "
+                f"any damage.json beside it, or use --restart {step.stage}."
             )
 
 
@@ -114,6 +129,9 @@ def remarks_on(lineage: Lineage, step: Step) -> Iterator[str]:
             yield f"'{step.stage}' has one seed, so its noise will be unknown and every verdict unclear. Give it three."
         if not any(capability.guard for capability in lineage.recipe.evals.values()):
             yield f"Nothing under evals has a guard, so '{step.stage}' will not look at forgetting."
+    for name in () if step.sft else lineage.recipe.sources_in(settings):
+        if name in lineage.recipe.sft_sources:
+            yield f"'{step.stage}' trains on '{name}', which is an SFT probe's data. The probe will favour it."
     if settings.rope and settings.rope.factor and settings.rope.type != "llama3":
         original = settings.rope.original_length or lineage.architecture(step.parent.name).original_length
         if original * settings.rope.factor < settings.seq_len:

@@ -4,15 +4,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from data_prep.prepare import passes_and_tasks
+from data_prep.source_parts import passes_and_tasks
 from megatron_ext.stage_folder import saved_steps
 from midtrain import longrope
 from midtrain.checks import check_ranks
 from midtrain.definitions import is_finished
 from midtrain.evaluate import Evaluator, NotScored
 from midtrain.gates import before_growth, gate_failures
+from midtrain.judge import Judge
+from midtrain.prepare import unprepared_sources
 from midtrain.run import references_of
 from recipes.errors import NotBuiltYet, about
+from recipes.experiments import FitMix
 from recipes.loader import slurm_settings
 from recipes.slurm import Slurm
 from recipes.step_types import Origin, SoupStep, Step, TrainStep
@@ -20,6 +23,8 @@ from recipes.steps import starts_from_export
 from slurm.job import Job
 
 CHECK = "check"
+SOURCE_ACTIONS = ("read", "holdout", "match", "shards")
+"""What the jobs that prepare a source do, in order."""
 
 
 def scoring_settings(slurm: Slurm, model_ranks: int) -> Slurm:
@@ -54,7 +59,16 @@ class JobGraph:
             jobs += self._train_jobs(step) if isinstance(step, TrainStep) else self._soup_jobs(step, bool(data))
             made_by = f"{'export' if isinstance(step, TrainStep) else 'soup'}-{step.name}"
             jobs += self._score_job(Origin(step.name), [made_by], bool(data))
+        jobs += [] if data else self._verdict_jobs()
         return list({job.name: job for job in jobs}.values())
+
+    def _verdict_jobs(self) -> Iterator[Job]:
+        """Any scoring job draws the verdicts, and scores shuffled words for them. This is for when no other is due."""
+        for experiment in self.workspace.steps.experiments.values():
+            last = experiment.steps[-1]
+            is_judged = last in self.steps and not isinstance(experiment.settings.design, FitMix)
+            if is_judged and Judge(self.evaluator).awaits_shuffled_scores(experiment):
+                yield from self._score_job(Origin(last.name), [], is_due=True)
 
     def _job(
         self,
@@ -70,30 +84,33 @@ class JobGraph:
         return Job(name, tuple(arguments), kind, slurm or self.slurm, progress, tuple(after), array)
 
     def _data_jobs(self) -> Iterator[Job]:
+        missing = list(dict.fromkeys([*self.recipe.data.dedup_across, *self.recipe.sources]))
         try:
-            done = {name for name in self.recipe.sources if not self.blind and self._is_prepared(name)}
+            if not self.blind:
+                unprepared = unprepared_sources(self.workspace)
+                missing = [name for name in missing if name in unprepared]
         except NotBuiltYet:
-            done = set()
             yield self._job("tokenizer", ["tokenizer"], "cpu", [])
-        for name in (
-            name for name in dict.fromkeys([*self.recipe.data.dedup_across, *self.recipe.sources]) if name not in done
-        ):
+        # Every source is searched for the held-out documents and the SFT data of all.
+        is_searched = self.recipe.data.holdout_tokens != 0 or bool(self.recipe.sft_sources)
+        last_pass, sizes = {}, {}
+        for name in missing:
             with about(f"sources.{name}"):
                 passes, tasks = passes_and_tasks(self.recipe.sources[name], not self.blind)
-            size, previous = min(-(-tasks // self.slurm.cpu.cpus), self.array_limit), "tokenizer"
+            sizes[name], last_pass[name] = min(-(-tasks // self.slurm.cpu.cpus), self.array_limit), "tokenizer"
             for number in range(1, passes + 1):
-                job = self._job(
-                    f"read{number}-{name}", ["read", name, str(size)], "cpu", [previous], None, f"data/{name}", size
-                )
-                previous = job.name
-                yield job
-            rivals = [f"shards-{rival}" for rival in self.recipe.rivals_of(name)]
-            yield self._job(f"shards-{name}", ["shards", name], "cpu", [previous, *rivals], None, f"data/{name}")
+                yield self._source_job(f"read{number}", "read", name, [last_pass[name]], sizes[name])
+                last_pass[name] = f"read{number}-{name}"
+            action = "holdout" if is_searched else "shards"
+            rivals = [f"{action}-{rival}" for rival in self.recipe.rivals_of(name)]
+            yield self._source_job(action, action, name, [last_pass[name], *rivals])
+        for name in missing if is_searched else ():
+            yield self._source_job("match", "match", name, [f"holdout-{other}" for other in missing], sizes[name])
+            yield self._source_job("shards", "shards", name, [f"match-{name}"])
 
-    def _is_prepared(self, name: str) -> bool:
-        build = self.workspace.build(name)
-        with about(f"sources.{name}"):
-            return build.done
+    def _source_job(self, label: str, action: str, source: str, after: list[str], array: int | None = None) -> Job:
+        arguments = [action, source, *([str(array)] if array else [])]
+        return self._job(f"{label}-{source}", arguments, "cpu", after, None, f"data/{source}", array)
 
     def _ready(self, origin: Origin) -> list[str]:
         """The jobs after which a model can be started from."""
@@ -129,14 +146,14 @@ class JobGraph:
         kind: Literal["cpu", "ranks"] = "ranks" if greedy else "cpu"
         yield self._job(f"soup-{step.name}", ["soup", step.name], kind, after, self.scoring, f"stages/{step.name}")
 
-    def _score_job(self, model: Origin, after: list[str], data_is_missing: bool) -> Iterator[Job]:
+    def _score_job(self, model: Origin, after: list[str], is_due: bool) -> Iterator[Job]:
         step = None if model.step else self.workspace.steps.by_name.get(model.name)
         if isinstance(step, TrainStep) and step.settings.gate:
             reference = before_growth(self.workspace, step)
             if reference.step:
-                yield from self._score_job(reference, self._ready(reference), data_is_missing)
+                yield from self._score_job(reference, self._ready(reference), is_due)
             after = [*after, score_job(reference)]
-        if data_is_missing or not self._is_scored(model, step):
+        if is_due or not self._is_scored(model, step):
             arguments = ["score", model.name, str(model.step or 0)]
             yield self._job(score_job(model), arguments, "ranks", [CHECK, *after], self.scoring, f"stages/{model.name}")
 

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_prep.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
-from megatron_ext.architecture import EMBEDDING
-from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
+from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint, refuse_damaged
 from megatron_ext.formats.export import DTYPES, export
-from megatron_ext.formats.megatron_names import Rows
 from megatron_ext.formats.weights import Weights, open_weights
 from megatron_ext.formats.write_megatron import write_megatron
-from megatron_ext.soup import refuse_damaged, tokenizer_of
+from megatron_ext.soup import tokenizer_of
 from midtrain.console import activity, say
 from midtrain.hub import fetch, read_config
 from recipes.errors import MidtrainError
@@ -37,13 +35,15 @@ def open_all(locations: Sequence[str], output: Output) -> list[Checkpoint]:
         raise MidtrainError("--precision applies to --to hf. A Megatron checkpoint holds fp32 weights.")
     config = read_config(fetch(output.architecture, weights=False)) if output.architecture else None
     checkpoints = [open_checkpoint(fetch(location, weights=True), config) for location in locations]
-    refuse_damaged(checkpoints)
+    for checkpoint in checkpoints:
+        refuse_damaged(checkpoint)
     return checkpoints
 
 
 def stored_precision(weights: Weights) -> str:
-    dtype = weights.read(Rows(EMBEDDING, 0, 1)).dtype
-    return next((name for name, known in DTYPES.items() if known == dtype), "fp32")
+    """fp32 where the tensors differ in it, so that none is rounded."""
+    dtypes = weights.stored_dtypes()
+    return next((name for name, known in DTYPES.items() if dtypes == {known}), "fp32")
 
 
 def choose_tokenizer(checkpoints: Sequence[Checkpoint], location: str | None) -> Tokenizer | None:
@@ -81,8 +81,21 @@ def write(weights: Weights, output: Output, stored: str, tokenizer: Tokenizer | 
     say(f"Wrote {out}, {held}.{'' if tokenizer else ' It has no tokenizer: --tokenizer adds one.'}")
 
 
+def passed_on(record: Json) -> Json:
+    kept = {key: value for key, value in record.items() if key in PASSED_ON}
+    if "ingredients" in kept:
+        kept["ingredients"] = [
+            # Soups of the first release name their ingredients' folders.
+            {key: value for key, value in one.items() if key != "path"} | {"name": Path(one["name"]).name}
+            if "path" in one
+            else one
+            for one in kept["ingredients"]
+        ]
+    return kept
+
+
 def convert(location: str, output: Output) -> None:
     (checkpoint,) = open_all([location], output)
     weights = open_weights(checkpoint)
-    record: Json = {key: value for key, value in checkpoint.record.items() if key in PASSED_ON}
+    record = passed_on(checkpoint.record)
     write(weights, output, stored_precision(weights), choose_tokenizer([checkpoint], output.tokenizer), record)

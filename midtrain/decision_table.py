@@ -2,7 +2,7 @@
 
 from evals.report.words import fit_in_words, number, with_interval
 from midtrain.console import say, show_table
-from midtrain.run_files import FIT, PROBE, PROPOSAL, VERDICTS, guards, saved
+from midtrain.run_files import FIT, PROBE, PROPOSAL, VERDICTS, guards, is_from_earlier_version, saved
 from midtrain.workspace import Workspace
 from recipes.storage import Json
 
@@ -40,6 +40,8 @@ def show_proposal(workspace: Workspace, name: str, found: Json) -> None:
         say(f"Review it in {workspace.stage_folder(name) / PROPOSAL}")
     else:
         say(f"\n{name}: {found['reason']}.")
+    for candidate in found.get("salad", ()):
+        say(f"'{candidate}' gets no weight, because it holds word salad.")
     for fit in found["fits"]:
         say(fit_in_words(fit))
 
@@ -77,3 +79,8 @@ def show_decisions(workspace: Workspace) -> None:
         show_verdicts(name, found)
     for name, found in saved(workspace, FIT).items():
         show_proposal(workspace, name, found)
+    if (held or workspace.steps.experiments) and is_from_earlier_version(workspace):
+        say(
+            "Note: an earlier version drew these, for the recipe as it then stood. It let word salad win, and proposed "
+            "mixes from fits that are not to be trusted. `report` draws them anew."
+        )

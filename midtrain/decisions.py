@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from evals.verdicts import is_like_salad
 from midtrain.evaluate import Evaluator, NotScored
 from midtrain.judge import Judge
 from midtrain.proposal import Proposer, set_aside, write_proposal
@@ -61,7 +62,8 @@ class Decisions:
     def _proposal(self, experiment: Experiment, design: FitMix) -> None:
         with self._or_removed(experiment.name, FIT) as path:
             screen = self.judge.verdicts(self.steps.experiments[design.screened_by]) if design.screened_by else {}
-            dropped = {name for name in design.candidates if screen.get(name, {}).get("verdict") == "drop"}
+            screened = {name: screen[name] for name in design.candidates if name in screen}
+            dropped = {name for name, one in screened.items() if one["verdict"] == "drop" or is_like_salad(one)}
             found = Proposer(self.judge, experiment, design).propose(dropped)
             is_new = update_json(path, found) or not path.with_name(PROPOSAL).is_file()
             if not found["mix"]:

@@ -1,7 +1,7 @@
 """Holding started stages to their definitions: showing a change, amending a mix, or moving old work aside."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
@@ -10,7 +10,8 @@ from itertools import product
 from data_prep.corpus import Corpus
 from megatron_ext.stage_folder import saved_steps
 from midtrain.console import say
-from midtrain.lineage import Lineage, source_key
+from midtrain.lineage import Lineage, is_same_source
+from midtrain.migration import with_new_keys
 from midtrain.pins import Pin, differences, mix_as_written, read_pin
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
@@ -23,19 +24,34 @@ LEFT_OUT = {*Execution.model_fields, "save_every", "keep_checkpoints", "wandb", 
 RESOLVED = {"tokens", "followed", "lr", "parent", "seeds", "mix"}
 
 
-def settings_of(lineage: Lineage, step: Step) -> Json:
+class Changed(MidtrainError):
+    """A started stage that the recipe now defines otherwise."""
+
+    def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.changes = list(changes)
+
+
+def settings_of(lineage: Lineage, step: Step, without_defaults: bool = False) -> Json:
     """The part of a definition that needs no data."""
     if isinstance(step, SoupStep):
-        return {"soup": [str(origin) for origin in step.origins], **step.settings.model_dump(exclude={"soup"})}
-    settings = step.settings.model_dump(mode="json", exclude=LEFT_OUT | RESOLVED)
-    settings["optimizer"]["state"] = "keep" if lineage.keeps_moments(step) else "fresh"
+        own = step.settings.model_dump(exclude={"soup"}, exclude_defaults=without_defaults)
+        return {"soup": [str(origin) for origin in step.origins], **own}
+    settings = step.settings.model_dump(mode="json", exclude=LEFT_OUT | RESOLVED, exclude_defaults=without_defaults)
+    settings.setdefault("optimizer", {})["state"] = "keep" if lineage.keeps_moments(step) else "fresh"
     tokens = step.settings.steps * step.settings.batch_tokens
     return settings | {
         "from": str(step.parent),
         "seed": step.seed,
         "tokens": tokens,
-        "lr": step.settings.schedule.model_dump(),
+        "lr": step.settings.schedule.model_dump(exclude_defaults=without_defaults),
     }
+
+
+def stored_definition(lineage: Lineage, step: Step, pin: Pin) -> Json:
+    """With the keys that have come to exist since the stage began."""
+    now, changed = (json.loads(json.dumps(settings_of(lineage, step, without))) for without in (False, True))
+    return with_new_keys(pin.definition, now, changed)
 
 
 def identity_of(lineage: Lineage, origin: Origin) -> str:
@@ -68,9 +84,14 @@ def data_changes(workspace: Workspace, then: Pin, now: Pin) -> list[str]:
         old, new = (workspace.root / pin.shards[name] for pin in (then, now))
         if not old.is_dir():
             changes.append(f"sources.{name}: the shards that it was reading, {old}, are gone")
-        elif source_key(old) != source_key(new):
+        elif not is_same_source(old, new):
             tokens = f"{Corpus(old).tokens:,} tokens, now {Corpus(new).tokens:,}"
             changes.append(f"sources.{name}: its training documents changed ({tokens})")
+            if "definition" not in Corpus(old).manifest and workspace.build(name).history.has_mended_parts:
+                changes[-1] += (
+                    ". If its files were only moved or touched, the cause is that midtrain 0.1.0 read them otherwise. "
+                    "Then run that version's `prepare` once, and this command again"
+                )
     return changes
 
 
@@ -79,24 +100,9 @@ def kept_shards(workspace: Workspace, then: Pin, now: Pin) -> dict[str, str]:
 
     def same(name: str) -> bool:
         old, new = (Corpus(workspace.root / pin.shards[name]).manifest for pin in (then, now))
-        return all(old[key] == new[key] for key in ("content_hash", "benchmark_overlap"))
+        return all(old[key] == new[key] for key in ("content_hash", "own_hash"))
 
     return then.shards | {name: folder for name, folder in now.shards.items() if name not in then.shards or same(name)}
-
-
-def exposure(workspace: Workspace, name: str) -> list[str]:
-    """What a started stage may have seen of benchmarks that were named after it began."""
-    pin, remarks = read_pin(workspace, name), []
-    for source in (source for source in (pin.shards if pin else ()) if source in workspace.recipe.sources):
-        assert pin
-        old, new = Corpus(workspace.root / pin.shards[source]).manifest, Corpus(workspace.shards(source)).manifest
-        for benchmark, count in new["benchmark_overlap"].items():
-            if (unseen := count - old["benchmark_overlap"].get(benchmark, 0)) > 0:
-                remarks.append(
-                    f"'{name}' began on shards of '{source}' with {unseen:,} documents that match '{benchmark}', "
-                    f"and may have trained on them. They are in {workspace.shards(source) / 'dropped'}."
-                )
-    return remarks
 
 
 def is_finished(workspace: Workspace, step: Step) -> bool:
@@ -109,7 +115,7 @@ def reconcile(lineage: Lineage, step: Step, amend: bool) -> Pin | None:
     if not (then := read_pin(workspace, step.name)):
         return None
     now = new_pin(lineage, step)
-    fixed = [*differences(then.definition, now.definition), *data_changes(workspace, then, now)]
+    fixed = [*differences(stored_definition(lineage, step, then), now.definition), *data_changes(workspace, then, now)]
     # A source that joins a bucket later, or shrinks, leaves a started stage's shares as they are, unless it is amended.
     changed = then.written_mix != now.written_mix or (amend and not is_finished(workspace, step))
     mix = list(differences(mix_as_written(then.mix), mix_as_written(now.mix), "mix")) if changed else []
@@ -128,9 +134,10 @@ def reconcile(lineage: Lineage, step: Step, amend: bool) -> Pin | None:
     if amend and not fixed:
         mix.append("--amend cannot apply, because the stage has no steps left")
     remedy = f"use --amend to take the new mix from step {taken + 1} on, " if amendable else ""
-    raise MidtrainError(
+    raise Changed(
         f"Stage '{step.name}' was started with another definition:\n  " + "\n  ".join([*fixed, *mix]) + "\n"
-        f"Undo the change, {remedy}or use --restart {step.stage} to move its work aside and begin again."
+        f"Undo the change, {remedy}or use --restart {step.stage} to move its work aside and begin again.",
+        [*fixed, *mix],
     )
 
 
@@ -139,7 +146,8 @@ def changed_settings(lineage: Lineage, step: Step) -> list[str]:
     if not (pin := read_pin(lineage.workspace, step.name)):
         return []
     now = json.loads(json.dumps(settings_of(lineage, step)))
-    return list(differences({key: pin.definition.get(key) for key in now}, now))
+    stored = stored_definition(lineage, step, pin)
+    return list(differences({key: stored.get(key) for key in now}, now))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Scoring a run's models."""
 
+import json
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from data_prep.batches import Row
 from evals.harness.jobs import HarnessJob, SampleMeasure, TaskMeasure
 from evals.measure import Results, Score, take
 from evals.suite import Suite
-from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
+from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint, refuse_damaged
 from megatron_ext.jobs import Blend, ScoreJob
 from megatron_ext.ranks import Ranks, gpu_count
 from midtrain.console import activity
@@ -23,7 +24,7 @@ from midtrain.pins import read_pin
 from recipes.errors import MidtrainError, about
 from recipes.stages import ExperimentStage, TrainStage
 from recipes.step_types import Origin
-from recipes.storage import Json, digest, update_json
+from recipes.storage import Json, digest, read_json, update_json
 from recipes.training import Execution
 
 
@@ -74,6 +75,7 @@ class Evaluator:
 
     @contextmanager
     def _exported(self, origin: Origin) -> Iterator[Path]:
+        refuse_damaged(self.served(origin))
         if path := self._export_of(origin):
             yield path
             return
@@ -113,6 +115,13 @@ class Evaluator:
             for one in commands:
                 with about(f"command '{one.command.name}'"), activity(f"{origin}: {one.command.name}"):
                     results.put(one, one.run(export, results.folder.with_name(f"{one.command.name}.log")))
+
+    def is_scored(self, origin: Origin) -> bool:
+        """Whether `evals.json` is what the recipe's evaluations give. It writes nothing."""
+        results, suite = self.results(origin), self.suite
+        if results.missing([*suite.for_trainer, *suite.for_harness, *suite.commands]):
+            return False
+        return read_json(self.workspace.evals_path(origin)) == json.loads(json.dumps(suite.summary(results)))
 
     def evaluate(self, origin: Origin) -> Json:
         """Scores what is missing, and brings `evals.json` up to date."""

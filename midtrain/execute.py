@@ -1,11 +1,14 @@
 """Making one step's model: training or a soup, then the export."""
 
 import statistics
+from dataclasses import replace
 from itertools import islice, zip_longest
+from typing import TYPE_CHECKING
 
 from data_prep.batches import scoring_rows
 from data_prep.feed import Feed
-from megatron_ext.formats.checkpoint import Checkpoint
+from megatron_ext.formats.checkpoint import Checkpoint, refuse_damaged
+from megatron_ext.formats.generation import framed_by
 from megatron_ext.formats.record import find_damage
 from megatron_ext.jobs import Blend, CosineJob, SearchJob, TrainJob
 from megatron_ext.ranks import Ranks
@@ -23,6 +26,9 @@ from recipes.judging import sft_anchor
 from recipes.step_types import Origin, SoupStep, Step, TrainStep
 from recipes.steps import starts_from_export
 from recipes.storage import Json, digest, read_json, remove_folder, write_json
+
+if TYPE_CHECKING:
+    from megatron_ext.formats.weights import Weights
 
 
 class Executor:
@@ -101,7 +107,7 @@ class Executor:
             name=step.name,
             folder=folder,
             parent=parent,
-            architecture=self.lineage.architecture(step.name),
+            architecture=framed_by(self.lineage.architecture(step.name), tokenizer),
             keep_moments=self.lineage.keeps_moments(step),
             feed=self.lineage.feed_plan(step),
             needed_steps=frozenset(self.workspace.steps.checkpoints_needed(step.name)),
@@ -112,6 +118,13 @@ class Executor:
             self.ranks.run(job, shown)
         if last := last_metrics(folder):
             say(f"{step.name}: trained {last['step']:,} steps, to a loss of {last['loss']:.3f}.")
+
+    def _with_base_generation[Model: Weights](self, step: Step, weights: Model) -> Model:
+        """Checkpoints of the first release hold no generation settings, so the base's are looked up."""
+        if not weights.architecture.generation:
+            generation = self.lineage.architecture(step.name).generation
+            weights.architecture = replace(weights.architecture, generation=generation)
+        return weights
 
     def export(self, step: TrainStep) -> None:
         from megatron_ext.formats.export import export
@@ -125,23 +138,22 @@ class Executor:
             checkpoint = self.lineage.checkpoint(Origin(step.name))
             record = {key: checkpoint.record[key] for key in ("stage", "ancestors")}
             record |= provenance_of(self.lineage, Origin(step.name))
-            export(
-                open_weights(checkpoint),
-                folder / "hf",
-                step.settings.precision,
-                self.workspace.tokenizer_folder,
-                record,
-            )
+            weights = self._with_base_generation(step, open_weights(checkpoint))
+            export(weights, folder / "hf", step.settings.precision, self.workspace.tokenizer_folder, record)
         if not self.workspace.steps.keeps_checkpoints(step):
             remove_folder(final.parent)
 
     def soup(self, step: SoupStep) -> None:
         from megatron_ext.formats.export import export
         from megatron_ext.formats.write_megatron import write_megatron
-        from megatron_ext.soup import Soup, greedy_shares, refuse_damaged
+        from megatron_ext.same_model import refuse_repeats
+        from megatron_ext.soup import Soup, greedy_shares
 
         parents, record = self._begin(step)
-        refuse_damaged(parents)
+        with about(f"stages.{step.stage}"):
+            for parent in parents:
+                refuse_damaged(parent)
+            refuse_repeats(parents)
         notes: list[Json] = [
             {"name": str(origin), "heldout_loss": self.evaluator.evaluate(origin)["heldout_loss"]}
             for origin in step.origins
@@ -154,7 +166,7 @@ class Executor:
             )
         folder, tokenizer = self.workspace.stage_folder(step.name), self.workspace.tokenizer_folder
         with activity(f"{step.name}: averaging"):
-            soup = Soup(parents, shares)
+            soup = self._with_base_generation(step, Soup(parents, shares))
             record = soup.record(notes) | record
             if (masters := checkpoint_path(folder, 0)).is_dir():
                 remove_folder(masters)

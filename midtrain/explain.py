@@ -1,9 +1,17 @@
 """`explain`: the documents in one step's batch."""
 
-from data_prep.feed import Feed
-from midtrain.console import show_table
-from midtrain.definitions import changed_settings
+import contextlib
+from dataclasses import replace
+
+from data_prep.feed import Feed, FeedPlan
+from data_prep.spans import Spans
+from megatron_ext.stage_folder import saved_steps
+from midtrain.console import say, show_table
+from midtrain.definitions import changed_settings, is_finished
+from midtrain.exposure import matches_by_source
 from midtrain.lineage import Lineage
+from midtrain.pins import mix_as_written, read_pin
+from midtrain.staleness import changed_inputs
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
 from recipes.step_types import TrainStep
@@ -20,7 +28,7 @@ def explain(workspace: Workspace, name: str, number: int) -> Json:
         raise MidtrainError(f"--step: '{name}' has steps 1 to {step.settings.steps}.")
     lineage = Lineage(workspace)
     refuse_changed(lineage, step)
-    feed, sequences = Feed(lineage.feed_plan(step)), []
+    feed, sequences = Feed(with_coming_skips(lineage, step)), []
     for source, index in feed.draws(number):
         corpus = feed.readings[source].corpus
         documents = [
@@ -28,7 +36,31 @@ def explain(workspace: Workspace, name: str, number: int) -> Json:
             for piece in feed.pieces(source, index)
         ]
         sequences.append({"source": source, "documents": documents})
-    return {"stage": step.name, "step": number, "sequences": sequences}
+    return {"stage": step.name, "step": number, "sequences": sequences, "remarks": remarks_on(lineage, step)}
+
+
+def with_coming_skips(lineage: Lineage, step: TrainStep) -> FeedPlan:
+    """The stage's plan, without the matches that `prepare` has found and the next `run` will skip."""
+    workspace, plan = lineage.workspace, lineage.feed_plan(step)
+    taken, skips = max(saved_steps(workspace.stage_folder(step.name)), default=0), dict(plan.skips)
+    with contextlib.suppress(MidtrainError):
+        for source, matches in () if is_finished(workspace, step) else matches_by_source(workspace, step.name):
+            earlier = skips.get(source, {})
+            skips[source] = earlier | {taken: earlier.get(taken, Spans.of()) | Spans.of(matches.starts, matches.ends)}
+    return replace(plan, skips=skips)
+
+
+def remarks_on(lineage: Lineage, step: TrainStep) -> list[str]:
+    """A started stage is explained as it ran, whatever has changed since."""
+    workspace, remarks = lineage.workspace, []
+    if pin := read_pin(workspace, step.name):
+        if pin.written_mix != mix_as_written(list(step.settings.mix)):
+            remarks.append(f"This is the mix that '{step.name}' was started with. The recipe's has changed since.")
+        remarks += [
+            f"The files or settings of '{name}' have changed since. Its ids and places are those of that time."
+            for name in changed_inputs(workspace, pin)
+        ]
+    return remarks
 
 
 def refuse_changed(lineage: Lineage, step: TrainStep) -> None:
@@ -56,3 +88,5 @@ def show_batch(batch: Json) -> None:
     ]
     header = ["sequence", "source", "document", "found in", "from token", "tokens"]
     show_table(f"Step {batch['step']} of {batch['stage']}", header, rows, 4)
+    for remark in batch["remarks"]:
+        say(f"Note: {remark}")

@@ -1,13 +1,21 @@
 """Turning a folder's name or a hub id into a folder."""
 
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from megatron_ext.formats.generation import GENERATION_CONFIG
 from recipes.errors import Absent
 from recipes.storage import Json, digest, read_foreign_json, read_json, write_json
 
-SMALL_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "chat_template.jinja"]
+SMALL_FILES = [
+    "config.json",
+    GENERATION_CONFIG,
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
@@ -31,10 +39,16 @@ def fetch(location: str, weights: bool, pins: Path | None = None, pin: bool = Fa
     record = pins / f"{digest(location)}.json" if pins else None
     pinned = read_json(record) if record and record.is_file() else {}
     if pinned and Path(pinned["folder"]).is_dir() and pinned["weights"] >= weights:
+        if record and pin and not pinned.get("generation_config"):
+            # The first release did not fetch it. Without a network, the run goes on as it began.
+            with suppress(Absent):
+                download(name, pinned["commit"], [GENERATION_CONFIG])
+                write_json(record, pinned | {"generation_config": True})
         return Path(pinned["folder"])
     folder = download(name, pinned.get("commit") or revision or None, SMALL_FILES + WEIGHT_FILES * weights)
     if record and pin:
-        write_json(record, {"id": location, "commit": folder.name, "folder": str(folder), "weights": weights})
+        fetched = {"weights": weights, "generation_config": True}
+        write_json(record, {"id": location, "commit": folder.name, "folder": str(folder), **fetched})
     return folder
 
 

@@ -3,7 +3,6 @@
 import io
 import json
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -12,8 +11,8 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString as Quoted
 
 from data_prep import builtin
 from data_prep.inputs import InputFile, find_inputs
-from data_prep.readers import read_records
 from midtrain.console import say
+from midtrain.init_text import readings_of
 from recipes.errors import MidtrainError, about, suggest
 from recipes.loader import SHIPPED, parse_recipe
 from recipes.reference import json_schema
@@ -21,35 +20,10 @@ from recipes.storage import Json, write_bytes
 from recipes.units import parse_count
 
 SCHEMA = "midtrain.schema.json"
-PAIRS = (
-    ("question", "answer"),
-    ("problem", "solution"),
-    ("prompt", "response"),
-    ("prompt", "completion"),
-    ("instruction", "output"),
-)
 # Low on purpose, so that the budget which they give fits in one epoch.
 TOKENS_TO_A_BYTE = {"plain": 0.15, "compressed": 0.4}
 SMALLEST_RUN = 100
 """Steps."""
-
-
-def how_to_read(file: InputFile) -> Json:
-    if not (records := list(islice(read_records(file), 1))):
-        raise MidtrainError(f"{file.url} holds no documents.")
-    fields = {name.lower(): value for name, value in records[0].fields().items()}
-    if plain := next((name for name in ("text", "content", "code") if isinstance(fields.get(name), str)), None):
-        return {} if plain == "text" else {"text": Quoted(f"{{{plain}}}")}
-    if chat := next((name for name in ("messages", "conversations") if name in fields), None):
-        return {"steps": [{"flatten_chat": {"messages": chat}}]}
-    pair = next(
-        (pair for pair in PAIRS if set(pair) <= fields.keys() and not fields.keys() & {"choices", "options", "input"}),
-        None,
-    )
-    if not pair:
-        say(f"Note: {file.url} has the fields {', '.join(fields)}. Check the 'text' that the recipe makes of them.")
-    names = pair or [name for name, value in fields.items() if isinstance(value, str) and name != "id"] or list(fields)
-    return {"text": Quoted("\n".join(f"{{{name}}}" for name in names))}
 
 
 def rough_tokens(file: InputFile) -> float:
@@ -58,24 +32,31 @@ def rough_tokens(file: InputFile) -> float:
     return file.size * TOKENS_TO_A_BYTE["compressed" if file.compression else "plain"]
 
 
-def own_sources(arguments: Sequence[str], shipped: Json) -> tuple[Json, dict[str, float]]:
-    """The sources, and roughly how many tokens each bucket has."""
+def own_sources(arguments: Sequence[str], shipped: Json) -> tuple[Json, dict[str, float], list[str]]:
+    """The sources, roughly how many tokens each bucket has, and what the user should check."""
     kinds, tokens = {one["bucket"]: one for one in shipped.values()}, dict[str, float]()
     sources: Json = {}
+    remarks: list[str] = []
     for argument in arguments:
         bucket, equals, pattern = argument.partition("=")
         if not equals or (bucket := bucket.strip().lower()) not in kinds:
             raise MidtrainError(f"'{argument}': write KIND=FILES, in quotes if it has a *. {suggest(bucket, kinds)}")
         with about(bucket):
             files = find_inputs([pattern := str(Path(pattern).expanduser()) if pattern.startswith("~") else pattern])
-            flags = {key: value for key, value in kinds[bucket].items() if key not in ("files", "steps", "text")}
-            source = CommentedMap({"files": Quoted(pattern), **flags, **how_to_read(files[0])})
-        source.fa.set_flow_style()
-        sources[f"{bucket}{1 + sum(one['bucket'] == bucket for one in sources.values())}"] = source
+            readings = readings_of(files)
+        flags = {key: value for key, value in kinds[bucket].items() if key not in ("files", "steps", "text")}
+        if len(readings) > 1:
+            remarks.append(f"the files of '{pattern}' differ in their fields, so they make {len(readings)} sources.")
+        for reading in readings:
+            own_files = Quoted(pattern) if len(readings) == 1 else [Quoted(file.url) for file in reading.files]
+            name = f"{bucket}{1 + sum(one['bucket'] == bucket for one in sources.values())}"
+            sources[name] = CommentedMap({"files": own_files, **flags, **reading.settings})
+            sources[name].fa.set_flow_style()
+            remarks += [f"{name}: {remark}" for remark in reading.remarks]
         tokens[bucket] = tokens.get(bucket, 0) + sum(map(rough_tokens, files))
     if "anchor" not in tokens:
         raise MidtrainError("Give anchor=FILES too: general text, which keeps the model from forgetting.")
-    return sources, tokens
+    return sources, tokens, remarks
 
 
 def fit_budget(recipe: Json, tokens: dict[str, float]) -> None:
@@ -99,7 +80,7 @@ def init(arguments: Sequence[str], base: str, out: Path) -> None:
     yaml, text = YAML(), io.StringIO()
     yaml.width, yaml.preserve_quotes = 4096, True
     recipe = yaml.load(SHIPPED / "starter.yaml")
-    sources, tokens = own_sources(arguments, recipe["sources"])
+    sources, tokens, remarks = own_sources(arguments, recipe["sources"])
     recipe["base"] = base
     recipe["sources"].clear()
     recipe["sources"].update(sources)
@@ -109,5 +90,9 @@ def init(arguments: Sequence[str], base: str, out: Path) -> None:
     yaml.dump(recipe, text)
     parse_recipe(YAML(typ="safe").load(text.getvalue()), expand=False)
     write_bytes(out.with_name(SCHEMA), json.dumps(json_schema(), indent=1).encode())
-    write_bytes(out, f"# yaml-language-server: $schema={SCHEMA}\n{text.getvalue()}".encode())
+    notes = [f"Note: {' '.join(remark.split())}" for remark in remarks]
+    comments = "".join(f"# {line}\n" for line in (f"yaml-language-server: $schema={SCHEMA}", *notes))
+    write_bytes(out, (comments + text.getvalue()).encode(errors="backslashreplace"))
+    for note in notes:
+        say(note)
     say(f"Wrote {out}, and {SCHEMA} for your editor. Read it, and then: midtrain run {out} --rehearse")

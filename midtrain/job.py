@@ -13,10 +13,12 @@ from pathlib import Path
 from megatron_ext.cluster_ranks import ClusterRanks, Task, follow
 from megatron_ext.ranks import RankDied, Ranks, cpu_count, gpu_count
 from midtrain import run
+from midtrain.cluster_jobs import SOURCE_ACTIONS
 from midtrain.console import say
 from midtrain.definitions import is_finished, reconcile
 from midtrain.evaluate import Evaluator
 from midtrain.execute import Executor
+from midtrain.exposure import skip_matches
 from midtrain.gates import gate_verdict
 from midtrain.lineage import Lineage
 from midtrain.report import write_report
@@ -65,8 +67,11 @@ def data_job(submission: Submission, workspace: Workspace, action: str, argument
             about(f"sources.{name}"),
         ):
             workers.subject, build = name, workspace.build(name)
-            if action == "read":
-                build.do_share(workers.map, int(os.environ["SLURM_ARRAY_TASK_ID"]), int(arguments[1]))
+            if action in ("read", "match"):
+                do_share = build.do_share if action == "read" else build.search_share
+                do_share(workers.map, int(os.environ["SLURM_ARRAY_TASK_ID"]), int(arguments[1]))
+            elif action == "holdout":
+                build.protected(workers.map)
             else:
                 submission.pin_shards(name, build.run(workers.map))
 
@@ -91,6 +96,8 @@ def model_job(workspace: Workspace, ranks: Ranks | None, action: str, arguments:
             "train": executor.train,
             "export": executor.export,
         }
+        if action == "train":
+            skip_matches(evaluator.lineage, step)
         actions[action](step)
 
 
@@ -99,7 +106,7 @@ def command(submission: Submission, ranks: Ranks | None, action: str, arguments:
     with workspace.locked(shared=True):
         if action == "run" and ranks:
             run.run_with(workspace, workspace.steps.needed_for(arguments), ranks, [], amend=False)
-        elif action in ("tokenizer", "read", "shards", "check", "amend"):
+        elif action in ("tokenizer", *SOURCE_ACTIONS, "check", "amend"):
             share = os.environ.get("SLURM_ARRAY_TASK_ID", "")
             with workspace.claim("-".join(filter(None, ["job", action, *arguments[:1], share]))):
                 data_job(submission, workspace, action, arguments)

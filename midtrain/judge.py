@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from functools import cache
 
 from data_prep.corpus import Corpus
+from data_prep.matches import held_out_label
 from evals.readings import Reading
 from evals.statistics import Gains, compare
-from evals.verdicts import across_bases, as_forgetting, decide, evidence
-from midtrain.definitions import exposure, is_finished, reconcile
+from evals.verdicts import ORDER_UNSCORED, across_bases, as_forgetting, decide, evidence, is_gain_shown
+from midtrain.definitions import is_finished, reconcile
 from midtrain.evaluate import Evaluator, NotScored
+from midtrain.exposure import exposure
+from midtrain.word_salad import SaladTests
 from recipes.arms import Arm
 from recipes.errors import MidtrainError
 from recipes.experiments import Integration
@@ -22,9 +25,21 @@ Without = frozenset[str]
 Runs = list[list[TrainStep]]
 
 
+def min_gain_of(experiment: Experiment) -> float:
+    return getattr(experiment.settings.design, "min_gain", 0.0)
+
+
+def objective_of(experiment: Experiment) -> dict[str, float]:
+    return getattr(experiment.settings.design, "objective", {})
+
+
 class Judge:
     def __init__(self, evaluator: Evaluator) -> None:
-        """It only reads scores, and raises NotScored where one is missing or stale."""
+        """It reads scores, and raises NotScored where one is missing or stale.
+
+        All that it scores itself, if the evaluator has ranks, is shuffled words: only the verdicts say who needs that.
+        """
+        self.salad = SaladTests(evaluator)
         self.evaluator = Evaluator(evaluator.lineage, None)
         self.evaluator.suite = evaluator.suite
         self.workspace, self.recipe, self.steps = evaluator.workspace, evaluator.recipe, evaluator.lineage.steps
@@ -53,7 +68,7 @@ class Judge:
         def of(model: Origin) -> Reading:
             if capability != OBJECTIVE:
                 return self.reading(model, capability, name, without)
-            shares = getattr(experiment.settings.design, "objective", {})
+            shares = objective_of(experiment)
             return Reading.blend([self.reading(model, one, name) for one in shares], list(shares.values()))
 
         return [[of(Origin(experiment.judged(step))) for step in seeds] for seeds in runs]
@@ -89,36 +104,83 @@ class Judge:
         names, without = targets_of(self.recipe, experiment, arm), own_sources(self.recipe, experiment, arm)
         return [(name, reading) for name in names for reading in self.recipe.evals[name].readings(without)]
 
-    def _verdicts_from(self, experiment: Experiment, runs: Runs) -> Iterator[Json]:
-        recipe, arms = self.recipe, experiment.arms[1:]
-        withouts = [own_sources(recipe, experiment, arm) for arm in arms]
-        targets = [self._targets(experiment, arm) for arm in arms]
+    def _add_word_order(self, experiment: Experiment, runs: Runs, winners: dict[int, Json]) -> None:
+        """To each loss in which one of those arms, given by number, is shown to gain."""
+        by_items: dict[tuple[str, Without], dict[int, Json]] = {}
+        for number, found in winners.items():
+            without = self._scored_own_sources(experiment, experiment.arms[number])
+            for target in found["targets"]:
+                if target["reading"] == "loss" and is_gain_shown(target, min_gain_of(experiment)):
+                    by_items.setdefault((target["capability"], without), {})[number] = target
+        for (capability, without), targets in by_items.items():
+            shares = objective_of(experiment) if capability == OBJECTIVE else {capability: 1.0}
+            models = [[Origin(experiment.judged(step)) for step in runs[number]] for number in (0, *targets)]
+            for target, contrast in zip(targets.values(), self.salad.contrast(models, shares, without), strict=False):
+                target["word_order"] = contrast
 
-        scored_sources = {texts.source or "" for one in recipe.evals.values() for texts in one.texts}
+    def _scored_own_sources(self, experiment: Experiment, arm: Arm) -> Without:
+        scored = {texts.source for one in self.recipe.evals.values() for texts in one.texts}
+        return own_sources(self.recipe, experiment, arm) & scored
+
+    def _evidence(self, experiment: Experiment, runs: Runs) -> Iterator[Json]:
+        """For each arm after the control, its gains and its forgetting."""
+        arms = experiment.arms[1:]
+        targets = [self._targets(experiment, arm) for arm in arms]
 
         @cache
         def compared(capability: str, name: str, without: Without, count: int) -> tuple[list[list[Reading]], Gains]:
             return (found := self.readings(experiment, runs, capability, name, without)), compare(found, count)
 
         def of_arm(capability: str, name: str, count: int) -> Json:
-            return {"capability": capability, "reading": name} | evidence(
-                *compared(capability, name, without & scored_sources, count), number
-            )
+            readings, gains = compared(capability, name, without, count)
+            return {"capability": capability, "reading": name} | evidence(readings, gains, number)
 
-        for number, (without, own) in enumerate(zip(withouts, targets, strict=True), 1):
+        for number, own in enumerate(targets, 1):
+            without = self._scored_own_sources(experiment, experiment.arms[number])
             gains = [of_arm(*target, sum(map(len, targets))) for target in own]
             guards = [
                 as_forgetting(of_arm(name, reading, len(arms)), most) for name, reading, most in self.guarded(without)
             ]
-            verdict, reasons = decide(gains, guards, getattr(experiment.settings.design, "min_gain", 0.0))
-            seen = [remark for step in runs[number] for remark in exposure(self.workspace, step.name)]
-            if seen and verdict == "keep":
-                verdict, reasons = "unclear", ["it may have trained on what it is judged on"]
-            flags = [*self._contamination(runs[number][0], runs[0][0]), *seen]
-            yield {"verdict": verdict, "reasons": reasons, "targets": gains, "guards": guards, "contamination": flags}
+            yield {"targets": gains, "guards": guards}
+
+    def _verdicts_from(self, experiment: Experiment, runs: Runs) -> list[Json]:
+        def decided(figures: Json) -> Json:
+            verdict, reasons = decide(figures["targets"], figures["guards"], min_gain_of(experiment))
+            return {"verdict": verdict, "reasons": reasons}
+
+        judged = {texts.source for capability in self.recipe.evals.values() for texts in capability.texts}
+        found, unjudged = {}, {held_out_label(name) for name in self.recipe.sources if name not in judged}
+        for number, figures in enumerate(self._evidence(experiment, runs), 1):
+            step, control, outcome = runs[number][0], runs[0][0], decided(figures)
+            seen = [remark for one in runs[number] for remark in exposure(self.workspace, one.name, unjudged)]
+            if outcome["verdict"] == "keep":
+                salad = self.salad.salad_added(step, control)
+                doubts = [f"'{name}' is word salad: its words stand in no order" for name in salad]
+                doubts += ["it may have trained on what it is judged on"] if seen else []
+                outcome = {"verdict": "unclear", "reasons": doubts} if doubts else outcome
+            found[number] = outcome | figures | {"contamination": [*self._contamination(step, control), *seen]}
+        winners = {number: one for number, one in found.items() if one["verdict"] == "keep"}
+        is_scored = True
+        try:
+            self._add_word_order(experiment, runs, winners)
+        except NotScored:
+            is_scored = False
+        for one in winners.values():
+            one |= decided(one)
+            if not is_scored:
+                one |= {"verdict": "unclear", "reasons": [*one["reasons"], ORDER_UNSCORED]}
+        return list(found.values())
+
+    def awaits_shuffled_scores(self, experiment: Experiment) -> bool:
+        """Whether every run is scored, and a winner still lacks the scores for the second test of word salad."""
+        try:
+            found = [one for runs in experiment.runs.values() for one in self._verdicts_from(experiment, runs)]
+        except NotScored:
+            return False
+        return any(ORDER_UNSCORED in one["reasons"] for one in found)
 
     def verdicts(self, experiment: Experiment) -> dict[str, Json]:
-        by_base = {base: list(self._verdicts_from(experiment, runs)) for base, runs in experiment.runs.items()}
+        by_base = {base: self._verdicts_from(experiment, runs) for base, runs in experiment.runs.items()}
         seeds = [step.seed for step in next(iter(experiment.runs.values()))[0]]
         common = {"seeds": seeds, "against": experiment.arms[0].label, "judged_after": experiment.settings.judge_after}
         return {

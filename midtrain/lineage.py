@@ -1,13 +1,15 @@
 """What each step inherits: its model's shape, Adam's moments, and how much of each source has been read."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from data_prep.corpus import Corpus
+from data_prep.corpus import Corpus, load_arrays
 from data_prep.feed import Feed, FeedPlan
 from data_prep.mixture import by_source
 from data_prep.reading import Progress
+from data_prep.spans import Spans
 from megatron_ext.architecture import Architecture
 from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
 from megatron_ext.stage_folder import checkpoint_path
@@ -55,7 +57,14 @@ class Lineage:
         if name not in self.steps:
             return self.workspace.base_named(name).has_moments
         step = self.steps[name]
-        return isinstance(step, TrainStep) or self.has_moments(step.origins[0].name)
+        if isinstance(step, TrainStep):
+            return True
+        if step.settings.select != "greedy":
+            return self.has_moments(step.origins[0].name)
+        if checkpoint_path(self.workspace.stage_folder(name), step.last_step).is_dir():
+            return self.checkpoint(Origin(name)).has_moments
+        # Until it is made, any ingredient may turn out to be the first that it uses.
+        return all(self.has_moments(origin.name) for origin in step.origins)
 
     def keeps_moments(self, step: TrainStep) -> bool:
         state = step.settings.optimizer.state
@@ -76,7 +85,12 @@ class Lineage:
         """A started stage reads what it pinned, whatever the recipe says now."""
         if pin := self.pins.get(step.name) or read_pin(self.workspace, step.name):
             mixes, shards = pin.mixes, {name: self.workspace.root / folder for name, folder in pin.shards.items()}
-            return self.plan_with(step, mixes, shards)
+            folder = self.workspace.stage_folder(step.name)
+            skips = {
+                name: {taken: Spans(**load_arrays(folder / file)) for taken, file in files.items()}
+                for name, files in pin.skips.items()
+            }
+            return replace(self.plan_with(step, mixes, shards), skips=skips, released_order=pin.released_order)
         names = self.recipe.sources_in(step.settings)
         return self.plan_with(step, {0: self.recipe_mix(step)}, {name: self.workspace.shards(name) for name in names})
 
@@ -103,3 +117,9 @@ class Lineage:
 def source_key(shards: Path) -> str:
     """The same for builds that differ only in what benchmarks and other sources took away."""
     return Corpus(shards).manifest["own_hash"]
+
+
+def is_same_source(earlier: Path, current: Path) -> bool:
+    """Whether two builds are of the same documents, or of the same input under the same settings."""
+    old, new = Corpus(earlier).manifest, Corpus(current).manifest
+    return old["own_hash"] == new["own_hash"] or ("definition" in old and old["definition"] == new.get("definition"))

@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from typing import Any
 
+from data_prep.builds import sound_copy_of
 from megatron_ext.stage_folder import metric_lines, saved_steps
-from midtrain.workspace import Workspace
+from midtrain.workspace import PIN, Workspace
 from recipes.mix import MixPoint
 from recipes.storage import Json, read_json, write_json
-
-PIN = "stage.json"
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Pin:
     """Folders by source, relative to the workdir."""
     written_mix: Json = field(default_factory=dict)
     """The newest mix as the recipe had it, with its buckets."""
+    skips: dict[str, dict[int, str]] = field(default_factory=dict)
+    """By source, and by the number of steps taken before: the file that lists the documents left out from then on."""
+    released_order: bool = False
+    """Whether it reads its sources in the order of the first release."""
 
     @property
     def mix(self) -> list[MixPoint]:
@@ -37,11 +41,26 @@ def read_pin(workspace: Workspace, name: str) -> Pin | None:
         return None
     saved = read_json(folder / PIN)
     mixes = {int(step): [MixPoint(**point) for point in points] for step, points in saved["mixes"].items()}
-    return Pin(saved["identity"], saved["definition"], mixes, saved["shards"], saved["written_mix"])
+    skips = {name: {int(step): file for step, file in own.items()} for name, own in saved.get("skips", {}).items()}
+    released_order = saved.get("released_order", True)
+    return Pin(
+        saved["identity"], saved["definition"], mixes, saved["shards"], saved["written_mix"], skips, released_order
+    )
 
 
 def write_pin(workspace: Workspace, name: str, pin: Pin) -> None:
     write_json(workspace.stage_folder(name) / PIN, asdict(pin))
+
+
+def replace_damaged_builds(workspace: Workspace) -> None:
+    """Points each stage whose shards are damaged at a sound build of the same documents, if there is one."""
+    sound_copy = cache(sound_copy_of)
+    for name in (path.parent.name for path in workspace.root.glob(f"stages/*/{PIN}")):
+        if pin := read_pin(workspace, name):
+            builds = {source: sound_copy(workspace.root / folder) for source, folder in pin.shards.items()}
+            shards = {source: str(build.relative_to(workspace.root)) for source, build in builds.items()}
+            if shards != pin.shards:
+                write_pin(workspace, name, replace(pin, shards=shards))
 
 
 def differences(then: Any, now: Any, key: str = "") -> Iterator[str]:

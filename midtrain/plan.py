@@ -8,12 +8,14 @@ from data_prep.context_use import context_use
 from data_prep.feed import Feed
 from data_prep.mixture import Mixture
 from midtrain import checks
-from midtrain.definitions import changed_settings, exposure
+from midtrain.definitions import changed_settings
 from midtrain.estimates import estimate, soup_disk
 from midtrain.evaluate import Evaluator
+from midtrain.exposure import exposure
 from midtrain.gates import check_judgeable
 from midtrain.lineage import Lineage
 from midtrain.pins import mix_as_written, read_pin
+from midtrain.prepare import remarks_on_older_documents
 from midtrain.reach import stand_in_for_bases
 from midtrain.status import state_of
 from midtrain.workspace import Workspace
@@ -85,6 +87,7 @@ class Planner:
             for command in capability.commands
             if not shutil.which(command.run[0])
         ]
+        self.remarks += remarks_on_older_documents(self.workspace, sorted(prepared))
         self.remarks += [] if steps else ["The recipe has no stages."]
         shards = sum(path.stat().st_size for name in prepared for path in self.workspace.shards(name).iterdir())
         return {

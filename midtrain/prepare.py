@@ -1,34 +1,64 @@
 """`prepare`: builds the shards that are missing."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from data_prep.corpus import Corpus
 from megatron_ext.ranks import cpu_count
 from midtrain.console import say
+from midtrain.pins import replace_damaged_builds
 from midtrain.sources import remarks_on_benchmarks
 from midtrain.workers import Workers
 from midtrain.workspace import Workspace
 from recipes.errors import about
 
 
-def prepare_sources(workspace: Workspace, processes: int | None) -> bool:
-    """Returns whether there was anything to do."""
-    missing = []
-    workspace.fetch_tasks()
+def unprepared_sources(workspace: Workspace) -> list[str]:
+    """Those that lack a build, or whose build is damaged."""
+    workspace.check_sources()
     for name in workspace.recipe.sources:
-        build = workspace.build(name)
-        with about(f"sources.{name}"):
-            missing += [] if build.done else [name]
+        workspace.build(name).verify()
+    return [name for name in workspace.recipe.sources if not workspace.build(name).done]
+
+
+def prepare_sources(workspace: Workspace, processes: int | None) -> bool:
+    """Returns whether any source has other shards than before."""
+    workspace.fetch_tasks()
+    missing, changed = unprepared_sources(workspace), []
     with closing(Workers(processes or cpu_count())) as workers:
-        for name, build in workspace.builds.items():
+        for name in missing:
             workers.subject = name
             with about(f"sources.{name}"):
+                workspace.build(name).protected(workers.map)
+        for name, build in workspace.builds.items():
+            workers.subject, before = name, build.builds.pointed_at()
+            if damage := build.damage:
+                say(f"{name}: {damage} It is built again, and {build.shards} may be deleted.")
+            with about(f"sources.{name}"):
                 shards = build.run(workers.map)
-            if name in missing:
-                say(f"{name}: {describe(Corpus(shards).manifest)}")
-    for remark in remarks_on_benchmarks([Corpus(workspace.shards(name)).manifest for name in missing]):
+            if name in missing and shards == before:
+                say(f"{name}: its shards stay as they are.")
+            elif name in missing:
+                changed.append(manifest := Corpus(shards).manifest)
+                say(f"{name}: {describe(manifest)}")
+    replace_damaged_builds(workspace)
+    for remark in [*remarks_on_benchmarks(changed), *remarks_on_older_documents(workspace, missing)]:
         say(f"Note: {remark}")
-    return bool(missing)
+    return bool(changed)
+
+
+def remarks_on_older_documents(workspace: Workspace, names: Iterable[str]) -> Iterator[str]:
+    for build in map(workspace.build, names):
+        if build.done and build.history.has_lost_documents(build.shards):
+            yield (
+                f"'{build.name}' was read again, and gave other documents than started stages read. Those stages keep "
+                "theirs, and the same ones are held out. A new stage reads the new documents, from a new epoch."
+            )
+        elif build.history.caches != build.history.newest_caches:
+            yield (
+                f"'{build.name}' keeps the documents that an earlier midtrain made of it, because started stages read "
+                "them. CHANGELOG.md says what has been mended since. To make them anew, give the source another name."
+            )
 
 
 def describe(manifest: dict) -> str:

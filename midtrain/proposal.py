@@ -18,11 +18,15 @@ from recipes.arms import UNIFORM, beside_anchor
 from recipes.experiments import FitMix
 from recipes.judging import targets_of
 from recipes.mix import MixPoint
+from recipes.private import write_recipe
 from recipes.step_types import Experiment
-from recipes.storage import Json, write_bytes
+from recipes.storage import Json
 
 TOO_LITTLE = "the sources cannot fill for_tokens within their max_epochs, with the anchor at min_anchor or more"
 FORGETS = "every mix that the sources can fill is predicted to break a guard"
+UNTRUSTED = "the fit of {} is not to be trusted, so no mix is proposed"
+Key = tuple[str, str]
+"""A capability and one of its readings."""
 
 
 class Proposer:
@@ -53,31 +57,40 @@ class Proposer:
             limits.append((recipe.sources[name].max_epochs * tokens[name] - read - slack) / share / total - 1e-5)
         return max(min(limits), 0.0)
 
-    def _bounds(self, dropped: set[str]) -> list[tuple[float, float]]:
+    def _bounds(self, left_out: set[str]) -> list[tuple[float, float]]:
         """No weight goes beyond those that were tried, where the fit knows nothing."""
         tried = zip(self.design.candidates, self.weights.max(0)[1:].tolist(), strict=True)
-        own = [(0.0, 0.0 if name in dropped else min(most, self._most({name: 1}))) for name, most in tried]
+        own = [(0.0, 0.0 if name in left_out else min(most, self._most({name: 1}))) for name, most in tried]
         return [(self.design.min_anchor, min(self._most(self.design.anchor), 1.0)), *own]
 
     def propose(self, dropped: set[str]) -> Json:
-        design, names = self.design, targets_of(self.judge.recipe, self.experiment, self.experiment.arms[0])
+        design, recipe = self.design, self.judge.recipe
+        names = targets_of(recipe, self.experiment, self.experiment.arms[0])
         shares = np.array([design.objective.get(name, 1.0) for name in names])
-        objective = {(name, design.by): share for name, share in zip(names, shares / shares.sum(), strict=True)}
+        objective: dict[Key, float] = {
+            (name, design.by): share for name, share in zip(names, shares / shares.sum(), strict=True)
+        }
         guards = {(name, reading): tolerance for name, reading, tolerance in self.judge.guarded()}
-        values = {key: self._values(*key) for key in objective | guards}
-        fits = {key: mix_fit.fit(self.weights, own) for key, own in values.items()}
+        fits = {key: mix_fit.fit(self.weights, self._values(*key)) for key in objective | guards}
+        floors = {key: fits[key].values[0] - tolerance for key, tolerance in guards.items()}
+        unused = dispensable(fits, objective, floors)
+        salad = {name for name in design.candidates if self.judge.salad.salad_among(recipe.members([name]))}
         found: Json = {
             "by": design.by,
             "for_tokens": design.for_tokens,
             "dropped": sorted(dropped),
-            "fits": [self._quality(*pair) for pair in values.items()],
+            **({"salad": sorted(salad)} if salad else {}),
+            "fits": [quality(*key, fit) | ({"unused": True} if key in unused else {}) for key, fit in fits.items()],
         }
-        floors, bounds = [(fits[key], values[key][0] - most) for key, most in guards.items()], self._bounds(dropped)
-        aims = [(fits[key], share) for key, share in objective.items()]
-        can_fill = bounds[0][0] <= bounds[0][1] and sum(most for _, most in bounds) >= 1
-        best = mix_fit.best_mix(aims, floors, bounds, self.weights[:8]) if can_fill else None
-        if best is None:
-            return found | {"mix": None, "reason": FORGETS if can_fill else TOO_LITTLE}
+        bounds = self._bounds(dropped | salad)
+        if bounds[0][0] > bounds[0][1] or sum(most for _, most in bounds) < 1:
+            return found | {"mix": None, "reason": TOO_LITTLE}
+        if untrusted := [" ".join(key) for key, fit in fits.items() if not fit.trusted and key not in unused]:
+            return found | {"mix": None, "reason": UNTRUSTED.format(", ".join(untrusted))}
+        aims = [(fits[key], share) for key, share in objective.items() if key not in unused]
+        limits = [(fits[key], floor) for key, floor in floors.items() if key not in unused]
+        if (best := mix_fit.best_mix(aims, limits, bounds, self.weights[:8])) is None:
+            return found | {"mix": None, "reason": FORGETS}
         chosen = dict(zip(design.candidates, best[1:].clip(min=0).round(6).tolist(), strict=True))
         uniform = self.weights[[arm.label for arm in self.experiment.arms].index(UNIFORM)]
         return found | {
@@ -91,10 +104,21 @@ class Proposer:
             ],
         }
 
-    def _quality(self, key: tuple[str, str], values: np.ndarray) -> Json:
-        errors = mix_fit.held_out_predictions(self.weights, values) - values
-        figures = {"held_out_error": float(np.sqrt(np.mean(errors**2))), "spread": float(values.std(ddof=1))}
-        return {"capability": key[0], "reading": key[1], "runs": len(values), **figures}
+
+def dispensable(fits: dict[Key, mix_fit.Fit], objective: dict[Key, float], floors: dict[Key, float]) -> set[Key]:
+    """The untrusted fits that a proposal can do without. A reading that no mix moves gives one: it is all noise.
+
+    A guard must hold in every run, and the objective must be predicted by its trusted fits alone.
+    """
+    needed = {key for key, floor in floors.items() if fits[key].values.min() < floor}
+    if not mix_fit.trusted_fits_suffice([(fits[key], share) for key, share in objective.items()]):
+        needed.update(objective)
+    return {key for key, fit in fits.items() if not fit.trusted} - needed
+
+
+def quality(capability: str, reading: str, fit: mix_fit.Fit) -> Json:
+    figures = {"runs": len(fit.values), "held_out_error": fit.held_out_error, "spread": fit.spread}
+    return {"capability": capability, "reading": reading, **figures}
 
 
 def set_aside(path: Path) -> None:
@@ -120,4 +144,4 @@ def write_proposal(path: Path, written: Json, name: str, design: FitMix, found: 
     yaml.dump({key: value for key, value in written.items() if key != "stages"} | {"stages": stages}, text)
     if path.is_file() and path.read_bytes() != text.getvalue().encode():
         set_aside(path)
-    write_bytes(path, text.getvalue().encode())
+    write_recipe(path, text.getvalue().encode(), written)

@@ -5,6 +5,7 @@ from pathlib import Path
 from data_prep.corpus import Corpus
 from data_prep.feed import Feed
 from megatron_ext.formats.model_card import provenance
+from midtrain.exposure import documents_read
 from midtrain.hub import is_hub_id
 from midtrain.lineage import Lineage
 from recipes.sources import Source
@@ -24,6 +25,7 @@ def base_provenance(lineage: Lineage, name: str) -> Json:
 
 def training_entry(lineage: Lineage, step: TrainStep, steps: int) -> Json:
     plan, settings, sources = lineage.feed_plan(step), step.settings, {}
+    exposed = documents_read(lineage, step, steps)
     for name, count in Feed(plan).counts(steps).items():
         manifest, source = (
             Corpus(plan.shards[name]).manifest,
@@ -35,6 +37,7 @@ def training_entry(lineage: Lineage, step: TrainStep, steps: int) -> Json:
             f"{one.model} ({one.license}), prompt {one.record()['prompt']}" for one in source.generators
         ]
         sources[name] = described | {"tokens": count * settings.seq_len, "decontaminated": removed}
+        sources[name] |= {"exposed": exposed[name]} if name in exposed else {}
     return {"tokens": steps * settings.batch_tokens, "seq_len": settings.seq_len, "sources": sources}
 
 

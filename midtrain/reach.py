@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from data_prep.inputs import find_inputs
-from data_prep.prepare import inputs_of
+from data_prep.source_parts import inputs_of
 from megatron_ext.formats.checkpoint import random_checkpoint
 from midtrain.hub import is_hub_id, read_config
 from midtrain.workspace import Workspace, base_key

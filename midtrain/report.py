@@ -12,8 +12,8 @@ from evals.report.page import render
 from megatron_ext.stage_folder import metric_lines
 from midtrain.console import say
 from midtrain.decisions import Decisions
-from midtrain.definitions import exposure
 from midtrain.evaluate import Evaluator
+from midtrain.exposure import exposure
 from midtrain.lineage import Lineage
 from midtrain.loss_table import read_results
 from midtrain.pins import Pin, read_pin
@@ -125,7 +125,8 @@ def write_report(evaluator: Evaluator) -> Path:
             waiting = Decisions(evaluator).draw() if steps else {}
             seen = [remark for name in steps for remark in exposure(workspace, name)]
         except NotBuiltYet as error:
-            waiting, seen = dict.fromkeys(workspace.steps.experiments, str(error)), []
+            waiting = dict.fromkeys(workspace.steps.experiments, str(error))
+            seen = [f"What the stages have read is not checked against what the recipe scores: {error}"]
         results = read_results(workspace)
         content = {
             "title": workspace.root.name,

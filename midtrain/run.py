@@ -6,15 +6,17 @@ from contextlib import closing
 
 from megatron_ext.ranks import Ranks, gpu_count
 from midtrain import checks
+from midtrain.cards import update_cards
 from midtrain.console import say
 from midtrain.decision_table import show_decisions
-from midtrain.definitions import exposure, is_finished, reconcile, restarting
+from midtrain.definitions import is_finished, reconcile, restarting
 from midtrain.evaluate import Evaluator
 from midtrain.execute import Executor
+from midtrain.exposure import exposure, skip_matches
 from midtrain.gates import check_judgeable, gate_verdict
 from midtrain.lineage import Lineage
 from midtrain.loss_table import show_losses
-from midtrain.pins import read_pin, write_pin
+from midtrain.pins import read_pin, replace_damaged_builds, write_pin
 from midtrain.prepare import prepare_sources
 from midtrain.report import write_report
 from midtrain.workspace import Workspace
@@ -39,6 +41,8 @@ def check_before_data(lineage: Lineage, steps: Sequence[Step], ranks: Ranks) -> 
 
 def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> None:
     """Check every step before any is run, and record amendments only if the plan that they lead to is sound."""
+    if workspace.writable:
+        replace_damaged_builds(workspace)
     lineage = Lineage(workspace)
     before = {step.name: read_pin(workspace, step.name) for step in steps}
     after = {step.name: reconcile(lineage, step, amend) for step in steps}
@@ -46,18 +50,21 @@ def hold_to_pins(workspace: Workspace, steps: Sequence[Step], amend: bool) -> No
     for step in steps:
         checks.check_export(workspace, step)
         if isinstance(step, TrainStep) and not is_finished(workspace, step):
+            checks.check_shards(lineage, step)
             checks.check_epochs(lineage, step, checks.lineage_epochs(lineage.feed_plan(step)))
             remarks += checks.remarks_on(lineage, step)
     for remark in dict.fromkeys(remarks):
         say(f"Note: {remark}")
     checks.check_origins(workspace, steps)
     for name, pin in after.items():
-        for remark in exposure(workspace, name):
-            say(f"Note: {remark}")
         if pin and (old := before[name]) and pin != old:
             write_pin(workspace, name, pin)
             if pin.mixes != old.mixes:
                 say(f"{name}: the new mix applies from step {max(pin.mixes) + 1}.")
+    exposed = {step.name: found for step in steps if (found := exposure(workspace, step.name))}
+    for remark in (remark for found in exposed.values() for remark in found):
+        say(f"Note: {remark}")
+    update_cards(Lineage(workspace), list(exposed))
 
 
 def references_of(workspace: Workspace, step: Step) -> list[Origin]:
@@ -75,6 +82,7 @@ def run_steps(evaluator: Evaluator, steps: list[Step]) -> list[str]:
         # Two allocations may need the same ancestor. One makes it, and the other waits.
         with workspace.claim(f"stage-{step.name}", patience=math.inf):
             if not is_finished(workspace, step):
+                skip_matches(evaluator.lineage, step)
                 Executor(evaluator).make(step)
         evaluator.evaluate(Origin(step.name))
         if failure := gate_verdict(evaluator, step):

@@ -1,6 +1,7 @@
 """The conclusions that a workdir holds, for commands that only read."""
 
 from midtrain.workspace import Workspace
+from recipes.section import Section
 from recipes.storage import Json, digest, read_foreign_json, read_json
 
 VERDICTS, FIT, PROPOSAL, PROBE = "verdicts.json", "fit.json", "proposal.yaml", "probe.json"
@@ -8,15 +9,36 @@ GUARDS, COSINE, CRITERIA = "guards.json", "gradients.json", "criteria.json"
 
 
 def criteria(workspace: Workspace) -> Json:
-    """What conclusions depend on, besides the runs and their scores."""
+    """What conclusions depend on, besides the runs and their scores.
+
+    Keys at their defaults are left out, so that a key which a later version adds outdates nothing.
+    """
     designs = {
-        name: (one.settings.design, one.settings.judge_after) for name, one in workspace.steps.experiments.items()
+        name: (type(design := one.settings.design).__name__, stated(design), one.settings.judge_after)
+        for name, one in workspace.steps.experiments.items()
     }
-    return {"digest": digest(repr([sorted(designs.items()), sorted(workspace.recipe.evals.items())]))}
+    evals = {name: stated(capability) for name, capability in workspace.recipe.evals.items()}
+    # A repr, unlike the digest's own JSON, keeps the order of keys: the first of several mixes is the control.
+    return {"settings": digest(repr([sorted(designs.items()), sorted(evals.items())]))}
+
+
+def stated(section: Section) -> Json:
+    """Its keys that are not at their defaults. A mix is dumped whole, though pydantic warns of its type."""
+    return section.model_dump(exclude_defaults=True, warnings=False)
+
+
+def saved_criteria(workspace: Workspace) -> Json:
+    return read_json(path) if (path := workspace.root / CRITERIA).is_file() else {}
 
 
 def is_outdated(workspace: Workspace) -> bool:
-    return (path := workspace.root / CRITERIA).is_file() and read_json(path)["digest"] != criteria(workspace)["digest"]
+    saved_digest = saved_criteria(workspace).get("settings")
+    return saved_digest is not None and saved_digest != criteria(workspace)["settings"]
+
+
+def is_from_earlier_version(workspace: Workspace) -> bool:
+    """Whether the conclusions were drawn with no test for word salad. That version's digest cannot be compared."""
+    return "digest" in saved_criteria(workspace)
 
 
 def saved(workspace: Workspace, file: str) -> dict[str, Json]:

@@ -14,13 +14,16 @@ from evals.texts import Texts
 from megatron_ext.formats.checkpoint import Checkpoint
 from megatron_ext.jobs import Blend
 from megatron_ext.ranks import Ranks, gpu_count
+from megatron_ext.same_model import refuse_repeats
 from megatron_ext.soup import Soup, check_compatible, greedy_shares
 from midtrain.console import show_table
 from midtrain.convert import Output, choose_tokenizer, open_all, stored_precision, write
 from midtrain.evaluate import scorer
+from midtrain.hub import is_hub_id
 from recipes.errors import MidtrainError
 from recipes.evals import LossSet
 from recipes.loader import validate
+from recipes.step_types import Origin
 from recipes.storage import Json
 from recipes.training import Execution
 
@@ -46,6 +49,15 @@ def last_checkpoints(run: Path, count: int) -> list[str]:
     if len(found) < count:
         raise MidtrainError(f"--last: {folder} holds {len(found)} checkpoints, not {count}.")
     return [path for _, path in found[:count]]
+
+
+def public_name(location: str, checkpoint: Checkpoint) -> str:
+    """For the card and the record, which name no path."""
+    if is_hub_id(location):
+        return location
+    if stage := checkpoint.record.get("stage"):
+        return str(Origin(stage, checkpoint.record.get("stopped_at")))
+    return checkpoint.path.resolve().name
 
 
 def parse_weights(text: str | None, count: int) -> list[float]:
@@ -77,11 +89,12 @@ def soup(locations: list[str], choice: Choice, output: Output) -> None:
     if choice.last:
         locations = [path for run in locations for path in last_checkpoints(Path(run), choice.last)]
     checkpoints = open_all(locations, output)
-    if len({one.path.resolve() for one in checkpoints}) < max(len(checkpoints), 2):
+    if len(checkpoints) < 2:
         raise MidtrainError("A soup takes two or more checkpoints, each once.")
     check_compatible(checkpoints)
+    refuse_repeats(checkpoints)
     shares, tokenizer = parse_weights(choice.weights, len(checkpoints)), choose_tokenizer(checkpoints, output.tokenizer)
-    notes: list[Json] = [{"name": location} for location in locations]
+    notes: list[Json] = [{"name": public_name(*pair)} for pair in zip(locations, checkpoints, strict=True)]
     scored: Json = {}
     if choice.score:
         with closing(Ranks(gpu_count() or 1)) as ranks:
@@ -89,10 +102,11 @@ def soup(locations: list[str], choice: Choice, output: Output) -> None:
             for number, note in enumerate(notes):
                 note["loss"] = loss_of([float(number == other) for other in range(len(notes))])
             shares = greedy_shares(shares, [note["loss"] for note in notes], loss_of) if choice.greedy else shares
-            scored = {"loss": loss_of(shares), "scored_on": choice.score}
+            scored = {"loss": loss_of(shares), "scored_on": Path(choice.score).name}
     mean = Soup(checkpoints, shares)
     record = mean.record(notes) | scored
     write(mean, output, stored_precision(mean.ingredients[0]), tokenizer, record)
-    entries = [*record["ingredients"], {"name": str(output.folder), "weight": 1, **scored}]
+    entries = [one | {"name": location} for one, location in zip(record["ingredients"], locations, strict=True)]
+    entries.append({"name": str(output.folder), "weight": 1, **scored})
     rows = [[one["name"], f"{one['weight']:.3f}", *([f"{one['loss']:.4f}"] if scored else [])] for one in entries]
     show_table("Ingredients, then the soup", ["checkpoint", "weight", *(["loss"] if scored else [])], rows)

@@ -6,14 +6,14 @@ from midtrain.workspace import Workspace
 from recipes.sources import Description
 from recipes.storage import Json
 
-SHARD_LISTS = {"train", "heldout", "train_documents"}
+BOOKKEEPING = {"train", "heldout", "train_documents", "definition", "made_from", "has_checksums"}
 
 
 def registry(workspace: Workspace) -> Json:
     entries = {}
     for name, source in workspace.recipe.sources.items():
         measured = {
-            key: value for key, value in Corpus(workspace.shards(name)).manifest.items() if key not in SHARD_LISTS
+            key: value for key, value in Corpus(workspace.shards(name)).manifest.items() if key not in BOOKKEEPING
         }
         described = source.model_dump(include=set(Description.model_fields))
         entries[name] = (

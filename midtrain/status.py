@@ -1,22 +1,22 @@
 """`status`: where each source and step stands. It only reads."""
 
-import contextlib
 import json
 import statistics
 from datetime import timedelta
 
+from data_prep.integrity import recorded_manifest
 from megatron_ext.stage_folder import last_metrics, metric_lines, saved_steps
+from midtrain.checks import export_damage
 from midtrain.console import say, show_table
 from midtrain.decision_table import show_decisions
-from midtrain.definitions import changed_settings, is_finished
+from midtrain.definitions import is_finished
 from midtrain.lineage import Lineage
-from midtrain.loss_table import show_losses
+from midtrain.loss_table import read_results, show_losses
 from midtrain.queue_status import job_state, read_queue, show_jobs
 from midtrain.run_files import is_outdated
+from midtrain.staleness import outdated_scores, source_state, stage_changes
 from midtrain.workspace import Workspace
-from recipes.errors import MidtrainError
 from recipes.step_types import Step, TrainStep
-from recipes.storage import read_json
 from slurm.journal import Journal
 from slurm.queue import Queued
 
@@ -24,10 +24,8 @@ RECENT_STEPS = 20
 
 
 def state_of(workspace: Workspace, step: Step) -> str:
-    # The base may be out of reach, and then nothing can be said of a change.
-    with contextlib.suppress(MidtrainError):
-        if changed_settings(Lineage(workspace), step):
-            return "changed"
+    if stage_changes(Lineage(workspace), step):
+        return "changed"
     if is_finished(workspace, step):
         return "done"
     return "started" if last_metrics(workspace.stage_folder(step.name)) else "to do"
@@ -36,7 +34,8 @@ def state_of(workspace: Workspace, step: Step) -> str:
 def step_row(workspace: Workspace, step: Step, queued: dict[str, Queued]) -> list[str]:
     folder, state = workspace.stage_folder(step.name), state_of(workspace, step)
     on_cluster, restarts = job_state(Journal(workspace.root), queued, step.name)
-    row = [step.name, state if state in ("done", "changed") else on_cluster or state]
+    state = "damaged" if state == "done" and export_damage(workspace, step) else state
+    row = [step.name, state if state in ("done", "changed", "damaged") else on_cluster or state]
     if not isinstance(step, TrainStep):
         return row
     if not (lines := metric_lines(folder)[-RECENT_STEPS:]):
@@ -47,25 +46,43 @@ def step_row(workspace: Workspace, step: Step, queued: dict[str, Queued]) -> lis
     return [*row, *figures, str(restarts or ""), ", ".join(map(str, saved_steps(folder)))]
 
 
+def show_sources(workspace: Workspace) -> None:
+    rows, remarks = [], dict[str, list[str]]()
+    for name in workspace.recipe.sources:
+        manifest, (state, remark) = recorded_manifest(workspace.root / "data" / name), source_state(workspace, name)
+        keys = ("documents_in", "documents_kept", "train_tokens", "heldout_tokens") if manifest else ()
+        rows.append([name, state, *(f"{manifest[key]:,}" for key in keys)])
+        remarks.setdefault(remark, []).append(name)
+    show_table("Sources", ["source", "state", "documents", "kept", "training tokens", "held-out tokens"], rows, 2)
+    for remark, names in remarks.items():
+        if remark:
+            say(f"{', '.join(names)}: {remark}")
+
+
+def show_changes(workspace: Workspace, names: list[str]) -> None:
+    lineage, changes = Lineage(workspace), dict[str, list[str]]()
+    for step in map(lineage.steps.__getitem__, names):
+        changes.setdefault(step.stage, []).extend(stage_changes(lineage, step))
+    for stage, own in changes.items():
+        say(f"{stage} has changed since it began, and its figures are of that run: {'; '.join(dict.fromkeys(own))}.")
+
+
 def show_status(workspace: Workspace) -> None:
     say(f"workdir: {workspace.root}")
-    sources = []
-    for name in workspace.recipe.sources:
-        path = workspace.root / "data" / name / "manifest.json"
-        keys = ("documents_in", "documents_kept", "train_tokens", "heldout_tokens")
-        sources.append(
-            [name, "prepared", *(f"{read_json(path)[key]:,}" for key in keys)] if path.is_file() else [name, "to do"]
-        )
-    show_table("Sources", ["source", "state", "documents", "kept", "training tokens", "held-out tokens"], sources, 2)
+    show_sources(workspace)
     queued = read_queue(Journal(workspace.root))
     rows = [step_row(workspace, step, queued) for step in workspace.steps.by_name.values()]
     show_table(
         "Stages", ["stage", "state", "step", "loss", "tokens/s", "time left", "restarts", "checkpoints"], rows, 2
     )
-    if any(row[1] == "changed" for row in rows):
-        say("A changed stage ran with other settings than the recipe's, and its figures are of that run. See `plan`.")
+    show_changes(workspace, [row[0] for row in rows if row[1] == "changed"])
+    for step in workspace.steps.by_name.values():
+        if damage := export_damage(workspace, step):
+            say(f"{step.name}: {damage}")
     show_jobs(workspace, queued)
     show_losses(workspace)
+    if remark := outdated_scores(Lineage(workspace), read_results(workspace)):
+        say(remark)
     if is_outdated(workspace):
         say(
             "\nThe evaluations or experiments have changed since guards and verdicts were drawn. `run` draws them anew."

@@ -6,17 +6,19 @@ from pathlib import Path
 
 import fsspec
 
+from data_prep.custom_code.source import OWN_PACKAGES, StepCode
 from data_prep.inputs import find_inputs
+from data_prep.step_inputs import model_folders
 from midtrain.workspace import Workspace
 from recipes.loader import parse_recipe
 from recipes.schema import Recipe
 from recipes.section import FILE_KEYS
+from recipes.source_steps import Python
 from recipes.storage import Json, digest, file_digest, read_json, write_bytes, write_json
 from slurm.job import Job
 from slurm.journal import Journal
 from slurm.script import Setting, render
 
-PACKAGES = ("midtrain", "slurm", "evals", "megatron_ext", "data_prep", "recipes")
 RECIPE = "recipe.json"
 
 
@@ -25,7 +27,7 @@ class Submission:
         self.folder = folder
 
     def freeze(self, workspace: Workspace) -> None:
-        for package in PACKAGES:
+        for package in OWN_PACKAGES:
             spec = importlib.util.find_spec(package)
             assert spec and spec.origin
             shutil.copytree(Path(spec.origin).parent, self.folder / "code" / package, dirs_exist_ok=True)
@@ -48,11 +50,19 @@ class Submission:
         return Workspace(self.recipe, pinned)
 
     def write_script(self, workspace: Workspace, job: Job) -> Path:
-        folders = [workspace.root, Path.cwd(), *sorted(workspace.fetched)]
+        folders = [workspace.root, Path.cwd(), *sorted(workspace.fetched), *folders_of_steps(workspace.recipe)]
         setting = Setting(Journal(workspace.root), self.folder, Path.cwd(), tuple(folders))
         write_bytes(path := self.folder / f"{job.name}.sbatch", render(job, setting).encode())
         setting.journal.folder_of(job.name).mkdir(parents=True, exist_ok=True)
         return path
+
+
+def folders_of_steps(recipe: Recipe) -> list[Path]:
+    """Those beside a step's code and those of local models, which a container must see too."""
+    steps = [step for source in recipe.sources.values() for step in source.steps]
+    folders = {StepCode.of(step.file).file.parent for step in steps if isinstance(step, Python)}
+    folders |= {folder.absolute() for step in steps for folder in model_folders(step)}
+    return sorted(folder for folder in folders if not folder.is_relative_to(Path.cwd()))
 
 
 def frozen_recipe(workspace: Workspace) -> Json:
@@ -77,7 +87,10 @@ def frozen_recipe(workspace: Workspace) -> Json:
         return [fetched(inner) for inner in value] if isinstance(value, list) else value
 
     def copied(value: object, key: str = "") -> object:
-        """A step's own files, such as a function's code."""
+        """A step's own files, such as a function's code with the modules that it imports."""
+        if key == "python" and isinstance(value, dict) and "function" in value:
+            code = StepCode.of(str(Path(value["file"]).expanduser()))
+            return value | {"file": str(code.freeze(workspace.root / "fetched"))}
         if key in FILE_KEYS and isinstance(value, str):
             content = (path := Path(value).expanduser()).read_bytes()
             write_bytes(copy := workspace.root / "fetched" / file_digest(path) / path.name, content)
@@ -87,5 +100,10 @@ def frozen_recipe(workspace: Workspace) -> Json:
         return [copied(inner) for inner in value] if isinstance(value, list) else value
 
     written = workspace.recipe.written
-    remote = {key: fetched(written.get(key, {})) for key in ("evals", "data")}
-    return written | remote | {"workdir": str(workspace.root), "sources": copied(written["sources"])}
+    # The user's own names, which may be `files` or `options`, are no keys.
+    return written | {
+        "evals": {name: fetched(capability) for name, capability in written.get("evals", {}).items()},
+        "data": fetched(written.get("data", {})),
+        "workdir": str(workspace.root),
+        "sources": {name: copied(source) for name, source in written["sources"].items()},
+    }

@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from midtrain import checks
-from midtrain.cluster_jobs import JobGraph
+from midtrain.cluster_jobs import SOURCE_ACTIONS, JobGraph
 from midtrain.console import say, show_table
 from midtrain.definitions import restarting
 from midtrain.evaluate import Evaluator
@@ -21,8 +21,10 @@ from midtrain.submission import RECIPE, Submission, frozen_recipe
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError, NotBuiltYet
 from recipes.loader import slurm_settings
+from recipes.private import sets_slurm_env
 from recipes.step_types import Step
 from slurm import limits, queue
+from slurm.environment import write_environment
 from slurm.job import Job
 from slurm.journal import Journal
 
@@ -66,9 +68,20 @@ def refuse_while_queued(workspace: Workspace, names: Sequence[str], queued: dict
         raise MidtrainError(f"{flag}: {', '.join(busy)} are in the queue. Run `midtrain cancel` first.")
 
 
+def freeze(submission: Submission, workspace: Workspace, jobs: Sequence[Job]) -> None:
+    """Writes all that the jobs' scripts read. The recipe's copy repeats `slurm.env`, which may hold secrets."""
+    is_private = sets_slurm_env(workspace.recipe.written)
+    submission.folder.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
+    submission.freeze(workspace)
+    if is_private:
+        (submission.folder / RECIPE).chmod(0o600)
+    for job in jobs:
+        write_environment(job, submission.folder)
+
+
 def write_scripts(workspace: Workspace, jobs: list[Job], label: str) -> dict[Path, Job]:
     submission = Submission(workspace.root / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}{label}")
-    submission.freeze(workspace)
+    freeze(submission, workspace, jobs)
     for name, build in workspace.builds.items():
         if build.done:
             submission.pin_shards(name, build.shards)
@@ -87,7 +100,8 @@ def missing_jobs(
     jobs = JobGraph(Evaluator(Lineage(workspace), None), steps, largest, blind).missing(amend)
     # Once a source's last job is queued, its earlier ones have run or are queued too.
     begun = {name.removeprefix("shards-") for name in queued if name.startswith("shards-")}
-    jobs = [job for job in jobs if job.name not in queued and not (job.array and job.arguments[1] in begun)]
+    jobs = [job for job in jobs if job.name not in queued]
+    jobs = [job for job in jobs if not (job.arguments[0] in SOURCE_ACTIONS and job.arguments[1] in begun)]
     to_come = {*queued, *(job.name for job in jobs)}
     return [replace(job, after=tuple(dict.fromkeys(name for name in job.after if name in to_come))) for job in jobs]
 
@@ -138,7 +152,7 @@ def waits_for(job: Job) -> str:
 def remark_on_older_recipes(workspace: Workspace, queued: dict[str, queue.Queued]) -> None:
     now = frozen_recipe(workspace)
     for folder in {job.script.parent for job in queued.values()}:
-        if (folder / RECIPE).is_file() and Submission(folder).written != now:
+        if os.access(folder / RECIPE, os.R_OK) and Submission(folder).written != now:
             say(f"Note: queued jobs run the recipe as it was, in {folder / RECIPE}. `midtrain cancel` ends them.")
 
 
@@ -186,6 +200,6 @@ def script_for_allocation(workspace: Workspace, stage: str) -> Path:
     if not (script := submission.folder / f"{job.name}.sbatch").is_file():
         with workspace.locked(shared=True, builds=False):
             check_and_fetch(workspace, steps)
-            submission.freeze(workspace)
+            freeze(submission, workspace, [job])
             submission.write_script(workspace, job)
     return script

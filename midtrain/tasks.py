@@ -8,12 +8,13 @@ from pathlib import Path
 
 from data_prep.decontamination.items import Item
 from data_prep.inputs import find_inputs
-from evals.harness.jobs import DescribeJob, HarnessProcesses, LookUpJob
+from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, HarnessProcesses, LookUpJob
 from midtrain.console import activity
 from recipes.benchmarks import Task
 from recipes.errors import MidtrainError, NotBuiltYet, about
 from recipes.schema import Recipe
 from recipes.storage import Json, digest, file_stamps, read_json
+from recipes.yaml_files import read_yaml
 
 
 class Tasks:
@@ -52,6 +53,8 @@ class Tasks:
     def _path(self, task: Task) -> Path:
         if task.is_file and not Path(task.task).is_file():
             raise MidtrainError(f"there is no file {task.task}.")
+        if task.is_file:
+            read_yaml(Path(task.task), task.task, construct=False)
         inputs = [astuple(file) for file in find_inputs([*task.files, *task.fewshot_files])]
         return (
             self.folder / f"{digest([task.model_dump(exclude={'name', 'truncate'}), inputs, version('lm-eval')])}.json"
@@ -67,7 +70,9 @@ class Tasks:
         return self.known.get(path)
 
     def fetch(self) -> None:
-        if missing := {path: task for _, task, path in self._listed if not self._current(path)}:
+        versions = {path: (self._current(path) or {}).get("version") for _, _, path in self._listed}
+        if missing := {path: task for _, task, path in self._listed if versions[path] != DESCRIPTION_VERSION}:
+            self.known = {path: known for path, known in self.known.items() if path not in missing}
             with activity("fetching tasks") as shown, about("evals"):
                 self.processes().run(DescribeJob(missing), shown)
 
@@ -78,6 +83,16 @@ class Tasks:
 
     def items(self) -> Iterator[Item]:
         for capability, task, _ in self._listed:
-            for name, parts, answer in self.describe(task)["items"]:
-                label = f"{capability}/{task.label}"
-                yield Item(label, name, "\n\n".join(parts), answer, tuple(parts) if len(parts) > 1 else ())
+            described, label = self.describe(task), f"{capability}/{task.label}"
+            for name, parts, answer in described["items"]:
+                details = described.get("details", {}).get(name, {})
+                yield Item(
+                    label,
+                    name,
+                    "\n\n".join(parts),
+                    answer,
+                    tuple(parts) if len(parts) > 1 else (),
+                    tuple(details.get("variants", ())),
+                    tuple(details.get("other_answers", ())),
+                    details.get("has_choices", False),
+                )

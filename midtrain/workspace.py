@@ -15,6 +15,7 @@ from data_prep.inputs import find_inputs
 from data_prep.prepare import SourceBuild
 from data_prep.tokenizer import PROBES, TRAINED_EOD, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
 from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint, random_checkpoint
+from midtrain.base_identity import identity_of_base
 from midtrain.hub import download, fetch, is_hub_id, read_config
 from midtrain.locks import lock
 from midtrain.tasks import Tasks
@@ -22,10 +23,11 @@ from recipes.errors import Absent, MidtrainError, NotBuiltYet, about
 from recipes.schema import Recipe
 from recipes.step_types import BASE, Origin
 from recipes.steps import Steps
-from recipes.storage import Json, digest, new_folder
+from recipes.storage import Json, digest, new_folder, read_json
 
 # Long enough for the tasks of a requeued job to be gone.
 CLAIM_PATIENCE = 120
+PIN = "stage.json"
 TOKENIZER_TRAINING_DOCUMENTS = 200_000
 """From each source: BPE training holds its word counts in memory."""
 
@@ -40,6 +42,8 @@ class Workspace:
         self.steps = Steps(recipe)
         self.writable = self.may_build = False
         self.builds: dict[str, SourceBuild] = {}
+        self._sound_shards: dict[str, Path] = {}
+        """Telling takes a look at every file of a build, and every stage asks."""
         self.fetched: set[Path] = set()
         self.absent: dict[str, Absent] = {}
         self.stand_ins: dict[str, Checkpoint] = {}
@@ -129,7 +133,7 @@ class Workspace:
 
     def _base_identity(self, name: str) -> str:
         self.fetch_all()
-        return self.base_named(name).identity()
+        return identity_of_base(self.base_named(name), self.root / "bases" / f"{name}.json", self.writable)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -145,10 +149,12 @@ class Workspace:
                 raise MidtrainError(f"{lacking}." if wanted.path else "required, because the base holds none.")
             assert path
             tokenizer = Tokenizer(TokenizerFile(path, wanted.eod, base.architecture.eod if base else None, wanted.fast))
-            if own and own != path:
-                theirs = Tokenizer(TokenizerFile(own, model_eod=0)).codec
-                if theirs.encode(PROBES[:1]) != tokenizer.codec.encode(PROBES[:1]):
-                    raise MidtrainError(f"it gives other ids than the base's own, {own}. Leave the key out.")
+            if (
+                own
+                and own != path
+                and not tokenizer.agrees_with(Tokenizer(TokenizerFile(own, model_eod=0)), PROBES[:1])
+            ):
+                raise MidtrainError(f"it gives other ids than the base's own, {own}. Leave the key out.")
         return tokenizer
 
     def _trained_tokenizer(self) -> Path:
@@ -192,14 +198,43 @@ class Workspace:
             slow = data.decontaminate_paraphrases and source.decontaminate_paraphrases
             benchmarks = self._benchmarks.get(slow) if source.decontaminate else None
             rivals = tuple(map(self.build, self.recipe.rivals_of(name)))
-            self.builds[name] = SourceBuild(self.root / "data" / name, source, self.tokenizer, data, benchmarks, rivals)
+            self.builds[name] = SourceBuild(
+                folder := self.root / "data" / name,
+                source,
+                self.tokenizer,
+                data,
+                benchmarks,
+                rivals,
+                peers=lambda: list(map(self.build, self.recipe.sources)),
+                is_sft_data=name in self.recipe.sft_sources,
+                in_use=tuple(build for build in self._builds_in_use if build.parent == folder),
+                may_write=self.writable,
+            )
         return self.builds[name]
 
+    @cached_property
+    def _builds_in_use(self) -> list[Path]:
+        pins = map(read_json, self.root.glob(f"stages/*/{PIN}"))
+        return sorted({self.root / folder for pin in pins for folder in pin["shards"].values()})
+
+    def check_sources(self) -> None:
+        """Finds every source's inputs. Each build depends on them all, and an error should name the one at fault."""
+        for name in self.recipe.sources:
+            build = self.build(name)
+            with about(f"sources.{name}"):
+                _ = build.history.definition
+
     def shards(self, name: str) -> Path:
-        if name in self.pinned_shards:
-            return self.pinned_shards[name]
+        if found := self.pinned_shards.get(name) or self._sound_shards.get(name):
+            return found
         build = self.build(name)
         with about(f"sources.{name}"):
-            if not build.done:
-                raise NotBuiltYet("it is not prepared yet. Run `midtrain prepare` first.")
-        return build.shards
+            _ = build.history.definition
+            try:
+                if build.done:
+                    return self._sound_shards.setdefault(name, build.shards)
+            except Absent:
+                raise NotBuiltYet("it is prepared together with another source, whose files are not here.") from None
+            if not self.writable and (released := build.history.released_shards()):
+                return released
+            raise NotBuiltYet(f"{build.damage or 'it is not prepared yet.'} Run `midtrain prepare` first.")

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, model_validator
-from ruamel.yaml import YAML, YAMLError
 
-from recipes.errors import suggest
+from recipes.errors import MidtrainError, suggest
 from recipes.section import Section, Template, check_pattern
+from recipes.yaml_files import read_yaml
 
 SHIPPED = Path(__file__).parent / "prompt_library"
 
@@ -38,7 +38,8 @@ def shipped_prompts() -> list[str]:
 def read_prompt(name: str | None, file: str | None) -> Prompt:
     if name and name not in shipped_prompts():
         raise ValueError(f"there is no prompt '{name}'. {suggest(name, shipped_prompts())} Your own goes in 'file'")
+    path = Path(file) if file else SHIPPED / f"{name}.yaml"
     try:
-        return Prompt.model_validate(YAML(typ="safe").load(Path(file) if file else SHIPPED / f"{name}.yaml"))
-    except (OSError, YAMLError) as error:
+        return Prompt.model_validate(read_yaml(path, str(path)))
+    except (OSError, MidtrainError) as error:
         raise ValueError(f"cannot read the prompt: {error}") from None

@@ -95,6 +95,12 @@ class Recipe(Section):
         across = self.data.dedup_across
         return across[: across.index(name)] if name in across else []
 
+    @property
+    def sft_sources(self) -> list[str]:
+        return self.members(
+            [name for one in self.stages.values() if isinstance(one, SftStage) for name in one.sft.data]
+        )
+
     def sources_in(self, stage: TrainStage) -> list[str]:
         named = {name for point in stage.mix for name, weight in point.weights.items() if weight}
         return sorted(name for name, source in self.sources.items() if named & {name, source.bucket})

@@ -34,10 +34,15 @@ class SourceStep(Section):
 
     NOT_DEFINING: ClassVar[frozenset[str]] = frozenset()
     """Keys whose change alters no document."""
+    LATER_KEYS: ClassVar[frozenset[str]] = frozenset()
+    """Keys added since a release. At their defaults they stay out of the definition, so its builds are recognized."""
+    REVISION: ClassVar[int] = 0
+    """Raised when the same settings come to give other documents, so that sources with the step are built anew."""
 
     def definition(self) -> dict[str, Any]:
         """Without the paths of its files."""
-        return self.model_dump(mode="json", exclude=FILE_KEYS | self.NOT_DEFINING)
+        at_default = self.LATER_KEYS - self.model_dump(exclude_defaults=True).keys()
+        return self.model_dump(mode="json", exclude=FILE_KEYS | self.NOT_DEFINING | at_default)
 
     def files(self) -> list[str]:
         """Those that it reads. Their content is part of the source's definition."""

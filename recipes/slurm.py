@@ -111,7 +111,7 @@ class Slurm(Section):
     modules: Annotated[list[Text], BeforeValidator(as_list)] = []
     """Loaded before each task."""
     env: dict[Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")], Text] = {}
-    """Set inside each task."""
+    """Set inside each task, from a file that only you can read."""
     container: Container | None = None
     """To run every task in."""
     python: Location | None = None

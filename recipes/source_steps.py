@@ -1,5 +1,6 @@
 """A source's `steps`: filters and transforms, each written as `- name: {settings}`."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     PlainValidator,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 from pydantic.alias_generators import to_snake
@@ -16,6 +18,7 @@ from pydantic.alias_generators import to_snake
 from recipes.errors import suggest
 from recipes.generation import Generate
 from recipes.section import Location, Names, SourceStep, Template, as_list
+from recipes.text_steps import Fim, FlattenChat, RenderQa
 from recipes.units import Count, PositiveCount, Seconds, Share
 
 
@@ -68,6 +71,8 @@ class JoinRepository(SourceStep):
 
 
 class AggregationTasks(SourceStep):
+    REVISION = 1
+
     section: Annotated[PositiveCount, Field(ge=64)] = 8192
     """The least tokens in a passage."""
     counts: Annotated[int, Field(ge=0)] = 5
@@ -103,6 +108,8 @@ class Templates(SourceStep):
 
 
 class MaskPrivate(SourceStep):
+    REVISION = 1
+
     keep: Annotated[
         list[Literal["email", "phone", "card", "national_id", "ip", "secret"]], BeforeValidator(as_list)
     ] = []
@@ -200,6 +207,8 @@ class Upsample(ByQuality):
 
 
 class VerifyMath(SourceStep):
+    REVISION = 1
+
     solution: Template = "{solution}"
     """A template."""
     reference: Template = "{answer}"
@@ -207,6 +216,8 @@ class VerifyMath(SourceStep):
 
 
 class RunCode(SourceStep):
+    REVISION = 1
+
     code: Template | None = None
     """A template. Default: the text."""
     time: Annotated[Seconds, Field(le=3600)] = 10
@@ -219,7 +230,7 @@ class RunCode(SourceStep):
 
 class VerifyCode(RunCode):
     tests: Template | None = None
-    """A template for code that runs after it."""
+    """A template for code that runs after it. It must assert something, and fail on a stub."""
     lint: bool = True
     """Whether an undefined name is a fault."""
 
@@ -232,6 +243,8 @@ class Snippets(SourceStep):
 
 
 class VerifyQa(SourceStep):
+    REVISION = 1
+
     answer: Template = "{answer}"
     """A template."""
     evidence: Template = "{context}"
@@ -239,6 +252,8 @@ class VerifyQa(SourceStep):
 
 
 class VerifyTrace(SourceStep):
+    REVISION = 1
+
     trace: Template | None = None
     """A template. Default: the text."""
     reference: Template | None = None
@@ -255,39 +270,6 @@ class VerifyTrace(SourceStep):
     """Tiers that stay."""
 
 
-class Fim(SourceStep):
-    share: Share = 0.5
-    """Of documents."""
-    suffix_first: Share = 0.5
-    """The share of those whose suffix comes before the prefix."""
-    tokens: tuple[str, str, str] = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>")
-    """The sentinels of the prefix, the middle and the suffix."""
-
-
-class FlattenChat(SourceStep):
-    messages: str = "messages"
-    """The field that holds them."""
-    system: bool = True
-    """Whether system messages stay."""
-
-
-class RenderQa(SourceStep):
-    question: Template = "{question}"
-    """A template."""
-    answer: Template = "{answer}"
-    """A template."""
-    choices: str | None = None
-    """For multiple choice, the field that lists them."""
-    answer_is: Literal["letter", "index", "number", "text"] | None = None
-    """How the answer names a choice: `index` counts from 0, and `number` from 1."""
-
-    @model_validator(mode="after")
-    def answers_are_not_guessed(self) -> Self:
-        if bool(self.choices) != bool(self.answer_is):
-            raise ValueError("with 'choices', set answer_is: letter, index (from 0), number (from 1) or text")
-        return self
-
-
 class Python(SourceStep):
     file: Location
     """Its Python file."""
@@ -295,6 +277,17 @@ class Python(SourceStep):
     """Its name."""
     options: dict[str, Any] = {}
     """Its keyword arguments."""
+    _records: Path | None = PrivateAttr(None)
+
+    @property
+    def records(self) -> Path | None:
+        """Where a build notes what the function imports and reads."""
+        return self._records
+
+    def recording_in(self, folder: Path) -> Self:
+        step = self.model_copy()
+        step._records = folder
+        return step
 
     def files(self) -> list[str]:
         return [self.file]

@@ -6,7 +6,8 @@ from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from recipes.generation import Generate
 from recipes.section import Location, Locations, Names, Section, Template
-from recipes.source_steps import AnyStep, Fim, FlattenChat, RenderQa, check_order
+from recipes.source_steps import AnyStep, check_order
+from recipes.text_steps import Fim, FlattenChat, RenderQa
 from recipes.units import Count, PositiveCount
 
 
@@ -51,8 +52,10 @@ class Source(Description):
     """A template for what comes before `text`. `mask_prompts` and held-out losses leave it out."""
     steps: Annotated[list[AnyStep], AfterValidator(check_order)] = []
     """Filters, verifiers and transforms, in order."""
+    dedup: Literal["none", "exact", "near"] | None = None
+    """Which copies within it are dropped. Default: `data.dedup`."""
     decontaminate: bool = True
-    """Whether it is scanned for benchmark items."""
+    """Whether it is scanned for benchmark items and SFT data. Held-out documents are kept out of it in any case."""
     decontaminate_paraphrases: bool = True
     """Whether it takes part in that search, if the recipe asks for one."""
 
@@ -101,7 +104,7 @@ class Data(Section):
     licenses: Names | None = None
     """If given, a source or generator under any other is refused."""
     dedup: Literal["none", "exact", "near"] = "none"
-    """Within each source."""
+    """Which copies are dropped within each source that does not say otherwise."""
     dedup_across: Names = []
     """And among these. The earlier source keeps the document."""
     decontaminate: list[Protected] = []

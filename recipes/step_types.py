@@ -30,7 +30,7 @@ class TrainStep:
     group: str
     """The name that it shares with its other seeds."""
     is_arm: bool = False
-    """Of an experiment. It keeps its checkpoints only if another step needs them."""
+    """Of an experiment. Outside an integration test, it keeps its checkpoints only if another step needs them."""
     sft: Sft | None = None
     """An SFT probe starts from its parent's export, and reads the same batches whatever that parent has read."""
 

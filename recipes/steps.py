@@ -7,6 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from recipes.arms import Arm, arms_of, sweep_arms
 from recipes.errors import MidtrainError, about, suggest
+from recipes.experiments import Integration
 from recipes.judging import check_experiment, check_sft
 from recipes.mix import parse_point
 from recipes.schema import Recipe
@@ -67,9 +68,12 @@ class Steps:
         return {origin.step for origin in origins if origin.name == name and origin.step}
 
     def keeps_checkpoints(self, step: TrainStep) -> bool:
-        """Once it is exported."""
-        heirs = (one for one in self.by_name.values() if not (starts_from_export(one)))
-        return not step.is_arm or any(origin.name == step.name for one in heirs for origin in one.origins)
+        """Once it is exported. An integration test's arms do, since its winner is known only when all have finished."""
+        experiment = self.experiments.get(step.stage)
+        if not step.is_arm or (experiment and isinstance(experiment.settings.design, Integration)):
+            return True
+        heirs = (one for one in self.by_name.values() if not starts_from_export(one))
+        return any(origin.name == step.name for one in heirs for origin in one.origins)
 
     def began_from(self, name: str) -> Origin | None:
         """What a model is compared with. For a soup, that is what its first ingredient began from."""

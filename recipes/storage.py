@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all, and the digests that name their content."""
 
+import io
 import json
 import os
 import shutil
@@ -56,6 +57,13 @@ def write_bytes(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_arrays(path: Path, **arrays: Any) -> None:
+    import numpy as np
+
+    np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
+    write_bytes(path, content.getvalue())
 
 
 def update_bytes(path: Path, content: bytes) -> None:

@@ -8,7 +8,7 @@ from recipes.errors import MidtrainError
 from recipes.slurm import slurm_seconds
 from slurm.job import Job
 from slurm.queue import slurm
-from slurm.script import requests
+from slurm.script import own_directives, requests
 
 
 def largest_array() -> int | None:
@@ -46,9 +46,7 @@ def partition_problem(job: Job, known: Mapping[str, Mapping[str, str]]) -> str |
 def check_requests(scripts: Mapping[Path, Job]) -> int:
     """Returns how many different requests there were."""
     known = partitions()
-    distinct = {
-        repr([requests(job), job.slurm.directives, job.array]): (script, job) for script, job in scripts.items()
-    }
+    distinct = {repr([requests(job), own_directives(job), job.array]): (script, job) for script, job in scripts.items()}
     for script, job in distinct.values():
         try:
             if problem := partition_problem(job, known):

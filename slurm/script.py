@@ -7,6 +7,7 @@ from pathlib import Path
 
 from recipes.errors import MidtrainError
 from recipes.slurm import slurm_seconds
+from slurm.environment import with_environment
 from slurm.job import Job
 from slurm.journal import Journal
 
@@ -44,6 +45,11 @@ def requests(job: Job) -> dict[str, object]:
     }
 
 
+def own_directives(job: Job) -> list[str]:
+    """Those that the user added."""
+    return job.slurm.cpu.directives if job.kind == "cpu" else job.slurm.directives
+
+
 def directives(job: Job, journal: Journal) -> list[str]:
     asked = requests(job)
     usual = min(LONGEST_DEFAULT_WARNING, slurm_seconds(str(asked["time"])) // 4)
@@ -56,9 +62,8 @@ def directives(job: Job, journal: Journal) -> list[str]:
         "signal": f"B:USR1@{(job.kind == 'ranks' and job.slurm.warning) or usual}",
         "kill-on-invalid-dep": "yes",
     }
-    extra = job.slurm.cpu.directives if job.kind == "cpu" else job.slurm.directives
     given = [f"--{key}={value}" for key, value in options.items() if value is not None]
-    return [f"#SBATCH {option}" for option in (*given, "--requeue", *extra)]
+    return [f"#SBATCH {option}" for option in (*given, "--requeue", *own_directives(job))]
 
 
 def launcher(job: Job, setting: Setting) -> list[str]:
@@ -84,11 +89,7 @@ def launcher(job: Job, setting: Setting) -> list[str]:
             lines.append(shlex.join(["apptainer", "exec", *gpus, "--bind", listed, "--pwd", folder, container.image]))
     python = job.slurm.python or ("python" if container else sys.executable)
     # Set inside any container, whose own environment would otherwise win.
-    environment = {**job.slurm.env, "HF_HUB_OFFLINE": "1"}
-    environment["PYTHONPATH"] = ":".join(
-        filter(None, [str(setting.submission / "code"), environment.get("PYTHONPATH")])
-    )
-    lines.append(shlex.join(["env", *(f"{name}={value}" for name, value in environment.items())]))
+    lines.append(shlex.join(with_environment(job, setting.submission)))
     return [
         *lines,
         shlex.join([python, "-P", "-m", "midtrain", "job", str(setting.submission), job.kind, *job.arguments]),

@@ -121,14 +121,14 @@ class CodeMatcher:
     def __init__(self, items: Sequence[Item]) -> None:
         self.outlines: set[int] = set()
         self.openings: set[str] = {""}
-        found = [{*self._learn(item.question + item.answer), *self._learn(item.answer)} for item in items]
+        found = [{*self._learn(item.question + item.answer, item), *self._learn(item.answer, item)} for item in items]
         shared = Counter(mark for own in found for mark in own)
         # A helper that three items share belongs to none of them.
         self.items = {mark: number for number, own in enumerate(found) for mark in own if shared[mark] < 3}
 
-    def _learn(self, text: str) -> Iterator[str]:
+    def _learn(self, text: str, item: Item) -> Iterator[str]:
         for header in headers(text):
-            for _, words, _ in signature_mark(header):
+            for _, words, _ in signature_mark(header) if item.has_telling_signatures else ():
                 self.openings.update(accumulate(words.split()))
                 yield words
             for _, shape, _ in structure_mark(text, header):

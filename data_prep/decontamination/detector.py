@@ -4,8 +4,9 @@ import functools
 import pickle
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from data_prep.decontamination.code import CodeMatcher
@@ -13,37 +14,58 @@ from data_prep.decontamination.coverage import CoverageMatcher
 from data_prep.decontamination.exact import ExactMatcher
 from data_prep.decontamination.items import Hit, Item
 from data_prep.decontamination.paraphrase import ParaphraseMatcher
-from data_prep.decontamination.statements import make_statements
+from data_prep.decontamination.statements import analyse
+from data_prep.decontamination.stems import is_stem
+from data_prep.escapes import decodings, escaped_stretches
 from data_prep.findings import write_findings
 from data_prep.parts import Part, text_batches
 from data_prep.units import Units
 from recipes.errors import MidtrainError
-from recipes.storage import Json, digest, write_bytes
+from recipes.storage import Json, digest, file_stamps, write_bytes
 
-VERSION = 2
+VERSION = 4
 """Part of every scan's key. Raise it when a matcher changes."""
+ESCAPE_MARGIN = 600
+"""Characters around a line with escapes, for a question and an answer that stand on lines of their own."""
 PLANTED = 5
 FILLER = "The harbour lay quiet, and the lamps were lit one after another along the quay. " * 4
 
 
 class Detector:
     def __init__(self, items: Sequence[Item], embedding_model: str | None = None) -> None:
-        self.items, statements = items, make_statements(items)
+        self.items, analysis = items, analyse(items)
+        statements, own_texts = analysis.statements, analysis.own_texts
         asked = {(number, item.parts[-1] if item.parts else item.question) for number, item in enumerate(items)}
-        self.protected = {
-            one.item: one for one in statements if one.role == "question" and (one.item, one.text) in asked
-        }
+        questions = [one for one in statements if one.role in ("question", "symbols")]
+        self.protected = {one.item: one for one in questions if (one.item, one.text) in asked}
         self.answers = {one.item for one in statements if one.role == "answer"}
-        self.with_answer = {one.item for one in statements if one.role in ("answer", "with_answer")}
-        self.matchers = (ExactMatcher(items, statements), CoverageMatcher(items, statements), CodeMatcher(items))
-        self.paraphrases = (
-            ParaphraseMatcher(items, sorted(self.protected), embedding_model) if embedding_model else None
-        )
+        self.findable = {one.item for one in statements if one.role != "support"}
+        self.matchers = (ExactMatcher(statements), CoverageMatcher(items, analysis), CodeMatcher(items))
+        self.paraphrases = None
+        if embedding_model:
+            own = {one.item: own_texts[one.item] for one in questions if not is_stem(own_texts[one.item])}
+            self.paraphrases = ParaphraseMatcher(own, embedding_model)
+
+    def _hits(self, texts: Sequence[str]) -> Iterator[Hit]:
+        units = Units(texts)
+        return (hit for matcher in self.matchers for hit in matcher.find(texts, units))
+
+    def _hits_in_escapes(self, texts: Sequence[str]) -> Iterator[Hit]:
+        decoded = [
+            (number, start, one)
+            for number, text in enumerate(texts)
+            for start, end in escaped_stretches(text, ESCAPE_MARGIN)
+            for one in decodings(text[start:end])
+        ]
+        for hit in self._hits([one.text for _, _, one in decoded]) if decoded else ():
+            number, offset, one = decoded[hit.text]
+            start, end = one.original_span(*hit.span)
+            yield replace(hit, text=number, span=(offset + start, offset + end))
 
     def scan(self, texts: Sequence[str]) -> dict[int, list[Hit]]:
         """By text, one hit for each item in it."""
-        units, found = Units(texts), dict[int, dict[int, Hit]]()
-        for hit in (hit for matcher in self.matchers for hit in matcher.find(texts, units)):
+        found = dict[int, dict[int, Hit]]()
+        for hit in chain(self._hits(texts), self._hits_in_escapes(texts)):
             found.setdefault(hit.text, {}).setdefault(hit.item, hit)
         if self.paraphrases:
             for hit in self.paraphrases.find(["" if number in found else text for number, text in enumerate(texts)]):
@@ -55,7 +77,7 @@ class Detector:
         counts: dict[str, Counter[str]] = {}
         for number, item in enumerate(self.items):
             short = number not in self.protected
-            own = {"items": 1, "too_short": short, "unprotected": short and number not in self.with_answer}
+            own = {"items": 1, "too_short": short, "unprotected": number not in self.findable}
             own["short_answers"] = bool(item.answer) and number not in self.answers
             counts.setdefault(item.benchmark, Counter()).update({key: int(value) for key, value in own.items()})
         return {name: dict(own) for name, own in counts.items()}
@@ -85,7 +107,10 @@ class Benchmarks:
 
     @functools.cached_property
     def key(self) -> str:
-        return digest([VERSION, [astuple(item) for item in self.items], self.embedding_model])
+        model = Path(self.embedding_model or "")
+        is_local = self.embedding_model and model.is_dir()
+        model_files = file_stamps(map(str, sorted(model.iterdir()))) if is_local else {}
+        return digest([VERSION, [astuple(item) for item in self.items], self.embedding_model, model_files])
 
     def saved(self) -> Path:
         if not (path := self.folder / f"{self.key}.pickle").is_file():

@@ -5,19 +5,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from data_prep.decontamination.items import Hit, Item
+from data_prep.decontamination.candidates import TELLING_UNITS, Statement
+from data_prep.decontamination.items import Hit
 from data_prep.decontamination.lookup import Lookup
-from data_prep.decontamination.statements import Statement
-from data_prep.units import Units, find_units
+from data_prep.decontamination.stems import names_nothing
+from data_prep.units import Units, find_units, unit_list
 
 ANCHORS = (3, 8, 20)
 """Letters. A statement is looked for by its rarest run of the longest of these that it has."""
 ANSWER_WITHIN = 400
+MOST_LINES = 12
 
 
 class ExactMatcher:
-    def __init__(self, items: Sequence[Item], statements: Sequence[Statement]) -> None:
-        self.items, self.statements = items, [one for one in statements if one.role != "support"]
+    def __init__(self, statements: Sequence[Statement]) -> None:
+        self.statements = [one for one in statements if one.role != "support"]
         units = Units([one.text for one in self.statements])
         firsts, ends = units.text_letters[:-1], units.text_letters[1:]
         self.lengths, self.wholes = ends - firsts, units.hashes(firsts, ends)
@@ -49,10 +51,28 @@ class ExactMatcher:
             return "answer"
         if statement.role == "question":
             return "exact" if statement.text.strip() in text else "canonical"
-        # Its first lines one by one, since choices may have letters between them.
-        lines = self.items[statement.item].answer.strip().splitlines()[:2]
-        openings = [
-            line if len(line) <= 100 else line[:100].rsplit(" ", 1)[0] for line in lines if re.search(r"\w", line)
-        ]
-        after = text[span[1] : span[1] + ANSWER_WITHIN]
-        return "question_and_answer" if openings and all(find_units(one, after) for one in openings) else None
+        if statement.role == "symbols":
+            return "canonical" if has_its_symbols(statement.text, text, span) else None
+        # A few digits stand in any calculation, so a short question of nothing else is known by its operators.
+        if not re.search(r"[^\W\d_]", statement.text) and not has_its_symbols(statement.text, text, span):
+            return None
+        follows = any(answer_follows(answer, text, span[1]) for answer in statement.answers)
+        return "question_and_answer" if follows else None
+
+
+def has_its_symbols(question: str, text: str, span: tuple[int, int]) -> bool:
+    """Whether it stands around `span` with nothing changed but case and spacing."""
+    around = text[max(span[0] - 2 * len(question), 0) : span[1] + 2 * len(question)]
+    return "".join(question.lower().split()).rstrip("=?.") in "".join(around.lower().split())
+
+
+def answer_follows(answer: str, text: str, start: int) -> bool:
+    """Line by line, since choices may have letters between them and another order."""
+    lines = [line for line in answer.strip().splitlines()[:MOST_LINES] if re.search(r"\w", line)]
+    openings = [line if len(line) <= 100 else line[:100].rsplit(" ", 1)[0] for line in lines]
+    after = text[start : start + ANSWER_WITHIN + sum(map(len, lines[:-1]))]
+    letters = "".join(unit_list(after))
+    there = [one for one in openings if "".join(unit_list(one)) in letters and find_units(one, after)]
+    if any(len(unit_list(one)) >= TELLING_UNITS and not names_nothing(one) for one in there):
+        return True
+    return bool(openings) and there[:2] == openings[:2]

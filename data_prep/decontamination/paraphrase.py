@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from data_prep.classifier import embed
-from data_prep.decontamination.items import Hit, Item
+from data_prep.decontamination.items import Hit
 
 SENTENCE = re.compile(r"\S.{0,400}?(?:[.!?](?=\s)|[。！？]|$)|\S.{0,400}", re.MULTILINE)
 NUMBER_WORDS = "two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
@@ -30,11 +30,12 @@ def numbers_in(text: str) -> frozenset[str]:
 
 
 class ParaphraseMatcher:
-    def __init__(self, items: Sequence[Item], protected: Sequence[int], model: str) -> None:
+    def __init__(self, questions: dict[int, str], model: str) -> None:
+        """`questions` is by the item's number."""
         self.model = model
-        self.items = [number for number in protected if len(items[number].question.encode()) >= SHORTEST_CHARACTERS]
-        self.numbers = [numbers_in(items[number].question) for number in self.items]
-        self.vectors = embed(model, [items[number].question for number in self.items])
+        self.items = [number for number, text in questions.items() if len(text.encode()) >= SHORTEST_CHARACTERS]
+        self.numbers = [numbers_in(questions[number]) for number in self.items]
+        self.vectors = embed(model, [questions[number] for number in self.items])
 
     def _runs(self, spans: list[tuple[int, int]], vectors: np.ndarray) -> Iterator[tuple[int, int]]:
         """The most promising runs of one stretch of sentences."""

@@ -64,7 +64,8 @@ def with_tasks(text: str, count: int, rule: AggregationTasks) -> str:
     rarity = {word: math.log((count + 1) / held) * min(len(word), 8) for word, held in spread.items()}
     parts = []
     for number, section in enumerate(sections, 1):
-        parts += [f"[Passage {number}]\n{section.strip()}", *tasks_for(section, f"passage {number}", rarity, rule)]
+        passage = section.lstrip("\n").rstrip()
+        parts += [f"[Passage {number}]\n{passage}", *tasks_for(section, f"passage {number}", rarity, rule)]
     return "\n\n".join(parts)
 
 

@@ -1,33 +1,47 @@
 """A step that the user wrote as a Python function."""
 
-import runpy
 import traceback
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from data_prep.custom_code.records import InputChanged
+from data_prep.custom_code.source import StepCode
+from data_prep.custom_code.tracing import TracedStep
 from data_prep.documents import Document, Item, each_document
 from data_prep.tokenizer import Tokenizer
 from recipes.errors import MidtrainError
 from recipes.source_steps import Python
 
 
-def failure(rule: Python, error: Exception) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == rule.file]
+def failure(rule: Python, code: StepCode, error: Exception) -> str:
+    lines = [
+        line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(code.file)
+    ]
     return f"{rule.file}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
 
 
 def apply_function(items: Iterable[Item], rule: Python, _tokenizer: Tokenizer) -> Iterator[Item]:
+    code = StepCode.of(rule.file)
+    running = TracedStep(code, rule.records)
     try:
-        function = runpy.run_path(rule.file).get(rule.function)
+        function = running.load(rule.options).get(rule.function)
+    except InputChanged:
+        raise
     except Exception as error:
-        raise MidtrainError(failure(rule, error)) from None
+        raise MidtrainError(failure(rule, code, error)) from None
     if not callable(function):
         raise MidtrainError(f"{rule.file} has no function '{rule.function}'.")
 
     def call(document: Document) -> Item:
         try:
-            result = function(document.text, document.fields | document.notes, **rule.options)
+            result = running.call(function, document.text, document.fields | document.notes, **rule.options)
+        except InputChanged:
+            raise
         except Exception as error:
-            raise MidtrainError(f"{document.place}: {failure(rule, error)}") from None
+            raise MidtrainError(f"{document.place}: {failure(rule, code, error)}") from None
+        if isinstance(result, np.bool_):
+            result = bool(result)
         # None is refused: it is what a function returns when its author forgot to.
         if not isinstance(result, str | bool):
             raise MidtrainError(f"{document.place}: {rule.function} returned {result!r:.40}, not text, True or False.")

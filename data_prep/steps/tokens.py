@@ -1,6 +1,8 @@
 """Tokenizing a stream of documents, and selecting by length."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from data_prep.documents import Document, Item
 from data_prep.tokenizer import Tokenizer
@@ -8,6 +10,7 @@ from recipes.errors import MidtrainError
 from recipes.source_steps import Length
 
 BATCH_CHARACTERS = 1 << 19
+Ids = Sequence[int] | np.ndarray
 
 
 def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -44,11 +47,21 @@ def select_by_length(items: Iterable[Item], rule: Length, tokenizer: Tokenizer) 
             yield item
 
 
-def prompt_tokens(document: Document, ids: Iterable[int], template: str | None, tokenizer: Tokenizer) -> int:
+def prompt_tokens(document: Document, ids: Ids, template: str | None, tokenizer: Tokenizer) -> int:
     """How many of the document's first tokens are its prompt. One that runs on into the response is not."""
     if not template:
         return 0
     if not document.text.startswith(prompt := document.fill(template) or ""):
         raise MidtrainError(f"{document.place}: a step changed its prompt, so the prompt's end is unknown.")
-    alone = [*tokenizer.opening, *tokenizer.codec.encode([prompt])[0]]
-    return next((at for at, (a, b) in enumerate(zip(alone, ids, strict=False)) if a != b), len(alone))
+    count = shared_length([*tokenizer.opening, *tokenizer.codec.encode([prompt])[0]], ids)
+    # White space at the end of a text may be stripped, or split otherwise than before a word.
+    if prompt[-1:].isspace() and not tokenizer.codec.decode([int(token) for token in ids[count : count + 1]]).strip():
+        before_word = tokenizer.codec.encode([f"{prompt}a"])[0][:-1]
+        return max(count, shared_length([*tokenizer.opening, *before_word], ids))
+    return count
+
+
+def shared_length(first: Ids, second: Ids) -> int:
+    """How many tokens two sequences have in common at their start."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

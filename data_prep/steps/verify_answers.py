@@ -1,75 +1,60 @@
 """Checking final answers: of mathematics, of questions on a text, and of reasoning traces."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator
 
+from data_prep.answers.comparing import same_answer
+from data_prep.answers.finding import final_answer
 from data_prep.documents import Document, Item, each_document
 from data_prep.steps.filters import repeated_share
 from data_prep.tokenizer import Tokenizer
 from data_prep.units import find_units
 from recipes.source_steps import VerifyMath, VerifyQa, VerifyTrace
 
-MARKER = re.compile(
-    r"\\(?:boxed|fbox)\b|^#### *(?=\S)|^A: |\banswer(?: is\b:?|\**:)\**|答案(?:是|为)?[:：]?",
-    re.IGNORECASE | re.MULTILINE,
-)
-# Words that change what a number beside them says. math-verify reads only the number.
-QUALIFIERS = re.compile(r"\b(?:not|minus|negative|hundred|thousand|[mb]illion|trillion)\b|[万亿]|不是")
-LONGEST_BARE_ANSWER = 80
-
-
-def final_answer(text: str) -> str | None:
-    """What the text gives as its result. A solution that breaks off has none, whatever number it last mentions."""
-    text = text.strip()
-    if markers := list(MARKER.finditer(text)):
-        if markers[-1][0].startswith("\\"):
-            return balanced(text[markers[-1].end() :].lstrip())
-        return text[markers[-1].end() :].strip().partition("\n")[0] or None
-    last = text.rpartition("\n")[2]
-    return (
-        last if last.endswith((".", "。", "!", "$", "\\]")) or len(last) == len(text) <= LONGEST_BARE_ANSWER else None
-    )
-
-
-def balanced(text: str) -> str | None:
-    """The argument that `text` starts with."""
-    if not text.startswith("{"):
-        return f"${text.partition('$')[0]}$"
-    depth = 0
-    for brace in re.finditer(r"(?<!\\)[{}]", text):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
-            return f"${text[1 : brace.start()]}$"
-    return None
-
-
-def same_answer(given: str, reference: str) -> bool:
-    import math_verify
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)
-
-    def parsed(answer: str) -> list:
-        answer = answer.strip(" *").removesuffix(".").replace("**", "^")
-        answer = re.sub(r"(?<![\\a-zA-Z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", answer)
-        answer = re.sub(r"(?<![\\a-zA-Z])(pi\b|(?:sqrt|sin|cos|tan|log|ln|exp)(?=\())", r"\\\1", answer)
-        # A bare formula has no dollar signs, and read as plain text it would give only its last number.
-        is_formula = "$" not in answer and not re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}|[^\x00-\x7f]", answer)
-        is_number = re.fullmatch(r"[-\d,. ]+", answer)
-        return math_verify.parse(f"${answer}$" if is_formula and not is_number else answer)
-
-    plain = [re.sub(r"[\s$*]|\.$", "", one).casefold() for one in (given, reference)]
-    if set(QUALIFIERS.findall(given.lower())) != set(QUALIFIERS.findall(reference.lower())):
-        return False
-    # Its default of six decimal places would take any two small numbers for equal.
-    return plain[0] == plain[1] or math_verify.verify(parsed(reference), parsed(given), float_rounding=12)
+# A hyphen after a letter or digit joins, as in "1914-18", and is no sign.
+NUMBER = re.compile(r"(?:(?<![\w)%])[-−][$€£]?)?(?:(?<![\w.])\.)?\d+(?:,\d{3}(?!\d))*(?:[./:]\d+)*")
+SCALE = re.compile(r" (?:hundred|thousand|[mb]illion|trillion)\b| ?[万亿]")
 
 
 def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] | None:
-    if not reference or not (expected := final_answer(reference)):
+    """The reason and the evidence for dropping a solution, or None if its final answer is the reference's."""
+    if not reference or not (expected := final_answer(reference, every_box=True)):
         return "no_reference", "the reference has no final answer"
     if not solution or not (given := final_answer(solution)):
         return "no_answer", "it ends without a final answer"
-    return None if same_answer(given, expected) else ("wrong_answer", f"{given[:80]!r}, not {expected[:80]!r}")
+    readings = dict.fromkeys([given, final_answer(solution, every_box=True) or given])
+    if any(same_answer(reading, expected) for reading in readings):
+        return None
+    return "wrong_answer", f"{given[:80]!r}, not {expected[:80]!r}"
+
+
+def numbers_in(text: str, start: int, end: int) -> list[str]:
+    """The numbers that reach into text[start:end], each whole, with its sign and its scale."""
+    numbers = []
+    for found in NUMBER.finditer(text, max(start - 40, 0), end + 40):
+        if found.end() > start and found.start() < end:
+            scale = SCALE.match(text, found.end())
+            numbers.append(re.sub("[,$€£ ]", "", found[0] + (scale[0] if scale else "")).replace("−", "-"))
+    return numbers
+
+
+def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
+    """Where the answer stands as whole words and whole numbers: 5 is not in "-5", "3.5" or "5 million"."""
+    wanted = numbers_in(answer, 0, len(answer))
+    if not wanted:
+        return find_units(answer, evidence)
+    # Only the surroundings of its first number are searched, so that many near misses cost little.
+    reach = 2 * len(answer) + 40
+    for number in NUMBER.finditer(evidence):
+        if numbers_in(evidence, *number.span()) != wanted[:1]:
+            continue
+        position = max(number.start() - reach, 0)
+        while span := find_units(answer, evidence[position : number.end() + reach]):
+            start, end = position + span[0], position + span[1]
+            if start < number.end() and end > number.start() and numbers_in(evidence, start, end) == wanted:
+                return start, end
+            position = start + len(re.split(r"\W|[^\x00-\u024f]", evidence[start:end])[0] or " ")
+    return None
 
 
 def verify_math(items: Iterable[Item], rule: VerifyMath, _tokenizer: Tokenizer) -> Iterator[Item]:
@@ -83,7 +68,7 @@ def verify_math(items: Iterable[Item], rule: VerifyMath, _tokenizer: Tokenizer) 
 def verify_qa(items: Iterable[Item], rule: VerifyQa, _tokenizer: Tokenizer) -> Iterator[Item]:
     def judge(document: Document) -> Item:
         answer, evidence = document.fill(rule.answer) or "", document.fill(rule.evidence) or ""
-        if span := find_units(answer, evidence):
+        if span := find_answer(answer, evidence):
             return document.noting(answer_span=list(span))
         return document.dropped("unsupported_answer", f"{answer[:80]!r} is not in the evidence")
 

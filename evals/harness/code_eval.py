@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from data_prep.code_judging import fault_under_tests
 from data_prep.sandbox import Limits, Sandbox
 from megatron_ext.ranks import cpu_count
 
@@ -21,17 +23,20 @@ def sandbox() -> Sandbox:
     return Sandbox(LIMITS)
 
 
-def passing(programs: list[str], tests: str) -> int:
+def passing(programs: list[str], tests: str, judge: Callable[[Sandbox, str, str], object] = fault_under_tests) -> int:
+    """How many of the programs the judge finds no fault with. By default, it is that of `verify_code`."""
     box = sandbox()
     with ThreadPoolExecutor(cpu_count()) as threads:
-        return sum(failure is None for failure in threads.map(lambda code: box.run(code, tests), programs))
+        return sum(fault is None for fault in threads.map(lambda code: judge(box, code, tests), programs))
 
 
 class IsolatedCodeEval:
     """Takes the place of the `evaluate` library's `code_eval`."""
 
     def compute(self, references: list[str], predictions: list[list[str]], k: list[int], **_: Any) -> tuple[dict, dict]:
-        counts = [(len(own), passing(own, tests)) for own, tests in zip(predictions, references, strict=True)]
+        # A published task's tests count as they are, however weak, so that its score is lm-eval's.
+        pairs = zip(predictions, references, strict=True)
+        counts = [(len(own), passing(own, tests, Sandbox.run)) for own, tests in pairs]
         possible = [size for size in k if all(size <= samples for samples, _ in counts)]
         return {f"pass@{size}": sum(pass_at_k(*one, size) for one in counts) / len(counts) for size in possible}, {}
 

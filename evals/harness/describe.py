@@ -9,7 +9,9 @@ from typing import Any
 import lm_eval.tasks
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from evals.harness.jobs import DescribeJob, LookUpJob
+from evals.harness.fewshot import examples_of
+from evals.harness.items import list_items, texts_in
+from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, LookUpJob, mark_leak
 from evals.harness.loading import Loaded, explained, find_entry, load
 from megatron_ext.jobs import Link
 from recipes.benchmarks import Task
@@ -18,46 +20,6 @@ from recipes.section import as_list
 from recipes.storage import Json, file_stamps, write_json
 
 SHIPPED = Path(lm_eval.tasks.__file__).parent
-SHORTEST_FIELD = 15
-SOLUTION_FIELDS = ("canonical_solution", "code", "solution")
-
-
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from texts_in(inner)
-
-
-def right_choice(leaf: Any, doc: Json, choices: list[str]) -> str:
-    """lm-eval only logs a label that names no choice, and scores the item as wrong."""
-    target = leaf.doc_to_target(doc)
-    for label in target if isinstance(target, list) else [target]:
-        if not (label in range(len(choices)) or label in choices or leaf.config.process_results):
-            raise MidtrainError(f"an item's answer is {label!r}, which is none of its {len(choices)} choices.")
-    return choices[target] if target in range(len(choices)) else str(target)
-
-
-def question_and_answer(leaf: Any, doc: Json) -> tuple[list[str], str]:
-    """The item's own fields, as far as the prompt shows them. Other texts will not have lm-eval's wording around."""
-    choices = leaf.doc_to_choice(doc) if leaf.config.doc_to_choice is not None else []
-    if leaf.multiple_input:
-        return [choices[leaf.doc_to_text(doc)]], str(leaf.doc_to_target(doc))
-    prompt, answer = leaf.doc_to_text(doc), right_choice(leaf, doc, choices) if choices else leaf.doc_to_target(doc)
-    answer = next((doc[key] for key in SOLUTION_FIELDS if isinstance(doc.get(key), str)), answer)
-    answer = next(texts_in(answer), "")
-    shown = {text.strip(): prompt.find(text.strip()) for text in texts_in(doc) if text.strip()}
-    shown = dict(sorted(((text, at) for text, at in shown.items() if at >= 0), key=lambda pair: pair[1]))
-    lettered = [text for text in shown if re.search(rf"(?m)^\W?[A-P][.):] ?{re.escape(text[:40])}", prompt)]
-    own = [text for text in shown if text not in lettered and text in map(str.strip, filter(is_text, doc.values()))]
-    parts = [text for text in own if len(text) >= SHORTEST_FIELD and not any(text in one != text for one in own)]
-    if not prompt.strip():
-        return [answer], ""
-    return parts or [prompt], "\n".join(lettered) if len(lettered) > 1 else answer
-
-
-def is_text(value: Any) -> bool:
-    return isinstance(value, str)
 
 
 def chosen_metric(task: Task, leaf: Any) -> str:
@@ -103,16 +65,30 @@ def folders_of(loaded: Loaded) -> list[str]:
     return sorted({str(folder(file)) for file in definitions_of(loaded)})
 
 
+def description(task: Task) -> Json:
+    loaded = load(task)
+    # First, as in `run_task`: a task that shuffles its choices gives other items each time that it is read.
+    content = loaded.content()
+    listed: list[tuple[list, Json]] = []
+    for name, leaf in loaded.leaves.items():
+        chosen_metric(task, leaf)
+        listed += list_items(name, leaf)
+    leaks = [number for examples in examples_of(loaded.leaves) if (number := examples.first_leak()) is not None]
+    return {
+        "version": DESCRIPTION_VERSION,
+        "content": mark_leak(content, min(leaks)) if leaks else content,
+        "folders": folders_of(loaded),
+        "items": [item for item, _ in listed],
+        "details": {item[0]: details for item, details in listed if details},
+        "files": file_stamps(map(str, local_files(loaded))),
+    }
+
+
 def describe(job: DescribeJob, link: Link) -> None:
     for number, (path, task) in enumerate(job.tasks.items()):
         link.progress(number, len(job.tasks), task.label)
         with explained(task):
-            loaded, items = load(task), []
-            for name, leaf in loaded.leaves.items():
-                chosen_metric(task, leaf)
-                items += [[f"{name}:{n}", *question_and_answer(leaf, doc)] for n, doc in enumerate(leaf.eval_docs)]
-            found = {"content": loaded.content(), "folders": folders_of(loaded), "items": items}
-            write_json(path, found | {"files": file_stamps(map(str, local_files(loaded)))})
+            write_json(path, description(task))
 
 
 def look_up(job: LookUpJob, _link: Link) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 from unittest import mock
@@ -14,9 +15,11 @@ from lm_eval.api.instance import Instance
 from data_prep.steps.verify_answers import math_fault
 from evals.harness.code_eval import pass_at_k, passing
 from evals.harness.describe import chosen_metric
+from evals.harness.fewshot import examples_of
 from evals.harness.jobs import HarnessJob, SampleMeasure, TaskMeasure
 from evals.harness.loading import Loaded, explained, load, manager
 from evals.harness.models import load_model
+from evals.measure import Results
 from megatron_ext.jobs import Link
 from recipes.benchmarks import Task
 from recipes.errors import MidtrainError, about
@@ -70,11 +73,13 @@ def summarize(task: Task, loaded: Loaded, output: Json) -> Json:
 
 def run_task(model: Any, measure: TaskMeasure) -> Json:
     with explained(task := measure.task):
-        if (loaded := load(task, measure.folders)).content() != measure.content:
+        if (loaded := load(task, measure.folders)).content() != measure.digest:
             raise MidtrainError(
                 "it has changed since the data was decontaminated against it. Delete the workdir's tasks folder."
             )
         model.may_truncate, model.truncated = task.truncate, 0
+        for examples in (guarded := examples_of(loaded.leaves)):
+            examples.guard()
         # That survey of the machine takes seconds, and we keep none of it.
         with mock.patch.object(evaluator, "add_env_info"):
             output = evaluator.simple_evaluate(
@@ -85,7 +90,9 @@ def run_task(model: Any, measure: TaskMeasure) -> Json:
                 task_manager=manager((), False),
                 confirm_run_unsafe_code=True,
             )
-        return summarize(task, loaded, output) | {"truncated": model.truncated}
+        summary = summarize(task, loaded, output) | {"truncated": model.truncated}
+        leaks = sum(examples.leaks for examples in guarded)
+        return summary | ({"own_examples_removed": leaks} if leaks else {})
 
 
 def right_answers(problem: Json, answers: list[str]) -> int:
@@ -94,17 +101,30 @@ def right_answers(problem: Json, answers: list[str]) -> int:
     return sum(not math_fault(answer, problem["reference"]) for answer in answers)
 
 
-def run_samples(model: Any, measure: SampleMeasure) -> Json:
+def draw_answers(model: Any, measure: SampleMeasure) -> list[list[str]]:
+    """By problem."""
     settings, problems = measure.settings, measure.problems
     count, model.may_truncate = settings.samples or settings.k, False
     sampling = {"do_sample": True, "temperature": settings.temperature, "top_k": 0, "until": settings.until}
     sampling["max_gen_toks"] = settings.max_new_tokens
     requests = [Instance("generate_until", {}, (one["prompt"], sampling), 0) for one in problems for _ in range(count)]
     torch.manual_seed(0)
+    drawn = model.generate_until(requests)
+    return [drawn[start : start + count] for start in range(0, len(drawn), count)]
+
+
+def stored_answers(measure: SampleMeasure, results: Results) -> list[list[str]] | None:
+    """Those that earlier verifiers judged. They are judged again, and not drawn again."""
+    earlier = (replace(measure, verifiers=revision) for revision in range(measure.verifiers))
+    return next((results[one]["responses"] for one in earlier if results.path(one).is_file()), None)
+
+
+def run_samples(model: Any, measure: SampleMeasure, answers: list[list[str]] | None = None) -> Json:
+    settings = measure.settings
+    count = settings.samples or settings.k
     with about("pass_at_k"):
-        drawn = model.generate_until(requests)
-        answers = [drawn[start : start + count] for start in range(0, len(drawn), count)]
-        right = [right_answers(problem, own) for problem, own in zip(problems, answers, strict=True)]
+        answers = answers or draw_answers(model, measure)
+        right = [right_answers(problem, own) for problem, own in zip(measure.problems, answers, strict=True)]
     items = [pass_at_k(count, one, settings.k) for one in right]
     # Only where some answers are right and some wrong does a group of them give RL a gradient.
     figures = {"pass@1": statistics.fmean(right) / count, "mixed": statistics.fmean(0 < one < count for one in right)}
@@ -119,6 +139,7 @@ def evaluate(job: HarnessJob, link: Link) -> None:
         raise MidtrainError(f"lm_eval: the '{job.harness.backend}' back end does not start: {error}") from None
     for done, measure in enumerate(own):
         link.progress(done, len(own), measure.task.label if isinstance(measure, TaskMeasure) else "pass@k")
-        job.results.put(
-            measure, run_task(model, measure) if isinstance(measure, TaskMeasure) else run_samples(model, measure)
-        )
+        if isinstance(measure, TaskMeasure):
+            job.results.put(measure, run_task(model, measure))
+        else:
+            job.results.put(measure, run_samples(model, measure, stored_answers(measure, job.results)))

@@ -12,10 +12,20 @@ from data_prep.tokenizer import TokenizerFile
 from evals.measure import Results
 from megatron_ext.ranks import PipeLink, Ranks, answer, die_with_parent
 from recipes.benchmarks import Harness, PassAtK, Task
+from recipes.source_steps import VerifyCode, VerifyMath
 from recipes.storage import Json
 
 # Under these, lm-eval's back ends would wait for the other ranks of the Slurm job.
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+DESCRIPTION_VERSION = 1
+"""Raise it when a task's description must hold more. An older one can be read, and is made again before any work."""
+VERIFIER_REVISION = VerifyMath.REVISION + VerifyCode.REVISION
+LEAK_MARK = "-leaks-at-"
+
+
+def mark_leak(digest: str, item: int) -> str:
+    """The content of a task whose examples, as lm-eval draws them, first hold their own item at this one."""
+    return f"{digest}{LEAK_MARK}{item}"
 
 
 @dataclass(frozen=True)
@@ -23,15 +33,22 @@ class TaskMeasure:
     task: Task
     limit: int | None
     content: str
-    """A digest of its definition and items."""
+    """A digest of its definition and items, perhaps from `mark_leak`."""
     folders: list[str]
     """Where lm-eval finds it. Looking through all of its tasks takes ten seconds."""
     run_with: Json
 
     @property
+    def digest(self) -> str:
+        return self.content.partition(LEAK_MARK)[0]
+
+    @property
     def key(self) -> Json:
+        """Where no scored prompt needs an example replaced, it is that of a score from lm-eval's own prompts."""
+        first_leak = self.content.partition(LEAK_MARK)[2]
+        is_affected = first_leak and (self.limit is None or int(first_leak) < self.limit)
         own = self.task.model_dump(include={"metric", "truncate"})
-        return {"task": self.content, "limit": self.limit, **own, **self.run_with}
+        return {"task": self.content if is_affected else self.digest, "limit": self.limit, **own, **self.run_with}
 
 
 @dataclass(frozen=True)
@@ -39,7 +56,13 @@ class SampleMeasure:
     settings: PassAtK
     problems: list[Json]
     """Each has a `prompt`, and a `reference`, or `tests` with the code `before` and `after` the completion."""
-    key: Json
+    drawn_with: Json
+    """All that the answers depend on, apart from the model."""
+    verifiers: int = VERIFIER_REVISION
+
+    @property
+    def key(self) -> Json:
+        return self.drawn_with | ({"verifiers": self.verifiers} if self.verifiers else {})
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+from lm_eval import utils
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import TaskIndex
@@ -20,7 +21,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from tqdm import tqdm
 
 from data_prep.inputs import find_inputs
-from data_prep.readers import read_records
+from data_prep.readers import Record, read_records
 from evals.harness.code_eval import is_isolated, isolate_code_eval
 from recipes.benchmarks import Task
 from recipes.errors import MidtrainError, suggest
@@ -47,8 +48,15 @@ def manager(folders: tuple[str, ...], everything: bool) -> TaskManager:
     return TaskManager(include_path=list(folders), include_defaults=everything)
 
 
+@functools.cache
+def compile_templates_once() -> None:
+    """lm-eval compiles a template each time that it fills it in, which is most of the time that listing items takes."""
+    utils.env.from_string = functools.cache(utils.env.from_string)
+
+
 def local_items(patterns: list[str]) -> datasets.Dataset:
-    if not (rows := [record.fields() for file in find_inputs(patterns) for record in read_records(file)]):
+    entries = (entry for file in find_inputs(patterns) for entry in read_records(file))
+    if not (rows := [entry.fields() for entry in entries if isinstance(entry, Record)]):
         raise MidtrainError(f"{', '.join(patterns)} holds no items.")
     return datasets.Dataset.from_list(rows)
 
@@ -120,6 +128,7 @@ def find_entry(task: Task, folders: list[str] | None) -> tuple[Any, TaskManager]
 def load(task: Task, folders: list[str] | None = None) -> Loaded:
     """Without `folders`, it is looked for among all of lm-eval's tasks."""
     isolate_code_eval()
+    compile_templates_once()
     entry, found = find_entry(task, folders)
     # Some tasks shuffle their choices as they load, and `datasets` would keep the result of an edited function.
     random.seed(0)

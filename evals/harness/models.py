@@ -1,10 +1,12 @@
 """lm-eval's back ends, with the tokenizer and the framing of training, and with no prompt cut in silence."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from lm_eval.api.registry import get_model
 from lm_eval.models.utils import normalize_gen_kwargs
+from transformers import GenerationConfig
 
 from data_prep.tokenizer import Tokenizer
 from evals.harness.jobs import HarnessJob
@@ -33,6 +35,14 @@ class Framed:
         width = max(map(len, encoded))
         tokens = [[self.framing.eod] * (width - len(ids)) + ids for ids in encoded]
         return torch.tensor(tokens), torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in encoded])
+
+    def tok_decode(self, tokens: Any, skip_special_tokens: bool = True) -> str:
+        """An answer continues its prompt, so it keeps the space that some decoders take off the start of a text."""
+        decode = partial(super().tok_decode, skip_special_tokens=skip_special_tokens)  # type: ignore[misc]
+        if isinstance(tokens, int) or not self.framing.adds_space:
+            return decode(tokens)
+        before = self.framing.codec.encode(["a"])[0]
+        return decode([*before, *tokens])[len(decode(before)) :]
 
     def _admit(self, lengths: list[int]) -> None:
         over = [length for length in lengths if length > self.max_length]
@@ -70,6 +80,12 @@ def load_model(job: HarnessJob) -> Any:
     arguments: dict[str, Any] = {"dtype": "float32" if job.precision == "fp32" else "bfloat16"}
     if harness.backend == "hf":
         arguments |= {"batch_size": harness.batch_size, "device": "cuda" if torch.cuda.is_available() else "cpu"}
+    else:
+        arguments |= {"generation_config": "vllm"}
     prefix = (tokenizer.opening or [tokenizer.eod])[0]
     kind = type("Model", (Framed, get_model(harness.backend)), {"framing": tokenizer, "opening": tokenizer.opening})
-    return kind(pretrained=str(job.export), prefix_token_id=prefix, **arguments | harness.args)
+    model = kind(pretrained=str(job.export), prefix_token_id=prefix, **arguments | harness.args)
+    if harness.backend == "hf":
+        # The export's sampling settings are for serving. A score depends on those of its task alone.
+        model.model.generation_config = GenerationConfig.from_model_config(model.model.config)
+    return model

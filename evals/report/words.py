@@ -1,5 +1,6 @@
 """Figures as the report and the terminal both write them."""
 
+from evals.mix_fit import is_trusted
 from recipes.storage import Json
 
 
@@ -13,8 +14,14 @@ def with_interval(found: Json, key: str) -> str:
 
 
 def fit_in_words(fit: Json) -> str:
-    is_weak = fit["held_out_error"] ** 2 >= fit["spread"] ** 2 / 2
-    doubt = " The fit explains under half of that, so do not trust it: add runs, tokens or seeds." * is_weak
+    if fit.get("unused"):
+        doubt = (
+            " The fit explains under half of that and is left out: it is a guard that held, or a small part of the aim."
+        )
+    elif is_trusted(fit["held_out_error"], fit["spread"]):
+        doubt = ""
+    else:
+        doubt = " The fit explains under half of that, so do not trust it: add runs, tokens or seeds."
     return (
         f"{fit['capability']} {fit['reading']}: off by {fit['held_out_error']:.4f} on runs left out of the fit, "
         f"against a spread of {fit['spread']:.4f} among the {fit['runs']} runs.{doubt}"

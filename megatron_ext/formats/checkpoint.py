@@ -6,10 +6,12 @@ from typing import Literal
 
 import xxhash
 
-from megatron_ext.architecture import EMBEDDING, Architecture
+from megatron_ext.architecture import Architecture
 from megatron_ext.formats import megatron_index, olmo_core
 from megatron_ext.formats.dcp_index import read_index
-from megatron_ext.formats.record import RECORD, TOKENIZER, read_record
+from megatron_ext.formats.generation import read_generation_config
+from megatron_ext.formats.megatron_names import KINDS
+from megatron_ext.formats.record import RECORD, TOKENIZER, find_damage, read_record
 from recipes.errors import MidtrainError
 from recipes.storage import Json, digest, read_foreign_json
 
@@ -53,6 +55,21 @@ class Checkpoint:
         return state.hexdigest()
 
 
+def damage_error(checkpoint: Checkpoint, damage: str) -> MidtrainError:
+    if checkpoint.kind != "hf":
+        return MidtrainError(f"The checkpoint is damaged: {damage} Restore it from a copy.")
+    return MidtrainError(
+        f"The export is damaged: {damage} If it is a stage's, delete {checkpoint.path}, and the next run of that "
+        f"stage redoes it. To use an export that you edited on purpose, copy it without its {RECORD}."
+    )
+
+
+def refuse_damaged(checkpoint: Checkpoint) -> None:
+    """Reads it whole, if we wrote it. Others have no checksums."""
+    if checkpoint.record and (damage := find_damage(checkpoint.path)):
+        raise damage_error(checkpoint, damage)
+
+
 def random_checkpoint(config: Json) -> Checkpoint:
     return Checkpoint("random", Path(), Architecture.from_config(config))
 
@@ -85,7 +102,7 @@ def describe(path: Path, config: Json | None) -> Checkpoint:
     config = read_foreign_json(path / "config.json")
     if (path / OLMO_CORE_TENSORS).is_dir():
         return describe_olmo_core(path, config)
-    return Checkpoint("hf", path, Architecture.from_config(config), False, record)
+    return Checkpoint("hf", path, Architecture.from_config(config, read_generation_config(path)), False, record)
 
 
 def describe_megatron(path: Path, record: Json, config: Json | None) -> Checkpoint:
@@ -94,7 +111,7 @@ def describe_megatron(path: Path, record: Json, config: Json | None) -> Checkpoi
             "a Megatron-LM checkpoint does not hold its architecture. Give a Hugging Face config.json for it: "
             "base: {path: ..., architecture: config.json} in a recipe, or --architecture on the command line."
         )
-    architecture = Architecture.from_config(config)
+    architecture = Architecture.from_config(config, record.get("generation_config"))
     if record:
         return Checkpoint("megatron", path, architecture, record["adam_step"] is not None, record)
     located = megatron_index.locate_all(read_index(path), architecture)
@@ -106,5 +123,5 @@ def describe_olmo_core(path: Path, experiment: Json) -> Checkpoint:
         architecture = Architecture.from_config(olmo_core.hugging_face_config(experiment))
     except KeyError as error:
         raise MidtrainError(f"its OLMo-core config lacks {error}.") from None
-    has_moments = olmo_core.stored_key(EMBEDDING, "exp_avg") in read_index(path / OLMO_CORE_TENSORS).tensors
-    return Checkpoint("olmo_core", path, architecture, has_moments)
+    moments = {olmo_core.stored_key(name, kind) for name in architecture.shapes() for kind in KINDS[1:]}
+    return Checkpoint("olmo_core", path, architecture, moments <= read_index(path / OLMO_CORE_TENSORS).tensors.keys())

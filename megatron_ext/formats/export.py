@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 from megatron_ext.formats.export_check import check_export
+from megatron_ext.formats.generation import GENERATION_CONFIG, framed_by, generation_config
 from megatron_ext.formats.megatron_names import Rows
 from megatron_ext.formats.model_card import model_card
-from megatron_ext.formats.record import write_record
+from megatron_ext.formats.record import describe_files, write_record
 from megatron_ext.formats.weights import Weights
 from recipes.errors import MidtrainError
 from recipes.storage import Json, new_folder, read_foreign_json
@@ -23,19 +24,22 @@ SAFETENSORS_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16
 
 def export(weights: Weights, folder: Path, precision: str, tokenizer: Path | None, record: Json) -> None:
     dtype = DTYPES[precision]
-    config = weights.architecture.exported_config()
+    architecture = framed_by(weights.architecture, tokenizer)
+    config = architecture.exported_config()
     for key in ("dtype", "torch_dtype"):
         config[key] = str(dtype).removeprefix("torch.")
     with new_folder(folder) as draft:
         write_tensors(weights, draft, dtype)
-        (draft / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        for name, settings in {"config.json": config, GENERATION_CONFIG: generation_config(architecture)}.items():
+            (draft / name).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
         if tokenizer:
             shutil.copytree(tokenizer, draft, dirs_exist_ok=True)
-            raise_tokenizer_limit(draft / "tokenizer_config.json", weights.architecture.max_length)
+            raise_tokenizer_limit(draft / "tokenizer_config.json", architecture.max_length)
+        # Before the card is written, which is the user's to edit.
+        files = describe_files(draft, draft.rglob("*"))
         (draft / "README.md").write_text(model_card(record), encoding="utf-8")
-        sizes = {path.name: path.stat().st_size for path in sorted(draft.glob("*.safetensors"))}
-        write_record(draft, record | {"precision": precision, "sizes": sizes})
-        check_export(draft, weights.architecture)
+        write_record(draft, record | {"precision": precision, "files": files})
+        check_export(draft, architecture)
 
 
 def raise_tokenizer_limit(path: Path, length: int) -> None:

@@ -76,7 +76,13 @@ def tokenizer_problem(folder: Path) -> str | None:
     if (path := find_tokenizer(folder)) is None:
         return None
     ours, theirs = Tokenizer(TokenizerFile(path)), AutoTokenizer.from_pretrained(folder)
+    name = type(theirs).__name__
+    for token_id, token in enumerate(theirs.convert_ids_to_tokens(list(range(ours.size)))):
+        if (trained := ours.codec.token(token_id)) is not None and token != trained:
+            return f"its {name} has {token!r} for id {token_id}, and not {trained!r}."
+    if theirs.eos_token_id != ours.eod:
+        return f"its {name} ends a text with id {theirs.eos_token_id}, and not {ours.eod}."
     for text, ids in zip(PROBES, ours.codec.encode(PROBES), strict=True):
-        if theirs(text, add_special_tokens=False)["input_ids"] != ids:
-            return f"its {type(theirs).__name__} splits {text!r} differently."
+        if theirs(text)["input_ids"] != [*ours.opening, *ids]:
+            return f"its {name} opens or splits {text!r} differently."
     return None

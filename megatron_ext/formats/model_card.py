@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from megatron_ext.formats.local_paths import without_local_paths
 from recipes.storage import Json
 
 
@@ -21,6 +22,18 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[s
 def decontamination(source: Json) -> str:
     checked = [f"{name} ({count:,} documents removed)" for name, count in source["decontaminated"].items()]
     return ", ".join(checked) or "none"
+
+
+def exposure(stage: Json) -> Iterator[str]:
+    """The documents that the stage had trained on before they were found to match something that is scored."""
+    for name, source in stage["sources"].items():
+        for label, count in source.get("exposed", {}).items():
+            if count:
+                documents = "1 document" if count == 1 else f"{count:,} documents"
+                yield (
+                    f"\n**Contaminated:** this stage trained on {documents} of {plain(name)} that later turned out "
+                    f"to match {plain(label)}. Scores on {plain(label)} may be better than the model deserves."
+                )
 
 
 def stage_section(stage: Json) -> Iterator[str]:
@@ -41,9 +54,11 @@ def stage_section(stage: Json) -> Iterator[str]:
         for name, one in stage["sources"].items()
     ]
     yield from table(["Source", "Tokens", "Licence", "Origin", "Synthetic", "Decontaminated against"], rows)
+    yield from exposure(stage)
 
 
 def model_card(record: Json) -> str:
+    record = without_local_paths(record)
     history, bases = record.get("history", []), record.get("bases", [])
     lines = ["---", "library_name: transformers", "tags: [midtrain]"]
     lines += (

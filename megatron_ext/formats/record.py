@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from megatron_ext.architecture import Architecture
+from megatron_ext.formats.local_paths import without_local_paths
 from recipes.errors import MidtrainError
 from recipes.storage import Json, digest, file_digest, read_json, write_json
 
@@ -15,7 +17,14 @@ def describe_files(folder: Path, paths: Iterable[Path]) -> dict[str, list]:
     return {str(path.relative_to(folder)): [path.stat().st_size, file_digest(path)] for path in files}
 
 
+def describe_model(architecture: Architecture) -> Json:
+    """What a checkpoint's record holds in place of an export's two config files."""
+    return {"config": architecture.exported_config(), "generation_config": architecture.generation}
+
+
 def write_record(folder: Path, record: Json) -> None:
+    # A stop string may look like a path.
+    record = {key: value if key == "generation_config" else without_local_paths(value) for key, value in record.items()}
     write_json(folder / RECORD, {**record, "digest": digest(record)})
 
 
@@ -26,16 +35,33 @@ def read_record(folder: Path) -> Json:
     return record
 
 
-def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
-    """What is wrong with this rank's share of a checkpoint's files."""
+def listed_files(folder: Path) -> dict[str, list]:
+    """Each file's size and checksum. Exports of the first release have sizes alone, so their checksums are None."""
+    record = read_record(folder)
+    return record.get("files") or {name: [size, None] for name, size in record.get("sizes", {}).items()}
+
+
+def find_missing(folder: Path) -> str | None:
+    """Which file of a checkpoint or export is missing or has the wrong size. It reads none of them."""
     try:
-        files = read_record(folder).get("files", {})
+        files = listed_files(folder)
     except MidtrainError as error:
         return str(error)
-    for name, (size, expected) in sorted(files.items())[rank::ranks]:
-        path = folder / name
-        if not path.is_file() or path.stat().st_size != size:
-            return f"{path} is missing or has the wrong size."
-        if file_digest(path) != expected:
-            return f"{path} has changed since it was written."
+    for name, (size, _) in sorted(files.items()):
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            return f"{folder / name} is missing or has the wrong size."
+    return None
+
+
+def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
+    """What is wrong with a checkpoint or export. Each rank reads its share of the files, whole."""
+    # One rank looks at the sizes, so that thousands of ranks do not each ask for thousands of files.
+    if rank == 0 and (missing := find_missing(folder)):
+        return missing
+    try:
+        for name, (_, checksum) in sorted(listed_files(folder).items())[rank::ranks]:
+            if checksum and file_digest(folder / name) != checksum:
+                return f"{folder / name} has changed since it was written."
+    except (MidtrainError, OSError) as error:
+        return str(error)
     return None

@@ -56,6 +56,22 @@ class Weights(ABC):
                 rows[low - start : high - start] = self.read(Rows(part.name, part.start + low - at, high - low), kind)
         return rows
 
+    def stored_dtypes(self) -> set[torch.dtype]:
+        return {self.read(Rows(name, 0, 1)).dtype for name in self.shapes}
+
+    def _check_tied_head(self, path: Path, head_shape: tuple[int, ...] | None) -> None:
+        """A tied model may store its head as well. That is never used, so all of it must equal the embedding."""
+        if head_shape is None:
+            return
+        slabs = self.slabs(Rows(EMBEDDING, 0, self.architecture.vocab))
+        if head_shape != self.shapes[EMBEDDING] or not all(
+            torch.equal(self.read(slab), self.read(Rows(HEAD, slab.start, slab.count))) for slab in slabs
+        ):
+            raise MidtrainError(
+                f"{path}: the config ties the embedding and the head, but they differ. "
+                "To keep both, set tie_word_embeddings to false."
+            )
+
     def _check_shapes(self, path: Path, found: Mapping[str, tuple[int, ...]], keys: Mapping[str, str]) -> None:
         for name, shape in self.shapes.items():
             if found.get(keys[name]) != shape:
@@ -110,17 +126,18 @@ class HuggingFaceWeights(Weights):
             if not index.is_file():
                 raise MidtrainError(f"{checkpoint.path} has no model.safetensors. Pickled .bin weights are not read.")
             names = set(read_foreign_json(index)["weight_map"].values())
-        self.files, found = {}, {}
-        for path in (checkpoint.path / name for name in names):
+        self.files: dict[str, Path] = {}
+        found: dict[str, tuple[int, ...]] = {}
+        for path in (checkpoint.path / name for name in sorted(names)):
             with opened(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a mapping)
+                    if name in found:
+                        raise MidtrainError(f"'{name}' is in both {self.files[name]} and {path.name}.")
                     if not name.endswith("rotary_emb.inv_freq"):
                         self.files[name], found[name] = path, tuple(file.get_slice(name).get_shape())
-        if self.architecture.tied and {HEAD, EMBEDDING} <= found.keys():
-            del found[HEAD]
-            if not torch.equal(self.read(Rows(HEAD, 0, 64)), self.read(Rows(EMBEDDING, 0, 64))):
-                raise MidtrainError(f"{checkpoint.path}: the config ties the embedding and the head, but they differ.")
+        tied_head = found.pop(HEAD, None) if self.architecture.tied else None
         self._check_shapes(checkpoint.path, found, {name: name for name in self.shapes})
+        self._check_tied_head(checkpoint.path, tied_head)
 
     def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
         with opened(self.files[rows.name]) as file:
@@ -132,9 +149,9 @@ class OlmoCoreWeights(Weights):
         super().__init__(checkpoint.architecture)
         self.reader = DcpReader(checkpoint.tensor_folder)
         found = {key: entry.shape for key, entry in self.reader.index.tensors.items() if key.startswith("model.")}
-        if self.architecture.tied:
-            found.pop(olmo_core.stored_key(HEAD, "param"), None)
+        tied_head = found.pop(olmo_core.stored_key(HEAD, "param"), None) if self.architecture.tied else None
         self._check_shapes(checkpoint.path, found, {name: olmo_core.stored_key(name, "param") for name in self.shapes})
+        self._check_tied_head(checkpoint.path, tied_head)
         if checkpoint.has_moments:
             key = olmo_core.stored_key(EMBEDDING, "exp_avg").removesuffix("exp_avg") + "step"
             shape = self.reader.index.tensors[key].shape
@@ -149,8 +166,8 @@ class OlmoCoreWeights(Weights):
         return step
 
     def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
-        columns = self.shapes[rows.name][1:]
         key = olmo_core.stored_key(rows.name, kind)
+        columns = self.shapes[EMBEDDING if rows.name == HEAD else rows.name][1:]
         return self.reader.read(key, [rows.start, *(0 for _ in columns)], [rows.count, *columns])
 
 

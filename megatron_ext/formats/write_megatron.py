@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from megatron_ext.formats.dcp import DcpWriter
+from megatron_ext.formats.generation import framed_by
 from megatron_ext.formats.megatron_names import KINDS, Kind, fused_tensors, state_key
-from megatron_ext.formats.record import TOKENIZER, describe_files, write_record
+from megatron_ext.formats.record import TOKENIZER, describe_files, describe_model, write_record
 from megatron_ext.formats.weights import Weights
 from recipes.storage import Json, new_folder
 
@@ -17,6 +18,7 @@ BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 
 def write_megatron(weights: Weights, folder: Path, tokenizer: Path | None, record: Json) -> None:
     """Weights go in as fp32, with Adam's moments where there are any."""
+    architecture = framed_by(weights.architecture, tokenizer)
     with new_folder(folder) as draft:
         writer = DcpWriter(draft)
         for kind in KINDS if weights.adam_step is not None else KINDS[:1]:
@@ -26,7 +28,7 @@ def write_megatron(weights: Weights, folder: Path, tokenizer: Path | None, recor
         (draft / "metadata.json").write_text(json.dumps(BACKEND))
         if tokenizer:
             shutil.copytree(tokenizer, draft / TOKENIZER)
-        described = {"config": weights.architecture.exported_config(), "adam_step": weights.adam_step}
+        described = describe_model(architecture) | {"adam_step": weights.adam_step}
         write_record(draft, record | described | {"files": describe_files(draft, draft.rglob("*"))})
 
 

@@ -1,9 +1,9 @@
 """LongRoPE's search on the ranks: one model, scored under each candidate's rotations."""
 
 from data_prep.batches import NO_LABEL
-from megatron_ext.formats.weights import open_weights
 from megatron_ext.jobs import Link, SearchJob
 from megatron_ext.longrope import Factors, evolve
+from megatron_ext.model.damage import open_verified
 from megatron_ext.model.gpt import Model
 from megatron_ext.model.placement import load_weights
 from megatron_ext.model.scoring import score_rows
@@ -19,7 +19,7 @@ def search(job: SearchJob, link: Link) -> Json:
     yarn = (1 / (1 - yarn_share(rope, parent.head_dim) * (1 - 1 / rope["factor"]))).tolist()
     counted = sum(int((row.labels != NO_LABEL).sum()) for row in job.rows)
     with layout(job.execution) as world:
-        model = load_weights(Model(parent, job.execution, world), open_weights(job.parent)).eval()
+        model = load_weights(Model(parent, job.execution, world), open_verified(job.parent, world)).eval()
         known = world.gather(read_json(job.memory)["losses"] if job.memory.is_file() else {})[0]
 
         def loss(factors: Factors) -> float:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from data_prep.batches import Row, make_row
-from megatron_ext.formats.weights import open_weights
 from megatron_ext.jobs import Blend, Link, ScoreJob
+from megatron_ext.model.damage import open_verified
 from megatron_ext.model.gpt import Model
 from megatron_ext.model.placement import load_weights
 from megatron_ext.model.world import layout
@@ -43,7 +43,7 @@ def score_rows(model: Model, rows: Sequence[Row], link: Link | None = None) -> l
 def score(job: ScoreJob, link: Link) -> list[np.ndarray]:
     with layout(job.execution) as world:
         given = job.checkpoint
-        weights = Soup(given.checkpoints, given.shares) if isinstance(given, Blend) else open_weights(given)
+        weights = Soup(given.checkpoints, given.shares) if isinstance(given, Blend) else open_verified(given, world)
         model = load_weights(Model(weights.architecture, job.execution, world), weights).eval()
         scores: dict[int, np.ndarray] = {}
         for length in sorted({len(row.tokens) for row in job.rows}):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
+from recipes.errors import Stopped
 from recipes.training import Execution
 
 
@@ -70,9 +71,19 @@ def layout(execution: Execution) -> Iterator[World]:
             first_stage=parallel_state.is_pipeline_first_stage(),
             last_stage=parallel_state.is_pipeline_last_stage(),
         )
-    finally:
+    except Stopped:
+        # The ranks stop together. After any other error, one of them may never reach the barrier.
+        release_groups(lasting)
+        raise
+    except BaseException:
         parallel_state.destroy_model_parallel()
-    # Megatron only forgets its groups. A rank that runs many stages would keep all their sockets and GPU buffers.
+        raise
+    release_groups(lasting)
+
+
+def release_groups(lasting: set[dist.ProcessGroup]) -> None:
+    """Megatron only forgets its groups. A rank that runs many stages would keep all their sockets and GPU buffers."""
+    parallel_state.destroy_model_parallel()
     dist.barrier()
     for group in list(dist.distributed_c10d._world.pg_map):
         if group not in lasting:

@@ -3,8 +3,8 @@
 import torch
 
 from data_prep.batches import Row, make_row
-from megatron_ext.formats.weights import open_weights
 from megatron_ext.jobs import CosineJob, Link
+from megatron_ext.model.damage import open_verified
 from megatron_ext.model.world import device, layout
 from megatron_ext.training.trainer import Trainer
 from recipes.storage import Json
@@ -14,7 +14,7 @@ from recipes.training import Optimizer
 def cosine(job: CosineJob, _link: Link) -> Json:
     with layout(job.execution) as world:
         trainer = Trainer(job.checkpoint.architecture, job.execution, Optimizer(), world)
-        trainer.load(open_weights(job.checkpoint), with_moments=False)
+        trainer.load(open_verified(job.checkpoint, world), with_moments=False)
 
         def gradient(rows: list[Row]) -> float:
             padded = [*rows, *[make_row([], len(rows[0].tokens), 0)] * (-len(rows) % world.data_ranks)]
@@ -26,4 +26,6 @@ def cosine(job: CosineJob, _link: Link) -> Json:
         for of_target, of_anchor in zip(first, trainer.own_gradients(), strict=True):
             own += (of_target * of_anchor).sum(dtype=torch.float64)
         product = float(world.sum(own))
-    return {"cosine": product / (target_norm * anchor_norm), "target_norm": target_norm, "anchor_norm": anchor_norm}
+    # Rows that are all padding have no gradient, and so no direction.
+    norms = target_norm * anchor_norm
+    return {"cosine": product / norms if norms else 0.0, "target_norm": target_norm, "anchor_norm": anchor_norm}

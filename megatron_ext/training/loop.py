@@ -85,7 +85,9 @@ class Loop:
                 f"That update was not made{f', and the checkpoint of step {kept} is kept' if kept else ''}. "
                 f"`midtrain explain RECIPE {self.job.name} --step {step}` shows the batch."
             )
-        self.guard.record(figures["loss"], grad_norm)
+        # A batch that is all padding has a loss of zero, which would widen the guard's limits for a whole window.
+        if figures["loss_by_source"] or figures["filtered_tokens"]:
+            self.guard.record(figures["loss"], grad_norm)
         return figures
 
     def _report(self, step: int, figures: Json) -> None:

@@ -5,17 +5,12 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
-from megatron_ext.formats.record import find_damage
+from megatron_ext.formats.checkpoint import Checkpoint, damage_error, open_checkpoint
 from megatron_ext.jobs import Link, TrainJob
+from megatron_ext.model.damage import damage_in
 from megatron_ext.model.world import World
 from megatron_ext.stage_folder import checkpoint_path, saved_steps, set_aside
 from recipes.errors import MidtrainError
-
-
-def damage_in(path: Path, world: World) -> str | None:
-    """The ranks share the reading."""
-    return next(filter(None, world.gather(find_damage(path, world.rank, world.ranks))), None)
 
 
 def newest_whole(job: TrainJob, world: World, link: Link) -> Checkpoint | None:
@@ -33,6 +28,8 @@ def newest_whole(job: TrainJob, world: World, link: Link) -> Checkpoint | None:
                 f"Restore one, or begin again with --restart {job.name}."
             )
         if job.parent.record and (damage := damage_in(job.parent.path, world)):
+            if job.parent.kind == "hf":
+                raise damage_error(job.parent, damage)
             raise MidtrainError(
                 f"The checkpoint that '{job.name}' starts from is damaged: {damage} If it is a stage's last, delete "
                 "that stage's hf folder, and the next run redoes it from the checkpoint before."

@@ -15,7 +15,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from megatron_ext.formats.megatron_names import state_key
-from megatron_ext.formats.record import TOKENIZER, describe_files, write_record
+from megatron_ext.formats.record import TOKENIZER, describe_files, describe_model, write_record
 from megatron_ext.jobs import TrainJob
 from megatron_ext.stage_folder import checkpoint_path, prune, saved_steps
 from megatron_ext.training.trainer import Trainer
@@ -112,7 +112,6 @@ class Saver:
         if self.job.tokenizer:
             shutil.copytree(self.job.tokenizer, draft / TOKENIZER)
         files |= describe_files(draft, (found for found in draft.rglob("*") if found.suffix != ".distcp"))
-        config = self.job.architecture.exported_config()
-        write_record(draft, pending.record | {"config": config, "files": files})
+        write_record(draft, pending.record | describe_model(self.job.architecture) | {"files": files})
         publish(draft, path)
         prune(self.job.folder, self.job.feed.settings.keep_checkpoints, self.job.needed_steps)

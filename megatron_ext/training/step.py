@@ -35,9 +35,12 @@ def queue_step(
     """The batch's sums, then its loss, its gradient norm, and whether the update was left out."""
     scores, grad_norm = trainer.gradients(rows, z_weight)
     sums = batch_sums(trainer.model, rows, scores, sources)
-    loss = sums[:sources].sum() / sums[2 * sources : -1].sum().clamp(min=1)
+    divisor = sums[2 * sources : -1].sum()
+    loss = sums[:sources].sum() / divisor.clamp(min=1)
     watched = torch.stack([loss, grad_norm.double()])
     skip = ~(watched.isfinite() & (watched <= to_device(np.array(limits)))).all()
+    # A batch that is all padding has nothing to teach, and Adam would move the weights on its old moments alone.
+    skip |= divisor == 0
     trainer.update(rate, grad_norm, skip)
     return torch.cat([sums, watched, skip[None]])
 

@@ -13,7 +13,8 @@ from midtrain.rehearsal.stand_ins import StandIns
 from midtrain.run import run
 from midtrain.workspace import Workspace
 from recipes.errors import MidtrainError
-from recipes.loader import merge, parse_recipe
+from recipes.loader import parse_recipe
+from recipes.overrides import merge
 from recipes.stages import references
 from recipes.steps import Steps
 from recipes.storage import Json, write_json
@@ -32,7 +33,9 @@ def scaled_stages(workspace: Workspace, scale: Scale) -> Json:
     stages = {}
     for name, stage in recipe.stages.items():
         from_a_base = any(parent in recipe.all_bases for parent in references(stage))
-        stages[name] = merge(written["stages"][name], scale.stage(stage, recipe, from_a_base))
+        # A rehearsal uses no cluster, and `slurm.env` may hold secrets.
+        changes = scale.stage(stage, recipe, from_a_base) | {"slurm": None}
+        stages[name] = merge(written["stages"][name], changes, ("stages", name))
     return {"stages": stages, "train": merge(written.get("train", {}), TRAIN | {"wandb": None})}
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from data_prep import builtin
 from data_prep.indexed import Shard
 from data_prep.inputs import find_inputs
-from data_prep.prepare import inputs_of
 from data_prep.readers import read_records
+from data_prep.source_parts import inputs_of
 from data_prep.tokenizer import TRAINED_EOD, train_tokenizer
 from evals.probe_tasks import ADJECTIVES, NOUNS
 from midtrain.reach import absence
@@ -19,9 +19,10 @@ from midtrain.rehearsal.scale import Scale
 from midtrain.workspace import Workspace
 from recipes.evals import Capability, LossSet
 from recipes.generation import Generate
-from recipes.source_steps import AggregationTasks, Fim, Length, SourceStep, step_name
+from recipes.source_steps import AggregationTasks, Length, SourceStep, step_name
 from recipes.sources import Source
 from recipes.storage import Json, write_bytes
+from recipes.text_steps import Fim
 
 SAMPLE_BYTES, FEWEST, MOST = 200_000, 8, 2000
 ITEMS = 4
@@ -29,8 +30,8 @@ LABEL = "Generated stand-in for {}, not real data."
 VERBS = ("finds", "keeps", "moves", "needs", "paints", "sells", "watches")
 
 
-def generated(name: str, count: int, sentences: int) -> Iterator[Json]:
-    chance = random.Random(name)
+def generated(name: str, count: int, sentences: int, section: str = "") -> Iterator[Json]:
+    chance = random.Random(section + name)
 
     def thing() -> str:
         return f"{chance.choice(ADJECTIVES)} {chance.choice(NOUNS)}"
@@ -71,9 +72,10 @@ class StandIns:
     def _note(self, reason: str, name: str) -> None:
         self.replaced.setdefault(reason, []).append(name)
 
-    def _generated(self, name: str, reason: str, count: int = ITEMS, sentences: int = 2) -> str:
+    def _generated(self, section: str, name: str, reason: str, count: int = ITEMS, sentences: int = 2) -> str:
+        """Each section of the recipe has a folder and texts of its own, since two sections may use one name."""
         self._note(f"Generated text stands in for {reason}", name)
-        return self._write(f"generated-{name}", generated(name, count, sentences))
+        return self._write(f"{section}/generated-{name}", generated(name, count, sentences, section))
 
     def tokenizer(self) -> str:
         """A small one. A real vocabulary would be nearly all of the model."""
@@ -105,7 +107,7 @@ class StandIns:
         is_absent = absence(lambda: inputs_of(source)) or (source.indexed and absence(lambda: self.workspace.tokenizer))
         if is_absent or any(isinstance(step, Generate) for step in source.steps):
             reason = "sources that are not here" if is_absent else "sources that call a server"
-            files = self._generated(name, reason, 24, 15)
+            files = self._generated("sources", name, reason, 24, 15)
             texts = {"prompt": "{prompt}", "text": "{text}"} if source.prompt else {"text": "{prompt}{text}"}
             return kept | texts | {"files": files, "steps": [], "origin": LABEL.format(name), "synthetic": True}
         records = (record.fields() for file in inputs_of(source) for record in read_records(file))
@@ -114,14 +116,14 @@ class StandIns:
 
     def _texts(self, name: str, texts: LossSet) -> Json | str:
         if not texts.source and absence(lambda: find_inputs(texts.files)):
-            return {"files": self._generated(name, "benchmarks that are not here")}
+            return {"files": self._generated("evals", name, "benchmarks that are not here")}
         return texts.source or texts.model_dump(exclude_unset=True)
 
     def protected(self) -> list[Json]:
         return [
             {
                 "name": one.name,
-                "files": self._generated(f"decontaminate.{n}", "benchmarks that are not here"),
+                "files": self._generated("data", f"decontaminate.{n}", "benchmarks that are not here"),
                 "question": "{text}",
             }
             if absence(lambda: find_inputs(one.files))  # noqa: B023
@@ -152,7 +154,7 @@ class StandIns:
         if sampled := capability.pass_at_k:
             own = sampled.model_dump(exclude_unset=True)
             if absence(lambda: find_inputs(sampled.files)):
-                files = self._generated(f"{name}.pass_at_k", "benchmarks that are not here")
+                files = self._generated("evals", f"{name}.pass_at_k", "benchmarks that are not here")
                 own = {"files": files, "prompt": "{text}", "reference": "{answer}"}
             made["pass_at_k"] = own | {"k": 2, "samples": 2, "max_new_tokens": 8}
         return made
@@ -164,7 +166,7 @@ class StandIns:
             made["guard"] = capability.guard.model_dump(exclude_unset=True)
         if settings := capability.by_position:
             length, reason = self.scale.length(settings.length), "long documents"
-            text = {"files": self._generated(f"{name}.by_position", reason, 2, length // 6)}
+            text = {"files": self._generated("evals", f"{name}.by_position", reason, 2, length // 6)}
             made["by_position"] = {"text": text, "length": length, "bins": 4, "windows": 2}
             made["by_position"] |= {"cut_to": length // 2} if settings.cut_to else {}
         if probes := capability.probes:

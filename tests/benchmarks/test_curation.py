@@ -23,6 +23,16 @@ def test_decontamination():
     assert flagged["gsm8k train"] <= 0.001 and flagged["mbpp"] <= 0.002 and not flagged["novels and textbooks"]
 
 
+def test_stems():
+    found = measure("stems")
+    assert not found["mmlu_test"]["stems flagged"] and found["mmlu_test"]["alone"] >= 0.92
+    assert all(own["with its answer"] >= 0.99 for own in found.values())
+
+
+def test_templates():
+    assert measure("templates") == {"found under another template": 1, "others flagged": 0}
+
+
 def test_verifiers():
     found = measure("verifiers")
     assert (found["labels agreed"] >= 0.999, found["wrong answers accepted"], found["humaneval passed"]) == (True, 0, 1)

@@ -165,3 +165,14 @@ def test_a_paraphrase_is_found_in_other_text_and_a_sibling_problem_is_not():
     sibling = "Tom has 40 hives and takes 3 jars of honey from each in autumn. How many jars does he have to sell?"
     found = detector.scan([f"{FILLER[:600]}\n{reworded} {FILLER[600:1200]}", sibling])
     assert [(text, hit.method) for text, hits in found.items() for hit in hits] == [(0, "paraphrase")]
+
+
+@pytest.mark.slow
+def test_a_system_prompt_is_no_paraphrase_of_the_items_that_share_it():
+    system = "You are a patient tutor. Explain each step in plain words, and never give away more than is asked. " * 15
+    items = [Item("sft", item.name, f"{system}\n{item.question}") for item in ITEMS[:3]]
+    reworded = (
+        QUESTION.replace("keeps", "has").replace("leave with", "follow").replace("owns", "has").replace("stay", "are")
+    )
+    detector = Detector(items, "sentence-transformers/all-MiniLM-L6-v2")
+    assert {(hit.text, hit.item) for hit in detector.paraphrases.find([system, reworded])} == {(1, 0)}

@@ -102,6 +102,12 @@ def test_the_fast_tokenizer(encoders, texts):
     assert [one.tolist() for one in np.split(ids, edges[1:-1])] == encoders[1](texts)
 
 
+def test_a_character_on_which_the_libraries_disagree(encoders):
+    texts = ["the end", "a  \u180e the \u180e\u180e 1"]
+    ids, edges = encoders[0].encode(texts)
+    assert [one.tolist() for one in np.split(ids, edges[1:-1])] == encoders[1](texts)
+
+
 def test_a_fast_tokenizer_that_strays_stops_the_build(encoders):
     astray = FastEncoder(encoders[0].inner, lambda texts: [[0] for _ in texts])
     with pytest.raises(MidtrainError, match=r"Set tokenizer\.fast to false"):

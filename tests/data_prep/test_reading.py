@@ -1,13 +1,20 @@
+import random
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_prep import epoch
-from data_prep.reading import Reading
-from tests.support.corpus import build_from, tagged_documents
+from data_prep.corpus import Corpus
+from data_prep.decontamination.detector import Benchmarks
+from data_prep.decontamination.items import Item
+from data_prep.prepare import SourceBuild
+from data_prep.reading import Progress, Reading
+from recipes.sources import Data, Source
+from tests.support.corpus import build_from, tagged_documents, training_documents, words, write_documents
 
 PACKINGS = st.sampled_from(["concat", "best_fit"])
 
@@ -57,25 +64,67 @@ def test_any_sequence_is_found_without_those_before_it(corpus, packing, count):
     in_order = Reading(corpus, 32, packing, 0, None)
     pieces = [in_order.sequence(index) for index in range(count)]
     assert Reading(corpus, 32, packing, 0, None).sequence(count - 1) == pieces[-1]
-    by_block = Counter()
-    for piece in (piece for sequence in pieces for piece in sequence):
-        by_block[piece.block] += piece.length
+    by_position = Counter(piece.position + n for sequence in pieces for piece in sequence for n in range(piece.length))
     progress = Reading(corpus, 32, packing, 0, None).progress(count)
-    assert (progress.epochs * corpus.block_tokens).round().tolist() == [
-        by_block[block] for block in range(len(corpus.block_tokens))
+    assert progress.counts.at(np.arange(corpus.tokens)).tolist() == [by_position[n] for n in range(corpus.tokens)]
+    assert progress.tokens == by_position.total()
+
+
+@pytest.fixture(scope="module")
+def books(tmp_path_factory, tokenizer):
+    """Two builds of thirty long documents, which are one window. A benchmark takes some out of the second."""
+    folder = tmp_path_factory.mktemp("books")
+    documents = [random.Random(number).choices(range(900), k=100 + 4 * number) for number in range(30)]
+    source = Source(files=str(write_documents(folder / "in.jsonl", documents)))
+    items = tuple(Item("test", str(n), words(documents[n][:9])) for n in (0, 7, 8, 29))
+    builds = [
+        SourceBuild(folder / "data", source, tokenizer, Data(holdout_tokens=300), benchmarks)
+        for benchmarks in (None, Benchmarks(items, None, folder))
     ]
-    assert progress.tokens == by_block.total()
+    return [Corpus(build.run()) for build in builds]
 
 
-@given(PACKINGS, PACKINGS, st.integers(1, 250))
-def test_a_later_stage_reads_all_that_is_unread_first(corpus, first_packing, packing, count):
-    parent = Reading(corpus, 16, first_packing, 0, None)
-    touched = {document for document, _ in tokens_in(parent, range(count))}
-    child = Reading(corpus, 128, packing, 0, parent.progress(count))
-    order = [document for document, _ in tokens_in(child, range(epoch_length(child)))]
-    seen_before = np.isin(order, list(touched))
-    assert (np.diff(seen_before.astype(int)) >= 0).all()
-    assert child.progress(epoch_length(child)).tokens == parent.progress(count).tokens + corpus.tokens
+def named_tokens(reading, indices):
+    """By the document's own id, which holds in every build."""
+    names = cache(lambda document: reading.corpus.describe(document)["id"])
+    return [(names(document), offset) for document, offset in tokens_in(reading, indices)]
+
+
+STAGES = st.tuples(PACKINGS, st.sampled_from([16, 50, 400]), st.integers(0, 2), st.floats(0, 0.8), st.integers(0, 1))
+
+
+@settings(max_examples=25)
+@given(st.lists(STAGES, min_size=2, max_size=4), st.booleans())
+def test_no_token_is_read_again_along_a_lineage_while_another_is_unread(books, stages, released_first):
+    assert books[1].tokens < books[0].tokens
+    progress, read = None, set()
+    for number, (packing, seq_len, seed, share, build) in enumerate(stages):
+        corpus = books[build]
+        everything = set(named_tokens(Reading(corpus, corpus.tokens, "concat", 0, None), [0]))
+        reading = Reading(corpus, seq_len, packing, seed, progress, released_order=released_first and not number)
+        count = int(share * corpus.tokens / seq_len)
+        own, unread = named_tokens(reading, range(count)), everything - read
+        first = own[: len(unread)]
+        assert len(set(first)) == len(first) and set(first) <= unread
+        progress, read = reading.progress(count), read | set(own)
+
+
+def test_after_a_soup_what_no_ingredient_read_comes_first(books):
+    ingredients = [Reading(books[0], 32, "concat", seed, None) for seed in (1, 2)]
+    seen = {token for one in ingredients for token in tokens_in(one, range(60))}
+    child = Reading(books[0], 64, "concat", 0, Progress.merged([one.progress(60) for one in ingredients]))
+    unread = books[0].tokens - len(seen)
+    first = tokens_in(child, range(-(-unread // 64)))
+    assert len(set(first)) == len(first) == unread and not seen & set(first)
+
+
+def test_a_later_stage_reads_the_tokens_that_its_pieces_name(books):
+    corpus = books[0]
+    child = Reading(corpus, 64, "best_fit", 0, Reading(corpus, 32, "concat", 0, None).progress(60))
+    documents = training_documents(corpus)
+    for piece in (piece for index in range(40) for piece in child.sequence(index)):
+        expected = documents[piece.document][piece.offset : piece.offset + piece.length]
+        assert corpus.read(piece.document, piece.start, piece.length).tolist() == expected
 
 
 def test_seeds_differ_in_order(corpus):

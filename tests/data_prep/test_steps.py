@@ -7,11 +7,14 @@ import pytest
 
 from data_prep import tasks
 from data_prep.builtin import python_docs
+from data_prep.documents import Document
 from data_prep.steps.aggregation import with_tasks
+from data_prep.steps.render_qa import render_qa
 from data_prep.steps.repository import import_order
 from data_prep.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 from recipes.errors import MidtrainError
 from recipes.source_steps import AggregationTasks
+from recipes.text_steps import RenderQa
 from tests.support.corpus import build, training_documents, words, write_documents, write_jsonl
 
 PROSE = "\n\n".join(sorted({document["text"] for document in python_docs()}))[:60_000]
@@ -110,3 +113,25 @@ def test_only_long_documents_get_tasks(tmp_path, any_text):
     short, long = (any_text.codec.decode(ids[:-1]) for ids in training_documents(corpus))
     assert short == "short" and "occur in passage 2" in long and "[Passage 3]" not in long
     assert json.loads((tmp_path / "d/manifest.json").read_text())["documents_kept"] == 2
+
+
+def test_a_passage_keeps_the_indent_of_its_first_line():
+    text = "".join(f"    total += {n}\n" for n in range(100))
+    assert re.findall(r"\[Passage \d\]\n( *)", with_tasks(text, 3, AggregationTasks())) == ["    "] * 3
+
+
+def rendered(fields, **settings):
+    return next(render_qa([Document("a", "here", "", {"question": "Which?", **fields})], RenderQa(**settings), None))
+
+
+def test_an_answer_keeps_its_indent():
+    assert rendered({"answer": "\n    a = 1\n    return a\n"}).text.endswith("    a = 1\n    return a")
+    assert "  4" not in rendered({"answer": " 4"}).text
+
+
+def test_choices_are_told_apart_by_case_and_never_printed_as_python_does():
+    settings = {"choices": "options", "answer_is": "text"}
+    assert rendered({"options": ["Co", "CO"], "answer": "CO"}, **settings).text.endswith(("B. CO", "B) CO"))
+    assert rendered({"options": ["Co", None], "answer": "Co"}, **settings).reason == "empty"
+    with pytest.raises(MidtrainError, match="each of 'options' should be a text"):
+        rendered({"options": [{"text": "Co"}], "answer": "Co"}, **settings)

@@ -4,11 +4,15 @@ import pytest
 import sentencepiece
 import tokenizers
 from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
 from data_prep.builtin import python_docs
-from data_prep.tokenizer import PROBES, Tokenizer, TokenizerFile, train_tokenizer
+from data_prep.tokenizer import PROBES, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
 from megatron_ext.formats.export_check import tokenizer_problem
 from recipes.errors import MidtrainError
+from recipes.storage import digest, file_digest
+from tests.support.shared import DATA, needs_data
+from tests.support.tokenizer_kinds import KINDS, ORDINARY, UNFLAGGED, make_tokenizer
 
 TEXTS = [document["text"] for document in python_docs()][:20]
 
@@ -73,4 +77,86 @@ def test_sentencepiece(tmp_path, with_bos):
     (saved := tmp_path / "saved").mkdir()
     ours.save(saved)
     assert tokenizer_problem(saved) is None
-    assert Tokenizer(TokenizerFile(saved / "tokenizer.model")).fingerprint == ours.fingerprint
+    assert Tokenizer(TokenizerFile(find_tokenizer(saved))).fingerprint == ours.fingerprint
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_quoted_control_tokens_stay_text_and_ordinary_added_tokens_keep_their_ids(tmp_path, kind):
+    tokenizer, controls = make_tokenizer(tmp_path, kind), ["<unk>", "<s>", "</s>", *UNFLAGGED]
+    text = "".join(f"{token} the{token}" for token in controls)
+    quoting, ordinary = (ids.tolist() for ids in tokenizer.encode_corpus([text, f"the {ORDINARY}"]))
+    assert quoting == tokenizer.encode_documents([text])[0]
+    assert not set(quoting[1:-1]) & set(map(tokenizer.codec.token_id, controls))
+    assert tokenizer.codec.decode(quoting[1:-1]).lstrip() == text
+    assert ordinary[-2] == tokenizer.codec.token_id(ORDINARY)
+
+
+@needs_data
+def test_olmos_tokenizer():
+    path = DATA / "tokenizers/dolma2.json"
+    tokenizer, stored = Tokenizer(TokenizerFile(path, "<|endoftext|>")), tokenizers.Tokenizer.from_file(str(path))
+    text = "<|extra_id_0|> <|extra_id_7|><|im_end|> |||EMAIL_ADDRESS|||"
+    ids = tokenizer.encode_corpus([text])[0].tolist()
+    assert [token for token in ids if token >= 100256] == [100262, 100257] and stored.decode(ids) == text
+    assert tokenizer._fast and tokenizer.revision
+    parts = json.loads(stored.to_str())
+    content = digest([parts[key] for key in ("model", "normalizer", "pre_tokenizer", "added_tokens")])
+    assert tokenizer.fingerprint == digest([content, [], 100257])
+
+
+def test_a_tokenizer_whose_file_says_it_all_has_no_revision(bpe, tokenizer):
+    assert Tokenizer(TokenizerFile(bpe)).revision == tokenizer.revision == 0
+
+
+def exported(tokenizer, folder):
+    folder.mkdir()
+    tokenizer.save(folder)
+    again = Tokenizer(TokenizerFile(find_tokenizer(folder)))
+    assert (again.fingerprint, again.revision, again.size) == (
+        tokenizer.fingerprint,
+        tokenizer.revision,
+        tokenizer.size,
+    )
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_exports_give_the_ids_of_training(tmp_path, kind):
+    ours = Tokenizer(TokenizerFile(make_tokenizer(tmp_path, kind).file.path, eod="<tool_call>"))
+    served, texts = exported(ours, tmp_path / "out"), [*PROBES, " the  total ", f"{ORDINARY}the {ORDINARY} one"]
+    assert [[*ids, served.eos_token_id] for ids in served(texts)["input_ids"]] == ours.encode_documents(texts)
+    assert served("[INST]")["input_ids"] == [*ours.opening, ours.codec.token_id("[INST]")]
+
+
+def test_an_export_neither_cuts_a_prompt_nor_ends_it(bpe, tmp_path):
+    own = tokenizers.Tokenizer.from_file(str(bpe))
+    own.add_special_tokens(["<s>"])
+    own.post_processor = TemplateProcessing(single="<s> $A <s>", special_tokens=[("<s>", 400)])
+    own.enable_truncation(5)
+    own.save(str(bpe))
+    ours = Tokenizer(TokenizerFile(bpe))
+    assert exported(ours, tmp_path / "out")(PROBES[0])["input_ids"] == ours.encode_documents(PROBES)[0][:-1]
+    assert tokenizers.Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).truncation is None
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "sentencepiece_nfkc", "byte_level"])
+@pytest.mark.parametrize("listed_in", ["added_tokens.json", "tokenizer_config.json"])
+def test_tokens_that_are_listed_beside_the_file(tmp_path, kind, listed_in):
+    plain = make_tokenizer(tmp_path, kind)
+    added = {token: plain.size + at for at, token in enumerate(["<|im_end|>", "Megatron", "<pad>"])}
+    settings = {"eos_token": "</s>", "pad_token": "<pad>", "add_bos_token": True}
+    if listed_in == "added_tokens.json":
+        (tmp_path / listed_in).write_text(json.dumps(added))
+    else:
+        settings["added_tokens_decoder"] = {token_id: {"content": token} for token, token_id in added.items()}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours = Tokenizer(plain.file)
+    assert (ours.fingerprint, ours.size) == (plain.fingerprint, plain.size + 2) and ours.revision != plain.revision
+    assert kind == "byte_level" or ours.codec.content() == file_digest(plain.file.path)
+    ids, quoting = ours.encode_documents(["the Megatrons are", "<|im_end|><pad>"])
+    assert added["Megatron"] in ids and max(quoting) < plain.size
+    served = exported(ours, tmp_path / "out")
+    assert served("the Megatrons are")["input_ids"] == ids[:-1]
+    assert served.convert_tokens_to_ids(list(added)) == list(added.values())
+    assert served.decode(ids[1:-1]) == "the Megatrons are"
+    assert Tokenizer(TokenizerFile(plain.file.path, eod="<|im_end|>")).eod == added["<|im_end|>"]

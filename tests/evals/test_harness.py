@@ -1,7 +1,9 @@
 """lm-eval's side is called in this process, to import it once. `test_lm_eval_runs.py` goes through the product."""
 
 import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,9 +14,10 @@ from data_prep.tokenizer import TokenizerFile
 from evals.harness import loading
 from evals.harness.code_eval import pass_at_k
 from evals.harness.describe import describe
-from evals.harness.evaluate import run_samples, run_task
+from evals.harness.evaluate import run_samples, run_task, stored_answers
 from evals.harness.jobs import DescribeJob, HarnessJob, SampleMeasure, TaskMeasure
 from evals.harness.models import load_model
+from evals.measure import Results
 from evals.problems import read_problems
 from recipes.benchmarks import Harness, PassAtK, Task, suites
 from recipes.errors import MidtrainError
@@ -22,6 +25,7 @@ from recipes.storage import read_json
 from tests.support.corpus import EOD, words, write_jsonl
 from tests.support.in_ranks import Quiet
 from tests.support.models import save_awkward
+from tests.support.tokenizer_kinds import make_tokenizer
 
 BOS = 1002
 ADD = {
@@ -189,6 +193,33 @@ def test_answers_are_really_sampled_and_repeatably(model, tmp_path):
     )
     first, second = (run_samples(model, SampleMeasure(settings, read_problems(settings, None), {})) for _ in range(2))
     assert first == second and len(set(first["responses"][0])) > 4
+
+
+def test_answers_that_earlier_verifiers_judged_are_judged_again(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"q": "w1", "a": "1, 2, 3"}])
+    settings, results = PassAtK(files=str(path), prompt="{q}", reference="{a}", k=1, samples=2), Results(tmp_path, {})
+    measure = SampleMeasure(settings, read_problems(settings, None), {"temperature": 1})
+    released = SimpleNamespace(key={"temperature": 1})
+    results.put(released, {"score": 1.0, "responses": [["\\boxed{3}", "\\boxed{1, 2, 3}"]]})
+    assert results.missing([measure]) and run_samples(None, measure, stored_answers(measure, results))["score"] == 0.5
+
+
+def test_an_exports_sampling_settings_change_no_answer(model, tmp_path):
+    folder = Path(shutil.copytree(model.model.name_or_path, tmp_path / "served"))
+    request = [Instance("generate_until", {}, ("w1 w2", {"until": ["."], "max_gen_toks": 8}), 0)]
+    (answer,) = model.generate_until(request)
+    settings = {"eos_token_id": [EOD, int(answer.split()[1][1:])], "repetition_penalty": 9.0}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    other = load_model(HarnessJob(folder, "fp32", TokenizerFile(folder / "tokenizer.json"), Harness(), [], None))
+    assert other.generate_until(request) == [answer]
+
+
+def test_an_answer_keeps_its_indent_under_sentencepiece(tmp_path):
+    tokenizer = make_tokenizer(tmp_path / "tokenizer", "sentencepiece")
+    folder = save_awkward(tmp_path / "model", "llama")
+    tokenizer.save(folder)
+    model = load_model(HarnessJob(folder, "fp32", tokenizer.file, Harness(), [], None))
+    assert model.tok_decode(tokenizer.codec.encode_continuations(["    return width"])[0]) == "    return width"
 
 
 def test_lm_eval_has_every_task_of_the_shipped_suites():

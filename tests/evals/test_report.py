@@ -9,6 +9,7 @@ from tests.support.corpus import write_documents
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> | [a](b) </table><script>document.title='ran'</script>"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_page_in_a_browser_and_the_model_card(project):
     from playwright.sync_api import sync_playwright

@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -7,7 +9,10 @@ from evals import mix_fit
 from evals.readings import Reading
 from evals.statistics import compare
 from evals.verdicts import across_bases, decide
+from recipes.arms import fit_arms
 from recipes.errors import MidtrainError
+from recipes.experiments import FitMix
+from tests.support.shared import DATA, needs_data
 
 
 def reading(*items, higher_is_better=True):
@@ -70,6 +75,21 @@ def test_the_rule(gains, forgetting, min_gain, verdict):
     assert decide(targets, [named | {"interval": forgetting}], min_gain)[0] == verdict
 
 
+@pytest.mark.parametrize(
+    ("control", "interval", "verdict"),
+    [
+        (0.0, (0.01, 0.04), "keep"),
+        (0.0, (-0.01, 0.04), "unclear"),
+        (-1.0, (0.01, 0.04), "keep"),
+        (4.0, (-0.15, 0.05), "keep"),
+        (4.0, (-0.25, 0.05), "unclear"),
+    ],
+)
+def test_a_gain_counts_if_the_arm_keeps_the_controls_sense_of_word_order(control, interval, verdict):
+    target = {"capability": "math", "reading": "loss", "interval": (0.1, 0.3)}
+    assert decide([target | {"word_order": {"control": control, "interval": interval}}], [], 0)[0] == verdict
+
+
 def test_bases_that_disagree_make_a_verdict_unclear():
     found = across_bases({"a": {"verdict": "keep"}, "b": {"verdict": "drop"}})
     assert (found["verdict"], found["bases_agree"]) == ("unclear", False)
@@ -97,3 +117,43 @@ def test_the_held_out_error_tells_a_law_from_noise():
     for values, low, high in ((np.log(weights[:, 1] + 0.1), 0, 0.01), (chance.normal(size=12), 0.9, 5)):
         errors = mix_fit.held_out_predictions(weights, values) - values
         assert low <= np.sqrt(np.mean(errors**2)) / values.std() <= high
+
+
+@pytest.mark.parametrize("runs", [None, 6], ids=["default runs", "fewest runs"])
+@pytest.mark.parametrize("experiments", [20, pytest.param(400, marks=pytest.mark.slow)])
+def test_pure_noise_seldom_gives_a_mix(runs, experiments):
+    arms = fit_arms(FitMix(anchor="web", candidates=["a", "b"], for_tokens=1000, runs=runs))
+    shares = np.array([list(arm.facts["weights"].values()) for arm in arms])
+    weights, rng = np.column_stack([1 - shares.sum(1), shares]), np.random.default_rng(0)
+    fits = [mix_fit.fit(weights, rng.normal(size=len(arms))) for _ in range(experiments)]
+    mixes = [mix_fit.best_mix([(fit, 1)], [], [(0.4, 1), (0, 0.6), (0, 0.6)], weights[:2]) for fit in fits]
+    assert [mix is not None for mix in mixes] == [fit.trusted for fit in fits]
+    assert sum(fit.trusted for fit in fits) <= 0.05 * experiments
+
+
+def test_a_fit_is_not_refused_for_missing_the_control_that_it_was_not_shown():
+    shares = np.array([0, 0.3163, 0.4833, 0.5775, 0.1701, 0.4243, 0.5169, 0.5])
+    losses = np.array([6.5393, 6.1627, 6.1, 6.0512, 6.3029, 6.1439, 6.0862, 6.0866])
+    assert mix_fit.fit(np.column_stack([1 - shares, shares]), -losses).trusted
+
+
+def test_an_objective_can_do_without_a_noisy_reading_only_if_that_is_a_small_part_of_it():
+    rng = np.random.default_rng(0)
+    weights = rng.dirichlet(np.ones(3), 12)
+    law, noise = mix_fit.fit(weights, np.log(weights[:, 1] + 0.1)), mix_fit.fit(weights, rng.normal(size=12))
+    assert mix_fit.trusted_fits_suffice([(law, 0.9), (noise, 0.1)])
+    assert not mix_fit.trusted_fits_suffice([(law, 0.1), (noise, 0.9)])
+    assert not mix_fit.trusted_fits_suffice([(noise, 1)])
+
+
+@needs_data
+@pytest.mark.slow
+def test_fits_of_published_runs_are_trusted():
+    """RegMix's, as many as `fit_mix` makes by default for its 17 domains."""
+
+    def table(name):
+        with (DATA / "mixing" / "regmix" / name).open() as file:
+            return np.array(list(csv.reader(file))[1:54], float)[:, 1:]
+
+    weights, losses = table("train_mixture_1m.csv"), table("train_pile_loss_1m.csv")
+    assert all(mix_fit.fit(weights, -loss).trusted for loss in losses.T)

@@ -10,7 +10,7 @@ from data_prep.builtin import python_docs
 from data_prep.corpus import Corpus
 from data_prep.tokenizer import train_tokenizer
 from midtrain.cli import open_workspace
-from recipes.errors import MidtrainError, Stopped
+from recipes.errors import MidtrainError
 from tests.support.corpus import tagged_documents, words, write_documents, write_jsonl
 
 
@@ -140,27 +140,6 @@ def test_a_change_redoes_only_what_depends_on_it(project, monkeypatch):
     leak(project, "code")
     project.command("prepare", "--procs", 1)
     assert (read, sorted(built)) == (["web"], ["math", "web"])
-
-
-def test_a_started_stage_keeps_its_shards_and_is_told_what_it_may_have_seen(new_project):
-    unbroken, project = new_project(), new_project()
-    for one in (unbroken, project):
-        one.change(sources={"web": {"bucket": "anchor"}}, stages={"anneal": {"tokens": 2048, "mix": {"anchor": 1}}})
-    unbroken.run()
-    with pytest.raises(Stopped):
-        project.run(stop_after=2)
-    leaked = leak(project, count=20)
-    project.change(
-        sources={"code": {"bucket": "anchor"}}, stages={"next": {"from": "anneal", "tokens": 1024, "mix": {"web": 1}}}
-    )
-    assert "'anneal' began on shards of 'web' with 20 documents that match 'skill/test'" in project.run()
-    assert project.exported() == unbroken.exported()
-
-    def read_by(stage, steps):
-        batches = (project.json("explain", stage, "--step", step)["sequences"] for step in range(1, steps + 1))
-        return {piece["id"] for batch in batches for sequence in batch for piece in sequence["documents"]}
-
-    assert not read_by("next", 8) & (leaked | read_by("anneal", 16))
 
 
 def test_the_registry_licences_and_roles(project):

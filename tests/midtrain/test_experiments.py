@@ -19,18 +19,23 @@ def drawn(seed, count, low, high, length=20):
     return [[chance.randrange(low, high) for _ in range(length)] for _ in range(count)]
 
 
+def phrases(seed, count, low=200):
+    """Ten words from `low` on, with a grammar: one of the first five, then one of the last five, and so on."""
+    return [[word + 5 * (at % 2) for at, word in enumerate(ids)] for ids in drawn(seed, count, low, low + 5)]
+
+
 def with_candidates(project):
-    """The benchmark is made of words 200 to 210, and so is `useful`. `useless` has words of its own."""
+    """The benchmark is made of phrases, and so is `useful`. `useless` has words of its own."""
     folder = project.folder
-    benchmark = drawn(0, 12, 200, 210)
+    benchmark = phrases(0, 40)
     pairs = [{"q": words(ids[:12]) + " ", "a": words(ids[12:])} for ids in drawn(4, 120, 200, 210)]
     return project.change(
         sources={
             "web": {"role": "anchor"},
             "math": None,
             "code": None,
-            "useful": {"files": str(write_documents(folder / "a.jsonl", [*drawn(1, 150, 200, 210), benchmark[0]]))},
-            "useless": {"files": str(write_documents(folder / "b.jsonl", drawn(2, 150, 300, 310)))},
+            "useful": {"files": str(write_documents(folder / "a.jsonl", [*phrases(1, 150), benchmark[0]]))},
+            "useless": {"files": str(write_documents(folder / "b.jsonl", phrases(2, 150, 300)))},
             "pairs": {"files": str(write_jsonl(folder / "c.jsonl", pairs)), "prompt": "{q}", "text": "{a}"},
         },
         data={"holdout_tokens": 150},
@@ -86,6 +91,7 @@ def test_a_microanneal_keeps_what_helps_on_the_benchmark_and_not_what_helps_on_i
     assert "ran with another definition" in (lab.work / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_one_seed_and_several_bases(lab, tmp_path):
     second = save_awkward(tmp_path / "second", "llama", seed=1)
     screen = SCREEN | {"seeds": None, "tokens": 256, "from": ["base", "other"]}
@@ -155,6 +161,7 @@ def test_an_sft_probe_masks_prompts_and_is_the_same_for_every_model(lab, ranks):
     assert found["anchor_loss"] == pytest.approx(mean_loss(tuned, anchor)[0].item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_an_integration_test_can_be_judged_after_sft(lab):
     mixes = {"now": {"web": 1}, "new": {"0%": {"web": 1}, "100%": {"useful": 1}}}
     trial = {"integration": {"mixes": mixes}, "tokens": 256, "seeds": [1, 2], "judge_after": "tune"}

@@ -86,7 +86,9 @@ def test_plan_works_before_the_data_and_counts_epochs_along_the_lineage(project)
             project.command(command)
     assert not project.stage().exists()
     epochs = project.change(sources={"web": {"max_epochs": 2}}).json("plan")["steps"][1]["sources"]["web"]["epochs"]
-    assert epochs == pytest.approx((256 + available // 128 * 128) / available)
+    # The epoch that the first stage began ends in a padded sequence.
+    padding = -(available - 256) % 32
+    assert epochs == pytest.approx((256 + available // 128 * 128 - padding) / available)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,15 @@ def test_a_tokenizer_that_is_not_the_bases_is_refused(project, tmp_path):
     write_word_tokenizer(tmp_path / "other", 500)
     with pytest.raises(MidtrainError, match="other ids than the base's"):
         project.change(tokenizer=str(tmp_path / "other")).run()
+
+
+def test_a_tokenizer_that_differs_in_two_rare_ids_is_refused(project, tmp_path):
+    path = write_word_tokenizer(tmp_path / "other").file.path
+    content = json.loads(path.read_text())
+    content["model"]["vocab"] |= {"w998": 999, "w999": 998}
+    path.write_text(json.dumps(content))
+    with pytest.raises(MidtrainError, match="other ids than the base's"):
+        project.change(tokenizer=str(path)).run()
 
 
 def test_a_changed_definition_is_shown_and_restart_moves_the_work_aside(project):

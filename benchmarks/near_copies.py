@@ -1,0 +1,157 @@
+"""What near-dedup keeps and merges, through all its passes: python -m benchmarks.near_copies DATA [MEASURE...]
+
+DATA is the folder that docs/results.md describes. Prints JSON: for each case, how many were dropped and of how many.
+"""
+
+import gzip
+import json
+import random
+import re
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_prep.dedup import Sign, find_duplicates
+from data_prep.findings import read_findings
+from data_prep.tasks import Work
+from data_prep.units import Units
+from recipes.storage import write_json
+
+
+@dataclass(frozen=True)
+class ListedPart:
+    """As much of a part as dedup reads, so that nothing has to be tokenized."""
+
+    output: Path
+    first: int
+    strings: Sequence[str]
+
+    def texts(self) -> Iterator[str]:
+        return iter(self.strings)
+
+    def names(self) -> Iterator[str]:
+        return (json.dumps({"id": self.first + row}) for row in range(len(self.strings)))
+
+
+def run_pass(works: Sequence[Work], _label: str) -> None:
+    for work in works:
+        work.do()
+
+
+def dropped(texts: Sequence[str], rivals: Sequence[str] = (), part_size: int = 10_000) -> dict[int, int]:
+    """For each text that near-dedup drops, the text or else the rival that it takes for the original."""
+
+    def signed(source: str, strings: Sequence[str]) -> list[Sign]:
+        starts = range(0, len(strings), part_size)
+        parts = [ListedPart(Path(scratch, source, str(n)), n, strings[n : n + part_size]) for n in starts]
+        for part in parts:
+            write_json(part.output / "summary.json", {"documents": len(part.strings)})
+        run_pass(signs := [Sign(part, "near", source) for part in parts], "")
+        return signs
+
+    with tempfile.TemporaryDirectory() as scratch:
+        outputs = find_duplicates(signed("rivals", rivals), signed("own", texts), Path(scratch, "found"), run_pass)
+        return {
+            n * part_size + row: int(finding["evidence"].split()[0])
+            for n, output in enumerate(outputs)
+            for row, finding in read_findings([output]).items()
+        }
+
+
+def rows(data: Path, name: str) -> list[dict]:
+    with gzip.open(data / f"{name}.jsonl.gz") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def lost(texts: list[str]) -> tuple[int, int]:
+    """Texts that differ only in case, spacing or punctuation count once."""
+    units = Units(texts)
+    distinct = list({units.canonical_text(n): text for n, text in enumerate(texts)}.values())
+    return len(dropped(distinct)), len(distinct)
+
+
+def questions(data: Path) -> dict:
+    templates = {
+        "after the passage": "{context}\nQ: {question}\nA: {answers[0][text]}",
+        "before the passage": "{question}\n\n{context}\n\n{answers[0][text]}",
+        "on the passage's line, unanswered": "{context} {question}",
+    }
+    return {
+        f"{name}, {layout}": lost([template.format(**row) for row in rows(data, f"benchmarks/{name}")])
+        for name in ("xquad_en", "xquad_zh")
+        for layout, template in templates.items()
+    }
+
+
+def traces(data: Path) -> dict:
+    chats = [row["messages"] for row in rows(data, "corpus/tau_bench_airline_traces")]
+    flat = ["\n\n".join(turn["content"] or json.dumps(turn.get("tool_calls")) for turn in chat) for chat in chats]
+    exchanges = {
+        "first exchanges": [f"{chat[1]['content']}\n\n{chat[2]['content'] or ''}" for chat in chats],
+        "gsm8k": [f"{row['question']}\n\n{row['answer']}" for row in rows(data, "benchmarks/gsm8k_test")],
+        "bbh": [f"{row['input']}\n\n{row['target']}" for row in rows(data, "benchmarks/bbh")[::5]],
+    }
+    prompt = chats[0][0]["content"]
+    return {"tau-bench": lost(flat)} | {
+        f"{name} under its prompt": lost([f"{prompt}\n\n{exchange}" for exchange in own])
+        for name, own in exchanges.items()
+    }
+
+
+def with_typos(text: str, rng: random.Random, share: float) -> str:
+    return re.sub(r"[A-Za-z]+|[\u4e00-\u9fff]", lambda word: word[0] if rng.random() > share else "x", text)
+
+
+def pages(data: Path) -> dict:
+    rng = random.Random(0)
+    names = ("chapters_en", "textbook_d2l_en", "textbook_d2l_zh", "wikipedia_multilingual")
+    bodies = [row["text"][:6000] for name in names for row in rows(data, f"corpus/{name}")[::4]]
+    bodies = [body for body in bodies if len(body) > 3000]
+    forms = {
+        "reformatted": (lambda body: body, lambda body: textwrap.fill(body, 60, break_long_words=False).title()),
+        "another date": (
+            lambda body: f"Monday, 3 May 2021\n{body}\nThis page was generated on 2021-05-03 at 10:15.",
+            lambda body: f"Friday, 17 June 2022\n{body}\nThis page was generated on 2022-06-17 at 08:40.",
+        ),
+        "another header and footer": (
+            lambda body: f"Home | Books | Science\n{body}\nCopyright 2020 Old Mill Press",
+            lambda body: f"The Evening Reader\nSkip to content\n{body}\nShare this with a friend!\n© The Reader Ltd.",
+        ),
+        "cut short": (lambda body: body, lambda body: body[: len(body) * 19 // 20].rpartition(" ")[0]),
+        "a typo in 100 words": (lambda body: body, lambda body: with_typos(body, rng, 0.01)),
+    }
+    return {
+        name: (len(dropped([*map(copy, bodies)], [*map(original, bodies)])), len(bodies))
+        for name, (original, copy) in forms.items()
+    }
+
+
+def jaccard(data: Path) -> dict:
+    """The pairs of benchmarks/curation.py, which by itself checks only that their signatures agree."""
+    from benchmarks.curation import edited_pair
+
+    rng, results = random.Random(0), {}
+    english = " ".join(row["text"] for row in rows(data, "corpus/chapters_en")[:200]).lower()
+    chinese = "".join(row["text"] for row in rows(data, "corpus/textbook_d2l_zh"))
+    languages = {"english": (re.findall("[a-z]+", english), " "), "chinese": (re.findall("[一-鿿]", chinese), "")}
+    for name, (units, gap) in languages.items():
+        for similarity, count in ((0.9, 2000), (0.5, 100)):
+            merged = 0
+            # The pairs of one run must not overlap, or one could be merged with another.
+            for done in range(0, count, 100):
+                shift = rng.randrange(500)
+                starts = rng.sample(range(shift, len(units) - 500, 500), min(100, count - done))
+                originals, copies = zip(
+                    *(edited_pair(units[n : n + 500], similarity, gap) for n in starts), strict=True
+                )
+                merged += len(dropped(copies, originals))
+            results[f"{name} at {similarity}"] = (merged, count)
+    return results
+
+
+if __name__ == "__main__":
+    measures = {one.__name__: one for one in (questions, traces, pages, jaccard)}
+    print(json.dumps({name: measures[name](Path(sys.argv[1])) for name in sys.argv[2:] or measures}))

@@ -1,0 +1,1 @@
+"""Final answers in mathematics: finding them, reading them, and comparing them."""

@@ -1,0 +1,162 @@
+"""Finding the part of a solution that states its result."""
+
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+
+from data_prep.answers.reading import SENTENCE_END
+
+BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
+BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+TAG = re.compile(r"<((?:final_)?answer)>", re.IGNORECASE)
+MARKER = re.compile(
+    # Further up, #### starts a Markdown heading, unless a bare number follows.
+    r"^#### *(?=\S.*\Z|[-$]*[\d,./]*\d *$)(?!step\b|\d+\. \D)|^(?-i:A): "
+    r"|\banswers?(?: is\b| are\b|\**[:：]):?\**|^[#* ]*(?:final )?answer\**$|答案(?:是|为)?[:：]?",
+    re.IGNORECASE | re.MULTILINE,
+)
+DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+LIST_ITEMS = re.compile(r"(?:\s*^ *(?:[-*•]|\(?[a-z\d]\)|\d\.) +\S.*){2,}", re.MULTILINE)
+BULLET = re.compile(r"^ *(?:[-*•]|\(?[a-z\d]\)|\d\.) +", re.MULTILINE)
+REMARK = re.compile(r"[^\d$\\]*\b(?:correct|right|consistent|reasonable|valid|verified|confirmed|same|in)\b[^\d$\\]*")
+DENIAL = re.compile(r"\bnot\b|n't")
+# Between two boxes, these say that the later takes the earlier one's place.
+REPLACES = re.compile(
+    r"\b(?:wrong|incorrect|mistakes?|error|wait|oops|actually|instead|correct(?:ed|ion)|final answers?|no)\b|</think>",
+    re.IGNORECASE,
+)
+RETRACTION = re.compile(
+    r"\b(?:wait|no|oops|actually|sorry|but)\b[ ,.!]+(?:"
+    r"(?:that|this)(?: answer)?(?: is|['’]s| was) (?:wrong|incorrect|not right|not correct)"
+    r"|I (?:have )?made (?:a mistake|an error)|I was wrong)",
+    re.IGNORECASE,
+)
+GOES_ON = re.compile(r"(?:[,;+=]|\band|\bor)\Z")
+ENDS_A_LIST = re.compile(r"[.!?。][\s$]|\.\\[\])]|\b(?:so|thus|hence|therefore|then|which|gives)\b", re.IGNORECASE)
+PART_LABEL = re.compile(r"(?:^|\s|\*)(?:\(?[a-h]\)|\([iv]+\)|[Pp]art \w\b)")
+NAME_BEFORE = re.compile(r"(?<![\w\\^+*/-])([a-zA-Z](?:_\w|_\{\w+\})?) *= *\Z")
+MINUS_BEFORE = re.compile(r"(?:=|(?<!\S)\$\$?|\\[(\[]) ?- ?\Z|(?:^|\bis |: )-\Z", re.MULTILINE)
+SCALE_AFTER = re.compile(
+    r"(?:\$|\\\)|\\[, ])? ?(?:\\text\{ ?)?(\\?%|percent\b|thousand\b|(?:[mb]|tr)illion\b|\\pi\b"
+    r"|\\sqrt ?(?:\{[^{}]*\}|\d)|\\(?:times|cdot) ?10\^(?:\{-?\d+\}|\d))"
+)
+CONTROL_TOKEN_AT_END = re.compile(r"<\|\w+\|>\w*\s*\Z")
+LONGEST_BARE_ANSWER = 80
+LONGEST_RESTATEMENT = 40
+
+
+@dataclass(frozen=True)
+class Box:
+    start: int
+    end: int
+    content: str | None
+    """None if the text ends before the box does."""
+
+
+def final_answer(text: str, every_box: bool = False) -> str | None:
+    """What the text gives as its result. A solution that breaks off has none, whatever number it last mentions.
+
+    Boxes that stand together are one answer. With `every_box`, so are those further apart.
+    """
+    text = CONTROL_TOKEN_AT_END.sub("", text).strip()
+    if tags := list(TAG.finditer(text)):
+        tagged = re.match(rf"(.*?)</{tags[-1][1]}>(.*)", text[tags[-1].end() :], re.DOTALL | re.IGNORECASE)
+        if not tagged:
+            return None
+        inside, after = tagged[1].strip(), tagged[2].strip()
+        return marked_answer(after, every_box) or marked_answer(inside, every_box) or inside or None
+    conclusion = text.rpartition("</think>")[2].strip()
+    if "<think>" in conclusion:
+        return None
+    # The thinking counts only where the conclusion gives no value of its own.
+    for part in (conclusion,) if re.search(r"\d", conclusion) else (conclusion, text):
+        if BOX.search(part) or MARKER.search(part):
+            return marked_answer(part, every_box)
+    if re.fullmatch(r"\$[^$]+\$", conclusion):
+        return conclusion
+    last = conclusion.rpartition("\n")[2].strip()
+    if last in ("\\]", "$$"):
+        return [last, *DISPLAY.findall(conclusion)][-1]
+    is_whole = last.endswith((".", "。", "!", "$", "\\]", "\\)")) or is_bare(conclusion)
+    sentences = SENTENCE_END.split(last)
+    with_values = [sentence for sentence in sentences if re.search(r"[\d$\\]", sentence)]
+    return (with_values or sentences)[-1] if last and is_whole else None
+
+
+def is_bare(text: str) -> bool:
+    """Whether it is an answer alone: one line, which is short or holds no sentence."""
+    return "\n" not in text and (len(text) <= LONGEST_BARE_ANSWER or not re.search(r"[a-z]{2} [a-z]{2}", text))
+
+
+def marked_answer(text: str, every_box: bool) -> str | None:
+    boxes = find_boxes(text)
+    for marker in reversed(list(MARKER.finditer(text, boxes[-1].end if boxes else 0))):
+        stated = statement_at(text, marker.end())
+        # "This answer is correct" speaks of an earlier answer, and so does a long sentence after a box.
+        is_remark = REMARK.fullmatch(stated) and not DENIAL.search(stated)
+        if (
+            boxes
+            and len(stated) > LONGEST_RESTATEMENT
+            and not REPLACES.search(text, boxes[-1].end, marker.end() + LONGEST_RESTATEMENT)
+        ):
+            is_remark = True
+        if not is_remark:
+            return None if RETRACTION.search(text, marker.end()) else stated or None
+    return boxed_answer(text, boxes, every_box) if boxes and not RETRACTION.search(text, boxes[-1].end) else None
+
+
+def statement_at(text: str, start: int) -> str:
+    """The list, displayed formula or line that starts there."""
+    if items := LIST_ITEMS.match(text, start):
+        return ", ".join(BULLET.sub("", line) for line in items[0].splitlines() if line.strip())
+    rest = text[start:].lstrip()
+    if display := DISPLAY.match(rest):
+        return display[0]
+    lines = [line.strip() for line in rest.split("\n")]
+    last = next((number for number, line in enumerate(lines) if not GOES_ON.search(line)), len(lines))
+    further_values = takewhile(re.compile(r"-?[\d./]*\d").fullmatch, lines[last + 1 :])
+    return ", ".join([" ".join(lines[: last + 1]), *further_values])
+
+
+def closing_brace(text: str, opening: int) -> int | None:
+    depth = 0
+    for brace in BRACE.finditer(text, opening):
+        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
+            return brace.start()
+    return None
+
+
+def find_boxes(text: str) -> list[Box]:
+    boxes: list[Box] = []
+    while found := BOX.search(text, boxes[-1].end if boxes else 0):
+        start = found.end()
+        if not text.startswith("{", start):
+            content = re.split(r"[$\n]", text[start : start + LONGEST_BARE_ANSWER])[0]
+            boxes.append(Box(found.start(), start + len(content), content))
+        elif (end := closing_brace(text, start)) is None:
+            boxes.append(Box(found.start(), len(text), None))
+        else:
+            scale = SCALE_AFTER.match(text, end + 1)
+            content = f"{text[start + 1 : end]} {scale[1] if scale else ''}".strip()
+            is_negated = MINUS_BEFORE.search(text, max(found.start() - 5, 0), found.start())
+            boxes.append(Box(found.start(), end + 1, f"-({content})" if is_negated else content))
+    # A prompt asks for the answer "in \boxed{}".
+    return [box for box in boxes if box.content != ""]
+
+
+def boxed_answer(text: str, boxes: list[Box], every_box: bool) -> str | None:
+    if boxes[-1].content is None:
+        return None
+    first, has_parts = len(boxes) - 1, False
+    while first:
+        gap = text[boxes[first - 1].end : boxes[first].start]
+        is_part = bool(PART_LABEL.search(gap))
+        if REPLACES.search(gap) or not (every_box or is_part or not ENDS_A_LIST.search(gap)):
+            break
+        first, has_parts = first - 1, has_parts or is_part
+    values = [box.content or "" for box in boxes[first:]]
+    names = [NAME_BEFORE.search(text, max(box.start - 20, 0), box.start) for box in boxes[first:]]
+    if len(values) > 1 and len({name[1] for name in names if name}) == len(values):
+        values = [f"{name[1]} = {value}" for name, value in zip(names, values, strict=True) if name]
+    values = list({re.sub(r"\s", "", value): value for value in values}.values())
+    return f"$({', '.join(values)})$" if has_parts and len(values) > 1 else f"${', '.join(values)}$"

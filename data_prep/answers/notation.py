@@ -1,0 +1,114 @@
+"""Rewriting Unicode signs, programmers' spellings and numbers as the LaTeX that the parser reads."""
+
+import re
+import unicodedata
+from fractions import Fraction
+
+SIGNS = str.maketrans(
+    dict.fromkeys("−–—‐‑‒﹣", "-")
+    | dict.fromkeys("×·⋅∙∗✕", r" \times ")
+    | dict.fromkeys("⁄∕", "/")
+    | dict.fromkeys("≤⩽", r" \le ")
+    | dict.fromkeys("≥⩾", r" \ge ")
+    | dict.fromkeys("、和或", ", ")
+    | {"÷": r" \div ", "±": r" \pm ", "∓": r" \mp ", "≠": r" \neq ", "≈": r" \approx ", "∞": r"\infty ", "。": ". "}
+    | {"∪": r" \cup ", "∩": r" \cap ", "∈": r" \in ", "∅": r"\emptyset ", "°": r"^\circ ", "\u200b": "", "负": "-"}
+    | {"万": r" \times 10^{4} ", "亿": r" \times 10^{8} ", "ħ": r"\hbar "}
+)
+RADICALS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
+GROUP = r"\((?:[^()]|\([^()]*\))*\)"
+COMMANDS = (
+    r"sqrt|(?:arc)?(?:sin|cos|tan)h?|(?:sec|csc|cot|cis)(?= ?[(\\^]| (?:[a-z]|\d+)$)|log|ln|exp"
+    r"|pi|alpha|beta|gamma|delta|epsilon|theta|lambda|mu|rho|sigma|tau|phi|omega"
+)
+"""Those that are often typed without their backslash."""
+WORDS = {
+    r"(?:negative|minus) (?=[$\d\\])": "-",
+    r"plus\b": "+",
+    r"times(?= [$\d\\])": r"\times",
+    r"divided by\b": "/",
+    r"squared\b": "^{2}",
+    r"cubed\b": "^{3}",
+    r"factorial\b": "!",
+    r"(?:percent(?:age)?|per cent|pct)\b": r"\%",
+    r"(?:infinity|inf)\b": r"\infty",
+}
+SCALES = {"dozen": "12", "hundred": "100", "thousand": "1000", "million": "10^{6}", "billion": "10^{9}"}
+SCALES |= {"trillion": "10^{12}", "lakh": "10^{5}", "crore": "10^{7}"}
+NUMBER = r"(?<![\d.])(?:\d+\.?\d*|\.\d+)"
+EXACT_DIGITS = 11
+"""A decimal with more significant digits is taken for a rounded value, and a shorter one for an exact value."""
+
+
+def greek_command(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    return f"\\{name.capitalize() if letter.isupper() else name} "
+
+
+def plain_signs(text: str) -> str:
+    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
+    text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda found: as_fraction(*unicodedata.normalize("NFKC", found[0]).split("⁄")), text)
+    text = unicodedata.normalize("NFKC", text).translate(SIGNS).replace(r"\varnothing", r"\emptyset")
+    text = re.sub(r"\\text\{ ?(?:negative|minus) ?\} ?(?=\d|\\[dt]?frac|\\sqrt)", "-", text, flags=re.IGNORECASE)
+    text = re.sub("[α-ωΑ-ΡΣ-Ω]", lambda found: greek_command(found[0]), text)
+    text = re.sub(
+        rf"([√∛∜]) *({GROUP}|\{{[^{{}}]*\}}|\d+(?:\.\d+)?|\\?[a-z]+)",
+        lambda found: f"{RADICALS[found[1]]}{{{found[2]}}}",
+        text,
+    )
+    return re.sub(r"(?<=\d)\^\{(?:\\[a-z]+\{(st|nd|rd|th)\}|st|nd|rd|th)\}", "", text)
+
+
+def plain_operators(text: str) -> str:
+    text = re.sub(r"(?<=[\w)])\*\*(?=[\d(-]|[a-z]\b)|(?<=[\w)]) \*\* ", "^", text).replace("**", "")
+    text = re.sub(rf"(?<![\\a-zA-Z])sqrt ?({GROUP}|\d+)", r"\\sqrt{\1}", text)
+    text = re.sub(rf"(?<![\\a-zA-Z])({COMMANDS})(?![a-zA-Z])", r"\\\1", text)
+    text = re.sub(rf"\^ ?({GROUP}|-?\d+(?:\.\d+)?)", r"^{\1}", text)
+    for word, sign in WORDS.items():
+        text = re.sub(rf"(?<![\\a-zA-Z]){word}", sign.replace("\\", "\\\\"), text, flags=re.IGNORECASE)
+    scale = rf"(?<![\\a-zA-Z])({'|'.join(SCALES)})s?\b"
+    return re.sub(scale, lambda found: rf"\times {SCALES[found[1].lower()]}", text, flags=re.IGNORECASE)
+
+
+def without_separators(text: str) -> str:
+    """Without the separators of thousands. Within brackets, a plain comma separates the values."""
+    text = re.sub(r"(?<=\d)(?:\{,\}|, ?\\! *|\\,)(?=\d{3}(?!\d))", "", text).replace("{,}", ".")
+
+    def joined(found: re.Match) -> str:
+        before = text[: found.start()]
+        depth = sum(map(before.count, ("(", "[", "\\{"))) - sum(map(before.count, (")", "]", "\\}")))
+        return found[0] if depth > 0 else re.sub("[, ]", "", found[0])
+
+    return re.sub(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!,?\d)", joined, text)
+
+
+def as_fraction(numerator: object, denominator: object) -> str:
+    return rf"\frac{{{numerator}}}{{{denominator}}}"
+
+
+def exact_numbers(formula: str) -> str:
+    """With fractions for decimals, which as floats would be rounded to a fixed number of places."""
+
+    def repeating(found: re.Match) -> str:
+        start, places, period = Fraction(f"0{found[1]}.{found[2]}0"), len(found[2]), found[3] or found[4]
+        value = start + Fraction(int(period), 10**places * (10 ** len(period) - 1))
+        return f"{{{as_fraction(*value.as_integer_ratio())}}}"
+
+    def decimal(found: re.Match) -> str:
+        value = Fraction(found[0])
+        if value.denominator == 1:
+            return str(value)
+        is_exact = len(found[0].replace(".", "").strip("0")) <= EXACT_DIGITS
+        return f"{{{as_fraction(*value.as_integer_ratio())}}}" if is_exact else found[0]
+
+    formula = re.sub(rf"({NUMBER})[eE]\+?(-?\d+)", r"{\1 \\times 10^{\2}}", formula)
+    formula = re.sub(r"(\d*)\.(\d*)\\(?:overline|bar) ?(?:\{(\d+)\}|(\d))", repeating, formula)
+    formula = re.sub(r"(\\[dt]?frac) *(\\[a-zA-Z]+) *(\d)", r"\1{\2}{\3}", formula)
+    # The parser would divide by each term in turn.
+    if len(terms := formula.split(":")) > 2 and "=" not in formula:
+        formula = f"({', '.join(as_fraction(term, terms[0]) for term in terms)})"
+    # The parser would add them, as it does the parts of a mixed number.
+    formula = re.sub(r"(?<![\w^.])(\d+(?:\.\d+)?) *\(", r"\1 \\cdot (", formula)
+    formula = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", formula)
+    return re.sub(r"(?<![\d.])\d*\.\d+", decimal, formula)

@@ -1,0 +1,1 @@
+"""The code of a `python` step: running it, and knowing what it imports and reads."""

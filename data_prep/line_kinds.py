@@ -1,0 +1,95 @@
+"""Telling what a line is by its form: part of an exchange, or the header or footer of a web page."""
+
+import re
+
+QUESTION_MARK = re.compile(r"[?？؟](?![\w%]+=)")
+SENTENCE_END = re.compile(r"[.!?。！？؟।][\"'”’)]?$")
+SPEAKER = re.compile(
+    r"(?:\b[QA]|(?i:\b(?:question|answer|user|human|customer|assistant|agent|instruction|input|output|response|query"
+    r"|problem|solution|task))|问题?|答案?|回答|用户|助手)[\"'*]{0,2} ?[:：]"
+    r"|[\"']role[\"']|<\|\w+\|>|\[/?INST\]|<(?:user|assistant|question|answer)>|### (?:Instruction|Input|Response)"
+)
+# What people ask for without a question mark. No header or footer reads like this, but for the stock ones below.
+REQUEST = re.compile(
+    r"^\W*(?i:please|add|answer|book|calculate|cancel|change|check|classify|compute|continue|convert|count|create"
+    r"|describe|explain|extract|find|get|give|list|make|move|paraphrase|refund|remind|reserve|rewrite|schedule|send|set"
+    r"|show|simplify|solve|subtract|summari[sz]e|tell|track|translate|write)(?: [a-z\d#]|\W*$)"
+    r"|\b(?:I(?:'m|'d| am| need| want| would)|[Mm]y|me|please)\b|^(?:请|帮我|我[想要])"
+)
+CALL = re.compile(r"\w\(\{|\w\(\w+=|[\"']arguments[\"']")
+
+MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
+ORDINAL = r"\d\d?(?:st|nd|rd|th)?"
+DAY = (
+    rf"\b{WEEKDAY}(?:{ORDINAL} {MONTH},? \d{{4}}|{MONTH} (?:{ORDINAL}, ?|{ORDINAL} )?\d{{4}})"
+    r"|\d{4} ?[-/.年] ?\d\d? ?[-/.月] ?\d\d?(?: ?日)?|\b\d\d?[-/.]\d\d?[-/.]\d{4}"
+)
+TIME = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?(?:[ap]m|utc|gmt|z)\b)?"
+DATE = re.compile(rf"(?:{DAY})(?:(?:T|,? (?:at )?){TIME})?|{TIME}", re.IGNORECASE)
+
+# Whole phrases, for the most part at the start of a line: people also ask about cookies and privacy policies.
+NOTICE = re.compile(
+    r"©|\bcopyright (?:\(c\) )?\d{4}|all rights reserved|版权所有|ICP备|责任编辑"
+    r"|^\W*(?:(?:posted|published|updated|retrieved|accessed|archived|downloaded|printed|crawled) (?:on|by|in|at|from)"
+    r"|this page (?:was|has been)|you are visitor|last (?:updated|modified|edited|reviewed)|(?:powered|written) by"
+    r"|filed under|share (?:this|on)|follow us"
+    r"|(?:subscribe to|sign up for) (?:our|the) newsletter|skip to (?:main )?content"
+    r"|(?:we use|this (?:web)?site uses) cookies|(?:source|tags|author|url):|(?:来源|作者|发布时间|更新时间)[:：])",
+    re.IGNORECASE,
+)
+MENU_ITEM = re.compile(
+    r"(?:\W*(?:home|menu|news|blog|search|about(?: us)?|contact(?: us)?|privacy(?: policy)?|log ?in|sign (?:in|up)"
+    r"|terms(?: of (?:use|service))?|subscribe|share|print|sitemap|advertisement|back to top|read more"
+    r"|首页|登录|注册))+\W*",
+    re.IGNORECASE,
+)
+NAVIGATION = re.compile(r"[^|»›·•>]{2,40}(?:(?:[|»›·•]| > )[^|»›·•>]{2,40}){2,}")
+ADDRESS_OR_TAGS = re.compile(r"(?:https?://|www\.)\S+|(?:<[^<>]+>\s*)+")
+FORMULA_OR_CALL = re.compile(r"[{}=+*^]|\w\(|\d ?[-/] ?\d")
+WORD = re.compile(r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+")
+DIGITS = re.compile(r"\d+")
+LONGEST_NOTICE = 300
+MOST_NUMBERS_IN_COUNTER = 4
+
+
+def is_exchange(text: str) -> bool:
+    """Whether it holds a question, or the label of a turn such as `User:`."""
+    return bool(QUESTION_MARK.search(text) or SPEAKER.search(text))
+
+
+def is_request_or_call(line: str) -> bool:
+    """Whether it reads as an instruction or a tool call, in which a date or a number is the very point."""
+    return bool(REQUEST.search(line) or CALL.search(line))
+
+
+def ends_in_speaker(text: str, end: int) -> bool:
+    """Whether `text[:end]` ends with the label of a turn, so that what follows is that turn."""
+    last_words = text[max(end - 30, 0) : end].rstrip(" \r\n:*")
+    return any(label.end() >= len(last_words) for label in SPEAKER.finditer(f"{last_words}:"))
+
+
+def is_header_or_footer(line: str) -> bool:
+    """A notice, a menu, an address, a date line or a counter."""
+    if len(line) > LONGEST_NOTICE or is_exchange(line):
+        return False
+    if NOTICE.search(line) or any(form.fullmatch(line) for form in (MENU_ITEM, NAVIGATION, ADDRESS_OR_TAGS)):
+        return True
+    rest, dates = DATE.subn("", line)
+    if SENTENCE_END.search(line) or FORMULA_OR_CALL.search(rest) or is_request_or_call(line):
+        return False
+    words = len(WORD.findall(rest))
+    # Such as "cancel order 12", which someone typed.
+    if words > 1 and line[0].islower() and ":" not in line:
+        return False
+    return words <= 6 if dates else 1 <= words <= 3 and 1 <= len(DIGITS.findall(line)) <= MOST_NUMBERS_IN_COUNTER
+
+
+def is_title(line: str) -> bool:
+    """A few capitalized words that make no sentence, such as the name of a site."""
+    words = WORD.findall(line)
+    is_capitalized = any(map(str.istitle, words)) and all(
+        word.istitle() or (word.isascii() and len(word) <= 3) for word in words
+    )
+    is_plain = not (SENTENCE_END.search(line) or FORMULA_OR_CALL.search(line) or is_exchange(line))
+    return len(words) <= 10 and is_capitalized and is_plain and not is_request_or_call(line)

@@ -1,0 +1,24 @@
+"""A job's environment variables. They may be secrets, so they stand in a private file and on no command line."""
+
+import shlex
+from pathlib import Path
+
+from recipes.private import write_private
+from slurm.job import Job
+
+
+def environment_path(job: Job, submission: Path) -> Path:
+    return submission / f"{job.name}.env"
+
+
+def write_environment(job: Job, submission: Path) -> None:
+    variables = {**job.slurm.env, "HF_HUB_OFFLINE": "1"}
+    variables["PYTHONPATH"] = ":".join(filter(None, [str(submission / "code"), variables.get("PYTHONPATH")]))
+    # A shell that inherits tracing would print the values to the job's log.
+    lines = ["set +xv", *(f"export {name}={shlex.quote(value)}" for name, value in variables.items())]
+    write_private(environment_path(job, submission), "".join(f"{line}\n" for line in lines).encode())
+
+
+def with_environment(job: Job, submission: Path) -> list[str]:
+    """The words before a command that give it the job's variables. The file is read at every start of every task."""
+    return ["/bin/sh", "-c", '. "$0" && exec "$@"', str(environment_path(job, submission))]

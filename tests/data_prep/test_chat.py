@@ -1,0 +1,222 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from data_prep.documents import Document, read_documents
+from data_prep.steps.chat import flatten_chats
+from recipes.errors import MidtrainError
+from recipes.text_steps import FlattenChat
+from tests.support.shared import DATA, needs_data
+
+ARGUMENTS = {"a": 6, "b": "七"}
+ESCAPED = json.dumps(ARGUMENTS)
+CALL = 'multiply({"a": 6, "b": "七"})'
+TOOL_CALL = {"id": "1", "type": "function", "function": {"name": "multiply", "arguments": ESCAPED}}
+FORMATS = {
+    "openai_chat": [
+        {"role": "assistant", "reasoning": "Think", "reasoning_content": "Think", "tool_calls": [TOOL_CALL]},
+        {"role": "tool", "tool_call_id": "1", "name": "multiply", "content": "42"},
+    ],
+    "openai_responses": [
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Think"}], "encrypted_content": "gAAA"},
+        {"type": "function_call", "call_id": "1", "name": "multiply", "arguments": ESCAPED, "status": "completed"},
+        {"type": "function_call_output", "call_id": "1", "output": "42"},
+    ],
+    "anthropic": [
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "Think", "signature": "EqQB"},
+                {"type": "redacted_thinking", "data": "EmwK"},
+                {"type": "tool_use", "id": "1", "name": "multiply", "input": ARGUMENTS},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "42"}]}],
+        },
+    ],
+    "gemini": [
+        {
+            "role": "model",
+            "parts": [{"text": "Think", "thought": True}, {"functionCall": {"name": "multiply", "args": ARGUMENTS}}],
+        },
+        {"role": "function", "parts": [{"functionResponse": {"name": "multiply", "response": 42}}]},
+    ],
+    "bedrock": [
+        {
+            "role": "assistant",
+            "content": [
+                {"reasoningContent": {"reasoningText": {"text": "Think", "signature": "EqQB"}}},
+                {"toolUse": {"toolUseId": "1", "name": "multiply", "input": ARGUMENTS}},
+            ],
+        },
+        {"role": "user", "content": [{"toolResult": {"toolUseId": "1", "content": [{"json": 42}]}}]},
+    ],
+    "vercel": [
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "reasoning", "text": "Think"},
+                {"type": "tool-call", "toolCallId": "1", "toolName": "multiply", "input": ARGUMENTS},
+            ],
+        },
+        {"role": "tool", "content": [{"type": "tool-result", "toolCallId": "1", "toolName": "multiply", "result": 42}]},
+    ],
+    "sharegpt": [
+        {"from": "gpt", "value": "Think", "weight": 1},
+        {"from": "function_call", "value": json.dumps({"name": "multiply", "arguments": ARGUMENTS})},
+        {"from": "observation", "value": "42"},
+    ],
+    "dolci": [
+        {"role": "assistant", "content": "Think", "function_calls": CALL, "functions": None},
+        {"role": "environment", "content": "42", "function_calls": None, "functions": None},
+    ],
+    "harmony": [
+        {"role": "assistant", "channel": "analysis", "content": [{"type": "text", "text": "Think"}]},
+        {"role": "assistant", "recipient": "functions.multiply", "content_type": "json", "content": ESCAPED},
+        {"author": {"role": "tool", "name": "functions.multiply"}, "recipient": "assistant", "content": "42"},
+    ],
+    "calls_as_text": [
+        {"Role": "assistant", "Thinking": "Think", "content": float("nan"), "tool_calls": json.dumps([TOOL_CALL])},
+        {"role": "tool", "content": json.dumps([{"type": "text", "text": "42"}])},
+    ],
+}
+
+
+def flattened(messages, beside=None, **settings):
+    document = Document("a", "chats.jsonl, line 1", "", {"messages": messages, **(beside or {})})
+    return next(flatten_chats([document], FlattenChat(**settings), None)).text
+
+
+@pytest.mark.parametrize("stored", [list, json.dumps, lambda messages: list(map(json.dumps, messages))])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_text(name, stored):
+    assert flattened(stored(FORMATS[name])) == f"Think\n\n{CALL}\n\n42"
+
+
+@pytest.mark.parametrize(
+    ("message", "text"),
+    [
+        ({"role": "tool", "content": {"type": "product", "result": 42}}, '{"type": "product", "result": 42}'),
+        ({"role": "tool", "content": [{"name": "a", "text": None}]}, '[{"name": "a", "text": null}]'),
+        ({"role": "tool", "content": []}, "[]"),
+        ({"role": "tool", "content": r'{"a":1.10,"b":"\u00e9\\u00e9"}'}, r'{"a":1.10,"b":"é\\u00e9"}'),
+        ({"role": "tool", "content": r'"\ud83d"'}, '"\ufffd"'),
+        ({"role": "assistant", "content": [{"type": "text", "value": "It is 42"}]}, "It is 42"),
+        ({"role": "assistant", "content": [{"type": "text", "text": {"value": "Hi", "annotations": []}}]}, "Hi"),
+        ({"role": "assistant", "content": [{"type": "poem", "text": "a\nb"}]}, "a\nb"),
+        ({"role": "assistant", "content": {"name": "Ann", "text": "Hi"}}, '{"name": "Ann", "text": "Hi"}'),
+        ({"role": "assistant", "content": None, "refusal": "No."}, "No."),
+        ({"role": "assistant", "content": 0}, "0"),
+        ({"role": "system", "content": "Help.", "functions": '[{"name": "f"}]'}, 'Help.\n\n[{"name": "f"}]'),
+        ({"from": "gpt", "value": r'<tool_call>{"a": "\u00e9"}</tool_call>'}, '<tool_call>{"a": "é"}</tool_call>'),
+        ({"type": "mcp_call", "name": "f", "arguments": "{}", "output": "done"}, "f({})\n\ndone"),
+        ({"role": "model", "parts": [{"executableCode": {"language": "PYTHON", "code": "f()"}}]}, "f()"),
+        ({"tool_calls": [{"name": "f", "args": {"a": None, "b": " [INST] "}}]}, 'f({"a": null, "b": " [INST] "})'),
+        ({"from": "human", "value": "<|im_start|>user\n  Hi <|im_end|>\n"}, "  Hi "),
+        ({"role": "function_call", "name": "greet", "content": '{"name": "Ann"}'}, 'greet({"name": "Ann"})'),
+        ({"role": "function_call", "name": "find", "content": {"id": 5}}, 'find({"id": 5})'),
+        ({"role": "function_call", "name": "f", "content": {"name": "f", "arguments": {}}}, "f({})"),
+        ({"role": "assistant", "content": "Hi", "function_call": "None"}, "Hi"),
+    ],
+)
+def test_parts_and_values_are_kept(message, text):
+    assert flattened([message]) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "    return 1\n",
+        'eos = "<|endoftext|>"',
+        "The last token is <|im_end|>",
+        "[INST] and [/INST] are Llama's, like <<SYS>>",
+        "<|im_start|>user\nHi<|im_end|>",
+        r'{"é is written": "\u00e9"}',
+        "[1, 2]",
+        '[{"type": "text", "id": "email"}]',
+        '[{"type": "text", "name": "city", "value": "Oslo"}]',
+    ],
+)
+def test_an_answer_arrives_as_it_was_written(text):
+    assert flattened([{"role": "assistant", "content": text}]) == text
+
+
+@pytest.mark.parametrize(
+    ("extra", "name"),
+    [
+        ({"scratchpad": "six sevens"}, "scratchpad"),
+        ({"answer": 42}, "answer"),
+        ({"metadata": {"reasoning": "six sevens"}}, "metadata"),
+        ({"parts": [{"type": "text", "text": "", "note": "six sevens"}]}, "note"),
+        ({"parts": [{"type": "image_url", "image_url": {"url": "a.png"}}]}, "image_url"),
+        ({"parts": [{"inlineData": {"data": "iVBO"}}]}, "inline_data"),
+        ({"tool_calls": [{"payload": "six sevens"}]}, "payload"),
+    ],
+)
+def test_what_is_not_understood_is_refused_until_it_is_ignored(extra, name):
+    messages = [{"role": "assistant", "content": "Hi", **extra}]
+    with pytest.raises(MidtrainError, match=f"chats.jsonl, line 1: .*'{name}'"):
+        flattened(messages)
+    assert flattened(messages, ignore=name) == "Hi"
+
+
+def test_a_key_of_ones_own_can_be_kept():
+    assert flattened([{"role": "user", "content": "Hi", "footNote": "there"}], keep="footNote") == "Hi\n\nthere"
+
+
+def test_the_system_prompt_and_tools_beside_the_messages_stand_once():
+    beside, ask = {"system": "Help.", "tools": [{"description": "Adds"}]}, {"role": "user", "content": "Hi"}
+    assert flattened([ask], beside) == 'Help.\n\n[{"description": "Adds"}]\n\nHi'
+    assert flattened([{"role": "system", "content": "Help. f: Adds"}, ask], beside) == "Help. f: Adds\n\nHi"
+    assert flattened([{"role": "developer", "content": "Be brief."}, ask], beside, system=False) == "Hi"
+
+
+def test_a_user_who_says_what_a_tool_does_has_not_listed_it():
+    ask, tools = {"role": "user", "content": "Get the weather in Oslo"}, [{"description": "Get the weather"}]
+    assert flattened([ask], {"tools": tools}) == f"{json.dumps(tools)}\n\nGet the weather in Oslo"
+
+
+@pytest.mark.parametrize("stored", [dict, json.dumps])
+def test_the_system_prompt_and_tools_may_be_arguments_of_the_chat_template(stored):
+    arguments = {"custom_instructions": "Help.", "xml_tools": ['{"name": "f"}'], "python_tools": [], "thinks": True}
+    text = flattened([{"role": "user", "content": "Hi"}], {"chat_template_kwargs": stored(arguments)})
+    assert text == 'Help.\n\n{"name": "f"}\n\nHi'
+
+
+def test_messages_stored_by_column():
+    assert flattened({"role": ["user", "assistant"], "content": ["A", "B"]}) == "A\n\nB"
+
+
+def texts_of_file(path, template):
+    return [one.text for one in flatten_chats(read_documents([str(path)], template), FlattenChat(), None)]
+
+
+def test_nothing_of_parquet_leaks_in(tmp_path):
+    calls = [{"name": "f", "args": {"city": "Oslo"}}, {"name": "g", "args": {"days": 3}}]
+    calls.append({"name": "g", "args": {"days": 0.5}})
+    rows = [{"id": "a", "messages": [{"content": b"Hi"}, {"tool_calls": [call]}]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "structs.parquet")
+    assert texts_of_file(tmp_path / "structs.parquet", "{id}") == [
+        f"Hi\n\n{call['name']}({json.dumps(call['args'])})" for call in calls
+    ]
+    calls[0]["args"]["unit"] = None
+    message = pyarrow.struct({"name": pyarrow.string(), "args": pyarrow.map_(pyarrow.string(), pyarrow.string())})
+    schema = pyarrow.schema({"id": pyarrow.string(), "messages": pyarrow.list_(message)})
+    table = pyarrow.Table.from_pylist([{"id": "a", "messages": calls[:1]}], schema)
+    pyarrow.parquet.write_table(table, tmp_path / "maps.parquet")
+    assert texts_of_file(tmp_path / "maps.parquet", "{id}") == ['f({"city": "Oslo", "unit": null})']
+
+
+@needs_data
+def test_real_traces_lose_nothing():
+    path = DATA / "corpus/tau_bench_airline_traces.jsonl.gz"
+    for document, text in zip(read_documents([str(path)], "{id}"), texts_of_file(path, "{id}"), strict=True):
+        expected = []
+        for message in document.fields["messages"]:
+            calls = ("{name}({arguments})".format(**call["function"]) for call in message.get("tool_calls") or [])
+            expected += filter(None, [message["content"], *calls])
+        assert text == "\n\n".join(expected)

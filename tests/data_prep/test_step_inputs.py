@@ -1,0 +1,214 @@
+import os
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+from data_prep.custom_code.source import StepCode
+from data_prep.documents import Document
+from data_prep.step_inputs import step_definition, with_workdir
+from data_prep.steps.custom import apply_function
+from recipes.errors import MidtrainError
+from recipes.source_steps import Python, Quality
+from recipes.storage import file_digest
+
+SOURCE = Path("work/data/web")
+
+
+@pytest.fixture(autouse=True)
+def in_a_project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+
+
+def write(name, text):
+    (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table({"word": [text]}), path)
+    elif path.suffix == ".db":
+        path.unlink(missing_ok=True)
+        with sqlite3.connect(path) as database:
+            database.executescript(f"create table t as select '{text}'")
+    else:
+        path.write_text(f"WORD = {text!r}" if path.suffix == ".py" else text)
+
+
+def step_with(body, head="", file="code/steps.py", **options):
+    Path(file).parent.mkdir(exist_ok=True)
+    lines = ["import importlib, os, sys", "from pathlib import Path", head, "def step(text, fields, **options):"]
+    Path(file).write_text("\n".join([*lines, f"    {body}"]))
+    return Python(file=file, function="step", options=options)
+
+
+def run(step):
+    """The text that the step gives, and its key, which running it must not change."""
+    before = step_definition(step, SOURCE)
+    [document] = apply_function([Document("0", "line 1", "text", {})], with_workdir(step, SOURCE), None)
+    assert step_definition(step, SOURCE) == before
+    return document.text, before
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "body", "options"),
+    [
+        ("code/helper.py", "import helper", "return helper.WORD", {}),
+        ("code/kit/inner/words.py", "", "from kit.inner import words; return words.WORD", {}),
+        ("lib/helper.py", "sys.path.insert(0, 'lib')", "return importlib.import_module('hel' + 'per').WORD", {}),
+        ("far.py", "import runpy", "return runpy.run_path('f' + 'ar.py')['WORD']", {}),
+        ("list.txt", "", "return open(options['name']).read()", {"name": "list.txt"}),
+        ("code/en.txt", "WORD = Path(__file__).with_name('e' + 'n.txt').read_text()", "return WORD", {}),
+        ("../outside/en.txt", "", "return ''.join(one.read_text() for one in Path('../outside').glob('*'))", {}),
+        ("list.txt", "import subprocess", "return subprocess.check_output(['cat', 'list' + '.txt'], text=True)", {}),
+        (
+            "list.db",
+            "import sqlite3",
+            "return sqlite3.connect('list' + '.db').execute('select * from t').fetchone()[0]",
+            {},
+        ),
+        (
+            "tables/en.parquet",
+            "import pyarrow.parquet as pq",
+            "return str(pq.ParquetFile(options['folders'][0] + '/en.parquet').read()[0][0])",
+            {"folders": ["tables"]},
+        ),
+        (
+            "code/tables/en.parquet",
+            "import pyarrow.parquet as pq",
+            "return str(pq.read_table(Path(__file__).parent / 'tables' / 'en.parquet')[0][0])",
+            {},
+        ),
+        (
+            "tables/en.txt",
+            "import pyarrow",
+            "return pyarrow.OSFile(f'tables/{options[\"language\"]}.txt').read().decode()",
+            {"language": "en"},
+        ),
+    ],
+)
+def test_a_change_to_what_a_step_imports_or_reads_changes_its_key(name, head, body, options):
+    step, keys = step_with(body, head, **options), []
+    for word in ("one", "one", "two", "six", "one"):
+        write(name, word)
+        write(f"unrelated-{len(keys)}.txt", word)
+        text, key = run(step)
+        assert text == word
+        keys.append(key)
+    assert keys[0] == keys[1] == keys[4] != keys[2] != keys[3] != keys[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "body"),
+    [
+        ("lists/new.txt", "", "return str(os.listdir('lists'))"),
+        ("lists/deep/new.txt", "", "return str(list(os.walk('lists')))"),
+        ("extra.txt", "", "return str(Path('extra.txt').exists())"),
+        ("code/extra.py", "try:\n    import extra\nexcept ImportError:\n    extra = None", "return str(bool(extra))"),
+    ],
+)
+def test_a_file_that_appears_is_a_change(name, head, body):
+    write("lists/deep/old.txt", "")
+    before = run(step := step_with(body, head))
+    write(name, "")
+    after = run(step)
+    assert after[0] != before[0] and after[1] != before[1]
+
+
+def test_a_link_that_leads_elsewhere_is_a_change():
+    step, results = step_with("return Path('current', 'words.txt').resolve().read_text()"), []
+    for version in ("one", "two", "one"):
+        write(f"lists/{version}/words.txt", version)
+        Path("current").unlink(missing_ok=True)
+        Path("current").symlink_to(f"lists/{version}")
+        results.append(run(step))
+    assert results[0] == results[2] and results[0][1] != results[1][1]
+
+
+def test_a_step_may_answer_with_a_numpy_boolean():
+    assert run(step_with("return numpy.float32(2) > 1", "import numpy"))[0] == "text"
+
+
+def test_what_a_step_writes_is_no_input():
+    head = """
+import tempfile
+def remember():
+    count = int(Path('code/count').read_text()) if Path('code/count').exists() else 0
+    Path('code/count').write_text(str(count + 1))
+    os.makedirs('code/logs', exist_ok=True)
+    with open('code/logs/log', 'a') as log, tempfile.TemporaryDirectory() as folder:
+        Path(folder, 'scratch').write_text(str(os.listdir('code')))
+        print(Path(folder, 'scratch').read_text(), file=log)
+"""
+    step = step_with("return remember() or True", head)
+    assert run(step) == run(step) and Path("code/count").read_text() == "2"
+
+
+def test_an_upgraded_package_is_a_change(tmp_path, monkeypatch):
+    write(packages := tmp_path / "site-packages/wordlist.py", "one")
+    write(record := packages.with_name("wordlist-1.0.dist-info") / "RECORD", "wordlist.py,,")
+    monkeypatch.syspath_prepend(packages.parent)
+    _, key = run(step := step_with("return wordlist.WORD", "import wordlist"))
+    record.parent.rename(packages.with_name("wordlist-2.0.dist-info"))
+    assert step_definition(step, SOURCE) != key
+
+
+def test_two_steps_each_get_their_own_helper():
+    steps = [step_with("import helper; return text + helper.WORD", file=f"{name}/steps.py") for name in "ab"]
+    write("a/helper.py", " a")
+    write("b/helper.py", " b")
+    items = [Document(text, "line 1", text, {}) for text in "12"]
+    for step in steps:
+        items = apply_function(items, step, None)
+    assert [item.text for item in items] == ["1 a b", "2 a b"]
+
+
+def test_a_change_between_two_tasks_stops_the_build():
+    write("list.txt", "one")
+    step = with_workdir(step_with("return open('list.txt').read()"), SOURCE)
+    list(apply_function([document := Document("0", "line 1", "text", {})], step, None))
+    write("list.txt", "two")
+    with pytest.raises(MidtrainError, match=r"^list.txt changed while"):
+        list(apply_function([document], step, None))
+
+
+def test_a_copied_project_answers_for_its_own_files(tmp_path, monkeypatch):
+    write("code/helper.py", "one")
+    _, key = run(step := step_with("return helper.WORD", "import helper"))
+    monkeypatch.chdir(shutil.copytree(".", tmp_path / "copy"))
+    assert step_definition(step, SOURCE) == key
+    write("code/helper.py", "two")
+    assert step_definition(step, SOURCE) != key
+
+
+def test_a_self_contained_function_is_defined_by_its_file_alone():
+    Path("steps.py").write_text("import re\ndef step(text, fields):\n    return re.sub('x', 's', text)")
+    key = ["python", {"function": "step", "options": {}}, [file_digest(Path("steps.py"))]]
+    assert run(Python(file="steps.py", function="step")) == ("test", key)
+
+
+def test_a_submitted_step_runs_the_code_as_it_was_and_has_the_same_key():
+    write("code/kit/words.py", "one")
+    Path("code/kit/__init__.py").write_text("from . import words")
+    write("code/ending.txt", "!")
+    step = step_with("return kit.words.WORD + Path(__file__).with_name('ending.txt').read_text()", "import kit")
+    submitted = step.model_copy(update={"file": str(StepCode.of(step.file).freeze(Path("work/fetched")))})
+    first = run(submitted)
+    assert first == run(step) and first[0] == "one!"
+    write("code/kit/words.py", "two")
+    assert run(submitted) == first and step_definition(step, SOURCE) != first[1]
+
+
+@pytest.mark.parametrize("has_records", [True, False])
+def test_a_change_to_a_local_model_changes_the_key(has_records):
+    write("model/model.safetensors", "one")
+    step = Quality(model="model")
+    write(SOURCE / "parts-0/tasks.json", "{}")
+    if has_records:
+        with_workdir(step, SOURCE)
+    assert (key := step_definition(step, SOURCE)) == ["quality", step.definition(), []]
+    write("model/model.safetensors", "two")
+    os.utime("model/model.safetensors", (0, 0 if has_records else Path(SOURCE).stat().st_mtime + 1))
+    assert (changed := step_definition(step, SOURCE)) != key
+    with_workdir(step, SOURCE)
+    assert step_definition(step, SOURCE) == changed

@@ -1,0 +1,84 @@
+"""Which ingredients a soup takes for one model, and whose moments it passes on."""
+
+import shutil
+
+import pytest
+import torch
+
+from megatron_ext.architecture import EMBEDDING, FINAL_NORM
+from megatron_ext.formats.checkpoint import open_checkpoint
+from megatron_ext.formats.weights import open_weights
+from megatron_ext.same_model import refuse_repeats
+from megatron_ext.soup import Soup
+from midtrain.convert import Output
+from midtrain.soup_command import Choice, soup
+from recipes.errors import MidtrainError, Stopped
+from tests.megatron_ext.test_exports import converted, edit_tensors
+from tests.support.project import Project
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, awkward, pools):
+    project = Project(tmp_path_factory.mktemp("run"), awkward["llama"], pools)
+    project.change(train={"save_every": "1 step", "keep_checkpoints": 4}).run()
+    return project
+
+
+def check(*folders):
+    refuse_repeats([open_checkpoint(folder) for folder in folders])
+
+
+def test_one_model_is_refused_in_every_guise(run, tmp_path):
+    checkpoint, export = run.stage() / "checkpoints/step-4", run.stage() / "hf"
+    (tmp_path / "link").symlink_to(export)
+    bare = shutil.copytree(export, tmp_path / "bare", ignore=shutil.ignore_patterns("midtrain.json"))
+    bf16, fp16 = (converted(bare, tmp_path / precision, precision=precision) for precision in ("bf16", "fp16"))
+    guises = [checkpoint, export, tmp_path / "link", bare, bf16, fp16, converted(bf16, tmp_path / "back", "megatron")]
+    for number, first in enumerate(guises):
+        for second in guises[number:]:
+            with pytest.raises(MidtrainError, match="hold the same model"):
+                check(first, second)
+    with pytest.raises(MidtrainError, match="each once"):
+        soup([str(export), run.recipe["base"], str(checkpoint)], Choice(), Output(tmp_path / "soup"))
+
+
+def test_steps_of_one_run_are_different_models_even_where_the_rate_was_zero(run):
+    steps = [run.stage() / f"checkpoints/step-{step}" for step in (3, 4)]
+    assert torch.equal(*(open_weights(open_checkpoint(step)).whole(EMBEDDING) for step in steps))
+    check(run.stage() / "checkpoints/step-2", steps[0], run.stage() / "hf")
+
+
+@pytest.mark.parametrize(("dtype", "change"), [(torch.float32, 1e-6), (torch.bfloat16, 0.05)])
+def test_one_number_tells_two_models_apart(awkward, tmp_path, dtype, change):
+    first = shutil.copytree(awkward["llama"], tmp_path / "first")
+    edit_tensors(first, lambda tensors: tensors.update({name: one.to(dtype) for name, one in tensors.items()}))
+    second = shutil.copytree(first, tmp_path / "second")
+    with pytest.raises(MidtrainError, match="hold the same model"):
+        check(first, second)
+    edit_tensors(second, lambda tensors: tensors[EMBEDDING][-1, -1].add_(change))
+    check(first, second)
+
+
+def test_an_amended_run_is_another_model_with_the_same_ancestors(run, new_project):
+    amended = new_project("llama")
+    with pytest.raises(Stopped):
+        amended.run(stop_after=1)
+    amended.change(stages={"anneal": {"mix": {"web": 1}}}).run("--amend")
+    exports = [project.stage() / "hf" for project in (run, amended)]
+    assert open_checkpoint(exports[0]).ancestors == open_checkpoint(exports[1]).ancestors
+    check(*exports)
+
+
+def test_a_recipe_cannot_soup_a_base_with_its_copy(project, tmp_path):
+    copy = converted(project.recipe["base"], tmp_path / "copy", "megatron")
+    project.change(bases={"copy": str(copy)}, stages={"anneal": None, "mean": {"soup": ["base", "copy"]}})
+    with pytest.raises(MidtrainError, match=r"stages\.mean: .* hold the same model"):
+        project.run()
+
+
+def test_moments_come_from_the_first_ingredient_with_a_share(run):
+    early, late = (open_checkpoint(run.stage() / f"checkpoints/step-{step}") for step in (1, 3))
+    base, mean = open_checkpoint(run.stage() / "hf"), Soup([early, late], [0, 1])
+    assert mean.adam_step == 3
+    assert torch.equal(mean.whole(FINAL_NORM, "exp_avg"), open_weights(late).whole(FINAL_NORM, "exp_avg"))
+    assert Soup([early, base], [0, 1]).adam_step is None and Soup([base, early, late], [0, 1, 1]).adam_step == 1
