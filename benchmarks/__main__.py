@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import data_rows, feed_rows, model_rows
-from megatron_ext.ranks import gpu_count
+from megatron_ext.launch.local import gpu_count
 
 ON_CPUS = {
     "data": data_rows.beside_datatrove,

@@ -9,9 +9,9 @@ import time
 
 import numpy as np
 
-from data_prep.blocks import BLOCKS
-from data_prep.epoch import WINDOW_BLOCKS
-from data_prep.packing import best_fit
+from data_prep.build.blocks import BLOCKS
+from data_prep.loader.epoch import WINDOW_BLOCKS
+from data_prep.loader.packing import best_fit
 
 SEQ_LEN = 65_536
 

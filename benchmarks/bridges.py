@@ -11,14 +11,14 @@ from matplotlib.figure import Figure
 from scipy.stats import pearsonr
 
 from data_prep import proximity
-from data_prep.corpus import Corpus
-from evals.statistics import compare
+from data_prep.shards.dataset import Corpus
+from evals.stats.intervals import compare
 from midtrain.cli import open_workspace
-from midtrain.evaluate import Evaluator
-from midtrain.judge import Judge
-from midtrain.lineage import Lineage
-from midtrain.proximity import target_pool
-from recipes.step_types import Origin
+from midtrain.commands.proximity import target_pool
+from midtrain.experiments.judge import Judge
+from midtrain.graph.evaluate import Evaluator
+from midtrain.workdir.lineage import Lineage
+from recipes.expand.runs import Origin
 
 MATCHED = {"code": "stdlib", "math": "problems"}
 SOURCES = ("stdlib", "problems", "textbook", "wiki")

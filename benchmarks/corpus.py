@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-from data_prep.documents import read_texts
+from data_prep.read.documents import read_texts
 
 TEMPLATES = {
     **dict.fromkeys(("corpus/books_en", "corpus/chapters_en", "corpus/wikitext2_articles"), "{text}"),

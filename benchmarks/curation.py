@@ -20,21 +20,23 @@ from string import ascii_uppercase
 
 import numpy as np
 
-from data_prep import minhash
-from data_prep.code_judging import fault_under_tests
 from data_prep.decontamination.detector import Detector
 from data_prep.decontamination.items import Item, read_items
-from data_prep.dedup import LEAST_AGREEMENT
-from data_prep.documents import Document
-from data_prep.sandbox import Limits, Sandbox
-from data_prep.steps import boilerplate, filters, private
-from data_prep.steps.verify_answers import math_fault
-from data_prep.steps.verify_code import static_fault
-from midtrain.prepare import prepare
-from midtrain.proximity import measure
-from midtrain.workspace import Workspace
-from recipes import source_steps
-from recipes.loader import parse_recipe
+from data_prep.dedup import minhash
+from data_prep.dedup.search import LEAST_AGREEMENT
+from data_prep.read.documents import Document
+from data_prep.sandbox.bubblewrap import Limits, Sandbox
+from data_prep.sandbox.code_judging import fault_under_tests
+from data_prep.steps.filters import boilerplate
+from data_prep.steps.filters import heuristics as filters
+from data_prep.steps.transforms import private
+from data_prep.steps.verifiers.verify_answers import math_fault
+from data_prep.steps.verifiers.verify_code import static_fault
+from midtrain.commands.prepare import prepare
+from midtrain.commands.proximity import measure
+from midtrain.workdir.workspace import Workspace
+from recipes.loading.loader import parse_recipe
+from recipes.schema import source_steps
 
 DATA = Path(sys.argv[1])
 CHANCE = random.Random(0)

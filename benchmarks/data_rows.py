@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks import process
 from benchmarks.corpus import real_texts, rounds, write_jsonl
-from data_prep.indexed import beside
-from midtrain.hub import fetch
+from data_prep.shards.indexed_dataset import beside
+from midtrain.workdir.hub import fetch
 
 MEGABYTES = 200
 PEER = Path(__file__).parent / "peers" / "run_datatrove.py"

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 
-from data_prep.feed import Feed, FeedPlan
-from recipes.loader import parse_stage
+from data_prep.loader.data_loader import Feed, FeedPlan
+from recipes.loading.loader import parse_stage
 
 SOURCES, SHARDS, TOKENS = 24, 3000, 10**12
 WEIGHTS = {f"source{n}": 1 + n % 5 for n in range(SOURCES)}

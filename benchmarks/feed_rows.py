@@ -12,9 +12,9 @@ from benchmarks import data_rows, process
 from benchmarks.corpus import real_texts, rounds
 from benchmarks.feed import SHARDS, SOURCES, TOKENS, WEIGHTS
 from benchmarks.models import OLMO2_1B
-from data_prep.blocks import Run, save_blocks
-from data_prep.indexed import Shard, ShardWriter
-from recipes.storage import write_json
+from data_prep.build.blocks import Run, save_blocks
+from data_prep.shards.indexed_dataset import Shard, ShardWriter
+from midtrain_common.files import write_json
 
 
 def trillion_tokens(folder: Path) -> None:

@@ -6,10 +6,10 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from data_prep.corpus import Corpus
-from midtrain.prepare import prepare_sources
-from midtrain.workspace import Workspace
-from recipes.loader import parse_recipe
+from data_prep.shards.dataset import Corpus
+from midtrain.commands.prepare import prepare_sources
+from midtrain.workdir.workspace import Workspace
+from recipes.loading.loader import parse_recipe
 
 FILES = {
     "novels": ("corpus/chapters_en", {}),

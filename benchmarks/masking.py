@@ -13,7 +13,7 @@ import uuid
 from collections import Counter
 from pathlib import Path
 
-from data_prep.steps.private import mask
+from data_prep.steps.transforms.private import mask
 
 SUFFIXES = {".py", ".pyi", ".pyx", ".c", ".h", ".hpp", ".cuh", ".js", ".ts", ".sh", ".pm", ".yaml", ".json"}
 

@@ -14,11 +14,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_prep.dedup import Sign, find_duplicates
-from data_prep.findings import read_findings
-from data_prep.tasks import Work
-from data_prep.units import Units
-from recipes.storage import write_json
+from data_prep.dedup.search import Sign, find_duplicates
+from data_prep.parts.drop_list import read_findings
+from data_prep.read.tasks import Work
+from data_prep.text.normalize import Units
+from midtrain_common.files import write_json
 
 
 @dataclass(frozen=True)

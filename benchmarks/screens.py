@@ -7,9 +7,9 @@ import json
 
 import numpy as np
 
-from evals.readings import Reading
-from evals.statistics import gains_in
-from evals.verdicts import decide
+from evals.stats.intervals import gains_in
+from evals.stats.metric import Reading
+from evals.stats.verdicts import decide
 
 CANDIDATES, SEEDS, ITEMS = 30, 3, 20
 # How much of a run's variance is shared by all its items. A loss is near one, and an accuracy near zero.

@@ -17,11 +17,11 @@ import numpy as np
 import torch
 
 from benchmarks.models import SHAPES
-from data_prep.batches import Row, make_row
-from megatron_ext.architecture import Architecture
-from megatron_ext.peaks import peak_tflops
-from megatron_ext.ranks import cpu_count, join_group
-from recipes.training import Execution, Optimizer
+from data_prep.loader.batch import Row, make_row
+from megatron_ext.config.architecture import Architecture
+from megatron_ext.launch.local import cpu_count, join_group
+from megatron_ext.training.peaks import peak_tflops
+from recipes.schema.training import Execution, Optimizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WARM_STEPS, TIMED_STEPS = 2, 5
@@ -55,7 +55,7 @@ def batch(vocab: int, seq_len: int, micro_batch: int, sequences: int, documents:
 
 def midtrain(config: dict, _seq_len: int, measure: Callable[[Step], dict]) -> dict:
     import megatron_ext.model  # noqa: F401 (applies the patches)
-    from megatron_ext.model.world import layout
+    from megatron_ext.model.parallel import layout
     from megatron_ext.training.step import take_step
     from megatron_ext.training.trainer import Trainer
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from data_prep.answers.finding import find_boxes
-from data_prep.code_judging import fault_under_tests
-from data_prep.instrumented_tests import runs_a_test
-from data_prep.sandbox import Limits, Sandbox
-from data_prep.steps.verify_answers import math_fault
-from data_prep.steps.verify_code import static_fault
+from data_prep.sandbox.bubblewrap import Limits, Sandbox
+from data_prep.sandbox.code_judging import fault_under_tests
+from data_prep.sandbox.instrumented_tests import runs_a_test
+from data_prep.steps.verifiers.verify_answers import math_fault
+from data_prep.steps.verifiers.verify_code import static_fault
 
 RESPELLINGS = {
     r"\\d?frac": r"\\tfrac",

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from data_prep.corpus import Corpus
-from data_prep.reading import Reading
-from recipes.storage import Json
+from data_prep.loader.sampler import Reading
+from data_prep.shards.dataset import Corpus
+from midtrain_common.files import Json
 
 PIECE = 128
 SAMPLE_PIECES = 128

@@ -8,22 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.corpus import Corpus
-from data_prep.tokenizer import Tokenizer
-from evals.commands import CommandMeasure
+from data_prep.shards.dataset import Corpus
+from data_prep.tokenization.tokenizer import Tokenizer
 from evals.harness.jobs import SampleMeasure, TaskMeasure
-from evals.loss import LossByPosition, MeanLoss
-from evals.measure import Keyed, Measure, Results
-from evals.probes import ProbeSet
-from evals.problems import read_problems
-from evals.readings import Reading
-from evals.texts import Texts
-from evals.word_order import share_moved, with_words_shuffled
-from recipes.benchmarks import Task
-from recipes.errors import MidtrainError, about
-from recipes.evals import Capability, LossSet
-from recipes.schema import Recipe
-from recipes.storage import Json, digest
+from evals.measures.base import Keyed, Measure, Results
+from evals.measures.commands import CommandMeasure
+from evals.measures.loss import LossByPosition, MeanLoss
+from evals.measures.probes import ProbeSet
+from evals.measures.problems import read_problems
+from evals.measures.texts import Texts
+from evals.measures.word_order import share_moved, with_words_shuffled
+from evals.stats.metric import Reading
+from midtrain_common.errors import MidtrainError, about
+from midtrain_common.files import Json, digest
+from recipes.schema.benchmarks import Task
+from recipes.schema.evals import Capability, LossSet
+from recipes.schema.recipe import Recipe
 
 # What stays in a result's own file, and out of `evals.json`.
 DETAILS = {"model", "settings", "items", "weights", "ids", "responses", "by_task"}

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from megatron_ext.accumulate import add_weight_gradient
-from megatron_ext.adam import GroupStepAdamW
+from megatron_ext.ops.accumulate import add_weight_gradient
+from megatron_ext.ops.adam import GroupStepAdamW
 
 
 @functools.cache

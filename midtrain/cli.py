@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from recipes.errors import MidtrainError, Stopped
+from midtrain_common.errors import MidtrainError, Stopped
 
 if TYPE_CHECKING:
-    from midtrain.workspace import Workspace
+    from midtrain.workdir.workspace import Workspace
 
 app = typer.Typer(
     help="Anneal a base model on a moving mixture, soup the checkpoints and extend the context.",
@@ -37,8 +37,8 @@ Precision = Annotated[Literal["fp32", "bf16", "fp16"] | None, typer.Option(help=
 
 
 def open_workspace(recipe: str, overrides: list[str] | None, lenient: bool = False) -> "Workspace":
-    from midtrain.workspace import Workspace
-    from recipes.loader import load_recipe
+    from midtrain.workdir.workspace import Workspace
+    from recipes.loading.loader import load_recipe
 
     return Workspace(load_recipe(recipe, overrides or (), lenient))
 
@@ -53,7 +53,7 @@ def init(
     out: Annotated[Path, typer.Option(help="A new file.")] = Path("recipe.yaml"),
 ) -> None:
     """Write a starter recipe for your own files."""
-    from midtrain.init import init
+    from midtrain.commands.init import init
 
     init(sources, base, out)
 
@@ -61,8 +61,8 @@ def init(
 @app.command()
 def plan(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Check a recipe, and show its steps, tokens, epochs and cost."""
-    from midtrain.plan import Planner
-    from midtrain.plan_table import show_plan
+    from midtrain.commands.plan import Planner
+    from midtrain.views.plan_table import show_plan
 
     made = Planner(open_workspace(recipe, overrides)).make()
     print(json.dumps(made, indent=1)) if as_json else show_plan(made)
@@ -75,7 +75,7 @@ def prepare(
     procs: Annotated[int | None, typer.Option(min=1, max=1024, help="Worker processes. Default: one a core.")] = None,
 ) -> None:
     """Build the shards."""
-    from midtrain.prepare import prepare
+    from midtrain.commands.prepare import prepare
 
     prepare(open_workspace(recipe, overrides), procs)
 
@@ -91,8 +91,8 @@ def run(
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run it in miniature, in a folder of its own.")] = False,
 ) -> None:
     """Run what is missing, on this machine."""
-    from midtrain.rehearsal import rehearse as rehearsal
-    from midtrain.run import run
+    from midtrain.commands.rehearsal import rehearse as rehearsal
+    from midtrain.commands.run import run
 
     if rehearse and (procs or restart or amend):
         raise MidtrainError("A rehearsal starts anew on one rank, so it takes no --procs, --restart or --amend.")
@@ -111,7 +111,7 @@ def submit(
     amend: Amend = False,
 ) -> None:
     """Queue what is missing on Slurm."""
-    from midtrain.submit import submit
+    from midtrain.commands.submit import submit
 
     submit(open_workspace(recipe, overrides), stages or [], dry_run, restart or [], amend)
 
@@ -119,7 +119,7 @@ def submit(
 @app.command()
 def cancel(recipe: Recipe, overrides: Overrides = None) -> None:
     """End this recipe's Slurm jobs."""
-    from midtrain.submit import cancel
+    from midtrain.commands.submit import cancel
 
     cancel(open_workspace(recipe, overrides))
 
@@ -128,14 +128,14 @@ def cancel(recipe: Recipe, overrides: Overrides = None) -> None:
 def job(
     submission: Path, kind: str, action: str, arguments: Annotated[list[str] | None, typer.Argument()] = None
 ) -> None:
-    from midtrain.job import job
+    from midtrain.runners.slurm_job import job
 
     job(submission, action, arguments or [], with_ranks=kind != "cpu")
 
 
 @app.command(hidden=True)
 def job_script(recipe: Recipe, stage: str, overrides: Overrides = None) -> None:
-    from midtrain.submit import script_for_allocation
+    from midtrain.commands.submit import script_for_allocation
 
     print(script_for_allocation(open_workspace(recipe, overrides), stage))
 
@@ -143,7 +143,7 @@ def job_script(recipe: Recipe, stage: str, overrides: Overrides = None) -> None:
 @app.command()
 def status(recipe: Recipe, overrides: Overrides = None) -> None:
     """Show progress, scores and verdicts."""
-    from midtrain.status import show_status
+    from midtrain.commands.status import show_status
 
     show_status(open_workspace(recipe, overrides))
 
@@ -151,7 +151,7 @@ def status(recipe: Recipe, overrides: Overrides = None) -> None:
 @app.command()
 def report(recipe: Recipe, overrides: Overrides = None) -> None:
     """Write report.html from what has run so far."""
-    from midtrain.report import report
+    from midtrain.commands.report import report
 
     report(open_workspace(recipe, overrides))
 
@@ -165,7 +165,7 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Show the documents in one step's batch."""
-    from midtrain.explain import explain, show_batch
+    from midtrain.commands.explain import explain, show_batch
 
     batch = explain(open_workspace(recipe, overrides), stage, step)
     print(json.dumps(batch, indent=1)) if as_json else show_batch(batch)
@@ -174,7 +174,7 @@ def explain(
 @app.command()
 def sources(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show the registry of the prepared sources."""
-    from midtrain.sources import registry, show_registry
+    from midtrain.commands.sources import registry, show_registry
 
     entries = registry(open_workspace(recipe, overrides))
     print(json.dumps(entries, indent=1)) if as_json else show_registry(entries)
@@ -183,7 +183,7 @@ def sources(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False
 @app.command()
 def proximity(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show how close each prepared source and each mix is to each capability."""
-    from midtrain.proximity import measure, show_proximity
+    from midtrain.commands.proximity import measure, show_proximity
 
     found = measure(open_workspace(recipe, overrides))
     print(json.dumps(found, indent=1)) if as_json else show_proximity(found)
@@ -199,7 +199,7 @@ def convert(
     precision: Precision = None,
 ) -> None:
     """Convert a Hugging Face, OLMo-core, Megatron-LM or midtrain checkpoint."""
-    from midtrain.convert import Output, convert
+    from midtrain.commands.convert import Output, convert
 
     convert(checkpoint, Output(out, to, precision, tokenizer, architecture))
 
@@ -223,8 +223,8 @@ def soup(
     precision: Precision = None,
 ) -> None:
     """Average checkpoints of any format and layout."""
-    from midtrain.convert import Output
-    from midtrain.soup_command import Choice, soup
+    from midtrain.commands.convert import Output
+    from midtrain.commands.soup import Choice, soup
 
     choice = Choice(weights, last, greedy, score, text.replace("\\n", "\n"))
     soup(checkpoints, choice, Output(out, to, precision, tokenizer, architecture))
@@ -233,7 +233,7 @@ def soup(
 @app.command()
 def doctor(recipe: Recipe, overrides: Overrides = None, procs: Ranks = None) -> None:
     """Check this installation's kernels, and the base against transformers."""
-    from midtrain.doctor import doctor
+    from midtrain.commands.doctor import doctor
 
     doctor(open_workspace(recipe, overrides), procs)
 

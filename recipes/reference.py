@@ -9,17 +9,17 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from recipes.evals import Capability
-from recipes.prompts import Prompt
-from recipes.schema import Recipe
-from recipes.section import Section, SourceStep
-from recipes.slurm import Slurm
-from recipes.source_steps import STEPS
-from recipes.sources import Source
-from recipes.stages import ExperimentStage, SftStage, SoupStage, SweepStage, TrainStage
-from recipes.storage import Json
-from recipes.training import Train
-from recipes.units import Span
+from midtrain_common.files import Json
+from recipes.schema.base import Section, SourceStep
+from recipes.schema.evals import Capability
+from recipes.schema.prompts import Prompt
+from recipes.schema.recipe import Recipe
+from recipes.schema.slurm import Slurm
+from recipes.schema.source_steps import STEPS
+from recipes.schema.sources import Source
+from recipes.schema.stages import ExperimentStage, SftStage, SoupStage, SweepStage, TrainStage
+from recipes.schema.training import Train
+from recipes.schema.units import Span
 
 STAGES = (TrainStage, SoupStage, ExperimentStage, SweepStage, SftStage)
 TITLES: dict[type[Section], str] = {

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from recipes.private import write_private
+from midtrain_common.private_files import write_private
 from slurm.job import Job
 
 

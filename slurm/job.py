@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from recipes.slurm import Slurm
+from recipes.schema.slurm import Slurm
 
 
 @dataclass(frozen=True)

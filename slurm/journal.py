@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipes.storage import digest
+from midtrain_common.files import digest
 
 
 @dataclass(frozen=True)

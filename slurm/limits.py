@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from recipes.errors import MidtrainError
-from recipes.slurm import slurm_seconds
+from midtrain_common.errors import MidtrainError
+from recipes.schema.slurm import slurm_seconds
 from slurm.job import Job
 from slurm.queue import slurm
 from slurm.script import own_directives, requests

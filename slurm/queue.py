@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipes.errors import MidtrainError
+from midtrain_common.errors import MidtrainError
 from slurm.journal import Journal
 
 PATIENCE = 120

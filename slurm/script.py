@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipes.errors import MidtrainError
-from recipes.slurm import slurm_seconds
+from midtrain_common.errors import MidtrainError
+from recipes.schema.slurm import slurm_seconds
 from slurm.environment import with_environment
 from slurm.job import Job
 from slurm.journal import Journal

@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def pools():
     """Ranks by their number. Each pool starts when first used, and serves the whole session."""
-    from megatron_ext.ranks import gpu_count
+    from megatron_ext.launch.local import gpu_count
 
     class Pools(dict):
         def __missing__(self, count):

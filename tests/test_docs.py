@@ -14,10 +14,10 @@ import typer
 from ruamel.yaml import YAML
 
 from midtrain.cli import app
-from recipes.loader import SHIPPED
-from recipes.prompts import Prompt
+from recipes.loading.loader import SHIPPED
 from recipes.reference import json_schema
-from recipes.slurm import Slurm
+from recipes.schema.prompts import Prompt
+from recipes.schema.slurm import Slurm
 from tests.support.corpus import tagged_documents, words, write_documents, write_jsonl
 from tests.support.models import save_awkward
 

@@ -8,8 +8,8 @@ from typing import Literal
 from data_prep.decontamination.items import Item
 from data_prep.decontamination.stems import is_stem, names_nothing
 from data_prep.decontamination.templates import Divided, Templates
-from data_prep.escapes import decodings
-from data_prep.units import unit_list
+from data_prep.text.escapes import decodings
+from data_prep.text.normalize import unit_list
 
 FEWEST_UNITS = 8
 FEWEST_WITH_ANSWER = 3

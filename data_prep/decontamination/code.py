@@ -13,7 +13,7 @@ from itertools import accumulate
 import numpy as np
 
 from data_prep.decontamination.items import Hit, Item
-from data_prep.units import Units
+from data_prep.text.normalize import Units
 
 HEADER = re.compile(r"^([ \t]*)def[ \t]+(\w+)[ \t]*\(((?:[^()]|\([^()]*\)){0,600})\)[^:\n]{0,200}:", re.MULTILINE)
 LONGEST_FUNCTION = 6000
@@ -102,7 +102,7 @@ def headers(text: str) -> Iterator[re.Match[str]]:
 
 def outline(codes: np.ndarray, header: re.Match[str]) -> int:
     """Equal for functions of equal structure, and far cheaper to find."""
-    from data_prep import kernels
+    from data_prep.text import kernels
 
     return kernels.outline(codes[header.end() : header.end() + LONGEST_FUNCTION], len(header[1]), KEYWORDS)
 

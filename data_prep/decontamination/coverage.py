@@ -9,7 +9,7 @@ from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.statements import Analysis
 from data_prep.decontamination.stems import is_stem
 from data_prep.decontamination.templates import many
-from data_prep.units import Units, mixed
+from data_prep.text.normalize import Units, mixed
 
 GRAM = 5
 FEWEST_GRAMS = 12

@@ -16,12 +16,12 @@ from data_prep.decontamination.items import Hit, Item
 from data_prep.decontamination.paraphrase import ParaphraseMatcher
 from data_prep.decontamination.statements import analyse
 from data_prep.decontamination.stems import is_stem
-from data_prep.escapes import decodings, escaped_stretches
-from data_prep.findings import write_findings
-from data_prep.parts import Part, text_batches
-from data_prep.units import Units
-from recipes.errors import MidtrainError
-from recipes.storage import Json, digest, file_stamps, write_bytes
+from data_prep.parts.drop_list import write_findings
+from data_prep.parts.part import Part, text_batches
+from data_prep.text.escapes import decodings, escaped_stretches
+from data_prep.text.normalize import Units
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json, digest, file_stamps, write_bytes
 
 VERSION = 4
 """Part of every scan's key. Raise it when a matcher changes."""

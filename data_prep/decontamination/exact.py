@@ -9,7 +9,7 @@ from data_prep.decontamination.candidates import TELLING_UNITS, Statement
 from data_prep.decontamination.items import Hit
 from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.stems import names_nothing
-from data_prep.units import Units, find_units, unit_list
+from data_prep.text.normalize import Units, find_units, unit_list
 
 ANCHORS = (3, 8, 20)
 """Letters. A statement is looked for by its rarest run of the longest of these that it has."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from data_prep.documents import Document, reach, to_document
-from data_prep.inputs import find_inputs
-from data_prep.readers import read_records
-from recipes.errors import MidtrainError, about
-from recipes.schema import Recipe
+from data_prep.read.documents import Document, reach, to_document
+from data_prep.read.inputs import find_inputs
+from data_prep.read.readers import read_records
+from midtrain_common.errors import MidtrainError, about
+from recipes.schema.recipe import Recipe
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from data_prep.indexed import Ints
+from data_prep.shards.indexed_dataset import Ints
 
 
 class Lookup:
@@ -17,7 +17,7 @@ class Lookup:
 
     def find(self, hashes: np.ndarray) -> tuple[Ints, Ints]:
         """Every pair of an asked hash and a row that has it, as their two numbers."""
-        from data_prep import kernels
+        from data_prep.text import kernels
 
         asked, places = kernels.look_up(hashes, self.maybe, self.directory, self.hashes)
         return asked, self.order[places]

@@ -19,7 +19,7 @@ from data_prep.decontamination.candidates import (
 from data_prep.decontamination.items import Item
 from data_prep.decontamination.stems import names_nothing, points_elsewhere
 from data_prep.decontamination.templates import FEWEST_SHARING, Templates
-from data_prep.units import Units, unit_list
+from data_prep.text.normalize import Units, unit_list
 
 FEWEST_DISTINCT = 4
 STOCK_UNITS = 20

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from data_prep.units import unit_list
+from data_prep.text.normalize import unit_list
 
 LONGEST_STEM = 400
 """In characters."""

@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from data_prep.decontamination.items import Item
-from data_prep.units import unit_list
+from data_prep.text.normalize import unit_list
 
 FEWEST_SHARING, ALWAYS_MANY, LEAST_SHARE = 3, 20, 0.05
 SHORTEST_INNER = 5

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.escapes import unescaped
-from data_prep.findings import write_findings
 from data_prep.heldout.index import GRAM, PHRASE, HeldOutDocument, HeldOutIndex
 from data_prep.heldout.survey import Survey, run_sizes
 from data_prep.heldout.weights import TEMPLATE, Weigh, Weights, load_weights
-from data_prep.parts import Part, in_text_batches
-from data_prep.tasks import RunPass
-from data_prep.units import Units
-from recipes.storage import Json, digest, write_bytes
+from data_prep.parts.drop_list import write_findings
+from data_prep.parts.part import Part, in_text_batches
+from data_prep.read.tasks import RunPass
+from data_prep.text.escapes import unescaped
+from data_prep.text.normalize import Units
+from midtrain_common.files import Json, digest, write_bytes
 
 VERSION = 3
 """Part of every build's key. Raise it when the matching changes."""

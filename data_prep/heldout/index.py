@@ -12,11 +12,11 @@ import xxhash
 
 from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.stems import is_stem, points_elsewhere
-from data_prep.escapes import unescaped
-from data_prep.indexed import Ints, narrowed
-from data_prep.parts import in_text_batches
-from data_prep.prompts import is_greeting, without_labels
-from data_prep.units import Units, unit_list
+from data_prep.parts.part import in_text_batches
+from data_prep.parts.prompts import is_greeting, without_labels
+from data_prep.shards.indexed_dataset import Ints, narrowed
+from data_prep.text.escapes import unescaped
+from data_prep.text.normalize import Units, unit_list
 
 GRAM = 5
 """Words. They are counted as for dedup."""

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.escapes import unescaped
 from data_prep.heldout.index import GRAM, PHRASE, PromptMatcher, load_index, symbol_hash, word_hashes
-from data_prep.indexed import Ints, narrowed
-from data_prep.parts import PROMPT_SPANS, Part, in_text_batches
-from data_prep.units import Units
-from recipes.storage import write_arrays
+from data_prep.parts.part import PROMPT_SPANS, Part, in_text_batches
+from data_prep.shards.indexed_dataset import Ints, narrowed
+from data_prep.text.escapes import unescaped
+from data_prep.text.normalize import Units
+from midtrain_common.files import write_arrays
 
 LONGEST_SHORT_PROMPT = 120
 """Characters, with its labels."""

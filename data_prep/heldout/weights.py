@@ -14,7 +14,7 @@ import numpy as np
 from data_prep.decontamination.lookup import Lookup
 from data_prep.heldout.index import GRAM, PHRASE, HeldOutIndex, load_index
 from data_prep.heldout.survey import run_sizes
-from recipes.storage import write_bytes
+from midtrain_common.files import write_bytes
 
 RARE = 20
 """Text that more of a source's documents have is not any one document's own."""

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from data_prep.documents import Document, Item
-from data_prep.tokenizer import Tokenizer
-from recipes.errors import MidtrainError
-from recipes.source_steps import Length
+from data_prep.read.documents import Document, Item
+from data_prep.tokenization.tokenizer import Tokenizer
+from midtrain_common.errors import MidtrainError
+from recipes.schema.source_steps import Length
 
 BATCH_CHARACTERS = 1 << 19
 Ids = Sequence[int] | np.ndarray

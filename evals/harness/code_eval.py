@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from data_prep.code_judging import fault_under_tests
-from data_prep.sandbox import Limits, Sandbox
-from megatron_ext.ranks import cpu_count
+from data_prep.sandbox.bubblewrap import Limits, Sandbox
+from data_prep.sandbox.code_judging import fault_under_tests
+from megatron_ext.launch.local import cpu_count
 
 LIMITS = Limits(seconds=10, memory=4 << 30, output=1 << 20)
 

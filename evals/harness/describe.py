@@ -13,11 +13,11 @@ from evals.harness.fewshot import examples_of
 from evals.harness.items import list_items, texts_in
 from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, LookUpJob, mark_leak
 from evals.harness.loading import Loaded, explained, find_entry, load
-from megatron_ext.jobs import Link
-from recipes.benchmarks import Task
-from recipes.errors import MidtrainError, suggest
-from recipes.section import as_list
-from recipes.storage import Json, file_stamps, write_json
+from megatron_ext.job_specs import Link
+from midtrain_common.errors import MidtrainError, suggest
+from midtrain_common.files import Json, file_stamps, write_json
+from recipes.schema.base import as_list
+from recipes.schema.benchmarks import Task
 
 SHIPPED = Path(lm_eval.tasks.__file__).parent
 

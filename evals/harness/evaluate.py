@@ -12,18 +12,18 @@ import torch
 from lm_eval import evaluator
 from lm_eval.api.instance import Instance
 
-from data_prep.steps.verify_answers import math_fault
+from data_prep.steps.verifiers.verify_answers import math_fault
 from evals.harness.code_eval import pass_at_k, passing
 from evals.harness.describe import chosen_metric
 from evals.harness.fewshot import examples_of
 from evals.harness.jobs import HarnessJob, SampleMeasure, TaskMeasure
 from evals.harness.loading import Loaded, explained, load, manager
 from evals.harness.models import load_model
-from evals.measure import Results
-from megatron_ext.jobs import Link
-from recipes.benchmarks import Task
-from recipes.errors import MidtrainError, about
-from recipes.storage import Json
+from evals.measures.base import Results
+from megatron_ext.job_specs import Link
+from midtrain_common.errors import MidtrainError, about
+from midtrain_common.files import Json
+from recipes.schema.benchmarks import Task
 
 
 def metrics_in(result: Json) -> dict[str, float]:

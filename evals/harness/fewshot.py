@@ -21,7 +21,7 @@ from lm_eval.api.samplers import FirstNSampler
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
 from evals.harness.items import LETTER, choices_of, shown_fields, texts_in
-from recipes.storage import Json
+from midtrain_common.files import Json
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from data_prep.units import unit_list
-from recipes.errors import MidtrainError
-from recipes.storage import Json
+from data_prep.text.normalize import unit_list
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json
 
 SHORTEST_FIELD = 15
 SOLUTION_FIELDS = ("canonical_solution", "code", "solution")

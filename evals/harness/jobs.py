@@ -8,12 +8,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ClassVar
 
-from data_prep.tokenizer import TokenizerFile
-from evals.measure import Results
-from megatron_ext.ranks import PipeLink, Ranks, answer, die_with_parent
-from recipes.benchmarks import Harness, PassAtK, Task
-from recipes.source_steps import VerifyCode, VerifyMath
-from recipes.storage import Json
+from data_prep.tokenization.tokenizer import TokenizerFile
+from evals.measures.base import Results
+from megatron_ext.launch.local import PipeLink, Ranks, answer, die_with_parent
+from midtrain_common.files import Json
+from recipes.schema.benchmarks import Harness, PassAtK, Task
+from recipes.schema.source_steps import VerifyCode, VerifyMath
 
 # Under these, lm-eval's back ends would wait for the other ranks of the Slurm job.
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

@@ -20,12 +20,12 @@ from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 from tqdm import tqdm
 
-from data_prep.inputs import find_inputs
-from data_prep.readers import Record, read_records
+from data_prep.read.inputs import find_inputs
+from data_prep.read.readers import Record, read_records
 from evals.harness.code_eval import is_isolated, isolate_code_eval
-from recipes.benchmarks import Task
-from recipes.errors import MidtrainError, suggest
-from recipes.storage import digest
+from midtrain_common.errors import MidtrainError, suggest
+from midtrain_common.files import digest
+from recipes.schema.benchmarks import Task
 
 # Keys of a task that say where things lie, and not what is measured.
 PLACES = {"dataset_path", "dataset_kwargs", "custom_dataset", "metadata", "task", "task_alias", "tag"}

@@ -8,9 +8,9 @@ from lm_eval.api.registry import get_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from transformers import GenerationConfig
 
-from data_prep.tokenizer import Tokenizer
+from data_prep.tokenization.tokenizer import Tokenizer
 from evals.harness.jobs import HarnessJob
-from recipes.errors import MidtrainError
+from midtrain_common.errors import MidtrainError
 
 
 class Framed:

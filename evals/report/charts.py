@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from recipes.storage import Json
-from recipes.units import short_count
+from midtrain_common.files import Json
+from recipes.schema.units import short_count
 
 WIDTH, HEIGHT = 460, 230
 LEFT, RIGHT, TOP, BOTTOM = 58, 22, 12, 40

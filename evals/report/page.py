@@ -3,8 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from evals.report import charts, words
-from recipes.storage import Json
-from recipes.units import short_count
+from midtrain_common.files import Json
+from recipes.schema.units import short_count
 
 
 def render(content: Json) -> str:

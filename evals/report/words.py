@@ -1,7 +1,7 @@
 """Figures as the report and the terminal both write them."""
 
-from evals.mix_fit import is_trusted
-from recipes.storage import Json
+from evals.stats.mix_fit import is_trusted
+from midtrain_common.files import Json
 
 
 def number(value: float | None) -> str:

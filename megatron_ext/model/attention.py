@@ -9,9 +9,9 @@ from megatron.core.tensor_parallel.mappings import all_to_all
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from megatron_ext.architecture import Architecture
-from megatron_ext.model.kernels import EngineKernel, TorchKernel
-from megatron_ext.model.segments import Segments
+from megatron_ext.config.architecture import Architecture
+from megatron_ext.model.backends.kernels import EngineKernel, TorchKernel
+from megatron_ext.model.packed_seq import Segments
 
 
 class CoreAttention(nn.Module):

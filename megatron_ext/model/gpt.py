@@ -13,14 +13,14 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from data_prep.batches import NO_LABEL, Row
-from megatron_ext.architecture import Architecture
+from data_prep.loader.batch import NO_LABEL, Row
+from megatron_ext.config.architecture import Architecture
 from megatron_ext.model.layers import block_spec
 from megatron_ext.model.loss import OutputLoss, Scores, Vocabulary
-from megatron_ext.model.segments import make_segments, to_device
-from megatron_ext.model.world import World
-from recipes.errors import MidtrainError
-from recipes.training import Execution
+from megatron_ext.model.packed_seq import make_segments, to_device
+from megatron_ext.model.parallel import World
+from midtrain_common.errors import MidtrainError
+from recipes.schema.training import Execution
 
 VOCABULARY_MULTIPLE = 128
 

@@ -18,12 +18,12 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 
-from megatron_ext.architecture import Architecture
+from megatron_ext.config.architecture import Architecture
 from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
-from megatron_ext.model.segments import Segments
-from megatron_ext.model.world import device
-from megatron_ext.rope import rotate
+from megatron_ext.model.packed_seq import Segments
+from megatron_ext.model.parallel import device
+from megatron_ext.ops.rope import rotate
 
 
 class Norm(nn.Module):

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from data_prep.batches import NO_LABEL
-from megatron_ext.accumulate import add_weight_gradient
+from data_prep.loader.batch import NO_LABEL
 from megatron_ext.model.fused import scaled_softmax, top_and_total
+from megatron_ext.ops.accumulate import add_weight_gradient
 
 # Logits in one piece. A GPU wants large matrix products, and a CPU wants the piece near its cache.
 PIECE_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 25}

@@ -4,19 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep.batches import NO_LABEL, Row, make_row
-from megatron_ext.architecture import Architecture
-from megatron_ext.formats.weights import TensorWeights
-from megatron_ext.jobs import KernelCheckJob, Link
-from megatron_ext.model import blocked
+from data_prep.loader.batch import NO_LABEL, Row, make_row
+from megatron_ext.checkpoint.reader import TensorWeights
+from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.rope_config import FULL
+from megatron_ext.job_specs import KernelCheckJob, Link
+from megatron_ext.model.backends import blocked
 from megatron_ext.model.gpt import uses_engine
-from megatron_ext.model.segments import LONG_DOCUMENT
-from megatron_ext.model.world import World, device, layout
-from megatron_ext.reference import awkward_tensors, reference_logits
-from megatron_ext.rope_config import FULL
+from megatron_ext.model.packed_seq import LONG_DOCUMENT
+from megatron_ext.model.parallel import World, device, layout
+from megatron_ext.ops.reference import awkward_tensors, reference_logits
 from megatron_ext.training.trainer import Trainer
-from recipes.errors import MidtrainError
-from recipes.training import Execution, Optimizer
+from midtrain_common.errors import MidtrainError
+from recipes.schema.training import Execution, Optimizer
 
 DOCUMENTS = (1, 7, 13, 43)
 # A long document takes another kernel. It is checked apart, since it would drown a fault among short ones.

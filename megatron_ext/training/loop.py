@@ -7,21 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from data_prep.batches import Row
-from data_prep.feed import Feed
-from megatron_ext.formats.weights import open_weights
-from megatron_ext.jobs import Link, TrainJob
-from megatron_ext.model.world import World, device, layout
-from megatron_ext.skip_step import SpikeGuard
-from megatron_ext.stage_folder import saved_steps
+from data_prep.loader.batch import Row
+from data_prep.loader.data_loader import Feed
+from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.stage_folder import saved_steps
+from megatron_ext.job_specs import Link, TrainJob
+from megatron_ext.model.parallel import World, device, layout
+from megatron_ext.training.checkpointer import Saver
 from megatron_ext.training.kernel_check import check_kernels
 from megatron_ext.training.metrics import Log, speed
 from megatron_ext.training.resume import clear_drafts, newest_whole
-from megatron_ext.training.saver import Saver
+from megatron_ext.training.skip_step import SpikeGuard
 from megatron_ext.training.step import take_step
 from megatron_ext.training.trainer import Trainer
-from recipes.errors import MidtrainError, Stopped
-from recipes.storage import Json
+from midtrain_common.errors import MidtrainError, Stopped
+from midtrain_common.files import Json
 
 
 def train(job: TrainJob, link: Link) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from megatron_ext.jobs import TrainJob
-from megatron_ext.peaks import peak_tflops
-from megatron_ext.stage_folder import METRICS, metric_lines
-from recipes.errors import MidtrainError
-from recipes.storage import Json, digest, write_bytes
-from recipes.training import Train
+from megatron_ext.checkpoint.stage_folder import METRICS, metric_lines
+from megatron_ext.job_specs import TrainJob
+from megatron_ext.training.peaks import peak_tflops
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json, digest, write_bytes
+from recipes.schema.training import Train
 
 
 def speed(settings: Train, flops: float, seconds: float, ranks: int) -> Json:

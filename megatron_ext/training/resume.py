@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_ext.formats.checkpoint import Checkpoint, damage_error, open_checkpoint
-from megatron_ext.jobs import Link, TrainJob
-from megatron_ext.model.damage import damage_in
-from megatron_ext.model.world import World
-from megatron_ext.stage_folder import checkpoint_path, saved_steps, set_aside
-from recipes.errors import MidtrainError
+from megatron_ext.checkpoint.identify import Checkpoint, damage_error, open_checkpoint
+from megatron_ext.checkpoint.stage_folder import checkpoint_path, saved_steps, set_aside
+from megatron_ext.job_specs import Link, TrainJob
+from megatron_ext.model.checksums import damage_in
+from megatron_ext.model.parallel import World
+from midtrain_common.errors import MidtrainError
 
 
 def newest_whole(job: TrainJob, world: World, link: Link) -> Checkpoint | None:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep.batches import NO_LABEL, Row
+from data_prep.loader.batch import NO_LABEL, Row
 from megatron_ext.model.gpt import Model
 from megatron_ext.model.loss import Scores
-from megatron_ext.model.segments import to_device
-from megatron_ext.model.world import device
+from megatron_ext.model.packed_seq import to_device
+from megatron_ext.model.parallel import device
 from megatron_ext.training.trainer import Trainer
-from recipes.storage import Json
+from midtrain_common.files import Json
 
 
 def batch_sums(model: Model, rows: Sequence[Row], scores: Sequence[Scores], sources: int) -> Tensor:

@@ -10,16 +10,16 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.optimizer_config import ParamKey
 from torch import Tensor
 
-from data_prep.batches import Row
-from megatron_ext.adam import GroupStepAdamW
-from megatron_ext.architecture import Architecture
-from megatron_ext.formats.megatron_names import KINDS, Kind
-from megatron_ext.formats.weights import Weights
+from data_prep.loader.batch import Row
+from megatron_ext.checkpoint.formats.megatron_names import KINDS, Kind
+from megatron_ext.checkpoint.reader import Weights
+from megatron_ext.config.architecture import Architecture
 from megatron_ext.model.gpt import Model
 from megatron_ext.model.loss import Scores
-from megatron_ext.model.placement import Placement, placements
-from megatron_ext.model.world import World, device
-from recipes.training import Execution, Optimizer
+from megatron_ext.model.parallel import World, device
+from megatron_ext.model.sharding import Placement, placements
+from megatron_ext.ops.adam import GroupStepAdamW
+from recipes.schema.training import Execution, Optimizer
 
 NAME_PATTERNS = {"embedding": "*word_embeddings.weight", "head": "*output_layer.weight", "norms": "*norm.weight"}
 

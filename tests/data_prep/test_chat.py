@@ -4,10 +4,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from data_prep.documents import Document, read_documents
-from data_prep.steps.chat import flatten_chats
-from recipes.errors import MidtrainError
-from recipes.text_steps import FlattenChat
+from data_prep.read.documents import Document, read_documents
+from data_prep.steps.transforms.chat import flatten_chats
+from midtrain_common.errors import MidtrainError
+from recipes.schema.text_steps import FlattenChat
 from tests.support.shared import DATA, needs_data
 
 ARGUMENTS = {"a": 6, "b": "七"}

@@ -3,7 +3,7 @@
 import pytest
 import tokenizers
 
-from data_prep.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 
 CONTROLS = ["◁think▷", "\u3008|EOS|\u3009", "<|1.00|>", "<think>\n", "]~b]", "[e~[", "]<]image[>[", "/nothink"]
 ORDINARY = ["    ", "\n\n", "</b>", "[i]", "[]", "][", "<=>", "<<", "\u3008春晓\u3009", "/usr", "think", "[12]"]

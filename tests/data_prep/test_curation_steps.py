@@ -9,13 +9,14 @@ import tokenizers
 import torch
 import transformers
 
-from data_prep import sandbox, tasks
-from data_prep.builtin import math, python_docs
-from data_prep.sandbox import Limits, Sandbox
-from data_prep.steps.private import mask
-from data_prep.steps.verify_answers import math_fault
-from data_prep.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
-from recipes.errors import MidtrainError
+from data_prep.read import tasks
+from data_prep.read.builtin import math, python_docs
+from data_prep.sandbox import bubblewrap as sandbox
+from data_prep.sandbox.bubblewrap import Limits, Sandbox
+from data_prep.steps.transforms.private import mask
+from data_prep.steps.verifiers.verify_answers import math_fault
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
+from midtrain_common.errors import MidtrainError
 from tests.support.corpus import build, training_documents, words, write_jsonl, write_word_tokenizer
 
 needs_bwrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")

@@ -3,11 +3,11 @@ import textwrap
 
 import pytest
 
-from data_prep.builtin import python_docs
 from data_prep.decontamination import exact
 from data_prep.decontamination.detector import Detector
 from data_prep.decontamination.items import Item, question_and_answer, read_items
-from recipes.errors import MidtrainError
+from data_prep.read.builtin import python_docs
+from midtrain_common.errors import MidtrainError
 from tests.support.corpus import write_jsonl
 
 FILLER = "\n".join(document["text"] for document in python_docs())[:50_000]

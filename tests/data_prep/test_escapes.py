@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_prep.escapes import decodings, unescaped
+from data_prep.text.escapes import decodings, unescaped
 
 ENCODERS = {
     "json": lambda text: json.dumps(text)[1:-1],

@@ -15,16 +15,17 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_prep import builtin, minhash, readers, tasks
-from data_prep.cutting import Cut
 from data_prep.decontamination import code
 from data_prep.decontamination.lookup import Lookup
-from data_prep.fast_tokenizer import DIGITS_THEN_GPT2, FastEncoder
-from data_prep.inputs import find_inputs
-from data_prep.readers import read_records
-from data_prep.shuffle import noise
-from data_prep.units import Units
-from recipes.errors import MidtrainError
+from data_prep.dedup import minhash
+from data_prep.read import builtin, readers, tasks
+from data_prep.read.inputs import find_inputs
+from data_prep.read.readers import read_records
+from data_prep.read.splitting import Cut
+from data_prep.shards.shuffle import noise
+from data_prep.text.normalize import Units
+from data_prep.tokenization.fast_tokenizer import DIGITS_THEN_GPT2, FastEncoder
+from midtrain_common.errors import MidtrainError
 from tests.support.corpus import build, tagged_documents, training_documents, write_documents, write_jsonl
 from tests.support.plain_text import PlainUnits
 

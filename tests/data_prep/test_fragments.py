@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.batches import NO_LABEL
-from data_prep.documents import Document
-from data_prep.steps.fim import fill_in_the_middle
+from data_prep.loader.batch import NO_LABEL
+from data_prep.read.documents import Document
 from data_prep.steps.tokens import prompt_tokens, tokenized
-from data_prep.tokenizer import Tokenizer, TokenizerFile
-from evals.loss import MeanLoss
-from evals.probes import ProbeSet
-from evals.texts import Texts
-from recipes.evals import Probes
-from recipes.text_steps import Fim
+from data_prep.steps.transforms.fim import fill_in_the_middle
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
+from evals.measures.loss import MeanLoss
+from evals.measures.probes import ProbeSet
+from evals.measures.texts import Texts
+from recipes.schema.evals import Probes
+from recipes.schema.text_steps import Fim
 from tests.support.tokenizer_kinds import KINDS, LOSSLESS, SENTINELS, make_tokenizer
 
 AWKWARD = [*" \n\t中😀a1", "the", " the", "    ", " " * 30, "e\u0301", "ﬁ", "</s>", "<|fim_middle|>"]

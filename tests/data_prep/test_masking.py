@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.masking import changes_in_code, shares_found
-from data_prep.steps.private import mask
+from data_prep.steps.transforms.private import mask
 
 # Put together here, so that no scanner takes this file for a leak.
 RANDOM = "".join(reversed("q7Lw2XbT9mZk4Rv8Hs1Np6Yd"))

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.mixture import Mixture, by_source
-from recipes.mix import parse_mix
+from data_prep.loader.mixture import Mixture, by_source
+from recipes.schema.mix import parse_mix
 
 WEIGHTS = st.dictionaries(st.sampled_from("abcdef"), st.sampled_from([1e-5, 0.1, 1, 1, 3, 7, 50]), min_size=1)
 POINTS = st.dictionaries(

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from benchmarks import near_copies
 from benchmarks.near_copies import dropped
-from data_prep import alignment, dedup, differences
+from data_prep.dedup import alignment, differences
+from data_prep.dedup import search as dedup
 from tests.support.shared import DATA, needs_data
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from data_prep.decontamination.detector import Detector
 from data_prep.decontamination.items import Item
-from data_prep.escapes import unescaped
+from data_prep.text.escapes import unescaped
 
 FIM_LAYOUTS = [
     "<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>{middle}",

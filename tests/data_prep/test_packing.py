@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep import packing
-from data_prep.batches import NO_LABEL, Row, is_repetitive, make_row
-from recipes.training import InstanceFilter
+from data_prep.loader import packing
+from data_prep.loader.batch import NO_LABEL, Row, is_repetitive, make_row
+from recipes.schema.training import InstanceFilter
 
 LENGTHS = st.lists(st.integers(1, 70), min_size=1, max_size=40).map(np.array)
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from data_prep.inputs import InputFile, find_inputs
-from recipes.errors import Absent, MidtrainError
-from recipes.section import expand_home
-from recipes.storage import write_json
+from data_prep.read.inputs import InputFile, find_inputs
+from midtrain_common.errors import Absent, MidtrainError
+from midtrain_common.files import write_json
+from recipes.schema.base import expand_home
 
 
 @pytest.fixture(autouse=True)

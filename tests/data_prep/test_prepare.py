@@ -8,9 +8,10 @@ import time
 import numpy as np
 import pytest
 
-from data_prep import parts, tasks
-from data_prep.indexed import ShardWriter, token_type
-from recipes.errors import MidtrainError
+from data_prep.parts import part as parts
+from data_prep.read import tasks
+from data_prep.shards.indexed_dataset import ShardWriter, token_type
+from midtrain_common.errors import MidtrainError
 from tests.support.corpus import (
     EOD,
     build,
@@ -113,7 +114,7 @@ def test_a_killed_parallel_prepare_ends_like_a_clean_one(tmp_path, tokenizer):
         write_documents(tmp_path / f"in/{number}.jsonl", tagged_documents(number, 1500))
     recipe = {"tokenizer": str(tokenizer.file.path), "sources": {"a": {"files": "in/*.jsonl"}}}
     (tmp_path / "r.yaml").write_text(json.dumps(recipe))
-    small_tasks = "from data_prep import tasks; tasks.TASK_BYTES = 400_000; from midtrain.cli import main; main()"
+    small_tasks = "from data_prep.read import tasks; tasks.TASK_BYTES = 400_000; from midtrain.cli import main; main()"
 
     def prepare(work, procs):
         command = [sys.executable, "-c", small_tasks, "prepare", "r.yaml", "--set", f"workdir={work}", "--procs", procs]

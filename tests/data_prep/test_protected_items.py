@@ -8,8 +8,8 @@ import pytest
 
 from data_prep.decontamination.detector import Detector
 from data_prep.decontamination.items import Item, protected_items, read_items
-from data_prep.units import Units, unit_list
-from recipes.loader import parse_recipe
+from data_prep.text.normalize import Units, unit_list
+from recipes.loading.loader import parse_recipe
 from tests.support.corpus import write_jsonl
 
 

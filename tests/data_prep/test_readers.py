@@ -16,13 +16,13 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_prep.builtin import math
-from data_prep.cutting import Cut
-from data_prep.documents import Document, Dropped, read_texts, to_document
-from data_prep.formats import json_files
-from data_prep.inputs import InputFile, find_inputs
-from data_prep.readers import read_entries, read_records, reader_revision
-from recipes.errors import MidtrainError
+from data_prep.read.builtin import math
+from data_prep.read.documents import Document, Dropped, read_texts, to_document
+from data_prep.read.formats import json_files
+from data_prep.read.inputs import InputFile, find_inputs
+from data_prep.read.readers import read_entries, read_records, reader_revision
+from data_prep.read.splitting import Cut
+from midtrain_common.errors import MidtrainError
 
 TEXTS = ['He said "hi", then;\nleft.', "中文\u2028text", "third"]
 BOM = b"\xef\xbb\xbf"

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_prep import epoch
-from data_prep.corpus import Corpus
+from data_prep.build.source import SourceBuild
 from data_prep.decontamination.detector import Benchmarks
 from data_prep.decontamination.items import Item
-from data_prep.prepare import SourceBuild
-from data_prep.reading import Progress, Reading
-from recipes.sources import Data, Source
+from data_prep.loader import epoch
+from data_prep.loader.sampler import Progress, Reading
+from data_prep.shards.dataset import Corpus
+from recipes.schema.sources import Data, Source
 from tests.support.corpus import build_from, tagged_documents, training_documents, words, write_documents
 
 PACKINGS = st.sampled_from(["concat", "best_fit"])

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from data_prep.code_judging import fault_under_tests
-from data_prep.documents import Document
-from data_prep.sandbox import PROCESSES, Limits, Sandbox
-from data_prep.steps.verify_code import verify_code
-from recipes.source_steps import VerifyCode
+from data_prep.read.documents import Document
+from data_prep.sandbox.bubblewrap import PROCESSES, Limits, Sandbox
+from data_prep.sandbox.code_judging import fault_under_tests
+from data_prep.steps.verifiers.verify_code import verify_code
+from recipes.schema.source_steps import VerifyCode
 from tests.support.shared import DATA, needs_data
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.spans import ReadCounts, Spans
+from data_prep.shards.spans import ReadCounts, Spans
 
 RANGES = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 9)), max_size=8)
 POSITIONS = np.arange(55)

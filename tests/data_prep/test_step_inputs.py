@@ -6,13 +6,13 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from data_prep.custom_code.source import StepCode
-from data_prep.documents import Document
-from data_prep.step_inputs import step_definition, with_workdir
-from data_prep.steps.custom import apply_function
-from recipes.errors import MidtrainError
-from recipes.source_steps import Python, Quality
-from recipes.storage import file_digest
+from data_prep.parts.step_inputs import step_definition, with_workdir
+from data_prep.read.documents import Document
+from data_prep.steps.custom.source import StepCode
+from data_prep.steps.custom.step import apply_function
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import file_digest
+from recipes.schema.source_steps import Python, Quality
 
 SOURCE = Path("work/data/web")
 

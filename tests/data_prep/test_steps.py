@@ -5,16 +5,16 @@ import re
 
 import pytest
 
-from data_prep import tasks
-from data_prep.builtin import python_docs
-from data_prep.documents import Document
-from data_prep.steps.aggregation import with_tasks
-from data_prep.steps.render_qa import render_qa
-from data_prep.steps.repository import import_order
-from data_prep.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
-from recipes.errors import MidtrainError
-from recipes.source_steps import AggregationTasks
-from recipes.text_steps import RenderQa
+from data_prep.read import tasks
+from data_prep.read.builtin import python_docs
+from data_prep.read.documents import Document
+from data_prep.steps.transforms.aggregation import with_tasks
+from data_prep.steps.transforms.render_qa import render_qa
+from data_prep.steps.transforms.repository import import_order
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
+from midtrain_common.errors import MidtrainError
+from recipes.schema.source_steps import AggregationTasks
+from recipes.schema.text_steps import RenderQa
 from tests.support.corpus import build, training_documents, words, write_documents, write_jsonl
 
 PROSE = "\n\n".join(sorted({document["text"] for document in python_docs()}))[:60_000]

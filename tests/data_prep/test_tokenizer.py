@@ -6,11 +6,11 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from data_prep.builtin import python_docs
-from data_prep.tokenizer import PROBES, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
-from megatron_ext.formats.export_check import tokenizer_problem
-from recipes.errors import MidtrainError
-from recipes.storage import digest, file_digest
+from data_prep.read.builtin import python_docs
+from data_prep.tokenization.tokenizer import PROBES, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
+from megatron_ext.checkpoint.export_check import tokenizer_problem
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import digest, file_digest
 from tests.support.shared import DATA, needs_data
 from tests.support.tokenizer_kinds import KINDS, ORDINARY, UNFLAGGED, make_tokenizer
 

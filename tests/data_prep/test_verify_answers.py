@@ -5,7 +5,7 @@ import re
 import pytest
 
 from data_prep.answers.finding import final_answer
-from data_prep.steps.verify_answers import find_answer, math_fault
+from data_prep.steps.verifiers.verify_answers import find_answer, math_fault
 from tests.support.shared import DATA, needs_data
 
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from evals.commands import CommandMeasure
-from recipes.benchmarks import Command
-from recipes.errors import MidtrainError
+from evals.measures.commands import CommandMeasure
+from midtrain_common.errors import MidtrainError
+from recipes.schema.benchmarks import Command
 from tests.support.models import save_awkward
 
 PROBE = """

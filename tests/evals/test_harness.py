@@ -10,18 +10,18 @@ import pytest
 import tokenizers
 from lm_eval.api.instance import Instance
 
-from data_prep.tokenizer import TokenizerFile
+from data_prep.tokenization.tokenizer import TokenizerFile
 from evals.harness import loading
 from evals.harness.code_eval import pass_at_k
 from evals.harness.describe import describe
 from evals.harness.evaluate import run_samples, run_task, stored_answers
 from evals.harness.jobs import DescribeJob, HarnessJob, SampleMeasure, TaskMeasure
 from evals.harness.models import load_model
-from evals.measure import Results
-from evals.problems import read_problems
-from recipes.benchmarks import Harness, PassAtK, Task, suites
-from recipes.errors import MidtrainError
-from recipes.storage import read_json
+from evals.measures.base import Results
+from evals.measures.problems import read_problems
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import read_json
+from recipes.schema.benchmarks import Harness, PassAtK, Task, suites
 from tests.support.corpus import EOD, words, write_jsonl
 from tests.support.in_ranks import Quiet
 from tests.support.models import save_awkward

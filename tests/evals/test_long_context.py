@@ -5,17 +5,17 @@ import numpy as np
 import pytest
 import torch
 
-from data_prep.batches import NO_LABEL, make_row
-from data_prep.builtin import python_docs
-from data_prep.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
-from evals.loss import LossByPosition
-from evals.measure import take
-from evals.probes import ProbeSet
-from megatron_ext.formats.checkpoint import open_checkpoint
-from midtrain.evaluate import scorer
-from recipes.errors import MidtrainError
-from recipes.evals import ByPosition, Probes
-from recipes.training import Execution, Parallel
+from data_prep.loader.batch import NO_LABEL, make_row
+from data_prep.read.builtin import python_docs
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
+from evals.measures.base import take
+from evals.measures.loss import LossByPosition
+from evals.measures.probes import ProbeSet
+from megatron_ext.checkpoint.identify import open_checkpoint
+from midtrain.graph.evaluate import scorer
+from midtrain_common.errors import MidtrainError
+from recipes.schema.evals import ByPosition, Probes
+from recipes.schema.training import Execution, Parallel
 from tests.support.models import load, logits_alone
 
 

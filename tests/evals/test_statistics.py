@@ -5,13 +5,13 @@ import pytest
 from scipy import stats
 
 from benchmarks.screens import SHARED, rates, verdicts
-from evals import mix_fit
-from evals.readings import Reading
-from evals.statistics import compare
-from evals.verdicts import across_bases, decide
-from recipes.arms import fit_arms
-from recipes.errors import MidtrainError
-from recipes.experiments import FitMix
+from evals.stats import mix_fit
+from evals.stats.intervals import compare
+from evals.stats.metric import Reading
+from evals.stats.verdicts import across_bases, decide
+from midtrain_common.errors import MidtrainError
+from recipes.expand.arms import fit_arms
+from recipes.schema.experiments import FitMix
 from tests.support.shared import DATA, needs_data
 
 

@@ -12,9 +12,9 @@ from evals.harness import loading
 from evals.harness.describe import SHIPPED, describe
 from evals.harness.evaluate import run_task
 from evals.harness.jobs import TaskMeasure
-from midtrain.tasks import Tasks
-from recipes.loader import parse_recipe
-from recipes.storage import read_json, write_json
+from midtrain.workdir.lm_eval_tasks import Tasks
+from midtrain_common.files import read_json, write_json
+from recipes.loading.loader import parse_recipe
 from tests.support.corpus import write_jsonl
 from tests.support.in_ranks import Quiet
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import sentencepiece
 
-from data_prep.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
-from evals.loss import MeanLoss
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
+from evals.measures.loss import MeanLoss
+from evals.measures.texts import Texts
+from evals.measures.word_order import WordSplitter, is_salad, with_words_shuffled
 from evals.suite import Cluster
-from evals.texts import Texts
-from evals.word_order import WordSplitter, is_salad, with_words_shuffled
-from recipes.evals import Capability
+from recipes.schema.evals import Capability
 from tests.support.corpus import build, build_from, write_jsonl
 from tests.support.shared import DATA, needs_data
 

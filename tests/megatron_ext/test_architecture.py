@@ -3,13 +3,13 @@ import json
 import pytest
 import transformers
 
-from megatron_ext.architecture import Architecture
-from megatron_ext.formats import export_check
-from megatron_ext.formats.checkpoint import open_checkpoint
-from megatron_ext.formats.export import export
-from megatron_ext.formats.weights import open_weights
-from recipes.errors import MidtrainError
-from recipes.rope import Rope
+from megatron_ext.checkpoint import export_check
+from megatron_ext.checkpoint.export import export
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.config.architecture import Architecture
+from midtrain_common.errors import MidtrainError
+from recipes.schema.rope import Rope
 from tests.support.models import FAMILIES
 
 SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 8, "num_attention_heads": 32}

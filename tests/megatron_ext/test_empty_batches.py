@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from data_prep.batches import make_row
-from megatron_ext.formats.checkpoint import Checkpoint, open_checkpoint
+from data_prep.loader.batch import make_row
+from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint
 from tests.support.in_ranks import Quiet
 
 TEXT, PADDING = make_row([list(range(5, 25))], 32, 0), make_row([], 32, 0)
@@ -21,11 +21,11 @@ class Steps:
 
 def take_steps(job, _link):
     import megatron_ext.model  # noqa: F401 (applies the patches)
-    from megatron_ext.formats.weights import open_weights
-    from megatron_ext.model.world import layout
+    from megatron_ext.checkpoint.reader import open_weights
+    from megatron_ext.model.parallel import layout
     from megatron_ext.training.step import take_step
     from megatron_ext.training.trainer import Trainer
-    from recipes.training import Execution, Optimizer
+    from recipes.schema.training import Execution, Optimizer
 
     with layout(execution := Execution(precision="fp32")) as world:
         trainer = Trainer(job.checkpoint.architecture, execution, Optimizer(), world)

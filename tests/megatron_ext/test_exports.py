@@ -8,19 +8,19 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_ext.architecture import EMBEDDING, FINAL_NORM, HEAD
-from megatron_ext.formats import weights as weights_module
-from megatron_ext.formats.checkpoint import open_checkpoint
-from megatron_ext.formats.local_paths import without_local_paths
-from megatron_ext.formats.model_card import model_card
-from megatron_ext.formats.record import find_damage, find_missing, read_record, write_record
-from megatron_ext.formats.weights import open_weights
-from midtrain import hub
-from midtrain.convert import Output, convert
-from midtrain.soup_command import Choice, soup
-from recipes.errors import Absent, MidtrainError
-from recipes.rope import Rope
-from recipes.storage import digest, write_json
+from megatron_ext.checkpoint import reader as weights_module
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.checkpoint.local_paths import without_local_paths
+from megatron_ext.checkpoint.model_card import model_card
+from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.record import find_damage, find_missing, read_record, write_record
+from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD
+from midtrain.commands.convert import Output, convert
+from midtrain.commands.soup import Choice, soup
+from midtrain.workdir import hub
+from midtrain_common.errors import Absent, MidtrainError
+from midtrain_common.files import digest, write_json
+from recipes.schema.rope import Rope
 from tests.support.corpus import EOD
 from tests.support.shared import ORACLE, needs_oracle
 

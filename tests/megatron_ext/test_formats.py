@@ -8,16 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_ext.architecture import FINAL_NORM
-from megatron_ext.formats import export as export_module
-from megatron_ext.formats import weights as weights_module
-from megatron_ext.formats.checkpoint import open_checkpoint
-from megatron_ext.formats.olmo_core import hugging_face_config
-from megatron_ext.formats.weights import open_weights
-from midtrain.convert import Output
-from midtrain.convert import convert as convert_with
-from recipes.errors import MidtrainError
-from recipes.training import Parallel
+from megatron_ext.checkpoint import export as export_module
+from megatron_ext.checkpoint import reader as weights_module
+from megatron_ext.checkpoint.formats.olmo_core import hugging_face_config
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.config.architecture import FINAL_NORM
+from midtrain.commands.convert import Output
+from midtrain.commands.convert import convert as convert_with
+from midtrain_common.errors import MidtrainError
+from recipes.schema.training import Parallel
 from tests.support.models import FAMILIES, load, logits_alone, save_awkward
 from tests.support.shared import ORACLE, needs_oracle
 

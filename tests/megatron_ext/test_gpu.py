@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from megatron_ext.formats.checkpoint import open_checkpoint
-from megatron_ext.peaks import peak_tflops
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.training.peaks import peak_tflops
 from tests.megatron_ext.test_training import plain_loop
 from tests.support.models import FAMILIES
 

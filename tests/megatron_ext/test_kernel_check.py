@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from megatron_ext.formats.checkpoint import open_checkpoint
-from recipes.rope import Rope
-from recipes.training import Execution, Parallel
+from megatron_ext.checkpoint.identify import open_checkpoint
+from recipes.schema.rope import Rope
+from recipes.schema.training import Execution, Parallel
 from tests.support.models import FAMILIES
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

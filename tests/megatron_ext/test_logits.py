@@ -5,11 +5,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from megatron_ext.formats.checkpoint import open_checkpoint
-from megatron_ext.formats.export import export
-from megatron_ext.formats.weights import open_weights
-from megatron_ext.reference import reference_logits
-from recipes.rope import Rope
+from megatron_ext.checkpoint.export import export
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.ops.reference import reference_logits
+from recipes.schema.rope import Rope
 from tests.support.models import FAMILIES, load, logits_alone, save_awkward
 from tests.support.shared import ORACLE, needs_oracle
 

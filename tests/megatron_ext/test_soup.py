@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from megatron_ext.formats.weights import round_once
-from megatron_ext.soup import compiled_mean, greedy_shares, plain_mean
+from megatron_ext.checkpoint.reader import round_once
+from megatron_ext.checkpoint.soup import compiled_mean, greedy_shares, plain_mean
 from midtrain.cli import app
-from recipes.errors import MidtrainError
+from midtrain_common.errors import MidtrainError
 from tests.support.corpus import EOD, tagged_documents, write_documents, write_word_tokenizer
 from tests.support.in_ranks import Borrowed
 from tests.support.models import load, mean_loss, save_awkward
@@ -88,7 +88,7 @@ def test_greedy_leaves_out_a_spoilt_ingredient(project, pools, tmp_path):
     loud.lm_head.weight.data.mul_(-50)
     loud.save_pretrained(tmp_path / "loud")
     arguments = [tmp_path / "loud", project.stage() / "hf"]
-    with mock.patch("midtrain.soup_command.Ranks", lambda _: Borrowed(pools[1])):
+    with mock.patch("midtrain.commands.soup.Ranks", lambda _: Borrowed(pools[1])):
         soup(
             *arguments, "--greedy", "--score", write_documents(tmp_path / "t.jsonl", texts), "--out", tmp_path / "soup"
         )

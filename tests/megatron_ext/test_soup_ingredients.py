@@ -5,14 +5,14 @@ import shutil
 import pytest
 import torch
 
-from megatron_ext.architecture import EMBEDDING, FINAL_NORM
-from megatron_ext.formats.checkpoint import open_checkpoint
-from megatron_ext.formats.weights import open_weights
-from megatron_ext.same_model import refuse_repeats
-from megatron_ext.soup import Soup
-from midtrain.convert import Output
-from midtrain.soup_command import Choice, soup
-from recipes.errors import MidtrainError, Stopped
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.same_model import refuse_repeats
+from megatron_ext.checkpoint.soup import Soup
+from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM
+from midtrain.commands.convert import Output
+from midtrain.commands.soup import Choice, soup
+from midtrain_common.errors import MidtrainError, Stopped
 from tests.megatron_ext.test_exports import converted, edit_tensors
 from tests.support.project import Project
 

@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from data_prep.indexed import ShardWriter
-from megatron_ext.formats.checkpoint import open_checkpoint
-from megatron_ext.formats.weights import open_weights
-from megatron_ext.skip_step import SpikeGuard
-from recipes.errors import MidtrainError
-from recipes.training import SkipStep
+from data_prep.shards.indexed_dataset import ShardWriter
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.training.skip_step import SpikeGuard
+from midtrain_common.errors import MidtrainError
+from recipes.schema.training import SkipStep
 from tests.support.corpus import write_documents
 from tests.support.models import FAMILIES, load, mean_loss, save_awkward
 from tests.support.shared import ORACLE, needs_oracle

@@ -5,12 +5,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from data_prep import dedup, parts, proximity, tasks
-from data_prep.builtin import python_docs
-from data_prep.corpus import Corpus
-from data_prep.tokenizer import train_tokenizer
+from data_prep import proximity
+from data_prep.dedup import search as dedup
+from data_prep.parts import part as parts
+from data_prep.read import tasks
+from data_prep.read.builtin import python_docs
+from data_prep.shards.dataset import Corpus
+from data_prep.tokenization.tokenizer import train_tokenizer
 from midtrain.cli import open_workspace
-from recipes.errors import MidtrainError
+from midtrain_common.errors import MidtrainError
 from tests.support.corpus import tagged_documents, words, write_documents, write_jsonl
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from data_prep.corpus import Corpus
-from recipes.errors import MidtrainError
-from recipes.loader import load_recipe
+from data_prep.shards.dataset import Corpus
+from midtrain_common.errors import MidtrainError
+from recipes.loading.loader import load_recipe
 from tests.support.corpus import EOD, words, write_documents, write_jsonl
 from tests.support.models import load, mean_loss, save_awkward
 

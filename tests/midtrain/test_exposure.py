@@ -2,7 +2,7 @@
 
 import pytest
 
-from recipes.errors import Stopped
+from midtrain_common.errors import Stopped
 from tests.support.corpus import write_documents
 from tests.support.models import load, mean_loss
 

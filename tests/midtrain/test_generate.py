@@ -14,14 +14,14 @@ import httpx
 import pytest
 from ruamel.yaml import YAML
 
-from data_prep import tasks
-from data_prep.builtin import python_docs
-from data_prep.corpus import Corpus
-from data_prep.tokenizer import train_tokenizer
+from data_prep.read import tasks
+from data_prep.read.builtin import python_docs
+from data_prep.shards.dataset import Corpus
+from data_prep.tokenization.tokenizer import train_tokenizer
 from midtrain.cli import open_workspace
-from recipes.errors import MidtrainError
-from recipes.loader import SHIPPED
-from recipes.prompts import shipped_prompts
+from midtrain_common.errors import MidtrainError
+from recipes.loading.loader import SHIPPED
+from recipes.schema.prompts import shipped_prompts
 from tests.support.chat_server import ChatServer, completion
 from tests.support.corpus import training_documents, write_jsonl
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from megatron_ext.formats.checkpoint import open_checkpoint
+from megatron_ext.checkpoint.identify import open_checkpoint
 
 SPOILT = {"tokens": 256, "lr": {"peak": 1.0}, "mix": {"code": 1}}
 

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_prep import tasks
-from data_prep.corpus import Corpus
-from data_prep.tokenizer import train_tokenizer
-from midtrain.prepare import prepare_sources
-from midtrain.workspace import Workspace
-from recipes.loader import parse_recipe
+from data_prep.read import tasks
+from data_prep.shards.dataset import Corpus
+from data_prep.tokenization.tokenizer import train_tokenizer
+from midtrain.commands.prepare import prepare_sources
+from midtrain.workdir.workspace import Workspace
+from recipes.loading.loader import parse_recipe
 from tests.support.corpus import training_documents, words, write_jsonl
 
 

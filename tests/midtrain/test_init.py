@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from data_prep.documents import read_texts
-from midtrain.init import init
-from recipes.errors import MidtrainError
-from recipes.loader import load_recipe
+from data_prep.read.documents import read_texts
+from midtrain.commands.init import init
+from midtrain_common.errors import MidtrainError
+from recipes.loading.loader import load_recipe
 from tests.support.corpus import write_jsonl
 
 
@@ -14,7 +14,7 @@ def written(tmp_path, monkeypatch, capsys):
     """Runs `init` on files with these rows, and gives the math sources and the notes."""
     monkeypatch.chdir(tmp_path)
     # The editor's schema is slow to make, and has its own test.
-    monkeypatch.setattr("midtrain.init.json_schema", dict)
+    monkeypatch.setattr("midtrain.commands.init.json_schema", dict)
 
     def run(*files):
         write_jsonl(tmp_path / "web.jsonl", [{"text": "Some text. " * 9000}])

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from megatron_ext.stage_folder import metric_lines, saved_steps
-from recipes.errors import MidtrainError, Stopped
+from megatron_ext.checkpoint.stage_folder import metric_lines, saved_steps
+from midtrain_common.errors import MidtrainError, Stopped
 
 EIGHT_STEPS = {"anneal": {"tokens": 1024, "save_every": "2 steps"}}
 

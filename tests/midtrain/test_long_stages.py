@@ -4,10 +4,10 @@ from itertools import pairwise
 
 import pytest
 
-from data_prep.tokenizer import train_tokenizer
-from megatron_ext.longrope import evolve
-from recipes.errors import MidtrainError
-from recipes.rope import Search
+from data_prep.tokenization.tokenizer import train_tokenizer
+from megatron_ext.jobs.longrope import evolve
+from midtrain_common.errors import MidtrainError
+from recipes.schema.rope import Search
 from tests.support.corpus import tagged_documents, words, write_documents
 from tests.support.models import load, mean_loss
 

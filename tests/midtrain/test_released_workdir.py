@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from data_prep import parts, pipeline
-from data_prep.findings import write_findings
-from data_prep.steps import private
-from midtrain import definitions
-from midtrain.migration import with_new_keys
-from recipes import source_steps
-from recipes.errors import MidtrainError
+from data_prep.parts import part as parts
+from data_prep.parts import pipeline
+from data_prep.parts.drop_list import write_findings
+from data_prep.steps.transforms import private
+from midtrain.workdir import changes as definitions
+from midtrain.workdir.migration import with_new_keys
+from midtrain_common.errors import MidtrainError
+from recipes.schema import source_steps
 from tests.support.corpus import write_documents
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format-1.tar.xz"
@@ -117,7 +118,7 @@ def mended_step(monkeypatch):
         return (one.with_text(f"{one.text} w7") for one in private.mask_private(items, *arguments))
 
     monkeypatch.setitem(pipeline.APPLY, source_steps.MaskPrivate, mended)
-    monkeypatch.setattr("midtrain.prepare.cpu_count", lambda: 1)
+    monkeypatch.setattr("midtrain.commands.prepare.cpu_count", lambda: 1)
 
 
 def held_out_ids(project, source):
@@ -162,7 +163,7 @@ def test_the_released_near_copies_hold_for_touched_files(released, monkeypatch):
         write_findings(path := folder / "pass-00000", [{"number": 0, "reason": "duplicate", "evidence": ""}])
         return [path]
 
-    monkeypatch.setattr("data_prep.prepare.find_duplicates", drop_the_first)
+    monkeypatch.setattr("data_prep.build.source.find_duplicates", drop_the_first)
     Path("web.jsonl").touch()
     released.command("prepare", "--procs", 1)
     assert "has changed since it began" not in released.command("status")

@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from data_prep.corpus import Corpus
-from megatron_ext.formats.checkpoint import open_checkpoint
-from megatron_ext.formats.weights import open_weights
+from data_prep.shards.dataset import Corpus
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.checkpoint.reader import open_weights
 from midtrain.cli import open_workspace
-from recipes.errors import MidtrainError
+from midtrain_common.errors import MidtrainError
 from tests.support.corpus import EOD, tagged_documents, write_documents, write_word_tokenizer
 from tests.support.models import load, mean_loss
 

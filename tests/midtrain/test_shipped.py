@@ -8,8 +8,8 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from midtrain.cli import app
-from recipes.errors import MidtrainError
-from recipes.loader import SHIPPED, load_recipe
+from midtrain_common.errors import MidtrainError
+from recipes.loading.loader import SHIPPED, load_recipe
 from recipes.reference import json_schema
 from tests.support.corpus import write_jsonl
 from tests.support.shared import DATA

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from midtrain import run_files
 from midtrain.cli import open_workspace
-from midtrain.proposal import Proposer
-from recipes.evals import Capability
+from midtrain.experiments.proposal import Proposer
+from midtrain.workdir import run_files
+from recipes.schema.evals import Capability
 from tests.midtrain.test_experiments import SCREEN, phrases, read, with_candidates
 from tests.support.corpus import write_documents
 

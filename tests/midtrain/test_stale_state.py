@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from data_prep.checksums import PAGE
-from data_prep.corpus import Corpus
-from recipes.errors import MidtrainError, Stopped
+from data_prep.shards.checksums import PAGE
+from data_prep.shards.dataset import Corpus
+from midtrain_common.errors import MidtrainError, Stopped
 from tests.support.corpus import build, build_from, tagged_documents, training_documents, write_documents
 from tests.support.models import save_awkward
 

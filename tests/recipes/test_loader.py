@@ -1,10 +1,10 @@
 import pytest
 
-from recipes.errors import MidtrainError
-from recipes.loader import SHIPPED, load_recipe
-from recipes.step_types import Origin
-from recipes.steps import Steps
-from recipes.units import parse_count
+from midtrain_common.errors import MidtrainError
+from recipes.expand.run_graph import Steps
+from recipes.expand.runs import Origin
+from recipes.loading.loader import SHIPPED, load_recipe
+from recipes.schema.units import parse_count
 
 RECIPE = """
 base: some/model

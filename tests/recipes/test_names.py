@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from midtrain.rehearsal.rehearse import scaled_stages
-from midtrain.rehearsal.scale import Scale
-from midtrain.workspace import Workspace
-from recipes.errors import MidtrainError
-from recipes.loader import load_recipe
+from midtrain.commands.rehearsal.rehearse import scaled_stages
+from midtrain.commands.rehearsal.scale import Scale
+from midtrain.workdir.workspace import Workspace
+from midtrain_common.errors import MidtrainError
+from recipes.loading.loader import load_recipe
 
 NAMES = ["v1.5", "1.5", "2024", "a.mix", "code", "text", "prompt", "mix", "rope", "mixes", "sft", "data", "files"]
 NAMES += ["steps", "slurm", "env", "api_key_env", "extends", "tokenizer", "fit_mix", "anchor", "objective"]

@@ -1,9 +1,9 @@
 import pytest
 
-from recipes.errors import MidtrainError
-from recipes.loader import load_recipe, slurm_settings
-from recipes.prompts import read_prompt
-from recipes.yaml_files import parse_yaml
+from midtrain_common.errors import MidtrainError
+from midtrain_common.yaml_files import parse_yaml
+from recipes.loading.loader import load_recipe, slurm_settings
+from recipes.schema.prompts import read_prompt
 
 RECIPE = "tokenizer: t\nsources: {a: {files: a.jsonl}}\n"
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from data_prep import tasks
-from megatron_ext.stage_folder import metric_lines
-from recipes.errors import MidtrainError
+from data_prep.read import tasks
+from megatron_ext.checkpoint.stage_folder import metric_lines
+from midtrain_common.errors import MidtrainError
 from slurm import queue
 from slurm.journal import Journal
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from recipes.errors import MidtrainError
-from recipes.slurm import slurm_seconds
+from midtrain_common.errors import MidtrainError
+from recipes.schema.slurm import slurm_seconds
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = 'it\'s $(touch ran) `touch ran` "100%"; touch ran #'

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from recipes.errors import MidtrainError
-from recipes.private import write_recipe
+from midtrain_common.errors import MidtrainError
+from midtrain_common.private_files import write_recipe
 from tests.slurm.test_scripts import HOSTILE, scripts
 
 ENV = {"TYPED": "canary-typed", "FROM_VARIABLE": "${CANARY}", "AWKWARD": f"canary {HOSTILE}\nsecond line"}

@@ -6,10 +6,10 @@ import random
 import numpy as np
 import tokenizers
 
-from data_prep.corpus import Corpus
-from data_prep.prepare import SourceBuild
-from data_prep.tokenizer import Tokenizer, TokenizerFile
-from recipes.sources import Data, Source
+from data_prep.build.source import SourceBuild
+from data_prep.shards.dataset import Corpus
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
+from recipes.schema.sources import Data, Source
 
 WORDS, EOD = 1000, 1001
 FIRST_TAG = 900

@@ -3,7 +3,7 @@
 import pkgutil
 from dataclasses import dataclass, field
 
-from megatron_ext.ranks import Ranks
+from megatron_ext.launch.local import Ranks
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_prep.indexed import Ints
+from data_prep.shards.indexed_dataset import Ints
 
 GAP, INVISIBLE, LETTER, SINGLE = range(4)
 UNSPACED = ((0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF), (0x20000, 0x3FFFF))

@@ -5,9 +5,9 @@ from unittest import mock
 
 from typer.testing import CliRunner
 
-from megatron_ext.jobs import TrainJob
+from megatron_ext.job_specs import TrainJob
 from midtrain.cli import app
-from recipes.loader import merge
+from recipes.loading.loader import merge
 from tests.support.corpus import tagged_documents, write_documents
 from tests.support.in_ranks import Borrowed, Call
 
@@ -50,7 +50,10 @@ class Project:
                 raise error
 
         pool.run = run_job
-        with mock.patch("midtrain.run.Ranks", lambda _: pool), mock.patch("midtrain.doctor.Ranks", lambda _: pool):
+        with (
+            mock.patch("midtrain.commands.run.Ranks", lambda _: pool),
+            mock.patch("midtrain.commands.doctor.Ranks", lambda _: pool),
+        ):
             result = CliRunner().invoke(app, [name, str(self.path), *map(str, arguments)], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout

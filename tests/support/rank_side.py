@@ -17,17 +17,18 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 
-from data_prep.batches import make_row
-from megatron_ext.formats.weights import RandomWeights, open_weights
-from megatron_ext.model import kernels, segments
+from data_prep.loader.batch import make_row
+from megatron_ext.checkpoint.reader import RandomWeights, open_weights
+from megatron_ext.model import packed_seq as segments
+from megatron_ext.model.backends import kernels
 from megatron_ext.model.gpt import Model, transformer_config
-from megatron_ext.model.placement import load_weights
-from megatron_ext.model.world import device, layout
+from megatron_ext.model.parallel import device, layout
+from megatron_ext.model.sharding import load_weights
 from megatron_ext.training import kernel_check, loop
 from megatron_ext.training.step import queue_step
 from megatron_ext.training.trainer import Trainer
-from recipes.errors import MidtrainError, Stopped
-from recipes.training import Execution, Optimizer, Parallel
+from midtrain_common.errors import MidtrainError, Stopped
+from recipes.schema.training import Execution, Optimizer, Parallel
 
 FP32 = Execution(precision="fp32")
 

@@ -7,7 +7,7 @@ import sentencepiece
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from data_prep.tokenizer import Tokenizer, TokenizerFile
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
 
 SENTINELS = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"]
 UNFLAGGED = [*SENTINELS, "<tool_call>", "[INST]"]

@@ -40,6 +40,6 @@ def pread(*arguments):
 
 os.fsync, os.pread = fsync, pread
 if (FAULTS / "small-tasks").exists():
-    from data_prep import tasks
+    from data_prep.read import tasks
 
     tasks.TASK_BYTES = 8000

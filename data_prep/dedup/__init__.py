@@ -1,0 +1,1 @@
+"""Exact and near-duplicate detection across a source's parts."""

@@ -1,1 +1,0 @@
-"""One module for each family of input formats. `data_prep.readers` chooses among them."""

@@ -1,0 +1,1 @@
+"""Reading input files of any format as a stream of documents."""

@@ -1,0 +1,1 @@
+"""Running untrusted Python and its tests in isolation."""

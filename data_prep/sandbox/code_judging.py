@@ -1,0 +1,70 @@
+"""Whether code has earned its tests' approval: they all ran, it passed, and a stub of it would not have."""
+
+import ast
+import builtins
+
+from data_prep.sandbox.bubblewrap import Sandbox
+from data_prep.sandbox.instrumented_tests import Function, asserts_a_tuple, definitions, names_used, parse_quietly
+
+
+def emptied(definition: Function | ast.ClassDef) -> Function | ast.ClassDef:
+    """With every function in it doing nothing."""
+    for node in list(ast.walk(definition)):
+        if isinstance(node, Function):
+            node.body = [ast.Pass()]
+    return definition
+
+
+def stub_of(code: str) -> str:
+    """The code's imports and names, with nothing behind the names. A definition that fails leaves the others there."""
+    tree = parse_quietly(code)
+    own = list(definitions(tree))
+    inner = {node for definition in own for node in ast.walk(definition)}
+    outer = [node for node in ast.walk(tree) if node not in inner]
+    variables = {node.id for node in outer if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    statements: list[ast.AST] = [node for node in outer if isinstance(node, ast.Import | ast.ImportFrom)]
+    lambdas = [node for node in outer if isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda)]
+    functions = {one.name for one in own} | {name for one in lambdas for name in names_used(one.targets[0])}
+    lines = [f"{name} = None" for name in sorted(variables)]
+    lines += [f"{name} = lambda *_, **__: None" for name in sorted(functions)]
+    for statement in (*statements, *map(emptied, own)):
+        lines.append(f"try: exec({ast.unparse(statement)!r})\nexcept Exception: pass")
+    return "\n".join(lines)
+
+
+def without_shadowed_builtins(code: str, tests: str) -> str | None:
+    """The code with its own `abs` or `sorted` renamed, if the tests use that name to judge another of its functions."""
+    tree, used = parse_quietly(code), names_used(parse_quietly(tests))
+    targets = [target for node in tree.body if isinstance(node, ast.Assign) for target in node.targets]
+    defined = used & {*(one.name for one in definitions(tree)), *(name for one in targets for name in names_used(one))}
+    shadowed = defined & vars(builtins).keys()
+    if not shadowed or shadowed == defined:
+        return None
+    top_level = list(definitions(tree))
+    for node in ast.walk(tree):
+        for key in ("id", "arg") if isinstance(node, ast.Name | ast.arg) else ("name",) * (node in top_level):
+            if getattr(node, key, None) in shadowed:
+                setattr(node, key, f"{getattr(node, key)}_of_solution")
+    return ast.unparse(tree)
+
+
+def fault_under_tests(sandbox: Sandbox, code: str, tests: str) -> tuple[str, str] | None:
+    """The reason and the evidence for dropping the code, or None."""
+    outcome = sandbox.outcome(code, tests)
+    if outcome.failure:
+        return "tests", outcome.failure
+    if outcome.not_run:
+        return "no_tests", f"{', '.join(outcome.not_run)} never ran"
+    if not outcome.checks:
+        return "no_tests", "its tests ran, and asserted nothing"
+    if asserts_a_tuple(tests):
+        return "no_tests", "its tests assert a tuple, which is always true"
+    try:
+        stub, renamed = stub_of(code), without_shadowed_builtins(code, tests)
+    except RecursionError:
+        return "syntax", "it is nested too deeply"
+    if not sandbox.run(stub, tests):
+        return "no_tests", "its tests also pass on a stub whose functions do nothing"
+    if renamed and (failure := sandbox.run(renamed, tests)):
+        return "tests", f"it passes only with its own version of a built-in function: {failure}"
+    return None

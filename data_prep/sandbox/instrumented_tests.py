@@ -1,0 +1,288 @@
+"""Rewriting tests so that they report each check that they make, and each test function that runs."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+
+from data_prep.sandbox.sandbox_runner import WITNESS
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
+"""What Python raises at source that it cannot compile."""
+CHECKING_CALL = re.compile(r"assert\w*|raises|warns")
+EXITS = ("sys.exit", "exit", "quit", "SystemExit")
+RUNNERS = ("unittest.main", "pytest.main")
+"""The sandbox runs the suites itself."""
+
+
+@dataclass(frozen=True)
+class InstrumentedTests:
+    code: CodeType
+    must_run: dict[int, str]
+    """The test functions and the top-level checks, by their lines."""
+    imports: list[str]
+    names: list[str]
+    """Those that the tests use, and do not assign or patch themselves."""
+    needs_pytest: bool
+    exit_lines: list[int]
+
+
+def parse_quietly(source: str | bytes) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+
+
+def called_name(node: ast.AST | None) -> str:
+    """As in "self.assertEqual", or nothing if the node is no call."""
+    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
+
+def is_checking_call(node: ast.AST) -> bool:
+    return bool(CHECKING_CALL.fullmatch(called_name(node).rpartition(".")[2]))
+
+
+def fails(statement: ast.AST) -> bool:
+    """Whether it can end the tests."""
+    name = called_name(getattr(statement, "value", None))
+    return isinstance(statement, ast.Raise | ast.Assert) or name in EXITS or name.endswith(".fail")
+
+
+def is_check(node: ast.AST) -> bool:
+    """An assertion, a call such as assertEqual, or a condition under which the tests fail."""
+    if isinstance(node, ast.If):
+        return "__name__" not in ast.unparse(node.test) and any(map(fails, (*node.body, *node.orelse)))
+    if isinstance(node, ast.Try):
+        return bool(node.handlers) and any(map(fails, (*node.body, *node.orelse)))
+    if isinstance(node, ast.With):
+        return any(is_checking_call(item.context_expr) for item in node.items)
+    if isinstance(node, ast.Expr):
+        computed_exit = called_name(node.value) in EXITS and any(
+            not isinstance(argument, ast.Constant) for argument in getattr(node.value, "args", ())
+        )
+        return computed_exit or is_checking_call(node.value)
+    return isinstance(node, ast.Assert)
+
+
+def has_check(node: ast.AST) -> bool:
+    return any(map(is_check, ast.walk(node)))
+
+
+def asserts_a_tuple(tests: str) -> bool:
+    """As `assert (found == 3, "message")` does, which holds whatever was found."""
+    assertions = [node for node in ast.walk(parse_quietly(tests)) if isinstance(node, ast.Assert)]
+    return any(isinstance(assertion.test, ast.Tuple) for assertion in assertions)
+
+
+def handlers_hiding_errors(node: ast.Try) -> list[ast.ExceptHandler]:
+    """Those that catch every error around checks of a result. Where the block is meant to raise, there are none."""
+    for statement in (*node.body, *node.orelse):
+        is_conditional = isinstance(statement, ast.Assert) and names_used(statement.test)
+        if fails(statement) and not is_conditional:
+            return []
+    if not any(map(has_check, node.body)):
+        return []
+    return [
+        handler
+        for handler in node.handlers
+        if (not handler.type or names_used(handler.type) & {"Exception", "BaseException"}) and not has_check(handler)
+    ]
+
+
+def needs_arguments(function: Function) -> bool:
+    arguments = function.args
+    supplied = sum("patch" in ast.unparse(decorator) for decorator in function.decorator_list)
+    missing = len(arguments.posonlyargs) + len(arguments.args) - len(arguments.defaults)
+    return missing > supplied or None in arguments.kw_defaults
+
+
+def definitions(node: ast.AST) -> Iterator[Function | ast.ClassDef]:
+    """The functions and classes of a module or class, also those under an `if` or `try`."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, Function | ast.ClassDef):
+            yield child
+        elif not isinstance(child, ast.expr):
+            yield from definitions(child)
+
+
+def is_test(function: Function, used: set[str]) -> bool:
+    """By its name, or because it makes checks and nothing calls it."""
+    if any("fixture" in ast.unparse(decorator) for decorator in function.decorator_list):
+        return False
+    if function.name.startswith("test"):
+        return function.name not in used or has_check(function)
+    is_helper = function.name.lower().startswith(("_", "assert", "setup", "teardown"))
+    return not is_helper and has_check(function) and (function.name not in used or function.name == "check")
+
+
+def names_used(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def runs_a_test(tests: str) -> bool:
+    """Whether there are checks, and no checker that is never called. Only running them tells for sure."""
+    try:
+        tree = parse_quietly(tests)
+    except UNREADABLE:
+        return True
+    used = names_used(tree)
+    functions = [node for node in definitions(tree) if isinstance(node, Function) and node.name not in used]
+    checkers = [one for one in functions if is_test(one, used) and not one.name.startswith("test")]
+    return has_check(tree) and not any(map(needs_arguments, checkers))
+
+
+def witness_call(method: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Constant(WITNESS + method), list(arguments), [])
+
+
+def reporting_errors(body: list[ast.stmt], source: str, in_test: bool) -> ast.Try:
+    report = ast.Expr(witness_call("raised", ast.Constant(source[:150]), ast.Constant(in_test)))
+    return ast.Try(body, [ast.ExceptHandler(None, None, [report, ast.Raise()])], [], [])
+
+
+class Instrumenter(ast.NodeTransformer):
+    """Adds the calls of the sandbox's Witness."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        used, top_level = names_used(tree), list(definitions(tree))
+        self.suites = [node for node in top_level if isinstance(node, ast.ClassDef)]
+        self.functions = [node for node in top_level if isinstance(node, Function) and is_test(node, used)]
+        members = [node for suite in self.suites for node in definitions(suite) if isinstance(node, Function)]
+        self.methods = [method for method in members if method.name.startswith("test")]
+        self.needs_pytest = any(
+            node.name.startswith(("setup_", "teardown_"))
+            or (node in self.methods and len(node.args.args) > 1 and not node.decorator_list)
+            or (
+                node.name.startswith("test")
+                and node in self.functions
+                and needs_arguments(node)
+                and node.name not in used
+            )
+            or any(re.search("pytest|fixture|parametrize", ast.unparse(one)) for one in node.decorator_list)
+            for node in (*top_level, *members)
+            if isinstance(node, Function)
+        )
+        # These tests compare with something that is meant to equal anything.
+        self.has_wildcard = "ANY" in used or any(getattr(node, "attr", "") == "ANY" for node in ast.walk(tree))
+        self.top_level_checks = set(filter(is_check, tree.body))
+        self.may_fail = False
+        self.exit_lines: list[int] = []
+
+    def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
+        if not is_check(node):
+            return super().visit(node)
+        source = ast.unparse(node)
+        statement = super().visit(node)
+        if isinstance(node, ast.Assert | ast.Expr) and not self.may_fail:
+            statement = reporting_errors([statement], source, in_test=False)
+        reports = [witness_call("check")]
+        if isinstance(node, ast.stmt) and node in self.top_level_checks:
+            reports.append(witness_call("enter", ast.Constant(node.lineno)))
+        return [*map(ast.Expr, reports), statement]
+
+    def visit_Try(self, node: ast.Try) -> ast.Try:
+        hiding = [] if self.may_fail else handlers_hiding_errors(node)
+        self.generic_visit(node)
+        for handler in hiding:
+            place = ast.Constant(f"the try block in line {node.lineno}")
+            handler.body.insert(0, ast.Expr(witness_call("raised", place, ast.Constant(True))))
+        return node
+
+    def compared(self, value: ast.expr) -> ast.expr:
+        return (
+            value
+            if self.has_wildcard or isinstance(value, ast.Constant | ast.Starred)
+            else witness_call("compared", value)
+        )
+
+    def visit_Compare(self, node: ast.Compare) -> ast.Compare:
+        self.generic_visit(node)
+        node.left = self.compared(node.left)
+        if isinstance(node.ops[0], ast.Eq | ast.NotEq):
+            node.comparators = list(map(self.compared, node.comparators))
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        name, is_checking = called_name(node), is_checking_call(node)
+        self.generic_visit(node)
+        if name in RUNNERS:
+            return ast.Constant(None)
+        if name in EXITS:
+            self.exit_lines.append(node.lineno)
+            return ast.copy_location(witness_call("exit", *node.args), node)
+        if name in ("doctest.testmod", "testmod"):
+            return witness_call("doctested", node)
+        if is_checking and "Equal" in name:
+            node.args = list(map(self.compared, node.args))
+        elif name == "abs" and node.args and isinstance(difference := node.args[0], ast.BinOp):
+            difference.left, difference.right = self.compared(difference.left), self.compared(difference.right)
+        return node
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt | list[ast.stmt]:
+        runners = [one.asname or one.name for one in node.names if f"{node.module}.{one.name}" in RUNNERS]
+        return [node, *(ast.parse(f"{name} = lambda *_, **__: None").body[0] for name in runners)] if runners else node
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt | list[ast.stmt]:
+        self.generic_visit(node)
+        return self.announced(node) if node in self.suites else node
+
+    def visit_FunctionDef(self, node: Function) -> ast.stmt | list[ast.stmt]:
+        outer = self.may_fail
+        self.may_fail |= any(re.search("expectedFailure|xfail", ast.unparse(one)) for one in node.decorator_list)
+        self.generic_visit(node)
+        if node in self.functions or node in self.methods:
+            body = node.body if self.may_fail else [reporting_errors(node.body, node.name, in_test=True)]
+            node.body = [ast.Expr(witness_call("enter", ast.Constant(node.lineno))), *body]
+        self.may_fail = outer
+        return self.announced(node) if node in self.functions and not needs_arguments(node) else node
+
+    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.stmt | list[ast.stmt]:
+        return self.visit_FunctionDef(node)
+
+    def announced(self, node: Function | ast.ClassDef) -> list[ast.stmt]:
+        """As it is defined, so that it runs even if its name is then given to something else."""
+        return [node, ast.Expr(witness_call("define", ast.Name(node.name, ast.Load()), ast.Constant(node.lineno)))]
+
+
+def imported_modules(tree: ast.AST) -> set[str]:
+    nodes = list(ast.walk(tree))
+    whole = {one.name for node in nodes if isinstance(node, ast.Import) for one in node.names}
+    return whole | {
+        node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level
+    }
+
+
+def instrument(tests: str) -> InstrumentedTests:
+    tree = parse_quietly(tests)
+    nodes, imports = list(ast.walk(tree)), imported_modules(tree) - {"solution", "__main__"}
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    names = (
+        names_used(tree)
+        | {node.attr for node in attributes}
+        | {one.name for one in nodes if isinstance(one, ast.alias)}
+    )
+    patched = {node.attr for node in attributes if not isinstance(node.ctx, ast.Load)} | {
+        argument.value.rpartition(".")[2]
+        for node in nodes
+        if isinstance(node, ast.Call) and re.search("patch|setattr", called_name(node))
+        for argument in node.args
+        if isinstance(argument, ast.Constant) and isinstance(argument.value, str)
+    }
+    instrumenter = Instrumenter(tree)
+    instrumenter.visit(tree)
+    with warnings.catch_warnings(action="ignore"):
+        code = compile(ast.fix_missing_locations(tree), "tests.py", "exec", dont_inherit=True, optimize=0)
+    must_run = {node.lineno: node.name for node in (*instrumenter.functions, *instrumenter.methods)}
+    must_run |= {node.lineno: f"the check in line {node.lineno}" for node in instrumenter.top_level_checks}
+    # The code may use math or re for tests that do not import them.
+    imports |= names & {"math", "re", "collections", "itertools", "unittest"}
+    return InstrumentedTests(
+        code,
+        must_run,
+        sorted(imports),
+        sorted((names | imports) - patched),
+        instrumenter.needs_pytest,
+        instrumenter.exit_lines,
+    )

@@ -1,0 +1,1 @@
+"""The on-disk format of a prepared source, which the builder writes and the loader reads."""

@@ -1,0 +1,1 @@
+"""Source steps that keep, drop or repeat whole documents."""

@@ -1,0 +1,1 @@
+"""Source steps that rewrite a document's text."""

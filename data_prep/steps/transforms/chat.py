@@ -1,0 +1,336 @@
+"""The `flatten_chat` step: a chat as plain text, with every part of every message."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from data_prep.read.documents import Document, Item, each_document, fill
+from data_prep.steps.transforms import chat_formats as formats
+from data_prep.steps.transforms.structured import as_text, json_or_none, list_in, value_in, without_escapes
+from data_prep.tokenization.tokenizer import Tokenizer
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json
+from recipes.schema.text_steps import FlattenChat
+
+TURN_START = re.compile(
+    r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n{0,2}|<start_of_turn>(\w+)\n"
+    r"|<\|(system|user|assistant)\|>\n"
+)
+TURN_END = re.compile(r"<\|(?:im_end|eot_id|endoftext|end)\|>|<end_of_turn>")
+SAME_ROLE = {"human": "user", "gpt": "assistant", "model": "assistant"}
+# Hermes writes calls, results and tools as JSON between tags.
+TAGGED_JSON = re.compile(r"(?<=<tool_call>)[^<]+|(?<=<tool_response>)[^<]+|(?<=<tools>)[^<]+")
+
+
+@lru_cache(maxsize=1024)
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
+
+
+def is_empty(value: Any) -> bool:
+    """pandas writes NaN for a missing value."""
+    return value is None or value in ("", [], {}) or (isinstance(value, float) and math.isnan(value))
+
+
+def filled_keys(value: Json) -> Json:
+    """The keys that hold something, in snake case. Of two that differ only in case, the second gets a number."""
+    filled: Json = {}
+    for key, inner in value.items():
+        if not is_empty(inner):
+            name = snake_case(str(key))
+            filled[f"{name}_{len(filled)}" if name in filled else name] = inner
+    return filled
+
+
+def type_of(part: Json) -> str:
+    return snake_case(str(part.get("type") or part.get("content_type") or ""))
+
+
+def role_of(message: Json) -> str:
+    """Harmony names a tool's message for the tool, as in functions.search."""
+    role = next((message[key] for key in (*formats.ROLE_KEYS, "type") if key in message), "")
+    role = str(role.get("role", "") if isinstance(role, dict) else role).lower().split(".")[0]
+    return SAME_ROLE.get(role, role)
+
+
+def is_part(value: Any) -> bool:
+    """Whether this is a part of a message in a known format, and not data that the message holds."""
+    if not isinstance(value, dict) or not (part := filled_keys(value)):
+        return False
+    kind = type_of(part)
+    if kind in formats.TEXT_TYPES + formats.ENCRYPTED_TYPES + formats.MEDIA_TYPES:
+        return True
+    if kind.endswith(formats.CALL_TYPE_ENDINGS + formats.RESULT_TYPE_ENDINGS):
+        return True
+    return part.keys() <= formats.UNTYPED_PART_KEYS
+
+
+def is_stored_part(value: Any) -> bool:
+    """Whether an item of a JSON text is a part. The text may be an answer, so the test is narrow."""
+    if not is_part(value) or not (kind := type_of(part := filled_keys(value))):
+        return False
+    has_text_key = any(snake_case(key) in (*formats.CONTENT_KEYS, "encrypted_content") for key in value)
+    return kind not in formats.TEXT_TYPES or (has_text_key and "name" not in part)
+
+
+def names_its_tool(value: Any) -> bool:
+    """Whether this is one or more calls with their names, and not the arguments of a call."""
+    value = json_or_none(value) if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        return isinstance(value, list)
+    keys = {snake_case(key) for key in value}
+    return "function" in keys or bool(keys & {*formats.NAME_KEYS} and keys & {*formats.ARGUMENT_KEYS})
+
+
+def is_result_part(value: Any) -> bool:
+    """Whether this is a part of a tool's message. A tool's own data may have a `type` too, so the test is narrow."""
+    if not is_part(value):
+        return False
+    part = filled_keys(value)
+    kind, keys = type_of(part), part.keys() - {"type", "cache_control"}
+    if kind in formats.MEDIA_TYPES:
+        return bool(keys & {"source", "image_url", "input_audio", "data"})
+    if kind.endswith(formats.RESULT_TYPE_ENDINGS):
+        return bool(keys & {"tool_use_id", "tool_call_id"})
+    return len(keys) == 1 and keys <= {"text", "value", "json", "logs", *formats.WRAPPED_RESULT_KEYS}
+
+
+def is_metadata(key: str) -> bool:
+    return key in formats.METADATA_KEYS or key.endswith(("_id", "_ids"))
+
+
+def without_tagged_escapes(text: str) -> str:
+    return TAGGED_JSON.sub(lambda found: without_escapes(found[0]), text) if "\\u" in text else text
+
+
+def without_template(text: str, role: str) -> str:
+    """Takes off what a chat template left around a message. A token that the message quotes stays."""
+    start = TURN_START.match(text)
+    is_wrapped = bool(start and role_of({"role": start[start.lastindex or 0]}) == role)
+    if start and is_wrapped and not TURN_START.search(text, start.end()):
+        text = text[start.end() :]
+    elif TURN_START.search(text):
+        return text
+    ends = list(TURN_END.finditer(text))
+    if ends and not text[ends[-1].end() :].strip():
+        body = text[: ends[-1].start()]
+        if is_wrapped or (len(ends) == 1 and body[-1:].strip()):
+            return body
+    return text
+
+
+class ChatReader:
+    """Turns one document's messages into texts. Whatever holds content is either yielded or refused."""
+
+    def __init__(self, rule: FlattenChat, place: str) -> None:
+        self.rule, self.place = rule, place
+        self.kept, self.ignored = ([snake_case(name) for name in names] for names in (rule.keep, rule.ignore))
+
+    def message(self, message: Any) -> Iterator[str]:
+        if isinstance(message, str) and isinstance(parsed := json_or_none(message), dict):
+            message = parsed if filled_keys(parsed).keys() & {*formats.ROLE_KEYS, "type"} else message
+        if not isinstance(message, dict):
+            yield from self.content(message, "")
+        elif self.rule.system or role_of(filled_keys(message)) not in formats.SYSTEM_ROLES:
+            yield from self.part(message, role_of(filled_keys(message)))
+
+    def part(self, given: Json, role: str, is_call: bool = False) -> Iterator[str]:
+        """A message, or one of its parts: formats differ in which of the two holds a key."""
+        part = {key: value for key, value in filled_keys(given).items() if key not in self.ignored}
+        kind = type_of(part)
+        if kind in self.ignored or kind in formats.ENCRYPTED_TYPES:
+            return
+        if kind in formats.MEDIA_TYPES:
+            raise MidtrainError(
+                f"{self.place}: a message has a part of type '{kind}', which is no text. To train on the rest, "
+                f"set flatten_chat's ignore: [{kind}]."
+            )
+        if kind.endswith(formats.RESULT_TYPE_ENDINGS):
+            role = "tool"
+        if role in formats.RESULT_ROLES:
+            # A search that found nothing has a result all the same.
+            part |= {key: given[key] for key in ("content", "output", "result") if given.get(key) in ([], {})}
+        names_call = isinstance(part.get("function"), dict) or ("name" in part and part.keys() & {"arguments", "args"})
+        call = self.take_call(part) if is_call or names_call or kind.endswith(formats.CALL_TYPE_ENDINGS) else None
+        # Some servers give the same reasoning under two keys.
+        reasoning = [part.pop(key) for key in formats.REASONING_KEYS if key in part]
+        yield from dict.fromkeys(self.content([one for one in reasoning if not isinstance(one, bool)], ""))
+        yield from [call] if call else []
+        for key in formats.TEXT_KEYS:
+            if key in part:
+                yield from self.body(part.pop(key), role, part)
+        if isinstance(part.get("executable_code"), dict):
+            yield from self.part(part.pop("executable_code"), "")
+        for key in formats.TOOL_LIST_KEYS:
+            if key in part and (tools := part.pop(key)) and self.rule.system:
+                yield as_text(tools)
+        yield from self.calls([part.pop(key) for key in formats.CALL_KEYS if key in part])
+        for key in formats.RESULT_KEYS:
+            if key in part:
+                yield from self.result(part.pop(key))
+        for key in formats.WRAPPED_RESULT_KEYS:
+            yield from self.wrapped_results(part.pop(key, None))
+        yield from (as_text(part.pop(key)) for key in self.kept if key in part)
+        self.refuse_unknown_keys(part)
+
+    def body(self, value: Any, role: str, message: Json) -> Iterator[str]:
+        """What stands under `content` or the like. The role says whether that is text, a call or a result."""
+        recipient = message.get("recipient")
+        if role in formats.RESULT_ROLES:
+            yield from self.result(value)
+        elif role in formats.CALL_ROLES and "name" in message and not names_its_tool(value):
+            yield f"{message['name']}({as_text(value)})"
+        elif role in formats.CALL_ROLES:
+            yield from self.calls(value)
+        elif role == "assistant" and isinstance(recipient, str) and recipient not in ("all", "user", "assistant"):
+            arguments = as_text("".join(self.content(value, "")))
+            yield f"{recipient.removeprefix('functions.')}({arguments})"
+        else:
+            yield from self.content(value, role)
+
+    def content(self, value: Any, role: str, in_list: bool = False) -> Iterator[str]:
+        if isinstance(value, str):
+            # A column has one type, so where some messages hold text, the others' parts are stored as JSON text.
+            parts = json_or_none(value) if value.startswith("[") else None
+            if parts and all(map(is_stored_part, parts)):
+                yield from self.content(parts, role)
+            else:
+                yield without_tagged_escapes(without_template(value, role))
+        elif isinstance(value, list):
+            for inner in value:
+                yield from self.content(inner, role, in_list=True)
+        elif isinstance(value, dict):
+            if is_part(value) or self.is_other_part(filled_keys(value), in_list):
+                yield from self.part(value, role)
+            elif filled_keys(value):
+                yield as_text(value)
+        elif not is_empty(value):
+            yield as_text(value)
+
+    def is_other_part(self, value: Json, in_list: bool) -> bool:
+        """Whether an object of no known type is a part all the same, and not data such as a structured answer."""
+        if type_of(value) in self.ignored or (in_list and value.keys() & formats.MEDIA_KEYS):
+            return True
+        if in_list and value.keys() & {"type", "text"}:
+            return bool(value.keys() & formats.CONTENT_KEYS)
+        # OpenAI's assistants wrap each text once more.
+        return value.keys() <= {"value", "annotations"} and isinstance(value.get("value"), str)
+
+    def calls(self, value: Any) -> Iterator[str]:
+        if isinstance(value, list):
+            for inner in value:
+                yield from self.calls(inner)
+        elif isinstance(value, dict):
+            if filled_keys(value):
+                yield from self.part(value, "", is_call=True)
+        elif isinstance(value, str) and isinstance(parsed := json_or_none(value), dict | list):
+            yield from self.calls(parsed)
+        elif isinstance(value, str) and value.startswith(("[{'", "{'")):
+            raise MidtrainError(f"{self.place}: a tool call is written as Python prints it. Save it as JSON.")
+        elif not is_empty(value) and value not in formats.NO_VALUE:
+            yield as_text(value)
+
+    def take_call(self, part: Json) -> str | None:
+        """Removes a call's name and arguments from the part, and returns them as `name(arguments)`."""
+        for wrapper in ("function", "custom"):
+            function = part.get(wrapper)
+            if isinstance(function, str):
+                function = json_or_none(function) or {"name": function}
+            if isinstance(function, dict):
+                del part[wrapper]
+                part |= {key: value for key, value in filled_keys(function).items() if key not in self.ignored}
+        name = next((part.pop(key) for key in formats.NAME_KEYS if key in part), None)
+        key = next((key for key in formats.ARGUMENT_KEYS if key in part), None)
+        if name is None and key is None:
+            return None
+        return f"{name or type_of(part)}({as_text(part.pop(key) if key else {})})"
+
+    def result(self, value: Any) -> Iterator[str]:
+        parts = json_or_none(value) if isinstance(value, str) and value.startswith('[{"type"') else value
+        parts = parts if isinstance(parts, list) else [parts]
+        if parts and all(map(is_result_part, parts)) and (isinstance(value, list) or type_of(parts[0])):
+            for part in parts:
+                yield from self.part(part, "tool")
+        else:
+            yield without_tagged_escapes(as_text(value))
+
+    def wrapped_results(self, value: Any) -> Iterator[str]:
+        for one in value if isinstance(value, list) else [value]:
+            keys = filled_keys(one).keys() if isinstance(one, dict) else set()
+            if keys & formats.CONTENT_KEYS and all(key in formats.CONTENT_KEYS or is_metadata(key) for key in keys):
+                yield from self.part(one, "tool")
+            elif not is_empty(one):
+                yield as_text(one)
+
+    def refuse_unknown_keys(self, rest: Json) -> None:
+        for key, value in rest.items():
+            inner = filled_keys(value) if isinstance(value, dict) else None
+            is_flag_or_empty = isinstance(value, bool) or inner == {}
+            hides_content = bool(inner and inner.keys() & formats.CONTENT_KEYS) and key != "logprobs"
+            if hides_content or not (is_metadata(key) or is_flag_or_empty):
+                raise MidtrainError(
+                    f"{self.place}: flatten_chat does not know a message's '{key}', which holds "
+                    f"{as_text(value)[:60]!r}. List it under the step's 'keep' or 'ignore'."
+                )
+
+
+def messages_of(document: Document, name: str) -> list[Any]:
+    """Hugging Face's datasets may store a list of objects as an object of lists."""
+    columns = value_in(document, name) if isinstance(document.fields.get(name), dict) else None
+    if columns and all(isinstance(one, list) for one in columns.values()) and len({*map(len, columns.values())}) == 1:
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    return list_in(document, name)
+
+
+def fields_beside(document: Document, reader: ChatReader) -> Json:
+    """The record's fields that may hold a system prompt or tools, by their names in snake case."""
+    known = {*formats.RECORD_SYSTEM_KEYS, *formats.RECORD_TOOL_KEYS, formats.TEMPLATE_ARGUMENTS} - {*reader.ignored}
+    fields = {snake_case(name): value_in(document, name) for name in document.fields if snake_case(name) in known}
+    inner = fields.pop(formats.TEMPLATE_ARGUMENTS, None)
+    inner = json_or_none(inner) if isinstance(inner, str) else inner
+    fields = filled_keys(inner if isinstance(inner, dict) else {}) | filled_keys(fields)
+    return {key: value for key, value in fields.items() if key in known and isinstance(value, str | list | dict)}
+
+
+def preamble(fields: Json, messages: list[Any], reader: ChatReader, chat: str) -> list[str]:
+    """The system prompt and the tools that stand beside the messages, unless a message repeats them."""
+    texts: list[str] = []
+    for value in (fields[key] for key in formats.RECORD_SYSTEM_KEYS if key in fields):
+        own = reader.message(value) if isinstance(value, dict) else reader.content(value, "system")
+        texts += (text for text in own if not chat.lstrip().startswith(text.strip()))
+    for value in (fields[key] for key in formats.RECORD_TOOL_KEYS if key in fields):
+        is_texts = isinstance(value, list) and all(isinstance(one, str) for one in value)
+        text = "\n".join(map(as_text, value)) if is_texts else as_text(value)
+        # A system message may spell the tools in many ways, but each way has their descriptions. A user who says
+        # "Get the weather" has not listed a tool.
+        system = (
+            one for one in messages if isinstance(one, dict) and role_of(filled_keys(one)) in formats.SYSTEM_ROLES
+        )
+        instructions = joined([*texts, *(said for one in system for said in reader.message(one))])
+        marks = re.findall(r'"description": ?"([^"\\]+)', text) or [text]
+        is_repeated = all(mark in instructions for mark in marks) or (text.startswith(("[", "{")) and text in chat)
+        if text not in formats.NO_VALUE and not is_repeated:
+            texts.append(text)
+    return texts
+
+
+def joined(texts: Iterable[str]) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def flatten_chats(items: Iterable[Item], rule: FlattenChat, _tokenizer: Tokenizer) -> Iterator[Item]:
+    def flatten(document: Document) -> Item:
+        reader = ChatReader(rule, document.place)
+        try:
+            messages = messages_of(document, rule.messages)
+            chat = joined(text for one in messages for text in reader.message(one))
+            if chat and rule.system:
+                chat = joined([*preamble(fields_beside(document, reader), messages, reader, chat), chat])
+        except RecursionError:
+            raise MidtrainError(f"{document.place}: its messages are nested too deeply.") from None
+        text = fill("{chat}", {"chat": chat}, document.place)
+        return document.with_text(text) if text else document.dropped("empty", "no message has text")
+
+    return each_document(flatten, items)

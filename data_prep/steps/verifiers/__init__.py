@@ -1,0 +1,1 @@
+"""Source steps that check answers and code."""

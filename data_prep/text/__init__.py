@@ -1,0 +1,1 @@
+"""Normalizing, hashing and scoring text, for filters, dedup and decontamination."""

@@ -1,0 +1,1 @@
+"""Tokenizers, read from their own files, with the framing of a document."""

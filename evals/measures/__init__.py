@@ -1,0 +1,1 @@
+"""The kinds of measurement that a model is scored on."""

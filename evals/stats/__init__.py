@@ -1,0 +1,1 @@
+"""Statistics on scores: intervals, verdicts and the fit of a mix."""

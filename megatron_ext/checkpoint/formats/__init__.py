@@ -1,0 +1,1 @@
+"""The file layouts and tensor names of Megatron's and OLMo-core's checkpoints."""

@@ -1,0 +1,87 @@
+"""What the command line asks of the ranks. Needs neither torch nor Megatron."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from data_prep.loader.batch import Row
+from data_prep.loader.data_loader import FeedPlan
+from megatron_ext.checkpoint.identify import Checkpoint
+from megatron_ext.config.architecture import Architecture
+from midtrain_common.files import Json
+from recipes.schema.rope import Rope
+from recipes.schema.training import Execution
+
+
+class Link(Protocol):
+    """A rank's line to the user. Only the first rank's words are shown."""
+
+    stop_requested: bool
+
+    def say(self, message: str) -> None: ...
+
+    def progress(self, done: int, total: int, detail: str) -> None: ...
+
+
+class Job(Protocol):
+    """`function` names what runs it, as module:name, so that whoever sends a job need not import that."""
+
+    function: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    function: ClassVar[str] = "megatron_ext.training.loop:train"
+    name: str
+    folder: Path
+    parent: Checkpoint
+    architecture: Architecture
+    keep_moments: bool
+    feed: FeedPlan
+    needed_steps: frozenset[int]
+    """Checkpoints to save, and never to prune."""
+    tokenizer: Path | None
+    record: Json
+
+
+@dataclass(frozen=True)
+class Blend:
+    """A soup that is not written anywhere. Its maker verifies the ingredients, once for all that it tries."""
+
+    checkpoints: list[Checkpoint]
+    shares: list[float]
+
+
+@dataclass(frozen=True)
+class ScoreJob:
+    function: ClassVar[str] = "megatron_ext.jobs.scoring:score"
+    checkpoint: Checkpoint | Blend
+    execution: Execution
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class SearchJob:
+    function: ClassVar[str] = "megatron_ext.jobs.rope_search:search"
+    parent: Checkpoint
+    rope: Rope
+    execution: Execution
+    rows: list[Row]
+    memory: Path
+    """Where the candidates' losses are kept, so that a stopped search goes on."""
+
+
+@dataclass(frozen=True)
+class CosineJob:
+    function: ClassVar[str] = "megatron_ext.jobs.gradient_cosine:cosine"
+    checkpoint: Checkpoint
+    execution: Execution
+    target: list[Row]
+    anchor: list[Row]
+
+
+@dataclass(frozen=True)
+class KernelCheckJob:
+    function: ClassVar[str] = "megatron_ext.training.kernel_check:run_check"
+    architecture: Architecture
+    execution: Execution

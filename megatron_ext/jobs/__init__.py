@@ -1,0 +1,1 @@
+"""What ranks run besides training: scoring, LongRoPE's search and gradient cosines."""

@@ -1,0 +1,1 @@
+"""Starting rank processes, on this machine or under srun."""

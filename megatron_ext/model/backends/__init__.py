@@ -1,0 +1,1 @@
+"""Attention kernels for CPUs, GPUs and Transformer Engine."""

@@ -1,0 +1,1 @@
+"""Plain torch operations. Importing them patches nothing."""

@@ -1,0 +1,1 @@
+"""Judging experiments from their runs' scores."""

@@ -1,0 +1,1 @@
+"""The graph of a recipe's work, and the checks that come before it."""

@@ -1,0 +1,1 @@
+"""Executing the graph's nodes, on this machine or on Slurm."""

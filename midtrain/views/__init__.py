@@ -1,0 +1,1 @@
+"""Tables of plans, scores and decisions. They only read."""

@@ -1,0 +1,1 @@
+"""A recipe's workdir: where things are, and what is recorded there."""

@@ -1,0 +1,1 @@
+"""What all packages share: errors, atomic files, locks and worker processes."""

@@ -1,0 +1,1 @@
+"""Loading a recipe from YAML files, `extends` and `--set`."""

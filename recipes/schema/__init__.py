@@ -1,0 +1,1 @@
+"""The recipe's keys, as pydantic models: one module for each section."""
