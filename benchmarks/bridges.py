@@ -11,14 +11,14 @@ from matplotlib.figure import Figure
 from scipy.stats import pearsonr
 
 from data_prep import proximity
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from evals.stats.intervals import compare
 from midtrain.cli import open_workspace
 from midtrain.commands.proximity import target_pool
 from midtrain.experiments.judge import Judge
 from midtrain.graph.evaluate import Evaluator
 from midtrain.workdir.lineage import Lineage
-from recipes.expand.runs import Origin
+from recipes.expand.runs import CheckpointRef
 
 MATCHED = {"code": "stdlib", "math": "problems"}
 SOURCES = ("stdlib", "problems", "textbook", "wiki")
@@ -37,7 +37,7 @@ class Study:
     def losses(self, sweep: str, target: str, capability: str) -> dict[str, list]:
         """By arm and seed, after the target's SFT."""
         experiment, steps = self.workspace.steps.experiments[sweep], self.workspace.steps
-        tuned = {step.parent.name: Origin(step.name) for step in steps.named(f"{target}-sft")}
+        tuned = {step.parent.name: CheckpointRef(step.name) for step in steps.named(f"{target}-sft")}
         (runs,) = experiment.runs.values()
         return {
             arm.label: [self.judge.reading(tuned[step.name], capability, "loss") for step in seeds]
@@ -59,7 +59,9 @@ class Study:
         return found
 
     def advantage(self, target: str, source: str) -> dict:
-        pools = {name: proximity.source_pool(Corpus(self.workspace.shards(name))) for name in ("novels", source)}
+        pools = {
+            name: proximity.source_pool(TokenizedDataset(self.workspace.shards(name))) for name in ("novels", source)
+        }
         text = target_pool(self.workspace, self.workspace.recipe.evals[target])
         own, anchor = (proximity.draws(pools, mix, text) for mix in ({"novels": 3, source: 1}, {"novels": 1}))
         return proximity.summarize(own, anchor)["advantage"]

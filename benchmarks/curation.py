@@ -21,7 +21,7 @@ from string import ascii_uppercase
 import numpy as np
 
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.items import Item, read_items
+from data_prep.decontamination.items import BenchmarkItem, read_items
 from data_prep.dedup import minhash
 from data_prep.dedup.search import LEAST_AGREEMENT
 from data_prep.read.documents import Document
@@ -63,9 +63,9 @@ def texts(name: str, template: str = "{text}") -> list[str]:
     return [template.format(**row) for row in rows(name)]
 
 
-def items(name: str, question: str, answer: str) -> list[Item]:
+def items(name: str, question: str, answer: str) -> list[BenchmarkItem]:
     name = f"benchmarks/{name}"
-    return [Item(name, "", *pair) for pair in zip(texts(name, question), texts(name, answer), strict=True)]
+    return [BenchmarkItem(name, "", *pair) for pair in zip(texts(name, question), texts(name, answer), strict=True)]
 
 
 def buried(text: str, corpus: str, around: int, gap: str = "\n") -> str:
@@ -156,7 +156,7 @@ def stems() -> dict:
     return results
 
 
-def lettered(item: Item) -> str:
+def lettered(item: BenchmarkItem) -> str:
     if not item.has_choices:
         return item.answer
     return "\n".join(

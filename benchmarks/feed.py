@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 
-from data_prep.loader.data_loader import Feed, FeedPlan
+from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from recipes.loading.loader import parse_stage
 
 SOURCES, SHARDS, TOKENS = 24, 3000, 10**12
@@ -20,10 +20,10 @@ BATCH = 4 << 20
 TIMED_TOKENS = 32 << 20
 
 
-def feed_of(shards: dict[str, Path], seq_len: int, tokens: int) -> Feed:
+def feed_of(shards: dict[str, Path], seq_len: int, tokens: int) -> DataLoader:
     given = {"seq_len": seq_len, "batch_tokens": BATCH, "tokens": tokens, "lr": {"peak": 0}}
     stage = parse_stage("", given | {"mix": {name: WEIGHTS.get(name, 1) for name in shards}}, {})
-    return Feed(FeedPlan(stage, 0, {0: list(stage.mix)}, shards, {}))
+    return DataLoader(DataLoaderConfig(stage, 0, {0: list(stage.mix)}, shards, {}))
 
 
 def peak_mb() -> float:

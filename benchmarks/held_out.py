@@ -6,7 +6,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from midtrain.commands.prepare import prepare_sources
 from midtrain.workdir.workspace import Workspace
 from recipes.loading.loader import parse_recipe
@@ -36,7 +36,7 @@ def measure(data: Path, workdir: Path) -> dict:
         prepare_sources(workspace, 1)
     rows = {}
     for name in sources:
-        corpus = Corpus(workspace.shards(name))
+        corpus = TokenizedDataset(workspace.shards(name))
         drops = [json.loads(line) for path in corpus.folder.glob("dropped/*") for line in path.read_text().splitlines()]
         hits = [drop["evidence"][0] for drop in drops if drop["reason"] == "heldout_copy"]
         rows[name] = {

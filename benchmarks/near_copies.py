@@ -14,10 +14,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_prep.dedup.search import Sign, find_duplicates
+from data_prep.dedup.search import SignatureTask, find_duplicates
 from data_prep.parts.drop_list import read_findings
-from data_prep.read.tasks import Work
-from data_prep.text.normalize import Units
+from data_prep.read.tasks import Task
+from data_prep.text.normalize import NormalizedText
 from midtrain_common.files import write_json
 
 
@@ -36,7 +36,7 @@ class ListedPart:
         return (json.dumps({"id": self.first + row}) for row in range(len(self.strings)))
 
 
-def run_pass(works: Sequence[Work], _label: str) -> None:
+def run_pass(works: Sequence[Task], _label: str) -> None:
     for work in works:
         work.do()
 
@@ -44,12 +44,12 @@ def run_pass(works: Sequence[Work], _label: str) -> None:
 def dropped(texts: Sequence[str], rivals: Sequence[str] = (), part_size: int = 10_000) -> dict[int, int]:
     """For each text that near-dedup drops, the text or else the rival that it takes for the original."""
 
-    def signed(source: str, strings: Sequence[str]) -> list[Sign]:
+    def signed(source: str, strings: Sequence[str]) -> list[SignatureTask]:
         starts = range(0, len(strings), part_size)
         parts = [ListedPart(Path(scratch, source, str(n)), n, strings[n : n + part_size]) for n in starts]
         for part in parts:
             write_json(part.output / "summary.json", {"documents": len(part.strings)})
-        run_pass(signs := [Sign(part, "near", source) for part in parts], "")
+        run_pass(signs := [SignatureTask(part, "near", source) for part in parts], "")
         return signs
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,7 +68,7 @@ def rows(data: Path, name: str) -> list[dict]:
 
 def lost(texts: list[str]) -> tuple[int, int]:
     """Texts that differ only in case, spacing or punctuation count once."""
-    units = Units(texts)
+    units = NormalizedText(texts)
     distinct = list({units.canonical_text(n): text for n, text in enumerate(texts)}.values())
     return len(dropped(distinct)), len(distinct)
 

@@ -8,7 +8,7 @@ import json
 import numpy as np
 
 from evals.stats.intervals import gains_in
-from evals.stats.metric import Reading
+from evals.stats.metric import Metric
 from evals.stats.verdicts import decide
 
 CANDIDATES, SEEDS, ITEMS = 30, 3, 20
@@ -22,7 +22,7 @@ def verdicts(chance: np.random.Generator, shared: float, planted: float, item_ef
     values = chance.normal(0, shared**0.5, (*shape[:2], 1)) + chance.normal(0, ((1 - shared) * ITEMS) ** 0.5, shape)
     values += chance.normal(0, 5, ITEMS) + chance.normal(0, item_effect * ITEMS**0.5, (shape[0], 1, ITEMS))
     values[1] += planted
-    found = gains_in(values, Reading.mean_of([{"items": [0.0] * ITEMS}], ""), CANDIDATES)
+    found = gains_in(values, Metric.mean_of([{"items": [0.0] * ITEMS}], ""), CANDIDATES)
     assert found.margin is not None
     intervals = np.transpose([found.gain - found.margin, found.gain + found.margin]).tolist()
     return [decide([{"capability": "", "reading": "", "interval": one}], [], 0.0)[0] for one in intervals]

@@ -17,11 +17,11 @@ import numpy as np
 import torch
 
 from benchmarks.models import SHAPES
-from data_prep.loader.batch import Row, make_row
+from data_prep.loader.batch import PackedBatch, make_batch
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.launch.local import cpu_count, join_group
 from megatron_ext.training.peaks import peak_tflops
-from recipes.schema.training import Execution, Optimizer
+from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WARM_STEPS, TIMED_STEPS = 2, 5
@@ -32,7 +32,7 @@ KINDS = {
     "matrix products": ("gemm", "nvjet", "cutlass", "aten::mm", "aten::addmm", "bmm"),
     "optimizer": ("adam", "multi_tensor", "foreach"),
 }
-Step = Callable[[list[Row]], float]
+Step = Callable[[list[PackedBatch]], float]
 
 
 def document_lengths(seq_len: int, documents: str, chance: np.random.Generator) -> list[int]:
@@ -46,23 +46,23 @@ def document_lengths(seq_len: int, documents: str, chance: np.random.Generator) 
     return lengths[1:]
 
 
-def batch(vocab: int, seq_len: int, micro_batch: int, sequences: int, documents: str) -> list[Row]:
+def batch(vocab: int, seq_len: int, micro_batch: int, sequences: int, documents: str) -> list[PackedBatch]:
     chance = np.random.default_rng(0)
     layouts = [document_lengths(seq_len, documents, chance) for _ in range(sequences)]
-    rows = [make_row([chance.integers(vocab, size=n) for n in lengths], seq_len, 0) for lengths in layouts]
-    return [Row.join(rows[start : start + micro_batch]) for start in range(0, sequences, micro_batch)]
+    rows = [make_batch([chance.integers(vocab, size=n) for n in lengths], seq_len, 0) for lengths in layouts]
+    return [PackedBatch.join(rows[start : start + micro_batch]) for start in range(0, sequences, micro_batch)]
 
 
 def midtrain(config: dict, _seq_len: int, measure: Callable[[Step], dict]) -> dict:
     import megatron_ext.model  # noqa: F401 (applies the patches)
-    from megatron_ext.model.parallel import layout
+    from megatron_ext.model.parallel import model_parallel
     from megatron_ext.training.step import take_step
     from megatron_ext.training.trainer import Trainer
 
     with tempfile.TemporaryDirectory() as folder:
         join_group(0, 1, 0, f"file://{folder}/store", cpu_count())
-        with layout(execution := Execution(precision="bf16", backend="torch")) as world:
-            trainer = Trainer(Architecture.from_config(config), execution, Optimizer(), world)
+        with model_parallel(execution := RuntimeConfig(precision="bf16", backend="torch")) as world:
+            trainer = Trainer(Architecture.from_config(config), execution, OptimizerSettings(), world)
             for one in trainer.slices:
                 one.state["param"].normal_(0, 0.02) if one.placement.fused.columns else one.state["param"].fill_(1)
             trainer.follow_masters()
@@ -78,7 +78,7 @@ def transformers(config: dict, seq_len: int, measure: Callable[[Step], dict]) ->
     optimizer = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.95), weight_decay=0.1, fused=True)
     forward = torch.compile(model) if DEVICE == "cuda" else model
 
-    def step(rows: list[Row]) -> float:
+    def step(rows: list[PackedBatch]) -> float:
         total = torch.zeros((), device=DEVICE)
         for row in rows:
             ids = torch.from_numpy(row.tokens).view(-1, seq_len).to(DEVICE, non_blocking=True).long()
@@ -94,7 +94,7 @@ def transformers(config: dict, seq_len: int, measure: Callable[[Step], dict]) ->
     return measure(step)
 
 
-def profile(step: Step, rows: list[Row]) -> dict:
+def profile(step: Step, rows: list[PackedBatch]) -> dict:
     """Seconds of one step, by kind of kernel and for the costliest kernels."""
     activity = getattr(torch.profiler.ProfilerActivity, DEVICE.upper())
     with torch.profiler.profile(activities=[activity]) as recorded:
@@ -121,7 +121,7 @@ def main(side: str, model: str, seq_len: str, micro_batch: str, sequences: str, 
             times.append(time.perf_counter() - start)
         assert losses[-1] < losses[0], f"it does not learn its one batch: {losses}"
         seconds = statistics.median(times[WARM_STEPS:])
-        tflops = sum(architecture.flops(np.diff(row.edges)) for row in rows) / seconds / 1e12
+        tflops = sum(architecture.flops(np.diff(row.cu_seqlens)) for row in rows) / seconds / 1e12
         found = {"tokens_per_second": int(sequences) * int(seq_len) / seconds, "tflops": tflops, "step_seconds": times}
         if DEVICE == "cuda":
             found |= {"gpu": (name := torch.cuda.get_device_name()), "gb": torch.cuda.max_memory_allocated() / 1e9}

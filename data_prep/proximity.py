@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from data_prep.loader.sampler import Reading
-from data_prep.shards.dataset import Corpus
+from data_prep.loader.sampler import SourceSampler
+from data_prep.shards.dataset import TokenizedDataset
 from midtrain_common.files import Json
 
 PIECE = 128
@@ -23,9 +23,9 @@ def as_pool(pieces: Sequence[np.ndarray]) -> Pool:
     return np.resize(tokens, (max(len(tokens) // PIECE, 1), PIECE))
 
 
-def source_pool(corpus: Corpus) -> Pool:
+def source_pool(corpus: TokenizedDataset) -> Pool:
     """Text as training would read it."""
-    reading = Reading(corpus, PIECE, "concat", 0, None)
+    reading = SourceSampler(corpus, PIECE, "concat", 0, None)
     count = min(POOL_PIECES, -(-corpus.tokens // PIECE))
     return as_pool(
         [corpus.read(one.document, one.start, one.length) for n in range(count) for one in reading.sequence(n)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import Tokenizer
 from evals.harness.jobs import SampleMeasure, TaskMeasure
 from evals.measures.base import Keyed, Measure, Results
@@ -18,8 +18,8 @@ from evals.measures.probes import ProbeSet
 from evals.measures.problems import read_problems
 from evals.measures.texts import Texts
 from evals.measures.word_order import share_moved, with_words_shuffled
-from evals.stats.metric import Reading
-from midtrain_common.errors import MidtrainError, about
+from evals.stats.metric import Metric
+from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json, digest
 from recipes.schema.benchmarks import Task
 from recipes.schema.evals import Capability, LossSet
@@ -32,7 +32,7 @@ LEAST_MOVED = 0.25
 
 
 @dataclass
-class Cluster:
+class CapabilityMeasures:
     """The measures of one capability."""
 
     settings: Capability
@@ -75,19 +75,17 @@ class Cluster:
         """Each set's loss as written, and with its words shuffled. Only experiments score the latter."""
         return [(written, shuffled) for item, written, shuffled in self._shuffled_losses if item.source not in without]
 
-    def reading(self, name: str, results: Results, without: Collection[str]) -> Reading:
+    def reading(self, name: str, results: Results, without: Collection[str]) -> Metric:
         if name == "loss":
             pairs = zip(self.settings.loss, self.losses.values(), strict=True)
-            return Reading.mean_of([results[one] for texts, one in pairs if texts.source not in without], name, False)
+            return Metric.mean_of([results[one] for texts, one in pairs if texts.source not in without], name, False)
         if name == "score":
-            return Reading.mean_of([results[one] for one in self.tasks.values()], name)
+            return Metric.mean_of([results[one] for one in self.tasks.values()], name)
         if name == "long_loss":
-            return Reading.mean_of([results[self.long["by_position"]]], name, False)
+            return Metric.mean_of([results[self.long["by_position"]]], name, False)
         if name in self.commands:
-            return Reading.mean_of(
-                [results[self.commands[name]]], "score", self.commands[name].command.higher_is_better
-            )
-        return Reading.mean_of([results[self.long.get(name) or self.sampled or self.long[name]]], "score")
+            return Metric.mean_of([results[self.commands[name]]], "score", self.commands[name].command.higher_is_better)
+        return Metric.mean_of([results[self.long.get(name) or self.sampled or self.long[name]]], "score")
 
 
 class Suite:
@@ -105,11 +103,11 @@ class Suite:
         self.run_with = {"tokenizer": tokenizer.fingerprint, **recipe.lm_eval.model_dump()}
         # Under such a tokenizer, the first release's generated answers lost their first space.
         self.run_with |= {"answers": "continued"} if tokenizer.adds_space else {}
-        found = {name: Texts.held_out(Corpus(folder)) for name, folder in shards.items()}
+        found = {name: Texts.held_out(TokenizedDataset(folder)) for name, folder in shards.items()}
         self.held_out = {name: MeanLoss(texts, length, tokenizer) for name, texts in found.items() if texts.documents}
-        self.clusters: dict[str, Cluster] = {}
+        self.clusters: dict[str, CapabilityMeasures] = {}
         for name, capability in recipe.evals.items():
-            with about(f"evals.{name}"):
+            with error_context(f"evals.{name}"):
                 self.clusters[name] = self._cluster(capability)
 
     def _texts(self, item: LossSet, limit: int | None) -> Texts:
@@ -119,9 +117,9 @@ class Suite:
             raise MidtrainError(f"source '{item.source}' has no held-out documents. Check data.holdout_tokens.")
         return self.held_out[item.source].texts.first(limit)
 
-    def _cluster(self, capability: Capability) -> Cluster:
+    def _cluster(self, capability: Capability) -> CapabilityMeasures:
         made, limit = (
-            Cluster(capability, commands={one.name: CommandMeasure(one) for one in capability.commands}),
+            CapabilityMeasures(capability, commands={one.name: CommandMeasure(one) for one in capability.commands}),
             capability.limit,
         )
         for number, item in enumerate(capability.loss, 1):

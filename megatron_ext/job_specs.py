@@ -4,21 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from data_prep.loader.batch import Row
-from data_prep.loader.data_loader import FeedPlan
+from data_prep.loader.batch import PackedBatch
+from data_prep.loader.data_loader import DataLoaderConfig
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.files import Json
 from recipes.schema.rope import Rope
-from recipes.schema.training import Execution
+from recipes.schema.training import RuntimeConfig
 
 
-class Link(Protocol):
+class Reporter(Protocol):
     """A rank's line to the user. Only the first rank's words are shown."""
 
     stop_requested: bool
 
-    def say(self, message: str) -> None: ...
+    def echo(self, message: str) -> None: ...
 
     def progress(self, done: int, total: int, detail: str) -> None: ...
 
@@ -37,7 +37,7 @@ class TrainJob:
     parent: Checkpoint
     architecture: Architecture
     keep_moments: bool
-    feed: FeedPlan
+    feed: DataLoaderConfig
     needed_steps: frozenset[int]
     """Checkpoints to save, and never to prune."""
     tokenizer: Path | None
@@ -45,7 +45,7 @@ class TrainJob:
 
 
 @dataclass(frozen=True)
-class Blend:
+class SoupSpec:
     """A soup that is not written anywhere. Its maker verifies the ingredients, once for all that it tries."""
 
     checkpoints: list[Checkpoint]
@@ -55,9 +55,9 @@ class Blend:
 @dataclass(frozen=True)
 class ScoreJob:
     function: ClassVar[str] = "megatron_ext.jobs.scoring:score"
-    checkpoint: Checkpoint | Blend
-    execution: Execution
-    rows: list[Row]
+    checkpoint: Checkpoint | SoupSpec
+    execution: RuntimeConfig
+    rows: list[PackedBatch]
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class SearchJob:
     function: ClassVar[str] = "megatron_ext.jobs.rope_search:search"
     parent: Checkpoint
     rope: Rope
-    execution: Execution
-    rows: list[Row]
+    execution: RuntimeConfig
+    rows: list[PackedBatch]
     memory: Path
     """Where the candidates' losses are kept, so that a stopped search goes on."""
 
@@ -75,13 +75,13 @@ class SearchJob:
 class CosineJob:
     function: ClassVar[str] = "megatron_ext.jobs.gradient_cosine:cosine"
     checkpoint: Checkpoint
-    execution: Execution
-    target: list[Row]
-    anchor: list[Row]
+    execution: RuntimeConfig
+    target: list[PackedBatch]
+    anchor: list[PackedBatch]
 
 
 @dataclass(frozen=True)
 class KernelCheckJob:
     function: ClassVar[str] = "megatron_ext.training.kernel_check:run_check"
     architecture: Architecture
-    execution: Execution
+    execution: RuntimeConfig

@@ -19,7 +19,7 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
-def say(message: str) -> None:
+def echo(message: str) -> None:
     console().print(message, soft_wrap=True)
 
 
@@ -29,7 +29,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]],
         table.add_column(name, justify="left" if number < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    say(f"\n{title}")
+    echo(f"\n{title}")
     console().print(table)
 
 
@@ -42,8 +42,8 @@ class Activity:
         self.label, self.bar, self.last_line_at = label, bar, time.monotonic()
         self.task = bar.add_task(label, total=None, detail="")
 
-    def say(self, message: str) -> None:
-        say(message)
+    def echo(self, message: str) -> None:
+        echo(message)
 
     def progress(self, done: int, total: int, detail: str) -> None:
         self.bar.update(self.task, completed=done, total=total, detail=detail)

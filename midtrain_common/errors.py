@@ -9,7 +9,7 @@ class MidtrainError(Exception):
     """Something that the user can put right. The message names the cause and, where there is one, the remedy."""
 
 
-class Absent(MidtrainError):
+class NotFound(MidtrainError):
     """A file or a model that this machine cannot find. Another, such as the cluster, may have it."""
 
 
@@ -22,7 +22,7 @@ class Stopped(BaseException):
 
 
 @contextmanager
-def about(key: str) -> Iterator[None]:
+def error_context(key: str) -> Iterator[None]:
     """Starts an error's message with the recipe's key."""
     try:
         yield

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from midtrain_common.files import Json
-from recipes.schema.base import Section, SourceStep
+from recipes.schema.base import ConfigModel, SourceStep
 from recipes.schema.evals import Capability
 from recipes.schema.prompts import Prompt
 from recipes.schema.recipe import Recipe
@@ -18,14 +18,14 @@ from recipes.schema.slurm import Slurm
 from recipes.schema.source_steps import STEPS
 from recipes.schema.sources import Source
 from recipes.schema.stages import ExperimentStage, SftStage, SoupStage, SweepStage, TrainStage
-from recipes.schema.training import Train
+from recipes.schema.training import TrainConfig
 from recipes.schema.units import Span
 
 STAGES = (TrainStage, SoupStage, ExperimentStage, SweepStage, SftStage)
-TITLES: dict[type[Section], str] = {
+TITLES: dict[type[ConfigModel], str] = {
     Recipe: "The top level",
     Source: "A source",
-    Train: "`train`",
+    TrainConfig: "`train`",
     TrainStage: "A training stage",
     SoupStage: "A soup",
     ExperimentStage: "An experiment",
@@ -36,13 +36,13 @@ TITLES: dict[type[Section], str] = {
     Prompt: "A prompt's file",
 }
 # As a recipe writes them, where the loader holds something else.
-WRITTEN_AS: dict[str, Any] = {"train": Train, "slurm": Slurm}
+WRITTEN_AS: dict[str, Any] = {"train": TrainConfig, "slurm": Slurm}
 
 
-def meanings(kind: type[Section]) -> dict[str, str]:
+def meanings(kind: type[ConfigModel]) -> dict[str, str]:
     """The docstring under each field."""
     found = {}
-    for owner in reversed([one for one in kind.__mro__ if issubclass(one, Section)]):
+    for owner in reversed([one for one in kind.__mro__ if issubclass(one, ConfigModel)]):
         for field, after in pairwise(ast.parse(inspect.getsource(owner)).body[0].body):  # type: ignore[attr-defined]
             if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
                 found[ast.unparse(field.target)] = " ".join(ast.literal_eval(after.value).split())
@@ -60,9 +60,9 @@ def parts(annotation: Any) -> Iterator[Any]:
         )
 
 
-def sections_in(name: str, field: FieldInfo) -> list[type[Section]]:
+def sections_in(name: str, field: FieldInfo) -> list[type[ConfigModel]]:
     found = parts(WRITTEN_AS.get(name, field.annotation))
-    return [one for one in found if inspect.isclass(one) and issubclass(one, Section)]
+    return [one for one in found if inspect.isclass(one) and issubclass(one, ConfigModel)]
 
 
 def choices_of(field: FieldInfo) -> list[str]:
@@ -73,17 +73,17 @@ def default_of(name: str, field: FieldInfo) -> str:
     value = field.default
     if field.is_required():
         return "required"
-    if value in (None, [], {}) or isinstance(value, Section):
+    if value in (None, [], {}) or isinstance(value, ConfigModel):
         return ""
     if isinstance(value, Span):
         return f"`{value.amount * 100}%`" if value.unit == "share" else f"`{value.amount}s`"
     return f"`{value}s`" if name in ("timeout", "time") and isinstance(value, int) else f"`{json.dumps(value)}`"
 
 
-def rows_of(kind: type[Section], prefix: str = "") -> Iterator[str]:
+def rows_of(kind: type[ConfigModel], prefix: str = "") -> Iterator[str]:
     said = meanings(kind)
     for name, field in kind.model_fields.items():
-        if kind in STAGES and name in Train.model_fields:
+        if kind in STAGES and name in TrainConfig.model_fields:
             continue
         key, inner = prefix + (field.alias or name), [one for one in sections_in(name, field) if one not in TITLES]
         choices = "".join(
@@ -101,13 +101,13 @@ def page() -> str:
     lines = ["# Keys", "", "Every key of a [recipe](recipes.md). `make docs` writes this page from the schema."]
     header = ["", "| Key | Default | Meaning |", "|---|---|---|"]
     for kind, title in TITLES.items():
-        also = ["", "It takes every key of `train` too."] * (kind in STAGES and issubclass(kind, Train))
+        also = ["", "It takes every key of `train` too."] * (kind in STAGES and issubclass(kind, TrainConfig))
         lines += ["", f"## {title}", *also, *header, *rows_of(kind)]
     lines += ["", "## A source's steps", "", "[Steps](steps.md) says what each does.", *header]
     return "\n".join([*lines, *(row for name, kind in STEPS.items() for row in rows_of(kind, f"{name}."))]) + "\n"
 
 
-def object_schema(*kinds: type[Section]) -> Json:
+def object_schema(*kinds: type[ConfigModel]) -> Json:
     """It knows keys and choices. Values have too many spellings for it, and are left to `plan`."""
     properties = {}
     for kind in kinds:

@@ -15,8 +15,8 @@ import numpy as np
 from data_prep.build.blocks import content_hash, save_blocks
 from data_prep.build.matches import MATCHES, matches_in_source
 from data_prep.build.splits import Split, kept_positions, own_hash, training_runs
-from data_prep.build.stats import Tally
-from data_prep.parts.part import ORIGIN, TOKENS, AdoptedPart, names_of, notes_of, refuse_damaged, summary_of
+from data_prep.build.stats import SourceStats
+from data_prep.parts.part import ORIGIN, TOKENS, PretokenizedPart, names_of, notes_of, refuse_damaged, summary_of
 from data_prep.read.tasks import Map
 from data_prep.shards.dataset import BLOCKS, KEPT, sums_prefix
 from data_prep.shards.indexed_dataset import NAMES, PROMPTS, Shard, ShardWriter, beside
@@ -26,20 +26,20 @@ from midtrain_common.files import Json, write_arrays, write_json
 
 
 @dataclass(frozen=True)
-class WriteShards:
+class WriteShardsTask:
     """The task that writes one part's shards and dropped documents."""
 
     split: Split
     fingerprint: str
     folder: Path
 
-    def run(self) -> tuple[list[Path], list[Path], Tally]:
+    def run(self) -> tuple[list[Path], list[Path], SourceStats]:
         """The training shards, one for each round of copies; the held-out shard; and the part's figures."""
         part, findings = self.split.part, self.split.findings()
         refuse_damaged(part)
         _, lengths, copies, held = self.split.sides()
         self._write_drops(names_of(part, findings), findings)
-        if isinstance(part, AdoptedPart):
+        if isinstance(part, PretokenizedPart):
             source, train = part.prefix, [part.prefix]
             Shard.open(source, sums_prefix(self.folder, str(source))).write_checksums()
         else:
@@ -49,7 +49,7 @@ class WriteShards:
             ]
         heldout = [self._copy(source, held, f"heldout-{part.output.name}")] if held.any() else []
         kept = (copies > 0) | held
-        return train, heldout, Tally.of(lengths[kept], notes_of(part, kept), findings.values())
+        return train, heldout, SourceStats.of(lengths[kept], notes_of(part, kept), findings.values())
 
     def _write_drops(self, names: dict[int, Json], findings: dict[int, Json]) -> None:
         output = self.split.part.output
@@ -84,14 +84,14 @@ def why_empty(dropped: Counter[str], folder: Path) -> str:
     return f"no document is left; dropped: {reasons}. The first, {first['place']}: {first['evidence']}"
 
 
-def all_dropped(splits: Sequence[Split], tally: Tally) -> Counter[str]:
+def all_dropped(splits: Sequence[Split], tally: SourceStats) -> Counter[str]:
     """By reason: what steps dropped, and what was found later."""
     return sum((Counter(summary_of(split.part)["dropped"]) for split in splits), tally.dropped)
 
 
 def outcome(splits: Sequence[Split]) -> Json:
     """The fields of the manifest that tell two builds of a source apart, without writing one."""
-    tally = Tally.of(np.empty(0), (), (finding for split in splits for finding in split.findings().values()))
+    tally = SourceStats.of(np.empty(0), (), (finding for split in splits for finding in split.findings().values()))
     return {
         "own_hash": own_hash(splits),
         "content_hash": content_hash(training_runs(splits)),
@@ -103,11 +103,13 @@ def outcome(splits: Sequence[Split]) -> Json:
 def assemble(splits: Sequence[Split], folder: Path, fingerprint: str, map_tasks: Map) -> Json:
     """Write the shards into `folder`, and return the manifest, with prefixes relative to it."""
     (folder / "dropped").mkdir()
-    results = map_tasks(WriteShards.run, [WriteShards(one, fingerprint, folder) for one in splits], "writing shards")
+    results = map_tasks(
+        WriteShardsTask.run, [WriteShardsTask(one, fingerprint, folder) for one in splits], "writing shards"
+    )
     summaries = [summary_of(split.part) for split in splits]
     unknown = sum(summary["unknown"] for summary in summaries)
     refuse_unknown(unknown, sum(summary["tokens"] for summary in summaries))
-    tally = sum((found for _, _, found in results), Tally())
+    tally = sum((found for _, _, found in results), SourceStats())
     dropped = all_dropped(splits, tally)
     blocks = save_blocks(lambda: training_runs(splits), folder / BLOCKS)
     if not blocks["train_tokens"]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from data_prep.build.splits import Split, held_out_hashes
 from data_prep.parts.part import columns_of
-from data_prep.shards.dataset import Corpus, load_arrays
+from data_prep.shards.dataset import TokenizedDataset, load_arrays
 from data_prep.shards.indexed_dataset import NAMES, beside
 
 
@@ -31,7 +31,7 @@ def has_same_documents(split: Split, columns: Path) -> bool:
     return np.array_equal(load_arrays(columns)["hashes"], columns_of(split.part)[0])
 
 
-def with_held_out_of(splits: Sequence[Split], build: Corpus) -> list[Split]:
+def with_held_out_of(splits: Sequence[Split], build: TokenizedDataset) -> list[Split]:
     """Holding out the documents that the build does, known by id and place, since their text may have been mended.
 
     A choice by content would take documents that stages have trained on.

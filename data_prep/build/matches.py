@@ -8,7 +8,7 @@ import numpy as np
 
 from data_prep.build.splits import Split, source_positions
 from data_prep.parts.drop_list import read_findings
-from data_prep.shards.dataset import Corpus, load_arrays
+from data_prep.shards.dataset import TokenizedDataset, load_arrays
 from data_prep.shards.indexed_dataset import Ints
 from midtrain_common.errors import NotBuiltYet
 from midtrain_common.files import Json, write_arrays
@@ -73,7 +73,7 @@ def matches_in_source(splits: Sequence[Split]) -> Matches:
     return Matches.of(rows)
 
 
-def are_comparable(earlier: Corpus, own_hash: str) -> bool:
+def are_comparable(earlier: TokenizedDataset, own_hash: str) -> bool:
     """Whether the build's documents can be found by position in one with that `own_hash`."""
     return earlier.manifest["own_hash"] == own_hash and earlier.has_source_positions
 
@@ -83,7 +83,7 @@ def scanned_matches_path(earlier: Path, current: Path) -> Path:
     return earlier / f"matches-{current.name}.npz"
 
 
-def matches_in(earlier: Corpus, current: Corpus) -> Matches:
+def matches_in(earlier: TokenizedDataset, current: TokenizedDataset) -> Matches:
     """The training documents of an earlier build that the current one has found to match, by their position there."""
     if earlier.folder == current.folder or not (current.folder / MATCHES).is_file():
         return Matches.of([])

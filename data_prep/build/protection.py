@@ -9,15 +9,15 @@ import numpy as np
 from data_prep.build.matches import Matches, labelled_documents
 from data_prep.build.splits import Split
 from data_prep.decontamination.detector import Scan
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.templates import Templates
 from data_prep.heldout.copies import find_copies
 from data_prep.heldout.index import HeldOutDocument
 from data_prep.heldout.survey import Survey
-from data_prep.parts.part import AdoptedPart, Part, prompted_texts, summary_of
+from data_prep.parts.part import Part, PretokenizedPart, prompted_texts, summary_of
 from data_prep.parts.prompts import without_labels
 from data_prep.read.tasks import RunPass
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import OpenFiles
 from data_prep.tokenization.tokenizer import TokenizerFile
 
@@ -41,15 +41,15 @@ def held_out_documents(source: str, splits: Sequence[Split]) -> list[HeldOutDocu
         return list(found.values())
     sample = np.arange(summary_of(splits[0].part)["documents"]) < TEMPLATE_SAMPLE
     prompts |= {text[start:end] for _, text, (start, end) in prompted_texts(splits[0].part, sample)}
-    templates = Templates([Item(source, "", prompt) for prompt in prompts])
+    templates = Templates([BenchmarkItem(source, "", prompt) for prompt in prompts])
     return [replace(document, question=without_template(document.prompt, templates)) for document in found.values()]
 
 
-def sft_items(source: str, parts: Sequence[Part]) -> tuple[Item, ...]:
+def sft_items(source: str, parts: Sequence[Part]) -> tuple[BenchmarkItem, ...]:
     items = []
     for name, text, (start, end) in (document for part in parts for document in prompted_texts(part)):
         question, answer = (without_labels(text[start:end]), text[end:]) if start < end else (text, "")
-        items.append(Item(f"sft/{source}", name, question, answer, has_telling_signatures=False))
+        items.append(BenchmarkItem(f"sft/{source}", name, question, answer, has_telling_signatures=False))
     return tuple(items)
 
 
@@ -73,11 +73,12 @@ class Scanners:
         copies = find_copies(parts, self.held_out, documents, run_pass) if self.held_out else []
         return [([own[n].output for own in scans], copies[n : n + 1]) for n in range(len(parts))]
 
-    def matches_in(self, corpus: Corpus, tokenizer: TokenizerFile, run_pass: RunPass) -> Matches:
+    def matches_in(self, corpus: TokenizedDataset, tokenizer: TokenizerFile, run_pass: RunPass) -> Matches:
         """In a finished build, from its decoded shards, by position among its training tokens."""
         shards = list(map(corpus.open_shard, corpus.manifest["train"]))
         parts = [
-            AdoptedPart(corpus.folder / "scans" / f"{n:05d}", tokenizer, one.prefix) for n, one in enumerate(shards)
+            PretokenizedPart(corpus.folder / "scans" / f"{n:05d}", tokenizer, one.prefix)
+            for n, one in enumerate(shards)
         ]
         findings, rows, tokens = self.scan(parts, corpus.shard_starts[-1], run_pass), [], 0
         for shard, first, (items, copies) in zip(shards, corpus.shard_starts, findings, strict=False):

@@ -9,7 +9,7 @@ import xxhash
 from data_prep.build.integrity import mark_damaged, write_stamps
 from data_prep.build.splits import Split, joined, source_positions
 from data_prep.parts.part import content_hash
-from data_prep.shards.dataset import BLOCKS, KEPT, MANIFEST, Corpus, load_arrays, sums_prefix
+from data_prep.shards.dataset import BLOCKS, KEPT, MANIFEST, TokenizedDataset, load_arrays, sums_prefix
 from data_prep.shards.indexed_dataset import Shard, token_type
 from data_prep.shards.spans import Spans
 from midtrain_common.errors import MidtrainError
@@ -28,7 +28,7 @@ def released_names(
     return {digest([parts_name, holdout, dedup, digest(own), key]) for key in benchmarks for own in (rivals, [])}
 
 
-def training_hashes(corpus: Corpus, vocabulary: int) -> Iterator[int]:
+def training_hashes(corpus: TokenizedDataset, vocabulary: int) -> Iterator[int]:
     """Of each training document, from the shards as they are now."""
     dtype, number, skipped = token_type(vocabulary), 0, set(corpus.skipped.tolist())
     for shard in map(corpus.open_shard, corpus.manifest["train"]):
@@ -38,7 +38,7 @@ def training_hashes(corpus: Corpus, vocabulary: int) -> Iterator[int]:
             number += 1
 
 
-def held_out_is_whole(corpus: Corpus, vocabulary: int, split: Split) -> bool:
+def held_out_is_whole(corpus: TokenizedDataset, vocabulary: int, split: Split) -> bool:
     documents = zip(corpus.held_out(), corpus.held_out_prompts(), strict=True)
     hashes = [content_hash(tokens.astype(token_type(vocabulary)).tobytes(), prompt) for tokens, prompt in documents]
     return bool(split.is_chosen(np.array(hashes, np.uint64)).all())
@@ -59,7 +59,7 @@ def upgrade(folder: Path, vocabulary: int, splits: Sequence[Split] | None, known
 
     `splits` are those of the same documents, if they are at hand, and `known` is what the manifest lacks.
     """
-    corpus = Corpus(folder)
+    corpus = TokenizedDataset(folder)
     try:
         hashes = np.fromiter(training_hashes(corpus, vocabulary), np.uint64)
         if xxhash.xxh3_64_hexdigest(hashes.tobytes()) != corpus.manifest["content_hash"]:

@@ -16,7 +16,7 @@ from data_prep.build.source_history import SourceHistory, dedup_name
 from data_prep.build.splits import Split, held_out_hashes
 from data_prep.decontamination import detector
 from data_prep.decontamination.detector import Benchmarks, Scan, load_detector
-from data_prep.dedup.search import Sign, find_duplicates
+from data_prep.dedup.search import SignatureTask, find_duplicates
 from data_prep.heldout import copies
 from data_prep.heldout.index import HeldOutDocument
 from data_prep.parts.part import Part, summary_of
@@ -33,7 +33,7 @@ class PassUnfinished(Exception):
     """Other machines have tasks left in this pass."""
 
 
-def run_share(map_tasks: tasks.Map, share: int, shares: int, works: Sequence[tasks.Work], label: str) -> None:
+def run_share(map_tasks: tasks.Map, share: int, shares: int, works: Sequence[tasks.Task], label: str) -> None:
     map_tasks(tasks.do, [work for work in works[share::shares] if not work.output.exists()], label)
     if not all(work.output.exists() for work in works):
         raise PassUnfinished
@@ -190,8 +190,8 @@ class SourceBuild:
     def _method(self) -> str:
         return "exact" if self.dedup == "exact" else "near"
 
-    def _signs(self, parts: list[Part], method: str) -> list[Sign]:
-        return [Sign(part, method, self.name) for part in parts]
+    def _signs(self, parts: list[Part], method: str) -> list[SignatureTask]:
+        return [SignatureTask(part, method, self.name) for part in parts]
 
     def _scanned_parts(self, run_pass: tasks.RunPass) -> tuple[list[Part], list[Scan]]:
         parts = self.parts.make(self.cache, run_pass)

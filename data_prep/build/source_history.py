@@ -16,7 +16,7 @@ from data_prep.parts.input_contents import InputContents
 from data_prep.parts.part import Part
 from data_prep.parts.source_parts import SourceParts
 from data_prep.read.tasks import RunPass
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from midtrain_common.files import Json, digest
 
 
@@ -108,7 +108,7 @@ class SourceHistory:
 
     def has_lost_documents(self, current: Path) -> bool:
         """Whether stages read documents that deleted parts held, and that today's code did not make again."""
-        documents = Corpus(current).manifest["own_hash"]
+        documents = TokenizedDataset(current).manifest["own_hash"]
         kept = (build for build in self.in_use if self.made_from(build))
         return any(integrity.recorded_manifest(build)["own_hash"] != documents for build in kept)
 
@@ -136,7 +136,7 @@ class SourceHistory:
             return splits
         released = with_released_dedup(splits, self.folder, self.holdout) if self.dedup == "near" else ()
         kept = [build for build in self.in_use if self.made_from(build) and not integrity.known_damage(build)]
-        same_held_out = [with_held_out_of(splits, Corpus(build)) for build in kept]
+        same_held_out = [with_held_out_of(splits, TokenizedDataset(build)) for build in kept]
         exact = (one for one in chain(released, same_held_out) if own_hash(one) in self._hashes_in_use)
         return next(chain(exact, same_held_out), splits)
 
@@ -151,12 +151,12 @@ class SourceHistory:
                     known["benchmarks"] = coverage
                 upgrade(build, self.parts.tokenizer.size, splits if has_same_documents else None, known)
 
-    def incomparable_builds(self, own_hash: str) -> list[Corpus]:
+    def incomparable_builds(self, own_hash: str) -> list[TokenizedDataset]:
         """Those that stages go on reading, although newer code has made other documents of the same input."""
         return [
-            Corpus(build)
+            TokenizedDataset(build)
             for build, manifest in self.builds.sound()
             if build in self.in_use
             and (self.made_from(build) or manifest["own_hash"] == own_hash)
-            and not are_comparable(Corpus(build), own_hash)
+            and not are_comparable(TokenizedDataset(build), own_hash)
         ]

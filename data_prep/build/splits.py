@@ -10,7 +10,7 @@ import xxhash
 from data_prep.build.blocks import Run
 from data_prep.heldout.choice import choose_held_out
 from data_prep.parts.drop_list import read_findings
-from data_prep.parts.part import AdoptedPart, Part, columns_of
+from data_prep.parts.part import Part, PretokenizedPart, columns_of
 from data_prep.shards.indexed_dataset import Ints
 from data_prep.shards.spans import Spans
 from midtrain_common.files import Json
@@ -63,7 +63,7 @@ def training_runs(splits: Sequence[Split]) -> Iterator[Run]:
         for split in splits:
             hashes, lengths, copies, _ = split.sides()
             originals, wanted = first + np.arange(len(hashes)), copies > number
-            if isinstance(split.part, AdoptedPart):
+            if isinstance(split.part, PretokenizedPart):
                 yield Run(hashes, lengths * wanted, originals)
             else:
                 yield Run(hashes[wanted], lengths[wanted], originals[wanted])

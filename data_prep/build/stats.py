@@ -12,7 +12,7 @@ PERCENTILES = (0, 10, 50, 90, 99, 100)
 
 
 @dataclass(frozen=True)
-class Tally:
+class SourceStats:
     """Counts that add up over parts."""
 
     lengths: Counter[int] = field(default_factory=Counter)
@@ -23,8 +23,8 @@ class Tally:
     overlap: Counter[str] = field(default_factory=Counter)
 
     @staticmethod
-    def of(lengths: np.ndarray, notes: Iterable[Json], findings: Iterable[Json]) -> "Tally":
-        tally = Tally(Counter(lengths.tolist()))
+    def of(lengths: np.ndarray, notes: Iterable[Json], findings: Iterable[Json]) -> "SourceStats":
+        tally = SourceStats(Counter(lengths.tolist()))
         for note in notes:
             tally.qualities.update([float(f"{note['quality']:.4g}")] if "quality" in note else ())
             tally.labels.update((key, note[key]) for key in ("language", "tier") if key in note)
@@ -35,8 +35,8 @@ class Tally:
                 tally.overlap.update({hit["benchmark"] for hit in finding["evidence"]})
         return tally
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(getattr(self, one.name) + getattr(other, one.name) for one in fields(self)))
+    def __add__(self, other: "SourceStats") -> "SourceStats":
+        return SourceStats(*(getattr(self, one.name) + getattr(other, one.name) for one in fields(self)))
 
     @property
     def documents(self) -> int:

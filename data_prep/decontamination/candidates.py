@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.stems import is_stem, names_nothing
 from data_prep.decontamination.templates import Divided, Templates
 from data_prep.text.escapes import decodings
@@ -72,7 +72,7 @@ def own_questions(divided: Divided) -> Iterator[tuple[str, int]]:
         yield text, FEWEST_UNITS if is_asked else ANSWER_UNITS
 
 
-def question_candidates(number: int, item: Item, divided: Divided) -> Iterator[Candidate]:
+def question_candidates(number: int, item: BenchmarkItem, divided: Divided) -> Iterator[Candidate]:
     answers = (item.answer, *item.other_answers)
 
     def asking(text: str, answers: tuple[str, ...], passage: str = "", needs: int = FEWEST_UNITS) -> Candidate:
@@ -100,7 +100,7 @@ def question_candidates(number: int, item: Item, divided: Divided) -> Iterator[C
     yield from (Candidate(Statement(number, part, "question"), ANSWER_UNITS) for part in passages(own))
 
 
-def answer_candidates(number: int, item: Item, templates: Templates, own_question: str) -> Iterator[Candidate]:
+def answer_candidates(number: int, item: BenchmarkItem, templates: Templates, own_question: str) -> Iterator[Candidate]:
     if len(unit_list(own_question[:200])) >= FEWEST_WITH_ANSWER:
         yield Candidate(Statement(number, item.answer, "answer"), ANSWER_UNITS)
     else:
@@ -116,7 +116,7 @@ def answer_candidates(number: int, item: Item, templates: Templates, own_questio
         yield from (Candidate(Statement(number, part, "answer"), ANSWER_UNITS) for part in passages(own) or [own])
 
 
-def candidates(number: int, item: Item, templates: Templates, divided: Divided) -> Iterator[Candidate]:
+def candidates(number: int, item: BenchmarkItem, templates: Templates, divided: Divided) -> Iterator[Candidate]:
     found = list(question_candidates(number, item, divided))
     found += answer_candidates(number, item, templates, "\n".join(divided.own)) if item.answer else ()
     for candidate in found:

@@ -12,8 +12,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from data_prep.decontamination.items import Hit, Item
-from data_prep.text.normalize import Units
+from data_prep.decontamination.items import BenchmarkItem, Hit
+from data_prep.text.normalize import NormalizedText
 
 HEADER = re.compile(r"^([ \t]*)def[ \t]+(\w+)[ \t]*\(((?:[^()]|\([^()]*\)){0,600})\)[^:\n]{0,200}:", re.MULTILINE)
 LONGEST_FUNCTION = 6000
@@ -118,7 +118,7 @@ def structure_mark(text: str, header: re.Match[str]) -> Iterator[Mark]:
 
 
 class CodeMatcher:
-    def __init__(self, items: Sequence[Item]) -> None:
+    def __init__(self, items: Sequence[BenchmarkItem]) -> None:
         self.outlines: set[int] = set()
         self.openings: set[str] = {""}
         found = [{*self._learn(item.question + item.answer, item), *self._learn(item.answer, item)} for item in items]
@@ -126,13 +126,13 @@ class CodeMatcher:
         # A helper that three items share belongs to none of them.
         self.items = {mark: number for number, own in enumerate(found) for mark in own if shared[mark] < 3}
 
-    def _learn(self, text: str, item: Item) -> Iterator[str]:
+    def _learn(self, text: str, item: BenchmarkItem) -> Iterator[str]:
         for header in headers(text):
             for _, words, _ in signature_mark(header) if item.has_telling_signatures else ():
                 self.openings.update(accumulate(words.split()))
                 yield words
             for _, shape, _ in structure_mark(text, header):
-                self.outlines.add(outline(Units([text]).codes, header))
+                self.outlines.add(outline(NormalizedText([text]).codes, header))
                 yield shape
 
     def _marks(self, text: str, codes: np.ndarray) -> Iterator[Mark]:
@@ -143,7 +143,7 @@ class CodeMatcher:
             if outline(codes, header) in self.outlines:
                 yield from structure_mark(text, header)
 
-    def find(self, texts: Sequence[str], units: Units) -> Iterator[Hit]:
+    def find(self, texts: Sequence[str], units: NormalizedText) -> Iterator[Hit]:
         for number, text in enumerate(texts) if self.items else ():
             if "def" in text:
                 for method, mark, span in self._marks(text, units.codes[units.text_places[number] :][: len(text)]):

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from data_prep.decontamination.items import Hit, Item
+from data_prep.decontamination.items import BenchmarkItem, Hit
 from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.statements import Analysis
 from data_prep.decontamination.stems import is_stem
 from data_prep.decontamination.templates import many
-from data_prep.text.normalize import Units, mixed
+from data_prep.text.normalize import NormalizedText, mixed
 
 GRAM = 5
 FEWEST_GRAMS = 12
@@ -23,7 +23,7 @@ TEMPLATE_GRAMS = 3
 
 def grams_of(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """The number of each gram's text, and its hash. The units take far more memory, and are let go."""
-    units = Units(texts)
+    units = NormalizedText(texts)
     first, grams = units.grams(GRAM)
     return units.owner[first], grams
 
@@ -43,7 +43,7 @@ def in_templates(common: np.ndarray, owner: np.ndarray) -> np.ndarray:
 
 
 class CoverageMatcher:
-    def __init__(self, items: Sequence[Item], analysis: Analysis) -> None:
+    def __init__(self, items: Sequence[BenchmarkItem], analysis: Analysis) -> None:
         self.statements = statements = analysis.statements
         owner, grams = grams_of([one.text for one in statements])
         # Copies of a question count once. Each benchmark counts for itself.
@@ -62,7 +62,7 @@ class CoverageMatcher:
         self.weight = idf / np.bincount(self.owner, idf)[self.owner] if len(kept) else idf
         self.table = Lookup(grams[kept])
 
-    def find(self, texts: Sequence[str], units: Units) -> Iterator[Hit]:
+    def find(self, texts: Sequence[str], units: NormalizedText) -> Iterator[Hit]:
         first, grams = units.grams(GRAM)
         asked, row = self.table.find(grams)
         # Most statements are met by a stray gram or two, and could not count even if those stood together.

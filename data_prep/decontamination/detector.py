@@ -12,14 +12,14 @@ from pathlib import Path
 from data_prep.decontamination.code import CodeMatcher
 from data_prep.decontamination.coverage import CoverageMatcher
 from data_prep.decontamination.exact import ExactMatcher
-from data_prep.decontamination.items import Hit, Item
+from data_prep.decontamination.items import BenchmarkItem, Hit
 from data_prep.decontamination.paraphrase import ParaphraseMatcher
 from data_prep.decontamination.statements import analyse
 from data_prep.decontamination.stems import is_stem
 from data_prep.parts.drop_list import write_findings
 from data_prep.parts.part import Part, text_batches
 from data_prep.text.escapes import decodings, escaped_stretches
-from data_prep.text.normalize import Units
+from data_prep.text.normalize import NormalizedText
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest, file_stamps, write_bytes
 
@@ -32,7 +32,7 @@ FILLER = "The harbour lay quiet, and the lamps were lit one after another along 
 
 
 class Detector:
-    def __init__(self, items: Sequence[Item], embedding_model: str | None = None) -> None:
+    def __init__(self, items: Sequence[BenchmarkItem], embedding_model: str | None = None) -> None:
         self.items, analysis = items, analyse(items)
         statements, own_texts = analysis.statements, analysis.own_texts
         asked = {(number, item.parts[-1] if item.parts else item.question) for number, item in enumerate(items)}
@@ -47,7 +47,7 @@ class Detector:
             self.paraphrases = ParaphraseMatcher(own, embedding_model)
 
     def _hits(self, texts: Sequence[str]) -> Iterator[Hit]:
-        units = Units(texts)
+        units = NormalizedText(texts)
         return (hit for matcher in self.matchers for hit in matcher.find(texts, units))
 
     def _hits_in_escapes(self, texts: Sequence[str]) -> Iterator[Hit]:
@@ -101,7 +101,7 @@ class Detector:
 class Benchmarks:
     """The items of a recipe. Their detector is built once, and kept in `folder` for every task."""
 
-    items: tuple[Item, ...]
+    items: tuple[BenchmarkItem, ...]
     embedding_model: str | None
     folder: Path
 
@@ -144,6 +144,6 @@ class Scan:
         write_findings(self.output, findings)
 
 
-def describe(hit: Hit, item: Item, text: str) -> Json:
+def describe(hit: Hit, item: BenchmarkItem, text: str) -> Json:
     found = {"method": hit.method, "score": hit.score, "span": hit.span, "text": text[slice(*hit.span)][:200]}
     return {"benchmark": item.benchmark, "item": item.name, **found}

@@ -9,7 +9,7 @@ from data_prep.decontamination.candidates import TELLING_UNITS, Statement
 from data_prep.decontamination.items import Hit
 from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.stems import names_nothing
-from data_prep.text.normalize import Units, find_units, unit_list
+from data_prep.text.normalize import NormalizedText, find_units, unit_list
 
 ANCHORS = (3, 8, 20)
 """Letters. A statement is looked for by its rarest run of the longest of these that it has."""
@@ -20,7 +20,7 @@ MOST_LINES = 12
 class ExactMatcher:
     def __init__(self, statements: Sequence[Statement]) -> None:
         self.statements = [one for one in statements if one.role != "support"]
-        units = Units([one.text for one in self.statements])
+        units = NormalizedText([one.text for one in self.statements])
         firsts, ends = units.text_letters[:-1], units.text_letters[1:]
         self.lengths, self.wholes = ends - firsts, units.hashes(firsts, ends)
         self.tables = {}
@@ -34,7 +34,7 @@ class ExactMatcher:
             if len(best := order[np.unique(owner[order], return_index=True)[1]]):
                 self.tables[size] = Lookup(hashes[best]), owner[best], start[best] - firsts[owner[best]]
 
-    def find(self, texts: Sequence[str], units: Units) -> Iterator[Hit]:
+    def find(self, texts: Sequence[str], units: NormalizedText) -> Iterator[Hit]:
         for size, (table, owners, offsets) in self.tables.items():
             starts = units.starts[: np.searchsorted(units.starts, len(units.places) - size, side="right")]
             unit, row = table.find(units.hashes(starts, starts + size))

@@ -8,12 +8,12 @@ from pathlib import PurePosixPath
 from data_prep.read.documents import Document, reach, to_document
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
-from midtrain_common.errors import MidtrainError, about
+from midtrain_common.errors import MidtrainError, error_context
 from recipes.schema.recipe import Recipe
 
 
 @dataclass(frozen=True)
-class Item:
+class BenchmarkItem:
     benchmark: str
     name: str
     question: str
@@ -50,16 +50,18 @@ def filled(document: Document, template: str) -> str:
     return document.fill(template) or "\n".join(filter(None, fields))
 
 
-def make_item(benchmark: str, name: str, document: Document, question: list[str], answer: str | None) -> Item:
+def make_item(benchmark: str, name: str, document: Document, question: list[str], answer: str | None) -> BenchmarkItem:
     """A list in the question is its choices. Other texts letter those as they like, so they join the answer."""
     texts = {field: document.fill(f"{{{field}}}") or "" for field in question}
     choices = [field for field in question[1:] if isinstance(reach(document.fields, field, document.place), list)]
     parts = tuple(text for field, text in texts.items() if text and field not in choices)
     ending = "\n".join(filter(None, [*(texts[field] for field in choices), answer and filled(document, answer)]))
-    return Item(benchmark, name, "\n\n".join(parts), ending, parts if len(parts) > 1 else (), has_choices=bool(choices))
+    return BenchmarkItem(
+        benchmark, name, "\n\n".join(parts), ending, parts if len(parts) > 1 else (), has_choices=bool(choices)
+    )
 
 
-def read_items(benchmark: str, files: list[str], question: list[str], answer: str | None) -> list[Item]:
+def read_items(benchmark: str, files: list[str], question: list[str], answer: str | None) -> list[BenchmarkItem]:
     """One for each record that has any text in those fields."""
     items = []
     for file in find_inputs(files):
@@ -80,15 +82,15 @@ def question_and_answer(template: str) -> tuple[list[str], str | None]:
     return (rest, f"{{{last}}}") if rest else ([last], None)
 
 
-def protected_items(recipe: Recipe) -> Iterator[Item]:
+def protected_items(recipe: Recipe) -> Iterator[BenchmarkItem]:
     for number, protected in enumerate(recipe.data.decontaminate):
-        with about(f"data.decontaminate.{number}"):
+        with error_context(f"data.decontaminate.{number}"):
             yield from read_items(protected.name, protected.files, fields_in(protected.question), protected.answer)
     for name, capability in recipe.evals.items():
         for texts in (texts for texts in capability.texts if texts.files):
-            with about(f"evals.{name}"):
+            with error_context(f"evals.{name}"):
                 label = f"{name}/{PurePosixPath(find_inputs(texts.files)[0].url).name.split('.')[0]}"
                 yield from read_items(label, texts.files, *question_and_answer(texts.template))
         if sampled := capability.pass_at_k:
-            with about(f"evals.{name}.pass_at_k"):
+            with error_context(f"evals.{name}.pass_at_k"):
                 yield from read_items(f"{name}/pass_at_k", sampled.files, fields_in(sampled.prompt), sampled.reference)

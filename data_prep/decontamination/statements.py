@@ -16,10 +16,10 @@ from data_prep.decontamination.candidates import (
     Statement,
     candidates,
 )
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.stems import names_nothing, points_elsewhere
 from data_prep.decontamination.templates import FEWEST_SHARING, Templates
-from data_prep.text.normalize import Units, unit_list
+from data_prep.text.normalize import NormalizedText, unit_list
 
 FEWEST_DISTINCT = 4
 STOCK_UNITS = 20
@@ -40,7 +40,7 @@ class Analysis:
 class Sharing:
     """How many of a benchmark's items have each text, by its hash. Copies of one item do not make it boilerplate."""
 
-    def __init__(self, holders: Sequence[tuple[int, Item]], templates: Templates) -> None:
+    def __init__(self, holders: Sequence[tuple[int, BenchmarkItem]], templates: Templates) -> None:
         self.templates = templates
         distinct = {(text, templates.identity(item), item.answer) for text, item in holders}
         self.items = Counter(text for text, _, _ in distinct)
@@ -50,7 +50,7 @@ class Sharing:
     def is_template(self, text: int) -> bool:
         return self.questions[text] >= self.templates.many
 
-    def is_stock_phrase(self, text: int, statement: Statement, item: Item) -> bool:
+    def is_stock_phrase(self, text: int, statement: Statement, item: BenchmarkItem) -> bool:
         if self.questions[text] >= FEWEST_SHARING:
             return True
         # One question with several answers is a stem if they are choices or labels, and not if they are responses.
@@ -59,7 +59,7 @@ class Sharing:
         )
 
 
-def telling_answers(statement: Statement, is_stock: bool, item: Item) -> tuple[str, ...]:
+def telling_answers(statement: Statement, is_stock: bool, item: BenchmarkItem) -> tuple[str, ...]:
     """A label is no evidence. After a stock phrase, nor is a choice such as "None of the above"."""
     answers = statement.answers
     if is_stock:
@@ -70,7 +70,9 @@ def telling_answers(statement: Statement, is_stock: bool, item: Item) -> tuple[s
     return tuple(one for one in answers if len(re.sub(r"\W", "", one[:200])) > 1)
 
 
-def as_statement(candidate: Candidate, words: np.ndarray, whole: int, item: Item, sharing: Sharing) -> Statement | None:
+def as_statement(
+    candidate: Candidate, words: np.ndarray, whole: int, item: BenchmarkItem, sharing: Sharing
+) -> Statement | None:
     """`words` are the hashes of its units, and `whole` is that of them all."""
     statement, size = candidate.statement, len(words)
     is_template = sharing.is_template(whole)
@@ -93,10 +95,10 @@ def as_statement(candidate: Candidate, words: np.ndarray, whole: int, item: Item
     return replace(statement, role="with_answer", answers=answers) if answers else None
 
 
-def add_benchmark(analysis: Analysis, items: dict[int, Item]) -> None:
+def add_benchmark(analysis: Analysis, items: dict[int, BenchmarkItem]) -> None:
     templates = Templates(list(items.values()))
     found: list[Candidate] = []
-    openings: dict[str, list[Item]] = {}
+    openings: dict[str, list[BenchmarkItem]] = {}
     for number, item in items.items():
         divided = templates.divide(item.question)
         found += candidates(number, item, templates, divided)
@@ -105,7 +107,7 @@ def add_benchmark(analysis: Analysis, items: dict[int, Item]) -> None:
         analysis.identities[number] = templates.identity(item)
 
     # A template's opening is counted too, since it is the whole question of an item whose own text is blank.
-    units = Units([*(one.statement.text for one in found), *openings])
+    units = NormalizedText([*(one.statement.text for one in found), *openings])
     wholes = units.hashes(units.text_letters[:-1], units.text_letters[1:]).tolist()
     holders = [*([items[one.statement.item]] for one in found), *openings.values()]
     sharing = Sharing([(whole, item) for whole, own in zip(wholes, holders, strict=True) for item in own], templates)
@@ -117,8 +119,8 @@ def add_benchmark(analysis: Analysis, items: dict[int, Item]) -> None:
     analysis.statements.extend(statements.values())
 
 
-def analyse(items: Sequence[Item]) -> Analysis:
-    benchmarks: dict[str, dict[int, Item]] = {}
+def analyse(items: Sequence[BenchmarkItem]) -> Analysis:
+    benchmarks: dict[str, dict[int, BenchmarkItem]] = {}
     for number, item in enumerate(items):
         benchmarks.setdefault(item.benchmark, {})[number] = item
     analysis = Analysis()

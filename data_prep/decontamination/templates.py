@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import BenchmarkItem
 from data_prep.text.normalize import unit_list
 
 FEWEST_SHARING, ALWAYS_MANY, LEAST_SHARE = 3, 20, 0.05
@@ -41,7 +41,7 @@ class Divided:
     """The shared stretch that it starts with, if any."""
 
 
-def fixed_prompts(items: Sequence[Item]) -> set[str]:
+def fixed_prompts(items: Sequence[BenchmarkItem]) -> set[str]:
     """A blank question, and one that most of a benchmark's items ask with many different answers."""
     counts = Counter(question for question, _ in {(item.question, item.answer) for item in items})
     return {"", *(question for question, count in counts.items() if count >= max(counts.total() / 2, ALWAYS_MANY))}
@@ -50,7 +50,7 @@ def fixed_prompts(items: Sequence[Item]) -> set[str]:
 class Templates:
     """Of one benchmark."""
 
-    def __init__(self, items: Sequence[Item]) -> None:
+    def __init__(self, items: Sequence[BenchmarkItem]) -> None:
         self.fixed_prompts = fixed_prompts(items)
         texts: dict[str, set[str]] = {}
         for item in items:
@@ -61,7 +61,7 @@ class Templates:
             counts.update({hash(one.strip()) for text in own for one in sentences(text)})
         self.sentences = {key for key, count in counts.items() if count >= self.many}
 
-    def identity(self, item: Item) -> str:
+    def identity(self, item: BenchmarkItem) -> str:
         """What tells it from other items. Copies of a question count once, whatever their answers."""
         return item.answer if item.question in self.fixed_prompts else item.question
 

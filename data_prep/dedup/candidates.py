@@ -49,7 +49,7 @@ def pairs_within(compared: Iterable[Path], name: str, start: int, end: int) -> I
 
 
 @dataclass(frozen=True)
-class Sign:
+class SignatureTask:
     """One part's signatures, and its band keys in order."""
 
     part: Part
@@ -68,10 +68,10 @@ class Sign:
 
 
 @dataclass(frozen=True)
-class Pool:
+class SignaturePool:
     """Parts in order of precedence. Documents are numbered through all of them."""
 
-    signs: tuple[Sign, ...]
+    signs: tuple[SignatureTask, ...]
     starts: tuple[int, ...]
     rivals: int
     """How many of the parts are of earlier sources. If any are, only they can make a document redundant."""
@@ -106,7 +106,7 @@ class Compare:
     """
 
     output: Path
-    pool: Pool
+    pool: SignaturePool
     key_folders: tuple[Path, ...]
     """For each part, a folder with its `sorted_keys`."""
     partition: int

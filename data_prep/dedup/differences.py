@@ -18,7 +18,7 @@ import xxhash
 
 from data_prep.dedup import line_kinds
 from data_prep.shards.indexed_dataset import Ints
-from data_prep.text.normalize import Units
+from data_prep.text.normalize import NormalizedText
 
 # In words.
 PASSAGE = 4
@@ -61,7 +61,7 @@ class Text:
 
 
 def split_into_words(strings: Sequence[str]) -> list[Text]:
-    units = Units(strings)
+    units = NormalizedText(strings)
     is_digit = np.append((units.codes >= ord("0")) & (units.codes <= ord("9")), False)
     places = units.places[units.starts[:-1]].astype(np.int64)
     is_word = ~(is_digit[places] & is_digit[places - 1])

@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from data_prep.shards.shuffle import noise
-from data_prep.text.normalize import Units, mixed
+from data_prep.text.normalize import NormalizedText, mixed
 
 BAND, BANDS = 8, 16
 SHINGLE = 5
@@ -23,7 +23,7 @@ def exact_signatures(texts: Sequence[str]) -> np.ndarray:
 def near_signatures(texts: Sequence[str]) -> np.ndarray:
     from data_prep.text import kernels
 
-    units = Units(texts)
+    units = NormalizedText(texts)
     long = np.diff(units.text_units) >= FEWEST_UNITS
     signatures = np.empty((len(texts), BAND * BANDS), np.uint16)
     short = [" ".join(text.split()) for text, is_long in zip(texts, long, strict=True) if not is_long]

@@ -16,8 +16,8 @@ from data_prep.dedup.candidate_texts import CandidateTexts, SetAside
 from data_prep.dedup.candidates import (
     LEAST_AGREEMENT,
     Compare,
-    Pool,
-    Sign,
+    SignaturePool,
+    SignatureTask,
     load_array,
     pairs_within,
     save_arrays,
@@ -29,7 +29,7 @@ from data_prep.parts.part import names_of, summary_of
 from data_prep.read.tasks import RunPass
 from data_prep.shards.indexed_dataset import Ints
 
-__all__ = ["LEAST_AGREEMENT", "NEAR_REVISION", "Sign", "find_duplicates"]
+__all__ = ["LEAST_AGREEMENT", "NEAR_REVISION", "SignatureTask", "find_duplicates"]
 
 NEAR_REVISION = 1
 """Raised when near-dedup comes to other verdicts on the same documents, so that builds do not reuse the old ones."""
@@ -65,7 +65,7 @@ class Collect:
     """One part's redundant documents, each with the earliest of its candidates that it is a copy of."""
 
     output: Path
-    pool: Pool
+    pool: SignaturePool
     part: int
     compared: tuple[Path, ...]
     texts: CandidateTexts | None
@@ -97,7 +97,7 @@ class Collect:
 class Search:
     """The passes that lead up to `Collect`. What they write is in `scratch`."""
 
-    pool: Pool
+    pool: SignaturePool
     scratch: Path
     run_pass: RunPass
 
@@ -134,13 +134,15 @@ class Search:
         return compared, texts
 
 
-def find_duplicates(rivals: Sequence[Sign], own: Sequence[Sign], folder: Path, run_pass: RunPass) -> list[Path]:
+def find_duplicates(
+    rivals: Sequence[SignatureTask], own: Sequence[SignatureTask], folder: Path, run_pass: RunPass
+) -> list[Path]:
     """A file of findings for each of `own`."""
     outputs, scratch = [folder / f"pass-{n:05d}" for n in range(len(own))], folder / "candidates"
     if not all(output.exists() for output in outputs):
         signs = (*rivals, *own)
         starts = tuple(np.cumsum([0, *(summary_of(sign.part)["documents"] for sign in signs)]).tolist())
-        pool = Pool(signs, starts, len(rivals))
+        pool = SignaturePool(signs, starts, len(rivals))
         compared, texts = Search(pool, scratch, run_pass).candidates()
         collects = [Collect(output, pool, len(rivals) + n, compared, texts) for n, output in enumerate(outputs)]
         run_pass(collects, "listing copies")

@@ -15,7 +15,7 @@ from data_prep.parts.drop_list import write_findings
 from data_prep.parts.part import Part, in_text_batches
 from data_prep.read.tasks import RunPass
 from data_prep.text.escapes import unescaped
-from data_prep.text.normalize import Units
+from data_prep.text.normalize import NormalizedText
 from midtrain_common.files import Json, digest, write_bytes
 
 VERSION = 3
@@ -37,7 +37,7 @@ def saved_index(documents: Sequence[HeldOutDocument], folder: Path) -> Path:
 
 def near_copies(texts: Sequence[str], weights: Weights) -> Iterator[tuple[int, int, str]]:
     """Each is the number of a text, that of a held-out document, and how they are alike."""
-    units, count = Units(texts), len(weights.names)
+    units, count = NormalizedText(texts), len(weights.names)
     first, grams = units.grams(GRAM)
     asked, row = weights.table.find(grams)
     text, is_template = units.owner_of(first[asked]), weights.owners[row] == TEMPLATE

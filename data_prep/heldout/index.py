@@ -16,7 +16,7 @@ from data_prep.parts.part import in_text_batches
 from data_prep.parts.prompts import is_greeting, without_labels
 from data_prep.shards.indexed_dataset import Ints, narrowed
 from data_prep.text.escapes import unescaped
-from data_prep.text.normalize import Units, unit_list
+from data_prep.text.normalize import NormalizedText, unit_list
 
 GRAM = 5
 """Words. They are counted as for dedup."""
@@ -40,7 +40,7 @@ class HeldOutDocument:
     """The prompt without the instructions that its source puts around it."""
 
 
-def word_hashes(units: Units) -> np.ndarray:
+def word_hashes(units: NormalizedText) -> np.ndarray:
     """By text. They are equal for texts that differ only in case, width, spacing and punctuation."""
     return units.hashes(units.text_letters[:-1], units.text_letters[1:])
 
@@ -88,7 +88,7 @@ class PromptMatcher:
             for text, is_piece in prompt_forms(document).items():
                 self.prompts.append((number, is_piece))
                 texts.append(text)
-        units = Units(texts)
+        units = NormalizedText(texts)
         starts, ends, words = units.text_letters[:-1], units.text_letters[1:], np.diff(units.text_units)
         self.letters, self.hashes = ends - starts, units.hashes(starts, ends)
         # One of each text is enough, and a prompt that a thousand documents share is then not met a thousand times.
@@ -105,7 +105,9 @@ class PromptMatcher:
         self.long, self.long_table = owner[rarest], Lookup(grams[rarest])
         self.anchor_offsets = units.starts[first[rarest]] - starts[self.long]
 
-    def find(self, texts: Sequence[str], units: Units, first: Ints, grams: np.ndarray) -> Iterator[tuple[int, int]]:
+    def find(
+        self, texts: Sequence[str], units: NormalizedText, first: Ints, grams: np.ndarray
+    ) -> Iterator[tuple[int, int]]:
         """Pairs of a text and a prompt in it. `first` and `grams` are those of `units`."""
         asked, row = self.long_table.find(grams)
         text, prompt = units.owner_of(first[asked]), self.long[row]
@@ -119,10 +121,12 @@ class PromptMatcher:
 
     def find_short(self, prompts: Sequence[str]) -> Iterator[tuple[int, int]]:
         """Pairs of one of these prompts and a short held-out one with the same words."""
-        asked, row = self.short_table.find(word_hashes(Units([without_labels(unescaped(one)) for one in prompts])))
+        asked, row = self.short_table.find(
+            word_hashes(NormalizedText([without_labels(unescaped(one)) for one in prompts]))
+        )
         return zip(asked.tolist(), self.short[row].tolist(), strict=True)
 
-    def _openings(self, texts: Sequence[str], units: Units) -> Iterator[tuple[int, int]]:
+    def _openings(self, texts: Sequence[str], units: NormalizedText) -> Iterator[tuple[int, int]]:
         for skipped in range(LABEL_WORDS + 1):
             for words in range(1, PHRASE):
                 text = np.flatnonzero(np.diff(units.text_units) >= skipped + words)
@@ -141,7 +145,7 @@ class HeldOutIndex:
         self.by_symbols: dict[int, int] = {}
         words, owners, grams, opens_with_digit, done = [], [], [], [], 0
         for texts in in_text_batches(unescaped(document.text) for document in documents):
-            units = Units(texts)
+            units = NormalizedText(texts)
             first, hashes = units.grams(GRAM)
             opening = units.codes[units.places[units.starts[first]]]
             words.append(word_hashes(units))

@@ -11,7 +11,7 @@ from data_prep.heldout.index import GRAM, PHRASE, PromptMatcher, load_index, sym
 from data_prep.parts.part import PROMPT_SPANS, Part, in_text_batches
 from data_prep.shards.indexed_dataset import Ints, narrowed
 from data_prep.text.escapes import unescaped
-from data_prep.text.normalize import Units
+from data_prep.text.normalize import NormalizedText
 from midtrain_common.files import write_arrays
 
 LONGEST_SHORT_PROMPT = 120
@@ -52,7 +52,7 @@ class Survey:
         kinds, suspects = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         copies, same_words, prompts = list[tuple[int, int]](), list[tuple[int, int]](), set[tuple[int, int]]()
         for texts in in_text_batches(map(unescaped, self.part.texts())):
-            units = Units(texts)
+            units = NormalizedText(texts)
             first, grams = units.grams(GRAM)
             asked, kind = index.gram_table.find(grams)
             in_phrase = run_sizes(np.diff(first[asked], prepend=-2) != 1) > PHRASE - GRAM

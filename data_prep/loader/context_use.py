@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from data_prep.loader.data_loader import Feed
+from data_prep.loader.data_loader import DataLoader
 
 SAMPLE_SEQUENCES = 256
 
 
-def context_use(feed: Feed, window: int) -> dict[str, float]:
+def context_use(feed: DataLoader, window: int) -> dict[str, float]:
     """Shares of the text: with over `window` tokens of its own document before it, and in documents that long."""
     totals = np.zeros(3)
     short = feed.settings.short_context

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.loader.batch import Row, filtered, is_repetitive, make_row, mask_prompts
-from data_prep.loader.epoch import Piece
+from data_prep.loader.batch import PackedBatch, filtered, is_repetitive, make_batch, mask_prompts
+from data_prep.loader.epoch import DocumentSpan
 from data_prep.loader.mixture import Mixture
-from data_prep.loader.sampler import Progress, Reading
-from data_prep.shards.dataset import Corpus
+from data_prep.loader.sampler import SamplerState, SourceSampler
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import OpenFiles
 from data_prep.shards.spans import Spans
 from recipes.schema.mix import MixPoint
@@ -18,7 +18,7 @@ from recipes.schema.stages import TrainStage
 
 
 @dataclass(frozen=True)
-class FeedPlan:
+class DataLoaderConfig:
     """All that decides a stage's batches, in a form that can be sent to a rank."""
 
     settings: TrainStage
@@ -26,23 +26,23 @@ class FeedPlan:
     mixes: dict[int, list[MixPoint]]
     """By the number of steps taken before each came into force. Weights are by source."""
     shards: dict[str, Path]
-    before: dict[str, Progress]
+    before: dict[str, SamplerState]
     skips: dict[str, dict[int, Spans]] = field(default_factory=dict)
     """By source, and by the number of steps taken before they came into force: documents that are left out."""
     released_order: bool = False
     """Whether the first release started the stage."""
 
 
-class Feed:
-    def __init__(self, plan: FeedPlan) -> None:
+class DataLoader:
+    def __init__(self, plan: DataLoaderConfig) -> None:
         self.settings = settings = plan.settings
         self.size = settings.batch_sequences
         self.mixture = Mixture({step * self.size: mix for step, mix in plan.mixes.items()}, settings.steps * self.size)
         self.sources = self.mixture.sources
         files = OpenFiles()
         self.readings = {
-            name: Reading(
-                Corpus(plan.shards[name], files),
+            name: SourceSampler(
+                TokenizedDataset(plan.shards[name], files),
                 settings.seq_len,
                 settings.packing,
                 plan.seed,
@@ -66,7 +66,7 @@ class Feed:
         before, after = self.counts(step - 1), self.counts(step)
         return [(name, index) for name in self.sources for index in range(before[name], after[name])]
 
-    def pieces(self, source: str, index: int) -> list[Piece]:
+    def pieces(self, source: str, index: int) -> list[DocumentSpan]:
         """Padding takes the place of a skipped document, so that every other one stays in its batch."""
         pieces = self.readings[source].sequence(index)
         for first, spans in self.skips.get(source, ()):
@@ -80,14 +80,14 @@ class Feed:
         share = self.settings.short_context.share if self.settings.short_context else 0
         return int((index + 1) * share + 0.5) > int(index * share + 0.5)
 
-    def row(self, source: str, index: int) -> Row:
+    def row(self, source: str, index: int) -> PackedBatch:
         corpus, settings = self.readings[source].corpus, self.settings
         pieces = self.pieces(source, index)
         segments = [corpus.read(piece.document, piece.start, piece.length) for piece in pieces]
         segments = segments if settings.mask_documents or not segments else [np.concatenate(segments)]
         if (short := settings.short_context) and self.is_short(index):
             segments = [one[at : at + short.seq_len] for one in segments for at in range(0, len(one), short.seq_len)]
-        row = make_row(segments, settings.seq_len, self.sources.index(source))
+        row = make_batch(segments, settings.seq_len, self.sources.index(source))
         if settings.mask_prompts:
             mask_prompts(row, ((piece.length, corpus.prompt_length(piece.document) - piece.offset) for piece in pieces))
         rule = settings.instance_filter
@@ -95,10 +95,10 @@ class Feed:
             filtered(row) if rule and segments and is_repetitive(row.tokens[: sum(map(len, segments))], rule) else row
         )
 
-    def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[Row]:
+    def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[PackedBatch]:
         """One data-parallel rank's part of the step."""
         groups = batched(self.draws(step)[rank::ranks], self.settings.micro_batch)
-        return [Row.join([self.row(*draw) for draw in group]) for group in groups]
+        return [PackedBatch.join([self.row(*draw) for draw in group]) for group in groups]
 
-    def progress(self, step: int) -> dict[str, Progress]:
+    def progress(self, step: int) -> dict[str, SamplerState]:
         return {name: self.readings[name].progress(count) for name, count in self.counts(step).items()}

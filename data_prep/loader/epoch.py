@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep.loader import packing
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import Ints, narrowed
 from data_prep.shards.shuffle import permutation
 from data_prep.shards.spans import Spans
@@ -21,7 +21,7 @@ WINDOW_BLOCKS = 128
 WINDOW_SEQUENCES = 64
 
 
-class Piece(NamedTuple):
+class DocumentSpan(NamedTuple):
     document: int
     start: int
     """Within the shard."""
@@ -43,7 +43,7 @@ class Window:
     order: Ints
     """The sequences that start in this window, as they are read."""
 
-    def pieces(self, sequence: int) -> list[Piece]:
+    def pieces(self, sequence: int) -> list[DocumentSpan]:
         rows = self.packing.rows_of(sequence)
         at, offsets, lengths = (
             column[rows.start : rows.stop]
@@ -57,13 +57,13 @@ class Window:
             lengths,
             self.positions[at] + wide_offsets,
         )
-        return list(map(Piece, *(column.tolist() for column in columns)))
+        return list(map(DocumentSpan, *(column.tolist() for column in columns)))
 
 
 class Epoch:
     def __init__(
         self,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         seq_len: int,
         best_fit: bool,
         key: list,
@@ -117,7 +117,7 @@ class Epoch:
         order = np.append(permutation(max(len(own) - 1, 0), self.key, "sequences", index), len(own) - 1)
         return Window(*columns, packed, own[order] if len(own) else own)
 
-    def sequence(self, number: int) -> list[Piece]:
+    def sequence(self, number: int) -> list[DocumentSpan]:
         self.reach(number + 1)
         index = bisect_right(self.starts, number) - 1
         window = self.window(index)

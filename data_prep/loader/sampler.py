@@ -7,9 +7,9 @@ from functools import reduce
 import numpy as np
 import xxhash
 
-from data_prep.loader.epoch import Epoch, Piece
+from data_prep.loader.epoch import DocumentSpan, Epoch
 from data_prep.loader.released_order import BlockProgress
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.spans import ReadCounts, Spans
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, read_json, write_json
@@ -18,7 +18,7 @@ EPOCHS_HELD = 2
 
 
 @dataclass(frozen=True)
-class Progress:
+class SamplerState:
     """What a lineage has read of a source."""
 
     tokens: int = 0
@@ -28,27 +28,29 @@ class Progress:
     """Only along stages that the first release started."""
 
     @staticmethod
-    def merged(lineages: list["Progress"]) -> "Progress":
+    def merged(lineages: list["SamplerState"]) -> "SamplerState":
         """For a soup: it has seen what any ingredient saw, but no more often than one of them did."""
         counts = reduce(lambda a, b: a.combined(b, np.maximum), (one.counts for one in lineages))
         blocks = [one.blocks for one in lineages if one.blocks]
-        return Progress(max(one.tokens for one in lineages), counts, BlockProgress.merged(blocks) if blocks else None)
+        return SamplerState(
+            max(one.tokens for one in lineages), counts, BlockProgress.merged(blocks) if blocks else None
+        )
 
 
-class Reading:
+class SourceSampler:
     """It first reads the tokens that its lineage has read least, and then whole epochs."""
 
     def __init__(
         self,
-        corpus: Corpus,
+        corpus: TokenizedDataset,
         seq_len: int,
         packing: str,
         seed: int,
-        before: Progress | None,
+        before: SamplerState | None,
         released_order: bool = False,
     ) -> None:
         self.corpus, self.seq_len, self.best_fit = corpus, seq_len, packing == "best_fit"
-        self.before = before or Progress()
+        self.before = before or SamplerState()
         self.block_epochs: np.ndarray | None = None
         self.remainders: list[Spans] = []
         """The tokens of each of the first epochs, which finish those that the lineage began."""
@@ -114,7 +116,7 @@ class Reading:
                 return number, index
             index, number = index - self.epoch_sizes[number], number + 1
 
-    def sequence(self, index: int) -> list[Piece]:
+    def sequence(self, index: int) -> list[DocumentSpan]:
         epoch, number = self._locate(index)
         return self._epoch(epoch).sequence(number)
 
@@ -133,16 +135,16 @@ class Reading:
         """The tokens in this stage's first `count` sequences."""
         return reduce(Spans.__or__, (spans for spans, _ in self._read(count)), Spans.of())
 
-    def progress(self, count: int) -> Progress:
+    def progress(self, count: int) -> SamplerState:
         """The lineage's reading after this stage's first `count` sequences."""
         read, corpus = self._read(count), self.corpus
         counts = sum((ReadCounts.of(corpus.kept.select(spans), times) for spans, times in read), self.before.counts)
         tokens = self.before.tokens + sum(spans.tokens * times for spans, times in read)
         if self.block_epochs is None:
-            return Progress(tokens, counts)
+            return SamplerState(tokens, counts)
         by_block = sum(np.diff(spans.rank(corpus.block_edges)) * times for spans, times in read)
         epochs = (self.block_epochs + by_block / corpus.block_tokens).round(9)
-        return Progress(tokens, counts, BlockProgress(epochs, corpus.block_originals))
+        return SamplerState(tokens, counts, BlockProgress(epochs, corpus.block_originals))
 
     def _recall_packing(self) -> list[list[int]]:
         """By epoch, the sequences in each window. A wrong count would skip or repeat some, so damage is passed over."""

@@ -87,7 +87,7 @@ class TextPart:
 
 
 @dataclass(frozen=True)
-class AdoptedPart:
+class PretokenizedPart:
     """An existing shard: checked and hashed, but not copied."""
 
     output: Path
@@ -137,7 +137,7 @@ class AdoptedPart:
             yield json.dumps({"id": f"{self.prefix}:{row}", "place": f"{self.prefix}, document {row}"}) + "\n"
 
 
-Part = TextPart | AdoptedPart
+Part = TextPart | PretokenizedPart
 
 
 def names_of(part: Part, numbers: Collection[int]) -> dict[int, Json]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.parts import regroup
-from data_prep.read.documents import Document, Item, to_document
-from data_prep.read.tasks import RunPass, Task
+from data_prep.read.documents import Document, DocumentOrDrop, to_document
+from data_prep.read.tasks import InputSplit, RunPass
 from data_prep.steps import tokens
 from data_prep.steps.custom import step as custom
 from data_prep.steps.filters import boilerplate, gzip_ratio, quality_buckets, scores
@@ -25,7 +25,7 @@ from recipes.schema.generation import Generate
 from recipes.schema.source_steps import SourceStep
 from recipes.schema.sources import Source
 
-APPLY: dict[type[SourceStep], Callable[..., Iterator[Item]]] = {
+APPLY: dict[type[SourceStep], Callable[..., Iterator[DocumentOrDrop]]] = {
     rules.Length: tokens.select_by_length,
     rules.Sample: filters.select_sample,
     rules.Language: filters.select_language,
@@ -66,10 +66,10 @@ COMMONEST = {rules.Boilerplate: 1_000_000, rules.Templates: 1_000_000}
 
 @dataclass(frozen=True)
 class Input:
-    task: Task
+    task: InputSplit
     template: str | None
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[DocumentOrDrop]:
         return (to_document(record, self.template) for record in self.task.records())
 
 
@@ -78,7 +78,7 @@ class Pipeline:
     origin: Input | regroup.Group
     steps: tuple[SourceStep, ...] = ()
 
-    def items(self, tokenizer: Tokenizer) -> Iterator[Item]:
+    def items(self, tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
         items = self.origin.items()
         for step in self.steps:
             items = APPLY[type(step)](items, step, tokenizer)
@@ -86,7 +86,7 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
-class Halt:
+class SpillTask:
     """A task's items, put down on disk before a step that needs the whole source, so that no step runs twice."""
 
     output: Path
@@ -98,7 +98,7 @@ class Halt:
     def do(self) -> None:
         counts, step = Counter[Any](), self.before
 
-        def counted(items: Iterator[Item]) -> Iterator[Item]:
+        def counted(items: Iterator[DocumentOrDrop]) -> Iterator[DocumentOrDrop]:
             for item in items:
                 if isinstance(item, Document) and type(step) in SURVEYS:
                     counts.update(SURVEYS[type(step)][0](item, step))
@@ -126,7 +126,7 @@ def settled(step: SourceStep, halts: Sequence[Path]) -> SourceStep:
 
 
 def lay_out(
-    source: Source, tasks: Sequence[Task], tokenizer: TokenizerFile, scratch: Path, run_pass: RunPass
+    source: Source, tasks: Sequence[InputSplit], tokenizer: TokenizerFile, scratch: Path, run_pass: RunPass
 ) -> list[Pipeline]:
     """Runs those passes, and returns the tasks that remain."""
     pipelines = [Pipeline(Input(task, source.template)) for task in tasks]
@@ -134,7 +134,7 @@ def lay_out(
         if needs_whole_source(step):
             halts = tuple(scratch / f"halt-{number}-{n:05d}" for n in range(len(pipelines)))
             groups = 1 if type(step) in SURVEYS else len(halts)
-            works = [Halt(path, one, tokenizer, step, groups) for path, one in zip(halts, pipelines, strict=True)]
+            works = [SpillTask(path, one, tokenizer, step, groups) for path, one in zip(halts, pipelines, strict=True)]
             run_pass(works, f"before {rules.step_name(step)}")
             if type(step) in SURVEYS:
                 step, pipelines = settled(step, halts), [Pipeline(regroup.Group((path,), 0)) for path in halts]

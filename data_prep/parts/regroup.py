@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.read.documents import Document, Item
+from data_prep.read.documents import Document, DocumentOrDrop
 from midtrain_common.files import digest
 
 
-def spill(items: Iterable[Item], key: Callable[[Document], str], groups: int, draft: Path) -> None:
+def spill(items: Iterable[DocumentOrDrop], key: Callable[[Document], str], groups: int, draft: Path) -> None:
     """One task's items, with an index of where each group's stand."""
     index = []
     with (draft / "items").open("wb") as file:
@@ -28,7 +28,7 @@ class Group:
     spills: tuple[Path, ...]
     number: int
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[DocumentOrDrop]:
         for folder in self.spills:
             index = np.load(folder / "index.npy")
             with (folder / "items").open("rb") as file:

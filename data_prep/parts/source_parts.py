@@ -5,14 +5,14 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from data_prep.parts.part import AdoptedPart, Part, TextPart
+from data_prep.parts.part import Part, PretokenizedPart, TextPart
 from data_prep.parts.pipeline import lay_out, needs_whole_source
 from data_prep.parts.prompts import PromptFinder
 from data_prep.parts.step_inputs import stated_definition, step_definition, with_workdir
 from data_prep.read import tasks
 from data_prep.read.inputs import InputFile, find_inputs
 from data_prep.read.readers import reader_revision
-from data_prep.read.splitting import Cut
+from data_prep.read.splitting import SplitFileTask
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, read_json, update_json
@@ -89,7 +89,9 @@ class SourceParts:
         file = self.tokenizer.file
         if self.source.indexed:
             prefixes = [Path(found.url).with_suffix("") for found in self.inputs if found.suffix == ".idx"]
-            adopted: list[Part] = [AdoptedPart(cache / f"{n:05d}", file, prefix) for n, prefix in enumerate(prefixes)]
+            adopted: list[Part] = [
+                PretokenizedPart(cache / f"{n:05d}", file, prefix) for n, prefix in enumerate(prefixes)
+            ]
             run_pass(adopted, "reading")
             return adopted
         if not are_made(cache):
@@ -99,7 +101,7 @@ class SourceParts:
 
     def _read(self, cache: Path, run_pass: tasks.RunPass) -> None:
         file, scratch, large = self.tokenizer.file, cache / "halts", tasks.large_files(self.inputs)
-        cuts = [Cut(scratch / f"pass-cut-{n:05d}", one, tasks.TASK_BYTES) for n, one in enumerate(large)]
+        cuts = [SplitFileTask(scratch / f"pass-cut-{n:05d}", one, tasks.TASK_BYTES) for n, one in enumerate(large)]
         run_pass(cuts, "cutting")
         split = tasks.split(self.inputs, {one.file.url: one.pieces() for one in cuts})
         update_json(cache / TASKS, {"tasks": len(split)})

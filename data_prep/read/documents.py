@@ -66,7 +66,7 @@ class Dropped:
     evidence: str
 
 
-Item = Document | Dropped
+DocumentOrDrop = Document | Dropped
 
 
 def pick(container: Any, key: str, place: str) -> Any:
@@ -169,7 +169,7 @@ def without_surrogates(text: str, place: str) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
-def to_document(record: Entry, template: str | None) -> Item:
+def to_document(record: Entry, template: str | None) -> DocumentOrDrop:
     if isinstance(record, Skipped):
         return Dropped(record.place, record.place, record.reason, record.evidence)
     fields = record.fields()
@@ -182,7 +182,9 @@ def to_document(record: Entry, template: str | None) -> Item:
     return Document(name, record.place, text, fields)
 
 
-def each_document(function: Callable[[Document], Item], items: Iterable[Item]) -> Iterator[Item]:
+def each_document(
+    function: Callable[[Document], DocumentOrDrop], items: Iterable[DocumentOrDrop]
+) -> Iterator[DocumentOrDrop]:
     return (function(item) if isinstance(item, Document) else item for item in items)
 
 

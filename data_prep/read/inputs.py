@@ -18,7 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from data_prep.read import builtin
 from data_prep.read.patterns import expand_braces, match_paths, name_matches, split_off_root, without_repeats
-from midtrain_common.errors import Absent, MidtrainError
+from midtrain_common.errors import MidtrainError, NotFound
 
 COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 # What `zstd --long=31` writes. A frame takes only as much memory as its own window.
@@ -98,7 +98,7 @@ def match(pattern: str) -> list[InputFile]:
         files = []
         for choice in [below] if filesystem.isfile(path) else expand_braces(below):
             if not (entries := local_entries(root, choice) if is_local else remote_entries(filesystem, choice)):
-                raise Absent(f"No file matches '{pattern}'" + ("." if choice == below else f" as '{choice}'."))
+                raise NotFound(f"No file matches '{pattern}'" + ("." if choice == below else f" as '{choice}'."))
             for name, entry in entries.items():
                 version = next((str(entry[key]) for key in VERSION_KEYS if entry.get(key)), "")
                 files.append(InputFile(name if is_local else filesystem.unstrip_protocol(name), entry["size"], version))
@@ -106,7 +106,7 @@ def match(pattern: str) -> list[InputFile]:
     except MidtrainError:
         raise
     except Exception as error:  # Each remote file system has error types of its own.
-        raise Absent(f"Cannot list '{pattern}': {error}") from error
+        raise NotFound(f"Cannot list '{pattern}': {error}") from error
 
 
 def local_entries(root: str, pattern: str) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def local_entries(root: str, pattern: str) -> dict[str, Any]:
         try:
             entry = filesystem.info(path)
         except FileNotFoundError:
-            raise Absent(f"{path} is a link to {Path(path).readlink()}, which is not there.") from None
+            raise NotFound(f"{path} is a link to {Path(path).readlink()}, which is not there.") from None
         if entry["type"] != "directory":
             entries[path] = entry
     if not entries and any(Path(path).is_file() for path in glob.iglob(f"{glob.escape(root)}/{pattern}")):  # noqa: PTH207

@@ -26,7 +26,7 @@ def in_spool(path: Path) -> IO[bytes]:
 
 
 @dataclass(frozen=True)
-class Piece:
+class FileSplit:
     file: InputFile
     first: int
     """The number of its first line or row."""
@@ -125,7 +125,7 @@ def cut_records(file: InputFile, size: int, folder: Path) -> Iterator[Json]:
 
 
 @dataclass(frozen=True)
-class Cut:
+class SplitFileTask:
     output: Path
     file: InputFile
     size: int
@@ -136,6 +136,6 @@ class Cut:
         with new_folder(self.output) as draft:
             write_json(draft / "pieces.json", {"pieces": list(cut(self.file, self.size, draft))})
 
-    def pieces(self) -> list[Piece]:
-        listed = [Piece(self.file, **one) for one in read_json(self.output / "pieces.json")["pieces"]]
+    def pieces(self) -> list[FileSplit]:
+        listed = [FileSplit(self.file, **one) for one in read_json(self.output / "pieces.json")["pieces"]]
         return [replace(one, spool=self.output / one.spool) if one.spool else one for one in listed]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from data_prep.read.inputs import InputFile
 from data_prep.read.readers import Entry, read_entries
-from data_prep.read.splitting import Piece
+from data_prep.read.splitting import FileSplit
 
 TASK_BYTES = 64 << 20
 Map = Callable[[Callable[[Any], Any], Sequence[Any], str], list[Any]]
@@ -27,10 +27,10 @@ class Files:
             yield from read_entries(file)
 
 
-Task = Files | Piece
+InputSplit = Files | FileSplit
 
 
-class Work(Protocol):
+class Task(Protocol):
     """A pure task. Its output appears whole or not at all, so whoever finds it there need not do it."""
 
     @property
@@ -39,16 +39,16 @@ class Work(Protocol):
     def do(self) -> None: ...
 
 
-RunPass = Callable[[Sequence[Work], str], None]
+RunPass = Callable[[Sequence[Task], str], None]
 """Returns only when every output is there."""
 
 
-def do(work: Work) -> None:
+def do(work: Task) -> None:
     work.do()
 
 
 def estimate_tasks(files: Sequence[InputFile]) -> int:
-    pieces = {file.url: [Piece(file, 1)] * -(-file.size // TASK_BYTES) for file in large_files(files)}
+    pieces = {file.url: [FileSplit(file, 1)] * -(-file.size // TASK_BYTES) for file in large_files(files)}
     return len(split(files, pieces))
 
 
@@ -56,9 +56,9 @@ def large_files(files: Iterable[InputFile]) -> list[InputFile]:
     return [file for file in files if file.size > TASK_BYTES]
 
 
-def split(files: Sequence[InputFile], pieces_by_url: dict[str, list[Piece]]) -> list[Task]:
+def split(files: Sequence[InputFile], pieces_by_url: dict[str, list[FileSplit]]) -> list[InputSplit]:
     """Group small files, and take the large ones' pieces."""
-    tasks: list[Task] = []
+    tasks: list[InputSplit] = []
     group: list[InputFile] = []
     size = 0
     for file in files:

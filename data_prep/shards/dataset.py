@@ -58,7 +58,7 @@ def sums_prefix(folder: Path, listed: str) -> Path:
     return folder / (f"indexed-{digest(listed)}" if Path(listed).is_absolute() else listed)
 
 
-class Corpus:
+class TokenizedDataset:
     def __init__(self, folder: Path, files: OpenFiles | None = None) -> None:
         self.folder = folder
         self.files = files or OpenFiles()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from data_prep.read.documents import Document, Item
+from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.source_steps import Length
@@ -13,7 +13,7 @@ BATCH_CHARACTERS = 1 << 19
 Ids = Sequence[int] | np.ndarray
 
 
-def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+def in_batches(items: Iterable[DocumentOrDrop]) -> Iterator[list[DocumentOrDrop]]:
     batch, size = [], 0
     for item in items:
         batch.append(item)
@@ -24,7 +24,7 @@ def in_batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     yield batch
 
 
-def tokenized(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Item]:
+def tokenized(items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     for batch in in_batches(items):
         encoded = iter(
             tokenizer.encode_corpus([one.text for one in batch if isinstance(one, Document) and one.ids is None])
@@ -38,7 +38,7 @@ def tokenized(items: Iterable[Item], tokenizer: Tokenizer) -> Iterator[Item]:
                 yield item.dropped("empty", "the tokenizer makes no token of it")
 
 
-def select_by_length(items: Iterable[Item], rule: Length, tokenizer: Tokenizer) -> Iterator[Item]:
+def select_by_length(items: Iterable[DocumentOrDrop], rule: Length, tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     """Above `min` and up to `max`, so that buckets which share an edge share no document."""
     for item in tokenized(items, tokenizer):
         if isinstance(item, Document) and not rule.min < (count := len(item.tokens)) <= (rule.max or count):

@@ -17,7 +17,7 @@ def mixed(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(29))
 
 
-class Units:
+class NormalizedText:
     """Positions count letters: the folded text with nothing between units. Those called places count characters."""
 
     def __init__(self, texts: Sequence[str]) -> None:
@@ -67,7 +67,7 @@ def unit_list(text: str) -> list[str]:
 
 def find_units(needle: str, haystack: str) -> tuple[int, int] | None:
     """The characters of `haystack` where the needle's units first stand, whole."""
-    units = Units([haystack, needle])
+    units = NormalizedText([haystack, needle])
     wanted, within = units.canonical_text(1), units.canonical_text(0)
     at = within.find(wanted) if wanted else -1
     while at >= 0:

@@ -13,7 +13,7 @@ from evals.harness.fewshot import examples_of
 from evals.harness.items import list_items, texts_in
 from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, LookUpJob, mark_leak
 from evals.harness.loading import Loaded, explained, find_entry, load
-from megatron_ext.job_specs import Link
+from megatron_ext.job_specs import Reporter
 from midtrain_common.errors import MidtrainError, suggest
 from midtrain_common.files import Json, file_stamps, write_json
 from recipes.schema.base import as_list
@@ -84,14 +84,14 @@ def description(task: Task) -> Json:
     }
 
 
-def describe(job: DescribeJob, link: Link) -> None:
+def describe(job: DescribeJob, link: Reporter) -> None:
     for number, (path, task) in enumerate(job.tasks.items()):
         link.progress(number, len(job.tasks), task.label)
         with explained(task):
             write_json(path, description(task))
 
 
-def look_up(job: LookUpJob, _link: Link) -> None:
+def look_up(job: LookUpJob, _link: Reporter) -> None:
     for task in job.tasks:
         with explained(task):
             find_entry(task, None)

@@ -20,8 +20,8 @@ from evals.harness.jobs import HarnessJob, SampleMeasure, TaskMeasure
 from evals.harness.loading import Loaded, explained, load, manager
 from evals.harness.models import load_model
 from evals.measures.base import Results
-from megatron_ext.job_specs import Link
-from midtrain_common.errors import MidtrainError, about
+from megatron_ext.job_specs import Reporter
+from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json
 from recipes.schema.benchmarks import Task
 
@@ -122,7 +122,7 @@ def stored_answers(measure: SampleMeasure, results: Results) -> list[list[str]] 
 def run_samples(model: Any, measure: SampleMeasure, answers: list[list[str]] | None = None) -> Json:
     settings = measure.settings
     count = settings.samples or settings.k
-    with about("pass_at_k"):
+    with error_context("pass_at_k"):
         answers = answers or draw_answers(model, measure)
         right = [right_answers(problem, own) for problem, own in zip(measure.problems, answers, strict=True)]
     items = [pass_at_k(count, one, settings.k) for one in right]
@@ -131,7 +131,7 @@ def run_samples(model: Any, measure: SampleMeasure, answers: list[list[str]] | N
     return {"score": statistics.fmean(items), "k": settings.k, **figures, "items": items, "responses": answers}
 
 
-def evaluate(job: HarnessJob, link: Link) -> None:
+def evaluate(job: HarnessJob, link: Reporter) -> None:
     number, count = map(int, os.environ["MIDTRAIN_WORKER"].split("/"))
     try:
         model, own = load_model(job), job.measures[number::count]

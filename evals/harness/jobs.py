@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from data_prep.tokenization.tokenizer import TokenizerFile
 from evals.measures.base import Results
-from megatron_ext.launch.local import PipeLink, Ranks, answer, die_with_parent
+from megatron_ext.launch.local import PipeLink, WorkerPool, answer, die_with_parent
 from midtrain_common.files import Json
 from recipes.schema.benchmarks import Harness, PassAtK, Task
 from recipes.schema.source_steps import VerifyCode, VerifyMath
@@ -107,7 +107,7 @@ def serve(number: int, count: int, datasets: Path, log: Path, pipe: Connection) 
             pipe.send(answer(job, link))
 
 
-class HarnessProcesses(Ranks):
+class HarnessProcesses(WorkerPool):
     """With several, each has a GPU of its own and takes a share of the measures."""
 
     def __init__(self, count: int, datasets: Path, log: Path) -> None:

@@ -13,7 +13,7 @@ from evals.harness.jobs import HarnessJob
 from midtrain_common.errors import MidtrainError
 
 
-class Framed:
+class TokenizerMixin:
     """Left to themselves, the back ends may drop a tokenizer's opening, double it, or end a prompt with its EOS."""
 
     framing: Tokenizer
@@ -83,7 +83,9 @@ def load_model(job: HarnessJob) -> Any:
     else:
         arguments |= {"generation_config": "vllm"}
     prefix = (tokenizer.opening or [tokenizer.eod])[0]
-    kind = type("Model", (Framed, get_model(harness.backend)), {"framing": tokenizer, "opening": tokenizer.opening})
+    kind = type(
+        "Model", (TokenizerMixin, get_model(harness.backend)), {"framing": tokenizer, "opening": tokenizer.opening}
+    )
     model = kind(pretrained=str(job.export), prefix_token_id=prefix, **arguments | harness.args)
     if harness.backend == "hf":
         # The export's sampling settings are for serving. A score depends on those of its task alone.

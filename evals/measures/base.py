@@ -9,10 +9,10 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
-from data_prep.loader.batch import Row
+from data_prep.loader.batch import PackedBatch
 from midtrain_common.files import Json, digest, read_json, write_json
 
-Score = Callable[[list[Row]], list[np.ndarray]]
+Score = Callable[[list[PackedBatch]], list[np.ndarray]]
 """For rows of any lengths: each row's cross-entropy, z-loss and greedy hits, by token."""
 
 
@@ -25,9 +25,9 @@ class Keyed(Protocol):
 class Measure(Keyed, Protocol):
     """Rows for the trainer to score, and a way to sum their scores up."""
 
-    def rows(self) -> list[Row]: ...
+    def rows(self) -> list[PackedBatch]: ...
 
-    def summarize(self, rows: list[Row], scores: list[np.ndarray]) -> Json: ...
+    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Json: ...
 
 
 def tokens_digest(documents: Iterable[np.ndarray]) -> str:

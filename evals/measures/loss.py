@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from data_prep.loader.batch import NO_LABEL, Row, make_row, scoring_rows
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, make_batch, scoring_rows
 from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.base import tokens_digest
 from evals.measures.texts import Texts
@@ -25,7 +25,7 @@ class MeanLoss:
     def key(self) -> Json:
         return {"text": tokens_digest([*self.texts.documents, np.array(self.texts.prompts)]), "length": self.length}
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[PackedBatch]:
         return scoring_rows(self.texts.documents, self.texts.prompts, self.length)
 
     @cached_property
@@ -40,10 +40,10 @@ class MeanLoss:
     def bits_per_byte(self, loss: float, tokens: int) -> float:
         return loss * tokens / math.log(2) / max(self.scored_bytes, 1)
 
-    def summarize(self, rows: list[Row], scores: list[np.ndarray]) -> Json:
+    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Json:
         """Its items are the documents' losses, and their weights the documents' predicted tokens."""
-        owners, size = np.concatenate([row.group for row in rows]), len(self.texts.documents)
-        counts = np.bincount(owners, np.concatenate([row.labels != NO_LABEL for row in rows]), size)
+        owners, size = np.concatenate([row.source_ids for row in rows]), len(self.texts.documents)
+        counts = np.bincount(owners, np.concatenate([row.labels != IGNORE_INDEX for row in rows]), size)
         nats = np.bincount(owners, np.concatenate([scored[0] for scored in scores]), size)
         loss, tokens = nats.sum() / counts.sum(), int(counts.sum())
         return {
@@ -71,12 +71,12 @@ class LossByPosition:
         cut, length = self.settings.cut_to, self.settings.length
         return [*range(0, length - cut, cut // 2), length - cut] if cut else []
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[PackedBatch]:
         cut = self.settings.cut_to or 0
         pieces = [*self.windows, *(window[at : at + cut] for window in self.windows for at in self._cut_starts())]
-        return [make_row([piece], len(piece), 0) for piece in pieces]
+        return [make_batch([piece], len(piece), 0) for piece in pieces]
 
-    def summarize(self, rows: list[Row], scores: list[np.ndarray]) -> Json:
+    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Json:
         count, starts = len(self.windows), self._cut_starts()
         edges = np.linspace(0, self.settings.length, self.settings.bins + 1).astype(int)
 

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from data_prep.loader.batch import NO_LABEL, Row, make_row
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, make_batch
 from data_prep.steps.tokens import shared_length
 from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.probe_tasks import FILLER, NOUNS, Probe, make_probe
@@ -38,7 +38,7 @@ class ProbeSet:
             if length == min(settings.lengths):
                 self._pair(task, length, depth, sample)
 
-    def _pair(self, task: str, length: int, depth: float | None, sample: int) -> list[Row]:
+    def _pair(self, task: str, length: int, depth: float | None, sample: int) -> list[PackedBatch]:
         """The probe, and a control that asks for the same answer from a text that holds another."""
         probe, control = (make_probe(task, depth or 0.0, sample, variant) for variant in (0, 1))
         question, whole = self.encode(probe.question), self.encode(probe.question + probe.answer)
@@ -48,8 +48,8 @@ class ProbeSet:
         rows = []
         for one in (probe, control):
             tokens = self._tokens(task, one, probe.question + probe.answer, length)
-            row = make_row([tokens], length, 0)
-            row.labels[: len(tokens) - answer_length - 1] = NO_LABEL
+            row = make_batch([tokens], length, 0)
+            row.labels[: len(tokens) - answer_length - 1] = IGNORE_INDEX
             rows.append(row)
         return rows
 
@@ -81,16 +81,16 @@ class ProbeSet:
         raise MidtrainError(f"probes: '{task}' does not fit in {length:,} tokens. Use a greater length.")
 
     @cached_property
-    def _rows(self) -> list[Row]:
+    def _rows(self) -> list[PackedBatch]:
         return [
             row for cell in self.cells for sample in range(self.settings.samples) for row in self._pair(*cell, sample)
         ]
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[PackedBatch]:
         return self._rows
 
-    def summarize(self, rows: list[Row], scores: list[np.ndarray]) -> Json:
-        answers = [scored[:, row.labels != NO_LABEL] for row, scored in zip(rows, scores, strict=True)]
+    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Json:
+        answers = [scored[:, row.labels != IGNORE_INDEX] for row, scored in zip(rows, scores, strict=True)]
         figures = np.array([(answer[0].mean(), answer[2].all()) for answer in answers], dtype=np.float64)
         cells = [
             {

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from data_prep.read.documents import read_documents
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.steps.tokens import prompt_tokens
 from data_prep.tokenization.tokenizer import Tokenizer, refuse_unknown
 from midtrain_common.errors import MidtrainError
@@ -23,7 +23,7 @@ class Texts:
         return Texts(self.documents[:count], self.prompts[:count])
 
     @staticmethod
-    def held_out(corpus: Corpus) -> "Texts":
+    def held_out(corpus: TokenizedDataset) -> "Texts":
         return Texts(list(corpus.held_out()), corpus.held_out_prompts())
 
     @staticmethod

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.texts import Texts
 
@@ -95,7 +95,7 @@ def share_moved(texts: Texts, shuffled_texts: Texts) -> float:
     return sum(np.count_nonzero(before != after) for before, after in pairs) / max(scored, 1)
 
 
-def sample_documents(corpus: Corpus) -> Iterator[list[int]]:
+def sample_documents(corpus: TokenizedDataset) -> Iterator[list[int]]:
     """The middles of training documents from all over the source, until there are SAMPLED_TOKENS."""
     rng, blocks, tokens = np.random.default_rng(0), len(corpus.block_tokens), 0
     # A source of few documents gives more of each.
@@ -142,7 +142,7 @@ def order_in(documents: Iterable[Sequence[int]], tokenizer: Tokenizer) -> float 
     return statistics.fmean(divergence(as_written, one) - divergence(other, one) for one, other in pairwise(shuffles))
 
 
-def is_salad(corpus: Corpus, tokenizer: Tokenizer) -> bool:
+def is_salad(corpus: TokenizedDataset, tokenizer: Tokenizer) -> bool:
     """Whether a source's words stand in no order, as after shuffling its words, its tokens or its characters."""
     order = order_in(sample_documents(corpus), tokenizer)
     return order is not None and order < LEAST_ORDER

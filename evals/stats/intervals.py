@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from evals.stats.metric import Reading
+from evals.stats.metric import Metric
 from midtrain_common.errors import MidtrainError
 
 CONFIDENCE = 0.95
@@ -30,7 +30,7 @@ def without_arm_and_seed(values: np.ndarray) -> np.ndarray:
     return values - values.mean(1, keepdims=True)
 
 
-def sampling_variance(values: np.ndarray, like: Reading) -> np.ndarray:
+def sampling_variance(values: np.ndarray, like: Metric) -> np.ndarray:
     """Of the weighted sum along the last axis, had each set held another sample of its items."""
     total = np.zeros(values.shape[:-1])
     for number in range(like.sets.max() + 1):
@@ -41,7 +41,7 @@ def sampling_variance(values: np.ndarray, like: Reading) -> np.ndarray:
     return total
 
 
-def gains_in(values: np.ndarray, like: Reading, comparisons: int) -> Gains:
+def gains_in(values: np.ndarray, like: Metric, comparisons: int) -> Gains:
     """`values` is [arms, seeds, items], with the control first and higher better."""
     arms, seeds, items = values.shape
     differences = (values[1:] - values[:1]).mean(1)
@@ -62,7 +62,7 @@ def gains_in(values: np.ndarray, like: Reading, comparisons: int) -> Gains:
     return Gains(gain, margin, run_variance**0.5, np.sqrt(by_items))
 
 
-def compare(readings: Sequence[Sequence[Reading]], comparisons: int) -> Gains:
+def compare(readings: Sequence[Sequence[Metric]], comparisons: int) -> Gains:
     """`readings` is by arm, with the control first, and then by seed."""
     like = readings[0][0]
     if any(not np.array_equal(one.sets, like.sets) for seeds in readings for one in seeds):

@@ -9,7 +9,7 @@ from midtrain_common.files import Json
 
 
 @dataclass(frozen=True)
-class Reading:
+class Metric:
     higher_is_better: bool
     items: np.ndarray
     weights: np.ndarray
@@ -27,7 +27,7 @@ class Reading:
         return bool(np.bincount(self.sets).min() > 1)
 
     @staticmethod
-    def mean_of(results: Sequence[Json], key: str, higher_is_better: bool = True) -> "Reading":
+    def mean_of(results: Sequence[Json], key: str, higher_is_better: bool = True) -> "Metric":
         """Each result counts equally. One without `items` counts as a single item."""
         items = [np.array(one.get("items") or [one[key]], float) for one in results]
         weights = [
@@ -35,16 +35,16 @@ class Reading:
         ]
         shares = np.concatenate([own / own.sum() for own in weights]) / len(results)
         sets = np.repeat(np.arange(len(results)), [len(own) for own in items])
-        return Reading(higher_is_better, np.concatenate(items), shares, sets)
+        return Metric(higher_is_better, np.concatenate(items), shares, sets)
 
-    def rise_over(self, other: "Reading") -> "Reading":
+    def rise_over(self, other: "Metric") -> "Metric":
         """Item by item, how far it lies above another reading of the same items."""
-        return Reading(True, self.items - other.items, self.weights, self.sets)
+        return Metric(True, self.items - other.items, self.weights, self.sets)
 
     @staticmethod
-    def blend(readings: Sequence["Reading"], shares: Sequence[float]) -> "Reading":
+    def blend(readings: Sequence["Metric"], shares: Sequence[float]) -> "Metric":
         firsts = np.cumsum([0, *(one.sets.max() + 1 for one in readings)])
-        return Reading(
+        return Metric(
             readings[0].higher_is_better,
             np.concatenate([one.items for one in readings]),
             np.concatenate([one.weights * share / sum(shares) for one, share in zip(readings, shares, strict=True)]),

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from evals.stats.intervals import Gains
-from evals.stats.metric import Reading
+from evals.stats.metric import Metric
 from midtrain_common.files import Json
 
 NOISE_UNKNOWN = "there is one seed, so noise is unknown"
@@ -17,7 +17,7 @@ does not know it loses next to nothing, so there an arm must be shown to have le
 """
 
 
-def evidence(readings: Sequence[Sequence[Reading]], gains: Gains, arm: int) -> Json:
+def evidence(readings: Sequence[Sequence[Metric]], gains: Gains, arm: int) -> Json:
     """Of one arm, counting the control as 0."""
     gain, margin = float(gains.gain[arm - 1]), None if gains.margin is None else float(gains.margin[arm - 1])
     by_seed = [[one.value for one in readings[number]] for number in (arm, 0)]

@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.export_check import check_export
 from megatron_ext.checkpoint.formats.megatron_names import Rows
 from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG, framed_by, generation_config
 from megatron_ext.checkpoint.model_card import model_card
-from megatron_ext.checkpoint.reader import Weights
+from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.checkpoint.record import describe_files, write_record
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, new_folder, read_foreign_json
@@ -22,7 +22,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, 
 SAFETENSORS_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def export(weights: Weights, folder: Path, precision: str, tokenizer: Path | None, record: Json) -> None:
+def export(weights: CheckpointReader, folder: Path, precision: str, tokenizer: Path | None, record: Json) -> None:
     dtype = DTYPES[precision]
     architecture = framed_by(weights.architecture, tokenizer)
     config = architecture.exported_config()
@@ -49,7 +49,7 @@ def raise_tokenizer_limit(path: Path, length: int) -> None:
         path.write_text(json.dumps(settings | {"model_max_length": length}, indent=2) + "\n")
 
 
-def write_tensors(weights: Weights, folder: Path, dtype: torch.dtype) -> None:
+def write_tensors(weights: CheckpointReader, folder: Path, dtype: torch.dtype) -> None:
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in weights.shapes.items()}
     groups: list[list[str]] = [[]]
     for name, size in sizes.items():
@@ -66,7 +66,7 @@ def write_tensors(weights: Weights, folder: Path, dtype: torch.dtype) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def write_safetensors(weights: Weights, sizes: dict[str, int], path: Path, dtype: torch.dtype) -> None:
+def write_safetensors(weights: CheckpointReader, sizes: dict[str, int], path: Path, dtype: torch.dtype) -> None:
     """The library's writer wants all of a file's tensors in memory."""
     header: Json = {"__metadata__": {"format": "pt"}}
     end = 0

@@ -7,7 +7,7 @@ import torch
 
 from data_prep.tokenization.tokenizer import PROBES, Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.config.architecture import Architecture
-from megatron_ext.ops.rope import rotation
+from megatron_ext.ops.rope import rope_cos_sin
 from midtrain_common.errors import MidtrainError
 
 TOLERANCE = 1e-4
@@ -60,7 +60,7 @@ def rope_problem(config: Any, architecture: Architecture) -> str | None:
         with torch.no_grad():
             model(torch.zeros(1, POSITIONS, dtype=torch.long), position_ids=positions[None], use_cache=False)
         for layer, (kind, theirs) in enumerate(zip(architecture.layer_types, handed, strict=True)):
-            ours = rotation(
+            ours = rope_cos_sin(
                 architecture.ropes[kind], architecture.head_dim, positions, torch.full_like(positions, length)
             )
             # An angle's last bit is worth more the further along it is.

@@ -14,7 +14,7 @@ from torch import Tensor
 from megatron_ext.checkpoint.formats import megatron_index, olmo_core
 from megatron_ext.checkpoint.formats.dcp import DcpReader
 from megatron_ext.checkpoint.formats.dcp_index import Saved
-from megatron_ext.checkpoint.formats.megatron_names import Fused, Kind, Rows
+from megatron_ext.checkpoint.formats.megatron_names import Kind, ParamMapping, Rows
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.config.architecture import EMBEDDING, HEAD, Architecture
 from midtrain_common.errors import MidtrainError
@@ -23,7 +23,7 @@ from midtrain_common.files import digest, read_foreign_json
 SLAB_ELEMENTS = 1 << 22
 
 
-class Weights(ABC):
+class CheckpointReader(ABC):
     adam_step: int | None = None
     """None where there are no Adam moments."""
     remark: str | None = None
@@ -47,7 +47,7 @@ class Weights(ABC):
         for start in range(0, rows.count, step):
             yield Rows(rows.name, rows.start + start, min(step, rows.count - start))
 
-    def read_fused(self, fused: Fused, start: int, count: int, kind: Kind) -> Tensor:
+    def read_fused(self, fused: ParamMapping, start: int, count: int, kind: Kind) -> Tensor:
         """Rows of a Megatron tensor, in fp32. Those past its end are vocabulary padding, and zero."""
         rows = torch.zeros(count, *fused.columns)
         for at, part in fused.placed():
@@ -81,7 +81,7 @@ class Weights(ABC):
             raise MidtrainError(f"{path} holds '{min(extra)}', which its config has no place for.")
 
 
-class TensorWeights(Weights):
+class TensorReader(CheckpointReader):
     """Tensors in memory."""
 
     def __init__(self, architecture: Architecture, tensors: Mapping[str, Tensor]) -> None:
@@ -92,7 +92,7 @@ class TensorWeights(Weights):
         return self.tensors[rows.name][rows.start : rows.start + rows.count]
 
 
-class RandomWeights(Weights):
+class RandomInitReader(CheckpointReader):
     """The same for every seed and layout."""
 
     def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
@@ -118,7 +118,7 @@ def opened(path: Path) -> Iterator[Any]:
         raise MidtrainError(f"{path} is missing or damaged: {error}") from None
 
 
-class HuggingFaceWeights(Weights):
+class HuggingFaceReader(CheckpointReader):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
         index, names = checkpoint.path / "model.safetensors.index.json", {"model.safetensors"}
@@ -144,7 +144,7 @@ class HuggingFaceWeights(Weights):
             return file.get_slice(rows.name)[rows.start : rows.start + rows.count].clone()
 
 
-class OlmoCoreWeights(Weights):
+class OlmoCoreReader(CheckpointReader):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
         self.reader = DcpReader(checkpoint.tensor_folder)
@@ -171,7 +171,7 @@ class OlmoCoreWeights(Weights):
         return self.reader.read(key, [rows.start, *(0 for _ in columns)], [rows.count, *columns])
 
 
-class MegatronWeights(Weights):
+class MegatronReader(CheckpointReader):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
         self.reader = DcpReader(checkpoint.path)
@@ -182,7 +182,7 @@ class MegatronWeights(Weights):
         elif checkpoint.has_moments:
             self.adam_step = megatron_index.adam_step(checkpoint.path, self.reader.index)
 
-    def _rows(self, fused: Fused, start: int, count: int, kind: Kind) -> Tensor:
+    def _rows(self, fused: ParamMapping, start: int, count: int, kind: Kind) -> Tensor:
         stored = self.stored[kind][fused]
         offsets = [*stored.lead, start, *(0 for _ in fused.columns)]
         box = self.reader.read(stored.key, offsets, [*(1 for _ in stored.lead), count, *fused.columns])
@@ -197,10 +197,10 @@ class MegatronWeights(Weights):
         return torch.cat(pieces)
 
 
-def open_weights(checkpoint: Checkpoint) -> Weights:
+def open_weights(checkpoint: Checkpoint) -> CheckpointReader:
     if checkpoint.kind == "random":
-        return RandomWeights(checkpoint.architecture)
-    readers: dict[str, Any] = {"hf": HuggingFaceWeights, "olmo_core": OlmoCoreWeights, "megatron": MegatronWeights}
+        return RandomInitReader(checkpoint.architecture)
+    readers: dict[str, Any] = {"hf": HuggingFaceReader, "olmo_core": OlmoCoreReader, "megatron": MegatronReader}
     return readers[checkpoint.kind](checkpoint)
 
 

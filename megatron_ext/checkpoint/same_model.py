@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.formats.megatron_names import Rows
 from megatron_ext.checkpoint.identify import Checkpoint
-from megatron_ext.checkpoint.reader import Weights, open_weights
+from megatron_ext.checkpoint.reader import CheckpointReader, open_weights
 from midtrain_common.errors import MidtrainError
 
 FP16_SMALLEST = 2.0**-24
@@ -24,7 +24,7 @@ def equal_in(dtype: torch.dtype, first: Tensor, second: Tensor) -> bool:
     return is_rounded and torch.allclose(first, second, rtol=torch.finfo(dtype).eps, atol=FP16_SMALLEST)
 
 
-def same_weights(first: Weights, second: Weights) -> bool:
+def same_weights(first: CheckpointReader, second: CheckpointReader) -> bool:
     """It reads up to the first difference, from the smallest tensor on. So only copies are read whole."""
     dtypes = [torch.float32, torch.bfloat16, torch.float16]
     for name, shape in sorted(first.shapes.items(), key=lambda item: math.prod(item[1])):

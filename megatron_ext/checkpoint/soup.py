@@ -11,7 +11,7 @@ from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_toke
 from megatron_ext.checkpoint.formats.megatron_names import Kind, Rows
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.model_card import provenance
-from megatron_ext.checkpoint.reader import Weights, open_weights, round_once
+from megatron_ext.checkpoint.reader import CheckpointReader, open_weights, round_once
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 
@@ -34,7 +34,7 @@ def compiled_mean(parts: list[Tensor], shares: list[float], mean: Tensor) -> Non
     bf16_mean(tuple(bits), np.array(shares, float), float(sum(shares)), out)
 
 
-class Soup(Weights):
+class Soup(CheckpointReader):
     """The weighted mean in fp64, made as it is read. Adam's moments are those of the first ingredient with a share."""
 
     def __init__(self, checkpoints: Sequence[Checkpoint], shares: Sequence[float] | None = None) -> None:

@@ -9,14 +9,14 @@ import torch
 from megatron_ext.checkpoint.formats.dcp import DcpWriter
 from megatron_ext.checkpoint.formats.megatron_names import KINDS, Kind, fused_tensors, state_key
 from megatron_ext.checkpoint.generation_config import framed_by
-from megatron_ext.checkpoint.reader import Weights
+from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.checkpoint.record import TOKENIZER, describe_files, describe_model, write_record
 from midtrain_common.files import Json, new_folder
 
 BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 
 
-def write_megatron(weights: Weights, folder: Path, tokenizer: Path | None, record: Json) -> None:
+def write_megatron(weights: CheckpointReader, folder: Path, tokenizer: Path | None, record: Json) -> None:
     """Weights go in as fp32, with Adam's moments where there are any."""
     architecture = framed_by(weights.architecture, tokenizer)
     with new_folder(folder) as draft:
@@ -32,7 +32,7 @@ def write_megatron(weights: Weights, folder: Path, tokenizer: Path | None, recor
         write_record(draft, record | described | {"files": describe_files(draft, draft.rglob("*"))})
 
 
-def write_kind(weights: Weights, writer: DcpWriter, kind: Kind) -> None:
+def write_kind(weights: CheckpointReader, writer: DcpWriter, kind: Kind) -> None:
     for fused in fused_tensors(weights.architecture):
         key = fused.key if kind == "param" else state_key(fused.key, kind)
         lead = () if fused.layer is None else (fused.layer,)

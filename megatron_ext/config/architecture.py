@@ -14,7 +14,7 @@ from megatron_ext.config.rope_config import FULL, SLIDING
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.rope import Rope
-from recipes.schema.training import Parallel
+from recipes.schema.training import ParallelConfig
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 READ = {
@@ -123,7 +123,7 @@ class Architecture:
             for kind, rope in self.ropes.items()
         }
         limit = max(self.max_length, seq_len, round(original * (change.factor or 1)))
-        extended = self.with_config(**rope_config.spelled(ropes), max_position_embeddings=limit)
+        extended = self.with_config(**rope_config.to_hf_config(ropes), max_position_embeddings=limit)
         if self.generation.get("max_length") == self.max_length:
             # Or `generate` would go on refusing prompts past the old length.
             return replace(extended, generation=self.generation | {"max_length": limit})
@@ -132,7 +132,7 @@ class Architecture:
     def exported_config(self) -> Json:
         """Without `_name_or_path`, the folder that the base was once loaded from."""
         config = {key: value for key, value in self.config.items() if key != "_name_or_path"}
-        return {**config, "architectures": [self.family.model_class], **rope_config.spelled(self.ropes)}
+        return {**config, "architectures": [self.family.model_class], **rope_config.to_hf_config(self.ropes)}
 
     def differences(self, other: "Architecture") -> list[str]:
         pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}
@@ -183,7 +183,7 @@ class Architecture:
         """As if one document filled the sequence."""
         return round(self.flops(np.array([seq_len])) / seq_len)
 
-    def check_layout(self, parallel: Parallel, seq_len: int) -> None:
+    def check_layout(self, parallel: ParallelConfig, seq_len: int) -> None:
         demands = [
             ("tensor", parallel.tensor, self.kv_heads, "the model's key-value heads"),
             ("tensor", parallel.tensor, self.ffn, "the model's feed-forward size"),

@@ -53,7 +53,7 @@ def normalized(given: Json, config: Json) -> Json:
     return rope
 
 
-def spelled(ropes: dict[str, Json]) -> Json:
+def to_hf_config(ropes: dict[str, Json]) -> Json:
     """Both spellings, since transformers 4 would read a config with only the newer one as unscaled."""
     full = ropes[FULL]
     scaling = {key: value for key, value in full.items() if key != "rope_theta"}

@@ -2,23 +2,23 @@
 
 import torch
 
-from data_prep.loader.batch import Row, make_row
-from megatron_ext.job_specs import CosineJob, Link
+from data_prep.loader.batch import PackedBatch, make_batch
+from megatron_ext.job_specs import CosineJob, Reporter
 from megatron_ext.model.checksums import open_verified
-from megatron_ext.model.parallel import device, layout
+from megatron_ext.model.parallel import device, model_parallel
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.files import Json
-from recipes.schema.training import Optimizer
+from recipes.schema.training import OptimizerSettings
 
 
-def cosine(job: CosineJob, _link: Link) -> Json:
-    with layout(job.execution) as world:
-        trainer = Trainer(job.checkpoint.architecture, job.execution, Optimizer(), world)
+def cosine(job: CosineJob, _link: Reporter) -> Json:
+    with model_parallel(job.execution) as world:
+        trainer = Trainer(job.checkpoint.architecture, job.execution, OptimizerSettings(), world)
         trainer.load(open_verified(job.checkpoint, world), with_moments=False)
 
-        def gradient(rows: list[Row]) -> float:
-            padded = [*rows, *[make_row([], len(rows[0].tokens), 0)] * (-len(rows) % world.data_ranks)]
-            return float(trainer.gradients(padded[world.data_rank :: world.data_ranks], 0.0)[1])
+        def gradient(rows: list[PackedBatch]) -> float:
+            padded = [*rows, *[make_batch([], len(rows[0].tokens), 0)] * (-len(rows) % world.dp_size)]
+            return float(trainer.gradients(padded[world.dp_rank :: world.dp_size], 0.0)[1])
 
         target_norm, first = gradient(job.target), [one.clone() for one in trainer.own_gradients()]
         anchor_norm = gradient(job.anchor)

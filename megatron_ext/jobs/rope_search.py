@@ -1,24 +1,24 @@
 """LongRoPE's search on the ranks: one model, scored under each candidate's rotations."""
 
-from data_prep.loader.batch import NO_LABEL
+from data_prep.loader.batch import IGNORE_INDEX
 from megatron_ext.config.rope_config import FULL
-from megatron_ext.job_specs import Link, SearchJob
+from megatron_ext.job_specs import Reporter, SearchJob
 from megatron_ext.jobs.longrope import Factors, evolve
 from megatron_ext.jobs.scoring import score_rows
 from megatron_ext.model.checksums import open_verified
 from megatron_ext.model.gpt import Model
-from megatron_ext.model.parallel import layout
+from megatron_ext.model.parallel import model_parallel
 from megatron_ext.model.sharding import load_weights
 from megatron_ext.ops.rope import yarn_share
 from midtrain_common.files import Json, read_json, write_json
 
 
-def search(job: SearchJob, link: Link) -> Json:
+def search(job: SearchJob, link: Reporter) -> Json:
     parent, length, settings = job.parent.architecture, len(job.rows[0].tokens), job.rope.search
     rope = parent.with_rope(job.rope, length).ropes[FULL]
     yarn = (1 / (1 - yarn_share(rope, parent.head_dim) * (1 - 1 / rope["factor"]))).tolist()
-    counted = sum(int((row.labels != NO_LABEL).sum()) for row in job.rows)
-    with layout(job.execution) as world:
+    counted = sum(int((row.labels != IGNORE_INDEX).sum()) for row in job.rows)
+    with model_parallel(job.execution) as world:
         model = load_weights(Model(parent, job.execution, world), open_verified(job.parent, world)).eval()
         known = world.gather(read_json(job.memory)["losses"] if job.memory.is_file() else {})[0]
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from megatron_ext.job_specs import Job, Link
+from megatron_ext.job_specs import Job, Reporter
 from midtrain_common.errors import MidtrainError, Stopped
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -56,9 +56,9 @@ class PipeLink:
             signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-    def say(self, message: str) -> None:
+    def echo(self, message: str) -> None:
         if self.pipe:
-            self.pipe.send(("say", (message,)))
+            self.pipe.send(("echo", (message,)))
 
     def progress(self, done: int, total: int, detail: str) -> None:
         if self.pipe:
@@ -78,7 +78,7 @@ def join_group(rank: int, ranks: int, gpu: int, meeting_place: str, threads: int
     dist.init_process_group("nccl" if on_gpu else "gloo", meeting_place, rank=rank, world_size=ranks)
 
 
-def perform(job: Job, link: Link) -> Any:
+def perform(job: Job, link: Reporter) -> Any:
     try:
         return pkgutil.resolve_name(job.function)(job, link)
     finally:
@@ -109,7 +109,7 @@ def serve(rank: int, ranks: int, folder: str, pipe: Connection) -> None:
             pipe.send(answer(job, link))
 
 
-class Ranks:
+class WorkerPool:
     def __init__(self, count: int) -> None:
         self.count = count
         self.processes: list[Any] = []
@@ -145,7 +145,7 @@ class Ranks:
         self.processes, self.pipes = [], []
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def run(self, job: Job, link: Link) -> Any:
+    def run(self, job: Job, link: Reporter) -> Any:
         """The first rank's result. After a failure, the next job starts new ranks."""
         self.start()
         try:
@@ -157,12 +157,12 @@ class Ranks:
             self.close()
             raise
 
-    def _collect(self, link: Link) -> Any:
+    def _collect(self, link: Reporter) -> Any:
         waiting, results, failures = list(self.pipes), {}, list[BaseException]()
         while waiting and (ready := wait(waiting, SECONDS_FOR_THE_CAUSE if failures else None)):
             for pipe in (pipe for pipe in self.pipes if pipe in ready):
                 kind, content = self._receive(pipe)
-                if kind in ("say", "progress"):
+                if kind in ("echo", "progress"):
                     getattr(link, kind)(*content)
                     continue
                 waiting.remove(pipe)
@@ -182,7 +182,7 @@ class Ranks:
             return "failed", RankDied(f"Rank {rank} died with status {process.exitcode}.{hint} Run again to resume.")
 
     @contextlib.contextmanager
-    def stopping_gently(self, say: Callable[[str], None]) -> Iterator[None]:
+    def stopping_gently(self, echo: Callable[[str], None]) -> Iterator[None]:
         """While this lasts, SIGTERM and Ctrl-C ask the ranks to save and stop. A second Ctrl-C stops them at once."""
         received: list[int] = []
 
@@ -190,7 +190,7 @@ class Ranks:
             if number == signal.SIGINT and number in received:
                 raise Stopped("Stopped without saving. Run again to go on from the last checkpoint.")
             received.append(number)
-            say("Saving and stopping. Press Ctrl-C twice to stop without saving.")
+            echo("Saving and stopping. Press Ctrl-C twice to stop without saving.")
             for process in self.processes:
                 process.terminate()
 

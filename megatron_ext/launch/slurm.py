@@ -8,7 +8,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megatron_ext.launch.local import PipeLink, Ranks, answer, cpu_count, die_with_parent, join_group, perform
+from megatron_ext.launch.local import PipeLink, WorkerPool, answer, cpu_count, die_with_parent, join_group, perform
 from midtrain_common.errors import Stopped
 
 # Between jobs the commanding task may tokenize or export for hours.
@@ -17,18 +17,18 @@ SECONDS_TO_LEAVE = 30
 
 
 @dataclass(frozen=True)
-class Task:
+class SlurmRank:
     rank: int
     ranks: int
     on_node: int
 
     @staticmethod
-    def current() -> "Task":
-        return Task(*(int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "NTASKS", "LOCALID")))
+    def current() -> "SlurmRank":
+        return SlurmRank(*(int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "NTASKS", "LOCALID")))
 
 
 class Relay:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: SlurmRank) -> None:
         import torch.distributed as dist
 
         join_group(
@@ -50,7 +50,7 @@ class Relay:
 def lead(pipe: Connection) -> None:
     link = PipeLink(pipe)
     die_with_parent()
-    relay = Relay(Task.current())
+    relay = Relay(SlurmRank.current())
     while job := relay.share(pipe.recv()):
         pipe.send(answer(job, link))
 
@@ -59,14 +59,14 @@ def follow() -> None:
     """For every task but the first. An error ends it, and srun then ends the others."""
     # Until the ranks have met there is nothing to save, and a signal may simply end this one.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    relay, link = Relay(Task.current()), PipeLink(None)
+    relay, link = Relay(SlurmRank.current()), PipeLink(None)
     while job := relay.share():
         # All ranks stop together, and the first task then dismisses them.
         with contextlib.suppress(Stopped):
             perform(job, link)
 
 
-class ClusterRanks(Ranks):
+class SlurmWorkerPool(WorkerPool):
     dismissed = True
     """False if the other tasks may still be waiting for this one."""
 

@@ -10,8 +10,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from megatron_ext.config.architecture import Architecture
-from megatron_ext.model.backends.kernels import EngineKernel, TorchKernel
-from megatron_ext.model.packed_seq import Segments
+from megatron_ext.model.backends.kernels import TEAttention, TorchAttention
+from megatron_ext.model.packed_seq import PackedSeqInfo
 
 
 class CoreAttention(nn.Module):
@@ -23,9 +23,9 @@ class CoreAttention(nn.Module):
         # Where key-value heads do not divide among the ranks, they are repeated until they do.
         self.kv_repeats = self.ranks // math.gcd(kv_heads, self.ranks)
         own = (heads // self.ranks, kv_heads * self.kv_repeats // self.ranks)
-        self.kernel = EngineKernel(engine, config, own, layer, window) if engine else TorchKernel(window)
+        self.kernel = TEAttention(engine, config, own, layer, window) if engine else TorchAttention(window)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: PackedSeqInfo) -> Tensor:
         if self.ranks > 1:
             key, value = (heads.repeat_interleave(self.kv_repeats, dim=1) for heads in (key, value))
             query, key, value = map(self._whole_row, (query, key, value))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from megatron_ext.ops.rope import rotate
+from megatron_ext.ops.rope import apply_rope
 
 
 def compiled[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -36,7 +36,7 @@ def rotated(heads: Tensor, gain: Tensor | None, eps: float, table: tuple[Tensor,
     """The norm spans as many values as it has gains: one head, or all of them."""
     if gain is not None:
         heads = rms_norm(heads.reshape(len(heads), -1, len(gain)), gain.shape, gain, eps).view(heads.shape)
-    return rotate(heads, *table)
+    return apply_rope(heads, *table)
 
 
 @compiled

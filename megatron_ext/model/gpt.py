@@ -13,19 +13,19 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from data_prep.loader.batch import NO_LABEL, Row
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.model.layers import block_spec
-from megatron_ext.model.loss import OutputLoss, Scores, Vocabulary
+from megatron_ext.model.loss import FusedLinearCrossEntropy, Scores, Vocabulary
 from megatron_ext.model.packed_seq import make_segments, to_device
-from megatron_ext.model.parallel import World
+from megatron_ext.model.parallel import ParallelState
 from midtrain_common.errors import MidtrainError
-from recipes.schema.training import Execution
+from recipes.schema.training import RuntimeConfig
 
 VOCABULARY_MULTIPLE = 128
 
 
-def uses_engine(execution: Execution) -> bool:
+def uses_te(execution: RuntimeConfig) -> bool:
     available = torch.cuda.is_available() and importlib.util.find_spec("transformer_engine") is not None
     if execution.backend == "transformer_engine" and not available:
         raise MidtrainError("backend: transformer_engine needs a GPU and that package. Set backend to auto or torch.")
@@ -36,7 +36,7 @@ def uses_engine(execution: Execution) -> bool:
     return engine
 
 
-def transformer_config(architecture: Architecture, execution: Execution) -> TransformerConfig:
+def transformer_config(architecture: Architecture, execution: RuntimeConfig) -> TransformerConfig:
     parallel, dtype = execution.parallel, torch.float32 if execution.precision == "fp32" else torch.bfloat16
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
@@ -72,7 +72,7 @@ def transformer_config(architecture: Architecture, execution: Execution) -> Tran
     )
 
 
-class Head(nn.Module):
+class LMHead(nn.Module):
     """Holds the output weight too: an overlapped gather waits for a parameter when a module that holds it is called."""
 
     def __init__(self, weight: nn.Parameter, vocabulary: Vocabulary, sequence_parallel: bool) -> None:
@@ -84,18 +84,18 @@ class Head(nn.Module):
             return tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True)[:, 0]
         return tensor_parallel.copy_to_tensor_model_parallel_region(hidden)[:, 0]
 
-    def forward(self, hidden: Tensor, labels: Tensor, z_weight: float) -> tuple[Tensor, Scores]:
-        settings = (self.vocabulary, z_weight, torch.is_grad_enabled())
-        loss, scores = OutputLoss.apply(self.whole(hidden), self.weight, labels, settings)
+    def forward(self, hidden: Tensor, labels: Tensor, z_loss_coeff: float) -> tuple[Tensor, Scores]:
+        settings = (self.vocabulary, z_loss_coeff, torch.is_grad_enabled())
+        loss, scores = FusedLinearCrossEntropy.apply(self.whole(hidden), self.weight, labels, settings)
         return loss, Scores(*scores)
 
 
 class Model(GPTModel):
-    def __init__(self, architecture: Architecture, execution: Execution, world: World) -> None:
-        multiple = math.lcm(VOCABULARY_MULTIPLE, world.tensor_ranks)
+    def __init__(self, architecture: Architecture, execution: RuntimeConfig, world: ParallelState) -> None:
+        multiple = math.lcm(VOCABULARY_MULTIPLE, world.tp_size)
         super().__init__(
             transformer_config(architecture, execution),
-            block_spec(architecture, architecture.layers // execution.parallel.pipeline, uses_engine(execution)),
+            block_spec(architecture, architecture.layers // execution.parallel.pipeline, uses_te(execution)),
             vocab_size=-(-architecture.vocab // multiple) * multiple,
             max_sequence_length=architecture.max_length,
             pre_process=world.first_stage,
@@ -107,42 +107,44 @@ class Model(GPTModel):
         self.architecture, self.world = architecture, world
         if world.last_stage:
             weight = self.shared_embedding_or_output_weight() if architecture.tied else self.output_layer.weight
-            first = world.tensor_rank * len(weight)
+            first = world.tp_rank * len(weight)
             group = parallel_state.get_tensor_model_parallel_group()
             vocabulary = Vocabulary(
                 first, max(architecture.vocab - first, 0), group, architecture.tied and world.first_stage
             )
-            self.head = Head(weight, vocabulary, self.config.sequence_parallel)
+            self.head = LMHead(weight, vocabulary, self.config.sequence_parallel)
 
-    def own_part(self, row: Row) -> slice:
+    def own_part(self, row: PackedBatch) -> slice:
         """The tokens of this context-parallel rank."""
-        size = len(row.tokens) // self.world.context_ranks
-        return slice(self.world.context_rank * size, (self.world.context_rank + 1) * size)
+        size = len(row.tokens) // self.world.cp_size
+        return slice(self.world.cp_rank * size, (self.world.cp_rank + 1) * size)
 
-    def through(self, row: Row, finish: Callable[[Tensor], Tensor], wrapper: nn.Module | None = None) -> Tensor:
+    def through(self, row: PackedBatch, finish: Callable[[Tensor], Tensor], wrapper: nn.Module | None = None) -> Tensor:
         """Run this pipeline stage. The last one hands its hidden states to `finish`."""
         return (wrapper or self)(
             to_device(row.tokens[self.own_part(row)]).long()[None],
             None,
             None,
-            packed_seq_params=make_segments(row.edges, self.architecture, self.own_part(row)),
+            packed_seq_params=make_segments(row.cu_seqlens, self.architecture, self.own_part(row)),
             output_processor=lambda hidden_states, **_: finish(hidden_states),
         )
 
-    def run(self, rows: Sequence[Row], z_weight: float = 0.0, trainable: nn.Module | None = None) -> list[Scores]:
+    def run(
+        self, rows: Sequence[PackedBatch], z_loss_coeff: float = 0.0, trainable: nn.Module | None = None
+    ) -> list[Scores]:
         """Scores for this rank's part of each row, on the last pipeline stage.
 
         With `trainable`, Megatron's data-parallel wrapper of this model, it also leaves the mean loss's gradient.
         """
         scored: list[Scores] = []
 
-        def forward(queue: Iterator[Row], wrapper: nn.Module) -> tuple[Tensor, Any]:
+        def forward(queue: Iterator[PackedBatch], wrapper: nn.Module) -> tuple[Tensor, Any]:
             row = next(queue)
             labels = row.labels[self.own_part(row)]
-            divisor = (labels != NO_LABEL).sum(keepdims=True) + row.weightless * (self.world.context_rank == 0)
+            divisor = (labels != IGNORE_INDEX).sum(keepdims=True) + row.filtered_tokens * (self.world.cp_rank == 0)
 
             def finish(hidden: Tensor) -> Tensor:
-                loss, scores = self.head(hidden, to_device(labels).long(), z_weight)
+                loss, scores = self.head(hidden, to_device(labels).long(), z_loss_coeff)
                 scored.append(scores)
                 return loss
 

@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
-from megatron_ext.model.packed_seq import Segments
+from megatron_ext.model.packed_seq import PackedSeqInfo
 from megatron_ext.model.parallel import device
-from megatron_ext.ops.rope import rotate
+from megatron_ext.ops.rope import apply_rope
 
 
-class Norm(nn.Module):
+class RMSNorm(nn.Module):
     """Megatron's own fallback refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
@@ -38,7 +38,7 @@ class Norm(nn.Module):
         return fused.normalized(hidden, self.weight, self.eps)
 
 
-class Gain(nn.Module):
+class QKNormWeight(nn.Module):
     """The weight of a QK-norm. It is fetched by a call, since that is when an overlapped gather waits for it."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, **_: Any) -> None:
@@ -66,8 +66,8 @@ class Attention(SelfAttention):
         self.post_norm = post_norm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
         # Not under Megatron's name q_layernorm: it sums that one's gradient as if every rank held a copy.
         size = config.kv_channels
-        self.q_norm = Gain(config, self.num_attention_heads_per_partition * size) if projection_norm else None
-        self.k_norm = Gain(config, self.num_query_groups_per_partition * size) if projection_norm else None
+        self.q_norm = QKNormWeight(config, self.num_attention_heads_per_partition * size) if projection_norm else None
+        self.k_norm = QKNormWeight(config, self.num_query_groups_per_partition * size) if projection_norm else None
 
     def _inputs(self, mixed: Tensor, table: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         config, groups = self.config, self.num_query_groups_per_partition
@@ -77,15 +77,15 @@ class Attention(SelfAttention):
             return fused.attention_inputs(mixed, groups, gains, config.layernorm_epsilon, table)
         query, key, value = fused.split_heads(mixed, groups, config.kv_channels)
         query, key = norm_across_ranks(query, gains[0], config), norm_across_ranks(key, gains[1], config)
-        return rotate(query, *table), rotate(key, *table), value
+        return apply_rope(query, *table), apply_rope(key, *table), value
 
-    def forward(self, hidden: Tensor, *, packed_seq_params: Segments, **_: Any) -> tuple[Tensor, None]:
+    def forward(self, hidden: Tensor, *, packed_seq_params: PackedSeqInfo, **_: Any) -> tuple[Tensor, None]:
         inputs = self._inputs(self.linear_qkv(hidden)[0], packed_seq_params.rotations[self.core_attention.kind])
         attended = self.core_attention(*inputs, packed_seq_params)
         return self.post_norm(self.linear_proj(attended[:, None])[0]), None
 
 
-class FeedForward(MLP):
+class SwiGLUMLP(MLP):
     def __init__(
         self, config: TransformerConfig, submodules: MLPSubmodules, post_norm: Any, pg_collection: Any, **_: Any
     ):
@@ -106,9 +106,9 @@ def spec_provider(engine: bool) -> Any:
 
 def block_spec(architecture: Architecture, layers: int, engine: bool) -> TransformerBlockSubmodules:
     family, provider = architecture.family, spec_provider(engine)
-    norm = provider.layer_norm(rms_norm=True) if engine else Norm
+    norm = provider.layer_norm(rms_norm=True) if engine else RMSNorm
     before, after = (IdentityOp, norm) if family.norm_after else (norm, IdentityOp)
-    head_norm = Gain if family.qk_norm == "head" else None
+    head_norm = QKNormWeight if family.qk_norm == "head" else None
     column, row = provider.column_parallel_linear(), provider.row_parallel_linear()
     attention = ModuleSpec(
         module=Attention,
@@ -130,7 +130,7 @@ def block_spec(architecture: Architecture, layers: int, engine: bool) -> Transfo
         self_attention=attention,
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=before,
-        mlp=partial(FeedForward, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row), post_norm=after),
+        mlp=partial(SwiGLUMLP, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row), post_norm=after),
         mlp_bda=get_bias_dropout_add,
     )
     return TransformerBlockSubmodules([ModuleSpec(module=TransformerLayer, submodules=submodules)] * layers, norm)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from data_prep.loader.batch import NO_LABEL
+from data_prep.loader.batch import IGNORE_INDEX
 from megatron_ext.model.fused import scaled_softmax, top_and_total
 from megatron_ext.ops.accumulate import add_weight_gradient
 
@@ -42,10 +42,10 @@ class Vocabulary:
 
 
 def score_piece(
-    logits: Tensor, labels: Tensor, vocabulary: Vocabulary, z_weight: float, wants_gradient: bool
+    logits: Tensor, labels: Tensor, vocabulary: Vocabulary, z_loss_coeff: float, wants_gradient: bool
 ) -> tuple[Scores, Tensor | None]:
     """The scores, and the gradient of their summed losses by the logits."""
-    counted, local = labels != NO_LABEL, labels - vocabulary.first
+    counted, local = labels != IGNORE_INDEX, labels - vocabulary.first
     held = counted & (local >= 0) & (local < logits.shape[1])
     column = local.clamp(0, logits.shape[1] - 1)[:, None]
     # Finite, since a rank may hold nothing but padding.
@@ -55,16 +55,16 @@ def score_piece(
     total, target = vocabulary.reduce(torch.stack([own_total * (own_top - top).exp(), picked * held]))
     log_sum = top + total.log()
     greedy = ((target >= top) & counted).float()
-    scores = Scores((log_sum - target) * counted, z_weight * log_sum.square() * counted, greedy)
+    scores = Scores((log_sum - target) * counted, z_loss_coeff * log_sum.square() * counted, greedy)
     if not wants_gradient:
         return scores, None
-    scale = counted * (1 + 2 * z_weight * log_sum)
+    scale = counted * (1 + 2 * z_loss_coeff * log_sum)
     # In fp32, since a probability near one would lose its distance from one in bf16.
     at_label = (picked - log_sum).exp() * scale - held.float()
     return scores, scaled_softmax(logits, log_sum, scale).scatter_(1, column, at_label.to(logits.dtype)[:, None])
 
 
-class OutputLoss(torch.autograd.Function):
+class FusedLinearCrossEntropy(torch.autograd.Function):
     """The summed loss and its scores. Gradients are made in the same pass, which saves computing logits twice.
 
     The weight's goes straight to Megatron's fp32 sum, so nothing may scale the loss before the backward pass.
@@ -72,13 +72,15 @@ class OutputLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Any, labels: Tensor, settings: tuple) -> tuple[Tensor, Tensor]:
-        vocabulary, z_weight, wants_gradient = settings
+        vocabulary, z_loss_coeff, wants_gradient = settings
         size = 1 << (max(PIECE_LOGITS[hidden.device.type] // len(weight), 1).bit_length() - 1)
         scores = torch.empty(len(Scores._fields), len(hidden), device=hidden.device)
         ctx.for_hidden, ctx.weight = torch.empty_like(hidden), None if vocabulary.is_embedding else weight
         for start in range(0, len(hidden), size):
             piece = slice(start, start + size)
-            scored, slope = score_piece(hidden[piece] @ weight.T, labels[piece], vocabulary, z_weight, wants_gradient)
+            scored, slope = score_piece(
+                hidden[piece] @ weight.T, labels[piece], vocabulary, z_loss_coeff, wants_gradient
+            )
             scores[:, piece] = torch.stack(scored)
             if slope is not None:
                 torch.mm(slope, weight, out=ctx.for_hidden[piece])

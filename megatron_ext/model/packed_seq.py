@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.model.parallel import device
-from megatron_ext.ops.rope import rotation
+from megatron_ext.ops.rope import rope_cos_sin
 
 LONG_DOCUMENT = 2048
 """From this length, a document is worth an attention call of its own on a GPU."""
@@ -23,7 +23,7 @@ def to_device(array: np.ndarray) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Run:
+class AttentionChunk:
     """Neighbouring documents that share an attention call: short ones, or long ones of one length."""
 
     tokens: int
@@ -36,30 +36,31 @@ class Run:
 
 
 @dataclass
-class Segments(PackedSeqParams):
+class PackedSeqInfo(PackedSeqParams):
     """Megatron hands its PackedSeqParams down to attention, also when it recomputes a layer."""
 
-    edges: list[int] = field(default_factory=list)
+    cu_seqlens: list[int] = field(default_factory=list)
     rotations: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @cached_property
     def lengths(self) -> list[int]:
-        return [end - start for start, end in pairwise(self.edges)]
+        return [end - start for start, end in pairwise(self.cu_seqlens)]
 
     @cached_property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[AttentionChunk]:
         groups = (list(run) for _, run in groupby(self.lengths, lambda length: length * (length >= LONG_DOCUMENT)))
-        return [Run(sum(run), max(run), to_device(np.cumsum([0, *run], dtype=np.int32))) for run in groups]
+        return [AttentionChunk(sum(run), max(run), to_device(np.cumsum([0, *run], dtype=np.int32))) for run in groups]
 
 
-def make_segments(edges: np.ndarray, architecture: Architecture, own: slice) -> Segments:
+def make_segments(cu_seqlens: np.ndarray, architecture: Architecture, own: slice) -> PackedSeqInfo:
     """Rotations are for `own`, the tokens of this context-parallel rank."""
-    lengths = np.diff(edges)
-    positions = to_device((np.arange(edges[-1]) - np.repeat(edges[:-1], lengths))[own])
+    lengths = np.diff(cu_seqlens)
+    positions = to_device((np.arange(cu_seqlens[-1]) - np.repeat(cu_seqlens[:-1], lengths))[own])
     own_length = to_device(np.repeat(lengths, lengths)[own])
-    starts, longest = to_device(edges.astype(np.int32)), int(lengths.max())
+    starts, longest = to_device(cu_seqlens.astype(np.int32)), int(lengths.max())
     rotations = {
-        kind: rotation(rope, architecture.head_dim, positions, own_length) for kind, rope in architecture.ropes.items()
+        kind: rope_cos_sin(rope, architecture.head_dim, positions, own_length)
+        for kind, rope in architecture.ropes.items()
     }
     described = {"cu_seqlens_q": starts, "cu_seqlens_kv": starts, "max_seqlen_q": longest, "max_seqlen_kv": longest}
-    return Segments(qkv_format="thd", edges=edges.tolist(), rotations=rotations, **described)
+    return PackedSeqInfo(qkv_format="thd", cu_seqlens=cu_seqlens.tolist(), rotations=rotations, **described)

@@ -12,7 +12,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from midtrain_common.errors import Stopped
-from recipes.schema.training import Execution
+from recipes.schema.training import RuntimeConfig
 
 
 def device() -> torch.device:
@@ -20,22 +20,22 @@ def device() -> torch.device:
 
 
 @dataclass(frozen=True)
-class World:
+class ParallelState:
     rank: int
     ranks: int
-    data_rank: int
-    data_ranks: int
-    tensor_rank: int
-    tensor_ranks: int
-    context_rank: int
-    context_ranks: int
+    dp_rank: int
+    dp_size: int
+    tp_rank: int
+    tp_size: int
+    cp_rank: int
+    cp_size: int
     first_stage: bool
     last_stage: bool
 
     @property
     def reports_loss(self) -> bool:
         """True on one rank for each token."""
-        return self.last_stage and self.tensor_rank == 0
+        return self.last_stage and self.tp_rank == 0
 
     def gather(self, value: Any) -> list[Any]:
         gathered: list[Any] = [None] * self.ranks
@@ -48,7 +48,7 @@ class World:
 
 
 @contextmanager
-def layout(execution: Execution) -> Iterator[World]:
+def model_parallel(execution: RuntimeConfig) -> Iterator[ParallelState]:
     parallel, lasting = execution.parallel, set(dist.distributed_c10d._world.pg_map)
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=execution.timeout))
     parallel_state.initialize_model_parallel(
@@ -59,15 +59,15 @@ def layout(execution: Execution) -> Iterator[World]:
     )
     model_parallel_cuda_manual_seed(0, force_reset_rng=True)
     try:
-        yield World(
+        yield ParallelState(
             rank=dist.get_rank(),
             ranks=dist.get_world_size(),
-            data_rank=parallel_state.get_data_parallel_rank(),
-            data_ranks=parallel_state.get_data_parallel_world_size(),
-            tensor_rank=parallel_state.get_tensor_model_parallel_rank(),
-            tensor_ranks=parallel.tensor,
-            context_rank=parallel_state.get_context_parallel_rank(),
-            context_ranks=parallel.context,
+            dp_rank=parallel_state.get_data_parallel_rank(),
+            dp_size=parallel_state.get_data_parallel_world_size(),
+            tp_rank=parallel_state.get_tensor_model_parallel_rank(),
+            tp_size=parallel.tensor,
+            cp_rank=parallel_state.get_context_parallel_rank(),
+            cp_size=parallel.context,
             first_stage=parallel_state.is_pipeline_first_stage(),
             last_stage=parallel_state.is_pipeline_last_stage(),
         )

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from megatron_ext.checkpoint.formats.megatron_names import LAYERS, Fused, Kind, fused_tensors
-from megatron_ext.checkpoint.reader import Weights
+from megatron_ext.checkpoint.formats.megatron_names import LAYERS, Kind, ParamMapping, fused_tensors
+from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.model.gpt import Model
 
 # Checkpoints file these two norms under the linear layer that Transformer Engine can fuse them with.
@@ -30,9 +30,9 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ParamShard:
     parameter: nn.Parameter
-    fused: Fused
+    fused: ParamMapping
     row_starts: tuple[int, ...]
     """The local rows are this many equal runs, each starting at one of these rows of the whole."""
     column_start: int
@@ -54,7 +54,7 @@ class Placement:
             yield Box(slice(start, start + size), whole_row, max(rows, 1), self.column_start + column, columns)
             start += size
 
-    def read(self, weights: Weights, kind: Kind, start: int, end: int) -> Tensor:
+    def read(self, weights: CheckpointReader, kind: Kind, start: int, end: int) -> Tensor:
         """Those elements, from a checkpoint of any format and layout."""
         pieces = []
         for box in self.boxes(start, end):
@@ -63,9 +63,9 @@ class Placement:
         return torch.cat(pieces)
 
 
-def placements(model: Model) -> list[Placement]:
+def placements(model: Model) -> list[ParamShard]:
     table = {(fused.key, fused.layer): fused for fused in fused_tensors(model.architecture)}
-    rank, found = model.world.tensor_rank, []
+    rank, found = model.world.tp_rank, []
     for name, parameter in model.named_parameters():
         key, layer = name, None
         if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
@@ -78,7 +78,7 @@ def placements(model: Model) -> list[Placement]:
         # Megatron marks this while it draws initial weights, which we skip. The gradient norm depends on it.
         parameter.tensor_model_parallel = fused.split != "none"
         found.append(
-            Placement(
+            ParamShard(
                 parameter,
                 fused,
                 row_starts=starts.get(fused.split, (0,)),
@@ -91,7 +91,7 @@ def placements(model: Model) -> list[Placement]:
 
 
 @torch.no_grad()
-def load_weights(model: Model, weights: Weights) -> Model:
+def load_weights(model: Model, weights: CheckpointReader) -> Model:
     for placed in placements(model):
         placed.parameter.view(-1).copy_(placed.read(weights, "param", 0, placed.parameter.numel()))
     return model

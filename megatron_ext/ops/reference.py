@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
-from megatron_ext.ops.rope import rotate, rotation
+from megatron_ext.ops.rope import apply_rope, rope_cos_sin
 
 
 def awkward_tensors(architecture: Architecture, seed: int = 0) -> dict[str, Tensor]:
@@ -39,8 +39,8 @@ def reference_logits(architecture: Architecture, tensors: Mapping[str, Tensor], 
 
     def attention(x: Tensor) -> Tensor:
         rope = architecture.ropes[architecture.layer_types[layer]]
-        table = rotation(rope, architecture.head_dim, positions, torch.full_like(positions, len(tokens)))
-        scores = torch.einsum("qhd,khd->hqk", rotate(heads(x, "q"), *table), rotate(heads(x, "k"), *table))
+        table = rope_cos_sin(rope, architecture.head_dim, positions, torch.full_like(positions, len(tokens)))
+        scores = torch.einsum("qhd,khd->hqk", apply_rope(heads(x, "q"), *table), apply_rope(heads(x, "k"), *table))
         behind = positions[:, None] - positions
         unseen = (behind < 0) | (behind >= (architecture.window_of(layer) or len(tokens)))
         shares = (scores / architecture.head_dim**0.5).masked_fill(unseen, -torch.inf).softmax(-1)

@@ -38,7 +38,7 @@ def frequencies(rope: Json, head_dim: int, long: bool) -> Tensor:
     return plain
 
 
-def magnitude(rope: Json) -> float:
+def attention_scaling(rope: Json) -> float:
     if "attention_factor" in rope:
         return rope["attention_factor"]
     match rope["rope_type"]:
@@ -49,7 +49,7 @@ def magnitude(rope: Json) -> float:
     return 1.0
 
 
-def rotation(rope: Json, head_dim: int, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+def rope_cos_sin(rope: Json, head_dim: int, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Cosines and sines, [tokens, head_dim / 2].
 
     `lengths` holds the length of each token's document. LongRoPE picks its factors by it, as it would for that
@@ -60,10 +60,10 @@ def rotation(rope: Json, head_dim: int, positions: Tensor, lengths: Tensor) -> t
         long_speeds = frequencies(rope, head_dim, long=True).to(positions.device, non_blocking=True)
         speeds = torch.where(lengths[:, None] > rope[ORIGINAL], long_speeds, speeds)
     angles = positions[:, None].float() * speeds
-    return angles.cos() * magnitude(rope), angles.sin() * magnitude(rope)
+    return angles.cos() * attention_scaling(rope), angles.sin() * attention_scaling(rope)
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate [tokens, heads, head_dim], in fp32."""
     first, second = heads.float().chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]

@@ -51,7 +51,7 @@ class Pending:
     written: Future[dict[str, list]]
 
 
-class Saver:
+class Checkpointer:
     def __init__(self, job: TrainJob, trainer: Trainer) -> None:
         self.job, self.trainer, self.world = job, trainer, trainer.world
         self.thread = ThreadPoolExecutor(1)

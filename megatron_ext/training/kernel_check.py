@@ -4,19 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep.loader.batch import NO_LABEL, Row, make_row
-from megatron_ext.checkpoint.reader import TensorWeights
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, make_batch
+from megatron_ext.checkpoint.reader import TensorReader
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.rope_config import FULL
-from megatron_ext.job_specs import KernelCheckJob, Link
+from megatron_ext.job_specs import KernelCheckJob, Reporter
 from megatron_ext.model.backends import blocked
-from megatron_ext.model.gpt import uses_engine
+from megatron_ext.model.gpt import uses_te
 from megatron_ext.model.packed_seq import LONG_DOCUMENT
-from megatron_ext.model.parallel import World, device, layout
+from megatron_ext.model.parallel import ParallelState, device, model_parallel
 from megatron_ext.ops.reference import awkward_tensors, reference_logits
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.training import Execution, Optimizer
+from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
 DOCUMENTS = (1, 7, 13, 43)
 # A long document takes another kernel. It is checked apart, since it would drown a fault among short ones.
@@ -26,7 +26,7 @@ WINDOW, VOCABULARY, Z_WEIGHT = 4, 251, 1e-2
 TOLERANCES = {"fp32": 2e-3, "bf16": 0.1, "fp8": 0.4}
 
 
-def miniature(architecture: Architecture, execution: Execution) -> Architecture:
+def miniature(architecture: Architecture, execution: RuntimeConfig) -> Architecture:
     """The same family, head size and RoPE, since those choose the kernels."""
     parallel = execution.parallel
     layers, kv_heads = parallel.pipeline * (2 if parallel.pipeline == 1 else 1), 2 * parallel.tensor
@@ -54,19 +54,21 @@ def reference_gradients(
     return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
 
-def gradient_error(architecture: Architecture, execution: Execution, world: World, lengths: tuple[int, ...]) -> float:
+def gradient_error(
+    architecture: Architecture, execution: RuntimeConfig, world: ParallelState, lengths: tuple[int, ...]
+) -> float:
     small = miniature(architecture, execution)
     # Rounded, so that what is compared is the arithmetic and not the weights.
     tensors = {name: tensor.bfloat16().float() for name, tensor in awkward_tensors(small).items()}
     documents = [np.arange(length) * (37 + length) % VOCABULARY for length in lengths]
     unit = 80 * execution.parallel.sequence_shards
-    row: Row = make_row(documents, -(-sum(lengths) // unit) * unit, 0)
-    trainer = Trainer(small, execution, Optimizer(clip=0), world)
-    trainer.load(TensorWeights(small, tensors), with_moments=False)
+    row: PackedBatch = make_batch(documents, -(-sum(lengths) // unit) * unit, 0)
+    trainer = Trainer(small, execution, OptimizerSettings(clip=0), world)
+    trainer.load(TensorReader(small, tensors), with_moments=False)
     trainer.gradients([row, row], Z_WEIGHT)
     expected, counted = (
-        TensorWeights(small, reference_gradients(small, tensors, documents)),
-        int((row.labels != NO_LABEL).sum()),
+        TensorReader(small, reference_gradients(small, tensors, documents)),
+        int((row.labels != IGNORE_INDEX).sum()),
     )
     squares = torch.zeros(2, device=device())
     for one in trainer.slices:
@@ -76,11 +78,11 @@ def gradient_error(architecture: Architecture, execution: Execution, world: Worl
     return (error / size) ** 0.5
 
 
-def check_kernels(architecture: Architecture, execution: Execution, world: World) -> str:
+def check_kernels(architecture: Architecture, execution: RuntimeConfig, world: ParallelState) -> str:
     cases = [DOCUMENTS, WITH_A_LONG_ONE[device().type]]
     error = float(np.max([gradient_error(architecture, execution, world, lengths) for lengths in cases]))
     allowed = TOLERANCES[execution.precision]
-    maker = "Transformer Engine" if uses_engine(execution) else "torch"
+    maker = "Transformer Engine" if uses_te(execution) else "torch"
     kernels = f"{maker} kernels in {execution.precision} on {device().type}"
     if not error <= allowed:
         raise MidtrainError(
@@ -90,6 +92,6 @@ def check_kernels(architecture: Architecture, execution: Execution, world: World
     return f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {allowed})."
 
 
-def run_check(job: KernelCheckJob, _link: Link) -> str:
-    with layout(job.execution) as world:
+def run_check(job: KernelCheckJob, _link: Reporter) -> str:
+    with model_parallel(job.execution) as world:
         return check_kernels(job.architecture, job.execution, world)

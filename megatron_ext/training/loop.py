@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from data_prep.loader.batch import Row
-from data_prep.loader.data_loader import Feed
+from data_prep.loader.batch import PackedBatch
+from data_prep.loader.data_loader import DataLoader
 from megatron_ext.checkpoint.reader import open_weights
 from megatron_ext.checkpoint.stage_folder import saved_steps
-from megatron_ext.job_specs import Link, TrainJob
-from megatron_ext.model.parallel import World, device, layout
-from megatron_ext.training.checkpointer import Saver
+from megatron_ext.job_specs import Reporter, TrainJob
+from megatron_ext.model.parallel import ParallelState, device, model_parallel
+from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.kernel_check import check_kernels
 from megatron_ext.training.metrics import Log, speed
 from megatron_ext.training.resume import clear_drafts, newest_whole
@@ -24,40 +24,40 @@ from midtrain_common.errors import MidtrainError, Stopped
 from midtrain_common.files import Json
 
 
-def train(job: TrainJob, link: Link) -> None:
+def train(job: TrainJob, link: Reporter) -> None:
     settings = job.feed.settings
-    with layout(settings) as world:
+    with model_parallel(settings) as world:
         if world.rank == 0:
             clear_drafts(job)
         own = newest_whole(job, world, link)
         if own and own.record["step"] == settings.steps:
             return
         if torch.cuda.is_available():
-            link.say(check_kernels(job.architecture, settings, world))
+            link.echo(check_kernels(job.architecture, settings, world))
         trainer, weights = (
             Trainer(job.architecture, settings, settings.optimizer, world),
             open_weights(own or job.parent),
         )
         trainer.load(weights, with_moments=bool(own) or job.keep_moments)
         if weights.remark and job.keep_moments:
-            link.say(weights.remark)
+            link.echo(weights.remark)
         Loop(job, trainer, link, own.record if own else {}).run()
 
 
-def read_ahead(feed: Feed, steps: range, world: World) -> Iterator[tuple[int, list[Row]]]:
+def read_ahead(feed: DataLoader, steps: range, world: ParallelState) -> Iterator[tuple[int, list[PackedBatch]]]:
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(feed.micro_batches, steps[0], world.data_rank, world.data_ranks)
+        coming = thread.submit(feed.micro_batches, steps[0], world.dp_rank, world.dp_size)
         for step in steps:
             rows = coming.result()
             if step < steps[-1]:
-                coming = thread.submit(feed.micro_batches, step + 1, world.data_rank, world.data_ranks)
+                coming = thread.submit(feed.micro_batches, step + 1, world.dp_rank, world.dp_size)
             yield step, rows
 
 
 class Loop:
-    def __init__(self, job: TrainJob, trainer: Trainer, link: Link, resumed: Json) -> None:
+    def __init__(self, job: TrainJob, trainer: Trainer, link: Reporter, resumed: Json) -> None:
         self.job, self.trainer, self.link, self.world = job, trainer, link, trainer.world
-        self.settings, self.feed, self.saver = job.feed.settings, Feed(job.feed), Saver(job, trainer)
+        self.settings, self.feed, self.saver = job.feed.settings, DataLoader(job.feed), Checkpointer(job, trainer)
         self.first_step = resumed.get("step", 0) + 1
         self.guard = SpikeGuard(self.settings.optimizer.skip_step, resumed.get("spike_history", ()))
         self.log = Log(job, self.first_step - 1) if self.world.rank == 0 else None
@@ -74,7 +74,7 @@ class Loop:
             if self.log:
                 self.log.close()
 
-    def _step(self, step: int, rows: list[Row]) -> Json:
+    def _step(self, step: int, rows: list[PackedBatch]) -> Json:
         rate, limits = self.settings.schedule.at(step), self.guard.limits()
         figures = take_step(self.trainer, rows, self.feed.sources, self.settings.z_loss, rate, limits)
         if not math.isfinite(figures["loss"] + (grad_norm := figures["grad_norm"])):

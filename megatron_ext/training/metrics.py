@@ -13,10 +13,10 @@ from megatron_ext.job_specs import TrainJob
 from megatron_ext.training.peaks import peak_tflops
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest, write_bytes
-from recipes.schema.training import Train
+from recipes.schema.training import TrainConfig
 
 
-def speed(settings: Train, flops: float, seconds: float, ranks: int) -> Json:
+def speed(settings: TrainConfig, flops: float, seconds: float, ranks: int) -> Json:
     """On GPUs, with what each of them sustains, and that as a share of its peak."""
     figures = {"tokens_per_second": settings.batch_tokens / seconds}
     if torch.cuda.is_available():

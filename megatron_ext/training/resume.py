@@ -7,13 +7,13 @@ import torch.distributed as dist
 
 from megatron_ext.checkpoint.identify import Checkpoint, damage_error, open_checkpoint
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, saved_steps, set_aside
-from megatron_ext.job_specs import Link, TrainJob
+from megatron_ext.job_specs import Reporter, TrainJob
 from megatron_ext.model.checksums import damage_in
-from megatron_ext.model.parallel import World
+from megatron_ext.model.parallel import ParallelState
 from midtrain_common.errors import MidtrainError
 
 
-def newest_whole(job: TrainJob, world: World, link: Link) -> Checkpoint | None:
+def newest_whole(job: TrainJob, world: ParallelState, link: Reporter) -> Checkpoint | None:
     """The stage's own checkpoint to resume from, if it has saved any. Newer, damaged ones are moved aside."""
     damaged: dict[Path, str] = {}
     for step in reversed(world.gather(saved_steps(job.folder))[0]):
@@ -38,9 +38,9 @@ def newest_whole(job: TrainJob, world: World, link: Link) -> Checkpoint | None:
     if world.rank == 0:
         for broken, damage in damaged.items():
             aside = set_aside(broken)
-            link.say(f"{job.name}: {broken.name} is damaged: {damage} It was moved to {aside.name}.")
+            link.echo(f"{job.name}: {broken.name} is damaged: {damage} It was moved to {aside.name}.")
     dist.barrier()
-    link.say(f"{job.name}: resuming from step {step}, the newest whole checkpoint.")
+    link.echo(f"{job.name}: resuming from step {step}, the newest whole checkpoint.")
     return open_checkpoint(path)
 
 

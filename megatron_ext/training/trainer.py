@@ -10,25 +10,25 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.optimizer_config import ParamKey
 from torch import Tensor
 
-from data_prep.loader.batch import Row
+from data_prep.loader.batch import PackedBatch
 from megatron_ext.checkpoint.formats.megatron_names import KINDS, Kind
-from megatron_ext.checkpoint.reader import Weights
+from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.model.gpt import Model
 from megatron_ext.model.loss import Scores
-from megatron_ext.model.parallel import World, device
-from megatron_ext.model.sharding import Placement, placements
+from megatron_ext.model.parallel import ParallelState, device
+from megatron_ext.model.sharding import ParamShard, placements
 from megatron_ext.ops.adam import GroupStepAdamW
-from recipes.schema.training import Execution, Optimizer
+from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
 NAME_PATTERNS = {"embedding": "*word_embeddings.weight", "head": "*output_layer.weight", "norms": "*norm.weight"}
 
 
 @dataclass(frozen=True)
-class Slice:
+class OptimizerShard:
     """The elements of one parameter that this rank updates, with their fp32 master and moments."""
 
-    placement: Placement
+    placement: ParamShard
     start: int
     end: int
     state: dict[Kind, Tensor]
@@ -38,7 +38,7 @@ class Slice:
         return vars(self.placement.parameter)["main_grad"].view(-1)[self.start : self.end]
 
 
-def spared_from_decay(settings: Optimizer, tied: bool) -> tuple[str, ...]:
+def spared_from_decay(settings: OptimizerSettings, tied: bool) -> tuple[str, ...]:
     spared = set(settings.no_decay)
     if tied and spared & {"embedding", "head"}:
         spared |= {"embedding", "head"}
@@ -46,11 +46,13 @@ def spared_from_decay(settings: Optimizer, tied: bool) -> tuple[str, ...]:
 
 
 class Trainer:
-    def __init__(self, architecture: Architecture, execution: Execution, settings: Optimizer, world: World) -> None:
+    def __init__(
+        self, architecture: Architecture, execution: RuntimeConfig, settings: OptimizerSettings, world: ParallelState
+    ) -> None:
         self.settings, self.world = settings, world
         self.model = Model(architecture, execution, world)
         placed, config = placements(self.model), self.model.config
-        overlap = world.data_ranks * world.context_ranks > 1
+        overlap = world.dp_size * world.cp_size > 1
         sharing = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
@@ -78,16 +80,16 @@ class Trainer:
         ]
         self.adam_step = 0
 
-    def _slice(self, placement: Placement) -> Slice:
+    def _slice(self, placement: ParamShard) -> OptimizerShard:
         group, order = self.optimizer.model_param_group_index_map[placement.parameter]
         master = self.groups[group]["params"][order]
         moments: dict[Kind, Tensor] = {kind: torch.zeros_like(master) for kind in KINDS[1:]}
         self.optimizer.optimizer.state[master] = dict(moments)
         span = self.optimizer._get_model_param_range_map(placement.parameter)["param"]
-        return Slice(placement, span.start, span.end, {"param": master.detach(), **moments})
+        return OptimizerShard(placement, span.start, span.end, {"param": master.detach(), **moments})
 
     @torch.no_grad()
-    def load(self, weights: Weights, with_moments: bool) -> None:
+    def load(self, weights: CheckpointReader, with_moments: bool) -> None:
         """Each rank reads only what it updates, straight into the masters. The model's weights follow from those."""
         for one in self.slices:
             for kind in KINDS if with_moments else KINDS[:1]:
@@ -99,11 +101,11 @@ class Trainer:
         self.optimizer._copy_main_params_to_model_params()
         self.wrapped.start_param_sync(force_sync=True)
 
-    def gradients(self, rows: Sequence[Row], z_weight: float) -> tuple[list[Scores], Tensor]:
+    def gradients(self, rows: Sequence[PackedBatch], z_loss_coeff: float) -> tuple[list[Scores], Tensor]:
         """Leaves the mean loss's gradient. Returns the scores, and the gradient's norm."""
         self.wrapped.zero_grad_buffer()
         self.optimizer.zero_grad()
-        scores = self.model.run(rows, z_weight, self.wrapped)
+        scores = self.model.run(rows, z_loss_coeff, self.wrapped)
         self.optimizer.prepare_grads()
         # Megatron's own norm makes the host wait for it.
         norm = torch.nn.utils.get_total_norm(self.own_gradients(), foreach=True).to(device())

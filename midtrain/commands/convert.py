@@ -8,10 +8,10 @@ from pathlib import Path
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.checkpoint.export import DTYPES, export
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, refuse_damaged
-from megatron_ext.checkpoint.reader import Weights, open_weights
+from megatron_ext.checkpoint.reader import CheckpointReader, open_weights
 from megatron_ext.checkpoint.soup import tokenizer_of
 from megatron_ext.checkpoint.write_megatron import write_megatron
-from midtrain.console import activity, say
+from midtrain.console import activity, echo
 from midtrain.workdir.hub import fetch, read_config
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -40,7 +40,7 @@ def open_all(locations: Sequence[str], output: Output) -> list[Checkpoint]:
     return checkpoints
 
 
-def stored_precision(weights: Weights) -> str:
+def stored_precision(weights: CheckpointReader) -> str:
     """fp32 where the tensors differ in it, so that none is rounded."""
     dtypes = weights.stored_dtypes()
     return next((name for name, known in DTYPES.items() if dtypes == {known}), "fp32")
@@ -60,7 +60,7 @@ def choose_tokenizer(checkpoints: Sequence[Checkpoint], location: str | None) ->
     return tokenizer
 
 
-def write(weights: Weights, output: Output, stored: str, tokenizer: Tokenizer | None, record: Json) -> None:
+def write(weights: CheckpointReader, output: Output, stored: str, tokenizer: Tokenizer | None, record: Json) -> None:
     out, to, precision = output.folder, output.to, output.precision or stored
     with tempfile.TemporaryDirectory() as scratch, activity(f"writing {out}"):
         if tokenizer:
@@ -71,14 +71,14 @@ def write(weights: Weights, output: Output, stored: str, tokenizer: Tokenizer | 
         else:
             write_megatron(weights, out.absolute(), files, record)
     if weights.remark and to == "megatron":
-        say(weights.remark)
+        echo(weights.remark)
     moments = (
         f"with Adam's moments at step {weights.adam_step:,}"
         if weights.adam_step is not None
         else "without Adam's moments"
     )
     held = f"in {precision}" if to == "hf" else moments
-    say(f"Wrote {out}, {held}.{'' if tokenizer else ' It has no tokenizer: --tokenizer adds one.'}")
+    echo(f"Wrote {out}, {held}.{'' if tokenizer else ' It has no tokenizer: --tokenizer adds one.'}")
 
 
 def passed_on(record: Json) -> Json:

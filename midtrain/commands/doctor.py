@@ -10,19 +10,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data_prep.loader.batch import NO_LABEL, make_row
+from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from data_prep.read.builtin import python_docs
 from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.reader import open_weights
 from megatron_ext.job_specs import KernelCheckJob, ScoreJob
-from megatron_ext.launch.local import Ranks, gpu_count
+from megatron_ext.launch.local import WorkerPool, gpu_count
 from midtrain.commands.run import check_before_data, default_ranks
 from midtrain.commands.submit import check_cluster
-from midtrain.console import activity, say
+from midtrain.console import activity, echo
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
-from recipes.expand.runs import BASE, TrainStep
+from recipes.expand.runs import BASE, TrainRun
 from recipes.loading.loader import uses_slurm
 
 PACKAGES = ("torch", "megatron-core", "transformers", "transformer-engine", "apex")
@@ -32,19 +32,19 @@ LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 0.02}
 
 def show_installation() -> None:
     installed = {found.name.replace("_", "-"): found.version for found in metadata.distributions()}
-    say(", ".join(f"{name} {installed.get(name, 'absent')}" for name in PACKAGES) + ".")
-    say(f"{gpu_count()} x {torch.cuda.get_device_name()}." if gpu_count() else "No GPU: ranks run on the CPU.")
+    echo(", ".join(f"{name} {installed.get(name, 'absent')}" for name in PACKAGES) + ".")
+    echo(f"{gpu_count()} x {torch.cuda.get_device_name()}." if gpu_count() else "No GPU: ranks run on the CPU.")
 
 
-def check_kernels(lineage: Lineage, ranks: Ranks) -> None:
+def check_kernels(lineage: Lineage, ranks: WorkerPool) -> None:
     checked: list[KernelCheckJob] = []
     for step in lineage.steps.values():
-        if isinstance(step, TrainStep):
+        if isinstance(step, TrainRun):
             execution = step.settings.execution()
             if (job := KernelCheckJob(lineage.architecture(step.name), execution)) not in checked:
                 checked.append(job)
                 with activity(f"{step.stage}: checking kernels") as shown:
-                    say(f"{step.stage}: {ranks.run(job, shown)}")
+                    echo(f"{step.stage}: {ranks.run(job, shown)}")
 
 
 def transformers_loss(folder: Path, tokens: np.ndarray, precision: str) -> float:
@@ -57,7 +57,7 @@ def transformers_loss(folder: Path, tokens: np.ndarray, precision: str) -> float
         return float(model(ids, labels=ids).loss)
 
 
-def check_base(workspace: Workspace, ranks: Ranks) -> None:
+def check_base(workspace: Workspace, ranks: WorkerPool) -> None:
     base, execution = workspace.base, workspace.recipe.train.for_scoring()
     text = "\n".join(document["text"] for document in islice(python_docs(), 5))
     length = min(SAMPLE_TOKENS, base.architecture.max_length)
@@ -66,9 +66,9 @@ def check_base(workspace: Workspace, ranks: Ranks) -> None:
     tokens = np.where(
         tokens == workspace.tokenizer.codec.unknown, np.arange(len(tokens)) * 37 % workspace.tokenizer.size, tokens
     )
-    row = make_row([tokens], length * execution.parallel.sequence_shards, 0)
+    row = make_batch([tokens], length * execution.parallel.sequence_shards, 0)
     with activity("base: scoring") as shown, tempfile.TemporaryDirectory(dir=workspace.root) as scratch:
-        ours = ranks.run(ScoreJob(base, execution, [row]), shown)[0][0].sum() / (row.labels != NO_LABEL).sum()
+        ours = ranks.run(ScoreJob(base, execution, [row]), shown)[0][0].sum() / (row.labels != IGNORE_INDEX).sum()
         ranks.close()
         if base.kind != "hf":
             export(open_weights(base), Path(scratch, "hf"), execution.precision, None, {})
@@ -76,7 +76,7 @@ def check_base(workspace: Workspace, ranks: Ranks) -> None:
     figures = f"a loss of {ours:.5f} here and {theirs:.5f} in transformers, on {len(tokens)} tokens"
     if not abs(ours - theirs) <= LOSS_TOLERANCES[execution.precision]:
         raise MidtrainError(f"base: it has {figures}. They should agree within {LOSS_TOLERANCES[execution.precision]}.")
-    say(f"base: it has {figures}.")
+    echo(f"base: it has {figures}.")
 
 
 def doctor(workspace: Workspace, processes: int | None) -> None:
@@ -84,16 +84,16 @@ def doctor(workspace: Workspace, processes: int | None) -> None:
     steps, lineage = workspace.steps.needed_for([]), Lineage(workspace)
     if not steps:
         raise MidtrainError("stages: the recipe has none, so there is no model to check.")
-    with workspace.locked(shared=True), closing(Ranks(processes or default_ranks(workspace, steps))) as ranks:
+    with workspace.locked(shared=True), closing(WorkerPool(processes or default_ranks(workspace, steps))) as ranks:
         check_before_data(lineage, steps, ranks)
         check_kernels(lineage, ranks)
         if workspace.base.kind != "random":
-            say(f"base: its weights have the identity {workspace.base_identity(BASE)}.")
+            echo(f"base: its weights have the identity {workspace.base_identity(BASE)}.")
             check_base(workspace, ranks)
     if uses_slurm(workspace.recipe):
         if shutil.which("sbatch"):
             with workspace.locked(shared=True, builds=False):
                 check_cluster(workspace)
         else:
-            say("slurm: there is no sbatch here, so the cluster is not checked.")
-    say("All checks passed.")
+            echo("slurm: there is no sbatch here, so the cluster is not checked.")
+    echo("All checks passed.")

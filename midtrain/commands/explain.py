@@ -3,10 +3,10 @@
 import contextlib
 from dataclasses import replace
 
-from data_prep.loader.data_loader import Feed, FeedPlan
+from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from data_prep.shards.spans import Spans
 from megatron_ext.checkpoint.stage_folder import saved_steps
-from midtrain.console import say, show_table
+from midtrain.console import echo, show_table
 from midtrain.workdir.changes import changed_settings, is_finished
 from midtrain.workdir.exposure import matches_by_source
 from midtrain.workdir.lineage import Lineage
@@ -15,20 +15,20 @@ from midtrain.workdir.staleness import changed_inputs
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.expand.runs import TrainStep
+from recipes.expand.runs import TrainRun
 
 
 def explain(workspace: Workspace, name: str, number: int) -> Json:
     step, *others = workspace.steps.named(name)
     if others:
         raise MidtrainError(f"'{name}' has seeds. Name one: {', '.join(one.name for one in (step, *others))}.")
-    if not isinstance(step, TrainStep):
+    if not isinstance(step, TrainRun):
         raise MidtrainError(f"'{name}' is a soup, which reads no data.")
     if not 1 <= number <= step.settings.steps:
         raise MidtrainError(f"--step: '{name}' has steps 1 to {step.settings.steps}.")
     lineage = Lineage(workspace)
     refuse_changed(lineage, step)
-    feed, sequences = Feed(with_coming_skips(lineage, step)), []
+    feed, sequences = DataLoader(with_coming_skips(lineage, step)), []
     for source, index in feed.draws(number):
         corpus = feed.readings[source].corpus
         documents = [
@@ -39,7 +39,7 @@ def explain(workspace: Workspace, name: str, number: int) -> Json:
     return {"stage": step.name, "step": number, "sequences": sequences, "remarks": remarks_on(lineage, step)}
 
 
-def with_coming_skips(lineage: Lineage, step: TrainStep) -> FeedPlan:
+def with_coming_skips(lineage: Lineage, step: TrainRun) -> DataLoaderConfig:
     """The stage's plan, without the matches that `prepare` has found and the next `run` will skip."""
     workspace, plan = lineage.workspace, lineage.feed_plan(step)
     taken, skips = max(saved_steps(workspace.stage_folder(step.name)), default=0), dict(plan.skips)
@@ -50,7 +50,7 @@ def with_coming_skips(lineage: Lineage, step: TrainStep) -> FeedPlan:
     return replace(plan, skips=skips)
 
 
-def remarks_on(lineage: Lineage, step: TrainStep) -> list[str]:
+def remarks_on(lineage: Lineage, step: TrainRun) -> list[str]:
     """A started stage is explained as it ran, whatever has changed since."""
     workspace, remarks = lineage.workspace, []
     if pin := read_pin(workspace, step.name):
@@ -63,7 +63,7 @@ def remarks_on(lineage: Lineage, step: TrainStep) -> list[str]:
     return remarks
 
 
-def refuse_changed(lineage: Lineage, step: TrainStep) -> None:
+def refuse_changed(lineage: Lineage, step: TrainRun) -> None:
     """A batch depends on the settings of the stage and of all before it."""
     for one in lineage.workspace.steps.needed_for([step.name]):
         if changes := changed_settings(lineage, one):
@@ -89,4 +89,4 @@ def show_batch(batch: Json) -> None:
     header = ["sequence", "source", "document", "found in", "from token", "tokens"]
     show_table(f"Step {batch['step']} of {batch['stage']}", header, rows, 4)
     for remark in batch["remarks"]:
-        say(f"Note: {remark}")
+        echo(f"Note: {remark}")

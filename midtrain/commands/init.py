@@ -12,8 +12,8 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString as Quoted
 from data_prep.read import builtin
 from data_prep.read.inputs import InputFile, find_inputs
 from midtrain.commands.init_text import readings_of
-from midtrain.console import say
-from midtrain_common.errors import MidtrainError, about, suggest
+from midtrain.console import echo
+from midtrain_common.errors import MidtrainError, error_context, suggest
 from midtrain_common.files import Json, write_bytes
 from recipes.loading.loader import SHIPPED, parse_recipe
 from recipes.reference import json_schema
@@ -41,7 +41,7 @@ def own_sources(arguments: Sequence[str], shipped: Json) -> tuple[Json, dict[str
         bucket, equals, pattern = argument.partition("=")
         if not equals or (bucket := bucket.strip().lower()) not in kinds:
             raise MidtrainError(f"'{argument}': write KIND=FILES, in quotes if it has a *. {suggest(bucket, kinds)}")
-        with about(bucket):
+        with error_context(bucket):
             files = find_inputs([pattern := str(Path(pattern).expanduser()) if pattern.startswith("~") else pattern])
             readings = readings_of(files)
         flags = {key: value for key, value in kinds[bucket].items() if key not in ("files", "steps", "text")}
@@ -94,5 +94,5 @@ def init(arguments: Sequence[str], base: str, out: Path) -> None:
     comments = "".join(f"# {line}\n" for line in (f"yaml-language-server: $schema={SCHEMA}", *notes))
     write_bytes(out, (comments + text.getvalue()).encode(errors="backslashreplace"))
     for note in notes:
-        say(note)
-    say(f"Wrote {out}, and {SCHEMA} for your editor. Read it, and then: midtrain run {out} --rehearse")
+        echo(note)
+    echo(f"Wrote {out}, and {SCHEMA} for your editor. Read it, and then: midtrain run {out} --rehearse")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from data_prep.loader.context_use import context_use
-from data_prep.loader.data_loader import Feed
+from data_prep.loader.data_loader import DataLoader
 from data_prep.loader.mixture import Mixture
 from midtrain.commands.prepare import remarks_on_older_documents
 from midtrain.commands.status import state_of
@@ -21,7 +21,7 @@ from midtrain.workdir.stage_record import mix_as_written, read_pin
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.expand.runs import Step, TrainStep
+from recipes.expand.runs import Run, TrainRun
 from recipes.loading.loader import slurm_settings, uses_slurm
 
 
@@ -97,13 +97,13 @@ class Planner:
             "remarks": list(dict.fromkeys(self.remarks)),
         }
 
-    def _step(self, step: Step, prepared: set[str], has_base: bool) -> Json:
+    def _step(self, step: Run, prepared: set[str], has_base: bool) -> Json:
         common: Json = {
             "name": step.name,
             "state": state_of(self.workspace, step),
             "from": [str(o) for o in step.origins],
         }
-        if not isinstance(step, TrainStep):
+        if not isinstance(step, TrainRun):
             return common | {"kind": "soup"} | ({"estimate": self._soup_estimate(step)} if has_base else {})
         settings = step.settings
         with_data = all(
@@ -131,7 +131,7 @@ class Planner:
             planned["estimate"] = self._estimate(step)
         return planned
 
-    def _roles(self, step: TrainStep, read: Json) -> dict[str, float]:
+    def _roles(self, step: TrainRun, read: Json) -> dict[str, float]:
         """Before the data is prepared, a bucket's share is spread evenly over its sources."""
         recipe, total = self.workspace.recipe, sum(one["tokens"] for one in read.values())
         shares = dict.fromkeys(("anchor", "capability", "format"), 0.0)
@@ -144,17 +144,17 @@ class Planner:
             self.remarks.append(remark)
         return shares
 
-    def _estimate(self, step: TrainStep) -> Json:
+    def _estimate(self, step: TrainRun) -> Json:
         steps, model = self.workspace.steps, self.lineage.architecture(step.name)
         needed = len(steps.checkpoints_needed(step.name)) if steps.keeps_checkpoints(step) else None
         return estimate(model, step.settings, self.slurm(step.stage), needed)
 
-    def _soup_estimate(self, step: Step) -> Json:
+    def _soup_estimate(self, step: Run) -> Json:
         model, lineage = self.lineage.architecture(step.name), self.lineage
         return {"disk": soup_disk(model, lineage.has_moments(step.name), lineage.precision(step.name))}
 
-    def _context(self, step: TrainStep, window: int) -> Json:
-        use = context_use(Feed(self.lineage.feed_plan(step)), window)
+    def _context(self, step: TrainRun, window: int) -> Json:
+        use = context_use(DataLoader(self.lineage.feed_plan(step)), window)
         if use["in_long_documents"] < 0.5:
             self.remarks.append(
                 f"'{step.name}' is mostly short texts joined: only {use['in_long_documents']:.0%} of its text is in "
@@ -162,16 +162,16 @@ class Planner:
             )
         return use
 
-    def _trained_before(self, step: Step) -> list[TrainStep]:
-        return [one for one in self.workspace.steps.needed_for([step.name]) if isinstance(one, TrainStep)]
+    def _trained_before(self, step: Run) -> list[TrainRun]:
+        return [one for one in self.workspace.steps.needed_for([step.name]) if isinstance(one, TrainRun)]
 
-    def _shares(self, step: TrainStep) -> Json:
+    def _shares(self, step: TrainRun) -> Json:
         settings = step.settings
         total = settings.steps * settings.batch_sequences
         counts = Mixture({0: settings.mix}, total).counts(total)
         return {name: {"sequences": n, "tokens": n * settings.seq_len, "epochs": None} for name, n in counts.items()}
 
-    def _sources(self, step: TrainStep) -> Json:
+    def _sources(self, step: TrainRun) -> Json:
         plan = self.lineage.feed_plan(step)
         pin, mix = read_pin(self.workspace, step.name), self.lineage.recipe_mix(step)
         self.remarks += exposure(self.workspace, step.name)
@@ -181,7 +181,7 @@ class Planner:
             )
             names = self.workspace.recipe.sources_in(step.settings)
             plan = self.lineage.plan_with(step, {0: mix}, {name: self.workspace.shards(name) for name in names})
-        epochs, feed = checks.lineage_epochs(plan), Feed(plan)
+        epochs, feed = checks.lineage_epochs(plan), DataLoader(plan)
         checks.check_epochs(self.lineage, step, epochs)
         sources = {}
         for name, count in feed.counts(step.settings.steps).items():

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from megatron_ext.launch.local import cpu_count
 from midtrain.commands.sources import remarks_on_benchmarks
-from midtrain.console import say
+from midtrain.console import echo
 from midtrain.runners.workers import Workers
 from midtrain.workdir.stage_record import replace_damaged_builds
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import about
+from midtrain_common.errors import error_context
 
 
 def unprepared_sources(workspace: Workspace) -> list[str]:
@@ -28,22 +28,22 @@ def prepare_sources(workspace: Workspace, processes: int | None) -> bool:
     with closing(Workers(processes or cpu_count())) as workers:
         for name in missing:
             workers.subject = name
-            with about(f"sources.{name}"):
+            with error_context(f"sources.{name}"):
                 workspace.build(name).protected(workers.map)
         for name, build in workspace.builds.items():
             workers.subject, before = name, build.builds.pointed_at()
             if damage := build.damage:
-                say(f"{name}: {damage} It is built again, and {build.shards} may be deleted.")
-            with about(f"sources.{name}"):
+                echo(f"{name}: {damage} It is built again, and {build.shards} may be deleted.")
+            with error_context(f"sources.{name}"):
                 shards = build.run(workers.map)
             if name in missing and shards == before:
-                say(f"{name}: its shards stay as they are.")
+                echo(f"{name}: its shards stay as they are.")
             elif name in missing:
-                changed.append(manifest := Corpus(shards).manifest)
-                say(f"{name}: {describe(manifest)}")
+                changed.append(manifest := TokenizedDataset(shards).manifest)
+                echo(f"{name}: {describe(manifest)}")
     replace_damaged_builds(workspace)
     for remark in [*remarks_on_benchmarks(changed), *remarks_on_older_documents(workspace, missing)]:
-        say(f"Note: {remark}")
+        echo(f"Note: {remark}")
     return bool(changed)
 
 
@@ -75,4 +75,4 @@ def describe(manifest: dict) -> str:
 def prepare(workspace: Workspace, processes: int | None) -> None:
     with workspace.locked():
         if not prepare_sources(workspace, processes):
-            say("Nothing to do: every source is prepared.")
+            echo("Nothing to do: every source is prepared.")

@@ -1,22 +1,22 @@
 """`proximity`: how close each source and mix is to each capability, and how much closer than the anchor is."""
 
 from data_prep import proximity
-from data_prep.loader.data_loader import Feed
-from data_prep.shards.dataset import Corpus
+from data_prep.loader.data_loader import DataLoader
+from data_prep.shards.dataset import TokenizedDataset
 from evals.measures.texts import Texts
-from midtrain.console import activity, say, show_table
+from midtrain.console import activity, echo, show_table
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError, about
+from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json
-from recipes.expand.runs import TrainStep
+from recipes.expand.runs import TrainRun
 from recipes.schema.evals import Capability
 
 
 def target_pool(workspace: Workspace, capability: Capability) -> proximity.Pool:
     documents = []
     for texts in capability.loss:
-        own = list(Corpus(workspace.shards(texts.source)).held_out()) if texts.source else None
+        own = list(TokenizedDataset(workspace.shards(texts.source)).held_out()) if texts.source else None
         documents += Texts.read(texts, None, workspace.tokenizer).documents if own is None else own
     if not documents:
         raise MidtrainError("it has no text. Check data.holdout_tokens.")
@@ -26,8 +26,8 @@ def target_pool(workspace: Workspace, capability: Capability) -> proximity.Pool:
 def stage_shares(workspace: Workspace) -> dict[str, dict[str, float]]:
     lineage, shares = Lineage(workspace), {}
     for step in workspace.steps.by_name.values():
-        if isinstance(step, TrainStep) and not step.is_arm and step.stage not in shares:
-            counts = Feed(lineage.feed_plan(step)).counts(step.settings.steps)
+        if isinstance(step, TrainRun) and not step.is_arm and step.stage not in shares:
+            counts = DataLoader(lineage.feed_plan(step)).counts(step.settings.steps)
             shares[step.stage] = {
                 name: float(count) for name, count in counts.items() if name in workspace.recipe.sources
             }
@@ -38,13 +38,13 @@ def measure(workspace: Workspace) -> Json:
     recipe = workspace.recipe
     if not (capabilities := {name: one for name, one in recipe.evals.items() if one.loss}):
         raise MidtrainError("evals: proximity is to the texts under a capability's 'loss', and there are none.")
-    corpora = {name: Corpus(workspace.shards(name)) for name in recipe.sources}
+    corpora = {name: TokenizedDataset(workspace.shards(name)) for name in recipe.sources}
     pools = {name: proximity.source_pool(corpus) for name, corpus in corpora.items()}
     anchor = {name: corpora[name].tokens for name, source in recipe.sources.items() if source.role_as(name) == "anchor"}
     mixes = {"sources": {name: {name: 1.0} for name in pools}, "stages": stage_shares(workspace)}
     small, results = [name for name, pool in pools.items() if proximity.is_small(pool)], {}
     for name, capability in capabilities.items():
-        with about(f"evals.{name}"), activity(f"{name}: sampling"):
+        with error_context(f"evals.{name}"), activity(f"{name}: sampling"):
             target = target_pool(workspace, capability)
             small += [f"evals.{name}"] * proximity.is_small(target)
             baseline = proximity.draws(pools, anchor, target) if anchor else None
@@ -76,7 +76,7 @@ def show_proximity(found: Json) -> None:
             2,
         )
     if not found["anchor"]:
-        say("Note: no source is an anchor, so there is no advantage. Give one `bucket: anchor` or `role: anchor`.")
+        echo("Note: no source is an anchor, so there is no advantage. Give one `bucket: anchor` or `role: anchor`.")
     if found["small"]:
         size = proximity.PIECE * proximity.SAMPLE_PIECES
-        say(f"Note: {', '.join(found['small'])}: under the sample's {size:,} tokens, so the Jaccard is too low.")
+        echo(f"Note: {', '.join(found['small'])}: under the sample's {size:,} tokens, so the Jaccard is too low.")

@@ -11,25 +11,25 @@ from data_prep.loader.mixture import ramps
 from evals.report.page import render
 from megatron_ext.checkpoint.stage_folder import metric_lines
 from midtrain.commands.status import state_of
-from midtrain.console import say
+from midtrain.console import echo
 from midtrain.experiments.decisions import Decisions
 from midtrain.graph.evaluate import Evaluator
 from midtrain.views.loss_table import read_results
 from midtrain.workdir.exposure import exposure
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.run_files import FIT, PROBE, VERDICTS, guards, saved
-from midtrain.workdir.stage_record import Pin, read_pin
+from midtrain.workdir.stage_record import StageRecord, read_pin
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, NotBuiltYet
 from midtrain_common.files import Json, read_json, update_bytes
-from recipes.expand.runs import Step, TrainStep
+from recipes.expand.runs import Run, TrainRun
 
 POINTS = 200
 LEAST_SEQUENCES = 64
 """In one point of the actual mix, or it would show little but rounding."""
 
 
-def planned_mix(step: TrainStep, pin: Pin) -> dict[str, list[list[float]]]:
+def planned_mix(step: TrainRun, pin: StageRecord) -> dict[str, list[list[float]]]:
     """By source, the corners of its share over tokens, amendments included."""
     names = sorted({name for points in pin.mixes.values() for point in points for name in point.weights})
     corners: list[tuple[float, np.ndarray]] = []
@@ -54,9 +54,9 @@ def actual_mix(rows: list[Json]) -> dict[str, list[list[float]]]:
     return shares
 
 
-def curves(workspace: Workspace, step: Step) -> Json | None:
+def curves(workspace: Workspace, step: Run) -> Json | None:
     """Arms have none: there may be hundreds, and their verdicts say what matters."""
-    if not isinstance(step, TrainStep) or step.is_arm:
+    if not isinstance(step, TrainRun) or step.is_arm:
         return None
     if not (lines := metric_lines(workspace.stage_folder(step.name))) or not (pin := read_pin(workspace, step.name)):
         return None
@@ -80,7 +80,7 @@ def lineage_rows(workspace: Workspace) -> list[Json]:
         {"name": name, "kind": "base", "from": base.path or "random weights", "state": "", "tokens": 0}
         for name, base in workspace.recipe.all_bases.items()
     ]
-    groups: dict[str, list[Step]] = {}
+    groups: dict[str, list[Run]] = {}
     for step in workspace.steps.by_name.values():
         groups.setdefault(step.stage if getattr(step, "is_arm", False) else step.name, []).append(step)
     for name, steps in groups.items():
@@ -89,7 +89,7 @@ def lineage_rows(workspace: Workspace) -> list[Json]:
         first, is_group = steps[0], name != steps[0].name
         kind = (
             "soup"
-            if not isinstance(first, TrainStep)
+            if not isinstance(first, TrainRun)
             else "SFT"
             if first.sft
             else "experiment"
@@ -102,7 +102,7 @@ def lineage_rows(workspace: Workspace) -> list[Json]:
                 "kind": kind,
                 "from": ", ".join(parents) if len(parents) <= 8 else f"{len(parents)} models",
                 "state": f"{states.count('done')} of {len(steps)} runs done" if is_group else states[0],
-                "tokens": sum(one.last_step * one.settings.batch_tokens for one in steps if isinstance(one, TrainStep)),
+                "tokens": sum(one.last_step * one.settings.batch_tokens for one in steps if isinstance(one, TrainRun)),
             }
         )
     return rows
@@ -149,4 +149,4 @@ def write_report(evaluator: Evaluator) -> Path:
 def report(workspace: Workspace) -> None:
     if not workspace.root.is_dir():
         raise MidtrainError(f"There is nothing in {workspace.root} to report on. Run the recipe first.")
-    say(f"The report is {write_report(Evaluator(Lineage(workspace), None))}")
+    echo(f"The report is {write_report(Evaluator(Lineage(workspace), None))}")

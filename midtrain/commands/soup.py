@@ -14,18 +14,18 @@ from evals.measures.texts import Texts
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.same_model import refuse_repeats
 from megatron_ext.checkpoint.soup import Soup, check_compatible, greedy_shares
-from megatron_ext.job_specs import Blend
-from megatron_ext.launch.local import Ranks, gpu_count
+from megatron_ext.job_specs import SoupSpec
+from megatron_ext.launch.local import WorkerPool, gpu_count
 from midtrain.commands.convert import Output, choose_tokenizer, open_all, stored_precision, write
 from midtrain.console import show_table
 from midtrain.graph.evaluate import scorer
 from midtrain.workdir.hub import is_hub_id
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.expand.runs import Origin
+from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import validate
 from recipes.schema.evals import LossSet
-from recipes.schema.training import Execution
+from recipes.schema.training import RuntimeConfig
 
 LONGEST_PIECE = 2048
 
@@ -56,7 +56,7 @@ def public_name(location: str, checkpoint: Checkpoint) -> str:
     if is_hub_id(location):
         return location
     if stage := checkpoint.record.get("stage"):
-        return str(Origin(stage, checkpoint.record.get("stopped_at")))
+        return str(CheckpointRef(stage, checkpoint.record.get("stopped_at")))
     return checkpoint.path.resolve().name
 
 
@@ -71,14 +71,14 @@ def parse_weights(text: str | None, count: int) -> list[float]:
 
 
 def loss_meter(
-    choice: Choice, checkpoints: list[Checkpoint], tokenizer: Tokenizer | None, ranks: Ranks
+    choice: Choice, checkpoints: list[Checkpoint], tokenizer: Tokenizer | None, ranks: WorkerPool
 ) -> Callable[[list[float]], float]:
     if not tokenizer:
         raise MidtrainError("--score needs a tokenizer, and the checkpoints hold none. Give --tokenizer.")
     texts = Texts.read(validate(LossSet, {"files": choice.score, "text": choice.text}, "--score"), None, tokenizer)
     measure = MeanLoss(texts, min(checkpoints[0].architecture.max_length, LONGEST_PIECE), tokenizer)
-    execution = Execution(precision="bf16" if gpu_count() else "fp32")
-    return lambda shares: take([measure], scorer(ranks, execution, "soup", lambda: Blend(checkpoints, shares)))[0][
+    execution = RuntimeConfig(precision="bf16" if gpu_count() else "fp32")
+    return lambda shares: take([measure], scorer(ranks, execution, "soup", lambda: SoupSpec(checkpoints, shares)))[0][
         "loss"
     ]
 
@@ -97,7 +97,7 @@ def soup(locations: list[str], choice: Choice, output: Output) -> None:
     notes: list[Json] = [{"name": public_name(*pair)} for pair in zip(locations, checkpoints, strict=True)]
     scored: Json = {}
     if choice.score:
-        with closing(Ranks(gpu_count() or 1)) as ranks:
+        with closing(WorkerPool(gpu_count() or 1)) as ranks:
             loss_of = loss_meter(choice, checkpoints, tokenizer, ranks)
             for number, note in enumerate(notes):
                 note["loss"] = loss_of([float(number == other) for other in range(len(notes))])

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from data_prep.build.integrity import recorded_manifest
 from megatron_ext.checkpoint.stage_folder import last_metrics, metric_lines, saved_steps
-from midtrain.console import say, show_table
+from midtrain.console import echo, show_table
 from midtrain.graph.preflight import export_damage
 from midtrain.views.decision_table import show_decisions
 from midtrain.views.loss_table import read_results, show_losses
@@ -16,14 +16,14 @@ from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.run_files import is_outdated
 from midtrain.workdir.staleness import outdated_scores, source_state, stage_changes
 from midtrain.workdir.workspace import Workspace
-from recipes.expand.runs import Step, TrainStep
+from recipes.expand.runs import Run, TrainRun
 from slurm.journal import Journal
 from slurm.queue import Queued
 
 RECENT_STEPS = 20
 
 
-def state_of(workspace: Workspace, step: Step) -> str:
+def state_of(workspace: Workspace, step: Run) -> str:
     if stage_changes(Lineage(workspace), step):
         return "changed"
     if is_finished(workspace, step):
@@ -31,12 +31,12 @@ def state_of(workspace: Workspace, step: Step) -> str:
     return "started" if last_metrics(workspace.stage_folder(step.name)) else "to do"
 
 
-def step_row(workspace: Workspace, step: Step, queued: dict[str, Queued]) -> list[str]:
+def step_row(workspace: Workspace, step: Run, queued: dict[str, Queued]) -> list[str]:
     folder, state = workspace.stage_folder(step.name), state_of(workspace, step)
     on_cluster, restarts = job_state(Journal(workspace.root), queued, step.name)
     state = "damaged" if state == "done" and export_damage(workspace, step) else state
     row = [step.name, state if state in ("done", "changed", "damaged") else on_cluster or state]
-    if not isinstance(step, TrainStep):
+    if not isinstance(step, TrainRun):
         return row
     if not (lines := metric_lines(folder)[-RECENT_STEPS:]):
         return [*row, f"0/{step.settings.steps}"]
@@ -56,7 +56,7 @@ def show_sources(workspace: Workspace) -> None:
     show_table("Sources", ["source", "state", "documents", "kept", "training tokens", "held-out tokens"], rows, 2)
     for remark, names in remarks.items():
         if remark:
-            say(f"{', '.join(names)}: {remark}")
+            echo(f"{', '.join(names)}: {remark}")
 
 
 def show_changes(workspace: Workspace, names: list[str]) -> None:
@@ -64,11 +64,11 @@ def show_changes(workspace: Workspace, names: list[str]) -> None:
     for step in map(lineage.steps.__getitem__, names):
         changes.setdefault(step.stage, []).extend(stage_changes(lineage, step))
     for stage, own in changes.items():
-        say(f"{stage} has changed since it began, and its figures are of that run: {'; '.join(dict.fromkeys(own))}.")
+        echo(f"{stage} has changed since it began, and its figures are of that run: {'; '.join(dict.fromkeys(own))}.")
 
 
 def show_status(workspace: Workspace) -> None:
-    say(f"workdir: {workspace.root}")
+    echo(f"workdir: {workspace.root}")
     show_sources(workspace)
     queued = read_queue(Journal(workspace.root))
     rows = [step_row(workspace, step, queued) for step in workspace.steps.by_name.values()]
@@ -78,13 +78,13 @@ def show_status(workspace: Workspace) -> None:
     show_changes(workspace, [row[0] for row in rows if row[1] == "changed"])
     for step in workspace.steps.by_name.values():
         if damage := export_damage(workspace, step):
-            say(f"{step.name}: {damage}")
+            echo(f"{step.name}: {damage}")
     show_jobs(workspace, queued)
     show_losses(workspace)
     if remark := outdated_scores(Lineage(workspace), read_results(workspace)):
-        say(remark)
+        echo(remark)
     if is_outdated(workspace):
-        say(
+        echo(
             "\nThe evaluations or experiments have changed since guards and verdicts were drawn. `run` draws them anew."
         )
     else:

@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 
 from midtrain.commands.report import write_report
-from midtrain.commands.run import hold_to_pins
-from midtrain.console import say, show_table
+from midtrain.commands.run import check_unchanged
+from midtrain.console import echo, show_table
 from midtrain.graph import preflight as checks
 from midtrain.graph.evaluate import Evaluator
 from midtrain.graph.gates import check_judgeable
@@ -21,7 +21,7 @@ from midtrain.workdir.offline import absent_data, stand_in_for_bases
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, NotBuiltYet
 from midtrain_common.private_files import sets_slurm_env
-from recipes.expand.runs import Step
+from recipes.expand.runs import Run
 from recipes.loading.loader import slurm_settings
 from slurm import limits, queue
 from slurm.environment import write_environment
@@ -29,7 +29,7 @@ from slurm.job import Job
 from slurm.journal import Journal
 
 
-def check_and_fetch(workspace: Workspace, steps: Sequence[Step]) -> None:
+def check_and_fetch(workspace: Workspace, steps: Sequence[Run]) -> None:
     lineage = Lineage(workspace)
     for step in steps:
         checks.check_model(lineage, step)
@@ -40,7 +40,7 @@ def check_and_fetch(workspace: Workspace, steps: Sequence[Step]) -> None:
     workspace.fetch_tasks()
 
 
-def check_what_is_here(workspace: Workspace, steps: Sequence[Step]) -> list[str]:
+def check_what_is_here(workspace: Workspace, steps: Sequence[Run]) -> list[str]:
     """A dry run may be made away from the cluster. Returns what is absent."""
     has_shapes, remarks = stand_in_for_bases(workspace)
     for step in steps if has_shapes else ():
@@ -48,11 +48,11 @@ def check_what_is_here(workspace: Workspace, steps: Sequence[Step]) -> list[str]
     return [*remarks, *absent_data(workspace)]
 
 
-def check_with_data(workspace: Workspace, steps: Sequence[Step], amend: bool) -> None:
+def check_with_data(workspace: Workspace, steps: Sequence[Run], amend: bool) -> None:
     """What needs the shards. If they are still to be built, a job does this."""
     checks.check_vocabulary(workspace)
     check_judgeable(Evaluator(Lineage(workspace), None), list(steps))
-    hold_to_pins(workspace, steps, amend)
+    check_unchanged(workspace, steps, amend)
 
 
 def has_data(workspace: Workspace) -> bool:
@@ -90,7 +90,7 @@ def write_scripts(workspace: Workspace, jobs: list[Job], label: str) -> dict[Pat
 
 def missing_jobs(
     workspace: Workspace,
-    steps: Sequence[Step],
+    steps: Sequence[Run],
     queued: dict[str, queue.Queued],
     amend: bool = False,
     blind: bool = False,
@@ -130,9 +130,9 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
         remark_on_older_recipes(workspace, queued)
         if not scripts:
             waiting = f"{len(queued)} jobs are queued, and the rest" if queued else "every step"
-            say(f"Nothing to submit: {waiting} is done.")
+            echo(f"Nothing to submit: {waiting} is done.")
             if not dry_run:
-                say(f"The report is {write_report(Evaluator(Lineage(workspace), None))}")
+                echo(f"The report is {write_report(Evaluator(Lineage(workspace), None))}")
         elif dry_run:
             rows = [[script.name, waits_for(job)] for script, job in scripts.items()]
             show_table(f"Scripts in {next(iter(scripts)).parent}, in order", ["script", "after"], rows, 2)
@@ -140,7 +140,7 @@ def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: l
                 *lacking,
                 *["Until that is mended, these scripts cannot run, and `submit` refuses."] * bool(lacking),
             ]:
-                say(f"Note: {remark}")
+                echo(f"Note: {remark}")
         else:
             enqueue(scripts, {name: job.id for name, job in queued.items()}, journal)
 
@@ -153,7 +153,7 @@ def remark_on_older_recipes(workspace: Workspace, queued: dict[str, queue.Queued
     now = frozen_recipe(workspace)
     for folder in {job.script.parent for job in queued.values()}:
         if os.access(folder / RECIPE, os.R_OK) and Submission(folder).written != now:
-            say(f"Note: queued jobs run the recipe as it was, in {folder / RECIPE}. `midtrain cancel` ends them.")
+            echo(f"Note: queued jobs run the recipe as it was, in {folder / RECIPE}. `midtrain cancel` ends them.")
 
 
 def enqueue(scripts: dict[Path, Job], ids: dict[str, str], journal: Journal) -> None:
@@ -174,7 +174,7 @@ def check_cluster(workspace: Workspace) -> None:
     """For `doctor`."""
     scripts = write_scripts(workspace, missing_jobs(workspace, workspace.steps.needed_for([]), {}), "-doctor")
     try:
-        say(f"slurm: the cluster accepts each of the {limits.check_requests(scripts)} kinds of job still to run.")
+        echo(f"slurm: the cluster accepts each of the {limits.check_requests(scripts)} kinds of job still to run.")
     finally:
         for folder in {script.parent for script in scripts}:
             shutil.rmtree(folder)
@@ -182,7 +182,7 @@ def check_cluster(workspace: Workspace) -> None:
 
 def cancel(workspace: Workspace) -> None:
     count = queue.cancel(Journal(workspace.root))
-    say(
+    echo(
         f"Cancelled jobs: {count}. `midtrain submit` goes on from what is saved."
         if count
         else "No job of this run is queued."

@@ -11,16 +11,16 @@ from midtrain.experiments.judge import Judge
 from midtrain.experiments.proposal import Proposer, set_aside, write_proposal
 from midtrain.graph.evaluate import Evaluator, NotScored
 from midtrain.workdir.run_files import COSINE, CRITERIA, FIT, GUARDS, PROBE, PROPOSAL, VERDICTS, criteria
-from midtrain_common.errors import about
+from midtrain_common.errors import error_context
 from midtrain_common.files import FORMAT, Json, read_json, update_bytes, update_json
-from recipes.expand.runs import Experiment, Origin, TrainStep
+from recipes.expand.runs import CheckpointRef, Experiment, TrainRun
 from recipes.expand.targets import sft_anchor
 from recipes.schema.experiments import FitMix, Sft
 from recipes.schema.stages import SftStage
 
 
-def probe_row(judge: Judge, step: TrainStep, design: Sft) -> Json:
-    before, after = judge.summary(step.parent), judge.summary(Origin(step.name))
+def probe_row(judge: Judge, step: TrainRun, design: Sft) -> Json:
+    before, after = judge.summary(step.parent), judge.summary(CheckpointRef(step.name))
 
     def held_out(summary: Json, names: list[str]) -> float | None:
         losses = [loss for name, loss in summary["heldout_loss"].items() if name in names]
@@ -47,7 +47,7 @@ class Decisions:
     def _or_removed(self, name: str, file: str) -> Iterator[Path]:
         path = self.workspace.stage_folder(name) / file
         try:
-            with about(f"stages.{name}"):
+            with error_context(f"stages.{name}"):
                 yield path
         except NotScored as error:
             path.unlink(missing_ok=True)
@@ -73,7 +73,7 @@ class Decisions:
                 write_proposal(path.with_name(PROPOSAL), written, experiment.name, design, found)
 
     def _probe(self, name: str, design: Sft) -> Json:
-        steps = [step for step in self.steps.named(name) if isinstance(step, TrainStep)]
+        steps = [step for step in self.steps.named(name) if isinstance(step, TrainRun)]
         return {"models": {str(step.parent): probe_row(self.judge, step, design) for step in steps}}
 
     def draw(self) -> dict[str, str]:

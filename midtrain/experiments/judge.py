@@ -4,25 +4,25 @@ from collections.abc import Iterator
 from functools import cache
 
 from data_prep.build.matches import held_out_label
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from evals.stats.intervals import Gains, compare
-from evals.stats.metric import Reading
+from evals.stats.metric import Metric
 from evals.stats.verdicts import ORDER_UNSCORED, across_bases, as_forgetting, decide, evidence, is_gain_shown
 from midtrain.experiments.word_salad import SaladTests
 from midtrain.graph.evaluate import Evaluator, NotScored
-from midtrain.workdir.changes import is_finished, reconcile
+from midtrain.workdir.changes import check_or_amend, is_finished
 from midtrain.workdir.exposure import exposure
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.expand.arms import Arm
-from recipes.expand.runs import Experiment, Origin, Step, TrainStep
+from recipes.expand.runs import CheckpointRef, Experiment, Run, TrainRun
 from recipes.expand.targets import own_sources, targets_of
 from recipes.schema.experiments import Integration
 
 OBJECTIVE = "the objective's"
 """No capability can have this name."""
 Without = frozenset[str]
-Runs = list[list[TrainStep]]
+Runs = list[list[TrainRun]]
 
 
 def min_gain_of(experiment: Experiment) -> float:
@@ -45,33 +45,33 @@ class Judge:
         self.workspace, self.recipe, self.steps = evaluator.workspace, evaluator.recipe, evaluator.lineage.steps
         self.summary, self.reading = cache(self._summary), cache(self._reading)
 
-    def _summary(self, model: Origin) -> Json:
+    def _summary(self, model: CheckpointRef) -> Json:
         if step := self.steps.get(model.name):
             if not (model.step or is_finished(self.workspace, step)):
                 raise NotScored(f"'{model}' has not finished.")
             try:
-                reconcile(self.evaluator.lineage, step, amend=False)
+                check_or_amend(self.evaluator.lineage, step, amend=False)
             except MidtrainError:
                 raise NotScored(f"'{model}' ran with another definition than the recipe's.") from None
         return self.evaluator.evaluate(model)
 
-    def _reading(self, model: Origin, capability: str, name: str, without: Without = frozenset()) -> Reading:
+    def _reading(self, model: CheckpointRef, capability: str, name: str, without: Without = frozenset()) -> Metric:
         self.summary(model)
         return self.evaluator.suite.clusters[capability].reading(name, self.evaluator.results(model), without)
 
     def readings(
         self, experiment: Experiment, runs: Runs, capability: str, name: str, without: Without = frozenset()
-    ) -> list[list[Reading]]:
+    ) -> list[list[Metric]]:
         for step in (step for seeds in runs for step in seeds):
-            self.summary(Origin(step.name))
+            self.summary(CheckpointRef(step.name))
 
-        def of(model: Origin) -> Reading:
+        def of(model: CheckpointRef) -> Metric:
             if capability != OBJECTIVE:
                 return self.reading(model, capability, name, without)
             shares = objective_of(experiment)
-            return Reading.blend([self.reading(model, one, name) for one in shares], list(shares.values()))
+            return Metric.blend([self.reading(model, one, name) for one in shares], list(shares.values()))
 
-        return [[of(Origin(experiment.judged(step))) for step in seeds] for seeds in runs]
+        return [[of(CheckpointRef(experiment.judged(step))) for step in seeds] for seeds in runs]
 
     def guarded(self, without: Without = frozenset()) -> Iterator[tuple[str, str, float]]:
         """Each guarded capability and reading, with its tolerance."""
@@ -79,23 +79,23 @@ class Judge:
             if guard := capability.guard:
                 yield from ((name, reading, guard.allows(reading)) for reading in capability.readings(without))
 
-    def guards(self, step: Step) -> list[Json]:
+    def guards(self, step: Run) -> list[Json]:
         """Forgetting against what the step began from."""
         before, found = self.workspace.steps.began_from(step.name), []
         for capability, name, tolerance in self.guarded():
-            then, now = (self.reading(model, capability, name) for model in (before, Origin(step.name)))
+            then, now = (self.reading(model, capability, name) for model in (before, CheckpointRef(step.name)))
             forgetting = (then.value - now.value) * (1 if now.higher_is_better else -1)
             figures = {"forgetting": forgetting, "tolerance": tolerance, "holds": forgetting <= tolerance}
             found.append({"capability": capability, "reading": name, "against": str(before), **figures})
         return found
 
-    def _contamination(self, step: TrainStep, control: TrainStep) -> Iterator[str]:
+    def _contamination(self, step: TrainRun, control: TrainRun) -> Iterator[str]:
         """Of the sources that the arm has and the control lacks."""
         own, shared = (self.evaluator.lineage.feed_plan(one).shards for one in (step, control))
         for name in sorted(own.keys() - shared.keys()):
             if not self.recipe.sources[name].decontaminate:
                 yield f"'{name}' was not scanned for benchmark items"
-            for benchmark, count in Corpus(own[name]).manifest["benchmark_overlap"].items():
+            for benchmark, count in TokenizedDataset(own[name]).manifest["benchmark_overlap"].items():
                 yield f"'{name}' lost {count:,} documents that match '{benchmark}', and may hold rewordings too"
 
     def _targets(self, experiment: Experiment, arm: Arm) -> list[tuple[str, str]]:
@@ -114,7 +114,7 @@ class Judge:
                     by_items.setdefault((target["capability"], without), {})[number] = target
         for (capability, without), targets in by_items.items():
             shares = objective_of(experiment) if capability == OBJECTIVE else {capability: 1.0}
-            models = [[Origin(experiment.judged(step)) for step in runs[number]] for number in (0, *targets)]
+            models = [[CheckpointRef(experiment.judged(step)) for step in runs[number]] for number in (0, *targets)]
             for target, contrast in zip(targets.values(), self.salad.contrast(models, shares, without), strict=False):
                 target["word_order"] = contrast
 
@@ -128,7 +128,7 @@ class Judge:
         targets = [self._targets(experiment, arm) for arm in arms]
 
         @cache
-        def compared(capability: str, name: str, without: Without, count: int) -> tuple[list[list[Reading]], Gains]:
+        def compared(capability: str, name: str, without: Without, count: int) -> tuple[list[list[Metric]], Gains]:
             return (found := self.readings(experiment, runs, capability, name, without)), compare(found, count)
 
         def of_arm(capability: str, name: str, count: int) -> Json:

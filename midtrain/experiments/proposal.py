@@ -9,7 +9,7 @@ import numpy as np
 from ruamel.yaml import YAML
 
 from data_prep.loader.mixture import by_source
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from evals.report.words import fit_in_words
 from evals.stats import mix_fit
 from midtrain.experiments.judge import Judge
@@ -47,7 +47,7 @@ class Proposer:
         """The largest share of the full run that these sources can fill, after what the lineage has read."""
         workspace, recipe, settings = self.judge.workspace, self.judge.recipe, self.runs[0][0].settings
         shards = {name: workspace.shards(name) for name in recipe.members(list(weights))}
-        tokens = {name: Corpus(folder).tokens for name, folder in shards.items()}
+        tokens = {name: TokenizedDataset(folder).tokens for name, folder in shards.items()}
         (split,), limits = by_source([MixPoint(0, weights)], recipe.buckets, tokens), []
         histories = [self.judge.evaluator.lineage.progress(step.parent) for step in self.runs[0]]
         # The run rounds up to whole steps, and the mixture strays a few sequences from its weights.

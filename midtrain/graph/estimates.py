@@ -5,17 +5,17 @@ import math
 from megatron_ext.config.architecture import EMBEDDING, HEAD, Architecture
 from midtrain_common.files import Json
 from recipes.schema.slurm import Slurm
-from recipes.schema.training import Budget
+from recipes.schema.training import StageConfig
 
 # One piece of logits in fp32, and in the model's precision before and after.
 LOSS_BYTES = (1 << 28) * 8
 
 
-def value_bytes(settings: Budget) -> int:
+def value_bytes(settings: StageConfig) -> int:
     return 4 if settings.precision == "fp32" else 2
 
 
-def memory_per_rank(model: Architecture, settings: Budget, ranks: int) -> float:
+def memory_per_rank(model: Architecture, settings: StageConfig, ranks: int) -> float:
     """Of the first pipeline stage, which holds the most activations. A GPU's own overhead is not counted."""
     parallel, size, shapes = settings.parallel, value_bytes(settings), model.shapes()
     tables = [math.prod(shapes[name]) for name in (EMBEDDING, HEAD) if name in shapes]
@@ -33,7 +33,7 @@ def memory_per_rank(model: Architecture, settings: Budget, ranks: int) -> float:
     return state + size * tokens * per_token + loss
 
 
-def estimate(model: Architecture, settings: Budget, slurm: Slurm, checkpoints_needed: int | None) -> Json:
+def estimate(model: Architecture, settings: StageConfig, slurm: Slurm, checkpoints_needed: int | None) -> Json:
     """`checkpoints_needed` is None for an arm that keeps only its export."""
     flops = settings.steps * settings.batch_tokens * model.flops_per_token(settings.seq_len)
     hours = flops * (4 / 3 if settings.recompute else 1) / (slurm.tflops * 1e12) / 3600

@@ -10,30 +10,32 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.loader.batch import Row
+from data_prep.loader.batch import PackedBatch
 from evals.harness.jobs import HarnessJob, SampleMeasure, TaskMeasure
 from evals.measures.base import Results, Score, take
 from evals.suite import Suite
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, refuse_damaged
-from megatron_ext.job_specs import Blend, ScoreJob
-from megatron_ext.launch.local import Ranks, gpu_count
+from megatron_ext.job_specs import ScoreJob, SoupSpec
+from megatron_ext.launch.local import WorkerPool, gpu_count
 from midtrain.console import activity
 from midtrain.workdir.changes import identity_of
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import read_pin
-from midtrain_common.errors import MidtrainError, about
+from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json, digest, read_json, update_json
-from recipes.expand.runs import Origin
+from recipes.expand.runs import CheckpointRef
 from recipes.schema.stages import ExperimentStage, TrainStage
-from recipes.schema.training import Execution
+from recipes.schema.training import RuntimeConfig
 
 
 class NotScored(MidtrainError):
     """A score that is missing, asked for where no ranks run."""
 
 
-def scorer(ranks: Ranks | None, execution: Execution, label: str, model: Callable[[], Checkpoint | Blend]) -> Score:
-    def score(rows: list[Row]) -> list[np.ndarray]:
+def scorer(
+    ranks: WorkerPool | None, execution: RuntimeConfig, label: str, model: Callable[[], Checkpoint | SoupSpec]
+) -> Score:
+    def score(rows: list[PackedBatch]) -> list[np.ndarray]:
         if not ranks:
             raise NotScored(f"'{label}' is not scored yet.")
         with activity(f"{label}: scoring") as shown:
@@ -43,7 +45,7 @@ def scorer(ranks: Ranks | None, execution: Execution, label: str, model: Callabl
 
 
 class Evaluator:
-    def __init__(self, lineage: Lineage, ranks: Ranks | None) -> None:
+    def __init__(self, lineage: Lineage, ranks: WorkerPool | None) -> None:
         self.lineage, self.workspace, self.recipe, self.ranks = lineage, lineage.workspace, lineage.recipe, ranks
         self.execution = self.recipe.train.for_scoring()
         self.scored = False
@@ -56,25 +58,25 @@ class Evaluator:
         shards = {name: workspace.shards(name) for name in self.recipe.sources}
         return Suite(self.recipe, shards, workspace.tokenizer, min(lengths), workspace.tasks.describe)
 
-    def _export_of(self, origin: Origin) -> Path | None:
+    def _export_of(self, origin: CheckpointRef) -> Path | None:
         is_stage = origin.name in self.lineage.steps and not origin.step
         return self.workspace.stage_folder(origin.name) / "hf" if is_stage else None
 
-    def served(self, origin: Origin) -> Checkpoint:
+    def served(self, origin: CheckpointRef) -> Checkpoint:
         """A finished stage is judged by its export, which is what will be served."""
         return open_checkpoint(path) if (path := self._export_of(origin)) else self.lineage.checkpoint(origin)
 
-    def results(self, origin: Origin) -> Results:
+    def results(self, origin: CheckpointRef) -> Results:
         pin = read_pin(self.workspace, origin.name)
         weights = digest([identity_of(self.lineage, origin), origin.step, [*pin.mixes] if pin else []])
         model = {"weights": weights, "precision": self.execution.precision}
         return Results(self.workspace.stage_folder(origin.name) / "scores", model)
 
-    def scorer(self, origin: Origin) -> Score:
+    def scorer(self, origin: CheckpointRef) -> Score:
         return scorer(self.ranks, self.execution, str(origin), lambda: self.served(origin))
 
     @contextmanager
-    def _exported(self, origin: Origin) -> Iterator[Path]:
+    def _exported(self, origin: CheckpointRef) -> Iterator[Path]:
         refuse_damaged(self.served(origin))
         if path := self._export_of(origin):
             yield path
@@ -89,7 +91,7 @@ class Evaluator:
                 export(weights, path, self.execution.precision, self.workspace.tokenizer_folder, {})
             yield path
 
-    def _run_tasks(self, origin: Origin, export: Path, measures: list[TaskMeasure | SampleMeasure]) -> None:
+    def _run_tasks(self, origin: CheckpointRef, export: Path, measures: list[TaskMeasure | SampleMeasure]) -> None:
         harness, workspace = self.recipe.lm_eval, self.workspace
         job = HarnessJob(
             export, self.execution.precision, workspace.tokenizer.file, harness, measures, self.results(origin)
@@ -102,28 +104,28 @@ class Evaluator:
             # Training needs the memory that they hold.
             workspace.tasks.close()
 
-    def _measure_export(self, origin: Origin, results: Results) -> None:
+    def _measure_export(self, origin: CheckpointRef, results: Results) -> None:
         tasks, commands = results.missing(self.suite.for_harness), results.missing(self.suite.commands)
         if not (tasks or commands):
             return
         if not self.ranks:
             raise NotScored(f"'{origin}' is not scored yet.")
         self.scored = True
-        with self._exported(origin) as export, about(f"evals, on '{origin}'"):
+        with self._exported(origin) as export, error_context(f"evals, on '{origin}'"):
             if tasks:
                 self._run_tasks(origin, export, tasks)
             for one in commands:
-                with about(f"command '{one.command.name}'"), activity(f"{origin}: {one.command.name}"):
+                with error_context(f"command '{one.command.name}'"), activity(f"{origin}: {one.command.name}"):
                     results.put(one, one.run(export, results.folder.with_name(f"{one.command.name}.log")))
 
-    def is_scored(self, origin: Origin) -> bool:
+    def is_scored(self, origin: CheckpointRef) -> bool:
         """Whether `evals.json` is what the recipe's evaluations give. It writes nothing."""
         results, suite = self.results(origin), self.suite
         if results.missing([*suite.for_trainer, *suite.for_harness, *suite.commands]):
             return False
         return read_json(self.workspace.evals_path(origin)) == json.loads(json.dumps(suite.summary(results)))
 
-    def evaluate(self, origin: Origin) -> Json:
+    def evaluate(self, origin: CheckpointRef) -> Json:
         """Scores what is missing, and brings `evals.json` up to date."""
         results = self.results(origin)
         self.scored |= results.score_missing(self.suite.for_trainer, self.scorer(origin))
@@ -131,7 +133,7 @@ class Evaluator:
         update_json(self.workspace.evals_path(origin), summary := self.suite.summary(results))
         return summary
 
-    def blend_loss(self, label: str, blend: Blend) -> float:
+    def blend_loss(self, label: str, blend: SoupSpec) -> float:
         """The mean of the sources' held-out losses. The texts under `evals` play no part in choosing a model."""
         score, measures = scorer(self.ranks, self.execution, label, lambda: blend), self.suite.held_out.values()
         return statistics.fmean(found["loss"] for found in take(list(measures), score))

@@ -4,25 +4,25 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 
 from data_prep.build.integrity import known_damage
-from data_prep.loader.data_loader import Feed, FeedPlan
+from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.checkpoint.record import find_missing
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.workdir.changes import is_finished
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError, about
+from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.run_graph import starts_from_export
-from recipes.expand.runs import BASE, Step, TrainStep
-from recipes.schema.training import Execution
+from recipes.expand.runs import BASE, Run, TrainRun
+from recipes.schema.training import RuntimeConfig
 
 
-def check_model(lineage: Lineage, step: Step) -> None:
+def check_model(lineage: Lineage, step: Run) -> None:
     architecture = lineage.architecture(step.name)
-    if not isinstance(step, TrainStep):
+    if not isinstance(step, TrainRun):
         return
     settings = step.settings
-    with about(f"stages.{step.stage}"):
+    with error_context(f"stages.{step.stage}"):
         architecture.check_layout(settings.parallel, settings.seq_len)
         if settings.seq_len > architecture.max_length:
             raise MidtrainError(
@@ -58,7 +58,7 @@ def check_vocabulary(workspace: Workspace) -> None:
             raise MidtrainError(f"bases.{name}: its tokenizer is not the recipe's, so it needs a recipe of its own.")
 
 
-def check_ranks(key: str, execution: Execution, ranks: int, sequences: int | None = None) -> None:
+def check_ranks(key: str, execution: RuntimeConfig, ranks: int, sequences: int | None = None) -> None:
     copies, spare = divmod(ranks, execution.parallel.ranks)
     if spare or not copies:
         raise MidtrainError(
@@ -72,15 +72,15 @@ def check_ranks(key: str, execution: Execution, ranks: int, sequences: int | Non
         )
 
 
-def lineage_epochs(plan: FeedPlan) -> dict[str, float]:
-    feed = Feed(plan)
+def lineage_epochs(plan: DataLoaderConfig) -> dict[str, float]:
+    feed = DataLoader(plan)
     return {
         name: read.tokens / feed.readings[name].corpus.tokens
         for name, read in feed.progress(plan.settings.steps).items()
     }
 
 
-def check_epochs(lineage: Lineage, step: TrainStep, epochs: dict[str, float]) -> None:
+def check_epochs(lineage: Lineage, step: TrainRun, epochs: dict[str, float]) -> None:
     sources = lineage.recipe.sources
     over = [
         f"stages.{step.stage}: it reads {count:.4g} epochs of '{name}', counting any earlier stages, and "
@@ -92,19 +92,19 @@ def check_epochs(lineage: Lineage, step: TrainStep, epochs: dict[str, float]) ->
         raise MidtrainError("\n".join(over))
 
 
-def export_damage(workspace: Workspace, step: Step) -> str | None:
+def export_damage(workspace: Workspace, step: Run) -> str | None:
     folder = workspace.stage_folder(step.name) / "hf"
     if is_finished(workspace, step) and (missing := find_missing(folder)):
         return f"{missing} Delete {folder}, and run again to redo it."
     return None
 
 
-def check_export(workspace: Workspace, step: Step) -> None:
+def check_export(workspace: Workspace, step: Run) -> None:
     if damage := export_damage(workspace, step):
         raise MidtrainError(damage)
 
 
-def check_shards(lineage: Lineage, step: TrainStep) -> None:
+def check_shards(lineage: Lineage, step: TrainRun) -> None:
     """A source's current build is made again when it is damaged. An earlier one that a stage began on cannot be."""
     for name, folder in lineage.feed_plan(step).shards.items():
         is_current = name in lineage.recipe.sources and folder == lineage.workspace.shards(name)
@@ -115,9 +115,9 @@ def check_shards(lineage: Lineage, step: TrainStep) -> None:
             )
 
 
-def remarks_on(lineage: Lineage, step: Step) -> Iterator[str]:
+def remarks_on(lineage: Lineage, step: Run) -> Iterator[str]:
     """What is allowed, and more often a slip than meant."""
-    if not isinstance(step, TrainStep):
+    if not isinstance(step, TrainRun):
         return
     settings = step.settings
     if settings.steps == 1 and settings.lr.peak and not settings.schedule.at(1):
@@ -141,7 +141,7 @@ def remarks_on(lineage: Lineage, step: Step) -> Iterator[str]:
             )
 
 
-def check_origins(workspace: Workspace, steps: Sequence[Step]) -> None:
+def check_origins(workspace: Workspace, steps: Sequence[Run]) -> None:
     """A checkpoint that is asked for late may be gone."""
     for step in steps:
         folder = workspace.stage_folder(step.name)

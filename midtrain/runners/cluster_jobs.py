@@ -14,9 +14,9 @@ from midtrain.graph.gates import before_growth, gate_failures
 from midtrain.graph.preflight import check_ranks
 from midtrain.workdir import rope_factors as longrope
 from midtrain.workdir.changes import is_finished
-from midtrain_common.errors import NotBuiltYet, about
+from midtrain_common.errors import NotBuiltYet, error_context
 from recipes.expand.run_graph import starts_from_export
-from recipes.expand.runs import Origin, SoupStep, Step, TrainStep
+from recipes.expand.runs import CheckpointRef, Run, SoupRun, TrainRun
 from recipes.loading.loader import slurm_settings
 from recipes.schema.experiments import FitMix
 from recipes.schema.slurm import Slurm
@@ -32,12 +32,12 @@ def scoring_settings(slurm: Slurm, model_ranks: int) -> Slurm:
     return slurm.model_copy(update={"nodes": math.lcm(slurm.ranks_per_node, model_ranks) // slurm.ranks_per_node})
 
 
-def score_job(model: Origin) -> str:
+def score_job(model: CheckpointRef) -> str:
     return f"score-{model}"
 
 
 class JobGraph:
-    def __init__(self, evaluator: Evaluator, steps: Sequence[Step], largest_array: int | None, blind: bool) -> None:
+    def __init__(self, evaluator: Evaluator, steps: Sequence[Run], largest_array: int | None, blind: bool) -> None:
         """`blind` is for a dry run where the base or the data is absent."""
         self.blind = blind
         self.evaluator, self.workspace, self.recipe = evaluator, evaluator.workspace, evaluator.recipe
@@ -56,9 +56,9 @@ class JobGraph:
             for reference in references_of(self.workspace, step):
                 if reference.step or reference.name in self.workspace.steps.bases:
                     jobs += self._score_job(reference, self._ready(reference), bool(data))
-            jobs += self._train_jobs(step) if isinstance(step, TrainStep) else self._soup_jobs(step, bool(data))
-            made_by = f"{'export' if isinstance(step, TrainStep) else 'soup'}-{step.name}"
-            jobs += self._score_job(Origin(step.name), [made_by], bool(data))
+            jobs += self._train_jobs(step) if isinstance(step, TrainRun) else self._soup_jobs(step, bool(data))
+            made_by = f"{'export' if isinstance(step, TrainRun) else 'soup'}-{step.name}"
+            jobs += self._score_job(CheckpointRef(step.name), [made_by], bool(data))
         jobs += [] if data else self._verdict_jobs()
         return list({job.name: job for job in jobs}.values())
 
@@ -68,7 +68,7 @@ class JobGraph:
             last = experiment.steps[-1]
             is_judged = last in self.steps and not isinstance(experiment.settings.design, FitMix)
             if is_judged and Judge(self.evaluator).awaits_shuffled_scores(experiment):
-                yield from self._score_job(Origin(last.name), [], is_due=True)
+                yield from self._score_job(CheckpointRef(last.name), [], is_due=True)
 
     def _job(
         self,
@@ -95,7 +95,7 @@ class JobGraph:
         is_searched = self.recipe.data.holdout_tokens != 0 or bool(self.recipe.sft_sources)
         last_pass, sizes = {}, {}
         for name in missing:
-            with about(f"sources.{name}"):
+            with error_context(f"sources.{name}"):
                 passes, tasks = passes_and_tasks(self.recipe.sources[name], not self.blind)
             sizes[name], last_pass[name] = min(-(-tasks // self.slurm.cpu.cpus), self.array_limit), "tokenizer"
             for number in range(1, passes + 1):
@@ -112,14 +112,14 @@ class JobGraph:
         arguments = [action, source, *([str(array)] if array else [])]
         return self._job(f"{label}-{source}", arguments, "cpu", after, None, f"data/{source}", array)
 
-    def _ready(self, origin: Origin) -> list[str]:
+    def _ready(self, origin: CheckpointRef) -> list[str]:
         """The jobs after which a model can be started from."""
         step = self.workspace.steps.by_name.get(origin.name)
-        if not isinstance(step, TrainStep):
+        if not isinstance(step, TrainRun):
             return [f"soup-{origin.name}"] if step else []
-        return [f"train-{step.name}", *([score_job(Origin(step.name))] if step.settings.gate else [])]
+        return [f"train-{step.name}", *([score_job(CheckpointRef(step.name))] if step.settings.gate else [])]
 
-    def _train_jobs(self, step: TrainStep) -> Iterator[Job]:
+    def _train_jobs(self, step: TrainRun) -> Iterator[Job]:
         if is_finished(self.workspace, step):
             return
         settings, folder = step.settings, f"stages/{step.name}"
@@ -136,7 +136,7 @@ class JobGraph:
             f"export-{step.name}", ["export", step.name], "cpu", [CHECK, f"train-{step.name}"], slurm, folder
         )
 
-    def _soup_jobs(self, step: SoupStep, data_is_missing: bool) -> Iterator[Job]:
+    def _soup_jobs(self, step: SoupRun, data_is_missing: bool) -> Iterator[Job]:
         if is_finished(self.workspace, step):
             return
         for origin in (origin for origin in step.origins if origin.step):
@@ -146,9 +146,9 @@ class JobGraph:
         kind: Literal["cpu", "ranks"] = "ranks" if greedy else "cpu"
         yield self._job(f"soup-{step.name}", ["soup", step.name], kind, after, self.scoring, f"stages/{step.name}")
 
-    def _score_job(self, model: Origin, after: list[str], is_due: bool) -> Iterator[Job]:
+    def _score_job(self, model: CheckpointRef, after: list[str], is_due: bool) -> Iterator[Job]:
         step = None if model.step else self.workspace.steps.by_name.get(model.name)
-        if isinstance(step, TrainStep) and step.settings.gate:
+        if isinstance(step, TrainRun) and step.settings.gate:
             reference = before_growth(self.workspace, step)
             if reference.step:
                 yield from self._score_job(reference, self._ready(reference), is_due)
@@ -157,7 +157,7 @@ class JobGraph:
             arguments = ["score", model.name, str(model.step or 0)]
             yield self._job(score_job(model), arguments, "ranks", [CHECK, *after], self.scoring, f"stages/{model.name}")
 
-    def _is_scored(self, model: Origin, step: Step | None) -> bool:
+    def _is_scored(self, model: CheckpointRef, step: Run | None) -> bool:
         """A stage that fails its gate keeps its job, whose failure holds back what follows."""
         if not self.workspace.evals_path(model).is_file():
             return False

@@ -10,24 +10,24 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from megatron_ext.launch.local import RankDied, Ranks, cpu_count, gpu_count
-from megatron_ext.launch.slurm import ClusterRanks, Task, follow
+from megatron_ext.launch.local import RankDied, WorkerPool, cpu_count, gpu_count
+from megatron_ext.launch.slurm import SlurmRank, SlurmWorkerPool, follow
 from midtrain.commands import run
 from midtrain.commands.report import write_report
 from midtrain.commands.submit import check_with_data
-from midtrain.console import say
+from midtrain.console import echo
 from midtrain.graph.evaluate import Evaluator
 from midtrain.graph.execute import Executor
 from midtrain.graph.gates import gate_verdict
 from midtrain.runners.cluster_jobs import SOURCE_ACTIONS
 from midtrain.runners.submission import Submission
 from midtrain.runners.workers import Workers
-from midtrain.workdir.changes import is_finished, reconcile
+from midtrain.workdir.changes import check_or_amend, is_finished
 from midtrain.workdir.exposure import skip_matches
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError, Stopped, about
-from recipes.expand.runs import Origin, SoupStep, TrainStep
+from midtrain_common.errors import MidtrainError, Stopped, error_context
+from recipes.expand.runs import CheckpointRef, SoupRun, TrainRun
 from slurm.journal import Attempt
 
 SECONDS_BETWEEN_LOOKS = 1
@@ -44,7 +44,7 @@ def stop_when_told(attempt: Attempt) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def require_gpus(task: Task) -> None:
+def require_gpus(task: SlurmRank) -> None:
     if not os.environ.get("SLURM_GPUS_ON_NODE") and not os.environ.get("SLURM_GPUS_PER_NODE"):
         # Where Slurm does not hide them, a CPU job would otherwise take other jobs' GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -57,14 +57,14 @@ def require_gpus(task: Task) -> None:
 
 def data_job(submission: Submission, workspace: Workspace, action: str, arguments: Sequence[str]) -> None:
     if action == "tokenizer":
-        say(f"The tokenizer has {workspace.tokenizer.size:,} ids.")
+        echo(f"The tokenizer has {workspace.tokenizer.size:,} ids.")
     elif action in ("check", "amend"):
         check_with_data(workspace, workspace.steps.needed_for(arguments), amend=action == "amend")
     else:
         name = arguments[0]
         with (
             closing(Workers(int(os.environ.get("SLURM_CPUS_PER_TASK", cpu_count())))) as workers,
-            about(f"sources.{name}"),
+            error_context(f"sources.{name}"),
         ):
             workers.subject, build = name, workspace.build(name)
             if action in ("read", "match"):
@@ -76,22 +76,22 @@ def data_job(submission: Submission, workspace: Workspace, action: str, argument
                 submission.pin_shards(name, build.run(workers.map))
 
 
-def model_job(workspace: Workspace, ranks: Ranks | None, action: str, arguments: Sequence[str]) -> None:
+def model_job(workspace: Workspace, ranks: WorkerPool | None, action: str, arguments: Sequence[str]) -> None:
     evaluator = Evaluator(Lineage(workspace), ranks)
     executor, step = Executor(evaluator), workspace.steps.by_name.get(arguments[0])
     if step:
-        reconcile(evaluator.lineage, step, amend=False)
+        check_or_amend(evaluator.lineage, step, amend=False)
     if action == "score":
-        evaluator.evaluate(model := Origin(arguments[0], int(arguments[1]) or None))
+        evaluator.evaluate(model := CheckpointRef(arguments[0], int(arguments[1]) or None))
         failure = step and not model.step and gate_verdict(evaluator, step)
         # Every such job does, since any may be the last that a decision waits for.
         write_report(evaluator)
         if failure:
             raise MidtrainError(failure)
-    elif isinstance(step, SoupStep) and not is_finished(workspace, step):
+    elif isinstance(step, SoupRun) and not is_finished(workspace, step):
         executor.soup(step)
-    elif isinstance(step, TrainStep) and not is_finished(workspace, step):
-        actions: dict[str, Callable[[TrainStep], None]] = {
+    elif isinstance(step, TrainRun) and not is_finished(workspace, step):
+        actions: dict[str, Callable[[TrainRun], None]] = {
             "search": executor.search,
             "train": executor.train,
             "export": executor.export,
@@ -101,7 +101,7 @@ def model_job(workspace: Workspace, ranks: Ranks | None, action: str, arguments:
         actions[action](step)
 
 
-def command(submission: Submission, ranks: Ranks | None, action: str, arguments: Sequence[str]) -> None:
+def command(submission: Submission, ranks: WorkerPool | None, action: str, arguments: Sequence[str]) -> None:
     workspace = submission.workspace()
     with workspace.locked(shared=True):
         if action == "run" and ranks:
@@ -116,14 +116,14 @@ def command(submission: Submission, ranks: Ranks | None, action: str, arguments:
 
 
 def job(folder: Path, action: str, arguments: Sequence[str], with_ranks: bool) -> None:
-    task, attempt = Task.current(), Attempt.current()
-    ranks = ClusterRanks(task.ranks) if with_ranks and task.rank == 0 else None
+    task, attempt = SlurmRank.current(), Attempt.current()
+    ranks = SlurmWorkerPool(task.ranks) if with_ranks and task.rank == 0 else None
     try:
         require_gpus(task)
         if task.rank:
             follow()
             return
-        say(f"Job {os.environ['SLURM_JOB_ID']} starts: {action} {' '.join(arguments)}.")
+        echo(f"Job {os.environ['SLURM_JOB_ID']} starts: {action} {' '.join(arguments)}.")
         if ranks:
             ranks.start()
         stop_when_told(attempt)

@@ -1,7 +1,7 @@
 """Verdicts, proposals, SFT probes and guards, as tables."""
 
 from evals.report.words import fit_in_words, number, with_interval
-from midtrain.console import say, show_table
+from midtrain.console import echo, show_table
 from midtrain.workdir.run_files import FIT, PROBE, PROPOSAL, VERDICTS, guards, is_from_earlier_version, saved
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json
@@ -27,9 +27,9 @@ def show_verdicts(name: str, verdicts: Json) -> None:
     show_table(title, ["", "verdict", "gain (+ is better)", "forgetting (+ is worse)", "because"], rows, 5)
     for label, one in verdicts.items():
         for flag in one["contamination"]:
-            say(f"Note: {label}: {flag.rstrip('.')}.")
+            echo(f"Note: {label}: {flag.rstrip('.')}.")
     if "bases_agree" in first:
-        say(f"The bases agree on {sum(one['bases_agree'] for one in verdicts.values())} of {len(verdicts)} verdicts.")
+        echo(f"The bases agree on {sum(one['bases_agree'] for one in verdicts.values())} of {len(verdicts)} verdicts.")
 
 
 def show_proposal(workspace: Workspace, name: str, found: Json) -> None:
@@ -37,13 +37,13 @@ def show_proposal(workspace: Workspace, name: str, found: Json) -> None:
         show_table(
             f"{name}: the proposed mix", ["", "share"], ([key, f"{share:.1%}"] for key, share in found["mix"].items())
         )
-        say(f"Review it in {workspace.stage_folder(name) / PROPOSAL}")
+        echo(f"Review it in {workspace.stage_folder(name) / PROPOSAL}")
     else:
-        say(f"\n{name}: {found['reason']}.")
+        echo(f"\n{name}: {found['reason']}.")
     for candidate in found.get("salad", ()):
-        say(f"'{candidate}' gets no weight, because it holds word salad.")
+        echo(f"'{candidate}' gets no weight, because it holds word salad.")
     for fit in found["fits"]:
-        say(fit_in_words(fit))
+        echo(fit_in_words(fit))
 
 
 def show_probe(name: str, found: Json) -> None:
@@ -80,7 +80,7 @@ def show_decisions(workspace: Workspace) -> None:
     for name, found in saved(workspace, FIT).items():
         show_proposal(workspace, name, found)
     if (held or workspace.steps.experiments) and is_from_earlier_version(workspace):
-        say(
+        echo(
             "Note: an earlier version drew these, for the recipe as it then stood. It let word salad win, and proposed "
             "mixes from fits that are not to be trusted. `report` draws them anew."
         )

@@ -5,13 +5,13 @@ from evals.report.words import figures_of, number
 from midtrain.console import show_table
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, read_json
-from recipes.expand.runs import Origin
+from recipes.expand.runs import CheckpointRef
 
 
-def read_results(workspace: Workspace) -> dict[Origin, Json]:
+def read_results(workspace: Workspace) -> dict[CheckpointRef, Json]:
     """Each soup follows its ingredients. An experiment's arms are left to its verdicts."""
     steps = workspace.steps.by_name
-    models = [one for step in steps.values() for one in (*step.origins, Origin(step.name))]
+    models = [one for step in steps.values() for one in (*step.origins, CheckpointRef(step.name))]
     shown = [one for one in models if not getattr(steps.get(one.name), "is_arm", False)]
     return {one: read_json(path) for one in shown if (path := workspace.evals_path(one)).is_file()}
 
@@ -23,10 +23,10 @@ def losses_in(results: Json) -> dict[str, float]:
     return results["heldout_loss"] | capabilities
 
 
-def show_held_out(workspace: Workspace, results: dict[Origin, Json]) -> None:
-    losses: dict[Origin | None, dict[str, float]] = {model: losses_in(found) for model, found in results.items()}
+def show_held_out(workspace: Workspace, results: dict[CheckpointRef, Json]) -> None:
+    losses: dict[CheckpointRef | None, dict[str, float]] = {model: losses_in(found) for model, found in results.items()}
 
-    def cell(model: Origin, column: str) -> str:
+    def cell(model: CheckpointRef, column: str) -> str:
         loss, before = (losses.get(one, {}).get(column) for one in (model, workspace.steps.began_from(model.name)))
         return "" if loss is None else f"{loss:.3f} " + (" " * 8 if before is None else f"({loss - before:+.3f})")
 
@@ -35,7 +35,7 @@ def show_held_out(workspace: Workspace, results: dict[Origin, Json]) -> None:
         show_table("Held-out loss, in nats per token (and the change from where the stage began)", ["", *columns], rows)
 
 
-def show_scores(results: dict[Origin, Json]) -> None:
+def show_scores(results: dict[CheckpointRef, Json]) -> None:
     scores = {model: figures_of(found) for model, found in results.items()}
     columns = list(dict.fromkeys(key for found in scores.values() for key in found if not key.endswith(" loss")))
     if columns:
@@ -43,7 +43,7 @@ def show_scores(results: dict[Origin, Json]) -> None:
         show_table("Capabilities", ["", *columns], rows)
 
 
-def show_by_position(name: str, results: dict[Origin, Json]) -> None:
+def show_by_position(name: str, results: dict[CheckpointRef, Json]) -> None:
     edges = next(iter(results.values()))["edges"]
     rows = [
         [label, *(f"{loss:.3f}" for loss in found[key])]
@@ -54,7 +54,7 @@ def show_by_position(name: str, results: dict[Origin, Json]) -> None:
     show_table(f"{name}: loss by position, up to", ["", *map(str, edges[1:])], rows)
 
 
-def show_probes(name: str, results: dict[Origin, Json]) -> None:
+def show_probes(name: str, results: dict[CheckpointRef, Json]) -> None:
     def cell(found: Json, task: str, length: int) -> str:
         cells = [one for one in found["cells"] if (one["task"], one["length"]) == (task, length)]
         return "{accuracy:.0%} ({gain:+.2f})".format(**means(cells)) if cells else ""

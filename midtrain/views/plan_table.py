@@ -1,6 +1,6 @@
 """A plan, as tables."""
 
-from midtrain.console import say, show_table
+from midtrain.console import echo, show_table
 from midtrain_common.files import Json
 from recipes.schema.units import short_count
 
@@ -36,7 +36,7 @@ def cost_row(name: str, cost: Json) -> list[str]:
 
 
 def show_plan(plan: Json) -> None:
-    say(f"workdir: {plan['workdir']}")
+    echo(f"workdir: {plan['workdir']}")
     steps = plan["steps"]
     header = [
         "stage",
@@ -64,6 +64,8 @@ def show_plan(plan: Json) -> None:
         show_table("Estimated cost", header, (cost_row(*item) for item in costs.items()))
     for step in (step for step in steps if "context" in step):
         share, window = step["context"]["beyond_window"], step["context"]["window"]
-        say(f"{step['name']}: {share:.1%} of its tokens have over {window:,} tokens of their own document before them.")
+        echo(
+            f"{step['name']}: {share:.1%} of its tokens have over {window:,} tokens of their own document before them."
+        )
     for remark in plan["remarks"]:
-        say(f"Note: {remark}")
+        echo(f"Note: {remark}")

@@ -2,7 +2,7 @@
 
 import shutil
 
-from midtrain.console import say, show_table
+from midtrain.console import echo, show_table
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from slurm import queue
@@ -15,7 +15,7 @@ def read_queue(journal: Journal) -> dict[str, queue.Queued]:
     try:
         return queue.queued(journal)
     except MidtrainError as error:
-        say(f"The queue is not shown: {error}")
+        echo(f"The queue is not shown: {error}")
         return {}
 
 
@@ -46,4 +46,4 @@ def show_jobs(workspace: Workspace, queued: dict[str, queue.Queued]) -> None:
         show_table("Slurm jobs", ["job", "id", "state", "waits for", "time limit in", "restarts"], rows, 4)
     for name in sorted(path.name for path in journal.logs.glob("*") if path.name not in queued):
         if (attempt := journal.latest(name)) and attempt.failure:
-            say(f"\n{name} failed: {attempt.failure}\nIts log is {attempt.file('log')}")
+            echo(f"\n{name} failed: {attempt.failure}\nIts log is {attempt.file('log')}")

@@ -8,7 +8,7 @@ from midtrain.workdir.changes import is_finished
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.provenance import provenance_of
 from midtrain_common.files import write_bytes
-from recipes.expand.runs import Origin
+from recipes.expand.runs import CheckpointRef
 
 
 def update_cards(lineage: Lineage, exposed: Sequence[str]) -> None:
@@ -16,7 +16,7 @@ def update_cards(lineage: Lineage, exposed: Sequence[str]) -> None:
     workspace = lineage.workspace
     for step in (step for step in workspace.steps.with_descendants(exposed) if is_finished(workspace, step)):
         folder = workspace.stage_folder(step.name) / "hf"
-        old, history = read_record(folder), provenance_of(lineage, Origin(step.name))["history"]
+        old, history = read_record(folder), provenance_of(lineage, CheckpointRef(step.name))["history"]
         findings = [
             (stage["name"], line) for stage in history if "sources" in stage for line in model_card.exposure(stage)
         ]

@@ -7,20 +7,20 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import product
 
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from megatron_ext.checkpoint.stage_folder import saved_steps
-from midtrain.console import say
+from midtrain.console import echo
 from midtrain.workdir.lineage import Lineage, is_same_source
 from midtrain.workdir.migration import with_new_keys
-from midtrain.workdir.stage_record import Pin, differences, mix_as_written, read_pin
+from midtrain.workdir.stage_record import StageRecord, differences, mix_as_written, read_pin
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest
-from recipes.expand.runs import Origin, SoupStep, Step, TrainStep
-from recipes.schema.training import Execution
+from recipes.expand.runs import CheckpointRef, Run, SoupRun, TrainRun
+from recipes.schema.training import RuntimeConfig
 
 # Keys that alter no result, and keys that the definition holds in a resolved form.
-LEFT_OUT = {*Execution.model_fields, "save_every", "keep_checkpoints", "wandb", "gate", "slurm"} - {"precision"}
+LEFT_OUT = {*RuntimeConfig.model_fields, "save_every", "keep_checkpoints", "wandb", "gate", "slurm"} - {"precision"}
 RESOLVED = {"tokens", "followed", "lr", "parent", "seeds", "mix"}
 
 
@@ -32,9 +32,9 @@ class Changed(MidtrainError):
         self.changes = list(changes)
 
 
-def settings_of(lineage: Lineage, step: Step, without_defaults: bool = False) -> Json:
+def settings_of(lineage: Lineage, step: Run, without_defaults: bool = False) -> Json:
     """The part of a definition that needs no data."""
-    if isinstance(step, SoupStep):
+    if isinstance(step, SoupRun):
         own = step.settings.model_dump(exclude={"soup"}, exclude_defaults=without_defaults)
         return {"soup": [str(origin) for origin in step.origins], **own}
     settings = step.settings.model_dump(mode="json", exclude=LEFT_OUT | RESOLVED, exclude_defaults=without_defaults)
@@ -48,46 +48,46 @@ def settings_of(lineage: Lineage, step: Step, without_defaults: bool = False) ->
     }
 
 
-def stored_definition(lineage: Lineage, step: Step, pin: Pin) -> Json:
+def stored_definition(lineage: Lineage, step: Run, pin: StageRecord) -> Json:
     """With the keys that have come to exist since the stage began."""
     now, changed = (json.loads(json.dumps(settings_of(lineage, step, without))) for without in (False, True))
     return with_new_keys(pin.definition, now, changed)
 
 
-def identity_of(lineage: Lineage, origin: Origin) -> str:
+def identity_of(lineage: Lineage, origin: CheckpointRef) -> str:
     if origin.name not in lineage.steps:
         return lineage.workspace.base_identity(origin.name)
     return (read_pin(lineage.workspace, origin.name) or new_pin(lineage, lineage.steps[origin.name])).identity
 
 
-def new_pin(lineage: Lineage, step: Step) -> Pin:
+def new_pin(lineage: Lineage, step: Run) -> StageRecord:
     """What the step would be started with now."""
     workspace = lineage.workspace
     parents = {str(origin): identity_of(lineage, origin) for origin in step.origins}
     whole = settings_of(lineage, step) | {"identity of": parents, "tokenizer": workspace.tokenizer.fingerprint}
     definition = json.loads(json.dumps(whole))
-    if isinstance(step, SoupStep):
-        return Pin(digest(definition), definition)
+    if isinstance(step, SoupRun):
+        return StageRecord(digest(definition), definition)
     shards = {name: workspace.shards(name) for name in lineage.recipe.sources_in(step.settings)}
     mix, contents = (
         lineage.recipe_mix(step),
-        {name: Corpus(one).manifest["content_hash"] for name, one in shards.items()},
+        {name: TokenizedDataset(one).manifest["content_hash"] for name, one in shards.items()},
     )
     folders = {name: str(folder.relative_to(workspace.root)) for name, folder in shards.items()}
     written = mix_as_written(list(step.settings.mix))
-    return Pin(digest([definition, mix_as_written(mix), contents]), definition, {0: mix}, folders, written)
+    return StageRecord(digest([definition, mix_as_written(mix), contents]), definition, {0: mix}, folders, written)
 
 
-def data_changes(workspace: Workspace, then: Pin, now: Pin) -> list[str]:
+def data_changes(workspace: Workspace, then: StageRecord, now: StageRecord) -> list[str]:
     changes = []
     for name in sorted(then.shards.keys() & now.shards.keys()):
         old, new = (workspace.root / pin.shards[name] for pin in (then, now))
         if not old.is_dir():
             changes.append(f"sources.{name}: the shards that it was reading, {old}, are gone")
         elif not is_same_source(old, new):
-            tokens = f"{Corpus(old).tokens:,} tokens, now {Corpus(new).tokens:,}"
+            tokens = f"{TokenizedDataset(old).tokens:,} tokens, now {TokenizedDataset(new).tokens:,}"
             changes.append(f"sources.{name}: its training documents changed ({tokens})")
-            if "definition" not in Corpus(old).manifest and workspace.build(name).history.has_mended_parts:
+            if "definition" not in TokenizedDataset(old).manifest and workspace.build(name).history.has_mended_parts:
                 changes[-1] += (
                     ". If its files were only moved or touched, the cause is that midtrain 0.1.0 read them otherwise. "
                     "Then run that version's `prepare` once, and this command again"
@@ -95,21 +95,21 @@ def data_changes(workspace: Workspace, then: Pin, now: Pin) -> list[str]:
     return changes
 
 
-def kept_shards(workspace: Workspace, then: Pin, now: Pin) -> dict[str, str]:
+def kept_shards(workspace: Workspace, then: StageRecord, now: StageRecord) -> dict[str, str]:
     """A started stage keeps its shards. Only where the same documents have moved does it take the new place."""
 
     def same(name: str) -> bool:
-        old, new = (Corpus(workspace.root / pin.shards[name]).manifest for pin in (then, now))
+        old, new = (TokenizedDataset(workspace.root / pin.shards[name]).manifest for pin in (then, now))
         return all(old[key] == new[key] for key in ("content_hash", "own_hash"))
 
     return then.shards | {name: folder for name, folder in now.shards.items() if name not in then.shards or same(name)}
 
 
-def is_finished(workspace: Workspace, step: Step) -> bool:
+def is_finished(workspace: Workspace, step: Run) -> bool:
     return (workspace.stage_folder(step.name) / "hf").is_dir()
 
 
-def reconcile(lineage: Lineage, step: Step, amend: bool) -> Pin | None:
+def check_or_amend(lineage: Lineage, step: Run, amend: bool) -> StageRecord | None:
     """The pin that a started step goes on with, or an error that shows what changed."""
     workspace = lineage.workspace
     if not (then := read_pin(workspace, step.name)):
@@ -124,7 +124,7 @@ def reconcile(lineage: Lineage, step: Step, amend: bool) -> Pin | None:
         return replace(then, shards={name: kept[name] for name in then.shards})
     taken = max(saved_steps(workspace.stage_folder(step.name)), default=0)
     amendable = (
-        not fixed and isinstance(step, TrainStep) and taken < step.settings.steps and not is_finished(workspace, step)
+        not fixed and isinstance(step, TrainRun) and taken < step.settings.steps and not is_finished(workspace, step)
     )
     if amendable and amend:
         mixes = {**{at: old for at, old in then.mixes.items() if at < taken}, taken: now.mix}
@@ -141,7 +141,7 @@ def reconcile(lineage: Lineage, step: Step, amend: bool) -> Pin | None:
     )
 
 
-def changed_settings(lineage: Lineage, step: Step) -> list[str]:
+def changed_settings(lineage: Lineage, step: Run) -> list[str]:
     """Of a started stage, as far as that can be told without its data."""
     if not (pin := read_pin(lineage.workspace, step.name)):
         return []
@@ -175,4 +175,4 @@ def restarting(workspace: Workspace, names: list[str]) -> Iterator[None]:
             aside.rmdir()
         raise
     for folder in folders:
-        say(f"{folder.name}: its work was moved to {aside / folder.name}.")
+        echo(f"{folder.name}: its work was moved to {aside / folder.name}.")

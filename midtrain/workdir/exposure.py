@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from data_prep.build.matches import Matches, matches_in
-from data_prep.loader.data_loader import Feed
-from data_prep.shards.dataset import Corpus
+from data_prep.loader.data_loader import DataLoader
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.spans import Spans
 from megatron_ext.checkpoint.stage_folder import last_metrics, saved_steps
-from midtrain.console import say
+from midtrain.console import echo
 from midtrain.workdir.lineage import Lineage, is_same_source
 from midtrain.workdir.stage_record import read_pin, write_pin
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import digest, write_arrays
-from recipes.expand.runs import Step, TrainStep
+from recipes.expand.runs import Run, TrainRun
 
 
 def matches_by_source(workspace: Workspace, name: str) -> Iterator[tuple[str, Matches]]:
@@ -25,23 +25,23 @@ def matches_by_source(workspace: Workspace, name: str) -> Iterator[tuple[str, Ma
         if source in workspace.recipe.sources and (pinned := workspace.root / folder).is_dir():
             if pinned == (current := workspace.shards(source)) or not is_same_source(pinned, current):
                 continue
-            if len((found := matches_in(Corpus(pinned), Corpus(current))).starts):
+            if len((found := matches_in(TokenizedDataset(pinned), TokenizedDataset(current))).starts):
                 yield source, found
 
 
-def steps_taken(workspace: Workspace, step: TrainStep) -> int:
+def steps_taken(workspace: Workspace, step: TrainRun) -> int:
     folder = workspace.stage_folder(step.name)
     if (folder / "hf").is_dir():
         return step.last_step
     return max([*saved_steps(folder), (last_metrics(folder) or {}).get("step", 0)])
 
 
-def documents_read(lineage: Lineage, step: TrainStep, steps: int) -> dict[str, dict[str, int]]:
+def documents_read(lineage: Lineage, step: TrainRun, steps: int) -> dict[str, dict[str, int]]:
     """By source and by what they match, the documents of which the stage's first `steps` steps read any token."""
     if not (found := dict(matches_by_source(lineage.workspace, step.name))):
         return {}
     plan, read = lineage.feed_plan(step), {}
-    feed = Feed(plan)
+    feed = DataLoader(plan)
     for source, matches in found.items():
         last_steps = np.full(len(matches.starts), steps)
         for taken, skipped in plan.skips.get(source, {}).items():
@@ -58,7 +58,7 @@ def documents_read(lineage: Lineage, step: TrainStep, steps: int) -> dict[str, d
 def exposure(workspace: Workspace, name: str, ignored_labels: Collection[str] = ()) -> list[str]:
     """In words, what a stage has trained on of text that came to be scored after it began."""
     step = workspace.steps.by_name[name]
-    if not isinstance(step, TrainStep) or not any(matches_by_source(workspace, name)):
+    if not isinstance(step, TrainRun) or not any(matches_by_source(workspace, name)):
         return []
     return [
         f"'{name}' has trained on {documents(count)} of '{source}' matching '{label}'. "
@@ -73,11 +73,11 @@ def documents(count: int) -> str:
     return "1 document" if count == 1 else f"{count:,} documents"
 
 
-def skip_matches(lineage: Lineage, step: Step) -> None:
+def skip_matches(lineage: Lineage, step: Run) -> None:
     """Records, before a stage goes on, that it leaves out every match from its next step."""
     workspace, folder = lineage.workspace, lineage.workspace.stage_folder(step.name)
     taken = max(saved_steps(folder), default=0)
-    if not isinstance(step, TrainStep) or taken == step.last_step or not (pin := read_pin(workspace, step.name)):
+    if not isinstance(step, TrainRun) or taken == step.last_step or not (pin := read_pin(workspace, step.name)):
         return
     skips, earlier = dict(pin.skips), lineage.feed_plan(step).skips
     for source, matches in matches_by_source(workspace, step.name):
@@ -90,6 +90,6 @@ def skip_matches(lineage: Lineage, step: Step) -> None:
             write_arrays(folder / file, **vars(skipped))
             skips[source] = skips.get(source, {}) | {taken: file}
             count = documents(len(np.unique(new.documents)))
-            say(f"{step.name}: from step {taken + 1} on, it skips {count} of '{source}' matching scored text.")
+            echo(f"{step.name}: from step {taken + 1} on, it skips {count} of '{source}' matching scored text.")
     if skips != pin.skips:
         write_pin(workspace, step.name, replace(pin, skips=skips))

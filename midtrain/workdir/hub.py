@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG
-from midtrain_common.errors import Absent
+from midtrain_common.errors import NotFound
 from midtrain_common.files import Json, digest, read_foreign_json, read_json, write_json
 
 SMALL_FILES = [
@@ -41,7 +41,7 @@ def fetch(location: str, weights: bool, pins: Path | None = None, pin: bool = Fa
     if pinned and Path(pinned["folder"]).is_dir() and pinned["weights"] >= weights:
         if record and pin and not pinned.get("generation_config"):
             # The first release did not fetch it. Without a network, the run goes on as it began.
-            with suppress(Absent):
+            with suppress(NotFound):
                 download(name, pinned["commit"], [GENERATION_CONFIG])
                 write_json(record, pinned | {"generation_config": True})
         return Path(pinned["folder"])
@@ -62,7 +62,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # Its HTTP library's errors come through as well as its own.
         reason = str(error).strip().splitlines()[0]
-        raise Absent(f"'{name}' is no folder here, and could not be fetched from the hub: {reason}") from None
+        raise NotFound(f"'{name}' is no folder here, and could not be fetched from the hub: {reason}") from None
 
 
 def read_config(path: Path) -> Json:

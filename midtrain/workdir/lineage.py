@@ -5,24 +5,24 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from data_prep.loader.data_loader import Feed, FeedPlan
+from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from data_prep.loader.mixture import by_source
-from data_prep.loader.sampler import Progress
-from data_prep.shards.dataset import Corpus, load_arrays
+from data_prep.loader.sampler import SamplerState
+from data_prep.shards.dataset import TokenizedDataset, load_arrays
 from data_prep.shards.spans import Spans
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from megatron_ext.config.architecture import Architecture
 from midtrain.workdir.rope_factors import resolved_rope
-from midtrain.workdir.stage_record import Pin, read_pin
+from midtrain.workdir.stage_record import StageRecord, read_pin
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError, about
-from recipes.expand.runs import Origin, SoupStep, Step, TrainStep
+from midtrain_common.errors import MidtrainError, error_context
+from recipes.expand.runs import CheckpointRef, Run, SoupRun, TrainRun
 from recipes.schema.mix import MixPoint
 
 
 class Lineage:
-    def __init__(self, workspace: Workspace, pins: Mapping[str, Pin | None] | None = None) -> None:
+    def __init__(self, workspace: Workspace, pins: Mapping[str, StageRecord | None] | None = None) -> None:
         """`pins` stand in for those on disk, to try an amendment before it is recorded."""
         self.pins = pins or {}
         self.workspace, self.recipe, self.steps = workspace, workspace.recipe, workspace.steps.by_name
@@ -35,7 +35,7 @@ class Lineage:
             return self.workspace.base_named(name).architecture
         step = self.steps[name]
         inherited = [self.architecture(origin.name) for origin in step.origins]
-        if isinstance(step, SoupStep):
+        if isinstance(step, SoupRun):
             for origin, other in zip(step.origins, inherited, strict=True):
                 if differences := inherited[0].differences(other):
                     raise MidtrainError(
@@ -43,10 +43,10 @@ class Lineage:
                     )
             return max(inherited, key=lambda one: one.max_length)
         rope = resolved_rope(self.workspace, step)
-        with about(f"stages.{step.stage}"):
+        with error_context(f"stages.{step.stage}"):
             return inherited[0].with_rope(rope, step.settings.seq_len) if rope else inherited[0]
 
-    def checkpoint(self, origin: Origin) -> Checkpoint:
+    def checkpoint(self, origin: CheckpointRef) -> Checkpoint:
         """With fp32 masters, never a rounded export."""
         if origin.name not in self.steps:
             return self.workspace.base_named(origin.name)
@@ -57,16 +57,16 @@ class Lineage:
         if name not in self.steps:
             return self.workspace.base_named(name).has_moments
         step = self.steps[name]
-        if isinstance(step, TrainStep):
+        if isinstance(step, TrainRun):
             return True
         if step.settings.select != "greedy":
             return self.has_moments(step.origins[0].name)
         if checkpoint_path(self.workspace.stage_folder(name), step.last_step).is_dir():
-            return self.checkpoint(Origin(name)).has_moments
+            return self.checkpoint(CheckpointRef(name)).has_moments
         # Until it is made, any ingredient may turn out to be the first that it uses.
         return all(self.has_moments(origin.name) for origin in step.origins)
 
-    def keeps_moments(self, step: TrainStep) -> bool:
+    def keeps_moments(self, step: TrainRun) -> bool:
         state = step.settings.optimizer.state
         return state == "keep" if state else self.has_moments(step.parent.name)
 
@@ -74,14 +74,16 @@ class Lineage:
         if name not in self.steps:
             return self.recipe.train.precision
         step = self.steps[name]
-        return step.settings.precision if isinstance(step, TrainStep) else self.precision(step.origins[0].name)
+        return step.settings.precision if isinstance(step, TrainRun) else self.precision(step.origins[0].name)
 
-    def recipe_mix(self, step: TrainStep) -> list[MixPoint]:
+    def recipe_mix(self, step: TrainRun) -> list[MixPoint]:
         """By source, as the recipe has it now."""
-        tokens = {name: Corpus(self.workspace.shards(name)).tokens for name in self.recipe.sources_in(step.settings)}
+        tokens = {
+            name: TokenizedDataset(self.workspace.shards(name)).tokens for name in self.recipe.sources_in(step.settings)
+        }
         return by_source(step.settings.mix, self.recipe.buckets, tokens)
 
-    def feed_plan(self, step: TrainStep) -> FeedPlan:
+    def feed_plan(self, step: TrainRun) -> DataLoaderConfig:
         """A started stage reads what it pinned, whatever the recipe says now."""
         if pin := self.pins.get(step.name) or read_pin(self.workspace, step.name):
             mixes, shards = pin.mixes, {name: self.workspace.root / folder for name, folder in pin.shards.items()}
@@ -94,32 +96,32 @@ class Lineage:
         names = self.recipe.sources_in(step.settings)
         return self.plan_with(step, {0: self.recipe_mix(step)}, {name: self.workspace.shards(name) for name in names})
 
-    def plan_with(self, step: TrainStep, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]) -> FeedPlan:
+    def plan_with(self, step: TrainRun, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]) -> DataLoaderConfig:
         inherited = {} if step.sft else self.progress(step.parent)
         before = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
-        return FeedPlan(step.settings, step.seed, mixes, shards, before)
+        return DataLoaderConfig(step.settings, step.seed, mixes, shards, before)
 
-    def _progress(self, origin: Origin) -> dict[str, Progress]:
+    def _progress(self, origin: CheckpointRef) -> dict[str, SamplerState]:
         """By the content of a source's shards, so that it holds under any name."""
         if origin.name not in self.steps:
             return {}
-        step: Step = self.steps[origin.name]
+        step: Run = self.steps[origin.name]
         inherited = [self.progress(parent) for parent in step.origins]
         keys = {key for one in inherited for key in one}
-        merged = {key: Progress.merged([one[key] for one in inherited if key in one]) for key in keys}
-        if isinstance(step, TrainStep):
+        merged = {key: SamplerState.merged([one[key] for one in inherited if key in one]) for key in keys}
+        if isinstance(step, TrainRun):
             plan = self.feed_plan(step)
-            read = Feed(plan).progress(origin.step or step.settings.steps)
+            read = DataLoader(plan).progress(origin.step or step.settings.steps)
             merged |= {source_key(plan.shards[name]): progress for name, progress in read.items()}
         return merged
 
 
 def source_key(shards: Path) -> str:
     """The same for builds that differ only in what benchmarks and other sources took away."""
-    return Corpus(shards).manifest["own_hash"]
+    return TokenizedDataset(shards).manifest["own_hash"]
 
 
 def is_same_source(earlier: Path, current: Path) -> bool:
     """Whether two builds are of the same documents, or of the same input under the same settings."""
-    old, new = Corpus(earlier).manifest, Corpus(current).manifest
+    old, new = TokenizedDataset(earlier).manifest, TokenizedDataset(current).manifest
     return old["own_hash"] == new["own_hash"] or ("definition" in old and old["definition"] == new.get("definition"))

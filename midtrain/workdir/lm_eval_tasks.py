@@ -6,11 +6,11 @@ from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import BenchmarkItem
 from data_prep.read.inputs import find_inputs
 from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, HarnessProcesses, LookUpJob
 from midtrain.console import activity
-from midtrain_common.errors import MidtrainError, NotBuiltYet, about
+from midtrain_common.errors import MidtrainError, NotBuiltYet, error_context
 from midtrain_common.files import Json, digest, file_stamps, read_json
 from midtrain_common.yaml_files import read_yaml
 from recipes.schema.benchmarks import Task
@@ -39,14 +39,14 @@ class Tasks:
     def check_names(self, tasks: list[Task]) -> None:
         """Without fetching any items."""
         if named := [task for task in tasks if not task.is_file]:
-            with activity("looking tasks up") as shown, about("evals"):
+            with activity("looking tasks up") as shown, error_context("evals"):
                 self.processes().run(LookUpJob(named), shown)
 
     @cached_property
     def _listed(self) -> list[tuple[str, Task, Path]]:
         listed = []
         for name, capability in self.recipe.evals.items():
-            with about(f"evals.{name}"):
+            with error_context(f"evals.{name}"):
                 listed += [(name, task, self._path(task)) for task in capability.all_tasks]
         return listed
 
@@ -73,7 +73,7 @@ class Tasks:
         versions = {path: (self._current(path) or {}).get("version") for _, _, path in self._listed}
         if missing := {path: task for _, task, path in self._listed if versions[path] != DESCRIPTION_VERSION}:
             self.known = {path: known for path, known in self.known.items() if path not in missing}
-            with activity("fetching tasks") as shown, about("evals"):
+            with activity("fetching tasks") as shown, error_context("evals"):
                 self.processes().run(DescribeJob(missing), shown)
 
     def describe(self, task: Task) -> Json:
@@ -81,12 +81,12 @@ class Tasks:
             raise NotBuiltYet(f"task '{task.label}' is not fetched yet. Run `midtrain prepare` first.")
         return found
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[BenchmarkItem]:
         for capability, task, _ in self._listed:
             described, label = self.describe(task), f"{capability}/{task.label}"
             for name, parts, answer in described["items"]:
                 details = described.get("details", {}).get(name, {})
-                yield Item(
+                yield BenchmarkItem(
                     label,
                     name,
                     "\n\n".join(parts),

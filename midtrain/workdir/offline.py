@@ -9,14 +9,14 @@ from data_prep.read.inputs import find_inputs
 from megatron_ext.checkpoint.identify import random_checkpoint
 from midtrain.workdir.hub import is_hub_id, read_config
 from midtrain.workdir.workspace import Workspace, base_key
-from midtrain_common.errors import Absent, about
+from midtrain_common.errors import NotFound, error_context
 from recipes.loading.loader import locate_shape
 
 
 def absence(look: Callable[[], object]) -> str | None:
     try:
         look()
-    except Absent as error:
+    except NotFound as error:
         return str(error)
     return None
 
@@ -29,10 +29,10 @@ def stand_in_for_bases(workspace: Workspace) -> tuple[bool, list[str]]:
             continue
         try:
             if not workspace.fetch(base.path).exists():
-                raise Absent(f"there is no folder {base.path}.")
-        except Absent as error:
+                raise NotFound(f"there is no folder {base.path}.")
+        except NotFound as error:
             if base.shape:
-                with about(f"{base_key(name)}.shape"):
+                with error_context(f"{base_key(name)}.shape"):
                     stand_in = random_checkpoint(read_config(locate_shape(base.shape)))
                 # A hub model never has Adam's moments. A folder is trusted to, until it can be looked at.
                 workspace.stand_ins[name] = replace(stand_in, has_moments=not is_hub_id(base.path))

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from data_prep.loader.data_loader import Feed
-from data_prep.shards.dataset import Corpus
+from data_prep.loader.data_loader import DataLoader
+from data_prep.shards.dataset import TokenizedDataset
 from megatron_ext.checkpoint.model_card import provenance
 from midtrain.workdir.exposure import documents_read
 from midtrain.workdir.hub import is_hub_id
 from midtrain.workdir.lineage import Lineage
 from midtrain_common.files import Json
-from recipes.expand.runs import Origin, TrainStep
+from recipes.expand.runs import CheckpointRef, TrainRun
 from recipes.schema.sources import Source
 
 
@@ -23,12 +23,12 @@ def base_provenance(lineage: Lineage, name: str) -> Json:
     return {"bases": [{"name": label, "hub_id": hub_id}]}
 
 
-def training_entry(lineage: Lineage, step: TrainStep, steps: int) -> Json:
+def training_entry(lineage: Lineage, step: TrainRun, steps: int) -> Json:
     plan, settings, sources = lineage.feed_plan(step), step.settings, {}
     exposed = documents_read(lineage, step, steps)
-    for name, count in Feed(plan).counts(steps).items():
+    for name, count in DataLoader(plan).counts(steps).items():
         manifest, source = (
-            Corpus(plan.shards[name]).manifest,
+            TokenizedDataset(plan.shards[name]).manifest,
             lineage.recipe.sources.get(name, Source.model_construct()),
         )
         removed = {benchmark: manifest["benchmark_overlap"].get(benchmark, 0) for benchmark in manifest["benchmarks"]}
@@ -41,19 +41,19 @@ def training_entry(lineage: Lineage, step: TrainStep, steps: int) -> Json:
     return {"tokens": steps * settings.batch_tokens, "seq_len": settings.seq_len, "sources": sources}
 
 
-def provenance_of(lineage: Lineage, origin: Origin) -> Json:
-    models: dict[Origin, None] = {}
+def provenance_of(lineage: Lineage, origin: CheckpointRef) -> Json:
+    models: dict[CheckpointRef, None] = {}
 
-    def visit(model: Origin) -> None:
+    def visit(model: CheckpointRef) -> None:
         if model not in models:
             for parent in lineage.steps[model.name].origins if model.name in lineage.steps else ():
                 visit(parent)
             models[model] = None
 
-    def own(model: Origin) -> Json:
+    def own(model: CheckpointRef) -> Json:
         if not (step := lineage.steps.get(model.name)):
             return base_provenance(lineage, model.name)
-        trained = training_entry(lineage, step, model.step or step.last_step) if isinstance(step, TrainStep) else {}
+        trained = training_entry(lineage, step, model.step or step.last_step) if isinstance(step, TrainRun) else {}
         return {"history": [{"name": str(model), "from": list(map(str, step.origins)), **trained}]}
 
     visit(origin)

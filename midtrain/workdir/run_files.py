@@ -2,7 +2,7 @@
 
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, digest, read_foreign_json, read_json
-from recipes.schema.base import Section
+from recipes.schema.base import ConfigModel
 
 VERDICTS, FIT, PROPOSAL, PROBE = "verdicts.json", "fit.json", "proposal.yaml", "probe.json"
 GUARDS, COSINE, CRITERIA = "guards.json", "gradients.json", "criteria.json"
@@ -22,7 +22,7 @@ def criteria(workspace: Workspace) -> Json:
     return {"settings": digest(repr([sorted(designs.items()), sorted(evals.items())]))}
 
 
-def stated(section: Section) -> Json:
+def stated(section: ConfigModel) -> Json:
     """Its keys that are not at their defaults. A mix is dumped whole, though pydantic warns of its type."""
     return section.model_dump(exclude_defaults=True, warnings=False)
 

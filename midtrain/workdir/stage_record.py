@@ -14,7 +14,7 @@ from recipes.schema.mix import MixPoint
 
 
 @dataclass(frozen=True)
-class Pin:
+class StageRecord:
     identity: str
     definition: Json
     """All that decides the result, but for the mix and the data."""
@@ -34,7 +34,7 @@ class Pin:
         return self.mixes[max(self.mixes)] if self.mixes else []
 
 
-def read_pin(workspace: Workspace, name: str) -> Pin | None:
+def read_pin(workspace: Workspace, name: str) -> StageRecord | None:
     """None for a stage that has not taken a step, and so has nothing to lose."""
     folder = workspace.stage_folder(name)
     if not (folder / PIN).is_file() or not (saved_steps(folder) or (folder / "hf").is_dir() or metric_lines(folder)):
@@ -43,12 +43,12 @@ def read_pin(workspace: Workspace, name: str) -> Pin | None:
     mixes = {int(step): [MixPoint(**point) for point in points] for step, points in saved["mixes"].items()}
     skips = {name: {int(step): file for step, file in own.items()} for name, own in saved.get("skips", {}).items()}
     released_order = saved.get("released_order", True)
-    return Pin(
+    return StageRecord(
         saved["identity"], saved["definition"], mixes, saved["shards"], saved["written_mix"], skips, released_order
     )
 
 
-def write_pin(workspace: Workspace, name: str, pin: Pin) -> None:
+def write_pin(workspace: Workspace, name: str, pin: StageRecord) -> None:
     write_json(workspace.stage_folder(name) / PIN, asdict(pin))
 
 

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterable
 
 from midtrain.graph.evaluate import Evaluator
-from midtrain.workdir.changes import Changed, changed_settings, identity_of, reconcile
+from midtrain.workdir.changes import Changed, changed_settings, check_or_amend, identity_of
 from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import Pin, differences, mix_as_written, read_pin
+from midtrain.workdir.stage_record import StageRecord, differences, mix_as_written, read_pin
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
-from recipes.expand.runs import Origin, Step, TrainStep
+from recipes.expand.runs import CheckpointRef, Run, TrainRun
 
 
 def source_state(workspace: Workspace, name: str) -> tuple[str, str]:
@@ -35,7 +35,7 @@ def source_state(workspace: Workspace, name: str) -> tuple[str, str]:
         return "unknown", str(error)
 
 
-def changed_inputs(workspace: Workspace, pin: Pin) -> list[str]:
+def changed_inputs(workspace: Workspace, pin: StageRecord) -> list[str]:
     """The sources whose files or settings are not those that a stage's shards were made of."""
     changed = []
     for name, folder in pin.shards.items():
@@ -50,13 +50,13 @@ def changed_inputs(workspace: Workspace, pin: Pin) -> list[str]:
     return changed
 
 
-def stage_changes(lineage: Lineage, step: Step) -> list[str]:
+def stage_changes(lineage: Lineage, step: Run) -> list[str]:
     """How a started stage differs from the recipe's. Nothing is said of what is out of reach."""
     workspace = lineage.workspace
     if not (pin := read_pin(workspace, step.name)):
         return []
     try:
-        reconcile(lineage, step, amend=False)
+        check_or_amend(lineage, step, amend=False)
         return []
     except Changed as error:
         return error.changes
@@ -71,7 +71,7 @@ def stage_changes(lineage: Lineage, step: Step) -> list[str]:
             for name, folder in pin.shards.items()
             if not (workspace.root / folder).is_dir()
         ]
-    if isinstance(step, TrainStep):
+    if isinstance(step, TrainRun):
         changes += differences(pin.written_mix, mix_as_written(list(step.settings.mix)), "mix shares")
     with contextlib.suppress(MidtrainError):
         changes += changed_settings(lineage, step)
@@ -81,7 +81,7 @@ def stage_changes(lineage: Lineage, step: Step) -> list[str]:
     return changes
 
 
-def outdated_scores(lineage: Lineage, models: Iterable[Origin]) -> str | None:
+def outdated_scores(lineage: Lineage, models: Iterable[CheckpointRef]) -> str | None:
     """In words, which of these scored models lack a score that the recipe now asks for."""
     if not (models := list(models)):
         return None

@@ -25,11 +25,11 @@ from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, random
 from midtrain.workdir.base_identity import identity_of_base
 from midtrain.workdir.hub import download, fetch, is_hub_id, read_config
 from midtrain.workdir.lm_eval_tasks import Tasks
-from midtrain_common.errors import Absent, MidtrainError, NotBuiltYet, about
+from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from midtrain_common.files import Json, digest, new_folder, read_json
 from midtrain_common.locks import lock
-from recipes.expand.run_graph import Steps
-from recipes.expand.runs import BASE, Origin
+from recipes.expand.run_graph import RunGraph
+from recipes.expand.runs import BASE, CheckpointRef
 from recipes.schema.recipe import Recipe
 
 # Long enough for the tasks of a requeued job to be gone.
@@ -46,13 +46,13 @@ def base_key(name: str) -> str:
 class Workspace:
     def __init__(self, recipe: Recipe, pinned_shards: Mapping[str, Path] | None = None) -> None:
         self.recipe, self.root, self.pinned_shards = recipe, recipe.workdir, dict(pinned_shards or {})
-        self.steps = Steps(recipe)
+        self.steps = RunGraph(recipe)
         self.writable = self.may_build = False
         self.builds: dict[str, SourceBuild] = {}
         self._sound_shards: dict[str, Path] = {}
         """Telling takes a look at every file of a build, and every stage asks."""
         self.fetched: set[Path] = set()
-        self.absent: dict[str, Absent] = {}
+        self.absent: dict[str, NotFound] = {}
         self.stand_ins: dict[str, Checkpoint] = {}
         """For bases that are out of reach, in commands that only check."""
         self.tasks, self._given_base = Tasks(recipe), cache(self._open_base)
@@ -75,7 +75,7 @@ class Workspace:
     def stage_folder(self, name: str) -> Path:
         return self.root / "stages" / name
 
-    def evals_path(self, model: Origin) -> Path:
+    def evals_path(self, model: CheckpointRef) -> Path:
         return self.stage_folder(model.name) / (f"evals-step-{model.step}.json" if model.step else "evals.json")
 
     def fetch(self, location: str, weights: bool = False) -> Path:
@@ -83,7 +83,7 @@ class Workspace:
             raise self.absent[location]
         try:
             path = fetch(location, weights, self.root / "hub", pin=self.writable)
-        except Absent as error:
+        except NotFound as error:
             raise self.absent.setdefault(location, error) from None
         # The files of a hub snapshot are links into the folder two levels up.
         self.fetched.add(path.parents[1] if is_hub_id(location) else path if path.is_dir() else path.parent)
@@ -93,7 +93,7 @@ class Workspace:
         """All that needs the network, so that no job does."""
         for name, base in self.recipe.all_bases.items():
             if base.path:
-                with about(base_key(name)):
+                with error_context(base_key(name)):
                     self.fetch(base.path, weights=True)
         if self.recipe.tokenizer.path:
             self.fetch(self.recipe.tokenizer.path)
@@ -117,7 +117,7 @@ class Workspace:
         base = self.recipe.all_bases.get(name)
         if not base or not base.path:
             return None
-        with about(base_key(name)):
+        with error_context(base_key(name)):
             config = self._config(base.architecture) if base.architecture else None
             return open_checkpoint(self.fetch(base.path), config)
 
@@ -125,13 +125,13 @@ class Workspace:
         """Its weights may not be downloaded yet."""
         if given := self.stand_ins.get(name) or self._given_base(name):
             return given
-        with about(f"{base_key(name)}.init"):
+        with error_context(f"{base_key(name)}.init"):
             config = self._config(self.recipe.all_bases[name].init or {})
         try:
             implied = {"vocab_size": self.tokenizer.size, "eos_token_id": self.tokenizer.eod}
-        except (NotBuiltYet, Absent):
+        except (NotBuiltYet, NotFound):
             implied = {"vocab_size": self.recipe.tokenizer.vocab}
-        with about(f"{base_key(name)}.init"):
+        with error_context(f"{base_key(name)}.init"):
             return random_checkpoint({"bos_token_id": None, "pad_token_id": None} | implied | config)
 
     @property
@@ -145,10 +145,10 @@ class Workspace:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         if BASE in self.stand_ins and not (self.recipe.tokenizer.path or self.recipe.tokenizer.train):
-            raise Absent("tokenizer: it is the base's, which is not here.")
+            raise NotFound("tokenizer: it is the base's, which is not here.")
         wanted, base = self.recipe.tokenizer, None if BASE in self.stand_ins else self._given_base(BASE)
         own = find_tokenizer(base.tokenizer_folder) if base else None
-        with about("tokenizer"):
+        with error_context("tokenizer"):
             if wanted.train:
                 path: Path | None = self._trained_tokenizer()
             elif not (path := find_tokenizer(self.fetch(wanted.path)) if wanted.path else own):
@@ -228,19 +228,19 @@ class Workspace:
         """Finds every source's inputs. Each build depends on them all, and an error should name the one at fault."""
         for name in self.recipe.sources:
             build = self.build(name)
-            with about(f"sources.{name}"):
+            with error_context(f"sources.{name}"):
                 _ = build.history.definition
 
     def shards(self, name: str) -> Path:
         if found := self.pinned_shards.get(name) or self._sound_shards.get(name):
             return found
         build = self.build(name)
-        with about(f"sources.{name}"):
+        with error_context(f"sources.{name}"):
             _ = build.history.definition
             try:
                 if build.done:
                     return self._sound_shards.setdefault(name, build.shards)
-            except Absent:
+            except NotFound:
                 raise NotBuiltYet("it is prepared together with another source, whose files are not here.") from None
             if not self.writable and (released := build.history.released_shards()):
                 return released

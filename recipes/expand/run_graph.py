@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
-from midtrain_common.errors import MidtrainError, about, suggest
+from midtrain_common.errors import MidtrainError, error_context, suggest
 from recipes.expand.arms import Arm, arms_of, sweep_arms
-from recipes.expand.runs import Experiment, Origin, SoupStep, Step, TrainStep, as_name, sft_name
+from recipes.expand.runs import CheckpointRef, Experiment, Run, SoupRun, TrainRun, as_name, sft_name
 from recipes.expand.targets import check_experiment, check_sft
 from recipes.schema.experiments import Integration
 from recipes.schema.mix import parse_point
@@ -27,12 +27,12 @@ from recipes.schema.units import parse_percent
 MOST_STEPS = 5000
 
 
-class Steps:
+class RunGraph:
     """All steps by name, each after those that it starts from."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.bases = recipe, list(recipe.all_bases)
-        self.by_name: dict[str, Step] = {}
+        self.by_name: dict[str, Run] = {}
         self.experiments: dict[str, Experiment] = {}
         taken = {name.lower() for name in self.bases}
         for name in stage_order(recipe):
@@ -44,7 +44,7 @@ class Steps:
                 if len(self.by_name) > MOST_STEPS:
                     raise MidtrainError(f"stages: they expand into over {MOST_STEPS:,} runs. Split the recipe.")
 
-    def named(self, name: str, key: str = "stage") -> list[Step]:
+    def named(self, name: str, key: str = "stage") -> list[Run]:
         """One step, every seed of a stage or an arm, or a whole experiment."""
         found = [step for step in self.by_name.values() if name in (step.name, step.stage, step.group)]
         if not found:
@@ -52,7 +52,7 @@ class Steps:
             raise MidtrainError(f"{key}: there is no stage '{name}'. {suggest(name, known)}")
         return found
 
-    def needed_for(self, names: Sequence[str]) -> list[Step]:
+    def needed_for(self, names: Sequence[str]) -> list[Run]:
         """An experiment needs all that its decision does."""
         wanted = {step.name for name in names for step in self.named(name)} or set(self.by_name)
         for experiment in (self.experiments[name] for name in names if name in self.experiments):
@@ -64,7 +64,7 @@ class Steps:
                 wanted.update(origin.name for origin in step.origins)
         return [step for step in self.by_name.values() if step.name in wanted]
 
-    def with_descendants(self, names: Iterable[str]) -> list[Step]:
+    def with_descendants(self, names: Iterable[str]) -> list[Run]:
         found = {step.name for name in names for step in self.named(name)}
         for step in self.by_name.values():
             if any(origin.name in found for origin in step.origins):
@@ -76,7 +76,7 @@ class Steps:
         origins = [origin for step in self.by_name.values() for origin in step.origins]
         return {origin.step for origin in origins if origin.name == name and origin.step}
 
-    def keeps_checkpoints(self, step: TrainStep) -> bool:
+    def keeps_checkpoints(self, step: TrainRun) -> bool:
         """Once it is exported. An integration test's arms do, since its winner is known only when all have finished."""
         experiment = self.experiments.get(step.stage)
         if not step.is_arm or (experiment and isinstance(experiment.settings.design, Integration)):
@@ -84,14 +84,14 @@ class Steps:
         heirs = (one for one in self.by_name.values() if not starts_from_export(one))
         return any(origin.name == step.name for one in heirs for origin in one.origins)
 
-    def began_from(self, name: str) -> Origin | None:
+    def began_from(self, name: str) -> CheckpointRef | None:
         """What a model is compared with. For a soup, that is what its first ingredient began from."""
         step = self.by_name.get(name)
-        if isinstance(step, SoupStep):
+        if isinstance(step, SoupRun):
             return self.began_from(step.origins[0].name) or step.origins[0]
         return step.parent if step else None
 
-    def _expand(self, name: str, stage: Stage) -> Sequence[Step]:
+    def _expand(self, name: str, stage: Stage) -> Sequence[Run]:
         if isinstance(stage, SoupStage):
             return [self._soup(name, stage)]
         if isinstance(stage, TrainStage):
@@ -102,25 +102,25 @@ class Steps:
         check_experiment(self.recipe, experiment := self._experiment(name, stage))
         return experiment.steps
 
-    def _origins(self, reference: str, key: str) -> dict[int | None, Origin]:
+    def _origins(self, reference: str, key: str) -> dict[int | None, CheckpointRef]:
         """What a reference stands for, by seed where it names a stage with seeds."""
         name, at, percent = reference.partition("@")
         if reference in self.bases:
-            return {None: Origin(reference)}
+            return {None: CheckpointRef(reference)}
         steps = self.named(name, key)
         if len({step.group for step in steps}) > 1:
             raise MidtrainError(f"{key}: '{name}' makes several models. Name one, such as '{steps[-1].group}'.")
-        origins: dict[int | None, Origin] = {}
+        origins: dict[int | None, CheckpointRef] = {}
         for step in steps:
-            seed = step.seed if isinstance(step, TrainStep) and step.name not in (name, step.group) else None
-            origins[seed] = Origin(step.name, step_at(step, percent, key) if at else None)
+            seed = step.seed if isinstance(step, TrainRun) and step.name not in (name, step.group) else None
+            origins[seed] = CheckpointRef(step.name, step_at(step, percent, key) if at else None)
         return origins
 
-    def _train(self, name: str, group: str, stage: TrainStage) -> list[TrainStep]:
+    def _train(self, name: str, group: str, stage: TrainStage) -> list[TrainRun]:
         parents = self._origins(stage.parent, f"stages.{name}.from")
         if None in parents and not stage.seeds:
             inherited = self.by_name.get(parents[None].name)
-            return [TrainStep(group, name, stage, getattr(inherited, "seed", 0), parents[None], group)]
+            return [TrainRun(group, name, stage, getattr(inherited, "seed", 0), parents[None], group)]
         seeds = stage.seeds or [seed for seed in parents if seed is not None]
         if None not in parents and (unpaired := set(seeds) - parents.keys()):
             raise MidtrainError(
@@ -128,12 +128,12 @@ class Steps:
                 f"Use its seeds, or start from one of them, such as '{next(iter(parents.values())).name}'."
             )
         return [
-            TrainStep(f"{group}-seed{seed}", name, stage, seed, parents.get(None) or parents[seed], group)
+            TrainRun(f"{group}-seed{seed}", name, stage, seed, parents.get(None) or parents[seed], group)
             for seed in seeds
         ]
 
     def _experiment(self, name: str, stage: ExperimentStage | SweepStage) -> Experiment:
-        runs: dict[str, list[list[TrainStep]]] = {}
+        runs: dict[str, list[list[TrainRun]]] = {}
         for parent in stage.parents:
             if isinstance(stage, SweepStage):
                 planned = self._branches(name, stage, parent)
@@ -149,10 +149,10 @@ class Steps:
 
     def _branches(self, name: str, stage: SweepStage, parent: str) -> list[tuple[Arm, TrainStage]]:
         key = f"stages.{name}.from"
-        if "@" in parent or parent in self.bases or not isinstance(trunk := self.named(parent, key)[0], TrainStep):
+        if "@" in parent or parent in self.bases or not isinstance(trunk := self.named(parent, key)[0], TrainRun):
             raise MidtrainError(f"{key}: a sweep branches from a whole training stage, and '{parent}' is none.")
         settings, branches = trunk.settings, list[tuple[Arm, TrainStage]]()
-        with about(f"stages.{name}"):
+        with error_context(f"stages.{name}"):
             arms = sweep_arms(stage.sweep, settings.mix)
             self.recipe.refuse_overlap(list(settings.mix[0].weights), stage.sweep.data)
         for arm in arms:
@@ -167,19 +167,19 @@ class Steps:
             branches.append((arm, Branch.like(settings, mix=arm.mix, seeds=stage.seeds, rope=None, gate=None, **own)))
         return branches
 
-    def _sft(self, name: str, stage: SftStage) -> Iterator[TrainStep]:
+    def _sft(self, name: str, stage: SftStage) -> Iterator[TrainRun]:
         judged = [one.name for one in self.experiments.values() if one.settings.judge_after == name]
-        parents: dict[Origin, bool] = {}
+        parents: dict[CheckpointRef, bool] = {}
         for reference in [*stage.parents, *judged] or self.bases[:1]:
             if reference in self.experiments:
-                parents |= {Origin(step.name): True for step in self.experiments[reference].steps}
+                parents |= {CheckpointRef(step.name): True for step in self.experiments[reference].steps}
             else:
                 parents = dict.fromkeys(self._origins(reference, f"stages.{name}.from").values(), False) | parents
         for parent, is_arm in parents.items():
             settings = TrainStage.like(stage, mix=(parse_point(0, stage.sft.data),), parent=str(parent))
-            yield TrainStep(own := sft_name(name, parent), name, settings, 0, parent, own, is_arm, stage.sft)
+            yield TrainRun(own := sft_name(name, parent), name, settings, 0, parent, own, is_arm, stage.sft)
 
-    def _soup(self, name: str, stage: SoupStage) -> SoupStep:
+    def _soup(self, name: str, stage: SoupStage) -> SoupRun:
         key = f"stages.{name}.soup"
         origins = [origin for reference in stage.soup for origin in self._origins(reference, key).values()]
         if stage.last:
@@ -192,22 +192,22 @@ class Steps:
             raise MidtrainError(
                 f"{key}: a soup takes two or more models, each once, not {', '.join(map(str, origins))}."
             )
-        return SoupStep(name, name, stage, tuple(origins))
+        return SoupRun(name, name, stage, tuple(origins))
 
-    def _last_saves(self, origin: Origin, count: int, key: str) -> list[Origin]:
+    def _last_saves(self, origin: CheckpointRef, count: int, key: str) -> list[CheckpointRef]:
         """Newest first, so that the soup passes on the newest moments."""
         step = self.by_name.get(origin.name)
-        if not isinstance(step, TrainStep) or step.settings.save_every.unit == "seconds":
+        if not isinstance(step, TrainRun) or step.settings.save_every.unit == "seconds":
             raise MidtrainError(f"{key}: '{origin.name}' must be a training stage with save_every in tokens or steps.")
         every = step.settings.steps_in(step.settings.save_every)
         earlier = range(every, origin.step or step.settings.steps, every)[::-1][: count - 1]
         if len(earlier) < count - 1:
             raise MidtrainError(f"{key}: '{origin}' saves only {len(earlier) + 1} checkpoints. Lower its save_every.")
-        return [origin, *(Origin(origin.name, number) for number in earlier)]
+        return [origin, *(CheckpointRef(origin.name, number) for number in earlier)]
 
 
-def step_at(step: Step, percent: str, key: str) -> int | None:
-    if not isinstance(step, TrainStep):
+def step_at(step: Run, percent: str, key: str) -> int | None:
+    if not isinstance(step, TrainRun):
         raise MidtrainError(f"{key}: '{step.name}' is a soup, which has no point along the way. Leave out @{percent}.")
     try:
         number = math.ceil(parse_percent(percent) * step.settings.steps)
@@ -218,8 +218,8 @@ def step_at(step: Step, percent: str, key: str) -> int | None:
     return None if number == step.settings.steps else number
 
 
-def starts_from_export(step: Step) -> bool:
-    return isinstance(step, TrainStep) and bool(step.sft) and not step.parent.step
+def starts_from_export(step: Run) -> bool:
+    return isinstance(step, TrainRun) and bool(step.sft) and not step.parent.step
 
 
 def stage_order(recipe: Recipe) -> list[str]:

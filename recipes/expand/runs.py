@@ -10,7 +10,7 @@ BASE = "base"
 
 
 @dataclass(frozen=True)
-class Origin:
+class CheckpointRef:
     """A model that a step starts from: a base, the end of another step, or one of its checkpoints."""
 
     name: str
@@ -21,12 +21,12 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class TrainStep:
+class TrainRun:
     name: str
     stage: str
     settings: TrainStage
     seed: int
-    parent: Origin
+    parent: CheckpointRef
     group: str
     """The name that it shares with its other seeds."""
     is_arm: bool = False
@@ -35,7 +35,7 @@ class TrainStep:
     """An SFT probe starts from its parent's export, and reads the same batches whatever that parent has read."""
 
     @property
-    def origins(self) -> tuple[Origin, ...]:
+    def origins(self) -> tuple[CheckpointRef, ...]:
         return (self.parent,)
 
     @property
@@ -44,11 +44,11 @@ class TrainStep:
 
 
 @dataclass(frozen=True)
-class SoupStep:
+class SoupRun:
     name: str
     stage: str
     settings: SoupStage
-    origins: tuple[Origin, ...]
+    origins: tuple[CheckpointRef, ...]
 
     last_step = 0
 
@@ -57,7 +57,7 @@ class SoupStep:
         return self.name
 
 
-Step = TrainStep | SoupStep
+Run = TrainRun | SoupRun
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,16 @@ class Experiment:
     settings: ExperimentStage | SweepStage
     arms: list[Arm]
     """The control comes first."""
-    runs: dict[str, list[list[TrainStep]]]
+    runs: dict[str, list[list[TrainRun]]]
     """By the model that they start from: for each arm, its seeds."""
 
     @property
-    def steps(self) -> list[TrainStep]:
+    def steps(self) -> list[TrainRun]:
         return [step for arms in self.runs.values() for seeds in arms for step in seeds]
 
-    def judged(self, step: TrainStep) -> str:
+    def judged(self, step: TrainRun) -> str:
         """The step whose model stands for this one's."""
-        return sft_name(self.settings.judge_after, Origin(step.name)) if self.settings.judge_after else step.name
+        return sft_name(self.settings.judge_after, CheckpointRef(step.name)) if self.settings.judge_after else step.name
 
 
 def as_name(reference: str) -> str:
@@ -83,5 +83,5 @@ def as_name(reference: str) -> str:
     return reference.replace("@", "-").replace("%", "").replace(" ", "")
 
 
-def sft_name(stage: str, parent: Origin) -> str:
+def sft_name(stage: str, parent: CheckpointRef) -> str:
     return f"{stage}-{as_name(str(parent))}"

@@ -1,6 +1,6 @@
 """What each experiment is judged on, and refusing one that could end in no decision."""
 
-from midtrain_common.errors import MidtrainError, about, suggest
+from midtrain_common.errors import MidtrainError, error_context, suggest
 from recipes.expand.arms import Arm
 from recipes.expand.runs import Experiment
 from recipes.schema.experiments import FitMix, Microanneal, Sft, Sweep
@@ -48,7 +48,7 @@ def check_targets(recipe: Recipe, experiment: Experiment, arm: Arm) -> None:
 
 def check_experiment(recipe: Recipe, experiment: Experiment) -> None:
     design = experiment.settings.design
-    with about(f"stages.{experiment.name}"):
+    with error_context(f"stages.{experiment.name}"):
         if isinstance(design, Microanneal | FitMix):
             recipe.refuse_overlap(list(design.anchor), design.candidates)
         if isinstance(design, FitMix):

@@ -18,7 +18,7 @@ from recipes.loading.positions import NOT_EXPANDED, Position, is_at, is_template
 from recipes.schema.recipe import Recipe
 from recipes.schema.slurm import Slurm
 from recipes.schema.stages import KINDS, SftStage, Stage, SweepStage, TrainStage
-from recipes.schema.training import Execution, Train
+from recipes.schema.training import RuntimeConfig, TrainConfig
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 SITE_VARIABLE = "MIDTRAIN_SITE"
@@ -50,12 +50,12 @@ def load_recipe(name: str, overrides: Sequence[str] = (), lenient: bool = False)
 def parse_recipe(given: Json, expand: bool = True) -> Recipe:
     given = expand_variables(given) if expand else given
     defaults = mapping_at("train", given.get("train", {}))
-    validate(Train, merge(LEFT_TO_STAGES, defaults), "train")
+    validate(TrainConfig, merge(LEFT_TO_STAGES, defaults), "train")
     stages = {
         str(name): parse_stage(str(name), stage, defaults)
         for name, stage in mapping_at("stages", given.get("stages", {})).items()
     }
-    execution = {key: value for key, value in defaults.items() if key in Execution.model_fields}
+    execution = {key: value for key, value in defaults.items() if key in RuntimeConfig.model_fields}
     workdir = Path(str(given.get("workdir", "runs/recipe"))).expanduser().absolute()
     recipe = validate(Recipe, {**given, "workdir": workdir, "train": execution, "stages": stages}, "")
     recipe._written = given
@@ -89,7 +89,7 @@ def parse_stage(stage_name: str, given: Any, defaults: Json) -> Stage:
     kind = next((kind for name, kind in KINDS.items() if name in mapping_at(key, given)), TrainStage)
     if kind is SftStage:
         defaults = merge({name: value for name, value in defaults.items() if name not in SFT_LEAVES}, SFT_DEFAULTS)
-    stage: Any = validate(kind, merge(defaults, given, position) if issubclass(kind, Train) else given, key)
+    stage: Any = validate(kind, merge(defaults, given, position) if issubclass(kind, TrainConfig) else given, key)
     return stage
 
 

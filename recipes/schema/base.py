@@ -12,7 +12,7 @@ from midtrain_common.errors import suggest
 FILE_KEYS = {"file", "words", "block_file"}
 
 
-class Section(BaseModel):
+class ConfigModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
@@ -29,7 +29,7 @@ class Section(BaseModel):
         return given
 
 
-class SourceStep(Section):
+class SourceStep(ConfigModel):
     """The settings of one step."""
 
     NOT_DEFINING: ClassVar[frozenset[str]] = frozenset()

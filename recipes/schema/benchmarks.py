@@ -9,13 +9,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from ruamel.yaml import YAML
 
 from midtrain_common.errors import suggest
-from recipes.schema.base import Location, Locations, Name, Section, Template, as_list
+from recipes.schema.base import ConfigModel, Location, Locations, Name, Template, as_list
 from recipes.schema.units import PositiveCount, Seconds
 
 MODEL = "{model}"
 
 
-class Harness(Section):
+class Harness(ConfigModel):
     """`lm_eval`: how tasks are run."""
 
     backend: Literal["hf", "vllm"] = "hf"
@@ -32,7 +32,7 @@ class Harness(Section):
         return self
 
 
-class Task(Section):
+class Task(ConfigModel):
     """An lm-eval task, group or tag."""
 
     task: Location
@@ -88,7 +88,7 @@ def check_suite(name: str) -> str:
 Suites = Annotated[list[Annotated[str, AfterValidator(check_suite)]], BeforeValidator(as_list)]
 
 
-class PassAtK(Section):
+class PassAtK(ConfigModel):
     """Sampled answers, checked by the verifiers."""
 
     files: Annotated[Locations, Field(min_length=1)]
@@ -123,7 +123,7 @@ class PassAtK(Section):
         return self
 
 
-class Command(Section):
+class Command(ConfigModel):
     """A program of the user's that measures a model and prints JSON."""
 
     name: Name

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
-from recipes.schema.base import Locations, Section, Template, as_list
+from recipes.schema.base import ConfigModel, Locations, Template, as_list
 from recipes.schema.benchmarks import Command, PassAtK, Suites, Task, suites
 from recipes.schema.units import PositiveCount
 
@@ -13,7 +13,7 @@ ProbeTask = Literal["needle", "multi_needle", "variable_tracking", "common_words
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-class LossSet(Section):
+class LossSet(ConfigModel):
     """Text to measure a loss on: files, or the held-out part of a source."""
 
     source: str | None = None
@@ -43,7 +43,7 @@ class LossSet(Section):
 LossSets = Annotated[list[LossSet], BeforeValidator(as_list)]
 
 
-class ByPosition(Section):
+class ByPosition(ConfigModel):
     text: Annotated[LossSets, Field(min_length=1)]
     """Written like `loss`."""
     length: Annotated[PositiveCount, Field(ge=2)]
@@ -62,7 +62,7 @@ class ByPosition(Section):
         return self
 
 
-class Probes(Section):
+class Probes(ConfigModel):
     lengths: Annotated[list[PositiveCount], BeforeValidator(as_list), Field(min_length=1)]
     """Of the prompts."""
     tasks: Annotated[list[ProbeTask], Field(min_length=1)] = [
@@ -78,7 +78,7 @@ class Probes(Section):
     """For each task, length and depth."""
 
 
-class Guard(Section):
+class Guard(ConfigModel):
     """How much may be forgotten."""
 
     tolerance: NonNegativeFloat
@@ -92,7 +92,7 @@ class Guard(Section):
         )
 
 
-class Capability(Section):
+class Capability(ConfigModel):
     loss: LossSets = []
     """Texts to measure a loss on."""
     tasks: Annotated[list[Task], BeforeValidator(as_list)] = []
@@ -154,7 +154,7 @@ class Capability(Section):
         return self
 
 
-class Gate(Section):
+class Gate(ConfigModel):
     short_loss: NonNegativeFloat | None = None
     """No source's held-out loss may rise by more, against the model before the growth began."""
     retrieval: Fraction | None = None

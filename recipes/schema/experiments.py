@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from recipes.schema.base import Name, Names, Section, as_list
+from recipes.schema.base import ConfigModel, Name, Names, as_list
 from recipes.schema.mix import Mix, parse_point
 from recipes.schema.units import PositiveCount, Share, parse_percent
 
@@ -45,7 +45,7 @@ Distinct = Annotated[Names, Field(min_length=1, max_length=MOST_ARMS), AfterVali
 Start = Annotated[str, BeforeValidator(parse_start)]
 
 
-class Design(Section):
+class Design(ConfigModel):
     @abstractmethod
     def names(self) -> list[str]:
         """The sources and buckets that it reads."""

@@ -7,12 +7,12 @@ from pydantic import AfterValidator, model_validator
 
 from midtrain_common.errors import MidtrainError, suggest
 from midtrain_common.yaml_files import read_yaml
-from recipes.schema.base import Section, Template, check_pattern
+from recipes.schema.base import ConfigModel, Template, check_pattern
 
 SHIPPED = Path(__file__).parents[1] / "prompt_library"
 
 
-class Prompt(Section):
+class Prompt(ConfigModel):
     """A prompt's file."""
 
     ask: Template

@@ -8,20 +8,20 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from midtrain_common.errors import MidtrainError, suggest
 from recipes.expand.runs import BASE
-from recipes.schema.base import Location, Name, Section
+from recipes.schema.base import ConfigModel, Location, Name
 from recipes.schema.benchmarks import Harness
 from recipes.schema.evals import Capability
 from recipes.schema.slurm import SlurmKeys
-from recipes.schema.sources import Data, Source, Tokenizer
+from recipes.schema.sources import Data, Source, TokenizerConfig
 from recipes.schema.stages import SftStage, Stage, TrainStage, design_of
-from recipes.schema.training import Execution
+from recipes.schema.training import RuntimeConfig
 
 
 def as_path(given: Any) -> Any:
     return {"path": given} if isinstance(given, str) else given
 
 
-class Base(Section):
+class Base(ConfigModel):
     path: Location | None = None
     """A hub id with an optional `@revision`, or a checkpoint's folder. `base: PATH` is short for this."""
     architecture: Location | None = None
@@ -38,20 +38,20 @@ class Base(Section):
         return self
 
 
-class Recipe(Section):
+class Recipe(ConfigModel):
     workdir: Path
     """Where everything is written. Default: `runs/` and the file's name."""
     base: Annotated[Base | None, BeforeValidator(as_path)] = None
     """The model that stages start from."""
     bases: dict[Name, Annotated[Base, BeforeValidator(as_path)]] = {}
     """Further models by name, each written like `base`, with the same tokenizer. `from` can name them."""
-    tokenizer: Annotated[Tokenizer, BeforeValidator(as_path)] = Tokenizer()
+    tokenizer: Annotated[TokenizerConfig, BeforeValidator(as_path)] = TokenizerConfig()
     """Default: the base's."""
     sources: Annotated[dict[Name, Source], Field(min_length=1, max_length=1000)]
     """By name, up to 1,000."""
     data: Data = Data()
     """What is done to all sources."""
-    train: Execution = Execution()
+    train: RuntimeConfig = RuntimeConfig()
     """Defaults for every stage that trains."""
     stages: Annotated[dict[Name, Stage], Field(max_length=1000)] = {}
     """By name: training stages, soups, experiments, sweeps and SFT probes."""

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from recipes.schema.base import Section
+from recipes.schema.base import ConfigModel
 from recipes.schema.units import PositiveCount
 
 KEYS_BY_TYPE = {
@@ -16,7 +16,7 @@ KEYS_BY_TYPE = {
 }
 
 
-class Search(Section):
+class Search(ConfigModel):
     """LongRoPE's published settings."""
 
     population: Annotated[int, Field(ge=4)] = 64
@@ -27,7 +27,7 @@ class Search(Section):
     """Sequences that each candidate is scored on."""
 
 
-class Rope(Section):
+class Rope(ConfigModel):
     type: Literal["default", "linear", "yarn", "llama3", "longrope"] = "default"
     """`default` scales nothing."""
     layers: Literal["full", "all"] = "full"

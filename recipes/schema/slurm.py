@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from recipes.schema.base import Location, Locations, Section, as_list
+from recipes.schema.base import ConfigModel, Location, Locations, as_list
 from recipes.schema.units import Seconds
 
 
@@ -52,7 +52,7 @@ Directive = Annotated[str, matching(r"--[a-z][^\n\r]*", "one long sbatch option"
 Directives = Annotated[list[Directive], BeforeValidator(as_list)]
 
 
-class Container(Section):
+class Container(ConfigModel):
     runtime: Literal["pyxis", "apptainer"]
     """How it is started."""
     image: Location
@@ -61,7 +61,7 @@ class Container(Section):
     """Besides the workdir, the current folder, the base and the tokenizer."""
 
 
-class CpuJobs(Section):
+class CpuJobs(ConfigModel):
     """Data tasks, soups and exports. What is left out is as for training."""
 
     partition: Word | None = None
@@ -80,7 +80,7 @@ class CpuJobs(Section):
     """More sbatch options for these jobs."""
 
 
-class Slurm(Section):
+class Slurm(ConfigModel):
     site: Location | None = None
     """A file of these keys, which the recipe overrides. Default: the variable `MIDTRAIN_SITE`."""
     account: Word | None = None

@@ -4,14 +4,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
-from recipes.schema.base import Location, Locations, Names, Section, Template
+from recipes.schema.base import ConfigModel, Location, Locations, Names, Template
 from recipes.schema.generation import Generate
 from recipes.schema.source_steps import AnyStep, check_order
 from recipes.schema.text_steps import Fim, FlattenChat, RenderQa
 from recipes.schema.units import Count, PositiveCount
 
 
-class Description(Section):
+class Description(ConfigModel):
     """What the user says of a source. None of it changes the shards."""
 
     bucket: str | None = None
@@ -85,7 +85,7 @@ class Source(Description):
         return self
 
 
-class Protected(Section):
+class Protected(ConfigModel):
     """Items that training data must not hold: a benchmark, or an SFT or RL set."""
 
     name: str
@@ -98,7 +98,7 @@ class Protected(Section):
     """A template."""
 
 
-class Data(Section):
+class Data(ConfigModel):
     holdout_tokens: Count | None = None
     """Of each source; 0 for none. Default: 1%, up to 200K."""
     licenses: Names | None = None
@@ -115,7 +115,7 @@ class Data(Section):
     """For that search."""
 
 
-class Tokenizer(Section):
+class TokenizerConfig(ConfigModel):
     path: Location | None = None
     """A hub id, a `tokenizer.json`, a SentencePiece model, or a folder. `tokenizer: PATH` is short for this."""
     train: Names = []

@@ -4,18 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, model_validator
 
-from recipes.schema.base import Names, Section
+from recipes.schema.base import ConfigModel, Names
 from recipes.schema.evals import Gate
 from recipes.schema.experiments import Design, Distinct, FitMix, Integration, Microanneal, Sft, Sweep, check_distinct
 from recipes.schema.mix import Mix
 from recipes.schema.rope import Rope
 from recipes.schema.slurm import SlurmKeys
-from recipes.schema.training import Budget, Schedule
+from recipes.schema.training import Schedule, StageConfig
 
 Seeds = Annotated[list[NonNegativeInt], Field(min_length=1, max_length=64), AfterValidator(check_distinct)]
 
 
-class TrainStage(Budget):
+class TrainStage(StageConfig):
     """Training on a mix."""
 
     parent: str = Field("base", alias="from")
@@ -32,7 +32,7 @@ class TrainStage(Budget):
     """Overrides of the recipe's `slurm`."""
 
     @classmethod
-    def like(cls, other: Budget, **changes: Any) -> "TrainStage":
+    def like(cls, other: StageConfig, **changes: Any) -> "TrainStage":
         """With the other stage's settings, as far as this kind has them."""
         shared = {key: getattr(other, key) for key in cls.model_fields.keys() & type(other).model_fields.keys()}
         return cls.model_construct(**shared | changes)
@@ -48,7 +48,7 @@ class Branch(TrainStage):
         return self.followed
 
 
-class SoupStage(Section):
+class SoupStage(ConfigModel):
     """An average of models."""
 
     soup: Annotated[Names, Field(min_length=1)]
@@ -61,7 +61,7 @@ class SoupStage(Section):
     """`greedy` keeps only ingredients that lower the held-out loss."""
 
 
-class ExperimentStage(Budget):
+class ExperimentStage(StageConfig):
     """Arms of equal cost that differ in their mix. It has one of `microanneal`, `integration` and `fit_mix`."""
 
     microanneal: Microanneal | None = None
@@ -95,7 +95,7 @@ class ExperimentStage(Budget):
         return self
 
 
-class SweepStage(Section):
+class SweepStage(ConfigModel):
     """Branches of a stage, with its settings, its schedule and its total of tokens."""
 
     sweep: Sweep
@@ -113,7 +113,7 @@ class SweepStage(Section):
         return self.sweep
 
 
-class SftStage(Budget):
+class SftStage(StageConfig):
     """The same short fine-tuning of each model that is compared."""
 
     sft: Sft

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from recipes.schema.base import Section
+from recipes.schema.base import ConfigModel
 from recipes.schema.units import Interval, PositiveCount, Seconds, Span, Stretch
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -17,7 +17,7 @@ def switch(value: Any) -> Any:
     return {} if value is True else None if value is False else value
 
 
-class LearningRate(Section):
+class LearningRate(ConfigModel):
     peak: NonNegativeFloat
     """The highest rate."""
     warmup: Stretch | None = None
@@ -36,7 +36,7 @@ class LearningRate(Section):
         return self
 
 
-class Schedule(Section):
+class Schedule(ConfigModel):
     """A learning rate in whole steps."""
 
     peak: float
@@ -59,21 +59,21 @@ class Schedule(Section):
         return self.final + (self.peak - self.final) * left
 
 
-class SkipStep(Section):
+class SkipStep(ConfigModel):
     window: Annotated[int, Field(ge=6)] = 128
     """Steps to compare with. It acts once half of them are recorded in the stage."""
     sigma: PositiveFloat = 6.0
     """Standard deviations above their mean, of the loss or of the gradient norm."""
 
 
-class InstanceFilter(Section):
+class InstanceFilter(ConfigModel):
     max_period: PositiveInt = 13
     """The longest pattern, in tokens."""
     repeats: Annotated[int, Field(ge=3)] = 32
     """How often it must stand in a row."""
 
 
-class ShortContext(Section):
+class ShortContext(ConfigModel):
     """A mixed context window."""
 
     share: Annotated[float, Field(gt=0, lt=1)]
@@ -82,7 +82,7 @@ class ShortContext(Section):
     """Their documents are cut into pieces of at most this length."""
 
 
-class Optimizer(Section):
+class OptimizerSettings(ConfigModel):
     state: Literal["fresh", "keep"] | None = None
     """Default: `keep` where the parent has Adam moments. Keeping what is not there is an error."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -99,7 +99,7 @@ class Optimizer(Section):
     """`true`, or settings: leave out the update after a spike."""
 
 
-class Parallel(Section):
+class ParallelConfig(ConfigModel):
     tensor: PositiveInt = 1
     """Must divide the key-value heads and the feed-forward size."""
     pipeline: PositiveInt = 1
@@ -119,21 +119,21 @@ class Parallel(Section):
         return self.context * (self.tensor if self.sequence else 1)
 
 
-class Wandb(Section):
+class Wandb(ConfigModel):
     project: str
     """Its name."""
     entity: str | None = None
     """Its owner."""
 
 
-class Execution(Section):
+class RuntimeConfig(ConfigModel):
     """How a model is computed."""
 
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
     """Master weights, moments and gradient sums are fp32. A CPU without bf16 instructions is faster in `fp32`."""
     backend: Literal["auto", "torch", "transformer_engine"] = "auto"
     """`auto` takes Transformer Engine on a GPU where it is installed, except in fp32."""
-    parallel: Parallel = Parallel()
+    parallel: ParallelConfig = ParallelConfig()
     """How one copy of the model is spread over ranks. The other ranks are data-parallel."""
     micro_batch: PositiveInt = 1
     """Sequences that a rank holds at once."""
@@ -150,23 +150,23 @@ class Execution(Section):
             raise ValueError(f"backend '{self.backend}' does not run {self.precision}")
         return self
 
-    def for_scoring(self) -> "Execution":
+    def for_scoring(self) -> "RuntimeConfig":
         """A model that was trained in FP8 is exported, and so scored, in bf16."""
         precision = "bf16" if self.precision == "fp8" else self.precision
         return self.execution().model_copy(update={"precision": precision, "recompute": False})
 
-    def execution(self) -> "Execution":
-        return Execution.model_construct(**{key: getattr(self, key) for key in Execution.model_fields})
+    def execution(self) -> "RuntimeConfig":
+        return RuntimeConfig.model_construct(**{key: getattr(self, key) for key in RuntimeConfig.model_fields})
 
 
-class Train(Execution):
+class TrainConfig(RuntimeConfig):
     seq_len: Annotated[PositiveCount, Field(ge=2)]
     """Tokens in a sequence. Its last token predicts nothing."""
     batch_tokens: PositiveCount
     """Tokens in a step; a multiple of `seq_len`."""
     lr: LearningRate
     """The learning rate."""
-    optimizer: Optimizer = Optimizer()
+    optimizer: OptimizerSettings = OptimizerSettings()
     """AdamW."""
     z_loss: NonNegativeFloat = 1e-5
     """The weight of the mean squared log-sum-exp of the logits."""
@@ -192,7 +192,7 @@ class Train(Execution):
         return self.batch_tokens // self.seq_len
 
 
-class Budget(Train):
+class StageConfig(TrainConfig):
     """Training settings with a length."""
 
     tokens: PositiveCount

@@ -5,7 +5,7 @@ import pytest
 
 from data_prep.decontamination import exact
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.items import Item, question_and_answer, read_items
+from data_prep.decontamination.items import BenchmarkItem, question_and_answer, read_items
 from data_prep.read.builtin import python_docs
 from midtrain_common.errors import MidtrainError
 from tests.support.corpus import write_jsonl
@@ -30,13 +30,13 @@ BODY = """    best = run = 0
 """
 PROMPT = "Read the following expression carefully, and then say in one word what its value is when all is done: "
 ITEMS = [
-    Item("math", "bees", QUESTION, ANSWER),
-    Item("zh", "bridge", "那座旧桥是在1985年由NFL的哪位工程师修好的？", "王工"),
-    Item("code", "stretch", FUNCTION, BODY),
-    Item("short", "capital", "Capital of Burkina Faso?", "Ouagadougou"),
-    Item("short", "label", "Which is true?", "B"),
+    BenchmarkItem("math", "bees", QUESTION, ANSWER),
+    BenchmarkItem("zh", "bridge", "那座旧桥是在1985年由NFL的哪位工程师修好的？", "王工"),
+    BenchmarkItem("code", "stretch", FUNCTION, BODY),
+    BenchmarkItem("short", "capital", "Capital of Burkina Faso?", "Ouagadougou"),
+    BenchmarkItem("short", "label", "Which is true?", "B"),
     *(
-        Item(
+        BenchmarkItem(
             "templated",
             f"t{n}",
             f"{PROMPT}{' '.join(random.Random(n).choices(['not', 'true', 'and', 'or', 'false'], k=14))}",
@@ -45,7 +45,7 @@ ITEMS = [
         for n in range(40)
     ),
     *(
-        Item("stem", f"s{n}", "Which one of the following statements is not correct?", f"choice {n} zebra")
+        BenchmarkItem("stem", f"s{n}", "Which one of the following statements is not correct?", f"choice {n} zebra")
         for n in range(3)
     ),
 ]
@@ -139,10 +139,10 @@ def test_multiple_choice_items_are_found_with_any_lettering(tmp_path, template):
 
 
 def test_a_part_of_a_long_scored_text_is_a_leak():
-    assert Detector([Item("book", "all", FILLER)]).scan([FILLER[20_000:24_000], QUESTION]).keys() == {0}
+    assert Detector([BenchmarkItem("book", "all", FILLER)]).scan([FILLER[20_000:24_000], QUESTION]).keys() == {0}
 
 
-@pytest.mark.parametrize("items", [[Item("a", "x", "Hi")], [Item("a", "x", "?!")], ITEMS[3:4]])
+@pytest.mark.parametrize("items", [[BenchmarkItem("a", "x", "Hi")], [BenchmarkItem("a", "x", "?!")], ITEMS[3:4]])
 def test_a_benchmark_with_little_to_protect_still_scans(items):
     Detector(items).prove()
     assert Detector(items).scan([QUESTION, "", "!"]) == {}
@@ -170,7 +170,7 @@ def test_a_paraphrase_is_found_in_other_text_and_a_sibling_problem_is_not():
 @pytest.mark.slow
 def test_a_system_prompt_is_no_paraphrase_of_the_items_that_share_it():
     system = "You are a patient tutor. Explain each step in plain words, and never give away more than is asked. " * 15
-    items = [Item("sft", item.name, f"{system}\n{item.question}") for item in ITEMS[:3]]
+    items = [BenchmarkItem("sft", item.name, f"{system}\n{item.question}") for item in ITEMS[:3]]
     reworded = (
         QUESTION.replace("keeps", "has").replace("leave with", "follow").replace("owns", "has").replace("stay", "are")
     )

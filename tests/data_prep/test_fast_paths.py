@@ -21,9 +21,9 @@ from data_prep.dedup import minhash
 from data_prep.read import builtin, readers, tasks
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
-from data_prep.read.splitting import Cut
+from data_prep.read.splitting import SplitFileTask
 from data_prep.shards.shuffle import noise
-from data_prep.text.normalize import Units
+from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.fast_tokenizer import DIGITS_THEN_GPT2, FastEncoder
 from midtrain_common.errors import MidtrainError
 from tests.support.corpus import build, tagged_documents, training_documents, write_documents, write_jsonl
@@ -35,7 +35,7 @@ TEXTS = st.lists(st.lists(AWKWARD | st.characters(codec="utf-8"), max_size=60).m
 
 @given(TEXTS, st.integers(1, 6))
 def test_units_and_their_hashes(texts, size):
-    fast, plain = Units(texts), PlainUnits(texts)
+    fast, plain = NormalizedText(texts), PlainUnits(texts)
     for name in ("places", "starts", "text_units", "owner"):
         assert getattr(fast, name).tolist() == getattr(plain, name).tolist()
     assert [one.tolist() for one in fast.grams(size)] == [one.tolist() for one in plain.grams(size)]
@@ -65,7 +65,7 @@ def test_the_outline_never_hides_a_function_of_equal_structure():
     compared = 0
     for text in (one["text"] for one in islice(builtin.python_code(), 25)):
         assert [one.span() for one in code.headers(text)] == [one.span() for one in code.HEADER.finditer(text)]
-        codes = Units([text]).codes
+        codes = NormalizedText([text]).codes
         for header in code.headers(text):
             for _, shape, _ in code.structure_mark(text, header):
                 copy = ast.unparse(code.function_at(text, header)[0])
@@ -73,7 +73,7 @@ def test_the_outline_never_hides_a_function_of_equal_structure():
                     mark for _, mark, _ in code.structure_mark(copy, again)
                 ]:
                     compared += 1
-                    assert code.outline(codes, header) == code.outline(Units([copy]).codes, again), copy
+                    assert code.outline(codes, header) == code.outline(NormalizedText([copy]).codes, again), copy
     assert compared > 100
 
 
@@ -134,7 +134,7 @@ def test_the_pieces_of_a_file_hold_its_records_under_their_own_numbers(tmp_path,
     (path := tmp_path / f"in.{kind}").write_bytes(
         saved([{"text": f"é{n}\u2028\nx" * (n % 9 + 1)} for n in range(60)], kind)
     )
-    (cut := Cut(tmp_path / "cut", file := find_inputs([str(path)])[0], size)).do()
+    (cut := SplitFileTask(tmp_path / "cut", file := find_inputs([str(path)])[0], size)).do()
     assert len(cut.pieces()) > 1
     found = [(one.place, one.fields()) for piece in cut.pieces() for one in piece.records()]
     assert found == [(one.place, one.fields()) for one in read_records(file)] and len(found) == 60

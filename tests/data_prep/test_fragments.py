@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.loader.batch import NO_LABEL
+from data_prep.loader.batch import IGNORE_INDEX
 from data_prep.read.documents import Document
 from data_prep.steps.tokens import prompt_tokens, tokenized
 from data_prep.steps.transforms.fim import fill_in_the_middle
@@ -75,7 +75,7 @@ def measure(tokenizer, prompt, answer, length=1000):
 def test_bits_per_byte_counts_the_bytes_of_the_answer(kinds, kind, prompt, answer):
     loss = measure(kinds[kind], prompt, answer)
     rows = loss.rows()
-    found = loss.summarize(rows, [np.array([row.labels != NO_LABEL]) * math.log(2) for row in rows])
+    found = loss.summarize(rows, [np.array([row.labels != IGNORE_INDEX]) * math.log(2) for row in rows])
     assert found["bits_per_byte"] == pytest.approx(found["tokens"] / len(answer.encode()))
 
 
@@ -91,7 +91,7 @@ def test_a_probe_has_the_tokens_of_its_whole_text(kinds, kind):
     tokenizer, settings = kinds[kind], Probes(lengths=[700], samples=1, depths=[0.5])
     probes = ProbeSet(settings, tokenizer)
     for row in probes.rows():
-        ids = row.tokens[1 : row.edges[1]].tolist()
+        ids = row.tokens[1 : row.cu_seqlens[1]].tolist()
         text = tokenizer.codec.decode(ids)
         assert tokenizer.codec.encode([text])[0] == ids and len(ids) > 650
         assert "\n " not in text and ("\nQuestion" in text or kind == "sentencepiece_nfkc")

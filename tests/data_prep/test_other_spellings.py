@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import BenchmarkItem
 from data_prep.text.escapes import unescaped
 
 FIM_LAYOUTS = [
@@ -34,7 +34,7 @@ SPELLINGS = {
 def test_an_item_is_found_whichever_side_spells_it_otherwise(spelling):
     respelled = list(map(SPELLINGS[spelling], QUESTIONS))
     for questions, texts in ((QUESTIONS, respelled), (respelled, QUESTIONS))[: 1 if spelling == "bytes literal" else 2]:
-        detector = Detector([Item("test", str(number), question) for number, question in enumerate(questions)])
+        detector = Detector([BenchmarkItem("test", str(number), question) for number, question in enumerate(questions)])
         found = detector.scan([f"Earlier words.\n{text}" for text in texts])
         assert {text: [hit.item for hit in hits] for text, hits in found.items()} == {n: [n] for n in range(4)}
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep.loader import packing
-from data_prep.loader.batch import NO_LABEL, Row, is_repetitive, make_row
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, is_repetitive, make_batch
 from recipes.schema.training import InstanceFilter
 
 LENGTHS = st.lists(st.integers(1, 70), min_size=1, max_size=40).map(np.array)
@@ -43,10 +43,10 @@ def test_best_fit_loses_nothing_and_keeps_whole_what_fits(lengths, seq_len):
 
 
 def test_real_end_tokens_count_and_padding_does_not():
-    padded, full = make_row([np.array([5, 0]), np.array([7])], 5, 0), make_row([np.array([1, 2, 0, 3, 0])], 5, 1)
-    row = Row.join([padded, full])
-    assert row.labels.tolist() == [0, *[NO_LABEL] * 4, 2, 0, 3, 0, NO_LABEL]
-    assert row.edges.tolist() == [0, 2, 3, 5, 10]
+    padded, full = make_batch([np.array([5, 0]), np.array([7])], 5, 0), make_batch([np.array([1, 2, 0, 3, 0])], 5, 1)
+    row = PackedBatch.join([padded, full])
+    assert row.labels.tolist() == [0, *[IGNORE_INDEX] * 4, 2, 0, 3, 0, IGNORE_INDEX]
+    assert row.cu_seqlens.tolist() == [0, 2, 3, 5, 10]
 
 
 @given(st.integers(1, 15), st.integers(30, 33), st.integers(0, 9), st.integers(0, 9))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from data_prep.read.inputs import InputFile, find_inputs
-from midtrain_common.errors import Absent, MidtrainError
+from midtrain_common.errors import MidtrainError, NotFound
 from midtrain_common.files import write_json
 from recipes.schema.base import expand_home
 
@@ -111,7 +111,7 @@ def test_shards_that_share_an_index_are_all_read():
 def test_absent_files_are_refused(pattern, words):
     touch("a.jsonl", "part-0.tar")
     link("gone.jsonl", "nowhere")
-    with pytest.raises(Absent, match=words):
+    with pytest.raises(NotFound, match=words):
         found("a.jsonl", pattern)
 
 

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.items import Item, protected_items, read_items
-from data_prep.text.normalize import Units, unit_list
+from data_prep.decontamination.items import BenchmarkItem, protected_items, read_items
+from data_prep.text.normalize import NormalizedText, unit_list
 from recipes.loading.loader import parse_recipe
 from tests.support.corpus import write_jsonl
 
@@ -20,7 +20,7 @@ def names_found(detector, texts):
 
 def test_a_texts_units_are_the_same_one_by_one_as_in_bulk():
     text = "Ｃafé  au\u200blait, 12½ x_y 小明の本 ไทย हिन्दी İß"
-    units = Units([text])
+    units = NormalizedText([text])
     assert unit_list(text) == [units.canonical(*units.starts[n : n + 2]) for n in range(len(units.starts) - 1)]
 
 
@@ -48,7 +48,7 @@ ESCAPES = {
 
 @pytest.mark.parametrize("escape", ESCAPES)
 def test_items_are_found_inside_escapes_with_a_span_in_the_text_as_written(escape):
-    detector = Detector([Item("b", str(number), text) for number, text in enumerate(ESCAPABLE)])
+    detector = Detector([BenchmarkItem("b", str(number), text) for number, text in enumerate(ESCAPABLE)])
     before = "<p>Caf&eacute; \\u00e9\\n</p> " * 20
     leaks = [ESCAPES[escape](text) for text in ESCAPABLE]
     found = detector.scan([before, *(f"{before}{leak} {before}" for leak in leaks)])
@@ -61,7 +61,7 @@ def test_items_are_found_inside_escapes_with_a_span_in_the_text_as_written(escap
 
 
 def test_an_escaped_item_and_its_answer_on_the_next_line_are_found_far_into_a_program():
-    detector = Detector([Item("b", "x", "Capital of\nBurkina Faso?", "Ouagadougou")])
+    detector = Detector([BenchmarkItem("b", "x", "Capital of\nBurkina Faso?", "Ouagadougou")])
     program = ('print("done\\n")\n' + "total += step\n" * 200) * 3
     text = program + json.dumps({"question": "Capital of\nBurkina Faso?", "answer": "Ouagadougou"}, indent=2) + program
     (hit,) = detector.scan([text])[0]
@@ -69,7 +69,7 @@ def test_an_escaped_item_and_its_answer_on_the_next_line_are_found_far_into_a_pr
 
 
 def test_an_item_published_with_escapes_is_found_without_them():
-    item = Item("b", "x", "<p>Why is Zo&euml;&#39;s <code>sort</code> so slow on lists that are sorted?</p>")
+    item = BenchmarkItem("b", "x", "<p>Why is Zo&euml;&#39;s <code>sort</code> so slow on lists that are sorted?</p>")
     assert names_found(Detector([item]), ["Why is Zoë's sort so slow on lists that are sorted?"]) == [["x"]]
 
 
@@ -125,18 +125,18 @@ def test_a_stem_is_found_with_choices_that_are_fields_of_their_own(tmp_path):
 
 def test_a_stem_and_a_one_word_answer_need_their_passage():
     stem = "Which of the following is the most likely diagnosis?"
-    detector = Detector([Item("b", "x", f"{PASSAGE}\n\n{stem}", "Gout", (PASSAGE, stem))])
+    detector = Detector([BenchmarkItem("b", "x", f"{PASSAGE}\n\n{stem}", "Gout", (PASSAGE, stem))])
     assert names_found(detector, [f"A man's toe hurts. {stem} Gout"]) == [[]]
 
 
 def test_questions_that_differ_only_in_symbols_are_told_apart():
     prompt = "Close all of the brackets that are open in this sequence, innermost first. Input: "
-    detector = Detector([Item("b", own, prompt + own) for own in ("[ (", "{ < [", "( ( {", "< {")])
+    detector = Detector([BenchmarkItem("b", own, prompt + own) for own in ("[ (", "{ < [", "( ( {", "< {")])
     assert names_found(detector, [prompt + "{<[", prompt + "( [", prompt]) == [["{ < ["], [], []]
 
 
 def test_a_short_calculation_is_not_found_in_other_digits():
-    detector = Detector([Item("b", "x", "12 / 4 =", "3\n8", has_choices=True)])
+    detector = Detector([BenchmarkItem("b", "x", "12 / 4 =", "3\n8", has_choices=True)])
     assert names_found(detector, ["12/4 = A. 3 B. 8", "1 + 2 < 4, and 3 < 8"]) == [["x"], []]
 
 
@@ -189,33 +189,39 @@ TEMPLATES = {
 def test_a_template_drops_nothing_and_hides_no_question(name, sharing, others):
     template, closing = TEMPLATES[name], " ".join(f"{sentence(f'closing {n}', 10)}." for n in range(8))
     items = [
-        Item("sft", f"t{n}", template.format(sentence(n, 9)), f"{sentence(-n - 1, 9)}. {closing}")
+        BenchmarkItem("sft", f"t{n}", template.format(sentence(n, 9)), f"{sentence(-n - 1, 9)}. {closing}")
         for n in range(sharing)
     ]
-    items += [Item("sft", f"o{n}", sentence(f"other {n}", 12), "Yes") for n in range(others)]
-    items += [Item("sft", "blank", template.format(""), "Pardon?")]
+    items += [BenchmarkItem("sft", f"o{n}", sentence(f"other {n}", 12), "Yes") for n in range(others)]
+    items += [BenchmarkItem("sft", "blank", template.format(""), "Pardon?")]
     texts = [template.format(sentence("new", 9)), SYSTEM, closing, f"Q: {sentence(1, 9)}\nA:", items[2].question]
     assert names_found(Detector(items), texts) == [[], [], [], ["t1"], ["t2"]]
 
 
 def test_a_question_is_found_under_another_template_where_no_punctuation_sets_it_off():
     template = "Now please give a short and plain answer to {} and then stop writing any more words"
-    detector = Detector([Item("sft", f"t{n}", template.format(sentence(n, 17))) for n in range(30)])
+    detector = Detector([BenchmarkItem("sft", f"t{n}", template.format(sentence(n, 17))) for n in range(30)])
     assert names_found(detector, [template.format("this"), f"Q {sentence(4, 17)} A"]) == [[], ["t4"]]
 
 
 def test_a_short_instruction_and_its_input_are_found_without_the_label_between_them():
     fields = [(sentence(n, 5), sentence(-n - 1, 4)) for n in range(10)]
-    items = [Item("sft", task, f'### Task:\n{task}\n\n### Input:\n"{text}"\n\n### Reply:') for task, text in fields]
+    items = [
+        BenchmarkItem("sft", task, f'### Task:\n{task}\n\n### Input:\n"{text}"\n\n### Reply:') for task, text in fields
+    ]
     assert names_found(Detector(items), ["{}: {}".format(*fields[3]), fields[3][0]]) == [[fields[3][0]], []]
 
 
 def test_many_responses_to_one_prompt_do_not_make_it_a_template():
-    items = [Item("sft", f"t{n}", sentence(n, 12), sentence(f"{n} {k}", 12)) for n in range(4) for k in range(25)]
+    items = [
+        BenchmarkItem("sft", f"t{n}", sentence(n, 12), sentence(f"{n} {k}", 12)) for n in range(4) for k in range(25)
+    ]
     assert names_found(Detector(items), [sentence(2, 12)]) == [["t2"] * 25]
 
 
 def test_one_prompt_for_all_items_is_a_template_and_their_answers_count():
-    items = [Item("sft", f"t{n}", SYSTEM, f"Hello there, how can I help you?\n{sentence(n, 30)}") for n in range(25)]
+    items = [
+        BenchmarkItem("sft", f"t{n}", SYSTEM, f"Hello there, how can I help you?\n{sentence(n, 30)}") for n in range(25)
+    ]
     texts = [f"{SYSTEM}\nHello there, how can I help you?", sentence(3, 30)]
     assert names_found(Detector(items), texts) == [[], ["t3"]]

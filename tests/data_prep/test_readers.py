@@ -21,7 +21,7 @@ from data_prep.read.documents import Document, Dropped, read_texts, to_document
 from data_prep.read.formats import json_files
 from data_prep.read.inputs import InputFile, find_inputs
 from data_prep.read.readers import read_entries, read_records, reader_revision
-from data_prep.read.splitting import Cut
+from data_prep.read.splitting import SplitFileTask
 from midtrain_common.errors import MidtrainError
 
 TEXTS = ['He said "hi", then;\nleft.', "中文\u2028text", "third"]
@@ -140,7 +140,7 @@ def test_every_document_is_kept_or_dropped_whole_and_in_pieces(tmp_path_factory,
     assert kept == [text for text in texts if text and text.strip()]
     # That file ends in a row of blank cells.
     assert len(kept) + len(dropped) == len(texts) + (name == "excel.csv")
-    (cut := Cut(path.with_name("cut"), file, piece_size)).do()
+    (cut := SplitFileTask(path.with_name("cut"), file, piece_size)).do()
     assert outcomes(entry for piece in cut.pieces() for entry in piece.records()) == whole
 
 
@@ -320,7 +320,7 @@ def test_every_member_of_a_tar_is_read_or_counted(tmp_path):
     assert [(one.place, one.reason) for _, one in whole[3:]] == [
         (f"{path}, member {name}", "tar_member") for name, _ in skipped
     ]
-    (cut := Cut(tmp_path / "cut", file, 1)).do()
+    (cut := SplitFileTask(tmp_path / "cut", file, 1)).do()
     assert outcomes(entry for piece in cut.pieces() for entry in piece.records()) == whole
 
 

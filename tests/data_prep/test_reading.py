@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from data_prep.build.source import SourceBuild
 from data_prep.decontamination.detector import Benchmarks
-from data_prep.decontamination.items import Item
+from data_prep.decontamination.items import BenchmarkItem
 from data_prep.loader import epoch
-from data_prep.loader.sampler import Progress, Reading
-from data_prep.shards.dataset import Corpus
+from data_prep.loader.sampler import SamplerState, SourceSampler
+from data_prep.shards.dataset import TokenizedDataset
 from recipes.schema.sources import Data, Source
 from tests.support.corpus import build_from, tagged_documents, training_documents, words, write_documents
 
@@ -48,7 +48,7 @@ def epoch_length(reading, start=0):
 
 @given(PACKINGS, st.sampled_from([7, 32, 200]), st.integers(0, 3))
 def test_each_epoch_reads_every_token_once_in_a_new_order(corpus, packing, seq_len, seed):
-    reading = Reading(corpus, seq_len, packing, seed, None)
+    reading = SourceSampler(corpus, seq_len, packing, seed, None)
     count = epoch_length(reading)
     first, second = (
         tokens_in(reading, range(count)),
@@ -61,11 +61,11 @@ def test_each_epoch_reads_every_token_once_in_a_new_order(corpus, packing, seq_l
 
 @given(PACKINGS, st.integers(1, 400))
 def test_any_sequence_is_found_without_those_before_it(corpus, packing, count):
-    in_order = Reading(corpus, 32, packing, 0, None)
+    in_order = SourceSampler(corpus, 32, packing, 0, None)
     pieces = [in_order.sequence(index) for index in range(count)]
-    assert Reading(corpus, 32, packing, 0, None).sequence(count - 1) == pieces[-1]
+    assert SourceSampler(corpus, 32, packing, 0, None).sequence(count - 1) == pieces[-1]
     by_position = Counter(piece.position + n for sequence in pieces for piece in sequence for n in range(piece.length))
-    progress = Reading(corpus, 32, packing, 0, None).progress(count)
+    progress = SourceSampler(corpus, 32, packing, 0, None).progress(count)
     assert progress.counts.at(np.arange(corpus.tokens)).tolist() == [by_position[n] for n in range(corpus.tokens)]
     assert progress.tokens == by_position.total()
 
@@ -76,12 +76,12 @@ def books(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("books")
     documents = [random.Random(number).choices(range(900), k=100 + 4 * number) for number in range(30)]
     source = Source(files=str(write_documents(folder / "in.jsonl", documents)))
-    items = tuple(Item("test", str(n), words(documents[n][:9])) for n in (0, 7, 8, 29))
+    items = tuple(BenchmarkItem("test", str(n), words(documents[n][:9])) for n in (0, 7, 8, 29))
     builds = [
         SourceBuild(folder / "data", source, tokenizer, Data(holdout_tokens=300), benchmarks)
         for benchmarks in (None, Benchmarks(items, None, folder))
     ]
-    return [Corpus(build.run()) for build in builds]
+    return [TokenizedDataset(build.run()) for build in builds]
 
 
 def named_tokens(reading, indices):
@@ -100,8 +100,8 @@ def test_no_token_is_read_again_along_a_lineage_while_another_is_unread(books, s
     progress, read = None, set()
     for number, (packing, seq_len, seed, share, build) in enumerate(stages):
         corpus = books[build]
-        everything = set(named_tokens(Reading(corpus, corpus.tokens, "concat", 0, None), [0]))
-        reading = Reading(corpus, seq_len, packing, seed, progress, released_order=released_first and not number)
+        everything = set(named_tokens(SourceSampler(corpus, corpus.tokens, "concat", 0, None), [0]))
+        reading = SourceSampler(corpus, seq_len, packing, seed, progress, released_order=released_first and not number)
         count = int(share * corpus.tokens / seq_len)
         own, unread = named_tokens(reading, range(count)), everything - read
         first = own[: len(unread)]
@@ -110,9 +110,9 @@ def test_no_token_is_read_again_along_a_lineage_while_another_is_unread(books, s
 
 
 def test_after_a_soup_what_no_ingredient_read_comes_first(books):
-    ingredients = [Reading(books[0], 32, "concat", seed, None) for seed in (1, 2)]
+    ingredients = [SourceSampler(books[0], 32, "concat", seed, None) for seed in (1, 2)]
     seen = {token for one in ingredients for token in tokens_in(one, range(60))}
-    child = Reading(books[0], 64, "concat", 0, Progress.merged([one.progress(60) for one in ingredients]))
+    child = SourceSampler(books[0], 64, "concat", 0, SamplerState.merged([one.progress(60) for one in ingredients]))
     unread = books[0].tokens - len(seen)
     first = tokens_in(child, range(-(-unread // 64)))
     assert len(set(first)) == len(first) == unread and not seen & set(first)
@@ -120,7 +120,7 @@ def test_after_a_soup_what_no_ingredient_read_comes_first(books):
 
 def test_a_later_stage_reads_the_tokens_that_its_pieces_name(books):
     corpus = books[0]
-    child = Reading(corpus, 64, "best_fit", 0, Reading(corpus, 32, "concat", 0, None).progress(60))
+    child = SourceSampler(corpus, 64, "best_fit", 0, SourceSampler(corpus, 32, "concat", 0, None).progress(60))
     documents = training_documents(corpus)
     for piece in (piece for index in range(40) for piece in child.sequence(index)):
         expected = documents[piece.document][piece.offset : piece.offset + piece.length]
@@ -128,12 +128,12 @@ def test_a_later_stage_reads_the_tokens_that_its_pieces_name(books):
 
 
 def test_seeds_differ_in_order(corpus):
-    assert len({tuple(Reading(corpus, 32, "concat", seed, None).sequence(0)) for seed in range(5)}) == 5
+    assert len({tuple(SourceSampler(corpus, 32, "concat", seed, None).sequence(0)) for seed in range(5)}) == 5
 
 
 def test_best_fit_packs_once(corpus, monkeypatch):
-    Reading(corpus, 48, "best_fit", 9, None).progress(100)
+    SourceSampler(corpus, 48, "best_fit", 9, None).progress(100)
     built, real = [], epoch.Epoch._build
     monkeypatch.setattr(epoch.Epoch, "_build", lambda self, index: built.append(index) or real(self, index))
-    Reading(corpus, 48, "best_fit", 9, None).sequence(99)
+    SourceSampler(corpus, 48, "best_fit", 9, None).sequence(99)
     assert len(built) == 1 and built[0] > 5

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from data_prep.loader.batch import NO_LABEL, make_row
+from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from data_prep.read.builtin import python_docs
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 from evals.measures.base import take
@@ -15,7 +15,7 @@ from megatron_ext.checkpoint.identify import open_checkpoint
 from midtrain.graph.evaluate import scorer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.evals import ByPosition, Probes
-from recipes.schema.training import Execution, Parallel
+from recipes.schema.training import ParallelConfig, RuntimeConfig
 from tests.support.models import load, logits_alone
 
 
@@ -28,7 +28,7 @@ def bpe(tmp_path_factory):
 
 
 def prompt_and_answer(row, tokenizer):
-    labelled = np.flatnonzero(row.labels != NO_LABEL)
+    labelled = np.flatnonzero(row.labels != IGNORE_INDEX)
     return tokenizer.codec.decode(row.tokens[: labelled[0] + 1].tolist()), tokenizer.codec.decode(
         row.labels[labelled].tolist()
     )
@@ -55,7 +55,7 @@ def test_every_probe_fills_its_length_and_can_be_solved_from_its_prompt(bpe):
     assert len(rows) == 2 * 4 * 2 * (3 * 5 + 1)
     for number, (row, control) in enumerate(zip(rows[::2], rows[1::2], strict=True)):
         (task, length, depth), (prompt, answer) = probes.cells[number // 4], prompt_and_answer(row, bpe)
-        assert length - 25 < row.edges[1] <= length == len(row.tokens)
+        assert length - 25 < row.cu_seqlens[1] <= length == len(row.tokens)
         assert (
             solve(prompt) == answer == prompt_and_answer(control, bpe)[1] != solve(prompt_and_answer(control, bpe)[0])
         )
@@ -67,7 +67,8 @@ def test_a_model_that_reads_scores_full_marks_and_a_gain(bpe):
     def reader(rows):
         right = [solve(prompt) == answer for prompt, answer in (prompt_and_answer(row, bpe) for row in rows)]
         return [
-            np.outer([0.5 if hit else 3, 0, hit], row.labels != NO_LABEL) for row, hit in zip(rows, right, strict=True)
+            np.outer([0.5 if hit else 3, 0, hit], row.labels != IGNORE_INDEX)
+            for row, hit in zip(rows, right, strict=True)
         ]
 
     (found,) = take([ProbeSet(Probes(lengths=[400], samples=2), bpe)], reader)
@@ -84,7 +85,7 @@ def test_a_probe_that_does_not_fit_is_refused(bpe, task):
 def test_loss_by_position_matches_transformers(pools, awkward, ranks, parallel):
     document, model = np.random.default_rng(0).integers(0, 1000, 140), load(awkward["olmo3"])
     measure = LossByPosition([document, document[:44]], ByPosition(text="a", length=45, bins=3, cut_to=8))
-    execution = Execution(precision="fp32", parallel=Parallel(**parallel))
+    execution = RuntimeConfig(precision="fp32", parallel=ParallelConfig(**parallel))
     (found,) = take([measure], scorer(pools[ranks], execution, "", lambda: open_checkpoint(awkward["olmo3"])))
 
     def loss(window, at, start):
@@ -103,8 +104,8 @@ def test_greedy_hits_match_transformers(pools, awkward):
     model, tokens = load(awkward["olmo2"]), [5]
     for at in range(20):
         tokens.append(int(logits_alone(model, [tokens])[-1].topk(2).indices[int(at % 3 == 0)]))
-    execution = Execution(precision="fp32", parallel=Parallel(tensor=2))
+    execution = RuntimeConfig(precision="fp32", parallel=ParallelConfig(tensor=2))
     (scores,) = scorer(pools[2], execution, "", lambda: open_checkpoint(awkward["olmo2"]))(
-        [make_row([np.array(tokens)], 21, 0)]
+        [make_batch([np.array(tokens)], 21, 0)]
     )
     assert scores[2].tolist() == [*(at % 3 != 0 for at in range(20)), 0]

@@ -7,7 +7,7 @@ from scipy import stats
 from benchmarks.screens import SHARED, rates, verdicts
 from evals.stats import mix_fit
 from evals.stats.intervals import compare
-from evals.stats.metric import Reading
+from evals.stats.metric import Metric
 from evals.stats.verdicts import across_bases, decide
 from midtrain_common.errors import MidtrainError
 from recipes.expand.arms import fit_arms
@@ -16,7 +16,7 @@ from tests.support.shared import DATA, needs_data
 
 
 def reading(*items, higher_is_better=True):
-    return Reading.mean_of([{"items": list(items)}], "", higher_is_better)
+    return Metric.mean_of([{"items": list(items)}], "", higher_is_better)
 
 
 @pytest.mark.parametrize("kind", SHARED)

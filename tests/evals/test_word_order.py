@@ -11,7 +11,7 @@ from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tok
 from evals.measures.loss import MeanLoss
 from evals.measures.texts import Texts
 from evals.measures.word_order import WordSplitter, is_salad, with_words_shuffled
-from evals.suite import Cluster
+from evals.suite import CapabilityMeasures
 from recipes.schema.evals import Capability
 from tests.support.corpus import build, build_from, write_jsonl
 from tests.support.shared import DATA, needs_data
@@ -66,7 +66,7 @@ def test_a_character_is_a_word_where_a_script_has_no_spaces(kind, request):
 def test_short_answers_are_contrasted_with_their_prompts(tokenizer):
     def contrasts(prompt):
         texts = Texts([np.array([*range(100, 120), tokenizer.eod])] * 4, [prompt] * 4)
-        return Cluster(Capability(loss="web"), {"web": MeanLoss(texts, 32, tokenizer)}).contrasts(())
+        return CapabilityMeasures(Capability(loss="web"), {"web": MeanLoss(texts, 32, tokenizer)}).contrasts(())
 
     assert [[one.texts.prompts[0] for one in pair] for pair in contrasts(prompt=5)] == [[5, 5]]
     assert [[one.texts.prompts[0] for one in pair] for pair in contrasts(prompt=18)] == [[0, 0]]

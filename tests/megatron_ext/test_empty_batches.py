@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from data_prep.loader.batch import make_row
+from data_prep.loader.batch import make_batch
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint
 from tests.support.in_ranks import Quiet
 
-TEXT, PADDING = make_row([list(range(5, 25))], 32, 0), make_row([], 32, 0)
+TEXT, PADDING = make_batch([list(range(5, 25))], 32, 0), make_batch([], 32, 0)
 
 
 @dataclass
@@ -22,13 +22,13 @@ class Steps:
 def take_steps(job, _link):
     import megatron_ext.model  # noqa: F401 (applies the patches)
     from megatron_ext.checkpoint.reader import open_weights
-    from megatron_ext.model.parallel import layout
+    from megatron_ext.model.parallel import model_parallel
     from megatron_ext.training.step import take_step
     from megatron_ext.training.trainer import Trainer
-    from recipes.schema.training import Execution, Optimizer
+    from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
-    with layout(execution := Execution(precision="fp32")) as world:
-        trainer = Trainer(job.checkpoint.architecture, execution, Optimizer(), world)
+    with model_parallel(execution := RuntimeConfig(precision="fp32")) as world:
+        trainer = Trainer(job.checkpoint.architecture, execution, OptimizerSettings(), world)
         trainer.load(open_weights(job.checkpoint), with_moments=False)
         return [take_step(trainer, rows, ["web"], 1e-4, 1e-2, [math.inf] * 2) for rows in job.batches]
 

@@ -18,7 +18,7 @@ from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD
 from midtrain.commands.convert import Output, convert
 from midtrain.commands.soup import Choice, soup
 from midtrain.workdir import hub
-from midtrain_common.errors import Absent, MidtrainError
+from midtrain_common.errors import MidtrainError, NotFound
 from midtrain_common.files import digest, write_json
 from recipes.schema.rope import Rope
 from tests.support.corpus import EOD
@@ -222,7 +222,7 @@ def test_a_hub_pin_of_the_first_release_gains_its_generation_config_once_there_i
     def download(name, revision, patterns):
         asked.append((revision, patterns))
         if len(asked) == 1:
-            raise Absent("no network")
+            raise NotFound("no network")
 
     monkeypatch.setattr(hub, "download", download)
     pin = {"id": "owner/model", "commit": "abc", "folder": str(tmp_path), "weights": True}

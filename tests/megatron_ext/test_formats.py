@@ -17,7 +17,7 @@ from megatron_ext.config.architecture import FINAL_NORM
 from midtrain.commands.convert import Output
 from midtrain.commands.convert import convert as convert_with
 from midtrain_common.errors import MidtrainError
-from recipes.schema.training import Parallel
+from recipes.schema.training import ParallelConfig
 from tests.support.models import FAMILIES, load, logits_alone, save_awkward
 from tests.support.shared import ORACLE, needs_oracle
 
@@ -70,7 +70,7 @@ def test_stock_megatron_loads_a_conversion_and_a_stage(pools, project, untied_ll
 
 def test_a_checkpoint_of_stock_megatron_is_read_with_its_moments(pools, project, untied_llama, tmp_path):
     folder, config = tmp_path / "run", untied_llama / "config.json"
-    saved = (str(folder / "iter_0000002"), TOKENS, Parallel(tensor=2, sequence=False))
+    saved = (str(folder / "iter_0000002"), TOKENS, ParallelConfig(tensor=2, sequence=False))
     logits, moment = pools[2].call("save_as_megatron_lm", open_checkpoint(untied_llama).architecture, *saved)
     (folder / "latest_checkpointed_iteration.txt").write_text("2\n")
     with pytest.raises(MidtrainError, match="does not hold its architecture"):

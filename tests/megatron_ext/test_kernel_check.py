@@ -3,7 +3,7 @@ import torch
 
 from megatron_ext.checkpoint.identify import open_checkpoint
 from recipes.schema.rope import Rope
-from recipes.schema.training import Execution, Parallel
+from recipes.schema.training import ParallelConfig, RuntimeConfig
 from tests.support.models import FAMILIES
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -11,7 +11,7 @@ ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), rea
 
 def verdict(pool, folder, fault=None, **execution):
     architecture = open_checkpoint(folder).architecture.with_rope(Rope(type="yarn", factor=4), 64)
-    return pool.call("kernel_verdict", architecture, Execution(**execution), fault)
+    return pool.call("kernel_verdict", architecture, RuntimeConfig(**execution), fault)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -23,7 +23,7 @@ def test_sound_kernels_pass(pools, awkward, family, precision, backend):
 
 @pytest.mark.parametrize("parallel", [{"tensor": 2}, {"pipeline": 2}, {"context": 2}], ids=str)
 def test_sound_layouts_pass(pools, awkward, parallel):
-    assert " agree with" in verdict(pools[2], awkward["olmo3"], parallel=Parallel(**parallel), recompute=True)
+    assert " agree with" in verdict(pools[2], awkward["olmo3"], parallel=ParallelConfig(**parallel), recompute=True)
 
 
 @pytest.mark.parametrize("fault", ["wide window", "no mask"])

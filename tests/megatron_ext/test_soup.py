@@ -88,7 +88,7 @@ def test_greedy_leaves_out_a_spoilt_ingredient(project, pools, tmp_path):
     loud.lm_head.weight.data.mul_(-50)
     loud.save_pretrained(tmp_path / "loud")
     arguments = [tmp_path / "loud", project.stage() / "hf"]
-    with mock.patch("midtrain.commands.soup.Ranks", lambda _: Borrowed(pools[1])):
+    with mock.patch("midtrain.commands.soup.WorkerPool", lambda _: Borrowed(pools[1])):
         soup(
             *arguments, "--greedy", "--score", write_documents(tmp_path / "t.jsonl", texts), "--out", tmp_path / "soup"
         )

@@ -37,7 +37,7 @@ UNEVEN = {"seq_len": 64, "batch_tokens": 512, "packing": "best_fit", "z_loss": 1
 EXTENDED = {"anneal": {"tokens": 1536, "rope": {"type": "yarn", "factor": 2}}}
 
 
-def plain_loop(project, steps, z_weight, spared=("embed_tokens",)):
+def plain_loop(project, steps, z_loss_coeff, spared=("embed_tokens",)):
     """transformers and torch's AdamW, on the documents that `explain` names."""
     model, curve = load(project.recipe["base"]), []
     groups = [
@@ -47,7 +47,7 @@ def plain_loop(project, steps, z_weight, spared=("embed_tokens",)):
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8)
     for step in range(1, steps + 1):
         optimizer.zero_grad()
-        entropy, objective = mean_loss(model, project.pieces(step), z_weight)
+        entropy, objective = mean_loss(model, project.pieces(step), z_loss_coeff)
         objective.backward()
         curve += [entropy.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()]
         for group in optimizer.param_groups:

@@ -10,7 +10,7 @@ from data_prep.dedup import search as dedup
 from data_prep.parts import part as parts
 from data_prep.read import tasks
 from data_prep.read.builtin import python_docs
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import train_tokenizer
 from midtrain.cli import open_workspace
 from midtrain_common.errors import MidtrainError
@@ -189,6 +189,6 @@ def test_proximity_ranks_sources_and_mixes(project):
         sources["math"]["advantage"]["low"] > mix["anneal"]["advantage"]["high"] > mix["anneal"]["advantage"]["low"] > 0
     )
     assert sources["web"]["advantage"]["mean"] == 0 and found["small"] == ["code"]
-    assert Corpus(open_workspace(str(project.path), []).shards("code")).tokens < 16_384 and "JSD" in project.command(
-        "proximity"
-    )
+    assert TokenizedDataset(
+        open_workspace(str(project.path), []).shards("code")
+    ).tokens < 16_384 and "JSD" in project.command("proximity")

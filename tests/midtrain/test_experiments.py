@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import load_recipe
 from tests.support.corpus import EOD, words, write_documents, write_jsonl
@@ -151,7 +151,8 @@ def test_an_sft_probe_masks_prompts_and_is_the_same_for_every_model(lab, ranks):
     assert lab.metrics("tune-anneal")[0]["loss"] == pytest.approx(masked_loss(model, examples[:4]).item(), abs=1e-4)
 
     held_out = {
-        name: [one.astype(int) for one in Corpus(lab.work / "data" / name).held_out()] for name in ("web", "pairs")
+        name: [one.astype(int) for one in TokenizedDataset(lab.work / "data" / name).held_out()]
+        for name in ("web", "pairs")
     }
     anchor = [one[at : at + 32] for one in held_out["web"] for at in range(0, len(one), 32)]
     gradients = [flat_gradient(model, loss) for loss in (masked_loss(model, examples), mean_loss(model, anchor)[0])]

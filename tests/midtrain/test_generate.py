@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 
 from data_prep.read import tasks
 from data_prep.read.builtin import python_docs
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import train_tokenizer
 from midtrain.cli import open_workspace
 from midtrain_common.errors import MidtrainError
@@ -56,7 +56,7 @@ def prepared(project):
     """The texts, and each drop's reason."""
     project.command("prepare", "--procs", 1)
     workspace = open_workspace(str(project.path), None)
-    corpus = Corpus(workspace.shards("made"))
+    corpus = TokenizedDataset(workspace.shards("made"))
     drops = [json.loads(line) for path in corpus.folder.glob("dropped/*") for line in path.read_text().splitlines()]
     texts = [workspace.tokenizer.codec.decode(ids[:-1]) for ids in training_documents(corpus)]
     return texts, {drop["id"]: drop["reason"] for drop in drops}

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_prep.read import tasks
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import train_tokenizer
 from midtrain.commands.prepare import prepare_sources
 from midtrain.workdir.workspace import Workspace
@@ -40,7 +40,7 @@ def prepare(folder, tokenizer, rows, keys=None, **recipe):
 
 def ids(workspace, source, side):
     folder = workspace.shards(source)
-    files = [folder / f"{prefix}.names.jsonl" for prefix in Corpus(folder).manifest[side]]
+    files = [folder / f"{prefix}.names.jsonl" for prefix in TokenizedDataset(folder).manifest[side]]
     return {json.loads(line)["id"] for file in files for line in file.read_text().splitlines()}
 
 
@@ -174,7 +174,7 @@ def test_a_heading_a_greeting_or_a_stem_is_no_prompt_to_keep_out(tmp_path, bytes
     pages = [page.format(prose(100 + n, 30)) for n in range(5)] + [prose(200 + n, 30) for n in range(30)]
     rows = {"curated": [{"title": opening, "body": prose(n)} for n in range(10)], "web": documents(pages)}
     workspace = prepare(tmp_path, bytes_tokenizer, rows, {"curated": keys}, data={"holdout_tokens": 1})
-    assert ids(workspace, "curated", "heldout") and Corpus(workspace.shards("web")).manifest["dropped"] == {}
+    assert ids(workspace, "curated", "heldout") and TokenizedDataset(workspace.shards("web")).manifest["dropped"] == {}
 
 
 def test_a_request_in_stock_words_is_still_a_prompt(tmp_path, bytes_tokenizer):
@@ -182,7 +182,7 @@ def test_a_request_in_stock_words_is_still_a_prompt(tmp_path, bytes_tokenizer):
     pages = [f"{request} {prose(100, 30)}", *(prose(200 + n, 30) for n in range(30))]
     rows = {"chats": [{"q": request, "a": prose(n)} for n in range(10)], "web": documents(pages)}
     workspace = prepare(tmp_path, bytes_tokenizer, rows, {"chats": {"text": "{q}\n{a}"}}, data={"holdout_tokens": 1})
-    assert Corpus(workspace.shards("web")).manifest["dropped"] == {"heldout_copy": 1}
+    assert TokenizedDataset(workspace.shards("web")).manifest["dropped"] == {"heldout_copy": 1}
 
 
 @pytest.mark.parametrize("headers", [1, 4])
@@ -197,7 +197,7 @@ def test_a_shared_header_or_instruction_drops_nothing(tmp_path, bytes_tokenizer,
         tmp_path, bytes_tokenizer, rows, {"stories": {"prompt": "{ask}\n"}}, data={"holdout_tokens": 4000}
     )
     for name in rows:
-        assert ids(workspace, name, "heldout") and Corpus(workspace.shards(name)).manifest["dropped"] == {}
+        assert ids(workspace, name, "heldout") and TokenizedDataset(workspace.shards(name)).manifest["dropped"] == {}
 
 
 def test_puzzles_that_differ_only_in_symbols_are_no_copies(tmp_path, bytes_tokenizer):
@@ -229,7 +229,7 @@ def test_no_held_out_text_is_in_any_training_shard(tokenizer, first, second, ded
         patch.setattr(tasks, "TASK_BYTES", task_bytes)
         data = {"holdout_tokens": 60, "dedup": dedup}
         workspace = prepare(Path(folder), str(tokenizer.file.path), rows, data=data)
-        corpora = [Corpus(workspace.shards(name)) for name in rows]
+        corpora = [TokenizedDataset(workspace.shards(name)) for name in rows]
         held_out = {tuple(one.tolist()) for corpus in corpora for one in corpus.held_out()}
         assert held_out and not held_out & {tuple(one) for corpus in corpora for one in training_documents(corpus)}
         for name, corpus in zip(rows, corpora, strict=True):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_weights
 from midtrain.cli import open_workspace
@@ -34,7 +34,7 @@ def test_the_whole_chain(project):
     project.change(stages=CHAIN, data={"holdout_tokens": 300}, evals=evals, train={"precision": "bf16"})
     project.change(train={"precision": "fp32"}, stages={"anneal": {"precision": "bf16"}})
     table = project.run()
-    held_out = Corpus(open_workspace(str(project.path), []).shards("web")).held_out()
+    held_out = TokenizedDataset(open_workspace(str(project.path), []).shards("web")).held_out()
     pieces = [ids[at : at + 32].tolist() for ids in held_out for at in range(0, len(ids), 32)]
     for name in ("base", "merged", "after"):
         model = load(project.recipe["base"] if name == "base" else project.stage(name) / "hf")

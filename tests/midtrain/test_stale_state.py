@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from data_prep.shards.checksums import PAGE
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from midtrain_common.errors import MidtrainError, Stopped
 from tests.support.corpus import build, build_from, tagged_documents, training_documents, write_documents
 from tests.support.models import save_awkward
@@ -30,7 +30,7 @@ def test_a_flipped_bit_is_found_as_it_is_read(tmp_path, tokenizer, name, offset)
     folder = build_from(tmp_path, tokenizer, tagged_documents(0, 300)).folder
     flip_a_bit(folder / name, offset)
     with pytest.raises(MidtrainError, match=f"{name} is damaged.*Delete it"):
-        training_documents(Corpus(folder))
+        training_documents(TokenizedDataset(folder))
 
 
 def test_held_out_and_indexed_shards_are_checked_too(tmp_path, tokenizer):

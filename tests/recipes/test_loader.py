@@ -1,8 +1,8 @@
 import pytest
 
 from midtrain_common.errors import MidtrainError
-from recipes.expand.run_graph import Steps
-from recipes.expand.runs import Origin
+from recipes.expand.run_graph import RunGraph
+from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import SHIPPED, load_recipe
 from recipes.schema.units import parse_count
 
@@ -142,10 +142,10 @@ def test_learning_rates(load, lr, rates):
 
 
 def test_seeds_pair_and_a_soup_takes_them_all(load):
-    steps = Steps(load("stages.soup={soup: [next]}", "stages.next={from: anneal@45%, tokens: 2Ki, mix: {web: 1}}"))
+    steps = RunGraph(load("stages.soup={soup: [next]}", "stages.next={from: anneal@45%, tokens: 2Ki, mix: {web: 1}}"))
     assert list(steps.by_name) == ["anneal-seed1", "anneal-seed2", "next-seed1", "next-seed2", "soup"]
-    assert steps.by_name["next-seed2"].parent == Origin("anneal-seed2", 5)
-    assert steps.by_name["soup"].origins == (Origin("next-seed1"), Origin("next-seed2"))
+    assert steps.by_name["next-seed2"].parent == CheckpointRef("anneal-seed2", 5)
+    assert steps.by_name["soup"].origins == (CheckpointRef("next-seed1"), CheckpointRef("next-seed2"))
     assert steps.checkpoints_needed("anneal-seed1") == {5}
     assert [step.name for step in steps.needed_for(["next-seed2"])] == ["anneal-seed2", "next-seed2"]
 
@@ -164,10 +164,10 @@ def test_seeds_pair_and_a_soup_takes_them_all(load):
 )
 def test_broken_graphs(load, stage, words):
     with pytest.raises(MidtrainError, match=words):
-        Steps(load(f"stages.{stage}"))
+        RunGraph(load(f"stages.{stage}"))
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_recipes_load_by_name(path, monkeypatch):
     monkeypatch.setenv("MIDTRAIN_DATA", "data")
-    assert Steps(load_recipe(path.stem)).by_name
+    assert RunGraph(load_recipe(path.stem)).by_name

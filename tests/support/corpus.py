@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 
 from data_prep.build.source import SourceBuild
-from data_prep.shards.dataset import Corpus
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
 from recipes.schema.sources import Data, Source
 
@@ -53,7 +53,7 @@ def write_documents(path, documents, first=0):
 
 
 def build(folder, tokenizer, holdout=0, **source):
-    return Corpus(SourceBuild(folder, Source(**source), tokenizer, Data(holdout_tokens=holdout)).run())
+    return TokenizedDataset(SourceBuild(folder, Source(**source), tokenizer, Data(holdout_tokens=holdout)).run())
 
 
 def build_from(folder, tokenizer, documents, holdout=0):

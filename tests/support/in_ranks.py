@@ -3,7 +3,7 @@
 import pkgutil
 from dataclasses import dataclass, field
 
-from megatron_ext.launch.local import Ranks
+from megatron_ext.launch.local import WorkerPool
 
 
 @dataclass
@@ -11,7 +11,7 @@ class Quiet:
     stop_requested: bool = False
     said: list = field(default_factory=list)
 
-    def say(self, message):
+    def echo(self, message):
         self.said.append(message)
 
     def progress(self, *_):
@@ -31,7 +31,7 @@ def call(job, link):
     return pkgutil.resolve_name(f"tests.support.rank_side:{job.name}")(link, *job.arguments)
 
 
-class SharedRanks(Ranks):
+class SharedRanks(WorkerPool):
     def call(self, name, *arguments):
         return self.run(Call(name, arguments), Quiet())
 

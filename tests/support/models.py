@@ -47,11 +47,11 @@ def logits_alone(model, documents):
         return torch.cat([model(torch.as_tensor(document)[None]).logits[0] for document in documents])
 
 
-def mean_loss(model, documents, z_weight=0.0):
+def mean_loss(model, documents, z_loss_coeff=0.0):
     """Cross-entropy, and the objective with z-loss, over documents that each run alone."""
     entropy = z_loss = count = 0
     for ids in (torch.as_tensor(document, dtype=torch.long) for document in documents):
         logits = model(ids[None]).logits[0, :-1].float()
         entropy = entropy + torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum")
         z_loss, count = z_loss + logits.logsumexp(-1).square().sum(), count + len(ids) - 1
-    return entropy / count, (entropy + z_weight * z_loss) / count
+    return entropy / count, (entropy + z_loss_coeff * z_loss) / count

@@ -17,28 +17,28 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 
-from data_prep.loader.batch import make_row
-from megatron_ext.checkpoint.reader import RandomWeights, open_weights
+from data_prep.loader.batch import make_batch
+from megatron_ext.checkpoint.reader import RandomInitReader, open_weights
 from megatron_ext.model import packed_seq as segments
 from megatron_ext.model.backends import kernels
 from megatron_ext.model.gpt import Model, transformer_config
-from megatron_ext.model.parallel import device, layout
+from megatron_ext.model.parallel import device, model_parallel
 from megatron_ext.model.sharding import load_weights
 from megatron_ext.training import kernel_check, loop
 from megatron_ext.training.step import queue_step
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError, Stopped
-from recipes.schema.training import Execution, Optimizer, Parallel
+from recipes.schema.training import OptimizerSettings, ParallelConfig, RuntimeConfig
 
-FP32 = Execution(precision="fp32")
+FP32 = RuntimeConfig(precision="fp32")
 
 
 def logits(_link, checkpoint, documents, architecture=None):
     """For documents packed into one row."""
     architecture = architecture or checkpoint.architecture
-    with layout(FP32) as world, torch.no_grad():
+    with model_parallel(FP32) as world, torch.no_grad():
         model = load_weights(Model(architecture, FP32, world), open_weights(checkpoint))
-        row = make_row(documents, sum(map(len, documents)), 0)
+        row = make_batch(documents, sum(map(len, documents)), 0)
         found = model.through(row, lambda hidden: model.head.whole(hidden) @ model.head.weight.T)
     return found[:, : architecture.vocab].cpu().numpy()
 
@@ -62,13 +62,13 @@ def write_with_megatron(_link, prefix, documents):
 
 def kernel_verdict(_link, architecture, execution, fault):
     """The kernel check's words, with a fault planted in the real path."""
-    make, start = segments.make_segments, kernels.TorchKernel.__init__
+    make, start = segments.make_segments, kernels.TorchAttention.__init__
     faults = {
-        "wide window": mock.patch.object(kernels.TorchKernel, "__init__", lambda self, w: start(self, w and w + 1)),
+        "wide window": mock.patch.object(kernels.TorchAttention, "__init__", lambda self, w: start(self, w and w + 1)),
         "no mask": mock.patch("megatron_ext.model.gpt.make_segments", lambda edges, *rest: make(edges[[0, -1]], *rest)),
         None: mock.patch.dict({}),
     }
-    with layout(execution) as world, faults[fault]:
+    with model_parallel(execution) as world, faults[fault]:
         try:
             return kernel_check.check_kernels(architecture, execution, world)
         except MidtrainError as error:
@@ -78,7 +78,7 @@ def kernel_verdict(_link, architecture, execution, fault):
 def attention_errors(_link, architecture, lengths, window):
     """Of the bf16 path's output and three gradients, each as a share of the fp32 path's size."""
     edges = np.cumsum([0, *lengths])
-    described, kernel = segments.make_segments(edges, architecture, slice(None)), kernels.TorchKernel(window)
+    described, kernel = segments.make_segments(edges, architecture, slice(None)), kernels.TorchAttention(window)
     *inputs, slope = (torch.randn(edges[-1], heads, 128, device=device()).bfloat16() for heads in (4, 2, 2, 4))
     results = []
     for dtype in (torch.bfloat16, torch.float32):
@@ -100,10 +100,10 @@ def waits_in_a_step(_link, architecture):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    with layout(execution := Execution(backend="torch")) as world:
-        trainer = Trainer(architecture, execution, Optimizer(), world)
-        trainer.load(RandomWeights(architecture), with_moments=False)
-        rows = [make_row([np.arange(n) % 1000 for n in (9, 2100, 30)], 2400, 0)] * 2
+    with model_parallel(execution := RuntimeConfig(backend="torch")) as world:
+        trainer = Trainer(architecture, execution, OptimizerSettings(), world)
+        trainer.load(RandomInitReader(architecture), with_moments=False)
+        rows = [make_batch([np.arange(n) % 1000 for n in (9, 2100, 30)], 2400, 0)] * 2
         queue = functools.partial(queue_step, trainer, rows, 1, 1e-5, 1e-3, [9.0, 9.0])
         first = queue()
         return complaint(queue), complaint(first.tolist)
@@ -111,7 +111,7 @@ def waits_in_a_step(_link, architecture):
 
 def stock_model(architecture, parallel):
     """Megatron's own Llama, with none of our layers."""
-    config = transformer_config(architecture, Execution(precision="fp32", parallel=parallel))
+    config = transformer_config(architecture, RuntimeConfig(precision="fp32", parallel=parallel))
     config = dataclasses.replace(config, perform_initialization=True, use_cpu_initialization=True, init_method_std=0.2)
     spec = get_gpt_layer_local_spec(normalization="RMSNorm")
     model = GPTModel(config, spec, 1024, 32, position_embedding_type="rope").to(device())
@@ -130,7 +130,7 @@ def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
     """Two steps, then a checkpoint as Megatron-LM saves one. Returns logits and the final norm's first moment."""
     # Megatron can save an optimizer's state only with a fused Adam, whose layout ours has.
     with (
-        layout(Execution(parallel=parallel)),
+        model_parallel(RuntimeConfig(parallel=parallel)),
         mock.patch.multiple(distrib_optimizer, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True),
     ):
         model, wrapped, optimizer = stock_model(architecture, parallel)
@@ -158,8 +158,8 @@ def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
 
 
 def load_in_stock_megatron(_link, architecture, folder, tokens):
-    with layout(FP32):
-        model = stock_model(architecture, Parallel())[0]
+    with model_parallel(FP32):
+        model = stock_model(architecture, ParallelConfig())[0]
         wanted = {key: value for key, value in model.sharded_state_dict().items() if "_extra_state" not in key}
         loaded = dist_checkpointing.load(wanted, folder)
         model.load_state_dict({key: loaded[key] for key in wanted}, strict=False)

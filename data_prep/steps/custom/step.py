@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from data_prep.read.documents import Document, Item, each_document
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.custom.records import InputChanged
 from data_prep.steps.custom.source import StepCode
 from data_prep.steps.custom.tracing import TracedStep
@@ -21,7 +21,7 @@ def failure(rule: Python, code: StepCode, error: Exception) -> str:
     return f"{rule.file}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}"
 
 
-def apply_function(items: Iterable[Item], rule: Python, _tokenizer: Tokenizer) -> Iterator[Item]:
+def apply_function(items: Iterable[DocumentOrDrop], rule: Python, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     code = StepCode.of(rule.file)
     running = TracedStep(code, rule.records)
     try:
@@ -33,7 +33,7 @@ def apply_function(items: Iterable[Item], rule: Python, _tokenizer: Tokenizer) -
     if not callable(function):
         raise MidtrainError(f"{rule.file} has no function '{rule.function}'.")
 
-    def call(document: Document) -> Item:
+    def call(document: Document) -> DocumentOrDrop:
         try:
             result = running.call(function, document.text, document.fields | document.notes, **rule.options)
         except InputChanged:

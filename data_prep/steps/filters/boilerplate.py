@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import xxhash
 
-from data_prep.read.documents import Document, Item, each_document
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import Boilerplate, SourceStep, Templates
 
@@ -42,8 +42,10 @@ def common_lines(counts: Counter[int], rule: Boilerplate) -> CommonLines:
     return CommonLines(lines=frozenset(line for line, count in counts.items() if count >= least))
 
 
-def remove_lines(items: Iterable[Item], common: CommonLines, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def clean(document: Document) -> Item:
+def remove_lines(
+    items: Iterable[DocumentOrDrop], common: CommonLines, _tokenizer: Tokenizer
+) -> Iterator[DocumentOrDrop]:
+    def clean(document: Document) -> DocumentOrDrop:
         lines = document.text.splitlines(keepends=True)
         kept = [line for line in lines if line_hash(line.splitlines()[0]) not in common.lines]
         if len(kept) == len(lines):
@@ -69,8 +71,10 @@ def common_templates(counts: Counter[int], rule: Templates) -> CommonTemplates:
     return CommonTemplates(kept_share={shape: limit / count for shape, count in counts.items() if count > limit})
 
 
-def thin_templates(items: Iterable[Item], common: CommonTemplates, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def judge(document: Document) -> Item:
+def thin_templates(
+    items: Iterable[DocumentOrDrop], common: CommonTemplates, _tokenizer: Tokenizer
+) -> Iterator[DocumentOrDrop]:
+    def judge(document: Document) -> DocumentOrDrop:
         share = common.kept_share.get(skeleton(document.text), 1.0)
         if document.chance("template").random() < share:
             return document

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from data_prep.read.documents import Document, Item
+from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import GzipRatio, SourceStep
 
@@ -40,7 +40,9 @@ def kept_range(histogram: Counter[int], rule: GzipRatio) -> RatioRange:
     return RatioRange(lowest=ratios[low], highest=ratios[high])
 
 
-def select_by_ratio(items: Iterable[Item], kept: RatioRange, _tokenizer: Tokenizer) -> Iterator[Item]:
+def select_by_ratio(
+    items: Iterable[DocumentOrDrop], kept: RatioRange, _tokenizer: Tokenizer
+) -> Iterator[DocumentOrDrop]:
     for item in items:
         if isinstance(item, Document) and not kept.lowest <= (found := ratio(item.text)) <= kept.highest:
             low, high, own = (value / STEPS_TO_ONE for value in (kept.lowest, kept.highest, found))

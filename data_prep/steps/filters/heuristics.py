@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from data_prep.read.documents import Document, Item, each_document
-from data_prep.text.normalize import Units
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
+from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError, suggest
 from recipes.schema.source_steps import Language, Reliability, Repetition, Sample
@@ -40,7 +40,7 @@ def prose_of(text: str) -> str:
     )
 
 
-def select_language(items: Iterable[Item], rule: Language, _tokenizer: Tokenizer) -> Iterator[Item]:
+def select_language(items: Iterable[DocumentOrDrop], rule: Language, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     """Drops only what is surely prose in another language."""
     wanted = {re.split("[-_]", code.lower())[0] for code in rule.keep}
     if unknown := wanted - set(identifier().nb_classes):
@@ -50,7 +50,7 @@ def select_language(items: Iterable[Item], rule: Language, _tokenizer: Tokenizer
     # Scripts and varieties that the identifier tells apart, and that `zh` is meant to cover.
     wanted |= {"yue", "wuu", "lzh"} if "zh" in wanted else set()
 
-    def judge(document: Document) -> Item:
+    def judge(document: Document) -> DocumentOrDrop:
         if len((prose := prose_of(document.text)).encode()) < FEWEST_BYTES:
             return document
         ranked = identifier().rank(prose)
@@ -62,8 +62,8 @@ def select_language(items: Iterable[Item], rule: Language, _tokenizer: Tokenizer
     return each_document(judge, items)
 
 
-def select_sample(items: Iterable[Item], rule: Sample, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def judge(document: Document) -> Item:
+def select_sample(items: Iterable[DocumentOrDrop], rule: Sample, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+    def judge(document: Document) -> DocumentOrDrop:
         place = document.chance("sample").random()
         return (
             document if rule.skip <= place < rule.skip + rule.share else document.dropped("sample", f"at {place:.1%}")
@@ -74,12 +74,14 @@ def select_sample(items: Iterable[Item], rule: Sample, _tokenizer: Tokenizer) ->
 
 def repeated_share(text: str) -> float:
     """Of its runs of ten units, the share that it has had before."""
-    _, grams = Units([text]).grams(REPEATED_UNITS)
+    _, grams = NormalizedText([text]).grams(REPEATED_UNITS)
     return 1 - len(np.unique(grams)) / len(grams) if len(grams) else 0.0
 
 
-def select_unrepetitive(items: Iterable[Item], rule: Repetition, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def judge(document: Document) -> Item:
+def select_unrepetitive(
+    items: Iterable[DocumentOrDrop], rule: Repetition, _tokenizer: Tokenizer
+) -> Iterator[DocumentOrDrop]:
+    def judge(document: Document) -> DocumentOrDrop:
         share = repeated_share(document.text)
         return document.dropped("repetition", f"{share:.0%} repeats") if share > rule.max_share else document
 
@@ -99,14 +101,16 @@ def host_of(address: str) -> str:
         return ""
 
 
-def select_reliable(items: Iterable[Item], rule: Reliability, _tokenizer: Tokenizer) -> Iterator[Item]:
+def select_reliable(
+    items: Iterable[DocumentOrDrop], rule: Reliability, _tokenizer: Tokenizer
+) -> Iterator[DocumentOrDrop]:
     """A domain stands for its subdomains too."""
     allowed, blocked = (
         set(map(host_of, rule.allow or ())),
         set(map(host_of, [*rule.block, *read_list(rule.block_file)])),
     )
 
-    def judge(document: Document) -> Item:
+    def judge(document: Document) -> DocumentOrDrop:
         labels = host_of((document.fill(rule.url) or "").strip()).split(".")
         domains = {".".join(labels[start:]) for start in range(len(labels))} - {""}
         if domains & blocked:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from data_prep.read.documents import Document, Item, each_document
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.filters.scores import number_in
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import ByQuality, SampleByQuality, SourceStep, Upsample
@@ -52,8 +52,8 @@ def buckets(sizes: Counter[Key], rule: SampleByQuality | Upsample) -> Buckets:
     return Buckets(rule=rule, copies=repeat_curve(rule) if isinstance(rule, Upsample) else rule.keep, ranks=ranks)
 
 
-def sample(items: Iterable[Item], settled: Buckets, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def judge(document: Document) -> Item:
+def sample(items: Iterable[DocumentOrDrop], settled: Buckets, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+    def judge(document: Document) -> DocumentOrDrop:
         chance, count = document.chance(type(settled.rule).__name__), len(settled.copies)
         # Documents with one score are spread over the ranks that it covers.
         bucket = min(int(chance.uniform(*settled.ranks[key_of(document, settled.rule)]) * count), count - 1)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from data_prep.read.documents import Document, Item
+from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.filters.heuristics import read_list
 from data_prep.steps.tokens import in_batches
 from data_prep.text.classifier import classify
-from data_prep.text.normalize import Units
+from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.source_steps import Classifier, Quality, Unsafe
@@ -27,7 +27,7 @@ def number_in(document: Document, template: str) -> float:
     )
 
 
-def scored(items: Iterable[Item], rule: Classifier) -> Iterator[tuple[Item, float]]:
+def scored(items: Iterable[DocumentOrDrop], rule: Classifier) -> Iterator[tuple[DocumentOrDrop, float]]:
     for batch in in_batches(items):
         documents = [item for item in batch if isinstance(item, Document)]
         if rule.model and documents:
@@ -37,7 +37,7 @@ def scored(items: Iterable[Item], rule: Classifier) -> Iterator[tuple[Item, floa
         yield from ((item, next(scores) if isinstance(item, Document) else 0.0) for item in batch)
 
 
-def select_quality(items: Iterable[Item], rule: Quality, _tokenizer: Tokenizer) -> Iterator[Item]:
+def select_quality(items: Iterable[DocumentOrDrop], rule: Quality, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     for item, score in scored(items, rule):
         if not isinstance(item, Document):
             yield item
@@ -47,15 +47,15 @@ def select_quality(items: Iterable[Item], rule: Quality, _tokenizer: Tokenizer) 
             yield item.noting(quality=score)
 
 
-def select_safe(items: Iterable[Item], rule: Unsafe, _tokenizer: Tokenizer) -> Iterator[Item]:
+def select_safe(items: Iterable[DocumentOrDrop], rule: Unsafe, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     """Listed words and phrases count only as whole units, so that none is found inside an innocent word."""
-    listed = Units(entries := read_list(rule.words))
+    listed = NormalizedText(entries := read_list(rule.words))
     hashes, sizes = listed.hashes(listed.text_letters[:-1], listed.text_letters[1:]), np.diff(listed.text_units)
     for item, score in scored(items, rule):
         if not isinstance(item, Document):
             yield item
             continue
-        units = Units([item.text] if entries else [])
+        units = NormalizedText([item.text] if entries else [])
         grams = [units.grams(size)[1] for size in set(sizes.tolist()) - {0}]
         found = [entries[number] for number in np.flatnonzero(np.isin(hashes, np.concatenate([hashes[:0], *grams])))]
         if len(found) > rule.max_words:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import xxhash
 
-from data_prep.read.documents import Document, Item, fill
+from data_prep.read.documents import Document, DocumentOrDrop, fill
 from data_prep.steps.generation.store import Budget, Replies, locked
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.files import Json, digest
@@ -32,7 +32,7 @@ def section_of(reply: str, name: str) -> str | None:
     return fenced[1] if (fenced := FENCED.fullmatch(content.strip())) else content.strip()
 
 
-def with_reply(document: Document, given: Json, reply: Json, rule: Generate) -> Item:
+def with_reply(document: Document, given: Json, reply: Json, rule: Generate) -> DocumentOrDrop:
     if reply["finish"] == "too_long":
         return document.dropped("prompt_too_long", f"no room for it and max_tokens: {reply['text']}")
     if reply["finish"] in ("length", "content_filter"):
@@ -83,7 +83,7 @@ class Generator:
                 self.budget.add(cost - most)
         return reply
 
-    def __call__(self, seed: Document, sample: int) -> Item:
+    def __call__(self, seed: Document, sample: int) -> DocumentOrDrop:
         rule, styles = self.rule, self.rule.template.styles or [""]
         document, turn = replace(seed, id=f"{seed.id}#{sample + 1}") if rule.samples > 1 else seed, seed.chance("style")
         given = seed.fields | seed.notes | {name: seed.fill(template) for name, template in rule.fields.items()}
@@ -98,12 +98,12 @@ class Generator:
         return with_reply(document, given, self._paid_for(request | settings | rule.options), rule)
 
 
-def generate(items: Iterable[Item], rule: Generate, _tokenizer: Tokenizer) -> Iterator[Item]:
+def generate(items: Iterable[DocumentOrDrop], rule: Generate, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     """In the order of its input, however the replies come."""
     generator, threads = Generator(rule), ThreadPoolExecutor(rule.concurrency)
-    coming: deque[Future[Item] | Item] = deque()
+    coming: deque[Future[DocumentOrDrop] | DocumentOrDrop] = deque()
 
-    def ready(keep: int) -> Iterator[Item]:
+    def ready(keep: int) -> Iterator[DocumentOrDrop]:
         while len(coming) > keep:
             yield first.result() if isinstance(first := coming.popleft(), Future) else first
 

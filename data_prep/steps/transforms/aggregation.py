@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-from data_prep.read.documents import Document, Item, each_document
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.tokens import tokenized
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import AggregationTasks, Snippets
@@ -69,7 +69,9 @@ def with_tasks(text: str, count: int, rule: AggregationTasks) -> str:
     return "\n\n".join(parts)
 
 
-def insert_tasks(items: Iterable[Item], rule: AggregationTasks, tokenizer: Tokenizer) -> Iterator[Item]:
+def insert_tasks(
+    items: Iterable[DocumentOrDrop], rule: AggregationTasks, tokenizer: Tokenizer
+) -> Iterator[DocumentOrDrop]:
     """A document shorter than one section passes unchanged."""
     for item in tokenized(items, tokenizer):
         if isinstance(item, Document) and (count := len(item.tokens) // rule.section):
@@ -78,7 +80,7 @@ def insert_tasks(items: Iterable[Item], rule: AggregationTasks, tokenizer: Token
             yield item
 
 
-def with_snippets(document: Document, rule: Snippets) -> Item:
+def with_snippets(document: Document, rule: Snippets) -> DocumentOrDrop:
     words = list(WORD.finditer(document.text))
     places: dict[str, list[int]] = {}
     for number, word in enumerate(words):
@@ -106,5 +108,5 @@ def with_snippets(document: Document, rule: Snippets) -> Item:
     )
 
 
-def find_snippets(items: Iterable[Item], rule: Snippets, _tokenizer: Tokenizer) -> Iterator[Item]:
+def find_snippets(items: Iterable[DocumentOrDrop], rule: Snippets, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     return each_document(lambda document: with_snippets(document, rule), items)

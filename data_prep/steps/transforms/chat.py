@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from data_prep.read.documents import Document, Item, each_document, fill
+from data_prep.read.documents import Document, DocumentOrDrop, each_document, fill
 from data_prep.steps.transforms import chat_formats as formats
 from data_prep.steps.transforms.structured import as_text, json_or_none, list_in, value_in, without_escapes
 from data_prep.tokenization.tokenizer import Tokenizer
@@ -320,8 +320,10 @@ def joined(texts: Iterable[str]) -> str:
     return "\n\n".join(text for text in texts if text.strip())
 
 
-def flatten_chats(items: Iterable[Item], rule: FlattenChat, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def flatten(document: Document) -> Item:
+def flatten_chats(
+    items: Iterable[DocumentOrDrop], rule: FlattenChat, _tokenizer: Tokenizer
+) -> Iterator[DocumentOrDrop]:
+    def flatten(document: Document) -> DocumentOrDrop:
         reader = ChatReader(rule, document.place)
         try:
             messages = messages_of(document, rule.messages)

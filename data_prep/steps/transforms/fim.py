@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from data_prep.read.documents import Document, Item, each_document
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.text_steps import Fim
@@ -47,7 +47,7 @@ def sentinel_ids(rule: Fim, tokenizer: Tokenizer) -> list[int]:
     return ids
 
 
-def fill_in_the_middle(items: Iterable[Item], rule: Fim, tokenizer: Tokenizer) -> Iterator[Item]:
+def fill_in_the_middle(items: Iterable[DocumentOrDrop], rule: Fim, tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     """Only the tokens change. The text stays whole, for dedup and decontamination."""
     sentinels = sentinel_ids(rule, tokenizer)
     # Nothing but this step may show that the sentinels are control tokens.
@@ -55,7 +55,7 @@ def fill_in_the_middle(items: Iterable[Item], rule: Fim, tokenizer: Tokenizer) -
     if unreserved:
         tokenizer = Tokenizer(tokenizer.file, controls=rule.tokens)
 
-    def rearrange(document: Document) -> Item:
+    def rearrange(document: Document) -> DocumentOrDrop:
         rng, text = document.chance("fim"), document.text
         if rng.random() >= rule.share:
             if any(token in text for token in unreserved):

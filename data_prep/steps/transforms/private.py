@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
-from data_prep.read.documents import Document, Item, each_document
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.transforms.private_patterns import PATTERNS
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import MaskPrivate
@@ -27,8 +27,8 @@ def mask(text: str, kept_kinds: Collection[str] = ()) -> tuple[str, Counter[str]
     return text, counts
 
 
-def mask_private(items: Iterable[Item], rule: MaskPrivate, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def clean(document: Document) -> Item:
+def mask_private(items: Iterable[DocumentOrDrop], rule: MaskPrivate, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+    def clean(document: Document) -> DocumentOrDrop:
         text, counts = mask(document.text, rule.keep)
         return document.with_text(text).noting(masked=counts.total()) if counts else document
 

@@ -4,7 +4,7 @@ import re
 import string
 from collections.abc import Iterable, Iterator
 
-from data_prep.read.documents import Document, Item, each_document, value_as_text
+from data_prep.read.documents import Document, DocumentOrDrop, each_document, value_as_text
 from data_prep.steps.transforms.structured import list_in
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
@@ -50,8 +50,8 @@ def correct_choice(answer: str, choices: list[str], answer_is: str | None, place
     return names.index(answer.lower())
 
 
-def render_qa(items: Iterable[Item], rule: RenderQa, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def render(document: Document) -> Item:
+def render_qa(items: Iterable[DocumentOrDrop], rule: RenderQa, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+    def render(document: Document) -> DocumentOrDrop:
         question, answer = (trimmed(document.fill(template) or "") for template in (rule.question, rule.answer))
         if not (question and answer):
             return document.dropped("empty", "the question or the answer is empty")

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from data_prep.read.documents import Document, Item
+from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.source_steps import JoinRepository
@@ -66,7 +66,9 @@ def field_of(document: Document, template: str) -> str:
     return value
 
 
-def join_repositories(items: Iterable[Item], rule: JoinRepository, _tokenizer: Tokenizer) -> Iterator[Item]:
+def join_repositories(
+    items: Iterable[DocumentOrDrop], rule: JoinRepository, _tokenizer: Tokenizer
+) -> Iterator[DocumentOrDrop]:
     """The stream must hold whole repositories. All files but one are accounted for as `joined`."""
     repositories: dict[str, dict[str, Document]] = {}
     for item in items:

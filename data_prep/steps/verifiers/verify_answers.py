@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from data_prep.answers.comparing import same_answer
 from data_prep.answers.finding import final_answer
-from data_prep.read.documents import Document, Item, each_document
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.filters.heuristics import repeated_share
 from data_prep.text.normalize import find_units
 from data_prep.tokenization.tokenizer import Tokenizer
@@ -57,16 +57,16 @@ def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
     return None
 
 
-def verify_math(items: Iterable[Item], rule: VerifyMath, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def judge(document: Document) -> Item:
+def verify_math(items: Iterable[DocumentOrDrop], rule: VerifyMath, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+    def judge(document: Document) -> DocumentOrDrop:
         fault = math_fault(document.fill(rule.solution), document.fill(rule.reference))
         return document.dropped(*fault) if fault else document
 
     return each_document(judge, items)
 
 
-def verify_qa(items: Iterable[Item], rule: VerifyQa, _tokenizer: Tokenizer) -> Iterator[Item]:
-    def judge(document: Document) -> Item:
+def verify_qa(items: Iterable[DocumentOrDrop], rule: VerifyQa, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+    def judge(document: Document) -> DocumentOrDrop:
         answer, evidence = document.fill(rule.answer) or "", document.fill(rule.evidence) or ""
         if span := find_answer(answer, evidence):
             return document.noting(answer_span=list(span))
@@ -75,8 +75,8 @@ def verify_qa(items: Iterable[Item], rule: VerifyQa, _tokenizer: Tokenizer) -> I
     return each_document(judge, items)
 
 
-def verify_trace(items: Iterable[Item], rule: VerifyTrace, tokenizer: Tokenizer) -> Iterator[Item]:
-    def judge(document: Document) -> Item:
+def verify_trace(items: Iterable[DocumentOrDrop], rule: VerifyTrace, tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+    def judge(document: Document) -> DocumentOrDrop:
         trace = document.fill(rule.trace) or ""
         length = len(tokenizer.codec.encode([trace])[0])
         if not rule.min_tokens <= length <= rule.max_tokens:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from pyflakes import checker, messages
 
-from data_prep.read.documents import Document, Item, each_document
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
 from data_prep.sandbox.instrumented_tests import UNREADABLE, runs_a_test
@@ -39,10 +39,10 @@ def source_in(document: Document, template: str | None) -> str:
     return (document.fill(template) or "").removeprefix("\ufeff")
 
 
-def verify_code(items: Iterable[Item], rule: VerifyCode, _tokenizer: Tokenizer) -> Iterator[Item]:
+def verify_code(items: Iterable[DocumentOrDrop], rule: VerifyCode, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
     sandbox = Sandbox(Limits(rule.time, rule.memory, rule.output)) if rule.tests else None
 
-    def judge(document: Document) -> Item:
+    def judge(document: Document) -> DocumentOrDrop:
         code = source_in(document, rule.code)
         if fault := static_fault(code, rule.lint):
             return document.dropped(*fault)

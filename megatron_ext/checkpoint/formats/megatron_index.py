@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.checkpoint.formats.dcp_index import Index, Saved
-from megatron_ext.checkpoint.formats.megatron_names import KINDS, LAYERS, Fused, Kind, fused_tensors, state_key
+from megatron_ext.checkpoint.formats.megatron_names import KINDS, LAYERS, Kind, ParamMapping, fused_tensors, state_key
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.errors import MidtrainError
 
@@ -18,7 +18,7 @@ class Stored:
     """The layer, where layers are stacked."""
 
 
-def find(index: Index, fused: Fused, prefix: str, layers: int) -> Stored | None:
+def find(index: Index, fused: ParamMapping, prefix: str, layers: int) -> Stored | None:
     candidates = [Stored(prefix + fused.key, ())]
     if fused.layer is not None:
         apart = fused.key.replace(LAYERS, f"{LAYERS}{fused.layer}.")
@@ -32,11 +32,11 @@ def find(index: Index, fused: Fused, prefix: str, layers: int) -> Stored | None:
     return None
 
 
-def locate_all(index: Index, architecture: Architecture) -> dict[Kind, dict[Fused, Stored]]:
+def locate_all(index: Index, architecture: Architecture) -> dict[Kind, dict[ParamMapping, Stored]]:
     """By kind, for the kinds that are there whole. Weights are the fp32 masters where those were saved."""
     tensors = fused_tensors(architecture)
 
-    def under(prefix: str) -> dict[Fused, Stored]:
+    def under(prefix: str) -> dict[ParamMapping, Stored]:
         return {fused: stored for fused in tensors if (stored := find(index, fused, prefix, architecture.layers))}
 
     plain = under("")

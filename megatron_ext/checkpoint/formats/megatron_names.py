@@ -22,7 +22,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Fused:
+class ParamMapping:
     """One Megatron parameter, whole: rows of Hugging Face tensors, one under the other."""
 
     key: str
@@ -74,10 +74,10 @@ def layer_table(architecture: Architecture) -> dict[str, tuple[tuple[str, ...], 
     return table
 
 
-def fused_tensors(architecture: Architecture) -> list[Fused]:
+def fused_tensors(architecture: Architecture) -> list[ParamMapping]:
     shapes = architecture.shapes()
 
-    def fuse(key: str, layer: int | None, names: list[str], split: Split) -> Fused:
+    def fuse(key: str, layer: int | None, names: list[str], split: Split) -> ParamMapping:
         # Megatron keeps each key-value head's queries, key and value together.
         groups = architecture.kv_heads if key.endswith("linear_qkv.weight") else 1
         parts = [
@@ -85,7 +85,7 @@ def fused_tensors(architecture: Architecture) -> list[Fused]:
             for g in range(groups)
             for name in names
         ]
-        return Fused(key, layer, tuple(parts), shapes[names[0]][1:], split)
+        return ParamMapping(key, layer, tuple(parts), shapes[names[0]][1:], split)
 
     found = [fuse("embedding.word_embeddings.weight", None, [EMBEDDING], "rows")]
     for layer in range(architecture.layers):

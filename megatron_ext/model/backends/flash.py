@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from megatron_ext.model.packed_seq import Run, Segments
+from megatron_ext.model.packed_seq import AttentionChunk, PackedSeqInfo
 
 LENGTHS_TO_AN_OCTAVE = 8
 
@@ -31,7 +31,7 @@ def equal_documents(query: Tensor, key: Tensor, value: Tensor, length: int) -> T
     return (attended[:, :length] if spare else attended).flatten(0, 1)
 
 
-def attend_run(query: Tensor, key: Tensor, value: Tensor, run: Run, window: int | None) -> Tensor:
+def attend_run(query: Tensor, key: Tensor, value: Tensor, run: AttentionChunk, window: int | None) -> Tensor:
     if run.is_long and run.longest <= (window or run.longest):
         return equal_documents(query, key, value, run.longest)
     # The kernel's left bound leaves out the current token.
@@ -41,7 +41,7 @@ def attend_run(query: Tensor, key: Tensor, value: Tensor, run: Run, window: int 
     return attended
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, window: int | None) -> Tensor:
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: PackedSeqInfo, window: int | None) -> Tensor:
     if len(runs := segments.runs) == 1:
         return attend_run(query, key, value, runs[0], window)
     queries, keys, values = (heads.split([run.tokens for run in runs]) for heads in (query, key, value))

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from megatron_ext.model.backends import blocked
 from megatron_ext.model.backends.flash import flash_attention
-from megatron_ext.model.packed_seq import Segments
+from megatron_ext.model.packed_seq import PackedSeqInfo
 
 QUERY_BLOCK = 256
 
@@ -25,12 +25,12 @@ def window_band(window: int, dtype: torch.dtype, device: torch.device) -> Tensor
     return torch.zeros_like(behind, dtype=dtype).masked_fill((behind < 0) | (behind >= window), -torch.inf)
 
 
-class TorchKernel(nn.Module):
+class TorchAttention(nn.Module):
     def __init__(self, window: int | None) -> None:
         super().__init__()
         self.window = window
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: PackedSeqInfo) -> Tensor:
         if query.is_cuda and query.dtype == torch.bfloat16:
             return flash_attention(query, key, value, segments, self.window)
         inputs = (heads.transpose(0, 1).split(segments.lengths, dim=1) for heads in (query, key, value))
@@ -58,7 +58,7 @@ class TorchKernel(nn.Module):
         return torch.cat(blocks, dim=2)
 
 
-class EngineKernel(nn.Module):
+class TEAttention(nn.Module):
     """Transformer Engine's attention. It is told of no parallelism: it gets whole rows, and this rank's heads."""
 
     def __init__(
@@ -72,6 +72,6 @@ class EngineKernel(nn.Module):
         own.window_size = (window - 1, 0) if window else None
         self.attention = attention(own, layer + 1, AttnMaskType.causal, "self")
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: PackedSeqInfo) -> Tensor:
         inputs = (heads.contiguous() for heads in (query, key, value))
         return self.attention(*inputs, None, AttnMaskType.causal, packed_seq_params=segments).view_as(query)

@@ -10,11 +10,11 @@ from midtrain.commands.prepare import prepare
 from midtrain.commands.rehearsal.scale import TRAIN, Scale
 from midtrain.commands.rehearsal.stand_ins import StandIns
 from midtrain.commands.run import run
-from midtrain.console import say
+from midtrain.console import echo
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, write_json
-from recipes.expand.run_graph import Steps
+from recipes.expand.run_graph import RunGraph
 from recipes.loading.loader import parse_recipe
 from recipes.loading.overrides import merge
 from recipes.schema.stages import references
@@ -43,7 +43,9 @@ def choose_scale(workspace: Workspace) -> Scale:
     length = workspace.base.architecture.original_length if workspace.recipe.base else 2048
     for steps in STEP_COUNTS[:-1]:
         with suppress(MidtrainError):
-            Steps(parse_recipe(workspace.recipe.written | scaled_stages(workspace, Scale(length, steps)), expand=False))
+            RunGraph(
+                parse_recipe(workspace.recipe.written | scaled_stages(workspace, Scale(length, steps)), expand=False)
+            )
             return Scale(length, steps)
     return Scale(length, STEP_COUNTS[-1])
 
@@ -91,8 +93,8 @@ def rehearse(workspace: Workspace, names: Sequence[str]) -> None:
     small = Workspace(parse_recipe(written := miniature(workspace, folder), expand=False))
     write_json(folder / MARK, {"of": str(workspace.root), "recipe": written})
     for remark in small.recipe.remarks:
-        say(remark)
+        echo(remark)
     with closing(small.tasks):
         small.tasks.check_names([task for one in workspace.recipe.evals.values() for task in one.all_tasks])
         run(small, names, 1, [], amend=False) if small.recipe.stages else prepare(small, None)
-    say(f"The rehearsal ran to its end, in {folder}. Its scores and verdicts mean nothing.")
+    echo(f"The rehearsal ran to its end, in {folder}. Its scores and verdicts mean nothing.")

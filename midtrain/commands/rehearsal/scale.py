@@ -8,7 +8,7 @@ from midtrain_common.files import Json
 from recipes.schema.recipe import Recipe
 from recipes.schema.rope import Rope
 from recipes.schema.stages import ExperimentStage, SoupStage, Stage, SweepStage, TrainStage
-from recipes.schema.training import Budget
+from recipes.schema.training import StageConfig
 
 BASE_LENGTH, LONGEST = 128, 4096
 HEAD_DIM = 16
@@ -54,7 +54,7 @@ class Scale:
             own
             | sizes
             | window
-            | rope_config.spelled(ropes)
+            | rope_config.to_hf_config(ropes)
             | {"max_position_embeddings": self.length(real.max_length)}
         )
 
@@ -64,7 +64,7 @@ class Scale:
         given |= {"original_length": self.length(rope.original_length)} if rope.original_length else {}
         return given | ({"search": {"population": 4, "generations": 1, "samples": 1}} if rope.needs_search else {})
 
-    def _budget(self, stage: Budget, saves_often: bool) -> Json:
+    def _budget(self, stage: StageConfig, saves_often: bool) -> Json:
         length, steps = self.length(stage.seq_len), self.steps if isinstance(stage, TrainStage) else ARM_STEPS
         batch = length * (SEQUENCES if length <= 4 * BASE_LENGTH else 2)
         lr = {"warmup": f"{min(stage.schedule.warmup_steps, 1)} steps"} | (
