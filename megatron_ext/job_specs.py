@@ -2,31 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoaderConfig
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.files import Json
+from midtrain_common.processes import Reporter  # noqa: F401 (until its users import it from there)
 from recipes.schema.rope import Rope
 from recipes.schema.training import RuntimeConfig
-
-
-class Reporter(Protocol):
-    """A rank's line to the user. Only the first rank's words are shown."""
-
-    stop_requested: bool
-
-    def echo(self, message: str) -> None: ...
-
-    def progress(self, done: int, total: int, detail: str) -> None: ...
-
-
-class Job(Protocol):
-    """`function` names what runs it, as module:name, so that whoever sends a job need not import that."""
-
-    function: ClassVar[str]
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import shutil
 import signal
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from megatron_ext.job_specs import Job, Reporter
 from midtrain_common.errors import MidtrainError, Stopped
+from midtrain_common.processes import Job, Reporter, cpu_count, die_with_parent
+from midtrain_common.processes import WorkerDied as RankDied
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # When one rank fails, the others soon fail in a collective. The first cause may still be on its way.
@@ -29,23 +29,11 @@ def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def die_with_parent() -> None:
-    """Otherwise a killed command would leave workers that go on writing, without its lock."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-class RankDied(MidtrainError):
-    """Unlike a mistake, it may not happen again."""
+def release_memory() -> None:
+    """Frees the last job's model, which holds reference cycles, and hands its GPU memory back for other processes."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 class PipeLink:
@@ -82,11 +70,7 @@ def perform(job: Job, link: Reporter) -> Any:
     try:
         return pkgutil.resolve_name(job.function)(job, link)
     finally:
-        # A model holds reference cycles, and the next one needs its memory.
-        gc.collect()
-        if torch := sys.modules.get("torch"):
-            # So may another process, such as lm-eval's.
-            torch.cuda.empty_cache()
+        release_memory()
 
 
 def answer(job: Job, link: PipeLink) -> tuple[str, Any]:
