@@ -13,6 +13,7 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, file_digest, file_stamps
 from recipes.schema.generation import Generate
 from recipes.schema.source_steps import Python, SourceStep, step_name
+from recipes.schema.sources import Source
 
 RECORDS = "step-inputs"
 
@@ -74,3 +75,9 @@ def definition_and_records(step: SourceStep, source_folder: Path) -> tuple[list,
     while changes := records().changes():
         definition.append(digest(changes))
     return definition, records()
+
+
+def steps_progress(source: Source, source_folder: Path) -> int:
+    """A number that grows whenever one of the source's steps stores work inside a task. It writes nothing."""
+    caches = {step.cache or source_folder / "generated" for step in source.generators}
+    return sum(path.stat().st_size for cache in caches for path in Path(cache).glob("replies/*.jsonl"))
