@@ -2,11 +2,13 @@
 BIN := .venv/bin
 UV := .bootstrap/bin/uv
 # Most tests wait for processes to start, so two files run side by side, on a thread each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: setup quickstart test lint test-slow gpu benchmark docs constraints
+.PHONY: install setup quickstart test lint test-slow test-lowest gpu benchmark docs constraints
 
-setup: .venv/.installed
+# `install` is the product alone, and `setup` adds the development tools.
+install: .venv/.installed
+setup: .venv/.installed-dev
 
 $(UV):
 	python3 -m venv .bootstrap
@@ -14,10 +16,14 @@ $(UV):
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing .venv
+	$(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
 	$(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-quickstart: setup
+quickstart: install
 	$(BIN)/midtrain run quickstart
 
 lint: setup
@@ -31,6 +37,16 @@ test: lint
 
 test-slow: setup
 	$(PYTEST) -m "slow and not gpu"
+
+# The oldest version of each dependency that pyproject.toml allows, in an environment of its own.
+.lowest/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear .lowest
+	$(UV) pip install --quiet --python .lowest/bin/python --resolution lowest-direct --editable '.[dev]'
+	touch $@
+
+test-lowest: BIN := .lowest/bin
+test-lowest: .lowest/.installed
+	$(PYTEST) -m "not slow and not gpu"
 
 # Where there is a GPU, every test's ranks run on it.
 gpu: setup

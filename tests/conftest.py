@@ -5,11 +5,25 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.corpus import write_word_tokenizer
 from tests.support.in_ranks import SharedRanks
+from tests.support.shared import NO_DATA
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="Fail a test that skips, unless it lacks public data.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--forbid-skips") and NO_DATA not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped under --forbid-skips: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -23,8 +37,9 @@ def pools():
                 pytest.skip(f"needs {count} GPUs, or none")
             return self.setdefault(count, SharedRanks(count))
 
-    yield (made := Pools())
-    for pool in made.values():
+    pools = Pools()
+    yield pools
+    for pool in pools.values():
         pool.close()
 
 

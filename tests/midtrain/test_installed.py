@@ -1,9 +1,16 @@
+import ast
 import json
+import os
+import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+
+from midtrain_common.installation import OWN_PACKAGES
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,7 +27,35 @@ def test_a_mistake_gets_one_message_and_no_traceback(tmp_path):
     )
 
 
-def test_plan_and_prepare_load_no_torch(tmp_path):
+def test_a_package_hidden_by_another_of_its_name_is_named(tmp_path):
+    (tmp_path / "evals.py").touch()
+    result = midtrain("--help", env=os.environ | {"PYTHONPATH": str(tmp_path)}, cwd="/", timeout=60)
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"Error: {tmp_path}/evals.py hides midtrain's package 'evals'.")
+
+
+def test_every_imported_library_is_declared():
+    def canonical(requirement):
+        return re.sub(r"[_.]", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = set(map(canonical, project["dependencies"] + project["optional-dependencies"]["wandb"]))
+    imported = set()
+    for path in (path for package in OWN_PACKAGES for path in (ROOT / package).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.partition(".")[0])
+    distributions = packages_distributions()
+    libraries = imported - set(OWN_PACKAGES) - sys.stdlib_module_names
+    assert "torch" in libraries
+    assert [name for name in libraries if not declared & set(map(canonical, distributions[name]))] == []
+
+
+def test_plan_and_prepare_load_no_torch_and_no_stray_module(tmp_path):
+    for package in ("evals", "recipes", "slurm", "data_prep"):
+        (tmp_path / f"{package}.py").write_text("raise SystemExit('the stray module was imported')")
     for command in ("prepare", "plan"):
         arguments = [sys.executable, "-X", "importtime", "-m", "midtrain", command, "quickstart"]
         result = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=120, check=True)

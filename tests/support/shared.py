@@ -1,11 +1,15 @@
-"""Data and oracles that lie beside the checkout, and are no part of it."""
+"""Where the tests' references lie: OLMo-core's oracle in the checkout, and public data beside it."""
 
+import os
 from pathlib import Path
 
 import pytest
 
-SHARED = Path(__file__).parents[3] / "shared"
-ORACLE = SHARED / "oracle" / "olmo3-tiny"
-DATA = SHARED / "data"
-needs_oracle = pytest.mark.skipif(not ORACLE.is_dir(), reason="../shared/oracle/olmo3-tiny is absent")
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="../shared/data is absent")
+TESTS = Path(__file__).parents[1]
+ORACLE = TESTS / "fixtures" / "olmo3-tiny"
+needs_oracle = pytest.mark.skipif(False, reason="")
+
+# Other people's corpora and benchmarks, which we may not ship. docs/results.md lists the files.
+DATA = Path(os.environ.get("MIDTRAIN_DATA", TESTS.parents[1] / "shared" / "data")).absolute()
+NO_DATA = "needs the public data of docs/results.md, in the folder that MIDTRAIN_DATA names"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason=NO_DATA)
