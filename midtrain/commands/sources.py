@@ -1,6 +1,7 @@
 """`sources`: the registry of a recipe's data, from what the recipe says and what `prepare` measured."""
 
 from data_prep.shards.dataset import TokenizedDataset
+from midtrain.benchmark_notes import remarks_on_benchmarks
 from midtrain.console import echo, show_table
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json
@@ -34,16 +35,6 @@ def registry(workspace: Workspace) -> Json:
 
 def counted(counts: Json) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
-
-
-def remarks_on_benchmarks(manifests: list[Json]) -> list[str]:
-    benchmarks = {name: found for manifest in manifests for name, found in manifest["benchmarks"].items()}
-    return [
-        f"{name}: of {found['items']:,} items, too short or common to find alone: questions {found['too_short']:,}, "
-        f"answers {found['short_answers']:,}, whole items {found['unprotected']:,}."
-        for name, found in benchmarks.items()
-        if found["too_short"] or found["short_answers"]
-    ]
 
 
 def show_registry(entries: Json) -> None:

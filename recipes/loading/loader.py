@@ -17,19 +17,12 @@ from recipes.loading.overrides import apply_override, merge, with_names_as_text
 from recipes.loading.positions import NOT_EXPANDED, Position, is_at, is_template
 from recipes.schema.recipe import Recipe
 from recipes.schema.slurm import Slurm
-from recipes.schema.stages import KINDS, SftStage, Stage, SweepStage, TrainStage
-from recipes.schema.training import RuntimeConfig, TrainConfig
+from recipes.schema.stages import STAGE_KINDS, Stage, SweepStage, TrainStage
+from recipes.schema.training import RuntimeConfig, StageConfig, TrainConfig
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 SITE_VARIABLE = "MIDTRAIN_SITE"
 VARIABLE = re.compile(r"\$\{(\w+)\}")
-# Fine-tuning has a rate of its own, starts with fresh moments, and keeps each example whole.
-SFT_LEAVES = {"lr", "short_context", "instance_filter"}
-SFT_DEFAULTS = {
-    "lr": {"warmup": "10%"},
-    "optimizer": {"state": "fresh", "skip_step": False},
-    **{"packing": "best_fit", "mask_documents": True, "mask_prompts": True},
-}
 MAX_EXTENDS = 100
 # Of an error, which may quote what it found.
 MAX_PROBLEMS, MAX_PROBLEM_LENGTH = 30, 1000
@@ -86,10 +79,12 @@ def slurm_settings(recipe: Recipe, stage: str | None = None) -> Slurm:
 
 def parse_stage(stage_name: str, given: Any, defaults: Json) -> Stage:
     key, position = f"stages.{stage_name}", ("stages", stage_name)
-    kind = next((kind for name, kind in KINDS.items() if name in mapping_at(key, given)), TrainStage)
-    if kind is SftStage:
-        defaults = merge({name: value for name, value in defaults.items() if name not in SFT_LEAVES}, SFT_DEFAULTS)
-    stage: Any = validate(kind, merge(defaults, given, position) if issubclass(kind, TrainConfig) else given, key)
+    given = mapping_at(key, given)
+    kind = next((kind for kind in STAGE_KINDS if given.keys() & set(kind.SELECTING_KEYS)), TrainStage)
+    if issubclass(kind, StageConfig):
+        inherited = {name: value for name, value in defaults.items() if name not in kind.NOT_INHERITED}
+        given = merge(merge(inherited, kind.KIND_DEFAULTS), given, position)
+    stage: Any = validate(kind, given, key)
     return stage
 
 

@@ -9,15 +9,22 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, mod
 
 from midtrain_common.errors import suggest
 
+BASE = "base"
+"""The name by which stages refer to the recipe's `base`."""
 FILE_KEYS = {"file", "words", "block_file"}
 
 
 class ConfigModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
+    SHORTHAND_KEY: ClassVar[str | None] = None
+    """If set, a bare string in place of this section is short for `{SHORTHAND_KEY: string}`."""
+
     @model_validator(mode="before")
     @classmethod
     def refuse_unknown_keys(cls, given: Any) -> Any:
+        if cls.SHORTHAND_KEY and isinstance(given, str):
+            given = {cls.SHORTHAND_KEY: given}
         known = [field.alias or name for name, field in cls.model_fields.items()]
         if not isinstance(given, dict | cls):
             raise ValueError(f"expected keys with values, such as {{{known[0]}: ...}}, and found {given!r}")

@@ -7,13 +7,12 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from midtrain_common.errors import MidtrainError, suggest
-from recipes.expand.runs import BASE
-from recipes.schema.base import ConfigModel, Location, Name
+from recipes.schema.base import BASE, ConfigModel, Location, Name
 from recipes.schema.benchmarks import Harness
 from recipes.schema.evals import Capability
 from recipes.schema.slurm import SlurmKeys
 from recipes.schema.sources import Data, Source, TokenizerConfig
-from recipes.schema.stages import SftStage, Stage, TrainStage, design_of
+from recipes.schema.stages import SftStage, Stage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
 
@@ -96,10 +95,13 @@ class Recipe(ConfigModel):
         return across[: across.index(name)] if name in across else []
 
     @property
+    def sft_stages(self) -> dict[str, SftStage]:
+        return {name: stage for name, stage in self.stages.items() if isinstance(stage, SftStage)}
+
+    @property
     def sft_sources(self) -> list[str]:
-        return self.members(
-            [name for one in self.stages.values() if isinstance(one, SftStage) for name in one.sft.data]
-        )
+        """The sources that SFT probes fine-tune on."""
+        return self.members([name for stage in self.sft_stages.values() for name in stage.sft.data])
 
     def sources_in(self, stage: TrainStage) -> list[str]:
         named = {name for point in stage.mix for name, weight in point.weights.items() if weight}
@@ -151,11 +153,9 @@ class Recipe(ConfigModel):
         for key, capability in self.evals.items():
             wanted += [(f"evals.{key}", item.source, [*self.sources]) for item in capability.texts if item.source]
         for key, stage in self.stages.items():
-            for point in stage.mix if isinstance(stage, TrainStage) else ():
-                wanted += [(f"stages.{key}.mix", name, [*self.sources, *self.buckets]) for name in point.weights]
-            if design := design_of(stage):
-                wanted += [(f"stages.{key}", name, [*self.sources, *self.buckets]) for name in design.names()]
-            if (judge := getattr(stage, "judge_after", None)) and not isinstance(self.stages.get(judge), SftStage):
+            for section, names in stage.data_names.items():
+                wanted += [(f"stages.{key}.{section}", name, [*self.sources, *self.buckets]) for name in names]
+            if (judge := stage.judging_stage) and judge not in self.sft_stages:
                 raise ValueError(f"stages.{key}.judge_after: there is no stage '{judge}' with the key 'sft'")
         for key, name, known in wanted:
             if name not in known:

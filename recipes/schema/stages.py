@@ -1,12 +1,12 @@
-"""The kinds of entry under `stages`."""
+"""The kinds of entry under `stages`: training, soup, experiment, sweep and SFT probe."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, model_validator
 
-from recipes.schema.base import ConfigModel, Names
+from recipes.schema.base import BASE, ConfigModel, Names
 from recipes.schema.evals import Gate
-from recipes.schema.experiments import Design, Distinct, FitMix, Integration, Microanneal, Sft, Sweep, check_distinct
+from recipes.schema.experiments import Distinct, FitMix, Integration, Microanneal, Sft, Sweep, check_distinct
 from recipes.schema.mix import Mix
 from recipes.schema.rope import Rope
 from recipes.schema.slurm import SlurmKeys
@@ -15,68 +15,146 @@ from recipes.schema.training import Schedule, StageConfig
 Seeds = Annotated[list[NonNegativeInt], Field(min_length=1, max_length=64), AfterValidator(check_distinct)]
 
 
-class TrainStage(StageConfig):
-    """Training on a mix."""
+class BaseStage(ConfigModel):
+    """What the rest of midtrain may ask of any kind of stage. Each kind overrides the answers that differ."""
 
-    parent: str = Field("base", alias="from")
-    """A base, a stage, or `STAGE@50%`."""
+    SELECTING_KEYS: ClassVar[tuple[str, ...]] = ()
+    """A stage that has one of these keys is of this kind."""
+
+    @property
+    def input_models(self) -> list[str]:
+        """The models that the stage starts from, as the recipe spells them: `base`, `anneal`, `anneal@50%`."""
+        return []
+
+    @property
+    def data_names(self) -> dict[str, list[str]]:
+        """The sources and buckets that the stage names, by the key under which they stand."""
+        return {}
+
+    @property
+    def slurm_overrides(self) -> dict[str, Any]:
+        """The stage's own `slurm` keys."""
+        return {}
+
+    @property
+    def slurm_parent(self) -> str | None:
+        """The stage whose `slurm` keys this one inherits, if any."""
+        return None
+
+    @property
+    def judging_stage(self) -> str | None:
+        """The SFT stage that this one's models go through before they are judged, if any."""
+        return None
+
+    @property
+    def pretraining_seq_len(self) -> int | None:
+        """The `seq_len` that the stage sets for training on a mix. None for soups, sweeps and SFT probes."""
+        return None
+
+    @property
+    def averages_recent_checkpoints(self) -> bool:
+        """Whether the stage needs several of its parents' newest checkpoints."""
+        return False
+
+
+class TrainStage(StageConfig, BaseStage):
+    """A stage that trains on a mix."""
+
+    SELECTING_KEYS = ("mix",)
+
+    parent: str = Field(BASE, alias="from")
+    """The model that training starts from: a base, a stage, or a point along a stage such as `STAGE@50%`."""
     mix: Mix
-    """Shares of tokens by source or bucket, constant or at points along the stage."""
+    """The share of tokens that each source or bucket gets: one set of weights, or weights at points along the stage
+    (`0%`, `100%`) with linear interpolation between them."""
     seeds: Seeds | None = None
-    """One run for each. A seed changes the data order only."""
+    """The stage runs once for each of these seeds. A seed changes only the order of the data."""
     rope: Rope | None = None
-    """A change to the position embedding."""
+    """A new rotary position embedding for this stage and its descendants. Default: the parent's."""
     gate: Gate | None = None
-    """What it must reach before anything starts from it."""
+    """Thresholds that the stage's final model must meet before any other stage starts from it."""
     slurm: SlurmKeys = {}
-    """Overrides of the recipe's `slurm`."""
+    """Slurm settings for this stage's jobs, merged over the recipe's `slurm`."""
 
     @classmethod
     def like(cls, other: StageConfig, **changes: Any) -> "TrainStage":
-        """With the other stage's settings, as far as this kind has them."""
-        shared = {key: getattr(other, key) for key in cls.model_fields.keys() & type(other).model_fields.keys()}
-        return cls.model_construct(**shared | changes)
+        """Returns an unvalidated stage with those of `other`'s settings that this kind has, and with `changes`."""
+        shared_keys = cls.model_fields.keys() & type(other).model_fields.keys()
+        settings = {key: getattr(other, key) for key in shared_keys}
+        return cls.model_construct(**settings | changes)
+
+    @property
+    def input_models(self) -> list[str]:
+        return [self.parent]
+
+    @property
+    def data_names(self) -> dict[str, list[str]]:
+        return {"mix": [name for point in self.mix for name in point.weights]}
+
+    @property
+    def slurm_overrides(self) -> dict[str, Any]:
+        return self.slurm
+
+    @property
+    def pretraining_seq_len(self) -> int | None:
+        return self.seq_len
 
 
 class Branch(TrainStage):
-    """The rest of another stage, on its learning-rate schedule. Sweeps make these."""
+    """The rest of another stage, on that stage's learning-rate schedule. Sweeps make these; no recipe names one."""
 
     followed: Schedule
+    """The schedule of the stage that this one branches from."""
 
     @property
     def schedule(self) -> Schedule:
         return self.followed
 
 
-class SoupStage(ConfigModel):
-    """An average of models."""
+class SoupStage(BaseStage):
+    """A stage that averages the weights of several models."""
+
+    SELECTING_KEYS = ("soup",)
 
     soup: Annotated[Names, Field(min_length=1)]
-    """Stages or checkpoints. A stage with seeds stands for all of them."""
+    """The models to average: stages, or points such as `STAGE@50%`. A stage with seeds stands for all of its runs."""
     weights: list[PositiveFloat] | None = None
-    """One for each ingredient. Default: equal."""
+    """The weight of each model in the average, in the order of `soup`. They are normalized. Default: equal."""
     last: Annotated[int, Field(ge=2)] | None = None
-    """Take this many of each stage's newest checkpoints."""
+    """Average this many of each named stage's newest checkpoints, in place of its final model alone."""
     select: Literal["all", "greedy"] = "all"
-    """`greedy` keeps only ingredients that lower the held-out loss."""
+    """Which models enter the average: `all`, or with `greedy` only those that lower the held-out loss."""
+
+    @property
+    def input_models(self) -> list[str]:
+        return self.soup
+
+    @property
+    def averages_recent_checkpoints(self) -> bool:
+        return self.last is not None
 
 
-class ExperimentStage(StageConfig):
-    """Arms of equal cost that differ in their mix. It has one of `microanneal`, `integration` and `fit_mix`."""
+class ExperimentStage(StageConfig, BaseStage):
+    """A stage that trains several arms of equal cost, which differ only in their mix, and compares them."""
+
+    SELECTING_KEYS = ("microanneal", "integration", "fit_mix")
 
     microanneal: Microanneal | None = None
+    """Makes the stage a microanneal: each candidate is trained beside the anchor, against the anchor alone."""
     integration: Integration | None = None
+    """Makes the stage an integration test: whole mixes are trained at equal cost, and compared with the first."""
     fit_mix: FitMix | None = None
-    parents: Distinct = Field(["base"], alias="from")
-    """One or more models. Every arm runs from each."""
+    """Makes the stage a search for a mix: short runs on varied mixes are fitted, and the best mix is proposed."""
+    parents: Distinct = Field([BASE], alias="from")
+    """The models that the arms start from. Every arm runs from each of them."""
     seeds: Seeds | None = None
-    """Every arm runs once for each."""
+    """Every arm runs once for each of these seeds, which change only the order of the data."""
     rope: Rope | None = None
-    """A change to the position embedding, in every arm."""
+    """A new rotary position embedding for every arm. Default: the parent's."""
     judge_after: str | None = None
-    """An SFT stage that every arm goes through before it is judged."""
+    """The name of an SFT stage that every arm goes through before it is judged."""
     slurm: SlurmKeys = {}
-    """Overrides of the recipe's `slurm`."""
+    """Slurm settings for this stage's jobs, merged over the recipe's `slurm`."""
 
     @property
     def design(self) -> Microanneal | Integration | FitMix:
@@ -84,9 +162,31 @@ class ExperimentStage(StageConfig):
         assert design
         return design
 
+    @property
+    def input_models(self) -> list[str]:
+        return self.parents
+
+    @property
+    def data_names(self) -> dict[str, list[str]]:
+        (key,) = (key for key in self.SELECTING_KEYS if getattr(self, key))
+        return {key: self.design.names()}
+
+    @property
+    def slurm_overrides(self) -> dict[str, Any]:
+        return self.slurm
+
+    @property
+    def judging_stage(self) -> str | None:
+        return self.judge_after
+
+    @property
+    def pretraining_seq_len(self) -> int | None:
+        return self.seq_len
+
     @model_validator(mode="after")
     def has_one_design(self) -> Self:
-        if sum(map(bool, (self.microanneal, self.integration, self.fit_mix))) != 1:
+        designs = [design for design in (self.microanneal, self.integration, self.fit_mix) if design]
+        if len(designs) != 1:
             raise ValueError("give one of 'microanneal', 'integration' and 'fit_mix'")
         if self.fit_mix and len(self.parents) > 1:
             raise ValueError("a mix is fitted for one model, so 'from' takes one")
@@ -95,55 +195,90 @@ class ExperimentStage(StageConfig):
         return self
 
 
-class SweepStage(ConfigModel):
-    """Branches of a stage, with its settings, its schedule and its total of tokens."""
+class SweepStage(BaseStage):
+    """A stage that branches from a training stage, with that stage's settings, schedule and total of tokens."""
+
+    SELECTING_KEYS = ("sweep",)
 
     sweep: Sweep
+    """Makes the stage a sweep: a grid of branches, over when specialized data comes in and at what share."""
     parents: Distinct = Field(alias="from")
-    """One or more training stages, each with a constant mix. That mix is the anchor."""
+    """The training stages to branch from. Each must have a constant mix, which serves as the anchor."""
     seeds: Seeds | None = None
-    """Every branch runs once for each. Default: the parent's."""
+    """Every branch runs once for each of these seeds. Default: the parent's seeds."""
     judge_after: str | None = None
-    """An SFT stage that every branch goes through before it is judged."""
+    """The name of an SFT stage that every branch goes through before it is judged."""
     slurm: SlurmKeys = {}
-    """Overrides of the parent's `slurm`."""
+    """Slurm settings for the branches' jobs, merged over the parent stage's `slurm`."""
 
     @property
     def design(self) -> Sweep:
         return self.sweep
 
+    @property
+    def input_models(self) -> list[str]:
+        return self.parents
 
-class SftStage(StageConfig):
-    """The same short fine-tuning of each model that is compared."""
+    @property
+    def data_names(self) -> dict[str, list[str]]:
+        return {"sweep": self.sweep.names()}
+
+    @property
+    def slurm_overrides(self) -> dict[str, Any]:
+        return self.slurm
+
+    @property
+    def slurm_parent(self) -> str | None:
+        return self.parents[0]
+
+    @property
+    def judging_stage(self) -> str | None:
+        return self.judge_after
+
+
+class SftStage(StageConfig, BaseStage):
+    """A stage that gives each of several models the same short supervised fine-tuning, to compare them after it."""
+
+    SELECTING_KEYS = ("sft",)
+    # Fine-tuning has a learning rate of its own, starts with fresh moments, and keeps each example whole.
+    NOT_INHERITED = frozenset({"lr", "short_context", "instance_filter"})
+    KIND_DEFAULTS = {
+        "lr": {"warmup": "10%"},
+        "optimizer": {"state": "fresh", "skip_step": False},
+        "packing": "best_fit",
+        "mask_documents": True,
+        "mask_prompts": True,
+    }
 
     sft: Sft
+    """Makes the stage an SFT probe, and names the data to fine-tune on."""
     parents: Names = Field([], alias="from")
-    """Models or whole experiments, besides those that name it under `judge_after`."""
+    """The models or whole experiments to fine-tune, besides the experiments that name this stage under `judge_after`.
+    With neither, the base is fine-tuned."""
     slurm: SlurmKeys = {}
-    """Overrides of the recipe's `slurm`."""
+    """Slurm settings for this stage's jobs, merged over the recipe's `slurm`."""
 
     @property
     def design(self) -> Sft:
         return self.sft
 
+    @property
+    def input_models(self) -> list[str]:
+        return self.parents
+
+    @property
+    def data_names(self) -> dict[str, list[str]]:
+        return {"sft": self.sft.names()}
+
+    @property
+    def slurm_overrides(self) -> dict[str, Any]:
+        return self.slurm
+
 
 Stage = TrainStage | SoupStage | ExperimentStage | SweepStage | SftStage
-KINDS: dict[str, type[Stage]] = {
-    "soup": SoupStage,
-    "sweep": SweepStage,
-    "sft": SftStage,
-    **dict.fromkeys(("microanneal", "integration", "fit_mix"), ExperimentStage),
-}
-
-
-def design_of(stage: Stage) -> Design | None:
-    return getattr(stage, "design", None)
+STAGE_KINDS: tuple[type[Stage], ...] = (SoupStage, SweepStage, SftStage, ExperimentStage, TrainStage)
+"""A stage is of the first kind whose selecting key it has."""
 
 
 def references(stage: Stage) -> list[str]:
-    """The models that it names."""
-    return (
-        stage.soup
-        if isinstance(stage, SoupStage)
-        else getattr(stage, "parents", None) or ([stage.parent] if isinstance(stage, TrainStage) else [])
-    )
+    return stage.input_models

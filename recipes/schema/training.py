@@ -2,7 +2,7 @@
 
 import math
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -194,6 +194,11 @@ class TrainConfig(RuntimeConfig):
 
 class StageConfig(TrainConfig):
     """Training settings with a length."""
+
+    NOT_INHERITED: ClassVar[frozenset[str]] = frozenset()
+    """Keys of the recipe's `train` that this kind of stage does not take as defaults."""
+    KIND_DEFAULTS: ClassVar[dict[str, Any]] = {}
+    """Settings that this kind of stage merges over `train`, and under the stage's own."""
 
     tokens: PositiveCount
     """The budget, rounded up to whole steps."""
