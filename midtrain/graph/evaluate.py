@@ -18,18 +18,15 @@ from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, refuse
 from megatron_ext.job_specs import ScoreJob, SoupSpec
 from megatron_ext.launch.local import WorkerPool, gpu_count
 from midtrain.console import activity
+from midtrain.scoring.store import NotScored
 from midtrain.workdir.changes import identity_of
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import read_pin
-from midtrain_common.errors import MidtrainError, error_context
+from midtrain_common.errors import error_context
 from midtrain_common.files import Json, digest, read_json, update_json
 from recipes.expand.runs import CheckpointRef
 from recipes.schema.stages import ExperimentStage, TrainStage
 from recipes.schema.training import RuntimeConfig
-
-
-class NotScored(MidtrainError):
-    """A score that is missing, asked for where no ranks run."""
 
 
 def scorer(

@@ -26,6 +26,7 @@ class Lineage:
         """`pins` stand in for those on disk, to try an amendment before it is recorded."""
         self.pins = pins or {}
         self.workspace, self.recipe, self.steps = workspace, workspace.recipe, workspace.steps.by_name
+        self.runs = self.steps
         # Long chains and experiments ask about the same ancestors many times.
         self.architecture = cache(self._architecture)
         self.progress = cache(self._progress)

@@ -24,6 +24,7 @@ from data_prep.tokenization.tokenizer import (
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, random_checkpoint
 from midtrain.workdir.base_identity import identity_of_base
 from midtrain.workdir.hub import download, fetch, is_hub_id, read_config
+from midtrain.workdir.layout import Layout
 from midtrain.workdir.lm_eval_tasks import Tasks
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from midtrain_common.files import Json, digest, new_folder, read_json
@@ -46,7 +47,8 @@ def base_key(name: str) -> str:
 class Workspace:
     def __init__(self, recipe: Recipe, pinned_shards: Mapping[str, Path] | None = None) -> None:
         self.recipe, self.root, self.pinned_shards = recipe, recipe.workdir, dict(pinned_shards or {})
-        self.steps = RunGraph(recipe)
+        self.runs = self.steps = RunGraph(recipe)
+        self.layout = Layout(self.root)
         self.writable = self.may_build = False
         self.builds: dict[str, SourceBuild] = {}
         self._sound_shards: dict[str, Path] = {}

@@ -44,6 +44,10 @@ class RunGraph:
                 if len(self.by_name) > MOST_STEPS:
                     raise MidtrainError(f"stages: they expand into over {MOST_STEPS:,} runs. Split the recipe.")
 
+    @property
+    def training(self) -> dict[str, TrainRun]:
+        return {name: run for name, run in self.by_name.items() if isinstance(run, TrainRun)}
+
     def named(self, name: str, key: str = "stage") -> list[Run]:
         """One step, every seed of a stage or an arm, or a whole experiment."""
         found = [step for step in self.by_name.values() if name in (step.name, step.stage, step.group)]

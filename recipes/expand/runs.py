@@ -73,6 +73,10 @@ class Experiment:
     def steps(self) -> list[TrainRun]:
         return [step for arms in self.runs.values() for seeds in arms for step in seeds]
 
+    @property
+    def all_runs(self) -> list[TrainRun]:
+        return self.steps
+
     def judged(self, step: TrainRun) -> str:
         """The step whose model stands for this one's."""
         return sft_name(self.settings.judge_after, CheckpointRef(step.name)) if self.settings.judge_after else step.name

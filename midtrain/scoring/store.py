@@ -1,0 +1,74 @@
+"""The scores that a workdir holds. Nothing here computes a score or writes a file."""
+
+import json
+from functools import cached_property
+
+from evals.measures.base import Results
+from evals.suite import Suite
+from midtrain.workdir.changes import Changed, check_or_amend, identity_of, is_finished
+from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.stage_record import read_pin
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json, digest, read_json
+from recipes.expand.runs import CheckpointRef
+
+
+class NotScored(MidtrainError):
+    """A summary was asked for that the stored scores cannot give. `ScoreStore.why_unscored` tells beforehand."""
+
+
+class ScoreStore:
+    """A read-only view of the models' scores under the recipe's present evaluations.
+
+    It needs the sources' shards for their held-out text, and raises `NotBuiltYet` until they are prepared.
+    """
+
+    def __init__(self, lineage: Lineage) -> None:
+        self.lineage = lineage
+        self.workspace = lineage.workspace
+        self.recipe = lineage.recipe
+
+    @cached_property
+    def suite(self) -> Suite:
+        """The recipe's measurements. Text is cut to the shortest sequence length of any base or stage."""
+        workspace = self.workspace
+        lengths = [stage.pretraining_seq_len for stage in self.recipe.stages.values() if stage.pretraining_seq_len]
+        lengths += [workspace.base_named(name).architecture.max_length for name in workspace.runs.bases]
+        shards = {name: workspace.shards(name) for name in self.recipe.sources}
+        return Suite(self.recipe, shards, workspace.tokenizer, min(lengths), workspace.tasks.describe)
+
+    def results(self, model: CheckpointRef) -> Results:
+        """The model's score files, which are named by its weights and by each measurement's settings."""
+        record = read_pin(self.workspace, model.name)
+        amended_at = list(record.mixes) if record else []
+        weights = digest([identity_of(self.lineage, model), model.step, amended_at])
+        key = {"weights": weights, "precision": self.recipe.train.for_scoring().precision}
+        return Results(self.workspace.layout.scores(model.name), key)
+
+    def has_all_scores(self, model: CheckpointRef) -> bool:
+        suite = self.suite
+        return not self.results(model).missing([*suite.for_trainer, *suite.for_harness, *suite.commands])
+
+    def is_scored(self, model: CheckpointRef) -> bool:
+        """Whether the model has every score, and its `evals.json` is the summary of them."""
+        path = self.workspace.layout.evals(model)
+        if not path.is_file() or not self.has_all_scores(model):
+            return False
+        return read_json(path) == json.loads(json.dumps(self.suite.summary(self.results(model))))
+
+    def why_unscored(self, model: CheckpointRef) -> str | None:
+        """A sentence on why the model has no valid summary, or None if it has one."""
+        if run := self.lineage.runs.get(model.name):
+            if not model.step and not is_finished(self.workspace, run):
+                return f"'{model}' has not finished."
+            try:
+                check_or_amend(self.lineage, run, amend=False)
+            except Changed:
+                return f"'{model}' ran with another definition than the recipe's."
+        return None if self.has_all_scores(model) else f"'{model}' is not scored yet."
+
+    def summary(self, model: CheckpointRef) -> Json:
+        """What the model's `evals.json` should hold. Raises `NotScored` if a score is missing or stale."""
+        if reason := self.why_unscored(model):
+            raise NotScored(reason)
+        return self.suite.summary(self.results(model))

@@ -1,0 +1,135 @@
+"""The path of every file and folder in a workdir. docs/runs.md describes them for users.
+
+Two kinds of folder are laid out by the packages that fill them: a source's folder by `data_prep`, and a run's
+checkpoints and metrics by `megatron_ext.checkpoint.stage_folder`. The names are stored data, so none may change.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from recipes.expand.runs import CheckpointRef
+
+STAGE_RECORD = "stage.json"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The paths under one workdir. No method writes. `name` is that of a run, a base or an experiment."""
+
+    root: Path
+
+    # Files of the whole recipe.
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def criteria(self) -> Path:
+        """The digest of the settings under which verdicts were drawn."""
+        return self.root / "criteria.json"
+
+    def lock(self, name: str) -> Path:
+        return self.root / ".locks" / name
+
+    def restarted(self, timestamp: str) -> Path:
+        """The folder to which `--restart` moves the work of stages."""
+        return self.root / "restarted" / timestamp
+
+    def submission(self, label: str) -> Path:
+        """The folder of one `submit`: its scripts, and its copies of the recipe and the code."""
+        return self.root / "slurm" / label
+
+    # Inputs.
+
+    def source(self, source: str) -> Path:
+        """The folder of a source's builds, caches and manifest."""
+        return self.root / "data" / source
+
+    def dropped_documents(self, source: str) -> Path:
+        return self.source(source) / "dropped"
+
+    def tokenizer(self, key: str) -> Path:
+        return self.root / "tokenizer" / key
+
+    def base_checksums(self, name: str) -> Path:
+        return self.root / "bases" / f"{name}.json"
+
+    @property
+    def hub_commits(self) -> Path:
+        """The folder that records the commit at which each hub id was first fetched."""
+        return self.root / "hub"
+
+    @property
+    def benchmark_indexes(self) -> Path:
+        return self.root / "benchmarks"
+
+    @property
+    def lm_eval_tasks(self) -> Path:
+        return self.root / "tasks"
+
+    @property
+    def fetched(self) -> Path:
+        """The folder of the copies that Slurm jobs read in place of remote or editable files."""
+        return self.root / "fetched"
+
+    # Files of one run.
+
+    def stage(self, name: str) -> Path:
+        return self.root / "stages" / name
+
+    def stage_record(self, name: str) -> Path:
+        return self.stage(name) / STAGE_RECORD
+
+    def stage_records(self) -> list[Path]:
+        """Every `stage.json`, also of runs that the recipe no longer has."""
+        return sorted(self.root.glob(f"stages/*/{STAGE_RECORD}"))
+
+    def export(self, name: str) -> Path:
+        """The Hugging Face folder of a finished run."""
+        return self.stage(name) / "hf"
+
+    def model_card(self, name: str) -> Path:
+        return self.export(name) / "README.md"
+
+    def skip_list(self, name: str, key: str) -> Path:
+        """A list of the documents that a run leaves out because they match scored text."""
+        return self.stage(name) / "skips" / f"{key}.npz"
+
+    def longrope_factors(self, name: str) -> Path:
+        return self.stage(name) / "longrope.json"
+
+    def longrope_trials(self, name: str, key: str) -> Path:
+        """The losses of the candidates tried so far, from which a stopped search goes on."""
+        return self.stage(name) / f"longrope-{key}.json"
+
+    def gradient_cosine(self, name: str) -> Path:
+        return self.stage(name) / "gradients.json"
+
+    # Scores and decisions.
+
+    def scores(self, name: str) -> Path:
+        """The folder with one file for each measurement of a run's models."""
+        return self.stage(name) / "scores"
+
+    def evals(self, model: CheckpointRef) -> Path:
+        """The summary of one model's scores."""
+        return self.stage(model.name) / (f"evals-step-{model.step}.json" if model.step else "evals.json")
+
+    def gate(self, name: str) -> Path:
+        return self.stage(name) / "gate.json"
+
+    def guards(self, name: str) -> Path:
+        return self.stage(name) / "guards.json"
+
+    def verdicts(self, name: str) -> Path:
+        return self.stage(name) / "verdicts.json"
+
+    def mix_fit(self, name: str) -> Path:
+        return self.stage(name) / "fit.json"
+
+    def proposal(self, name: str) -> Path:
+        return self.stage(name) / "proposal.yaml"
+
+    def sft_probe(self, name: str) -> Path:
+        return self.stage(name) / "probe.json"
