@@ -18,8 +18,9 @@ from data_prep.build.splits import Split, kept_positions, own_hash, training_run
 from data_prep.build.stats import SourceStats
 from data_prep.parts.part import ORIGIN, TOKENS, PretokenizedPart, names_of, notes_of, refuse_damaged, summary_of
 from data_prep.read.tasks import Map
-from data_prep.shards.dataset import BLOCKS, KEPT, sums_prefix
+from data_prep.shards.dataset import sums_prefix
 from data_prep.shards.indexed_dataset import NAMES, PROMPTS, Shard, ShardWriter, beside
+from data_prep.shards.manifest import BLOCKS, KEPT
 from data_prep.tokenization.tokenizer import refuse_unknown
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, write_arrays, write_json

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from data_prep.build.integrity import known_damage, recorded_manifest
-from data_prep.shards.dataset import MANIFEST
+from data_prep.shards.manifest import MANIFEST
 from midtrain_common.files import Json, digest, read_json, write_json
 from recipes.schema.sources import Description, Source
 

@@ -4,7 +4,8 @@ import contextlib
 from pathlib import Path
 
 from data_prep.shards import checksums
-from data_prep.shards.dataset import MANIFEST, load_arrays
+from data_prep.shards.dataset import load_arrays
+from data_prep.shards.manifest import MANIFEST
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, read_foreign_json, read_json, update_json, write_json
 

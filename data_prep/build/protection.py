@@ -16,11 +16,12 @@ from data_prep.heldout.index import HeldOutDocument
 from data_prep.heldout.survey import Survey
 from data_prep.parts.part import Part, PretokenizedPart, prompted_texts, summary_of
 from data_prep.parts.prompts import without_labels
-from data_prep.read.tasks import RunPass
+from data_prep.read.tasks import RunPass, Task
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import OpenFiles
 from data_prep.tokenization.tokenizer import TokenizerFile
 
+SEARCH_LABEL = "looking for scored text"
 TEMPLATE_SAMPLE = 500
 """Documents of a source that show, beside the held-out ones, what its prompts share."""
 
@@ -60,16 +61,16 @@ class Scanners:
     detectors: tuple[Path, ...] = ()
     held_out: Path | None = None
 
-    def search(self, parts: Sequence[Part], run_pass: RunPass) -> list[list[Scan]]:
-        """The pass over all of the text. Returns the scans by detector."""
-        scans = [[Scan(part, detector) for part in parts] for detector in self.detectors]
+    def search_tasks(self, parts: Sequence[Part]) -> list[Task]:
+        """Returns the tasks of the pass that reads all of the text."""
+        scans = [Scan(part, detector) for detector in self.detectors for part in parts]
         surveys = [Survey(part, self.held_out) for part in parts] if self.held_out else []
-        run_pass([*(scan for own in scans for scan in own), *surveys], "looking for scored text")
-        return scans
+        return [*scans, *surveys]
 
     def scan(self, parts: Sequence[Part], documents: int, run_pass: RunPass) -> list[tuple[list[Path], list[Path]]]:
         """For each part, its files of findings: items, and copies of held-out documents."""
-        scans = self.search(parts, run_pass)
+        run_pass(self.search_tasks(parts), SEARCH_LABEL)
+        scans = [[Scan(part, detector) for part in parts] for detector in self.detectors]
         copies = find_copies(parts, self.held_out, documents, run_pass) if self.held_out else []
         return [([own[n].output for own in scans], copies[n : n + 1]) for n in range(len(parts))]
 

@@ -9,8 +9,9 @@ import xxhash
 from data_prep.build.integrity import mark_damaged, write_stamps
 from data_prep.build.splits import Split, joined, source_positions
 from data_prep.parts.part import content_hash
-from data_prep.shards.dataset import BLOCKS, KEPT, MANIFEST, TokenizedDataset, load_arrays, sums_prefix
+from data_prep.shards.dataset import TokenizedDataset, load_arrays, sums_prefix
 from data_prep.shards.indexed_dataset import Shard, token_type
+from data_prep.shards.manifest import BLOCKS, KEPT, MANIFEST
 from data_prep.shards.spans import Spans
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest, write_arrays, write_json
@@ -74,6 +75,6 @@ def upgrade(folder: Path, vocabulary: int, splits: Sequence[Split] | None, known
         return
     if splits and (kept := positions_of(hashes, splits)).tokens == corpus.tokens:
         write_arrays(folder / KEPT, **vars(kept))
-    manifest = corpus.manifest | known | {"has_checksums": True}
+    manifest = corpus.manifest.to_json() | known | {"has_checksums": True}
     write_stamps(folder, manifest)
     write_json(folder / MANIFEST, manifest)

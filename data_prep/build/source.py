@@ -1,17 +1,18 @@
 """Building one source's folder under `data/`, doing only what is missing."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from data_prep.build import integrity
 from data_prep.build.assemble import assemble, outcome
 from data_prep.build.builds import Builds
 from data_prep.build.earlier_splits import holding_out
 from data_prep.build.matches import MATCHES, matches_in_source, scanned_matches_path
-from data_prep.build.protection import Scanners, held_out_documents, sft_items
+from data_prep.build.passes import PassRunner
+from data_prep.build.protection import SEARCH_LABEL, Scanners, held_out_documents, sft_items
 from data_prep.build.source_history import SourceHistory, dedup_name
 from data_prep.build.splits import Split, held_out_hashes
 from data_prep.decontamination import detector
@@ -20,23 +21,42 @@ from data_prep.dedup.search import SignatureTask, find_duplicates
 from data_prep.heldout import copies
 from data_prep.heldout.index import HeldOutDocument
 from data_prep.parts.part import Part, summary_of
-from data_prep.parts.source_parts import SourceParts, remove_scratch
+from data_prep.parts.pipeline import needs_whole_source
+from data_prep.parts.source_parts import SourceParts, are_made, remove_scratch
 from data_prep.read import tasks
+from data_prep.read.inputs import InputFile
 from data_prep.shards.checksums import Damaged
-from data_prep.shards.dataset import MANIFEST, load_arrays
+from data_prep.shards.dataset import load_arrays
+from data_prep.shards.manifest import MANIFEST
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.files import Json, digest, new_folder, read_json, write_json
+from recipes.schema.source_steps import step_name
 from recipes.schema.sources import Data, Source
 
 
-class PassUnfinished(Exception):
-    """Other machines have tasks left in this pass."""
+class ReadPass(NamedTuple):
+    """One pass of a build's first phase. Its tasks can be listed once the passes before it are done."""
+
+    label: str
+    list_tasks: Callable[["SourceBuild"], Sequence[tasks.Task]]
+    makes_parts: bool = True
+    """Whether it is left out once all parts exist."""
 
 
-def run_share(map_tasks: tasks.Map, share: int, shares: int, works: Sequence[tasks.Task], label: str) -> None:
-    map_tasks(tasks.do, [work for work in works[share::shares] if not work.output.exists()], label)
-    if not all(work.output.exists() for work in works):
-        raise PassUnfinished
+def read_passes(source: Source, inputs: Sequence[InputFile]) -> list[ReadPass]:
+    """Returns the passes that read, tokenize and scan a source, in order. `SourceBuild` runs exactly these."""
+
+    def spill_pass(step_index: int) -> ReadPass:
+        label = f"before {step_name(source.steps[step_index])}"
+        return ReadPass(label, lambda build: build.parts.spill_tasks(build.cache, step_index))
+
+    passes = []
+    if source.files and tasks.large_files(inputs):
+        passes.append(ReadPass("cutting", lambda build: build.parts.split_file_tasks(build.cache)))
+    passes += [spill_pass(index) for index, step in enumerate(source.steps) if needs_whole_source(step)]
+    passes.append(ReadPass("reading", lambda build: build.parts.tokenize_tasks(build.cache)))
+    passes.append(ReadPass("scanning", SourceBuild.scan_tasks, makes_parts=False))
+    return passes
 
 
 @dataclass(frozen=True)
@@ -140,8 +160,8 @@ class SourceBuild:
     def run(self, map_tasks: tasks.Map = tasks.map_here) -> Path:
         """Returns the folder of the shards."""
         if not self.done:
-            run_pass = partial(run_share, map_tasks, 0, 1)
-            splits, scanners = self._own_splits(run_pass), self._scanners(map_tasks)
+            run_pass = PassRunner(self.folder, map_tasks).run_all
+            splits, scanners = self._own_splits(map_tasks), self._scanners(map_tasks)
             parts = [split.part for split in splits]
             found = scanners.scan(parts, sum(summary_of(part)["documents"] for part in parts), run_pass)
             splits = [
@@ -154,25 +174,48 @@ class SourceBuild:
         self.builds.point_at(self.shards, self.source)
         return self.shards
 
-    def do_share(self, map_tasks: tasks.Map, share: int, shares: int) -> None:
-        """One machine's tasks of the first phase, up to the first pass that other machines have yet to finish."""
-        with contextlib.suppress(PassUnfinished):
-            if not self.done:
-                self._scanned_parts(partial(run_share, map_tasks, share, shares))
+    def read_share(self, map_tasks: tasks.Map, share: int, num_shares: int) -> bool:
+        """Runs one machine's share of the `read_passes`, and stops at the first that other machines have not finished.
 
-    def search_share(self, map_tasks: tasks.Map, share: int, shares: int) -> None:
-        """One machine's tasks of the second phase's pass over all of the text."""
-        with contextlib.suppress(PassUnfinished):
-            if not self.done:
-                run_pass = partial(run_share, map_tasks, share, shares)
-                self._scanners(map_tasks).search(self.parts.make(self.cache, run_pass), run_pass)
+        Returns whether all of them are done. After every share has been run n times, the first n passes are.
+        """
+        return self.done or self._run_passes(self._read_passes, PassRunner(self.folder, map_tasks, share, num_shares))
+
+    do_share = read_share  # TRANSITION
+
+    def search_share(self, map_tasks: tasks.Map, share: int, num_shares: int) -> bool:
+        """Runs one machine's share of the search for held-out and SFT text. Returns whether that pass is done."""
+        if self.done:
+            return True
+        runner = PassRunner(self.folder, map_tasks, share, num_shares)
+        if not self._run_passes(self._read_passes, runner):
+            return False
+        search_tasks = self._scanners(map_tasks).search_tasks(self.parts.parts_in(self.cache))
+        return runner.run_share(search_tasks, SEARCH_LABEL)
+
+    @property
+    def _read_passes(self) -> list[ReadPass]:
+        return read_passes(self.source, self.parts.inputs)
+
+    def _run_passes(self, passes: Sequence[ReadPass], runner: PassRunner) -> bool:
+        for read_pass in passes:
+            if read_pass.makes_parts and are_made(self.cache):
+                continue
+            if not runner.run_share(read_pass.list_tasks(self), read_pass.label):
+                return False
+        return True
+
+    def _made_parts(self, map_tasks: tasks.Map) -> list[Part]:
+        passes = [read_pass for read_pass in self._read_passes if read_pass.makes_parts]
+        self._run_passes(passes, PassRunner(self.folder, map_tasks))
+        return self.parts.parts_in(self.cache)
 
     def protected(self, map_tasks: tasks.Map) -> Json:
         """Ends the first phase. Returns the held-out documents, and for SFT data the file name of its detector."""
         path = self.folder / "protected" / f"{self.own_key}.json"
         saved = read_json(path) if path.is_file() else None
         if not saved or (self.is_sft_data and not (self.indexes / saved["sft_detector"]).is_file()):
-            splits = self._own_splits(partial(run_share, map_tasks, 0, 1))
+            splits = self._own_splits(map_tasks)
             saved = {"held_out": list(map(asdict, held_out_documents(self.name, splits)))}
             if self.is_sft_data:
                 items = sft_items(self.name, [split.part for split in splits])
@@ -193,17 +236,21 @@ class SourceBuild:
     def _signs(self, parts: list[Part], method: str) -> list[SignatureTask]:
         return [SignatureTask(part, method, self.name) for part in parts]
 
-    def _scanned_parts(self, run_pass: tasks.RunPass) -> tuple[list[Part], list[Scan]]:
-        parts = self.parts.make(self.cache, run_pass)
+    def _scans(self, parts: list[Part]) -> list[Scan]:
+        return [Scan(part, self.benchmarks.saved()) for part in parts] if self.benchmarks else []
+
+    def scan_tasks(self) -> list[tasks.Task]:
+        parts = self.parts.parts_in(self.cache)
         signed = (
             self.dedup != "none" and not self.history.earlier_copies(parts)
         ) or self.name in self.data.dedup_across
-        scans = [Scan(part, self.benchmarks.saved()) for part in parts] if self.benchmarks else []
-        run_pass([*scans, *(self._signs(parts, self._method) if signed else ())], "scanning")
-        return parts, scans
+        return [*self._scans(parts), *(self._signs(parts, self._method) if signed else ())]
 
-    def _own_splits(self, run_pass: tasks.RunPass) -> list[Split]:
-        parts, scans = self._scanned_parts(run_pass)
+    def _own_splits(self, map_tasks: tasks.Map) -> list[Split]:
+        runner = PassRunner(self.folder, map_tasks)
+        self._run_passes(self._read_passes, runner)
+        parts = self.parts.parts_in(self.cache)
+        scans, run_pass = self._scans(parts), runner.run_all
         remove_scratch(self.cache)
         self.history.record_contents(run_pass)
         signs, within, across = self._signs(parts, self._method), self.history.earlier_copies(parts), []
@@ -211,9 +258,7 @@ class SourceBuild:
             within = find_duplicates([], signs, self.cache / self.history.newest_caches["copies"], run_pass)
         if self.rivals:
             rivals = [
-                sign
-                for rival in self.rivals
-                for sign in rival._signs(rival.parts.make(rival.cache, run_pass), self._method)
+                sign for rival in self.rivals for sign in rival._signs(rival._made_parts(map_tasks), self._method)
             ]
             run_pass(rivals, "scanning")
             key = digest([(rival.name, rival.history.caches["parts"]) for rival in self.rivals])
@@ -239,7 +284,7 @@ class SourceBuild:
         )
         build = min(same, key=lambda one: one not in self.in_use, default=None) or self.builds.new(self.key)
         for earlier in self.history.incomparable_builds(wanted["own_hash"]):
-            found = scanners.matches_in(earlier, self.tokenizer.file, partial(run_share, map_tasks, 0, 1))
+            found = scanners.matches_in(earlier, self.tokenizer.file, PassRunner(self.folder, map_tasks).run_all)
             found.save(scanned_matches_path(earlier.folder, build))
         if build.is_dir():
             matches_in_source(splits).save(build / MATCHES)

@@ -60,7 +60,7 @@ class SourceSampler:
         elif before:
             self.remainders = before.counts.levels(corpus.kept)[:-1]
         # Nothing names the stage or its mix, so that the arms of an experiment read a source in the same order.
-        self.key = [corpus.manifest["content_hash"], seed, self.before.tokens]
+        self.key = [corpus.manifest.content_hash, seed, self.before.tokens]
         self.cache = corpus.folder / "packed" / f"{digest([self.key, seq_len, self._history()])}.json"
         self.window_counts = self._recall_packing()
         self.held: dict[int, Epoch] = {}

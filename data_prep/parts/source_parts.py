@@ -1,9 +1,12 @@
 """A source's parts: its documents after its own steps, as text and tokens. They depend on no other source."""
 
+import contextlib
 import shutil
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from data_prep.parts.part import Part, PretokenizedPart, TextPart
 from data_prep.parts.pipeline import lay_out, needs_whole_source
@@ -19,6 +22,7 @@ from midtrain_common.files import digest, read_json, update_json
 from recipes.schema.sources import Source
 
 TASKS = "tasks.json"
+SCRATCH = "halts"
 PROMPT_REVISION = 1
 """Of how a prompt's tokens are counted."""
 
@@ -32,6 +36,14 @@ def inputs_of(source: Source) -> list[InputFile]:
     return find_inputs([stem + suffix for suffix in (".idx", ".bin") for stem in stems])
 
 
+def estimate_tasks(source: Source, inputs: Sequence[InputFile]) -> int:
+    """Returns about how many tasks each pass over these input files has, without reading them."""
+    if source.indexed:
+        return max(len(inputs) // 2, 1)
+    return tasks.estimate_tasks(inputs)
+
+
+# TRANSITION: replaced by `read_passes` and `estimate_tasks`.
 def passes_and_tasks(source: Source, is_here: bool) -> tuple[int, int]:
     """How many passes build and scan the source's parts, and about how many tasks each has."""
     inputs = inputs_of(source) if is_here else []
@@ -85,29 +97,60 @@ class SourceParts:
             revisions += [PROMPT_REVISION] if self.source.prompt else []
         return f"parts-{digest([self.definition, revisions]) if any(revisions) else self.definition}"
 
-    def make(self, cache: Path, run_pass: tasks.RunPass) -> list[Part]:
-        file = self.tokenizer.file
-        if self.source.indexed:
-            prefixes = [Path(found.url).with_suffix("") for found in self.inputs if found.suffix == ".idx"]
-            adopted: list[Part] = [
-                PretokenizedPart(cache / f"{n:05d}", file, prefix) for n, prefix in enumerate(prefixes)
-            ]
-            run_pass(adopted, "reading")
-            return adopted
-        if not are_made(cache):
-            self._read(cache, run_pass)
-        # Without their pipelines, parts are light enough to send to every later task.
-        return [TextPart(path, file, None) for path in part_folders(cache)]
+    def split_file_tasks(self, cache: Path) -> list[SplitFileTask]:
+        """Returns the tasks that find where to split each large file."""
+        return [
+            SplitFileTask(cache / SCRATCH / f"split-{index:05d}", file, tasks.TASK_BYTES)
+            for index, file in enumerate(tasks.large_files(self.inputs))
+        ]
 
-    def _read(self, cache: Path, run_pass: tasks.RunPass) -> None:
-        file, scratch, large = self.tokenizer.file, cache / "halts", tasks.large_files(self.inputs)
-        cuts = [SplitFileTask(scratch / f"pass-cut-{n:05d}", one, tasks.TASK_BYTES) for n, one in enumerate(large)]
-        run_pass(cuts, "cutting")
-        split = tasks.split(self.inputs, {one.file.url: one.pieces() for one in cuts})
-        update_json(cache / TASKS, {"tasks": len(split)})
-        source = self.source.model_copy(update={"steps": [with_workdir(one, self.folder) for one in self.source.steps]})
-        pipelines = zip(part_folders(cache), lay_out(source, split, file, scratch, run_pass), strict=True)
-        run_pass([TextPart(path, file, one, source.prompt, PromptFinder(source)) for path, one in pipelines], "reading")
+    def spill_tasks(self, cache: Path, step_index: int) -> Sequence[tasks.Task]:
+        """Returns the tasks that take all documents as far as a step that needs the whole source."""
+        splits = self._input_splits(cache)
+        return spill_tasks(self._runnable_source, splits, self.tokenizer.file, cache / SCRATCH, step_index)
+
+    def tokenize_tasks(self, cache: Path) -> Sequence[tasks.Task]:
+        """Returns the tasks that run the remaining steps and write the parts, and records how many there are."""
+        if self.source.indexed:
+            return self.parts_in(cache)
+        source = self._runnable_source
+        pipelines = final_pipelines(source, self._input_splits(cache), self.tokenizer.file, cache / SCRATCH)
+        update_json(cache / TASKS, {"tasks": len(pipelines)})
+        return [
+            TextPart(folder, self.tokenizer.file, pipeline, source.prompt, PromptFinder(source))
+            for folder, pipeline in zip(part_folders(cache), pipelines, strict=True)
+        ]
+
+    def parts_in(self, cache: Path) -> list[Part]:
+        """Returns the parts in a folder of parts, in the order of the input."""
+        if self.source.files:
+            return [TextPart(folder, self.tokenizer.file, None) for folder in part_folders(cache)]
+        prefixes = [Path(file.url).with_suffix("") for file in self.inputs if file.suffix == ".idx"]
+        return [
+            PretokenizedPart(cache / f"{index:05d}", self.tokenizer.file, prefix)
+            for index, prefix in enumerate(prefixes)
+        ]
+
+    def _input_splits(self, cache: Path) -> list[tasks.InputSplit]:
+        return tasks.split(self.inputs, {task.file.url: task.pieces() for task in self.split_file_tasks(cache)})
+
+    @cached_property
+    def _runnable_source(self) -> Source:
+        """The source with steps that know where to keep their replies and records."""
+        return self.source.model_copy(update={"steps": [with_workdir(step, self.folder) for step in self.source.steps]})
+
+
+# TRANSITION: these two come from parts/pipeline.py once it offers them.
+def spill_tasks(source: Source, splits: Any, tokenizer: Any, scratch: Path, step_index: int) -> Sequence[tasks.Task]:
+    passes: list[Sequence[tasks.Task]] = []
+    head = source.model_copy(update={"steps": source.steps[: step_index + 1]})
+    with contextlib.suppress(FileNotFoundError):
+        lay_out(head, splits, tokenizer, scratch, lambda listed, _: passes.append(listed))
+    return passes[-1]
+
+
+def final_pipelines(source: Source, splits: Any, tokenizer: Any, scratch: Path) -> list[Any]:
+    return lay_out(source, splits, tokenizer, scratch, lambda *_: None)
 
 
 def part_folders(cache: Path) -> list[Path]:
@@ -120,4 +163,4 @@ def are_made(cache: Path) -> bool:
 
 
 def remove_scratch(cache: Path) -> None:
-    shutil.rmtree(cache / "halts", ignore_errors=True)
+    shutil.rmtree(cache / SCRATCH, ignore_errors=True)

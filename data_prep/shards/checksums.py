@@ -16,6 +16,11 @@ PAGES_AT_ONCE = 1024
 class Damaged(MidtrainError):
     """A file that is no longer what was written."""
 
+    @staticmethod
+    def rebuildable(path: Path) -> "Damaged":
+        """Returns the error for a file that `prepare` writes again once it is missing."""
+        return Damaged(f"{path} is damaged. Delete it and run again, and it is rebuilt.")
+
 
 def page_sums(content: bytes) -> bytes:
     if 0 < len(content) <= PAGE:

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from data_prep.shards.checksums import Damaged
 from data_prep.shards.indexed_dataset import NAMES, Ints, OpenFiles, Shard, beside, narrowed
+from data_prep.shards.manifest import BLOCKS, KEPT, Manifest
 from data_prep.shards.spans import Spans
-from midtrain_common.files import digest, read_json
-
-MANIFEST, BLOCKS, KEPT = "manifest.json", "blocks.npz", "kept.npz"
+from midtrain_common.files import digest
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ class TokenizedDataset:
     def __init__(self, folder: Path, files: OpenFiles | None = None) -> None:
         self.folder = folder
         self.files = files or OpenFiles()
-        self.manifest = read_json(folder / MANIFEST)
-        self.tokens: int = self.manifest["train_tokens"]
-        self.shard_starts = [0, *accumulate(self.manifest["train_documents"])]
+        self.manifest: Any = Manifest.read(folder)  # TRANSITION: the annotation goes with the dict-style reads.
+        self.tokens: int = self.manifest.train_tokens
+        self.shard_starts = [0, *accumulate(self.manifest.train_documents)]
         self.shards: dict[int, Shard] = {}
 
     @cached_property
@@ -104,12 +104,12 @@ class TokenizedDataset:
         return Spans(**load_arrays(self.folder / KEPT)) if self.has_source_positions else Spans.of([0], [self.tokens])
 
     def open_shard(self, listed: str) -> Shard:
-        sums = sums_prefix(self.folder, listed) if self.manifest.get("has_checksums") else None
+        sums = sums_prefix(self.folder, listed) if self.manifest.has_checksums else None
         return Shard.open(self.folder / listed, sums)
 
     def _shard(self, index: int) -> Shard:
         if index not in self.shards:
-            self.shards[index] = self.open_shard(self.manifest["train"][index])
+            self.shards[index] = self.open_shard(self.manifest.train[index])
         return self.shards[index]
 
     def _shard_of(self, document: int) -> int:
@@ -138,7 +138,7 @@ class TokenizedDataset:
         return self._shard(self._shard_of(document)).read(self.files, start, length)
 
     def prompt_length(self, document: int) -> int:
-        if not self.manifest["has_prompts"]:
+        if not self.manifest.has_prompts:
             return 0
         index = self._shard_of(document)
         return int(self._shard(index).prompt_lengths(self.files, document - self.shard_starts[index], 1)[0])
@@ -157,11 +157,11 @@ class TokenizedDataset:
             raise Damaged(f"{names.name} is damaged. Delete it and run again, and it is rebuilt.") from None
 
     def held_out(self) -> Iterator[np.ndarray]:
-        for shard in map(self.open_shard, self.manifest["heldout"]):
+        for shard in map(self.open_shard, self.manifest.heldout):
             yield from shard.each_document()
 
     def held_out_prompts(self) -> list[int]:
-        shards = list(map(self.open_shard, self.manifest["heldout"]))
-        if not self.manifest["has_prompts"]:
+        shards = list(map(self.open_shard, self.manifest.heldout))
+        if not self.manifest.has_prompts:
             return [0] * sum(shard.documents for shard in shards)
         return [length for one in shards for length in one.prompt_lengths(self.files, 0, one.documents).tolist()]
