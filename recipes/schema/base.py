@@ -1,65 +1,118 @@
-"""What all parts of the schema share."""
+"""The base classes and field types that all sections of the recipe share."""
 
+import os
 import re
+import reprlib
 import string
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
 
 from midtrain_common.errors import suggest
 
 BASE = "base"
 """The name by which stages refer to the recipe's `base`."""
 FILE_KEYS = {"file", "words", "block_file"}
+DESCRIPTIONS_VARIABLE = "MIDTRAIN_FIELD_DESCRIPTIONS"
+"""If this environment variable is set at import, each field's docstring becomes its description.
+
+Only `recipes.reference` sets it. Pydantic parses each class's source for this, which would add about 0.1 s to the start
+of every command, worker and rank.
+"""
+
+
+class UnknownKey(ValueError):
+    """A key that its section does not have."""
+
+    def __init__(self, key: str, known: list[str]) -> None:
+        super().__init__(f"unknown key '{key}'. {suggest(key, known)}")
+        self.key = key
 
 
 class ConfigModel(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    """A section of the recipe: immutable, and with no unknown keys. A field's docstring is its row in docs/keys.md."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        defer_build=True,
+        use_attribute_docstrings=DESCRIPTIONS_VARIABLE in os.environ,
+    )
 
     SHORTHAND_KEY: ClassVar[str | None] = None
     """If set, a bare string in place of this section is short for `{SHORTHAND_KEY: string}`."""
 
+    @classmethod
+    def recipe_keys(cls) -> list[str]:
+        """Returns the section's keys as a recipe spells them."""
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def check_keys(cls, given: dict[str, Any]) -> None:
+        """Raises ValueError for an unknown key, and for a boolean that pydantic would take for the number 0 or 1."""
+        known = cls.recipe_keys()
+        for key, value in given.items():
+            if key not in known:
+                raise UnknownKey(str(key), known)
+            is_number = key in cls.model_fields and cls.model_fields[key].annotation in (int, float)
+            if is_number and isinstance(value, bool):
+                raise ValueError(f"{key} is a number, not {str(value).lower()}")
+
     @model_validator(mode="before")
     @classmethod
-    def refuse_unknown_keys(cls, given: Any) -> Any:
+    def read_section(cls, given: Any) -> Any:
         if cls.SHORTHAND_KEY and isinstance(given, str):
-            given = {cls.SHORTHAND_KEY: given}
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        if not isinstance(given, dict | cls):
-            raise ValueError(f"expected keys with values, such as {{{known[0]}: ...}}, and found {given!r}")
-        for key, value in given.items() if isinstance(given, dict) else ():
-            if key not in known:
-                raise ValueError(f"unknown key '{key}'. {suggest(str(key), known)}")
-            if isinstance(value, bool) and key in cls.model_fields and cls.model_fields[key].annotation in (int, float):
-                raise ValueError(f"{key} is a number, not {str(value).lower()}")
+            return {cls.SHORTHAND_KEY: given}
+        if isinstance(given, dict):
+            cls.check_keys(given)
+        elif not isinstance(given, cls):
+            example = f"{{{cls.recipe_keys()[0]}: ...}}"
+            raise ValueError(f"expected keys with values, such as {example}, and found {reprlib.repr(given)}")
         return given
 
 
 class SourceStep(ConfigModel):
-    """The settings of one step."""
+    """The config of one source step. A subclass's name in snake case is its key in a recipe."""
 
+    FILE_KEYS: ClassVar[tuple[str, ...]] = ()
+    """Keys that name a file which the step reads. Its content, and not its path, defines the source."""
     NOT_DEFINING: ClassVar[frozenset[str]] = frozenset()
     """Keys whose change alters no document."""
     LATER_KEYS: ClassVar[frozenset[str]] = frozenset()
     """Keys added since a release. At their defaults they stay out of the definition, so its builds are recognized."""
     REVISION: ClassVar[int] = 0
     """Raised when the same settings come to give other documents, so that sources with the step are built anew."""
+    READS_TEXT: ClassVar[bool] = True
+    """False for a step that can work from a record's fields alone, and so may precede one that makes the text."""
+    MAKES_TEXT: ClassVar[bool] = False
+    """Whether it makes the text from the record's fields, so that the source needs no `text` template."""
+    MAKES_TOKENS: ClassVar[bool] = False
+    """Whether it sets tokens that are not those of the text."""
+    KEEPS_TOKENS: ClassVar[bool] = False
+    """Whether it may follow a step that makes tokens."""
 
     def definition(self) -> dict[str, Any]:
-        """Without the paths of its files."""
+        """The settings that decide the step's output, without the paths of its files."""
         at_default = self.LATER_KEYS - self.model_dump(exclude_defaults=True).keys()
-        return self.model_dump(mode="json", exclude=FILE_KEYS | self.NOT_DEFINING | at_default)
+        return self.model_dump(mode="json", exclude={*self.FILE_KEYS, *FILE_KEYS, *self.NOT_DEFINING, *at_default})
 
     def files(self) -> list[str]:
-        """Those that it reads. Their content is part of the source's definition."""
-        return []
+        """The paths that its FILE_KEYS name."""
+        return [path for key in self.FILE_KEYS if (path := getattr(self, key))]
 
     def models(self) -> list[str]:
+        """The hub ids or folders of the Hugging Face models that it loads."""
         return []
+
+    def check_position(self, later: Sequence["SourceStep"]) -> None:
+        """Raises ValueError if one of the later steps of the source must not follow this one."""
 
 
 def as_list(value: Any) -> Any:
+    """Wraps a single value in a list, so that a recipe may leave out the brackets."""
     return value if isinstance(value, list) else [value]
 
 
@@ -68,14 +121,18 @@ def expand_home(location: str) -> str:
 
 
 def check_template(template: str) -> str:
-    fields = [part for part in string.Formatter().parse(template) if part[1] is not None]
-    if not fields:
+    """Accepts a format string whose braces hold only the names of a record's fields, and at least one."""
+    try:
+        placeholders = [part for part in string.Formatter().parse(template) if part[1] is not None]
+    except ValueError:
+        raise ValueError("a brace has no partner. Write {{ and }} for literal braces") from None
+    if not placeholders:
         raise ValueError(f"'{template}' names no field. Put a field's name in braces, as in \"{{text}}\"")
     if re.search(r"\\[nt](?![a-z])", template):
         raise ValueError(
             "it holds a backslash and a letter. For a line break or tab, write the template in double quotes"
         )
-    if any(not name or spec or conversion for _, name, spec, conversion in fields):
+    if any(not name or spec or conversion for _, name, spec, conversion in placeholders):
         raise ValueError("braces must hold just a field's name. Write {{ and }} for literal braces")
     return template
 
@@ -89,16 +146,16 @@ def check_pattern(pattern: str) -> str:
 
 
 def check_name(name: str) -> str:
-    """Names become folders."""
+    """Accepts a name for a source, stage or base. It must be safe as a folder's name."""
     if not re.fullmatch(r"\w[\w.-]{0,99}", name):
         raise ValueError("a name has up to 100 letters, digits, '_', '-' and '.', and starts with a letter or digit")
     return name
 
 
 Name = Annotated[str, AfterValidator(check_name)]
-Template = Annotated[str, AfterValidator(check_template)]
-
-
-Location = Annotated[str, AfterValidator(expand_home)]
-Locations = Annotated[list[Location], BeforeValidator(as_list)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
+# A title in a type's JSON Schema is what docs/keys.md calls the type.
+Template = Annotated[str, AfterValidator(check_template), WithJsonSchema({"title": "template", "type": "string"})]
+Location = Annotated[str, AfterValidator(expand_home)]
+"""A path, a URL or a hub id."""
+Locations = Annotated[list[Location], BeforeValidator(as_list)]

@@ -137,7 +137,8 @@ class Slurm(ConfigModel):
 
 def known_keys(given: dict[str, Any]) -> dict[str, Any]:
     """Values wait for `plan` and `submit`: they may name variables and files that only the cluster has."""
-    return Slurm.refuse_unknown_keys(given)  # type: ignore[operator]
+    Slurm.check_keys(given)
+    return given
 
 
 SlurmKeys = Annotated[dict[str, Any], AfterValidator(known_keys)]
