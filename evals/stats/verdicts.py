@@ -1,92 +1,120 @@
-"""From gains and forgetting to `keep`, `drop` or `unclear`."""
+"""The rule that turns an arm's gains and forgetting into `keep`, `drop` or `unclear`."""
 
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from evals.stats.intervals import Gains
 from evals.stats.metric import Metric
-from midtrain_common.files import Json
+from evals.stats.records import BaseVerdict, Forgetting, Gain, Outcome, TargetGain
 
-NOISE_UNKNOWN = "there is one seed, so noise is unknown"
-ORDER_UNSCORED = "it has yet to be scored on shuffled words, which `run` and `submit` do"
 ORDER_TOLERANCE = 0.05
-"""Of what shuffling the words costs the control, the share by which it may cost an arm less.
+"""Shuffling the items' words may cost an arm less than it costs the control, by this share of the control's cost.
 
 A model that knows the text loses several nats to shuffling, and real data shifts that a little either way. One that
-does not know it loses next to nothing, so there an arm must be shown to have learned some order.
+does not know it loses next to nothing, so there an arm must be shown to have learned some word order.
 """
 
 
-def evidence(readings: Sequence[Sequence[Metric]], gains: Gains, arm: int) -> Json:
-    """Of one arm, counting the control as 0."""
-    gain, margin = float(gains.gain[arm - 1]), None if gains.margin is None else float(gains.margin[arm - 1])
-    by_seed = [[one.value for one in readings[number]] for number in (arm, 0)]
-    return {
-        "value": statistics.fmean(by_seed[0]),
-        "control": statistics.fmean(by_seed[1]),
-        "by_seed": by_seed[0],
-        "control_by_seed": by_seed[1],
-        "gain": gain,
-        "interval": None if margin is None else [gain - margin, gain + margin],
-        "seed_sd": gains.seed_sd,
-        "item_se": float(gains.item_se[arm - 1]) if readings[0][0].has_items else None,
-    }
+class Ruling(NamedTuple):
+    """An outcome, with its reasons as clauses for the user."""
+
+    verdict: Outcome
+    reasons: list[str]
 
 
-def as_forgetting(found: Json, tolerance: float) -> Json:
-    interval = found["interval"] and [-found["interval"][1], -found["interval"][0]]
-    rest = {key: value for key, value in found.items() if key != "gain"}
-    return rest | {"forgetting": -found["gain"], "interval": interval, "tolerance": tolerance}
+def gain_of_arm(metrics: Sequence[Sequence[Metric]], gains: Gains, arm: int) -> Gain:
+    """Returns one arm's part of a comparison. `metrics` is [arms][seeds], and arm 0 is the control."""
+    gain = float(gains.gain[arm - 1])
+    interval = None
+    if gains.margin is not None:
+        margin = float(gains.margin[arm - 1])
+        interval = (gain - margin, gain + margin)
+    by_seed = [metric.value for metric in metrics[arm]]
+    control_by_seed = [metric.value for metric in metrics[0]]
+    return Gain(
+        value=statistics.fmean(by_seed),
+        control=statistics.fmean(control_by_seed),
+        by_seed=by_seed,
+        control_by_seed=control_by_seed,
+        gain=gain,
+        interval=interval,
+        seed_sd=gains.seed_sd,
+        item_se=float(gains.item_se[arm - 1]) if metrics[0][0].has_items else None,
+    )
 
 
-def label(one: Json) -> str:
-    return f"{one['capability']} {one['reading']}"
+def as_forgetting(gain: TargetGain, tolerance: float) -> Forgetting:
+    """Returns a gain in a guarded metric with its sign reversed."""
+    interval = (-gain.interval[1], -gain.interval[0]) if gain.interval else None
+    unchanged = gain.model_dump(exclude={"gain", "interval", "word_order"})
+    return Forgetting(**unchanged, interval=interval, forgetting=-gain.gain, tolerance=tolerance)
 
 
-def is_gain_shown(target: Json, min_gain: float) -> bool:
-    return bool(target["interval"][0] > min_gain)
+def is_shown_above(estimate: Gain | Forgetting, threshold: float) -> bool:
+    """Whether the estimate's whole interval lies above the threshold."""
+    return estimate.interval is not None and estimate.interval[0] > threshold
 
 
-def may_be_word_frequencies(target: Json) -> bool:
-    """Whether the arm gains about as much on the target's items with their words shuffled, as word salad makes it."""
-    order = target.get("word_order")
-    return bool(order and order["interval"][0] <= -ORDER_TOLERANCE * max(order["control"], 0))
+def is_shown_below(estimate: Gain | Forgetting, threshold: float) -> bool:
+    """Whether the estimate's whole interval lies below the threshold."""
+    return estimate.interval is not None and estimate.interval[1] < threshold
 
 
-def is_like_salad(verdict: Json) -> bool:
-    """Whether an arm's verdict rests on a gain that word salad would give too."""
-    return verdict["verdict"] == "unclear" and any(map(may_be_word_frequencies, verdict["targets"]))
+def is_shown_to_hold(guard: Forgetting) -> bool:
+    """Whether the forgetting's whole interval is within the guard's tolerance."""
+    return guard.interval is not None and guard.interval[1] <= guard.tolerance
 
 
-def decide(targets: list[Json], guards: list[Json], min_gain: float) -> tuple[str, list[str]]:
-    """Kept only if a gain is shown, word order included, no target is shown to suffer, and every guard to hold."""
-    if any(one["interval"] is None for one in targets):
-        return "unclear", [NOISE_UNKNOWN]
-    against = [f"it makes {label(one)} worse" for one in targets if one["interval"][1] < 0]
-    against += [
-        f"it forgets more {label(one)} than the guard allows" for one in guards if one["interval"][0] > one["tolerance"]
-    ]
-    if against or all(one["interval"][1] < min_gain for one in targets):
-        return "drop", against or [f"no gain reaches min_gain, {min_gain:g}"]
-    gains = [one for one in targets if is_gain_shown(one, min_gain)]
-    shown = [f"it improves {label(one)}" for one in gains if not may_be_word_frequencies(one)]
-    unearned = [f"its gain in {label(one)} may be as large on shuffled words, as with word salad" for one in gains]
+def may_be_word_frequencies(target: TargetGain) -> bool:
+    """Whether the arm may gain as much on the target's items with their words shuffled, as after word salad."""
+    if target.word_order is None:
+        return False
+    return not is_shown_above(target.word_order, -ORDER_TOLERANCE * max(target.word_order.control, 0))
+
+
+def is_like_salad(verdict: BaseVerdict) -> bool:
+    """Whether an arm is `unclear` with a gain that word salad would give too."""
+    return verdict.verdict == "unclear" and any(map(may_be_word_frequencies, verdict.targets))
+
+
+def decide(targets: Sequence[TargetGain], guards: Sequence[Forgetting], min_gain: float) -> Ruling:
+    """Returns the ruling on one arm.
+
+    It is `keep` only if a gain is shown that depends on word order, no target is shown to suffer, and every guard is
+    shown to hold.
+    """
+    if any(target.interval is None for target in targets):
+        return Ruling("unclear", ["there is one seed, so noise is unknown"])
+
+    harms = [f"it makes {target.label} worse" for target in targets if is_shown_below(target, 0)]
+    for guard in guards:
+        if is_shown_above(guard, guard.tolerance):
+            harms.append(f"it forgets more {guard.label} than the guard allows")
+    if harms:
+        return Ruling("drop", harms)
+    if all(is_shown_below(target, min_gain) for target in targets):
+        return Ruling("drop", [f"no gain reaches min_gain, {min_gain:g}"])
+
+    gains = [target for target in targets if is_shown_above(target, min_gain)]
+    merits = [f"it improves {target.label}" for target in gains if not may_be_word_frequencies(target)]
     doubts = [
-        f"it may forget more {label(one)} than the guard allows"
-        for one in guards
-        if one["interval"][1] > one["tolerance"]
+        f"it may forget more {guard.label} than the guard allows" for guard in guards if not is_shown_to_hold(guard)
     ]
-    if shown and not doubts:
-        return "keep", shown
-    return "unclear", [*(shown or unearned or ["no gain stands out from the noise"]), *doubts]
+    if merits:
+        return Ruling("unclear" if doubts else "keep", merits + doubts)
+    if gains:
+        like_salad = [
+            f"its gain in {target.label} may be as large on shuffled words, as with word salad" for target in gains
+        ]
+        return Ruling("unclear", like_salad + doubts)
+    return Ruling("unclear", ["no gain stands out from the noise", *doubts])
 
 
-def across_bases(by_base: dict[str, Json]) -> Json:
-    """The first base's evidence, under a verdict that all must share."""
+def across_bases(by_base: dict[str, BaseVerdict]) -> Ruling:
+    """Returns the first base's ruling if all bases have the same outcome, and otherwise `unclear`."""
     first = next(iter(by_base.values()))
-    if len(by_base) == 1:
-        return first
-    agree = len({one["verdict"] for one in by_base.values()}) == 1
-    each = ", ".join(f"{one['verdict']} from {base}" for base, one in by_base.items())
-    overall = {} if agree else {"verdict": "unclear", "reasons": [f"the bases disagree: {each}"]}
-    return first | overall | {"bases_agree": agree, "by_base": by_base}
+    if all(other.verdict == first.verdict for other in by_base.values()):
+        return Ruling(first.verdict, first.reasons)
+    outcomes = ", ".join(f"{verdict.verdict} from {base}" for base, verdict in by_base.items())
+    return Ruling("unclear", [f"the bases disagree: {outcomes}"])

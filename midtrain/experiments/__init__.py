@@ -1,1 +1,1 @@
-"""Judging experiments from their runs' scores."""
+"""Decisions that are drawn from stored scores: verdicts, proposed mixes, SFT probes' results and guards."""

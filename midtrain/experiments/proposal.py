@@ -1,147 +1,124 @@
-"""From a `fit_mix` experiment's runs to a mix, written as a recipe to review."""
+"""The decision of a `fit_mix` experiment: a proposed mix, saved as `fit.json` and as a recipe to review."""
 
 import io
-import statistics
 from datetime import datetime
 from pathlib import Path
 
-import numpy as np
 from ruamel.yaml import YAML
 
-from data_prep.loader.mixture import by_source
-from data_prep.shards.dataset import TokenizedDataset
 from evals.report.words import fit_in_words
-from evals.stats import mix_fit
-from midtrain.experiments.judge import Judge
-from midtrain.workdir.lineage import source_key
-from midtrain_common.files import Json
+from evals.stats.records import Proposal
+from evals.stats.verdicts import is_like_salad
+from midtrain.experiments.base import Decision, LossesByModel
+from midtrain.experiments.metrics import experiment_models
+from midtrain.experiments.proposer import Proposer
+from midtrain.experiments.verdicts import VerdictsDecision
+from midtrain.experiments.word_salad import SaladSources
+from midtrain.scoring.store import NotScored, ScoreStore
+from midtrain.workdir.workspace import Workspace
+from midtrain_common.files import FORMAT, Json
 from midtrain_common.private_files import write_recipe
-from recipes.expand.arms import UNIFORM, beside_anchor
-from recipes.expand.runs import Experiment
-from recipes.expand.targets import targets_of
-from recipes.schema.experiments import FitMix
-from recipes.schema.mix import MixPoint
+from recipes.expand.runs import CheckpointRef
+from recipes.schema.experiments import FitMix, Microanneal
 
-TOO_LITTLE = "the sources cannot fill for_tokens within their max_epochs, with the anchor at min_anchor or more"
-FORGETS = "every mix that the sources can fill is predicted to break a guard"
-UNTRUSTED = "the fit of {} is not to be trusted, so no mix is proposed"
-Key = tuple[str, str]
-"""A capability and one of its readings."""
-
-
-class Proposer:
-    def __init__(self, judge: Judge, experiment: Experiment, design: FitMix) -> None:
-        self.judge, self.experiment, self.design = judge, experiment, design
-        (self.runs,) = experiment.runs.values()
-        shares = np.array([[arm.facts["weights"][name] for name in design.candidates] for arm in experiment.arms])
-        self.weights = np.column_stack([1 - shares.sum(1), shares])
-        """By run: the anchor's, then the candidates'."""
-
-    def _values(self, capability: str, reading: str) -> np.ndarray:
-        """By run, over its seeds, and turned so that higher is better."""
-        found = self.judge.readings(self.experiment, self.runs, capability, reading)
-        sign = 1 if found[0][0].higher_is_better else -1
-        return np.array([sign * statistics.fmean(one.value for one in seeds) for seeds in found])
-
-    def _most(self, weights: dict[str, float]) -> float:
-        """The largest share of the full run that these sources can fill, after what the lineage has read."""
-        workspace, recipe, settings = self.judge.workspace, self.judge.recipe, self.runs[0][0].settings
-        shards = {name: workspace.shards(name) for name in recipe.members(list(weights))}
-        tokens = {name: TokenizedDataset(folder).tokens for name, folder in shards.items()}
-        (split,), limits = by_source([MixPoint(0, weights)], recipe.buckets, tokens), []
-        histories = [self.judge.evaluator.lineage.progress(step.parent) for step in self.runs[0]]
-        # The run rounds up to whole steps, and the mixture strays a few sequences from its weights.
-        total, slack = self.design.for_tokens + settings.batch_tokens, (2 + len(recipe.sources) / 2) * settings.seq_len
-        for name, share in split.weights.items():
-            read = max((one[key].tokens for one in histories if (key := source_key(shards[name])) in one), default=0)
-            limits.append((recipe.sources[name].max_epochs * tokens[name] - read - slack) / share / total - 1e-5)
-        return max(min(limits), 0.0)
-
-    def _bounds(self, left_out: set[str]) -> list[tuple[float, float]]:
-        """No weight goes beyond those that were tried, where the fit knows nothing."""
-        tried = zip(self.design.candidates, self.weights.max(0)[1:].tolist(), strict=True)
-        own = [(0.0, 0.0 if name in left_out else min(most, self._most({name: 1}))) for name, most in tried]
-        return [(self.design.min_anchor, min(self._most(self.design.anchor), 1.0)), *own]
-
-    def propose(self, dropped: set[str]) -> Json:
-        design, recipe = self.design, self.judge.recipe
-        names = targets_of(recipe, self.experiment, self.experiment.arms[0])
-        shares = np.array([design.objective.get(name, 1.0) for name in names])
-        objective: dict[Key, float] = {
-            (name, design.by): share for name, share in zip(names, shares / shares.sum(), strict=True)
-        }
-        guards = {(name, reading): tolerance for name, reading, tolerance in self.judge.guarded()}
-        fits = {key: mix_fit.fit(self.weights, self._values(*key)) for key in objective | guards}
-        floors = {key: fits[key].values[0] - tolerance for key, tolerance in guards.items()}
-        unused = dispensable(fits, objective, floors)
-        salad = {name for name in design.candidates if self.judge.salad.salad_among(recipe.members([name]))}
-        found: Json = {
-            "by": design.by,
-            "for_tokens": design.for_tokens,
-            "dropped": sorted(dropped),
-            **({"salad": sorted(salad)} if salad else {}),
-            "fits": [quality(*key, fit) | ({"unused": True} if key in unused else {}) for key, fit in fits.items()],
-        }
-        bounds = self._bounds(dropped | salad)
-        if bounds[0][0] > bounds[0][1] or sum(most for _, most in bounds) < 1:
-            return found | {"mix": None, "reason": TOO_LITTLE}
-        if untrusted := [" ".join(key) for key, fit in fits.items() if not fit.trusted and key not in unused]:
-            return found | {"mix": None, "reason": UNTRUSTED.format(", ".join(untrusted))}
-        aims = [(fits[key], share) for key, share in objective.items() if key not in unused]
-        limits = [(fits[key], floor) for key, floor in floors.items() if key not in unused]
-        if (best := mix_fit.best_mix(aims, limits, bounds, self.weights[:8])) is None:
-            return found | {"mix": None, "reason": FORGETS}
-        chosen = dict(zip(design.candidates, best[1:].clip(min=0).round(6).tolist(), strict=True))
-        uniform = self.weights[[arm.label for arm in self.experiment.arms].index(UNIFORM)]
-        return found | {
-            "mix": {name: round(weight, 6) for name, weight in beside_anchor(design.anchor, chosen)[0].weights.items()},
-            "uniform": beside_anchor(design.anchor, dict(zip(design.candidates, uniform[1:].tolist(), strict=True)))[
-                0
-            ].weights,
-            "predicted_gain_over_uniform": sum(share * float(fit(best) - fit(uniform)) for fit, share in aims),
-            "at_their_limit": [
-                name for name, (_, most) in zip(chosen, bounds[1:], strict=True) if most - chosen[name] < 1e-5 < most
-            ],
-        }
-
-
-def dispensable(fits: dict[Key, mix_fit.Fit], objective: dict[Key, float], floors: dict[Key, float]) -> set[Key]:
-    """The untrusted fits that a proposal can do without. A reading that no mix moves gives one: it is all noise.
-
-    A guard must hold in every run, and the objective must be predicted by its trusted fits alone.
-    """
-    needed = {key for key, floor in floors.items() if fits[key].values.min() < floor}
-    if not mix_fit.trusted_fits_suffice([(fits[key], share) for key, share in objective.items()]):
-        needed.update(objective)
-    return {key for key, fit in fits.items() if not fit.trusted} - needed
-
-
-def quality(capability: str, reading: str, fit: mix_fit.Fit) -> Json:
-    figures = {"runs": len(fit.values), "held_out_error": fit.held_out_error, "spread": fit.spread}
-    return {"capability": capability, "reading": reading, **figures}
+EXPERIMENT_KEYS = ("fit_mix", "judge_after", "seeds")
+"""The keys of the experiment's stage that the proposed training stage does not inherit."""
 
 
 def set_aside(path: Path) -> None:
-    """It may have been edited, so it is kept."""
+    """Renames a proposed recipe, if there is one, to a name with the time. The user may have edited it."""
     if path.is_file():
         path.rename(path.with_stem(f"{path.stem}-before-{datetime.now():%Y%m%d-%H%M%S-%f}"))
 
 
-def write_proposal(path: Path, written: Json, name: str, design: FitMix, found: Json) -> None:
-    """The whole recipe, with one more stage."""
-    own = {
-        key: value for key, value in written["stages"][name].items() if key not in ("fit_mix", "judge_after", "seeds")
-    }
-    own |= {"from": own["from"][0]} if isinstance(own.get("from"), list) else {}
-    stages = written["stages"] | {f"{name}-mix": own | {"tokens": design.for_tokens, "mix": found["mix"]}}
-    notes = [
-        f"Proposed by '{name}'. Review the last stage, '{name}-mix', before you run it.",
-        *map(fit_in_words, found["fits"]),
-    ]
-    text, yaml = io.StringIO(), YAML(typ="safe")
-    yaml.sort_base_mapping_type_on_output, yaml.width = False, 120  # type: ignore[assignment]
-    text.writelines(f"# {note}\n" for note in notes)
-    yaml.dump({key: value for key, value in written.items() if key != "stages"} | {"stages": stages}, text)
-    if path.is_file() and path.read_bytes() != text.getvalue().encode():
-        set_aside(path)
-    write_recipe(path, text.getvalue().encode(), written)
+class ProposalDecision(Decision[Proposal]):
+    """The mix that a `fit_mix` experiment proposes, or the reason why it proposes none."""
+
+    def __init__(self, workspace: Workspace, name: str, design: FitMix, salad_sources: SaladSources) -> None:
+        super().__init__(workspace, name)
+        self.experiment = workspace.runs.experiments[name]
+        self.design = design
+        self.salad_sources = salad_sources
+        self.screen: VerdictsDecision | None = None
+        if design.screened_by:
+            microanneal = workspace.runs.experiments[design.screened_by].settings.design
+            assert isinstance(microanneal, Microanneal), "FitMix.check refuses any other screen."
+            self.screen = VerdictsDecision(workspace, design.screened_by, microanneal, salad_sources)
+
+    @property
+    def path(self) -> Path:
+        return self.workspace.layout.mix_fit(self.name)
+
+    @property
+    def recipe_path(self) -> Path:
+        return self.workspace.layout.proposal(self.name)
+
+    def models(self) -> list[CheckpointRef]:
+        screen_models = self.screen.models() if self.screen else []
+        return screen_models + experiment_models(self.experiment)
+
+    def missing_measures(self, scores: ScoreStore) -> LossesByModel:
+        return self.screen.missing_measures(scores) if self.screen else {}
+
+    def waiting_for(self, scores: ScoreStore) -> str | None:
+        """Also waits for the screen's word order test, without which a winner may yet turn out to be like salad."""
+        if reason := super().waiting_for(scores):
+            return reason
+        if self.missing_measures(scores):
+            return f"the winners of '{self.design.screened_by}' are not scored on shuffled words yet."
+        return None
+
+    def decide(self, scores: ScoreStore) -> Proposal:
+        if reason := self.waiting_for(scores):
+            raise NotScored(reason)
+        return Proposer(scores, self.experiment, self.design, self.salad_sources).propose(self._screened_out(scores))
+
+    def _screened_out(self, scores: ScoreStore) -> set[str]:
+        """Returns the candidates that the screen dropped, or found to gain no more than word salad would."""
+        if not self.screen:
+            return set()
+        verdicts = self.screen.decide(scores)
+        rejected = {name for name, verdict in verdicts.items() if verdict.verdict == "drop" or is_like_salad(verdict)}
+        return rejected & set(self.design.candidates)
+
+    def file_content(self, result: Proposal) -> Json:
+        return {"format": FORMAT, **result.to_json()}
+
+    def is_saved(self, result: Proposal) -> bool:
+        """Whether `fit.json` holds the result, and there is a proposed recipe just if there is a mix."""
+        return super().is_saved(result) and self.recipe_path.is_file() == bool(result.mix)
+
+    def save(self, result: Proposal) -> None:
+        """Writes both files. While the result stays the same, the user's edits to the proposed recipe stay too."""
+        if self.is_saved(result):
+            return
+        if result.mix:
+            self._write_recipe(result)
+        else:
+            set_aside(self.recipe_path)
+        # Last, so that an interruption cannot leave an old recipe beside a new fit.
+        super().save(result)
+
+    def _write_recipe(self, proposal: Proposal) -> None:
+        """Writes the user's whole recipe with one more stage, which trains on the proposed mix."""
+        recipe: Json = self.workspace.recipe.written | {"workdir": str(self.workspace.root)}
+        stage = {key: value for key, value in recipe["stages"][self.name].items() if key not in EXPERIMENT_KEYS}
+        if isinstance(stage.get("from"), list):
+            stage["from"] = stage["from"][0]
+        stage |= {"tokens": proposal.for_tokens, "mix": proposal.mix}
+        stage_name = f"{self.name}-mix"
+        # `stages` goes last, so that the new stage ends the file.
+        proposed = {key: value for key, value in recipe.items() if key != "stages"}
+        proposed["stages"] = recipe["stages"] | {stage_name: stage}
+
+        text = io.StringIO()
+        text.write(f"# Proposed by '{self.name}'. Review the last stage, '{stage_name}', before you run it.\n")
+        text.writelines(f"# {fit_in_words(fit.to_json())}\n" for fit in proposal.fits)
+        yaml = YAML(typ="safe")
+        yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+        yaml.width = 120
+        yaml.dump(proposed, text)
+        content = text.getvalue().encode()
+        if self.recipe_path.is_file() and self.recipe_path.read_bytes() != content:
+            set_aside(self.recipe_path)
+        write_recipe(self.recipe_path, content, recipe)

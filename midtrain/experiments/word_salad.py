@@ -1,60 +1,83 @@
-"""The two tests that keep word salad from winning an experiment: of the sources, and of what the arms have learned."""
+"""The two tests that keep word salad from winning an experiment: one of the sources, and one of the arms' gains.
+
+A model that has not seen a kind of text gains on it from word frequencies alone, and word salad has those.
+"""
 
 from collections.abc import Iterable
-from functools import cache
+from dataclasses import dataclass
+from pathlib import Path
 
 from data_prep.shards.dataset import TokenizedDataset
+from evals.measures.loss import MeanLoss
 from evals.measures.word_order import is_salad
 from evals.stats.intervals import compare
 from evals.stats.metric import Metric
-from evals.stats.verdicts import evidence
-from midtrain.graph.evaluate import Evaluator
-from midtrain_common.files import Json
-from recipes.expand.runs import CheckpointRef, TrainRun
-from recipes.schema.mix import MixPoint
+from evals.stats.records import Gain
+from evals.stats.verdicts import gain_of_arm
+from midtrain.experiments.base import LossesByModel
+from midtrain.experiments.metrics import Sources
+from midtrain.scoring.store import ScoreStore
+from midtrain.workdir.workspace import Workspace
+from recipes.expand.runs import CheckpointRef
 
 
-def peak_share(mix: list[MixPoint], source: str) -> float:
-    return max(point.weights.get(source, 0.0) for point in mix)
+class SaladSources:
+    """Tells which of a recipe's sources are word salad. It tests each build once."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._is_salad: dict[Path, bool] = {}
+
+    def among(self, sources: Iterable[str]) -> list[str]:
+        """Returns those of the sources that are word salad."""
+        folders = {name: self.workspace.shards(name) for name in sources}
+        for folder in set(folders.values()) - self._is_salad.keys():
+            self._is_salad[folder] = is_salad(TokenizedDataset(folder), self.workspace.tokenizer)
+        return [name for name, folder in folders.items() if self._is_salad[folder]]
 
 
-class SaladTests:
-    def __init__(self, evaluator: Evaluator) -> None:
-        self.evaluator, workspace = evaluator, evaluator.workspace
-        self.is_salad = cache(lambda source: is_salad(TokenizedDataset(workspace.shards(source)), workspace.tokenizer))
+@dataclass(frozen=True)
+class WordOrderTest:
+    """A comparison of arms with the control in how much their loss rises when the items' words are shuffled."""
 
-    def salad_among(self, sources: Iterable[str]) -> list[str]:
-        return [name for name in sources if self.is_salad(name)]
+    scores: ScoreStore
+    weights: dict[str, float]
+    """The capabilities whose losses make up the target, with their weights."""
+    excluded: Sources
+    """The sources whose held-out text does not count."""
+    models: list[list[CheckpointRef]]
+    """[arms][seeds], with the control first."""
 
-    def salad_added(self, arm: TrainRun, control: TrainRun) -> list[str]:
-        """The sources of word salad that reach a larger share in the arm than in the control."""
-        own, shared = (self.evaluator.lineage.recipe_mix(step) for step in (arm, control))
-        names = sorted({name for point in own for name in point.weights})
-        return self.salad_among(name for name in names if peak_share(own, name) > peak_share(shared, name) + 1e-9)
+    def _loss_pairs(self) -> dict[str, list[tuple[MeanLoss, MeanLoss]]]:
+        """Returns each loss set as written and shuffled, for the capabilities whose items have words to shuffle."""
+        pairs = {name: self.scores.suite.clusters[name].contrasts(self.excluded) for name in self.weights}
+        return {name: sets for name, sets in pairs.items() if sets}
 
-    def _cost_of_shuffling(self, model: CheckpointRef, capability: str, without: frozenset[str]) -> Metric:
-        results = self.evaluator.results(model)
-        written, shuffled = zip(*self.evaluator.suite.clusters[capability].contrasts(without), strict=True)
-        results.score_missing([*written, *shuffled], self.evaluator.scorer(model))
-        before, after = (Metric.mean_of([results[one] for one in side], "loss") for side in (written, shuffled))
-        return after.rise_over(before)
+    def missing_measures(self) -> LossesByModel:
+        """Returns the losses that must be scored before `gains` can be called."""
+        losses = [loss for sets in self._loss_pairs().values() for pair in sets for loss in pair]
+        missing = {model: self.scores.results(model).missing(losses) for seeds in self.models for model in seeds}
+        return {model: losses for model, losses in missing.items() if losses}
 
-    def contrast(
-        self, models: list[list[CheckpointRef]], shares: dict[str, float], without: frozenset[str]
-    ) -> list[Json]:
-        """For each arm, how much more it gains on the capabilities' items as written than with their words shuffled.
+    def _cost_of_shuffling(self, model: CheckpointRef) -> Metric:
+        results = self.scores.results(model)
+        loss_pairs = self._loss_pairs()
+        costs = []
+        for sets in loss_pairs.values():
+            as_written = Metric.mean_of([results[written] for written, _ in sets], "loss")
+            shuffled = Metric.mean_of([results[shuffled] for _, shuffled in sets], "loss")
+            costs.append(shuffled.rise_over(as_written))
+        return Metric.blend(costs, [self.weights[name] for name in loss_pairs])
 
-        `models` is by arm, with the control first, and then by seed. Those that lack the shuffled items' scores are
-        scored, or NotScored is raised where no ranks run. The list is empty if the items have no order to shuffle.
+    def gains(self) -> list[Gain | None]:
+        """Returns, for each arm after the control, how much more it gains on the items as written than shuffled.
+
+        All are None if the items have no words to shuffle.
         """
-        clusters = self.evaluator.suite.clusters
-        if not (shares := {name: share for name, share in shares.items() if clusters[name].contrasts(without)}):
-            return []
-
-        def cost(model: CheckpointRef) -> Metric:
-            return Metric.blend([self._cost_of_shuffling(model, name, without) for name in shares], [*shares.values()])
-
-        readings = [[cost(model) for model in seeds] for seeds in models]
+        arms = range(1, len(self.models))
+        if not self._loss_pairs():
+            return [None for _ in arms]
+        costs = [[self._cost_of_shuffling(model) for model in seeds] for seeds in self.models]
         # A winner must pass this test besides the others, so it adds no false winners and needs no widening.
-        gains = compare(readings, comparisons=1)
-        return [evidence(readings, gains, arm) for arm in range(1, len(models))]
+        gains = compare(costs, comparisons=1)
+        return [gain_of_arm(costs, gains, arm) for arm in arms]

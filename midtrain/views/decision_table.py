@@ -1,85 +1,79 @@
-"""Verdicts, proposals, SFT probes and guards, as tables."""
+"""Printing a workdir's verdicts, proposed mixes, SFT probes and guards as tables."""
 
 from evals.report.words import fit_in_words, number, with_interval
+from evals.stats.records import GuardCheck, ProbeResult, Proposal, Verdict
 from midtrain.console import echo, show_table
-from midtrain.workdir.run_files import FIT, PROBE, PROPOSAL, VERDICTS, guards, is_from_earlier_version, saved
+from midtrain.experiments.criteria import is_from_earlier_version
+from midtrain.experiments.saved import read_decisions
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.files import Json
 
 
-def show_verdicts(name: str, verdicts: Json) -> None:
-    def cell(found: list[Json], key: str) -> str:
-        return "\n".join(f"{one['capability']} {one['reading']} {with_interval(one, key)}" for one in found)
-
-    rows = [
-        [
-            label,
-            one["verdict"],
-            cell(one["targets"], "gain"),
-            cell(one["guards"], "forgetting"),
-            "; ".join(one["reasons"]),
-        ]
-        for label, one in verdicts.items()
-    ]
+def show_verdicts(experiment: str, verdicts: dict[str, Verdict]) -> None:
+    """Prints a row for each arm, and then the notes on contamination."""
+    rows = []
+    for label, arm in verdicts.items():
+        gains = [f"{target.label} {with_interval(target.to_json(), 'gain')}" for target in arm.targets]
+        forgetting = [f"{guard.label} {with_interval(guard.to_json(), 'forgetting')}" for guard in arm.guards]
+        rows.append([label, arm.verdict, "\n".join(gains), "\n".join(forgetting), "; ".join(arm.reasons)])
     first = next(iter(verdicts.values()))
-    after = f", after '{first['judged_after']}'" if first["judged_after"] else ""
-    title = f"{name}: against '{first['against']}'{after}, with 95% intervals that hold for all arms together"
+    after = f", after '{first.judged_after}'" if first.judged_after else ""
+    title = f"{experiment}: against '{first.against}'{after}, with 95% intervals that hold for all arms together"
     show_table(title, ["", "verdict", "gain (+ is better)", "forgetting (+ is worse)", "because"], rows, 5)
-    for label, one in verdicts.items():
-        for flag in one["contamination"]:
-            echo(f"Note: {label}: {flag.rstrip('.')}.")
-    if "bases_agree" in first:
-        echo(f"The bases agree on {sum(one['bases_agree'] for one in verdicts.values())} of {len(verdicts)} verdicts.")
+    for label, arm in verdicts.items():
+        for note in arm.contamination:
+            echo(f"Note: {label}: {note.rstrip('.')}.")
+    if first.by_base:
+        agreed = [arm for arm in verdicts.values() if arm.bases_agree]
+        echo(f"The bases agree on {len(agreed)} of {len(verdicts)} verdicts.")
 
 
-def show_proposal(workspace: Workspace, name: str, found: Json) -> None:
-    if found["mix"]:
-        show_table(
-            f"{name}: the proposed mix", ["", "share"], ([key, f"{share:.1%}"] for key, share in found["mix"].items())
-        )
-        echo(f"Review it in {workspace.stage_folder(name) / PROPOSAL}")
+def show_proposal(workspace: Workspace, experiment: str, proposal: Proposal) -> None:
+    """Prints the proposed mix, or why there is none, and the quality of each fit."""
+    if proposal.mix:
+        rows = [[source, f"{share:.1%}"] for source, share in proposal.mix.items()]
+        show_table(f"{experiment}: the proposed mix", ["", "share"], rows)
+        echo(f"Review it in {workspace.layout.proposal(experiment)}")
     else:
-        echo(f"\n{name}: {found['reason']}.")
-    for candidate in found.get("salad", ()):
+        echo(f"\n{experiment}: {proposal.reason}.")
+    for candidate in proposal.salad:
         echo(f"'{candidate}' gets no weight, because it holds word salad.")
-    for fit in found["fits"]:
-        echo(fit_in_words(fit))
+    for fit in proposal.fits:
+        echo(fit_in_words(fit.to_json()))
 
 
-def show_probe(name: str, found: Json) -> None:
-    rows = [
-        [
-            model,
-            *(number(one[key]) for key in ("target_loss", "anchor_loss", "anchor_loss_before", "gradient_cosine")),
-            ", ".join(f"{key} {own['score']:.1%} at {own['k']}" for key, own in one["pass_at_k"].items()),
-        ]
-        for model, one in found["models"].items()
-    ]
+def show_probe(stage: str, results: dict[str, ProbeResult]) -> None:
+    """Prints a row for each model that an SFT stage tuned."""
+    rows = []
+    for model, result in results.items():
+        figures = [result.target_loss, result.anchor_loss, result.anchor_loss_before, result.gradient_cosine]
+        pass_rates = [f"{name} {rate['score']:.1%} at {rate['k']}" for name, rate in result.pass_at_k.items()]
+        rows.append([model, *map(number, figures), ", ".join(pass_rates)])
     header = ["from", "target loss", "anchor loss", "anchor loss before", "gradient cosine before", "pass@k"]
-    show_table(f"{name}: after SFT", header, rows)
+    show_table(f"{stage}: after SFT", header, rows)
+
+
+def show_guards(checks_by_run: dict[str, list[GuardCheck]]) -> None:
+    """Prints a row for each guarded metric of each run."""
+    rows = []
+    for run, checks in checks_by_run.items():
+        for check in checks:
+            state = "holds" if check.holds else "BROKEN"
+            rows.append([run, check.against, check.label, state, f"{check.forgetting:+.3f}", f"{check.tolerance:g}"])
+    show_table("Guards", ["stage", "against", "guard", "", "forgetting", "tolerance"], rows, 4)
 
 
 def show_decisions(workspace: Workspace) -> None:
-    if held := guards(workspace):
-        rows = (
-            [
-                one["stage"],
-                one["against"],
-                f"{one['capability']} {one['reading']}",
-                "holds" if one["holds"] else "BROKEN",
-                f"{one['forgetting']:+.3f}",
-                f"{one['tolerance']:g}",
-            ]
-            for one in held
-        )
-        show_table("Guards", ["stage", "against", "guard", "", "forgetting", "tolerance"], rows, 4)
-    for name, found in saved(workspace, PROBE).items():
-        show_probe(name, found)
-    for name, found in saved(workspace, VERDICTS).items():
-        show_verdicts(name, found)
-    for name, found in saved(workspace, FIT).items():
-        show_proposal(workspace, name, found)
-    if (held or workspace.steps.experiments) and is_from_earlier_version(workspace):
+    """Prints all decisions as they were last written. It decides and writes nothing."""
+    decisions = read_decisions(workspace)
+    if decisions.guards:
+        show_guards(decisions.guards)
+    for stage, results in decisions.probes.items():
+        show_probe(stage, results)
+    for experiment, verdicts in decisions.verdicts.items():
+        show_verdicts(experiment, verdicts)
+    for experiment, proposal in decisions.proposals.items():
+        show_proposal(workspace, experiment, proposal)
+    if (decisions.guards or workspace.runs.experiments) and is_from_earlier_version(workspace):
         echo(
             "Note: an earlier version drew these, for the recipe as it then stood. It let word salad win, and proposed "
             "mixes from fits that are not to be trusted. `report` draws them anew."

@@ -1,8 +1,16 @@
-"""The designs of experiments, and of SFT probes, as a stage states them."""
+"""The designs of experiments and SFT probes: their recipe keys, the arms they expand into, and their targets.
 
+A kind of experiment is one subclass of `ExperimentDesign`. What is concluded from its runs is a `Decision` in
+`midtrain.experiments`.
+"""
+
+import math
 import re
 from abc import abstractmethod
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,62 +23,198 @@ from pydantic import (
     model_validator,
 )
 
+from midtrain_common.errors import MidtrainError, suggest
+from midtrain_common.files import digest
 from recipes.schema.base import ConfigModel, Name, Names, as_list
-from recipes.schema.mix import Mix, parse_point
-from recipes.schema.units import PositiveCount, Share, parse_percent
+from recipes.schema.mix import Mix, MixPoint, parse_point
+from recipes.schema.units import PercentText, PositiveCount, Share, parse_percent
+
+if TYPE_CHECKING:
+    from recipes.schema.recipe import Recipe
 
 CONTROL = "control"
-MOST_ARMS = 256
+"""The label of the arm that trains on the anchor alone."""
+UNIFORM = "uniform"
+"""The label of the `fit_mix` arm that gives every candidate the same weight."""
+OBJECTIVE = "the objective's"
+"""The name of a target that is a weighted mean of capabilities. No capability can have this name."""
+MAX_ARMS = 256
 
 
-def parse_weights(given: Any) -> dict[str, float]:
-    weights = parse_point(0, {given: 1} if isinstance(given, str) else given).weights
+def parse_weights(value: Any) -> dict[str, float]:
+    """Returns shares that sum to one, from one name or from weights by name. Zero weights are left out."""
+    weights = parse_point(0, {value: 1} if isinstance(value, str) else value).weights
     return {name: weight for name, weight in weights.items() if weight}
 
 
 def check_distinct[Item](items: list[Item]) -> list[Item]:
-    if twice := [item for number, item in enumerate(items) if item in items[:number]]:
-        raise ValueError(f"{twice[0]} stands twice")
+    """Returns the list, or raises if an item is in it twice."""
+    for index, item in enumerate(items):
+        if item in items[:index]:
+            raise ValueError(f"{item} stands twice")
     return items
 
 
-def parse_start(given: Any) -> str:
-    if not 0 < parse_percent(given) < 1:
+def parse_start(value: Any) -> str:
+    """Returns a sweep's branching point, such as `20%`, without white space."""
+    if not 0 < parse_percent(value) < 1:
         raise ValueError("a branch starts after 0% and before 100%")
-    return re.sub(r"\s", "", given)
+    return re.sub(r"\s", "", value)
 
 
-Weights = Annotated[dict[str, float], PlainValidator(parse_weights)]
-Distinct = Annotated[Names, Field(min_length=1, max_length=MOST_ARMS), AfterValidator(check_distinct)]
-Start = Annotated[str, BeforeValidator(parse_start)]
+Weights = Annotated[
+    dict[str, float], PlainValidator(parse_weights, json_schema_input_type=str | dict[str, NonNegativeFloat])
+]
+Distinct = Annotated[Names, Field(min_length=1, max_length=MAX_ARMS), AfterValidator(check_distinct)]
+Start = Annotated[str, BeforeValidator(parse_start, json_schema_input_type=PercentText)]
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One of the mixes that an experiment compares. It is trained once for each seed and each parent model."""
+
+    label: str
+    mix: tuple[MixPoint, ...]
+    data: str | None = None
+    """The source or bucket under test, in a microanneal or a sweep."""
+    share: float | None = None
+    """The share of the tokens that `data` has."""
+    start: str | None = None
+    """In a sweep, the point of the parent stage at which the arm branches off, such as `20%`."""
+    candidate_shares: dict[str, float] = field(default_factory=dict)
+    """In a `fit_mix`, each candidate's share of the tokens."""
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """Transitional, for run_graph.py."""
+        return {"start": self.start}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A number that an arm should improve: a metric of one capability, or its weighted mean over several."""
+
+    name: str
+    """The capability's name, or OBJECTIVE."""
+    metric: str
+    """Such as `loss` or `score`."""
+    weights: dict[str, float] = field(hash=False)
+    """By capability."""
+
+    @staticmethod
+    def single(capability: str, metric: str) -> "Target":
+        return Target(capability, metric, {capability: 1.0})
+
+
+def mix_with_anchor(anchor: dict[str, float], shares: dict[str, float]) -> tuple[MixPoint, ...]:
+    """Returns the constant mix in which sources have `shares` of the tokens, and the anchor has the rest."""
+    rest = max(1 - math.fsum(shares.values()), 0)
+    weights = {name: rest * weight for name, weight in anchor.items()} | shares
+    return (parse_point(0, {name: weight for name, weight in weights.items() if weight > 1e-12}),)
+
+
+def unguarded_capabilities(recipe: "Recipe") -> list[str]:
+    return [name for name, capability in recipe.evals.items() if not capability.guard]
+
+
+def capability_named_like(data: str | None, recipe: "Recipe") -> list[str]:
+    """Returns the capability named like a source's bucket, or else like the source or bucket itself, or nothing."""
+    bucket = recipe.sources[data].bucket if data in recipe.sources else None
+    return [name for name in (bucket, data) if name in recipe.evals][:1]
 
 
 class Design(ConfigModel):
+    """The settings of an experiment or of an SFT probe."""
+
     @abstractmethod
     def names(self) -> list[str]:
-        """The sources and buckets that it reads."""
+        """Returns the names of the sources and buckets that the design refers to."""
 
 
-class Judged(Design):
+class ExperimentDesign(Design):
+    """An experiment: arms of equal cost that differ in their mix, and the targets on which they are compared."""
+
+    KEEPS_CHECKPOINTS: ClassVar[bool] = False
+    """Whether every arm keeps its checkpoints after its export, so that a stage added later can start from it."""
+
+    @abstractmethod
+    def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
+        """Returns the arms, with the control first. `parent_mix` is given if they branch from a training stage."""
+
+    @abstractmethod
+    def targets_for(self, arm: Arm, recipe: "Recipe") -> list[Target]:
+        """Returns what the arm should improve. Raises MidtrainError if the recipe's `evals` cannot measure that."""
+
+    def excluded_sources(self, arm: Arm, recipe: "Recipe") -> frozenset[str]:
+        """Returns the sources whose held-out text does not count in this arm's targets and guards."""
+        return frozenset()
+
+    def prerequisites(self) -> list[str]:
+        """Returns the other experiments whose verdicts this one's decision reads."""
+        return []
+
+    def check(self, recipe: "Recipe", designs: Mapping[str, Design]) -> None:
+        """Raises MidtrainError if the design conflicts with the rest of the recipe. `designs` is by experiment."""
+
+    def _metrics_by_capability(
+        self, capabilities: list[str], key: str, arm: Arm, recipe: "Recipe"
+    ) -> dict[str, list[str]]:
+        """Returns the metrics that count for the arm. `key` is the recipe key that an error should point to."""
+        if not capabilities:
+            raise MidtrainError(
+                f"nothing says what '{arm.label}' should improve. Add an entry under evals, named like its bucket and "
+                f"without a guard, or name one under '{key}'."
+            )
+        metrics = {}
+        for name in capabilities:
+            if name not in recipe.evals:
+                hint = suggest(name, recipe.evals)
+                raise MidtrainError(f"{key}: there is no capability '{name}' under evals. {hint}")
+            metrics[name] = recipe.evals[name].readings(self.excluded_sources(arm, recipe))
+            if not metrics[name]:
+                raise MidtrainError(
+                    f"evals.{name} holds only the held-out text of '{arm.label}' itself, on which even useless data "
+                    "wins. Add a benchmark's files or a task."
+                )
+        return metrics
+
+    def _objective_target(self, weights: dict[str, float], metric: str, arm: Arm, recipe: "Recipe") -> Target:
+        """Returns the weighted mean of one metric over capabilities, all of which must have that metric."""
+        for name, metrics in self._metrics_by_capability(list(weights), "objective", arm, recipe).items():
+            if metric not in metrics:
+                raise MidtrainError(f"it goes by '{metric}', and evals.{name} has none. Change 'by' or 'objective'.")
+        return Target(OBJECTIVE, metric, weights)
+
+
+class VerdictDesign(ExperimentDesign):
+    """An experiment in which each arm gets `keep`, `drop` or `unclear`, by comparison with the control."""
+
     targets: Names = []
-    """The capabilities that it should improve. Default: the one named like a candidate or its bucket; for
-    other experiments than a microanneal, else all that have no guard."""
+    """The capabilities under `evals` that an arm should improve. Default: in a microanneal or a sweep, the one named
+    like the tested source or its bucket; in an integration test, or a sweep with no such one, all without a guard."""
     min_gain: NonNegativeFloat = 0.0
-    """A gain must be shown to exceed this."""
+    """The gain that a target's whole 95% interval must exceed for `keep`, in the metric's unit (nats per token for a
+    loss)."""
+
+    def default_capabilities(self, arm: Arm, recipe: "Recipe") -> list[str]:
+        """Returns the capabilities that the arm should improve if `targets` names none."""
+        return unguarded_capabilities(recipe)
+
+    def targets_for(self, arm: Arm, recipe: "Recipe") -> list[Target]:
+        capabilities = self.targets or self.default_capabilities(arm, recipe)
+        metrics = self._metrics_by_capability(capabilities, "targets", arm, recipe)
+        return [Target.single(name, metric) for name in capabilities for metric in metrics[name]]
 
 
-class Microanneal(Judged):
-    """Each candidate beside the anchor, against the anchor alone."""
+class Microanneal(VerdictDesign):
+    """A screen of sources: each candidate is mixed with the anchor, and compared with the anchor alone."""
 
     anchor: Weights
-    """A source, a bucket, or weights."""
+    """The general data that every arm trains on: a source, a bucket, or weights of several."""
     candidates: Distinct
-    """Sources or buckets."""
+    """The sources or buckets to test. Each gets one arm."""
     share: Annotated[Share, Field(gt=0)] = 0.5
-    """A candidate's part of its arm's tokens."""
-
-    def names(self) -> list[str]:
-        return [*self.anchor, *self.candidates]
+    """The candidate's share of the tokens in its arm. The anchor has the rest."""
 
     @model_validator(mode="after")
     def no_candidate_is_called_control(self) -> Self:
@@ -78,19 +222,43 @@ class Microanneal(Judged):
             raise ValueError(f"'{CONTROL}' names the anchor-only arm. Rename that source")
         return self
 
+    def names(self) -> list[str]:
+        return [*self.anchor, *self.candidates]
 
-class Integration(Judged):
-    """Whole mixes at equal cost."""
+    def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
+        candidates = [
+            Arm(name, mix_with_anchor(self.anchor, {name: self.share}), data=name, share=self.share)
+            for name in self.candidates
+        ]
+        return [Arm(CONTROL, mix_with_anchor(self.anchor, {})), *candidates]
 
-    mixes: Annotated[dict[Name, Mix], Field(min_length=2, max_length=MOST_ARMS)]
-    """By name. The others are compared with the first."""
+    def default_capabilities(self, arm: Arm, recipe: "Recipe") -> list[str]:
+        return capability_named_like(arm.data, recipe)
+
+    def excluded_sources(self, arm: Arm, recipe: "Recipe") -> frozenset[str]:
+        """Returns the candidate's sources, because even a useless source lowers the loss on its own held-out text."""
+        return frozenset(recipe.members([arm.data]) if arm.data else ())
+
+    def check(self, recipe: "Recipe", designs: Mapping[str, Design]) -> None:
+        recipe.refuse_overlap(list(self.anchor), self.candidates)
+
+
+class Integration(VerdictDesign):
+    """An integration test: whole mixes are trained at equal cost, and compared with the first."""
+
+    # The winner is known only when all arms have finished.
+    KEEPS_CHECKPOINTS = True
+
+    mixes: Annotated[dict[Name, Mix], Field(min_length=2, max_length=MAX_ARMS)]
+    """The mixes to compare, by name, each written like a stage's `mix`. The first is the control."""
     objective: dict[str, PositiveFloat] = {}
-    """Weights of capabilities, in place of `targets`: their weighted mean is judged, so one may pay for another."""
+    """Weights by capability, in place of `targets`. The mixes are judged on the weighted mean, so a gain in one
+    capability can make up for a loss in another."""
     by: Literal["loss", "score"] = "loss"
-    """Whether the objective is of their losses or of their tasks' scores."""
+    """The metric that `objective` averages: the capabilities' `loss`, or the `score` of their tasks."""
 
     @model_validator(mode="after")
-    def has_one_aim(self) -> Self:
+    def has_targets_or_objective(self) -> Self:
         if self.objective and self.targets:
             raise ValueError("give 'targets' or 'objective', not both")
         return self
@@ -98,82 +266,151 @@ class Integration(Judged):
     def names(self) -> list[str]:
         return [name for mix in self.mixes.values() for point in mix for name in point.weights]
 
+    def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
+        return [Arm(label, mix) for label, mix in self.mixes.items()]
 
-class Sweep(Judged):
-    """When specialized data comes into a stage, and at what share."""
+    def targets_for(self, arm: Arm, recipe: "Recipe") -> list[Target]:
+        if self.objective:
+            return [self._objective_target(self.objective, self.by, arm, recipe)]
+        return super().targets_for(arm, recipe)
+
+
+class Sweep(VerdictDesign):
+    """A grid over when specialized data enters a training stage, and at what share of the tokens."""
 
     data: Distinct
-    """The specialized sources or buckets. Each gets a grid of its own."""
+    """The specialized sources or buckets. Each gets its own grid of `starts` by `shares`."""
     starts: Annotated[list[Start], BeforeValidator(as_list), Field(min_length=1), AfterValidator(check_distinct)]
-    """Points of the parent stage, such as `20%`."""
+    """The points of the parent stage at which branches start, as percentages of its tokens, such as `20%`."""
     shares: Annotated[
         list[Annotated[Share, Field(gt=0, lt=1)]],
         BeforeValidator(as_list),
         Field(min_length=1),
         AfterValidator(check_distinct),
     ]
-    """Its part of the tokens from then on."""
+    """The shares of the tokens that the specialized data has from a branch's start to its end."""
     pure_from: Start | None = None
-    """Where the control of specialized data alone begins. Default: the latest start."""
+    """The point of the parent stage at which the branch of specialized data alone starts. Default: the latest of
+    `starts`."""
+
+    @model_validator(mode="after")
+    def is_within_the_limit(self) -> Self:
+        if len(self.data) * len(self.starts) * len(self.shares) > MAX_ARMS:
+            raise ValueError(f"data x starts x shares makes over {MAX_ARMS} arms")
+        return self
 
     def names(self) -> list[str]:
         return self.data
 
-    @model_validator(mode="after")
-    def is_within_the_limit(self) -> Self:
-        if len(self.data) * len(self.starts) * len(self.shares) > MOST_ARMS:
-            raise ValueError(f"data x starts x shares makes over {MOST_ARMS} arms")
-        return self
+    def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
+        """Returns the control, the grid, and a branch of each specialized source alone.
+
+        The anchor is the parent's mix, because any other would differ between early and late branches.
+        """
+        if len(parent_mix) > 1:
+            raise MidtrainError("a sweep takes its parent's mix for the anchor, so that mix must be constant.")
+        starts = sorted(self.starts, key=parse_percent)
+
+        def branch(data: str, start: str, share: float) -> Arm:
+            suffix = f"share{100 * share:g}" if share < 1 else "pure"
+            mix = mix_with_anchor(parent_mix[0].weights, {data: share})
+            return Arm(f"{data}-at{start.removesuffix('%')}-{suffix}", mix, data=data, share=share, start=start)
+
+        grid = [branch(*cell) for cell in product(self.data, starts, sorted(self.shares))]
+        pure = [branch(data, self.pure_from or starts[-1], 1.0) for data in self.data]
+        return [Arm(CONTROL, parent_mix, start=starts[0]), *grid, *pure]
+
+    def default_capabilities(self, arm: Arm, recipe: "Recipe") -> list[str]:
+        return capability_named_like(arm.data, recipe) or unguarded_capabilities(recipe)
 
 
-class FitMix(Design):
-    """Short runs on varied mixes, a fit of their scores, and the mix that it favours."""
+class FitMix(ExperimentDesign):
+    """A search for a mix: short runs on varied mixes, a regression of their scores on the weights, and its optimum."""
 
     anchor: Weights
-    """A source, a bucket, or weights."""
+    """The general data that fills each mix beside the candidates: a source, a bucket, or weights of several."""
     candidates: Distinct
-    """The sources or buckets to weigh."""
+    """The sources or buckets whose weights are searched for."""
     for_tokens: PositiveCount
-    """The budget of the run that the mix is for. It bounds each source by its `max_epochs`."""
-    runs: Annotated[int, Field(le=MOST_ARMS)] | None = None
-    """Mixes to try, the uniform one included and the control not. Default: three for each candidate, and four more."""
+    """The token budget of the run that the mix is for. With a source's `max_epochs`, it caps that source's weight."""
+    runs: Annotated[int, Field(le=MAX_ARMS)] | None = None
+    """The number of mixes to train, counting the uniform mix and not the anchor-only control. Default: three for each
+    candidate, plus four."""
     min_anchor: Annotated[Share, Field(lt=1)] = 0.4
-    """The anchor's least share."""
+    """The anchor's smallest share of the tokens, in the mixes that are tried and in the one that is proposed."""
     objective: dict[str, PositiveFloat] = {}
-    """Weights of capabilities. Default: equal, over all that have no guard."""
+    """Weights by capability. The proposed mix optimizes their weighted mean. Default: equal weights for all
+    capabilities without a guard."""
     by: Literal["loss", "score"] = "loss"
-    """Whether their losses or their tasks' scores are fitted."""
+    """The metric that is fitted: the capabilities' `loss`, or the `score` of their tasks."""
     screened_by: str | None = None
-    """A microanneal. What it drops gets no weight."""
+    """The name of a microanneal stage. A candidate that it drops gets no weight in the proposed mix."""
 
-    @property
-    def run_count(self) -> int:
-        return self.runs or min(3 * len(self.candidates) + 4, MOST_ARMS)
+    @model_validator(mode="after")
+    def has_enough_runs(self) -> Self:
+        min_runs = len(self.candidates) + 4
+        if self.runs is not None and self.runs < min_runs:
+            raise ValueError(f"runs must be at least {min_runs}, or the fit's error cannot be told")
+        return self
 
     def names(self) -> list[str]:
         return [*self.anchor, *self.candidates]
 
-    @model_validator(mode="after")
-    def can_be_checked(self) -> Self:
-        if self.runs is not None and self.runs < (least := len(self.candidates) + 4):
-            raise ValueError(f"runs must be at least {least}, or the fit's error cannot be told")
-        return self
+    def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
+        count = len(self.candidates)
+        uniform_share = min(1 / (count + 1), (1 - self.min_anchor) / count)
+        trials = {CONTROL: dict.fromkeys(self.candidates, 0.0), UNIFORM: dict.fromkeys(self.candidates, uniform_share)}
+        for number in range(1, self.runs or min(3 * count + 4, MAX_ARMS)):
+            trials[f"mix{number}"] = self._random_shares(number)
+        return [
+            Arm(label, mix_with_anchor(self.anchor, shares), candidate_shares=shares)
+            for label, shares in trials.items()
+        ]
+
+    def _random_shares(self, number: int) -> dict[str, float]:
+        """Returns the candidates' shares in one trial, drawn uniformly from all allowed mixes (a flat Dirichlet).
+
+        The draw is a hash of the trial's number, so raising `runs` changes no earlier trial.
+        """
+        draws = [-math.log((int(digest([number, name]), 16) + 1) / 2**64) for name in ("", *self.candidates)]
+        scale = (1 - self.min_anchor) / math.fsum(draws)
+        # The first draw is the anchor's share above `min_anchor`.
+        pairs = zip(self.candidates, draws[1:], strict=True)
+        return {name: math.floor(draw * scale * 1e4) / 1e4 for name, draw in pairs}
+
+    def targets_for(self, arm: Arm, recipe: "Recipe") -> list[Target]:
+        weights = self.objective or dict.fromkeys(unguarded_capabilities(recipe), 1.0)
+        return [self._objective_target(weights, self.by, arm, recipe)]
+
+    def prerequisites(self) -> list[str]:
+        return [self.screened_by] if self.screened_by else []
+
+    def check(self, recipe: "Recipe", designs: Mapping[str, Design]) -> None:
+        recipe.refuse_overlap(list(self.anchor), self.candidates)
+        for index, name in enumerate(self.candidates):
+            recipe.refuse_overlap(self.candidates[:index], [name], "another candidate")
+        if self.screened_by and not isinstance(designs.get(self.screened_by), Microanneal):
+            raise MidtrainError(f"screened_by: there is no microanneal '{self.screened_by}'.")
 
 
 class Sft(Design):
-    """A short fine-tuning with prompts masked."""
+    """An SFT probe: a short fine-tuning, with the loss on prompts masked."""
+
+    SHORTHAND_KEY = "data"
 
     data: Weights
-    """A source that has a `prompt`, or weights of several."""
+    """The data to fine-tune on: a source that has a `prompt`, or weights of several."""
     anchor: Names = []
-    """Sources whose held-out text stands for the anchor. Default: all with that role."""
+    """The sources or buckets on whose held-out text forgetting and the gradient cosine are measured. Default: all
+    sources whose role is `anchor`."""
     gradient_sequences: PositiveInt = 32
-    """Sequences of each side in the gradients' cosine."""
+    """The number of sequences of SFT data, and of anchor text, over which the two gradients are computed for their
+    cosine."""
 
     def names(self) -> list[str]:
         return [*self.data, *self.anchor]
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def from_name(cls, given: Any, validate: Any) -> Any:
-        return validate({"data": given} if isinstance(given, str) else given)
+    def anchor_sources(self, recipe: "Recipe") -> list[str]:
+        """Returns the sources whose held-out text stands for the anchor."""
+        by_role = [name for name, source in recipe.sources.items() if source.role_as(name) == "anchor"]
+        return recipe.members(self.anchor) or by_role

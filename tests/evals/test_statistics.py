@@ -4,55 +4,55 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.screens import SHARED, rates, verdicts
+from benchmarks.screens import SHARED_VARIANCE, error_rates, gain_within, simulate_screen
 from evals.stats import mix_fit
 from evals.stats.intervals import compare
 from evals.stats.metric import Metric
-from evals.stats.verdicts import across_bases, decide
+from evals.stats.records import BaseVerdict
+from evals.stats.verdicts import across_bases, as_forgetting, decide
 from midtrain_common.errors import MidtrainError
-from recipes.expand.arms import fit_arms
 from recipes.schema.experiments import FitMix
 from tests.support.shared import DATA, needs_data
 
 
-def reading(*items, higher_is_better=True):
+def metric(*items, higher_is_better=True):
     return Metric.mean_of([{"items": list(items)}], "", higher_is_better)
 
 
-@pytest.mark.parametrize("kind", SHARED)
+@pytest.mark.parametrize("kind", SHARED_VARIANCE)
 @pytest.mark.parametrize("screens", [500, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_useless_sources_rarely_win_and_a_real_gain_is_kept(kind, screens):
-    found = rates(screens, SHARED[kind])
-    assert found["any_false_winner"] <= 0.06 and found["gain_of_4_sd_kept"] >= 0.8
+    rates = error_rates(screens, SHARED_VARIANCE[kind])
+    assert rates["any_false_winner"] <= 0.06 and rates["gain_of_4_sd_kept"] >= 0.8
 
 
 def test_luck_with_the_items_names_no_winner():
     """Each source helps on some items and hurts on others, under every seed alike, and on average does nothing."""
-    chance = np.random.default_rng(0)
-    assert sum("keep" in verdicts(chance, 1.0, 0, item_effect=3) for _ in range(500)) <= 30
+    rng = np.random.default_rng(0)
+    assert sum("keep" in simulate_screen(rng, 1.0, 0, item_effect=3) for _ in range(500)) <= 30
 
 
 def test_one_candidate_without_items_gets_the_paired_t_interval():
     control, arm = [2.0, 2.4, 2.1, 2.9], [1.7, 2.3, 1.6, 2.55]
-    found = compare([[reading(x, higher_is_better=False) for x in seeds] for seeds in (control, arm)], 1)
+    gains = compare([[metric(x, higher_is_better=False) for x in seeds] for seeds in (control, arm)], 1)
     expected = stats.ttest_rel(control, arm).confidence_interval()
-    assert [found.gain[0] - found.margin[0], found.gain[0] + found.margin[0]] == pytest.approx(list(expected))
+    assert [gains.gain[0] - gains.margin[0], gains.gain[0] + gains.margin[0]] == pytest.approx(list(expected))
 
 
 def test_without_seed_noise_the_interval_is_the_paired_one_over_items():
     control, arm = np.random.default_rng(0).normal(size=(2, 40))
-    found = compare([[reading(*one)] * 3 for one in (control, arm)], 5)
+    gains = compare([[metric(*one)] * 3 for one in (control, arm)], 5)
     expected = stats.ttest_rel(arm, control).confidence_interval(1 - 0.05 / 5)
-    assert found.margin[0] == pytest.approx((expected.high - expected.low) / 2)
+    assert gains.margin[0] == pytest.approx((expected.high - expected.low) / 2)
 
 
 def test_equal_models_and_single_seeds_decide_nothing():
-    same = compare([[reading(1, 0, 1)] * 3] * 2, 1)
+    same = compare([[metric(1, 0, 1)] * 3] * 2, 1)
     assert same.gain[0] == 0 and 0 < same.margin[0] < 1e-9
-    assert compare([[reading(0, 0)], [reading(1, 1)]], 1).margin is None
-    assert decide([{"interval": None}], [], 0) == ("unclear", ["there is one seed, so noise is unknown"])
+    assert compare([[metric(0, 0)], [metric(1, 1)]], 1).margin is None
+    assert decide([gain_within(None)], [], 0) == ("unclear", ["there is one seed, so noise is unknown"])
     with pytest.raises(MidtrainError, match="different numbers of items"):
-        compare([[reading(0, 0)], [reading(1, 1, 1)]], 1)
+        compare([[metric(0, 0)], [metric(1, 1, 1)]], 1)
 
 
 @pytest.mark.parametrize(
@@ -70,9 +70,9 @@ def test_equal_models_and_single_seeds_decide_nothing():
     ],
 )
 def test_the_rule(gains, forgetting, min_gain, verdict):
-    named = {"capability": "math", "reading": "loss", "tolerance": 0.05}
-    targets = [named | {"interval": one} for one in gains]
-    assert decide(targets, [named | {"interval": forgetting}], min_gain)[0] == verdict
+    guard = as_forgetting(gain_within((-forgetting[1], -forgetting[0])), tolerance=0.05)
+    assert guard.interval == forgetting
+    assert decide(list(map(gain_within, gains)), [guard], min_gain).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -86,14 +86,16 @@ def test_the_rule(gains, forgetting, min_gain, verdict):
     ],
 )
 def test_a_gain_counts_if_the_arm_keeps_the_controls_sense_of_word_order(control, interval, verdict):
-    target = {"capability": "math", "reading": "loss", "interval": (0.1, 0.3)}
-    assert decide([target | {"word_order": {"control": control, "interval": interval}}], [], 0)[0] == verdict
+    word_order = gain_within(interval).model_copy(update={"control": control})
+    target = gain_within((0.1, 0.3)).model_copy(update={"word_order": word_order})
+    assert decide([target], [], 0).verdict == verdict
 
 
 def test_bases_that_disagree_make_a_verdict_unclear():
-    found = across_bases({"a": {"verdict": "keep"}, "b": {"verdict": "drop"}})
-    assert (found["verdict"], found["bases_agree"]) == ("unclear", False)
-    assert across_bases({"a": {"verdict": "keep"}, "b": {"verdict": "keep"}})["verdict"] == "keep"
+    keep = BaseVerdict(verdict="keep", reasons=["it helps"], targets=[], guards=[], contamination=[])
+    drop = keep.model_copy(update={"verdict": "drop"})
+    assert across_bases({"a": keep, "b": drop}) == ("unclear", ["the bases disagree: keep from a, drop from b"])
+    assert across_bases({"a": keep, "b": keep}) == ("keep", ["it helps"])
 
 
 def test_the_fit_finds_a_known_optimum_and_keeps_to_its_limits():
@@ -112,9 +114,9 @@ def test_the_fit_finds_a_known_optimum_and_keeps_to_its_limits():
 
 
 def test_the_held_out_error_tells_a_law_from_noise():
-    chance = np.random.default_rng(0)
-    weights = chance.dirichlet(np.ones(4), 12)
-    for values, low, high in ((np.log(weights[:, 1] + 0.1), 0, 0.01), (chance.normal(size=12), 0.9, 5)):
+    rng = np.random.default_rng(0)
+    weights = rng.dirichlet(np.ones(4), 12)
+    for values, low, high in ((np.log(weights[:, 1] + 0.1), 0, 0.01), (rng.normal(size=12), 0.9, 5)):
         errors = mix_fit.held_out_predictions(weights, values) - values
         assert low <= np.sqrt(np.mean(errors**2)) / values.std() <= high
 
@@ -122,8 +124,8 @@ def test_the_held_out_error_tells_a_law_from_noise():
 @pytest.mark.parametrize("runs", [None, 6], ids=["default runs", "fewest runs"])
 @pytest.mark.parametrize("experiments", [20, pytest.param(400, marks=pytest.mark.slow)])
 def test_pure_noise_seldom_gives_a_mix(runs, experiments):
-    arms = fit_arms(FitMix(anchor="web", candidates=["a", "b"], for_tokens=1000, runs=runs))
-    shares = np.array([list(arm.facts["weights"].values()) for arm in arms])
+    arms = FitMix(anchor="web", candidates=["a", "b"], for_tokens=1000, runs=runs).arms()
+    shares = np.array([list(arm.candidate_shares.values()) for arm in arms])
     weights, rng = np.column_stack([1 - shares.sum(1), shares]), np.random.default_rng(0)
     fits = [mix_fit.fit(weights, rng.normal(size=len(arms))) for _ in range(experiments)]
     mixes = [mix_fit.best_mix([(fit, 1)], [], [(0.4, 1), (0, 0.6), (0, 0.6)], weights[:2]) for fit in fits]

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from midtrain.cli import open_workspace
-from midtrain.experiments.proposal import Proposer
-from midtrain.workdir import run_files
+from midtrain.experiments.criteria import criteria_digest, stated_keys
+from midtrain.experiments.proposer import Proposer
 from recipes.schema.evals import Capability
 from tests.midtrain.test_experiments import SCREEN, phrases, read, with_candidates
 from tests.support.corpus import write_documents
@@ -88,7 +88,7 @@ def test_a_proposal_has_no_salad_and_needs_fits_that_are_trusted(lab, monkeypatc
     def propose(math, general):
         """From these readings in place of the runs' own. The guard allows a fall of 2."""
         laws = {"math": math, "general": general}
-        monkeypatch.setattr(Proposer, "_values", lambda self, capability, _: laws[capability](self.weights))
+        monkeypatch.setattr(Proposer, "_values", lambda self, target: laws[target.name](self.weights))
         lab.command("report")
         found = read(lab, "search", "fit.json")
         assert (lab.stage("search") / "proposal.yaml").exists() == bool(found["mix"])
@@ -108,7 +108,7 @@ def test_a_proposal_has_no_salad_and_needs_fits_that_are_trusted(lab, monkeypatc
 
 def test_criteria_follow_what_the_recipe_states_and_no_new_key(lab):
     def criteria(**changes):
-        return run_files.criteria(open_workspace(str(lab.change(**changes).path), []))
+        return criteria_digest(open_workspace(str(lab.change(**changes).path), []))
 
     mixes = {"a": {"web": 1}, "b": {"useful": 1}}
     first = criteria(stages={"trial": {"integration": {"mixes": mixes}, "tokens": 128}})
@@ -119,4 +119,4 @@ def test_criteria_follow_what_the_recipe_states_and_no_new_key(lab):
     class LaterCapability(Capability):
         new_key: int = 3
 
-    assert run_files.stated(LaterCapability(loss="web")) == run_files.stated(Capability(loss="web"))
+    assert stated_keys(LaterCapability(loss="web")) == stated_keys(Capability(loss="web"))

@@ -1,0 +1,176 @@
+"""The typed contents of the files that hold decisions: `verdicts.json`, `fit.json`, `probe.json` and `guards.json`.
+
+Field names are the files' keys. A field that is at its default is not written.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from midtrain_common.files import Json
+
+Outcome = Literal["keep", "drop", "unclear"]
+Interval = tuple[float, float]
+"""The lower and upper end of a 95% confidence interval."""
+
+
+class Record(BaseModel):
+    """An immutable value that is stored as a JSON object."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def to_json(self) -> Json:
+        return self.model_dump(exclude_defaults=True)
+
+
+class NamedMetric(Record):
+    """A record about one metric of one capability."""
+
+    capability: str
+    reading: str
+    """The metric's name, such as `loss` or `score`."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.capability} {self.reading}"
+
+
+class ArmAndControl(Record):
+    """A metric's value in an arm and in the control, as a mean over seeds and for each seed."""
+
+    value: float
+    control: float
+    by_seed: list[float]
+    control_by_seed: list[float]
+
+
+class Gain(ArmAndControl):
+    """How much better an arm is than the control in one metric."""
+
+    gain: float
+    """Above zero is better, so for a loss it is a fall."""
+    interval: Interval | None
+    """None with one seed."""
+    seed_sd: float | None
+    """The standard deviation of one run's value between seeds, pooled across arms. None with one seed."""
+    item_se: float | None
+    """The gain's standard error from the choice of items. None if a task or command gave only its total."""
+
+
+class TargetGain(Gain, NamedMetric):
+    """An arm's gain in a metric that it should improve."""
+
+    word_order: Gain | None = None
+    """For a winner's loss: how much more shuffling the items' words costs the arm than it costs the control."""
+
+
+class Forgetting(ArmAndControl, NamedMetric):
+    """How much worse an arm is than the control in a guarded metric. Noise is described as in `Gain`."""
+
+    interval: Interval | None
+    seed_sd: float | None
+    item_se: float | None
+    forgetting: float
+    """Above zero is worse."""
+    tolerance: float
+
+
+class BaseVerdict(Record):
+    """The verdict on an arm that was trained from one base model, with its evidence."""
+
+    verdict: Outcome
+    reasons: list[str]
+    targets: list[TargetGain]
+    guards: list[Forgetting]
+    contamination: list[str]
+    """Sentences on benchmark text that the arm's sources held or may hold."""
+
+
+class Verdict(BaseVerdict):
+    """The verdict on an arm over all bases: one entry of `verdicts.json`. The evidence is from the first base."""
+
+    bases_agree: bool | None = None
+    """None with one base."""
+    by_base: dict[str, BaseVerdict] = {}
+    data: str | None = None
+    """The source or bucket under test, in a microanneal or a sweep."""
+    start: str | None = None
+    """In a sweep, where the arm branches from its parent stage, such as `20%`."""
+    share: float | None = None
+    """The share of the arm's tokens that `data` has."""
+    seeds: list[int]
+    against: str
+    """The control's label."""
+    judged_after: str | None
+    """The SFT stage that the arms went through before they were scored."""
+
+
+class FitQuality(NamedMetric):
+    """How well the regression of one metric on the mixture weights predicts runs that it was not fitted to."""
+
+    runs: int
+    held_out_error: float
+    """The root mean square of the leave-one-out errors."""
+    spread: float
+    """The metric's standard deviation across the runs."""
+    unused: bool = False
+    """Whether the fit is not trusted, and the proposal could do without it."""
+
+
+class Proposal(Record):
+    """The result of a `fit_mix` experiment: `fit.json`."""
+
+    by: str
+    """The metric that was optimized, `loss` or `score`."""
+    for_tokens: int
+    dropped: list[str]
+    """Candidates that get no weight because of their verdict in the `screened_by` microanneal."""
+    salad: list[str] = []
+    """Candidates that get no weight because they hold word salad."""
+    fits: list[FitQuality]
+    mix: dict[str, float] | None
+    """The proposed shares by source or bucket. If it is None, `reason` says why and the later fields are None."""
+    reason: str | None = None
+    uniform: dict[str, float] | None = None
+    """The shares of the uniform mix."""
+    predicted_gain_over_uniform: float | None = None
+    at_their_limit: list[str] | None = None
+    """Candidates whose share is the largest that `max_epochs` allows, or the largest that was tried."""
+
+
+class ProbeResult(Record):
+    """What an SFT probe measured for one model: one entry under `models` in `probe.json`."""
+
+    target_loss: float | None
+    """The loss on the SFT data's held-out answers, after tuning."""
+    anchor_loss: float | None
+    """The loss on the anchor's held-out text, after tuning."""
+    anchor_loss_before: float | None
+    gradient_cosine: float | None
+    """The cosine between the gradients on the SFT data and on the anchor, before tuning."""
+    pass_at_k: dict[str, Json]
+    """By capability, its `pass_at_k` entry of the tuned model's `evals.json`."""
+
+
+class GuardCheck(NamedMetric):
+    """How much a run forgot in one guarded metric, against the model that it began from: one entry of `guards.json`."""
+
+    against: str
+    forgetting: float
+    tolerance: float
+    holds: bool
+
+
+@dataclass(frozen=True)
+class SavedDecisions:
+    """All decisions that a workdir holds, for display."""
+
+    verdicts: dict[str, dict[str, Verdict]]
+    """By experiment, and then by the arm's label."""
+    proposals: dict[str, Proposal]
+    """By experiment."""
+    probes: dict[str, dict[str, ProbeResult]]
+    """By SFT stage, and then by the model that was tuned."""
+    guards: dict[str, list[GuardCheck]]
+    """By run. Arms are left out, because their verdicts have their guards."""
