@@ -1,1 +1,1 @@
-"""Measuring models."""
+"""Scoring models, the statistics that compare them, and the HTML report."""

@@ -1,4 +1,4 @@
-"""lm-eval, in processes of its own: it takes seconds to import, and must not meet the trainer's patches.
+"""Running lm-eval, in processes of its own: it takes seconds to import, and must not meet the trainer's patches.
 
-Only `jobs` may be imported elsewhere.
+The main process imports only `jobs` and `records`, which do not import lm-eval.
 """

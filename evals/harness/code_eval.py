@@ -1,4 +1,4 @@
-"""lm-eval's code tasks would run generated code as the user. Here it runs in the verifier's isolation."""
+"""Running generated code in the verifiers' sandbox. lm-eval's code tasks would otherwise run it as the user."""
 
 import functools
 import math
@@ -8,51 +8,65 @@ from typing import Any
 
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
-from megatron_ext.launch.local import cpu_count
+from midtrain_common.processes import cpu_count
 
 LIMITS = Limits(seconds=10, memory=4 << 30, output=1 << 20)
+FindFault = Callable[[Sandbox, str, str], object]
+"""Runs a program with its tests, and returns None if it passes."""
 
 
-def pass_at_k(samples: int, right: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one."""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+def pass_at_k(num_samples: int, num_right: int, k: int) -> float:
+    """Returns the probability that k of the samples, drawn without replacement, include a right one."""
+    return 1 - math.comb(num_samples - num_right, k) / math.comb(num_samples, k)
 
 
 @functools.cache
-def sandbox() -> Sandbox:
+def shared_sandbox() -> Sandbox:
     return Sandbox(LIMITS)
 
 
-def passing(programs: list[str], tests: str, judge: Callable[[Sandbox, str, str], object] = fault_under_tests) -> int:
-    """How many of the programs the judge finds no fault with. By default, it is that of `verify_code`."""
-    box = sandbox()
+def count_passing(programs: list[str], tests: str, find_fault: FindFault = fault_under_tests) -> int:
+    """Returns how many of the programs pass the tests. By default they are judged as in the step `verify_code`."""
+    sandbox = shared_sandbox()
     with ThreadPoolExecutor(cpu_count()) as threads:
-        return sum(fault is None for fault in threads.map(lambda code: judge(box, code, tests), programs))
+        faults = threads.map(lambda program: find_fault(sandbox, program, tests), programs)
+        return sum(fault is None for fault in faults)
 
 
-class IsolatedCodeEval:
-    """Takes the place of the `evaluate` library's `code_eval`."""
+class SandboxedCodeEval:
+    """A replacement for the `evaluate` library's `code_eval` metric, which runs the code in the sandbox."""
 
     def compute(self, references: list[str], predictions: list[list[str]], k: list[int], **_: Any) -> tuple[dict, dict]:
+        """Returns pass@k for each possible k, and no details. Each problem has its tests and its sampled programs."""
         # A published task's tests count as they are, however weak, so that its score is lm-eval's.
-        pairs = zip(predictions, references, strict=True)
-        counts = [(len(own), passing(own, tests, Sandbox.run)) for own, tests in pairs]
-        possible = [size for size in k if all(size <= samples for samples, _ in counts)]
-        return {f"pass@{size}": sum(pass_at_k(*one, size) for one in counts) / len(counts) for size in possible}, {}
+        counts = [
+            (len(programs), count_passing(programs, tests, Sandbox.run))
+            for programs, tests in zip(predictions, references, strict=True)
+        ]
+        scores = {}
+        for size in k:
+            if all(size <= num_samples for num_samples, _ in counts):
+                total = sum(pass_at_k(num_samples, num_right, size) for num_samples, num_right in counts)
+                scores[f"pass@{size}"] = total / len(counts)
+        return scores, {}
 
 
 @functools.cache
-def isolate_code_eval() -> None:
-    """Before any task is loaded, since their modules fetch the metric as they are imported."""
+def install_sandboxed_code_eval() -> None:
+    """Patches `evaluate.load`. It must precede any task, because a task's module loads its metric on import."""
     import evaluate
 
-    load = evaluate.load
-    evaluate.load = lambda path, *rest, **named: (
-        IsolatedCodeEval() if path == "code_eval" else load(path, *rest, **named)
-    )
+    original_load = evaluate.load
+
+    def load(path: str, *args: Any, **kwargs: Any) -> Any:
+        return SandboxedCodeEval() if path == "code_eval" else original_load(path, *args, **kwargs)
+
+    evaluate.load = load
 
 
-def is_isolated(task: Any) -> bool:
-    functions = [task.config.process_results, *(metric["metric"] for metric in task.config.metric_list or ())]
-    scopes = (getattr(function, "__globals__", {}) for function in functions)
-    return any(isinstance(value, IsolatedCodeEval) for scope in scopes for value in scope.values())
+def uses_sandbox(leaf: Any) -> bool:
+    """Whether one of a task's scoring functions comes from a module that holds a `SandboxedCodeEval`."""
+    functions = [leaf.config.process_results, *(metric["metric"] for metric in leaf.config.metric_list or ())]
+    # A metric may also be a name, which has no module.
+    namespaces = (getattr(function, "__globals__", {}) for function in functions)
+    return any(isinstance(value, SandboxedCodeEval) for namespace in namespaces for value in namespace.values())

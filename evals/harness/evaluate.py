@@ -1,32 +1,27 @@
-"""Running tasks and sampling answers on one model."""
+"""Running a `HarnessJob`, and turning lm-eval's output for a task into a `TaskResult`."""
 
 import math
 import os
 import statistics
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 from unittest import mock
 
-import torch
 from lm_eval import evaluator
-from lm_eval.api.instance import Instance
 
-from data_prep.steps.verifiers.verify_answers import math_fault
-from evals.harness.code_eval import pass_at_k, passing
-from evals.harness.describe import chosen_metric
-from evals.harness.fewshot import examples_of
-from evals.harness.jobs import HarnessJob, SampleMeasure, TaskMeasure
-from evals.harness.loading import Loaded, explained, load, manager
+from evals.harness.fewshot import example_guards
+from evals.harness.jobs import WORKER_VARIABLE, HarnessJob
+from evals.harness.loading import LoadedTask, chosen_metric, load_task, task_error_context, task_manager
 from evals.harness.models import load_model
-from evals.measures.base import Results
-from megatron_ext.job_specs import Reporter
-from midtrain_common.errors import MidtrainError, error_context
+from evals.harness.records import TaskResult
+from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
+from midtrain_common.processes import Reporter
 from recipes.schema.benchmarks import Task
 
 
-def metrics_in(result: Json) -> dict[str, float]:
+def metric_values(result: Json) -> dict[str, float]:
+    """Returns the "METRIC,FILTER" entries of one of lm-eval's results, without their standard errors."""
     return {
         key: float(value)
         for key, value in result.items()
@@ -34,112 +29,102 @@ def metrics_in(result: Json) -> dict[str, float]:
     }
 
 
-def reported_name(task: Task, leaf: Any, result: Json) -> str:
-    """A metric that is a function may report under another name, as HumanEval's does."""
-    name = chosen_metric(task, leaf)
-    return name if name in result else next(key for key in metrics_in(result) if key.endswith(name[name.index(",") :]))
+def reported_metric(task: Task, leaf: Any, result: Json) -> str:
+    """Returns the key of the chosen metric in a leaf's result. A metric function may rename it, as HumanEval's does."""
+    metric = chosen_metric(task, leaf)
+    if metric in result:
+        return metric
+    filter_name = metric.partition(",")[2]
+    return next(key for key in metric_values(result) if key.endswith(f",{filter_name}"))
 
 
-def item_weights(score: float, by_leaf: list[list[Any]]) -> list[float] | None:
-    """With which the items add up to lm-eval's score, if any do: a corpus's BLEU is no mean of its items."""
-    items = [item for own in by_leaf for item in own]
-    for weights in ([1.0] * len(items), [1 / len(own) for own in by_leaf for _ in own]):
-        if all(isinstance(one, Real) for one in items) and math.isclose(
-            statistics.fmean(items, weights), score, abs_tol=1e-9
-        ):
+def item_weights(score: float, items_by_leaf: list[list[Any]]) -> list[float] | None:
+    """Returns weights under which `score` is the mean of the items, or None: a corpus's BLEU is no such mean."""
+    items = [item for leaf_items in items_by_leaf for item in leaf_items]
+    if not all(isinstance(item, Real) for item in items):
+        return None
+    micro_average = [1.0] * len(items)
+    macro_average = [1 / len(leaf_items) for leaf_items in items_by_leaf for _ in leaf_items]
+    for weights in (micro_average, macro_average):
+        if math.isclose(statistics.fmean(items, weights), score, abs_tol=1e-9):
             return weights
     return None
 
 
-def summarize(task: Task, loaded: Loaded, output: Json) -> Json:
-    results, samples = output["results"], {}
-    names = {name: reported_name(task, leaf, results[name]) for name, leaf in loaded.leaves.items()}
-    for name, metric in names.items():
-        own = [one for one in output["samples"][name] if one["filter"] == metric.partition(",")[2]]
-        samples[name] = [
-            (one["doc_id"], one[metric.partition(",")[0]], one["filtered_resps"], one["resps"]) for one in own
-        ]
-    metric, metrics = next(iter(names.values())), metrics_in(results.get(loaded.name, {}))
-    sizes = [len(own) for own in samples.values()]
-    score = metrics.get(metric, statistics.fmean([results[name][own] for name, own in names.items()], sizes))
-    summary = {"score": score, "metric": metric, "metrics": metrics, "count": sum(sizes)}
-    summary |= {"by_task": {name: metrics_in(results[name]) for name in names}}
-    summary |= {"ids": [f"{name}:{one[0]}" for name, own in samples.items() for one in own]}
-    summary |= {"responses": [[first[0] for first in one[3]] for own in samples.values() for one in own]}
-    if weights := item_weights(score, [[one[1] for one in own] for own in samples.values()]):
-        summary |= {"items": [float(one[1]) for own in samples.values() for one in own], "weights": weights}
-    return summary
+def summarize(task: Task, loaded: LoadedTask, output: Json, truncated: int) -> TaskResult:
+    """Returns the result of a task, given what `simple_evaluate` returned for it."""
+    results = output["results"]
+    metric_by_leaf = {name: reported_metric(task, leaf, results[name]) for name, leaf in loaded.leaves.items()}
+    ids = []
+    responses = []
+    items_by_leaf = []
+    for name, leaf_metric in metric_by_leaf.items():
+        metric_name, _, filter_name = leaf_metric.partition(",")
+        samples = [sample for sample in output["samples"][name] if sample["filter"] == filter_name]
+        ids += [f"{name}:{sample['doc_id']}" for sample in samples]
+        responses += [[repeats[0] for repeats in sample["resps"]] for sample in samples]
+        items_by_leaf.append([sample[metric_name] for sample in samples])
+    metric = next(iter(metric_by_leaf.values()))
+    metrics = metric_values(results.get(loaded.name, {}))
+    if metric in metrics:
+        score = metrics[metric]
+    else:
+        # A tag, or a group that aggregates nothing, has no result of its own.
+        leaf_scores = [results[name][leaf_metric] for name, leaf_metric in metric_by_leaf.items()]
+        score = statistics.fmean(leaf_scores, [len(leaf_items) for leaf_items in items_by_leaf])
+    result: TaskResult = {
+        "score": score,
+        "metric": metric,
+        "metrics": metrics,
+        "count": len(ids),
+        "by_task": {name: metric_values(results[name]) for name in metric_by_leaf},
+        "ids": ids,
+        "responses": responses,
+        "truncated": truncated,
+    }
+    if weights := item_weights(score, items_by_leaf):
+        result["items"] = [float(item) for leaf_items in items_by_leaf for item in leaf_items]
+        result["weights"] = weights
+    return result
 
 
-def run_task(model: Any, measure: TaskMeasure) -> Json:
-    with explained(task := measure.task):
-        if (loaded := load(task, measure.folders)).content() != measure.digest:
+def run_task(model: Any, task: Task, folders: list[str], expected_digest: str, limit: int | None) -> TaskResult:
+    """Scores the first `limit` items of a task. `folders` and `expected_digest` come from its description."""
+    with task_error_context(task):
+        loaded = load_task(task, folders)
+        if loaded.content_digest() != expected_digest:
             raise MidtrainError(
                 "it has changed since the data was decontaminated against it. Delete the workdir's tasks folder."
             )
-        model.may_truncate, model.truncated = task.truncate, 0
-        for examples in (guarded := examples_of(loaded.leaves)):
-            examples.guard()
-        # That survey of the machine takes seconds, and we keep none of it.
+        model.may_truncate = task.truncate
+        model.truncated = 0
+        guards = example_guards(loaded.leaves)
+        for guard in guards:
+            guard.install()
+        # lm-eval's survey of the machine takes seconds, and none of it is kept.
         with mock.patch.object(evaluator, "add_env_info"):
             output = evaluator.simple_evaluate(
                 model,
-                tasks=loaded.objects,
-                limit=measure.limit,
+                tasks=loaded.top_level,
+                limit=limit,
                 bootstrap_iters=0,
-                task_manager=manager((), False),
+                task_manager=task_manager((), include_defaults=False),
                 confirm_run_unsafe_code=True,
             )
-        summary = summarize(task, loaded, output) | {"truncated": model.truncated}
-        leaks = sum(examples.leaks for examples in guarded)
-        return summary | ({"own_examples_removed": leaks} if leaks else {})
+        result = summarize(task, loaded, output, model.truncated)
+        if leaks := sum(guard.leaks for guard in guards):
+            result["own_examples_removed"] = leaks
+        return result
 
 
-def right_answers(problem: Json, answers: list[str]) -> int:
-    if "tests" in problem:
-        return passing([problem["before"] + answer + problem["after"] for answer in answers], problem["tests"])
-    return sum(not math_fault(answer, problem["reference"]) for answer in answers)
-
-
-def draw_answers(model: Any, measure: SampleMeasure) -> list[list[str]]:
-    """By problem."""
-    settings, problems = measure.settings, measure.problems
-    count, model.may_truncate = settings.samples or settings.k, False
-    sampling = {"do_sample": True, "temperature": settings.temperature, "top_k": 0, "until": settings.until}
-    sampling["max_gen_toks"] = settings.max_new_tokens
-    requests = [Instance("generate_until", {}, (one["prompt"], sampling), 0) for one in problems for _ in range(count)]
-    torch.manual_seed(0)
-    drawn = model.generate_until(requests)
-    return [drawn[start : start + count] for start in range(0, len(drawn), count)]
-
-
-def stored_answers(measure: SampleMeasure, results: Results) -> list[list[str]] | None:
-    """Those that earlier verifiers judged. They are judged again, and not drawn again."""
-    earlier = (replace(measure, verifiers=revision) for revision in range(measure.verifiers))
-    return next((results[one]["responses"] for one in earlier if results.path(one).is_file()), None)
-
-
-def run_samples(model: Any, measure: SampleMeasure, answers: list[list[str]] | None = None) -> Json:
-    settings = measure.settings
-    count = settings.samples or settings.k
-    with error_context("pass_at_k"):
-        answers = answers or draw_answers(model, measure)
-        right = [right_answers(problem, own) for problem, own in zip(measure.problems, answers, strict=True)]
-    items = [pass_at_k(count, one, settings.k) for one in right]
-    # Only where some answers are right and some wrong does a group of them give RL a gradient.
-    figures = {"pass@1": statistics.fmean(right) / count, "mixed": statistics.fmean(0 < one < count for one in right)}
-    return {"score": statistics.fmean(items), "k": settings.k, **figures, "items": items, "responses": answers}
-
-
-def evaluate(job: HarnessJob, link: Reporter) -> None:
-    number, count = map(int, os.environ["MIDTRAIN_WORKER"].split("/"))
+def evaluate(job: HarnessJob, reporter: Reporter) -> None:
+    """Loads the job's model, and scores this process's share of the measures."""
+    index, count = map(int, os.environ[WORKER_VARIABLE].split("/"))
+    measures = job.measures[index::count]
     try:
-        model, own = load_model(job), job.measures[number::count]
+        model = load_model(job)
     except (ImportError, TypeError, ValueError) as error:
         raise MidtrainError(f"lm_eval: the '{job.harness.backend}' back end does not start: {error}") from None
-    for done, measure in enumerate(own):
-        link.progress(done, len(own), measure.task.label if isinstance(measure, TaskMeasure) else "pass@k")
-        if isinstance(measure, TaskMeasure):
-            job.results.put(measure, run_task(model, measure))
-        else:
-            job.results.put(measure, run_samples(model, measure, stored_answers(measure, job.results)))
+    for done, measure in enumerate(measures):
+        reporter.progress(done, len(measures), measure.label)
+        measure.score_with(model, job.results)

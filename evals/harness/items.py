@@ -1,39 +1,78 @@
-"""A task's items as other texts would hold them: without lm-eval's wording, and as their dataset publishes them."""
+"""Extracting an lm-eval task's items for decontamination, in the form that training text would hold them.
+
+That is without lm-eval's prompt template, and also as their dataset publishes them. As in lm-eval, a `doc` is one row
+of a task's dataset after the task's `process_docs`.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 from data_prep.text.normalize import unit_list
+from evals.harness.records import ItemDetails
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 
-SHORTEST_FIELD = 15
+MIN_QUESTION_CHARACTERS = 15
 SOLUTION_FIELDS = ("canonical_solution", "code", "solution")
-LETTER = r"(?m)^\W?[A-P][.):] ?"
-LEAST_SHOWN = 0.6
-"""The share of a field's words that a prompt must have, for the field to be what the prompt was made from."""
-OPENING_CHARACTERS = 400
-MOST_ROWS = 50
-"""A pair of words that more rows have does not help to find a row."""
+CHOICE_LETTER = r"(?m)^\W?[A-P][.):] ?"
+"""The start of a lettered choice, such as "A. " or "(B) "."""
+MIN_SHARE_IN_PROMPT = 0.6
+"""A field counts as a source of the prompt if the prompt has at least this share of the field's words."""
+INDEXED_CHARACTERS = 400
+"""A published row is recognized by this many characters from the start of each of its texts."""
+MAX_ROWS_PER_PAIR = 50
+"""A pair of words that more rows have does not help to recognize a row."""
+
+
+@dataclass(frozen=True)
+class TaskItem:
+    """One item's texts. The fields are those of the `BenchmarkItem` that it becomes."""
+
+    parts: list[str]
+    answer: str
+    variants: list[str]
+    other_answers: list[str] = field(default_factory=list)
+    has_choices: bool = False
+
+    @property
+    def details(self) -> ItemDetails:
+        """The optional fields that are not empty."""
+        details: ItemDetails = {}
+        if self.variants:
+            details["variants"] = self.variants
+        if self.other_answers:
+            details["other_answers"] = self.other_answers
+        if self.has_choices:
+            details["has_choices"] = True
+        return details
+
+
+def children(value: Any) -> Iterable[Any]:
+    """Returns the values of a dict, the items of a list, and nothing for any other JSON value."""
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def texts_in(value: Any) -> Iterator[str]:
+    """Yields every string in a JSON value, at any depth."""
     if isinstance(value, str):
         yield value
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from texts_in(inner)
+    for child in children(value):
+        yield from texts_in(child)
 
 
-def named_texts(value: Any) -> Iterator[str]:
-    """The texts that have a key, at any depth. Those in a plain list are choices or answers."""
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        if isinstance(inner, str):
-            yield from [inner.strip()] if isinstance(value, dict) else ()
-        else:
-            yield from named_texts(inner)
+def keyed_texts(value: Any) -> Iterator[str]:
+    """Yields the stripped strings that are values of a dict, at any depth. Those in a list are choices or answers."""
+    for child in children(value):
+        if not isinstance(child, str):
+            yield from keyed_texts(child)
+        elif isinstance(value, dict):
+            yield child.strip()
 
 
 def choices_of(leaf: Any, doc: Json) -> list[str]:
@@ -41,103 +80,119 @@ def choices_of(leaf: Any, doc: Json) -> list[str]:
 
 
 def right_answers(leaf: Any, doc: Json, choices: list[str]) -> list[str]:
-    """lm-eval only logs a label that names no choice, and scores the item as wrong."""
+    """Returns an item's right answers as text. A label that names no choice is refused: lm-eval would only log it."""
     target = leaf.doc_to_target(doc)
-    labels = target if isinstance(target, list) else [target]
     if not choices:
         return [str(target)] if isinstance(target, int | float) else list(texts_in(target))
-    for label in labels:
-        if not (label in range(len(choices)) or label in choices or leaf.config.process_results):
+    answers = []
+    for label in target if isinstance(target, list) else [target]:
+        if label in range(len(choices)):
+            answers.append(choices[int(label)])
+        elif label in choices or leaf.config.process_results:
+            answers.append(str(label))
+        else:
             raise MidtrainError(f"an item's answer is {label!r}, which is none of its {len(choices)} choices.")
-    return [choices[int(label)] if label in range(len(choices)) else str(label) for label in labels]
+    return answers
 
 
 def outermost(texts: list[str]) -> list[str]:
-    """Those that are long enough to be a question, and no piece of another."""
-    long = [text for text in dict.fromkeys(texts) if len(text) >= SHORTEST_FIELD]
-    return [text for text in long if not any(text in other != text for other in long)]
+    """Returns the distinct texts that are long enough to be a question, and are not contained in another."""
+    long_texts = [text for text in dict.fromkeys(texts) if len(text) >= MIN_QUESTION_CHARACTERS]
+    return [text for text in long_texts if not any(text in other and text != other for other in long_texts)]
 
 
-def shown_fields(doc: Json, prompt: str) -> tuple[list[str], list[str]]:
-    """The fields that stand in the prompt as they are, in its order: those of the question, and lettered choices."""
-    places = {text.strip(): prompt.find(text.strip()) for text in texts_in(doc) if text.strip()}
-    shown = sorted((text for text, place in places.items() if place >= 0), key=places.__getitem__)
-    lettered = [text for text in shown if re.search(LETTER + re.escape(text[:40]), prompt)]
-    fields = {value.strip() for value in doc.values() if isinstance(value, str)}
-    return outermost([text for text in shown if text in fields and text not in lettered]), lettered
+def fields_in_prompt(doc: Json, prompt: str) -> tuple[list[str], list[str]]:
+    """Returns the doc's texts that the prompt quotes, in its order: the question's parts, and the lettered choices."""
+    offsets = {text.strip(): prompt.find(text.strip()) for text in texts_in(doc) if text.strip()}
+    quoted = sorted((text for text, offset in offsets.items() if offset >= 0), key=offsets.__getitem__)
+    lettered = [text for text in quoted if re.search(CHOICE_LETTER + re.escape(text[:40]), prompt)]
+    top_level_texts = {value.strip() for value in doc.values() if isinstance(value, str)}
+    return outermost([text for text in quoted if text in top_level_texts and text not in lettered]), lettered
 
 
-def share_in(units: list[str], others: set[str]) -> float:
-    return sum(unit in others for unit in units) / max(len(units), 1)
+def share_in(words: list[str], vocabulary: set[str]) -> float:
+    return sum(word in vocabulary for word in words) / max(len(words), 1)
 
 
 def source_fields(rows: list[Json], question: str, choices: list[str]) -> list[str]:
-    """The fields that the question was made from, however the task edited them."""
-    in_question, in_choices = set(unit_list(question)), [set(unit_list(choice)) for choice in choices]
+    """Returns the rows' texts that the question was made from, however the task edited them."""
+    question_words = set(unit_list(question))
+    words_by_choice = [set(unit_list(choice)) for choice in choices]
 
     def is_source(text: str) -> bool:
-        share = share_in(units := unit_list(text), in_question)
-        is_choice = any(share_in(units, one) >= share and 2 * len(set(units)) >= len(one) for one in in_choices)
-        return share >= LEAST_SHOWN and len(text) >= SHORTEST_FIELD and not is_choice
+        words = unit_list(text)
+        share = share_in(words, question_words)
+        is_choice = any(
+            share_in(words, choice_words) >= share and 2 * len(set(words)) >= len(choice_words)
+            for choice_words in words_by_choice
+        )
+        return share >= MIN_SHARE_IN_PROMPT and len(text) >= MIN_QUESTION_CHARACTERS and not is_choice
 
-    found = []
+    sources = []
     for row in rows:
-        texts = list(filter(is_source, named_texts(row)))
+        texts = list(filter(is_source, keyed_texts(row)))
         # A small piece of another field is an answer or a quotation. A large one is that field without a label.
-        found += [text for text in texts if not any(text in other and 2 * len(text) < len(other) for other in texts)]
-    return list(dict.fromkeys(found))
+        sources += [text for text in texts if not any(text in other and 2 * len(text) < len(other) for other in texts)]
+    return list(dict.fromkeys(sources))
 
 
-def word_pairs(row: Json) -> set[int]:
-    return {hash(pair) for text in texts_in(row) for pair in pairwise(unit_list(text[:OPENING_CHARACTERS]))}
+def word_pair_hashes(row: Json) -> set[int]:
+    return {hash(pair) for text in texts_in(row) for pair in pairwise(unit_list(text[:INDEXED_CHARACTERS]))}
 
 
 class PublishedRows:
-    """The scored split before the task's `process_docs`, which may rewrite, drop, repeat and reorder its rows."""
+    """An index of the scored split before the task's `process_docs`, which may rewrite, drop and reorder its rows."""
 
     def __init__(self, leaf: Any) -> None:
         split = leaf.config.test_split or leaf.config.validation_split
         self.rows = list(leaf.dataset[split]) if leaf.config.process_docs and split else []
-        self.holders: dict[int, list[int]] = {}
-        for number, row in enumerate(self.rows):
-            for pair in word_pairs(row):
-                self.holders.setdefault(pair, []).append(number)
+        self.rows_by_pair: dict[int, list[int]] = {}
+        for index, row in enumerate(self.rows):
+            for pair in word_pair_hashes(row):
+                self.rows_by_pair.setdefault(pair, []).append(index)
 
-    def source_of(self, doc: Json) -> list[Json]:
-        """The row that has most of the item's rare pairs of words, if any has one."""
+    def source_of(self, doc: Json) -> Json | None:
+        """Returns the row that a doc was made from: the one that has most of the doc's rare pairs of words."""
+        if not self.rows:
+            return None
         votes: Counter[int] = Counter()
-        for pair in word_pairs(doc) if self.rows else ():
-            if 0 < len(holders := self.holders.get(pair, [])) <= MOST_ROWS:
-                votes.update(dict.fromkeys(holders, MOST_ROWS // len(holders)))
-        return [self.rows[min(votes, key=lambda number: (-votes[number], number))]] if votes else []
+        for pair in word_pair_hashes(doc):
+            indices = self.rows_by_pair.get(pair, [])
+            if 0 < len(indices) <= MAX_ROWS_PER_PAIR:
+                votes.update(dict.fromkeys(indices, MAX_ROWS_PER_PAIR // len(indices)))
+        return self.rows[min(votes, key=lambda index: (-votes[index], index))] if votes else None
 
 
-def question_and_answer(leaf: Any, doc: Json, published: list[Json]) -> tuple[list[str], str, Json]:
-    """The parts of its question, its answer, and the further fields of its `Item`."""
-    choices, rows = choices_of(leaf, doc), [doc, *published]
+def make_item(leaf: Any, doc: Json, published_row: Json | None) -> TaskItem:
+    choices = choices_of(leaf, doc)
+    rows = [doc, published_row] if published_row else [doc]
     if leaf.multiple_input:
-        # Each choice is the start of a sentence, with its blank filled in, and the target is the rest.
-        start, rest = choices[leaf.doc_to_text(doc)], str(leaf.doc_to_target(doc))
+        # As in WinoGrande: each choice is the start of a sentence with its blank filled in, and the target is the rest.
+        start = choices[leaf.doc_to_text(doc)]
+        rest = str(leaf.doc_to_target(doc))
         sentences = [f"{choice} {rest}" for choice in choices]
-        return [start], rest, {"variants": [*source_fields(rows, f"{start} {rest}", []), *sentences]}
-    prompt, answers = leaf.doc_to_text(doc), right_answers(leaf, doc, choices)
+        return TaskItem([start], rest, [*source_fields(rows, f"{start} {rest}", []), *sentences])
+    prompt = leaf.doc_to_text(doc)
+    answers = right_answers(leaf, doc, choices)
     solutions = [doc[key] for key in SOLUTION_FIELDS if isinstance(doc.get(key), str) and doc[key].strip()]
     answer, *other_answers = dict.fromkeys([*solutions[:1], *answers] or [""])
     if not prompt.strip():
-        return [answer], "", {"variants": [*source_fields(rows, answer, []), *choices, *other_answers]}
-    parts, lettered = shown_fields(doc, prompt)
-    options = [*choices, *lettered] if len(lettered) > 1 else choices
-    variants = [text for text in source_fields(rows, prompt, options) if text not in parts]
-    if len(lettered) > 1:
-        return parts or [prompt], "\n".join(lettered), {"variants": variants, "has_choices": True}
-    # Where the prompt does not show the choices, other texts still do.
-    other_answers += ["\n".join(choices)] if choices else []
-    return parts or [prompt], answer, {"variants": variants, "other_answers": other_answers}
+        # With no question, the answer is all that can be searched for.
+        return TaskItem([answer], "", [*source_fields(rows, answer, []), *choices, *other_answers])
+    parts, lettered = fields_in_prompt(doc, prompt)
+    shows_choices = len(lettered) > 1
+    all_choices = [*choices, *lettered] if shows_choices else choices
+    variants = [text for text in source_fields(rows, prompt, all_choices) if text not in parts]
+    if shows_choices:
+        return TaskItem(parts or [prompt], "\n".join(lettered), variants, has_choices=True)
+    if choices:
+        # The prompt does not show the choices, but other texts that hold the item do.
+        other_answers.append("\n".join(choices))
+    return TaskItem(parts or [prompt], answer, variants, other_answers)
 
 
-def list_items(name: str, leaf: Any) -> Iterator[tuple[list, Json]]:
-    """Each as its name, parts and answer, and then those of its further fields that it has."""
+def list_items(leaf: Any) -> Iterator[TaskItem]:
+    """Yields every item that a leaf task scores, in lm-eval's order."""
     published = PublishedRows(leaf)
-    for number, doc in enumerate(leaf.eval_docs):
-        parts, answer, details = question_and_answer(leaf, doc, published.source_of(doc))
-        yield [f"{name}:{number}", parts, answer], {key: value for key, value in details.items() if value}
+    for doc in leaf.eval_docs:
+        yield make_item(leaf, doc, published.source_of(doc))

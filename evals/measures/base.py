@@ -1,69 +1,252 @@
-"""What every measurement is, and where its results are kept."""
+"""`Measure`, the base of every kind of measurement, and `Results`, the files that hold one model's scores.
 
-from collections.abc import Callable, Iterable, Sequence
+To add a kind, give `Capability` a field with a new `MeasureConfig`, and put one file in this folder. The class that
+its measure derives from says where it runs: `TrainerMeasure`, `HarnessMeasure` or `ExportMeasure`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
+from typing import Any, ClassVar, Protocol, Self, cast
 
 import numpy as np
-import xxhash
 
 from data_prep.loader.batch import PackedBatch
+from data_prep.tokenization.tokenizer import Tokenizer
+from evals.measures.display import LinePlot, Table
+from evals.measures.texts import Texts
+from evals.score_files import journal_path
+from evals.stats.metric import Metric
+from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json, digest, read_json, write_json
+from recipes.schema.benchmarks import LossSet, MeasureConfig, Task
 
 Score = Callable[[list[PackedBatch]], list[np.ndarray]]
-"""For rows of any lengths: each row's cross-entropy, z-loss and greedy hits, by token."""
+"""Runs a model on rows of any lengths. For each row it returns a [3, seq_len] array, indexed as below."""
+CROSS_ENTROPY = 0
+GREEDY_HIT = 2
+"""1 where the label is the most likely token. Index 1 is the z-loss."""
+
+DETAIL_KEYS = frozenset({"model", "settings", "items", "weights", "ids", "responses", "by_task"})
+"""Keys that stay in a score's own file, and out of `evals.json`."""
+STAND_IN_ITEMS = 4
+"""The number of items that a rehearsal scores from each set."""
+ABSENT_BENCHMARKS = "benchmarks that are not here"
 
 
-class Keyed(Protocol):
+@dataclass(frozen=True)
+class MeasureContext:
+    """What a measure is built from, besides its own config."""
+
+    tokenizer: Tokenizer
+    seq_len: int
+    """Losses are scored in pieces of this many tokens, the same for every model."""
+    limit: int | None
+    """The capability's `limit` on the items of each set."""
+    held_out: Mapping[str, Texts]
+    """By source, for those that have held-out documents."""
+    describe_task: Callable[[Task], Mapping[str, Any]]
+    """Returns a fetched lm-eval task's `TaskDescription`."""
+    harness_key: Json
+    """What every score from lm-eval's model depends on: the tokenizer and the recipe's `lm_eval`."""
+
+    def read_texts(self, loss_set: LossSet) -> Texts:
+        """Returns the first `limit` documents of a set, tokenized."""
+        if not loss_set.source:
+            return Texts.read(loss_set, self.limit, self.tokenizer)
+        if loss_set.source not in self.held_out:
+            raise MidtrainError(f"source '{loss_set.source}' has no held-out documents. Check data.holdout_tokens.")
+        return self.held_out[loss_set.source].first(self.limit)
+
+
+class StandInMaker(Protocol):
+    """What a rehearsal offers a measure, to replace inputs that are too large or not on this machine."""
+
+    def is_absent(self, files: list[str]) -> bool:
+        """Whether these paths or patterns cannot be found on this machine."""
+
+    def generated_rows(self, name: str, count: int, sentences: int) -> Iterable[Json]:
+        """Returns records with a `text` of at least `sentences` generated sentences, and an `answer`."""
+
+    def generated_file(self, name: str, reason: str, count: int, sentences: int) -> str:
+        """Writes such records, tells the user that they stand in for `reason`, and returns the file's path."""
+
+    def write_file(self, file_name: str, content: str) -> str:
+        """Writes a file among the rehearsal's inputs, and returns its path."""
+
+    def note(self, reason: str, name: str) -> None:
+        """Tells the user that `name` is not the real thing."""
+
+    def scaled_length(self, tokens: int, least: int = 128) -> int:
+        """Returns the tiny model's counterpart of a length in tokens."""
+
+
+class Measure[Config: MeasureConfig, Result: Mapping[str, Any]](ABC):
+    """One measurement of a model. Its `Result`, a TypedDict, is stored in a file of its own.
+
+    A result has `items`, each item's score, with optional `weights`, or else just a total under `score`.
+    The class methods deal with all measures of the kind in one capability. Their defaults suit a kind that a
+    capability has once, and whose result has a `score`.
+    """
+
+    config_type: ClassVar[type[MeasureConfig]]
+    section: ClassVar[str]
+    """The kind's key in an entry of the recipe's `evals`, and in that capability's part of `evals.json`."""
+
+    @classmethod
+    @abstractmethod
+    def build(cls, config: Config, context: MeasureContext) -> Self:
+        """Reads and checks the inputs. It is called before any training, so that a mistake costs no GPU time."""
+
     @property
+    @abstractmethod
     def key(self) -> Json:
-        """All that the result depends on, apart from the model."""
+        """All that the result depends on, apart from the model. When it changes, every model is scored again."""
+
+    @property
+    def higher_is_better(self) -> bool:
+        return not self.config_type.IS_LOSS
+
+    def result(self, results: "Results") -> Result:
+        """Returns the stored result of one model."""
+        return cast(Result, results[self])
+
+    def brief(self, results: "Results") -> Json:
+        """Returns the result without its per-item details, and with the path of the file that has them."""
+        totals = {key: value for key, value in results[self].items() if key not in DETAIL_KEYS}
+        return totals | {"file": f"{results.folder.name}/{results.path(self).name}"}
+
+    @classmethod
+    def metric(cls, measures: Sequence[Self], results: "Results") -> Metric:
+        """Returns what guards and experiments judge by, for measures whose configs share a `metric_name`."""
+        return Metric.mean_of([results[measure] for measure in measures], "score", measures[0].higher_is_better)
+
+    @classmethod
+    def summary(cls, measures: Mapping[str, Self], results: "Results") -> Json:
+        """Returns the kind's entries of a capability in `evals.json`, `section` among them. `measures` is by label."""
+        (measure,) = measures.values()
+        return {cls.section: measure.brief(results)}
+
+    @classmethod
+    def columns(cls, summary: Json) -> dict[str, float]:
+        """Returns one model's cells in the table of scores, by heading, from its capability in `evals.json`."""
+        return {cls.section: summary[cls.section]["score"]}
+
+    @classmethod
+    def tables(cls, capability: str, entries: Mapping[str, Json]) -> list[Table]:
+        """Returns further tables for the terminal. `entries` has each model's `section` of `evals.json`."""
+        return []
+
+    @classmethod
+    def plots(cls, capability: str, entries: Mapping[str, Json]) -> list[LinePlot]:
+        """Returns plots for the report. `entries` has each model's `section` of `evals.json`."""
+        return []
+
+    @classmethod
+    def plan_remarks(cls, config: Config) -> list[str]:
+        """Returns what `plan` should say about things that scoring will need, and that this machine lacks."""
+        return []
+
+    @classmethod
+    def stand_in(cls, configs: Sequence[Config], capability: str, maker: StandInMaker) -> Any:
+        """Returns the value of `section` in a rehearsal's recipe."""
+        (config,) = configs
+        return config.model_dump(exclude_unset=True)
 
 
-class Measure(Keyed, Protocol):
-    """Rows for the trainer to score, and a way to sum their scores up."""
+class TrainerMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[Config, Result]):
+    """A measure that the training ranks score, by forward passes over fixed rows."""
 
-    def rows(self) -> list[PackedBatch]: ...
+    @abstractmethod
+    def rows(self) -> list[PackedBatch]:
+        """Returns the sequences to score. They may differ in length."""
 
-    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Json: ...
-
-
-def tokens_digest(documents: Iterable[np.ndarray]) -> str:
-    content = xxhash.xxh3_64()
-    for document in documents:
-        content.update(document.astype(np.int32).tobytes())
-    return content.hexdigest()
+    @abstractmethod
+    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Result:
+        """Returns the result, given each row's [3, seq_len] array from `Score`."""
 
 
-def take(measures: Sequence[Measure], score: Score) -> list[Json]:
-    """In one go, so that the model is loaded once."""
-    rows = [measure.rows() for measure in measures]
-    scores = iter(score([row for own in rows for row in own]))
-    return [one.summarize(own, list(islice(scores, len(own)))) for one, own in zip(measures, rows, strict=True)]
+class HarnessMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[Config, Result]):
+    """A measure that runs in an lm-eval process, which has loaded the model's export and can generate text.
+
+    It is pickled to get there. Its module imports lm-eval only inside `run`.
+    """
+
+    @property
+    def label(self) -> str:
+        """Its name in the progress line."""
+        return self.section
+
+    @abstractmethod
+    def run(self, model: Any, results: "Results") -> Result:
+        """Returns the result. `model` is an lm-eval `LM`, and `results` are its scores so far."""
+
+    def score_with(self, model: Any, results: "Results") -> None:
+        """Runs the measure and stores its result. After an interruption, no finished request is run again."""
+        journal = journal_path(results.path(self))
+        with model.journaling(journal):
+            results.put(self, self.run(model, results))
+        journal.unlink(missing_ok=True)
+
+
+class ExportMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[Config, Result]):
+    """A measure that runs in the main process, on the folder of the model's Hugging Face export."""
+
+    @property
+    def label(self) -> str:
+        """Its name in the progress line, and that of its log file."""
+        return self.section
+
+    @abstractmethod
+    def run(self, export: Path, log: Path) -> Result:
+        """Returns the result. It may append to the file `log`."""
+
+    def score_export(self, export: Path, results: "Results") -> None:
+        """Runs the measure and stores its result."""
+        results.folder.parent.mkdir(parents=True, exist_ok=True)
+        with error_context(f"command '{self.label}'"):
+            results.put(self, self.run(export, results.folder.with_name(f"{self.label}.log")))
+
+
+def take[Result: Mapping[str, Any]](measures: Sequence[TrainerMeasure[Any, Result]], score: Score) -> list[Result]:
+    """Returns each measure's result. All their rows go into one call of `score`, so that the model is loaded once."""
+    rows_by_measure = [measure.rows() for measure in measures]
+    scores = iter(score([row for rows in rows_by_measure for row in rows]))
+    return [
+        measure.summarize(rows, list(islice(scores, len(rows))))
+        for measure, rows in zip(measures, rows_by_measure, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
 class Results:
-    """One model's results: a file for each, named by the weights and by all of the measure's settings."""
+    """One model's `scores/` folder: a JSON file for each measure, named by a digest of the model and the measure's key.
+
+    Only `put` and `score_missing` write.
+    """
 
     folder: Path
     model: Json
+    """What identifies the model: a digest of its weights, and the precision."""
 
-    def path(self, measure: Keyed) -> Path:
+    def path(self, measure: Measure) -> Path:
         return self.folder / f"{digest([self.model, measure.key])}.json"
 
-    def __getitem__(self, measure: Keyed) -> Json:
+    def __getitem__(self, measure: Measure) -> Json:
         return read_json(self.path(measure))
 
-    def missing[One: Keyed](self, measures: Iterable[One]) -> list[One]:
-        return [one for path, one in {self.path(one): one for one in measures}.items() if not path.is_file()]
+    def missing[Kind: Measure](self, measures: Iterable[Kind]) -> list[Kind]:
+        """Returns the measures that have no result yet. Of several with the same key, it returns one."""
+        measure_by_path = {self.path(measure): measure for measure in measures}
+        return [measure for path, measure in measure_by_path.items() if not path.is_file()]
 
-    def put(self, measure: Keyed, result: Json) -> None:
+    def put(self, measure: Measure, result: Mapping[str, Any]) -> None:
         write_json(self.path(measure), {"model": self.model, "settings": measure.key, **result})
 
-    def score_missing(self, measures: Iterable[Measure], score: Score) -> bool:
+    def score_missing(self, measures: Iterable[TrainerMeasure], score: Score) -> bool:
+        """Scores and stores the measures that have no result yet, and returns whether there were any."""
         if missing := self.missing(measures):
             for measure, result in zip(missing, take(missing, score), strict=True):
                 self.put(measure, result)

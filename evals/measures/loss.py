@@ -1,25 +1,61 @@
-"""Loss on documents: over all of their tokens, and by position in a long window."""
+"""`loss`: the mean cross-entropy over a set of documents, in nats per token and in bits per byte."""
 
 import math
-from dataclasses import dataclass
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self, TypedDict
 
 import numpy as np
 
-from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, make_batch, scoring_rows
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_rows
 from data_prep.tokenization.tokenizer import Tokenizer
-from evals.measures.base import tokens_digest
-from evals.measures.texts import Texts
-from midtrain_common.errors import MidtrainError
+from evals.measures.base import (
+    ABSENT_BENCHMARKS,
+    CROSS_ENTROPY,
+    STAND_IN_ITEMS,
+    MeasureContext,
+    Results,
+    StandInMaker,
+    TrainerMeasure,
+)
+from evals.measures.texts import Texts, tokens_digest
+from evals.measures.word_order import share_moved, with_words_shuffled
 from midtrain_common.files import Json
-from recipes.schema.evals import ByPosition
+from recipes.schema.benchmarks import LossSet
+
+MIN_SHARE_MOVED = 0.25
+"""A set in which shuffling moves fewer of the tokens, such as one of single words, has too little order to test."""
+
+
+class LossResult(TypedDict):
+    loss: float
+    """In nats per predicted token."""
+    bits_per_byte: float
+    tokens: int
+    """The number of predicted tokens."""
+    items: list[float]
+    """Each document's mean loss."""
+    weights: list[float]
+    """Each document's number of predicted tokens."""
 
 
 @dataclass(frozen=True)
-class MeanLoss:
+class MeanLoss(TrainerMeasure[LossSet, LossResult]):
+    """The loss on one set. Each document is scored alone, in pieces whose first token is not predicted."""
+
+    config_type = LossSet
+    section = "loss"
+
     texts: Texts
     length: int
+    """The largest length of a piece, in tokens."""
     tokenizer: Tokenizer
+
+    @classmethod
+    def build(cls, config: LossSet, context: MeasureContext) -> Self:
+        return cls(context.read_texts(config), context.seq_len, context.tokenizer)
 
     @cached_property
     def key(self) -> Json:
@@ -30,22 +66,27 @@ class MeanLoss:
 
     @cached_property
     def scored_bytes(self) -> int:
-        """Of the text whose tokens are predicted. An end-of-document token costs bits, and has no bytes."""
-        total = 0
-        for ids, given in zip(self.texts.documents, self.texts.prompts, strict=True):
+        """The UTF-8 bytes of the text whose tokens are predicted. An end-of-document token costs bits, and has none."""
+        total = sum(self.texts.byte_corrections)
+        for ids, prompt_length in zip(self.texts.documents, self.texts.prompts, strict=True):
             positions = np.arange(len(ids))
-            total += self.tokenizer.count_bytes(ids, (positions % self.length > 0) & (positions >= given))
+            is_predicted = (positions % self.length > 0) & (positions >= prompt_length)
+            total += self.tokenizer.count_bytes(ids, is_predicted)
         return total
 
     def bits_per_byte(self, loss: float, tokens: int) -> float:
+        """Converts a mean loss in nats over the set's `tokens` predicted tokens."""
         return loss * tokens / math.log(2) / max(self.scored_bytes, 1)
 
-    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Json:
-        """Its items are the documents' losses, and their weights the documents' predicted tokens."""
-        owners, size = np.concatenate([row.source_ids for row in rows]), len(self.texts.documents)
-        counts = np.bincount(owners, np.concatenate([row.labels != IGNORE_INDEX for row in rows]), size)
-        nats = np.bincount(owners, np.concatenate([scored[0] for scored in scores]), size)
-        loss, tokens = nats.sum() / counts.sum(), int(counts.sum())
+    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> LossResult:
+        # In scoring rows, a token's source id is the index of its document.
+        document_ids = np.concatenate([row.source_ids for row in rows])
+        is_predicted = np.concatenate([row.labels != IGNORE_INDEX for row in rows])
+        token_losses = np.concatenate([row_scores[CROSS_ENTROPY] for row_scores in scores])
+        counts = np.bincount(document_ids, is_predicted, len(self.texts.documents))
+        nats = np.bincount(document_ids, token_losses, len(self.texts.documents))
+        loss = nats.sum() / counts.sum()
+        tokens = int(counts.sum())
         return {
             "loss": loss,
             "bits_per_byte": self.bits_per_byte(loss, tokens),
@@ -54,45 +95,45 @@ class MeanLoss:
             "weights": counts.tolist(),
         }
 
+    def brief(self, results: Results) -> Json:
+        """Bits per byte is computed anew, because a stored result may hold one from an earlier way to count bytes."""
+        brief = super().brief(results)
+        return brief | {"bits_per_byte": self.bits_per_byte(brief["loss"], brief["tokens"])}
 
-class LossByPosition:
-    def __init__(self, documents: list[np.ndarray], settings: ByPosition) -> None:
-        self.settings, length = settings, settings.length
-        windows = [one[at : at + length] for one in documents for at in range(0, len(one) - length + 1, length)]
-        if not windows:
-            longest = max(map(len, documents))
-            raise MidtrainError(f"by_position needs a document of {length:,} tokens, and the longest has {longest:,}.")
-        spread = np.linspace(0, len(windows) - 1, min(settings.windows, len(windows))).astype(int)
-        self.windows = [windows[number] for number in spread]
-        self.key = {"text": tokens_digest(self.windows), **settings.model_dump(exclude={"text"})}
+    @cached_property
+    def word_order_contrast(self) -> "tuple[MeanLoss, MeanLoss] | None":
+        """The loss on the set as written, and with its words shuffled. None if shuffling moves too few tokens."""
+        # Where the answers are too short to shuffle, the prompts are scored too.
+        whole_documents = Texts(self.texts.documents, [0] * len(self.texts.prompts))
+        for texts in (self.texts, whole_documents):
+            shuffled = with_words_shuffled(texts, self.tokenizer)
+            if share_moved(texts, shuffled) >= MIN_SHARE_MOVED:
+                return replace(self, texts=texts), replace(self, texts=shuffled)
+        return None
 
-    def _cut_starts(self) -> list[int]:
-        """Short windows that overlap by half, so that past the first, every token has half of one before it."""
-        cut, length = self.settings.cut_to, self.settings.length
-        return [*range(0, length - cut, cut // 2), length - cut] if cut else []
+    @classmethod
+    def summary(cls, measures: Mapping[str, Self], results: Results) -> Json:
+        sets = {label: measure.brief(results) for label, measure in measures.items()}
+        return {
+            "loss": statistics.fmean(brief["loss"] for brief in sets.values()),
+            "bits_per_byte": statistics.fmean(brief["bits_per_byte"] for brief in sets.values()),
+            "loss_by_set": {label: brief["loss"] for label, brief in sets.items()},
+            "sets": sets,
+        }
 
-    def rows(self) -> list[PackedBatch]:
-        cut = self.settings.cut_to or 0
-        pieces = [*self.windows, *(window[at : at + cut] for window in self.windows for at in self._cut_starts())]
-        return [make_batch([piece], len(piece), 0) for piece in pieces]
+    @classmethod
+    def columns(cls, summary: Json) -> dict[str, float]:
+        return {"loss": summary["loss"], "bits per byte": summary["bits_per_byte"]}
 
-    def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Json:
-        count, starts = len(self.windows), self._cut_starts()
-        edges = np.linspace(0, self.settings.length, self.settings.bins + 1).astype(int)
-
-        def by_bin(losses: np.ndarray) -> list[float]:
-            return [float(part.mean()) for part in np.split(losses[:-1], edges[1:-1])]
-
-        whole = np.mean([scored[0] for scored in scores[:count]], axis=0, dtype=np.float64)
-        summary: Json = {"edges": edges.tolist(), "loss": by_bin(whole), "windows": count}
-        summary["items"] = [float(scored[0, :-1].mean(dtype=np.float64)) for scored in scores[:count]]
-        if starts:
-            pieces = np.reshape([scored[0] for scored in scores[count:]], (count, len(starts), -1)).mean(
-                0, dtype=np.float64
-            )
-            cut = np.zeros_like(whole)
-            # The earliest piece that predicts a token has the most context for it, so it is written last.
-            for at, piece in reversed(list(zip(starts, pieces, strict=True))):
-                cut[at : at + len(piece) - 1] = piece[:-1]
-            summary |= {"cut_to": self.settings.cut_to, "cut_loss": by_bin(cut)}
-        return summary
+    @classmethod
+    def stand_in(cls, configs: Sequence[LossSet], capability: str, maker: StandInMaker) -> list[Json | str]:
+        loss_sets: list[Json | str] = []
+        for index, config in enumerate(configs):
+            if config.source:
+                loss_sets.append(config.source)
+            elif maker.is_absent(config.files):
+                path = maker.generated_file(f"{capability}.{index}", ABSENT_BENCHMARKS, STAND_IN_ITEMS, sentences=2)
+                loss_sets.append({"files": path})
+            else:
+                loss_sets.append(config.model_dump(exclude_unset=True))
+        return loss_sets

@@ -1,9 +1,11 @@
-"""What is measured on an export: lm-eval tasks, pass@k under the verifiers, and outside commands."""
+"""The config of each kind of measurement, and their base class `MeasureConfig`."""
 
 import functools
 import shlex
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from ruamel.yaml import YAML
@@ -12,71 +14,207 @@ from midtrain_common.errors import suggest
 from recipes.schema.base import ConfigModel, Location, Locations, Name, Template, as_list
 from recipes.schema.units import PositiveCount, Seconds
 
-MODEL = "{model}"
+MODEL_PLACEHOLDER = "{model}"
+ProbeTask = Literal["needle", "multi_needle", "variable_tracking", "common_words"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-class Harness(ConfigModel):
-    """`lm_eval`: how tasks are run."""
+@dataclass(frozen=True)
+class ProblemFiles:
+    """Files of scored problems, which decontamination keeps out of the training data."""
 
-    backend: Literal["hf", "vllm"] = "hf"
-    """lm-eval's back end."""
-    batch_size: PositiveInt = 8
-    """Requests at once, under `hf`."""
-    args: dict[str, Any] = {}
-    """Further arguments of the back end, as in lm-eval's `--model_args`."""
+    label: str
+    """The benchmark's name within its capability."""
+    files: list[str]
+    prompt: str
+    """The template of a problem's question."""
+    reference: str | None = None
+    """The template of a problem's answer."""
+
+
+class MeasureConfig(ConfigModel):
+    """The config of one measurement: a field of `Capability`, or an item of one.
+
+    It answers what recipe validation and the data builder must know without importing `evals`. The rest is in the
+    `Measure` subclass in `evals/measures/` that names this class as its `config_type`.
+    """
+
+    IS_LOSS: ClassVar[bool] = False
+    """Whether its metric is in nats per token, so that a guard's `tolerance` applies, and not `score_tolerance`."""
+
+    @property
+    def metric_name(self) -> str:
+        """The metric that guards and experiments judge it by. Measurements that share a name are averaged."""
+        raise NotImplementedError
+
+    @property
+    def label(self) -> str:
+        """Its name among the capability's measurements of the same kind."""
+        return self.metric_name
+
+    @property
+    def loss_sets(self) -> list["LossSet"]:
+        """The texts that it scores. They are kept out of the training data."""
+        return []
+
+    @property
+    def problem_files(self) -> list[ProblemFiles]:
+        """The problems that it scores. They are kept out of the training data."""
+        return []
+
+    def scores_any_of(self, sources: Collection[str]) -> bool:
+        """Whether it scores the held-out documents of one of these sources."""
+        return any(loss_set.source in sources for loss_set in self.loss_sets)
+
+
+class LossSet(MeasureConfig):
+    """Text to measure a loss on: files, or a source's held-out documents."""
+
+    IS_LOSS = True
+    SHORTHAND_KEY = "source"
+
+    source: str | None = None
+    """A source or bucket whose held-out documents are scored. A bare name in the list is short for this key."""
+    files: Locations = []
+    """Paths or patterns of the files whose documents are scored, in place of `source`."""
+    text: Template = "{text}"
+    """With `files`, the template that makes the scored text from a record's fields."""
+    prompt: Template | None = None
+    """With `files`, the template of the context before `text`. The model reads it, and its loss is masked."""
+
+    @property
+    def template(self) -> str:
+        """The template of the whole document."""
+        return (self.prompt or "") + self.text
+
+    @property
+    def metric_name(self) -> str:
+        return "loss"
+
+    @property
+    def label(self) -> str:
+        return self.source or Path(self.files[0]).name.split(".")[0]
+
+    @property
+    def loss_sets(self) -> list["LossSet"]:
+        return [self]
 
     @model_validator(mode="after")
-    def leaves_the_model_to_us(self) -> Self:
-        if ours := self.args.keys() & {"pretrained", "tokenizer", "add_bos_token", "prefix_token_id", "batch_size"}:
-            raise ValueError(f"args: midtrain sets '{min(ours)}' itself")
+    def has_source_or_files(self) -> Self:
+        if bool(self.source) == bool(self.files):
+            raise ValueError("give a source's name, or 'files'")
+        if self.source and self.model_fields_set & {"text", "prompt"}:
+            raise ValueError("'text' and 'prompt' apply only with 'files'. A source has its own")
         return self
 
 
-class Task(ConfigModel):
+LossSets = Annotated[list[LossSet], BeforeValidator(as_list)]
+
+
+class ByPosition(MeasureConfig):
+    """Loss by position in a long window, which shows whether the model uses distant context."""
+
+    IS_LOSS = True
+
+    text: Annotated[LossSets, Field(min_length=1)]
+    """The long documents to cut windows from: sources' names or sets of files, written like the entries of `loss`."""
+    length: Annotated[PositiveCount, Field(ge=2)]
+    """The length of each window, in tokens. Shorter documents are left out."""
+    bins: PositiveInt = 16
+    """The number of equal ranges of positions. The mean loss of each range is reported."""
+    windows: PositiveInt = 32
+    """The largest number of windows to score. They are spread evenly over the documents."""
+    cut_to: Annotated[PositiveCount, Field(ge=4)] | None = None
+    """If set, the same tokens are also scored with at most this many tokens of context, for comparison."""
+
+    @property
+    def metric_name(self) -> str:
+        return "long_loss"
+
+    @property
+    def loss_sets(self) -> list[LossSet]:
+        return self.text
+
+    @model_validator(mode="after")
+    def parts_fit(self) -> Self:
+        if self.bins > self.length // 2 or (self.cut_to or 0) >= self.length:
+            raise ValueError("length must be above cut_to, and at least twice bins")
+        return self
+
+
+class Probes(MeasureConfig):
+    """Generated long-context retrieval tasks in the manner of RULER."""
+
+    lengths: Annotated[list[PositiveCount], BeforeValidator(as_list), Field(min_length=1)]
+    """The lengths of the probes, in tokens, with their answers. Every task is scored at each length."""
+    tasks: Annotated[list[ProbeTask], Field(min_length=1)] = [
+        "needle",
+        "multi_needle",
+        "variable_tracking",
+        "common_words",
+    ]
+    """The kinds of probe to generate."""
+    depths: Annotated[list[Fraction], Field(min_length=1)] = [0.0, 0.25, 0.5, 0.75, 1.0]
+    """The places in the prompt where the fact to retrieve is put: 0 is the prompt's start, and 1 its end."""
+    samples: Annotated[int, Field(ge=1, le=1000)] = 4
+    """The number of probes for each combination of task, length and depth."""
+
+    @property
+    def metric_name(self) -> str:
+        return "probes"
+
+
+class Task(MeasureConfig):
     """An lm-eval task, group or tag."""
 
+    SHORTHAND_KEY = "task"
+
     task: Location
-    """Its name, or its YAML file."""
+    """The name of an lm-eval task, group or tag, or the path of a YAML file in lm-eval's task format."""
     name: Name | None = None
-    """What results call it. Default: its own name."""
+    """The task's name in tables and `evals.json`. Default: its lm-eval name, or its file's stem."""
     files: Locations = []
-    """Items to score in place of its own dataset, with the same fields."""
+    """Local files of items to score in place of the task's own dataset. They must have that dataset's fields."""
     fewshot_files: Locations = []
-    """With `files`, where its examples come from."""
+    """With `files`, the local files that few-shot examples are drawn from."""
     num_fewshot: NonNegativeInt | None = None
-    """Examples in each prompt. Default: the task's."""
+    """The number of few-shot examples in each prompt. Default: the task's own."""
     metric: str | None = None
-    """The one that counts, such as `acc_norm` or `exact_match,flexible-extract`. Default: the task's first."""
+    """The lm-eval metric that is the score, such as `acc_norm` or `exact_match,flexible-extract`. Default: the task's
+    first."""
     max_new_tokens: PositiveCount | None = None
-    """Room for each generated answer. Default: the task's."""
+    """The largest number of tokens to generate for each answer. Default: the task's own."""
     truncate: bool = False
-    """Cut the start off a prompt that does not fit, and count it, instead of stopping."""
+    """Whether a prompt that is too long for the model loses its start and is counted. Otherwise it stops the run."""
     settings: dict[str, Any] = {}
-    """Any other keys of lm-eval's task format."""
+    """Any other keys of lm-eval's task format. They override those of the task."""
 
     @property
     def is_file(self) -> bool:
         return self.task.lower().endswith((".yaml", ".yml"))
 
     @property
+    def metric_name(self) -> str:
+        return "score"
+
+    @property
     def label(self) -> str:
         return self.name or (Path(self.task).stem if self.is_file else self.task)
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def from_name(cls, given: Any, validate: Any) -> Any:
-        made = validate({"task": given} if isinstance(given, str) else given)
-        if made.fewshot_files and not made.files:
+    @model_validator(mode="after")
+    def has_usable_files(self) -> Self:
+        if self.fewshot_files and not self.files:
             raise ValueError("'fewshot_files' applies only with 'files'")
-        if remote := [pattern for pattern in (*made.files, *made.fewshot_files) if "://" in pattern]:
+        if remote := [pattern for pattern in (*self.files, *self.fewshot_files) if "://" in pattern]:
             raise ValueError(f"a task's files are read by every job, so they must be on a file system: {remote[0]}")
-        return made
+        return self
 
 
 @functools.cache
 def suites() -> dict[str, list[Task]]:
-    listed = YAML(typ="safe").load(Path(__file__).parents[1] / "suites.yaml")
-    return {name: list(map(Task.model_validate, tasks)) for name, tasks in listed.items()}
+    """Returns the shipped suites of lm-eval tasks, by name."""
+    tasks_by_suite = YAML(typ="safe").load(Path(__file__).parents[1] / "suites.yaml")
+    return {name: list(map(Task.model_validate, tasks)) for name, tasks in tasks_by_suite.items()}
 
 
 def check_suite(name: str) -> str:
@@ -88,29 +226,37 @@ def check_suite(name: str) -> str:
 Suites = Annotated[list[Annotated[str, AfterValidator(check_suite)]], BeforeValidator(as_list)]
 
 
-class PassAtK(ConfigModel):
-    """Sampled answers, checked by the verifiers."""
+class PassAtK(MeasureConfig):
+    """pass@k: answers are sampled from the model, and checked by the math or the code verifier."""
 
     files: Annotated[Locations, Field(min_length=1)]
-    """The problems."""
+    """Paths or patterns of the files of problems, one in each record."""
     prompt: Template
-    """What the model goes on from."""
+    """The template that makes the model's prompt from a problem's fields."""
     reference: Template | None = None
-    """For mathematics: the right answer, or a solution that ends in it."""
+    """For mathematics, the template of the right answer, or of a solution that ends in it."""
     tests: Template | None = None
-    """For Python: tests, which run in isolation."""
+    """For Python, the template of the tests that an answer must pass. They run in the sandbox."""
     code: Template = "{completion}"
-    """With `tests`, the program. `{completion}` is what the model wrote."""
+    """With `tests`, the template of the program under test. `{completion}` stands for the text that the model wrote."""
     k: PositiveInt = 8
-    """An item counts as solved if one of this many answers is right."""
+    """The k of pass@k: a problem counts as solved if one of k sampled answers is right."""
     samples: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Answers drawn for each problem. Default: `k`."""
+    """The number of answers sampled for each problem. More than `k` lowers the estimate's variance. Default: `k`."""
     temperature: PositiveFloat = 0.8
-    """Of the sampling."""
+    """The temperature at which answers are sampled."""
     max_new_tokens: PositiveCount = 256
-    """Room for each answer."""
+    """The largest number of tokens to generate for each answer."""
     until: Annotated[list[str], BeforeValidator(as_list)] = []
-    """Texts that end an answer, besides the end-of-document token."""
+    """Stop strings that end a sampled answer. The end-of-document token always does."""
+
+    @property
+    def metric_name(self) -> str:
+        return "pass_at_k"
+
+    @property
+    def problem_files(self) -> list[ProblemFiles]:
+        return [ProblemFiles(self.label, self.files, self.prompt, self.reference)]
 
     @model_validator(mode="after")
     def has_one_verifier(self) -> Self:
@@ -123,22 +269,48 @@ class PassAtK(ConfigModel):
         return self
 
 
-class Command(ConfigModel):
-    """A program of the user's that measures a model and prints JSON."""
+def split_command_line(given: Any) -> Any:
+    return shlex.split(given) if isinstance(given, str) else given
+
+
+class Command(MeasureConfig):
+    """A program of the user's that measures an exported model and prints a JSON object."""
 
     name: Name
-    """What results call it."""
-    run: Annotated[list[str], BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given)]
-    """The program and its arguments, with `{model}` for the export's folder. No shell reads it."""
+    """The name of the command's score in tables and `evals.json`, and of its log file."""
+    run: Annotated[list[str], BeforeValidator(split_command_line, json_schema_input_type=str | list[str])]
+    """The program and its arguments, as a list or one line. `{model}` becomes the export's folder. No shell runs it."""
     metric: str = "score"
-    """The key of the number that counts."""
+    """The key, in the JSON object that the program prints, of the number that is its score."""
     higher_is_better: bool = True
-    """Of that number."""
+    """Whether a higher score of the command counts as a gain in guards and experiments."""
     timeout: Seconds = 4 * 3600
-    """After this it is stopped."""
+    """The time that the program may take for one model. After it, the program is killed and the run fails."""
+
+    @property
+    def metric_name(self) -> str:
+        return self.name
 
     @model_validator(mode="after")
     def is_given_the_model(self) -> Self:
-        if not any(MODEL in word for word in self.run):
-            raise ValueError(f"'run' must hold {MODEL}, or every model would get the same score")
+        if not any(MODEL_PLACEHOLDER in word for word in self.run):
+            raise ValueError(f"'run' must hold {MODEL_PLACEHOLDER}, or every model would get the same score")
+        return self
+
+
+class Harness(ConfigModel):
+    """The recipe's `lm_eval` section: how lm-eval loads a model, for tasks and for pass@k."""
+
+    backend: Literal["hf", "vllm"] = "hf"
+    """The lm-eval back end that runs the model: transformers, or vLLM, which you install yourself."""
+    batch_size: PositiveInt = 8
+    """The number of lm-eval requests in one forward pass, under the `hf` back end."""
+    args: dict[str, Any] = {}
+    """Further keyword arguments of the lm-eval back end, as in lm-eval's `--model_args`."""
+
+    @model_validator(mode="after")
+    def leaves_the_model_to_us(self) -> Self:
+        reserved = {"pretrained", "tokenizer", "add_bos_token", "prefix_token_id", "batch_size"}
+        if clashes := self.args.keys() & reserved:
+            raise ValueError(f"args: midtrain sets '{min(clashes)}' itself")
         return self

@@ -1,164 +1,147 @@
-"""What models are measured on: `evals`, and a stage's `gate`."""
+"""An entry of the recipe's `evals`, which groups measurements into a capability, and a stage's `gate`."""
 
 from collections.abc import Collection
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt, model_validator
 
-from recipes.schema.base import ConfigModel, Locations, Template, as_list
-from recipes.schema.benchmarks import Command, PassAtK, Suites, Task, suites
-from recipes.schema.units import PositiveCount
+from recipes.schema.base import ConfigModel, as_list
+from recipes.schema.benchmarks import (
+    ByPosition,
+    Command,
+    Fraction,
+    LossSet,
+    LossSets,
+    MeasureConfig,
+    PassAtK,
+    Probes,
+    ProblemFiles,
+    Suites,
+    Task,
+    suites,
+)
 
-ProbeTask = Literal["needle", "multi_needle", "variable_tracking", "common_words"]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-
-
-class LossSet(ConfigModel):
-    """Text to measure a loss on: files, or the held-out part of a source."""
-
-    source: str | None = None
-    """A source or bucket, for its held-out documents. The bare name is short for this."""
-    files: Locations = []
-    """In place of `source`."""
-    text: Template = "{text}"
-    """A template."""
-    prompt: Template | None = None
-    """A template for what comes before `text`. It is given, and not scored."""
-
-    @property
-    def template(self) -> str:
-        return (self.prompt or "") + self.text
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def from_name(cls, given: Any, validate: Any) -> Any:
-        made = validate({"source": given} if isinstance(given, str) else given)
-        if bool(made.source) == bool(made.files):
-            raise ValueError("give a source's name, or 'files'")
-        if made.source and made.model_fields_set & {"text", "prompt"}:
-            raise ValueError("'text' and 'prompt' apply only with 'files'. A source has its own")
-        return made
-
-
-LossSets = Annotated[list[LossSet], BeforeValidator(as_list)]
-
-
-class ByPosition(ConfigModel):
-    text: Annotated[LossSets, Field(min_length=1)]
-    """Written like `loss`."""
-    length: Annotated[PositiveCount, Field(ge=2)]
-    """Of each window."""
-    bins: PositiveInt = 16
-    """Ranges of positions."""
-    windows: PositiveInt = 32
-    """The most to score."""
-    cut_to: Annotated[PositiveCount, Field(ge=4)] | None = None
-    """Also score the same tokens with this much context."""
-
-    @model_validator(mode="after")
-    def parts_fit(self) -> Self:
-        if self.bins > self.length // 2 or (self.cut_to or 0) >= self.length:
-            raise ValueError("length must be above cut_to, and at least twice bins")
-        return self
-
-
-class Probes(ConfigModel):
-    lengths: Annotated[list[PositiveCount], BeforeValidator(as_list), Field(min_length=1)]
-    """Of the prompts."""
-    tasks: Annotated[list[ProbeTask], Field(min_length=1)] = [
-        "needle",
-        "multi_needle",
-        "variable_tracking",
-        "common_words",
-    ]
-    """Which kinds."""
-    depths: Annotated[list[Fraction], Field(min_length=1)] = [0.0, 0.25, 0.5, 0.75, 1.0]
-    """Where the fact lies, from the start to the end."""
-    samples: Annotated[int, Field(ge=1, le=1000)] = 4
-    """For each task, length and depth."""
+RESERVED_METRIC_NAMES = ("loss", "score", "long_loss")
+"""Other recipe keys name these metrics, so no command may take one, even in a capability that lacks it."""
 
 
 class Guard(ConfigModel):
-    """How much may be forgotten."""
+    """How much worse a capability may get, against a stage's parent or an experiment's control."""
 
     tolerance: NonNegativeFloat
-    """In nats per token for a loss."""
+    """The largest allowed rise of the capability's losses, in nats per token."""
     score_tolerance: NonNegativeFloat | None = None
-    """For all that is no loss, in its own unit. Default: `tolerance`."""
+    """The largest allowed worsening of each metric that is no loss, in that metric's unit. Default: `tolerance`."""
 
-    def allows(self, reading: str) -> float:
-        return (
-            self.tolerance if reading in ("loss", "long_loss") or self.score_tolerance is None else self.score_tolerance
-        )
+    def allows(self, reading: str) -> float:  # TEMPORARY: use Capability.tolerances.
+        is_loss = reading in ("loss", "long_loss")
+        return self.tolerance if is_loss or self.score_tolerance is None else self.score_tolerance
 
 
 class Capability(ConfigModel):
+    """The measurements of one ability, such as math. Each field that holds `MeasureConfig`s is a kind of them."""
+
+    # The order of these fields goes into the digest in criteria.json. Add new ones, and move none.
     loss: LossSets = []
-    """Texts to measure a loss on."""
+    """Texts to measure a loss on: sources' names or sets of files. The capability's loss is the mean of theirs."""
     tasks: Annotated[list[Task], BeforeValidator(as_list)] = []
-    """lm-eval tasks. A bare name or file is short for `task`."""
+    """lm-eval tasks, whose mean is the capability's score. A bare name or path is short for `{task: ...}`."""
     suite: Suites = []
-    """Names of shipped sets of tasks."""
+    """Names of shipped suites of lm-eval tasks, which are scored as if they stood under `tasks`."""
     pass_at_k: PassAtK | None = None
+    """pass@k on your own problems: answers are sampled, and checked by the math or the code verifier."""
     commands: Annotated[list[Command], BeforeValidator(as_list)] = []
+    """External programs that each score an exported model and print the score as JSON."""
     limit: PositiveInt | None = None
-    """Score only the first so many items of each set and task."""
+    """The number of items to score from the start of each set and task. All items are still kept out of training."""
     by_position: ByPosition | None = None
-    """Loss along a long window."""
+    """Loss by position in a long window, which shows whether the model uses distant context."""
     probes: Probes | None = None
-    """Generated long-context tasks."""
+    """Generated long-context retrieval tasks in the manner of RULER."""
     guard: Guard | None = None
-
-    @property
-    def texts(self) -> list[LossSet]:
-        return [*self.loss, *(self.by_position.text if self.by_position else ())]
-
-    def by_source(self, buckets: dict[str, list[str]]) -> "Capability":
-        """With each bucket under `loss` replaced by its sources."""
-        sets = [
-            own
-            for one in self.loss
-            for own in [LossSet(source=name) for name in buckets.get(one.source or "", ())] or [one]
-        ]
-        return self.model_copy(update={"loss": sets})
+    """Limits on how much worse the capability may get, against a stage's parent or an experiment's control."""
 
     @property
     def all_tasks(self) -> list[Task]:
-        """One of `tasks` takes the place of a suite's task of the same name."""
-        shipped = {task.label: task for name in self.suite for task in suites()[name]}
-        return list((shipped | {task.label: task for task in self.tasks}).values())
+        """The lm-eval tasks of `suite` and `tasks`. One of `tasks` replaces a suite's task of the same name."""
+        from_suites = {task.label: task for name in self.suite for task in suites()[name]}
+        return list((from_suites | {task.label: task for task in self.tasks}).values())
+
+    @property
+    def measure_configs(self) -> list[MeasureConfig]:
+        """The config of every measurement, in the order of the fields."""
+        values = dict(self) | {"tasks": self.all_tasks}
+        return [item for value in values.values() for item in as_list(value) if isinstance(item, MeasureConfig)]
+
+    @property
+    def texts(self) -> list[LossSet]:
+        """Every text that a measurement scores."""
+        return [loss_set for config in self.measure_configs for loss_set in config.loss_sets]
+
+    @property
+    def problem_files(self) -> list[ProblemFiles]:
+        """Every set of problems that a measurement scores, except the items of lm-eval tasks."""
+        return [problems for config in self.measure_configs for problems in config.problem_files]
 
     @property
     def has_items(self) -> bool:
-        return bool(self.all_tasks or self.pass_at_k or any(texts.files for texts in self.texts))
+        """Whether it scores anything that decontamination must look for, beyond the sources' held-out documents."""
+        return bool(self.all_tasks or self.problem_files or any(loss_set.files for loss_set in self.texts))
 
-    def readings(self, without: Collection[str] = ()) -> list[str]:
-        """The figures that experiments and guards go by, if those sources' held-out text has no say."""
-        there = {
-            "loss": any(texts.source not in without for texts in self.loss),
-            "score": self.all_tasks,
-            "pass_at_k": self.pass_at_k,
-            "probes": self.probes,
-            "long_loss": self.by_position and all(texts.source not in without for texts in self.by_position.text),
-        }
-        return [*(name for name, given in there.items() if given), *(command.name for command in self.commands)]
+    def by_source(self, buckets: dict[str, list[str]]) -> Self:
+        """Returns a copy in which each bucket under `loss` is replaced by its sources."""
+        loss_sets = []
+        for loss_set in self.loss:
+            if loss_set.source in buckets:
+                loss_sets += [LossSet(source=name) for name in buckets[loss_set.source]]
+            else:
+                loss_sets.append(loss_set)
+        return self.model_copy(update={"loss": loss_sets})
+
+    def _configs_without(self, sources: Collection[str]) -> list[MeasureConfig]:
+        return [config for config in self.measure_configs if not config.scores_any_of(sources)]
+
+    def metric_names(self, without: Collection[str] = ()) -> list[str]:
+        """Returns the metrics that guards and experiments judge by, ignoring the held-out text of sources `without`."""
+        return list(dict.fromkeys(config.metric_name for config in self._configs_without(without)))
+
+    def readings(self, without: Collection[str] = ()) -> list[str]:  # TEMPORARY: use metric_names.
+        return self.metric_names(without)
+
+    def tolerances(self, without: Collection[str] = ()) -> dict[str, float]:
+        """Returns how much the guard lets each of `metric_names(without)` worsen. It is empty if there is no guard."""
+        if not self.guard:
+            return {}
+        for_losses = self.guard.tolerance
+        for_scores = for_losses if self.guard.score_tolerance is None else self.guard.score_tolerance
+        configs = self._configs_without(without)
+        return {config.metric_name: for_losses if config.IS_LOSS else for_scores for config in configs}
 
     @model_validator(mode="after")
-    def measures_something_once(self) -> Self:
-        if not (readings := self.readings()):
-            raise ValueError("give 'loss', 'tasks', 'suite', 'pass_at_k', 'commands', 'by_position' or 'probes'")
-        commands = [command.name for command in self.commands]
-        for names in (readings, [task.label for task in self.tasks], ["loss", "score", "long_loss", *commands]):
+    def measures_something(self) -> Self:
+        if not self.measure_configs:
+            *keys, last_key = (f"'{key}'" for key in type(self).model_fields if key not in ("limit", "guard"))
+            raise ValueError(f"give {', '.join(keys)} or {last_key}")
+        return self
+
+    @model_validator(mode="after")
+    def names_are_distinct(self) -> Self:
+        built_in = {config.metric_name for config in self.model_copy(update={"commands": []}).measure_configs}
+        metric_names = [*built_in.union(RESERVED_METRIC_NAMES), *(command.name for command in self.commands)]
+        for names in (metric_names, [task.label for task in self.tasks]):
             if len(set(names)) < len(names):
                 raise ValueError(f"the name '{max(names, key=names.count)}' is taken. Give one another 'name'")
         return self
 
 
 class Gate(ConfigModel):
+    """What a long-context stage must achieve before any stage may start from it."""
+
     short_loss: NonNegativeFloat | None = None
-    """No source's held-out loss may rise by more, against the model before the growth began."""
+    """The largest allowed rise of any source's held-out loss, in nats per token, against the model before the first
+    stage that extended the context."""
     retrieval: Fraction | None = None
-    """The least share of 20 `needle` probes that it answers, at its own `seq_len`."""
+    """The least share of 20 `needle` probes, at the stage's own `seq_len`, that the model must answer exactly."""
 
     @model_validator(mode="after")
     def demands_something(self) -> Self:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,12 +15,13 @@ from data_prep.tokenization.tokenizer import TokenizerFile
 from evals.harness import loading
 from evals.harness.code_eval import pass_at_k
 from evals.harness.describe import describe
-from evals.harness.evaluate import run_samples, run_task, stored_answers
-from evals.harness.jobs import DescribeJob, HarnessJob, SampleMeasure, TaskMeasure
+from evals.harness.jobs import DescribeJob, HarnessJob
 from evals.harness.models import load_model
-from evals.measures.base import Results
-from evals.measures.problems import read_problems
-from midtrain_common.errors import MidtrainError
+from evals.measures.base import MeasureContext, Results
+from evals.measures.pass_at_k import PassAtKMeasure, read_problems
+from evals.measures.tasks import TaskMeasure
+from evals.score_files import scoring_progress
+from midtrain_common.errors import MidtrainError, Stopped
 from midtrain_common.files import read_json
 from recipes.schema.benchmarks import Harness, PassAtK, Task, suites
 from tests.support.corpus import EOD, words, write_jsonl
@@ -77,9 +79,16 @@ def test_a_prompt_that_just_fits_is_whole_and_a_longer_one_is_an_error_or_counte
 
 
 def described(tmp_path, **task):
-    describe(DescribeJob({(path := tmp_path / "described.json"): (made := Task(**task))}), Quiet())
-    found = read_json(path)
-    return found, TaskMeasure(made, None, found["content"], found["folders"], {})
+    """Returns a task's description, and its measure."""
+    path = tmp_path / "described.json"
+    describe(DescribeJob({path: Task(**task)}), Quiet())
+    context = MeasureContext(None, 0, None, {}, lambda _: read_json(path), {})
+    return read_json(path), TaskMeasure.build(Task(**task), context)
+
+
+def sampling_measure(tmp_path, rows, **keys):
+    config = PassAtK(files=str(write_jsonl(tmp_path / "problems.jsonl", rows)), **keys)
+    return PassAtKMeasure(config, read_problems(config, None), {"temperature": 1})
 
 
 def answering(model, answers):
@@ -91,7 +100,7 @@ def test_generated_code_runs_only_in_isolation(model, tmp_path):
     assert found["items"][0] == ["humaneval:0", [ADD["prompt"].strip()], ADD["canonical_solution"]]
     writes = f"    open({str(tmp_path / 'written')!r}, 'w').close()\n    return a + b"
     with answering(model, ["    return a + b", "    return a - b", writes]):
-        result = run_task(model, measure)
+        result = measure.run(model, None)
     assert (result["metric"], result["items"]) == ("pass@1,create_test", [1, 0, 0])
     assert not (tmp_path / "written").exists()
 
@@ -155,7 +164,7 @@ def test_a_groups_items_add_up_to_its_score(model, tmp_path, weight_by_size):
         "aggregate_metric_list": [{"metric": "acc", "weight_by_size": weight_by_size}],
     }
     (path := tmp_path / "both.yaml").write_text(json.dumps(group))
-    result = run_task(model, described(tmp_path, task=str(path))[1])
+    result = described(tmp_path, task=str(path))[1].run(model, None)
     right = result["items"][-1]
     assert result["score"] == pytest.approx((1 + 5 * right) / 7 if weight_by_size else (0.5 + right) / 2)
     assert sum(a * b for a, b in zip(result["items"], result["weights"], strict=True)) / sum(
@@ -163,24 +172,36 @@ def test_a_groups_items_add_up_to_its_score(model, tmp_path, weight_by_size):
     ) == pytest.approx(result["score"])
 
 
+def test_a_group_file_finds_its_tasks_beside_it_and_among_lm_evals(tmp_path):
+    task_file(tmp_path, [ROW])
+    (path := tmp_path / "group.yaml").write_text(json.dumps({"group": "both", "task": ["mine", "gsm8k"]}))
+    entry, registry = loading.find_entry(Task(task=str(path)), None)
+    assert (entry.name, registry["mine"].yaml_path.name, registry["gsm8k"].yaml_path.name) == (
+        "both",
+        "mine.yaml",
+        "gsm8k.yaml",
+    )
+
+
 def test_a_task_that_changed_after_decontamination_is_not_run(model, tmp_path):
     _, measure = described(tmp_path, task=task_file(tmp_path, [ROW]))
     task_file(tmp_path, [ROW, ROW])
     with pytest.raises(MidtrainError, match="has changed since"):
-        run_task(model, measure)
+        measure.run(model, None)
 
 
 def test_pass_at_k_goes_through_the_verifiers(model, tmp_path):
     assert pass_at_k(4, 1, 2) == 0.5 and pass_at_k(4, 3, 2) == 1
 
-    def sampled(rows, answers, **settings):
-        settings = PassAtK(files=str(write_jsonl(tmp_path / "a.jsonl", rows)), k=2, samples=4, **settings)
+    def sampled(rows, answers, **keys):
         with answering(model, answers):
-            return run_samples(model, SampleMeasure(settings, read_problems(settings, None), {}))
+            return sampling_measure(tmp_path, rows, k=2, samples=4, **keys).run(model, Results(tmp_path, {}))
 
     rows = [{"q": "w1", "a": "2 + 2 = 4\n#### 4"}, {"q": "w2", "a": "7"}]
-    found = sampled(rows, ["So \\boxed{4}", "#### 5", "4 apples and", *["#### 8"] * 5], prompt="{q}", reference="{a}")
-    assert (found["items"][1], found["mixed"]) == (0, 0.5) and found["items"][0] >= 0.5
+    result = sampled(rows, ["So \\boxed{4}", "#### 5", "#### 4", *["#### 8"] * 5], prompt="{q}", reference="{a}")
+    # Of the six pairs among four answers, only the pair of the two wrong ones fails.
+    assert result["items"] == pytest.approx([5 / 6, 0])
+    assert (result["score"], result["pass@1"], result["mixed"]) == pytest.approx((5 / 12, 2 / 8, 1 / 2))
     code = {"prompt": "{prompt}", "code": "{prompt}{completion}", "tests": "{test}\ncheck({entry_point})"}
     assert sampled([ADD], ["    return a + b", *["    return 0"] * 3], **code)["score"] == 0.5
     with pytest.raises(MidtrainError, match="never call it"):
@@ -188,20 +209,59 @@ def test_pass_at_k_goes_through_the_verifiers(model, tmp_path):
 
 
 def test_answers_are_really_sampled_and_repeatably(model, tmp_path):
-    settings = PassAtK(
-        files=str(write_jsonl(tmp_path / "a.jsonl", [{"q": "w1"}])), prompt="{q}", reference="{q}", max_new_tokens=4
-    )
-    first, second = (run_samples(model, SampleMeasure(settings, read_problems(settings, None), {})) for _ in range(2))
+    measure = sampling_measure(tmp_path, [{"q": "w1"}], prompt="{q}", reference="{q}", max_new_tokens=4)
+    first, second = (measure.run(model, Results(tmp_path, {})) for _ in range(2))
     assert first == second and len(set(first["responses"][0])) > 4
 
 
 def test_answers_that_earlier_verifiers_judged_are_judged_again(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"q": "w1", "a": "1, 2, 3"}])
-    settings, results = PassAtK(files=str(path), prompt="{q}", reference="{a}", k=1, samples=2), Results(tmp_path, {})
-    measure = SampleMeasure(settings, read_problems(settings, None), {"temperature": 1})
+    measure = sampling_measure(tmp_path, [{"q": "w1", "a": "1, 2, 3"}], prompt="{q}", reference="{a}", k=1, samples=2)
+    results = Results(tmp_path, {})
     released = SimpleNamespace(key={"temperature": 1})
     results.put(released, {"score": 1.0, "responses": [["\\boxed{3}", "\\boxed{1, 2, 3}"]]})
-    assert results.missing([measure]) and run_samples(None, measure, stored_answers(measure, results))["score"] == 0.5
+    assert results.missing([measure]) and measure.run(None, results)["score"] == 0.5
+
+
+def score_in_allocations(model, measure, results, batch_method):
+    """Scores as a Slurm job would whose time is up after each batch. Returns the progress after each allocation."""
+    run_batch = getattr(model, batch_method)
+    progress = []
+    while results.missing([measure]):
+        assert len(progress) < 5, "it starts over after each interruption"
+        steps = iter([run_batch, mock.Mock(side_effect=Stopped)])
+        with mock.patch.object(model, batch_method, lambda *args, steps=steps, **kw: next(steps)(*args, **kw)):  # noqa: SIM117
+            with suppress(Stopped):
+                measure.score_with(model, results)
+        progress.append(scoring_progress(results.folder))
+        for journal in results.folder.glob("*.answers"):
+            journal.write_text(journal.read_text() + '\n["a line that the kill cut sh')
+    return progress
+
+
+@pytest.mark.parametrize("output_type", ["multiple_choice", "generate_until"])
+def test_an_interrupted_task_shows_progress_and_resumes_to_the_same_result(model, tmp_path, output_type):
+    rows = [ROW | {"q": words(range(first, first + 3))} for first in range(23)] + [ROW | {"q": words(range(40))}]
+    keys = {"output_type": output_type}
+    if output_type == "generate_until":
+        keys |= {"doc_to_choice": None, "doc_to_target": "q", "metric_list": [{"metric": "exact_match"}]}
+        keys |= {"generation_kwargs": {"until": ["."], "max_gen_toks": 3}}
+    _, measure = described(tmp_path, task=task_file(tmp_path, rows, **keys), truncate=True)
+    whole = Results(tmp_path / "whole", {})
+    measure.score_with(model, whole)
+
+    resumed = Results(tmp_path / "resumed", {})
+    batch_method = "_model_generate" if output_type == "generate_until" else "_model_call"
+    progress = score_in_allocations(model, measure, resumed, batch_method)
+    assert len(progress) == 3 and 0 < progress[0] < progress[1] < progress[2]
+    assert resumed[measure] == whole[measure] and resumed[measure]["truncated"] > 0
+    assert list(resumed.folder.iterdir()) == [resumed.path(measure)]
+
+
+def test_resumed_sampling_repeats_no_earlier_batch(model, tmp_path):
+    measure = sampling_measure(tmp_path, [{"q": "w1"}], prompt="{q}", reference="{q}", samples=24, max_new_tokens=4)
+    results = Results(tmp_path / "scores", {})
+    assert len(score_in_allocations(model, measure, results, "_model_generate")) == 3
+    assert len(set(results[measure]["responses"][0])) == 24
 
 
 def test_an_exports_sampling_settings_change_no_answer(model, tmp_path):
@@ -223,5 +283,5 @@ def test_an_answer_keeps_its_indent_under_sentencepiece(tmp_path):
 
 
 def test_lm_eval_has_every_task_of_the_shipped_suites():
-    known = loading.manager((), True).task_index
+    known = loading.task_manager((), include_defaults=True).task_index
     assert [task.task for tasks in suites().values() for task in tasks if task.task not in known] == []

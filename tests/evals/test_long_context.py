@@ -9,12 +9,12 @@ from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from data_prep.read.builtin import python_docs
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 from evals.measures.base import take
-from evals.measures.loss import LossByPosition
+from evals.measures.by_position import LossByPosition
 from evals.measures.probes import ProbeSet
 from megatron_ext.checkpoint.identify import open_checkpoint
 from midtrain.graph.evaluate import scorer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.evals import ByPosition, Probes
+from recipes.schema.benchmarks import ByPosition, Probes
 from recipes.schema.training import ParallelConfig, RuntimeConfig
 from tests.support.models import load, logits_alone
 

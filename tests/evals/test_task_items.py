@@ -9,9 +9,9 @@ from lm_eval.api.model import LM
 
 from data_prep.decontamination.detector import Detector
 from evals.harness import loading
-from evals.harness.describe import SHIPPED, describe
-from evals.harness.evaluate import run_task
-from evals.harness.jobs import TaskMeasure
+from evals.harness.describe import LM_EVAL_TASKS, describe
+from evals.measures.base import MeasureContext
+from evals.measures.tasks import TaskMeasure
 from midtrain.workdir.lm_eval_tasks import Tasks
 from midtrain_common.files import read_json, write_json
 from recipes.loading.loader import parse_recipe
@@ -40,7 +40,7 @@ def fetched(tasks):
 
 
 def shipped(folder, definition, rows, **keys):
-    keys = {"include": str(SHIPPED / definition), "training_split": None, "task_alias": "other name"} | keys
+    keys = {"include": str(LM_EVAL_TASKS / definition), "training_split": None, "task_alias": "other name"} | keys
     tasks = tasks_of(folder, task_file(folder, {"validation": rows}, **keys))
     fetched(tasks)
     return tasks
@@ -137,15 +137,17 @@ class Recorder(LM):
 
 def measure_of(tasks, limit=None):
     (task,) = tasks.recipe.evals["k"].tasks
-    return TaskMeasure(task, limit, tasks.describe(task)["content"], tasks.describe(task)["folders"], {})
+    return TaskMeasure.build(task, MeasureContext(None, 0, limit, {}, tasks.describe, {}))
 
 
 def both_prompts(tasks):
     """Ours, lm-eval's own, and our result."""
     fetched(tasks)
-    result = run_task(ours := Recorder(), measure := measure_of(tasks))
+    measure = measure_of(tasks)
+    result = measure.run(ours := Recorder(), None)
     with mock.patch.object(evaluator, "add_env_info"):
-        objects, manager = loading.load(measure.task).objects, loading.manager((), False)
+        objects = loading.load_task(measure.task).top_level
+        manager = loading.task_manager((), include_defaults=False)
         evaluator.simple_evaluate(theirs := Recorder(), tasks=objects, bootstrap_iters=0, task_manager=manager)
     return ours.prompts, theirs.prompts, result
 
@@ -222,7 +224,7 @@ def test_a_stored_score_keeps_its_key_unless_one_of_its_prompts_leaked(tmp_path)
     fetched(
         tasks := tasks_of(tmp_path, task_file(tmp_path, {"test": ROWS, "dev": [ROWS[3], *OTHERS]}, **PLAIN, **keys))
     )
-    digest = loading.load(measure_of(tasks).task).content()
+    digest = loading.load_task(measure_of(tasks).task).content_digest()
     assert [measure_of(tasks, limit).key["task"] == digest for limit in (3, 4, None)] == [True, False, False]
 
 

@@ -1,0 +1,98 @@
+"""`tasks` and `suite`: lm-eval's tasks. `evals/harness` loads and runs them."""
+
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from evals.harness.records import TaskContent, TaskResult
+from evals.measures.base import STAND_IN_ITEMS, HarnessMeasure, MeasureContext, Results, StandInMaker
+from midtrain_common.files import Json
+from recipes.schema.benchmarks import Task
+
+
+@dataclass(frozen=True)
+class TaskMeasure(HarnessMeasure[Task, TaskResult]):
+    """One lm-eval task, group or tag. It must have been fetched and described before it is built."""
+
+    config_type = Task
+    section = "tasks"
+
+    task: Task
+    limit: int | None
+    content: TaskContent
+    folders: list[str]
+    """Where lm-eval finds the task. Looking through all of its tasks takes ten seconds."""
+    harness_key: Json
+
+    @classmethod
+    def build(cls, config: Task, context: MeasureContext) -> Self:
+        description = context.describe_task(config)
+        content = TaskContent.parse(description["content"])
+        return cls(config, context.limit, content, description["folders"], context.harness_key)
+
+    @property
+    def key(self) -> Json:
+        """Unless a scored prompt has an example replaced, it is the key of a score from lm-eval's own prompts."""
+        first_leak = self.content.first_leak
+        replaces_examples = first_leak is not None and (self.limit is None or first_leak < self.limit)
+        return {
+            "task": str(self.content) if replaces_examples else self.content.digest,
+            "limit": self.limit,
+            **self.task.model_dump(include={"metric", "truncate"}),
+            **self.harness_key,
+        }
+
+    @property
+    def label(self) -> str:
+        return self.task.label
+
+    def run(self, model: Any, results: Results) -> TaskResult:
+        from evals.harness.evaluate import run_task
+
+        return run_task(model, self.task, self.folders, self.content.digest, self.limit)
+
+    @classmethod
+    def summary(cls, measures: Mapping[str, Self], results: Results) -> Json:
+        tasks = {label: measure.brief(results) for label, measure in measures.items()}
+        return {"score": statistics.fmean(brief["score"] for brief in tasks.values()), "tasks": tasks}
+
+    @classmethod
+    def columns(cls, summary: Json) -> dict[str, float]:
+        columns = {}
+        for label, brief in summary["tasks"].items():
+            columns[label] = brief["score"]
+            if brief["truncated"]:
+                columns[f"{label}, prompts cut"] = brief["truncated"]
+        return columns
+
+    @classmethod
+    def stand_in(cls, configs: Sequence[Task], capability: str, maker: StandInMaker) -> list[Json | str]:
+        tasks: list[Json | str] = []
+        for task in configs:
+            is_local = task.is_file or task.files
+            if is_local and not maker.is_absent([*task.files, *task.fewshot_files]):
+                tasks.append(task.model_dump(exclude_unset=True) | {"max_new_tokens": 8, "truncate": True})
+            else:
+                maker.note("One generated task stands in for tasks whose items are not here", task.label)
+        if len(tasks) < len(configs):
+            tasks.append(write_generated_task(maker))
+        return tasks
+
+
+def write_generated_task(maker: StandInMaker) -> str:
+    """Writes a multiple-choice task on generated items, and returns the path of its YAML file."""
+    rows = maker.generated_rows("tasks", STAND_IN_ITEMS, sentences=2)
+    lines = "".join(json.dumps(row | {"choices": ["yes", "no"], "label": 0}) + "\n" for row in rows)
+    definition = {
+        "task": "stand_in",
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "{{text}}",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": maker.write_file("generated-task.jsonl", lines)}},
+    }
+    return maker.write_file("stand-in.yaml", json.dumps(definition))
