@@ -1,1 +1,1 @@
-"""The recipe's schema and loader, the types of steps, and the shipped recipes."""
+"""The shipped recipes, and the code that checks and expands a recipe. README.md says what each folder holds."""

@@ -22,13 +22,13 @@ from tests.support.corpus import tagged_documents, words, write_documents, write
 from tests.support.models import save_awkward
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def blocks(page, language):
-    return [text for own, text in FENCED.findall(page.read_text()) if own == language]
+    return [text for tag, text in FENCED.findall(page.read_text()) if tag == language]
 
 
 def commands(page):
@@ -54,8 +54,13 @@ def test_commands_exist_and_take_those_arguments(page):
             assert importlib.util.find_spec(rest[0]) if first == "-m" else (ROOT / first).is_file()
 
 
+@pytest.fixture(scope="module")
+def editor():
+    return jsonschema.Draft202012Validator(json_schema())
+
+
 @each_page
-def test_recipes_fit_the_schema(page):
+def test_recipes_fit_the_schema(page, editor):
     for text in blocks(page, "yaml"):
         for part in text.split("\n\n") if text.startswith("mix:") else [text]:
             value = YAML(typ="safe").load(part.replace(", ...}", "}"))
@@ -63,7 +68,7 @@ def test_recipes_fit_the_schema(page):
                 (Prompt if "ask" in value else Slurm).model_validate(value)
             else:
                 value = {"stages": {"a": value}} if "mix" in value else value
-                jsonschema.validate({"sources": {"a": value}} if "steps" in value else value, json_schema())
+                editor.validate({"sources": {"a": value}} if "steps" in value else value)
 
 
 @each_page
@@ -73,12 +78,54 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (path, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], (
+                path,
+                anchor,
+            )
 
 
-def test_the_keys_are_current():
-    made = subprocess.run([sys.executable, "-m", "recipes.reference"], capture_output=True, text=True, check=True)
-    assert made.stdout == (ROOT / "docs/keys.md").read_text(), "run `make docs`"
+@pytest.fixture(scope="module")
+def keys_page():
+    command = [sys.executable, "-m", "recipes.reference"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_keys_are_current(keys_page):
+    assert keys_page == (ROOT / "docs/keys.md").read_text(), "run `make docs`"
+
+
+def is_fragment(meaning):
+    """Whether the first sentence is too short to stand alone, or opens as an aside on something that it leaves out."""
+    first_sentence = re.split(r"(?<=\.) (?=[A-Z`])", meaning)[0]
+    is_aside = re.match(r"(Of|And|Its|Their|Or|Besides|Default|In place of|Written like)\b", first_sentence)
+    is_short = len(first_sentence.split()) < 3 or len(meaning.split()) < 5
+    return bool(is_aside) or is_short or not re.fullmatch(r"[A-Z`].*\.", meaning)
+
+
+@pytest.mark.parametrize(
+    "meaning", ["", "Of AdamW.", "How much.", "And how many at least.", "A template. It must be given in quotes."]
+)
+def test_fragments_are_recognized(meaning):
+    assert is_fragment(meaning)
+
+
+def test_every_key_has_a_type_a_default_and_a_full_sentence(keys_page):
+    rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in keys_page.splitlines() if line.startswith("| `")]
+    assert len(rows) > 300
+    weak = [
+        key.strip()
+        for key, type_name, default, meaning in rows
+        if not type_name.strip()
+        or type_name.strip().endswith(":")
+        or not default.strip()
+        or is_fragment(meaning.strip())
+    ]
+    assert not weak, " ".join(weak)
+
+
+def test_the_folders_readme_lists_every_shipped_recipe():
+    listed = re.findall(r"\]\(shipped/([\w-]+)\.yaml\)", (ROOT / "recipes/README.md").read_text())
+    assert sorted(listed) == sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
 @pytest.mark.slow

@@ -1,117 +1,123 @@
-"""From YAML files and `--set` to a checked Recipe."""
+"""Loading a checked Recipe from YAML files and `--set` options."""
 
 import os
-import re
-import reprlib
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
 from midtrain_common.errors import MidtrainError, suggest
 from midtrain_common.files import Json
 from midtrain_common.yaml_files import read_yaml
 from recipes.loading.overrides import apply_override, merge, with_names_as_text
-from recipes.loading.positions import NOT_EXPANDED, Position, is_at, is_template
+from recipes.loading.validation import require_mapping, validate
+from recipes.loading.variables import VARIABLE, expand_variables
 from recipes.schema.recipe import Recipe
 from recipes.schema.slurm import Slurm
-from recipes.schema.stages import STAGE_KINDS, Stage, SweepStage, TrainStage
+from recipes.schema.stages import STAGE_KINDS, Stage
 from recipes.schema.training import RuntimeConfig, StageConfig, TrainConfig
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 SITE_VARIABLE = "MIDTRAIN_SITE"
-VARIABLE = re.compile(r"\$\{(\w+)\}")
 MAX_EXTENDS = 100
-# Of an error, which may quote what it found.
-MAX_PROBLEMS, MAX_PROBLEM_LENGTH = 30, 1000
-# Stand-ins for what `train` may leave to the stages, so that the rest of it can be checked alone.
+# Placeholders for the required keys that `train` may leave to the stages, so that the rest of it can be checked alone.
 LEFT_TO_STAGES = {"seq_len": 2, "batch_tokens": 2, "lr": {"peak": 0}}
 
 
 def load_recipe(name: str, overrides: Sequence[str] = (), lenient: bool = False) -> Recipe:
-    """If `lenient`, a variable that is not set stands for a place that is not there."""
+    """Returns the recipe in the file `name`, or the shipped one of that name, with the `--set` overrides applied.
+
+    If `lenient`, an environment variable that is not set becomes a path that does not exist. Rehearsals use that.
+    """
     path = locate(name, Path())
     given = read_extended(path)
     for override in overrides:
         given = apply_override(given, override)
-    unset = {name: f"/unset/{name}" for name in VARIABLE.findall(str(given))} if lenient else {}
-    return parse_recipe(expand_variables({"workdir": f"runs/{path.stem}", **given}, (), unset), expand=False)
+    fallbacks = {variable: f"/unset/{variable}" for variable in VARIABLE.findall(str(given))} if lenient else {}
+    given = expand_variables({"workdir": f"runs/{path.stem}", **given}, (), fallbacks)
+    return parse_recipe(given, expand=False)
 
 
 def parse_recipe(given: Json, expand: bool = True) -> Recipe:
-    given = expand_variables(given) if expand else given
-    defaults = mapping_at("train", given.get("train", {}))
-    validate(TrainConfig, merge(LEFT_TO_STAGES, defaults), "train")
+    """Returns the checked recipe for a mapping that has no `extends`. `expand` replaces its `${VARIABLES}` first."""
+    if expand:
+        given = expand_variables(given)
+    train = require_mapping("train", given.get("train", {}))
+    validate(TrainConfig, merge(LEFT_TO_STAGES, train), "train")
     stages = {
-        str(name): parse_stage(str(name), stage, defaults)
-        for name, stage in mapping_at("stages", given.get("stages", {})).items()
+        str(name): parse_stage(str(name), stage, train)
+        for name, stage in require_mapping("stages", given.get("stages", {})).items()
     }
-    execution = {key: value for key, value in defaults.items() if key in RuntimeConfig.model_fields}
-    workdir = Path(str(given.get("workdir", "runs/recipe"))).expanduser().absolute()
-    recipe = validate(Recipe, {**given, "workdir": workdir, "train": execution, "stages": stages}, "")
+    runtime = {key: value for key, value in train.items() if key in RuntimeConfig.model_fields}
+    workdir = given.get("workdir", "runs/recipe")
+    if isinstance(workdir, dict | list):
+        raise MidtrainError("workdir: expected the path of one folder.")
+    workdir = Path(str(workdir)).expanduser().absolute()
+    recipe = validate(Recipe, {**given, "workdir": workdir, "train": runtime, "stages": stages}, "")
     recipe._written = given
     return recipe
 
 
+def parse_stage(name: str, given: Any, train: Json) -> Stage:
+    """Returns the checked stage `name`. A stage that trains takes its defaults from `train`."""
+    key = f"stages.{name}"
+    settings = require_mapping(key, given)
+    kind = stage_kind(key, settings)
+    if issubclass(kind, StageConfig):
+        inherited = {setting: value for setting, value in train.items() if setting not in kind.NOT_INHERITED}
+        settings = merge(merge(inherited, kind.KIND_DEFAULTS), settings, ("stages", name))
+    stage: Any = validate(kind, settings, key)
+    return stage
+
+
+def stage_kind(key: str, settings: Json) -> type[Stage]:
+    """Returns the kind of the stage that stands under `key`, by the selecting key that it has."""
+    for kind in STAGE_KINDS:
+        if settings.keys() & set(kind.SELECTING_KEYS):
+            return kind
+    selecting_keys = [name for kind in reversed(STAGE_KINDS) for name in kind.SELECTING_KEYS]
+    known = dict.fromkeys(name for kind in reversed(STAGE_KINDS) for name in kind.recipe_keys())
+    for name in settings:
+        if name not in known:
+            raise MidtrainError(f"{key}: unknown key '{name}'. {suggest(str(name), known)}")
+    raise MidtrainError(f"{key}: nothing says what this stage does. Give it one of {', '.join(selecting_keys)}.")
+
+
 def uses_slurm(recipe: Recipe) -> bool:
-    in_stages = any(getattr(stage, "slurm", None) for stage in recipe.stages.values())
+    """Returns whether the recipe, one of its stages or a site file has any Slurm settings."""
+    in_stages = any(stage.slurm_overrides for stage in recipe.stages.values())
     return bool(recipe.slurm or in_stages or os.environ.get(SITE_VARIABLE))
 
 
 def slurm_settings(recipe: Recipe, stage: str | None = None) -> Slurm:
-    """The site file, under the recipe's `slurm`, under the stage's."""
-    own, given = recipe.slurm, recipe.stages.get(stage or "")
-    for one in (recipe.stages.get(given.parents[0]) if isinstance(given, SweepStage) else None, given):
-        own = merge(own, getattr(one, "slurm", {}))
-    own = expand_variables(own, ("slurm",))
-    if site := own.get("site") or os.environ.get(SITE_VARIABLE):
-        if not (path := Path(site).expanduser()).is_file():
-            raise MidtrainError(f"slurm.site: there is no file {site}.")
-        shared = expand_variables(mapping_at(site, read_yaml(path, site, position=("slurm",))), (site,))
-        validate(Slurm, shared, site)
-        own = merge(shared, own)
-    return validate(
-        Slurm, own, f"stages.{stage}.slurm" if stage and getattr(recipe.stages[stage], "slurm", None) else "slurm"
-    )
+    """Returns the checked Slurm settings: the site file's, overridden by the recipe's, and those by the stage's."""
+    settings = recipe.slurm
+    key = "slurm"
+    if stage:
+        stage_config = recipe.stages[stage]
+        if stage_config.slurm_parent in recipe.stages:
+            settings = merge(settings, recipe.stages[stage_config.slurm_parent].slurm_overrides)
+        if stage_config.slurm_overrides:
+            settings = merge(settings, stage_config.slurm_overrides)
+            key = f"stages.{stage}.slurm"
+    settings = expand_variables(settings, ("slurm",))
+    if site := settings.get("site") or os.environ.get(SITE_VARIABLE):
+        settings = merge(read_site_file(str(site)), settings)
+    return validate(Slurm, settings, key)
 
 
-def parse_stage(stage_name: str, given: Any, defaults: Json) -> Stage:
-    key, position = f"stages.{stage_name}", ("stages", stage_name)
-    given = mapping_at(key, given)
-    kind = next((kind for kind in STAGE_KINDS if given.keys() & set(kind.SELECTING_KEYS)), TrainStage)
-    if issubclass(kind, StageConfig):
-        inherited = {name: value for name, value in defaults.items() if name not in kind.NOT_INHERITED}
-        given = merge(merge(inherited, kind.KIND_DEFAULTS), given, position)
-    stage: Any = validate(kind, given, key)
-    return stage
-
-
-def mapping_at(key: str, value: Any) -> Json:
-    if not isinstance(value, dict):
-        raise MidtrainError(
-            f"{key}: expected keys with values, found {'nothing' if value is None else reprlib.repr(value)}."
-        )
-    return value
-
-
-def validate[Model: BaseModel](model: type[Model], given: Json, prefix: str) -> Model:
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        lines = []
-        for problem in error.errors()[:MAX_PROBLEMS]:
-            key = ".".join(str(part) for part in (prefix, *problem["loc"]) if part not in ("", "[key]"))
-            message = problem["msg"].removeprefix("Value error, ").replace("Field required", "required")
-            line = f"{key}: {message}" if key else message
-            lines.append(line if len(line) <= MAX_PROBLEM_LENGTH else f"{line[:MAX_PROBLEM_LENGTH]}...")
-        if (more := error.error_count() - MAX_PROBLEMS) > 0:
-            lines.append(f"And {more:,} more.")
-        raise MidtrainError("\n".join(lines)) from None
+def read_site_file(site: str) -> Json:
+    """Returns the Slurm settings in a site file. They are checked here, so that an error names the file."""
+    path = Path(site).expanduser()
+    if not path.is_file():
+        raise MidtrainError(f"slurm.site: there is no file {site}.")
+    settings = expand_variables(require_mapping(site, read_yaml(path, site, position=("slurm",))), (site,))
+    validate(Slurm, settings, site)
+    return settings
 
 
 def locate(name: str, folder: Path) -> Path:
+    """Returns the path of the recipe `name`: a file relative to `folder`, or else a shipped recipe."""
     for path in (folder / Path(name).expanduser(), SHIPPED / f"{name}.yaml"):
         if path.is_file():
             return path
@@ -120,42 +126,23 @@ def locate(name: str, folder: Path) -> Path:
 
 
 def locate_shape(name: str) -> Path:
+    """Returns the path of the Hugging Face config that `base.shape` names: a shipped one, or else a file."""
     shipped = SHIPPED / "shapes" / f"{name}.json"
     return shipped if shipped.is_file() else Path(name)
 
 
 def read_extended(path: Path) -> Json:
-    """A recipe's file, merged over those that it extends."""
+    """Returns a recipe file's content, merged over that of the files which it extends."""
     chain: dict[Path, Json] = {}
     while path.resolve() not in chain:
-        given = chain[path.resolve()] = with_names_as_text(mapping_at(str(path), read_yaml(path, str(path))))
-        if "extends" not in given:
+        content = with_names_as_text(require_mapping(str(path), read_yaml(path, str(path))))
+        chain[path.resolve()] = content
+        if "extends" not in content:
             return reduce(merge, reversed(chain.values()), Json())
-        if isinstance(parent := given.pop("extends"), dict | list):
+        parent = content.pop("extends")
+        if isinstance(parent, dict | list):
             raise MidtrainError(f"extends: {path} must name one recipe.")
         if len(chain) >= MAX_EXTENDS:
             raise MidtrainError(f"extends: over {MAX_EXTENDS} files extend one another.")
         path = locate(expand_variables(str(parent), ("extends",)), path.parent)
     raise MidtrainError(f"extends: {path} extends itself, directly or through other files.")
-
-
-def expand_variables(value: Any, position: Position = (), unset: Json | None = None) -> Any:
-    """All that stands under `position`. `unset` has values for variables that the environment lacks."""
-
-    def look_up(found: re.Match[str]) -> str:
-        if (known := os.environ.get(found[1], (unset or {}).get(found[1]))) is None:
-            raise MidtrainError(f"{'.'.join(position)}: the environment variable {found[1]} is not set.")
-        return known
-
-    if isinstance(value, dict):
-        places = {key: (*position, str(key)) for key in value}
-        return {
-            key: inner if is_at(places[key], NOT_EXPANDED) else expand_variables(inner, places[key], unset)
-            for key, inner in value.items()
-        }
-    if isinstance(value, list):
-        return [expand_variables(inner, position, unset) for inner in value]
-    # In a template, "${price}" is a dollar sign and a field.
-    if isinstance(value, str) and VARIABLE.search(value) and not is_template(position):
-        return VARIABLE.sub(look_up, value)
-    return value

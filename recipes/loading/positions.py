@@ -1,10 +1,13 @@
-"""What stands at a position in a recipe. A key means nothing by itself: a source may be called `code` or `mix`."""
+"""Looking up what the schema expects at a position in a recipe.
+
+The loader goes by whole positions, because a key alone says nothing: a source may be called `code` or `mix`.
+"""
 
 from collections.abc import Iterator, Sequence
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 from pydantic.fields import FieldInfo
 
 from recipes.schema.base import SourceStep, check_template
@@ -16,21 +19,23 @@ Position = tuple[str, ...]
 
 
 def positions(*patterns: str) -> list[Position]:
-    """In a pattern, `*` stands for one name."""
+    """Returns dotted patterns as positions. In a pattern, `*` stands for any one name."""
     return [tuple(pattern.split(".")) for pattern in patterns]
 
 
+# Mappings from a user's names to sections, and to mixes.
 NAMED_SECTIONS = positions("sources", "stages", "evals", "bases")
 NAMED_MIXES = positions("stages.*.integration.mixes")
 MIXES = positions("stages.*.mix", "stages.*.integration.mixes.*")
 MIX_POINTS = [(*mix, "*") for mix in MIXES]
+# Mappings from a user's names to numbers.
 WEIGHTS = positions(
     "stages.*.sft.data",
     *(f"stages.*.{design}.anchor" for design in ("microanneal", "fit_mix")),
     *(f"stages.*.{design}.objective" for design in ("integration", "fit_mix")),
 )
 KEYED_BY_NAME = [*NAMED_SECTIONS, *NAMED_MIXES, *MIXES, *MIX_POINTS, *WEIGHTS]
-# Merged weights would keep names that their author meant to be gone.
+# An override replaces these whole: merged, they would keep names or keys that its author meant to be gone.
 REPLACED_WHOLE = [*MIXES, *WEIGHTS, *positions("stages.*.rope")]
 # Where `key: PATH` is short for `key: {path: PATH}`.
 PATH_SHORTHANDS = positions("base", "bases.*", "tokenizer")
@@ -40,6 +45,7 @@ NOT_EXPANDED = [*SLURM, *positions("sources.*.steps.generate.api_key_env")]
 
 
 def is_at(position: Position, patterns: Sequence[Position]) -> bool:
+    """Returns whether `position` matches one of the patterns."""
     return any(
         len(pattern) == len(position) and all(part in ("*", key) for part, key in zip(pattern, position, strict=True))
         for pattern in patterns
@@ -47,21 +53,21 @@ def is_at(position: Position, patterns: Sequence[Position]) -> bool:
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:
-    """The annotation, and all that it wraps: a union's members, a list's items, and validators."""
+    """Yields the annotation, and all that it wraps: a union's members, a list's items, and validators."""
     yield annotation
     if get_origin(annotation) in (Annotated, Union, UnionType, list):
-        for inner in get_args(annotation):
-            yield from alternatives(inner)
+        for argument in get_args(annotation):
+            yield from alternatives(argument)
 
 
 def fields_of(annotation: Any) -> dict[str, FieldInfo]:
-    """By the key that a recipe uses. Empty for all but sections."""
+    """Returns a section's fields by the key that a recipe uses, and nothing for any other annotation."""
     is_section = isinstance(annotation, type) and issubclass(annotation, BaseModel)
     return {field.alias or name: field for name, field in annotation.model_fields.items()} if is_section else {}
 
 
 def annotation_under(annotation: Any, key: str) -> Any:
-    """None if there is no such key."""
+    """Returns the annotation of what stands under `key` in a value of this type, or None if it has no such key."""
     if annotation is Any:
         return Any
     if annotation is SourceStep:
@@ -73,23 +79,25 @@ def annotation_under(annotation: Any, key: str) -> Any:
 
 
 def schema_at(position: Position) -> list[Any]:
-    """Empty where the schema has nothing."""
-    found: list[Any] = [Recipe]
+    """Returns every annotation and validator that may apply at `position`. It is empty for an unknown key."""
+    annotations: list[Any] = [Recipe]
     for key in position:
-        below = (annotation_under(annotation, key) for annotation in found)
-        found = [one for annotation in below if annotation is not None for one in alternatives(annotation)]
-    return found
+        children = [annotation_under(annotation, key) for annotation in annotations]
+        annotations = [alternative for child in children if child is not None for alternative in alternatives(child)]
+    return annotations
 
 
 def keys_at(position: Position) -> list[str]:
+    """Returns the keys that a section at `position` may have."""
     return [key for annotation in schema_at(position) for key in fields_of(annotation)]
 
 
 def is_known(position: Position) -> bool:
-    """Any name is known among weights."""
+    """Returns whether a recipe may have a value at `position`. Among weights, any name may stand."""
     among_weights = any(is_at(position[:length], [*MIXES, *WEIGHTS]) for length in range(len(position)))
     return among_weights or bool(schema_at(position))
 
 
 def is_template(position: Position) -> bool:
-    return any(getattr(one, "func", None) is check_template for one in schema_at(position))
+    """Returns whether the value at `position` is a template over a record's fields."""
+    return AfterValidator(check_template) in schema_at(position)

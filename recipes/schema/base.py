@@ -15,6 +15,8 @@ from midtrain_common.errors import suggest
 BASE = "base"
 """The name by which stages refer to the recipe's `base`."""
 FILE_KEYS = {"file", "words", "block_file"}
+TYPE_NAME = "x-type-name"
+"""The keyword in a type's JSON Schema that says what docs/keys.md calls the type, such as `count` or `template`."""
 DESCRIPTIONS_VARIABLE = "MIDTRAIN_FIELD_DESCRIPTIONS"
 """If this environment variable is set at import, each field's docstring becomes its description.
 
@@ -154,8 +156,7 @@ def check_name(name: str) -> str:
 
 Name = Annotated[str, AfterValidator(check_name)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
-# A title in a type's JSON Schema is what docs/keys.md calls the type.
-Template = Annotated[str, AfterValidator(check_template), WithJsonSchema({"title": "template", "type": "string"})]
+Template = Annotated[str, AfterValidator(check_template), WithJsonSchema({TYPE_NAME: "template", "type": "string"})]
 Location = Annotated[str, AfterValidator(expand_home)]
 """A path, a URL or a hub id."""
 Locations = Annotated[list[Location], BeforeValidator(as_list)]

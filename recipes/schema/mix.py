@@ -1,23 +1,30 @@
-"""A stage's `mix`: weights at points along it."""
+"""A stage's `mix`: the weights of sources and buckets, at points along the stage."""
 
 import math
+import reprlib
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import PlainValidator
+from pydantic import PlainValidator, WithJsonSchema
 
-from recipes.schema.units import parse_percent
+from recipes.schema.base import TYPE_NAME
+from recipes.schema.units import parse_percent, quantity_pattern
 
 
 @dataclass(frozen=True)
 class MixPoint:
+    """The weights at one point of a stage. Between two points, weights are interpolated linearly."""
+
     at: float
+    """The fraction of the stage's tokens that comes before this point."""
     weights: dict[str, float]
-    """Shares that sum to one."""
+    """Shares of tokens by source or bucket. They sum to one."""
     hold: bool = False
+    """Whether the weights stay constant until the next point, in place of being interpolated."""
 
 
 def parse_point(at: float, given: Any) -> MixPoint:
+    """Returns the point whose weights a recipe gives as `{web: 7, math: 3}`, normalized."""
     if not isinstance(given, dict):
         raise ValueError("write weights by source or bucket, such as {web: 0.7, math: 0.3}")
     hold = given.get("hold", False)
@@ -26,7 +33,7 @@ def parse_point(at: float, given: Any) -> MixPoint:
     weights = {str(name): weight for name, weight in given.items() if name != "hold"}
     for name, weight in weights.items():
         if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-            raise ValueError(f"the weight of '{name}' must be a number, zero or more, not {weight!r}")
+            raise ValueError(f"the weight of '{name}' must be a number, zero or more, not {reprlib.repr(weight)}")
     total = math.fsum(weights.values())
     if not total:
         raise ValueError("at least one weight must be above zero")
@@ -35,7 +42,9 @@ def parse_point(at: float, given: Any) -> MixPoint:
 
 
 def parse_mix(given: Any) -> tuple[MixPoint, ...]:
-    if not isinstance(given, dict) or not any(isinstance(value, dict) for value in given.values()):
+    """Returns a mix's points in order. Bare weights make a single point at 0%."""
+    has_points = isinstance(given, dict) and any(isinstance(value, dict) for value in given.values())
+    if not has_points:
         return (parse_point(0.0, given),)
     points = [parse_point(float(parse_percent(at)), weights) for at, weights in given.items()]
     if len({point.at for point in points}) < len(points):
@@ -43,4 +52,18 @@ def parse_mix(given: Any) -> tuple[MixPoint, ...]:
     return tuple(sorted(points, key=lambda point: point.at))
 
 
-Mix = Annotated[tuple[MixPoint, ...], PlainValidator(parse_mix)]
+WEIGHTS_SCHEMA = {
+    "type": "object",
+    "properties": {"hold": {"type": "boolean"}},
+    "additionalProperties": {"type": "number", "minimum": 0},
+}
+POINTS_SCHEMA = {
+    "type": "object",
+    "propertyNames": {"type": "string", "pattern": quantity_pattern("%")},
+    "additionalProperties": WEIGHTS_SCHEMA,
+}
+Mix = Annotated[
+    tuple[MixPoint, ...],
+    PlainValidator(parse_mix),
+    WithJsonSchema({TYPE_NAME: "mix", "anyOf": [WEIGHTS_SCHEMA, POINTS_SCHEMA]}),
+]

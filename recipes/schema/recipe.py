@@ -1,4 +1,4 @@
-"""The whole recipe, typed."""
+"""The top level of a recipe, and the checks that span several of its sections."""
 
 from collections import Counter
 from pathlib import Path
@@ -16,19 +16,30 @@ from recipes.schema.stages import SftStage, Stage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
 
-def as_path(given: Any) -> Any:
-    return {"path": given} if isinstance(given, str) else given
+def check_config(given: Any) -> Any:
+    """Gives one message for a value that is neither form of a config, where pydantic would give one for each."""
+    if not isinstance(given, str | dict | None):
+        raise ValueError("give the path of a Hugging Face config, or its fields, as in {model_type: llama, ...}")
+    return given
 
 
 class Base(ConfigModel):
+    """A model that stages can start from: a checkpoint, or random weights."""
+
+    SHORTHAND_KEY = "path"
+
     path: Location | None = None
-    """A hub id with an optional `@revision`, or a checkpoint's folder. `base: PATH` is short for this."""
+    """The checkpoint to start from: a Hugging Face hub id with an optional `@revision`, or a checkpoint's folder. Give
+    this or `init`."""
     architecture: Location | None = None
-    """A Hugging Face config, for a Megatron-LM checkpoint, which has none."""
-    init: Location | dict[str, Any] | None = None
-    """For random weights: a Hugging Face config, or its fields. `vocab_size` defaults to the tokenizer's."""
+    """The Hugging Face config that describes the model at `path`. Only a Megatron-LM checkpoint, which holds none,
+    needs it."""
+    init: Annotated[Location | dict[str, Any] | None, BeforeValidator(check_config)] = None
+    """Starts from random weights, for this Hugging Face config: its location, or its fields. `vocab_size` defaults to
+    the tokenizer's. Give this or `path`."""
     shape: Location | None = None
-    """A config, or a shipped one's name. `plan`, dry runs and rehearsals use it where `path` is absent."""
+    """A Hugging Face config, or the name of a shipped one such as `olmo2-7b`. `plan`, dry runs and rehearsals use it on
+    a machine that cannot reach `path`."""
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:
@@ -38,39 +49,44 @@ class Base(ConfigModel):
 
 
 class Recipe(ConfigModel):
+    """A whole recipe, checked. The loader has already merged `train` into each stage that trains."""
+
     workdir: Path
-    """Where everything is written. Default: `runs/` and the file's name."""
-    base: Annotated[Base | None, BeforeValidator(as_path)] = None
-    """The model that stages start from."""
-    bases: dict[Name, Annotated[Base, BeforeValidator(as_path)]] = {}
-    """Further models by name, each written like `base`, with the same tokenizer. `from` can name them."""
-    tokenizer: Annotated[TokenizerConfig, BeforeValidator(as_path)] = TokenizerConfig()
-    """Default: the base's."""
+    """The absolute path of the folder that everything is written to."""
+    base: Base | None = None
+    """The model that stages start from unless their `from` names another. A recipe with stages requires it."""
+    bases: dict[Name, Base] = {}
+    """Further starting models by name, each written like `base` and with the same tokenizer. A stage's `from` can name
+    them."""
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    """The tokenizer that turns all sources into tokens. Default: the base's."""
     sources: Annotated[dict[Name, Source], Field(min_length=1, max_length=1000)]
-    """By name, up to 1,000."""
+    """The data sources by name, up to 1,000. Each is prepared into token shards of its own."""
     data: Data = Data()
-    """What is done to all sources."""
+    """The settings for held-out data, deduplication, decontamination and licences, which apply to all sources."""
     train: RuntimeConfig = RuntimeConfig()
-    """Defaults for every stage that trains."""
+    """The part of `train` that also applies outside training: to scoring bases and soups."""
     stages: Annotated[dict[Name, Stage], Field(max_length=1000)] = {}
-    """By name: training stages, soups, experiments, sweeps and SFT probes."""
+    """The stages by name, up to 1,000. A stage's keys decide its kind."""
     evals: dict[Name, Capability] = {}
-    """One entry for each capability, named like its bucket."""
+    """What models are measured on, by capability. A capability that is named like a bucket is the default target for
+    that bucket's sources."""
     lm_eval: Harness = Harness()
-    """How tasks are run."""
+    """How lm-eval runs the tasks and suites under `evals`."""
     slurm: SlurmKeys = {}
-    """What to ask the cluster for. `run` ignores it."""
+    """The resources and environment of the jobs that `submit` queues. `run` ignores it."""
     remarks: list[str] = []
-    """Texts for the top of the report."""
+    """Notes of your own, which are printed at the top of the report."""
     _written: dict[str, Any] = PrivateAttr()
 
     @property
     def written(self) -> dict[str, Any]:
-        """As the files and --set gave it, with variables expanded."""
+        """The recipe as its files and `--set` gave it, merged and with variables expanded."""
         return self._written
 
     @property
     def buckets(self) -> dict[str, list[str]]:
+        """The names of each bucket's sources."""
         members: dict[str, list[str]] = {}
         for name, source in self.sources.items():
             if source.bucket:
@@ -79,20 +95,8 @@ class Recipe(ConfigModel):
 
     @property
     def all_bases(self) -> dict[str, Base]:
+        """`base` and `bases` together, by the names that a stage's `from` uses."""
         return {BASE: self.base, **self.bases} if self.base else {}
-
-    def members(self, names: list[str]) -> list[str]:
-        """The sources that these names of sources and buckets stand for."""
-        return [name for name, source in self.sources.items() if name in names or source.bucket in names]
-
-    def refuse_overlap(self, anchor: list[str], others: list[str], what: str = "the anchor") -> None:
-        if shared := set(self.members(anchor)) & set(self.members(others)):
-            raise MidtrainError(f"'{min(shared)}' is under test, and part of {what} too. Take it out of one.")
-
-    def rivals_of(self, name: str) -> list[str]:
-        """The sources that keep a document which this one has too."""
-        across = self.data.dedup_across
-        return across[: across.index(name)] if name in across else []
 
     @property
     def sft_stages(self) -> dict[str, SftStage]:
@@ -103,9 +107,23 @@ class Recipe(ConfigModel):
         """The sources that SFT probes fine-tune on."""
         return self.members([name for stage in self.sft_stages.values() for name in stage.sft.data])
 
+    def members(self, names: list[str]) -> list[str]:
+        """Returns the sources that these names of sources and buckets stand for."""
+        return [name for name, source in self.sources.items() if name in names or source.bucket in names]
+
     def sources_in(self, stage: TrainStage) -> list[str]:
-        named = {name for point in stage.mix for name, weight in point.weights.items() if weight}
-        return sorted(name for name, source in self.sources.items() if named & {name, source.bucket})
+        """Returns the sources that have a weight above zero anywhere in the stage's mix, sorted."""
+        return sorted(self.members([name for point in stage.mix for name, weight in point.weights.items() if weight]))
+
+    def rivals_of(self, name: str) -> list[str]:
+        """Returns the sources before `name` in `data.dedup_across`. They keep any document that it shares with them."""
+        across = self.data.dedup_across
+        return across[: across.index(name)] if name in across else []
+
+    def refuse_overlap(self, anchor: list[str], candidates: list[str], anchor_label: str = "the anchor") -> None:
+        """Raises an error if a source is on both sides of a comparison. Both lists may name buckets."""
+        if shared := set(self.members(anchor)) & set(self.members(candidates)):
+            raise MidtrainError(f"'{min(shared)}' is under test, and part of {anchor_label} too. Take it out of one.")
 
     @model_validator(mode="after")
     def names_are_distinct(self) -> Self:
@@ -113,51 +131,75 @@ class Recipe(ConfigModel):
             raise ValueError(f"'{min(shared)}' is both a source and a bucket. Rename one")
         if "hold" in {*self.sources, *self.buckets}:
             raise ValueError("'hold' is a keyword of 'mix'. Rename that source or bucket")
+        # Names become folders, and some file systems ignore case.
         for name, count in Counter(name.lower() for name in self.sources).items():
             if count > 1:
                 raise ValueError(f"two sources are called '{name}', apart from letter case. Rename one")
         if taken := {BASE, *map(str.lower, self.stages)} & set(map(str.lower, self.bases)):
-            raise ValueError(f"bases: the name '{min(taken)}' is taken")
+            raise ValueError(f"bases: the name '{min(taken)}' is taken. Rename that base")
+        return self
+
+    @model_validator(mode="after")
+    def has_base_and_tokenizer(self) -> Self:
         if (self.stages or self.bases) and not self.base:
             raise ValueError("base: required. Give a checkpoint, or {init: config.json} for random weights")
-        if not (self.base and self.base.path) and not (self.tokenizer.path or self.tokenizer.train):
+        has_checkpoint = self.base and self.base.path
+        if not (has_checkpoint or self.tokenizer.path or self.tokenizer.train):
             raise ValueError("tokenizer: required, because there is no base checkpoint to take it from")
         return self
 
     @model_validator(mode="after")
-    def data_rules_hold(self) -> Self:
-        allowed, across = self.data.licenses, self.data.dedup_across
-        for name, source in self.sources.items() if allowed is not None else ():
-            if (source.license or "").casefold() not in map(str.casefold, allowed or ()):
+    def licenses_are_allowed(self) -> Self:
+        if self.data.licenses is None:
+            return self
+        allowed = {name.casefold() for name in self.data.licenses}
+        for name, source in self.sources.items():
+            if (source.license or "").casefold() not in allowed:
                 raise ValueError(
                     f"sources.{name}: its license, {source.license or 'not given'}, is not in data.licenses"
                 )
-            for step in (
-                step for step in source.generators if step.license.casefold() not in map(str.casefold, allowed or ())
-            ):
-                raise ValueError(
-                    f"sources.{name}: the license of {step.model}, {step.license}, is not in data.licenses"
-                )
-        has_items = self.data.decontaminate or any(one.has_items for one in self.evals.values())
+            for step in source.generators:
+                if step.license.casefold() not in allowed:
+                    raise ValueError(
+                        f"sources.{name}: the license of {step.model}, {step.license}, is not in data.licenses"
+                    )
+        return self
+
+    @model_validator(mode="after")
+    def data_settings_apply(self) -> Self:
+        has_items = self.data.decontaminate or any(capability.has_items for capability in self.evals.values())
         if self.data.decontaminate_paraphrases and not has_items:
             raise ValueError("data.decontaminate_paraphrases: no files under evals or data.decontaminate to look for")
+        across = self.data.dedup_across
         if len(across) == 1 or len(set(across)) < len(across):
             raise ValueError("data.dedup_across: name two or more sources, each once")
         return self
 
     @model_validator(mode="after")
-    def names_are_known(self) -> Self:
-        self.evals.update({name: one.by_source(self.buckets) for name, one in self.evals.items()})
-        wanted = [("tokenizer.train", name, [*self.sources]) for name in self.tokenizer.train]
-        wanted += [("data.dedup_across", name, [*self.sources]) for name in self.data.dedup_across]
-        for key, capability in self.evals.items():
-            wanted += [(f"evals.{key}", item.source, [*self.sources]) for item in capability.texts if item.source]
-        for key, stage in self.stages.items():
-            for section, names in stage.data_names.items():
-                wanted += [(f"stages.{key}.{section}", name, [*self.sources, *self.buckets]) for name in names]
-            if (judge := stage.judging_stage) and judge not in self.sft_stages:
-                raise ValueError(f"stages.{key}.judge_after: there is no stage '{judge}' with the key 'sft'")
-        for key, name, known in wanted:
-            if name not in known:
-                raise ValueError(f"{key}: there is no source '{name}'. {suggest(name, known)}")
+    def expand_buckets_in_evals(self) -> Self:
+        self.evals.update({name: capability.by_source(self.buckets) for name, capability in self.evals.items()})
         return self
+
+    @model_validator(mode="after")
+    def names_are_known(self) -> Self:
+        sources = list(self.sources)
+        sources_and_buckets = [*sources, *self.buckets]
+        check_known("tokenizer.train", self.tokenizer.train, sources)
+        check_known("data.dedup_across", self.data.dedup_across, sources)
+        for name, capability in self.evals.items():
+            check_known(f"evals.{name}", [texts.source for texts in capability.texts if texts.source], sources)
+        for name, stage in self.stages.items():
+            for key, data_names in stage.data_names.items():
+                check_known(f"stages.{name}.{key}", data_names, sources_and_buckets)
+            if stage.judging_stage and stage.judging_stage not in self.sft_stages:
+                raise ValueError(
+                    f"stages.{name}.judge_after: there is no stage '{stage.judging_stage}' with the key 'sft'"
+                )
+        return self
+
+
+def check_known(key: str, names: list[str], known: list[str]) -> None:
+    """Raises ValueError for the first of the source names under `key` that is not in `known`."""
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{key}: there is no source '{name}'. {suggest(name, known)}")

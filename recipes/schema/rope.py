@@ -14,46 +14,57 @@ KEYS_BY_TYPE = {
     "llama3": {"factor", "original_length", "low_freq_factor", "high_freq_factor"},
     "longrope": {"factor", "original_length", "short_factor", "long_factor", "attention_factor", "search"},
 }
+"""The keys that each type takes, besides `type`, `layers` and `theta`."""
 
 
 class Search(ConfigModel):
-    """LongRoPE's published settings."""
+    """The evolutionary search for LongRoPE's factors. The defaults are the paper's."""
 
     population: Annotated[int, Field(ge=4)] = 64
-    """Candidates in a generation."""
+    """The number of candidate sets of factors in each generation of the LongRoPE search."""
     generations: PositiveInt = 40
-    """Of the search."""
+    """The number of generations that the LongRoPE search runs for."""
     samples: PositiveInt = 5
-    """Sequences that each candidate is scored on."""
+    """The number of long sequences on which the LongRoPE search scores each candidate."""
 
 
 class Rope(ConfigModel):
+    """A change to the rotary position embedding."""
+
     type: Literal["default", "linear", "yarn", "llama3", "longrope"] = "default"
-    """`default` scales nothing."""
+    """The RoPE scaling method, as transformers names it. `default` leaves positions unscaled."""
     layers: Literal["full", "all"] = "full"
-    """`full` leaves OLMo 3's sliding-window layers as they are."""
+    """Which layers get the new RoPE. `full` changes the full-attention layers and leaves OLMo 3's sliding-window layers
+    as they are."""
     theta: Annotated[float, Field(gt=1)] | None = None
-    """The base of the frequencies. Default: the parent's."""
+    """The base of the rotary frequencies (`rope_theta`). Default: the parent's."""
     factor: Annotated[float, Field(ge=1)] | None = None
-    """Of the whole extension, counted from `original_length`."""
+    """The factor by which the context is extended, counted from `original_length` and not from the parent's length.
+    Every type but `default` requires it."""
     original_length: PositiveCount | None = None
-    """Default: the length before any scaling."""
+    """The context length, in tokens, that `factor` multiplies (`original_max_position_embeddings`). Default: the
+    model's length before any scaling."""
     attention_factor: PositiveFloat | None = None
-    """For `yarn` and `longrope`. Default: the method's own."""
+    """The factor by which `yarn` and `longrope` scale the rotary cosines and sines, and so queries and keys. Default:
+    the method's formula for this `factor`."""
     beta_fast: PositiveFloat = 32.0
-    """For `yarn`."""
+    """YaRN leaves a frequency unscaled if it makes more than this many rotations within `original_length`."""
     beta_slow: PositiveFloat = 1.0
-    """For `yarn`."""
+    """YaRN divides a frequency by the whole `factor` if it makes fewer than this many rotations within
+    `original_length`."""
     low_freq_factor: PositiveFloat = 1.0
-    """For `llama3`."""
+    """With `type: llama3`, frequencies whose wavelength exceeds `original_length` divided by this are divided by the
+    whole `factor`."""
     high_freq_factor: PositiveFloat = 4.0
-    """For `llama3`."""
+    """With `type: llama3`, frequencies whose wavelength is below `original_length` divided by this stay unscaled."""
     short_factor: list[PositiveFloat] | None = None
-    """For `longrope`. Default: ones."""
+    """LongRoPE's divisor for each rotary frequency (`head_dim` / 2 of them), in documents of up to `original_length`
+    tokens. Default: all ones."""
     long_factor: list[PositiveFloat] | None = None
-    """For `longrope`. Default: searched."""
+    """LongRoPE's divisor for each rotary frequency (`head_dim` / 2 of them), in documents longer than
+    `original_length`. Default: found by the `search`."""
     search: Search = Search()
-    """For `longrope` without `long_factor`."""
+    """The settings of the evolutionary search that finds LongRoPE's `long_factor` where the recipe gives none."""
 
     @property
     def needs_search(self) -> bool:
@@ -61,8 +72,9 @@ class Rope(ConfigModel):
 
     @model_validator(mode="after")
     def keys_fit_type(self) -> Self:
-        if stray := self.model_fields_set - KEYS_BY_TYPE[self.type] - {"type", "layers", "theta"}:
-            raise ValueError(f"type '{self.type}' has no use for {', '.join(sorted(stray))}")
+        if unused_keys := self.model_fields_set - KEYS_BY_TYPE[self.type] - {"type", "layers", "theta"}:
+            names = ", ".join(sorted(unused_keys))
+            raise ValueError(f"type '{self.type}' has no use for {names}. Set another 'type', or remove that")
         if self.type != "default" and self.factor is None:
             raise ValueError(f"type '{self.type}' needs a factor")
         if {"search", "long_factor"} <= self.model_fields_set:

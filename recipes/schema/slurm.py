@@ -3,19 +3,28 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    WithJsonSchema,
+    model_validator,
+)
 
-from recipes.schema.base import ConfigModel, Location, Locations, as_list
+from recipes.schema.base import TYPE_NAME, ConfigModel, Location, Locations, as_list
 from recipes.schema.units import Seconds
 
 
 def slurm_seconds(text: str) -> int:
-    """Slurm's spellings: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+    """Returns the seconds in a time limit, in any of Slurm's spellings: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    match = re.fullmatch(r"(?:(?P<days>\d+)-)?(?P<clock>\d+(?::\d+){0,2})", text)
+    if not match:
         raise ValueError(f"'{text}' is not a time as Slurm writes one, such as 04:00:00 or 2-00:00:00")
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return int(found[1] or 0) * 86_400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    parts = [int(part) for part in match["clock"].split(":")]
+    units = (3600, 60, 1) if match["days"] or len(parts) == 3 else (60, 1)
+    return int(match["days"] or 0) * 86_400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def check_time(text: str) -> str:
@@ -24,100 +33,120 @@ def check_time(text: str) -> str:
     return text
 
 
-def matching(pattern: str, what: str) -> AfterValidator:
+def matching(pattern: str, description: str) -> AfterValidator:
+    """Returns a validator for text that matches `pattern`. Its error says that the text is not `description`."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
-            raise ValueError(f"{text!r} is not {what}")
+            raise ValueError(f"{text!r} is not {description}")
         return text
 
     return AfterValidator(check)
 
 
-def check_not_ours(directive: str) -> str:
-    """Finding, signalling and requeueing a job depend on these."""
-    ours = "job-name|output|error|signal|dependency|array|no-requeue|open-mode|wrap|nodes|ntasks[a-z-]*|time"
-    if found := re.search(rf"(?:^|\s)(--(?:{ours})(?![\w-])|-[JoeadNnt])", directive):
-        raise ValueError(f"midtrain sets {found[1]} itself. Take it out, and use the keys nodes and time")
+def check_not_reserved(directive: str) -> str:
+    """Refuses the sbatch options that midtrain sets, since finding, signalling and requeueing a job depend on them."""
+    reserved = "job-name|output|error|signal|dependency|array|no-requeue|open-mode|wrap|nodes|ntasks[a-z-]*|time"
+    if match := re.search(rf"(?:^|\s)(--(?:{reserved})(?![\w-])|-[JoeadNnt])", directive):
+        raise ValueError(f"midtrain sets {match[1]} itself. Take it out, and use the keys nodes and time")
     return directive
 
 
-def as_text(value: Any) -> Any:
+def number_as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
 
-Text = Annotated[str, BeforeValidator(as_text)]
+# YAML reads `account: 123` as a number and `DEBUG: true` as a boolean, and both are meant as text.
+Text = Annotated[
+    str, BeforeValidator(number_as_text), WithJsonSchema({TYPE_NAME: "string", "type": ["string", "number", "boolean"]})
+]
 Word = Annotated[Text, matching(r"[\w.,:+@-]+", "a name that Slurm takes")]
-Time = Annotated[Text, AfterValidator(check_time)]
-Directive = Annotated[str, matching(r"--[a-z][^\n\r]*", "one long sbatch option"), AfterValidator(check_not_ours)]
+Time = Annotated[
+    Text,
+    AfterValidator(check_time),
+    WithJsonSchema({TYPE_NAME: "Slurm time", "type": ["string", "integer"], "pattern": r"^(\d+-)?\d+(:\d+){0,2}$"}),
+]
+Directive = Annotated[str, matching(r"--[a-z][^\n\r]*", "one long sbatch option"), AfterValidator(check_not_reserved)]
 Directives = Annotated[list[Directive], BeforeValidator(as_list)]
 
 
 class Container(ConfigModel):
+    """The container in which every task of every job runs."""
+
     runtime: Literal["pyxis", "apptainer"]
-    """How it is started."""
+    """The program that starts the container: `pyxis` for Enroot through srun's options, or `apptainer`."""
     image: Location
-    """Its file or name."""
+    """The container image, as a file's path or as a name that the runtime can pull."""
     mounts: Locations = []
-    """Besides the workdir, the current folder, the base and the tokenizer."""
+    """Further folders to mount in the container. The workdir, the current folder, the base and the tokenizer are always
+    mounted."""
 
 
 class CpuJobs(ConfigModel):
-    """Data tasks, soups and exports. What is left out is as for training."""
+    """The resources of the jobs that need no GPU: data preparation, soups and exports."""
 
     partition: Word | None = None
-    """Default: as for training."""
+    """The Slurm partition of jobs that need no GPU. Default: `slurm.partition`."""
     account: Word | None = None
-    """Default: as for training."""
+    """The Slurm account that jobs with no GPU are charged to. Default: `slurm.account`."""
     qos: Word | None = None
-    """Default: as for training."""
+    """The Slurm quality of service of jobs that need no GPU. Default: `slurm.qos`."""
     time: Time | None = None
-    """Default: as for training."""
+    """The time limit of one allocation of a job that needs no GPU. Default: `slurm.time`."""
     cpus: PositiveInt = 8
-    """For each job."""
+    """The number of CPU cores for each job that needs no GPU."""
     memory: Word = "32G"
-    """For each job."""
+    """The memory for each job that needs no GPU, written as for sbatch's `--mem`."""
     directives: Directives = []
-    """More sbatch options for these jobs."""
+    """Further sbatch options for jobs that need no GPU, each in its long form, such as `--constraint=icelake`."""
 
 
 class Slurm(ConfigModel):
+    """The resources and environment of the jobs that `submit` queues."""
+
     site: Location | None = None
-    """A file of these keys, which the recipe overrides. Default: the variable `MIDTRAIN_SITE`."""
+    """The path of a YAML file that holds a cluster's values for these keys. The recipe's own values override it.
+    Default: the environment variable `MIDTRAIN_SITE`."""
     account: Word | None = None
-    """Default: the cluster's."""
+    """The Slurm account that jobs are charged to. Default: the cluster's default."""
     partition: Word | None = None
-    """Default: the cluster's."""
+    """The Slurm partition that jobs are queued in. Default: the cluster's default."""
     qos: Word | None = None
-    """Default: the cluster's."""
+    """The Slurm quality of service that jobs ask for. Default: the cluster's default."""
     nodes: PositiveInt = 1
-    """For training."""
+    """The number of nodes that a training job asks for."""
     gpus_per_node: NonNegativeInt = 1
-    """One rank for each; 0 means one CPU rank a node. A job that asked for GPUs and finds none fails."""
+    """The number of GPUs on each node, with one rank for each. 0 runs one CPU rank on each node. A job that asked for
+    GPUs and finds none fails."""
     cpus_per_rank: PositiveInt = 4
-    """As in `--cpus-per-task`."""
+    """The number of CPU cores for each rank (sbatch's `--cpus-per-task`)."""
     memory: Word | None = None
-    """For each node, as in `--mem`."""
+    """The memory on each node of a job with ranks, written as for sbatch's `--mem`. Default: the cluster's default."""
     time: Time = "04:00:00"
-    """Of one allocation. A longer stage is requeued."""
+    """The time limit of one allocation. A stage that needs longer saves a checkpoint and is requeued."""
     warning: Seconds | None = None
-    """How long before the limit ranks save: a step and two saves. Default: a quarter of `time`, up to 10min."""
+    """How long before the time limit the ranks are told to save and stop. It must cover one step and two saves.
+    Default: a quarter of `time`, up to 10min."""
     max_restarts: NonNegativeInt = 3
-    """In a row, without progress."""
+    """How many times in a row a job is restarted without making progress before it gives up."""
     directives: Directives = []
-    """More sbatch options for jobs with ranks. Those that midtrain sets, such as `--job-name`, are refused."""
+    """Further sbatch options for jobs with ranks, each in its long form, such as `--exclusive`. Those that midtrain
+    sets, such as `--job-name`, are refused."""
     cpu: CpuJobs = CpuJobs()
+    """The resources of the jobs that need no GPU: data preparation, soups and exports."""
     array_limit: PositiveInt = 1000
-    """The largest job array. The cluster's own limit applies too."""
+    """The most tasks in one job array. The cluster's own limit applies too."""
     modules: Annotated[list[Text], BeforeValidator(as_list)] = []
-    """Loaded before each task."""
+    """The environment modules that are loaded before each task starts."""
     env: dict[Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")], Text] = {}
-    """Set inside each task, from a file that only you can read."""
+    """Environment variables that are set inside each task. Their values are passed in a file that only you can read, so
+    they may be secrets."""
     container: Container | None = None
-    """To run every task in."""
+    """A container that every task runs in. Without it, tasks run directly on the nodes."""
     python: Location | None = None
-    """Default: the one that submitted, or `python` in a container."""
+    """The Python interpreter that tasks run. Default: the one that ran `submit`, or `python` in a container."""
     tflops: PositiveFloat = 400.0
-    """What one GPU sustains, for the plan's estimate."""
+    """The TFLOP/s that one GPU is assumed to sustain. It is used only for the estimate of time that `plan` prints."""
 
     @property
     def ranks_per_node(self) -> int:
@@ -135,10 +164,13 @@ class Slurm(ConfigModel):
         return self
 
 
-def known_keys(given: dict[str, Any]) -> dict[str, Any]:
-    """Values wait for `plan` and `submit`: they may name variables and files that only the cluster has."""
+def check_slurm_keys(given: dict[str, Any]) -> dict[str, Any]:
     Slurm.check_keys(given)
     return given
 
 
-SlurmKeys = Annotated[dict[str, Any], AfterValidator(known_keys)]
+SlurmKeys = Annotated[dict[str, Any], AfterValidator(check_slurm_keys)]
+"""A `slurm` section of which only the keys are checked on loading.
+
+Its values may name variables and files that only the cluster has. `slurm_settings` makes a `Slurm` of them.
+"""

@@ -1,4 +1,4 @@
-"""Where text comes from: `sources`, `data` and `tokenizer`."""
+"""The sections that say where text comes from and how it becomes tokens: `sources`, `data` and `tokenizer`."""
 
 from typing import Annotated, Literal, Self
 
@@ -12,52 +12,71 @@ from recipes.schema.units import Count, PositiveCount
 
 
 class Description(ConfigModel):
-    """What the user says of a source. None of it changes the shards."""
+    """The keys that describe a source. None of them changes its shards."""
 
     bucket: str | None = None
-    """A name under which a mix can weigh several sources together."""
+    """The name of a group of sources. A mix or an experiment can give one weight to the whole group."""
     max_epochs: PositiveFloat = 1.0
-    """A plan that reads the source more often, counting earlier stages, is refused."""
+    """The most epochs of this source that a model may train on, counting the stages before it. A recipe that would read
+    more is refused."""
     license: str | None = None
-    """Free text, for the registry and the model card."""
+    """The source's licence, as free text. It is checked against `data.licenses`, and shown by `midtrain sources` and in
+    model cards."""
     origin: str | None = None
-    """Free text. The registry's default is the files."""
+    """Where the source comes from, as free text that `midtrain sources` shows. Default: its `files`."""
     language: str | None = None
-    """Free text. Default: what the `language` step found most."""
+    """The source's language, as free text that `midtrain sources` shows. Default: the commonest that its `language`
+    step found."""
     domain: str | None = None
-    """Free text."""
+    """The source's subject, as free text that `midtrain sources` shows."""
     synthetic: bool = False
-    """Whether a model wrote it. A `generate` step implies it."""
+    """Whether a model wrote the source's text. It is only a label, and a `generate` step that writes the text implies
+    it."""
     instruction: bool = False
-    """Whether it holds instructions."""
+    """Whether the source holds instructions. It is a label, and makes `format` the source's default role."""
     reasoning: bool = False
-    """Whether it holds reasoning traces."""
+    """Whether the source holds reasoning traces. It is a label, and makes `format` the source's default role."""
     role: Literal["anchor", "capability", "format"] | None = None
-    """Default: anchor if it or its bucket has that name, format for instructions and traces, else capability."""
+    """What the source is for: general text against forgetting (`anchor`), a skill (`capability`), or instructions and
+    traces (`format`). `plan` shows each role's share. Default: `anchor` if the source or its bucket has that name,
+    `format` for instructions, traces and a bucket of that name, else `capability`."""
 
     def role_as(self, name: str) -> str:
-        if self.role or "anchor" in (name, self.bucket):
-            return self.role or "anchor"
-        return "format" if self.instruction or self.reasoning or self.bucket == "format" else "capability"
+        """Returns the role of this source, which the recipe calls `name`."""
+        if self.role:
+            return self.role
+        if "anchor" in (name, self.bucket):
+            return "anchor"
+        if self.instruction or self.reasoning or self.bucket == "format":
+            return "format"
+        return "capability"
 
 
 class Source(Description):
+    """One entry of `sources`: files, and how their records become documents."""
+
     files: Locations = []
-    """A path, a glob (`**` crosses folders) or a list. `s3://`, `hf://` and other fsspec URLs work."""
+    """The source's input files: paths or globs, in which `**` crosses folders. `s3://`, `hf://` and other fsspec URLs
+    work too. Give this or `indexed`."""
     indexed: Locations = []
-    """In place of `files`: prefixes of existing `.bin/.idx` shards."""
+    """The path prefixes of existing Megatron `.bin/.idx` shards, for a source that is already tokenized. Give this or
+    `files`."""
     text: Template = "{text}"
-    """A template. `{meta.title}` and `{turns[0]}` reach inside a field, and `{{` is a literal brace."""
+    """The template that makes a document's text from a record's fields. `{meta.title}` and `{turns[0]}` reach inside a
+    field, and `{{` is a literal brace."""
     prompt: Template | None = None
-    """A template for what comes before `text`. `mask_prompts` and held-out losses leave it out."""
+    """The template for a prompt that precedes `text` in each document. Held-out losses leave its tokens out, and so
+    does training with `mask_prompts`."""
     steps: Annotated[list[AnyStep], AfterValidator(check_order)] = []
-    """Filters, verifiers and transforms, in order."""
+    """The filters, verifiers and transforms that each document goes through, in this order."""
     dedup: Literal["none", "exact", "near"] | None = None
-    """Which copies within it are dropped. Default: `data.dedup`."""
+    """Which copies within this source are dropped: none, exact copies, or near-copies too. Default: `data.dedup`."""
     decontaminate: bool = True
-    """Whether it is scanned for benchmark items and SFT data. Held-out documents are kept out of it in any case."""
+    """Whether documents that hold benchmark items or SFT data are dropped from this source. Held-out documents are kept
+    out of it in any case."""
     decontaminate_paraphrases: bool = True
-    """Whether it takes part in that search, if the recipe asks for one."""
+    """Whether this source is searched for reworded benchmark items. It applies only if `data.decontaminate_paraphrases`
+    is on."""
 
     @property
     def generators(self) -> list[Generate]:
@@ -65,14 +84,15 @@ class Source(Description):
 
     @property
     def is_synthetic(self) -> bool:
-        """A model that only judged the text did not write it."""
-        return self.synthetic or any((one.text or one.template.text) != "{document}" for one in self.generators)
+        """Whether a model wrote the text. A `generate` step that only judges a document does not count."""
+        return self.synthetic or any((step.text or step.template.text) != "{document}" for step in self.generators)
 
     @property
     def template(self) -> str | None:
-        """None where a step makes the text."""
-        made = any(isinstance(step, FlattenChat | RenderQa) for step in self.steps)
-        return None if made and "text" not in self.model_fields_set else (self.prompt or "") + self.text
+        """The template of a whole document, with its prompt. None if a step makes the text."""
+        if any(isinstance(step, FlattenChat | RenderQa) for step in self.steps) and "text" not in self.model_fields_set:
+            return None
+        return (self.prompt or "") + self.text
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:
@@ -89,43 +109,56 @@ class Protected(ConfigModel):
     """Items that training data must not hold: a benchmark, or an SFT or RL set."""
 
     name: str
-    """What results call it."""
+    """The name under which this set's matches are counted and reported."""
     files: Annotated[Locations, Field(min_length=1)]
-    """Its items."""
+    """The files that hold the items to keep out of training data, one item to a record."""
     question: Template = "{question}"
-    """A template."""
+    """The template that makes an item's question from a record's fields."""
     answer: Template | None = None
-    """A template."""
+    """The template that makes an item's answer from a record's fields, so that answers are searched for too."""
 
 
 class Data(ConfigModel):
+    """The settings that apply to all sources."""
+
     holdout_tokens: Count | None = None
-    """Of each source; 0 for none. Default: 1%, up to 200K."""
+    """About how many tokens of each source are held out of training, to measure its loss on. 0 holds out none. Default:
+    1% of the source, up to 200K."""
     licenses: Names | None = None
-    """If given, a source or generator under any other is refused."""
+    """The licences that are allowed. A source, or a `generate` step's model, under any other is refused. Default: all
+    are allowed."""
     dedup: Literal["none", "exact", "near"] = "none"
-    """Which copies are dropped within each source that does not say otherwise."""
+    """Which copies are dropped within each source that does not set `dedup` itself: none, exact copies, or near-copies
+    too."""
     dedup_across: Names = []
-    """And among these. The earlier source keeps the document."""
+    """Sources that are also deduplicated against each other. A shared document stays in the source that is listed
+    first."""
     decontaminate: list[Protected] = []
-    """Sets to protect besides those under `evals`."""
+    """Further benchmarks, SFT sets or RL sets to keep out of training data. Those under `evals` are kept out without
+    being listed."""
     decontaminate_paraphrases: bool = False
-    """Whether to look for rewordings too, which is slow."""
+    """Whether sources are also searched for reworded benchmark items, with `embedding_model`. This is slow."""
     embedding_model: Location = "sentence-transformers/all-MiniLM-L6-v2"
-    """For that search."""
+    """The hub id or folder of the sentence-embedding model that `decontaminate_paraphrases` uses."""
 
 
 class TokenizerConfig(ConfigModel):
+    """The tokenizer that all sources and models share."""
+
+    SHORTHAND_KEY = "path"
+
     path: Location | None = None
-    """A hub id, a `tokenizer.json`, a SentencePiece model, or a folder. `tokenizer: PATH` is short for this."""
+    """The tokenizer's hub id, folder, `tokenizer.json` or SentencePiece model. Default: the base's tokenizer."""
     train: Names = []
-    """In place of `path`: sources to train a byte-level BPE on."""
+    """The sources to train a new byte-level BPE tokenizer on. Give this or `path`."""
     vocab: Annotated[PositiveCount, Field(ge=257)] = 4096
-    """With `train`, its size."""
+    """The vocabulary size of the tokenizer that `tokenizer.train` trains."""
     eod: str | None = None
-    """The end-of-document token. Default: the tokenizer's `eos_token`, or else the base's."""
+    """The token that is appended to every document to end it. Default: the tokenizer's `eos_token`, or else the
+    base's."""
     fast: bool = True
-    """Whether byte-level BPE goes through fastokens, with a sample of every batch checked."""
+    """Whether a byte-level BPE tokenizer runs through the faster fastokens library. A sample of every batch is checked
+    against `tokenizers`."""
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:

@@ -7,27 +7,35 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from recipes.schema.base import ConfigModel
-from recipes.schema.units import Interval, PositiveCount, Seconds, Span, Stretch
+from recipes.schema.units import Interval, PositiveCount, Seconds, Span, StageSpan
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-def switch(value: Any) -> Any:
-    """`true` turns a feature on with its defaults, and `false` turns it off."""
-    return {} if value is True else None if value is False else value
+def parse_switch(value: Any) -> Any:
+    """Reads `true` as a section with all its defaults, and `false` as no section."""
+    if value is True:
+        return {}
+    if value is False:
+        return None
+    return value
 
 
 class LearningRate(ConfigModel):
+    """A stage's learning-rate schedule, as the recipe states it."""
+
     peak: NonNegativeFloat
-    """The highest rate."""
-    warmup: Stretch | None = None
-    """Tokens (`4Mi`), steps (`200 steps`) or a share (`5%`). Required with fresh moments; else none."""
+    """The highest learning rate, which is reached at the end of the warmup."""
+    warmup: StageSpan | None = None
+    """The length of the linear warmup from zero to `peak`. A stage that starts with fresh Adam moments must set it, if
+    only to 0."""
     decay: Literal["linear", "cosine", "constant", "wsd"] = "linear"
-    """`wsd` is constant, then linear over `cooldown`."""
+    """How the learning rate goes from `peak` to `final` after the warmup. `constant` stays at `peak`, and `wsd` stays
+    there until the `cooldown`, over which it falls linearly."""
     final: NonNegativeFloat = 0.0
-    """The rate at the last step."""
-    cooldown: Stretch = Span(Fraction(1, 10), "share")
-    """With `wsd`; written like `warmup`."""
+    """The learning rate that the decay reaches at the stage's last step."""
+    cooldown: StageSpan = Span(Fraction(1, 10), "share")
+    """The length of the linear decay at the end of a stage with `decay: wsd`."""
 
     @model_validator(mode="after")
     def keys_fit_decay(self) -> Self:
@@ -37,155 +45,190 @@ class LearningRate(ConfigModel):
 
 
 class Schedule(ConfigModel):
-    """A learning rate in whole steps."""
+    """A learning-rate schedule in whole optimizer steps. Its fields are stored in a stage's definition."""
 
     peak: float
     final: float
     warmup_steps: int
     decay_after: int
+    """The last step at the peak rate."""
     steps: int
+    """The length of the whole schedule."""
     cosine: bool
+    """Whether the decay is a cosine. Otherwise it is linear."""
     taken: int = 0
-    """Steps of it that the parent took."""
+    """For a branch, the steps of this schedule that its parent had already taken."""
 
     def at(self, step: int) -> float:
+        """Returns the learning rate of the stage's step `step`, counted from 1."""
         step += self.taken
         if step < self.warmup_steps:
             return self.peak * step / self.warmup_steps
         if step <= self.decay_after:
             return self.peak
         progress = (step - self.decay_after) / (self.steps - self.decay_after)
-        left = (1 + math.cos(math.pi * progress)) / 2 if self.cosine else 1 - progress
-        return self.final + (self.peak - self.final) * left
+        remaining = (1 + math.cos(math.pi * progress)) / 2 if self.cosine else 1 - progress
+        return self.final + (self.peak - self.final) * remaining
 
 
 class SkipStep(ConfigModel):
+    """When an optimizer step counts as a spike, whose update is skipped. As in OLMo-core's SkipStepAdamW."""
+
     window: Annotated[int, Field(ge=6)] = 128
-    """Steps to compare with. It acts once half of them are recorded in the stage."""
+    """The number of recent steps whose losses and gradient norms a step is compared with. Nothing is skipped until the
+    stage has recorded half as many."""
     sigma: PositiveFloat = 6.0
-    """Standard deviations above their mean, of the loss or of the gradient norm."""
+    """A step's update is skipped if its loss or gradient norm is more than this many standard deviations above the mean
+    of the `window`."""
 
 
 class InstanceFilter(ConfigModel):
+    """Which sequences are so repetitive that their loss is masked."""
+
     max_period: PositiveInt = 13
-    """The longest pattern, in tokens."""
+    """The length, in tokens, of the longest repeating pattern that the instance filter looks for."""
     repeats: Annotated[int, Field(ge=3)] = 32
-    """How often it must stand in a row."""
+    """A sequence's loss is masked if a pattern occurs in it at least this many times in a row."""
 
 
 class ShortContext(ConfigModel):
-    """A mixed context window."""
+    """A mixed context window: part of a long-context stage is trained at a shorter length."""
 
     share: Annotated[float, Field(gt=0, lt=1)]
-    """Of every source's sequences."""
+    """The fraction of each source's sequences that is trained at the short length."""
     seq_len: Annotated[PositiveCount, Field(ge=2)]
-    """Their documents are cut into pieces of at most this length."""
+    """The short length, in tokens. Documents in those sequences are cut into pieces of at most this length, which do
+    not attend to each other."""
 
 
 class OptimizerSettings(ConfigModel):
+    """The settings of AdamW, of gradient clipping and of skipping spikes."""
+
     state: Literal["fresh", "keep"] | None = None
-    """Default: `keep` where the parent has Adam moments. Keeping what is not there is an error."""
+    """Whether Adam's moments start from zero (`fresh`) or from the parent's (`keep`, an error if it has none). Default:
+    `keep` if the parent has moments, else `fresh`."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """Of AdamW."""
+    """AdamW's beta1 and beta2: the decay rates of its first and second moments."""
     eps: PositiveFloat = 1e-8
-    """Of AdamW."""
+    """AdamW's epsilon, which is added to the denominator of the update."""
     weight_decay: NonNegativeFloat = 0.1
-    """Of AdamW."""
+    """AdamW's decoupled weight decay coefficient."""
     no_decay: tuple[Literal["embedding", "norms", "head"], ...] = ("embedding",)
-    """What is spared. A tied matrix is spared under either name."""
+    """The parameters that get no weight decay. A tied embedding and output matrix gets none if either `embedding` or
+    `head` is listed."""
     clip: NonNegativeFloat = 1.0
-    """The largest gradient norm; 0 for none."""
-    skip_step: Annotated[SkipStep | None, BeforeValidator(switch)] = None
-    """`true`, or settings: leave out the update after a spike."""
+    """The global gradient norm is clipped to this value. 0 turns clipping off."""
+    skip_step: Annotated[SkipStep | None, BeforeValidator(parse_switch)] = None
+    """Skips the optimizer update of a step whose loss or gradient norm spikes. `true` turns this on with the default
+    thresholds."""
 
 
 class ParallelConfig(ConfigModel):
+    """The model-parallel layout."""
+
     tensor: PositiveInt = 1
-    """Must divide the key-value heads and the feed-forward size."""
+    """The tensor-parallel size. It must divide the number of key-value heads and the feed-forward size."""
     pipeline: PositiveInt = 1
-    """Must divide the layers."""
+    """The pipeline-parallel size. It must divide the number of layers."""
     context: PositiveInt = 1
-    """Must divide the query heads of one tensor rank."""
+    """The context-parallel size. It must divide the number of query heads on one tensor-parallel rank."""
     sequence: bool = True
-    """Whether tensor-parallel ranks also split the activations between layers."""
+    """Whether sequence parallelism is on, so that tensor-parallel ranks also split the activations between layers. It
+    has no effect with `tensor: 1`."""
 
     @property
     def ranks(self) -> int:
-        """The ranks that hold one copy of the model."""
+        """The number of ranks that hold one copy of the model."""
         return self.tensor * self.pipeline * self.context
 
     @property
     def sequence_shards(self) -> int:
+        """The number of ranks over which a sequence's activations are split between layers."""
         return self.context * (self.tensor if self.sequence else 1)
 
 
 class Wandb(ConfigModel):
+    """Where metrics go on Weights & Biases."""
+
     project: str
-    """Its name."""
+    """The Weights & Biases project that runs are logged to."""
     entity: str | None = None
-    """Its owner."""
+    """The Weights & Biases user or team that owns the project. Default: the account's default entity."""
 
 
 class RuntimeConfig(ConfigModel):
-    """How a model is computed."""
+    """How a model is computed, in training and in scoring: precision, kernels and layout."""
 
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
-    """Master weights, moments and gradient sums are fp32. A CPU without bf16 instructions is faster in `fp32`."""
+    """The precision of the forward and backward passes. Master weights, Adam's moments and gradient sums are always
+    fp32. A CPU without bf16 instructions is faster in `fp32`."""
     backend: Literal["auto", "torch", "transformer_engine"] = "auto"
-    """`auto` takes Transformer Engine on a GPU where it is installed, except in fp32."""
+    """Which kernels run the model. `auto` takes Transformer Engine on a GPU where it is installed, except in fp32, and
+    otherwise `torch`."""
     parallel: ParallelConfig = ParallelConfig()
-    """How one copy of the model is spread over ranks. The other ranks are data-parallel."""
+    """How one copy of the model is spread over ranks. The remaining ranks are data-parallel."""
     micro_batch: PositiveInt = 1
-    """Sequences that a rank holds at once."""
+    """The number of sequences in one forward and backward pass of a data-parallel rank. It must divide the sequences of
+    a batch."""
     recompute: bool = False
-    """Keep only each layer's input, and recompute the rest in the backward pass."""
+    """Whether activations are recomputed in full: each layer keeps only its input, and recomputes the rest in the
+    backward pass."""
     timeout: Seconds = 1800
-    """How long a rank waits in a collective for the others."""
+    """How long a rank waits for the others in a collective before it fails."""
     peak_tflops: PositiveFloat | None = None
-    """What one GPU can do at most, for a card that midtrain does not know."""
+    """The peak TFLOP/s of one GPU, from which model FLOP utilization is logged. Default: midtrain's figure for the
+    card, if it knows the card."""
 
     @model_validator(mode="after")
     def backend_has_the_precision(self) -> Self:
         if (self.backend, self.precision) in (("torch", "fp8"), ("transformer_engine", "fp32")):
-            raise ValueError(f"backend '{self.backend}' does not run {self.precision}")
+            raise ValueError(f"backend '{self.backend}' does not run {self.precision}. Use backend: auto")
         return self
 
     def for_scoring(self) -> "RuntimeConfig":
-        """A model that was trained in FP8 is exported, and so scored, in bf16."""
+        """Returns the settings to score with. A model that was trained in FP8 is exported, and so scored, in bf16."""
         precision = "bf16" if self.precision == "fp8" else self.precision
         return self.execution().model_copy(update={"precision": precision, "recompute": False})
 
     def execution(self) -> "RuntimeConfig":
+        """Returns only the fields of RuntimeConfig, also from a subclass."""
         return RuntimeConfig.model_construct(**{key: getattr(self, key) for key in RuntimeConfig.model_fields})
 
 
 class TrainConfig(RuntimeConfig):
+    """The keys of `train`: all that a training stage needs but its length, data and parent."""
+
     seq_len: Annotated[PositiveCount, Field(ge=2)]
-    """Tokens in a sequence. Its last token predicts nothing."""
+    """The number of tokens in a training sequence. Its last token has no label. Set it under `train` or in each
+    stage."""
     batch_tokens: PositiveCount
-    """Tokens in a step; a multiple of `seq_len`."""
+    """The global batch size, in tokens per optimizer step. It must be a multiple of `seq_len`. Set it under `train` or
+    in each stage."""
     lr: LearningRate
-    """The learning rate."""
+    """The learning-rate schedule, which starts anew in each stage."""
     optimizer: OptimizerSettings = OptimizerSettings()
-    """AdamW."""
+    """The settings of the AdamW optimizer and of gradient clipping."""
     z_loss: NonNegativeFloat = 1e-5
-    """The weight of the mean squared log-sum-exp of the logits."""
-    instance_filter: Annotated[InstanceFilter | None, BeforeValidator(switch)] = None
-    """`true`, or settings: a sequence with a much repeated pattern teaches nothing."""
+    """The coefficient of the z-loss, which is the mean squared log-sum-exp of the logits. 0 turns it off."""
+    instance_filter: Annotated[InstanceFilter | None, BeforeValidator(parse_switch)] = None
+    """Masks the loss of any sequence in which a short pattern of tokens repeats many times, as OLMo does. `true` turns
+    this on with the default thresholds."""
     packing: Literal["concat", "best_fit"] = "concat"
-    """How documents are laid out in sequences."""
+    """How documents are packed into sequences. `concat` joins them and cuts every `seq_len` tokens, and `best_fit`
+    keeps each document whole if it fits, with padding."""
     mask_documents: bool = True
-    """Nothing is seen or predicted across a document boundary, and positions restart there."""
+    """Whether attention and the loss are masked at document boundaries. Position ids then restart with each
+    document."""
     mask_prompts: bool = False
-    """A source's `prompt` is read, but not predicted. An SFT probe turns it on."""
+    """Whether the loss is masked on the tokens of each source's `prompt`. An SFT probe has it on by default."""
     short_context: ShortContext | None = None
-    """A mixed context window."""
+    """Trains a share of the sequences at a shorter length, so that a long-context stage also sees short contexts."""
     save_every: Interval = Span(Fraction(1800), "seconds")
-    """Tokens, steps, a share, or a time in `s`, `min` or `h`."""
+    """The interval between checkpoints: in tokens, in steps, as a share of the stage, or in wall-clock time."""
     keep_checkpoints: PositiveInt = 2
-    """Besides those that later stages and soups need."""
+    """How many of a stage's newest checkpoints are kept, besides those that later stages and soups need."""
     wandb: Wandb | None = None
-    """Log to Weights & Biases. Needs the `wandb` extra."""
+    """Logs metrics to Weights & Biases too. It needs midtrain's `wandb` extra."""
 
     @property
     def batch_sequences(self) -> int:
@@ -193,7 +236,7 @@ class TrainConfig(RuntimeConfig):
 
 
 class StageConfig(TrainConfig):
-    """Training settings with a length."""
+    """The training settings of one stage, with its length."""
 
     NOT_INHERITED: ClassVar[frozenset[str]] = frozenset()
     """Keys of the recipe's `train` that this kind of stage does not take as defaults."""
@@ -201,23 +244,32 @@ class StageConfig(TrainConfig):
     """Settings that this kind of stage merges over `train`, and under the stage's own."""
 
     tokens: PositiveCount
-    """The budget, rounded up to whole steps."""
+    """The number of tokens to train on, rounded up to whole steps. In an experiment or SFT probe, each run gets this
+    many."""
 
     @property
     def steps(self) -> int:
+        """The number of optimizer steps."""
         return -(-self.tokens // self.batch_tokens)
 
     def steps_in(self, span: Span | None) -> int:
+        """Returns the number of this stage's steps that `span` covers."""
         return span.steps(self.batch_tokens, self.steps) if span else 0
 
     @property
     def schedule(self) -> Schedule:
-        lr, warmup = self.lr, self.steps_in(self.lr.warmup)
-        decay_after = {"constant": self.steps, "wsd": self.steps - self.steps_in(lr.cooldown)}.get(lr.decay, warmup)
+        lr = self.lr
+        warmup_steps = self.steps_in(lr.warmup)
+        if lr.decay == "constant":
+            decay_after = self.steps
+        elif lr.decay == "wsd":
+            decay_after = self.steps - self.steps_in(lr.cooldown)
+        else:
+            decay_after = warmup_steps
         return Schedule(
             peak=lr.peak,
             final=lr.final,
-            warmup_steps=warmup,
+            warmup_steps=warmup_steps,
             decay_after=decay_after,
             steps=self.steps,
             cosine=lr.decay == "cosine",
@@ -230,11 +282,8 @@ class StageConfig(TrainConfig):
                 f"batch_tokens ({self.batch_tokens}) must be a multiple of seq_len ({self.seq_len}). "
                 "K and M are powers of ten, Ki and Mi of two"
             )
-        for key, span in {
-            "lr.warmup": self.lr.warmup,
-            "lr.cooldown": self.lr.cooldown,
-            "save_every": self.save_every,
-        }.items():
+        spans = {"lr.warmup": self.lr.warmup, "lr.cooldown": self.lr.cooldown, "save_every": self.save_every}
+        for key, span in spans.items():
             if span and span.unit == "tokens" and 0 < span.amount < self.batch_tokens:
                 raise ValueError(
                     f"{key} counts tokens, and {span.amount} is less than one batch. "
@@ -247,8 +296,10 @@ class StageConfig(TrainConfig):
         if self.short_context and self.short_context.seq_len >= self.seq_len:
             raise ValueError("short_context.seq_len must be below seq_len")
         if self.lr.final > self.lr.peak:
-            raise ValueError("lr.final is above lr.peak")
+            raise ValueError(f"lr.final ({self.lr.final:g}) must not be above lr.peak ({self.lr.peak:g})")
         schedule = self.schedule
         if not schedule.warmup_steps <= schedule.decay_after <= self.steps:
-            raise ValueError(f"lr.warmup and the decay do not fit in the stage's {self.steps} steps")
+            raise ValueError(
+                f"lr.warmup and the decay do not fit in the stage's {self.steps} steps. Shorten them, or raise 'tokens'"
+            )
         return self
