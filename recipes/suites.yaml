@@ -1,4 +1,5 @@
-# What `suite: NAME` stands for: lm-eval's own tasks, with the settings usual for base models.
+# The lm-eval tasks that a capability's `suite: NAME` stands for, with the settings that are usual for base models.
+# Each entry is written like one of a capability's `tasks`.
 knowledge:
   - {task: mmlu, num_fewshot: 5}
   - mmlu_pro

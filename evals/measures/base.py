@@ -199,6 +199,11 @@ class ExportMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[Co
         """Its name in the progress line, and that of its log file."""
         return self.section
 
+    @property
+    def error_prefix(self) -> str:
+        """What its error messages start with."""
+        return self.label
+
     @abstractmethod
     def run(self, export: Path, log: Path) -> Result:
         """Returns the result. It may append to the file `log`."""
@@ -206,7 +211,7 @@ class ExportMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[Co
     def score_export(self, export: Path, results: "Results") -> None:
         """Runs the measure and stores its result."""
         results.folder.parent.mkdir(parents=True, exist_ok=True)
-        with error_context(f"command '{self.label}'"):
+        with error_context(self.error_prefix):
             results.put(self, self.run(export, results.folder.with_name(f"{self.label}.log")))
 
 

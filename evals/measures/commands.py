@@ -66,6 +66,10 @@ class CommandMeasure(ExportMeasure[Command, CommandResult]):
         return self.command.name
 
     @property
+    def error_prefix(self) -> str:
+        return f"command '{self.command.name}'"
+
+    @property
     def higher_is_better(self) -> bool:
         return self.command.higher_is_better
 

@@ -1,132 +1,213 @@
-"""The geometry of the charts. They hold no markup: the template draws them, and so escapes every label."""
+"""The geometry of the report's charts, in SVG pixels. The templates draw them, and so escape every label."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from midtrain_common.files import Json
+from evals.measures.display import Points
+from evals.stats.records import Interval, Verdict
 from recipes.schema.units import short_count
 
-WIDTH, HEIGHT = 460, 230
-LEFT, RIGHT, TOP, BOTTOM = 58, 22, 12, 40
+WIDTH = 460
+HEIGHT = 230
+MARGIN_LEFT = 58
+MARGIN_RIGHT = 22
+MARGIN_TOP = 12
+MARGIN_BOTTOM = 40
 COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #6a3d9a #8c564b #7f7f7f #a6a600 #17a2a8 #b2182b".split()  # noqa: SIM905
-Points = Sequence[Sequence[float]]
+DASHES = ("none", "7 3", "2 3")
+"""Values of `stroke-dasharray`. Each time that the colours run out, the next is taken."""
+BETTER_RGB = "0,114,178"
+WORSE_RGB = "213,94,0"
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A linear map from the values `low` to `high` onto the pixels `start` to `end`. Call it with a value."""
+
     low: float
     high: float
     start: float
     end: float
 
     @staticmethod
-    def around(values: Iterable[float], start: float, end: float, margin: float = 0.05) -> "Axis":
-        found = list(values)
-        low, high = min(found, default=0), max(found, default=1)
-        pad = (high - low) * margin if high > low else abs(high) / 10 or 1
-        return Axis(low - pad, high + pad, start, end)
+    def around(values: Iterable[float], start: float, end: float, padding: float = 0.05) -> "Axis":
+        """Returns an axis that covers the values, with `padding` times their range to spare at each end."""
+        values = list(values)
+        low = min(values, default=0)
+        high = max(values, default=1)
+        spare = (high - low) * padding if high > low else (abs(high) / 10 or 1)
+        return Axis(low - spare, high + spare, start, end)
 
     def __call__(self, value: float) -> float:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
     def ticks(self) -> list[tuple[float, str]]:
-        rough = (self.high - self.low) / 5
-        step = min(one for n in (1, 2, 5, 10) if (one := n * 10 ** math.floor(math.log10(rough))) >= rough)
-        values = [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+        """Returns the pixel and the label of about five round values."""
+        least_spacing = (self.high - self.low) / 5
+        magnitude = 10 ** math.floor(math.log10(least_spacing))
+        spacing = min(factor * magnitude for factor in (1, 2, 5, 10) if factor * magnitude >= least_spacing)
+        multiples = range(math.ceil(self.low / spacing), math.floor(self.high / spacing) + 1)
+        values = [multiple * spacing for multiple in multiples]
         return [(self(value), short_count(value) if abs(value) >= 1e4 else f"{value:.4g}") for value in values]
 
 
-def frame(points: Points, x_label: str, y_label: str, margin: float = 0.0) -> Json:
-    x = Axis.around((one[0] for one in points), LEFT, WIDTH - RIGHT, margin)
-    y = Axis.around((one[1] for one in points), HEIGHT - BOTTOM, TOP, max(margin, 0.05))
-    return {"width": WIDTH, "height": HEIGHT, "x": x, "y": y, "x_label": x_label, "y_label": y_label}
+@dataclass(frozen=True)
+class Frame:
+    """A chart's two labelled axes."""
+
+    x: Axis
+    y: Axis
+    x_label: str
+    y_label: str
+    width: int = WIDTH
+    height: int = HEIGHT
+
+    @staticmethod
+    def around(points: Points, x_label: str, y_label: str, padding: float = 0.0) -> "Frame":
+        x = Axis.around((point[0] for point in points), MARGIN_LEFT, WIDTH - MARGIN_RIGHT, padding)
+        y = Axis.around((point[1] for point in points), HEIGHT - MARGIN_BOTTOM, MARGIN_TOP, max(padding, 0.05))
+        return Frame(x, y, x_label, y_label)
+
+    def to_pixels(self, points: Points) -> list[tuple[float, float]]:
+        return [(self.x(x), self.y(y)) for x, y in points]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    colour: str
+    dashes: str
+    polyline: str
+    """The `points` attribute of its SVG polyline."""
+    dots: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class LineChart:
+    frame: Frame
+    series: list[Series]
 
 
 def line_chart(
     lines: Mapping[str, Points], x_label: str, y_label: str, dots: Mapping[str, Points] | None = None
-) -> Json:
-    """Dots take the colour of the line of their name."""
+) -> LineChart:
+    """Returns a chart of named lines. Dots take the colour of the line of their name."""
     dots = dots or {}
-    chart = frame([point for points in (*lines.values(), *dots.values()) for point in points], x_label, y_label)
-
-    def placed(points: Points) -> list[tuple[float, float]]:
-        return [(chart["x"](x), chart["y"](y)) for x, y in points]
-
-    chart["series"] = [
-        {
-            "name": name,
-            "colour": COLOURS[number % len(COLOURS)],
-            "dashes": ("none", "7 3", "2 3")[number // len(COLOURS) % 3],
-            "line": " ".join(f"{x},{y}" for x, y in placed(points)),
-            "dots": placed(points if len(points) == 1 else dots.get(name, ())),
-        }
-        for number, (name, points) in enumerate(lines.items())
+    frame = Frame.around([point for points in (*lines.values(), *dots.values()) for point in points], x_label, y_label)
+    series = [
+        Series(
+            name,
+            colour=COLOURS[index % len(COLOURS)],
+            dashes=DASHES[index // len(COLOURS) % len(DASHES)],
+            polyline=" ".join(f"{x},{y}" for x, y in frame.to_pixels(points)),
+            # A line of one point would be invisible.
+            dots=frame.to_pixels(points if len(points) == 1 else dots.get(name, ())),
+        )
+        for index, (name, points) in enumerate(lines.items())
     ]
-    return chart
+    return LineChart(frame, series)
 
 
-def ends(found: Json, key: str) -> list[float]:
-    return found["interval"] or [found[key]] * 2
+def span(value: float, interval: Interval | None) -> Interval:
+    """Returns the ends of an error bar. With no interval, it has no length."""
+    return interval or (value, value)
 
 
-def name_of(found: Json) -> str:
-    return f"{found['capability']} {found['reading']}"
-
-
-def interval_axes(verdicts: Json) -> dict[str, Axis]:
-    """One for each reading, shared by all arms so that their bars compare."""
+def gain_axes(verdicts: Mapping[str, Verdict]) -> dict[str, Axis]:
+    """Returns an axis for the error bars of each target metric, by label. All arms share it, so that they compare."""
     values: dict[str, list[float]] = {}
-    for target in (target for one in verdicts.values() for target in one["targets"]):
-        values.setdefault(name_of(target), [0.0]).extend(ends(target, "gain"))
-    return {name: Axis.around(own, 4, 156) for name, own in values.items()}
+    for arm in verdicts.values():
+        for target in arm.targets:
+            values.setdefault(target.label, [0.0]).extend(span(target.gain, target.interval))
+    return {label: Axis.around(bar_ends, start=4, end=156) for label, bar_ends in values.items()}
 
 
-def trade_offs(verdicts: Json) -> list[Json]:
-    """Gain against forgetting: a chart for each pair of a target and a guard."""
-    pairs: dict[tuple[str, str], list[Json]] = {}
-    for label, one in verdicts.items():
-        for target, guard in ((target, guard) for target in one["targets"] for guard in one["guards"]):
-            mark = {"name": label, "verdict": one["verdict"], "x": guard["forgetting"], "y": target["gain"]}
-            spans = {"xs": ends(guard, "forgetting"), "ys": ends(target, "gain"), "tolerance": guard["tolerance"]}
-            pairs.setdefault((name_of(target), name_of(guard)), []).append(mark | spans)
+@dataclass(frozen=True)
+class TradeOffMark:
+    """One arm's point in a `TradeOffChart`, with its error bars. These are values, and not pixels."""
+
+    name: str
+    verdict: str
+    forgetting: float
+    gain: float
+    forgetting_span: Interval
+    gain_span: Interval
+
+
+@dataclass(frozen=True)
+class TradeOffChart:
+    """Each arm's gain in one target metric, against its forgetting in one guarded metric."""
+
+    frame: Frame
+    tolerance: float
+    marks: list[TradeOffMark]
+
+
+def trade_off_charts(verdicts: Mapping[str, Verdict]) -> list[TradeOffChart]:
+    """Returns a chart for each pair of a target and a guard in an experiment."""
+    marks_by_pair: dict[tuple[str, str], list[TradeOffMark]] = {}
+    tolerances = {}
+    for name, arm in verdicts.items():
+        for target in arm.targets:
+            for guard in arm.guards:
+                spans = span(guard.forgetting, guard.interval), span(target.gain, target.interval)
+                mark = TradeOffMark(name, arm.verdict, guard.forgetting, target.gain, *spans)
+                marks_by_pair.setdefault((target.label, guard.label), []).append(mark)
+                tolerances[guard.label] = guard.tolerance
     charts = []
-    for (target, guard), marks in pairs.items():
-        corners = [
-            (0, 0),
-            (marks[0]["tolerance"], 0),
-            *(pair for one in marks for pair in zip(one["xs"], one["ys"], strict=True)),
-        ]
-        charts.append(frame(corners, f"forgetting in {guard}", f"gain in {target}", 0.08) | {"marks": marks})
+    for (target_label, guard_label), marks in marks_by_pair.items():
+        tolerance = tolerances[guard_label]
+        corners = [corner for mark in marks for corner in zip(mark.forgetting_span, mark.gain_span, strict=True)]
+        labels = f"forgetting in {guard_label}", f"gain in {target_label}"
+        frame = Frame.around([(0, 0), (tolerance, 0), *corners], *labels, padding=0.08)
+        charts.append(TradeOffChart(frame, tolerance, marks))
     return charts
 
 
-def heat_maps(verdicts: Json) -> list[Json]:
-    """For a sweep: a grid of start by share for each specialized source and each reading."""
-    grids: dict[str, dict[tuple[str, float], Json]] = {}
-    for one in (one for one in verdicts.values() if "start" in one):
-        for key, readings, sign in (("gain", one["targets"], 1), ("forgetting", one["guards"], -1)):
-            for found in readings:
-                cell = {"value": found[key], "good": sign * found[key], "found": found, "key": key}
-                grids.setdefault(f"{one['data']}: {key} in {name_of(found)}", {})[one["start"], one["share"]] = cell
-    maps = []
-    for title, cells in grids.items():
-        # The pure control would wash the rest out.
-        scale = max(abs(cell["value"]) for (_, share), cell in cells.items() if share < 1) or 1
-        for cell in cells.values():
-            strength = 0.65 * min(abs(cell["value"]) / scale, 1)
-            cell["colour"] = f"rgba({'0,114,178' if cell['good'] > 0 else '213,94,0'},{strength:.2f})"
-        starts, shares = (set(keys) for keys in zip(*cells, strict=True))
-        ordered = sorted(starts, key=lambda start: float(start[:-1]))
-        maps.append({"title": title, "cells": cells, "starts": ordered, "shares": sorted(shares)})
-    return maps
+@dataclass(frozen=True)
+class HeatCell:
+    value: float
+    interval: Interval | None
+    is_better: bool
+    """Whether the arm did better than the control."""
 
 
-def position_charts(models: Json) -> dict[str, Json]:
-    lines: dict[str, dict[str, Points]] = {}
-    for model, results in models.items():
-        for capability, found in results["capabilities"].items():
-            if curve := found.get("by_position"):
-                middles = [(a + b) / 2 for a, b in zip(curve["edges"], curve["edges"][1:], strict=False)]
-                lines.setdefault(capability, {})[model] = list(zip(middles, curve["loss"], strict=True))
-    return {capability: line_chart(own, "position", "loss") for capability, own in lines.items()}
+@dataclass(frozen=True)
+class HeatMap:
+    """A sweep's gain or forgetting in one metric, for one source under test."""
+
+    title: str
+    cells: dict[tuple[str, float], HeatCell]
+    """By the arm's start, such as "20%", and its share of that source."""
+
+    @property
+    def starts(self) -> list[str]:
+        return sorted({start for start, _ in self.cells}, key=lambda start: float(start.removesuffix("%")))
+
+    @property
+    def shares(self) -> list[float]:
+        return sorted({share for _, share in self.cells})
+
+    def colour(self, cell: HeatCell) -> str:
+        """Returns a cell's CSS colour."""
+        # The arm with a share of 1 has the largest effect by far, and would leave the others pale.
+        scale = max((abs(other.value) for (_, share), other in self.cells.items() if share < 1), default=0) or 1
+        opacity = 0.65 * min(abs(cell.value) / scale, 1)
+        return f"rgba({BETTER_RGB if cell.is_better else WORSE_RGB},{opacity:.2f})"
+
+
+def heat_maps(verdicts: Mapping[str, Verdict]) -> list[HeatMap]:
+    """Returns a sweep's heat maps, and none for another kind of experiment."""
+    cells_by_title: dict[str, dict[tuple[str, float], HeatCell]] = {}
+    for arm in verdicts.values():
+        if arm.start is None or arm.share is None:
+            continue
+        cells = {}
+        for target in arm.targets:
+            cells[f"gain in {target.label}"] = HeatCell(target.gain, target.interval, target.gain > 0)
+        for guard in arm.guards:
+            cells[f"forgetting in {guard.label}"] = HeatCell(guard.forgetting, guard.interval, guard.forgetting < 0)
+        for subject, cell in cells.items():
+            cells_by_title.setdefault(f"{arm.data}: {subject}", {})[arm.start, arm.share] = cell
+    return [HeatMap(title, cells) for title, cells in cells_by_title.items()]

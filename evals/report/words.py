@@ -1,41 +1,38 @@
-"""Figures as the report and the terminal both write them."""
+"""Numbers and sentences that the report and the terminal format alike."""
 
 from evals.stats.mix_fit import is_trusted
-from midtrain_common.files import Json
+from evals.stats.records import FitQuality, Interval
 
 
 def number(value: float | None) -> str:
     return "" if value is None else f"{value:.3f}"
 
 
-def with_interval(found: Json, key: str) -> str:
-    interval = found["interval"]
-    return f"{found[key]:+.3f} " + (f"[{interval[0]:+.3f}, {interval[1]:+.3f}]" if interval else "[noise unknown]")
+def with_interval(value: float, interval: Interval | None) -> str:
+    """Returns a difference with its confidence interval, as in "+0.120 [+0.080, +0.160]"."""
+    if not interval:
+        return f"{value:+.3f} [noise unknown]"
+    low, high = interval
+    return f"{value:+.3f} [{low:+.3f}, {high:+.3f}]"
 
 
-def fit_in_words(fit: Json) -> str:
-    if fit.get("unused"):
-        doubt = (
-            " The fit explains under half of that and is left out: it is a guard that held, or a small part of the aim."
-        )
-    elif is_trusted(fit["held_out_error"], fit["spread"]):
-        doubt = ""
-    else:
-        doubt = " The fit explains under half of that, so do not trust it: add runs, tokens or seeds."
-    return (
-        f"{fit['capability']} {fit['reading']}: off by {fit['held_out_error']:.4f} on runs left out of the fit, "
-        f"against a spread of {fit['spread']:.4f} among the {fit['runs']} runs.{doubt}"
+def fit_in_words(fit: FitQuality) -> str:
+    """Returns a sentence on how well a mixture regression predicts, and a second if it is not to be trusted."""
+    quality = (
+        f"{fit.label}: off by {fit.held_out_error:.4f} on runs left out of the fit, "
+        f"against a spread of {fit.spread:.4f} among the {fit.runs} runs."
     )
+    if fit.unused:
+        return (
+            f"{quality} The fit explains under half of that and is left out: it is a guard that held, or a small part "
+            "of the aim."
+        )
+    if not is_trusted(fit.held_out_error, fit.spread):
+        return f"{quality} The fit explains under half of that, so do not trust it: add runs, tokens or seeds."
+    return quality
 
 
-def figures_of(results: Json) -> dict[str, float]:
-    """A model's row in the table of scores."""
-    row: dict[str, float] = {}
-    for name, found in results["capabilities"].items():
-        row |= {f"{name} {key.replace('_', ' ')}": found[key] for key in ("loss", "bits_per_byte") if key in found}
-        for label, one in (found.get("tasks", {}) | found.get("commands", {})).items():
-            row[f"{name} {label}"] = one["score"]
-            row |= {f"{name} {label}, prompts cut": one["truncated"]} if one.get("truncated") else {}
-        row |= {f"{name} pass@{found['pass_at_k']['k']}": found["pass_at_k"]["score"]} if "pass_at_k" in found else {}
-        row |= {f"{name} probes": found["probes"]["accuracy"]} if "probes" in found else {}
-    return row
+def figures_of(results: dict) -> dict[str, float]:  # TEMPORARY: use score_tables.score_columns.
+    from evals.report.score_tables import score_columns
+
+    return score_columns(results)  # type: ignore[arg-type]

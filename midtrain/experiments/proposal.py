@@ -113,7 +113,7 @@ class ProposalDecision(Decision[Proposal]):
 
         text = io.StringIO()
         text.write(f"# Proposed by '{self.name}'. Review the last stage, '{stage_name}', before you run it.\n")
-        text.writelines(f"# {fit_in_words(fit.to_json())}\n" for fit in proposal.fits)
+        text.writelines(f"# {fit_in_words(fit)}\n" for fit in proposal.fits)
         yaml = YAML(typ="safe")
         yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
         yaml.width = 120

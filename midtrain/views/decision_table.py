@@ -12,8 +12,8 @@ def show_verdicts(experiment: str, verdicts: dict[str, Verdict]) -> None:
     """Prints a row for each arm, and then the notes on contamination."""
     rows = []
     for label, arm in verdicts.items():
-        gains = [f"{target.label} {with_interval(target.to_json(), 'gain')}" for target in arm.targets]
-        forgetting = [f"{guard.label} {with_interval(guard.to_json(), 'forgetting')}" for guard in arm.guards]
+        gains = [f"{target.label} {with_interval(target.gain, target.interval)}" for target in arm.targets]
+        forgetting = [f"{guard.label} {with_interval(guard.forgetting, guard.interval)}" for guard in arm.guards]
         rows.append([label, arm.verdict, "\n".join(gains), "\n".join(forgetting), "; ".join(arm.reasons)])
     first = next(iter(verdicts.values()))
     after = f", after '{first.judged_after}'" if first.judged_after else ""
@@ -38,7 +38,7 @@ def show_proposal(workspace: Workspace, experiment: str, proposal: Proposal) -> 
     for candidate in proposal.salad:
         echo(f"'{candidate}' gets no weight, because it holds word salad.")
     for fit in proposal.fits:
-        echo(fit_in_words(fit.to_json()))
+        echo(fit_in_words(fit))
 
 
 def show_probe(stage: str, results: dict[str, ProbeResult]) -> None:

@@ -27,8 +27,10 @@ def test_a_command_runs_once_for_each_model_and_again_when_weights_or_script_cha
     project.change(base=str(base), evals={"rl": {"commands": [{"name": "dpo", "run": run, "metric": "reward"}]}})
 
     def rewards():
-        found = [json.loads((project.stage(name) / "evals.json").read_text()) for name in ("base", "anneal")]
-        return [one["capabilities"]["rl"]["commands"]["dpo"]["score"] for one in found], calls.read_text().count("ran")
+        scores = [json.loads((project.stage(name) / "evals.json").read_text()) for name in ("base", "anneal")]
+        return [model["capabilities"]["rl"]["commands"]["dpo"]["score"] for model in scores], calls.read_text().count(
+            "ran"
+        )
 
     project.run()
     first, count = rewards()

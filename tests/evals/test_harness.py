@@ -96,8 +96,10 @@ def answering(model, answers):
 
 
 def test_generated_code_runs_only_in_isolation(model, tmp_path):
-    found, measure = described(tmp_path, task="humaneval", files=str(write_jsonl(tmp_path / "he.jsonl", [ADD] * 3)))
-    assert found["items"][0] == ["humaneval:0", [ADD["prompt"].strip()], ADD["canonical_solution"]]
+    description, measure = described(
+        tmp_path, task="humaneval", files=str(write_jsonl(tmp_path / "he.jsonl", [ADD] * 3))
+    )
+    assert description["items"][0] == ["humaneval:0", [ADD["prompt"].strip()], ADD["canonical_solution"]]
     writes = f"    open({str(tmp_path / 'written')!r}, 'w').close()\n    return a + b"
     with answering(model, ["    return a + b", "    return a - b", writes]):
         result = measure.run(model, None)
@@ -146,8 +148,8 @@ def test_items_are_listed_without_lm_evals_wording(tmp_path):
         "choices": ["Oxygen", "CO2", "Neon", "Argon"],
         "answer": 1,
     }
-    found, _ = described(tmp_path, task="mmlu_anatomy", files=str(write_jsonl(tmp_path / "a.jsonl", [row])))
-    assert found["items"] == [["mmlu_anatomy:0", [row["question"]], "Oxygen\nCO2\nNeon\nArgon"]]
+    description, _ = described(tmp_path, task="mmlu_anatomy", files=str(write_jsonl(tmp_path / "a.jsonl", [row])))
+    assert description["items"] == [["mmlu_anatomy:0", [row["question"]], "Oxygen\nCO2\nNeon\nArgon"]]
 
 
 @pytest.mark.parametrize("weight_by_size", [True, False])

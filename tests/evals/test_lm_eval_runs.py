@@ -61,15 +61,15 @@ def assert_equal_to_lm_eval(stage, folder, dtype):
     for capability, name in (("math", "my_gsm8k"), ("knowledge", "my_mmlu")):
         ours = json.loads((stage / capabilities[capability]["tasks"][name]["file"]).read_text())
         metric, _, kept = ours["metric"].partition(",")
-        theirs = [one for one in samples[name] if one["filter"] == kept]
+        theirs = [sample for sample in samples[name] if sample["filter"] == kept]
         assert ours["metrics"] == {key: results[name][key] for key in ours["metrics"]} and len(ours["items"]) == LIMIT
-        assert ours["items"] == [one[metric] for one in theirs]
+        assert ours["items"] == [sample[metric] for sample in theirs]
         # lm-eval logs a likelihood as text.
         as_logged = [
-            [list(map(str, one)) if isinstance(one, list) else one for one in own] for own in ours["responses"]
+            [list(map(str, answer)) if isinstance(answer, list) else answer for answer in item]
+            for item in ours["responses"]
         ]
-        assert as_logged == [[one[0] for one in sample["resps"]] for sample in theirs]
-    return {name: one["metrics"] for found in capabilities.values() for name, one in found["tasks"].items()}
+        assert as_logged == [[repeats[0] for repeats in sample["resps"]] for sample in theirs]
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from tests.support.models import load, logits_alone
 @pytest.fixture(scope="module")
 def bpe(tmp_path_factory):
     train_tokenizer(
-        [one["text"] for one in python_docs()], 1000, "<|endoftext|>", folder := tmp_path_factory.mktemp("bpe")
+        [row["text"] for row in python_docs()], 1000, "<|endoftext|>", folder := tmp_path_factory.mktemp("bpe")
     )
     return Tokenizer(TokenizerFile(folder / "tokenizer.json"))
 
@@ -71,8 +71,8 @@ def test_a_model_that_reads_scores_full_marks_and_a_gain(bpe):
             for row, hit in zip(rows, right, strict=True)
         ]
 
-    (found,) = take([ProbeSet(Probes(lengths=[400], samples=2), bpe)], reader)
-    assert (found["accuracy"], found["loss"], found["gain"]) == (1, 0.5, 2.5)
+    (result,) = take([ProbeSet(Probes(lengths=[400], samples=2), bpe)], reader)
+    assert (result["accuracy"], result["loss"], result["gain"]) == (1, 0.5, 2.5)
 
 
 @pytest.mark.parametrize("task", ["multi_needle", "common_words"])
@@ -86,7 +86,7 @@ def test_loss_by_position_matches_transformers(pools, awkward, ranks, parallel):
     document, model = np.random.default_rng(0).integers(0, 1000, 140), load(awkward["olmo3"])
     measure = LossByPosition([document, document[:44]], ByPosition(text="a", length=45, bins=3, cut_to=8))
     execution = RuntimeConfig(precision="fp32", parallel=ParallelConfig(**parallel))
-    (found,) = take([measure], scorer(pools[ranks], execution, "", lambda: open_checkpoint(awkward["olmo3"])))
+    (result,) = take([measure], scorer(pools[ranks], execution, "", lambda: open_checkpoint(awkward["olmo3"])))
 
     def loss(window, at, start):
         return torch.nn.functional.cross_entropy(
@@ -96,8 +96,8 @@ def test_loss_by_position_matches_transformers(pools, awkward, ranks, parallel):
     windows = document[:135].reshape(3, 45)
     whole = np.mean([[loss(window, at, 0) for at in range(15, 30)] for window in windows])
     cut = np.mean([[loss(window, at, (at - 3) // 4 * 4) for at in range(15, 30)] for window in windows])
-    assert (found["windows"], found["edges"]) == (3, [0, 15, 30, 45])
-    assert (found["loss"][1], found["cut_loss"][1]) == pytest.approx((whole, cut), abs=1e-4)
+    assert (result["windows"], result["edges"]) == (3, [0, 15, 30, 45])
+    assert (result["loss"][1], result["cut_loss"][1]) == pytest.approx((whole, cut), abs=1e-4)
 
 
 def test_greedy_hits_match_transformers(pools, awkward):

@@ -1,12 +1,148 @@
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from data_prep.shards.manifest import BenchmarkCoverage
+from evals.report import charts
+from evals.report.data import LineageRow, ReportData, SourceSummary, TrainingCurves
+from evals.report.page import render_report
+from evals.report.score_tables import detail_tables, score_columns
+from evals.stats.records import (
+    FitQuality,
+    Forgetting,
+    GuardCheck,
+    ProbeResult,
+    Proposal,
+    SavedDecisions,
+    TargetGain,
+    Verdict,
+)
+from recipes.schema.sources import Source
 from tests.midtrain.test_experiments import SCREEN, TUNE, with_candidates
-from tests.support.corpus import write_documents
+from tests.support.corpus import build_from, write_documents
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"> | [a](b) </table><script>document.title='ran'</script>"
+
+PROBE_CELLS = [
+    {"task": "needle", "length": 2000, "depth": depth, "accuracy": accuracy, "loss": 1.0, "gain": gain}
+    for depth, accuracy, gain in ((0.0, 1.0, 2.0), (1.0, 0.5, 1.0))
+]
+SCORES = {
+    "heldout_loss": {"web": 3.25},
+    "heldout_bits_per_byte": {"web": 1.1},
+    "model": {},
+    "capabilities": {
+        "math": {
+            "loss": 2.0,
+            "bits_per_byte": 0.7,
+            "tasks": {"gsm8k": {"score": 0.25, "truncated": 3}, "aime": {"score": 0.0, "truncated": 0}},
+            "pass_at_k": {"k": 8, "score": 0.5},
+            "commands": {"dpo": {"score": -1.5}},
+        },
+        "long": {
+            "by_position": {"edges": [0, 8, 16], "loss": [3.0, 2.0], "cut_to": 4, "cut_loss": [3.1, 2.9]},
+            "probes": {"accuracy": 0.75, "cells": PROBE_CELLS},
+        },
+    },
+}
+
+
+def test_each_kind_of_measurement_has_its_columns_and_tables():
+    assert score_columns(SCORES) == {
+        "math loss": 2.0,
+        "math bits per byte": 0.7,
+        "math gsm8k": 0.25,
+        "math gsm8k, prompts cut": 3,
+        "math aime": 0.0,
+        "math pass@8": 0.5,
+        "math dpo": -1.5,
+        "long probes": 0.75,
+    }
+    by_position, probes = detail_tables({"base": SCORES, "unscored": SCORES | {"capabilities": {}}})
+    assert by_position.header == ["", "8", "16"]
+    assert by_position.rows == [["base", "3.000", "2.000"], ["  cut to 4", "3.100", "2.900"]]
+    assert (probes.header, probes.rows) == (["", "length", "needle"], [["base", "2,000", "75% (+1.50)"]])
+
+
+def sweep_arm(start, share, gain, forgetting):
+    noise = {"value": 1, "control": 1, "by_seed": [], "control_by_seed": [], "seed_sd": None, "item_se": None}
+    target = TargetGain(capability="math", reading="loss", gain=gain, interval=(gain - 0.01, gain + 0.01), **noise)
+    guard = Forgetting(capability="web", reading="loss", forgetting=forgetting, tolerance=0.02, interval=None, **noise)
+    facts = {"data": "gsm", "start": start, "share": share, "seeds": [1, 2], "against": "anchor", "judged_after": None}
+    return Verdict(verdict="keep", reasons=["it gains"], targets=[target], guards=[guard], contamination=[], **facts)
+
+
+SWEEP = {
+    "late": sweep_arm("100%", 0.5, 0.1, -0.01),
+    "early": sweep_arm("20%", 0.5, 0.2, 0.04),
+    "pure": sweep_arm("20%", 1.0, 0.9, 0.5),
+}
+
+
+def test_a_heat_map_is_blue_where_an_arm_is_better_and_is_scaled_without_the_pure_arm():
+    gains, forgetting = charts.heat_maps(SWEEP)
+    assert (gains.title, gains.starts, gains.shares) == ("gsm: gain in math loss", ["20%", "100%"], [0.5, 1.0])
+    assert gains.colour(gains.cells["20%", 0.5]) == "rgba(0,114,178,0.65)"
+    assert forgetting.colour(forgetting.cells["20%", 0.5]) == "rgba(213,94,0,0.65)"
+    assert forgetting.colour(forgetting.cells["100%", 0.5]) == "rgba(0,114,178,0.16)"
+
+
+@pytest.fixture
+def report(tmp_path, tokenizer):
+    metric = {"capability": "web", "reading": "loss"}
+    fit = FitQuality(runs=9, held_out_error=0.5, spread=0.1, **metric)
+    mix = {"mix": {"a": 1}, "uniform": {"a": 0.5, "b": 0.5}, "predicted_gain_over_uniform": 0.1, "at_their_limit": []}
+    losses = {"target_loss": 1.25, "anchor_loss": None, "anchor_loss_before": 2.0, "gradient_cosine": 0.1}
+    decisions = SavedDecisions(
+        verdicts={"timing": SWEEP},
+        proposals={"search": Proposal(by="loss", for_tokens=9, dropped=["b"], fits=[fit], **mix)},
+        probes={"tune": {"main": ProbeResult(pass_at_k={"math": {"k": 8, "score": 0.5, "pass@1": 0.2}}, **losses)}},
+        guards={"main": [GuardCheck(against="base", forgetting=0.3, tolerance=0.02, holds=False, **metric)]},
+    )
+    line = [[0, 0.25], [512, 0.75]]
+    manifest = build_from(tmp_path / "web", tokenizer, [[1, 2, 3], [4, 5, 6]]).manifest
+    coverage = BenchmarkCoverage(items=1319, too_short=4, unprotected=3, short_answers=0)
+    manifest = manifest.model_copy(update={"benchmarks": {"gsm8k": coverage}, "benchmark_overlap": {"gsm8k": 7}})
+    return ReportData(
+        title="work",
+        remarks=[],
+        waiting={},
+        decisions=decisions,
+        models={"base": SCORES},
+        curves={"main": TrainingCurves({"web": line}, {"web": line}, line, {"web": line})},
+        sources={"web": SourceSummary(manifest, Source(files="web.jsonl", license=MARKUP))},
+        exposure=["main read a scored document"],
+        lineage=[LineageRow("main", "training", "base", 512, "done")],
+    )
+
+
+def test_the_page_shows_every_part_of_its_data_and_escapes_it(report):
+    page = render_report(report)
+    text = " ".join(re.sub("<[^>]*>", " ", page).split())
+    for part in (
+        "+0.200 [+0.190, +0.210] math loss",
+        "+0.040 [noise unknown] web loss, with 0.02 allowed",
+        "forgetting in web loss gain in math loss",
+        "b 0.0% 50.0% dropped by the screen",
+        "so do not trust it",
+        "main 1.250 2.000 0.100 math: 50.0% at 8, 20.0% at 1",
+        "main base web loss +0.300 0.02 broken",
+        "web base 3.250",
+        "long: loss by position",
+        "read 2 kept 2",
+        "gsm8k 1,319 3 7 of web",
+        "main read a scored document",
+        "main training base 512 done",
+    ):
+        assert part in text
+    assert "Licence: &lt;img" in page and "<img" not in page and "<script" not in page
+
+
+def test_the_saved_decision_of_an_experiment_that_waits_is_not_shown(report):
+    page = render_report(replace(report, waiting={"timing": "'late' has not finished.", "search": "no run is done."}))
+    assert page.count("No decision yet") == 2 and "it gains" not in page and "The proposed mix" not in page
 
 
 @pytest.mark.slow

@@ -47,8 +47,8 @@ def shipped(folder, definition, rows, **keys):
 
 
 def items_found(tasks, texts):
-    found = Detector(list(tasks.items())).scan(texts)
-    return [[hit.item for hit in found.get(number, ())] for number in range(len(texts))]
+    hits = Detector(list(tasks.items())).scan(texts)
+    return [[hit.item for hit in hits.get(number, ())] for number in range(len(texts))]
 
 
 def test_hellaswag_is_protected_without_its_label_and_with_its_markers(tmp_path):
@@ -60,13 +60,13 @@ def test_hellaswag_is_protected_without_its_label_and_with_its_markers(tmp_path)
     rows = [
         {
             "activity_label": "Fetching water outdoors",
-            "ctx": one,
-            "ctx_a": one,
+            "ctx": context,
+            "ctx_a": context,
             "ctx_b": "",
             "endings": endings,
             "label": "1",
         }
-        for one in contexts
+        for context in contexts
     ]
     tasks = shipped(tmp_path, "hellaswag/hellaswag.yaml", rows)
     assert items_found(tasks, [*contexts, endings[0], "Fetching water outdoors"]) == [[0], [1], [], []]
@@ -114,7 +114,7 @@ def test_a_field_that_the_task_overwrites_is_protected_whatever_it_does_to_the_r
 def process_docs(rows):
     return datasets.Dataset.from_list([{"q": row["q"].replace("(sic)", ""), "a": "x"} for row in rows][:0:-1])
 """
-    path = task_file(tmp_path, {"test": [{"q": one, "a": "x"} for one in questions]}, **PLAIN)
+    path = task_file(tmp_path, {"test": [{"q": question, "a": "x"} for question in questions]}, **PLAIN)
     fetched(tasks := tasks_of(tmp_path, with_function(tmp_path, path, "process_docs", source)))
     assert items_found(tasks, questions) == [[], [1], [0]]
 
