@@ -23,7 +23,7 @@ import numpy as np
 from data_prep.decontamination.detector import Detector
 from data_prep.decontamination.items import BenchmarkItem, read_items
 from data_prep.dedup import minhash
-from data_prep.dedup.search import LEAST_AGREEMENT
+from data_prep.dedup.candidates import MIN_AGREEMENT
 from data_prep.read.documents import Document
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
@@ -39,7 +39,7 @@ from recipes.loading.loader import parse_recipe
 from recipes.schema import source_steps
 
 DATA = Path(sys.argv[1])
-CHANCE = random.Random(0)
+RNG = random.Random(0)
 # Each is the whole question of only one or two items.
 MMLU_STEMS = (
     "Which of the following is not a true statement?",
@@ -60,6 +60,7 @@ def rows(name: str) -> list[dict]:
 
 
 def texts(name: str, template: str = "{text}") -> list[str]:
+    """The template, filled in from each row of the file `name` under DATA."""
     return [template.format(**row) for row in rows(name)]
 
 
@@ -69,8 +70,9 @@ def items(name: str, question: str, answer: str) -> list[BenchmarkItem]:
 
 
 def buried(text: str, corpus: str, around: int, gap: str = "\n") -> str:
-    host = CHANCE.choice([one for one in long_texts(corpus) if len(one) > 2 * around])
-    at = CHANCE.randrange(around, len(host) - around + 1)
+    """The text in the middle of a random document of the corpus, with `around` characters of that on each side."""
+    host = RNG.choice([document for document in long_texts(corpus) if len(document) > 2 * around])
+    at = RNG.randrange(around, len(host) - around + 1)
     return f"{host[at - around : at]}{gap}{text}{gap}{host[at : at + around]}"
 
 
@@ -80,29 +82,33 @@ def long_texts(corpus: str) -> list[str]:
 
 
 def scan(detector: Detector, documents: list[str]) -> list[set[int]]:
-    found = [detector.scan(documents[at : at + 200]) for at in range(0, len(documents), 200)]
-    return [{hit.item for hit in found[n // 200].get(n % 200, ())} for n in range(len(documents))]
+    """The indices of the items that each document holds."""
+    batches = [detector.scan(documents[at : at + 200]) for at in range(0, len(documents), 200)]
+    return [{hit.item for hit in batches[n // 200].get(n % 200, ())} for n in range(len(documents))]
 
 
 def flagged(detector: Detector, documents: list[str]) -> float:
+    """The share of the documents that hold any item."""
     return sum(map(bool, scan(detector, documents))) / len(documents)
 
 
 def as_html(text: str) -> str:
-    """With entities for all that is not ASCII, and a tag around every word."""
+    """The text with entities for all that is not ASCII, and a tag around every word."""
     escaped = html.escape(text).encode("ascii", "xmlcharrefreplace").decode()
     return "&nbsp;".join(f'<span class="word">{word}</span>' for word in escaped.split())
 
 
 def decontamination() -> dict:
+    """The share of items that are found in each form of leak, and the share of clean documents that are dropped."""
     sets = {
         "gsm8k": items("gsm8k_test", "{question}", "{answer}"),
         "humaneval": items("humaneval", "{prompt}", "{canonical_solution}"),
         "xquad_zh": items("xquad_zh", "{question}", "{answers[0][text]}"),
     }
     results: dict = {}
-    for name, own in sets.items():
-        detector, corpus = Detector(own), "textbook_d2l_zh" if name == "xquad_zh" else "chapters_en"
+    for name, benchmark in sets.items():
+        detector = Detector(benchmark)
+        corpus = "textbook_d2l_zh" if name == "xquad_zh" else "chapters_en"
         forms = {
             "verbatim": lambda item: f"{item.question}\n{item.answer}",
             "rewrapped": lambda item: textwrap.fill(
@@ -110,17 +116,17 @@ def decontamination() -> dict:
             ),
             "recased": lambda item: f"{item.question}\n{item.answer}".upper(),
             "question alone": lambda item: item.question,
-            "another solution": lambda item, own=own: f"{item.question}\n{CHANCE.choice(own).answer}",
+            "another solution": lambda item, others=benchmark: f"{item.question}\n{RNG.choice(others).answer}",
             "in JSON": lambda item: json.dumps({"question": item.question}),
             "in JSON twice": lambda item: json.dumps(json.dumps({"question": item.question})),
             "in HTML": lambda item: as_html(item.question),
         }
         protected = sorted(detector.protected)
-        results[name] = {"too short": 1 - len(protected) / len(own)}
+        results[name] = {"too short": 1 - len(protected) / len(benchmark)}
         for form, write in forms.items():
-            found = scan(detector, [buried(write(own[number]), corpus, 2500) for number in protected])
-            results[name][form] = np.mean([number in hits for number, hits in zip(protected, found, strict=True)])
-    detector = Detector([item for own in sets.values() for item in own])
+            leaks = {index: buried(write(benchmark[index]), corpus, 2500) for index in protected}
+            results[name][form] = items_found(detector, leaks)
+    detector = Detector([item for benchmark in sets.values() for item in benchmark])
     clean = {
         "gsm8k train": texts("benchmarks/gsm8k_train", "{question}\n{answer}"),
         "mbpp": texts("benchmarks/mbpp", "{text}\n{code}"),
@@ -132,9 +138,9 @@ def decontamination() -> dict:
 
 
 def items_found(detector: Detector, documents: dict[int, str]) -> float:
-    """The share of the documents in which their own item, by its number, is found."""
-    found = scan(detector, list(documents.values()))
-    return float(np.mean([number in hits for number, hits in zip(documents, found, strict=True)]))
+    """The share of the documents, given by item index, in which that item is found."""
+    items_by_document = scan(detector, list(documents.values()))
+    return float(np.mean([index in hits for index, hits in zip(documents, items_by_document, strict=True)]))
 
 
 def stems() -> dict:
@@ -146,9 +152,10 @@ def stems() -> dict:
         "bbh": (["input"], "{target}"),
     }
     for name, (question, answer) in fields.items():
-        own = read_items(name, [f"{DATA}/benchmarks/{name}.jsonl.gz"], question, answer)
-        detector, asked = Detector(own), {number: (one.parts or [one.question])[-1] for number, one in enumerate(own)}
-        answered = {number: f"{text}\n{lettered(own[number])}" for number, text in asked.items()}
+        benchmark = read_items(name, [f"{DATA}/benchmarks/{name}.jsonl.gz"], question, answer)
+        detector = Detector(benchmark)
+        asked = {index: (item.parts or [item.question])[-1] for index, item in enumerate(benchmark)}
+        answered = {index: f"{text}\n{lettered(benchmark[index])}" for index, text in asked.items()}
         results[name] = {"alone": items_found(detector, asked), "with its answer": items_found(detector, answered)}
         if name == "mmlu_test":
             quizzes = [f"{stem}\nA. Bells warn walkers\nB. Chains need no oil" for stem in MMLU_STEMS]
@@ -157,6 +164,7 @@ def stems() -> dict:
 
 
 def lettered(item: BenchmarkItem) -> str:
+    """The item's answer, with a letter before each of its choices."""
     if not item.has_choices:
         return item.answer
     return "\n".join(
@@ -171,9 +179,9 @@ def templates() -> dict:
     def prompt(question: str) -> str:
         return f"{system}\n\nSolve this problem, and show each step of your work.\n{question}\nEnd with the number."
 
-    own = items("gsm8k_test", "{question}", "{answer}")[:500]
-    detector = Detector([replace(item, question=prompt(item.question)) for item in own])
-    rewrapped = {number: f"[INST] {item.question} [/INST]" for number, item in enumerate(own)}
+    benchmark = items("gsm8k_test", "{question}", "{answer}")[:500]
+    detector = Detector([replace(item, question=prompt(item.question)) for item in benchmark])
+    rewrapped = {number: f"[INST] {item.question} [/INST]" for number, item in enumerate(benchmark)}
     others = [prompt(question) for question in texts("benchmarks/gsm8k_train", "{question}")[:500]]
     return {
         "found under another template": items_found(detector, rewrapped),
@@ -182,6 +190,7 @@ def templates() -> dict:
 
 
 def paraphrases() -> dict:
+    """The share of GSM8K's reworded test questions that are found, and of its training set that is dropped."""
     detector = Detector(items("gsm8k_test", "{question}", "{answer}"), "sentence-transformers/all-MiniLM-L6-v2")
     reworded = texts("benchmarks/paraphrased/gsm8k")
     return {
@@ -192,13 +201,15 @@ def paraphrases() -> dict:
 
 
 def verifiers() -> dict:
+    """How often verify_math agrees with GSM8K's labels, and verify_code passes HumanEval's own solutions."""
     verdicts = [
         (solution["is_correct"], math_fault(solution["solution"], row["ground_truth"]) is None)
         for row in rows("benchmarks/gsm8k_model_solutions")
         for solution in row.values()
         if isinstance(solution, dict)
     ]
-    sandbox, problems = Sandbox(Limits(10, 1 << 30, 1 << 20)), rows("benchmarks/humaneval")
+    sandbox = Sandbox(Limits(10, 1 << 30, 1 << 20))
+    problems = rows("benchmarks/humaneval")
     programs = [
         (row["prompt"] + row["canonical_solution"], f"{row['test']}\ncheck({row['entry_point']})") for row in problems
     ]
@@ -213,33 +224,35 @@ def verifiers() -> dict:
 
 
 def edited_pair(units: list[str], jaccard: float, gap: str) -> tuple[str, str]:
-    """Units are replaced until one more would take the Jaccard of 5-grams below `jaccard`."""
+    """A text, and a copy with units replaced until one more would take the Jaccard of their 5-grams below `jaccard`."""
 
     def grams(some: list[str]) -> set:
         return {tuple(some[at : at + 5]) for at in range(len(some) - 4)}
 
-    own, copy = grams(units), list(units)
+    original = grams(units)
+    copy = list(units)
     while True:
         trial = list(copy)
-        trial[CHANCE.randrange(len(units))] = CHANCE.choice(units)
-        if len(own & grams(trial)) / len(own | grams(trial)) < jaccard:
+        trial[RNG.randrange(len(units))] = RNG.choice(units)
+        if len(original & grams(trial)) / len(original | grams(trial)) < jaccard:
             return gap.join(units), gap.join(copy)
         copy = trial
 
 
 def dedup() -> dict:
+    """The share of pairs at a given Jaccard similarity that their signatures make candidates."""
     english = re.findall(r"[a-z]+", " ".join(long_texts("chapters_en")[:200]).lower())
     chinese = re.findall(r"[\u4e00-\u9fff]", "".join(long_texts("textbook_d2l_zh")))
     results = {}
     for name, (units, gap) in {"english": (english, " "), "chinese": (chinese, "")}.items():
         for jaccard, count in ((0.9, 2000), (0.5, 100)):
-            starts = [CHANCE.randrange(len(units) - 500) for _ in range(count)]
+            starts = [RNG.randrange(len(units) - 500) for _ in range(count)]
             a, b = map(
                 minhash.near_signatures,
                 zip(*(edited_pair(units[at : at + 500], jaccard, gap) for at in starts), strict=True),
             )
             compared = (minhash.band_keys(a) == minhash.band_keys(b)).any(1)
-            results[f"{name} at {jaccard}"] = np.mean(compared & ((a == b).mean(1) >= LEAST_AGREEMENT))
+            results[f"{name} at {jaccard}"] = np.mean(compared & ((a == b).mean(1) >= MIN_AGREEMENT))
     return results
 
 
@@ -280,6 +293,7 @@ def harm() -> dict:
 
 
 def proximity() -> dict:
+    """The proximity of six sources to two benchmarks."""
     qa = "{question}\n{answer}"
     with tempfile.TemporaryDirectory() as scratch:
         tenth = Path(scratch, "tenth.jsonl")
@@ -300,17 +314,17 @@ def proximity() -> dict:
         }
         recipe = {"workdir": scratch, "tokenizer": "HuggingFaceTB/SmolLM2-135M", "sources": sources}
         workspace = Workspace(
-            parse_recipe(recipe | {"evals": {name.split()[0]: {"loss": one} for name, one in evals.items()}})
+            parse_recipe(recipe | {"evals": {name.split()[0]: {"loss": scored} for name, scored in evals.items()}})
         )
         prepare(workspace, 1)
-        found = measure(workspace)["capabilities"]
+        capabilities = measure(workspace)["capabilities"]
     return {
-        name: {source: one["proximity"]["mean"] for source, one in own["sources"].items()}
-        for name, own in found.items()
+        name: {source: figures["proximity"]["mean"] for source, figures in capability["sources"].items()}
+        for name, capability in capabilities.items()
     }
 
 
 if __name__ == "__main__":
     functions = (decontamination, stems, templates, paraphrases, verifiers, dedup, harm, proximity)
-    measures = {one.__name__: one for one in functions}
+    measures = {function.__name__: function for function in functions}
     print(json.dumps({name: measures[name]() for name in sys.argv[2:] or measures}))

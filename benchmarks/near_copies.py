@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from data_prep.dedup.search import SignatureTask, find_duplicates
+from data_prep.dedup.candidates import SignatureTask
+from data_prep.dedup.search import find_duplicates
 from data_prep.parts.drop_list import read_findings
 from data_prep.read.tasks import Task
 from data_prep.text.normalize import NormalizedText
@@ -26,34 +27,37 @@ class ListedPart:
     """As much of a part as dedup reads, so that nothing has to be tokenized."""
 
     output: Path
-    first: int
+    first_id: int
     strings: Sequence[str]
 
     def texts(self) -> Iterator[str]:
         return iter(self.strings)
 
     def names(self) -> Iterator[str]:
-        return (json.dumps({"id": self.first + row}) for row in range(len(self.strings)))
+        return (json.dumps({"id": self.first_id + row}) for row in range(len(self.strings)))
 
 
-def run_pass(works: Sequence[Task], _label: str) -> None:
-    for work in works:
-        work.do()
+def run_pass(tasks: Sequence[Task], _label: str) -> None:
+    for task in tasks:
+        task.do()
 
 
-def dropped(texts: Sequence[str], rivals: Sequence[str] = (), part_size: int = 10_000) -> dict[int, int]:
-    """For each text that near-dedup drops, the text or else the rival that it takes for the original."""
+def dropped(texts: Sequence[str], earlier_source: Sequence[str] = (), part_size: int = 10_000) -> dict[int, int]:
+    """By the index of each text that near-dedup drops, that of its original: in `earlier_source`, if one is given."""
 
     def signed(source: str, strings: Sequence[str]) -> list[SignatureTask]:
         starts = range(0, len(strings), part_size)
         parts = [ListedPart(Path(scratch, source, str(n)), n, strings[n : n + part_size]) for n in starts]
         for part in parts:
             write_json(part.output / "summary.json", {"documents": len(part.strings)})
-        run_pass(signs := [SignatureTask(part, "near", source) for part in parts], "")
-        return signs
+        tasks = [SignatureTask(part, "near", source) for part in parts]
+        run_pass(tasks, "")
+        return tasks
 
     with tempfile.TemporaryDirectory() as scratch:
-        outputs = find_duplicates(signed("rivals", rivals), signed("own", texts), Path(scratch, "found"), run_pass)
+        outputs = find_duplicates(
+            signed("earlier", earlier_source), signed("later", texts), Path(scratch, "copies"), run_pass
+        )
         return {
             n * part_size + row: int(finding["evidence"].split()[0])
             for n, output in enumerate(outputs)
@@ -67,13 +71,14 @@ def rows(data: Path, name: str) -> list[dict]:
 
 
 def lost(texts: list[str]) -> tuple[int, int]:
-    """Texts that differ only in case, spacing or punctuation count once."""
-    units = NormalizedText(texts)
-    distinct = list({units.canonical_text(n): text for n, text in enumerate(texts)}.values())
+    """How many texts are dropped, and of how many. Those with the same letters count once."""
+    normalized = NormalizedText(texts)
+    distinct = list({normalized.canonical_text(n): text for n, text in enumerate(texts)}.values())
     return len(dropped(distinct)), len(distinct)
 
 
 def questions(data: Path) -> dict:
+    """Different questions on one passage, none of which should be dropped."""
     templates = {
         "after the passage": "{context}\nQ: {question}\nA: {answers[0][text]}",
         "before the passage": "{question}\n\n{context}\n\n{answers[0][text]}",
@@ -87,6 +92,7 @@ def questions(data: Path) -> dict:
 
 
 def traces(data: Path) -> dict:
+    """Different conversations under one long system prompt, none of which should be dropped."""
     chats = [row["messages"] for row in rows(data, "corpus/tau_bench_airline_traces")]
     flat = ["\n\n".join(turn["content"] or json.dumps(turn.get("tool_calls")) for turn in chat) for chat in chats]
     exchanges = {
@@ -96,8 +102,8 @@ def traces(data: Path) -> dict:
     }
     prompt = chats[0][0]["content"]
     return {"tau-bench": lost(flat)} | {
-        f"{name} under its prompt": lost([f"{prompt}\n\n{exchange}" for exchange in own])
-        for name, own in exchanges.items()
+        f"{name} under its prompt": lost([f"{prompt}\n\n{exchange}" for exchange in texts])
+        for name, texts in exchanges.items()
     }
 
 
@@ -106,6 +112,7 @@ def with_typos(text: str, rng: random.Random, share: float) -> str:
 
 
 def pages(data: Path) -> dict:
+    """Copies of real pages, each changed as the web changes them, all of which should be dropped."""
     rng = random.Random(0)
     names = ("chapters_en", "textbook_d2l_en", "textbook_d2l_zh", "wikipedia_multilingual")
     bodies = [row["text"][:6000] for name in names for row in rows(data, f"corpus/{name}")[::4]]
@@ -130,10 +137,11 @@ def pages(data: Path) -> dict:
 
 
 def jaccard(data: Path) -> dict:
-    """The pairs of benchmarks/curation.py, which by itself checks only that their signatures agree."""
+    """Pairs of texts at a given Jaccard similarity. benchmarks/curation.py checks only that their signatures agree."""
     from benchmarks.curation import edited_pair
 
-    rng, results = random.Random(0), {}
+    rng = random.Random(0)
+    results = {}
     english = " ".join(row["text"] for row in rows(data, "corpus/chapters_en")[:200]).lower()
     chinese = "".join(row["text"] for row in rows(data, "corpus/textbook_d2l_zh"))
     languages = {"english": (re.findall("[a-z]+", english), " "), "chinese": (re.findall("[一-鿿]", chinese), "")}
@@ -153,5 +161,5 @@ def jaccard(data: Path) -> dict:
 
 
 if __name__ == "__main__":
-    measures = {one.__name__: one for one in (questions, traces, pages, jaccard)}
+    measures = {function.__name__: function for function in (questions, traces, pages, jaccard)}
     print(json.dumps({name: measures[name](Path(sys.argv[1])) for name in sys.argv[2:] or measures}))

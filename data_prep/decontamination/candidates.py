@@ -1,4 +1,7 @@
-"""The texts of one item that a leak may hold: its question, its fields, its answer, and their other spellings."""
+"""The texts of one item that a leak may hold: its question, its fields, its answer, and their other spellings.
+
+Each is a `Candidate`. `statements` then decides, from the whole benchmark, what each of them counts for.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,123 +10,169 @@ from typing import Literal
 
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.stems import is_stem, names_nothing
-from data_prep.decontamination.templates import Divided, Templates
+from data_prep.decontamination.templates import DividedText, Templates
 from data_prep.text.escapes import decodings
 from data_prep.text.normalize import unit_list
 
-FEWEST_UNITS = 8
-FEWEST_WITH_ANSWER = 3
-TELLING_UNITS = 5
-"""After its question, one line of an answer is enough from this length. Of shorter ones it takes the first two."""
-ANSWER_UNITS = 30
+MIN_QUESTION_UNITS = 8
+"""A question counts alone from this length."""
+MIN_UNITS_WITH_ANSWER = 3
+"""A question counts from this length if its answer follows."""
+MIN_ANSWER_UNITS = 30
 """An answer, or a passage of a long text, counts alone from this length."""
+MIN_ANSWER_LINE_UNITS = 5
+"""After its question, one line of an answer is enough from this length. Of shorter lines it takes the first two."""
 PASSAGE_CHARACTERS = 1500
 Role = Literal["question", "answer", "with_answer", "symbols", "support"]
 
 
 @dataclass(frozen=True)
 class Statement:
-    """A run of text that is matched as a whole."""
+    """A text of an item that the matchers search for."""
 
     item: int
+    """The item's index among the detector's."""
     text: str
     role: Role
-    """`with_answer` is a question that tells only if its answer follows. `symbols` is one that differs from other
-    items' in its symbols alone. `support` only backs a partial match."""
+    """What a match counts for:
+
+    - `question`, `answer`: a leak;
+    - `with_answer`: a leak if one of `answers` follows it;
+    - `symbols`: a leak if its punctuation matches too, since only that tells it from other items' questions;
+    - `support`: nothing alone, but a partial match of this answer confirms a partial match of its question.
+    """
     answers: tuple[str, ...] = ()
     """Of a question: the texts of which one must follow, if it cannot count alone."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A text of an item, before it is known how many other items have it too."""
+    """A statement as it would be if no other item had its text. Its role is `question` or `answer`."""
 
     statement: Statement
-    needs: int
-    """The units that it needs to count alone."""
+    min_units: int
+    """The length that it needs to count alone."""
     is_stem: bool = False
+    """Whether it is made of stock words, and so never counts alone."""
     has_own_symbols: bool = False
+    """Whether all that is its own, outside the template, is punctuation and symbols."""
+
+
+def leading_units(text: str) -> int:
+    """The number of units in a text's first 200 characters. It is a cheap way to hold any text to a small minimum."""
+    return len(unit_list(text[:200]))
 
 
 def passages(text: str) -> list[str]:
-    """A long text leaks a part at a time, so its parts count too."""
-    found, start = [], 0
-    while len(text) > 2 * PASSAGE_CHARACTERS and start < len(text):
-        end = max(
-            text.find(" ", start + PASSAGE_CHARACTERS, start + PASSAGE_CHARACTERS + 50), start + PASSAGE_CHARACTERS
-        )
-        found.append(text[start:end])
+    """A long text in pieces of about PASSAGE_CHARACTERS, since it may leak in part. A shorter text gives none."""
+    if len(text) <= 2 * PASSAGE_CHARACTERS:
+        return []
+    pieces = []
+    start = 0
+    while start < len(text):
+        shortest_end = start + PASSAGE_CHARACTERS
+        end = max(text.find(" ", shortest_end, shortest_end + 50), shortest_end)
+        pieces.append(text[start:end])
         start = end
-    return found
+    return pieces
 
 
 def spellings(text: str) -> list[str]:
-    """Texts are scanned without their escapes too, which also decodes those that the item itself has."""
-    # Where most of it is tags, they are what it is about.
-    return [text, *(one.text for one in decodings(text) if 2 * len(one.text) > len(text) or "<" not in text)]
+    """The text itself, and then the other ways to write it that normalizing a document would not undo."""
+    # Documents are scanned without their escapes too, which also decodes those that the item itself has. But where
+    # most of an item is tags, they are what it is about.
+    versions = [decoded.text for decoded in decodings(text) if 2 * len(decoded.text) > len(text) or "<" not in text]
+    # The capital of some letters is two letters: Straße is STRASSE.
+    if not text.isascii() and len(capitals := text.upper()) != len(text):
+        versions.append(capitals)
+    return [text, *versions]
 
 
-def own_questions(divided: Divided) -> Iterator[tuple[str, int]]:
-    """What stands between the stretches of a template, each with the units that it needs to count alone."""
-    longest = max(divided.own, key=len, default="")
-    ends_a_prompt = len(unit_list(divided.opening[:200])) >= FEWEST_UNITS and len(longest) < 2 * PASSAGE_CHARACTERS
-    for number, text in enumerate(divided.own, 1):
-        is_asked = text is longest or text.endswith(("?", "？")) or (ends_a_prompt and number == len(divided.own))
-        yield text, FEWEST_UNITS if is_asked else ANSWER_UNITS
+def own_stretches(question: DividedText) -> Iterator[tuple[str, int]]:
+    """The stretches of a question outside its template, each with the length that it needs to count alone.
+
+    One that seems to be what is asked needs a question's length, and any other an answer's.
+    """
+    longest = max(question.own, key=len, default="")
+    has_long_prompt = leading_units(question.shared_prefix) >= MIN_QUESTION_UNITS
+    last_is_asked = has_long_prompt and len(longest) < 2 * PASSAGE_CHARACTERS
+    for count, text in enumerate(question.own, 1):
+        is_asked = text is longest or text.endswith(("?", "？")) or (last_is_asked and count == len(question.own))
+        yield text, MIN_QUESTION_UNITS if is_asked else MIN_ANSWER_UNITS
 
 
-def question_candidates(number: int, item: BenchmarkItem, divided: Divided) -> Iterator[Candidate]:
-    answers = (item.answer, *item.other_answers)
+def question_candidates(item_index: int, item: BenchmarkItem, question: DividedText) -> Iterator[Candidate]:
+    """The whole question, each of its fields and variants, its stretches outside the template, and its passages."""
+    item_answers = (item.answer, *item.other_answers)
 
-    def asking(text: str, answers: tuple[str, ...], passage: str = "", needs: int = FEWEST_UNITS) -> Candidate:
-        return Candidate(Statement(number, text, "question", answers), needs, is_stem(text, passage))
+    def candidate(
+        text: str, answers: tuple[str, ...], passage: str = "", min_units: int = MIN_QUESTION_UNITS
+    ) -> Candidate:
+        return Candidate(Statement(item_index, text, "question", answers), min_units, is_stem(text, passage))
 
-    own, fields = "\n".join(divided.own), [part.strip() for part in item.parts]
-    yield replace(asking(item.question, answers), has_own_symbols=len(own) > 1 and not re.search(r"\w", own))
-    for place, part in enumerate(item.parts):
-        # Choices may be fields of their own, after the question.
-        rest = item.parts[place + 1 :]
-        candidate = asking(part, answers, "\n".join(item.parts[:place]))
-        if rest:
-            following = ("\n".join([*rest, item.answer]),) if candidate.is_stem or not place else ()
-            candidate = replace(candidate, statement=Statement(number, part, "question", following))
-        yield candidate
+    own_text = "\n".join(question.own)
+    has_own_symbols = len(own_text) > 1 and not re.search(r"\w", own_text)
+    yield replace(candidate(item.question, item_answers), has_own_symbols=has_own_symbols)
+
+    for index, part in enumerate(item.parts):
+        field = candidate(part, item_answers, passage="\n".join(item.parts[:index]))
+        if later_parts := item.parts[index + 1 :]:
+            # What follows this field is the later ones, which may be its choices, and only then the answer.
+            answers = ("\n".join([*later_parts, item.answer]),) if field.is_stem or index == 0 else ()
+            field = replace(field, statement=Statement(item_index, part, "question", answers))
+        yield field
+
     for variant in item.variants:
-        yield asking(variant, answers, "\n".join(item.parts[:-1]))
-    if divided.shared:
-        for place, (text, needs) in enumerate(own_questions(divided)):
-            if text not in fields:
-                before = "\n".join(divided.own[:place])[-PASSAGE_CHARACTERS:]
-                yield asking(text, answers if place == len(divided.own) - 1 else (), before, needs)
-        if len(divided.own) > 1:
-            yield asking(own, ())
-    yield from (Candidate(Statement(number, part, "question"), ANSWER_UNITS) for part in passages(own))
+        yield candidate(variant, item_answers, passage="\n".join(item.parts[:-1]))
+
+    if question.shared:
+        stripped_parts = [part.strip() for part in item.parts]
+        for index, (text, min_units) in enumerate(own_stretches(question)):
+            if text not in stripped_parts:
+                is_last = index == len(question.own) - 1
+                passage = "\n".join(question.own[:index])[-PASSAGE_CHARACTERS:]
+                yield candidate(text, item_answers if is_last else (), passage, min_units)
+        if len(question.own) > 1:
+            yield candidate(own_text, ())
+
+    for passage in passages(own_text):
+        yield Candidate(Statement(item_index, passage, "question"), MIN_ANSWER_UNITS)
 
 
-def answer_candidates(number: int, item: BenchmarkItem, templates: Templates, own_question: str) -> Iterator[Candidate]:
-    if len(unit_list(own_question[:200])) >= FEWEST_WITH_ANSWER:
-        yield Candidate(Statement(number, item.answer, "answer"), ANSWER_UNITS)
+def answer_candidates(
+    item_index: int, item: BenchmarkItem, templates: Templates, own_question: str
+) -> Iterator[Candidate]:
+    """The whole answer, and the passages of a long one. `own_question` is the question without its template."""
+    whole_answer = Statement(item_index, item.answer, "answer")
+    if leading_units(own_question) >= MIN_UNITS_WITH_ANSWER:
+        yield Candidate(whole_answer, MIN_ANSWER_UNITS)
     else:
-        # With next to no question, the answer is the item. If it is a list of choices, letters may stand between them.
-        yield Candidate(Statement(number, item.answer, "answer"), FEWEST_UNITS, names_nothing(item.answer))
+        # With next to no question, the answer is the item, and needs only a question's length.
+        yield Candidate(whole_answer, MIN_QUESTION_UNITS, is_stem=names_nothing(item.answer))
         if own_question and len(item.answer) < PASSAGE_CHARACTERS:
-            yield Candidate(Statement(number, f"{item.question}\n{item.answer}", "answer"), FEWEST_UNITS)
+            yield Candidate(Statement(item_index, f"{item.question}\n{item.answer}", "answer"), MIN_QUESTION_UNITS)
         if item.has_choices:
-            first, _, rest = item.answer.partition("\n")
-            yield Candidate(Statement(number, first, "question", (rest,)), ANSWER_UNITS)
+            # Letters may stand between the choices, so the first stands in for a question that the rest follow.
+            first_choice, _, other_choices = item.answer.partition("\n")
+            yield Candidate(Statement(item_index, first_choice, "question", (other_choices,)), MIN_ANSWER_UNITS)
     if len(item.answer) > 2 * PASSAGE_CHARACTERS:
-        own = "\n".join(templates.divide(item.answer).own)
-        yield from (Candidate(Statement(number, part, "answer"), ANSWER_UNITS) for part in passages(own) or [own])
+        own_answer = "\n".join(templates.divide(item.answer).own)
+        for passage in passages(own_answer) or [own_answer]:
+            yield Candidate(Statement(item_index, passage, "answer"), MIN_ANSWER_UNITS)
 
 
-def candidates(number: int, item: BenchmarkItem, templates: Templates, divided: Divided) -> Iterator[Candidate]:
-    found = list(question_candidates(number, item, divided))
-    found += answer_candidates(number, item, templates, "\n".join(divided.own)) if item.answer else ()
-    for candidate in found:
+def item_candidates(
+    item_index: int, item: BenchmarkItem, templates: Templates, question: DividedText
+) -> Iterator[Candidate]:
+    """All candidates of an item, in each of their spellings. `question` is `templates.divide(item.question)`."""
+    candidates = list(question_candidates(item_index, item, question))
+    if item.answer:
+        candidates += answer_candidates(item_index, item, templates, "\n".join(question.own))
+    for candidate in candidates:
         statement = candidate.statement
         answers = tuple(spelling for answer in statement.answers for spelling in spellings(answer))
         for text in spellings(statement.text):
-            is_plain = text is statement.text and answers == statement.answers
-            yield (
-                candidate if is_plain else replace(candidate, statement=replace(statement, text=text, answers=answers))
-            )
+            if text is statement.text and answers == statement.answers:
+                yield candidate
+            else:
+                yield replace(candidate, statement=replace(statement, text=text, answers=answers))

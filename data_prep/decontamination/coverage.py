@@ -1,4 +1,8 @@
-"""Statements of which most stands in a text, close together: the IDF-weighted share of their 5-grams."""
+"""The matcher for statements that were edited a little.
+
+A statement's n-grams are weighted by their inverse document frequency in its benchmark, and the weights sum to 1. Its
+*coverage* in a text is the weight of those that stand there close together.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,83 +12,143 @@ from data_prep.decontamination.items import BenchmarkItem, Hit
 from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.statements import Analysis
 from data_prep.decontamination.stems import is_stem
-from data_prep.decontamination.templates import many
-from data_prep.text.normalize import NormalizedText, mixed
+from data_prep.decontamination.templates import template_threshold
+from data_prep.shards.indexed_dataset import Ints
+from data_prep.text.hashing import mix_bits
+from data_prep.text.normalize import NormalizedText
 
-GRAM = 5
-FEWEST_GRAMS = 12
-"""A statement with fewer of its own is matched only whole."""
-ALONE, TOGETHER = 0.75, 0.55
-"""The coverage that counts: of one statement, or of both an item's question and its answer."""
-LONGEST_GAP = 60
-TEMPLATE_GRAMS = 3
-"""So many common grams in a row are a template, and no chance."""
-
-
-def grams_of(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The number of each gram's text, and its hash. The units take far more memory, and are let go."""
-    units = NormalizedText(texts)
-    first, grams = units.grams(GRAM)
-    return units.owner[first], grams
+NGRAM_UNITS = 5
+MIN_NGRAMS = 12
+"""A statement with fewer n-grams outside the template is left to the exact matcher."""
+MIN_COVERAGE_ALONE = 0.75
+"""The coverage from which one question, or one answer, is a hit."""
+MIN_COVERAGE_OF_BOTH = 0.55
+"""The coverage from which an item is a hit if its question and its answer both reach it."""
+MAX_GAP_UNITS = 60
+"""Matching n-grams that lie further apart in a text are not counted together."""
+TEMPLATE_RUN = 3
+"""So many common n-grams in a row are part of a template, and no chance."""
 
 
-def in_templates(common: np.ndarray, owner: np.ndarray) -> np.ndarray:
-    """The common grams, and those that reach into a template: under another one, they would be missing."""
-    size = len(common) - TEMPLATE_GRAMS + 1
-    starts = np.flatnonzero(
-        np.logical_and.reduce([common[shift : max(size, 0) + shift] for shift in range(TEMPLATE_GRAMS)])
-    )
-    starts = starts[owner[starts] == owner[starts + TEMPLATE_GRAMS - 1]]
-    found = common.copy()
-    for shift in range(1 - GRAM, TEMPLATE_GRAMS + GRAM - 1):
-        near = (starts + shift).clip(0, len(common) - 1)
-        found[near[owner[near] == owner[starts]]] = True
-    return found
+def ngrams_of(texts: Sequence[str]) -> tuple[Ints, np.ndarray]:
+    """The text's index [ngrams] and the hash [ngrams] of every n-gram, in order.
+
+    It is a function of its own so that the normalized text, which takes far more memory, is freed at once.
+    """
+    normalized = NormalizedText(texts)
+    first_units, hashes = normalized.grams(NGRAM_UNITS)
+    return normalized.owner[first_units], hashes
+
+
+def first_indices(keys: np.ndarray) -> Ints:
+    """The index of the first occurrence of each distinct key, in the order of the keys' values."""
+    return np.unique(keys, return_index=True)[1]
+
+
+def number_questions(items: Sequence[BenchmarkItem], analysis: Analysis) -> tuple[Ints, Ints]:
+    """Numbers the different questions: copies of a question within one benchmark share a number.
+
+    Returns each item's question [items], and each question's benchmark [questions], also as a number.
+    """
+    numbers: dict[tuple[str, str], int] = {}
+    keys = ((item.benchmark, analysis.identities[index]) for index, item in enumerate(items))
+    item_questions = np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+    _, question_benchmarks = np.unique([benchmark for benchmark, _ in numbers], return_inverse=True)
+    return item_questions, question_benchmarks
+
+
+def touches_template(is_common: np.ndarray, statements: Ints) -> np.ndarray:
+    """[ngrams] bool: the common n-grams, and those that share a unit with a run of TEMPLATE_RUN common ones.
+
+    The latter span the seam between a template and an item's own text, so a leak under another template lacks them.
+    `is_common` and `statements` [ngrams] say of each n-gram whether many questions have it, and whose it is.
+    """
+    num_runs = max(len(is_common) - TEMPLATE_RUN + 1, 0)
+    starts_run = np.logical_and.reduce([is_common[shift : num_runs + shift] for shift in range(TEMPLATE_RUN)])
+    run_starts = np.flatnonzero(starts_run)
+    run_starts = run_starts[statements[run_starts] == statements[run_starts + TEMPLATE_RUN - 1]]
+    touches = is_common.copy()
+    for shift in range(1 - NGRAM_UNITS, TEMPLATE_RUN + NGRAM_UNITS - 1):
+        neighbours = (run_starts + shift).clip(0, len(is_common) - 1)
+        touches[neighbours[statements[neighbours] == statements[run_starts]]] = True
+    return touches
 
 
 class CoverageMatcher:
-    def __init__(self, items: Sequence[BenchmarkItem], analysis: Analysis) -> None:
-        self.statements = statements = analysis.statements
-        owner, grams = grams_of([one.text for one in statements])
-        # Copies of a question count once. Each benchmark counts for itself.
-        questions: dict[tuple[str, str], int] = {}
-        keys = ((item.benchmark, analysis.identities[number]) for number, item in enumerate(items))
-        numbers = [questions.setdefault(key, len(questions)) for key in keys]
-        question = np.array([numbers[one.item] for one in statements], np.int64)[owner]
-        _, benchmark, sizes = np.unique([name for name, _ in questions], return_inverse=True, return_counts=True)
-        kind = np.unique(grams + mixed(benchmark[question].astype(np.uint64)), return_inverse=True)[1]
-        counts = np.bincount(kind[np.unique(kind * len(questions) + question, return_index=True)[1]])[kind]
-        size = sizes[benchmark[question]]
-        telling = np.flatnonzero(~in_templates(counts >= many(size), owner))
-        telling = telling[np.unique(kind[telling] * len(statements) + owner[telling], return_index=True)[1]]
-        kept = telling[np.bincount(owner[telling], minlength=len(statements))[owner[telling]] >= FEWEST_GRAMS]
-        self.owner, idf = owner[kept], np.log((size[kept] + 1) / counts[kept])
-        self.weight = idf / np.bincount(self.owner, idf)[self.owner] if len(kept) else idf
-        self.table = Lookup(grams[kept])
+    """Finds statements by their coverage. Its table has a row for each distinct n-gram of each statement."""
 
-    def find(self, texts: Sequence[str], units: NormalizedText) -> Iterator[Hit]:
-        first, grams = units.grams(GRAM)
-        asked, row = self.table.find(grams)
-        # Most statements are met by a stray gram or two, and could not count even if those stood together.
-        possible = np.bincount(self.owner[row], self.weight[row], len(self.statements)) >= TOGETHER - 1e-9
-        asked, row = (column[possible[self.owner[row]]] for column in (asked, row))
-        order = np.argsort(self.owner[row] * len(grams) + asked)
-        unit, row = first[asked[order]], row[order]
-        holders = units.owner_of(unit)
-        breaks = [np.diff(column, prepend=-1) != 0 for column in (self.owner[row], holders)]
-        opens = breaks[0] | breaks[1] | (np.diff(unit, prepend=0) > LONGEST_GAP)
-        run, edges = np.cumsum(opens) - 1, np.append(np.flatnonzero(opens), len(unit))
-        once = np.unique(run * len(self.owner) + row, return_index=True)[1]
-        coverage = np.bincount(run[once], self.weight[row[once]])
-        partial: dict[tuple[int, int], set[bool]] = {}
-        for number in np.flatnonzero(coverage >= TOGETHER).tolist():
-            low, high = unit[edges[number]], unit[edges[number + 1] - 1] + GRAM
-            statement, text = self.statements[self.owner[row[edges[number]]]], int(holders[edges[number]])
-            span = units.span(text, units.starts[low], units.starts[high])
-            if is_stem(texts[text][slice(*span)]):
+    def __init__(self, items: Sequence[BenchmarkItem], analysis: Analysis) -> None:
+        self.statements = analysis.statements
+        num_statements = len(self.statements)
+        item_questions, question_benchmarks = number_questions(items, analysis)
+        statement_items = np.array([statement.item for statement in self.statements], np.int64)
+
+        # All of these are [ngrams].
+        statements, hashes = ngrams_of([statement.text for statement in self.statements])
+        questions = item_questions[statement_items][statements]
+        # Equal n-grams of one benchmark share an id, so that each benchmark counts for itself.
+        _, ngram_ids = np.unique(
+            hashes + mix_bits(question_benchmarks[questions].astype(np.uint64)), return_inverse=True
+        )
+        once_per_question = first_indices(ngram_ids * len(question_benchmarks) + questions)
+        questions_with_ngram = np.bincount(ngram_ids[once_per_question])[ngram_ids]
+        questions_in_benchmark = np.bincount(question_benchmarks)[question_benchmarks[questions]]
+        is_common = questions_with_ngram >= template_threshold(questions_in_benchmark)
+
+        # Keep the n-grams outside the template, each once in a statement, of the statements that have enough.
+        kept = np.flatnonzero(~touches_template(is_common, statements))
+        kept = kept[first_indices(ngram_ids[kept] * num_statements + statements[kept])]
+        kept_per_statement = np.bincount(statements[kept], minlength=num_statements)
+        kept = kept[kept_per_statement[statements[kept]] >= MIN_NGRAMS]
+
+        self.table = Lookup(hashes[kept])
+        self.row_statements = statements[kept]
+        """[rows]: the statement that each row's n-gram is of."""
+        idf = np.log((questions_in_benchmark[kept] + 1) / questions_with_ngram[kept])
+        self.row_weights = idf / np.bincount(self.row_statements, idf)[self.row_statements] if len(kept) else idf
+        """[rows]: the share of its statement that each row's n-gram is."""
+
+    def _matching_ngrams(self, normalized: NormalizedText) -> tuple[Ints, Ints]:
+        """The first unit [matches] and the row [matches] of the texts' matching n-grams, by statement and then unit."""
+        first_units, hashes = normalized.grams(NGRAM_UNITS)
+        ngrams, rows = self.table.find(hashes)
+        # Most statements are met by a stray n-gram or two, and could not count even if those stood together.
+        total_weights = np.bincount(self.row_statements[rows], self.row_weights[rows], len(self.statements))
+        may_count = (total_weights >= MIN_COVERAGE_OF_BOTH - 1e-9)[self.row_statements[rows]]
+        ngrams = ngrams[may_count]
+        rows = rows[may_count]
+        order = np.argsort(self.row_statements[rows] * len(hashes) + ngrams)
+        return first_units[ngrams[order]], rows[order]
+
+    def find(self, texts: Sequence[str], normalized: NormalizedText) -> Iterator[Hit]:
+        units, rows = self._matching_ngrams(normalized)
+        statements = self.row_statements[rows]
+        text_indices = normalized.owner_of(units)
+
+        # A cluster is a run of matches of one statement in one text, with no long gap.
+        starts_cluster = (
+            (np.diff(statements, prepend=-1) != 0)
+            | (np.diff(text_indices, prepend=-1) != 0)
+            | (np.diff(units, prepend=0) > MAX_GAP_UNITS)
+        )
+        clusters = np.cumsum(starts_cluster) - 1  # [matches]
+        cluster_offsets = np.append(np.flatnonzero(starts_cluster), len(units))  # [clusters + 1]
+        once_per_cluster = first_indices(clusters * len(self.row_statements) + rows)
+        coverages = np.bincount(clusters[once_per_cluster], self.row_weights[rows[once_per_cluster]])  # [clusters]
+
+        sides_by_text_and_item: dict[tuple[int, int], set[str]] = {}
+        for cluster in np.flatnonzero(coverages >= MIN_COVERAGE_OF_BOTH).tolist():
+            first_match = cluster_offsets[cluster]
+            end_unit = units[cluster_offsets[cluster + 1] - 1] + NGRAM_UNITS
+            statement = self.statements[statements[first_match]]
+            text_index = int(text_indices[first_match])
+            span = normalized.span(text_index, normalized.starts[units[first_match]], normalized.starts[end_unit])
+            if is_stem(texts[text_index][slice(*span)]):
                 continue
-            sides = partial.setdefault((text, statement.item), set())
-            sides.add(statement.role in ("answer", "support"))
-            if len(sides) == 2 or (coverage[number] >= ALONE and statement.role in ("question", "answer")):
-                method = "answer" if statement.role == "answer" and len(sides) == 1 else "ngrams"
-                yield Hit(text, statement.item, method, span, round(float(coverage[number]), 3))
+            sides = sides_by_text_and_item.setdefault((text_index, statement.item), set())
+            sides.add("answer" if statement.role in ("answer", "support") else "question")
+            has_both_sides = len(sides) == 2
+            counts_alone = coverages[cluster] >= MIN_COVERAGE_ALONE and statement.role in ("question", "answer")
+            if has_both_sides or counts_alone:
+                method = "answer" if statement.role == "answer" and not has_both_sides else "ngrams"
+                yield Hit(text_index, statement.item, method, span, round(float(coverages[cluster]), 3))

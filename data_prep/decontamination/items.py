@@ -1,11 +1,10 @@
-"""The items to protect, and a match of one."""
+"""The benchmark items to keep out of training, how they are read from a recipe's files, and a match of one."""
 
-import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from data_prep.read.documents import Document, reach, to_document
+from data_prep.read.documents import Document, given_id, reach, template_parts, to_document
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
 from midtrain_common.errors import MidtrainError, error_context
@@ -14,8 +13,11 @@ from recipes.schema.recipe import Recipe
 
 @dataclass(frozen=True)
 class BenchmarkItem:
+    """One scored question with its answer. The fields, in this order, are part of the key of every scan."""
+
     benchmark: str
     name: str
+    """What a drop's evidence calls the item: its id, or its file and line."""
     question: str
     answer: str = ""
     parts: tuple[str, ...] = ()
@@ -27,70 +29,103 @@ class BenchmarkItem:
     has_choices: bool = False
     """Whether `answer` starts with the choices, one a line."""
     has_telling_signatures: bool = True
-    """A benchmark's functions were named for it. Those in SFT data have the signatures that any code has."""
+    """Whether a function's signature alone identifies the item. In SFT data it does not: any code has the same."""
 
 
 @dataclass(frozen=True)
 class Hit:
+    """One item, found in one text."""
+
     text: int
-    """Which of the scanned texts."""
+    """The text's index among those that were scanned."""
     item: int
+    """The item's index among the detector's."""
     method: str
+    """How it was found. docs/decontamination.md lists the methods."""
     span: tuple[int, int]
+    """The slice of the text that matched."""
     score: float = 1.0
+    """Of a partial match, its n-gram coverage or its similarity."""
 
 
 def fields_in(template: str) -> list[str]:
-    return [name for _, name, _, _ in string.Formatter().parse(template) if name]
+    """The names of a template's fields, in order."""
+    return [name for _, name in template_parts(template) if name]
 
 
-def filled(document: Document, template: str) -> str:
-    """Where a field of the template is null, the others are still protected."""
-    fields = (document.fill(f"{{{field}}}") for field in fields_in(template))
-    return document.fill(template) or "\n".join(filter(None, fields))
+def field_text(document: Document, field: str) -> str:
+    """The text of one field, or "" if it is null or blank."""
+    return document.fill(f"{{{field}}}") or ""
 
 
-def make_item(benchmark: str, name: str, document: Document, question: list[str], answer: str | None) -> BenchmarkItem:
-    """A list in the question is its choices. Other texts letter those as they like, so they join the answer."""
-    texts = {field: document.fill(f"{{{field}}}") or "" for field in question}
-    choices = [field for field in question[1:] if isinstance(reach(document.fields, field, document.place), list)]
-    parts = tuple(text for field, text in texts.items() if text and field not in choices)
-    ending = "\n".join(filter(None, [*(texts[field] for field in choices), answer and filled(document, answer)]))
+def fill_despite_nulls(document: Document, template: str) -> str:
+    """The template filled in. If one of its fields is null, the others a line each, to protect those still."""
+    texts = (field_text(document, field) for field in fields_in(template))
+    return document.fill(template) or "\n".join(filter(None, texts))
+
+
+def make_item(
+    benchmark: str, name: str, document: Document, question_fields: list[str], answer_template: str | None
+) -> BenchmarkItem:
+    """The item of one record.
+
+    A later field of the question that holds a list is its choices. Other texts letter choices as they like, so these
+    are no part of the question, and go before the answer instead.
+    """
+    texts = {field: field_text(document, field) for field in question_fields}
+    choice_fields = [
+        field for field in question_fields[1:] if isinstance(reach(document.fields, field, document.place), list)
+    ]
+    parts = tuple(text for field, text in texts.items() if text and field not in choice_fields)
+    answer_texts = [texts[field] for field in choice_fields]
+    if answer_template:
+        answer_texts.append(fill_despite_nulls(document, answer_template))
     return BenchmarkItem(
-        benchmark, name, "\n\n".join(parts), ending, parts if len(parts) > 1 else (), has_choices=bool(choices)
+        benchmark,
+        name,
+        question="\n\n".join(parts),
+        answer="\n".join(filter(None, answer_texts)),
+        parts=parts if len(parts) > 1 else (),
+        has_choices=bool(choice_fields),
     )
 
 
-def read_items(benchmark: str, files: list[str], question: list[str], answer: str | None) -> list[BenchmarkItem]:
-    """One for each record that has any text in those fields."""
+def read_items(
+    benchmark: str, patterns: list[str], question_fields: list[str], answer_template: str | None
+) -> list[BenchmarkItem]:
+    """An item for each record of the files that has any text in its question or its answer."""
     items = []
-    for file in find_inputs(files):
+    for file in find_inputs(patterns):
         for record in read_records(file):
-            if isinstance(document := to_document(record, None), Document):
-                own_name = document.id != f"{record.url}:{record.number}"
-                name = document.id if own_name else f"{PurePosixPath(record.url).name}:{record.number}"
-                if (item := make_item(benchmark, name, document, question, answer)).question or item.answer:
-                    items.append(item)
+            document = to_document(record, None)
+            assert isinstance(document, Document), "only a template can drop a record"
+            name = given_id(document.fields) or f"{PurePosixPath(record.url).name}:{record.number}"
+            item = make_item(benchmark, name, document, question_fields, answer_template)
+            if item.question or item.answer:
+                items.append(item)
     if not items:
-        raise MidtrainError(f"{', '.join(files)} holds no items.")
+        raise MidtrainError(f"{', '.join(patterns)} holds no items.")
     return items
 
 
 def question_and_answer(template: str) -> tuple[list[str], str | None]:
-    """Of a scored text, the last field is taken for the answer, and those before it for the question."""
-    *rest, last = fields_in(template)
-    return (rest, f"{{{last}}}") if rest else ([last], None)
+    """The question's fields and the answer's template, for a scored text. Of several fields, the last is the answer."""
+    *earlier_fields, last_field = fields_in(template)
+    if not earlier_fields:
+        return [last_field], None
+    return earlier_fields, f"{{{last_field}}}"
 
 
 def protected_items(recipe: Recipe) -> Iterator[BenchmarkItem]:
-    for number, protected in enumerate(recipe.data.decontaminate):
-        with error_context(f"data.decontaminate.{number}"):
-            yield from read_items(protected.name, protected.files, fields_in(protected.question), protected.answer)
+    """The items of every file that the recipe scores or lists under `data.decontaminate`. lm-eval's are not here."""
+    for index, listed in enumerate(recipe.data.decontaminate):
+        with error_context(f"data.decontaminate.{index}"):
+            yield from read_items(listed.name, listed.files, fields_in(listed.question), listed.answer)
     for name, capability in recipe.evals.items():
         for texts in (texts for texts in capability.texts if texts.files):
             with error_context(f"evals.{name}"):
-                label = f"{name}/{PurePosixPath(find_inputs(texts.files)[0].url).name.split('.')[0]}"
-                yield from read_items(label, texts.files, *question_and_answer(texts.template))
+                file_stem = PurePosixPath(find_inputs(texts.files)[0].url).name.split(".")[0]
+                yield from read_items(f"{name}/{file_stem}", texts.files, *question_and_answer(texts.template))
         if sampled := capability.pass_at_k:
             with error_context(f"evals.{name}.pass_at_k"):
                 yield from read_items(f"{name}/pass_at_k", sampled.files, fields_in(sampled.prompt), sampled.reference)

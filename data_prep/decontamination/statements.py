@@ -1,4 +1,7 @@
-"""From items to statements: which of their texts count alone, which only with an answer, and which for nothing."""
+"""From items to statements: which of their texts count alone, which only with an answer, and which for nothing.
+
+A text counts for less the shorter it is, and the more of its benchmark's items have it too.
+"""
 
 import re
 from collections import Counter
@@ -8,122 +11,152 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from data_prep.decontamination.candidates import (
-    FEWEST_UNITS,
-    FEWEST_WITH_ANSWER,
-    TELLING_UNITS,
+    MIN_ANSWER_LINE_UNITS,
+    MIN_QUESTION_UNITS,
+    MIN_UNITS_WITH_ANSWER,
     Candidate,
     Role,
     Statement,
-    candidates,
+    item_candidates,
+    leading_units,
 )
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.stems import names_nothing, points_elsewhere
-from data_prep.decontamination.templates import FEWEST_SHARING, Templates
-from data_prep.text.normalize import NormalizedText, unit_list
+from data_prep.decontamination.templates import MIN_SHARING, Templates
+from data_prep.text.normalize import NormalizedText
 
-FEWEST_DISTINCT = 4
-STOCK_UNITS = 20
-"""A shorter text is a stock phrase as soon as three different items have it."""
+MIN_DISTINCT_UNITS = 4
+"""A text with fewer different units, such as a row of ones and zeros, never counts alone."""
+STOCK_PHRASE_UNITS = 20
+"""A shorter text is a stock phrase as soon as MIN_SHARING different items have it."""
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """What the matchers need to know of the items."""
+    """What the matchers need to know of the items of all benchmarks."""
 
     statements: list[Statement] = field(default_factory=list)
-    own_texts: dict[int, str] = field(default_factory=dict)
-    """By item, its question without its benchmark's template."""
+    own_questions: dict[int, str] = field(default_factory=dict)
+    """By item index, its question without its benchmark's template."""
     identities: dict[int, str] = field(default_factory=dict)
-    """By item, a text that only its copies have too."""
+    """By item index, its `Templates.identity`."""
 
 
-class Sharing:
-    """How many of a benchmark's items have each text, by its hash. Copies of one item do not make it boilerplate."""
+class TextCounts:
+    """How many of one benchmark's items have each text. Exact copies of an item count once."""
 
     def __init__(self, holders: Sequence[tuple[int, BenchmarkItem]], templates: Templates) -> None:
-        self.templates = templates
-        distinct = {(text, templates.identity(item), item.answer) for text, item in holders}
-        self.items = Counter(text for text, _, _ in distinct)
-        self.questions = Counter(text for text, _ in {(text, identity) for text, identity, _ in distinct})
-        self.with_same_answer = Counter((text, answer) for text, _, answer in distinct)
+        """`holders` has a pair of a text's hash and an item for each text of each item."""
+        self.template_threshold = templates.threshold
+        distinct = {(text_hash, templates.identity(item), item.answer) for text_hash, item in holders}
+        distinct_questions = {(text_hash, identity) for text_hash, identity, _ in distinct}
+        self.items = Counter(text_hash for text_hash, _, _ in distinct)
+        self.questions = Counter(text_hash for text_hash, _ in distinct_questions)
+        """Unlike in `items`, one question with several answers counts once."""
+        self.items_by_answer = Counter((text_hash, answer) for text_hash, _, answer in distinct)
 
-    def is_template(self, text: int) -> bool:
-        return self.questions[text] >= self.templates.many
+    def is_template(self, text_hash: int) -> bool:
+        return self.questions[text_hash] >= self.template_threshold
 
-    def is_stock_phrase(self, text: int, statement: Statement, item: BenchmarkItem) -> bool:
-        if self.questions[text] >= FEWEST_SHARING:
+    def is_stock_phrase(self, text_hash: int, statement: Statement, item: BenchmarkItem) -> bool:
+        """Whether so many items have a short text that it identifies none of them."""
+        if self.questions[text_hash] >= MIN_SHARING:
             return True
         # One question with several answers is a stem if they are choices or labels, and not if they are responses.
-        return self.items[text] >= FEWEST_SHARING and (
-            item.has_choices or len(unit_list(item.answer[:200])) < FEWEST_UNITS or points_elsewhere(statement.text)
+        return self.items[text_hash] >= MIN_SHARING and (
+            item.has_choices or leading_units(item.answer) < MIN_QUESTION_UNITS or points_elsewhere(statement.text)
         )
 
 
-def telling_answers(statement: Statement, is_stock: bool, item: BenchmarkItem) -> tuple[str, ...]:
-    """A label is no evidence. After a stock phrase, nor is a choice such as "None of the above"."""
+def confirming_answers(statement: Statement, is_stock: bool, item: BenchmarkItem) -> tuple[str, ...]:
+    """Those of a question's answers that show a leak if they follow it.
+
+    A label of one character never does. After a stock phrase, nor does a choice such as "None of the above".
+    """
     answers = statement.answers
     if is_stock:
-        answers = tuple("\n".join(line for line in one.splitlines() if not names_nothing(line)) for one in answers)
+        answers = tuple(
+            "\n".join(line for line in answer.splitlines() if not names_nothing(line)) for answer in answers
+        )
     if is_stock and statement.text != item.question and not item.has_choices:
-        # The item's own text stands before it, and many other passages lead to the same word or two.
-        answers = tuple(one for one in answers if len(unit_list(one[:200])) >= TELLING_UNITS)
-    return tuple(one for one in answers if len(re.sub(r"\W", "", one[:200])) > 1)
+        # The item's own passage stands before this stem, and many other passages lead to the same word or two.
+        answers = tuple(answer for answer in answers if leading_units(answer) >= MIN_ANSWER_LINE_UNITS)
+    return tuple(answer for answer in answers if len(re.sub(r"\W", "", answer[:200])) > 1)
 
 
-def as_statement(
-    candidate: Candidate, words: np.ndarray, whole: int, item: BenchmarkItem, sharing: Sharing
+def to_statement(
+    candidate: Candidate, unit_hashes: np.ndarray, text_hash: int, item: BenchmarkItem, counts: TextCounts
 ) -> Statement | None:
-    """`words` are the hashes of its units, and `whole` is that of them all."""
-    statement, size = candidate.statement, len(words)
-    is_template = sharing.is_template(whole)
-    is_stock = candidate.is_stem or is_template
-    is_stock |= size < STOCK_UNITS and sharing.is_stock_phrase(whole, statement, item)
-    if size >= candidate.needs and len(set(words.tolist())) >= FEWEST_DISTINCT and not is_stock:
+    """The candidate's statement with its final role, or None if it counts for nothing.
+
+    `unit_hashes` [units] are the hashes of its units, and `text_hash` is that of all its letters.
+    """
+    statement = candidate.statement
+    num_units = len(unit_hashes)
+    is_template = counts.is_template(text_hash)
+    is_stock = (
+        candidate.is_stem
+        or is_template
+        or (num_units < STOCK_PHRASE_UNITS and counts.is_stock_phrase(text_hash, statement, item))
+    )
+    if num_units >= candidate.min_units and len(set(unit_hashes.tolist())) >= MIN_DISTINCT_UNITS and not is_stock:
         return statement
+
+    # It cannot count alone.
     if statement.role == "answer":
-        return replace(statement, role="support") if size >= FEWEST_UNITS and not is_template else None
-    if size < FEWEST_WITH_ANSWER:
+        return replace(statement, role="support") if num_units >= MIN_QUESTION_UNITS and not is_template else None
+    if num_units < MIN_UNITS_WITH_ANSWER:
         return None
     if candidate.has_own_symbols:
         return replace(statement, role="symbols")
-    is_instruction = is_template and (size >= STOCK_UNITS or statement.text in (*item.parts[:-1], *item.variants))
-    # A stem that follows other passages with the same answer says nothing of this one.
-    is_repeated = statement.text != item.question and sharing.with_same_answer[whole, item.answer] >= FEWEST_SHARING
-    if is_instruction or (is_repeated and statement.answers[:1] == (item.answer,)):
+    if is_template and (num_units >= STOCK_PHRASE_UNITS or statement.text in (*item.parts[:-1], *item.variants)):
+        # It is an instruction, and no question that the answer belongs to.
         return None
-    answers = telling_answers(statement, is_stock, item)
+    is_repeated = statement.text != item.question and counts.items_by_answer[text_hash, item.answer] >= MIN_SHARING
+    if is_repeated and statement.answers[:1] == (item.answer,):
+        # A stem that follows other passages with the same answer says nothing of this one.
+        return None
+    answers = confirming_answers(statement, is_stock, item)
     return replace(statement, role="with_answer", answers=answers) if answers else None
 
 
 def add_benchmark(analysis: Analysis, items: dict[int, BenchmarkItem]) -> None:
+    """Adds the items of one benchmark, given by their indices, to the analysis."""
     templates = Templates(list(items.values()))
-    found: list[Candidate] = []
-    openings: dict[str, list[BenchmarkItem]] = {}
-    for number, item in items.items():
-        divided = templates.divide(item.question)
-        found += candidates(number, item, templates, divided)
-        openings.setdefault(divided.opening, []).append(item)
-        analysis.own_texts[number] = "\n".join(divided.own) if divided.shared else item.question
-        analysis.identities[number] = templates.identity(item)
+    candidates: list[Candidate] = []
+    items_by_prefix: dict[str, list[BenchmarkItem]] = {}
+    for item_index, item in items.items():
+        question = templates.divide(item.question)
+        candidates += item_candidates(item_index, item, templates, question)
+        items_by_prefix.setdefault(question.shared_prefix, []).append(item)
+        analysis.own_questions[item_index] = "\n".join(question.own) if question.shared else item.question
+        analysis.identities[item_index] = templates.identity(item)
 
-    # A template's opening is counted too, since it is the whole question of an item whose own text is blank.
-    units = NormalizedText([*(one.statement.text for one in found), *openings])
-    wholes = units.hashes(units.text_letters[:-1], units.text_letters[1:]).tolist()
-    holders = [*([items[one.statement.item]] for one in found), *openings.values()]
-    sharing = Sharing([(whole, item) for whole, own in zip(wholes, holders, strict=True) for item in own], templates)
+    # A template's prefix is counted too, since it is the whole question of an item whose own text is blank.
+    normalized = NormalizedText([*(candidate.statement.text for candidate in candidates), *items_by_prefix])
+    text_hashes = normalized.text_hashes().tolist()
+    items_by_text = [*([items[candidate.statement.item]] for candidate in candidates), *items_by_prefix.values()]
+    holders = [
+        (text_hash, item) for text_hash, holding in zip(text_hashes, items_by_text, strict=True) for item in holding
+    ]
+    counts = TextCounts(holders, templates)
 
+    _, all_unit_hashes = normalized.grams(1)
+    unit_hashes_by_text = np.split(all_unit_hashes, normalized.text_units[1:])
+    # Of an item's statements with the same letters and role, the first is enough.
     statements: dict[tuple[int, int, Role], Statement] = {}
-    for candidate, words, whole in zip(found, np.split(units.grams(1)[1], units.text_units[1:]), wholes, strict=False):
-        if statement := as_statement(candidate, words, whole, items[candidate.statement.item], sharing):
-            statements.setdefault((statement.item, whole, statement.role), statement)
+    for candidate, unit_hashes, text_hash in zip(candidates, unit_hashes_by_text, text_hashes, strict=False):
+        if statement := to_statement(candidate, unit_hashes, text_hash, items[candidate.statement.item], counts):
+            statements.setdefault((statement.item, text_hash, statement.role), statement)
     analysis.statements.extend(statements.values())
 
 
 def analyse(items: Sequence[BenchmarkItem]) -> Analysis:
-    benchmarks: dict[str, dict[int, BenchmarkItem]] = {}
-    for number, item in enumerate(items):
-        benchmarks.setdefault(item.benchmark, {})[number] = item
+    """The statements of all items. What is shared is counted within each benchmark by itself."""
+    items_by_benchmark: dict[str, dict[int, BenchmarkItem]] = {}
+    for item_index, item in enumerate(items):
+        items_by_benchmark.setdefault(item.benchmark, {})[item_index] = item
     analysis = Analysis()
-    for benchmark in benchmarks.values():
-        add_benchmark(analysis, benchmark)
+    for benchmark_items in items_by_benchmark.values():
+        add_benchmark(analysis, benchmark_items)
     return analysis

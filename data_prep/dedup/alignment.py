@@ -1,32 +1,38 @@
-"""Aligning two texts that are mostly the same, compiled by numba. Import it late: numba takes a while to load.
+"""Aligning two texts that are mostly the same, compiled by numba. A text is the array [words] of its words' hashes.
 
-A text is an array of its words' hashes. Edit distance would take quadratic time on two editions of a book, and would
-count a moved paragraph as new.
+Edit distance would take quadratic time on two editions of a book, and would count a moved paragraph as new. So equal
+runs of words are found by hashing, and matched longest first.
+
+Import this module inside the function that needs it: numba takes a while to load.
 """
 
 import numba
 import numpy as np
 
+from data_prep.text.hashing import BASE
+
 kernel = numba.njit(cache=True, nogil=True)
 Array = np.ndarray
 
 NEW = -1
-# So many equal words in a row start a match. Fewer match only next to where the last match ended.
-ANCHOR = 5
-# When more words than this are missing from its start or end, a text was cut short, which is no edit.
-LONGEST_OMISSION = 8
+"""The match of a word that the earlier text does not have."""
+ANCHOR_WORDS = 5
+"""So many equal words in a row start a match. Fewer match only next to where the last match ended."""
+MAX_OMISSION_WORDS = 8
+"""When more words are missing from its start or its end, a text was cut short, which is no edit."""
 
 
 @kernel
 def anchor_hash(words: Array, start: int) -> np.uint64:
+    """A hash of the ANCHOR_WORDS words from `start` on."""
     value = np.uint64(0)
-    for position in range(start, start + ANCHOR):
-        value = value * np.uint64(0x9E3779B97F4A7C15) + words[position]
+    for position in range(start, start + ANCHOR_WORDS):
+        value = value * np.uint64(BASE) + words[position]
     return value
 
 
 @kernel
-def common_length(later: Array, earlier: Array) -> int:
+def common_prefix_length(later: Array, earlier: Array) -> int:
     length = 0
     while length < min(len(later), len(earlier)) and later[length] == earlier[length]:
         length += 1
@@ -35,44 +41,54 @@ def common_length(later: Array, earlier: Array) -> int:
 
 @kernel
 def common_runs(later: Array, earlier: Array) -> list[tuple[int, int, int]]:
-    """Runs of equal words, as their length and their start in each text. They may overlap."""
-    first_start = {}
-    for start in range(len(earlier) - ANCHOR, -1, -1):
-        first_start[anchor_hash(earlier, start)] = start
-    runs, position, shift = [(0, 0, 0)][:0], 0, 0
-    while position <= len(later) - ANCHOR:
-        # In repetitive text the first occurrence may be the wrong one, so going straight on is tried as well.
+    """Runs of ANCHOR_WORDS or more equal words, which may overlap: (length, start in `later`, start in `earlier`)."""
+    first_start_by_anchor = {}
+    for start in range(len(earlier) - ANCHOR_WORDS, -1, -1):
+        first_start_by_anchor[anchor_hash(earlier, start)] = start
+    runs = [(0, 0, 0)][:0]  # An empty list whose type numba can infer.
+    position = 0
+    shift = 0  # How much further on the last run stood in `earlier` than in `later`.
+    while position <= len(later) - ANCHOR_WORDS:
+        # In repetitive text an anchor's first occurrence may be the wrong one, so going straight on is tried as well.
         start = position + shift
-        length = common_length(later[position:], earlier[start:])
+        length = common_prefix_length(later[position:], earlier[start:])
         anchor = anchor_hash(later, position)
-        if anchor in first_start:
-            other_length = common_length(later[position:], earlier[first_start[anchor] :])
-            if other_length > length:
-                start, length = first_start[anchor], other_length
-        if length < ANCHOR:
+        if anchor in first_start_by_anchor:
+            anchor_start = first_start_by_anchor[anchor]
+            anchor_length = common_prefix_length(later[position:], earlier[anchor_start:])
+            if anchor_length > length:
+                start = anchor_start
+                length = anchor_length
+        if length < ANCHOR_WORDS:
             position += 1
             continue
-        back = common_length(later[max(position - length, 0) : position][::-1], earlier[:start][::-1])
-        runs.append((length + back, position - back, start - back))
-        position, shift = position + length, start - position
+        # The run may have begun inside the last one. Looking back no further than its length keeps the time linear.
+        backwards = common_prefix_length(later[max(position - length, 0) : position][::-1], earlier[:start][::-1])
+        runs.append((length + backwards, position - backwards, start - backwards))
+        shift = start - position
+        position += length
     return runs
 
 
 @kernel
 def match_middle(later: Array, earlier: Array) -> Array:
-    matches, taken = np.full(len(later), NEW), np.zeros(len(earlier), np.bool_)
+    """`match_words`, for texts that differ in their first word and in their last."""
+    matches = np.full(len(later), NEW)
+    is_taken = np.zeros(len(earlier), np.bool_)
     # Longest first, and each earlier word only once: a question that quotes its passage is still new text.
     for length, position, start in sorted(common_runs(later, earlier))[::-1]:
-        for step in range(length):
-            if matches[position + step] == NEW and not taken[start + step]:
-                matches[position + step], taken[start + step] = start + step, True
-    # The words between two edits that lie close together.
+        for offset in range(length):
+            if matches[position + offset] == NEW and not is_taken[start + offset]:
+                matches[position + offset] = start + offset
+                is_taken[start + offset] = True
+    # Between two edits that lie close together, too few words remain for a run. They match just after the last match.
     expected = 0
     for position in range(len(later)):
         if matches[position] == NEW:
-            for start in range(expected, min(expected + ANCHOR, len(earlier))):
-                if later[position] == earlier[start] and not taken[start]:
-                    matches[position], taken[start] = start, True
+            for start in range(expected, min(expected + ANCHOR_WORDS, len(earlier))):
+                if later[position] == earlier[start] and not is_taken[start]:
+                    matches[position] = start
+                    is_taken[start] = True
                     break
         if matches[position] != NEW:
             expected = matches[position] + 1
@@ -81,45 +97,60 @@ def match_middle(later: Array, earlier: Array) -> Array:
 
 @kernel
 def match_words(later: Array, earlier: Array) -> Array:
-    """For each word of `later`, its position in `earlier`, or NEW."""
-    head = common_length(later, earlier)
-    tail = common_length(later[head:][::-1], earlier[head:][::-1])
-    middle = match_middle(later[head : len(later) - tail], earlier[head : len(earlier) - tail])
-    middle = np.where(middle == NEW, NEW, middle + head)
-    return np.concatenate((np.arange(head), middle, np.arange(len(earlier) - tail, len(earlier))))
+    """[later words]: each word's position in `earlier`, or NEW. No position is given twice."""
+    prefix = common_prefix_length(later, earlier)
+    suffix = common_prefix_length(later[prefix:][::-1], earlier[prefix:][::-1])
+    middle = match_middle(later[prefix : len(later) - suffix], earlier[prefix : len(earlier) - suffix])
+    middle = np.where(middle == NEW, NEW, middle + prefix)
+    return np.concatenate((np.arange(prefix), middle, np.arange(len(earlier) - suffix, len(earlier))))
 
 
 @kernel
-def borders_omission(matches: Array, earlier_opens_line: Array) -> Array:
-    """For each matched word, whether words that stood next to it in its line are missing."""
-    borders, earlier_length = np.zeros(len(matches), np.bool_), len(earlier_opens_line) - 1
+def borders_omission(matches: Array, earlier_starts_line: Array) -> Array:
+    """[later words] bool: one matched neighbour of each place where words were left out of a line.
+
+    Whole lines that were left out mark nothing. `matches` is from `match_words`.
+    """
+    borders = np.zeros(len(matches), np.bool_)
+    earlier_length = len(earlier_starts_line) - 1
+    # Each `position` stands for the gap before that word, and the last for the gap after all of them.
     for position in range(len(matches) + 1):
-        is_first, is_last = position == 0, position == len(matches)
+        is_first = position == 0
+        is_last = position == len(matches)
         if (not is_first and matches[position - 1] == NEW) or (not is_last and matches[position] == NEW):
             continue
+        # The earlier text has words `start` to `end` in this gap.
         start = 0 if is_first else matches[position - 1] + 1
         end = earlier_length if is_last else matches[position]
-        if end <= start or ((is_first or is_last) and end - start > LONGEST_OMISSION):
+        if end <= start or ((is_first or is_last) and end - start > MAX_OMISSION_WORDS):
             continue
-        if not is_first and not earlier_opens_line[start]:
+        if not is_first and not earlier_starts_line[start]:
             borders[position - 1] = True
-        elif not is_last and not earlier_opens_line[end]:
+        elif not is_last and not earlier_starts_line[end]:
             borders[position] = True
     return borders
 
 
 @kernel
-def find_edits(later: Array, earlier: Array, later_opens_line: Array, earlier_opens_line: Array) -> Array:
-    """Where `later` differs, as rows of a first word, a last word and a count of new words. None spans two lines."""
+def find_edits(later: Array, earlier: Array, later_starts_line: Array, earlier_starts_line: Array) -> Array:
+    """[edits, 3]: where `later` differs, as the first word, the last word and the number of new words of each edit.
+
+    Changed words within ANCHOR_WORDS of each other in one line are one edit. The last two arguments are [words + 1].
+    """
     matches = match_words(later, earlier)
-    borders = borders_omission(matches, earlier_opens_line)
-    edits, count, is_open = np.empty((len(later), 3), np.int64), 0, False
+    borders = borders_omission(matches, earlier_starts_line)
+    edits = np.empty((len(later), 3), np.int64)
+    count = 0
+    can_extend = False
     for position, match in enumerate(matches):
-        is_open = is_open and not later_opens_line[position] and position - edits[count - 1, 1] <= ANCHOR
+        can_extend = can_extend and not later_starts_line[position] and position - edits[count - 1, 1] <= ANCHOR_WORDS
         if match == NEW or borders[position]:
-            if not is_open:
-                edits[count, 0], edits[count, 2] = position, 0
-                count, is_open = count + 1, True
+            if not can_extend:
+                edits[count, 0] = position
+                edits[count, 2] = 0
+                count += 1
+                can_extend = True
             edits[count - 1, 1] = position
-            edits[count - 1, 2] += match == NEW
+            if match == NEW:
+                edits[count - 1, 2] += 1
     return edits[:count]

@@ -1,9 +1,11 @@
-"""Telling what a line is by its form: part of an exchange, or the header or footer of a web page."""
+"""Telling what a line is by its form: a question, a turn or a request; or the header or footer of a web page."""
 
 import re
 
+# Not the one in a URL's query.
 QUESTION_MARK = re.compile(r"[?？؟](?![\w%]+=)")
 SENTENCE_END = re.compile(r"[.!?。！？؟।][\"'”’)]?$")
+# The label of a turn, in plain text, in JSON or in a chat template.
 SPEAKER = re.compile(
     r"(?:\b[QA]|(?i:\b(?:question|answer|user|human|customer|assistant|agent|instruction|input|output|response|query"
     r"|problem|solution|task))|问题?|答案?|回答|用户|助手)[\"'*]{0,2} ?[:：]"
@@ -16,6 +18,7 @@ REQUEST = re.compile(
     r"|show|simplify|solve|subtract|summari[sz]e|tell|track|translate|write)(?: [a-z\d#]|\W*$)"
     r"|\b(?:I(?:'m|'d| am| need| want| would)|[Mm]y|me|please)\b|^(?:请|帮我|我[想要])"
 )
+# A tool call.
 CALL = re.compile(r"\w\(\{|\w\(\w+=|[\"']arguments[\"']")
 
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -28,7 +31,7 @@ DAY = (
 TIME = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?(?:[ap]m|utc|gmt|z)\b)?"
 DATE = re.compile(rf"(?:{DAY})(?:(?:T|,? (?:at )?){TIME})?|{TIME}", re.IGNORECASE)
 
-# Whole phrases, for the most part at the start of a line: people also ask about cookies and privacy policies.
+# The stock phrases of headers and footers. Most must start a line: people also ask about cookies and authors.
 NOTICE = re.compile(
     r"©|\bcopyright (?:\(c\) )?\d{4}|all rights reserved|版权所有|ICP备|责任编辑"
     r"|^\W*(?:(?:posted|published|updated|retrieved|accessed|archived|downloaded|printed|crawled) (?:on|by|in|at|from)"
@@ -44,22 +47,28 @@ MENU_ITEM = re.compile(
     r"|首页|登录|注册))+\W*",
     re.IGNORECASE,
 )
+# Three or more short items between separators, as in "Home | World | Sport".
 NAVIGATION = re.compile(r"[^|»›·•>]{2,40}(?:(?:[|»›·•]| > )[^|»›·•>]{2,40}){2,}")
 ADDRESS_OR_TAGS = re.compile(r"(?:https?://|www\.)\S+|(?:<[^<>]+>\s*)+")
 FORMULA_OR_CALL = re.compile(r"[{}=+*^]|\w\(|\d ?[-/] ?\d")
+# Each Chinese or Japanese character counts as a word.
 WORD = re.compile(r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+")
 DIGITS = re.compile(r"\d+")
-LONGEST_NOTICE = 300
-MOST_NUMBERS_IN_COUNTER = 4
+MAX_NOTICE_CHARACTERS = 300
+MAX_WORDS_BESIDE_DATE = 6
+# A counter is a line such as "Views: 1,204".
+MAX_COUNTER_WORDS = 3
+MAX_COUNTER_NUMBERS = 4
+MAX_TITLE_WORDS = 10
 
 
 def is_exchange(text: str) -> bool:
-    """Whether it holds a question, or the label of a turn such as `User:`."""
+    """Whether the text holds a question, or the label of a turn such as `User:`."""
     return bool(QUESTION_MARK.search(text) or SPEAKER.search(text))
 
 
 def is_request_or_call(line: str) -> bool:
-    """Whether it reads as an instruction or a tool call, in which a date or a number is the very point."""
+    """Whether the line reads as an instruction or a tool call, in which a date or a number is the very point."""
     return bool(REQUEST.search(line) or CALL.search(line))
 
 
@@ -70,26 +79,28 @@ def ends_in_speaker(text: str, end: int) -> bool:
 
 
 def is_header_or_footer(line: str) -> bool:
-    """A notice, a menu, an address, a date line or a counter."""
-    if len(line) > LONGEST_NOTICE or is_exchange(line):
+    """Whether the line is a notice, a menu, an address, a date line or a counter."""
+    if len(line) > MAX_NOTICE_CHARACTERS or is_exchange(line):
         return False
     if NOTICE.search(line) or any(form.fullmatch(line) for form in (MENU_ITEM, NAVIGATION, ADDRESS_OR_TAGS)):
         return True
-    rest, dates = DATE.subn("", line)
-    if SENTENCE_END.search(line) or FORMULA_OR_CALL.search(rest) or is_request_or_call(line):
+    without_dates, num_dates = DATE.subn("", line)
+    if SENTENCE_END.search(line) or FORMULA_OR_CALL.search(without_dates) or is_request_or_call(line):
         return False
-    words = len(WORD.findall(rest))
+    num_words = len(WORD.findall(without_dates))
     # Such as "cancel order 12", which someone typed.
-    if words > 1 and line[0].islower() and ":" not in line:
+    if num_words > 1 and line[0].islower() and ":" not in line:
         return False
-    return words <= 6 if dates else 1 <= words <= 3 and 1 <= len(DIGITS.findall(line)) <= MOST_NUMBERS_IN_COUNTER
+    if num_dates:
+        return num_words <= MAX_WORDS_BESIDE_DATE
+    return 1 <= num_words <= MAX_COUNTER_WORDS and 1 <= len(DIGITS.findall(line)) <= MAX_COUNTER_NUMBERS
 
 
 def is_title(line: str) -> bool:
-    """A few capitalized words that make no sentence, such as the name of a site."""
+    """Whether the line is a few capitalized words that make no sentence, such as the name of a site."""
     words = WORD.findall(line)
     is_capitalized = any(map(str.istitle, words)) and all(
         word.istitle() or (word.isascii() and len(word) <= 3) for word in words
     )
     is_plain = not (SENTENCE_END.search(line) or FORMULA_OR_CALL.search(line) or is_exchange(line))
-    return len(words) <= 10 and is_capitalized and is_plain and not is_request_or_call(line)
+    return len(words) <= MAX_TITLE_WORDS and is_capitalized and is_plain and not is_request_or_call(line)

@@ -13,10 +13,10 @@ MATH_PROBLEMS = 20_000
 PACKAGES = ("asyncio", "email", "html", "http", "json", "logging", "multiprocessing", "unittest", "urllib", "wsgiref")
 NAMES = ("Ada", "Ben", "Chen", "Dara", "Eli", "Femi", "Gus", "Hana")
 THINGS = ("apples", "books", "coins", "marbles", "pencils", "stamps")
-Document = dict[str, str]
+Fields = dict[str, str]
 
 
-def python_docs() -> Iterator[Document]:
+def python_docs() -> Iterator[Fields]:
     """The topics behind Python's help()."""
     from pydoc_data.topics import topics
 
@@ -24,22 +24,25 @@ def python_docs() -> Iterator[Document]:
         yield {"id": name, "text": text}
 
 
-def python_code() -> Iterator[Document]:
+def python_code() -> Iterator[Fields]:
     """The standard library's top-level modules."""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         yield {"id": path.name, "text": path.read_text(encoding="utf-8")}
 
 
-def python_packages() -> Iterator[Document]:
-    """Other code of the same kind: some of the standard library's packages."""
+def python_packages() -> Iterator[Fields]:
+    """The modules of some of the standard library's packages. None of them is in `python_code`."""
     root = Path(sysconfig.get_path("stdlib"))
     for path in (path for package in PACKAGES for path in sorted((root / package).glob("[a-z]*.py"))):
         yield {"id": str(path.relative_to(root)), "text": path.read_text(encoding="utf-8")}
 
 
 def math_problem(rng: random.Random) -> tuple[str, str, int]:
-    name, things = rng.choice(NAMES), rng.choice(THINGS)
-    a, b = rng.randint(2, 60), rng.randint(2, 12)
+    """A random word problem: its question, its calculation and its answer."""
+    name = rng.choice(NAMES)
+    things = rng.choice(THINGS)
+    a = rng.randint(2, 60)
+    b = rng.randint(2, 12)
     return rng.choice(
         [
             (f"{name} has {a} {things} and gets {b} more. How many now?", f"{a} + {b}", a + b),
@@ -50,9 +53,10 @@ def math_problem(rng: random.Random) -> tuple[str, str, int]:
     )
 
 
-def math() -> Iterator[Document]:
+def math() -> Iterator[Fields]:
     """Distinct word problems, each with the calculation that checks its answer."""
-    rng, seen = random.Random(0), set[str]()
+    rng = random.Random(0)
+    seen: set[str] = set()
     while len(seen) < MATH_PROBLEMS:
         question, calculation, answer = math_problem(rng)
         if question not in seen:
@@ -68,11 +72,13 @@ def math() -> Iterator[Document]:
 CORPORA = {"python_docs": python_docs, "python_code": python_code, "python_packages": python_packages, "math": math}
 
 
-def documents(url: str) -> Iterator[Document]:
+def documents(url: str) -> Iterator[Fields]:
+    """The records of the corpus `builtin:NAME`."""
     return CORPORA[url.removeprefix(PREFIX)]()
 
 
 def version(url: str) -> str:
+    """The version of the corpus `builtin:NAME`, which is Python's. Raises if there is no such corpus."""
     name = url.removeprefix(PREFIX)
     if name not in CORPORA:
         raise MidtrainError(f"There is no built-in corpus '{name}'. {suggest(name, CORPORA)}")

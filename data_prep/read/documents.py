@@ -1,7 +1,6 @@
-"""From a record's fields to a document's text, through a template such as "{question}\\n{answer}"."""
+"""Documents, and how a template such as "{question}\\n{answer}" makes a document's text of a record's fields."""
 
 import functools
-import math
 import random
 import re
 import string
@@ -13,45 +12,54 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from data_prep.read.formats.rows import MOST_CHARACTERS, TOO_LONG, Skipped, Unreadable
+from data_prep.read.formats.rows import MAX_CHARACTERS, TOO_LONG, Skipped, Unreadable
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import Entry, read_records
+from data_prep.read.values import as_valid_unicode, number_as_text, value_as_text
 from midtrain_common.errors import MidtrainError
-
-# As the readers' errors="surrogateescape" leaves them.
-ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
-ENCODED_SURROGATE = re.compile(r"\udced[\udca0-\udcbf][\udc80-\udcbf]")
 
 
 @dataclass(frozen=True)
 class Document:
+    """One document on its way through a source's steps."""
+
     id: str
+    """The record's `id` field, or else "URL:NUMBER"."""
     place: str
+    """Where the record stands, for messages: "URL, line 7"."""
     text: str
     fields: dict[str, Any] = field(repr=False)
+    """The record as it was read."""
     ids: np.ndarray | None = field(default=None, repr=False)
-    """Its tokens, once a step has needed them."""
+    """[tokens]: its token ids with BOS and the end-of-document token, once a step has needed them."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """What steps found out. It is kept with the shards, and later steps can read it like fields."""
+    """What steps found out, such as a score. Notes are kept with the shards, and templates can name them as fields."""
     copies: int = 1
+    """How many times one epoch holds the document."""
 
     @property
     def tokens(self) -> np.ndarray:
+        """`ids`, of a document that is known to be tokenized."""
         assert self.ids is not None
         return self.ids
 
     def with_text(self, text: str) -> "Document":
+        """A copy with another text, and so without token ids."""
         return replace(self, text=text, ids=None)
 
     def noting(self, **notes: Any) -> "Document":
+        """A copy with these notes added."""
         return replace(self, notes=self.notes | notes)
 
     def fill(self, template: str | None) -> str | None:
-        """No template means the document's text."""
+        """The template filled in from the fields and notes, as by `fill`. With no template, the document's text."""
         return fill(template, self.fields | self.notes, self.place) if template else self.text
 
     def chance(self, purpose: str) -> random.Random:
-        """By content, so that no split into tasks changes a draw, and copies are treated alike."""
+        """A random generator seeded by `purpose` and the text.
+
+        So no draw depends on how the source is split into tasks, and copies of a document are treated alike.
+        """
         return random.Random(xxhash.xxh3_64_intdigest(f"{purpose}:{self.text}".encode()))
 
     def dropped(self, reason: str, evidence: str) -> "Dropped":
@@ -60,16 +68,21 @@ class Document:
 
 @dataclass(frozen=True)
 class Dropped:
+    """The record of a dropped document, which takes its place in the stream. It becomes a line under `dropped/`."""
+
     id: str
     place: str
     reason: str
+    """A short name under which drops are counted, such as "empty"."""
     evidence: str
+    """What about this document led to the drop, for a person to read."""
 
 
 DocumentOrDrop = Document | Dropped
 
 
-def pick(container: Any, key: str, place: str) -> Any:
+def get_member(container: Any, key: str, place: str) -> Any:
+    """An object's field, in any letter case, or a list's item. An index past the end gives None."""
     if isinstance(container, list) and key.isdecimal():
         return container[int(key)] if int(key) < len(container) else None
     if not isinstance(container, dict):
@@ -86,45 +99,27 @@ def pick(container: Any, key: str, place: str) -> Any:
 
 
 def reach(fields: dict[str, Any], name: str, place: str) -> Any:
-    """The name may reach inside a field: meta.title, turns[0]."""
+    """The value of a field, or of a path such as meta.title or turns[0]. None if it, or a value above it, is null."""
     value: Any = fields
     for key in [name] if name in fields else re.findall(r"[^.\[\]]+", name):
-        if (value := pick(value, key, place)) is None:
+        value = get_member(value, key, place)
+        if value is None:
             return None
         if isinstance(value, Unreadable):
             raise MidtrainError(f"{place}: cannot read '{name}': {value.cause}.")
     return value
 
 
-def number_as_text(number: float | Decimal) -> str | None:
-    """As a person would write it, whichever type held it: one gap turns pandas' column of 42 into 42.0."""
-    if not math.isfinite(number):
-        return None
-    if number and not 1e-20 < abs(float(number)) < 1e21:
-        return repr(float(number))
-    digits = format(Decimal(str(number or 0)), "f")
-    return digits.rstrip("0").removesuffix(".") if "." in digits else digits
-
-
-def value_as_text(value: Any) -> str | None:
-    """The text of a value that is no list or object, or None for a missing one."""
-    if value is None:
-        return None
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, float | Decimal):
-        return number_as_text(value)
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
-
-
 def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
-    """A field as text, or None for a missing value. A list of texts gives one a line."""
-    if type(value := fields.get(name)) is str:
+    """The text of a field, or None for a missing value. A list of texts gives one a line."""
+    value = fields.get(name)
+    if type(value) is str:
         return value
     value = reach(fields, name, place)
-    if isinstance(value, list) and all(isinstance(one, str | None) for one in value):
-        texts = [one for one in value if one is not None]
-        return "\n".join(texts) if texts or not value else None
+    if isinstance(value, list) and all(isinstance(item, str | None) for item in value):
+        lines = [item for item in value if item is not None]
+        is_all_null = bool(value) and not lines
+        return None if is_all_null else "\n".join(lines)
     if isinstance(value, dict | list):
         raise MidtrainError(
             f"{place}: '{name}' is not text. Name a part of it, as in {{{name}.key}} or {{{name}[0]}}. "
@@ -135,65 +130,69 @@ def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
 
 @functools.lru_cache(maxsize=64)
 def template_parts(template: str) -> list[tuple[str, str | None]]:
+    """The template as pairs of literal text and the name of the field after it. The last name may be None."""
     return [(literal, name) for literal, name, _, _ in string.Formatter().parse(template)]
 
 
 def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
-    """The template filled in, or None if a field is null or all are blank."""
-    pieces, is_blank = [], True
+    """The template filled in, or None if one of its fields is null or all of them are blank."""
+    pieces = []
+    has_null = False
+    is_blank = True
     for literal, name in template_parts(template):
         value = look_up(fields, name, place) if name else ""
-        is_blank &= not value or value.isspace()
-        pieces += [literal, value] if literal else [value]
-    if is_blank or None in pieces:
+        # Empty pieces are left out, so that joining a template of one field copies nothing.
+        if literal:
+            pieces.append(literal)
+        if value is None:
+            has_null = True
+        elif value:
+            pieces.append(value)
+            is_blank = is_blank and value.isspace()
+    if is_blank or has_null:
         return None
-    if len(text := "".join(pieces)) > MOST_CHARACTERS:  # type: ignore[arg-type]
+    text = "".join(pieces)
+    if len(text) > MAX_CHARACTERS:
         raise MidtrainError(f"{place}: {TOO_LONG}.")
-    if text.isascii():
-        return text
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return without_surrogates(text, place)
-    return text
+    return text if text.isascii() else as_valid_unicode(text, place)
 
 
-def without_surrogates(text: str, place: str) -> str:
-    """Surrogates that were encoded as if they were characters pair up or become U+FFFD. Other bad bytes are refused."""
-    if invalid := ESCAPED_BYTE.search(ENCODED_SURROGATE.sub("???", text)):
-        near = text[max(invalid.start() - 20, 0) : invalid.end() + 20]
-        raise MidtrainError(f"{place}: not valid UTF-8 near {near!a}. Save the file as UTF-8.")
-    text = ENCODED_SURROGATE.sub(
-        lambda found: found[0].encode(errors="surrogateescape").decode(errors="surrogatepass"), text
-    )
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+def given_id(fields: dict[str, Any]) -> str | None:
+    """The text of the record's `id` field, in any letter case, if it has one that is not empty."""
+    value = next((value for name, value in fields.items() if name.lower() == "id"), None)
+    if value is None or isinstance(value, Unreadable):
+        return None
+    return number_as_text(value) if isinstance(value, float | Decimal) else str(value)
 
 
-def to_document(record: Entry, template: str | None) -> DocumentOrDrop:
-    if isinstance(record, Skipped):
-        return Dropped(record.place, record.place, record.reason, record.evidence)
-    fields = record.fields()
-    own_id = next((value for name, value in fields.items() if name.lower() == "id"), None)
-    has_id = own_id not in (None, "") and not isinstance(own_id, Unreadable)
-    name = str(own_id) if has_id else f"{record.url}:{record.number}"
-    text = fill(template, fields, record.place) if template else ""
+def to_document(entry: Entry, template: str | None) -> DocumentOrDrop:
+    """The document of one entry of a file. With no template its text is empty, for a step to fill in."""
+    if isinstance(entry, Skipped):
+        return Dropped(entry.place, entry.place, entry.reason, entry.evidence)
+    fields = entry.fields()
+    document_id = given_id(fields) or f"{entry.url}:{entry.number}"
+    text = fill(template, fields, entry.place) if template else ""
     if text is None:
-        return Dropped(name, record.place, "empty", f"a field of {template!r} is null, or all are blank")
-    return Document(name, record.place, text, fields)
+        return Dropped(document_id, entry.place, "empty", f"a field of {template!r} is null, or all are blank")
+    return Document(document_id, entry.place, text, fields)
 
 
 def each_document(
     function: Callable[[Document], DocumentOrDrop], items: Iterable[DocumentOrDrop]
 ) -> Iterator[DocumentOrDrop]:
+    """Lazily applies a function to each document of a stream, and passes the drops through."""
     return (function(item) if isinstance(item, Document) else item for item in items)
 
 
 def read_documents(patterns: Sequence[str], template: str) -> Iterator[Document]:
+    """The documents of all files that the patterns match. Empty ones are left out, and not counted."""
     for file in find_inputs(patterns):
         for record in read_records(file):
-            if isinstance(document := to_document(record, template), Document):
+            document = to_document(record, template)
+            if isinstance(document, Document):
                 yield document
 
 
 def read_texts(patterns: Sequence[str], template: str) -> Iterator[str]:
+    """The texts of `read_documents`."""
     return (document.text for document in read_documents(patterns, template))

@@ -1,4 +1,7 @@
-"""Matching a pattern against this machine's files, as a shell does."""
+"""Matching a glob pattern against local files, as bash does. A pattern's "parts" are the pieces between its slashes.
+
+Unlike `glob`, this enters linked folders without looping, and stays out of a workdir's stale builds.
+"""
 
 import fnmatch
 import functools
@@ -15,12 +18,13 @@ from midtrain_common.files import read_foreign_json
 
 WILDCARD = re.compile(r"[*?[]")
 CHARACTER_CLASSES = {"digit": "0-9", "lower": "a-z", "upper": "A-Z", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9"}
+# The folders in a workdir's `data/SOURCE/`: finished builds, and cached parts or folders that are being written.
 BUILD_NAME = re.compile(r"[0-9a-f]{16}")
 UNFINISHED_NAME = re.compile(r"parts-[0-9a-f]{16}|\..+\.partial")
 
 
 def expand_braces(pattern: str) -> Iterable[str]:
-    """{a,b} and {000..099}. Braces that do not pair up are part of a name."""
+    """The patterns that {a,b} and {000..099} stand for. Braces that do not pair up are part of a name."""
     try:
         return braceexpand(pattern, escape=False)
     except ValueError:
@@ -28,7 +32,10 @@ def expand_braces(pattern: str) -> Iterable[str]:
 
 
 def split_off_root(path: str) -> tuple[str, str]:
-    """An absolute path's start that is no pattern, whatever characters it holds, and the rest."""
+    """Splits an absolute path into a literal root (the current folder, the home folder or "") and a pattern below it.
+
+    The user did not type the root, so a bracket or a star in its name is no wildcard.
+    """
     home = os.path.expanduser("~")  # noqa: PTH111, since Path.home() fails for a container's nameless user.
     root = max((root for root in (str(Path.cwd()), home, "") if path.startswith(f"{root}/")), key=len)
     return root, path[len(root) + 1 :]
@@ -37,23 +44,23 @@ def split_off_root(path: str) -> tuple[str, str]:
 def name_matches(name: str, part: str) -> bool:
     """Whether one part of a pattern matches a name. A hidden name needs a part that starts with a dot."""
     is_hidden = name.startswith(".") and not part.startswith(".")
-    return not is_hidden and fnmatch.fnmatchcase(name, for_fnmatch(part))
+    return not is_hidden and fnmatch.fnmatchcase(name, to_fnmatch(part))
 
 
 @functools.lru_cache(maxsize=64)
-def for_fnmatch(part: str) -> str:
-    """The shell's [^a], [[:digit:]] and backslash escapes, as fnmatch spells them."""
+def to_fnmatch(part: str) -> str:
+    """The part with the shell's [^a], [[:digit:]] and backslash escapes spelled as fnmatch spells them."""
     for name, characters in CHARACTER_CLASSES.items():
         part = part.replace(f"[:{name}:]", characters)
-    return re.sub(r"\\([][*?])|\[\^", lambda found: f"[{found[1]}]" if found[1] else "[!", part)
+    return re.sub(r"\\([][*?])|\[\^", lambda match: f"[{match[1]}]" if match[1] else "[!", part)
 
 
 def match_paths(folder: str, parts: list[str]) -> Iterator[str]:
-    """The paths below a folder that match a pattern's parts. They are spelled as they were reached."""
-    part, *rest = parts
+    """The paths below a folder that match a pattern's parts. Links in them are not resolved."""
+    part, *later_parts = parts
     if part == "**":
-        for inner in folders_below(folder):
-            yield from match_paths(inner, rest or ["*"])
+        for subfolder in folders_below(folder):
+            yield from match_paths(subfolder, later_parts or ["*"])
         return
     if "**" in part:
         raise MidtrainError(f"'{part}': ** stands alone between slashes, as in 'data/**/*.jsonl'.")
@@ -62,15 +69,15 @@ def match_paths(folder: str, parts: list[str]) -> Iterator[str]:
         paths = [f"{folder}/{part}"]
     elif not WILDCARD.search(part):
         paths = []
-    elif rest:
-        paths = [entry.path for entry in subfolders(folder, part)]
+    elif later_parts:
+        paths = [entry.path for entry in matching_subfolders(folder, part)]
     else:
         paths = [entry.path for entry in matching_entries(folder, part) if not entry.is_dir()]
     for path in paths:
-        if not rest:
+        if not later_parts:
             yield path
         elif Path(path).is_dir():
-            yield from match_paths(path, rest)
+            yield from match_paths(path, later_parts)
 
 
 def matching_entries(folder: str, part: str) -> list[os.DirEntry[str]]:
@@ -78,44 +85,51 @@ def matching_entries(folder: str, part: str) -> list[os.DirEntry[str]]:
         return sorted((entry for entry in entries if name_matches(entry.name, part)), key=lambda entry: entry.name)
 
 
-def subfolders(folder: str, part: str) -> list[os.DirEntry[str]]:
-    """Those that a wildcard enters. A disk's lost+found is one that only root may list."""
+def matching_subfolders(folder: str, part: str) -> list[os.DirEntry[str]]:
+    """The subfolders that a wildcard enters: not stale builds, nor a disk's lost+found, which only root may list."""
     entries = (entry for entry in matching_entries(folder, part) if entry.name != "lost+found")
     return [entry for entry in entries if entry.is_dir() and not is_stale(Path(entry.path))]
 
 
 def folders_below(root: str) -> Iterator[str]:
-    """A folder and all below it, each once. Links come last, so that a folder goes by its own name if it can."""
-    real_root, seen, waiting = Path(f"{root}/").resolve(), set[Path](), deque([root])
-    while waiting:
-        folder = waiting.popleft()
-        real = Path(f"{folder}/").resolve()
-        if real in seen or real in real_root.parents:
+    """The folders that `**` matches: `root` and all below it, each once, and none that lies above it.
+
+    Links are followed last, so that a folder that can be reached without one is spelled without one.
+    """
+    real_root = Path(f"{root}/").resolve()
+    seen: set[Path] = set()
+    queue = deque([root])
+    while queue:
+        folder = queue.popleft()
+        real_folder = Path(f"{folder}/").resolve()
+        if real_folder in seen or real_folder in real_root.parents:
             continue
-        seen.add(real)
+        seen.add(real_folder)
         yield folder
-        for entry in subfolders(folder, "*"):
+        for entry in matching_subfolders(folder, "*"):
             if not entry.is_symlink():
-                waiting.appendleft(entry.path)
-            elif Path(entry.path).resolve() not in real.parents:
-                waiting.append(entry.path)
+                queue.appendleft(entry.path)
+            elif Path(entry.path).resolve() not in real_folder.parents:
+                queue.append(entry.path)
 
 
 def is_build(folder: Path) -> bool:
+    """Whether the folder holds a finished build of a source, in some workdir."""
     return bool(BUILD_NAME.fullmatch(folder.name)) and (folder / "blocks.npz").is_file()
 
 
 def is_stale(folder: Path) -> bool:
-    """Whether it is a folder of a workdir's `data/SOURCE/` other than the build which `manifest.json` points at.
+    """Whether the folder is one of a workdir's `data/SOURCE/`, other than the build that `manifest.json` points at.
 
-    Such folders hold the same documents again, and those that a later benchmark removed.
+    Such folders hold the same documents again, and also those that a later benchmark removed.
     """
     if UNFINISHED_NAME.fullmatch(folder.name):
         return True
     if not is_build(folder):
         return False
-    if (path := folder.with_name("manifest.json")).is_file():
-        manifest = read_foreign_json(path)
+    manifest_path = folder.with_name("manifest.json")
+    if manifest_path.is_file():
+        manifest = read_foreign_json(manifest_path)
         prefixes = [*manifest.get("train", ()), *manifest.get("heldout", ())]
         return not any(prefix.startswith(f"{folder.name}/") for prefix in prefixes)
     if sum(map(is_build, folder.parent.iterdir())) > 1:
@@ -127,20 +141,21 @@ def is_stale(folder: Path) -> bool:
 
 
 def without_repeats(paths: list[str]) -> list[str]:
-    """One path for each file, in their order: the first of those that pass through the fewest links."""
+    """The paths in their order, with only one for each real file: the first of those through the fewest links."""
     real_folder: Callable[[Path], Path] = functools.cache(Path.resolve)
 
     def real_file(path: Path) -> Path:
         return path.resolve() if path.is_symlink() else real_folder(path.parent) / path.name
 
-    def links_in(path: Path) -> tuple[int, bool]:
+    def count_links(name: str) -> tuple[int, bool]:
+        path = Path(name)
         return sum(folder.is_symlink() for folder in path.parents), path.is_symlink()
 
-    routes: dict[tuple[Path, ...], list[str]] = {}
+    names_by_file: dict[tuple[Path, ...], list[str]] = {}
     for name in paths:
         path = Path(name)
         # The hub's cache links equal files to one blob, and different shards may well have equal indexes.
         identity = (path, path.with_suffix(".bin")) if path.suffix == ".idx" else (path,)
-        routes.setdefault(tuple(map(real_file, identity)), []).append(name)
-    chosen = {min(own, key=lambda name: links_in(Path(name))) if len(own) > 1 else own[0] for own in routes.values()}
+        names_by_file.setdefault(tuple(map(real_file, identity)), []).append(name)
+    chosen = {min(names, key=count_links) if len(names) > 1 else names[0] for names in names_by_file.values()}
     return [name for name in paths if name in chosen]

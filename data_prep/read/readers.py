@@ -1,48 +1,38 @@
-"""Streaming records out of a file, in whichever format its name gives."""
+"""Streaming records out of a file, in the format that its name gives. `FORMATS` lists the formats."""
 
 import csv
-import itertools
 import json
-import lzma
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import IO, Any
+from typing import Any, Literal
 
 import pyarrow
-from backports import zstd
 
 from data_prep.read import builtin
+from data_prep.read.compression import DECOMPRESSION_ERRORS
 from data_prep.read.formats.columnar import read_arrow, read_parquet
 from data_prep.read.formats.delimited import read_delimited
-from data_prep.read.formats.json_files import parse_json, read_json
-from data_prep.read.formats.rows import (
-    MOST_CHARACTERS,
-    NOT_UTF8,
-    TEXT_SUFFIXES,
-    TOO_LONG,
-    Parse,
-    Rows,
-    Skipped,
-    as_text,
-)
+from data_prep.read.formats.json_files import read_json, read_json_lines
+from data_prep.read.formats.plain_text import TEXT_SUFFIXES, read_plain_text
+from data_prep.read.formats.rows import NOT_UTF8, Parse, Rows, Skipped
 from data_prep.read.formats.tars import read_webdataset
 from data_prep.read.inputs import InputFile
 from midtrain_common.errors import MidtrainError
 
-DECOMPRESSION_ERRORS = (EOFError, lzma.LZMAError, zstd.ZstdError)
 READ_ERRORS = (OSError, ValueError, RecursionError, csv.Error, tarfile.TarError, pyarrow.ArrowException)
 
 
 @dataclass(frozen=True)
 class Record:
-    """One row. It is parsed on request, so that an error can name its place."""
+    """One row of a file. It is parsed on request, so that an error can name its place."""
 
     url: str
     unit: str
+    """What `number` counts, such as "line"."""
     number: int
+    """From 1."""
     parse: Parse
 
     @property
@@ -50,6 +40,7 @@ class Record:
         return f"{self.url}, {self.unit} {self.number}"
 
     def fields(self) -> dict[str, Any]:
+        """The row's values by name. Raises if the row is malformed or is no object."""
         try:
             fields = self.parse()
         except json.JSONDecodeError as error:
@@ -62,6 +53,7 @@ class Record:
 
 
 def why_malformed(error: json.JSONDecodeError) -> str:
+    """The likely cause of an error in one line of JSON, in a user's terms."""
     if "\0" in error.doc[:4]:
         return NOT_UTF8
     if error.doc.strip() in ("[", "{"):
@@ -70,81 +62,83 @@ def why_malformed(error: json.JSONDecodeError) -> str:
 
 
 Entry = Record | Skipped
-"""Each entry of a file ends as one document, kept or dropped."""
+"""Anything in a file that ends as one document, kept or dropped."""
 
 
-def json_lines(stream: IO[bytes], count: int | None = None) -> Rows:
-    lines = iter(partial(as_text(stream).readline, MOST_CHARACTERS + 1), "")
-    for number, line in enumerate(itertools.islice(lines, count), 1):
-        if len(line) > MOST_CHARACTERS:
-            raise ValueError(TOO_LONG)
-        # Files that were joined end to end have a byte-order mark at each seam.
-        if (line := line.removeprefix("\ufeff")) and not line.isspace():
-            yield number, partial(parse_json, line)
+@dataclass(frozen=True)
+class FileFormat:
+    """How one format of input files is read."""
+
+    read: Callable[[InputFile], Rows]
+    unit: str
+    """What its rows are called in messages."""
+    split_by: Literal["lines", "row_groups", "records"] = "records"
+    """How a large file is divided among tasks (see `splitting`). Any format can be divided by records."""
+    revision: int = 0
+    """Raise it when ordinary files of the format come to give other documents, so that their sources are rebuilt."""
 
 
-def read_json_lines(file: InputFile) -> Rows:
-    with file.open() as stream:
-        yield from json_lines(stream)
-
-
-def read_whole_text(file: InputFile) -> Rows:
-    with file.open() as stream:
-        if "\0" in (text := as_text(stream).read(MOST_CHARACTERS + 1)):
-            raise ValueError(NOT_UTF8)
-    yield 1, partial(dict, text=text)
-
-
-READERS: dict[str, tuple[Callable[[InputFile], Rows], str]] = {
-    **dict.fromkeys([".jsonl", ".ndjson"], (read_json_lines, "line")),
-    ".json": (read_json, "item"),
-    ".parquet": (read_parquet, "row"),
-    **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], (read_arrow, "row")),
-    **dict.fromkeys([".csv", ".tsv"], (read_delimited, "line")),
-    **dict.fromkeys(TEXT_SUFFIXES, (read_whole_text, "line")),
-    ".tar": (read_webdataset, "sample"),
+FORMATS: dict[str, FileFormat] = {
+    **dict.fromkeys([".jsonl", ".ndjson"], FileFormat(read_json_lines, "line", split_by="lines")),
+    ".json": FileFormat(read_json, "item", revision=1),
+    ".parquet": FileFormat(read_parquet, "row", split_by="row_groups"),
+    **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], FileFormat(read_arrow, "row")),
+    ".csv": FileFormat(read_delimited, "line"),
+    ".tsv": FileFormat(read_delimited, "line", revision=1),
+    **dict.fromkeys(TEXT_SUFFIXES, FileFormat(read_plain_text, "line")),
+    ".tar": FileFormat(read_webdataset, "sample", revision=1),
 }
 
 
+def format_of(file: InputFile) -> FileFormat:
+    if file.suffix not in FORMATS:
+        raise MidtrainError(f"{file.url}: unknown format. The name must end in one of {', '.join(FORMATS)}.")
+    return FORMATS[file.suffix]
+
+
 def reader_revision(file: InputFile) -> int:
-    """Raised when a format's ordinary files come to give other documents, so that their sources are built anew."""
-    return 1 if file.suffix in (".json", ".tsv", ".tar") else 0
+    """The `revision` of the file's format, or 0 for a built-in corpus or an unknown format."""
+    return FORMATS[file.suffix].revision if file.suffix in FORMATS else 0
 
 
 def read_entries(file: InputFile) -> Iterator[Entry]:
+    """All records of a file, and all that it holds besides."""
     if file.url.startswith(builtin.PREFIX):
-        for number, document in enumerate(builtin.documents(file.url), 1):
-            yield Record(file.url, "item", number, document.copy)
+        for number, fields in enumerate(builtin.documents(file.url), 1):
+            yield Record(file.url, "item", number, fields.copy)
         return
-    if file.suffix not in READERS:
-        raise MidtrainError(f"{file.url}: unknown format. The name must end in one of {', '.join(READERS)}.")
+    file_format = format_of(file)
     if file.compression and not file.size:
         raise MidtrainError(f"{file.url} has no bytes, which no compressed file does. Did its download fail?")
-    yield from entries_of(file, READERS[file.suffix][0](file))
+    yield from rows_as_entries(file, file_format.read(file))
 
 
 def read_records(file: InputFile) -> Iterator[Record]:
-    """For callers that keep no count of dropped documents."""
+    """The records of a file alone, for callers that keep no count of dropped documents."""
     return (entry for entry in read_entries(file) if isinstance(entry, Record))
 
 
-def entries_of(file: InputFile, rows: Rows, first: int = 1) -> Iterator[Entry]:
-    """The rows of a file, or of its piece that starts at the number `first`, with their places."""
-    unit, number = READERS[file.suffix][1], first - 1
-    with reading(file, lambda: f"after {unit} {number}" if number else f"at {unit} 1"):
+def rows_as_entries(file: InputFile, rows: Rows, first_number: int = 1) -> Iterator[Entry]:
+    """The rows with their places in the file. The row that `rows` numbers 1 is the file's `first_number`."""
+    unit = format_of(file).unit
+    number = first_number - 1
+    with explaining_errors(file, lambda: f"after {unit} {number}" if number else f"at {unit} 1"):
         for row in rows:
             if isinstance(row, Skipped):
                 yield row
             else:
-                number = first - 1 + row[0]
-                yield Record(file.url, unit, number, row[1])
+                row_number, parse = row
+                number = first_number - 1 + row_number
+                yield Record(file.url, unit, number, parse)
 
 
 @contextmanager
-def reading(file: InputFile, where: Callable[[], str]) -> Iterator[None]:
+def explaining_errors(file: InputFile, position: Callable[[], str]) -> Iterator[None]:
+    """Turns the libraries' errors into a MidtrainError with the file, and the `position` that reading had reached."""
     try:
         yield
     except (*READ_ERRORS, *DECOMPRESSION_ERRORS) as error:
-        hint = ". A cell that starts with a quote must be quoted whole, with inner quotes doubled"
-        cause = str(error).strip() + hint * isinstance(error, csv.Error)
-        raise MidtrainError(f"{file.url}: unreadable {where()}: {cause}") from None
+        cause = str(error).strip()
+        if isinstance(error, csv.Error):
+            cause += ". A cell that starts with a quote must be quoted whole, with inner quotes doubled"
+        raise MidtrainError(f"{file.url}: unreadable {position()}: {cause}") from None

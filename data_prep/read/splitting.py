@@ -1,141 +1,193 @@
-"""Cutting a large file into pieces that tasks can read side by side, none reading past another's."""
+"""Dividing a large file into splits that tasks can read in parallel, none reading past another's.
+
+Uncompressed JSON Lines is divided at byte offsets, and Parquet at row groups. Any other file can be read only from its
+start, so it is read once, and each split is copied to a zstd file in the workdir: its "spool".
+"""
 
 import io
 import itertools
 import pickle
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NotRequired, TypedDict
 
 import pyarrow
 
-from data_prep.read.formats.columnar import read_parquet, refuse_compressed
-from data_prep.read.formats.rows import MOST_CHARACTERS, Rows, Skipped, parsed
+from data_prep.read.formats.columnar import open_parquet, read_parquet
+from data_prep.read.formats.json_files import json_lines
+from data_prep.read.formats.rows import MAX_CHARACTERS, Rows, Skipped, already_parsed
 from data_prep.read.inputs import InputFile
-from data_prep.read.readers import READERS, Entry, entries_of, json_lines, read_entries, read_json_lines, reading
-from midtrain_common.files import Json, new_folder, read_json, write_json
+from data_prep.read.readers import Entry, explaining_errors, format_of, read_entries, rows_as_entries
+from midtrain_common.files import new_folder, read_json, write_json
 
-BLOCK = 1 << 22
-# About how much text a compressed byte stands for.
-INFLATION = 3
+SPLITS_FILE = "pieces.json"
+BLOCK_BYTES = 1 << 22
+COMPRESSION_RATIO = 3
+"""About how many bytes of text a compressed byte stands for."""
 
 
-def in_spool(path: Path) -> IO[bytes]:
-    return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"), 1 << 20)
+class SavedSplit(TypedDict):
+    """A `FileSplit` as `SPLITS_FILE` lists it. The spool is named relative to that file's folder."""
+
+    first: int
+    offset: NotRequired[int]
+    lines: NotRequired[int | None]
+    row_groups: NotRequired[list[int]]
+    spool: NotRequired[str]
 
 
 @dataclass(frozen=True)
 class FileSplit:
+    """The consecutive records of a large file that one task reads. They keep their numbers in the whole file."""
+
     file: InputFile
-    first: int
-    """The number of its first line or row."""
+    first_number: int
+    """The number of its first line or row in the file."""
     offset: int = 0
+    """Of uncompressed JSON Lines: the byte at which it starts."""
     lines: int | None = None
+    """Of uncompressed JSON Lines: how many lines it has, or None for all to the end of the file."""
     row_groups: list[int] | None = None
+    """Of Parquet: its row groups."""
     spool: Path | None = None
-    """Its copy, for a file that can only be read from its start."""
+    """Of any other file: its copy."""
 
     def records(self) -> Iterator[Entry]:
-        return entries_of(self.file, self._rows(), self.first)
+        return rows_as_entries(self.file, self._rows(), self.first_number)
 
     def _rows(self) -> Rows:
         if self.row_groups:
             yield from read_parquet(self.file, self.row_groups)
-            return
-        with in_spool(self.spool) if self.spool else self.file.open() as stream:
-            if self.offset:
-                stream.seek(self.offset)
-            is_json_lines = READERS[self.file.suffix][0] is read_json_lines
-            yield from json_lines(stream, self.lines) if is_json_lines else spooled_rows(stream)
+        elif self.spool:
+            with io.BufferedReader(pyarrow.input_stream(self.spool, compression="zstd"), 1 << 20) as spool:
+                holds_lines = format_of(self.file).split_by == "lines"
+                yield from json_lines(spool) if holds_lines else unpickle_rows(spool)
+        else:
+            with self.file.open() as stream:
+                if self.offset:
+                    stream.seek(self.offset)
+                yield from json_lines(stream, self.lines)
 
 
-def spooled_rows(stream: IO[bytes]) -> Rows:
-    while stream.peek(1):  # type: ignore[attr-defined]
-        row = pickle.load(stream)
-        yield row if isinstance(row, Skipped) else (row[0], parsed(row[1]))
+def unpickle_rows(spool: "io.BufferedReader[Any]") -> Rows:
+    """The rows that `split_by_records` wrote."""
+    while spool.peek(1):
+        row = pickle.load(spool)
+        if isinstance(row, Skipped):
+            yield row
+        else:
+            number, fields = row
+            yield number, already_parsed(fields)
 
 
 def blocks_of_lines(stream: IO[bytes], size: int) -> Iterator[bytes]:
-    """About `size` bytes, to the end of a line."""
-    while size > 0 and (block := stream.read(min(size, BLOCK))):
+    """The stream's next `size` bytes and the rest of the line that they end in, a block at a time."""
+    while size > 0 and (block := stream.read(min(size, BLOCK_BYTES))):
         size -= len(block)
-        yield block + stream.readline(4 * MOST_CHARACTERS) if size <= 0 and not block.endswith(b"\n") else block
+        if size <= 0 and not block.endswith(b"\n"):
+            block += stream.readline(4 * MAX_CHARACTERS)
+        yield block
 
 
-def line_ends(blocks: Iterator[bytes]) -> int:
-    """As Python's text files count them: a carriage return alone is one too."""
-    count, last = 0, b""
+def count_line_ends(blocks: Iterator[bytes]) -> int:
+    """The number of line ends, as Python's text files count them: LF, CRLF, or a CR alone."""
+    count = 0
+    last_byte = b""
     for block in blocks:
-        count += block.count(b"\n") - (last + block[:1] == b"\r\n")
-        count += block.count(b"\r") - block.count(b"\r\n") if b"\r" in block else 0
-        last = block[-1:]
+        count += block.count(b"\n")
+        if b"\r" in block:
+            count += block.count(b"\r") - block.count(b"\r\n")
+        if last_byte == b"\r" and block.startswith(b"\n"):
+            count -= 1
+        last_byte = block[-1:]
     return count
 
 
-def cut_lines(file: InputFile, size: int, folder: Path) -> Iterator[Json]:
-    def copied(blocks: Iterator[bytes], path: Path) -> Iterator[bytes]:
-        with pyarrow.output_stream(path, compression="zstd") as spool:
-            for block in blocks:
-                spool.write(block)
-                yield block
+def copied_to_spool(blocks: Iterator[bytes], path: Path) -> Iterator[bytes]:
+    """Passes the blocks through, and writes them to a spool on the way."""
+    with pyarrow.output_stream(path, compression="zstd") as spool:
+        for block in blocks:
+            spool.write(block)
+            yield block
 
-    first = 1
-    with reading(file, lambda: f"after line {first - 1}"), file.open() as stream:
-        for number in itertools.count():
-            offset = 0 if file.compression else stream.tell()
-            blocks = blocks_of_lines(stream, size * INFLATION if file.compression else size)
-            if not (head := next(blocks, b"")):
+
+def split_by_lines(file: InputFile, size: int, folder: Path) -> Iterator[SavedSplit]:
+    """Splits of JSON Lines. Lines are counted but not parsed."""
+    first_line = 1
+    with explaining_errors(file, lambda: f"after line {first_line - 1}"), file.open_checked() as stream:
+        for index in itertools.count():
+            if not stream.peek(1):
                 return
-            blocks = itertools.chain([head], blocks)
-            lines = line_ends(copied(blocks, folder / str(number)) if file.compression else blocks)
-            is_last = not file.compression and stream.tell() >= file.size
-            yield {"first": first} | (
-                {"spool": str(number)} if file.compression else {"offset": offset, "lines": None if is_last else lines}
-            )
-            first += lines
+            if file.compression:
+                blocks = blocks_of_lines(stream, size * COMPRESSION_RATIO)
+                lines = count_line_ends(copied_to_spool(blocks, folder / str(index)))
+                yield SavedSplit(first=first_line, spool=str(index))
+            else:
+                offset = stream.tell()
+                lines = count_line_ends(blocks_of_lines(stream, size))
+                # The file's last line may have no line end, and so is not among those counted.
+                is_last = stream.tell() >= file.size
+                yield SavedSplit(first=first_line, offset=offset, lines=None if is_last else lines)
+            first_line += lines
 
 
-def cut_parquet(file: InputFile, size: int, _folder: Path) -> Iterator[Json]:
-    from pyarrow.parquet import ParquetFile
-
-    with reading(file, lambda: "at row 1"), file.open() as stream:
-        refuse_compressed(file)
-        metadata = ParquetFile(stream).metadata
-    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    firsts, sizes = (
-        list(itertools.accumulate((getattr(one, key) for one in groups), initial=0))
-        for key in ("num_rows", "total_byte_size")
-    )
-    for _, own in itertools.groupby(range(len(groups)), lambda number: sizes[number] // (size * INFLATION)):
-        numbers = list(own)
-        yield {"first": firsts[numbers[0]] + 1, "row_groups": numbers}
+def split_by_row_groups(file: InputFile, size: int, _folder: Path) -> Iterator[SavedSplit]:
+    """Splits of Parquet, from its metadata alone."""
+    with explaining_errors(file, lambda: "at row 1"), open_parquet(file) as parquet:
+        groups = [parquet.metadata.row_group(index) for index in range(parquet.metadata.num_row_groups)]
+    rows_before = list(itertools.accumulate((group.num_rows for group in groups), initial=0))
+    bytes_before = list(itertools.accumulate((group.total_byte_size for group in groups), initial=0))
+    for _, run in itertools.groupby(
+        range(len(groups)), lambda index: bytes_before[index] // (size * COMPRESSION_RATIO)
+    ):
+        indices = list(run)
+        yield SavedSplit(first=rows_before[indices[0]] + 1, row_groups=indices)
 
 
-def cut_records(file: InputFile, size: int, folder: Path) -> Iterator[Json]:
+def split_by_records(file: InputFile, size: int, folder: Path) -> Iterator[SavedSplit]:
+    """Splits of any format. Each record is parsed, and pickled to a spool with its number in the whole file."""
     entries = read_entries(file)
-    for number, head in enumerate(entries):
-        with pyarrow.output_stream(folder / str(number), compression="zstd", buffer_size=1 << 20) as spool:
+    # Both loops draw from `entries`: the outer one takes the first entry of each split, and the inner one the rest.
+    for index, first_entry in enumerate(entries):
+        with pyarrow.output_stream(folder / str(index), compression="zstd", buffer_size=1 << 20) as spool:
             written = 0
-            for entry in itertools.chain([head], entries):
+            for entry in itertools.chain([first_entry], entries):
                 row = entry if isinstance(entry, Skipped) else (entry.number, entry.fields())
-                if (written := written + spool.write(pickle.dumps(row))) >= size:
+                written += spool.write(pickle.dumps(row))
+                if written >= size:
                     break
-        yield {"first": 1, "spool": str(number)}
+        yield SavedSplit(first=1, spool=str(index))
+
+
+SPLITTERS = {"lines": split_by_lines, "row_groups": split_by_row_groups, "records": split_by_records}
 
 
 @dataclass(frozen=True)
 class SplitFileTask:
+    """The task that divides one file. Its output is a folder with the list of splits and their spools."""
+
     output: Path
     file: InputFile
     size: int
+    """About how many of the file's stored bytes go into one split."""
 
     def do(self) -> None:
-        reader = READERS.get(self.file.suffix, (None,))[0]
-        cut = {read_json_lines: cut_lines, read_parquet: cut_parquet}.get(reader, cut_records)  # type: ignore[arg-type]
-        with new_folder(self.output) as draft:
-            write_json(draft / "pieces.json", {"pieces": list(cut(self.file, self.size, draft))})
+        split = SPLITTERS[format_of(self.file).split_by]
+        with new_folder(self.output) as tmp_dir:
+            write_json(tmp_dir / SPLITS_FILE, {"pieces": list(split(self.file, self.size, tmp_dir))})
 
     def pieces(self) -> list[FileSplit]:
-        listed = [FileSplit(self.file, **one) for one in read_json(self.output / "pieces.json")["pieces"]]
-        return [replace(one, spool=self.output / one.spool) if one.spool else one for one in listed]
+        """The file's splits, in order, once the task is done."""
+        saved_splits: list[SavedSplit] = read_json(self.output / SPLITS_FILE)["pieces"]
+        return [
+            FileSplit(
+                self.file,
+                saved["first"],
+                offset=saved.get("offset", 0),
+                lines=saved.get("lines"),
+                row_groups=saved.get("row_groups"),
+                spool=self.output / saved["spool"] if "spool" in saved else None,
+            )
+            for saved in saved_splits
+        ]

@@ -1,54 +1,77 @@
-"""What each character folds to, and whether it is part of a unit."""
+"""Character folding: what each character is compared as, and what part it plays in a unit (see `normalize`)."""
 
 import functools
 import unicodedata
 
 import numpy as np
 
-GAP, INVISIBLE, LETTER, SINGLE = range(4)
-UNSPACED = ((0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF), (0x20000, 0x3FFFF))
+# The kinds of character. The compiled scan relies on this order.
+GAP = 0
+"""Space, punctuation or a symbol. It is left out, and ends a unit."""
+INVISIBLE = 1
+"""A Latin accent or a format character, such as a zero-width space. It is left out, and does not end a unit."""
+LETTER = 2
+"""Part of a word."""
+SINGLE = 3
+"""A unit by itself: a digit, or a character of an unspaced script."""
+
+UNSPACED_SCRIPTS = ((0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF), (0x20000, 0x3FFFF))
+"""Ranges of code points, both ends included: Thai to Myanmar, Khmer, kana, and Han."""
 TABLE_SIZE = 0x20001
-"""The last entry stands for all above it."""
-PAGE = 256
-BASE = 0x9E3779B97F4A7C15
-POWER_BITS = 14
+"""Entries in `FoldTable`. The last gives the kind of all higher code points, each of which folds to itself."""
+PAGE_SIZE = 256
+
+
+def fold_case(text: str) -> str:
+    """The text in a form that is the same for all of its upper and lower cases.
+
+    `str.casefold` alone is not: in Turkish, I is the capital of a dotless i, and İ that of i. All four become i.
+    """
+    return text.casefold().replace("ı", "i").replace("i\u0307", "i")
 
 
 def fold(code: int) -> tuple[int, int]:
-    plain = "".join(c for c in unicodedata.normalize("NFKD", chr(code)).casefold() if not "\u0300" <= c <= "\u036f")
-    plain = unicodedata.normalize("NFC", plain)
+    """The code point that a character is compared as, without its case, width and Latin accents; and its kind."""
+    decomposed = fold_case(unicodedata.normalize("NFKD", chr(code)))
+    plain = unicodedata.normalize("NFC", "".join(part for part in decomposed if not "\u0300" <= part <= "\u036f"))
+    # Each character must fold to just one, so one that stands for several, such as ß, only loses its case.
     character = plain if len(plain) == 1 else chr(code).lower()[0]
     category = unicodedata.category(character)
     if not plain or category == "Cf":
         return ord(character), INVISIBLE
     if category[0] not in "LMN":
         return ord(character), GAP
-    single = category[0] == "N" or any(low <= ord(character) <= high for low, high in UNSPACED)
-    return ord(character), SINGLE if single else LETTER
+    is_single = category[0] == "N" or any(low <= ord(character) <= high for low, high in UNSPACED_SCRIPTS)
+    return ord(character), SINGLE if is_single else LETTER
 
 
-class Table:
-    """Filled a page at a time, as texts need them: all of it takes longer than most batches do."""
+class FoldTable:
+    """`fold` as arrays indexed by code point, for compiled code.
+
+    It is filled a page at a time, as texts need them: filling all of it takes longer than most batches do.
+    """
 
     def __init__(self) -> None:
-        self.folded, self.kinds = np.zeros(TABLE_SIZE, np.uint32), np.zeros(TABLE_SIZE, np.uint8)
-        self.pages: set[int] = set()
+        self.folded = np.zeros(TABLE_SIZE, np.uint32)
+        self.kinds = np.zeros(TABLE_SIZE, np.uint8)
+        self._filled_pages: set[int] = set()
 
-    def covering(self, pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        for page in {0, *np.flatnonzero(pages).tolist()} - self.pages:
-            codes = range(page * PAGE, min((page + 1) * PAGE, TABLE_SIZE))
+    def fill(self, is_page_used: np.ndarray) -> None:
+        """Fills page 0, and those that the mask `is_page_used` [pages] selects."""
+        for page in {0, *np.flatnonzero(is_page_used).tolist()} - self._filled_pages:
+            codes = range(page * PAGE_SIZE, min((page + 1) * PAGE_SIZE, TABLE_SIZE))
             self.folded[codes], self.kinds[codes] = zip(*map(fold, codes), strict=True)
-            self.pages.add(page)
-        return self.folded, self.kinds
+            self._filled_pages.add(page)
 
 
 @functools.cache
-def table() -> Table:
-    return Table()
+def fold_table() -> FoldTable:
+    """The process's one `FoldTable`."""
+    return FoldTable()
 
 
-class Spacing(dict[int, str]):
-    """For `str.translate`: each character folded, with spaces between units."""
+class TranslationTable(dict[int, str]):
+    """`fold` as a table for `str.translate`, which then gives the folded text with spaces between its units."""
 
     def __missing__(self, code: int) -> str:
         folded, kind = fold(code)
@@ -57,15 +80,6 @@ class Spacing(dict[int, str]):
 
 
 @functools.cache
-def spacing() -> Spacing:
-    return Spacing()
-
-
-@functools.cache
-def inverse_powers() -> np.ndarray:
-    """BASE to the power -n is the product of one from each row: by n's low bits, and by the rest."""
-    inverse = pow(BASE, -1, 2**64)
-    bases = (inverse, pow(inverse, 1 << POWER_BITS, 2**64))
-    return np.array(
-        [np.cumprod(np.append(np.uint64(1), np.full((1 << POWER_BITS) - 1, base, np.uint64))) for base in bases]
-    )
+def translation_table() -> TranslationTable:
+    """The process's one `TranslationTable`."""
+    return TranslationTable()

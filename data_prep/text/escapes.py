@@ -1,6 +1,6 @@
-"""Text that stands inside JSON, a string literal or HTML, read without the escapes and tags.
+"""Decoding text that stands inside JSON, a string literal or HTML, with a map back to where each character was.
 
-Other ways of writing the same text are undone too: decomposed characters, ligatures and fill-in-the-middle order.
+Other ways of writing the same text are undone too: decomposed characters, ligatures and fill-in-the-middle (FIM) order.
 
 How often a text was escaped cannot be known, so every layer comes off at once. That also decodes a `\\n` which the
 author wrote, so the result is for comparing texts that were both treated this way, and never for training.
@@ -13,15 +13,16 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-MOST_LAYERS = 4
-"""Of one kind of escape inside the other. Any number of layers of one kind count as one."""
+MAX_LAYERS = 4
+"""How deep backslash escapes and HTML entities are followed inside each other. Repeats of one kind are one layer."""
 # These commands of LaTeX begin like a tab, a carriage return or a new line, and go on like no word.
 LATEX = r"(?:text[a-z]*|times|theta|tfrac|tilde|triangle|right[a-z]*|rangle|rfloor|rceil|neq|nabla|notin)(?![a-z])"
 HEX = "[0-9a-fA-F]"
 CONTINUATION = rf"(?:\\++x[89ab]{HEX})"
 UTF_8 = rf"x[cd]{HEX}{CONTINUATION}|xe{HEX}{CONTINUATION}{{2}}|xf[0-4]{CONTINUATION}{{3}}"
-"""A character of several bytes, in a bytes literal."""
+"""A character of several bytes, as a bytes literal spells it, after its first backslash."""
 # A run of backslashes is tried from its first one only, which keeps the time linear.
 BACKSLASH_ESCAPE = re.compile(
     rf"\\(?<!\\\\)\\*+(?:u(?P<high>[dD][89abAB]{HEX}{{2}})\\+u(?P<low>[dD][c-fC-F]{HEX}{{2}})"
@@ -38,12 +39,15 @@ LIGATURES = "ﬀﬁﬂﬃﬄ"
 LIGATURE = re.compile(f"[{LIGATURES}]")
 FIM_SENTINEL = re.compile(r"<[|｜]?fim[_▁-](prefix|middle|suffix|begin|hole|end)[|｜]?>")
 FIM_PIECES = re.compile(rf"(?s)(?:{FIM_SENTINEL.pattern}(?:[^<]++|(?!{FIM_SENTINEL.pattern})<)*+){{3}}")
+"""Three sentinels, each with the text up to the next sentinel."""
 FIM_ORDERS = (("prefix", "middle", "suffix"), ("begin", "end", "hole"))
 """The sentinels that stand before a text's first, second and third piece. The latter are DeepSeek's."""
 Replace = Callable[[re.Match[str]], str]
+"""A replacement function for `re.sub`."""
 
 
 def _escaped_character(match: re.Match[str]) -> str:
+    """The character that a match of BACKSLASH_ESCAPE stands for."""
     if letter := match["letter"]:
         return CONTROLS.get(letter, letter)
     if match["high"]:
@@ -55,6 +59,7 @@ def _escaped_character(match: re.Match[str]) -> str:
 
 
 def _entity_character(match: re.Match[str]) -> str:
+    """The character that a match of ENTITY stands for. A name that HTML does not define stays."""
     name = match[1]
     return html.unescape(f"&{name}") if name[0] == "#" else html.entities.html5.get(name, f"&{name}")
 
@@ -68,6 +73,7 @@ def _ligature_letters(match: re.Match[str]) -> str:
 
 
 def _in_reading_order(match: re.Match[str]) -> str:
+    """The text of a match of FIM_PIECES, in order and without sentinels. If one of the three is missing, it stays."""
     _, *parts = FIM_SENTINEL.split(match[0])
     pieces = dict(zip(parts[::2], parts[1::2], strict=True))
     order = next((order for order in FIM_ORDERS if set(order) == pieces.keys()), None)
@@ -78,105 +84,131 @@ def _has_fim_sentinel(text: str) -> bool:
     return "<" in text and bool(FIM_SENTINEL.search(text))
 
 
-def _has_other_forms(text: str) -> bool:
-    """Whether it has characters that are more often written in another way."""
+def _has_rare_spellings(text: str) -> bool:
+    """Whether the text has ligatures, or characters that are not composed as in NFC."""
     if text.isascii():
         return False
-    return any(one in text for one in LIGATURES) or not unicodedata.is_normalized("NFC", text)
+    return any(ligature in text for ligature in LIGATURES) or not unicodedata.is_normalized("NFC", text)
 
 
 def _space(_tag: re.Match[str]) -> str:
     return " "
 
 
+class Substitution(NamedTuple):
+    """A call of `pattern.sub(replace, source.text)`."""
+
+    source: "Decoded"
+    pattern: re.Pattern[str]
+    replace: Replace
+
+
+class Replacement(NamedTuple):
+    """One replaced match of a `Substitution`: its slice of the new text, and of the source's."""
+
+    start: int
+    end: int
+    source_start: int
+    source_end: int
+
+
 @dataclass(frozen=True)
 class Decoded:
-    """A text, with the replacement that made it from `source`. The original has no source."""
+    """A text with the chain of substitutions that made it, so that a span in it can be traced to the original."""
 
     text: str
-    source: tuple["Decoded", re.Pattern[str], Replace] | None = None
+    made_by: Substitution | None = None
+    """None for the original."""
 
-    def replaced(self, pattern: re.Pattern[str], replace: Replace) -> "Decoded":
+    def substituted(self, pattern: re.Pattern[str], replace: Replace) -> "Decoded":
+        """The result of one more substitution, or this same object if that changes nothing."""
         text = pattern.sub(replace, self.text)
-        return self if text == self.text else Decoded(text, (self, pattern, replace))
+        return self if text == self.text else Decoded(text, Substitution(self, pattern, replace))
 
     @cached_property
-    def _replacements(self) -> list[tuple[int, int, int, int]]:
-        """Each one's start and end here, and then in the source. Worked out only for a text that has a match."""
-        assert self.source
-        (before, pattern, replace), removed = self.source, 0
-        replacements = [(0, 0, 0, 0)]
-        for match in pattern.finditer(before.text):
-            start, size = match.start() - removed, len(replace(match))
-            replacements.append((start, start + size, *match.span()))
-            removed += len(match[0]) - size
+    def _replacements(self) -> list[Replacement]:
+        """Those of the last substitution, in order, after an empty one at 0. Only a text with a hit needs them."""
+        assert self.made_by
+        source, pattern, replace = self.made_by
+        replacements = [Replacement(0, 0, 0, 0)]
+        shrinkage = 0
+        for match in pattern.finditer(source.text):
+            start = match.start() - shrinkage
+            length = len(replace(match))
+            replacements.append(Replacement(start, start + length, *match.span()))
+            shrinkage += len(match[0]) - length
         return replacements
 
-    def _source_span(self, place: int) -> tuple[int, int]:
-        """What became the character at `place`."""
-        last = bisect.bisect_right(self._replacements, place, key=lambda replacement: replacement[0]) - 1
-        _, end, source_start, source_end = self._replacements[last]
-        if place < end:
-            return source_start, source_end
-        return source_end + place - end, source_end + place - end + 1
+    def _source_span(self, index: int) -> tuple[int, int]:
+        """The slice of the source's text that became the character at `index`."""
+        count = bisect.bisect_right(self._replacements, index, key=lambda replacement: replacement.start)
+        last = self._replacements[count - 1]
+        if index < last.end:
+            return last.source_start, last.source_end
+        source_index = last.source_end + index - last.end
+        return source_index, source_index + 1
 
     def original_span(self, start: int, end: int) -> tuple[int, int]:
-        """Where these characters stand in the text as it was written."""
-        if not self.source:
+        """The slice of the original text that became `text[start:end]`."""
+        if not self.made_by:
             return start, end
-        return self.source[0].original_span(self._source_span(start)[0], self._source_span(end - 1)[1])
+        return self.made_by.source.original_span(self._source_span(start)[0], self._source_span(end - 1)[1])
 
 
 def decodings(text: str) -> list[Decoded]:
-    """The text without escapes, and then without tags too, each only if that changes it.
+    """Up to two versions of a text: without escapes, and then without HTML tags too, each only if that changes it.
 
-    Both are needed for a search, since an attribute of a tag may hold what is looked for.
+    A search needs both, since an attribute of a tag may hold what is looked for.
     """
-    if "\\" not in text and "&" not in text and "<" not in text and not _has_other_forms(text):
+    if "\\" not in text and "&" not in text and "<" not in text and not _has_rare_spellings(text):
         return []
     decoded = Decoded(text)
     if _has_fim_sentinel(text):
-        decoded = decoded.replaced(FIM_PIECES, _in_reading_order)
-    for _ in range(MOST_LAYERS):
-        before = decoded
+        decoded = decoded.substituted(FIM_PIECES, _in_reading_order)
+    for _ in range(MAX_LAYERS):
+        previous = decoded
         if "\\" in decoded.text:
-            decoded = decoded.replaced(BACKSLASH_ESCAPE, _escaped_character)
+            decoded = decoded.substituted(BACKSLASH_ESCAPE, _escaped_character)
         if "&" in decoded.text:
-            decoded = decoded.replaced(ENTITY, _entity_character)
-        if decoded is before:
+            decoded = decoded.substituted(ENTITY, _entity_character)
+        if decoded is previous:
             break
-    if _has_other_forms(decoded.text):
-        decoded = decoded.replaced(NOT_ASCII, _composed).replaced(LIGATURE, _ligature_letters)
-    found = [decoded] if decoded.source else []
-    has_markup = "<" in decoded.text and MARKUP.search(decoded.text)
-    if has_markup and (untagged := decoded.replaced(TAG, _space)) is not decoded:
-        found.append(untagged)
-    return found
+    if _has_rare_spellings(decoded.text):
+        decoded = decoded.substituted(NOT_ASCII, _composed).substituted(LIGATURE, _ligature_letters)
+    versions = [decoded] if decoded.made_by else []
+    if "<" in decoded.text and MARKUP.search(decoded.text):
+        untagged = decoded.substituted(TAG, _space)
+        if untagged is not decoded:
+            versions.append(untagged)
+    return versions
 
 
-def escaped_stretches(text: str, margin: int) -> list[tuple[int, int]]:
-    """The spans that are worth decoding for a search, with `margin` characters around them.
+def escaped_spans(text: str, margin: int) -> list[tuple[int, int]]:
+    """The slices of a text that are worth decoding for a search. They are in order, and do not overlap.
 
-    A JSON string lies on one line, so a long program with a few backslashes need not be searched twice. HTML may run
-    through the whole text.
+    A JSON string lies on one line, so backslash escapes give only their lines and `margin` characters around them: a
+    long program with a few of them is not searched twice. Anything else that `decodings` undoes gives the whole text.
     """
     is_html = ("&" in text and ENTITY.search(text)) or ("<" in text and MARKUP.search(text))
-    if is_html or _has_fim_sentinel(text) or _has_other_forms(text):
+    if is_html or _has_fim_sentinel(text) or _has_rare_spellings(text):
         return [(0, len(text))]
-    stretches: list[tuple[int, int]] = []
+    spans: list[tuple[int, int]] = []
     line_end = 0
     while (backslash := text.find("\\", line_end)) >= 0:
-        if not (escape := BACKSLASH_ESCAPE.search(text, backslash)):
+        escape = BACKSLASH_ESCAPE.search(text, backslash)
+        if not escape:
             break
         start = max(text.rfind("\n", line_end, escape.start()) - margin, 0)
-        if (line_end := text.find("\n", escape.end())) < 0:
+        line_end = text.find("\n", escape.end())
+        if line_end < 0:
             line_end = len(text)
-        if stretches and start <= stretches[-1][1]:
-            start = stretches.pop()[0]
-        stretches.append((start, min(line_end + margin, len(text))))
-    return stretches
+        if spans and start <= spans[-1][1]:
+            start = spans.pop()[0]
+        spans.append((start, min(line_end + margin, len(text))))
+    return spans
 
 
 def unescaped(text: str) -> str:
     """The text with backslash escapes and HTML entities decoded, and a space for each HTML tag."""
-    return found[-1].text if (found := decodings(text)) else text
+    versions = decodings(text)
+    return versions[-1].text if versions else text

@@ -1,6 +1,13 @@
-"""Text as a run of comparable units, in any script: words, single digits, and single characters of unspaced scripts.
+"""Text without its case, width, Latin accents, punctuation and spacing, for comparing and hashing it.
 
-Case, width, Latin accents, punctuation and spacing are gone. Many texts are handled at once.
+A text has three kinds of index:
+
+- A *place* counts the characters of the text as it was written.
+- A *letter* is a letter or digit that remains, folded by `characters.fold`.
+- A *unit* is a word, a single digit, or a single character of an unspaced script such as Chinese.
+
+"Café, 12" has the letters `cafe12` and the units `cafe`, `1` and `2`. Hashes are of letters alone, so they do not
+depend on where a text's spaces and line breaks are.
 """
 
 from collections.abc import Sequence
@@ -9,73 +16,88 @@ from functools import cached_property
 import numpy as np
 
 from data_prep.shards.indexed_dataset import Ints
-from data_prep.text import characters
-
-
-def mixed(values: np.ndarray) -> np.ndarray:
-    values = (values ^ (values >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
-    return values ^ (values >> np.uint64(29))
+from data_prep.text import characters, hashing
 
 
 class NormalizedText:
-    """Positions count letters: the folded text with nothing between units. Those called places count characters."""
+    """A batch of texts as letters and units. Places, letters and units are each numbered through the whole batch."""
 
     def __init__(self, texts: Sequence[str]) -> None:
-        from data_prep.text import kernels
+        from data_prep.text import hash_kernels
 
-        self._kernels, self._inverses = kernels, characters.inverse_powers()
+        self._kernels = hash_kernels
         self.codes = np.frombuffer("\n".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
-        self._table = characters.table().covering(kernels.pages_in(self.codes))
-        # For each letter its place in the joined texts; and for each unit its first letter, and then the end.
-        self.places, self._sums, self.starts = kernels.scan(self.codes, *self._table)
+        """[places]: the code points of the texts, with a line break between each two."""
+        self._table = characters.fold_table()
+        self._table.fill(hash_kernels.used_pages(self.codes))
+        places, self._prefix_sums, starts = hash_kernels.scan(self.codes, self._table.folded, self._table.kinds)
+        self.places: Ints = places
+        """[letters]: the place of each letter."""
+        self.starts: Ints = starts
+        """[units + 1]: the first letter of each unit, and then the number of letters."""
         self.text_places: Ints = np.cumsum([0, *(len(text) + 1 for text in texts)])
+        """[texts + 1]: the first place of each text, and then the end."""
         self.text_letters: Ints = np.searchsorted(self.places, self.text_places.astype(np.uint32))
+        """[texts + 1]: the first letter of each text, and then the end."""
         self.text_units: Ints = np.searchsorted(self.starts, self.text_letters)
+        """[texts + 1]: the first unit of each text, and then the end."""
 
     @cached_property
     def owner(self) -> Ints:
-        """For each unit, its text."""
+        """[units]: the text that each unit belongs to."""
         return np.repeat(np.arange(len(self.text_units) - 1), np.diff(self.text_units))
 
     def owner_of(self, units: Ints) -> Ints:
+        """The text that each of `units` belongs to. For a few units, this is cheaper than `owner`."""
         return np.searchsorted(self.text_units, units, side="right") - 1
 
     def hashes(self, start: Ints, end: Ints) -> np.ndarray:
-        """Of runs of letters, wherever they stand."""
-        return self._kernels.run_hashes(self._sums, self._inverses, start, end)
+        """[runs] uint64: the hash of letters `start[n]` to `end[n]`. Equal runs have equal hashes, in any batch."""
+        return self._kernels.run_hashes(self._prefix_sums, hashing.inverse_powers(), start, end)
+
+    def text_hashes(self) -> np.ndarray:
+        """[texts] uint64: the hash of all letters of each text."""
+        return self.hashes(self.text_letters[:-1], self.text_letters[1:])
 
     def grams(self, size: int) -> tuple[Ints, np.ndarray]:
-        """The first unit and the hash of every `size` units in a row within one text."""
-        return self._kernels.grams(self._sums, self._inverses, self.starts, self.text_units, size)
+        """The first unit [ngrams] and the hash [ngrams] of every `size` consecutive units that lie within one text."""
+        return self._kernels.ngram_hashes(
+            self._prefix_sums, hashing.inverse_powers(), self.starts, self.text_units, size
+        )
 
     def span(self, text: int, start: int, end: int) -> tuple[int, int]:
-        """Letters start..end, as characters of their own text."""
-        return int(self.places[start] - self.text_places[text]), int(self.places[end - 1] - self.text_places[text]) + 1
+        """Where letters `start` to `end` stand in the text number `text`, as a slice of its own characters."""
+        offset = self.text_places[text]
+        return int(self.places[start] - offset), int(self.places[end - 1] - offset) + 1
 
     def canonical(self, start: int, end: int) -> str:
-        codes, last = self.codes[self.places[start:end]], characters.TABLE_SIZE - 1
-        return np.where(codes <= last, self._table[0][codes.clip(max=last)], codes).tobytes().decode("utf-32-le")
+        """Letters `start` to `end`, as a string."""
+        codes = self.codes[self.places[start:end]]
+        last_entry = characters.TABLE_SIZE - 1
+        folded = np.where(codes <= last_entry, self._table.folded[codes.clip(max=last_entry)], codes)
+        return folded.tobytes().decode("utf-32-le")
 
     def canonical_text(self, text: int) -> str:
-        return self.canonical(*self.text_letters[text : text + 2])
+        """All letters of the text number `text`, as a string."""
+        return self.canonical(self.text_letters[text], self.text_letters[text + 1])
 
 
 def unit_list(text: str) -> list[str]:
-    """The units of one text, as strings. For a short text this is quicker than `Units`."""
-    return text.translate(characters.spacing()).split()
+    """The units of one text, as strings. For a short text this is quicker than `NormalizedText`."""
+    return text.translate(characters.translation_table()).split()
 
 
 def find_units(needle: str, haystack: str) -> tuple[int, int] | None:
-    """The characters of `haystack` where the needle's units first stand, whole."""
-    units = NormalizedText([haystack, needle])
-    wanted, within = units.canonical_text(1), units.canonical_text(0)
-    at = within.find(wanted) if wanted else -1
-    while at >= 0:
-        start, end = units.span(0, at, at + len(wanted))
-        in_a_number = any(
-            haystack[edge - 1 : edge + 1].isdecimal() for edge in (start, end) if 0 < edge < len(haystack)
-        )
-        if np.isin([at, at + len(wanted)], units.starts).all() and not in_a_number:
-            return start, end
-        at = within.find(wanted, at + 1)
+    """The first slice of `haystack` that has the letters of `needle`, and cuts through no unit and no number."""
+    normalized = NormalizedText([haystack, needle])
+    haystack_letters = normalized.canonical_text(0)
+    needle_letters = normalized.canonical_text(1)
+    first_letter = haystack_letters.find(needle_letters) if needle_letters else -1
+    while first_letter >= 0:
+        end_letter = first_letter + len(needle_letters)
+        span = normalized.span(0, first_letter, end_letter)
+        cuts_number = any(haystack[edge - 1 : edge + 1].isdecimal() for edge in span if 0 < edge < len(haystack))
+        if np.isin([first_letter, end_letter], normalized.starts).all() and not cuts_number:
+            return span
+        first_letter = haystack_letters.find(needle_letters, first_letter + 1)
     return None

@@ -1,1 +1,1 @@
-"""Tokenizers, read from their own files, with the framing of a document."""
+"""Tokenizers, read from their own files. `Tokenizer` turns texts into documents' ids, through a `Codec`."""

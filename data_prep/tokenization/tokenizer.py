@@ -1,4 +1,8 @@
-"""A tokenizer with its document framing, read straight from its own file."""
+"""The tokenizer of a recipe. It is read from its own file, not by AutoTokenizer, whose splitting rules may differ.
+
+A document's ids are the tokenizer's prefix (usually BOS or nothing), those of its text, and the end-of-document token,
+here called EOD.
+"""
 
 import json
 import shutil
@@ -13,6 +17,7 @@ import tokenizers
 from numpy.typing import ArrayLike
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from data_prep.tokenization.codec import Codec
 from data_prep.tokenization.fast_tokenizer import FastEncoder
 from data_prep.tokenization.json_codec import JsonCodec
 from data_prep.tokenization.sentencepiece_codec import SentencePieceCodec
@@ -21,136 +26,167 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest
 
 FILE_NAMES = ("tokenizer.json", "tokenizer.model")
-MOST_UNKNOWN = 0.2
+MAX_UNKNOWN_SHARE = 0.2
 TRAINED_EOD = "<|endoftext|>"
-# Text on which loaders have been known to disagree.
+"""The EOD of a tokenizer that a recipe trains, unless it names another."""
 PROBES = ("In 2024, 12345.678 + 90 = x", "a\n\n\nb \n\tc", "def f():\n        return 1\n", "It's 中文 Ⅷ naïve")
-# Settings that name code, or paths on the machine where the tokenizer was saved.
+"""Texts for comparing two tokenizers. Loaders have been known to disagree on them."""
 NOT_EXPORTED = ("auto_map", "backend", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file")
+"""Settings that name code, or paths on the machine where the tokenizer was saved."""
 
 
 @dataclass(frozen=True)
 class TokenizerFile:
-    """All that a worker process needs to load a tokenizer."""
+    """All that a worker process needs to load a `Tokenizer`."""
 
     path: Path
+    """A tokenizer.json or a SentencePiece model."""
     eod: str | None = None
+    """The EOD token, if the recipe names one."""
     model_eod: int | None = None
-    """The base's end-of-text id, for a tokenizer that names none."""
+    """The base's `eos_token_id`, which is EOD if neither the recipe nor the tokenizer names one."""
     fast: bool = True
+    """Whether fastokens may be used."""
 
 
 def find_tokenizer(location: Path) -> Path | None:
-    """Where a folder has both files, the one that the other was converted from, or else tokenizer.json."""
-    found = [path for path in (location, *(location / name for name in FILE_NAMES)) if path.is_file()]
-    if len(found) > 1 and CONVERTED in read_settings(location):
-        return found[-1]
-    return found[0] if found else None
+    """The tokenizer file that `location` is, or that it holds.
+
+    Of a folder with both kinds it is tokenizer.json, unless an export converted that from the tokenizer.model.
+    """
+    paths = [path for path in (location, *(location / name for name in FILE_NAMES)) if path.is_file()]
+    if len(paths) > 1 and CONVERTED in read_settings(location):
+        return paths[-1]
+    return paths[0] if paths else None
+
+
+def load_codec(path: Path, settings: Json) -> Codec:
+    listed_tokens = read_added_tokens(path.parent, settings)
+    codec_class = JsonCodec if path.suffix.lower() == ".json" else SentencePieceCodec
+    try:
+        return codec_class(path, listed_tokens)
+    except Exception as error:  # tokenizers raises the bare type.
+        raise MidtrainError(f"{path} is no tokenizer.json or SentencePiece model: {error}") from None
 
 
 class Tokenizer:
+    """Encodes whole documents. Its `codec` encodes and decodes bare text."""
+
     def __init__(self, file: TokenizerFile, controls: Sequence[str] = ()) -> None:
-        """`controls` are control tokens besides those that the tokenizer's files show to be."""
+        """`controls` are tokens that no text may give, besides those that the tokenizer's files show to be such."""
         self.file = file
-        self._given_settings = settings = read_settings(file.path.parent)
-        added = read_added_tokens(file.path.parent, settings)
-        kind = JsonCodec if file.path.suffix.lower() == ".json" else SentencePieceCodec
-        try:
-            self.codec: JsonCodec | SentencePieceCodec = kind(file.path, added)
-        except Exception as error:  # tokenizers raises the bare type.
-            raise MidtrainError(f"{file.path} is no tokenizer.json or SentencePiece model: {error}") from None
+        self._given_settings = read_settings(file.path.parent)
+        self.codec = load_codec(file.path, self._given_settings)
         self.eod_token, self.eod = self._find_eod()
-        self.opening = self.codec.opening(settings)
-        self._opening_tokens = {self.codec.token(token_id) or "": token_id for token_id in self.opening}
-        self.codec.reserve(self.eod_token, {self.eod_token, *self._opening_tokens, *named_tokens(settings), *controls})
-        # Fine-tuning scripts list a pad token past the last embedding row, and no document holds it.
-        last = self.codec.size - 1
-        is_spare = last >= self.codec.stored_size and self.codec.token(last) == settings.get("pad_token")
-        self.size = last if is_spare and last != self.eod else last + 1
+        self.opening = self.codec.prefix_ids(self._given_settings)
+        """The ids before each document's text."""
+        self._prefix_tokens = {self.codec.token(token_id) or "": token_id for token_id in self.opening}
+        named = {self.eod_token, *self._prefix_tokens, *named_tokens(self._given_settings), *controls}
+        self.codec.reserve_controls(self.eod_token, named)
+        self.size = self._vocab_size()
+        """How many embedding rows a model needs."""
 
     def _find_eod(self) -> tuple[str, int]:
+        """EOD's string and id: the recipe's choice, or else the settings' EOS, the file's, or the base's."""
         token = self.file.eod or self._given_settings.get("eos_token")
-        for number in (self.codec.own_eod, self.file.model_eod):
-            if token is None and number is not None:
-                token = self.codec.token(number)
+        for fallback_id in (self.codec.eos_in_file, self.file.model_eod):
+            if token is None and fallback_id is not None:
+                token = self.codec.token(fallback_id)
         if token is None:
             raise MidtrainError(
                 f"tokenizer: {self.file.path} does not say which token ends a document. "
                 'Name it: tokenizer: {path: ..., eod: "<|endoftext|>"}.'
             )
-        if (found := self.codec.token_id(token)) is None:
+        token_id = self.codec.token_id(token)
+        if token_id is None:
             raise MidtrainError(f"tokenizer: the end-of-document token {token!r} is not in {self.file.path}.")
-        return token, found
+        return token, token_id
+
+    def _vocab_size(self) -> int:
+        # Fine-tuning scripts list a pad token past the last embedding row, and no document holds it.
+        last_id = self.codec.size - 1
+        is_appended = last_id >= self.codec.stored_size
+        is_pad = self.codec.token(last_id) == self._given_settings.get("pad_token")
+        return last_id if is_appended and is_pad and last_id != self.eod else last_id + 1
 
     def encode_documents(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text as a document, with the prefix and EOD."""
         return [[*self.opening, *ids, self.eod] for ids in self.codec.encode(texts)]
 
     @cached_property
-    def _fast(self) -> FastEncoder | None:
-        if not (self.file.fast and isinstance(self.codec, JsonCodec)):
-            return None
-        return FastEncoder.of(self.codec.encoder.to_str(), self.codec.encode)
+    def _fast_encoder(self) -> FastEncoder | None:
+        return self.codec.fast_encoder() if self.file.fast else None
 
     def encode_corpus(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """The same ids as `encode_documents`, by the fastest means that gives them."""
-        if not texts or not self._fast:
+        """The same ids as `encode_documents`, as int32 arrays, by the fastest means that gives them."""
+        if not texts or not self._fast_encoder:
             return [np.array(ids, np.int32) for ids in self.encode_documents(texts)]
-        (ids, edges), frame = self._fast.encode(texts), [*self.opening, self.eod]
-        places = np.column_stack([*[edges[:-1]] * len(self.opening), edges[1:]]).ravel()
-        framed = np.insert(ids, places, frame * len(texts))
-        return [framed[start:end] for start, end in pairwise((edges + len(frame) * np.arange(len(edges))).tolist())]
+        ids, offsets = self._fast_encoder.encode(texts)
+        # One call inserts the prefix at the start of every text, and EOD at its end.
+        added_ids = [*self.opening, self.eod]
+        positions = np.column_stack([*(offsets[:-1] for _ in self.opening), offsets[1:]])  # [texts, added ids]
+        document_ids = np.insert(ids, positions.ravel(), added_ids * len(texts))
+        document_offsets = offsets + len(added_ids) * np.arange(len(offsets))
+        return [document_ids[start:end] for start, end in pairwise(document_offsets.tolist())]
 
-    def agrees_with(self, other: "Tokenizer", probes: Sequence[str] = PROBES) -> bool:
+    def agrees_with(self, other: "Tokenizer", texts: Sequence[str] = PROBES) -> bool:
         """Whether both give ordinary text the same ids. They may differ in control tokens, and one may have more."""
-        controls = {*self.codec.controls.values(), *other.codec.controls.values()}
-        ordinary = (number for number in range(min(self.size, other.size)) if number not in controls)
-        has_same_tokens = all(self.codec.token(number) == other.codec.token(number) for number in ordinary)
-        return has_same_tokens and self.codec.encode(probes) == other.codec.encode(probes)
+        control_ids = {*self.codec.controls.values(), *other.codec.controls.values()}
+        ordinary_ids = (token_id for token_id in range(min(self.size, other.size)) if token_id not in control_ids)
+        has_same_tokens = all(self.codec.token(token_id) == other.codec.token(token_id) for token_id in ordinary_ids)
+        return has_same_tokens and self.codec.encode(texts) == other.codec.encode(texts)
+
+    @property
+    def _has_unknown_token(self) -> bool:
+        # A tokenizer may let one token stand both for the unknown and for a document's end.
+        return self.codec.unknown not in (None, self.eod)
 
     def count_unknown(self, ids: ArrayLike) -> int:
-        """A tokenizer may let one token stand both for the unknown and for a document's end."""
-        return 0 if self.codec.unknown in (None, self.eod) else int(np.equal(ids, self.codec.unknown).sum())
+        """How many of the ids are the unknown token."""
+        return int(np.sum(np.asarray(ids) == self.codec.unknown)) if self._has_unknown_token else 0
 
     @cached_property
     def _token_sizes(self) -> np.ndarray | None:
-        if (listed := self.codec.token_sizes()) is None:
+        """[vocab]: `Codec.token_sizes`, with no bytes for a control token and one for the unknown token."""
+        listed_sizes = self.codec.token_sizes()
+        if listed_sizes is None:
             return None
-        sizes = np.array(listed)
+        sizes = np.array(listed_sizes)
         sizes[[self.eod, *self.codec.controls.values()]] = 0
-        if self.codec.unknown not in (None, self.eod):
+        if self._has_unknown_token:
             sizes[self.codec.unknown] = 1
         return sizes
 
     @cached_property
     def adds_space(self) -> bool:
-        """Whether a text gets a space before it, as SentencePiece's dummy prefix is."""
+        """Whether the tokenizer puts a space before a text, such as SentencePiece's dummy prefix."""
         return self.codec.encode(["a"]) != self.codec.encode_continuations(["a"])
 
-    def count_bytes(self, document: np.ndarray, chosen: np.ndarray) -> int:
-        """How many UTF-8 bytes of a document's text the tokens under the mask `chosen` stand for.
+    def count_bytes(self, document: np.ndarray, mask: np.ndarray) -> int:
+        """How many UTF-8 bytes of text those ids of a `document` [tokens] stand for that `mask` [tokens] selects.
 
         A token counts as it does in its place: with its space, and with its part of a character. Control tokens, and
         the space that some tokenizers put before a text, are no part of the text.
         """
         if self._token_sizes is None:
-            ids = document[chosen & ~np.isin(document, [self.eod, *self.codec.controls.values()])]
+            ids = document[mask & ~np.isin(document, [self.eod, *self.codec.controls.values()])]
             return len(self.codec.decode(ids.tolist()).encode())
         sizes = self._token_sizes[document]
-        if self.adds_space and len(text_tokens := np.flatnonzero(sizes)):
-            sizes[text_tokens[0]] -= 1
-        return int(sizes[chosen].sum())
+        if self.adds_space and len(text_positions := np.flatnonzero(sizes)):
+            sizes[text_positions[0]] -= 1
+        return int(sizes[mask].sum())
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same documents, however their files are laid out."""
-        return digest([self.codec.content(), self.opening, self.eod])
+        """A digest that is equal for tokenizers that give the same documents, however their files are laid out."""
+        return digest([self.codec.content_digest(), self.opening, self.eod])
 
     @cached_property
     def revision(self) -> int:
         """0 if the file alone gives the same ids for every text, and otherwise a digest of what makes them differ.
 
         That is the control tokens which the file does not flag, and ordinary tokens which are listed only beside it.
-        The fingerprint leaves both out, because started stages are held to it.
+        They go into a build's key, and not into the fingerprint, since a change of that refuses started stages.
         """
         departures = self.codec.departures()
         return int(digest(departures), 16) if departures else 0
@@ -162,9 +198,9 @@ class Tokenizer:
         settings |= self.codec.export_settings() | {
             # A model's own tokenizer class may rebuild the splitting rules; the generic one takes the file as it is.
             "tokenizer_class": "PreTrainedTokenizerFast",
-            # Or transformers 4 returns token_type_ids, which `generate` refuses.
+            # Without this, transformers 4 returns token_type_ids, which `generate` refuses.
             "model_input_names": ["input_ids", "attention_mask"],
-            "bos_token": next(iter(self._opening_tokens), settings.get("bos_token")),
+            "bos_token": next(iter(self._prefix_tokens), settings.get("bos_token")),
             "eos_token": self.eod_token,
             "add_bos_token": bool(self.opening),
             "add_eos_token": False,
@@ -173,33 +209,34 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Writes files from which AutoTokenizer gives the ids that start a training document."""
-        for name, content in self.codec.export_files(self._opening_tokens).items():
+        for name, content in self.codec.export_files(self._prefix_tokens).items():
             (folder / name).write_bytes(content)
-        if (template := self.file.path.with_name("chat_template.jinja")).is_file():
-            shutil.copyfile(template, folder / template.name)
+        chat_template = self.file.path.with_name("chat_template.jinja")
+        if chat_template.is_file():
+            shutil.copyfile(chat_template, folder / chat_template.name)
         (folder / "tokenizer_config.json").write_text(json.dumps(self.settings, indent=2) + "\n")
 
 
 def shared_tokenizer(file: TokenizerFile) -> Tokenizer:
-    """For tasks: a worker loads it once, and keeps the words that it has met."""
-    return loaded(file, file.path.stat().st_mtime_ns)
+    """The file's tokenizer, which a worker loads once for all of its tasks, and whose cache of words so stays warm."""
+    return _load_cached(file, file.path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=1)
-def loaded(file: TokenizerFile, _version: int) -> Tokenizer:
+def _load_cached(file: TokenizerFile, _version: int) -> Tokenizer:
     return Tokenizer(file)
 
 
-def refuse_unknown(unknown: int, tokens: int) -> None:
-    """A model predicts the unknown token perfectly, so such text would look like a success."""
-    if unknown > tokens * MOST_UNKNOWN:
+def refuse_unknown(num_unknown: int, num_tokens: int) -> None:
+    """Raises if too many of a text's tokens are the unknown token. Its loss would be low, and look like a success."""
+    if num_unknown > num_tokens * MAX_UNKNOWN_SHARE:
         raise MidtrainError(
-            f"{unknown / tokens:.0%} of its tokens are the unknown token. The tokenizer does not fit this text."
+            f"{num_unknown / num_tokens:.0%} of its tokens are the unknown token. The tokenizer does not fit this text."
         )
 
 
 def train_tokenizer(texts: Iterable[str], vocab: int, eod: str, folder: Path, specials: Sequence[str] = ()) -> None:
-    """Byte-level BPE with single digits, which suit arithmetic."""
+    """Trains a byte-level BPE of `vocab` tokens, and saves it in `folder`. Digits stay single, for arithmetic."""
     tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]

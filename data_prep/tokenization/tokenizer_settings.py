@@ -1,4 +1,4 @@
-"""What the files beside a tokenizer say: its added tokens, and which of its tokens are control tokens."""
+"""Reading the settings that transformers keeps beside a tokenizer, and telling control tokens by their spelling."""
 
 import re
 from collections.abc import Mapping
@@ -11,11 +11,12 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, read_foreign_json
 
 CONVERTED = "converted_from_sentencepiece"
-"""In an export's settings: its tokenizer.json was made from its tokenizer.model and the added tokens under this key."""
+"""A key of our own in an export's tokenizer_config.json. It says that the tokenizer.json was converted from the
+tokenizer.model, and holds the added tokens that are no control tokens."""
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 # Tokenizers leave many control tokens unflagged: OLMo's <|extra_id_0|>, Qwen's <|fim_prefix|> and <tool_call>.
-MARKER = re.compile(
+CONTROL_SPELLING = re.compile(
     r"[▁ ]?(<(?!0x[0-9A-F]{2}>).*[^\W\d].*>|\[\S*[^\W\d]\S+\]|<\|.+\|>"
     # Other brackets around a Latin name, brackets that face outward, and a switch for reasoning.
     r"|[\u2329\u3008⟨◁＜⟦][ -~▁｜]*[A-Za-z][ -~▁｜]*[\u232a\u3009⟩▷＞⟧]"
@@ -27,13 +28,13 @@ HTML_TAG = re.compile(
 )
 
 
-def is_marker(token: str) -> bool:
+def looks_like_control(token: str) -> bool:
     """Whether a token is spelled as control tokens are. HTML's tags are ordinary vocabulary."""
-    return bool(MARKER.fullmatch(token)) and not HTML_TAG.fullmatch(token)
+    return bool(CONTROL_SPELLING.fullmatch(token)) and not HTML_TAG.fullmatch(token)
 
 
 def read_settings(folder: Path) -> Json:
-    """Both of transformers' settings files as one, with each special token as a plain string."""
+    """A folder's tokenizer_config.json over its special_tokens_map.json, with each special token as a plain string."""
     settings: Json = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (path := folder / name).is_file():
@@ -47,6 +48,7 @@ def read_settings(folder: Path) -> Json:
 
 
 def token_content(token: Any) -> Any:
+    """The string of a token that the settings give either as a string or as an object with flags."""
     return token.get("content") if isinstance(token, dict) else token
 
 
@@ -60,7 +62,10 @@ def named_tokens(settings: Json) -> set[str]:
 
 
 def read_added_tokens(folder: Path, settings: Json) -> dict[int, AddedToken]:
-    """By id. As in transformers, `added_tokens_decoder` takes the place of the older added_tokens.json."""
+    """The added tokens that are listed beside a tokenizer, by id.
+
+    As in transformers, `added_tokens_decoder` takes the place of the older added_tokens.json.
+    """
     listed = settings.get("added_tokens_decoder")
     if listed is None and (path := folder / "added_tokens.json").is_file():
         listed = {token_id: {"content": content} for content, token_id in read_foreign_json(path).items()}
@@ -74,6 +79,7 @@ def read_added_tokens(folder: Path, settings: Json) -> dict[int, AddedToken]:
 
 
 def added_tokens_as_json(tokens: Mapping[int, AddedToken]) -> Json:
+    """The tokens in the form of `added_tokens_decoder`."""
     return {
         str(token_id): {key: getattr(token, key) for key in ("content", *TOKEN_FLAGS)}
         for token_id, token in sorted(tokens.items())

@@ -17,16 +17,16 @@ def measure(name):
 
 
 def test_decontamination():
-    found = measure("decontamination")
-    flagged = found.pop("flagged")
-    assert all(own.pop("too short") <= 0.03 and min(own.values()) >= 0.995 for own in found.values())
+    results = measure("decontamination")
+    flagged = results.pop("flagged")
+    assert all(figures.pop("too short") <= 0.03 and min(figures.values()) >= 0.995 for figures in results.values())
     assert flagged["gsm8k train"] <= 0.001 and flagged["mbpp"] <= 0.002 and not flagged["novels and textbooks"]
 
 
 def test_stems():
-    found = measure("stems")
-    assert not found["mmlu_test"]["stems flagged"] and found["mmlu_test"]["alone"] >= 0.92
-    assert all(own["with its answer"] >= 0.99 for own in found.values())
+    results = measure("stems")
+    assert not results["mmlu_test"]["stems flagged"] and results["mmlu_test"]["alone"] >= 0.92
+    assert all(figures["with its answer"] >= 0.99 for figures in results.values())
 
 
 def test_templates():
@@ -34,24 +34,28 @@ def test_templates():
 
 
 def test_verifiers():
-    found = measure("verifiers")
-    assert (found["labels agreed"] >= 0.999, found["wrong answers accepted"], found["humaneval passed"]) == (True, 0, 1)
+    results = measure("verifiers")
+    assert (results["labels agreed"] >= 0.999, results["wrong answers accepted"], results["humaneval passed"]) == (
+        True,
+        0,
+        1,
+    )
 
 
 def test_dedup():
-    found = measure("dedup")
-    assert all(found[f"{name} at 0.9"] >= 0.995 and not found[f"{name} at 0.5"] for name in ("english", "chinese"))
+    results = measure("dedup")
+    assert all(results[f"{name} at 0.9"] >= 0.995 and not results[f"{name} at 0.5"] for name in ("english", "chinese"))
 
 
 def test_defaults_do_no_harm():
-    found = measure("harm")
+    results = measure("harm")
     # The standard library's comments hold real email addresses.
-    assert found["code"].pop("mask_private") < 0.03 and not any(
-        share for own in found.values() for share in own.values()
+    assert results["code"].pop("mask_private") < 0.03 and not any(
+        share for figures in results.values() for share in figures.values()
     )
 
 
 def test_proximity():
-    found = measure("proximity")
-    assert abs(found["gsm8k"].pop("gsm8k_tenth") - found["gsm8k"]["gsm8k"]) <= 0.02
-    assert [max(own, key=own.get) for own in found.values()] == ["gsm8k", "python"]
+    results = measure("proximity")
+    assert abs(results["gsm8k"].pop("gsm8k_tenth") - results["gsm8k"]["gsm8k"]) <= 0.02
+    assert [max(figures, key=figures.get) for figures in results.values()] == ["gsm8k", "python"]

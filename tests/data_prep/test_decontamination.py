@@ -1,12 +1,15 @@
 import random
+import tarfile
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from data_prep.decontamination import exact
-from data_prep.decontamination.detector import Detector
+from data_prep.decontamination.detector import Benchmarks, Detector, is_loadable, load_detector
 from data_prep.decontamination.items import BenchmarkItem, question_and_answer, read_items
 from data_prep.read.builtin import python_docs
+from data_prep.shards.manifest import BenchmarkCoverage
 from midtrain_common.errors import MidtrainError
 from tests.support.corpus import write_jsonl
 
@@ -122,7 +125,9 @@ def test_no_match_runs_across_two_documents():
 
 
 def test_short_items_are_counted():
-    assert DETECTOR.coverage()["short"] == {"items": 2, "too_short": 2, "unprotected": 1, "short_answers": 2}
+    assert DETECTOR.benchmark_coverage()["short"] == BenchmarkCoverage(
+        items=2, too_short=2, unprotected=1, short_answers=2
+    )
 
 
 @pytest.mark.parametrize("template", ["{passage}\n{question}\n{choices}\n{answer}", "{question}\n{choices}"])
@@ -135,7 +140,8 @@ def test_multiple_choice_items_are_found_with_any_lettering(tmp_path, template):
     lettered = "".join(f"\n({letter}) {choice}" for letter, choice in zip("ABCD", choices, strict=True))
     found = detector.scan([questions[0], questions[1] + lettered, questions[1], lettered])
     assert {text: [hit.item for hit in hits] for text, hits in found.items()} == {0: [0], 1: [1]}
-    assert (detector.coverage()["mc"]["too_short"], detector.coverage()["mc"]["unprotected"]) == (1, 0)
+    coverage = detector.benchmark_coverage()["mc"]
+    assert (coverage.too_short, coverage.unprotected) == (1, 0)
 
 
 def test_a_part_of_a_long_scored_text_is_a_leak():
@@ -144,15 +150,35 @@ def test_a_part_of_a_long_scored_text_is_a_leak():
 
 @pytest.mark.parametrize("items", [[BenchmarkItem("a", "x", "Hi")], [BenchmarkItem("a", "x", "?!")], ITEMS[3:4]])
 def test_a_benchmark_with_little_to_protect_still_scans(items):
-    Detector(items).prove()
+    Detector(items).self_test()
     assert Detector(items).scan([QUESTION, "", "!"]) == {}
 
 
 def test_a_broken_matcher_fails_its_own_planted_items(monkeypatch):
-    DETECTOR.prove()
+    DETECTOR.self_test()
     monkeypatch.setattr(exact.ExactMatcher, "find", lambda *_: iter(()))
     with pytest.raises(MidtrainError, match=r"missed .* which it had planted"):
-        DETECTOR.prove()
+        DETECTOR.self_test()
+
+
+def test_a_detector_that_other_code_saved_is_made_again_under_the_same_name(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "fixtures" / "format-1.tar.xz") as workdir:
+        released = next(workdir.extractfile(member).read() for member in workdir if member.name.endswith(".pickle"))
+    benchmarks = Benchmarks(tuple(ITEMS[:1]), None, tmp_path)
+    path = tmp_path / f"{benchmarks.key}.pickle"
+    path.write_bytes(released)
+    assert not is_loadable(path)
+    with pytest.raises(MidtrainError, match="saved by another version"):
+        load_detector(path)
+
+    assert benchmarks.saved() == path
+    assert load_detector(path).scan([FILLER[:500], QUESTION]).keys() == {1}
+    inode = path.stat().st_ino
+    assert benchmarks.saved().stat().st_ino == inode, "a loadable detector is not built again"
+
+
+def test_the_key_of_a_set_of_items_is_what_finished_builds_were_made_with(tmp_path):
+    assert Benchmarks((BenchmarkItem("b", "x", "Why?", "So."),), None, tmp_path).key == "e2447d3a1f614b75"
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import re
 from itertools import islice
 
 import numpy as np
@@ -18,7 +19,8 @@ from hypothesis import strategies as st
 from data_prep.decontamination import code
 from data_prep.decontamination.lookup import Lookup
 from data_prep.dedup import minhash
-from data_prep.read import builtin, readers, tasks
+from data_prep.read import builtin, tasks
+from data_prep.read.formats import json_files
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
 from data_prep.read.splitting import SplitFileTask
@@ -29,23 +31,30 @@ from midtrain_common.errors import MidtrainError
 from tests.support.corpus import build, tagged_documents, training_documents, write_documents, write_jsonl
 from tests.support.plain_text import PlainUnits
 
-AWKWARD = st.sampled_from([*" \n\t\r'sa1ß²Ⅷé中ｱ😀\u0301\u200b\u00a0", "'ll", "  ", "the ", "\U00020001", "<|end|>"])
+AWKWARD = st.sampled_from([*" \n\t\r'sa1ßıİ²Ⅷé中ｱ😀\u0301\u200b\u00a0", "'ll", "  ", "the ", "\U00020001", "<|end|>"])
 TEXTS = st.lists(st.lists(AWKWARD | st.characters(codec="utf-8"), max_size=60).map("".join), min_size=1, max_size=5)
 
 
 @given(TEXTS, st.integers(1, 6))
 def test_units_and_their_hashes(texts, size):
-    fast, plain = NormalizedText(texts), PlainUnits(texts)
+    fast = NormalizedText(texts)
+    # The plain form knows only Unicode's reference case folding, which leaves the Turkish dotless i apart.
+    plain = PlainUnits([re.sub("[ı\U0001d6a4]", "i", text) for text in texts])
     for name in ("places", "starts", "text_units", "owner"):
         assert getattr(fast, name).tolist() == getattr(plain, name).tolist()
-    assert [one.tolist() for one in fast.grams(size)] == [one.tolist() for one in plain.grams(size)]
+    assert [array.tolist() for array in fast.grams(size)] == [array.tolist() for array in plain.grams(size)]
     assert list(map(ord, fast.canonical(0, len(fast.places)))) == plain.letters.tolist()
 
 
+def test_signatures_are_those_that_workdirs_hold():
+    signatures = minhash.near_signatures(["The 12 quiet lamps of Café 中文 were lit. " * 5])
+    assert minhash.band_keys(signatures)[0, :2].tolist() == [14117629689536210647, 4599207434051570903]
+
+
 def test_minhash_of_long_texts():
-    texts = [one["text"] for one in islice(builtin.python_docs(), 12)]
+    texts = [record["text"] for record in islice(builtin.python_docs(), 12)]
     texts.append(" ".join(texts))
-    first, grams = (plain := PlainUnits(texts)).grams(minhash.SHINGLE)
+    first, grams = (plain := PlainUnits(texts)).grams(minhash.SHINGLE_UNITS)
     assert np.bincount(plain.owner).max() > 4096
     products = grams.astype(np.uint32)[:, None] * (noise(np.arange(128), "minhash").astype(np.uint32) | 1)
     expected = [products[plain.owner[first] == text].min(0).astype(np.uint16) for text in range(len(texts))]
@@ -56,61 +65,64 @@ def test_minhash_of_long_texts():
 def test_lookup(known, asked):
     asked = asked + known[::2]
     found = Lookup(np.array(known, np.uint64)).find(np.array(asked, np.uint64))
-    expected = [(a, k) for a, one in enumerate(asked) for k, other in enumerate(known) if one == other]
+    expected = [(a, k) for a, query in enumerate(asked) for k, value in enumerate(known) if query == value]
     assert sorted(zip(*(side.tolist() for side in found), strict=True)) == expected
 
 
 def test_the_outline_never_hides_a_function_of_equal_structure():
     """`ast.unparse` rewrites spacing, quotes and brackets, and drops comments."""
     compared = 0
-    for text in (one["text"] for one in islice(builtin.python_code(), 25)):
-        assert [one.span() for one in code.headers(text)] == [one.span() for one in code.HEADER.finditer(text)]
+    for text in (record["text"] for record in islice(builtin.python_code(), 25)):
+        assert [match.span() for match in code.headers(text)] == [match.span() for match in code.HEADER.finditer(text)]
         codes = NormalizedText([text]).codes
         for header in code.headers(text):
-            for _, shape, _ in code.structure_mark(text, header):
-                copy = ast.unparse(code.function_at(text, header)[0])
-                if (again := next(code.headers(copy), None)) and shape in [
-                    mark for _, mark, _ in code.structure_mark(copy, again)
-                ]:
-                    compared += 1
-                    assert code.outline(codes, header) == code.outline(NormalizedText([copy]).codes, again), copy
+            source = text[header.start() : code.function_end(text, header)]
+            if not (structure := code.structure(source)):
+                continue
+            copy = ast.unparse(code.parse_function(source))
+            copy_header = next(code.headers(copy), None)
+            if copy_header and code.structure(copy[: code.function_end(copy, copy_header)]) == structure:
+                compared += 1
+                assert code.outline(codes, header) == code.outline(NormalizedText([copy]).codes, copy_header), copy
     assert compared > 100
 
 
 @pytest.fixture(scope="module", params=["digits apart", "gpt2"])
 def encoders(request):
-    own = tokenizers.Tokenizer(tokenizers.models.BPE())
-    own.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    reference = tokenizers.Tokenizer(tokenizers.models.BPE())
+    reference.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, special_tokens=["<|end|>"])
-    own.train_from_iterator([*(one["text"] for one in islice(builtin.python_docs(), 9)), "  1  11 中é" * 99], trainer)
-    config = json.loads(own.to_str())
+    reference.train_from_iterator(
+        [*(record["text"] for record in islice(builtin.python_docs(), 9)), "  1  11 中é" * 99], trainer
+    )
+    config = json.loads(reference.to_str())
     if request.param == "digits apart":
         config["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": DIGITS_THEN_GPT2}
-    own = tokenizers.Tokenizer.from_str(json.dumps(config))
-    own.encode_special_tokens = True
+    reference = tokenizers.Tokenizer.from_str(json.dumps(config))
+    reference.encode_special_tokens = True
 
     def plain(texts):
-        return [one.ids for one in own.encode_batch(list(texts), add_special_tokens=False)]
+        return [encoding.ids for encoding in reference.encode_batch(list(texts), add_special_tokens=False)]
 
-    return FastEncoder.of(json.dumps(config), plain), plain
+    return FastEncoder.load(json.dumps(config), plain), plain
 
 
 @settings(max_examples=300)
 @given(texts=TEXTS)
 def test_the_fast_tokenizer(encoders, texts):
     ids, edges = encoders[0].encode(texts)
-    assert [one.tolist() for one in np.split(ids, edges[1:-1])] == encoders[1](texts)
+    assert [text_ids.tolist() for text_ids in np.split(ids, edges[1:-1])] == encoders[1](texts)
 
 
 def test_a_character_on_which_the_libraries_disagree(encoders):
     texts = ["the end", "a  \u180e the \u180e\u180e 1"]
     ids, edges = encoders[0].encode(texts)
-    assert [one.tolist() for one in np.split(ids, edges[1:-1])] == encoders[1](texts)
+    assert [text_ids.tolist() for text_ids in np.split(ids, edges[1:-1])] == encoders[1](texts)
 
 
 def test_a_fast_tokenizer_that_strays_stops_the_build(encoders):
-    astray = FastEncoder(encoders[0].inner, lambda texts: [[0] for _ in texts])
+    astray = FastEncoder(encoders[0].tokenizer, lambda texts: [[0] for _ in texts])
     with pytest.raises(MidtrainError, match=r"Set tokenizer\.fast to false"):
         astray.encode(["some text"])
 
@@ -136,8 +148,8 @@ def test_the_pieces_of_a_file_hold_its_records_under_their_own_numbers(tmp_path,
     )
     (cut := SplitFileTask(tmp_path / "cut", file := find_inputs([str(path)])[0], size)).do()
     assert len(cut.pieces()) > 1
-    found = [(one.place, one.fields()) for piece in cut.pieces() for one in piece.records()]
-    assert found == [(one.place, one.fields()) for one in read_records(file)] and len(found) == 60
+    found = [(record.place, record.fields()) for piece in cut.pieces() for record in piece.records()]
+    assert found == [(record.place, record.fields()) for record in read_records(file)] and len(found) == 60
 
 
 def test_a_file_in_pieces_gives_the_documents_of_the_whole(tmp_path, tokenizer, monkeypatch):
@@ -148,7 +160,7 @@ def test_a_file_in_pieces_gives_the_documents_of_the_whole(tmp_path, tokenizer, 
 
 
 def test_a_document_past_the_limit_is_refused(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(readers, "MOST_CHARACTERS", 100)
+    monkeypatch.setattr(json_files, "MAX_CHARACTERS", 100)
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": "w1"}, {"text": "w1 " * 50}])
     with pytest.raises(MidtrainError, match=r"after line 1.*may have up to"):
         build(tmp_path / "data", tokenizer, files=str(path))

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks import near_copies
 from benchmarks.near_copies import dropped
-from data_prep.dedup import alignment, differences
-from data_prep.dedup import search as dedup
+from data_prep.dedup import alignment, differences, search
 from tests.support.shared import DATA, needs_data
 
 
@@ -24,7 +23,8 @@ def with_typos(text, *positions):
     return " ".join("typo" if at in positions else word for at, word in enumerate(text.split(" ")))
 
 
-BODY, MORE = prose(0), prose(1)
+BODY = prose(0)
+MORE = prose(1)
 
 
 def chat(request):
@@ -32,7 +32,7 @@ def chat(request):
 
 
 @pytest.mark.parametrize(
-    ("one", "other"),
+    ("first", "second"),
     [
         (f"{BODY}\nQ: Who won the final?\nA: Denver", f"{BODY}\nQ: Who lost the final?\nA: Carolina"),
         (f"{BODY} Who was the first king?", f"{BODY} Who was the last king?"),
@@ -71,11 +71,11 @@ def chat(request):
     ],
     ids=lambda text: text.replace(BODY, "…").replace(MORE, "…")[-30:],
 )
-def test_another_question_is_kept_within_and_across_sources(one, other, monkeypatch):
-    assert not dropped([one, other])
-    assert not dropped([one], rivals=[other])
-    monkeypatch.setattr(dedup, "is_copy", lambda *_: True)
-    assert dropped([one, other]) == {1: 0}, "their signatures alone should not tell these apart"
+def test_another_question_is_kept_within_and_across_sources(first, second, monkeypatch):
+    assert not dropped([first, second])
+    assert not dropped([first], earlier_source=[second])
+    monkeypatch.setattr(search, "is_copy", lambda *_: True)
+    assert dropped([first, second]) == {1: 0}, "their signatures alone should not tell these apart"
 
 
 def test_a_question_that_quotes_its_passage_is_kept_and_the_bare_passage_is_not():
@@ -84,7 +84,7 @@ def test_a_question_that_quotes_its_passage_is_kept_and_the_bare_passage_is_not(
 
 
 @pytest.mark.parametrize(
-    ("one", "other"),
+    ("first", "second"),
     [
         (BODY, textwrap.fill(BODY, 50).upper().replace("\n", "\r\n")),
         (BODY, textwrap.fill(with_typos(BODY, 20, 200, 400), 50)),
@@ -106,9 +106,14 @@ def test_a_question_that_quotes_its_passage_is_kept_and_the_bare_passage_is_not(
     ],
     ids=lambda text: text.replace(BODY, "…").replace(MORE, "…")[-30:],
 )
-def test_a_near_copy_is_dropped_within_and_across_sources(one, other):
-    assert dropped([one, other]) == {1: 0}
-    assert dropped([one], rivals=[other]) == {0: 0}
+def test_a_near_copy_is_dropped_within_and_across_sources(first, second):
+    assert dropped([first, second]) == {1: 0}
+    assert dropped([first], earlier_source=[second]) == {0: 0}
+
+
+def test_a_copy_in_turkish_capitals_is_dropped():
+    page = BODY.lower().replace("a", "ı")
+    assert dropped([page, page.replace("i", "İ").upper()]) == {1: 0}
 
 
 def test_a_copy_that_was_cut_in_the_middle_of_a_word_is_dropped():
@@ -122,7 +127,7 @@ def exchanges(count):
 
 @pytest.mark.parametrize(("part_size", "keys"), [(1000, 4_000_000), (23, 700)])
 def test_copies_are_found_among_many_exchanges_under_one_prompt(part_size, keys, monkeypatch):
-    monkeypatch.setattr(dedup, "KEYS_IN_A_PARTITION", keys)
+    monkeypatch.setattr(search, "KEYS_IN_A_PARTITION", keys)
     texts = exchanges(100)
     copies = [texts[7], texts[30].upper(), with_typos(texts[55], 300), f"{texts[80]}\n© 2024 Help Desk"]
     assert dropped([*texts, *copies], part_size=part_size) == {100: 7, 101: 30, 102: 55, 103: 80}
@@ -133,7 +138,8 @@ def test_copies_are_found_among_many_exchanges_under_one_prompt(part_size, keys,
     "make", [exchanges, lambda count: [f"{BODY}\nViews: {n}" for n in range(count)]], ids=["exchanges", "copies"]
 )
 def test_comparisons_grow_with_the_documents_and_not_with_their_square(make, monkeypatch):
-    pairs, edits_of = [], differences.edits_of
+    pairs = []
+    edits_of = differences.edits_of
     monkeypatch.setattr(differences, "edits_of", lambda *pair: pairs.append(pair) or edits_of(*pair))
     dropped(make(400))
     assert 399 <= len(pairs) < 10 * 400

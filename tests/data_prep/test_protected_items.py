@@ -19,7 +19,7 @@ def names_found(detector, texts):
 
 
 def test_a_texts_units_are_the_same_one_by_one_as_in_bulk():
-    text = "Ｃafé  au\u200blait, 12½ x_y 小明の本 ไทย हिन्दी İß"
+    text = "Ｃafé  au\u200blait, 12½ x_y 小明の本 ไทย हिन्दी İıß"
     units = NormalizedText([text])
     assert unit_list(text) == [units.canonical(*units.starts[n : n + 2]) for n in range(len(units.starts) - 1)]
 
@@ -40,7 +40,7 @@ ESCAPES = {
     "json in html": lambda text: html.escape(json.dumps(text)),
     "numeric entities": lambda text: "".join(f"&#{ord(character)};" for character in text),
     "tags between words": lambda text: "".join(
-        f'<span class="w">{html.escape(one)}</span>&nbsp;' for one in text.split()
+        f'<span class="w">{html.escape(word)}</span>&nbsp;' for word in text.split()
     ),
     "an attribute": lambda text: f'<meta content="{html.escape(text)}"/>',
 }
@@ -103,7 +103,7 @@ def test_a_stock_stem_counts_only_with_its_items_own_text(tmp_path, stem, passag
     reordered = f"{stem}\n(a) {CHOICES[2]}\n(b) {CHOICES[1]}\n(c) {CHOICES[0]}"
     found = names_found(detector, [stem, unrelated, reordered, f"{stem} Answer: {CHOICES[0]}", passage])
     assert found == [[], [], ["q0"], ["q0"], ["q0"] if passage else []]
-    assert detector.coverage()["mc"]["unprotected"] == 0
+    assert detector.benchmark_coverage()["mc"].unprotected == 0
 
 
 def test_a_question_on_a_passage_is_real_if_it_takes_its_words_from_it(tmp_path):
@@ -113,7 +113,7 @@ def test_a_question_on_a_passage_is_real_if_it_takes_its_words_from_it(tmp_path)
         "Which of the following is true of the green paint?",
     ]
     detector = choice_items(
-        tmp_path, [{"passage": PASSAGE, "q": one} for one in questions], ["passage", "q", "choices"]
+        tmp_path, [{"passage": PASSAGE, "q": text} for text in questions], ["passage", "q", "choices"]
     )
     assert names_found(detector, questions) == [[], ["q1"], ["q2"]]
 
@@ -131,7 +131,9 @@ def test_a_stem_and_a_one_word_answer_need_their_passage():
 
 def test_questions_that_differ_only_in_symbols_are_told_apart():
     prompt = "Close all of the brackets that are open in this sequence, innermost first. Input: "
-    detector = Detector([BenchmarkItem("b", own, prompt + own) for own in ("[ (", "{ < [", "( ( {", "< {")])
+    detector = Detector(
+        [BenchmarkItem("b", brackets, prompt + brackets) for brackets in ("[ (", "{ < [", "( ( {", "< {")]
+    )
     assert names_found(detector, [prompt + "{<[", prompt + "( [", prompt]) == [["{ < ["], [], []]
 
 

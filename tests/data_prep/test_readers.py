@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_prep.read.builtin import math
-from data_prep.read.documents import Document, Dropped, read_texts, to_document
+from data_prep.read.documents import Document, Dropped, read_documents, read_texts, to_document
 from data_prep.read.formats import json_files
 from data_prep.read.inputs import InputFile, find_inputs
 from data_prep.read.readers import read_entries, read_records, reader_revision
@@ -93,6 +93,8 @@ FORMATS = {
     "a.json": lambda texts: BOM + b" \n" + json.dumps([{"Text": text} for text in texts], indent=1).encode(),
     "lines.json.gz": lambda texts: gzip.compress(as_jsonl(texts)),
     "a.jsonl.xz": lambda texts: b"".join(lzma.compress(as_jsonl([text]), preset=0) for text in texts),
+    "padded.jsonl.xz": lambda texts: b"".join(lzma.compress(as_jsonl([text]), preset=0) + bytes(8) for text in texts),
+    "padded.jsonl.gz": lambda texts: b"".join(gzip.compress(as_jsonl([text])) + bytes(512) for text in texts),
     "a.jsonl.bz2": lambda texts: b"".join(bz2.compress(as_jsonl([text]), 1) for text in texts),
     "joined.jsonl": lambda texts: b"".join(BOM + as_jsonl([text]) for text in texts),
     "joined.json": lambda texts: b"".join(BOM + as_json([{"text": text}]) for text in texts),
@@ -135,8 +137,8 @@ def test_every_document_is_kept_or_dropped_whole_and_in_pieces(tmp_path_factory,
     (path := tmp_path_factory.mktemp("in") / name).write_bytes(FORMATS[name](texts))
     (file,) = find_inputs([str(path)])
     whole = outcomes(read_entries(file))
-    kept = [one for _, one in whole if isinstance(one, str)]
-    dropped = [one for _, one in whole if isinstance(one, Dropped)]
+    kept = [outcome for _, outcome in whole if isinstance(outcome, str)]
+    dropped = [outcome for _, outcome in whole if isinstance(outcome, Dropped)]
     assert kept == [text for text in texts if text and text.strip()]
     # That file ends in a row of blank cells.
     assert len(kept) + len(dropped) == len(texts) + (name == "excel.csv")
@@ -154,6 +156,54 @@ def test_a_damaged_later_frame_is_an_error(tmp_path, compress):
     frame = compress(as_jsonl(TEXTS))
     with pytest.raises(MidtrainError, match="unreadable"):
         read(tmp_path, f"a.jsonl.{suffix}", frame + b"?" + frame[1:])
+
+
+def test_xz_padding_may_be_longer_than_a_read_and_hides_no_damage(tmp_path):
+    stream = lzma.compress(as_jsonl(TEXTS))
+    padding = bytes(200_000)
+    assert read(tmp_path, "a.jsonl.xz", stream + padding + stream + padding) == TEXTS * 2
+    for damaged in (padding, stream + padding + stream[:-1], stream + padding + b"junk" * 9):
+        with pytest.raises(MidtrainError, match="unreadable"):
+            read(tmp_path, "a.jsonl.xz", damaged)
+
+
+COMPRESSORS = {"gzip": gzip.compress, "zstd": zstandard.compress, "xz": lzma.compress, "bz2": bz2.compress}
+
+
+def assert_refused_whole_and_in_pieces(path, content, words):
+    path.write_bytes(content)
+    (file,) = find_inputs([str(path)])
+    with pytest.raises(MidtrainError, match=words):
+        list(read_entries(file))
+    with pytest.raises(MidtrainError, match=words):
+        SplitFileTask(path.with_name("cut"), file, 10).do()
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt", "a.parquet", "stream.arrow"])
+def test_a_compressed_file_under_a_plain_name_is_refused_with_the_cause(tmp_path, name, compression):
+    content = COMPRESSORS[compression](FORMATS.get(name, as_jsonl)(TEXTS))
+    assert_refused_whole_and_in_pieces(
+        tmp_path / name, content, f"compressed with {compression}, but its name does not"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        (
+            "a.jsonl.zst",
+            gzip.compress(as_jsonl(TEXTS)),
+            r"with gzip, but its name says zstd\. Make its name end in \.gz",
+        ),
+        ("a.jsonl.gz", gzip.compress(gzip.compress(as_jsonl(TEXTS))), "compressed twice"),
+        ("a.tar", zstandard.compress(as_tar(TEXTS)), "compressed with zstd"),
+        ("a.csv", b"PK\x03\x04" + bytes(26), "compressed with zip"),
+    ],
+    ids=["another compression", "twice", "tar", "zip"],
+)
+def test_any_other_wrong_name_for_a_compression_is_refused_with_the_cause(tmp_path, name, content, words):
+    assert_refused_whole_and_in_pieces(tmp_path / name, content, words)
 
 
 JSON_HOLDERS = {
@@ -201,20 +251,20 @@ JSON_VALUE = st.recursive(
 @given(st.lists(st.fixed_dictionaries({"a": JSON_VALUE}), max_size=4), st.integers(1, 30))
 def test_json_is_the_same_wherever_its_chunks_end(rows, chunk):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "CHUNK", chunk)
+        patch.setattr(json_files, "CHUNK_CHARACTERS", chunk)
         stream = json_files.JsonStream(io.StringIO(json.dumps(rows, indent=1)))
         assert list(json_files.json_items(stream)) == rows
 
 
 def test_a_long_json_document_is_scanned_a_few_times_over_and_no_further_than_the_limit(tmp_path, monkeypatch):
     scanned, decode = [], json_files.DECODER.raw_decode
-    monkeypatch.setattr(json_files, "CHUNK", 100)
+    monkeypatch.setattr(json_files, "CHUNK_CHARACTERS", 100)
     monkeypatch.setattr(
         json_files.DECODER, "raw_decode", lambda text, at: scanned.append(len(text)) or decode(text, at)
     )
     content = as_jsonl(["word " * 100_000])
     assert read(tmp_path, "a.json", content) == ["word " * 100_000] and sum(scanned) < 3 * len(content)
-    monkeypatch.setattr(json_files, "MOST_CHARACTERS", 1000)
+    monkeypatch.setattr(json_files, "MAX_CHARACTERS", 1000)
     with pytest.raises(MidtrainError, match="may have up to"):
         read(tmp_path, "a.json", content)
     assert scanned[-1] <= 1100
@@ -287,9 +337,34 @@ COLUMNS = {
 def test_columns_give_their_text_and_an_unreadable_one_matters_only_if_used(tmp_path, name, save):
     content = save(pyarrow.table({column: values for column, (values, _, _) in COLUMNS.items()}))
     for _, template, text in COLUMNS.values():
-        assert read(tmp_path, name, content, template) == [text] * bool(text)
+        assert read(tmp_path, name, content, template) == ([text] if text else [])
     with pytest.raises(MidtrainError, match=r"row 1: cannot read 'meta\.date'"):
         read(tmp_path, name, content, "{meta.date}")
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "template", "text"),
+    [
+        (2.0, pyarrow.float64(), "{x}", "2"),
+        (2, pyarrow.float32(), "{x}", "2"),
+        (0.1, pyarrow.float16(), "{x}", "0.1"),
+        (-0.0, pyarrow.float64(), "{x}", "0"),
+        (10**23 + 1, pyarrow.decimal128(30, 2), "{x}", "100000000000000000000001"),
+        ({"a": 2.0}, pyarrow.struct({"a": "float32"}), "{x.a}", "2"),
+        ([2.0, 0.1], pyarrow.list_view(pyarrow.float32()), "{x[0]} {x[1]}", "2 0.1"),
+        (0.1, pyarrow.run_end_encoded("int32", "float32"), "{x}", "0.1"),
+    ],
+    ids=str,
+)
+def test_a_number_gives_the_same_text_and_id_in_every_format(tmp_path, value, dtype, template, text):
+    table = pyarrow.table({"id": [7.0, None], "x": pyarrow.array([value, None], dtype)})
+    (tmp_path / "a.jsonl").write_bytes(as_json({"id": 7, "x": value}))
+    (tmp_path / "a.arrow").write_bytes(as_arrow(table))
+    if not pyarrow.types.is_run_end_encoded(dtype):
+        (tmp_path / "a.parquet").write_bytes(as_parquet(table))
+    for path in tmp_path.iterdir():
+        documents = read_documents([str(path)], template)
+        assert [(document.id, document.text) for document in documents] == [("7", text)], path.name
 
 
 def test_nested_columns_keep_their_rows_across_batches(tmp_path):
@@ -316,8 +391,8 @@ def test_every_member_of_a_tar_is_read_or_counted(tmp_path):
     ]
     (path := tmp_path / "a.tar").write_bytes(tar_of(*skipped[:3], *kept, *skipped[3:]))
     whole = outcomes(read_entries(file := find_inputs([str(path)])[0]))
-    assert [one for _, one in whole[:3]] == ["one", "two", "three"]
-    assert [(one.place, one.reason) for _, one in whole[3:]] == [
+    assert [text for _, text in whole[:3]] == ["one", "two", "three"]
+    assert [(drop.place, drop.reason) for _, drop in whole[3:]] == [
         (f"{path}, member {name}", "tar_member") for name, _ in skipped
     ]
     (cut := SplitFileTask(tmp_path / "cut", file, 1)).do()
@@ -327,8 +402,8 @@ def test_every_member_of_a_tar_is_read_or_counted(tmp_path):
 def test_webdatasets_own_tars_are_read_without_torch(tmp_path):
     program = f"""
 import sys
-from data_prep.documents import read_texts
-from data_prep.formats.tars import tar_iterators
+from data_prep.read.documents import read_texts
+from data_prep.read.formats.tars import tar_iterators
 tar_iterators()
 import webdataset
 with webdataset.TarWriter("{tmp_path}/a.tar") as writer:

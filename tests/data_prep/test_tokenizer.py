@@ -24,12 +24,12 @@ def bpe(tmp_path):
 
 
 def test_ids_are_the_tokenizers_own_even_if_its_file_truncates(bpe):
-    own = tokenizers.Tokenizer.from_file(str(bpe))
-    expected = [[*own.encode(text).ids, 0] for text in (*PROBES, *TEXTS)]
+    reference = tokenizers.Tokenizer.from_file(str(bpe))
+    expected = [[*reference.encode(text).ids, 0] for text in (*PROBES, *TEXTS)]
     fingerprint = Tokenizer(TokenizerFile(bpe)).fingerprint
-    own.enable_truncation(5)
-    own.enable_padding(length=64)
-    own.save(str(bpe), pretty=False)
+    reference.enable_truncation(5)
+    reference.enable_padding(length=64)
+    reference.save(str(bpe), pretty=False)
     ours = Tokenizer(TokenizerFile(bpe))
     assert (ours.encode_documents([*PROBES, *TEXTS]), ours.fingerprint) == (expected, fingerprint)
 
@@ -44,11 +44,11 @@ def test_special_strings_stay_text(bpe):
     ("template", "opening"), [("$A", []), ("<s> $A", [400]), ("<s> $A <|endoftext|>", [400]), ("<|endoftext|> $A", [0])]
 )
 def test_each_document_is_framed_once(bpe, template, opening):
-    own = tokenizers.Tokenizer.from_file(str(bpe))
-    own.add_special_tokens(["<s>"])
-    plain = own.encode("a text").ids
-    own.post_processor = TemplateProcessing(single=template, special_tokens=[("<s>", 400), ("<|endoftext|>", 0)])
-    own.save(str(bpe))
+    reference = tokenizers.Tokenizer.from_file(str(bpe))
+    reference.add_special_tokens(["<s>"])
+    plain = reference.encode("a text").ids
+    reference.post_processor = TemplateProcessing(single=template, special_tokens=[("<s>", 400), ("<|endoftext|>", 0)])
+    reference.save(str(bpe))
     assert Tokenizer(TokenizerFile(bpe)).encode_documents(["a text"]) == [[*opening, *plain, 0]]
 
 
@@ -68,12 +68,12 @@ def test_sentencepiece(tmp_path, with_bos):
         sentence_iterator=lines, model_prefix=tmp_path / "sp", vocab_size=600, byte_fallback=True, minloglevel=2
     )
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": with_bos}))
-    own, ours = (
+    reference, ours = (
         sentencepiece.SentencePieceProcessor(str(tmp_path / "sp.model")),
         Tokenizer(TokenizerFile(tmp_path / "sp.model")),
     )
     texts = [*PROBES, "quoting </s> here"]
-    assert ours.encode_documents(texts) == own.encode(texts, add_bos=with_bos, add_eos=True)
+    assert ours.encode_documents(texts) == reference.encode(texts, add_bos=with_bos, add_eos=True)
     (saved := tmp_path / "saved").mkdir()
     ours.save(saved)
     assert tokenizer_problem(saved) is None
@@ -98,7 +98,7 @@ def test_olmos_tokenizer():
     text = "<|extra_id_0|> <|extra_id_7|><|im_end|> |||EMAIL_ADDRESS|||"
     ids = tokenizer.encode_corpus([text])[0].tolist()
     assert [token for token in ids if token >= 100256] == [100262, 100257] and stored.decode(ids) == text
-    assert tokenizer._fast and tokenizer.revision
+    assert tokenizer._fast_encoder and tokenizer.revision
     parts = json.loads(stored.to_str())
     content = digest([parts[key] for key in ("model", "normalizer", "pre_tokenizer", "added_tokens")])
     assert tokenizer.fingerprint == digest([content, [], 100257])
@@ -129,11 +129,11 @@ def test_exports_give_the_ids_of_training(tmp_path, kind):
 
 
 def test_an_export_neither_cuts_a_prompt_nor_ends_it(bpe, tmp_path):
-    own = tokenizers.Tokenizer.from_file(str(bpe))
-    own.add_special_tokens(["<s>"])
-    own.post_processor = TemplateProcessing(single="<s> $A <s>", special_tokens=[("<s>", 400)])
-    own.enable_truncation(5)
-    own.save(str(bpe))
+    reference = tokenizers.Tokenizer.from_file(str(bpe))
+    reference.add_special_tokens(["<s>"])
+    reference.post_processor = TemplateProcessing(single="<s> $A <s>", special_tokens=[("<s>", 400)])
+    reference.enable_truncation(5)
+    reference.save(str(bpe))
     ours = Tokenizer(TokenizerFile(bpe))
     assert exported(ours, tmp_path / "out")(PROBES[0])["input_ids"] == ours.encode_documents(PROBES)[0][:-1]
     assert tokenizers.Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).truncation is None
@@ -152,7 +152,7 @@ def test_tokens_that_are_listed_beside_the_file(tmp_path, kind, listed_in):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     ours = Tokenizer(plain.file)
     assert (ours.fingerprint, ours.size) == (plain.fingerprint, plain.size + 2) and ours.revision != plain.revision
-    assert kind == "byte_level" or ours.codec.content() == file_digest(plain.file.path)
+    assert kind == "byte_level" or ours.codec.content_digest() == file_digest(plain.file.path)
     ids, quoting = ours.encode_documents(["the Megatrons are", "<|im_end|><pad>"])
     assert added["Megatron"] in ids and max(quoting) < plain.size
     served = exported(ours, tmp_path / "out")

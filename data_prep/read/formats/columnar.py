@@ -1,46 +1,70 @@
-"""Parquet and Arrow files, whose values become what JSON would have given."""
+"""Parquet and Arrow files. Their values become the Python values that the same rows would give as JSON."""
 
 import io
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Any
 
 import pyarrow
 from pyarrow import types
 
-from data_prep.read.formats.rows import MapValue, Rows, Unreadable, parsed
+from data_prep.read.formats.rows import MapValue, Rows, Unreadable, already_parsed
 from data_prep.read.inputs import InputFile
 
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
+
 BATCH_ROWS = 256
+"""How many rows are converted to Python at once."""
 ARROW_FILE_MAGIC = b"ARROW1"
 CONVERSION_ERRORS = (ValueError, OverflowError, LookupError, pyarrow.ArrowException)
+LIST_ARRAYS = (
+    pyarrow.ListArray,
+    pyarrow.LargeListArray,
+    pyarrow.FixedSizeListArray,
+    pyarrow.ListViewArray,
+    pyarrow.LargeListViewArray,
+)
 
 
 def refuse_compressed(file: InputFile) -> None:
+    """Raises ValueError for a compressed file, in a format whose reader must seek."""
     if file.compression:
         raise ValueError(f"its index is at its end, so it cannot be read through {file.compression}. Decompress it")
 
 
-def read_parquet(file: InputFile, row_groups: list[int] | None = None) -> Rows:
+@contextmanager
+def open_parquet(file: InputFile) -> Iterator["ParquetFile"]:
+    """Opens a Parquet file to be streamed, with its pages' checksums verified."""
     from pyarrow.parquet import ParquetFile
 
     refuse_compressed(file)
     with file.open() as stream:
-        table = ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-        yield from rows_of(table.iter_batches(BATCH_ROWS, row_groups, use_threads=False))
+        try:
+            parquet = ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+        except pyarrow.ArrowInvalid:
+            file.check_compression()
+            raise
+        yield parquet
+
+
+def read_parquet(file: InputFile, row_groups: list[int] | None = None) -> Rows:
+    """The rows of the given row groups, or of all."""
+    with open_parquet(file) as parquet:
+        yield from rows_of(parquet.iter_batches(BATCH_ROWS, row_groups, use_threads=False))
 
 
 def read_arrow(file: InputFile) -> Rows:
-    """Arrow's stream format, in which `datasets` saves, or its file format, also called Feather."""
-    with file.open() as stream:
-        buffered = io.BufferedReader(stream)  # type: ignore[type-var]
-        if buffered.peek().startswith(ARROW_FILE_MAGIC):
+    """The rows of Arrow's stream format, in which `datasets` saves, or of its file format, also called Feather."""
+    with file.open_checked() as stream:
+        if stream.peek(1).startswith(ARROW_FILE_MAGIC):
             refuse_compressed(file)
-            yield from rows_of(file_batches(buffered))
+            yield from rows_of(file_batches(stream))
         else:
-            yield from rows_of(stream_batches(buffered))
+            yield from rows_of(stream_batches(stream))
 
 
 def file_batches(file: IO[bytes]) -> Iterator[pyarrow.RecordBatch]:
@@ -49,14 +73,20 @@ def file_batches(file: IO[bytes]) -> Iterator[pyarrow.RecordBatch]:
 
 
 def stream_batches(file: "io.BufferedReader[Any]") -> Iterator[pyarrow.RecordBatch]:
-    """Arrow itself takes the file's end for the end mark, and looks at nothing after the mark."""
+    """The batches of one or more Arrow streams, joined end to end. Raises EOFError if one has no end mark.
+
+    Arrow's own reader takes the end of the file for an end mark, and ignores whatever follows a mark.
+    """
     while True:
         batches = iter(pyarrow.ipc.open_stream(file))
-        while (has_more := bool(file.peek())) and (batch := next(batches, None)) is not None:
+        while True:
+            if not file.peek(1):
+                raise EOFError("the stream has no end mark, so it is cut short")
+            batch = next(batches, None)
+            if batch is None:
+                break
             yield batch
-        if not has_more:
-            raise EOFError("the stream has no end mark, so it is cut short")
-        if not file.peek():
+        if not file.peek(1):
             return
 
 
@@ -68,38 +98,42 @@ def rows_of(batches: Iterable[pyarrow.RecordBatch]) -> Rows:
         for start in range(0, batch.num_rows, BATCH_ROWS):
             rows = batch.slice(start, BATCH_ROWS)
             for fields in zip_columns(rows.schema.names, rows.columns):
-                yield next(numbers), parsed(fields)
+                yield next(numbers), already_parsed(fields)
 
 
 def zip_columns(names: list[str], columns: list[pyarrow.Array]) -> list[dict[str, Any]]:
-    counts = Counter(names)
+    """Columns of equal length as one dict for each row."""
+    name_counts = Counter(names)
     values = [
-        values_of(column) if counts[name] == 1 else [Unreadable("two columns have that name")] * len(column)
+        to_python(column) if name_counts[name] == 1 else [Unreadable("two columns have that name")] * len(column)
         for name, column in zip(names, columns, strict=True)
     ]
     return [dict(zip(names, row, strict=True)) for row in zip(*values, strict=True)]
 
 
-def values_of(array: pyarrow.Array) -> list[Any]:
-    """As Python's values. One that cannot be converted, at any depth, spoils none of the others."""
-    kind = array.type
-    if types.is_dictionary(kind):
-        return values_of(array.dictionary_decode())
-    if isinstance(kind, pyarrow.BaseExtensionType) and types.is_nested(kind.storage_type):
-        return values_of(array.storage)
-    if types.is_struct(kind) and kind.num_fields:
-        rows = zip_columns([field.name for field in kind], array.flatten())
-        return [None if null else row for row, null in zip(rows, array.is_null().to_pylist(), strict=True)]
-    if types.is_map(kind):
-        pairs = array.view(pyarrow.list_(kind.field(0)))
-        return [one if one is None else map_as_dict(one) for one in values_of(pairs)]
-    if isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray | pyarrow.FixedSizeListArray):
-        items, lengths = iter(values_of(array.flatten())), array.value_lengths().to_pylist()
+def to_python(array: pyarrow.Array) -> list[Any]:
+    """An array's values as Python's. One that cannot be converted, at any depth, becomes `Unreadable` by itself."""
+    dtype = array.type
+    if types.is_dictionary(dtype):
+        return to_python(array.dictionary_decode())
+    if types.is_run_end_encoded(dtype):
+        from pyarrow.compute import run_end_decode
+
+        return to_python(run_end_decode(array))
+    if isinstance(dtype, pyarrow.BaseExtensionType) and types.is_nested(dtype.storage_type):
+        return to_python(array.storage)
+    if types.is_struct(dtype) and dtype.num_fields:
+        rows = zip_columns([field.name for field in dtype], array.flatten())
+        return [None if is_null else row for row, is_null in zip(rows, array.is_null().to_pylist(), strict=True)]
+    if types.is_map(dtype):
+        entry_lists = to_python(array.view(pyarrow.list_(dtype.field(0))))
+        return [None if entries is None else map_as_dict(entries) for entries in entry_lists]
+    if isinstance(array, LIST_ARRAYS):
+        items = iter(to_python(array.flatten()))
+        lengths = array.value_lengths().to_pylist()
         return [None if length is None else list(itertools.islice(items, length)) for length in lengths]
-    if types.is_floating(kind):
-        # Widened as it is, a 32-bit 0.1 would be 0.10000000149011612.
-        numbers = array.cast(pyarrow.string()).cast(pyarrow.float64()) if types.is_float32(kind) else array
-        return [None if number is None or math.isnan(number) else number for number in numbers.to_pylist()]
+    if types.is_floating(dtype):
+        return [None if number is None or math.isnan(number) else number for number in floats_as_written(array)]
     try:
         values = array.to_pylist()
     except CONVERSION_ERRORS:
@@ -107,11 +141,26 @@ def values_of(array: pyarrow.Array) -> list[Any]:
     return [text_if_utf8(value) if type(value) is bytes else value for value in values]
 
 
-def map_as_dict(entries: list[dict[str, Any]]) -> dict[str, Any]:
+def floats_as_written(array: pyarrow.Array) -> list[float | None]:
+    """Each float as the shortest decimal that its own width rounds to it.
+
+    Simply widened, a 32-bit 0.1 would be 0.10000000149011612.
+    """
+    if types.is_float32(array.type):
+        return array.cast(pyarrow.string()).cast(pyarrow.float64()).to_pylist()
+    if types.is_float16(array.type):
+        # Arrow widens these before it prints them, and NumPy does not. A null becomes NaN.
+        return [float(str(number)) for number in array.to_numpy(zero_copy_only=False)]
+    return array.to_pylist()
+
+
+def map_as_dict(entries: list[dict[str, Any]]) -> MapValue:
+    """One value of a map column, from its entries, which are structs of a key and a value."""
     return MapValue((str(key), value) for key, value in (entry.values() for entry in entries))
 
 
 def value_or_unreadable(scalar: pyarrow.Scalar) -> Any:
+    """A scalar's Python value, the bytes of a string that is not UTF-8, or else `Unreadable`."""
     try:
         return scalar.as_py()
     except UnicodeDecodeError as error:
@@ -121,7 +170,7 @@ def value_or_unreadable(scalar: pyarrow.Scalar) -> Any:
 
 
 def text_if_utf8(content: bytes) -> str | bytes:
-    """Hive and Impala write text into binary columns."""
+    """The bytes decoded, if they are UTF-8. Hive and Impala write text into binary columns."""
     try:
         return content.decode()
     except UnicodeDecodeError:

@@ -1,14 +1,14 @@
-"""What the readers of all formats share."""
+"""What the readers of all formats share. A reader is a function from an `InputFile` to `Rows`."""
 
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-MOST_CHARACTERS = 100_000_000
-TOO_LONG = f"a document may have up to {MOST_CHARACTERS:,} characters, and this has more. Split it"
+MAX_CHARACTERS = 100_000_000
+"""The longest document. A longer one is most likely a whole table, and would exhaust a worker's memory."""
+TOO_LONG = f"a document may have up to {MAX_CHARACTERS:,} characters, and this has more. Split it"
 NOT_UTF8 = "it holds zero bytes, as UTF-16 does. Save it as UTF-8"
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".tex", ".py")
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for a value that Python cannot hold. It is an error only where a template or a step asks for it."""
+    """A placeholder for a value that Python cannot hold. It is an error only where a template or a step asks for it."""
 
     cause: str
 
@@ -32,16 +32,22 @@ class MapValue(dict[str, Any]):
 
 
 Parse = Callable[[], Any]
+"""A function that returns one row's fields, or raises ValueError."""
 Rows = Iterator[tuple[int, Parse] | Skipped]
-"""Each row's number, and a function that gives its fields."""
+"""What a reader yields: each row's number, from 1, with the function that parses it; and whatever is no row."""
 
 
-def parsed(value: Any) -> Parse:
-    return lambda: value
+def already_parsed(fields: Any) -> Parse:
+    """The `Parse` of a row whose fields are at hand."""
+    return lambda: fields
 
 
 def as_text(file: IO[bytes]) -> IO[str]:
-    # Bytes that are not UTF-8 become surrogates, which are refused later, where their line is known.
+    """The stream decoded as UTF-8, without a byte-order mark, and with every line end as LF.
+
+    Bytes that are not UTF-8 become surrogates. They are refused later, where their line is known.
+    """
     text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+    # The default of 8 KB makes long lines slow.
     text._CHUNK_SIZE = 1 << 18  # type: ignore[attr-defined]
     return text

@@ -1,0 +1,65 @@
+"""A document as words and lines, which is the form in which near-dedup aligns it with another."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from data_prep.shards.indexed_dataset import Ints
+from data_prep.text.normalize import NormalizedText
+
+LINE_BREAK = re.compile(r"\n(?:(?<![\w,]\n)(?<![\w,]\r\n)|(?![a-z]))")
+"""A line break, unless it only wraps a sentence: after a word or a comma, and before a small letter."""
+SIGNS = np.array([ord(sign) for sign in "+-*/^<>=×÷−"], np.uint32)
+
+
+@dataclass(frozen=True)
+class Words:
+    """One document's words. They are the units of `NormalizedText`, except that a number is one word, with its sign."""
+
+    text: str
+    hashes: np.ndarray
+    """[words] uint64"""
+    starts: Ints
+    """[words]: the character at which each starts."""
+    ends: Ints
+    """[words]: the character just after each."""
+    starts_line: np.ndarray
+    """[words + 1] bool: whether each is the first of its line. The last entry, for the end of the text, is True."""
+    line_starts: list[int]
+    """[lines + 1]: the character at which each line starts, and then the length of the text."""
+
+
+def split_into_words(texts: Sequence[str]) -> list[Words]:
+    """The words of each text. The texts are normalized together, which is far quicker than one by one."""
+    normalized = NormalizedText(texts)
+    codes = normalized.codes
+    # The extra entry is what index -1 finds, for the character before the first.
+    is_digit = np.append((codes >= ord("0")) & (codes <= ord("9")), False)  # [places + 1]
+    unit_places = normalized.places[normalized.starts[:-1]].astype(np.int64)  # [units]
+    starts_word = ~(is_digit[unit_places] & is_digit[unit_places - 1])  # [units]
+
+    first_letters = np.append(normalized.starts[:-1][starts_word], normalized.starts[-1])  # [words + 1]
+    starts = unit_places[starts_word]
+    ends = normalized.places[first_letters[1:] - 1].astype(np.int64) + 1
+    hashes = normalized.hashes(first_letters[:-1], first_letters[1:])
+
+    # A sign in the two characters before a number goes into its hash, so that "12 + 7" differs from "12 - 7".
+    numbers = np.flatnonzero(is_digit[starts])
+    number_texts = np.searchsorted(normalized.text_places, starts[numbers], side="right") - 1
+    for distance in (1, 2):
+        before = np.maximum(starts[numbers] - distance, normalized.text_places[number_texts])
+        hashes[numbers] += np.where(np.isin(codes[before], SIGNS), codes[before], 0)
+
+    first_words = np.searchsorted(starts, normalized.text_places).tolist()  # [texts + 1]
+    result = []
+    for index, text in enumerate(texts):
+        in_text = slice(first_words[index], first_words[index + 1])
+        offset = normalized.text_places[index]
+        word_starts = starts[in_text] - offset
+        line_starts = [0, *(line_break.end() for line_break in LINE_BREAK.finditer(text)), len(text)]
+        starts_line = np.zeros(len(word_starts) + 1, bool)
+        starts_line[word_starts.searchsorted(line_starts)] = True
+        result.append(Words(text, hashes[in_text], word_starts, ends[in_text] - offset, starts_line, line_starts))
+    return result

@@ -1,0 +1,17 @@
+"""Plain text files, each of which is one document."""
+
+from functools import partial
+
+from data_prep.read.formats.rows import MAX_CHARACTERS, NOT_UTF8, Rows, as_text
+from data_prep.read.inputs import InputFile
+
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".tex", ".py")
+
+
+def read_plain_text(file: InputFile) -> Rows:
+    """One row, whose field `text` is the whole file."""
+    with file.open_checked() as stream:
+        text = as_text(stream).read(MAX_CHARACTERS + 1)
+    if "\0" in text:
+        raise ValueError(NOT_UTF8)
+    yield 1, partial(dict, text=text)
