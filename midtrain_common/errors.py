@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 
 class MidtrainError(Exception):
-    """Something that the user can put right. The message names the cause and, where there is one, the remedy."""
+    """A fault that the user can put right. The message names the cause and, where there is one, the remedy."""
 
 
 class NotFound(MidtrainError):
@@ -14,7 +14,7 @@ class NotFound(MidtrainError):
 
 
 class NotBuiltYet(MidtrainError):
-    """Something that `prepare` makes, asked for by a command that only looks."""
+    """A read-only command needs something that `prepare` has not built yet."""
 
 
 class Stopped(BaseException):
@@ -23,15 +23,17 @@ class Stopped(BaseException):
 
 @contextmanager
 def error_context(key: str) -> Iterator[None]:
-    """Starts an error's message with the recipe's key."""
+    """Puts the recipe's key `key` before the message of any MidtrainError from the block, unless it is there."""
     try:
         yield
     except MidtrainError as error:
-        raise (error if str(error).startswith(key) else type(error)(f"{key}: {error}")) from None
+        if str(error).startswith(key):
+            raise error from None
+        raise type(error)(f"{key}: {error}") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Returns the sentence that ends a message about an unknown name: the closest known name, or else all of them."""
     choices = list(known)
     if close := get_close_matches(name.lower(), choices, n=1):
         return f"Did you mean '{close[0]}'?"

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, and the digests that name their content."""
+"""Atomic writes of files and folders, midtrain's versioned JSON files, and content digests."""
 
 import io
 import json
@@ -15,27 +15,32 @@ import xxhash
 from midtrain_common.errors import MidtrainError
 
 FORMAT = 1
+"""The version that `write_json` stores in each file, and that `read_json` requires."""
 Json = dict[str, Any]
 
 
 def digest(value: Any) -> str:
+    """Returns 16 hex digits that identify a JSON value, whatever the order of its keys."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def file_digest(path: Path) -> str:
-    state = xxhash.xxh3_64()
+    """Returns 16 hex digits that identify a file's bytes."""
+    hasher = xxhash.xxh3_64()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
-            state.update(block)
-    return state.hexdigest()
+            hasher.update(block)
+    return hasher.hexdigest()
 
 
 def file_stamps(paths: Iterable[str]) -> Json:
-    """Enough to tell, without reading them, that files have changed or are gone."""
-    return {path: [(found := Path(path).stat()).st_size, found.st_mtime_ns] for path in paths if Path(path).is_file()}
+    """Returns the size and modification time of each file that exists, which show a change without a read."""
+    stats = {path: Path(path).stat() for path in paths if Path(path).is_file()}
+    return {path: [stat.st_size, stat.st_mtime_ns] for path, stat in stats.items()}
 
 
 def sync(path: Path) -> None:
+    """Flushes a file, or a folder's entries, to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -44,46 +49,54 @@ def sync(path: Path) -> None:
 
 
 def partial_name(path: Path) -> Path:
+    """Returns the hidden path beside `path` that it has while it is being written or deleted."""
     return path.with_name(f".{path.name}.partial")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a file atomically, and creates its folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Jobs side by side may write the same file, so each has a draft of its own.
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    # Jobs side by side may write the same file, so each has a temporary file of its own.
+    tmp_path = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        draft.write_bytes(content)
-        sync(draft)
-        draft.replace(path)
+        tmp_path.write_bytes(content)
+        sync(tmp_path)
+        tmp_path.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        tmp_path.unlink(missing_ok=True)
 
 
 def write_arrays(path: Path, **arrays: Any) -> None:
+    """Writes numpy arrays atomically, as an `.npz` file."""
+    # Imported here, so that commands which write no arrays start faster.
     import numpy as np
 
-    np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
-    write_bytes(path, content.getvalue())
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    write_bytes(path, buffer.getvalue())
 
 
 def update_bytes(path: Path, content: bytes) -> None:
+    """Writes a file only if that changes it."""
     if not path.is_file() or path.read_bytes() != content:
         write_bytes(path, content)
 
 
 def write_json(path: Path, content: Json) -> None:
-    """Write one of our own files, with the format's version."""
+    """Writes one of midtrain's own JSON files atomically, with the format's version."""
     write_bytes(path, (json.dumps({"format": FORMAT, **content}, indent=1) + "\n").encode())
 
 
 def update_json(path: Path, content: Json) -> bool:
-    """Write it only if that changes it, and say whether it did."""
-    if changed := not path.is_file() or read_json(path) != json.loads(json.dumps(content)):
+    """Writes such a file only if that changes it, and returns whether it did."""
+    changed = not path.is_file() or read_json(path) != json.loads(json.dumps(content))
+    if changed:
         write_json(path, content)
     return changed
 
 
 def read_foreign_json(path: Path) -> Json:
+    """Returns the JSON object in a file that has no format version, such as a Hugging Face config."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -94,6 +107,7 @@ def read_foreign_json(path: Path) -> Json:
 
 
 def read_json(path: Path) -> Json:
+    """Returns the content of a file that `write_json` wrote, without its format version."""
     content = read_foreign_json(path)
     if (version := content.pop("format", None)) != FORMAT:
         raise MidtrainError(f"{path} has format {version}, and this midtrain reads format {FORMAT}. Upgrade midtrain.")
@@ -101,32 +115,34 @@ def read_json(path: Path) -> Json:
 
 
 def fresh_folder(path: Path) -> Path:
+    """Creates `path` as an empty folder, deleting what was there, and returns it."""
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir(parents=True)
     return path
 
 
-def publish(draft: Path, path: Path) -> None:
-    for entry in (*draft.rglob("*"), draft):
+def publish(tmp_dir: Path, path: Path) -> None:
+    """Flushes a finished folder to disk, and renames it to `path`."""
+    for entry in (*tmp_dir.rglob("*"), tmp_dir):
         sync(entry)
-    draft.rename(path)
+    tmp_dir.rename(path)
     sync(path.parent)
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that a kill cannot leave half a folder under its real name."""
-    doomed = partial_name(path)
-    shutil.rmtree(doomed, ignore_errors=True)
-    path.rename(doomed)
-    shutil.rmtree(doomed)
+    """Deletes a folder. It is renamed first, so that a kill cannot leave half of it under its real name."""
+    tmp_dir = partial_name(path)
+    shutil.rmtree(tmp_dir, ignore_errors=True)
+    path.rename(tmp_dir)
+    shutil.rmtree(tmp_dir)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A draft folder that becomes `path` when the block ends without an error."""
-    draft = fresh_folder(partial_name(path))
+    """Yields a temporary folder that becomes `path` when the block ends without an error."""
+    tmp_dir = fresh_folder(partial_name(path))
     try:
-        yield draft
-        publish(draft, path)
+        yield tmp_dir
+        publish(tmp_dir, path)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(tmp_dir, ignore_errors=True)

@@ -1,7 +1,7 @@
 """Reading the YAML that users write, within limits on its size and depth."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
@@ -12,20 +12,29 @@ from midtrain_common.errors import MidtrainError
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 50
-# Once every alias stands for what it names. No file within MAX_FILE_BYTES passes these without aliases.
-MAX_VALUES, MAX_CHARACTERS = 1 << 20, 1 << 24
+# These limits apply with every alias expanded. No file within MAX_FILE_BYTES exceeds them without aliases.
+MAX_VALUES = 1 << 20
+MAX_CHARACTERS = 1 << 24
 TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep."
-# Slurm takes these as text, so an account 0123 is not 123, nor a version 1.10 the number 1.1.
-SLURM_TEXTS = [("env", "*"), *((*part, key) for part in ((), ("cpu",)) for key in ("account", "partition", "qos"))]
-AS_WRITTEN = [(*stage, "slurm", *key) for stage in ((), ("stages", "*")) for key in SLURM_TEXTS]
+# Slurm takes these values as text, so an account 0123 is not 123, nor a version 1.10 the number 1.1.
+SLURM_TEXT_KEYS = ("env.*", "account", "partition", "qos", "cpu.account", "cpu.partition", "cpu.qos")
+VERBATIM_POSITIONS = [
+    tuple(f"{section}.{key}".split(".")) for section in ("slurm", "stages.*.slurm") for key in SLURM_TEXT_KEYS
+]
+"""The positions in a recipe whose scalars are read as they are spelled. `*` stands for any one key."""
 TAG = "tag:yaml.org,2002:"
 
 
-def read_yaml(path: Path, origin: str, construct: bool = True, position: tuple[str, ...] = ()) -> Any:
-    """`origin` is what errors call it, and `position` is where it stands in a recipe.
+class ExpandedSize(NamedTuple):
+    """The size that a YAML node has with all its aliases written out."""
 
-    Without `construct`, it is only checked, and may hold any tags.
-    """
+    values: int
+    characters: int
+    depth: int
+
+
+def read_yaml(path: Path, origin: str, construct: bool = True, position: tuple[str, ...] = ()) -> Any:
+    """Returns the content of a YAML file. The other arguments are those of `parse_yaml`."""
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
@@ -34,18 +43,21 @@ def read_yaml(path: Path, origin: str, construct: bool = True, position: tuple[s
 
 
 def parse_yaml(text: str | bytes, origin: str, construct: bool = True, position: tuple[str, ...] = ()) -> Any:
+    """Returns the value of a YAML text.
+
+    `origin` is what errors call the text, and `position` is where its value stands in a recipe. Without `construct`,
+    the text is only checked, may hold any tags, and gives None.
+    """
     # The C parser, where it is installed, has no limit on depth.
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH
     try:
         if (root := yaml.compose(text)) is None:
             return None
-        measure(root, {}, origin)
-        for keys in AS_WRITTEN:
-            if len(keys) >= len(position) and all(
-                key in ("*", part) for key, part in zip(keys, position, strict=False)
-            ):
-                root = with_text_at(root, keys[len(position) :])
+        check_size(root, {}, origin)
+        for pattern in VERBATIM_POSITIONS:
+            if starts_with(pattern, position):
+                root = with_text_at(root, pattern[len(position) :])
         return yaml.constructor.construct_document(root) if construct else None
     except MaxDepthExceededError:
         raise MidtrainError(f"{origin} {TOO_DEEP}") from None
@@ -55,9 +67,19 @@ def parse_yaml(text: str | bytes, origin: str, construct: bool = True, position:
         raise MidtrainError(f"{origin} is not valid YAML: {error}") from None
 
 
+def starts_with(pattern: tuple[str, ...], position: tuple[str, ...]) -> bool:
+    """Returns whether `position` matches the start of `pattern`."""
+    if len(position) > len(pattern):
+        return False
+    return all(part in ("*", key) for part, key in zip(pattern, position, strict=False))
+
+
 def with_text_at(node: Node, keys: tuple[str, ...]) -> Node:
-    """With the scalars under those keys as they are spelled. It copies what it changes, since aliases share nodes."""
-    marks = node.start_mark, node.end_mark
+    """Returns `node` with the scalars under the path `keys` tagged as strings.
+
+    The nodes on that path are copied, since aliases may share them.
+    """
+    marks = (node.start_mark, node.end_mark)
     if isinstance(node, ScalarNode):
         is_converted = node.tag in (f"{TAG}int", f"{TAG}float", f"{TAG}bool", f"{TAG}timestamp")
         return ScalarNode(f"{TAG}str", node.value, *marks) if is_converted and not keys else node
@@ -75,33 +97,41 @@ def with_text_at(node: Node, keys: tuple[str, ...]) -> Node:
 
 
 def describe(error: MarkedYAMLError) -> str:
-    """Without quoting the line or its value, which may be a secret."""
+    """Returns a syntax error's message and position, without the line or its value, which may be a secret."""
     parts = [(error.context, error.context_mark), (error.problem, error.problem_mark)]
-    return ", ".join(
-        words.partition(" with value ")[0] + (f" (line {mark.line + 1}, column {mark.column + 1})" if mark else "")
-        for words, mark in parts
-        if words
-    )
+    clauses = []
+    for message, mark in parts:
+        if message:
+            location = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
+            clauses.append(message.partition(" with value ")[0] + location)
+    return ", ".join(clauses)
 
 
-def measure(node: Node, measured: dict[int, tuple[int, int, int] | None], origin: str) -> tuple[int, int, int]:
-    """A node's values, characters and depth with its aliases written out. Each node is visited once."""
+def check_size(node: Node, sizes: dict[int, ExpandedSize | None], origin: str) -> ExpandedSize:
+    """Returns the node's expanded size, or raises an error if that is over a limit.
+
+    `sizes` caches by each node's id, so that a node is visited once. It holds None while a node is being visited.
+    """
     if isinstance(node, ScalarNode):
-        return 1, len(node.value), 1
-    if id(node) in measured:
-        if not (size := measured[id(node)]):
+        return ExpandedSize(values=1, characters=len(node.value), depth=1)
+    if id(node) in sizes:
+        size = sizes[id(node)]
+        if size is None:
             raise MidtrainError(f"{origin}: the value at line {node.start_mark.line + 1} holds an alias to itself.")
         return size
-    measured[id(node)] = None
-    values, characters, depth = 1, 0, 1
-    for child in (part for pair in node.value for part in pair) if isinstance(node, MappingNode) else node.value:
-        child_values, child_characters, child_depth = measure(child, measured, origin)
-        values, characters, depth = values + child_values, characters + child_characters, max(depth, child_depth + 1)
-    if depth > MAX_DEPTH:
+    sizes[id(node)] = None
+    children = [part for pair in node.value for part in pair] if isinstance(node, MappingNode) else node.value
+    child_sizes = [check_size(child, sizes, origin) for child in children]
+    size = ExpandedSize(
+        values=1 + sum(child.values for child in child_sizes),
+        characters=sum(child.characters for child in child_sizes),
+        depth=1 + max((child.depth for child in child_sizes), default=0),
+    )
+    if size.depth > MAX_DEPTH:
         raise MidtrainError(f"{origin} {TOO_DEEP}")
-    if values > MAX_VALUES or characters > MAX_CHARACTERS:
+    if size.values > MAX_VALUES or size.characters > MAX_CHARACTERS:
         raise MidtrainError(
             f"{origin}: its aliases expand to over {MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters."
         )
-    measured[id(node)] = values, characters, depth
-    return values, characters, depth
+    sizes[id(node)] = size
+    return size

@@ -1,73 +1,126 @@
-"""`sources`: the registry of a recipe's data, from what the recipe says and what `prepare` measured."""
+"""`midtrain sources`: the registry of a recipe's data, from what the recipe states and what `prepare` measured."""
+
+import json
+from dataclasses import dataclass
 
 from data_prep.shards.dataset import TokenizedDataset
+from data_prep.shards.manifest import Manifest
 from midtrain.benchmark_notes import remarks_on_benchmarks
 from midtrain.console import echo, show_table
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json
-from recipes.schema.sources import Description
+from recipes.schema.sources import Description, Source
 
+# The keys of a manifest that say where its files are and how they were made, and not what they hold.
 BOOKKEEPING = {"train", "heldout", "train_documents", "definition", "made_from", "has_checksums"}
 
 
-def registry(workspace: Workspace) -> Json:
-    entries = {}
-    for name, source in workspace.recipe.sources.items():
-        measured = {
-            key: value
-            for key, value in TokenizedDataset(workspace.shards(name)).manifest.items()
-            if key not in BOOKKEEPING
+@dataclass(frozen=True)
+class RegistryEntry:
+    """One prepared source."""
+
+    name: str
+    source: Source
+    manifest: Manifest
+
+    @property
+    def role(self) -> str:
+        return self.source.role_as(self.name)
+
+    @property
+    def origin(self) -> str:
+        return self.source.origin or ", ".join(self.source.files or self.source.indexed)
+
+    @property
+    def language(self) -> str | None:
+        """The stated language, or else the commonest that was detected."""
+        return self.source.language or next(iter(self.manifest.languages), None)
+
+    def to_json(self) -> Json:
+        """Returns the entry as `--json` prints it."""
+        stated = self.source.model_dump(include=set(Description.model_fields))
+        measured = {key: value for key, value in self.manifest.to_json().items() if key not in BOOKKEEPING}
+        derived = {
+            "synthetic": self.source.is_synthetic,
+            "generators": [step.record() for step in self.source.generators],
+            "role": self.role,
+            "origin": self.origin,
+            "language": self.language,
         }
-        described = source.model_dump(include=set(Description.model_fields))
-        entries[name] = (
-            described
-            | measured
-            | {
-                "synthetic": source.is_synthetic,
-                "generators": [one.record() for one in source.generators],
-                "role": source.role_as(name),
-                "origin": source.origin or ", ".join(source.files or source.indexed),
-                "language": source.language or next(iter(measured["languages"]), None),
-            }
-        )
-    return entries
+        return stated | measured | derived
 
 
-def counted(counts: Json) -> str:
+def read_registry(workspace: Workspace) -> list[RegistryEntry]:
+    return [
+        RegistryEntry(name, source, TokenizedDataset(workspace.shards(name)).manifest)
+        for name, source in workspace.recipe.sources.items()
+    ]
+
+
+def format_counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
-def show_registry(entries: Json) -> None:
-    described, measured = [], []
-    for name, entry in entries.items():
-        kinds = ", ".join(kind for kind in ("synthetic", "instruction", "reasoning") if entry[kind])
-        described.append(
-            [name, *(entry[key] or "" for key in ("role", "license", "language", "domain")), kinds, entry["origin"]]
-        )
-        lengths = " / ".join(f"{entry['length'][key]:,}" for key in ("p10", "p50", "p90", "p100"))
-        quality = f"{entry['quality']['mean']:.3g}" if entry["quality"] else ""
-        sizes = [f"{entry['documents_kept']:,}", f"{entry['tokens']:,}", lengths, quality]
-        measured.append(
-            [name, entry["content_hash"], counted(entry["dropped"]), counted(entry["benchmark_overlap"]), *sizes]
-        )
-    show_table("As described", ["source", "role", "licence", "language", "domain", "kind", "origin"], described, 7)
-    header = [
-        "source",
-        "content",
-        "dropped",
-        "benchmark overlap",
-        "documents",
-        "tokens",
-        "length 10/50/90/100%",
-        "quality",
+def described_row(entry: RegistryEntry) -> list[str]:
+    source = entry.source
+    flags = {"synthetic": source.is_synthetic, "instruction": source.instruction, "reasoning": source.reasoning}
+    kinds = ", ".join(kind for kind, is_set in flags.items() if is_set)
+    cells = [entry.name, entry.role, source.license, entry.language, source.domain, kinds, entry.origin]
+    return [cell or "" for cell in cells]
+
+
+def measured_row(entry: RegistryEntry) -> list[str]:
+    manifest = entry.manifest
+    length = manifest.length
+    percentiles = (length.p10, length.p50, length.p90, length.p100) if length else ()
+    return [
+        entry.name,
+        manifest.content_hash,
+        format_counts(manifest.dropped),
+        format_counts(manifest.benchmark_overlap),
+        f"{manifest.documents_kept:,}",
+        f"{manifest.tokens:,}",
+        " / ".join(f"{tokens:,}" for tokens in percentiles),
+        f"{manifest.quality.mean:.3g}" if manifest.quality else "",
     ]
-    show_table("As measured", header, measured, 4)
-    generators = [
-        [name, one["model"], one["license"], one["prompt"]]
-        for name, entry in entries.items()
-        for one in entry["generators"]
+
+
+def show_tables(entries: list[RegistryEntry]) -> None:
+    header = ["source", "role", "licence", "language", "domain", "kind", "origin"]
+    show_table("As described", header, map(described_row, entries), text_columns=7)
+    header = ["source", "content", "dropped", "benchmark overlap"]
+    header += ["documents", "tokens", "length 10/50/90/100%", "quality"]
+    show_table("As measured", header, map(measured_row, entries), text_columns=4)
+    generator_rows = [
+        [entry.name, step.model, step.license, step.record()["prompt"]]
+        for entry in entries
+        for step in entry.source.generators
     ]
-    if generators:
-        show_table("Generated by", ["source", "model", "licence", "prompt"], generators, 4)
-    for remark in remarks_on_benchmarks(list(entries.values())):
+    if generator_rows:
+        show_table("Generated by", ["source", "model", "licence", "prompt"], generator_rows, text_columns=4)
+    for remark in remarks_on_benchmarks(entry.manifest for entry in entries):
         echo(f"Note: {remark}")
+
+
+def show_sources(workspace: Workspace, as_json: bool) -> None:
+    entries = read_registry(workspace)
+    if as_json:
+        print(json.dumps({entry.name: entry.to_json() for entry in entries}, indent=1))
+    else:
+        show_tables(entries)
+
+
+# TRANSITION: the rest of this file goes when cli.py calls show_sources.
+class Registry(dict):
+    entries: list[RegistryEntry]
+
+
+def registry(workspace: Workspace) -> Registry:
+    entries = read_registry(workspace)
+    as_json = Registry({entry.name: entry.to_json() for entry in entries})
+    as_json.entries = entries
+    return as_json
+
+
+def show_registry(as_json: Registry) -> None:
+    show_tables(as_json.entries)

@@ -123,7 +123,10 @@ class KeysPage:
             if name in skipped_keys:
                 continue
             key = prefix + name
-            meaning, _, computed_default = schema.get("description", "").partition(" Default: ")
+            # Pydantic leaves out a field's description if its section has the same one.
+            section = self.definitions.get(schema.get("$ref"), {})
+            description = schema.get("description") or section.get("description", "")
+            meaning, _, computed_default = description.partition(" Default: ")
             if name in definition.get("required", ()):
                 default = "required"
             else:

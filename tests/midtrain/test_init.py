@@ -14,7 +14,7 @@ def written(tmp_path, monkeypatch, capsys):
     """Runs `init` on files with these rows, and gives the math sources and the notes."""
     monkeypatch.chdir(tmp_path)
     # The editor's schema is slow to make, and has its own test.
-    monkeypatch.setattr("midtrain.commands.init.json_schema", dict)
+    monkeypatch.setattr("midtrain.commands.init.json_schema_text", lambda: "{}")
 
     def run(*files):
         write_jsonl(tmp_path / "web.jsonl", [{"text": "Some text. " * 9000}])
@@ -58,7 +58,7 @@ def test_fields_of_later_rows_and_files_are_remarked_on(written):
 
 def test_files_with_other_fields_make_another_source(written):
     sources, notes = written([{"text": "one"}], [{"problem": "P", "solution": "S"}], [{"text": "two"}])
-    assert [list(read_texts(one.files, one.template)) for one in sources] == [["one", "two"], ["P\nS"]]
+    assert [list(read_texts(source.files, source.template)) for source in sources] == [["one", "two"], ["P\nS"]]
     assert "make 2 sources" in notes
 
 
@@ -70,7 +70,7 @@ def test_a_chat_keeps_its_step_and_a_reply_beside_it_is_remarked_on(written):
 @pytest.mark.parametrize(("answers", "way"), [([0, 1], "index"), ([1, 2], "number"), ("BA", "letter"), ([1], None)])
 def test_multiple_choice_is_rendered_if_the_answers_leave_no_doubt(written, answers, way):
     (source,), notes = written([{"question": "Q", "choices": ["x", "y"], "answer": answer} for answer in answers])
-    assert [step.answer_is for step in source.steps] == [way] * bool(way)
+    assert [step.answer_is for step in source.steps] == ([way] if way else [])
     assert ("render_qa" in notes) == (way is None)
 
 

@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from midtrain.commands.rehearsal.rehearse import scaled_stages
+from midtrain.commands.rehearsal.miniature import scaled_stages
 from midtrain.commands.rehearsal.scale import Scale
-from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import load_recipe
 
@@ -37,7 +36,7 @@ def load(tmp_path, monkeypatch):
     def load(name, *overrides, child=""):
         (tmp_path / "parent.yaml").write_text(RECIPE.replace("NAME", name))
         (tmp_path / "child.yaml").write_text("extends: parent.yaml\n" + child.replace("NAME", name))
-        return load_recipe(str(tmp_path / "child.yaml"), [one.replace("NAME", name) for one in overrides])
+        return load_recipe(str(tmp_path / "child.yaml"), [text.replace("NAME", name) for text in overrides])
 
     return load
 
@@ -90,7 +89,10 @@ def test_set_adds_dotted_names_beside_the_names_that_they_start_with(load):
         "bases.v2.5.shape=config.json",
     )
     assert (recipe.sources["web"].files, recipe.sources["web.v2"].files) == (["web.jsonl"], ["b.jsonl"])
-    assert [(one.at, one.weights) for one in recipe.stages["v1.5"].mix] == [(0, {"web": 1}), (0.375, {"web.v2": 1})]
+    assert [(point.at, point.weights) for point in recipe.stages["v1.5"].mix] == [
+        (0, {"web": 1}),
+        (0.375, {"web.v2": 1}),
+    ]
     assert recipe.stages["v1"].mix[0].weights == {"web": 0.25, "math": 0.25, "web.v2": 0.5}
     assert list(recipe.stages["trial"].integration.mixes) == ["plain", "v1", "v1.5"]
     assert (recipe.bases["v2.5"].path, recipe.bases["v2.5"].shape) == ("/data/model", "config.json")
@@ -119,7 +121,7 @@ def test_only_templates_keep_their_dollar_signs(load):
 
 @pytest.mark.parametrize("name", ["1.5", "mix", "slurm"])
 def test_in_a_rehearsal(load, name):
-    workspace = Workspace(load(name, "stages.trial=null", "stages.NAME.slurm.env.TOKEN=canary"))
-    stage = scaled_stages(workspace, Scale(512, 6))["stages"][name]
+    recipe = load(name, "stages.trial=null", "stages.NAME.slurm.env.TOKEN=canary")
+    stage = scaled_stages(recipe, Scale(512, 6))["stages"][name]
     assert (stage["mix"], stage["lr"]["decay"], stage["seq_len"]) == ({"web": 1, "math": 1}, "cosine", 128)
     assert "slurm" not in stage

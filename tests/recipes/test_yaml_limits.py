@@ -30,7 +30,7 @@ UNFIT = {
 def test_unfit_yaml_gets_one_message_wherever_it_stands(tmp_path, place, kind):
     value, words = UNFIT[kind]
     (unfit := tmp_path / "unfit.yaml").write_text(f"remarks: {value}\n")
-    (recipe := tmp_path / "recipe.yaml").write_text(RECIPE + "extends: unfit.yaml\n" * (place == "extended"))
+    (recipe := tmp_path / "recipe.yaml").write_text(RECIPE + ("extends: unfit.yaml\n" if place == "extended" else ""))
     readers = {
         "recipe": lambda: load_recipe(str(unfit)),
         "extended": lambda: load_recipe(str(recipe)),

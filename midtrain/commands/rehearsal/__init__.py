@@ -1,1 +1,1 @@
-"""`run --rehearse`: a recipe's whole graph in miniature."""
+"""`midtrain run --rehearse`: runs a recipe's whole graph in miniature, to find its mistakes before the real run."""

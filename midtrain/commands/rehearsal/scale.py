@@ -1,25 +1,30 @@
-"""A recipe's models, lengths and budgets, scaled down."""
+"""Scaling a recipe's models, sequence lengths and token budgets down for a rehearsal."""
 
 from dataclasses import dataclass
+from functools import singledispatchmethod
 
 from megatron_ext.config import rope_config
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.files import Json
-from recipes.schema.recipe import Recipe
 from recipes.schema.rope import Rope
-from recipes.schema.stages import ExperimentStage, SoupStage, Stage, SweepStage, TrainStage
+from recipes.schema.stages import BaseStage, ExperimentStage, SftStage, TrainStage
 from recipes.schema.training import StageConfig
 
-BASE_LENGTH, LONGEST = 128, 4096
+BASE_LENGTH = 128
+"""The context length of the miniature base, in tokens."""
+MAX_LENGTH = 4096
 HEAD_DIM = 16
-SEQUENCES = 4
 ARM_STEPS = 3
-TRAIN = {
+"""The optimizer steps of an experiment's arm or an SFT probe."""
+TRAIN_OVERRIDES: Json = {
     "precision": "fp32",
     "backend": "torch",
     "parallel": {"tensor": 1, "pipeline": 1, "context": 1},
     "micro_batch": 1,
+    "wandb": None,
 }
+PASSABLE_GATE = {"short_loss": 1000, "retrieval": 0}
+"""Thresholds that any model meets, so that a gate is measured as usual and stops nothing."""
 
 
 def resampled(factors: list[float]) -> list[float]:
@@ -29,13 +34,16 @@ def resampled(factors: list[float]) -> list[float]:
 
 @dataclass(frozen=True)
 class Scale:
+    """The proportions of one rehearsal."""
+
     original_length: int
-    """The base's, which becomes BASE_LENGTH."""
+    """The real base's context length, which becomes BASE_LENGTH. All other lengths shrink by the same factor."""
     steps: int
-    """Of a training stage."""
+    """The optimizer steps of a training stage."""
 
     def length(self, tokens: int, least: int = BASE_LENGTH) -> int:
-        return min(max(tokens * BASE_LENGTH // self.original_length, least), LONGEST)
+        """Returns the miniature's counterpart of a length in tokens, from `least` to MAX_LENGTH."""
+        return min(max(tokens * BASE_LENGTH // self.original_length, least), MAX_LENGTH)
 
     def model(self, real: Architecture) -> Json:
         """The same family, grouping of heads, pattern of layers, tying and RoPE."""
@@ -58,35 +66,59 @@ class Scale:
             | {"max_position_embeddings": self.length(real.max_length)}
         )
 
-    def rope(self, rope: Rope) -> Json:
-        given = rope.model_dump(exclude_unset=True)
-        given |= {key: resampled(given[key]) for key in given.keys() & {"short_factor", "long_factor"}}
-        given |= {"original_length": self.length(rope.original_length)} if rope.original_length else {}
-        return given | ({"search": {"population": 4, "generations": 1, "samples": 1}} if rope.needs_search else {})
+    @singledispatchmethod
+    def stage_overrides(self, stage: BaseStage) -> Json:
+        """Returns the keys to merge over a stage as it is written. Soups and sweeps have no size of their own."""
+        return {}
 
-    def _budget(self, stage: StageConfig, saves_often: bool) -> Json:
-        length, steps = self.length(stage.seq_len), self.steps if isinstance(stage, TrainStage) else ARM_STEPS
-        batch = length * (SEQUENCES if length <= 4 * BASE_LENGTH else 2)
-        lr = {"warmup": f"{min(stage.schedule.warmup_steps, 1)} steps"} | (
-            {"cooldown": "1 step"} if stage.lr.decay == "wsd" else {}
-        )
-        changes = TRAIN | {"seq_len": length, "batch_tokens": batch, "tokens": steps * batch, "lr": lr, "wandb": None}
-        if short := stage.short_context:
-            changes["short_context"] = {"seq_len": min(self.length(short.seq_len, 16), length // 2)}
-        if rope := getattr(stage, "rope", None):
-            changes["rope"] = self.rope(rope)
-        if isinstance(stage, TrainStage) and stage.gate:
-            # It is measured as usual, and a model this small passes it.
-            lenient = {"short_loss": 1000, "retrieval": 0}
-            changes["gate"] = {key: lenient[key] for key in stage.gate.model_dump(exclude_none=True)}
-        return changes | {"save_every": "1 step" if saves_often else "100%"}
+    @stage_overrides.register
+    def _train_overrides(self, stage: TrainStage) -> Json:
+        overrides = self._size_overrides(stage, self.steps)
+        if stage.rope:
+            overrides["rope"] = self._rope(stage.rope)
+        if stage.gate:
+            overrides["gate"] = {key: PASSABLE_GATE[key] for key in stage.gate.model_dump(exclude_none=True)}
+        return overrides
 
-    def stage(self, stage: Stage, recipe: Recipe, from_a_base: bool) -> Json:
-        """What to merge into it."""
-        if isinstance(stage, SoupStage | SweepStage):
-            return {}
-        changes = self._budget(stage, any(getattr(other, "last", None) for other in recipe.stages.values()))
-        if isinstance(stage, ExperimentStage) and stage.fit_mix:
-            changes["fit_mix"] = {"for_tokens": changes["tokens"]}
-        # Random weights come without moments.
-        return changes | ({"optimizer": {"state": "fresh"}} if from_a_base else {})
+    @stage_overrides.register
+    def _experiment_overrides(self, stage: ExperimentStage) -> Json:
+        overrides = self._size_overrides(stage, ARM_STEPS)
+        if stage.rope:
+            overrides["rope"] = self._rope(stage.rope)
+        if stage.fit_mix:
+            overrides["fit_mix"] = {"for_tokens": overrides["tokens"]}
+        return overrides
+
+    @stage_overrides.register
+    def _sft_overrides(self, stage: SftStage) -> Json:
+        return self._size_overrides(stage, ARM_STEPS)
+
+    def _size_overrides(self, stage: StageConfig, steps: int) -> Json:
+        """Returns the lengths, batch and schedule with which the stage takes `steps` small steps on one rank."""
+        seq_len = self.length(stage.seq_len)
+        batch_sequences = 4 if seq_len <= 4 * BASE_LENGTH else 2
+        batch_tokens = seq_len * batch_sequences
+        lr = {"warmup": f"{min(stage.schedule.warmup_steps, 1)} steps"}
+        if stage.lr.decay == "wsd":
+            lr["cooldown"] = "1 step"
+        overrides = TRAIN_OVERRIDES | {
+            "seq_len": seq_len,
+            "batch_tokens": batch_tokens,
+            "tokens": steps * batch_tokens,
+            "lr": lr,
+        }
+        if stage.short_context:
+            short_seq_len = min(self.length(stage.short_context.seq_len, least=16), seq_len // 2)
+            overrides["short_context"] = {"seq_len": short_seq_len}
+        return overrides
+
+    def _rope(self, rope: Rope) -> Json:
+        settings = rope.model_dump(exclude_unset=True)
+        for key in settings.keys() & {"short_factor", "long_factor"}:
+            if settings[key]:
+                settings[key] = resampled(settings[key])
+        if rope.original_length:
+            settings["original_length"] = self.length(rope.original_length)
+        if rope.needs_search:
+            settings["search"] = {"population": 4, "generations": 1, "samples": 1}
+        return settings

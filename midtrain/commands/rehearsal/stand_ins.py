@@ -1,11 +1,11 @@
-"""A rehearsal's data: a sample of what is there, and labelled, generated text for what is not."""
+"""A rehearsal's data: a sample of the files that are on this machine, and labelled, generated text for the rest."""
 
 import json
 import random
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from data_prep.parts.source_parts import inputs_of
 from data_prep.read import builtin
@@ -14,162 +14,160 @@ from data_prep.read.readers import read_records
 from data_prep.shards.indexed_dataset import Shard
 from data_prep.tokenization.tokenizer import TRAINED_EOD, train_tokenizer
 from evals.measures.probe_tasks import ADJECTIVES, NOUNS
-from midtrain.commands.rehearsal.scale import Scale
+from midtrain.commands.rehearsal.scale import BASE_LENGTH, Scale
 from midtrain.workdir.offline import absence
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, write_bytes
-from recipes.schema.evals import Capability, LossSet
-from recipes.schema.generation import Generate
-from recipes.schema.source_steps import AggregationTasks, Length, SourceStep, step_name
+from recipes.schema.base import SourceStep
+from recipes.schema.source_steps import AggregationTasks, Length
 from recipes.schema.sources import Source
 from recipes.schema.text_steps import Fim
 
-SAMPLE_BYTES, FEWEST, MOST = 200_000, 8, 2000
-ITEMS = 4
+SAMPLE_BYTES = 200_000
+MIN_SAMPLE_ROWS = 8
+MAX_SAMPLE_ROWS = 2000
+VOCAB_SIZE = 1024
 LABEL = "Generated stand-in for {}, not real data."
 VERBS = ("finds", "keeps", "moves", "needs", "paints", "sells", "watches")
 
 
-def generated(name: str, count: int, sentences: int, section: str = "") -> Iterator[Json]:
-    chance = random.Random(section + name)
+def generate_rows(name: str, count: int, sentences: int, section: str = "") -> Iterator[Json]:
+    """Yields `count` records whose `text` has one to three times `sentences` random sentences.
 
-    def thing() -> str:
-        return f"{chance.choice(ADJECTIVES)} {chance.choice(NOUNS)}"
+    The text depends only on `section` and `name`.
+    """
+    rng = random.Random(section + name)
 
-    for number in range(count):
-        text = " ".join(
-            f"The {thing()} {chance.choice(VERBS)} a {thing()}."
-            for _ in range(chance.randint(sentences, 3 * sentences))
-        )
-        yield {"id": f"stand-in-{number}", "prompt": f"[{LABEL.format(name)}]\n", "text": text, "answer": str(number)}
+    def noun_phrase() -> str:
+        return f"{rng.choice(ADJECTIVES)} {rng.choice(NOUNS)}"
+
+    for index in range(count):
+        sentence_count = rng.randint(sentences, 3 * sentences)
+        text = " ".join(f"The {noun_phrase()} {rng.choice(VERBS)} a {noun_phrase()}." for _ in range(sentence_count))
+        yield {"id": f"stand-in-{index}", "prompt": f"[{LABEL.format(name)}]\n", "text": text, "answer": str(index)}
 
 
-def sample_of(rows: Iterable[Json]) -> Iterator[Json]:
+def first_rows(rows: Iterable[Json]) -> Iterator[Json]:
+    """Yields about SAMPLE_BYTES of the rows, from their start."""
     size = 0
-    for number, row in enumerate(islice(rows, MOST)):
-        if number >= FEWEST and size > SAMPLE_BYTES:
+    for index, row in enumerate(islice(rows, MAX_SAMPLE_ROWS)):
+        if index >= MIN_SAMPLE_ROWS and size > SAMPLE_BYTES:
             return
         size += len(str(row))
         yield row
 
 
+def as_text(value: object) -> str:
+    """Returns a record's value that JSON has no type for, such as bytes or a date, as text."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
 class StandIns:
+    """Writes a rehearsal's input files into `folder`, and returns the parts of the recipe that name them.
+
+    It is also the `StandInMaker` with which each kind of measurement shrinks its own inputs.
+    """
+
     def __init__(self, workspace: Workspace, folder: Path, scale: Scale) -> None:
-        self.workspace, self.folder, self.scale = workspace, folder, scale
+        self.workspace = workspace
+        self.folder = folder
+        self.scale = scale
         self.replaced: dict[str, list[str]] = {}
-        """By reason, what is not the real thing."""
-
-    def _write(self, name: str, rows: Iterable[Json]) -> str:
-        def as_text(value: object) -> str:
-            return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
-
-        write_bytes(
-            path := self.folder / f"{name}.jsonl",
-            "".join(json.dumps(row, default=as_text) + "\n" for row in rows).encode(),
-        )
-        return str(path)
-
-    def _note(self, reason: str, name: str) -> None:
-        self.replaced.setdefault(reason, []).append(name)
-
-    def _generated(self, section: str, name: str, reason: str, count: int = ITEMS, sentences: int = 2) -> str:
-        """Each section of the recipe has a folder and texts of its own, since two sections may use one name."""
-        self._note(f"Generated text stands in for {reason}", name)
-        return self._write(f"{section}/generated-{name}", generated(name, count, sentences, section))
+        """The names of the sources, benchmarks and tasks that were replaced, by the reason that the user is told."""
 
     def tokenizer(self) -> str:
-        """A small one. A real vocabulary would be nearly all of the model."""
-        steps = (step for source in self.workspace.recipe.sources.values() for step in source.steps)
+        """Trains a small tokenizer, and returns its folder. A real vocabulary would be nearly all of the model."""
+        steps = [step for source in self.workspace.recipe.sources.values() for step in source.steps]
         sentinels = sorted({token for step in steps if isinstance(step, Fim) for token in step.tokens})
-        rows = chain(builtin.python_docs(), islice(builtin.math(), 500), generated("tokenizer", 50, 10))
-        (folder := self.folder / "tokenizer").mkdir(parents=True)
-        train_tokenizer((row["text"] for row in rows), 1024, TRAINED_EOD, folder, sentinels)
+        rows = chain(builtin.python_docs(), islice(builtin.math(), 500), generate_rows("tokenizer", 50, 10))
+        folder = self.folder / "tokenizer"
+        folder.mkdir(parents=True)
+        train_tokenizer((row["text"] for row in rows), VOCAB_SIZE, TRAINED_EOD, folder, sentinels)
         return str(folder)
 
-    def _step(self, step: SourceStep) -> Json:
-        settings = step.model_dump(mode="json", exclude_unset=True)
-        if isinstance(step, Length):
-            # A sample may hold no document of the real lengths.
-            settings = {"min": 1}
-        if isinstance(step, AggregationTasks):
-            settings["section"] = self.scale.length(step.section)
-        settings |= {key: f"{settings[key]}s" for key in settings.keys() & {"time"}}
-        return {step_name(step): settings}
+    def source(self, name: str, source: Source, written: Json) -> Json:
+        """Returns the source's entry for the rehearsal's recipe. `written` is its entry in the real one."""
+        entry = {key: value for key, value in written.items() if key != "indexed"} | {"max_epochs": 10**6}
+        if not self._is_readable(source):
+            return entry | self._generated_source(name, source, "sources that are not here")
+        if source.generators:
+            return entry | self._generated_source(name, source, "sources that call a server")
+        rows = self._decoded_rows(source) if source.indexed else self._rows(source)
+        steps = [self._step(*pair) for pair in zip(source.steps, written.get("steps", []), strict=True)]
+        return entry | {"files": self._write_rows(f"sample-{name}", first_rows(rows)), "steps": steps}
 
-    def _decoded(self, source: Source) -> Iterator[Json]:
+    def protected_sets(self) -> list[Json]:
+        """Returns the rehearsal's `data.decontaminate`."""
+        entries = []
+        for index, protected in enumerate(self.workspace.recipe.data.decontaminate):
+            if self.is_absent(protected.files):
+                path = self._generate("data", f"decontaminate.{index}", "benchmarks that are not here", 4, 2)
+                entries.append({"name": protected.name, "files": path, "question": "{text}"})
+            else:
+                entries.append(protected.model_dump(exclude_unset=True))
+        return entries
+
+    def is_absent(self, files: list[str]) -> bool:
+        return bool(absence(lambda: find_inputs(files)))
+
+    def generated_rows(self, name: str, count: int, sentences: int) -> Iterable[Json]:
+        return generate_rows(name, count, sentences)
+
+    def generated_file(self, name: str, reason: str, count: int, sentences: int) -> str:
+        return self._generate("evals", name, reason, count, sentences)
+
+    def write_file(self, file_name: str, content: str) -> str:
+        path = self.folder / file_name
+        write_bytes(path, content.encode())
+        return str(path)
+
+    def note(self, reason: str, name: str) -> None:
+        self.replaced.setdefault(reason, []).append(name)
+
+    def scaled_length(self, tokens: int, least: int = BASE_LENGTH) -> int:
+        return self.scale.length(tokens, least)
+
+    def _write_rows(self, name: str, rows: Iterable[Json]) -> str:
+        return self.write_file(f"{name}.jsonl", "".join(json.dumps(row, default=as_text) + "\n" for row in rows))
+
+    def _generate(self, section: str, name: str, reason: str, count: int, sentences: int) -> str:
+        """Writes generated records, notes that they stand in for `reason`, and returns their path.
+
+        Each section of the recipe has a folder and texts of its own, since two sections may use one name.
+        """
+        self.note(f"Generated text stands in for {reason}", name)
+        return self._write_rows(f"{section}/generated-{name}", generate_rows(name, count, sentences, section))
+
+    def _is_readable(self, source: Source) -> bool:
+        """Returns whether the source's files are here, and for an `indexed` one the tokenizer to decode them with."""
+        if absence(lambda: inputs_of(source)):
+            return False
+        return not (source.indexed and absence(lambda: self.workspace.tokenizer))
+
+    def _generated_source(self, name: str, source: Source, reason: str) -> Json:
+        """Returns the keys that make a source read generated text. Each document starts with the label."""
+        templates = {"prompt": "{prompt}", "text": "{text}"} if source.prompt else {"text": "{prompt}{text}"}
+        path = self._generate("sources", name, reason, count=24, sentences=15)
+        return templates | {"files": path, "steps": [], "origin": LABEL.format(name), "synthetic": True}
+
+    def _rows(self, source: Source) -> Iterator[Json]:
+        for file in inputs_of(source):
+            for record in read_records(file):
+                yield record.fields()
+
+    def _decoded_rows(self, source: Source) -> Iterator[Json]:
+        """Yields an `indexed` source's documents as text, for the rehearsal's tokenizer to encode anew."""
         tokenizer = self.workspace.tokenizer
-        for file in (file for file in inputs_of(source) if file.suffix == ".idx"):
+        index_files = [file for file in inputs_of(source) if file.suffix == ".idx"]
+        for file in index_files:
             for tokens in Shard.open(Path(file.url).with_suffix("")).each_document():
                 yield {"text": tokenizer.codec.decode([token for token in tokens.tolist() if token != tokenizer.eod])}
 
-    def source(self, name: str, source: Source, written: Json) -> Json:
-        kept = {key: value for key, value in written.items() if key != "indexed"} | {"max_epochs": 10**6}
-        is_absent = absence(lambda: inputs_of(source)) or (source.indexed and absence(lambda: self.workspace.tokenizer))
-        if is_absent or any(isinstance(step, Generate) for step in source.steps):
-            reason = "sources that are not here" if is_absent else "sources that call a server"
-            files = self._generated("sources", name, reason, 24, 15)
-            texts = {"prompt": "{prompt}", "text": "{text}"} if source.prompt else {"text": "{prompt}{text}"}
-            return kept | texts | {"files": files, "steps": [], "origin": LABEL.format(name), "synthetic": True}
-        records = (record.fields() for file in inputs_of(source) for record in read_records(file))
-        files = self._write(f"sample-{name}", sample_of(self._decoded(source) if source.indexed else records))
-        return kept | {"files": files, "steps": list(map(self._step, source.steps))}
-
-    def _texts(self, name: str, texts: LossSet) -> Json | str:
-        if not texts.source and absence(lambda: find_inputs(texts.files)):
-            return {"files": self._generated("evals", name, "benchmarks that are not here")}
-        return texts.source or texts.model_dump(exclude_unset=True)
-
-    def protected(self) -> list[Json]:
-        return [
-            {
-                "name": one.name,
-                "files": self._generated("data", f"decontaminate.{n}", "benchmarks that are not here"),
-                "question": "{text}",
-            }
-            if absence(lambda: find_inputs(one.files))  # noqa: B023
-            else one.model_dump(exclude_unset=True)
-            for n, one in enumerate(self.workspace.recipe.data.decontaminate)
-        ]
-
-    def _task(self) -> str:
-        rows = [row | {"choices": ["yes", "no"], "label": 0} for row in generated("tasks", ITEMS, 2)]
-        task = {"task": "stand_in", "test_split": "test", "output_type": "multiple_choice", "doc_to_text": "{{text}}"}
-        task |= {"doc_to_choice": "choices", "doc_to_target": "label", "dataset_path": "json"}
-        files = {"dataset_kwargs": {"data_files": {"test": self._write("generated-task", rows)}}}
-        write_bytes(path := self.folder / "stand-in.yaml", json.dumps(task | files).encode())
-        return str(path)
-
-    def _benchmarks(self, name: str, capability: Capability) -> Json:
-        local = [task for task in capability.all_tasks if task.is_file or task.files]
-        here = [task for task in local if not absence(lambda: find_inputs([*task.files, *task.fewshot_files]))]  # noqa: B023
-        tasks: list = [task.model_dump(exclude_unset=True) | {"max_new_tokens": 8, "truncate": True} for task in here]
-        for task in (task for task in capability.all_tasks if task not in here):
-            self._note("One generated task stands in for tasks whose items are not here", task.label)
-        made: Json = {"tasks": tasks + [self._task()] * (len(here) < len(capability.all_tasks)), "commands": []}
-        for command in capability.commands:
-            self._note("These commands are not run, and score zero", command.name)
-            made["commands"].append(
-                {"name": command.name, "run": [sys.executable, "-c", "print('{\"score\": 0}')", "{model}"]}
-            )
-        if sampled := capability.pass_at_k:
-            own = sampled.model_dump(exclude_unset=True)
-            if absence(lambda: find_inputs(sampled.files)):
-                files = self._generated("evals", f"{name}.pass_at_k", "benchmarks that are not here")
-                own = {"files": files, "prompt": "{text}", "reference": "{answer}"}
-            made["pass_at_k"] = own | {"k": 2, "samples": 2, "max_new_tokens": 8}
-        return made
-
-    def capability(self, name: str, capability: Capability) -> Json:
-        losses = [self._texts(f"{name}.{number}", texts) for number, texts in enumerate(capability.loss)]
-        made = {"loss": losses, "limit": ITEMS, **self._benchmarks(name, capability)}
-        if capability.guard:
-            made["guard"] = capability.guard.model_dump(exclude_unset=True)
-        if settings := capability.by_position:
-            length, reason = self.scale.length(settings.length), "long documents"
-            text = {"files": self._generated("evals", f"{name}.by_position", reason, 2, length // 6)}
-            made["by_position"] = {"text": text, "length": length, "bins": 4, "windows": 2}
-            made["by_position"] |= {"cut_to": length // 2} if settings.cut_to else {}
-        if probes := capability.probes:
-            lengths = sorted({self.scale.length(length, 384) for length in probes.lengths})
-            made["probes"] = {"lengths": lengths, "tasks": probes.tasks, "depths": [0.5], "samples": 1}
-        return made
+    def _step(self, step: SourceStep, written: Any) -> Any:
+        """Returns a source step as it is written, unless it depends on lengths that a sample may not have."""
+        if isinstance(step, Length):
+            return {"length": {"min": 1}}
+        if isinstance(step, AggregationTasks):
+            settings = step.model_dump(exclude_unset=True) | {"section": self.scale.length(step.section)}
+            return {"aggregation_tasks": settings}
+        return written
