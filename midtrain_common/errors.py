@@ -35,6 +35,7 @@ def error_context(key: str) -> Iterator[None]:
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns the sentence that ends a message about an unknown name: the closest known name, or else all of them."""
     choices = list(known)
-    if close := get_close_matches(name.lower(), choices, n=1):
+    completions = [choice for choice in choices if choice.startswith(f"{name.lower()}_")]
+    if close := get_close_matches(name.lower(), choices, n=1) or completions:
         return f"Did you mean '{close[0]}'?"
     return f"Known: {', '.join(choices) or 'none'}."

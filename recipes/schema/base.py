@@ -6,7 +6,8 @@ import reprlib
 import string
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
 
@@ -33,6 +34,15 @@ class UnknownKey(ValueError):
         self.key = key
 
 
+def holds_only_numbers(annotation: Any) -> bool:
+    """Returns whether a field's type is a number, or an optional number, or a list or tuple of numbers."""
+    if get_origin(annotation) is Annotated:
+        return holds_only_numbers(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType, list, tuple):
+        return all(holds_only_numbers(member) for member in get_args(annotation) if member not in (NoneType, ...))
+    return annotation in (int, float)
+
+
 class ConfigModel(BaseModel):
     """A section of the recipe: immutable, and with no unknown keys. A field's docstring is its row in docs/keys.md."""
 
@@ -46,6 +56,8 @@ class ConfigModel(BaseModel):
 
     SHORTHAND_KEY: ClassVar[str | None] = None
     """If set, a bare string in place of this section is short for `{SHORTHAND_KEY: string}`."""
+    EXAMPLE_KEY: ClassVar[str | None] = None
+    """The key that an error shows as an example of the section's keys. Default: the first."""
 
     @classmethod
     def recipe_keys(cls) -> list[str]:
@@ -59,9 +71,9 @@ class ConfigModel(BaseModel):
         for key, value in given.items():
             if key not in known:
                 raise UnknownKey(str(key), known)
-            is_number = key in cls.model_fields and cls.model_fields[key].annotation in (int, float)
-            if is_number and isinstance(value, bool):
-                raise ValueError(f"{key} is a number, not {str(value).lower()}")
+            booleans = [item for item in as_list(value) if isinstance(item, bool)]
+            if booleans and key in cls.model_fields and holds_only_numbers(cls.model_fields[key].annotation):
+                raise ValueError(f"{key} is a number, not {str(booleans[0]).lower()}")
 
     @model_validator(mode="before")
     @classmethod
@@ -71,7 +83,7 @@ class ConfigModel(BaseModel):
         if isinstance(given, dict):
             cls.check_keys(given)
         elif not isinstance(given, cls):
-            example = f"{{{cls.recipe_keys()[0]}: ...}}"
+            example = f"{{{cls.EXAMPLE_KEY or cls.recipe_keys()[0]}: ...}}"
             raise ValueError(f"expected keys with values, such as {example}, and found {reprlib.repr(given)}")
         return given
 

@@ -43,8 +43,12 @@ class Base(ConfigModel):
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:
-        if bool(self.path) == bool(self.init) or (self.init and self.architecture):
+        if not self.path and not self.init:
             raise ValueError("give a checkpoint, or {init: config.json} for random weights")
+        if self.init and (self.path or self.architecture):
+            raise ValueError(
+                "give a checkpoint, or 'init' for random weights, not both. null removes a key that 'extends' brought"
+            )
         return self
 
 

@@ -55,6 +55,8 @@ class Description(ConfigModel):
 class Source(Description):
     """One entry of `sources`: files, and how their records become documents."""
 
+    EXAMPLE_KEY = "files"
+
     files: Locations = []
     """The source's input files: paths or globs, in which `**` crosses folders. `s3://`, `hf://` and other fsspec URLs
     work too. Give this or `indexed`."""

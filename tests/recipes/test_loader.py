@@ -127,6 +127,11 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, load):
         ("sources.web={text: {content}}", "sources.web.text: expected text, found keys with values. .* in quotes"),
         ("sources.web.text='{text'", "sources.web.text: a brace has no partner"),
         ("base={path: null, init: 5}", "^base.init: give the path of a Hugging Face config[^\n]*$"),
+        ("evals.math={loss: math, limit: true}", "evals.math: limit is a number, not true"),
+        ("stages.anneal.seeds=[0, true]", "seeds is a number, not true"),
+        ("sources.web=web.jsonl", "sources.web: expected keys with values, such as {files: "),
+        ("base.init=config.json", "base: .* not both"),
+        ("slurm.gpus=8", "Did you mean 'gpus_per_node'"),
         ("workdir=[a]", "workdir: expected the path of one folder"),
     ],
 )
