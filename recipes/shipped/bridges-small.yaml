@@ -1,4 +1,4 @@
-# The Bridges study at a size for one CPU core: docs/bridges.md has its answers. Novels stand for C4, and Python's
+# The Bridges study at a size for one CPU core: docs/bridges.md has its results. Novels stand for C4, and Python's
 # standard library for StarCoder. Every number here is ours. docs/results.md says what MIDTRAIN_DATA holds.
 workdir: runs/bridges-small
 base:

@@ -25,7 +25,7 @@ stages:
   pretrain:
     tokens: 128B
     lr: {peak: 3e-4, warmup: 10%, decay: cosine, final: 1e-6}
-    seeds: [1, 2]                # The paper has one, which leaves noise unknown.
+    seeds: [1, 2]                # The paper has one, which gives no estimate of the noise.
     mix: {c4: 1}
   timing:
     from: pretrain

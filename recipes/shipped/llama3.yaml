@@ -1,6 +1,6 @@
 # Llama 3's order (arXiv 2407.21783, section 3.4): the context grows from 8K to 128K in six stages and 800B tokens, each
-# held until short texts have recovered and every needle is found. Then comes a short anneal on the best data, and an
-# average of its checkpoints. Meta did this at 405B, and released neither data nor mix: bring your own.
+# gated on the recovery of short-context loss and on needle retrieval. Then come a short anneal on the best data and
+# an average of its checkpoints. Meta did this at 405B, and released neither data nor mix: bring your own.
 # Ours: the base, the lengths in between, each stage's tokens, the rate, the batch, the shares, and the four checkpoints.
 base: {path: meta-llama/Meta-Llama-3-8B, shape: llama3-8b}
 

@@ -1,5 +1,5 @@
-# Does extending the context work? A small OLMo 3 learns novels at 128 tokens, and is then extended to 512, beside a
-# control that reads as many tokens at 128. docs/results.md has the plot, and says what MIDTRAIN_DATA holds.
+# Does extending the context work? A small OLMo 3 is pretrained on novels at a seq_len of 128, and extended to 512.
+# A control trains on as many tokens at 128. docs/results.md has the plot, and says what MIDTRAIN_DATA holds.
 workdir: runs/long-context
 
 base:

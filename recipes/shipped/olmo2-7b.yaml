@@ -5,7 +5,7 @@
 # The evaluations and the layout are ours too.
 base: {path: allenai/OLMo-2-1124-7B@stage1-step928646-tokens3896B, shape: olmo2-7b}
 
-sources:                         # The mix takes all of the smaller ones, and a little of each is held out.
+sources:                         # The mix reads the smaller ones whole. A little is held out, hence max_epochs: 1.1.
   dclm: {files: "data/dolmino-mix-1124/data/dclm/**/*.json*", bucket: anchor}
   dolmino-math: {files: "data/dolmino-mix-1124/data/math/**/*.json*", bucket: math, max_epochs: 1.1}
   flan: {files: "data/dolmino-mix-1124/data/flan/**/*.json*", instruction: true, max_epochs: 1.1}

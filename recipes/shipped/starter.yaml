@@ -1,6 +1,6 @@
 # A base for agents, code and reasoning. `midtrain init` writes it for your own files.
 # Usual ranges: 40-70% anchor, 10-25% code, 10-25% math, 5-15% QA, and 1-10% instructions, traces and tool use together.
-# The numbers are a place to start, and no result. Screen each source before the full run.
+# The numbers are a starting point, not a measured result. Screen each source before the full run.
 base: {path: allenai/OLMo-2-0425-1B, shape: olmo2-1b}
 
 sources:
@@ -22,7 +22,7 @@ stages:
   anneal:
     tokens: 50B
     seeds: [1, 2]
-    mix:                         # Weights, which are normalized. They run straight from one point to the next.
+    mix:                         # Weights are normalized, and interpolated linearly between the points.
       0%: {anchor: 70, code: 11, math: 11, qa: 5, instructions: 1, traces: 1, tools: 1}
       100%: {anchor: 40, code: 20, math: 20, qa: 10, instructions: 4, traces: 4, tools: 2}
   merged: {soup: [anneal]}

@@ -1,4 +1,4 @@
-# Eight kinds of synthetic data, and a microanneal that says which are worth having. Keep the sources that you want.
+# Seven synthetic sources, and a microanneal that tests which of them help. Keep the sources that you want.
 # The first five follow OLMo 3's (arXiv 2512.13961, section 3.5.2) and the sixth its REX tasks; the prompts are ours.
 # Data: your own seeds, with the fields named here. Server: for instance `vllm serve Qwen/Qwen2.5-32B-Instruct`.
 base: {path: allenai/OLMo-2-0425-1B, shape: olmo2-1b}
