@@ -99,7 +99,9 @@ def is_fragment(meaning):
     first_sentence = re.split(r"(?<=\.) (?=[A-Z`])", meaning)[0]
     is_aside = re.match(r"(Of|And|Its|Their|Or|Besides|Default|In place of|Written like)\b", first_sentence)
     is_short = len(first_sentence.split()) < 3 or len(meaning.split()) < 5
-    return bool(is_aside) or is_short or not re.fullmatch(r"[A-Z`].*\.", meaning)
+    # These names are in lower case even at the start of a sentence.
+    is_sentence = re.fullmatch(r"([A-Z`]|lm-eval |pass@k ).*\.", meaning)
+    return bool(is_aside) or is_short or not is_sentence
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,9 @@ TABLES = (
         SftStage,
         "An SFT probe",
         "SFT probe",
-        "These keys go under `stages.NAME`. [Experiments](experiments.md) says which defaults of `train` differ here.",
+        "These keys go under `stages.NAME`. An SFT probe does not inherit `lr`, `short_context` or `instance_filter` "
+        "from `train`. Unless it sets them itself, it has a warmup of 10%, fresh Adam moments, no `skip_step`, "
+        "`packing: best_fit`, `mask_documents` and `mask_prompts`.",
     ),
     Table(Capability, "An entry of `evals`", "capability", "These keys go under `evals.NAME`."),
     Table(

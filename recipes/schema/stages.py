@@ -140,7 +140,8 @@ class ExperimentStage(StageConfig, BaseStage):
     SELECTING_KEYS = ("microanneal", "integration", "fit_mix")
 
     microanneal: Microanneal | None = None
-    """Makes the stage a microanneal: each candidate is trained beside the anchor, against the anchor alone."""
+    """Makes the stage a microanneal: each candidate is mixed with the anchor, and compared with a control that
+    trains on the anchor alone."""
     integration: Integration | None = None
     """Makes the stage an integration test: whole mixes are trained at equal cost, and compared with the first."""
     fit_mix: FitMix | None = None
