@@ -8,7 +8,7 @@ from typing import IO, Any
 MAX_CHARACTERS = 100_000_000
 """The longest document. A longer one is most likely a whole table, and would exhaust a worker's memory."""
 TOO_LONG = f"a document may have up to {MAX_CHARACTERS:,} characters, and this has more. Split it"
-NOT_UTF8 = "it holds zero bytes, as UTF-16 does. Save it as UTF-8"
+NOT_UTF8 = "it holds zero bytes, as UTF-16 does. Save it as UTF-8, without them"
 
 
 @dataclass(frozen=True)
