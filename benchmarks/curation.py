@@ -27,9 +27,7 @@ from data_prep.dedup.candidates import MIN_AGREEMENT
 from data_prep.read.documents import Document
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
-from data_prep.steps.filters import boilerplate
-from data_prep.steps.filters import heuristics as filters
-from data_prep.steps.transforms import private
+from data_prep.steps.discovery import transform_for
 from data_prep.steps.verifiers.verify_answers import math_fault
 from data_prep.steps.verifiers.verify_code import static_fault
 from midtrain.commands.prepare import prepare
@@ -273,22 +271,20 @@ def harm() -> dict:
     results = {}
     for name, (language, own) in corpora.items():
         documents = [Document("", "", text, {}) for text in own]
-        lines = Counter(line for one in documents for line in boilerplate.survey_lines(one, None))
-        steps = {
-            "language": (filters.select_language, source_steps.Language(keep=language)),
-            "repetition": (filters.select_unrepetitive, source_steps.Repetition()),
-            "boilerplate": (boilerplate.remove_lines, boilerplate.common_lines(lines, source_steps.Boilerplate())),
-            "mask_private": (private.mask_private, source_steps.MaskPrivate()),
-        }
-        results[name] = {
-            step: np.mean(
-                [
-                    getattr(item, "text", None) != text
-                    for item, text in zip(apply(documents, rule, None), own, strict=True)
-                ]
-            )
-            for step, (apply, rule) in steps.items()
-        }
+        configs = [
+            source_steps.Language(keep=language),
+            source_steps.Repetition(),
+            source_steps.Boilerplate(),
+            source_steps.MaskPrivate(),
+        ]
+        results[name] = {}
+        for config in configs:
+            transform = transform_for(config)
+            if transform.surveys:
+                transform.finish_survey(Counter(key for document in documents for key in transform.survey(document)))
+            pairs = zip(transform.apply(documents, None), documents, strict=True)
+            changed = [not isinstance(item, Document) or item.text != document.text for item, document in pairs]
+            results[name][source_steps.step_name(config)] = np.mean(changed)
     return results
 
 

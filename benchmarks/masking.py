@@ -19,8 +19,11 @@ SUFFIXES = {".py", ".pyi", ".pyx", ".c", ".h", ".hpp", ".cuh", ".js", ".ts", ".s
 
 
 def changes_in_code(folder: Path, every: int, show: bool) -> dict:
+    """Counts the source files under the folder that masking changes, and the values masked, by kind."""
     paths = sorted(path for path in folder.rglob("*") if path.suffix in SUFFIXES and path.is_file())[::every]
-    changed, masked, size = Counter[str](), Counter[str](), 0
+    changed = Counter[str]()
+    masked = Counter[str]()
+    size = 0
     for path in paths:
         text = path.read_text(errors="replace")
         result, counts = mask(text)
@@ -35,25 +38,37 @@ def changes_in_code(folder: Path, every: int, show: bool) -> dict:
 
 
 def made_up(rng: random.Random) -> dict[str, tuple[str, list[str]]]:
-    """For each sort of private data a value, and lines that it may stand in."""
+    """For each kind of private data, a made-up value and the lines that it may stand in."""
 
-    def some(count: int, alphabet: str = string.ascii_letters + string.digits) -> str:
+    def random_string(count: int, alphabet: str = string.ascii_letters + string.digits) -> str:
         return "".join(rng.choices(alphabet, k=count))
 
     def digits(count: int) -> str:
-        return some(count, "23456789")
+        return random_string(count, "23456789")
 
     card = "4" + digits(14)
-    card += str(-sum(sum(divmod(int(digit) * (2 - at % 2), 10)) for at, digit in enumerate(card)) % 10)
-    name, domain = some(6, string.ascii_lowercase), rng.choice(["com", "org", "net", "de", "co.uk", "edu.cn", "io"])
+    card += str(-sum(sum(divmod(int(digit) * (2 - position % 2), 10)) for position, digit in enumerate(card)) % 10)
+    name = random_string(6, string.ascii_lowercase)
+    domain = rng.choice(["com", "org", "net", "de", "co.uk", "edu.cn", "io"])
     prose = ["Send it to {}.", " * {}", "Ann Lee ({})", "17,Ann Lee,{},Leeds", "Details: {}", "请联系{}。"]
     assigned = ['API_KEY = "{}"', "export GITHUB_TOKEN={}", '{{"accessToken": "{}"}}', "client_secret: {}"]
-    keys = [some(rng.randrange(20, 65)), some(32, "0123456789abcdef"), str(uuid.UUID(int=rng.getrandbits(128)))]
-    issued = ["hf" + f"_{some(34, string.ascii_letters)}", "ghp" + f"_{some(36)}", "sk" + f"-proj-{some(48)}"]
+    keys = [
+        random_string(rng.randrange(20, 65)),
+        random_string(32, "0123456789abcdef"),
+        str(uuid.UUID(int=rng.getrandbits(128))),
+    ]
+    issued = [
+        "hf" + f"_{random_string(34, string.ascii_letters)}",
+        "ghp" + f"_{random_string(36)}",
+        "sk" + f"-proj-{random_string(48)}",
+    ]
     return {
-        "email": (f"{name}@{some(7, string.ascii_lowercase)}.{domain}", [*prose, 'owner = "{}"', "EMAIL={}"]),
+        "email": (f"{name}@{random_string(7, string.ascii_lowercase)}.{domain}", [*prose, 'owner = "{}"', "EMAIL={}"]),
         "phone": (rng.choice(["({}) {}-{}", "{}-{}-{}", "+1 {} {} {}"]).format(*map(digits, (3, 3, 4))), prose),
-        "card": (rng.choice(["", " ", "-"]).join(card[at : at + 4] for at in range(0, 16, 4)), [*prose, "card = {}"]),
+        "card": (
+            rng.choice(["", " ", "-"]).join(card[position : position + 4] for position in range(0, 16, 4)),
+            [*prose, "card = {}"],
+        ),
         "national id": (f"1{digits(2)}-{digits(2)}-{digits(4)}", [*prose, 'ssn = "{}"']),
         "ip": (".".join(str(rng.randrange(32, 99)) for _ in range(4)), [*prose, 'host = "{}"', "http://{}:80/"]),
         "assigned key": (rng.choice(keys), [*assigned, "Authorization: Bearer {}"]),
@@ -66,12 +81,15 @@ def made_up(rng: random.Random) -> dict[str, tuple[str, list[str]]]:
 
 
 def shares_found(rounds: int) -> dict[str, float]:
-    rng, found, tried = random.Random(0), Counter[str](), Counter[str]()
+    """For each kind of private data, the share of its made-up values that is masked."""
+    rng = random.Random(0)
+    masked = Counter[str]()
+    tried = Counter[str]()
     for _ in range(rounds):
-        for sort, (value, lines) in made_up(rng).items():
-            found[sort] += sum(value not in mask(line.format(value))[0] for line in lines)
-            tried[sort] += len(lines)
-    return {sort: found[sort] / tried[sort] for sort in tried}
+        for kind, (value, lines) in made_up(rng).items():
+            masked[kind] += sum(value not in mask(line.format(value))[0] for line in lines)
+            tried[kind] += len(lines)
+    return {kind: masked[kind] / tried[kind] for kind in tried}
 
 
 if __name__ == "__main__":

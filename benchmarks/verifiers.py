@@ -40,12 +40,14 @@ def math_answers(data: Path) -> list[str]:
 
 
 def respelled(answer: str) -> str:
+    """The same answer in other LaTeX and with Unicode signs."""
     for pattern, spelling in RESPELLINGS.items():
         answer = re.sub(pattern, spelling, answer)
     return answer
 
 
 def with_a_digit_changed(answer: str, rng: random.Random) -> str | None:
+    """A wrong answer with one digit raised by one, or None if no digit can be."""
     if not (digits := list(re.finditer("[1-8]", answer))):
         return None
     digit = rng.choice(digits)
@@ -53,13 +55,15 @@ def with_a_digit_changed(answer: str, rng: random.Random) -> str | None:
 
 
 def one_of_its_numbers(answer: str, rng: random.Random) -> str | None:
+    """A wrong answer that is just one of the answer's numbers, or None if it has only one."""
     numbers = re.findall(r"\d+(?:\.\d+)?", answer)
     return rng.choice(numbers) if len(numbers) > 1 else None
 
 
 def math_rows(data: Path) -> Iterator[tuple[str, bool, dict[str, bool]]]:
-    """Each row's name, whether its cases should be kept, and whether each was."""
-    answers, rng = math_answers(data), random.Random(0)
+    """For each row of the table: its name, whether its cases should be kept, and whether each was."""
+    answers = math_answers(data)
+    rng = random.Random(0)
     variants: list[tuple[str, bool, list[str | None]]] = [
         ("MATH, respelled", True, [respelled(answer) for answer in answers]),
         ("MATH, a digit changed", False, [with_a_digit_changed(answer, rng) for answer in answers]),
@@ -75,10 +79,13 @@ def math_rows(data: Path) -> Iterator[tuple[str, bool, dict[str, bool]]]:
 
 
 def code_rows(data: Path) -> Iterator[tuple[str, bool, dict[str, bool]]]:
-    sandbox, problems = Sandbox(Limits(20, 1 << 30, 1 << 20)), read_rows(data, "mbpp")
+    """The same for the reference solutions of MBPP."""
+    sandbox = Sandbox(Limits(20, 1 << 30, 1 << 20))
+    problems = read_rows(data, "mbpp")
 
     def is_kept(problem: dict) -> bool:
-        code, tests = problem["code"], "\n".join([problem["test_setup_code"], *problem["test_list"]])
+        code = problem["code"]
+        tests = "\n".join([problem["test_setup_code"], *problem["test_list"]])
         return runs_a_test(tests) and not (static_fault(code, lint=True) or fault_under_tests(sandbox, code, tests))
 
     yield "MBPP, reference solutions", True, {str(problem["task_id"]): is_kept(problem) for problem in problems}

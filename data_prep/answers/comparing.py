@@ -8,47 +8,58 @@ from typing import Any
 
 from data_prep.answers.notation import exact_numbers
 from data_prep.answers.reading import TEXT, Answer, main_statement, read_answer
+from data_prep.answers.units import NO_UNITS, PERCENT, Units, units_agree
 
 LONGEST_ANSWER = 2000
-SECONDS = 5
+TIMEOUT_SECONDS = 5
 RELATIVE_TOLERANCE = 1e-11
 TINY = 1e-3
-"""Below it, agreeing to a fixed number of places says too little."""
+"""For a value below this, agreeing to a fixed number of decimal places says too little."""
 LARGEST_EXPONENT = 100_000
 OPTION = re.compile(r"(\$?)(?:\\(?:text|math)[a-z]* ?\{ ?)?\(([A-E])\)(?: ?\\? ?\})?(?:\\[ ,;]|[ ~])*(?=[-\d\\$])")
 """The label that stands before the value of a multiple-choice answer, as in "(C) 12"."""
+MAX_PERMUTED_VALUES = 4
 DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
 
 
 def same_answer(given: str, reference: str) -> bool:
+    """Whether two final answers agree in their option label, their qualifiers, and all values and units."""
     if given.split() == reference.split():
         return True
-    given, reference = main_statement(given), main_statement(reference)
+    given = main_statement(given)
+    reference = main_statement(reference)
     if max(len(given), len(reference)) > LONGEST_ANSWER:
         return False
-    (our_label, our_value), (their_label, their_value) = split_option(given), split_option(reference)
-    if our_label and their_label and our_label != their_label:
+    given_label, given_value = split_option(given)
+    reference_label, reference_value = split_option(reference)
+    if given_label and reference_label:
+        if given_label != reference_label:
+            return False
+        if not (given_value and reference_value):
+            return True
+    return same_content(read_answer(given_value or given), read_answer(reference_value or reference))
+
+
+def same_content(given: Answer, reference: Answer) -> bool:
+    if given.qualifiers != reference.qualifiers:
         return False
-    if our_label and their_label and not (our_value and their_value):
-        return True
-    ours, theirs = read_answer(our_value or given), read_answer(their_value or reference)
-    if ours.qualifiers != theirs.qualifiers:
-        return False
-    if not (ours.values and theirs.values):
-        return letters_of(ours) == letters_of(theirs) != ""
-    if len(ours.values) == len(theirs.values) <= 4 and any(ours.units) and any(theirs.units):
+    if not (given.values and reference.values):
+        return letters_of(given) == letters_of(reference) != ""
+    if len(given.values) == len(reference.values) <= MAX_PERMUTED_VALUES and any(given.units) and any(reference.units):
         # Each unit goes with its own value: 3 hours 20 minutes are not 20 hours 3 minutes.
         return any(
-            all(same_quantity(*one, *other) for one, other in zip(order, quantities(theirs), strict=True))
-            for order in permutations(quantities(ours))
+            all(same_quantity(*first, *second) for first, second in zip(order, quantities(reference), strict=True))
+            for order in permutations(quantities(given))
         )
-    return same_quantity(", ".join(ours.values), sum(ours.units, ()), ", ".join(theirs.values), sum(theirs.units, ()))
+    given_units = NO_UNITS.union(*given.units)
+    reference_units = NO_UNITS.union(*reference.units)
+    return same_quantity(", ".join(given.values), given_units, ", ".join(reference.values), reference_units)
 
 
 def split_option(answer: str) -> tuple[str | None, str | None]:
-    """The label of the one option that it chooses, if any, and its value, if it has one."""
-    if alone := re.fullmatch(r"[$ (]*([A-E])[$ ).]*", TEXT.sub(r"\1", answer)):
-        return alone[1], None
+    """The label of the one multiple-choice option that the answer names, or None, and its value, or None."""
+    if label_alone := re.fullmatch(r"[$ (]*([A-E])[$ ).]*", TEXT.sub(r"\1", answer)):
+        return label_alone[1], None
     if (option := OPTION.match(answer)) and not re.search(r"\b[A-E]\b", answer[option.end() :]):
         value = option[1] + answer[option.end() :]
         if value.count("}") == value.count("{") and re.search(r"\d", value):
@@ -56,67 +67,78 @@ def split_option(answer: str) -> tuple[str | None, str | None]:
     return None, answer
 
 
-def quantities(answer: Answer) -> list[tuple[str, tuple[str, ...]]]:
+def quantities(answer: Answer) -> list[tuple[str, Units]]:
     return list(zip(answer.values, answer.units, strict=True))
 
 
 def letters_of(answer: Answer) -> str:
-    return "".join((*answer.words, *answer.values)).casefold()
+    """An answer without a formula as one string, such as "nosolution". Only a unit's symbol keeps its case."""
+    return "".join(answer.words) + "".join(answer.values).casefold()
 
 
-def same_quantity(given: str, given_units: tuple[str, ...], reference: str, reference_units: tuple[str, ...]) -> bool:
-    """A unit may be left out, but not changed. So 25% is both 25 and 0.25."""
-    ours, theirs = set(given_units), set(reference_units)
-    # "Square units" name no unit, and a price is often given with its period, as in "$5 a day".
-    if any("".join(units).isdigit() for units in (ours, theirs)):
-        ours, theirs = (set(filter(str.isdigit, units)) for units in (ours, theirs))
-    if ours and theirs and ours != theirs and not ({"dollar"} in (ours, theirs) and "dollar" in ours & theirs):
+def same_quantity(given: str, given_units: Units, reference: str, reference_units: Units) -> bool:
+    """Whether two formulas with units are equal. A unit may be left out, but not changed. 25% is both 25 and 0.25."""
+    if not units_agree(given_units, reference_units):
         return False
     if same_formula(given, reference):
         return True
-    if "%" in ours - theirs:
+    if PERCENT in given_units - reference_units:
         return same_formula(rf"\frac{{{given}}}{{100}}", reference)
-    return "%" in theirs - ours and same_formula(given, rf"\frac{{{reference}}}{{100}}")
+    return PERCENT in reference_units - given_units and same_formula(given, rf"\frac{{{reference}}}{{100}}")
 
 
 def same_formula(given: str, reference: str) -> bool:
+    """Whether two LaTeX formulas without units are equal. What math-verify would misread is settled first."""
     both = (given, reference)
     if given == reference or (len(given) == 1 and given.lower() == reference.lower()):
         return True
+    if not ratios_agree(given, reference):
+        return False
     # As sets, the roots 1, 1, 2 would equal 1, 2.
-    if all(re.fullmatch(r"[-\d./, ]+", one) for one in both) and not same_multiplicities(given, reference):
+    if all(re.fullmatch(r"[-\d./, ]+", formula) for formula in both) and not same_multiplicities(given, reference):
         return False
     # math-verify would take the set {1, 2} for the point or interval (1, 2).
-    listed_set, pair = sorted(both, key=lambda one: not one.startswith(r"\{"))
+    listed_set, pair = sorted(both, key=lambda formula: not formula.startswith(r"\{"))
     if re.fullmatch(r"\\\{[^(\[|:<>]*\\\}", listed_set) and re.fullmatch(r"[(\[][^(\[]*,[^(\[]*[)\]]", pair):
         return False
     if all(map(DATE.fullmatch, both)):
         return re.findall(r"[1-9]\d*", given) == re.findall(r"[1-9]\d*", reference)
-    if all(re.fullmatch(r"-?\d+", one) for one in both):
+    if all(re.fullmatch(r"-?\d+", formula) for formula in both):
         return int(given) == int(reference)
     # Times of day would be read as ratios, and digits above 9 as variables.
-    if all(re.fullmatch(r"[012]?\d:[0-5]\d(:\d\d)?|\d+[A-F]+\d[\dA-F]*", one) for one in both):
+    if all(re.fullmatch(r"[012]?\d:[0-5]\d(:\d\d)?|\d+[A-F]+\d[\dA-F]*", formula) for formula in both):
         return given.lstrip("0") == reference.lstrip("0")
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)
     try:
-        return timeout(SECONDS)(lambda: same_value(parse(given), parse(reference)))()
+        return timeout(TIMEOUT_SECONDS)(lambda: same_value(parse(given), parse(reference)))()
     except (Exception, TimeoutException):  # The parser and sympy raise plain exceptions at what they cannot read.
-        return given.replace(" ", "") == reference.replace(" ", "") and not re.search(
-            r"\d +\d", given + "," + reference
-        )
+        has_spaced_numbers = any(re.search(r"\d +\d", formula) for formula in both)
+        return given.replace(" ", "") == reference.replace(" ", "") and not has_spaced_numbers
+
+
+def ratios_agree(given: str, reference: str) -> bool:
+    """Whether a ratio such as 3:1 meets only a ratio or a written fraction. The parser would take it for 3."""
+    for formula, other in ((given, reference), (reference, given)):
+        # In a set such as {x : x > 0}, the colon is no ratio.
+        if ":" in formula and ":" not in other and r"\{" not in formula:
+            return formula.count(":") == len(re.findall(r"/|\\[dt]?frac", other))
+    return True
 
 
 def same_multiplicities(given: str, reference: str) -> bool:
     """Whether two lists are as long as each other, and repeat the same values as often."""
-    ours, theirs = (Counter(one.replace(" ", "").split(",")) for one in (given, reference))
-    return ours.total() == theirs.total() and all(ours[value] == theirs[value] for value in ours.keys() & theirs.keys())
+    first, second = (Counter(formula.replace(" ", "").split(",")) for formula in (given, reference))
+    return first.total() == second.total() and all(first[value] == second[value] for value in first & second)
 
 
 def parse(formula: str) -> Any:
-    """Not by math_verify.parse, which settles for a part of what it cannot read whole, and drops letters as units."""
+    """The formula as a sympy expression, read whole.
+
+    math_verify.parse would settle for a part of what it cannot read, and would drop letters as units.
+    """
     from latex2sympy2_extended import NormalizationConfig, latex2sympy
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig
     from math_verify.grader import should_treat_as_complex
@@ -131,6 +153,7 @@ def parse(formula: str) -> Any:
 
 
 def same_value(given: Any, reference: Any) -> bool:
+    """Whether two sympy expressions are equal. A rounded or tiny value is compared by its relative error."""
     import sympy
     from math_verify.grader import is_assignment_relation, is_equation, sympy_expr_eq, take_last_relation
 
@@ -144,21 +167,22 @@ def same_value(given: Any, reference: Any) -> bool:
     if is_equation(reference) and not reference.free_symbols:
         return same_value(given, take_last_relation(reference).rhs)
     is_rounded = given.has(sympy.Float) or reference.has(sympy.Float)
-    ours, theirs = sampled_values(given), sampled_values(reference)
-    if is_rounded and all(isinstance(one, sympy.Expr) and one.is_number for one in (given, reference)):
-        return is_close(ours[0], theirs[0])
+    given_values = sampled_values(given)
+    reference_values = sampled_values(reference)
+    if is_rounded and all(isinstance(side, sympy.Expr) and side.is_number for side in (given, reference)):
+        return is_close(given_values[0], reference_values[0])
     if not sympy_expr_eq(reference, given, 12, 15 if is_rounded else 100, allow_set_relation_comp=True):
         return False
     return all(
         any(is_close(value, other) for other in others)
-        for values, others in ((ours, theirs), (theirs, ours))
+        for values, others in ((given_values, reference_values), (reference_values, given_values))
         for value in values
         if 0 < abs(value) < TINY
     )
 
 
 def is_huge(expression: Any) -> bool:
-    """Whether working it out would take minutes in a single call, which no alarm can interrupt."""
+    """Whether evaluating the expression would take minutes in a single call, which no alarm can interrupt."""
     import sympy
 
     for node in sympy.postorder_traversal(expression):
@@ -182,7 +206,8 @@ def sampled_values(expression: Any) -> list[Any]:
     return [value] if value.is_number and value.is_finite and abs(value).is_comparable else []
 
 
-def is_close(one: Any, other: Any) -> bool:
-    """To eleven digits. Of a large number, the decimal places count too, as far as a double holds them."""
-    difference, size = abs(one - other), max(abs(one), abs(other))
+def is_close(first: Any, second: Any) -> bool:
+    """Whether two numbers agree to eleven digits. A large one's decimal places count too, as far as a double goes."""
+    difference = abs(first - second)
+    size = max(abs(first), abs(second))
     return bool(difference <= RELATIVE_TOLERANCE * min(size, 100) or difference <= 1e-15 * size)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from data_prep.answers.reading import SENTENCE_END
+from data_prep.answers.units import ONE_LETTER_UNITS, PER_WORDS, POWER_WORDS, common_unit, unit_of
 
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -40,6 +41,11 @@ SCALE_AFTER = re.compile(
     r"(?:\$|\\\)|\\[, ])? ?(?:\\text\{ ?)?(\\?%|percent\b|thousand\b|(?:[mb]|tr)illion\b|\\pi\b"
     r"|\\sqrt ?(?:\{[^{}]*\}|\d)|\\(?:times|cdot) ?10\^(?:\{-?\d+\}|\d))"
 )
+AFTER_BOX = re.compile(r"(?:\$|\\\))?(?:\\[, ;]|[ ~])*")
+UNIT_TOKEN = re.compile(
+    r"(?:\\[, ;]|[ ~]|\\(?:text|mathrm)\{|\}|\\cdot)*(?P<token>(?:[µμ]|\\mu ?(?:\\text\{)?)?[a-zA-Z]+|/)"
+    r"\}?(?P<power>\^\{?-?\d\}?|[²³])?"
+)
 CONTROL_TOKEN_AT_END = re.compile(r"<\|\w+\|>\w*\s*\Z")
 LONGEST_BARE_ANSWER = 80
 LONGEST_RESTATEMENT = 40
@@ -47,14 +53,18 @@ LONGEST_RESTATEMENT = 40
 
 @dataclass(frozen=True)
 class Box:
+    """A `\\boxed{}` in a text, by its span. Its content includes a sign before it and a factor after it."""
+
     start: int
     end: int
     content: str | None
     """None if the text ends before the box does."""
+    unit: str = ""
+    """The units that follow the box, as LaTeX."""
 
 
 def final_answer(text: str, every_box: bool = False) -> str | None:
-    """What the text gives as its result. A solution that breaks off has none, whatever number it last mentions.
+    """What the text gives as its result, or None. One that breaks off has none, whatever number it last mentions.
 
     Boxes that stand together are one answer. With `every_box`, so are those further apart.
     """
@@ -63,7 +73,8 @@ def final_answer(text: str, every_box: bool = False) -> str | None:
         tagged = re.match(rf"(.*?)</{tags[-1][1]}>(.*)", text[tags[-1].end() :], re.DOTALL | re.IGNORECASE)
         if not tagged:
             return None
-        inside, after = tagged[1].strip(), tagged[2].strip()
+        inside = tagged[1].strip()
+        after = tagged[2].strip()
         return marked_answer(after, every_box) or marked_answer(inside, every_box) or inside or None
     conclusion = text.rpartition("</think>")[2].strip()
     if "<think>" in conclusion:
@@ -84,25 +95,25 @@ def final_answer(text: str, every_box: bool = False) -> str | None:
 
 
 def is_bare(text: str) -> bool:
-    """Whether it is an answer alone: one line, which is short or holds no sentence."""
+    """Whether the text is an answer alone: one line, which is short or holds no sentence."""
     return "\n" not in text and (len(text) <= LONGEST_BARE_ANSWER or not re.search(r"[a-z]{2} [a-z]{2}", text))
 
 
 def marked_answer(text: str, every_box: bool) -> str | None:
+    """The answer after the last marker, such as "answer is", or else in the last boxes. None if it is taken back."""
     boxes = find_boxes(text)
     for marker in reversed(list(MARKER.finditer(text, boxes[-1].end if boxes else 0))):
         stated = statement_at(text, marker.end())
         # "This answer is correct" speaks of an earlier answer, and so does a long sentence after a box.
         is_remark = REMARK.fullmatch(stated) and not DENIAL.search(stated)
-        if (
-            boxes
-            and len(stated) > LONGEST_RESTATEMENT
-            and not REPLACES.search(text, boxes[-1].end, marker.end() + LONGEST_RESTATEMENT)
-        ):
-            is_remark = True
-        if not is_remark:
-            return None if RETRACTION.search(text, marker.end()) else stated or None
-    return boxed_answer(text, boxes, every_box) if boxes and not RETRACTION.search(text, boxes[-1].end) else None
+        is_long = len(stated) > LONGEST_RESTATEMENT
+        follows_box = boxes and not REPLACES.search(text, boxes[-1].end, marker.end() + LONGEST_RESTATEMENT)
+        if is_remark or (is_long and follows_box):
+            continue
+        return None if RETRACTION.search(text, marker.end()) else stated or None
+    if not boxes or RETRACTION.search(text, boxes[-1].end):
+        return None
+    return boxed_answer(text, boxes, every_box)
 
 
 def statement_at(text: str, start: int) -> str:
@@ -119,44 +130,78 @@ def statement_at(text: str, start: int) -> str:
 
 
 def closing_brace(text: str, opening: int) -> int | None:
+    """The index of the brace that closes the one at `opening`, or None."""
     depth = 0
     for brace in BRACE.finditer(text, opening):
-        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
             return brace.start()
     return None
 
 
+def unit_after(text: str, position: int) -> str:
+    """The units that start there, as in "$\\boxed{5}$ km per hour", as LaTeX. Empty if other words come first."""
+    if gap := AFTER_BOX.match(text, position):
+        position = gap.end()
+    pieces: list[str] = []
+    unit_pieces = 0
+    while match := UNIT_TOKEN.match(text, position):
+        token = re.sub(r"^(?:µ|\\mu ?(?:\\text\{)?)", "μ", match["token"])
+        is_symbol = len(token) > 1 and unit_of(token.replace("μ", "µ")) and not token.islower()
+        is_micro = token.startswith("μ") and unit_of(token.replace("μ", "µ"))
+        is_unit = is_symbol or is_micro or token in ONE_LETTER_UNITS or common_unit(token)
+        if not (is_unit or token in POWER_WORDS or (pieces and token in PER_WORDS)):
+            break
+        pieces.append("/" if token in PER_WORDS else rf"\text{{{token}}}{match['power'] or ''}")
+        if is_unit:
+            unit_pieces = len(pieces)
+        position = match.end()
+    return "".join(f" {piece}" for piece in pieces[:unit_pieces])
+
+
 def find_boxes(text: str) -> list[Box]:
+    """The text's boxes that are not empty, in order."""
     boxes: list[Box] = []
-    while found := BOX.search(text, boxes[-1].end if boxes else 0):
-        start = found.end()
+    while match := BOX.search(text, boxes[-1].end if boxes else 0):
+        start = match.end()
         if not text.startswith("{", start):
             content = re.split(r"[$\n]", text[start : start + LONGEST_BARE_ANSWER])[0]
-            boxes.append(Box(found.start(), start + len(content), content))
+            boxes.append(Box(match.start(), start + len(content), content))
         elif (end := closing_brace(text, start)) is None:
-            boxes.append(Box(found.start(), len(text), None))
+            boxes.append(Box(match.start(), len(text), None))
         else:
             scale = SCALE_AFTER.match(text, end + 1)
             content = f"{text[start + 1 : end]} {scale[1] if scale else ''}".strip()
-            is_negated = MINUS_BEFORE.search(text, max(found.start() - 5, 0), found.start())
-            boxes.append(Box(found.start(), end + 1, f"-({content})" if is_negated else content))
+            is_negated = MINUS_BEFORE.search(text, max(match.start() - 5, 0), match.start())
+            unit = unit_after(text, scale.end() if scale else end + 1)
+            boxes.append(Box(match.start(), end + 1, f"-({content})" if is_negated else content, unit))
     # A prompt asks for the answer "in \boxed{}".
     return [box for box in boxes if box.content != ""]
 
 
 def boxed_answer(text: str, boxes: list[Box], every_box: bool) -> str | None:
+    """The last box and those that form a list with it, as one formula. Labelled parts make an ordered tuple."""
     if boxes[-1].content is None:
         return None
-    first, has_parts = len(boxes) - 1, False
+    first = len(boxes) - 1
+    has_parts = False
     while first:
         gap = text[boxes[first - 1].end : boxes[first].start]
         is_part = bool(PART_LABEL.search(gap))
-        if REPLACES.search(gap) or not (every_box or is_part or not ENDS_A_LIST.search(gap)):
+        continues_list = every_box or is_part or not ENDS_A_LIST.search(gap)
+        if REPLACES.search(gap) or not continues_list:
             break
-        first, has_parts = first - 1, has_parts or is_part
+        first = first - 1
+        has_parts = has_parts or is_part
     values = [box.content or "" for box in boxes[first:]]
     names = [NAME_BEFORE.search(text, max(box.start - 20, 0), box.start) for box in boxes[first:]]
     if len(values) > 1 and len({name[1] for name in names if name}) == len(values):
         values = [f"{name[1]} = {value}" for name, value in zip(names, values, strict=True) if name]
-    values = list({re.sub(r"\s", "", value): value for value in values}.values())
+    # A value that is boxed twice counts once, with the unit that either box has.
+    distinct: dict[str, str] = {}
+    for value, box in zip(values, boxes[first:], strict=True):
+        key = re.sub(r"\s", "", value)
+        if box.unit or key not in distinct:
+            distinct[key] = value + box.unit
+    values = list(distinct.values())
     return f"$({', '.join(values)})$" if has_parts and len(values) > 1 else f"${', '.join(values)}$"

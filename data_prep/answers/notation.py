@@ -13,6 +13,7 @@ SIGNS = str.maketrans(
     | dict.fromkeys("、和或", ", ")
     | {"÷": r" \div ", "±": r" \pm ", "∓": r" \mp ", "≠": r" \neq ", "≈": r" \approx ", "∞": r"\infty ", "。": ". "}
     | {"∪": r" \cup ", "∩": r" \cap ", "∈": r" \in ", "∅": r"\emptyset ", "°": r"^\circ ", "\u200b": "", "负": "-"}
+    | {"∶": ":"}
     | {"万": r" \times 10^{4} ", "亿": r" \times 10^{8} ", "ħ": r"\hbar "}
 )
 RADICALS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
@@ -21,7 +22,7 @@ COMMANDS = (
     r"sqrt|(?:arc)?(?:sin|cos|tan)h?|(?:sec|csc|cot|cis)(?= ?[(\\^]| (?:[a-z]|\d+)$)|log|ln|exp"
     r"|pi|alpha|beta|gamma|delta|epsilon|theta|lambda|mu|rho|sigma|tau|phi|omega"
 )
-"""Those that are often typed without their backslash."""
+"""The LaTeX commands that are often typed without their backslash."""
 WORDS = {
     r"(?:negative|minus) (?=[$\d\\])": "-",
     r"plus\b": "+",
@@ -35,32 +36,48 @@ WORDS = {
 }
 SCALES = {"dozen": "12", "hundred": "100", "thousand": "1000", "million": "10^{6}", "billion": "10^{9}"}
 SCALES |= {"trillion": "10^{12}", "lakh": "10^{5}", "crore": "10^{7}"}
+MICRO_BASES = {"m": "meter", "g": "gram", "s": "second", "L": "liter", "l": "liter", "mol": "mole", "M": "molar"}
+MICRO_BASES |= {"A": "amp", "V": "volt", "W": "watt", "J": "joule", "F": "farad", "C": "coulomb", "H": "henry"}
+MICRO_BASES |= {"T": "tesla", "N": "newton"}
+MU = r"(?:μ|\\mu(?![a-z]) ?)"
+MICRO_BASE = rf"({'|'.join(sorted(MICRO_BASES, reverse=True))})(?![a-zA-Z_(])"
+TEXT_COMMAND = r"\\(?:text|mathrm)\{ ?"
+MICRO_UNIT = re.compile(
+    # In a \text{}, or before one, or after a number at the end. But 2μg and μN are forces of friction.
+    rf"{TEXT_COMMAND}{MU}{MICRO_BASE} ?\}}|{MU}{TEXT_COMMAND}{MICRO_BASE} ?\}}"
+    rf"|(?<=\d)(?:(?:\\[, ;]|[ ~])+|(?!{MU}[gN])){MU}{MICRO_BASE}(?= *(?:$|[$.,/^]|\\\)))"
+)
 NUMBER = r"(?<![\d.])(?:\d+\.?\d*|\.\d+)"
 EXACT_DIGITS = 11
 """A decimal with more significant digits is taken for a rounded value, and a shorter one for an exact value."""
 
 
 def greek_command(letter: str) -> str:
+    """The LaTeX command for a Greek letter."""
     name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
     return f"\\{name.capitalize() if letter.isupper() else name} "
 
 
 def plain_signs(text: str) -> str:
+    """The text with LaTeX for its Unicode signs, such as ², √ and π, and with words for units such as µm."""
     text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
     text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
-    text = re.sub("[¼-¾⅐-⅞]", lambda found: as_fraction(*unicodedata.normalize("NFKC", found[0]).split("⁄")), text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda match: as_fraction(*unicodedata.normalize("NFKC", match[0]).split("⁄")), text)
     text = unicodedata.normalize("NFKC", text).translate(SIGNS).replace(r"\varnothing", r"\emptyset")
     text = re.sub(r"\\text\{ ?(?:negative|minus) ?\} ?(?=\d|\\[dt]?frac|\\sqrt)", "-", text, flags=re.IGNORECASE)
-    text = re.sub("[α-ωΑ-ΡΣ-Ω]", lambda found: greek_command(found[0]), text)
+    text = MICRO_UNIT.sub(lambda match: rf" \text{{micro{MICRO_BASES[match[match.lastindex or 0]]}}}", text)
+    text = re.sub(r"\\(?:colon|ratio)(?![a-z])", ":", text)
+    text = re.sub("[α-ωΑ-ΡΣ-Ω]", lambda match: greek_command(match[0]), text)
     text = re.sub(
         rf"([√∛∜]) *({GROUP}|\{{[^{{}}]*\}}|\d+(?:\.\d+)?|\\?[a-z]+)",
-        lambda found: f"{RADICALS[found[1]]}{{{found[2]}}}",
+        lambda match: f"{RADICALS[match[1]]}{{{match[2]}}}",
         text,
     )
     return re.sub(r"(?<=\d)\^\{(?:\\[a-z]+\{(st|nd|rd|th)\}|st|nd|rd|th)\}", "", text)
 
 
 def plain_operators(text: str) -> str:
+    """The text with LaTeX for operators that are spelled as in code or in words, such as `**` and "million"."""
     text = re.sub(r"(?<=[\w)])\*\*(?=[\d(-]|[a-z]\b)|(?<=[\w)]) \*\* ", "^", text).replace("**", "")
     text = re.sub(rf"(?<![\\a-zA-Z])sqrt ?({GROUP}|\d+)", r"\\sqrt{\1}", text)
     text = re.sub(rf"(?<![\\a-zA-Z])({COMMANDS})(?![a-zA-Z])", r"\\\1", text)
@@ -68,17 +85,17 @@ def plain_operators(text: str) -> str:
     for word, sign in WORDS.items():
         text = re.sub(rf"(?<![\\a-zA-Z]){word}", sign.replace("\\", "\\\\"), text, flags=re.IGNORECASE)
     scale = rf"(?<![\\a-zA-Z])({'|'.join(SCALES)})s?\b"
-    return re.sub(scale, lambda found: rf"\times {SCALES[found[1].lower()]}", text, flags=re.IGNORECASE)
+    return re.sub(scale, lambda match: rf"\times {SCALES[match[1].lower()]}", text, flags=re.IGNORECASE)
 
 
 def without_separators(text: str) -> str:
-    """Without the separators of thousands. Within brackets, a plain comma separates the values."""
+    """The text without separators of thousands. Within brackets, a plain comma separates values, and stays."""
     text = re.sub(r"(?<=\d)(?:\{,\}|, ?\\! *|\\,)(?=\d{3}(?!\d))", "", text).replace("{,}", ".")
 
-    def joined(found: re.Match) -> str:
-        before = text[: found.start()]
+    def joined(match: re.Match) -> str:
+        before = text[: match.start()]
         depth = sum(map(before.count, ("(", "[", "\\{"))) - sum(map(before.count, (")", "]", "\\}")))
-        return found[0] if depth > 0 else re.sub("[, ]", "", found[0])
+        return match[0] if depth > 0 else re.sub("[, ]", "", match[0])
 
     return re.sub(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!,?\d)", joined, text)
 
@@ -88,19 +105,21 @@ def as_fraction(numerator: object, denominator: object) -> str:
 
 
 def exact_numbers(formula: str) -> str:
-    """With fractions for decimals, which as floats would be rounded to a fixed number of places."""
+    """The formula with fractions for its decimals, which as floats would be rounded to a fixed number of places."""
 
-    def repeating(found: re.Match) -> str:
-        start, places, period = Fraction(f"0{found[1]}.{found[2]}0"), len(found[2]), found[3] or found[4]
+    def repeating(match: re.Match) -> str:
+        start = Fraction(f"0{match[1]}.{match[2]}0")
+        places = len(match[2])
+        period = match[3] or match[4]
         value = start + Fraction(int(period), 10**places * (10 ** len(period) - 1))
         return f"{{{as_fraction(*value.as_integer_ratio())}}}"
 
-    def decimal(found: re.Match) -> str:
-        value = Fraction(found[0])
+    def decimal(match: re.Match) -> str:
+        value = Fraction(match[0])
         if value.denominator == 1:
             return str(value)
-        is_exact = len(found[0].replace(".", "").strip("0")) <= EXACT_DIGITS
-        return f"{{{as_fraction(*value.as_integer_ratio())}}}" if is_exact else found[0]
+        is_exact = len(match[0].replace(".", "").strip("0")) <= EXACT_DIGITS
+        return f"{{{as_fraction(*value.as_integer_ratio())}}}" if is_exact else match[0]
 
     formula = re.sub(rf"({NUMBER})[eE]\+?(-?\d+)", r"{\1 \\times 10^{\2}}", formula)
     formula = re.sub(r"(\d*)\.(\d*)\\(?:overline|bar) ?(?:\{(\d+)\}|(\d))", repeating, formula)

@@ -1,144 +1,143 @@
-"""A source's steps, laid out as pure tasks. A step that needs the whole source costs one more pass over it."""
+"""A source's steps, laid out as tasks. A step that needs the whole source costs one more pass over it."""
 
 import pickle
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data_prep.parts import regroup
+from data_prep.parts.regroup import SPILL_FORMAT, SpilledGroup, spill
 from data_prep.read.documents import Document, DocumentOrDrop, to_document
 from data_prep.read.tasks import InputSplit, RunPass
-from data_prep.steps import tokens
-from data_prep.steps.custom import step as custom
-from data_prep.steps.filters import boilerplate, gzip_ratio, quality_buckets, scores
-from data_prep.steps.filters import heuristics as filters
-from data_prep.steps.generation.step import generate
-from data_prep.steps.transforms import aggregation, chat, fim, private, render_qa, repository
-from data_prep.steps.verifiers import run_code, verify_answers, verify_code
+from data_prep.steps.base import Transform
+from data_prep.steps.discovery import transform_for
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from midtrain_common.files import new_folder
-from recipes.schema import source_steps as rules
-from recipes.schema.generation import Generate
-from recipes.schema.source_steps import SourceStep
+from recipes.schema.base import SourceStep
+from recipes.schema.source_steps import step_name
 from recipes.schema.sources import Source
 
-APPLY: dict[type[SourceStep], Callable[..., Iterator[DocumentOrDrop]]] = {
-    rules.Length: tokens.select_by_length,
-    rules.Sample: filters.select_sample,
-    rules.Language: filters.select_language,
-    rules.Repetition: filters.select_unrepetitive,
-    rules.Reliability: filters.select_reliable,
-    rules.MaskPrivate: private.mask_private,
-    rules.Quality: scores.select_quality,
-    rules.Unsafe: scores.select_safe,
-    rules.VerifyMath: verify_answers.verify_math,
-    rules.VerifyQa: verify_answers.verify_qa,
-    rules.VerifyTrace: verify_answers.verify_trace,
-    rules.VerifyCode: verify_code.verify_code,
-    rules.JoinRepository: repository.join_repositories,
-    rules.AggregationTasks: aggregation.insert_tasks,
-    rules.Fim: fim.fill_in_the_middle,
-    rules.FlattenChat: chat.flatten_chats,
-    rules.RenderQa: render_qa.render_qa,
-    Generate: generate,
-    rules.Snippets: aggregation.find_snippets,
-    rules.RunCode: run_code.run_code,
-    rules.Python: custom.apply_function,
-    gzip_ratio.RatioRange: gzip_ratio.select_by_ratio,
-    boilerplate.CommonLines: boilerplate.remove_lines,
-    boilerplate.CommonTemplates: boilerplate.thin_templates,
-    quality_buckets.Buckets: quality_buckets.sample,
-}
-# What such a step counts in each document, and how the source's counts settle it into a step above.
-SURVEYS: dict[type[SourceStep], tuple[Callable[..., Any], Callable[..., SourceStep]]] = {
-    rules.GzipRatio: (gzip_ratio.survey, gzip_ratio.kept_range),
-    rules.Boilerplate: (boilerplate.survey_lines, boilerplate.common_lines),
-    rules.Templates: (boilerplate.survey_templates, boilerplate.common_templates),
-    rules.SampleByQuality: (quality_buckets.survey, quality_buckets.buckets),
-    rules.Upsample: (quality_buckets.survey, quality_buckets.buckets),
-}
-# Lines and templates are mostly unique, and only the common ones matter, so the source's tally stays this small.
-COMMONEST = {rules.Boilerplate: 1_000_000, rules.Templates: 1_000_000}
+SURVEY_COUNTS = "pass-counts"
 
 
 @dataclass(frozen=True)
-class Input:
-    task: InputSplit
+class InputDocuments:
+    """The documents of one split of the input files, with their text made by the source's template."""
+
+    split: InputSplit
     template: str | None
 
     def items(self) -> Iterator[DocumentOrDrop]:
-        return (to_document(record, self.template) for record in self.task.records())
+        return (to_document(record, self.template) for record in self.split.records())
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    origin: Input | regroup.Group
-    steps: tuple[SourceStep, ...] = ()
+    """One task's stream of documents: where they come from, and the transforms that they then go through."""
+
+    origin: InputDocuments | SpilledGroup
+    transforms: tuple[Transform, ...] = ()
 
     def items(self, tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
         items = self.origin.items()
-        for step in self.steps:
-            items = APPLY[type(step)](items, step, tokenizer)
+        for transform in self.transforms:
+            items = transform.apply(items, tokenizer)
         return items
 
 
 @dataclass(frozen=True)
 class SpillTask:
-    """A task's items, put down on disk before a step that needs the whole source, so that no step runs twice."""
+    """Writes a pipeline's items to disk, with their survey, before a step that needs the whole source.
+
+    The next pass reads them from there, so that no earlier step runs twice.
+    """
 
     output: Path
     pipeline: Pipeline
     tokenizer: TokenizerFile
-    before: SourceStep
-    groups: int
+    next_transform: Transform
+    group_count: int
 
     def do(self) -> None:
-        counts, step = Counter[Any](), self.before
+        counts = Counter[Any]()
 
-        def counted(items: Iterator[DocumentOrDrop]) -> Iterator[DocumentOrDrop]:
-            for item in items:
-                if isinstance(item, Document) and type(step) in SURVEYS:
-                    counts.update(SURVEYS[type(step)][0](item, step))
+        def surveyed_items() -> Iterator[DocumentOrDrop]:
+            for item in self.pipeline.items(shared_tokenizer(self.tokenizer)):
+                if isinstance(item, Document):
+                    counts.update(self.next_transform.survey(item))
                 yield item
 
-        key = (
-            partial(repository.field_of, template=step.repo) if isinstance(step, rules.JoinRepository) else lambda _: ""
-        )
-        with new_folder(self.output) as draft:
-            regroup.spill(counted(self.pipeline.items(shared_tokenizer(self.tokenizer))), key, self.groups, draft)
-            (draft / "pass-counts").write_bytes(pickle.dumps(counts))
+        with new_folder(self.output) as tmp_dir:
+            spill(surveyed_items(), self.next_transform.group_key, self.group_count, tmp_dir)
+            (tmp_dir / SURVEY_COUNTS).write_bytes(pickle.dumps(counts))
 
 
 def needs_whole_source(step: SourceStep) -> bool:
-    return type(step) in SURVEYS or isinstance(step, rules.JoinRepository)
+    """Whether the step adds a pass to its source's build."""
+    return transform_for(step).needs_whole_source
 
 
-def settled(step: SourceStep, halts: Sequence[Path]) -> SourceStep:
-    counts, most = Counter[Any](), COMMONEST.get(type(step))
-    for folder in halts:
-        counts.update(pickle.loads((folder / "pass-counts").read_bytes()))
-        if most and len(counts) > 2 * most:
-            counts = Counter(dict(counts.most_common(most)))
-    return SURVEYS[type(step)][1](counts, step)
+def summed_survey(spills: Sequence[Path], max_keys: int | None) -> Counter[Any]:
+    """The sum of the spills' counts, cut down to the `max_keys` commonest whenever it has twice as many."""
+    counts = Counter[Any]()
+    for folder in spills:
+        counts.update(pickle.loads((folder / SURVEY_COUNTS).read_bytes()))
+        if max_keys and len(counts) > 2 * max_keys:
+            counts = Counter(dict(counts.most_common(max_keys)))
+    return counts
+
+
+def spill_folders(scratch: Path, step_index: int, task_count: int) -> tuple[Path, ...]:
+    """Where each task spills its items before that step."""
+    return tuple(scratch / f"spill{SPILL_FORMAT}-{step_index}-{task:05d}" for task in range(task_count))
+
+
+def pipelines_before(source: Source, splits: Sequence[InputSplit], scratch: Path, step_index: int) -> list[Pipeline]:
+    """One pipeline for each split, which gives the items that reach that step. All earlier spills must be written.
+
+    They start from the spills before the last earlier step that needs the whole source, or else from the input files.
+    """
+    transforms = tuple(map(transform_for, source.steps[:step_index]))
+    spilled = [index for index, transform in enumerate(transforms) if transform.needs_whole_source]
+    if not spilled:
+        return [Pipeline(InputDocuments(split, source.template), transforms) for split in splits]
+    start = spilled[-1]
+    first = transforms[start]
+    spills = spill_folders(scratch, start, len(splits))
+    if first.surveys:
+        first.finish_survey(summed_survey(spills, first.max_survey_keys))
+    if first.regroups:
+        origins = [SpilledGroup(spills, group) for group in range(len(spills))]
+    else:
+        origins = [SpilledGroup((folder,), 0) for folder in spills]
+    return [Pipeline(origin, transforms[start:]) for origin in origins]
+
+
+def spill_tasks(
+    source: Source, splits: Sequence[InputSplit], tokenizer: TokenizerFile, scratch: Path, step_index: int
+) -> list[SpillTask]:
+    """The tasks of the pass before a step that needs the whole source. All earlier spills must be written."""
+    transform = transform_for(source.steps[step_index])
+    group_count = len(splits) if transform.regroups else 1
+    folders = spill_folders(scratch, step_index, len(splits))
+    pipelines = pipelines_before(source, splits, scratch, step_index)
+    return [
+        SpillTask(folder, pipeline, tokenizer, transform, group_count)
+        for folder, pipeline in zip(folders, pipelines, strict=True)
+    ]
+
+
+def final_pipelines(source: Source, splits: Sequence[InputSplit], scratch: Path) -> list[Pipeline]:
+    """The pipelines of the source's last pass, which give its documents after all steps. All spills must be written."""
+    return pipelines_before(source, splits, scratch, len(source.steps))
 
 
 def lay_out(
-    source: Source, tasks: Sequence[InputSplit], tokenizer: TokenizerFile, scratch: Path, run_pass: RunPass
+    source: Source, splits: Sequence[InputSplit], tokenizer: TokenizerFile, scratch: Path, run_pass: RunPass
 ) -> list[Pipeline]:
-    """Runs those passes, and returns the tasks that remain."""
-    pipelines = [Pipeline(Input(task, source.template)) for task in tasks]
-    for number, step in enumerate(source.steps):
+    """Runs the passes before the last, and returns the last one's pipelines."""
+    for step_index, step in enumerate(source.steps):
         if needs_whole_source(step):
-            halts = tuple(scratch / f"halt-{number}-{n:05d}" for n in range(len(pipelines)))
-            groups = 1 if type(step) in SURVEYS else len(halts)
-            works = [SpillTask(path, one, tokenizer, step, groups) for path, one in zip(halts, pipelines, strict=True)]
-            run_pass(works, f"before {rules.step_name(step)}")
-            if type(step) in SURVEYS:
-                step, pipelines = settled(step, halts), [Pipeline(regroup.Group((path,), 0)) for path in halts]
-            else:
-                pipelines = [Pipeline(regroup.Group(halts, group)) for group in range(groups)]
-        pipelines = [replace(one, steps=(*one.steps, step)) for one in pipelines]
-    return pipelines
+            run_pass(spill_tasks(source, splits, tokenizer, scratch, step_index), f"before {step_name(step)}")
+    return final_pipelines(source, splits, scratch)

@@ -23,11 +23,21 @@ from data_prep.sandbox.seccomp import filter_program
 from midtrain_common.errors import MidtrainError
 
 SCRATCH_BYTES = 64 << 20
-PROCESSES = 64
+MAX_PROCESSES = 64
 NOBODY = 65534
 # Not all of /usr, nor of Python's prefix, where people keep projects, pip.conf and activation scripts.
-SYSTEM = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/share/zoneinfo", "/etc/ld.so.cache")
+SYSTEM_PATHS = (
+    "/bin",
+    "/lib",
+    "/lib64",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/share/zoneinfo",
+    "/etc/ld.so.cache",
+)
 LOAD_RUNNER = "import marshal, os, sys; exec(marshal.loads(os.read(int(sys.argv[2]), 1 << 20)))"
+# Runs first in every new Sandbox, and fails if the limits would not hold.
 SELF_CHECK = """
 import os, resource, sys
 for folder in filter(os.path.exists, sys.path):
@@ -45,14 +55,21 @@ else:
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits on one run."""
+
     seconds: int
     memory: int
+    """Bytes of address space, for each process."""
     output: int
+    """Bytes that the code may print, or write to one file."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one run ended."""
+
     failure: str | None = None
+    """Why it failed, or None if it passed."""
     printed: str = ""
     checks: int = 0
     """How many assertions the tests made."""
@@ -61,11 +78,12 @@ class Outcome:
 
 
 def package_folders() -> list[str]:
+    """The folders of the installed packages, which the code may import."""
     return [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
 
 
 def unprivileged_user() -> int | None:
-    """The user that root's code runs as, since the kernel exempts root from the limit on processes.
+    """The user id that root's code runs as, or None. The kernel exempts root from the limit on processes.
 
     A rootless container has no such user, and its root is an ordinary user to the kernel.
     """
@@ -74,24 +92,25 @@ def unprivileged_user() -> int | None:
 
 
 @functools.cache
-def isolation() -> list[str]:
-    """bubblewrap's command, up to the options for one run. There is no /proc, which would show the user's own."""
+def bwrap_command() -> list[str]:
+    """bubblewrap's command line, up to the options for one run. It mounts no /proc, which would show the user's."""
     if not (bwrap := shutil.which("bwrap")):
         raise MidtrainError("running code needs bubblewrap (bwrap) for isolation. Install it, in any container too.")
-    python, libraries = Path(sys.executable).resolve(), Path(sys.base_prefix, "lib")
+    python = Path(sys.executable).resolve()
+    libraries = Path(sys.base_prefix, "lib")
     command = [bwrap, "--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent", "--new-session"]
     command += ["--hostname", "sandbox", "--dev", "/dev", "--chdir", "/tmp"]
     for scratch in ("/tmp", "/dev/shm"):
         command += ["--perms", "1777", "--size", str(SCRATCH_BYTES), "--tmpfs", scratch]
-    own: list[str | Path] = [
-        *SYSTEM,
+    readable: list[str | Path] = [
+        *SYSTEM_PATHS,
         python,
         libraries,
         libraries.resolve(),
         sysconfig.get_path("stdlib"),
         *package_folders(),
     ]
-    for path in dict.fromkeys(map(Path, own)):
+    for path in dict.fromkeys(map(Path, readable)):
         # Left to bubblewrap, the folders above would be closed to any other user.
         command += [part for parent in reversed(path.parents[:-1]) for part in ("--dir", str(parent))]
         command += ["--ro-bind-try", str(path), str(path)]
@@ -104,26 +123,32 @@ def isolation() -> list[str]:
 
 @functools.cache
 def compiled_runner() -> bytes:
+    """The marshalled code of sandbox_runner.py. No file of midtrain's is visible in the sandbox."""
     source = importlib.util.decode_source(Path(sandbox_runner.__file__).read_bytes())
     return marshal.dumps(compile(source, "<sandbox>", "exec", dont_inherit=True))
 
 
 def pipe(stack: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
+    """The reading and the writing end of an unbuffered pipe, which the stack closes."""
     reading, writing = os.pipe()
     return stack.enter_context(os.fdopen(reading, "rb", 0)), stack.enter_context(os.fdopen(writing, "wb", 0))
 
 
 def file_holding(content: bytes, stack: ExitStack) -> IO[bytes]:
+    """A temporary file with that content, open at its start, which the stack closes."""
     file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     file.write(content)
     file.seek(0)
     return file
 
 
-def start(command: list[str], options: list[str], descriptors: list[int], output: IO, errors: IO) -> subprocess.Popen:
+def start_sandbox(
+    command: list[str], options: list[str], descriptors: list[int], output: IO, errors: IO
+) -> subprocess.Popen:
+    """Starts the command under bubblewrap, with its further options, and with the descriptors left open."""
     # bubblewrap stays on as the sandbox's first process, so it gets no environment either.
     return subprocess.Popen(
-        [*isolation(), *options, *command],
+        [*bwrap_command(), *options, *command],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=errors,
@@ -132,73 +157,82 @@ def start(command: list[str], options: list[str], descriptors: list[int], output
     )
 
 
-def start_for_user(
+def start_sandbox_as(
     user: int, command: list[str], options: list[str], descriptors: list[int], output: IO, errors: IO
 ) -> subprocess.Popen:
-    """bubblewrap maps only the calling user into the sandbox, so here it waits until we have mapped the other too."""
+    """Starts the command so that it can become another user.
+
+    bubblewrap maps only the calling user into the sandbox, so here it waits until we have mapped the other too.
+    """
     with ExitStack() as stack:
-        (information, informing), (waiting, release) = pipe(stack), pipe(stack)
-        options = [*options, "--info-fd", str(informing.fileno()), "--userns-block-fd", str(waiting.fileno())]
+        info_reader, info_writer = pipe(stack)
+        block_reader, block_writer = pipe(stack)
+        options = [*options, "--info-fd", str(info_writer.fileno()), "--userns-block-fd", str(block_reader.fileno())]
         options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-        process = start(command, options, [*descriptors, informing.fileno(), waiting.fileno()], output, errors)
-        informing.close()
-        # If there is none, bubblewrap has failed, and says why.
-        if report := information.read():
+        process = start_sandbox(
+            command, options, [*descriptors, info_writer.fileno(), block_reader.fileno()], output, errors
+        )
+        info_writer.close()
+        # If there is no report, bubblewrap has failed, and says why.
+        if report := info_reader.read():
             try:
-                for name, own in (("uid_map", os.getuid()), ("gid_map", os.getgid())):
-                    Path(f"/proc/{json.loads(report)['child-pid']}/{name}").write_text(
-                        f"{own} {own} 1\n{user} {user} 1"
-                    )
+                for name, caller_id in (("uid_map", os.getuid()), ("gid_map", os.getgid())):
+                    id_map = Path(f"/proc/{json.loads(report)['child-pid']}/{name}")
+                    id_map.write_text(f"{caller_id} {caller_id} 1\n{user} {user} 1")
             except OSError as error:
                 process.kill()
                 process.communicate()
                 raise MidtrainError(f"as root, code is run as the user nobody, which fails here: {error}") from None
-            release.write(b"\n")
+            block_writer.write(b"\n")
         return process
 
 
 class Sandbox:
+    """Runs code, and perhaps its tests, each time in a new sandbox. Making one raises if isolation fails here."""
+
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.user = limits, unprivileged_user()
+        self.limits = limits
+        self.user = unprivileged_user()
         if failure := self.run(SELF_CHECK, "", seconds=60):
             raise MidtrainError(f"code cannot be isolated within its limits here, so none is run: {failure}")
 
     def run(self, code: str, tests: str, seconds: int | None = None) -> str | None:
-        """Why it failed, or None."""
+        """Why the code or its tests failed, or None."""
         return self.outcome(code, tests, seconds).failure
 
-    def run_for_output(
-        self, code: str, tests: str, seconds: int | None = None, as_main: bool = False
-    ) -> tuple[str | None, str]:
-        """The same, and what it printed."""
-        outcome = self.outcome(code, tests, seconds, as_main)
-        return outcome.failure, outcome.printed
-
     def outcome(self, code: str, tests: str, seconds: int | None = None, as_main: bool = False) -> Outcome:
+        """Runs the code and then the tests. With `as_main`, the code runs as a script, and else as a module.
+
+        A run has passed only if the runner gives back a random secret, so code cannot pass by exiting early.
+        """
         try:
             instrumented = instrument(tests) if tests else None
         except UNREADABLE as error:
             return Outcome(f"its tests do not compile: {error}")
-        word, seconds = secrets.token_hex(sandbox_runner.WORD_BYTES // 2).encode(), seconds or self.limits.seconds
+        secret = secrets.token_hex(sandbox_runner.SECRET_BYTES // 2).encode()
+        seconds = seconds or self.limits.seconds
         try:
-            status, (printed, errors, report) = self._execute(word + self._job(code, instrumented, as_main), seconds)
+            status, (printed, errors, report) = self._execute(secret + self._job(code, instrumented, as_main), seconds)
         except subprocess.TimeoutExpired:
             return Outcome(f"it ran for over {seconds} seconds")
         if len(printed) + len(errors) >= self.limits.output:
             return Outcome(f"it wrote over {self.limits.output:,} bytes of output")
-        if status or not report.startswith(word):
+        if status or not report.startswith(secret):
             last_line = errors.decode(errors="replace").strip().rpartition("\n")[2][:400]
             return Outcome(last_line if status and last_line else f"it exited early, with status {status}")
-        numbers = [int(number) for number in report.split() if number.isdigit() and number != word]
+        # The report is the secret, the number of checks, and the lines of the tests that were entered.
+        numbers = [int(number) for number in report.removeprefix(secret).split() if number.isdigit()]
+        checks, *entered_lines = numbers or [0]
         must_run = instrumented.must_run if instrumented else {}
-        not_run = tuple(name for line, name in must_run.items() if line not in numbers[1:])
-        return Outcome(None, printed.decode(errors="replace").strip(), sum(numbers[:1]), not_run)
+        not_run = tuple(name for line, name in must_run.items() if line not in entered_lines)
+        return Outcome(None, printed.decode(errors="replace").strip(), checks, not_run)
 
     def _job(self, code: str, tests: InstrumentedTests | None, as_main: bool) -> bytes:
+        """The marshalled job that the runner reads from its standard input."""
         limits = {
             resource.RLIMIT_AS: self.limits.memory,
             resource.RLIMIT_FSIZE: self.limits.output,
-            resource.RLIMIT_NPROC: PROCESSES,
+            resource.RLIMIT_NPROC: MAX_PROCESSES,
             resource.RLIMIT_NOFILE: 256,
             resource.RLIMIT_CORE: 0,
         }
@@ -209,29 +243,22 @@ class Sandbox:
         return marshal.dumps(job | {"user": self.user, "limits": list(limits.items()), "packages": package_folders()})
 
     def _execute(self, job: bytes, seconds: int) -> tuple[int, list[bytes]]:
-        """The exit status, with the output, the errors and the runner's report."""
+        """Runs a job, and returns the exit status, with the standard output, the errors and the runner's report."""
         with ExitStack() as stack:
             # Files and not pipes, so that the limit on file size bounds them too.
             output, errors, report = results = [file_holding(b"", stack) for _ in range(3)]
             seccomp, runner = (
                 file_holding(content, stack).fileno() for content in (filter_program(), compiled_runner())
             )
-            command = [
-                str(Path(sys.executable).resolve()),
-                "-BSP",
-                "-c",
-                LOAD_RUNNER,
-                str(report.fileno()),
-                str(runner),
-            ]
-            launch = functools.partial(start_for_user, self.user) if self.user else start
-            with launch(
-                command, ["--seccomp", str(seccomp)], [seccomp, runner, report.fileno()], output, errors
-            ) as process:
+            python = str(Path(sys.executable).resolve())
+            command = [python, "-BSP", "-c", LOAD_RUNNER, str(report.fileno()), str(runner)]
+            descriptors = [seccomp, runner, report.fileno()]
+            launch = functools.partial(start_sandbox_as, self.user) if self.user else start_sandbox
+            with launch(command, ["--seccomp", str(seccomp)], descriptors, output, errors) as process:
                 try:
                     process.communicate(job, seconds)
                 finally:
                     process.kill()
-            return process.returncode, [
-                os.pread(file.fileno(), min(file.seek(0, 2), self.limits.output + 4096), 0) for file in results
-            ]
+            sizes = [min(file.seek(0, os.SEEK_END), self.limits.output + 4096) for file in results]
+            contents = [os.pread(file.fileno(), size, 0) for file, size in zip(results, sizes, strict=True)]
+            return process.returncode, contents

@@ -15,28 +15,32 @@ UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 CHECKING_CALL = re.compile(r"assert\w*|raises|warns")
 EXITS = ("sys.exit", "exit", "quit", "SystemExit")
 RUNNERS = ("unittest.main", "pytest.main")
-"""The sandbox runs the suites itself."""
+"""Calls of these are removed, since the sandbox runs the suites itself."""
 
 
 @dataclass(frozen=True)
 class InstrumentedTests:
+    """Rewritten tests, compiled, with what the sandbox's runner must know of them."""
+
     code: CodeType
     must_run: dict[int, str]
     """The test functions and the top-level checks, by their lines."""
     imports: list[str]
     names: list[str]
-    """Those that the tests use, and do not assign or patch themselves."""
+    """The names that the tests use, and do not assign or patch themselves."""
     needs_pytest: bool
     exit_lines: list[int]
+    """The lines on which the tests themselves call `sys.exit`."""
 
 
 def parse_quietly(source: str | bytes) -> ast.Module:
+    """The syntax tree, without the warnings that other people's code would print."""
     with warnings.catch_warnings(action="ignore"):
         return ast.parse(source)
 
 
 def called_name(node: ast.AST | None) -> str:
-    """As in "self.assertEqual", or nothing if the node is no call."""
+    """What a call calls, such as "self.assertEqual". Empty if the node is no call."""
     return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
 
 
@@ -45,13 +49,13 @@ def is_checking_call(node: ast.AST) -> bool:
 
 
 def fails(statement: ast.AST) -> bool:
-    """Whether it can end the tests."""
+    """Whether the statement can end the tests: a raise, an assertion, an exit, or a call of `fail`."""
     name = called_name(getattr(statement, "value", None))
     return isinstance(statement, ast.Raise | ast.Assert) or name in EXITS or name.endswith(".fail")
 
 
 def is_check(node: ast.AST) -> bool:
-    """An assertion, a call such as assertEqual, or a condition under which the tests fail."""
+    """Whether the node is an assertion, a call such as assertEqual, or a condition under which the tests fail."""
     if isinstance(node, ast.If):
         return "__name__" not in ast.unparse(node.test) and any(map(fails, (*node.body, *node.orelse)))
     if isinstance(node, ast.Try):
@@ -71,13 +75,13 @@ def has_check(node: ast.AST) -> bool:
 
 
 def asserts_a_tuple(tests: str) -> bool:
-    """As `assert (found == 3, "message")` does, which holds whatever was found."""
+    """Whether the tests have an assertion such as `assert (x == 3, "message")`, which always holds."""
     assertions = [node for node in ast.walk(parse_quietly(tests)) if isinstance(node, ast.Assert)]
     return any(isinstance(assertion.test, ast.Tuple) for assertion in assertions)
 
 
 def handlers_hiding_errors(node: ast.Try) -> list[ast.ExceptHandler]:
-    """Those that catch every error around checks of a result. Where the block is meant to raise, there are none."""
+    """The handlers that catch every error around checks of a result. A block that is meant to raise has none."""
     for statement in (*node.body, *node.orelse):
         is_conditional = isinstance(statement, ast.Assert) and names_used(statement.test)
         if fails(statement) and not is_conditional:
@@ -92,6 +96,7 @@ def handlers_hiding_errors(node: ast.Try) -> list[ast.ExceptHandler]:
 
 
 def needs_arguments(function: Function) -> bool:
+    """Whether the function has parameters that neither a default nor `mock.patch` supplies."""
     arguments = function.args
     supplied = sum("patch" in ast.unparse(decorator) for decorator in function.decorator_list)
     missing = len(arguments.posonlyargs) + len(arguments.args) - len(arguments.defaults)
@@ -108,7 +113,7 @@ def definitions(node: ast.AST) -> Iterator[Function | ast.ClassDef]:
 
 
 def is_test(function: Function, used: set[str]) -> bool:
-    """By its name, or because it makes checks and nothing calls it."""
+    """Whether the function is a test: by its name, or because it makes checks and is not among the `used` names."""
     if any("fixture" in ast.unparse(decorator) for decorator in function.decorator_list):
         return False
     if function.name.startswith("test"):
@@ -129,46 +134,50 @@ def runs_a_test(tests: str) -> bool:
         return True
     used = names_used(tree)
     functions = [node for node in definitions(tree) if isinstance(node, Function) and node.name not in used]
-    checkers = [one for one in functions if is_test(one, used) and not one.name.startswith("test")]
+    checkers = [function for function in functions if is_test(function, used) and not function.name.startswith("test")]
     return has_check(tree) and not any(map(needs_arguments, checkers))
 
 
 def witness_call(method: str, *arguments: ast.expr) -> ast.Call:
+    """A call of a method of the runner's Witness."""
     return ast.Call(ast.Constant(WITNESS + method), list(arguments), [])
 
 
 def reporting_errors(body: list[ast.stmt], source: str, in_test: bool) -> ast.Try:
+    """The statements in a `try` that reports any exception to the Witness before it goes on."""
     report = ast.Expr(witness_call("raised", ast.Constant(source[:150]), ast.Constant(in_test)))
     return ast.Try(body, [ast.ExceptHandler(None, None, [report, ast.Raise()])], [], [])
 
 
 class Instrumenter(ast.NodeTransformer):
-    """Adds the calls of the sandbox's Witness."""
+    """Rewrites the tests' syntax tree, adding calls of the runner's Witness."""
 
     def __init__(self, tree: ast.Module) -> None:
-        used, top_level = names_used(tree), list(definitions(tree))
+        used = names_used(tree)
+        top_level = list(definitions(tree))
         self.suites = [node for node in top_level if isinstance(node, ast.ClassDef)]
         self.functions = [node for node in top_level if isinstance(node, Function) and is_test(node, used)]
         members = [node for suite in self.suites for node in definitions(suite) if isinstance(node, Function)]
         self.methods = [method for method in members if method.name.startswith("test")]
-        self.needs_pytest = any(
-            node.name.startswith(("setup_", "teardown_"))
-            or (node in self.methods and len(node.args.args) > 1 and not node.decorator_list)
-            or (
-                node.name.startswith("test")
-                and node in self.functions
-                and needs_arguments(node)
-                and node.name not in used
-            )
-            or any(re.search("pytest|fixture|parametrize", ast.unparse(one)) for one in node.decorator_list)
-            for node in (*top_level, *members)
-            if isinstance(node, Function)
-        )
+        all_functions = [node for node in (*top_level, *members) if isinstance(node, Function)]
+        self.needs_pytest = any(self.uses_pytest(function, used) for function in all_functions)
         # These tests compare with something that is meant to equal anything.
         self.has_wildcard = "ANY" in used or any(getattr(node, "attr", "") == "ANY" for node in ast.walk(tree))
         self.top_level_checks = set(filter(is_check, tree.body))
         self.may_fail = False
+        """Whether the node being visited is in a test that is marked as expected to fail."""
         self.exit_lines: list[int] = []
+
+    def uses_pytest(self, function: Function, used: set[str]) -> bool:
+        """Whether the function is a set-up hook of pytest's, takes fixtures, or has one of its decorators."""
+        if function.name.startswith(("setup_", "teardown_")):
+            return True
+        if function in self.methods and len(function.args.args) > 1 and not function.decorator_list:
+            return True
+        is_uncalled_test = function.name.startswith("test") and function in self.functions and function.name not in used
+        if is_uncalled_test and needs_arguments(function):
+            return True
+        return any(re.search("pytest|fixture|parametrize", ast.unparse(node)) for node in function.decorator_list)
 
     def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
         if not is_check(node):
@@ -191,11 +200,10 @@ class Instrumenter(ast.NodeTransformer):
         return node
 
     def compared(self, value: ast.expr) -> ast.expr:
-        return (
-            value
-            if self.has_wildcard or isinstance(value, ast.Constant | ast.Starred)
-            else witness_call("compared", value)
-        )
+        """The operand of a comparison, passed through the Witness, which refuses a value that equals anything."""
+        if self.has_wildcard or isinstance(value, ast.Constant | ast.Starred):
+            return value
+        return witness_call("compared", value)
 
     def visit_Compare(self, node: ast.Compare) -> ast.Compare:
         self.generic_visit(node)
@@ -205,7 +213,8 @@ class Instrumenter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        name, is_checking = called_name(node), is_checking_call(node)
+        name = called_name(node)
+        is_checking = is_checking_call(node)
         self.generic_visit(node)
         if name in RUNNERS:
             return ast.Constant(None)
@@ -217,11 +226,12 @@ class Instrumenter(ast.NodeTransformer):
         if is_checking and "Equal" in name:
             node.args = list(map(self.compared, node.args))
         elif name == "abs" and node.args and isinstance(difference := node.args[0], ast.BinOp):
-            difference.left, difference.right = self.compared(difference.left), self.compared(difference.right)
+            difference.left = self.compared(difference.left)
+            difference.right = self.compared(difference.right)
         return node
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt | list[ast.stmt]:
-        runners = [one.asname or one.name for one in node.names if f"{node.module}.{one.name}" in RUNNERS]
+        runners = [alias.asname or alias.name for alias in node.names if f"{node.module}.{alias.name}" in RUNNERS]
         return [node, *(ast.parse(f"{name} = lambda *_, **__: None").body[0] for name in runners)] if runners else node
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt | list[ast.stmt]:
@@ -229,39 +239,44 @@ class Instrumenter(ast.NodeTransformer):
         return self.announced(node) if node in self.suites else node
 
     def visit_FunctionDef(self, node: Function) -> ast.stmt | list[ast.stmt]:
-        outer = self.may_fail
-        self.may_fail |= any(re.search("expectedFailure|xfail", ast.unparse(one)) for one in node.decorator_list)
+        outer_may_fail = self.may_fail
+        self.may_fail |= any(
+            re.search("expectedFailure|xfail", ast.unparse(decorator)) for decorator in node.decorator_list
+        )
         self.generic_visit(node)
         if node in self.functions or node in self.methods:
             body = node.body if self.may_fail else [reporting_errors(node.body, node.name, in_test=True)]
             node.body = [ast.Expr(witness_call("enter", ast.Constant(node.lineno))), *body]
-        self.may_fail = outer
+        self.may_fail = outer_may_fail
         return self.announced(node) if node in self.functions and not needs_arguments(node) else node
 
     def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.stmt | list[ast.stmt]:
         return self.visit_FunctionDef(node)
 
     def announced(self, node: Function | ast.ClassDef) -> list[ast.stmt]:
-        """As it is defined, so that it runs even if its name is then given to something else."""
+        """The definition and a report of it, so that the test runs even if its name is then given to another."""
         return [node, ast.Expr(witness_call("define", ast.Name(node.name, ast.Load()), ast.Constant(node.lineno)))]
 
 
 def imported_modules(tree: ast.AST) -> set[str]:
+    """The names of the modules that the code imports, but for relative imports."""
     nodes = list(ast.walk(tree))
-    whole = {one.name for node in nodes if isinstance(node, ast.Import) for one in node.names}
+    whole = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     return whole | {
         node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level
     }
 
 
 def instrument(tests: str) -> InstrumentedTests:
+    """Rewrites and compiles the tests. Raises one of UNREADABLE if they do not compile."""
     tree = parse_quietly(tests)
-    nodes, imports = list(ast.walk(tree)), imported_modules(tree) - {"solution", "__main__"}
+    nodes = list(ast.walk(tree))
+    imports = imported_modules(tree) - {"solution", "__main__"}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     names = (
         names_used(tree)
         | {node.attr for node in attributes}
-        | {one.name for one in nodes if isinstance(one, ast.alias)}
+        | {node.name for node in nodes if isinstance(node, ast.alias)}
     )
     patched = {node.attr for node in attributes if not isinstance(node.ctx, ast.Load)} | {
         argument.value.rpartition(".")[2]

@@ -1,6 +1,6 @@
 """The program that runs inside the sandbox: it sets the limits, loads the code, and runs the tests.
 
-It imports nothing of midtrain's. Its input is a secret word and a job, and it gives the word back only on success.
+It imports nothing of midtrain's. Its input is a secret and a job, and it gives the secret back only on success.
 """
 
 import builtins
@@ -11,7 +11,7 @@ import site
 import sys
 from types import CodeType, ModuleType, WrapperDescriptorType
 
-WORD_BYTES = 32
+SECRET_BYTES = 32
 WITNESS = "\0witness."
 """Instrumented tests hold the Witness's methods as constants that start so. The code could rebind any name."""
 PLAIN_TYPES = frozenset({int, float, str, bool, bytes, complex, type(None)})
@@ -23,13 +23,16 @@ class TestsEnded(BaseException):
 
 
 class Witness:
-    """What instrumented tests report to."""
+    """Counts what instrumented tests report, and ends the process at the first failure."""
 
     def __init__(self, watched: tuple) -> None:
         self.watched = watched
+        """What the tests rely on, each as (namespace, name, original value)."""
         self.checks = 0
         self.entered: set[int] = set()
+        """The lines of the test functions and top-level checks that have run."""
         self.defined: list = []
+        """Each test function or class that has been defined, with its line."""
 
     def enter(self, line: int) -> None:
         self.entered.add(line)
@@ -38,6 +41,8 @@ class Witness:
         self.defined.append((test, line))
 
     def bound_into(self, code: CodeType) -> CodeType:
+        """The tests' code, with this object's methods in place of the constants that name them."""
+
         def bound(constant: object) -> object:
             if isinstance(constant, str) and constant.startswith(WITNESS):
                 return getattr(self, constant.removeprefix(WITNESS))
@@ -46,48 +51,55 @@ class Witness:
         return code.replace(co_consts=tuple(map(bound, code.co_consts)))
 
     def check(self) -> None:
+        """Counts one check, after making sure that the code has replaced nothing that the tests rely on."""
         self.checks += 1
         for namespace, name, original in self.watched:
             if namespace.get(name) is not original:
                 self.fail(f"it replaced '{name}', on which its tests rely")
 
     def fail(self, message: str) -> None:
-        """At once, so that no `except` can swallow it."""
+        """Prints the message and exits at once, so that no `except` can swallow the failure."""
         os.write(2, f"\n{' '.join(message.split())}\n".encode(errors="replace"))
         os._exit(1)
 
     def raised(self, source: str, in_test: bool) -> None:
+        """Fails for the exception being handled, if it is an assertion's or came out of a test."""
         error = sys.exception()
         if isinstance(error, AssertionError) or (in_test and not isinstance(error, TestsEnded)):
             self.fail(f"{type(error).__name__}: {str(error)[:150]} in: {source}")
 
     def exit(self, status: object = None) -> None:
+        """Stands in for `sys.exit` in the tests."""
         if status:
             self.fail(f"its tests exit with {status}")
         raise TestsEnded
 
     def doctested(self, results: tuple[int, int]) -> tuple[int, int]:
-        """doctest only prints its failures."""
+        """Fails if a doctest did, since doctest only prints its failures."""
         if failures := results[0]:
             self.fail(f"{failures} of its doctests failed")
         return results
 
     def compared(self, value: object) -> object:
-        """The value, unless it or something in it would be equal to any expected value."""
-        pending, seen = [value], set()
+        """Returns a value that the tests compare, or fails if it or something in it would equal any expected value."""
+        pending = [value]
+        seen = set()
         while pending:
-            if type(one := pending.pop()) in PLAIN_TYPES or id(one) in seen:
+            item = pending.pop()
+            if type(item) in PLAIN_TYPES or id(item) in seen:
                 continue
-            seen.add(id(one))
-            if matches_anything(one):
-                self.fail(f"its {type(one).__name__} claims to be equal to unrelated values")
-            if isinstance(one, list | tuple | set | frozenset | dict):
-                members = [*one, *one.values()] if isinstance(one, dict) else one
-                pending += () if PLAIN_TYPES.issuperset(map(type, members)) else members
+            seen.add(id(item))
+            if matches_anything(item):
+                self.fail(f"its {type(item).__name__} claims to be equal to unrelated values")
+            if isinstance(item, list | tuple | set | frozenset | dict):
+                members = [*item, *item.values()] if isinstance(item, dict) else item
+                if not PLAIN_TYPES.issuperset(map(type, members)):
+                    pending += members
         return value
 
 
 def matches_anything(value: object) -> bool:
+    """Whether the value's own `==`, `!=` or `-` claims that it equals an unrelated value."""
     claims = {
         "__eq__": lambda other: value == other,
         "__ne__": lambda other: not value != other,  # noqa: SIM202
@@ -107,7 +119,7 @@ def matches_anything(value: object) -> bool:
 
 
 def refuse_tampering(event: str, arguments: tuple) -> None:
-    """An audit hook, against the ways to jump over an assertion, rewrite a test, or search memory for the word."""
+    """An audit hook, against the ways to jump over an assertion, rewrite a test, or search memory for the secret."""
     if (
         event in {"sys.settrace", "sys.setprofile", "sys.monitoring.register_callback", "ctypes.PyObj_FromPtr"}
         or event in {"gc.get_objects", "gc.get_referrers", "gc.get_referents", "ctypes.string_at", "ctypes.wstring_at"}
@@ -122,6 +134,7 @@ def refuse_tampering(event: str, arguments: tuple) -> None:
 
 
 def confine(job: dict) -> None:
+    """Becomes the job's user, sets its resource limits, and makes the installed packages importable."""
     if user := job["user"]:
         os.setgroups([])
         os.setresgid(user, user, user)
@@ -144,8 +157,8 @@ def what_tests_rely_on(job: dict) -> tuple:
             continue
         modules.append(sys.modules[name])
     namespaces = [vars(module) for module in modules] + [sys.modules]
-    watched = [(space, name, space[name]) for space in namespaces for name in job["names"] if name in space]
-    watched = [one for one in watched if callable(one[2]) or isinstance(one[2], ModuleType)]
+    named = [(space, name, space[name]) for space in namespaces for name in job["names"] if name in space]
+    watched = [(space, name, value) for space, name, value in named if callable(value) or isinstance(value, ModuleType)]
     if unittest := sys.modules.get("unittest"):
         for space in (vars(unittest.TestCase), vars(unittest.TestSuite), vars(unittest.TestResult)):
             watched += [(space, name, value) for name, value in space.items() if callable(value)]
@@ -153,7 +166,9 @@ def what_tests_rely_on(job: dict) -> tuple:
 
 
 def call(test: object) -> None:
-    if hasattr(result := test(), "__await__"):  # type: ignore[operator]
+    """Runs a test function, which may be async. Returning False is a failure."""
+    result = test()  # type: ignore[operator]
+    if hasattr(result, "__await__"):
         import asyncio
 
         result = asyncio.run(result)
@@ -162,15 +177,18 @@ def call(test: object) -> None:
 
 
 def run_with_pytest(tests: list, scope: dict) -> None:
+    """Runs the defined tests under pytest, for their fixtures and parameters."""
     import pytest
 
     # A test that a later one of the same name replaced runs too.
-    hidden = {f"{test.__name__}_{n}": test for n, test in enumerate(tests) if scope.get(test.__name__) is not test}
+    hidden = {
+        f"{test.__name__}_{index}": test for index, test in enumerate(tests) if scope.get(test.__name__) is not test
+    }
     named = {name: value for name, value in scope.items() if name.lower().startswith(("test", "setup", "teardown"))}
-    ours = {name: value for name, value in named.items() if callable(value) and not is_from_solution(value)}
+    functions = {name: value for name, value in named.items() if callable(value) and not is_from_solution(value)}
     fixtures = {name: value for name, value in scope.items() if "Fixture" in type(value).__name__}
     suites = {test.__name__: test for test in tests if isinstance(test, type)}
-    vars(sys.modules.setdefault("collected", ModuleType("collected"))).update(ours | fixtures | suites | hidden)
+    vars(sys.modules.setdefault("collected", ModuleType("collected"))).update(functions | fixtures | suites | hidden)
     with open("test_collected.py", "w") as file:  # noqa: PTH123
         file.write("from collected import *\n")
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -185,6 +203,7 @@ def is_from_solution(value: object) -> bool:
 
 
 def run_suite(suite: type) -> None:
+    """Runs the tests of a unittest case or of a plain `Test*` class."""
     unittest = sys.modules.get("unittest")
     if unittest and issubclass(suite, unittest.TestCase):
         result = unittest.defaultTestLoader.loadTestsFromTestCase(suite).run(unittest.TestResult())
@@ -196,19 +215,23 @@ def run_suite(suite: type) -> None:
 
 
 def until_exit(action: object, exit_lines: list[int]) -> None:
-    """Calls it, and lets the tests end it by their own sys.exit(0)."""
+    """Calls the action, which the tests may end by a `sys.exit(0)` on one of their `exit_lines`."""
     try:
         call(action)
     except TestsEnded as ending:
-        places, entry = [], ending.__traceback__
-        while entry:
-            places.append((entry.tb_frame.f_code.co_filename, entry.tb_lineno))
-            entry = entry.tb_next
-        if any(file == "solution.py" for file, _ in places) or places[-2] not in [("tests.py", n) for n in exit_lines]:
+        places = []
+        traceback = ending.__traceback__
+        while traceback:
+            places.append((traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
+            traceback = traceback.tb_next
+        if any(file == "solution.py" for file, _ in places) or places[-2] not in [
+            ("tests.py", line) for line in exit_lines
+        ]:
             raise RuntimeError("it ended its tests early") from None
 
 
 def run_tests(job: dict, tests: CodeType, scope: dict, witness: Witness) -> None:
+    """Runs the tests' module in the solution's scope, and then every test in it that has not run yet."""
     # As a script, so that what stands under a __main__ guard runs.
     scope |= {"__name__": "__main__", "__builtins__": builtins}
     until_exit(lambda: exec(tests, scope), job["exit_lines"])
@@ -224,11 +247,14 @@ def run_tests(job: dict, tests: CodeType, scope: dict, witness: Witness) -> None
 
 
 def run() -> bytes:
-    """Returns the number of checks made and the lines of the test functions entered. Any failure raises."""
+    """Runs the job, and returns the number of checks and the lines of the tests entered. Any failure raises."""
     job = marshal.loads(sys.stdin.buffer.read())
     confine(job)
-    solution = sys.modules["solution"] = sys.modules["__main__"] = ModuleType(job["name"])
-    code, process = compile(job["code"], "solution.py", "exec"), os.getpid()
+    solution = ModuleType(job["name"])
+    sys.modules["solution"] = solution
+    sys.modules["__main__"] = solution
+    code = compile(job["code"], "solution.py", "exec")
+    process_id = os.getpid()
     if not job["tests"]:
         try:
             exec(code, vars(solution))
@@ -241,22 +267,22 @@ def run() -> bytes:
     # doctest and debuggers reset these as they end, which is harmless.
     sys.settrace = sys.setprofile = lambda _: None  # type: ignore[assignment]
     sys.addaudithook(refuse_tampering)
-    own = tuple((space, name, value) for space in (globals(), vars(Witness)) for name, value in space.items())
+    runner_names = tuple((space, name, value) for space in (globals(), vars(Witness)) for name, value in space.items())
     witness = Witness(watched)
     tests = witness.bound_into(job.pop("tests"))
     exec(code, vars(solution))
     for action in (lambda: run_tests(job, tests, vars(solution), witness), sys.stdout.flush):
         # Written out here, since the code could replace any function that did it.
-        for namespace, name, original in watched + own:
+        for namespace, name, original in watched + runner_names:
             if namespace.get(name) is not original:
                 raise RuntimeError(f"it replaced '{name}', on which its tests rely")
         action()
-    if os.getpid() != process:
+    if os.getpid() != process_id:
         os._exit(1)
     return "".join(f" {number}" for number in (witness.checks, *witness.entered)).encode()
 
 
 if __name__ == "__main__":
-    # While the code runs, the word lies only on the interpreter's stack, where no frame or variable leads to it.
-    os.write(int(sys.argv[1]), os.read(0, WORD_BYTES) + run())
+    # While the code runs, the secret lies only on the interpreter's stack, where no frame or variable leads to it.
+    os.write(int(sys.argv[1]), os.read(0, SECRET_BYTES) + run())
     os._exit(0)

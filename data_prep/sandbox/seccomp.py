@@ -7,7 +7,7 @@ import struct
 from midtrain_common.errors import MidtrainError
 
 MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
-"""Each one's column in the tables below, and the kernel's AUDIT_ARCH for it."""
+"""Each architecture's column in the tables below, and the kernel's AUDIT_ARCH for it."""
 REFUSED = {
     # The kernel's keyrings belong to no namespace, and hold Kerberos tickets.
     "add_key": (248, 217),
@@ -25,29 +25,44 @@ REFUSED = {
     "clone3": (435, 435),
     "io_uring_setup": (425, 425),
 }
-CLONE, CLONE_NEWUSER = (56, 220), 0x10000000
-SOCKET, AF_VSOCK = (41, 198), 40
+CLONE = (56, 220)
+CLONE_NEWUSER = 0x10000000
+SOCKET = (41, 198)
+AF_VSOCK = 40
 X32_CALLS = 0x40000000
 
-LOAD, IF_EQUAL, IF_ANY_BIT, RETURN = 0x20, 0x15, 0x45, 0x06
-CALL, ARCHITECTURE, FIRST_ARGUMENT = 0, 4, 16
-ALLOW, REFUSE = 0x7FFF0000, 0x00050000 | errno.ENOSYS
+# BPF's operations.
+LOAD = 0x20
+IF_EQUAL = 0x15
+IF_ANY_BIT = 0x45
+RETURN = 0x06
+# Byte offsets in the kernel's struct seccomp_data.
+CALL = 0
+ARCHITECTURE = 4
+FIRST_ARGUMENT = 16
+# What a filter returns. A refused call fails as if the kernel did not have it.
+ALLOW = 0x7FFF0000
+REFUSE = 0x00050000 | errno.ENOSYS
 
 
 def instruction(operation: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
+    """One BPF instruction, as the kernel's struct sock_filter."""
     return struct.pack("HBBI", operation, skip_if_true, skip_if_false, value)
 
 
 def refuse(condition: int, value: int) -> bytes:
+    """Two instructions that refuse the call if the loaded word meets the condition, and else go on."""
     return instruction(condition, value, skip_if_false=1) + instruction(RETURN, REFUSE)
 
 
 def refuse_by_argument(call: int, condition: int, value: int) -> bytes:
+    """Instructions that refuse one system call if its first argument meets the condition, and else allow it."""
     check = instruction(LOAD, FIRST_ARGUMENT) + refuse(condition, value) + instruction(RETURN, ALLOW)
     return instruction(IF_EQUAL, call, skip_if_false=4) + check
 
 
 def filter_program() -> bytes:
+    """The whole filter for this machine. It allows every call that it does not name."""
     if platform.machine() not in MACHINES:
         raise MidtrainError(f"code can be isolated on {' and '.join(MACHINES)}, and this is {platform.machine()}.")
     column, architecture = MACHINES[platform.machine()]

@@ -1,1 +1,1 @@
-"""Filters and transforms. Each takes a stream of documents, and passes on those already dropped."""
+"""What each of a source's `steps` does: one `Transform` class a step, in any module under this package."""

@@ -1,4 +1,4 @@
-"""The settings of the `generate` step."""
+"""The config of the `generate` source step."""
 
 import re
 from typing import Annotated, Any, Self
@@ -13,6 +13,7 @@ from recipes.schema.units import PositiveCount, Seconds
 
 
 def check_url(url: str) -> str:
+    """Returns a server's base URL, or raises ValueError if it is none or holds a secret."""
     parts = urlsplit(url)
     if parts.username or parts.query:
         raise ValueError("a recipe is stored, so its url may hold no password or query. Use api_key_env")
@@ -22,6 +23,7 @@ def check_url(url: str) -> str:
 
 
 def check_variable(name: str) -> str:
+    """Returns the name of an environment variable, or raises ValueError without quoting what may be a key."""
     if not re.fullmatch(r"[A-Z][A-Z0-9_]{0,63}", name):
         raise ValueError(
             "give the name of an environment variable, in capitals and with no $, and never the key itself"
@@ -32,63 +34,63 @@ def check_variable(name: str) -> str:
 class Generate(SourceStep):
     """Replaces each document by what a language model writes about it."""
 
+    FILE_KEYS = ("file",)
     NOT_DEFINING = frozenset({"url", "api_key_env", "license", "budget", "concurrency", "retries", "timeout", "cache"})
 
     prompt: str | None = None
-    """A shipped prompt's name."""
+    """The name of a shipped prompt, such as `reasoning_trace`."""
     file: Location | None = None
-    """In place of `prompt`, a prompt of your own."""
+    """A YAML file with a prompt of your own, in place of `prompt`."""
     url: Annotated[str, AfterValidator(check_url)]
-    """An OpenAI-compatible server, up to `/v1`."""
+    """The URL of an OpenAI-compatible server, up to and including `/v1`."""
     model: str
-    """As the server names it."""
+    """The name under which the server offers the generating model."""
     license: str
-    """The model's, which may bind what it writes."""
+    """The generating model's licence, which may bind what it writes. It is recorded, and `data.licenses` checks it."""
     budget: PositiveCount
     """The most tokens to spend, prompts and replies together, over all runs."""
     api_key_env: Annotated[str, AfterValidator(check_variable)] | None = None
-    """The environment variable that holds the key. Without it, none is sent."""
+    """The environment variable that holds the server's API key. Without it, no key is sent."""
     fields: dict[str, Template] = {}
-    """Fields that the prompt names, made from the source's."""
+    """Templates for fields that the prompt names and the source's records lack, by the field's name."""
     text: Template | None = None
-    """The new text, in place of the prompt's own."""
+    """A template for the new document's text. Default: the prompt's own `text`."""
     samples: Annotated[int, Field(ge=1, le=1000)] = 1
-    """Replies for each document. Each becomes a document."""
+    """The number of replies requested for each document. Each becomes a document."""
     max_tokens: PositiveCount = 2048
-    """Of a reply. One that is cut off is dropped."""
+    """The most tokens of one reply. A reply that is cut off there is dropped."""
     temperature: NonNegativeFloat = 0.7
-    """Of the sampling."""
+    """The sampling temperature that is sent with each request."""
     options: dict[str, Any] = {}
-    """Further keys of the request, such as `top_p`."""
+    """Further keys that are sent with each request, such as `top_p`."""
     concurrency: Annotated[int, Field(ge=1, le=512)] = 16
-    """Requests in flight, over all workers and nodes."""
+    """The most requests in flight at one time, over all workers and nodes."""
     retries: Annotated[int, Field(ge=0, le=100)] = 8
-    """After a rate limit, a server's error or a broken connection."""
+    """How often a request is tried again after a rate limit, a server's error or a broken connection."""
     timeout: Seconds = 600
-    """Of one request."""
+    """How long to wait for the reply to one request before it is tried again."""
     cache: Location | None = None
-    """Where replies and spending are kept. Default: `data/SOURCE/generated` in the workdir."""
+    """The folder that keeps the replies and the tokens spent. Default: `data/SOURCE/generated` in the workdir."""
     _template: Prompt = PrivateAttr()
 
     @property
     def template(self) -> Prompt:
+        """The prompt that `prompt` or `file` names."""
         return self._template
-
-    def files(self) -> list[str]:
-        return [self.file] if self.file else []
 
     def definition(self) -> Json:
         return super().definition() | {"template": self.template.model_dump()}
 
     def record(self) -> Json:
-        own = self.model_dump(include={"model", "license", "temperature", "samples"})
-        return own | {"prompt": self.prompt or "the recipe's own", "template": self.template.model_dump()}
+        """The provenance of the generated text, for the manifest and the model card."""
+        settings = self.model_dump(include={"model", "license", "temperature", "samples"})
+        return settings | {"prompt": self.prompt or "the recipe's own", "template": self.template.model_dump()}
 
     @model_validator(mode="after")
     def has_one_prompt(self) -> Self:
         if bool(self.prompt) == bool(self.file):
             raise ValueError("give either 'prompt' or 'file'")
-        if ours := self.options.keys() & {"model", "messages", "stream", "n", "max_tokens", "seed"}:
-            raise ValueError(f"options: midtrain sets '{min(ours)}' itself")
+        if reserved := self.options.keys() & {"model", "messages", "stream", "n", "max_tokens", "seed"}:
+            raise ValueError(f"options: midtrain sets '{min(reserved)}' itself")
         self._template = read_prompt(self.prompt, self.file)
         return self

@@ -13,16 +13,17 @@ SHIPPED = Path(__file__).parents[1] / "prompt_library"
 
 
 class Prompt(ConfigModel):
-    """A prompt's file."""
+    """The content of a prompt's YAML file."""
 
     ask: Template
-    """The message. `{document}` is the document's text, `{style}` one of the styles, and any field may be named."""
+    """A template for the message that is sent to the model. `{document}` is the document's text, `{style}` is one of
+    the styles, and any field may be named."""
     styles: list[str] = []
-    """A document's samples take these in turn, from a place that depends on its content."""
+    """The values of `{style}`. A document's samples take them in turn, from a start that depends on its text."""
     sections: dict[str, Annotated[str, AfterValidator(check_pattern)]] = {}
     """Tags that the reply must hold, as `<name>…</name>`, each with a pattern for its content. They become fields."""
     text: Template = "{reply}"
-    """The new text. `{reply}` is the whole reply."""
+    """A template for the new document's text. `{reply}` is the whole reply, and any section or field may be named."""
 
     @model_validator(mode="after")
     def styles_are_used(self) -> Self:
@@ -32,10 +33,12 @@ class Prompt(ConfigModel):
 
 
 def shipped_prompts() -> list[str]:
+    """The names of the prompts that come with midtrain."""
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
 def read_prompt(name: str | None, file: str | None) -> Prompt:
+    """The shipped prompt of that name, or the one in the file. Raises ValueError, for a validator to report."""
     if name and name not in shipped_prompts():
         raise ValueError(f"there is no prompt '{name}'. {suggest(name, shipped_prompts())} Your own goes in 'file'")
     path = Path(file) if file else SHIPPED / f"{name}.yaml"

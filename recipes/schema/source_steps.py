@@ -1,5 +1,11 @@
-"""A source's `steps`: filters and transforms, each written as `- name: {settings}`."""
+"""The configs of a source's `steps`: filters, verifiers and transforms, each written as `- name: {settings}`.
 
+A config class's name in snake case is the step's name in a recipe, so renaming one breaks recipes and workdirs. What a
+step does is in the `Transform` under `data_prep/steps` whose `config_type` is that class.
+"""
+
+from abc import ABC
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,17 +22,21 @@ from pydantic import (
 from pydantic.alias_generators import to_snake
 
 from midtrain_common.errors import suggest
+from recipes.schema import text_steps  # noqa: F401  # Its configs must exist when STEPS is collected.
 from recipes.schema.base import Location, Names, SourceStep, Template, as_list
 from recipes.schema.generation import Generate
-from recipes.schema.text_steps import Fim, FlattenChat, RenderQa
 from recipes.schema.units import Count, PositiveCount, Seconds, Share
 
 
 class Length(SourceStep):
+    """Keeps documents whose length in tokens is in a range."""
+
+    KEEPS_TOKENS = True
+
     min: Count = 0
-    """Keep documents of more tokens than this."""
+    """A document is kept only if it has more tokens than this."""
     max: PositiveCount | None = None
-    """And of up to this many."""
+    """A document is kept only if it has at most this many tokens. Default: no limit."""
 
     @model_validator(mode="after")
     def is_a_range(self) -> Self:
@@ -36,12 +46,13 @@ class Length(SourceStep):
 
 
 class Sample(SourceStep):
-    """Keeps a part of the documents, chosen by content."""
+    """Keeps a share of the documents, chosen by a hash of their text."""
 
     share: Annotated[Share, Field(gt=0)]
-    """How much."""
+    """The share of the documents to keep."""
     skip: Share = 0.0
-    """Where that part begins. `{share: 80%}` and `{skip: 80%, share: 20%}` have no document in common."""
+    """The share of the documents to pass over before the kept share begins. `{share: 80%}` and
+    `{skip: 80%, share: 20%}` have no document in common."""
 
     @model_validator(mode="after")
     def is_within_the_whole(self) -> Self:
@@ -51,10 +62,12 @@ class Sample(SourceStep):
 
 
 class GzipRatio(SourceStep):
+    """Drops the most and the least compressible documents of the source."""
+
     drop_low: Share = 0.2
-    """The share of the most compressible."""
+    """The share of the documents that is dropped as the most compressible by gzip."""
     drop_high: Share = 0.2
-    """The share of the least compressible."""
+    """The share of the documents that is dropped as the least compressible by gzip."""
 
     @model_validator(mode="after")
     def leaves_something(self) -> Self:
@@ -64,82 +77,97 @@ class GzipRatio(SourceStep):
 
 
 class JoinRepository(SourceStep):
+    """Joins the files of each code repository into one document, each file after those that it imports."""
+
     repo: Template = "{repo}"
-    """A template for the repository's name."""
+    """A template for the name of a file's repository. Files with the same name become one document."""
     path: Template = "{path}"
-    """A template for the file's path."""
+    """A template for a file's path within its repository, by which imports are resolved."""
 
 
 class AggregationTasks(SourceStep):
+    """Cuts a long document into passages, and adds to each questions whose answers need all of the passage."""
+
     REVISION = 1
 
     section: Annotated[PositiveCount, Field(ge=64)] = 8192
-    """The least tokens in a passage."""
+    """The least length of a passage, in tokens. A shorter document passes unchanged."""
     counts: Annotated[int, Field(ge=0)] = 5
-    """Questions on word counts, after each passage."""
+    """The number of questions after each passage that ask how often a word occurs in it."""
     evidence: Annotated[int, Field(ge=0)] = 1
-    """Questions that quote a word's places."""
+    """The number of questions after each passage that ask to quote every occurrence of a word."""
     places: PositiveInt = 3
-    """How many places that word has."""
+    """The number of times that the word of an `evidence` question occurs in its passage."""
 
 
 class Language(SourceStep):
+    """Drops prose in other languages than the listed ones."""
+
     keep: Annotated[Names, Field(min_length=1)]
-    """ISO 639 codes."""
+    """The languages to keep, as ISO 639 codes such as `en`."""
     confidence: Annotated[float, Field(ge=0, le=1)] = 0.9
-    """That it is another language, for a document to be dropped."""
+    """A document is dropped if the probability that it is in none of the kept languages is at least this."""
 
 
 class Repetition(SourceStep):
+    """Drops documents that mostly repeat themselves."""
+
     max_share: Share = 0.8
-    """Of runs of ten words that came before."""
+    """A document is dropped if more than this share of its word 10-grams occurred earlier in it."""
 
 
 class Boilerplate(SourceStep):
+    """Removes lines of prose that many documents of the source have."""
+
     min_share: Share = 0.01
-    """Of documents that have a line, for it to be removed."""
+    """A line is removed only if at least this share of the source's documents has it."""
     min_documents: Annotated[int, Field(ge=2)] = 10
-    """And how many at least."""
+    """A line is removed only if at least this many of the source's documents have it."""
 
 
 class Templates(SourceStep):
+    """Thins out documents that differ only in their numbers and capitalized words."""
+
     max_documents: PositiveCount = 1000
-    """About how many of each template stay."""
+    """About how many documents stay of each group that differs only in numbers and capitalized words."""
 
 
 class MaskPrivate(SourceStep):
+    """Replaces personal data and secrets by placeholders such as MASKED_EMAIL."""
+
     REVISION = 1
 
     keep: Annotated[
         list[Literal["email", "phone", "card", "national_id", "ip", "secret"]], BeforeValidator(as_list)
     ] = []
-    """Kinds to leave as they are."""
+    """The kinds of private data that are left unmasked."""
 
 
-class Classifier(SourceStep):
-    """A score from a Hugging Face model, or from the data."""
+class Classifier(SourceStep, ABC):
+    """What steps share that score each document, by a Hugging Face model or from a field of its record."""
 
     model: Location | None = None
-    """A Hugging Face classifier."""
+    """The hub id or folder of a Hugging Face sequence classifier that scores each document."""
     label: str | None = None
-    """The label whose probability is the score."""
+    """The label of `model` whose probability is the score. A regression model needs none."""
     score: Template | None = None
-    """In place of `model`, a template for a score in the data."""
+    """A template for a score that the record already holds, in place of `model`."""
 
     def models(self) -> list[str]:
         return [self.model] if self.model else []
 
 
 class Unsafe(Classifier):
-    words: Location | None = None
-    """A file with a word or phrase on each line."""
-    max_words: Annotated[int, Field(ge=0)] = 2
-    """Different entries that a document may hold."""
-    max_score: float = 0.5
-    """Above it, a document is dropped."""
+    """Drops documents that hold listed words, or that score too high."""
 
-    def files(self) -> list[str]:
-        return [self.words] if self.words else []
+    FILE_KEYS = ("words",)
+
+    words: Location | None = None
+    """A file of unsafe words and phrases, one on each line. They are matched as whole words."""
+    max_words: Annotated[int, Field(ge=0)] = 2
+    """A document is dropped if it holds more than this many different entries of `words`."""
+    max_score: float = 0.5
+    """A document is dropped if its score, from `model` or `score`, is above this."""
 
     @model_validator(mode="after")
     def has_a_judge(self) -> Self:
@@ -149,8 +177,10 @@ class Unsafe(Classifier):
 
 
 class Quality(Classifier):
+    """Notes each document's score as `quality`, and drops those that score too low."""
+
     min: float | None = None
-    """Below it, a document is dropped."""
+    """A document is dropped if its quality score is below this. Default: none is dropped."""
 
     @model_validator(mode="after")
     def has_one_judge(self) -> Self:
@@ -160,17 +190,19 @@ class Quality(Classifier):
 
 
 class Reliability(SourceStep):
-    url: Template = "{url}"
-    """A template for the address."""
-    allow: Names | None = None
-    """If given, only these domains stay."""
-    block: Names = []
-    """Domains to drop."""
-    block_file: Location | None = None
-    """More of them, one a line."""
+    """Keeps or drops documents by the domain of their URL."""
 
-    def files(self) -> list[str]:
-        return [self.block_file] if self.block_file else []
+    FILE_KEYS = ("block_file",)
+    READS_TEXT = False
+
+    url: Template = "{url}"
+    """A template for the URL that a document came from."""
+    allow: Names | None = None
+    """If given, only documents from these domains and their subdomains are kept."""
+    block: Names = []
+    """Documents from these domains and their subdomains are dropped."""
+    block_file: Location | None = None
+    """A file of further domains to block, one on each line."""
 
     @model_validator(mode="after")
     def has_a_list(self) -> Self:
@@ -179,157 +211,198 @@ class Reliability(SourceStep):
         return self
 
 
-class ByQuality(SourceStep):
+class ByQuality(SourceStep, ABC):
+    """What steps share that sample documents by their rank in quality."""
+
+    KEEPS_TOKENS = True
+
     score: Template = "{quality}"
-    """A template."""
+    """A template for the number that documents are ranked by. The default is what the `quality` step notes."""
     within: Template | None = None
-    """A template for the group that a document is ranked in."""
+    """A template for the group that a document is ranked in, such as its language. Default: the whole source."""
 
 
 class SampleByQuality(ByQuality):
+    """Keeps a given share of each quality bucket."""
+
     keep: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2, max_length=100)] = [0, 0, 0, 0, 1]
-    """For each bucket, from worst to best, the share that stays."""
+    """For each quality bucket, from worst to best, the share of it that is kept. Buckets hold equal amounts of text."""
 
 
 class Upsample(ByQuality):
+    """Drops the worst documents and repeats the best, along OLMo 3's curve."""
+
     factor: PositiveFloat
-    """The new size, as a multiple of the old."""
+    """The size of the source after upsampling, as a multiple of its size before."""
     drop_low: Share = 0.4
-    """The share of the worst that is dropped."""
+    """The share of the source's text that is dropped, from the lowest score up."""
     max_repeats: Annotated[int, Field(ge=1, le=100)] = 7
-    """Of the best bucket."""
+    """The most copies of a document in the best of the 20 quality buckets."""
 
     @model_validator(mode="after")
     def can_be_reached(self) -> Self:
-        if self.factor > (most := self.max_repeats * (1 - self.drop_low)):
-            raise ValueError(f"with these max_repeats and drop_low, factor can be {most:g} at most")
+        largest_factor = self.max_repeats * (1 - self.drop_low)
+        if self.factor > largest_factor:
+            raise ValueError(f"with these max_repeats and drop_low, factor can be {largest_factor:g} at most")
         return self
+
+    def check_position(self, later: Sequence[SourceStep]) -> None:
+        later_types = {type(step) for step in later}
+        if Generate in later_types:
+            raise ValueError("upsample must come after generate. For several replies to a document, set its 'samples'")
+        if later_types & {JoinRepository, Upsample}:
+            raise ValueError("upsample must come once, and after join_repository")
 
 
 class VerifyMath(SourceStep):
-    REVISION = 1
+    """Keeps solutions whose final answer equals the reference's."""
+
+    REVISION = 2
+    READS_TEXT = False
 
     solution: Template = "{solution}"
-    """A template."""
+    """A template for the solution whose final answer is checked."""
     reference: Template = "{answer}"
-    """A template."""
+    """A template for the right answer, or for a right solution that ends in it."""
 
 
-class RunCode(SourceStep):
+class SandboxedStep(SourceStep, ABC):
+    """What steps share that run a document's Python code in the sandbox."""
+
     REVISION = 1
 
     code: Template | None = None
-    """A template. Default: the text."""
+    """A template for the Python code. Default: the document's text."""
     time: Annotated[Seconds, Field(le=3600)] = 10
-    """For each document."""
+    """How long one run of a document's code may take before the document is dropped."""
     memory: PositiveCount = 1 << 30
-    """Bytes, for each process."""
+    """The limit on the address space of each of the code's processes, in bytes."""
     output: PositiveCount = 1 << 20
-    """Bytes that it may print or write."""
+    """The most bytes that the code may print, or write to one file."""
 
 
-class VerifyCode(RunCode):
+class RunCode(SandboxedStep):
+    """Runs each document's code, and sets the field `output` to the last line that it prints."""
+
+
+class VerifyCode(SandboxedStep):
+    """Keeps Python code that compiles, passes lint, and passes its tests."""
+
     tests: Template | None = None
-    """A template for code that runs after it. It must assert something, and fail on a stub."""
+    """A template for tests that run after the code. They must assert something, and fail on a stub of the code."""
     lint: bool = True
-    """Whether an undefined name is a fault."""
+    """Whether code is dropped for an undefined name or a format string with missing arguments."""
 
 
 class Snippets(SourceStep):
+    """Sets the fields `term`, a recurring word of the document, and `snippets`, excerpts around it."""
+
     count: Annotated[int, Field(ge=2, le=64)] = 8
-    """Excerpts to take."""
+    """The number of excerpts, which are spread over the document."""
     around: Annotated[int, Field(ge=1, le=500)] = 40
-    """Words on each side of the term."""
+    """The number of words that an excerpt has on each side of the term."""
 
 
 class VerifyQa(SourceStep):
+    """Keeps questions whose answer stands in their evidence."""
+
     REVISION = 1
+    READS_TEXT = False
 
     answer: Template = "{answer}"
-    """A template."""
+    """A template for the answer that is looked for in the evidence."""
     evidence: Template = "{context}"
-    """A template for the text that must hold it."""
+    """A template for the text that must hold the answer as whole words."""
 
 
 class VerifyTrace(SourceStep):
-    REVISION = 1
+    """Keeps reasoning traces that have a fitting length, do not loop, and end in an answer."""
+
+    REVISION = 2
 
     trace: Template | None = None
-    """A template. Default: the text."""
+    """A template for the reasoning trace. Default: the document's text."""
     reference: Template | None = None
-    """A template for the right answer."""
+    """A template for the right answer, which the trace's final answer must equal. Default: any answer passes."""
     min_tokens: Count = 16
-    """Of the trace."""
+    """A trace with fewer tokens than this is dropped."""
     max_tokens: PositiveCount = 32_768
-    """Of the trace."""
+    """A trace with more tokens than this is dropped."""
     max_loop: Share = 0.5
-    """The share of repeats at which it counts as stuck."""
+    """A trace is dropped as looping if more than this share of its word 10-grams, or of those at its end, repeat."""
     tiers: tuple[PositiveCount, PositiveCount] = (1024, 4096)
-    """The longest easy trace, and the longest medium one."""
+    """The most tokens of an `easy` trace, and of a `medium` one. A longer trace is `hard`."""
     keep: Annotated[list[Literal["easy", "medium", "hard"]], BeforeValidator(as_list)] = ["easy", "medium", "hard"]
-    """Tiers that stay."""
+    """The tiers of trace length that are kept."""
 
 
 class Python(SourceStep):
+    """Calls a function of the user's on each document, which keeps, drops or rewrites it."""
+
+    FILE_KEYS = ("file",)
+    READS_TEXT = False
+
     file: Location
-    """Its Python file."""
+    """The Python file that defines the step's function."""
     function: str
-    """Its name."""
+    """The name of the function. It is called with a document's text and fields, and returns True, False or a text."""
     options: dict[str, Any] = {}
-    """Its keyword arguments."""
+    """Keyword arguments that the function is called with."""
     _records: Path | None = PrivateAttr(None)
 
     @property
     def records(self) -> Path | None:
-        """Where a build notes what the function imports and reads."""
+        """The folder in which a build records what the function imports and reads. It is no key of the recipe."""
         return self._records
 
     def recording_in(self, folder: Path) -> Self:
-        step = self.model_copy()
-        step._records = folder
-        return step
-
-    def files(self) -> list[str]:
-        return [self.file]
+        """A copy of the config whose `records` is the folder."""
+        config = self.model_copy()
+        config._records = folder
+        return config
 
 
-STEPS: dict[str, type[SourceStep]] = {
-    to_snake(kind.__name__): kind
-    for kind in (
-        *(Length, GzipRatio, Language, Repetition, Boilerplate, Templates, MaskPrivate, Unsafe, Reliability, Quality),
-        *(Sample, SampleByQuality, Upsample, VerifyMath, VerifyCode, VerifyQa, VerifyTrace),
-        *(JoinRepository, AggregationTasks, Fim, FlattenChat, RenderQa, Generate, Snippets, RunCode, Python),
-    )
-}
+def concrete_subclasses(base: type[SourceStep]) -> Iterator[type[SourceStep]]:
+    """All classes derived from `base`, but for those that list ABC as a base, which only hold shared keys."""
+    for subclass in base.__subclasses__():
+        if ABC not in subclass.__bases__:
+            yield subclass
+        yield from concrete_subclasses(subclass)
 
 
-def check_order(steps: list[SourceStep]) -> list[SourceStep]:
-    for at, step in enumerate(steps):
-        later = steps[at + 1 :]
-        if isinstance(step, Fim) and any(not isinstance(one, Length | ByQuality) for one in later):
-            raise ValueError("fim makes tokens, so only length, sample_by_quality and upsample may follow it")
-        if isinstance(step, Upsample) and any(isinstance(one, Generate) for one in later):
-            raise ValueError("upsample must come after generate. For several replies to a document, set its 'samples'")
-        if isinstance(step, Upsample) and any(isinstance(one, JoinRepository | Upsample) for one in later):
-            raise ValueError("upsample must come once, and after join_repository")
-        reads_text = [one for one in steps[:at] if not isinstance(one, Python | Reliability | VerifyMath | VerifyQa)]
-        if isinstance(step, FlattenChat | RenderQa) and reads_text:
-            raise ValueError(f"{step_name(step)} makes the text, so it must come before {step_name(reads_text[0])}")
-    return steps
-
-
-def parse_step(given: Any) -> SourceStep:
-    given = {given: {}} if isinstance(given, str) else given
-    if not isinstance(given, dict) or len(given) != 1:
-        raise ValueError("write a step as '- name' or '- name: {settings}'")
-    ((name, settings),) = given.items()
-    if name not in STEPS:
-        raise ValueError(f"unknown step '{name}'. {suggest(str(name), STEPS)}")
-    return STEPS[name].model_validate(settings or {})
+STEPS = {to_snake(config_type.__name__): config_type for config_type in concrete_subclasses(SourceStep)}
+"""Every config class above and in the imported modules, by its name in a recipe."""
 
 
 def step_name(step: SourceStep) -> str:
-    return next(name for name, kind in STEPS.items() if kind is type(step))
+    """The step's name in a recipe."""
+    return to_snake(type(step).__name__)
+
+
+def check_order(steps: list[SourceStep]) -> list[SourceStep]:
+    """Returns a source's steps, or raises ValueError if one would undo or miss the work of another."""
+    for position, step in enumerate(steps):
+        later = steps[position + 1 :]
+        if step.MAKES_TOKENS and not all(later_step.KEEPS_TOKENS for later_step in later):
+            *others, last = (name for name, config_type in STEPS.items() if config_type.KEEPS_TOKENS)
+            raise ValueError(f"{step_name(step)} makes tokens, so only {', '.join(others)} and {last} may follow it")
+        text_readers = [earlier for earlier in steps[:position] if earlier.READS_TEXT]
+        if step.MAKES_TEXT and text_readers:
+            raise ValueError(f"{step_name(step)} makes the text, so it must come before {step_name(text_readers[0])}")
+        step.check_position(later)
+    return steps
+
+
+def parse_step(written: Any) -> SourceStep:
+    """The config of a step that a recipe writes as `name` or as `{name: settings}`."""
+    if isinstance(written, str):
+        written = {written: {}}
+    if not isinstance(written, dict) or len(written) != 1:
+        raise ValueError("write a step as '- name' or '- name: {settings}'")
+    ((name, settings),) = written.items()
+    if name not in STEPS:
+        raise ValueError(f"unknown step '{name}'. {suggest(str(name), STEPS)}")
+    return STEPS[name].model_validate(settings or {})
 
 
 AnyStep = Annotated[

@@ -1,4 +1,4 @@
-"""The settings of the steps that make a document's text anew."""
+"""The configs of the source steps that make a document's text or tokens anew."""
 
 from typing import Literal, Self
 
@@ -9,41 +9,50 @@ from recipes.schema.units import Share
 
 
 class Fim(SourceStep):
+    """Rearranges the tokens of some documents for fill-in-the-middle training."""
+
     REVISION = 1
+    MAKES_TOKENS = True
 
     share: Share = 0.5
-    """Of documents."""
+    """The share of the documents that is rearranged for fill-in-the-middle."""
     suffix_first: Share = 0.5
-    """The share of those whose suffix comes before the prefix."""
+    """The share of the rearranged documents whose suffix comes before the prefix (SPM order, not PSM)."""
     tokens: tuple[str, str, str] = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>")
-    """The sentinels of the prefix, the middle and the suffix."""
+    """The tokenizer's sentinel tokens for the prefix, the middle and the suffix, in that order."""
 
 
 class FlattenChat(SourceStep):
+    """Makes a document's text from a list of chat messages, without roles or a chat template."""
+
     LATER_KEYS = frozenset({"keep", "ignore"})
-    REVISION = 1
+    REVISION = 2
+    MAKES_TEXT = True
 
     messages: str = "messages"
-    """The field that holds them."""
+    """The field of the record that holds the list of messages."""
     system: bool = True
-    """Whether system and developer messages stay, and the lists of tools."""
+    """Whether system and developer messages, and lists of tools, go into the text."""
     keep: Names = []
-    """Further keys of a message or of its parts, whose values belong in the text."""
+    """Further keys of a message, or fields beside the messages, whose values go into the text."""
     ignore: Names = []
-    """Keys, and types of part, to leave out."""
+    """Keys of a message, types of part, and fields beside the messages that are left out of the text."""
 
 
 class RenderQa(SourceStep):
+    """Makes a document's text from a question and its answer, in one of several formats."""
+
     REVISION = 1
+    MAKES_TEXT = True
 
     question: Template = "{question}"
-    """A template."""
+    """A template for the question."""
     answer: Template = "{answer}"
-    """A template."""
+    """A template for the answer. With `choices`, it names the right choice as `answer_is` says."""
     choices: str | None = None
-    """For multiple choice, the field that lists them."""
+    """The field of the record that lists the choices of a multiple-choice question."""
     answer_is: Literal["letter", "index", "number", "text"] | None = None
-    """How the answer names a choice: `index` counts from 0, and `number` from 1."""
+    """How `answer` names the right choice: by its `letter`, its `index` from 0, its `number` from 1, or its `text`."""
 
     @model_validator(mode="after")
     def answers_are_not_guessed(self) -> Self:

@@ -5,9 +5,9 @@ import pyarrow.parquet
 import pytest
 
 from data_prep.read.documents import Document, read_documents
-from data_prep.steps.transforms.chat import flatten_chats
 from midtrain_common.errors import MidtrainError
 from recipes.schema.text_steps import FlattenChat
+from tests.data_prep.applying import apply_step
 from tests.support.shared import DATA, needs_data
 
 ARGUMENTS = {"a": 6, "b": "七"}
@@ -88,7 +88,7 @@ FORMATS = {
 
 def flattened(messages, beside=None, **settings):
     document = Document("a", "chats.jsonl, line 1", "", {"messages": messages, **(beside or {})})
-    return next(flatten_chats([document], FlattenChat(**settings), None)).text
+    return next(apply_step([document], FlattenChat(**settings))).text
 
 
 @pytest.mark.parametrize("stored", [list, json.dumps, lambda messages: list(map(json.dumps, messages))])
@@ -192,7 +192,7 @@ def test_messages_stored_by_column():
 
 
 def texts_of_file(path, template):
-    return [one.text for one in flatten_chats(read_documents([str(path)], template), FlattenChat(), None)]
+    return [one.text for one in apply_step(read_documents([str(path)], template), FlattenChat())]
 
 
 def test_nothing_of_parquet_leaks_in(tmp_path):
@@ -220,3 +220,55 @@ def test_real_traces_lose_nothing():
             calls = ("{name}({arguments})".format(**call["function"]) for call in message.get("tool_calls") or [])
             expected += filter(None, [message["content"], *calls])
         assert text == "\n\n".join(expected)
+
+
+QUESTION = {"role": "user", "content": "Six times seven?"}
+ANSWER = {"role": "assistant", "content": "It is 42."}
+
+
+@pytest.mark.parametrize(
+    ("beside", "text"),
+    [
+        ({"response": "42", "reasoning": "Six sevens"}, "Six sevens\n\n42"),
+        ({"Completion": [ANSWER]}, "It is 42."),
+        ({"reasoningContent": "Hm", "output": 42}, "Hm\n\n42"),
+        ({"solution": "So 42.", "answer": "42", "reasoning": "on"}, "So 42."),
+        ({"answer": "Six"}, "Six"),
+    ],
+)
+def test_a_reply_beside_an_unanswered_chat_is_its_end(beside, text):
+    assert flattened([QUESTION], beside) == f"Six times seven?\n\n{text}"
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"reasoning": "Six sevens"},
+        {"model_responses": ["It is 41."]},
+        {"response_b": "It is 41."},
+        {"rejected": [QUESTION, {"role": "assistant", "content": "It is 41."}]},
+        {"deepseek_thinking_trajectory": "Six sevens"},
+        {"extra": {"rationale": "Six sevens"}},
+        {"r1": "First I add six to itself, and then I go on until there are seven."},
+        {"note": "先把六加上六，然后继续相加，一直加到一共有七个六为止。"},
+    ],
+)
+def test_a_part_of_the_conversation_beside_the_messages_is_refused_until_it_is_kept_or_ignored(beside):
+    (name,) = beside
+    with pytest.raises(MidtrainError, match=f"line 1: the field '{name}' beside the messages"):
+        flattened([QUESTION, ANSWER], beside)
+    chat = flattened([QUESTION, ANSWER], beside, ignore=name)
+    assert chat == "Six times seven?\n\nIt is 42."
+    assert flattened([QUESTION, ANSWER], beside, keep=name).removeprefix(f"{chat}\n\n").strip()
+    assert flattened([QUESTION, ANSWER], beside, keep=name) != chat
+
+
+def test_a_kept_context_comes_before_the_messages():
+    assert flattened([QUESTION], {"context": "A quiz."}, keep="context") == "A quiz.\n\nSix times seven?"
+
+
+def test_fields_that_describe_or_repeat_a_chat_are_no_loss():
+    rendering = f"<|user|> {QUESTION['content']} <|assistant|> {ANSWER['content']} <|end|> and so on and on"
+    beside = {"prompt": "Six times  seven?", "answer": 42, "chosen": [QUESTION, ANSWER], "text": rendering}
+    beside |= {"source": "quiz", "reasoning": "off", "response_length": 9, "prompt_id": "p1", "num_responses": 3}
+    assert flattened([QUESTION, ANSWER], beside) == "Six times seven?\n\nIt is 42."

@@ -11,7 +11,7 @@ import transformers
 
 from data_prep.read import tasks
 from data_prep.read.builtin import math, python_docs
-from data_prep.sandbox import bubblewrap as sandbox
+from data_prep.sandbox import bubblewrap
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.steps.transforms.private import mask
 from data_prep.steps.verifiers.verify_answers import math_fault
@@ -47,7 +47,7 @@ class Result:
         drops = sorted((corpus.folder / "dropped").glob("*.jsonl"))
         self.drops = [json.loads(line) for path in drops for line in path.read_text().splitlines()]
         self.reasons = [drop["reason"] for drop in self.drops]
-        assert self.manifest["documents_in"] == self.manifest["documents_kept"] + len(self.drops)
+        assert self.manifest.documents_in == self.manifest.documents_kept + len(self.drops)
 
 
 @pytest.fixture
@@ -61,9 +61,9 @@ def through(tmp_path, bpe):
 
 def test_language_spares_code_and_formulas(through):
     formula = r"$\frac{a}{b} + \sum_{k=1}^n x_k = 12$ " * 9
-    found = through([ENGLISH, GERMAN, CHINESE, CODE, formula], {"language": {"keep": ["EN", "zh-CN"]}})
-    assert found.texts == [ENGLISH, CHINESE, CODE, formula] and found.drops[0]["evidence"].startswith("de")
-    assert found.manifest["languages"] == {"en": 1, "zh": 1}
+    result = through([ENGLISH, GERMAN, CHINESE, CODE, formula], {"language": {"keep": ["EN", "zh-CN"]}})
+    assert result.texts == [ENGLISH, CHINESE, CODE, formula] and result.drops[0]["evidence"].startswith("de")
+    assert result.manifest.languages == {"en": 1, "zh": 1}
     with pytest.raises(MidtrainError, match="'english' is no ISO 639 code"):
         through([ENGLISH], {"language": {"keep": "English"}})
 
@@ -79,17 +79,17 @@ def test_repetition(through):
 def test_boilerplate_lines_go_and_common_code_stays(through, monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BYTES", 500)
     footer, common = "Subscribe to our newsletter today", 'import numpy as np\nif __name__ == "__main__":'
-    found = through(
+    result = through(
         [*(f"Story {n} is told here in full.\n{common}\n{footer}" for n in range(12)), footer], "boilerplate"
     )
-    assert found.texts == [f"Story {n} is told here in full.\n{common}" for n in range(12)]
-    assert (found.reasons, found.manifest["edits"]) == (["boilerplate"], {"boilerplate_lines": 12})
+    assert result.texts == [f"Story {n} is told here in full.\n{common}" for n in range(12)]
+    assert (result.reasons, result.manifest.edits) == (["boilerplate"], {"boilerplate_lines": 12})
 
 
 def test_templates_are_thinned(through):
     rows = [*(f"Weather in City{n}: {n} degrees." for n in range(1000)), ENGLISH, CHINESE]
-    found = through(rows, {"templates": {"max_documents": 100}})
-    assert 70 < len(found.texts) < 130 and found.texts[-2:] == [ENGLISH, CHINESE]
+    result = through(rows, {"templates": {"max_documents": 100}})
+    assert 70 < len(result.texts) < 130 and result.texts[-2:] == [ENGLISH, CHINESE]
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,8 @@ def test_masking(text, masked):
 
 
 def test_masks_reach_the_shards_and_the_manifest(through):
-    found = through(["mail a@b.org from 93.184.216.34"], {"mask_private": {"keep": "ip"}})
-    assert (found.texts, found.manifest["edits"]) == (["mail MASKED_EMAIL from 93.184.216.34"], {"masked": 1})
+    result = through(["mail a@b.org from 93.184.216.34"], {"mask_private": {"keep": "ip"}})
+    assert (result.texts, result.manifest.edits) == (["mail MASKED_EMAIL from 93.184.216.34"], {"masked": 1})
 
 
 def test_unsafe_words_count_only_whole(through, tmp_path):
@@ -134,17 +134,17 @@ def test_unsafe_words_count_only_whole(through, tmp_path):
         {"text": text, "risk": risk}
         for text, risk in [("gruel, dark lordship", 0), ("A GRUE, a dark-lord", 0), ("有坏词 grue", 0), ("fine", 0.9)]
     ]
-    found = through(rows, {"unsafe": {"words": str(tmp_path / "words.txt"), "max_words": 1, "score": "{risk}"}})
-    assert found.texts == ["gruel, dark lordship"] and found.reasons == ["unsafe"] * 3
+    result = through(rows, {"unsafe": {"words": str(tmp_path / "words.txt"), "max_words": 1, "score": "{risk}"}})
+    assert result.texts == ["gruel, dark lordship"] and result.reasons == ["unsafe"] * 3
 
 
 def test_reliability(through):
     urls = ["https://En.Wiki.test/a", "http://spam.wiki.test:80/", "notwiki.test/b", None]
-    found = through(
+    result = through(
         [{"text": str(url), "url": url} for url in urls],
         {"reliability": {"allow": "wiki.test", "block": "spam.wiki.test"}},
     )
-    assert found.texts == urls[:1]
+    assert result.texts == urls[:1]
 
 
 @pytest.mark.parametrize("labels", [1, 2])
@@ -168,7 +168,7 @@ def test_a_classifiers_score_is_transformers_own(tmp_path, labels):
     assert [corpus.describe(n)["quality"] for n in range(3)] == pytest.approx(
         [e for e in expected if e > np.median(expected)], abs=1e-3
     )
-    assert corpus.manifest["quality"]["p100"] == pytest.approx(max(expected), abs=1e-2)
+    assert corpus.manifest.quality["p100"] == pytest.approx(max(expected), abs=1e-2)
 
 
 def scored_rows(count):
@@ -180,19 +180,22 @@ def scored_rows(count):
 
 
 def test_quality_buckets_are_within_each_group(through):
-    found = through(scored_rows(100), {"sample_by_quality": {"score": "{score}", "within": "{lang}"}})
-    assert found.texts == [f"{group} {n:04}" for group in ("py", "rs") for n in range(80, 100)]
+    result = through(scored_rows(100), {"sample_by_quality": {"score": "{score}", "within": "{lang}"}})
+    assert result.texts == [f"{group} {n:04}" for group in ("py", "rs") for n in range(80, 100)]
     with pytest.raises(MidtrainError, match=r"line 1: .* should be a number"):
         through([{"text": "a", "quality": "0,5"}], "sample_by_quality")
 
 
 def test_upsampling_repeats_the_best_far_apart_and_never_what_is_held_out(through):
-    found = through(scored_rows(1000), {"upsample": {"score": "{score}", "within": "{lang}", "factor": 3}}, holdout=200)
-    counts = Counter(int(text[3:]) for text in found.texts if text.startswith("py"))
+    result = through(
+        scored_rows(1000), {"upsample": {"score": "{score}", "within": "{lang}", "factor": 3}}, holdout=200
+    )
+    counts = Counter(int(text[3:]) for text in result.texts if text.startswith("py"))
     means = [np.mean([counts[n] for n in range(start, start + 200)]) for start in range(0, 1000, 200)]
     assert means[:2] == [0, 0] and means[2] < means[3] < means[4] and max(counts.values()) == 7
-    assert len(found.texts) == pytest.approx(6000, rel=0.05) and len(set(found.texts[:1000])) == 1000
-    assert not any(ids.tolist() in training_documents(found.corpus) for ids in list(found.corpus.held_out())[:3])
+    assert len(result.texts) == pytest.approx(6000, rel=0.05) and len(set(result.texts[:1000])) == 1000
+    held_out = {tuple(ids.tolist()) for ids in result.corpus.held_out()}
+    assert held_out and held_out.isdisjoint(map(tuple, training_documents(result.corpus)))
 
 
 @pytest.mark.parametrize(
@@ -234,9 +237,9 @@ def test_qa_answers_need_evidence_and_get_spans(through):
         {"text": answer, "answer": answer, "context": context}
         for answer in ("bridge keeper", "北京", "85", "ridge", "Paris")
     ]
-    found = through(rows, "verify_qa")
-    assert [context[slice(*found.corpus.describe(n)["answer_span"])] for n in range(2)] == ["Bridge-Keeper", "北京"]
-    assert found.reasons == ["unsupported_answer"] * 3
+    result = through(rows, "verify_qa")
+    assert [context[slice(*result.corpus.describe(n)["answer_span"])] for n in range(2)] == ["Bridge-Keeper", "北京"]
+    assert result.reasons == ["unsupported_answer"] * 3
 
 
 def test_traces(through):
@@ -249,11 +252,11 @@ def test_traces(through):
         "4",
         f"<think>{steps}",
     ]
-    found = through(
+    result = through(
         [{"text": text, "gold": "4"} for text in traces], {"verify_trace": {"reference": "{gold}", "tiers": [200, 400]}}
     )
-    assert found.reasons == ["wrong_answer", "looping", "trace_length", "no_answer"]
-    assert found.manifest["tiers"] == {"easy": 1, "hard": 1}
+    assert result.reasons == ["wrong_answer", "looping", "trace_length", "no_answer"]
+    assert result.manifest.tiers == {"easy": 1, "hard": 1}
 
 
 @needs_bwrap
@@ -273,17 +276,17 @@ def test_code_must_parse_lint_and_pass(through):
         "def check(g): assert g(1) == 5",
     ]
     rows += [{"text": programs[0], "tests": tests} for tests in suites]
-    found = through(rows, {"verify_code": {"tests": "{tests}"}})
-    assert (found.texts, found.reasons) == (programs[:1], ["syntax", "lint", *["tests"] * 6, "no_tests"])
+    result = through(rows, {"verify_code": {"tests": "{tests}"}})
+    assert (result.texts, result.reasons) == (programs[:1], ["syntax", "lint", *["tests"] * 6, "no_tests"])
 
 
 @needs_bwrap
 def test_the_sandbox_contains_its_code(tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET", "1")
     (tmp_path / "private").write_text("x")
-    box, marker = Sandbox(Limits(3, 300 << 20, 10_000)), tmp_path / "written"
+    box, marker = Sandbox(Limits(20, 300 << 20, 10_000)), tmp_path / "written"
     assert box.run("open('scratch', 'w').write('x')\nimport os\nassert 'SECRET' not in os.environ", "") is None
-    assert "over 3 seconds" in box.run("import os\nos.fork()\nwhile True: pass", "")
+    assert "over 1 seconds" in box.run("import os\nos.fork()\nwhile True: pass", "", seconds=1)
     assert "MemoryError" in box.run("x = bytearray(10**9)", "")
     assert "bytes of output" in box.run("while True: print('x' * 999)", "")
     assert box.run(f"open('{marker}', 'w')", "") and not marker.exists()
@@ -294,21 +297,22 @@ def test_the_sandbox_contains_its_code(tmp_path, monkeypatch):
 
 
 def test_without_isolation_no_code_runs(through, monkeypatch, tmp_path):
-    sandbox.isolation.cache_clear()
+    bubblewrap.bwrap_command.cache_clear()
     monkeypatch.setenv("PATH", "")
     with pytest.raises(MidtrainError, match="needs bubblewrap"):
         through([{"text": f"open('{tmp_path}/ran', 'w')", "t": "pass"}], {"verify_code": {"tests": "{t}"}})
     assert not (tmp_path / "ran").exists()
 
 
-def test_fim_comes_in_both_orders_and_loses_nothing(through):
+def test_fim_comes_in_both_orders_and_loses_nothing(through, bpe):
     rows = [f"{n} {CHINESE} <|fim_middle|> {CODE}" for n in range(200)]
-    corpus, orders = (found := through(rows, "fim")).corpus, Counter()
+    corpus = through(rows, "fim").corpus
+    orders = Counter()
+    decode = bpe.codec.decode
     for ids, row in zip(training_documents(corpus), rows, strict=True):
         cuts = [at for at, token in enumerate(ids) if token >= 300]
         orders[tuple(ids[at] for at in cuts)] += 1
         pieces = {ids[a]: ids[a + 1 : b] for a, b in zip(cuts, [*cuts[1:], -1], strict=False)} or {0: ids[:-1]}
-        decode = Tokenizer(TokenizerFile(found.tokenizer_path)).codec.decode
         assert "".join(decode(piece) for _, piece in sorted(pieces.items())) == row
     assert (
         orders.keys() == {(), (300, 302, 301), (302, 300, 301)} and 80 < orders[()] < 120 and min(orders.values()) > 30
@@ -330,8 +334,8 @@ def test_chats_and_tool_calls_become_plain_text(through):
         {"messages": json.dumps([{"from": "human", "value": "A"}, {"from": "gpt", "value": "B"}])},
         {"messages": []},
     ]
-    found = through(rows, {"flatten_chat": {"system": False}})
-    assert (found.texts, found.reasons) == (['Hi\n\nfind({"city": "Oslo"})\n\n{"degrees": 3}', "A\n\nB"], ["empty"])
+    result = through(rows, {"flatten_chat": {"system": False}})
+    assert (result.texts, result.reasons) == (['Hi\n\nfind({"city": "Oslo"})\n\n{"degrees": 3}', "A\n\nB"], ["empty"])
 
 
 def test_qa_is_rendered_in_varied_formats(through):
@@ -349,8 +353,8 @@ def test_a_users_function_is_a_step_and_editing_it_rebuilds(through, tmp_path):
     step = {"python": {"file": str(path := tmp_path / "mine.py"), "function": "shout", "options": {"least": 2}}}
     path.write_text("def shout(text, fields, least):\n    return fields['n'] >= least and text.upper()")
     rows = [{"text": "a", "n": 1}, {"text": "b", "n": 2}]
-    found = through(rows, step)
-    assert (found.texts, found.reasons) == (["B"], ["shout"])
+    result = through(rows, step)
+    assert (result.texts, result.reasons) == (["B"], ["shout"])
     source = {"files": str(tmp_path / "in.jsonl"), "steps": [step]}
     for body, cause in [
         ("return 1 / 0", r"in.jsonl, line 1: .*mine.py, line 2: ZeroDivisionError"),
@@ -358,4 +362,4 @@ def test_a_users_function_is_a_step_and_editing_it_rebuilds(through, tmp_path):
     ]:
         path.write_text(f"def shout(text, fields, least):\n    {body}")
         with pytest.raises(MidtrainError, match=cause):
-            build(tmp_path / "data", Tokenizer(TokenizerFile(found.tokenizer_path)), **source)
+            build(tmp_path / "data", Tokenizer(TokenizerFile(result.tokenizer_path)), **source)

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from data_prep.loader.batch import IGNORE_INDEX
 from data_prep.read.documents import Document
 from data_prep.steps.tokens import prompt_tokens, tokenized
-from data_prep.steps.transforms.fim import fill_in_the_middle
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
 from evals.measures.loss import MeanLoss
 from evals.measures.probes import ProbeSet
 from evals.measures.texts import Texts
 from recipes.schema.evals import Probes
 from recipes.schema.text_steps import Fim
+from tests.data_prep.applying import apply_step
 from tests.support.tokenizer_kinds import KINDS, LOSSLESS, SENTINELS, make_tokenizer
 
 AWKWARD = [*" \n\t中😀a1", "the", " the", "    ", " " * 30, "e\u0301", "ﬁ", "</s>", "<|fim_middle|>"]
@@ -39,7 +39,7 @@ def reassembled(ids, sentinels):
 def test_fim_reassembles_to_the_text(kinds, kind, text):
     tokenizer = kinds[kind]
     codec, sentinels = tokenizer.codec, [tokenizer.codec.token_id(token) for token in SENTINELS]
-    (document,) = fill_in_the_middle([Document("a", "here", text, {})], Fim(share=1.0), tokenizer)
+    (document,) = apply_step([Document("a", "here", text, {})], Fim(share=1.0), tokenizer)
     ids = document.tokens.tolist()
     assert [ids.count(token) for token in (*sentinels, tokenizer.eod)] == [1, 1, 1, 1]
     expected = text if kind in LOSSLESS else codec.decode(codec.encode([text])[0])
@@ -50,18 +50,18 @@ def test_fim_reassembles_to_the_text(kinds, kind, text):
 def test_fim_cuts_all_over_a_text(kinds, kind):
     documents = [Document("a", "here", f"{n} the total of one more " * 4, {}) for n in range(40)]
     middle = kinds[kind].codec.token_id("<|fim_middle|>")
-    made = [one.tokens.tolist() for one in fill_in_the_middle(documents, Fim(share=1.0), kinds[kind])]
-    assert 0.2 < np.mean([1 - ids.index(middle) / len(ids) for ids in made]) < 0.45
+    results = [document.tokens.tolist() for document in apply_step(documents, Fim(share=1.0), kinds[kind])]
+    assert 0.2 < np.mean([1 - ids.index(middle) / len(ids) for ids in results]) < 0.45
 
 
 def test_sentinels_that_look_like_words_stay_text_too(tmp_path):
     make_tokenizer(tmp_path, "byte_level")
     path = tmp_path / "tokenizer.json"
     path.write_text(path.read_text().replace("<|fim_middle|>", "MIDDLE"))
-    tokenizer, rule = Tokenizer(TokenizerFile(path)), Fim(tokens=(SENTINELS[0], "MIDDLE", SENTINELS[2]))
+    tokenizer, config = Tokenizer(TokenizerFile(path)), Fim(tokens=(SENTINELS[0], "MIDDLE", SENTINELS[2]))
     documents = [Document("a", "here", f"{n} MIDDLE MIDDLE MIDDLE", {}) for n in range(20)]
-    made = tokenized(fill_in_the_middle(documents, rule, tokenizer), tokenizer)
-    assert {one.tokens.tolist().count(tokenizer.codec.token_id("MIDDLE")) for one in made} == {0, 1}
+    results = tokenized(apply_step(documents, config, tokenizer), tokenizer)
+    assert {document.tokens.tolist().count(tokenizer.codec.token_id("MIDDLE")) for document in results} == {0, 1}
 
 
 def measure(tokenizer, prompt, answer, length=1000):
@@ -75,8 +75,8 @@ def measure(tokenizer, prompt, answer, length=1000):
 def test_bits_per_byte_counts_the_bytes_of_the_answer(kinds, kind, prompt, answer):
     loss = measure(kinds[kind], prompt, answer)
     rows = loss.rows()
-    found = loss.summarize(rows, [np.array([row.labels != IGNORE_INDEX]) * math.log(2) for row in rows])
-    assert found["bits_per_byte"] == pytest.approx(found["tokens"] / len(answer.encode()))
+    summary = loss.summarize(rows, [np.array([row.labels != IGNORE_INDEX]) * math.log(2) for row in rows])
+    assert summary["bits_per_byte"] == pytest.approx(summary["tokens"] / len(answer.encode()))
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "prepend", "sentencepiece"])

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from data_prep.read.documents import Document
-from data_prep.sandbox.bubblewrap import PROCESSES, Limits, Sandbox
+from data_prep.sandbox.bubblewrap import MAX_PROCESSES, Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
-from data_prep.steps.verifiers.verify_code import verify_code
 from recipes.schema.source_steps import VerifyCode
+from tests.data_prep.applying import apply_step
 from tests.support.shared import DATA, needs_data
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
@@ -143,28 +143,28 @@ def test_nothing_of_the_users_is_in_view(box, monkeypatch):
     monkeypatch.setenv("CANARY", "made-up")
     hidden = ["/proc/1", "/sys", "/etc/passwd", "/usr/src", "/usr/local/etc", f"{sys.prefix}/bin/activate", __file__]
     look = f"import os\nprint([path for path in {hidden} if os.path.exists(path)], 'CANARY' in os.environ)"
-    assert box.run_for_output(look, "") == (None, "[] False")
+    assert box.outcome(look, "").printed == "[] False"
     assert "not implemented" in box.run("import os\nos.unshare(os.CLONE_NEWUSER)", "")
 
 
 def test_processes_are_limited_for_any_user(box):
     forks = f"""
 import os, time
-for count in range({PROCESSES + 10}):
+for count in range({MAX_PROCESSES + 10}):
     try:
         os.fork() or (time.sleep(20), os._exit(0))
     except OSError:
         break
 print(count)
 """
-    assert PROCESSES - 3 <= int(box.run_for_output(forks, "")[1]) < PROCESSES
+    assert MAX_PROCESSES - 3 <= int(box.outcome(forks, "").printed) < MAX_PROCESSES
     if os.getuid() == 0:
         assert "PermissionError" in box.run("import os\nos.setuid(0)", "")
 
 
 def test_a_programs_output_is_whole_and_without_its_warnings(box):
     program = "import sys\nprint(7 ** 1000)\nprint('careful', file=sys.stderr)\nsys.exit(0)"
-    assert box.run_for_output(program, "", as_main=True) == (None, str(7**1000))
+    assert box.outcome(program, "", as_main=True).printed == str(7**1000)
 
 
 @needs_data
@@ -181,4 +181,4 @@ def test_every_humaneval_solution_is_kept(box):
 
 def test_a_byte_order_mark_before_code_or_tests_is_no_fault():
     document = Document("0", "line 1", f"\ufeff{RIGHT}", {"tests": "\ufeffassert add(1, 2) == 3"})
-    assert list(verify_code([document], VerifyCode(tests="{tests}"), None)) == [document]
+    assert list(apply_step([document], VerifyCode(tests="{tests}"))) == [document]

@@ -6,13 +6,12 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from data_prep.parts.step_inputs import step_definition, with_workdir
+from data_prep.parts.step_inputs import step_definition, submitted_settings, with_workdir
 from data_prep.read.documents import Document
-from data_prep.steps.custom.source import StepCode
-from data_prep.steps.custom.step import apply_function
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import file_digest
-from recipes.schema.source_steps import Python, Quality
+from recipes.schema.source_steps import Python, Quality, Unsafe
+from tests.data_prep.applying import apply_step
 
 SOURCE = Path("work/data/web")
 
@@ -45,7 +44,7 @@ def step_with(body, head="", file="code/steps.py", **options):
 def run(step):
     """The text that the step gives, and its key, which running it must not change."""
     before = step_definition(step, SOURCE)
-    [document] = apply_function([Document("0", "line 1", "text", {})], with_workdir(step, SOURCE), None)
+    [document] = apply_step([Document("0", "line 1", "text", {})], with_workdir(step, SOURCE))
     assert step_definition(step, SOURCE) == before
     return document.text, before
 
@@ -115,6 +114,115 @@ def test_a_file_that_appears_is_a_change(name, head, body):
     assert after[0] != before[0] and after[1] != before[1]
 
 
+ARROW = "import pyarrow as pa, pyarrow.dataset as ds, pyarrow.parquet as pq\nLANGUAGE = 'en'"
+SQL_WORD = "database.execute('select * from t').fetchone()[0]"
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "body"),
+    [
+        ("lists/en.txt", ARROW, "return pa.OSFile(mode='r', path=f'lists/{LANGUAGE}.txt').read().decode()"),
+        (
+            "lists/en.txt",
+            ARROW,
+            "return pa.OSFile(**{'path': os.path.join('lists', LANGUAGE + '.txt')}).read().decode()",
+        ),
+        ("lists/en.txt", ARROW, "return pa.OSFile(mode='r', path=f'lists/{min([LANGUAGE])}.txt').read().decode()"),
+        ("lists/en.txt", ARROW, "return next(map(pa.OSFile, [f'lists/{LANGUAGE}.txt'])).read().decode()"),
+        (
+            "lists/en.txt",
+            f"{ARROW}\ndef path_for(language): return os.sep.join(['lists', language + '.txt'])",
+            "return pa.memory_map(mode='r', path=path_for('en')).read().decode()",
+        ),
+        (
+            "lists/en.txt",
+            f"{ARROW}\ndef read(source): return pa.input_stream(source).read().decode()",
+            "return read(pa.py_buffer(b'')) + read(f'lists/{LANGUAGE}.txt')",
+        ),
+        ("lists/en.parquet", ARROW, "return str(ds.dataset('lists').to_table()[0][0])"),
+        ("lists/en.parquet", ARROW, "return str(ds.dataset([f'lists/{n}.parquet' for n in [LANGUAGE]]).head(1)[0][0])"),
+        (
+            "lists/en.db",
+            "import sqlite3\ndatabase = sqlite3.connect(':memory:')",
+            f"database.execute('attach %r as other' % '/'.join(['lists', 'en.db'])); return {SQL_WORD}",
+        ),
+        (
+            "lists/en.txt",
+            f"{ARROW}\nFILE = pa.OSFile(mode='r', path=min(['lists/' + LANGUAGE + '.txt']))",
+            "return FILE.read().decode()",
+        ),
+    ],
+)
+def test_a_file_that_compiled_code_opens_is_an_input(name, head, body):
+    step = step_with(body, head)
+    write(name, "one")
+    first = run(step)
+    write("unrelated.txt", "")
+    assert run(step) == first
+    write(name, "two")
+    assert step_definition(step, SOURCE) != first[1]
+    assert (first[0], run(step)[0]) == ("one", "two")
+
+
+def test_a_word_of_the_document_is_no_folder():
+    write("text/notes.txt", "one")
+    _, key = run(step := step_with("return str(pyarrow.scalar(text))", "import pyarrow"))
+    write("text/notes.txt", "two")
+    assert step_definition(step, SOURCE) == key
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "body"),
+    [
+        (
+            "cache.parquet",
+            ARROW,
+            "pq.read_table('cache.parquet'); pq.write_table(pa.table({'n': [N]}), 'cache.parquet')",
+        ),
+        ("cache.txt", ARROW, "pa.OSFile('cache' + '.txt', 'wb').write(b'%d' % N)"),
+        ("cache.txt", "FILE = open('cache.txt', 'r+b', 0)", "FILE.write(b'%d' % N)"),
+        (
+            "cache.txt",
+            "import numpy\nCACHE = numpy.memmap('cache.txt', mode='r+')",
+            "CACHE[0] = N % 256; CACHE.flush()",
+        ),
+        (
+            "cache.db",
+            "import sqlite3\ndatabase = sqlite3.connect('cache.db')",
+            "database.execute('insert into t values (?)', [N]); database.commit()",
+        ),
+    ],
+)
+def test_a_cache_that_exists_and_is_updated_is_no_input(name, head, body):
+    write(name, "old")
+    step = step_with(f"{body}; return True", f"import time\nN = time.time_ns()\n{head}")
+    assert run(step) == run(step)
+
+
+def test_a_cache_that_is_written_after_the_last_document_is_no_input(monkeypatch):
+    exit_functions = []
+    monkeypatch.setattr("atexit.register", exit_functions.append)
+    head = """
+import atexit
+COUNT = int(Path('cache.txt').read_text()) if Path('cache.txt').exists() else 0
+atexit.register(lambda: Path('cache.txt').write_text(str(COUNT + 1)))
+"""
+    step = step_with("return True", head)
+    _, key = run(step)
+    exit_functions.pop()()
+    assert Path("cache.txt").read_text() == "1" and step_definition(step, SOURCE) == key
+
+
+def test_one_step_s_output_stays_another_s_input():
+    write("words.txt", "one")
+    reader = step_with("return pa.OSFile('words.txt').read().decode()", ARROW, file="a/steps.py")
+    _, key = run(reader)
+    records = set(SOURCE.rglob("*.json"))
+    run(step_with("pa.OSFile('words.txt', 'wb').write(b'two'); return True", ARROW, file="b/steps.py"))
+    assert step_definition(reader, SOURCE) != key
+    assert {path for folder in {path.parent for path in records} for path in folder.iterdir()} == records
+
+
 def test_a_link_that_leads_elsewhere_is_a_change():
     step, results = step_with("return Path('current', 'words.txt').resolve().read_text()"), []
     for version in ("one", "two", "one"):
@@ -159,17 +267,17 @@ def test_two_steps_each_get_their_own_helper():
     write("b/helper.py", " b")
     items = [Document(text, "line 1", text, {}) for text in "12"]
     for step in steps:
-        items = apply_function(items, step, None)
+        items = apply_step(items, step)
     assert [item.text for item in items] == ["1 a b", "2 a b"]
 
 
 def test_a_change_between_two_tasks_stops_the_build():
     write("list.txt", "one")
     step = with_workdir(step_with("return open('list.txt').read()"), SOURCE)
-    list(apply_function([document := Document("0", "line 1", "text", {})], step, None))
+    list(apply_step([document := Document("0", "line 1", "text", {})], step))
     write("list.txt", "two")
     with pytest.raises(MidtrainError, match=r"^list.txt changed while"):
-        list(apply_function([document], step, None))
+        list(apply_step([document], step))
 
 
 def test_a_copied_project_answers_for_its_own_files(tmp_path, monkeypatch):
@@ -192,11 +300,20 @@ def test_a_submitted_step_runs_the_code_as_it_was_and_has_the_same_key():
     Path("code/kit/__init__.py").write_text("from . import words")
     write("code/ending.txt", "!")
     step = step_with("return kit.words.WORD + Path(__file__).with_name('ending.txt').read_text()", "import kit")
-    submitted = step.model_copy(update={"file": str(StepCode.of(step.file).freeze(Path("work/fetched")))})
+    submitted = step.model_copy(update=submitted_settings(step, Path("work/fetched")))
     first = run(submitted)
     assert first == run(step) and first[0] == "one!"
     write("code/kit/words.py", "two")
     assert run(submitted) == first and step_definition(step, SOURCE) != first[1]
+
+
+def test_a_submitted_step_reads_a_copy_of_its_list_and_has_the_same_key():
+    write("words.txt", "one")
+    step = Unsafe(words="words.txt")
+    key = step_definition(step, SOURCE)
+    submitted = step.model_copy(update=submitted_settings(step, Path("work/fetched")))
+    write("words.txt", "two")
+    assert step_definition(submitted, SOURCE) == key != step_definition(step, SOURCE)
 
 
 @pytest.mark.parametrize("has_records", [True, False])

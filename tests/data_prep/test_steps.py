@@ -9,12 +9,12 @@ from data_prep.read import tasks
 from data_prep.read.builtin import python_docs
 from data_prep.read.documents import Document
 from data_prep.steps.transforms.aggregation import with_tasks
-from data_prep.steps.transforms.render_qa import render_qa
 from data_prep.steps.transforms.repository import import_order
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.source_steps import AggregationTasks
 from recipes.schema.text_steps import RenderQa
+from tests.data_prep.applying import apply_step
 from tests.support.corpus import build, training_documents, words, write_documents, write_jsonl
 
 PROSE = "\n\n".join(sorted({document["text"] for document in python_docs()}))[:60_000]
@@ -29,25 +29,23 @@ def any_text(tmp_path_factory):
 def test_length_buckets_that_share_an_edge_share_no_document(tmp_path, tokenizer):
     path = str(write_documents(tmp_path / "a.jsonl", [[1] * n for n in range(1, 40)]))
     low, high = (
-        build(tmp_path / "d", tokenizer, files=path, steps=[{"length": rule}])
-        for rule in ({"min": 8, "max": 16}, {"min": 16})
+        build(tmp_path / "d", tokenizer, files=path, steps=[{"length": bounds}])
+        for bounds in ({"min": 8, "max": 16}, {"min": 16})
     )
     assert [len(ids) for ids in training_documents(low)] == list(range(9, 17))
     assert [len(ids) for ids in training_documents(high)] == list(range(17, 41))
-    assert low.manifest["dropped"] == {"length": 31}
+    assert low.manifest.dropped == {"length": 31}
 
 
 def test_the_gzip_filter_drops_both_ends_of_what_reaches_it(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BYTES", 9000)
-    chance = random.Random(0)
-    documents = [
-        [chance.randrange(100, 100 + kinds) for _ in range(300)] for kinds in chance.sample(range(1, 900, 9), 50)
-    ]
+    rng = random.Random(0)
+    documents = [[rng.randrange(100, 100 + kinds) for _ in range(300)] for kinds in rng.sample(range(1, 900, 9), 50)]
     path = str(write_documents(tmp_path / "a.jsonl", [*documents, *[[5]] * 30]))
     corpus = build(tmp_path / "d", tokenizer, files=path, steps=[{"length": {"min": 9}}, "gzip_ratio"])
     by_ratio = sorted(documents, key=lambda ids: len(gzip.compress(words(ids).encode(), 6)))
     assert sorted(ids[:-1] for ids in training_documents(corpus)) == sorted(by_ratio[10:40])
-    assert corpus.manifest["dropped"] == {"length": 30, "gzip_ratio": 20}
+    assert corpus.manifest.dropped == {"length": 30, "gzip_ratio": 20}
 
 
 @pytest.mark.parametrize(
@@ -79,16 +77,14 @@ def test_a_repository_is_joined_across_files_and_tasks(tmp_path, any_text, monke
     assert [any_text.codec.decode(ids[:-1]) for ids in training_documents(corpus)] == [
         "File: b.py\nx = 1\n\nFile: a.py\nimport b"
     ] * 5
-    assert (corpus.manifest["documents_in"], corpus.manifest["dropped"]) == (15, {"joined": 5, "repeated_path": 5})
+    assert (corpus.manifest.documents_in, corpus.manifest.dropped) == (15, {"joined": 5, "repeated_path": 5})
     with pytest.raises(MidtrainError, match="no field 'name'"):
         build(tmp_path / "d", any_text, files=f"{tmp_path}/in/*", steps=[{"join_repository": {"repo": "{name}"}}])
 
 
 def chinese_text():
-    chance = random.Random(0)
-    return "".join(
-        chr(0x4E00 + int(chance.paretovariate(0.4)) % 3000) + "。" * (chance.random() < 0.1) for _ in range(9000)
-    )
+    rng = random.Random(0)
+    return "".join(chr(0x4E00 + int(rng.paretovariate(0.4)) % 3000) + "。" * (rng.random() < 0.1) for _ in range(9000))
 
 
 @pytest.mark.parametrize(("text", "edge"), [(PROSE, r"\b"), (chinese_text(), "")], ids=["english", "chinese"])
@@ -121,7 +117,7 @@ def test_a_passage_keeps_the_indent_of_its_first_line():
 
 
 def rendered(fields, **settings):
-    return next(render_qa([Document("a", "here", "", {"question": "Which?", **fields})], RenderQa(**settings), None))
+    return next(apply_step([Document("a", "here", "", {"question": "Which?", **fields})], RenderQa(**settings)))
 
 
 def test_an_answer_keeps_its_indent():

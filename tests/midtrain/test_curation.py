@@ -45,10 +45,10 @@ def texts(project):
 
 
 def made_up(seed, chinese, count=500):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     if chinese:
-        return [chr(chance.randrange(0x4E00, 0x5E00)) for _ in range(count)]
-    return ["".join(chance.choices("abcdefgh", k=5)) + " " for _ in range(count)]
+        return [chr(rng.randrange(0x4E00, 0x5E00)) for _ in range(count)]
+    return ["".join(rng.choices("abcdefgh", k=5)) + " " for _ in range(count)]
 
 
 def edited(units):
@@ -108,12 +108,12 @@ def test_evals_and_other_sets_are_kept_out_and_each_hit_is_named(project):
     leaked = leak(project)
     prompt = words(max(project.documents["math"], key=len))
     rl = write_jsonl(project.folder / "rl.jsonl", [{"prompt": prompt}, {"prompt": "w1"}])
-    words_said = project.change(
-        data={"decontaminate": [{"name": "rl", "files": str(rl), "question": "{prompt}"}]}
-    ).command("prepare")
+    output = project.change(data={"decontaminate": [{"name": "rl", "files": str(rl), "question": "{prompt}"}]}).command(
+        "prepare"
+    )
     assert (
         drops(project, "web").keys() == leaked
-        and "rl: of 2 items, too short or common to find alone: questions 1," in words_said
+        and "rl: of 2 items, too short or common to find alone: questions 1," in output
     )
     ((hit,),) = [drop["evidence"] for drop in drops(project, "math").values()]
     assert (hit["benchmark"], hit["item"], hit["span"]) == ("rl", "rl.jsonl:1", [0, len(prompt)])
@@ -173,11 +173,11 @@ def test_proximitys_formula():
 
 
 def test_proximity_ranks_sources_and_mixes(project):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for name, low in {"web": 0, "math": 400, "test": 400}.items():
         write_documents(
             project.folder / f"{name}.jsonl",
-            [[chance.randrange(low, low + 500) for _ in range(99)] for _ in range(300)],
+            [[rng.randrange(low, low + 500) for _ in range(99)] for _ in range(300)],
         )
     project.change(
         sources={"web": {"role": "anchor"}}, evals={"math": {"loss": {"files": str(project.folder / "test.jsonl")}}}

@@ -14,6 +14,7 @@ import httpx
 import pytest
 from ruamel.yaml import YAML
 
+from data_prep.parts.step_inputs import steps_progress
 from data_prep.read import tasks
 from data_prep.read.builtin import python_docs
 from data_prep.shards.dataset import TokenizedDataset
@@ -71,6 +72,17 @@ def test_replies_become_a_source_in_order_and_say_who_wrote_them(seeded, server)
     assert [(one["model"], one["license"], one["template"]["ask"]) for one in entry["generators"]] == [
         ("m", "MIT", "{document}")
     ]
+
+
+def test_each_stored_reply_is_progress_and_asking_writes_nothing(seeded, server):
+    project = seeded(concurrency=1)
+    source = open_workspace(str(project.path), None).recipe.sources["made"]
+    folder = project.work / "data/made"
+    assert steps_progress(source, folder) == 0 and not folder.exists()
+    progress = []
+    server.answer = lambda message: progress.append(steps_progress(source, folder)) or message
+    prepared(project)
+    assert progress == sorted(set(progress)) and len(progress) == len(SEEDS)
 
 
 def test_rate_limits_pass_and_bad_replies_are_dropped_with_their_reason(seeded, server):

@@ -1,1 +1,5 @@
-"""The code of a `python` step: running it, and knowing what it imports and reads."""
+"""The `python` step: running a user's function, and finding out what it imports and reads.
+
+`step` is the Transform. It runs the code through `runner`, which tells an `observer` of imports. `hooks` reports
+opened files to the observer, and calls into libraries to `calls`. `source` reads the code without running it.
+"""

@@ -1,83 +1,53 @@
-"""What many documents of a source share: whole lines, and templates."""
+"""The `boilerplate` step: removing lines that many documents of a source share, such as footers."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Mapping
 
 import xxhash
 
-from data_prep.read.documents import Document, DocumentOrDrop, each_document
-from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.source_steps import Boilerplate, SourceStep, Templates
+from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.steps.base import DocumentTransform
+from recipes.schema.source_steps import Boilerplate
 
-DOCUMENTS = 0
-SHORTEST_LINE = 20
-# Lines that code, mathematics and Markdown rightly repeat.
+DOCUMENT_COUNT = 0
+"""The survey's key for the number of documents. All other keys are hashes of lines."""
+MIN_LINE_BYTES = 20
 STRUCTURE = re.compile(
     r"[;{}\[\]=<>\\_$`]|\w\(|\"\"\"|\'\'\'|^\s|:$|^[#@*/.-]|^\|"
     r"|^(import|from|package|using|use|return|export|public|module)\b|(?i:\banswer\b|答案)"
 )
-
-
-class CommonLines(SourceStep):
-    lines: frozenset[int]
-
-
-class CommonTemplates(SourceStep):
-    kept_share: dict[int, float]
+"""Matches lines that code, mathematics and Markdown rightly repeat."""
 
 
 def line_hash(line: str) -> int | None:
-    if len(line.encode()) < SHORTEST_LINE or STRUCTURE.search(line.rstrip()):
+    """The hash of a line of prose, or None for a line that is never removed."""
+    if len(line.encode()) < MIN_LINE_BYTES or STRUCTURE.search(line.rstrip()):
         return None
     return xxhash.xxh3_64_intdigest(line.strip().encode())
 
 
-def survey_lines(document: Document, _rule: Boilerplate) -> dict[int, int]:
-    return dict.fromkeys([DOCUMENTS, *filter(None, map(line_hash, document.text.splitlines()))], 1)
+class BoilerplateFilter(DocumentTransform[Boilerplate]):
+    """Counts the documents that have each line, and then removes the common lines from every document."""
 
+    config_type = Boilerplate
+    surveys = True
+    # Most lines are unique, and only the common ones matter.
+    max_survey_keys = 1_000_000
 
-def common_lines(counts: Counter[int], rule: Boilerplate) -> CommonLines:
-    least = max(rule.min_documents, rule.min_share * counts[DOCUMENTS])
-    return CommonLines(lines=frozenset(line for line, count in counts.items() if count >= least))
+    def survey(self, document: Document) -> Mapping[Hashable, int]:
+        return dict.fromkeys([DOCUMENT_COUNT, *filter(None, map(line_hash, document.text.splitlines()))], 1)
 
+    def finish_survey(self, counts: Counter[int]) -> None:
+        threshold = max(self.config.min_documents, self.config.min_share * counts[DOCUMENT_COUNT])
+        self.common_lines = frozenset(line for line, count in counts.items() if count >= threshold)
 
-def remove_lines(
-    items: Iterable[DocumentOrDrop], common: CommonLines, _tokenizer: Tokenizer
-) -> Iterator[DocumentOrDrop]:
-    def clean(document: Document) -> DocumentOrDrop:
+    def process(self, document: Document) -> DocumentOrDrop:
         lines = document.text.splitlines(keepends=True)
-        kept = [line for line in lines if line_hash(line.splitlines()[0]) not in common.lines]
+        kept = [line for line in lines if line_hash(line.splitlines()[0]) not in self.common_lines]
         if len(kept) == len(lines):
             return document
-        if not "".join(kept).strip():
+        text = "".join(kept)
+        if not text.strip():
             return document.dropped("boilerplate", "every line is common in the source")
-        return document.with_text("".join(kept).strip("\r\n")).noting(boilerplate_lines=len(lines) - len(kept))
-
-    return each_document(clean, items)
-
-
-def skeleton(text: str) -> int:
-    """The text without its numbers and capitalized words."""
-    return xxhash.xxh3_64_intdigest(" ".join(re.sub(r"\d[\d.,]*|\b[A-Z]\w*", "#", text).split()).encode())
-
-
-def survey_templates(document: Document, _rule: Templates) -> dict[int, int]:
-    return {skeleton(document.text): 1}
-
-
-def common_templates(counts: Counter[int], rule: Templates) -> CommonTemplates:
-    limit = rule.max_documents
-    return CommonTemplates(kept_share={shape: limit / count for shape, count in counts.items() if count > limit})
-
-
-def thin_templates(
-    items: Iterable[DocumentOrDrop], common: CommonTemplates, _tokenizer: Tokenizer
-) -> Iterator[DocumentOrDrop]:
-    def judge(document: Document) -> DocumentOrDrop:
-        share = common.kept_share.get(skeleton(document.text), 1.0)
-        if document.chance("template").random() < share:
-            return document
-        return document.dropped("template", f"{share:.1%} of the documents of its template are kept")
-
-    return each_document(judge, items)
+        return document.with_text(text.strip("\r\n")).noting(boilerplate_lines=len(lines) - len(kept))

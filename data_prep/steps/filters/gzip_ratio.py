@@ -1,51 +1,48 @@
-"""OLMo 3's filter for long documents: the most and the least compressible are dropped."""
+"""The `gzip_ratio` step, which is the filter of OLMo 3 for long documents."""
 
 import gzip
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
 from data_prep.read.documents import Document, DocumentOrDrop
-from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.source_steps import GzipRatio, SourceStep
+from data_prep.steps.base import DocumentTransform
+from recipes.schema.source_steps import GzipRatio
 
-STEPS_TO_ONE = 100_000
-
-
-class RatioRange(SourceStep):
-    """What a GzipRatio comes to, once the source has been surveyed."""
-
-    lowest: int
-    highest: int
+RATIO_SCALE = 100_000
+"""A ratio is an integer in units of 1 / RATIO_SCALE, so that a histogram of ratios is exact."""
 
 
-def ratio(text: str) -> int:
-    """Compressed size over plain size, in whole steps so that a histogram is exact."""
+def scaled_ratio(text: str) -> int:
+    """The text's compressed size over its plain size, times RATIO_SCALE."""
     plain = text.encode()
-    return len(gzip.compress(plain, compresslevel=6)) * STEPS_TO_ONE // len(plain)
+    return len(gzip.compress(plain, compresslevel=6)) * RATIO_SCALE // len(plain)
 
 
-def survey(document: Document, _rule: GzipRatio) -> dict[int, int]:
-    return {ratio(document.text): 1}
+class GzipRatioFilter(DocumentTransform[GzipRatio]):
+    """Drops the most and the least compressible documents of the source. Those that tie at a threshold stay."""
 
+    config_type = GzipRatio
+    surveys = True
 
-def kept_range(histogram: Counter[int], rule: GzipRatio) -> RatioRange:
-    """Documents that tie at an edge stay."""
-    if not histogram:
-        return RatioRange(lowest=0, highest=0)
-    ratios, total = sorted(histogram), histogram.total()
-    ranks = [int(total * rule.drop_low), total - 1 - int(total * rule.drop_high)]
-    low, high = np.searchsorted(np.cumsum([histogram[one] for one in ratios]), ranks, side="right")
-    return RatioRange(lowest=ratios[low], highest=ratios[high])
+    def survey(self, document: Document) -> Mapping[Hashable, int]:
+        return {scaled_ratio(document.text): 1}
 
+    def finish_survey(self, counts: Counter[int]) -> None:
+        if not counts:
+            self.kept_range = (0, 0)
+            return
+        ratios = sorted(counts)
+        total = counts.total()
+        edge_ranks = [int(total * self.config.drop_low), total - 1 - int(total * self.config.drop_high)]
+        low, high = np.searchsorted(np.cumsum([counts[ratio] for ratio in ratios]), edge_ranks, side="right")
+        self.kept_range = (ratios[low], ratios[high])
 
-def select_by_ratio(
-    items: Iterable[DocumentOrDrop], kept: RatioRange, _tokenizer: Tokenizer
-) -> Iterator[DocumentOrDrop]:
-    for item in items:
-        if isinstance(item, Document) and not kept.lowest <= (found := ratio(item.text)) <= kept.highest:
-            low, high, own = (value / STEPS_TO_ONE for value in (kept.lowest, kept.highest, found))
-            yield item.dropped("gzip_ratio", f"{own}, outside {low} to {high}")
-        else:
-            yield item
+    def process(self, document: Document) -> DocumentOrDrop:
+        ratio = scaled_ratio(document.text)
+        low, high = self.kept_range
+        if low <= ratio <= high:
+            return document
+        evidence = f"{ratio / RATIO_SCALE}, outside {low / RATIO_SCALE} to {high / RATIO_SCALE}"
+        return document.dropped("gzip_ratio", evidence)

@@ -1,64 +1,83 @@
-"""Sampling and upsampling by a document's rank in quality among those of its language or topic."""
+"""The `sample_by_quality` and `upsample` steps, which go by the rank of a document in quality within its group."""
 
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from data_prep.read.documents import Document, DocumentOrDrop, each_document
+from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.steps.base import DocumentTransform
 from data_prep.steps.filters.scores import number_in
-from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.source_steps import ByQuality, SampleByQuality, SourceStep, Upsample
+from recipes.schema.source_steps import ByQuality, SampleByQuality, Upsample
 
 CURVE_BUCKETS = 20
-Key = tuple[str, float]
+GroupAndScore = tuple[str, float]
 
 
-class Buckets(SourceStep):
-    rule: ByQuality
-    copies: list[float]
-    """For each bucket, lowest first, the mean number of copies of a document."""
-    ranks: dict[Key, tuple[float, float]]
-    """For a group and a score, the shares of the group's text below that score, and up to it."""
+class QualityBuckets[Config: ByQuality](DocumentTransform[Config]):
+    """Sorts each group's documents into buckets of equal bytes by score, and gives each bucket a number of copies."""
+
+    surveys = True
+
+    @abstractmethod
+    def bucket_copies(self) -> list[float]:
+        """For each bucket, worst first, the mean number of copies of a document. Below 1, it is the share kept."""
+
+    def _group_and_score(self, document: Document) -> GroupAndScore:
+        """The score is rounded to four digits, which keeps the survey small."""
+        group = document.fill(self.config.within) if self.config.within else ""
+        return (group or "").strip().casefold(), float(f"{number_in(document, self.config.score):.4g}")
+
+    def survey(self, document: Document) -> Mapping[Hashable, int]:
+        return {self._group_and_score(document): len(document.text.encode())}
+
+    def finish_survey(self, counts: Counter[GroupAndScore]) -> None:
+        self.copies = self.bucket_copies()
+        group_bytes = Counter[str]()
+        for (group, _), size in counts.items():
+            group_bytes[group] += size
+        # For a group and a score: the share of the group's bytes below that score, and the share up to it.
+        self.quantiles: dict[GroupAndScore, tuple[float, float]] = {}
+        bytes_below = Counter[str]()
+        for (group, score), size in sorted(counts.items()):
+            start = bytes_below[group]
+            self.quantiles[group, score] = (start / group_bytes[group], (start + size) / group_bytes[group])
+            bytes_below[group] += size
+
+    def process(self, document: Document) -> DocumentOrDrop:
+        # The config class's name seeds the draw, so renaming the class would change which documents stay.
+        rng = document.chance(type(self.config).__name__)
+        # Documents with one score are spread over the quantiles that it covers.
+        quantile = rng.uniform(*self.quantiles[self._group_and_score(document)])
+        bucket_count = len(self.copies)
+        bucket = min(int(quantile * bucket_count), bucket_count - 1)
+        copies = int(self.copies[bucket] + rng.random())
+        if not copies:
+            return document.dropped("quality_bucket", f"bucket {bucket + 1} of {bucket_count}")
+        return replace(document, copies=document.copies * copies)
 
 
-def key_of(document: Document, rule: ByQuality) -> Key:
-    group = document.fill(rule.within) if rule.within else ""
-    return (group or "").strip().casefold(), float(f"{number_in(document, rule.score):.4g}")
+class QualitySampler(QualityBuckets[SampleByQuality]):
+    """Keeps the share of each bucket that the config lists."""
+
+    config_type = SampleByQuality
+
+    def bucket_copies(self) -> list[float]:
+        return self.config.keep
 
 
-def survey(document: Document, rule: ByQuality) -> dict[Key, int]:
-    return {key_of(document, rule): len(document.text.encode())}
+class QualityUpsampler(QualityBuckets[Upsample]):
+    """Repeats documents along OLMo 3's curve C (x - a)^p of the quantile x, where a is `drop_low`."""
 
+    config_type = Upsample
 
-def repeat_curve(rule: Upsample) -> list[float]:
-    """OLMo 3's curve C (x - a)^p over quantiles, as straight as the cap on the top bucket allows."""
-    above = (np.linspace(0, 1, CURVE_BUCKETS + 1) - rule.drop_low).clip(min=0)
-    for power in np.linspace(1, 0, 101):
-        copies = rule.factor * CURVE_BUCKETS * np.diff((above / above[-1]) ** (power + 1))
-        if copies[-1] <= rule.max_repeats:
-            break
-    return copies.tolist()
-
-
-def buckets(sizes: Counter[Key], rule: SampleByQuality | Upsample) -> Buckets:
-    totals, below, ranks = Counter[str](), Counter[str](), {}
-    for (group, _), size in sizes.items():
-        totals[group] += size
-    for (group, score), size in sorted(sizes.items()):
-        ranks[group, score] = below[group] / totals[group], (below[group] + size) / totals[group]
-        below[group] += size
-    return Buckets(rule=rule, copies=repeat_curve(rule) if isinstance(rule, Upsample) else rule.keep, ranks=ranks)
-
-
-def sample(items: Iterable[DocumentOrDrop], settled: Buckets, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-    def judge(document: Document) -> DocumentOrDrop:
-        chance, count = document.chance(type(settled.rule).__name__), len(settled.copies)
-        # Documents with one score are spread over the ranks that it covers.
-        bucket = min(int(chance.uniform(*settled.ranks[key_of(document, settled.rule)]) * count), count - 1)
-        if copies := int(settled.copies[bucket] + chance.random()):
-            return replace(document, copies=document.copies * copies)
-        return document.dropped("quality_bucket", f"bucket {bucket + 1} of {count}")
-
-    return each_document(judge, items)
+    def bucket_copies(self) -> list[float]:
+        """The curve's mean over each bucket, for the largest p up to 1 that keeps within `max_repeats`."""
+        above_cutoff = (np.linspace(0, 1, CURVE_BUCKETS + 1) - self.config.drop_low).clip(min=0)
+        for power in np.linspace(1, 0, 101):
+            copies = self.config.factor * CURVE_BUCKETS * np.diff((above_cutoff / above_cutoff[-1]) ** (power + 1))
+            if copies[-1] <= self.config.max_repeats:
+                break
+        return copies.tolist()

@@ -1,4 +1,4 @@
-"""Steps that go by a score, from a model or from the data: quality and unsafe content."""
+"""The `quality` and `unsafe` steps, which go by a score from a classifier or from a field of the record."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from data_prep.read.documents import Document, DocumentOrDrop
-from data_prep.steps.filters.heuristics import read_list
+from data_prep.steps.base import Transform
+from data_prep.steps.filters.list_files import read_list
 from data_prep.steps.tokens import in_batches
 from data_prep.text.classifier import classify
 from data_prep.text.normalize import NormalizedText
@@ -16,49 +17,76 @@ from recipes.schema.source_steps import Classifier, Quality, Unsafe
 
 
 def number_in(document: Document, template: str) -> float:
+    """The finite number that the template gives for the document. True and False count as 1 and 0."""
     text = document.fill(template)
     try:
-        if math.isfinite(number := float({"True": "1", "False": "0"}.get(text or "", text or ""))):
-            return number
+        number = float({"True": "1", "False": "0"}.get(text or "", text or ""))
     except ValueError:
-        pass
-    raise MidtrainError(
-        f"{document.place}: {template} should be a number with a decimal point or none, and is {text!r}."
-    )
+        number = math.nan
+    if not math.isfinite(number):
+        raise MidtrainError(
+            f"{document.place}: {template} should be a number with a decimal point or none, and is {text!r}."
+        )
+    return number
 
 
-def scored(items: Iterable[DocumentOrDrop], rule: Classifier) -> Iterator[tuple[DocumentOrDrop, float]]:
+def with_scores(items: Iterable[DocumentOrDrop], config: Classifier) -> Iterator[tuple[DocumentOrDrop, float]]:
+    """Each item with its score. That is -inf for a drop, and where the config names neither a model nor a field."""
     for batch in in_batches(items):
         documents = [item for item in batch if isinstance(item, Document)]
-        if rule.model and documents:
-            scores = iter(classify(rule.model, rule.label, [document.text for document in documents]))
+        if config.model and documents:
+            scores = iter(classify(config.model, config.label, [document.text for document in documents]))
         else:
-            scores = (number_in(document, rule.score) if rule.score else -math.inf for document in documents)
-        yield from ((item, next(scores) if isinstance(item, Document) else 0.0) for item in batch)
+            scores = (number_in(document, config.score) if config.score else -math.inf for document in documents)
+        for item in batch:
+            yield item, next(scores) if isinstance(item, Document) else -math.inf
 
 
-def select_quality(items: Iterable[DocumentOrDrop], rule: Quality, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-    for item, score in scored(items, rule):
-        if not isinstance(item, Document):
-            yield item
-        elif rule.min is not None and score < rule.min:
-            yield item.dropped("quality", f"score {score:g}")
-        else:
-            yield item.noting(quality=score)
+class QualityFilter(Transform[Quality]):
+    """Drops documents that score below `min`, and notes the score of the others as `quality`."""
+
+    config_type = Quality
+
+    def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        for item, score in with_scores(items, self.config):
+            if not isinstance(item, Document):
+                yield item
+            elif self.config.min is not None and score < self.config.min:
+                yield item.dropped("quality", f"score {score:g}")
+            else:
+                yield item.noting(quality=score)
 
 
-def select_safe(items: Iterable[DocumentOrDrop], rule: Unsafe, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-    """Listed words and phrases count only as whole units, so that none is found inside an innocent word."""
-    listed = NormalizedText(entries := read_list(rule.words))
-    hashes, sizes = listed.hashes(listed.text_letters[:-1], listed.text_letters[1:]), np.diff(listed.text_units)
-    for item, score in scored(items, rule):
-        if not isinstance(item, Document):
-            yield item
-            continue
-        units = NormalizedText([item.text] if entries else [])
-        grams = [units.grams(size)[1] for size in set(sizes.tolist()) - {0}]
-        found = [entries[number] for number in np.flatnonzero(np.isin(hashes, np.concatenate([hashes[:0], *grams])))]
-        if len(found) > rule.max_words:
-            yield item.dropped("unsafe", f"holds {', '.join(found[:10])}")
-        else:
-            yield item.dropped("unsafe", f"score {score:g}") if score > rule.max_score else item
+class WordList:
+    """Words and phrases that are matched as whole words, so that none is found inside an innocent word."""
+
+    def __init__(self, entries: list[str]) -> None:
+        self.entries = entries
+        normalized = NormalizedText(entries)
+        self.hashes = normalized.hashes(normalized.text_letters[:-1], normalized.text_letters[1:])
+        self.word_counts = set(np.diff(normalized.text_units).tolist()) - {0}
+
+    def entries_in(self, text: str) -> list[str]:
+        if not self.word_counts:
+            return []
+        normalized = NormalizedText([text])
+        ngrams = np.concatenate([normalized.grams(count)[1] for count in self.word_counts])
+        return [self.entries[index] for index in np.flatnonzero(np.isin(self.hashes, ngrams))]
+
+
+class UnsafeFilter(Transform[Unsafe]):
+    """Drops documents that hold more than `max_words` of the listed words, or that score above `max_score`."""
+
+    config_type = Unsafe
+
+    def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        word_list = WordList(read_list(self.config.words))
+        for item, score in with_scores(items, self.config):
+            if not isinstance(item, Document):
+                yield item
+            elif len(matches := word_list.entries_in(item.text)) > self.config.max_words:
+                yield item.dropped("unsafe", f"holds {', '.join(matches[:10])}")
+            elif score > self.config.max_score:
+                yield item.dropped("unsafe", f"score {score:g}")
+            else:
+                yield item

@@ -1,4 +1,4 @@
-"""The `generate` step: each document becomes the model's replies about it."""
+"""The `generate` step: each document is replaced by the replies of a language model about it."""
 
 import itertools
 import json
@@ -13,111 +13,158 @@ from pathlib import Path
 import xxhash
 
 from data_prep.read.documents import Document, DocumentOrDrop, fill
-from data_prep.steps.generation.store import Budget, Replies, locked
+from data_prep.steps.base import Transform
+from data_prep.steps.generation.client import ChatClient
+from data_prep.steps.generation.store import Reply, ReplyStore, TokenBudget
+from data_prep.steps.records import InputRecords
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.files import Json, digest
+from midtrain_common.locks import locked_file
 from recipes.schema.generation import Generate
 
-FENCED = re.compile(r"```[\w+-]*\n(.*?)\n?```", re.DOTALL)
-# Before the server has counted them, a prompt's tokens are taken to be at most this dense.
-BYTES_TO_A_TOKEN = 2
+REPLIES_FOLDER = "replies"
+CODE_FENCE = re.compile(r"```[\w+-]*\n(.*?)\n?```", re.DOTALL)
+MIN_BYTES_PER_TOKEN = 2
+"""Bounds a prompt's cost before the server has counted its tokens."""
+QUEUED_PER_THREAD = 8
+"""Requests wait ahead of the threads, so that one slow reply does not leave the others idle."""
 
 
 def section_of(reply: str, name: str) -> str | None:
-    """The last, since a model may first repeat the request."""
+    """What the reply's last `<name>…</name>` holds, without a code fence. A model may first repeat the request."""
     before, closed, _ = reply.rpartition(f"</{name}>")
     _, opened, content = before.rpartition(f"<{name}>")
     if not (opened and closed):
         return None
-    return fenced[1] if (fenced := FENCED.fullmatch(content.strip())) else content.strip()
+    fenced = CODE_FENCE.fullmatch(content.strip())
+    return fenced[1] if fenced else content.strip()
 
 
-def with_reply(document: Document, given: Json, reply: Json, rule: Generate) -> DocumentOrDrop:
-    if reply["finish"] == "too_long":
-        return document.dropped("prompt_too_long", f"no room for it and max_tokens: {reply['text']}")
-    if reply["finish"] in ("length", "content_filter"):
-        return document.dropped(
-            "cut_off", f"by {reply['finish']}, with max_tokens {rule.max_tokens}, at {reply['text'][-80:]!r}"
-        )
-    if not reply["text"]:
+def with_reply(document: Document, prompt_fields: Json, reply: Reply, config: Generate) -> DocumentOrDrop:
+    """The document with its text made from the reply, and the reply's sections as fields. A useless reply drops it."""
+    if reply.finish == "too_long":
+        return document.dropped("prompt_too_long", f"no room for it and max_tokens: {reply.text}")
+    if reply.finish in ("length", "content_filter"):
+        evidence = f"by {reply.finish}, with max_tokens {config.max_tokens}, at {reply.text[-80:]!r}"
+        return document.dropped("cut_off", evidence)
+    if not reply.text:
         return document.dropped("empty_reply", "the model wrote nothing")
-    made = {"reply": reply["text"].encode(errors="replace").decode()}
-    for name, pattern in rule.template.sections.items():
-        if (found := section_of(made["reply"], name)) is None or not re.fullmatch(pattern, found, re.DOTALL):
-            return document.dropped("malformed_reply", f"no fitting <{name}> in {made['reply'][:200]!r}")
-        made[name] = found
-    if not (text := fill(rule.text or rule.template.text, given | made, document.place)):
+    # JSON can hold half a surrogate pair, which no tokenizer takes.
+    reply_fields = {"reply": reply.text.encode(errors="replace").decode()}
+    for name, pattern in config.template.sections.items():
+        section = section_of(reply_fields["reply"], name)
+        if section is None or not re.fullmatch(pattern, section, re.DOTALL):
+            return document.dropped("malformed_reply", f"no fitting <{name}> in {reply_fields['reply'][:200]!r}")
+        reply_fields[name] = section
+    text = fill(config.text or config.template.text, prompt_fields | reply_fields, document.place)
+    if not text:
         return document.dropped("empty_reply", "it gives an empty text")
-    return replace(document.with_text(text), fields=document.fields | made | {"document": document.text})
+    return replace(document.with_text(text), fields=document.fields | reply_fields | {"document": document.text})
 
 
-class Generator:
-    def __init__(self, rule: Generate) -> None:
-        from data_prep.steps.generation.client import Client
+class RequestPool:
+    """One task's threads, which turn seed documents into new ones, from stored replies or else from the server."""
 
-        assert rule.cache
-        self.rule, self.folder, self.client = rule, Path(rule.cache), Client(rule)
-        self.replies = Replies(self.folder / "replies")
-        self.budget = Budget(self.folder / f"spent-{digest([rule.model, rule.template.ask])}", rule.budget)
-        self.own, self.places = threading.local(), itertools.count()
+    def __init__(self, config: Generate) -> None:
+        assert config.cache, "with_workdir sets it"
+        self.config = config
+        self.folder = Path(config.cache)
+        self.client = ChatClient(config)
+        self.replies = ReplyStore(self.folder / REPLIES_FOLDER)
+        self.budget = TokenBudget(self.folder / f"spent-{digest([config.model, config.template.ask])}", config.budget)
+        self.thread_state = threading.local()
+        self.free_slots = itertools.count()
+        self.threads = ThreadPoolExecutor(config.concurrency, initializer=self._take_slot)
 
-    def _paid_for(self, request: Json) -> Json:
+    def submit(self, seed: Document, sample: int) -> Future[DocumentOrDrop]:
+        return self.threads.submit(self._generate, seed, sample)
+
+    def close(self) -> None:
+        """Cancels what is queued. What is in flight is paid for, so it is waited for and stored."""
+        self.client.stopped.set()
+        self.threads.shutdown(cancel_futures=True)
+        self.client.close()
+
+    def _take_slot(self) -> None:
+        """Gives the thread a lock file. Thread N of every worker shares it, which bounds the requests in flight."""
+        self.thread_state.slot = self.folder / "in-flight" / str(next(self.free_slots))
+
+    def _generate(self, seed: Document, sample: int) -> DocumentOrDrop:
+        config = self.config
+        prompt = config.template
+        document = replace(seed, id=f"{seed.id}#{sample + 1}") if config.samples > 1 else seed
+        styles = prompt.styles or [""]
+        first_style = seed.chance("style").randrange(len(styles))
+        fields = seed.fields | seed.notes | {name: seed.fill(template) for name, template in config.fields.items()}
+        fields |= {"document": seed.text, "style": styles[(first_style + sample) % len(styles)]}
+        place = f"{seed.place}, in the prompt {config.prompt or config.file}"
+        # This raises for a missing field, before anything is paid for.
+        fill(config.text or prompt.text, fields | dict.fromkeys(["reply", *prompt.sections], "?"), place)
+        message = fill(prompt.ask, fields, place)
+        if not message:
+            return document.dropped("empty", "a field of the prompt is null")
+        request = {
+            "model": config.model,
+            "messages": [{"role": "user", "content": message}],
+            "max_tokens": config.max_tokens,
+            "temperature": config.temperature,
+            "seed": sample + 1,
+            **config.options,
+        }
+        return with_reply(document, fields, self._reply_to(request), config)
+
+    def _reply_to(self, request: Json) -> Reply:
         key = xxhash.xxh3_128_hexdigest(json.dumps(request, sort_keys=True).encode())
-        if cached := self.replies.get(key):
-            return cached
-        self.own.place = getattr(self.own, "place", None) or f"{next(self.places)}"
-        most = len(request["messages"][0]["content"].encode()) // BYTES_TO_A_TOKEN + self.rule.max_tokens
-        # Each thread has a place of its own, which the same thread of every other worker shares.
-        with locked(self.folder / "in-flight" / self.own.place):
+        if stored := self.replies.get(key):
+            return stored
+        max_cost = len(request["messages"][0]["content"].encode()) // MIN_BYTES_PER_TOKEN + self.config.max_tokens
+        with locked_file(self.thread_state.slot):
             if self.client.stopped.is_set():
                 raise InterruptedError
-            self.budget.add(most, checked=True)
+            self.budget.reserve(max_cost)
             cost = 0
             try:
                 reply = self.client.complete(request)
-                cost = most if reply["tokens"] is None else reply["tokens"]
+                cost = max_cost if reply.tokens is None else reply.tokens
                 # A larger server may have room for that prompt, and asking again costs nothing.
-                if reply["finish"] != "too_long":
+                if reply.finish != "too_long":
                     self.replies.put(key, reply)
             finally:
-                self.budget.add(cost - most)
+                self.budget.settle(max_cost, cost)
         return reply
 
-    def __call__(self, seed: Document, sample: int) -> DocumentOrDrop:
-        rule, styles = self.rule, self.rule.template.styles or [""]
-        document, turn = replace(seed, id=f"{seed.id}#{sample + 1}") if rule.samples > 1 else seed, seed.chance("style")
-        given = seed.fields | seed.notes | {name: seed.fill(template) for name, template in rule.fields.items()}
-        given |= {"document": seed.text, "style": styles[(turn.randrange(len(styles)) + sample) % len(styles)]}
-        place = f"{seed.place}, in the prompt {rule.prompt or rule.file}"
-        # A field that is missing is found before anything is paid for.
-        fill(rule.text or rule.template.text, given | dict.fromkeys(["reply", *rule.template.sections], "?"), place)
-        if not (message := fill(rule.template.ask, given, place)):
-            return document.dropped("empty", "a field of the prompt is null")
-        request = {"model": rule.model, "messages": [{"role": "user", "content": message}]}
-        settings = {"max_tokens": rule.max_tokens, "temperature": rule.temperature, "seed": sample + 1}
-        return with_reply(document, given, self._paid_for(request | settings | rule.options), rule)
 
+class TextGenerator(Transform[Generate]):
+    """Replaces each document by `samples` new ones. They come in the input's order, however the replies arrive."""
 
-def generate(items: Iterable[DocumentOrDrop], rule: Generate, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-    """In the order of its input, however the replies come."""
-    generator, threads = Generator(rule), ThreadPoolExecutor(rule.concurrency)
-    coming: deque[Future[DocumentOrDrop] | DocumentOrDrop] = deque()
+    config_type = Generate
 
-    def ready(keep: int) -> Iterator[DocumentOrDrop]:
-        while len(coming) > keep:
-            yield first.result() if isinstance(first := coming.popleft(), Future) else first
+    def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        pool = RequestPool(self.config)
+        pending: deque[Future[DocumentOrDrop] | DocumentOrDrop] = deque()
 
-    try:
-        for item in items:
-            coming += (
-                [threads.submit(generator, item, n) for n in range(rule.samples)]
-                if isinstance(item, Document)
-                else [item]
-            )
-            yield from ready(8 * rule.concurrency)
-        yield from ready(0)
-    finally:
-        # What is in flight is paid for, so it is waited for and kept.
-        generator.client.stopped.set()
-        threads.shutdown(cancel_futures=True)
-        generator.client.close()
+        def drain_to(length: int) -> Iterator[DocumentOrDrop]:
+            while len(pending) > length:
+                oldest = pending.popleft()
+                yield oldest.result() if isinstance(oldest, Future) else oldest
+
+        try:
+            for item in items:
+                if isinstance(item, Document):
+                    pending.extend(pool.submit(item, sample) for sample in range(self.config.samples))
+                else:
+                    pending.append(item)
+                yield from drain_to(QUEUED_PER_THREAD * self.config.concurrency)
+            yield from drain_to(0)
+        finally:
+            pool.close()
+
+    def cache_folder(self, source_folder: Path) -> Path:
+        """Where replies and spending are kept: by default beside the source's builds, so that they outlive them."""
+        return Path(self.config.cache) if self.config.cache else source_folder / "generated"
+
+    def with_workdir(self, source_folder: Path, records: InputRecords) -> Generate:
+        return self.config.model_copy(update={"cache": str(self.cache_folder(source_folder))})
+
+    def progress(self, source_folder: Path) -> int:
+        return ReplyStore(self.cache_folder(source_folder) / REPLIES_FOLDER).stored_bytes()

@@ -1,29 +1,29 @@
-"""What all workers of a `generate` step share, on any node: its replies, its spending, and its places in flight."""
+"""What all workers of a `generate` step share through files, on any node: its replies and its spending."""
 
-import fcntl
 import json
 import mmap
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO
 
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json
+from midtrain_common.locks import locked_file
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[IO[bytes]]:
-    """The system lets go of it if its holder is killed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield file
+@dataclass(frozen=True)
+class Reply:
+    """A server's answer to one request. The field names are the keys of a stored reply."""
+
+    text: str
+    finish: str | None
+    """The server's `finish_reason`, or "too_long" if it had no room for the prompt."""
+    tokens: int | None
+    """What the prompt and the reply cost together, if the server says."""
 
 
-class Replies:
-    """Lines of JSON in up to 4,096 files, by the request's hash. A file for each would exhaust a cluster's quota."""
+class ReplyStore:
+    """Replies by their request's hash, as JSON lines in up to 4,096 files. A file for each would exhaust a quota."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -31,7 +31,7 @@ class Replies:
     def _path(self, key: str) -> Path:
         return self.folder / f"{key[:3]}.jsonl"
 
-    def get(self, key: str) -> Json | None:
+    def get(self, key: str) -> Reply | None:
         # A kill may have left a file empty, or a line cut short. That request is then made again.
         with (
             suppress(FileNotFoundError, ValueError),
@@ -40,27 +40,45 @@ class Replies:
         ):
             if (start := lines.rfind(f'\n{{"key": "{key}"'.encode())) >= 0:
                 lines.seek(start + 1)
-                return json.loads(lines.readline())
+                stored = json.loads(lines.readline())
+                return Reply(stored["text"], stored["finish"], stored["tokens"])
         return None
 
-    def put(self, key: str, reply: Json) -> None:
-        with locked(self._path(key)) as file:
+    def put(self, key: str, reply: Reply) -> None:
+        with locked_file(self._path(key)) as file:
             file.seek(0, os.SEEK_END)
-            file.write(b"\n" + json.dumps({"key": key, **reply}).encode())
+            # The line break comes first, so that a line that was cut short cannot spoil this one.
+            file.write(b"\n" + json.dumps({"key": key, **asdict(reply)}).encode())
+
+    def stored_bytes(self) -> int:
+        """The size of all replies. It takes no lock and reads no file."""
+        return sum(path.stat().st_size for path in self.folder.glob("*.jsonl"))
 
 
-class Budget:
-    """A request's cost is set aside before it is sent, so requests in flight cannot overrun it."""
+class TokenBudget:
+    """A cap on the tokens spent over all runs, with the sum so far in a file.
 
-    def __init__(self, path: Path, tokens: int) -> None:
-        self.path, self.tokens = path, tokens
+    A request's largest cost is reserved before it is sent, so requests in flight cannot overrun the cap.
+    """
 
-    def add(self, tokens: int, checked: bool = False) -> None:
-        with locked(self.path) as file:
+    def __init__(self, path: Path, limit: int) -> None:
+        self.path = path
+        self.limit = limit
+
+    def reserve(self, tokens: int) -> None:
+        """Counts the tokens as spent, or raises if they do not fit."""
+        self._add(tokens, must_fit=True)
+
+    def settle(self, reserved: int, cost: int) -> None:
+        """Replaces a reservation by the request's real cost."""
+        self._add(cost - reserved, must_fit=False)
+
+    def _add(self, tokens: int, must_fit: bool) -> None:
+        with locked_file(self.path) as file:
             spent = int(file.read() or 0)
-            if checked and spent + tokens > self.tokens:
+            if must_fit and spent + tokens > self.limit:
                 raise MidtrainError(
-                    f"generate: its budget of {self.tokens:,} tokens has no room for a request that may cost "
+                    f"generate: its budget of {self.limit:,} tokens has no room for a request that may cost "
                     f"{tokens:,}, after {spent:,} that are spent or held for those in flight. Raise it, or put a "
                     "'sample' step first. All replies so far are kept."
                 )

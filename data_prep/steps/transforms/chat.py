@@ -1,4 +1,4 @@
-"""The `flatten_chat` step: a chat as plain text, with every part of every message."""
+"""Reading chat messages in any common format as plain text, for the `flatten_chat` step."""
 
 import math
 import re
@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from data_prep.read.documents import Document, DocumentOrDrop, each_document, fill
+from data_prep.read.documents import Document
 from data_prep.steps.transforms import chat_formats as formats
 from data_prep.steps.transforms.structured import as_text, json_or_none, list_in, value_in, without_escapes
-from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.text_steps import FlattenChat
@@ -30,7 +29,7 @@ def snake_case(name: str) -> str:
 
 
 def is_empty(value: Any) -> bool:
-    """pandas writes NaN for a missing value."""
+    """Whether the value holds nothing. That includes NaN, which pandas writes for a missing value."""
     return value is None or value in ("", [], {}) or (isinstance(value, float) and math.isnan(value))
 
 
@@ -45,14 +44,25 @@ def filled_keys(value: Json) -> Json:
 
 
 def type_of(part: Json) -> str:
+    """A part's type in snake case, or an empty string."""
     return snake_case(str(part.get("type") or part.get("content_type") or ""))
 
 
 def role_of(message: Json) -> str:
-    """Harmony names a tool's message for the tool, as in functions.search."""
+    """A message's role in lower case, with ShareGPT's and Gemini's names as `user` and `assistant`.
+
+    Harmony names a tool's message for the tool, as in `functions.search`, which gives `functions`.
+    """
     role = next((message[key] for key in (*formats.ROLE_KEYS, "type") if key in message), "")
     role = str(role.get("role", "") if isinstance(role, dict) else role).lower().split(".")[0]
     return SAME_ROLE.get(role, role)
+
+
+def parsed_message(message: Any) -> Any:
+    """The object that a message holds as JSON text, or else the message as it is."""
+    parsed = json_or_none(message) if isinstance(message, str) else None
+    is_message = isinstance(parsed, dict) and filled_keys(parsed).keys() & {*formats.ROLE_KEYS, "type"}
+    return parsed if is_message else message
 
 
 def is_part(value: Any) -> bool:
@@ -89,7 +99,8 @@ def is_result_part(value: Any) -> bool:
     if not is_part(value):
         return False
     part = filled_keys(value)
-    kind, keys = type_of(part), part.keys() - {"type", "cache_control"}
+    kind = type_of(part)
+    keys = part.keys() - {"type", "cache_control"}
     if kind in formats.MEDIA_TYPES:
         return bool(keys & {"source", "image_url", "input_audio", "data"})
     if kind.endswith(formats.RESULT_TYPE_ENDINGS):
@@ -98,15 +109,17 @@ def is_result_part(value: Any) -> bool:
 
 
 def is_metadata(key: str) -> bool:
+    """Whether a key describes a message, and is no part of what was said."""
     return key in formats.METADATA_KEYS or key.endswith(("_id", "_ids"))
 
 
 def without_tagged_escapes(text: str) -> str:
-    return TAGGED_JSON.sub(lambda found: without_escapes(found[0]), text) if "\\u" in text else text
+    """The text, with characters for the `\\u` escapes of JSON that stands between Hermes' tags."""
+    return TAGGED_JSON.sub(lambda match: without_escapes(match[0]), text) if "\\u" in text else text
 
 
 def without_template(text: str, role: str) -> str:
-    """Takes off what a chat template left around a message. A token that the message quotes stays."""
+    """A message's text without the header and end token that a chat template left. A token that it quotes stays."""
     start = TURN_START.match(text)
     is_wrapped = bool(start and role_of({"role": start[start.lastindex or 0]}) == role)
     if start and is_wrapped and not TURN_START.search(text, start.end()):
@@ -122,23 +135,31 @@ def without_template(text: str, role: str) -> str:
 
 
 class ChatReader:
-    """Turns one document's messages into texts. Whatever holds content is either yielded or refused."""
+    """Turns one document's messages into texts. Whatever holds content is either yielded or refused.
 
-    def __init__(self, rule: FlattenChat, place: str) -> None:
-        self.rule, self.place = rule, place
-        self.kept, self.ignored = ([snake_case(name) for name in names] for names in (rule.keep, rule.ignore))
+    `place` names the record in an error.
+    """
+
+    def __init__(self, config: FlattenChat, place: str) -> None:
+        self.config = config
+        self.place = place
+        self.kept = [snake_case(name) for name in config.keep]
+        self.ignored = [snake_case(name) for name in config.ignore]
 
     def message(self, message: Any) -> Iterator[str]:
-        if isinstance(message, str) and isinstance(parsed := json_or_none(message), dict):
-            message = parsed if filled_keys(parsed).keys() & {*formats.ROLE_KEYS, "type"} else message
+        """The texts of one message, which may be an object, a string, or an object as JSON text."""
+        message = parsed_message(message)
         if not isinstance(message, dict):
             yield from self.content(message, "")
-        elif self.rule.system or role_of(filled_keys(message)) not in formats.SYSTEM_ROLES:
+        elif self.config.system or role_of(filled_keys(message)) not in formats.SYSTEM_ROLES:
             yield from self.part(message, role_of(filled_keys(message)))
 
-    def part(self, given: Json, role: str, is_call: bool = False) -> Iterator[str]:
-        """A message, or one of its parts: formats differ in which of the two holds a key."""
-        part = {key: value for key, value in filled_keys(given).items() if key not in self.ignored}
+    def part(self, raw_part: Json, role: str, is_call: bool = False) -> Iterator[str]:
+        """The texts of a message or of one of its parts, since formats differ in which of the two holds a key.
+
+        Each known key is removed from `part` as it is read, and any that remains is refused.
+        """
+        part = {key: value for key, value in filled_keys(raw_part).items() if key not in self.ignored}
         kind = type_of(part)
         if kind in self.ignored or kind in formats.ENCRYPTED_TYPES:
             return
@@ -151,20 +172,22 @@ class ChatReader:
             role = "tool"
         if role in formats.RESULT_ROLES:
             # A search that found nothing has a result all the same.
-            part |= {key: given[key] for key in ("content", "output", "result") if given.get(key) in ([], {})}
+            part |= {key: raw_part[key] for key in ("content", "output", "result") if raw_part.get(key) in ([], {})}
         names_call = isinstance(part.get("function"), dict) or ("name" in part and part.keys() & {"arguments", "args"})
-        call = self.take_call(part) if is_call or names_call or kind.endswith(formats.CALL_TYPE_ENDINGS) else None
+        is_call = is_call or bool(names_call) or kind.endswith(formats.CALL_TYPE_ENDINGS)
+        call = self.take_call(part) if is_call else None
         # Some servers give the same reasoning under two keys.
         reasoning = [part.pop(key) for key in formats.REASONING_KEYS if key in part]
-        yield from dict.fromkeys(self.content([one for one in reasoning if not isinstance(one, bool)], ""))
-        yield from [call] if call else []
+        yield from dict.fromkeys(self.content([value for value in reasoning if not isinstance(value, bool)], ""))
+        if call:
+            yield call
         for key in formats.TEXT_KEYS:
             if key in part:
                 yield from self.body(part.pop(key), role, part)
         if isinstance(part.get("executable_code"), dict):
             yield from self.part(part.pop("executable_code"), "")
         for key in formats.TOOL_LIST_KEYS:
-            if key in part and (tools := part.pop(key)) and self.rule.system:
+            if key in part and (tools := part.pop(key)) and self.config.system:
                 yield as_text(tools)
         yield from self.calls([part.pop(key) for key in formats.CALL_KEYS if key in part])
         for key in formats.RESULT_KEYS:
@@ -176,7 +199,7 @@ class ChatReader:
         self.refuse_unknown_keys(part)
 
     def body(self, value: Any, role: str, message: Json) -> Iterator[str]:
-        """What stands under `content` or the like. The role says whether that is text, a call or a result."""
+        """The texts under `content` or a like key. The role says whether that is text, a call or a result."""
         recipient = message.get("recipient")
         if role in formats.RESULT_ROLES:
             yield from self.result(value)
@@ -191,6 +214,7 @@ class ChatReader:
             yield from self.content(value, role)
 
     def content(self, value: Any, role: str, in_list: bool = False) -> Iterator[str]:
+        """The texts of a message's content: a string, a list of parts, one part, or data, which is written as JSON."""
         if isinstance(value, str):
             # A column has one type, so where some messages hold text, the others' parts are stored as JSON text.
             parts = json_or_none(value) if value.startswith("[") else None
@@ -219,6 +243,7 @@ class ChatReader:
         return value.keys() <= {"value", "annotations"} and isinstance(value.get("value"), str)
 
     def calls(self, value: Any) -> Iterator[str]:
+        """Each tool call in the value, as `name(arguments)`."""
         if isinstance(value, list):
             for inner in value:
                 yield from self.calls(inner)
@@ -248,6 +273,7 @@ class ChatReader:
         return f"{name or type_of(part)}({as_text(part.pop(key) if key else {})})"
 
     def result(self, value: Any) -> Iterator[str]:
+        """The texts of a tool's result: those of its parts if it has any, and else the value as text or JSON."""
         parts = json_or_none(value) if isinstance(value, str) and value.startswith('[{"type"') else value
         parts = parts if isinstance(parts, list) else [parts]
         if parts and all(map(is_result_part, parts)) and (isinstance(value, list) or type_of(parts[0])):
@@ -257,14 +283,16 @@ class ChatReader:
             yield without_tagged_escapes(as_text(value))
 
     def wrapped_results(self, value: Any) -> Iterator[str]:
-        for one in value if isinstance(value, list) else [value]:
-            keys = filled_keys(one).keys() if isinstance(one, dict) else set()
+        """The texts of results that each stand in an object beside the tool's name or the call's id."""
+        for result in value if isinstance(value, list) else [value]:
+            keys = filled_keys(result).keys() if isinstance(result, dict) else set()
             if keys & formats.CONTENT_KEYS and all(key in formats.CONTENT_KEYS or is_metadata(key) for key in keys):
-                yield from self.part(one, "tool")
-            elif not is_empty(one):
-                yield as_text(one)
+                yield from self.part(result, "tool")
+            elif not is_empty(result):
+                yield as_text(result)
 
     def refuse_unknown_keys(self, rest: Json) -> None:
+        """Raises if one of the keys that were not read may hold content."""
         for key, value in rest.items():
             inner = filled_keys(value) if isinstance(value, dict) else None
             is_flag_or_empty = isinstance(value, bool) or inner == {}
@@ -277,62 +305,17 @@ class ChatReader:
 
 
 def messages_of(document: Document, name: str) -> list[Any]:
-    """Hugging Face's datasets may store a list of objects as an object of lists."""
+    """The messages in the field. Hugging Face's datasets may store a list of objects as an object of lists."""
     columns = value_in(document, name) if isinstance(document.fields.get(name), dict) else None
-    if columns and all(isinstance(one, list) for one in columns.values()) and len({*map(len, columns.values())}) == 1:
+    if (
+        columns
+        and all(isinstance(column, list) for column in columns.values())
+        and len({*map(len, columns.values())}) == 1
+    ):
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     return list_in(document, name)
 
 
-def fields_beside(document: Document, reader: ChatReader) -> Json:
-    """The record's fields that may hold a system prompt or tools, by their names in snake case."""
-    known = {*formats.RECORD_SYSTEM_KEYS, *formats.RECORD_TOOL_KEYS, formats.TEMPLATE_ARGUMENTS} - {*reader.ignored}
-    fields = {snake_case(name): value_in(document, name) for name in document.fields if snake_case(name) in known}
-    inner = fields.pop(formats.TEMPLATE_ARGUMENTS, None)
-    inner = json_or_none(inner) if isinstance(inner, str) else inner
-    fields = filled_keys(inner if isinstance(inner, dict) else {}) | filled_keys(fields)
-    return {key: value for key, value in fields.items() if key in known and isinstance(value, str | list | dict)}
-
-
-def preamble(fields: Json, messages: list[Any], reader: ChatReader, chat: str) -> list[str]:
-    """The system prompt and the tools that stand beside the messages, unless a message repeats them."""
-    texts: list[str] = []
-    for value in (fields[key] for key in formats.RECORD_SYSTEM_KEYS if key in fields):
-        own = reader.message(value) if isinstance(value, dict) else reader.content(value, "system")
-        texts += (text for text in own if not chat.lstrip().startswith(text.strip()))
-    for value in (fields[key] for key in formats.RECORD_TOOL_KEYS if key in fields):
-        is_texts = isinstance(value, list) and all(isinstance(one, str) for one in value)
-        text = "\n".join(map(as_text, value)) if is_texts else as_text(value)
-        # A system message may spell the tools in many ways, but each way has their descriptions. A user who says
-        # "Get the weather" has not listed a tool.
-        system = (
-            one for one in messages if isinstance(one, dict) and role_of(filled_keys(one)) in formats.SYSTEM_ROLES
-        )
-        instructions = joined([*texts, *(said for one in system for said in reader.message(one))])
-        marks = re.findall(r'"description": ?"([^"\\]+)', text) or [text]
-        is_repeated = all(mark in instructions for mark in marks) or (text.startswith(("[", "{")) and text in chat)
-        if text not in formats.NO_VALUE and not is_repeated:
-            texts.append(text)
-    return texts
-
-
 def joined(texts: Iterable[str]) -> str:
+    """The texts that are not blank, with a blank line between them."""
     return "\n\n".join(text for text in texts if text.strip())
-
-
-def flatten_chats(
-    items: Iterable[DocumentOrDrop], rule: FlattenChat, _tokenizer: Tokenizer
-) -> Iterator[DocumentOrDrop]:
-    def flatten(document: Document) -> DocumentOrDrop:
-        reader = ChatReader(rule, document.place)
-        try:
-            messages = messages_of(document, rule.messages)
-            chat = joined(text for one in messages for text in reader.message(one))
-            if chat and rule.system:
-                chat = joined([*preamble(fields_beside(document, reader), messages, reader, chat), chat])
-        except RecursionError:
-            raise MidtrainError(f"{document.place}: its messages are nested too deeply.") from None
-        text = fill("{chat}", {"chat": chat}, document.place)
-        return document.with_text(text) if text else document.dropped("empty", "no message has text")
-
-    return each_document(flatten, items)

@@ -2,6 +2,7 @@
 
 
 def names(listed: str) -> tuple[str, ...]:
+    """The words of a string, which is a compact way to write the lists below."""
     return tuple(listed.split())
 
 
@@ -34,6 +35,15 @@ RECORD_SYSTEM_KEYS = names("system system_prompt system_message system_instructi
 RECORD_TOOL_KEYS = (*TOOL_LIST_KEYS, "xml_tools", "python_tools")
 # SmolTalk and TRL put those one level down.
 TEMPLATE_ARGUMENTS = "chat_template_kwargs"
+# The last word in the name of a field beside the messages, where the field is a part of the conversation.
+RECORD_PROMPT_WORDS = names("prompt question query problem instruction input context document passage")
+RECORD_REASONING_WORDS = names("reasoning thinking think thought analysis rationale cot")
+RECORD_REPLY_WORDS = names("response reply completion output generation solution answer")
+RECORD_OTHER_WORDS = names("explanation chosen rejected call message conversation")
+# These may follow that word, as in reasoning_content and response_a.
+RECORD_NAME_ENDINGS = names("content text trace trajectory step a b")
+# A field such as `reasoning: on` is a setting.
+SETTING_VALUES = names("on off true false yes no none null low medium high")
 # How a missing value reads in a column of JSON text.
 NO_VALUE = names("[] null None")
 

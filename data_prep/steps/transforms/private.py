@@ -1,12 +1,12 @@
-"""Masking personal data and secrets."""
+"""The `mask_private` step: replacing personal data and secrets by placeholders."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 
-from data_prep.read.documents import Document, DocumentOrDrop, each_document
+from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.steps.base import DocumentTransform
 from data_prep.steps.transforms.private_patterns import PATTERNS
-from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import MaskPrivate
 
 
@@ -14,22 +14,24 @@ def mask(text: str, kept_kinds: Collection[str] = ()) -> tuple[str, Counter[str]
     """The masked text, and how many values of each kind were masked."""
     counts = Counter[str]()
 
-    def replace(found: re.Match[str]) -> str:
-        if not pattern.confirm(found):
-            return found[0]
+    def replacement(match: re.Match[str]) -> str:
+        if not pattern.confirm(match):
+            return match[0]
         counts[pattern.kind] += 1
-        start, end = found.span("value")
-        return f"{text[found.start() : start]}MASKED_{pattern.kind.upper()}{text[end : found.end()]}"
+        start, end = match.span("value")
+        return f"{text[match.start() : start]}MASKED_{pattern.kind.upper()}{text[end : match.end()]}"
 
     for pattern in PATTERNS:
         if pattern.kind not in kept_kinds:
-            text = pattern.expression.sub(replace, text)
+            text = pattern.expression.sub(replacement, text)
     return text, counts
 
 
-def mask_private(items: Iterable[DocumentOrDrop], rule: MaskPrivate, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-    def clean(document: Document) -> DocumentOrDrop:
-        text, counts = mask(document.text, rule.keep)
-        return document.with_text(text).noting(masked=counts.total()) if counts else document
+class PrivateDataMasker(DocumentTransform[MaskPrivate]):
+    """Masks a document's text, and notes the number of masked values as `masked`."""
 
-    return each_document(clean, items)
+    config_type = MaskPrivate
+
+    def process(self, document: Document) -> DocumentOrDrop:
+        text, counts = mask(document.text, self.config.keep)
+        return document.with_text(text).noting(masked=counts.total()) if counts else document

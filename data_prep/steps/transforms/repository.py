@@ -1,10 +1,11 @@
-"""A repository's files as one document, each after the files that it imports."""
+"""The `join_repository` step: a repository's files as one document, each after the files that it imports."""
 
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.steps.base import Transform
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.source_steps import JoinRepository
@@ -18,11 +19,12 @@ PACKAGE_FILES = ("__init__", "index", "mod")
 
 
 def names_in(listed: str) -> list[str]:
+    """The imported names in a list such as `(a as b, c)`, without aliases and comments."""
     return [words[0] for part in re.sub(r"#.*|[()]", "", listed).split(",") if (words := part.split())]
 
 
 def imports(text: str) -> Iterator[str]:
-    """As paths. One that starts with a dot is relative to the file's folder."""
+    """What the source code imports, as paths without a suffix. One that starts with a dot is relative to its folder."""
     for module, names in PYTHON_FROM.findall(text):
         dots = len(module) - len(module.lstrip("."))
         folder = posixpath.join("./" * (dots > 0) + "../" * (dots - 1), module.lstrip(".").replace(".", "/"))
@@ -33,54 +35,75 @@ def imports(text: str) -> Iterator[str]:
 
 
 def import_order(files: Mapping[str, str]) -> list[str]:
-    """By path, except that a file's imports come before it. A cycle is broken where it is entered."""
-    exact: dict[str, str] = {}
+    """The paths of {path: text}, sorted, but with a file's imports before it. A cycle is broken where it is entered."""
+    # The file that an import may name: by its whole path, or by the end of it, as under a `src` folder.
+    by_name: dict[str, str] = {}
     by_ending: dict[str, str] = {}
     for path in sorted(files, key=lambda path: (path.count("/"), path)):
         stem = posixpath.splitext(path)[0]
-        for name in (path, stem, *[posixpath.dirname(path)] * (posixpath.basename(stem) in PACKAGE_FILES)):
-            exact.setdefault(name, path)
-            for start in range(len(parts := name.split("/"))):
+        names = [path, stem]
+        if posixpath.basename(stem) in PACKAGE_FILES:
+            names.append(posixpath.dirname(path))
+        for name in names:
+            by_name.setdefault(name, path)
+            parts = name.split("/")
+            for start in range(len(parts)):
                 by_ending.setdefault("/".join(parts[start:]), path)
 
-    def needs(path: str) -> Iterator[str]:
+    def imported_files(path: str) -> Iterator[str]:
         for name in imports(files[path]):
-            beside = exact.get(posixpath.normpath(posixpath.join(posixpath.dirname(path), name)))
-            if found := beside or (None if name.startswith(".") else by_ending.get(name)):
-                yield found
+            imported = by_name.get(posixpath.normpath(posixpath.join(posixpath.dirname(path), name)))
+            if not imported and not name.startswith("."):
+                imported = by_ending.get(name)
+            if imported:
+                yield imported
 
-    order, seen = [], set[str]()
+    # A depth-first search from a root "" that imports every file. A long chain of imports would exhaust recursion.
+    order = []
+    seen = set[str]()
     stack: list[tuple[str, Iterator[str]]] = [("", iter(sorted(files)))]
     while stack:
-        if needed := next((path for path in stack[-1][1] if path not in seen), None):
-            seen.add(needed)
-            stack.append((needed, needs(needed)))
+        current, remaining = stack[-1]
+        if unseen := next((path for path in remaining if path not in seen), None):
+            seen.add(unseen)
+            stack.append((unseen, imported_files(unseen)))
         else:
-            order.append(stack.pop()[0])
+            order.append(current)
+            stack.pop()
     return order[:-1]
 
 
 def field_of(document: Document, template: str) -> str:
+    """What the template gives for the document. Raises if it is empty."""
     if (value := document.fill(template)) is None:
         raise MidtrainError(f"{document.place}: join_repository needs {template}, which is empty here.")
     return value
 
 
-def join_repositories(
-    items: Iterable[DocumentOrDrop], rule: JoinRepository, _tokenizer: Tokenizer
-) -> Iterator[DocumentOrDrop]:
-    """The stream must hold whole repositories. All files but one are accounted for as `joined`."""
-    repositories: dict[str, dict[str, Document]] = {}
-    for item in items:
-        if not isinstance(item, Document):
-            yield item
-            continue
-        files = repositories.setdefault(field_of(item, rule.repo), {})
-        path = posixpath.normpath(field_of(item, rule.path).replace("\\", "/")).lstrip("/") or "."
-        if files.setdefault(path, item) is not item:
-            yield item.dropped("repeated_path", f"{files[path].place} has the same repository and path")
-    for name, files in sorted(repositories.items()):
-        first, *rest = order = import_order({path: file.text for path, file in files.items()})
-        text = "\n\n".join(f"File: {path}\n{files[path].text}" for path in order)
-        yield Document(name, files[first].place, text, files[first].fields)
-        yield from (files[path].dropped("joined", f"part of {name}") for path in rest)
+class RepositoryJoiner(Transform[JoinRepository]):
+    """Joins each repository's files. So that the counts add up, all files but the first are dropped as `joined`."""
+
+    config_type = JoinRepository
+    regroups = True
+
+    def group_key(self, document: Document) -> str:
+        return field_of(document, self.config.repo)
+
+    def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        repositories: dict[str, dict[str, Document]] = {}
+        for item in items:
+            if not isinstance(item, Document):
+                yield item
+                continue
+            files = repositories.setdefault(self.group_key(item), {})
+            path = posixpath.normpath(field_of(item, self.config.path).replace("\\", "/")).lstrip("/") or "."
+            if path in files:
+                yield item.dropped("repeated_path", f"{files[path].place} has the same repository and path")
+            else:
+                files[path] = item
+        for name, files in sorted(repositories.items()):
+            order = import_order({path: file.text for path, file in files.items()})
+            text = "\n\n".join(f"File: {path}\n{files[path].text}" for path in order)
+            first = files[order[0]]
+            yield Document(name, first.place, text, first.fields)
+            yield from (files[path].dropped("joined", f"part of {name}") for path in order[1:])

@@ -1,4 +1,4 @@
-"""A record's nested values, freed of the way in which their file stores them."""
+"""Reading a record's nested values, freed of the way in which their file format stores them."""
 
 import datetime
 import decimal
@@ -18,6 +18,7 @@ JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 
 
 def json_or_none(text: str) -> Any:
+    """The parsed value, or None if the text is no JSON."""
     try:
         return parse_json(text)
     except (ValueError, RecursionError):
@@ -25,9 +26,10 @@ def json_or_none(text: str) -> Any:
 
 
 def from_columns(value: Any, place: str) -> Any:
-    """A Parquet or Arrow value as it was written.
+    """A Parquet or Arrow value as it was before it was stored.
 
-    A struct gets a null for each key that only other rows have, and one row's 2.5 turns the other rows' 1 into 1.0.
+    In a column, a struct gets a null for each key that only other rows have, and one row's 2.5 turns the other rows' 1
+    into 1.0.
     """
     if isinstance(value, dict):
         is_map = isinstance(value, MapValue)
@@ -42,12 +44,13 @@ def from_columns(value: Any, place: str) -> Any:
 
 
 def value_in(document: Document, name: str) -> Any:
+    """The value of a field. The name may stand in braces, and may reach inside a field."""
     value = reach(document.fields, name.strip("{}"), document.place)
     return from_columns(value, document.place) if COLUMNAR_PLACE.search(document.place) else value
 
 
 def list_in(document: Document, name: str) -> list[Any]:
-    """CSV files and some Parquet files hold a list as JSON text."""
+    """The list in a field. CSV files and some Parquet files hold it as JSON text."""
     value = value_in(document, name) or []
     while isinstance(value, str):
         value = json_or_none(value)
@@ -64,13 +67,14 @@ def without_escapes(text: str) -> str:
 
 
 def json_scalar(value: Any) -> Any:
+    """A value that JSON has no type for, such as a date or a decimal, as one that it has."""
     if isinstance(value, decimal.Decimal):
         return int(value) if value == value.to_integral_value() else float(value)
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
 def as_text(value: Any) -> str:
-    """Data as JSON, and a string as it is."""
+    """A string as it is, and other data as JSON. Neither has `\\u` escapes."""
     if isinstance(value, str):
         return without_escapes(value)
     return json.dumps(value, ensure_ascii=False, default=json_scalar)

@@ -1,21 +1,27 @@
-"""Running a program in isolation, for what it prints."""
+"""The `run_code` step: running a program in the sandbox, for what it prints."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
+from data_prep.steps.base import Transform
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import RunCode
 
 
-def run_code(items: Iterable[DocumentOrDrop], rule: RunCode, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-    sandbox = Sandbox(Limits(rule.time, rule.memory, rule.output))
+class CodeRunner(Transform[RunCode]):
+    """Sets the field `output` to a program's last printed line, and drops one that fails or prints nothing."""
 
-    def run(document: Document) -> DocumentOrDrop:
-        failure, printed = sandbox.run_for_output(document.fill(rule.code) or "", "", as_main=True)
-        if failure or not printed:
-            return document.dropped("program", failure or "it printed nothing")
-        return replace(document, fields=document.fields | {"output": printed.rpartition("\n")[2]})
+    config_type = RunCode
 
-    return each_document(run, items)
+    def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        sandbox = Sandbox(Limits(self.config.time, self.config.memory, self.config.output))
+
+        def run(document: Document) -> DocumentOrDrop:
+            outcome = sandbox.outcome(document.fill(self.config.code) or "", "", as_main=True)
+            if outcome.failure or not outcome.printed:
+                return document.dropped("program", outcome.failure or "it printed nothing")
+            return replace(document, fields=document.fields | {"output": outcome.printed.rpartition("\n")[2]})
+
+        return each_document(run, items)

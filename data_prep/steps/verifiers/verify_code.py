@@ -1,4 +1,4 @@
-"""Checking Python code: it parses, it passes lint, and it passes its tests in isolation."""
+"""The `verify_code` step: Python code must parse, pass lint, and pass its tests in the sandbox."""
 
 import ast
 import warnings
@@ -10,10 +10,11 @@ from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
 from data_prep.sandbox.instrumented_tests import UNREADABLE, runs_a_test
+from data_prep.steps.base import Transform
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import VerifyCode
 
-# Faults, not matters of taste.
+# The messages of pyflakes that mean an error at run time. The others are matters of style.
 LINT_FAULTS = (
     messages.UndefinedName,
     messages.UndefinedLocal,
@@ -24,33 +25,42 @@ LINT_FAULTS = (
 
 
 def static_fault(code: str, lint: bool) -> tuple[str, str] | None:
+    """The reason and the evidence for dropping code without running it, or None."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            compile(tree := ast.parse(code), "code", "exec", dont_inherit=True)
-            found = checker.Checker(tree, "code").messages if lint else []
+            tree = ast.parse(code)
+            compile(tree, "code", "exec", dont_inherit=True)
+            lint_messages = checker.Checker(tree, "code").messages if lint else []
     except UNREADABLE as error:
         return "syntax", str(error)
-    return next((("lint", str(message)) for message in found if isinstance(message, LINT_FAULTS)), None)
+    return next((("lint", str(message)) for message in lint_messages if isinstance(message, LINT_FAULTS)), None)
 
 
 def source_in(document: Document, template: str | None) -> str:
-    """Python takes a byte order mark at the start of a file, but not of a string."""
+    """The Python source that the template gives, without a byte order mark, which only a file may start with."""
     return (document.fill(template) or "").removeprefix("\ufeff")
 
 
-def verify_code(items: Iterable[DocumentOrDrop], rule: VerifyCode, _tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-    sandbox = Sandbox(Limits(rule.time, rule.memory, rule.output)) if rule.tests else None
+class CodeVerifier(Transform[VerifyCode]):
+    """Drops code that does not compile, fails lint, or does not earn its tests' approval."""
 
-    def judge(document: Document) -> DocumentOrDrop:
-        code = source_in(document, rule.code)
-        if fault := static_fault(code, rule.lint):
-            return document.dropped(*fault)
-        if sandbox:
-            if not runs_a_test(tests := source_in(document, rule.tests)):
-                return document.dropped("no_tests", "its tests assert nothing, or define a checker and never call it")
-            if fault := fault_under_tests(sandbox, code, tests):
+    config_type = VerifyCode
+
+    def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        config = self.config
+        sandbox = Sandbox(Limits(config.time, config.memory, config.output)) if config.tests else None
+
+        def verify(document: Document) -> DocumentOrDrop:
+            code = source_in(document, config.code)
+            if fault := static_fault(code, config.lint):
                 return document.dropped(*fault)
-        return document
+            if not sandbox:
+                return document
+            tests = source_in(document, config.tests)
+            if not runs_a_test(tests):
+                return document.dropped("no_tests", "its tests assert nothing, or define a checker and never call it")
+            fault = fault_under_tests(sandbox, code, tests)
+            return document.dropped(*fault) if fault else document
 
-    return each_document(judge, items)
+        return each_document(verify, items)

@@ -1,0 +1,40 @@
+"""The `templates` step: thinning out documents that were filled in from one form, such as weather reports."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Mapping
+
+import xxhash
+
+from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.steps.base import DocumentTransform
+from recipes.schema.source_steps import Templates
+
+NUMBER_OR_NAME = re.compile(r"\d[\d.,]*|\b[A-Z]\w*")
+
+
+def template_hash(text: str) -> int:
+    """The hash of the text without its numbers and capitalized words."""
+    return xxhash.xxh3_64_intdigest(" ".join(NUMBER_OR_NAME.sub("#", text).split()).encode())
+
+
+class TemplatesFilter(DocumentTransform[Templates]):
+    """Counts the documents of each template, and then keeps a random `max_documents` or so of each."""
+
+    config_type = Templates
+    surveys = True
+    # Most templates are unique, and only the common ones matter.
+    max_survey_keys = 1_000_000
+
+    def survey(self, document: Document) -> Mapping[Hashable, int]:
+        return {template_hash(document.text): 1}
+
+    def finish_survey(self, counts: Counter[int]) -> None:
+        limit = self.config.max_documents
+        self.kept_shares = {template: limit / count for template, count in counts.items() if count > limit}
+
+    def process(self, document: Document) -> DocumentOrDrop:
+        share = self.kept_shares.get(template_hash(document.text), 1.0)
+        if document.chance("template").random() < share:
+            return document
+        return document.dropped("template", f"{share:.1%} of the documents of its template are kept")

@@ -1,0 +1,224 @@
+"""The `flatten_chat` step: a chat as plain text, with its messages and the fields beside them that belong to it."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from data_prep.read.documents import Document, DocumentOrDrop, fill
+from data_prep.steps.base import DocumentTransform
+from data_prep.steps.transforms import chat_formats as formats
+from data_prep.steps.transforms.chat import (
+    ChatReader,
+    filled_keys,
+    is_metadata,
+    joined,
+    messages_of,
+    parsed_message,
+    role_of,
+    snake_case,
+)
+from data_prep.steps.transforms.structured import as_text, json_or_none, value_in
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json
+from recipes.schema.text_steps import FlattenChat
+
+PREAMBLE_KEYS = frozenset(formats.RECORD_SYSTEM_KEYS + formats.RECORD_TOOL_KEYS)
+CONVERSATION_WORDS = frozenset(
+    formats.RECORD_PROMPT_WORDS
+    + formats.RECORD_REASONING_WORDS
+    + formats.RECORD_REPLY_WORDS
+    + formats.RECORD_OTHER_WORDS
+)
+MIN_PROSE_WORDS = 12
+"""A field of any name that holds so many words in one string may be a part of the conversation."""
+PROSE_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")
+"""Chinese and Japanese have no spaces, so there two characters count as a word."""
+
+
+@functools.lru_cache(maxsize=1024)
+def head_word(name: str) -> str:
+    """The word that says what a field holds: `response` for `model_responses`, `response_2` and `response_text`."""
+    words = [word.removesuffix("s") if word != "analysis" else word for word in re.findall("[a-z]+", name)]
+    while len(words) > 1 and words[-1] in formats.RECORD_NAME_ENDINGS:
+        words.pop()
+    return words[-1] if words else ""
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """The strings and numbers anywhere in a value, but for settings such as "on" and a message's metadata."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        value = json_or_none(value) or value
+    if isinstance(value, dict):
+        for key, inner in filled_keys(value).items():
+            if not is_metadata(key) or isinstance(inner, dict):
+                yield from texts_in(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from texts_in(inner)
+    elif isinstance(value, str | int | float) and str(value).strip().lower() not in ("", *formats.SETTING_VALUES):
+        yield str(value)
+
+
+def single_spaced(text: str) -> str:
+    return " ".join(text.split())
+
+
+def fields_beside(document: Document, messages_field: str) -> Json:
+    """The record's fields that hold something, but for the messages, by their names in snake case.
+
+    Those under `chat_template_kwargs`, and those beside messages that stand inside a field, are among them.
+    """
+    messages_field = messages_field.strip("{}")
+    path = [messages_field] if messages_field in document.fields else re.findall(r"[^.\[\]]+", messages_field)
+    fields: Json = {}
+    container: Any = readable_fields(document)
+    for key in path:
+        if not isinstance(container, dict):
+            break
+        container = filled_keys(container)
+        inner = container.pop(snake_case(key), None)
+        fields |= container
+        container = inner
+    arguments = fields.pop(formats.TEMPLATE_ARGUMENTS, None)
+    if isinstance(arguments, str):
+        arguments = json_or_none(arguments)
+    return filled_keys(arguments) | fields if isinstance(arguments, dict) else fields
+
+
+def readable_fields(document: Document) -> Json:
+    """The record's fields, freed of their file format, without unreadable ones that a chat does not need."""
+    values = {}
+    for name in document.fields:
+        try:
+            values[name] = value_in(document, name)
+        except MidtrainError:
+            if head_word(snake_case(name)) in CONVERSATION_WORDS or snake_case(name) in PREAMBLE_KEYS:
+                raise
+    return values
+
+
+class ChatRecord:
+    """One record: its messages, and the fields beside them. Each field that goes into the text leaves `fields`."""
+
+    def __init__(self, document: Document, config: FlattenChat) -> None:
+        self.config = config
+        self.place = document.place
+        self.reader = ChatReader(config, document.place)
+        self.messages = [parsed_message(message) for message in messages_of(document, config.messages)]
+        self.message_texts = [text for message in self.messages for text in self.reader.message(message)]
+        self.fields = fields_beside(document, config.messages)
+        for name in self.reader.ignored:
+            self.fields.pop(name, None)
+
+    def text(self) -> str:
+        """The whole conversation, or an empty string if no message has text. Raises for a field that would be lost."""
+        chat = joined(self.message_texts)
+        if not chat:
+            return ""
+        preamble = self._take_preamble(chat)
+        kept_prompts = [name for name in self.reader.kept if head_word(name) in formats.RECORD_PROMPT_WORDS]
+        before = self._take(kept_prompts)
+        after = self._take([*self._reply_fields(), *self.reader.kept])
+        text = joined([*preamble, *before, chat, *after])
+        self._refuse_lost_fields(text)
+        return text
+
+    def _take(self, names: Iterable[str]) -> list[str]:
+        """Removes those fields, and returns their texts."""
+        values = [self.fields.pop(name) for name in names if name in self.fields]
+        return [text for value in values for text in self._texts_of(value)]
+
+    def _texts_of(self, value: Any) -> Iterator[str]:
+        """The texts of a field, which may hold messages of its own."""
+        for item in value if isinstance(value, list) else [value]:
+            is_message = isinstance(item, dict) and filled_keys(item).keys() & {*formats.ROLE_KEYS}
+            yield from self.reader.message(item) if is_message else self.reader.content(item, "")
+
+    def _reply_fields(self) -> list[str]:
+        """If the user has the last word: the fields with the reasoning, and then the first with a reply."""
+        last = self.messages[-1]
+        if not isinstance(last, dict) or role_of(filled_keys(last)) != "user":
+            return []
+
+        def named(words: Iterable[str]) -> list[str]:
+            # Only a field that bears the plain name. Of `response_a` and `response_b`, the user must choose.
+            spellings = [f"{word}{ending}" for word in words for ending in ("", "_content", "_text")]
+            return [name for name in spellings if name in self.fields]
+
+        reasoning = [name for name in named(formats.RECORD_REASONING_WORDS) if any(texts_in(self.fields[name]))]
+        return reasoning + named(formats.RECORD_REPLY_WORDS)[:1]
+
+    def _take_preamble(self, chat: str) -> list[str]:
+        """Removes the system prompt and the tools, and returns their texts, unless a message repeats them."""
+        values = {key: self.fields.pop(key) for key in PREAMBLE_KEYS & self.fields.keys()}
+        values = {key: value for key, value in values.items() if isinstance(value, str | list | dict)}
+        if not self.config.system:
+            return []
+        texts: list[str] = []
+        for value in (values[key] for key in formats.RECORD_SYSTEM_KEYS if key in values):
+            system_texts = (
+                self.reader.message(value) if isinstance(value, dict) else self.reader.content(value, "system")
+            )
+            texts += (text for text in system_texts if not chat.lstrip().startswith(text.strip()))
+        for value in (values[key] for key in formats.RECORD_TOOL_KEYS if key in values):
+            is_text_list = isinstance(value, list) and all(isinstance(tool, str) for tool in value)
+            tools = "\n".join(map(as_text, value)) if is_text_list else as_text(value)
+            # A system message may spell the tools in many ways, but each way has their descriptions. A user who says
+            # "Get the weather" has not listed a tool.
+            instructions = joined([*texts, *self._system_texts()])
+            descriptions = re.findall(r'"description": ?"([^"\\]+)', tools) or [tools]
+            is_described = all(description in instructions for description in descriptions)
+            is_quoted = tools.startswith(("[", "{")) and tools in chat
+            if tools not in formats.NO_VALUE and not is_described and not is_quoted:
+                texts.append(tools)
+        return texts
+
+    def _system_texts(self) -> Iterator[str]:
+        for message in self.messages:
+            if isinstance(message, dict) and role_of(filled_keys(message)) in formats.SYSTEM_ROLES:
+                yield from self.reader.message(message)
+
+    def _refuse_lost_fields(self, text: str) -> None:
+        """Raises if a field that is named like a part of the conversation, or that holds prose, is not in the text."""
+        candidates = [(name, part) for name, value in self.fields.items() for part in conversation_parts(name, value)]
+        if not candidates:
+            return
+        spaced_text = single_spaced(text)
+        for name, part in candidates:
+            spaced_part = single_spaced(part)
+            if spaced_part not in spaced_text and not self._is_rendering(spaced_part):
+                raise MidtrainError(
+                    f"{self.place}: the field '{name}' beside the messages holds {part[:60]!r}, which no message "
+                    "does. List it under flatten_chat's 'keep' or 'ignore'."
+                )
+
+    def _is_rendering(self, spaced_part: str) -> bool:
+        """Whether a field holds all the messages again, as a `text` column with a chat template applied does."""
+        return len(self.message_texts) > 1 and all(single_spaced(text) in spaced_part for text in self.message_texts)
+
+
+def conversation_parts(name: str, value: Any) -> Iterator[str]:
+    """The texts in a field beside the messages that may belong to the conversation, by a key's name or as prose."""
+    if head_word(name) in CONVERSATION_WORDS and not name.startswith(("num_", "n_", "is_", "has_")):
+        yield from texts_in(value)
+    elif isinstance(value, dict):
+        for key, inner in filled_keys(value).items():
+            yield from conversation_parts(key, inner)
+    else:
+        yield from (text for text in texts_in(value) if len(PROSE_WORD.findall(text[:1000])) >= MIN_PROSE_WORDS)
+
+
+class ChatFlattener(DocumentTransform[FlattenChat]):
+    """Makes a document's text from all parts of its conversation, or refuses the source."""
+
+    config_type = FlattenChat
+
+    def process(self, document: Document) -> DocumentOrDrop:
+        try:
+            chat = ChatRecord(document, self.config).text()
+        except RecursionError:
+            raise MidtrainError(f"{document.place}: its messages are nested too deeply.") from None
+        # A template's checks of encoding and length apply to this text too.
+        text = fill("{chat}", {"chat": chat}, document.place)
+        return document.with_text(text) if text else document.dropped("empty", "no message has text")

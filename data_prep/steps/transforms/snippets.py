@@ -1,0 +1,45 @@
+"""The `snippets` step: excerpts from all over a long document, for a prompt that has no room for all of it."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.steps.base import DocumentTransform
+from data_prep.steps.transforms.word_index import WordIndex, is_content_word
+from recipes.schema.source_steps import Snippets
+
+COMMON_WORD_INTERVAL = 200
+"""A word that is one in so many of a text's words is common in the language, and not the text's topic."""
+
+
+class SnippetFinder(DocumentTransform[Snippets]):
+    """Sets the field `term` to a word that recurs all over the document, and `snippets` to excerpts around it."""
+
+    config_type = Snippets
+
+    def process(self, document: Document) -> DocumentOrDrop:
+        index = WordIndex(document.text)
+        terms = [word for word, positions in index.positions.items() if is_content_word(word) and self._fits(positions)]
+        if not terms:
+            return document.dropped("no_snippets", f"no word stands in {self.config.count} places that lie apart")
+
+        def merit(word: str) -> tuple[bool, int, int, str]:
+            occurrences = len(index.positions[word])
+            is_topical = occurrences < len(index.words) / COMMON_WORD_INTERVAL
+            return is_topical, min(len(word), 9), occurrences, word
+
+        term = max(terms, key=merit)
+        excerpts = (index.excerpt(position, self.config.around) for position in self._spread(index.positions[term]))
+        snippets = "\n".join(f"- {excerpt}" for excerpt in excerpts)
+        return replace(document, fields=document.fields | {"term": term, "snippets": snippets})
+
+    def _spread(self, positions: list[int]) -> list[int]:
+        """`count` of the positions, taken evenly from the first to the last."""
+        count = self.config.count
+        return [positions[number * (len(positions) - 1) // (count - 1)] for number in range(count)]
+
+    def _fits(self, positions: list[int]) -> bool:
+        """Whether a word at these positions gives `count` excerpts that do not overlap."""
+        if len(positions) < self.config.count:
+            return False
+        return all(later - earlier > 2 * self.config.around for earlier, later in pairwise(self._spread(positions)))
