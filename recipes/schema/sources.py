@@ -7,7 +7,6 @@ from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 from recipes.schema.base import ConfigModel, Location, Locations, Names, Template
 from recipes.schema.generation import Generate
 from recipes.schema.source_steps import AnyStep, check_order
-from recipes.schema.text_steps import Fim, FlattenChat, RenderQa
 from recipes.schema.units import Count, PositiveCount
 
 
@@ -92,7 +91,7 @@ class Source(Description):
     @property
     def template(self) -> str | None:
         """The template of a whole document, with its prompt. None if a step makes the text."""
-        if any(isinstance(step, FlattenChat | RenderQa) for step in self.steps) and "text" not in self.model_fields_set:
+        if any(step.MAKES_TEXT for step in self.steps) and "text" not in self.model_fields_set:
             return None
         return (self.prompt or "") + self.text
 
@@ -102,7 +101,7 @@ class Source(Description):
             raise ValueError("give either 'files' or 'indexed'")
         if self.indexed and {"text", "prompt", "steps"} & self.model_fields_set:
             raise ValueError("'text', 'prompt' and 'steps' do not apply to an indexed source, which holds tokens")
-        if self.prompt and any(isinstance(step, FlattenChat | RenderQa | Fim) for step in self.steps):
+        if self.prompt and any(step.MAKES_TEXT or step.MAKES_TOKENS for step in self.steps):
             raise ValueError("'prompt' does not go with flatten_chat, render_qa or fim, which make a text of their own")
         return self
 
