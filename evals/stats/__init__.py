@@ -1,1 +1,1 @@
-"""Statistics on scores: intervals, verdicts and the fit of a mix."""
+"""Statistics with no model and no workdir: intervals, the verdict's rule, the fit of a mix, and the test for salad."""

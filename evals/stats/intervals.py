@@ -1,4 +1,4 @@
-"""Arms against one shared control: their gains, with intervals that hold for all of them together."""
+"""The gains of arms over one shared control, with confidence intervals that hold for all of them together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,62 +10,81 @@ from evals.stats.metric import Metric
 from midtrain_common.errors import MidtrainError
 
 CONFIDENCE = 0.95
+MIN_VARIANCE = np.finfo(float).tiny ** 0.25
+"""It keeps the ratios of variances defined when all models score exactly the same."""
 
 
 @dataclass(frozen=True)
 class Gains:
-    """For each arm after the control. Above zero is better, whichever way the reading runs."""
+    """A comparison of arms with the control. Each array is [arms - 1], for the arms after the control."""
 
     gain: np.ndarray
+    """Above zero is better, so for a loss it is a fall."""
     margin: np.ndarray | None
-    """Half of the interval's width. None with one seed, when noise is unknown."""
+    """Half of the interval's width. None with one seed, when the noise between seeds is unknown."""
     seed_sd: float | None
-    """Of one run's reading, pooled across arms."""
+    """The standard deviation of one run's value between seeds, pooled across arms. None with one seed."""
     item_se: np.ndarray
+    """The gain's standard error from the choice of items."""
 
 
-def without_arm_and_seed(values: np.ndarray) -> np.ndarray:
-    """A seed's own effect is no noise in a comparison: its arms share a parent and the anchor's order."""
+def seed_residuals(values: np.ndarray) -> np.ndarray:
+    """Returns `values`, [arms, seeds, items], less the mean effects of each arm and each seed.
+
+    A seed's own effect is no noise in a comparison, because its arms share a parent and the anchor's order.
+    """
     values = values - values.mean(0, keepdims=True)
     return values - values.mean(1, keepdims=True)
 
 
-def sampling_variance(values: np.ndarray, like: Metric) -> np.ndarray:
-    """Of the weighted sum along the last axis, had each set held another sample of its items."""
-    total = np.zeros(values.shape[:-1])
-    for number in range(like.sets.max() + 1):
-        own, weights = values[..., like.sets == number], like.weights[like.sets == number]
-        if len(weights) > 1:
-            apart = own - (own @ weights / weights.sum())[..., None]
-            total += np.square(apart) @ np.square(weights) * len(weights) / (len(weights) - 1)
-    return total
+def sampling_variance(values: np.ndarray, layout: Metric) -> np.ndarray:
+    """Returns the variance, [...], of the weighted sum of `values`, [..., items], had each set drawn other items.
+
+    `layout` gives the items' weights and sets.
+    """
+    variance = np.zeros(values.shape[:-1])
+    for set_number in range(layout.sets.max() + 1):
+        in_set = layout.sets == set_number
+        weights = layout.weights[in_set]
+        count = len(weights)
+        if count > 1:
+            set_values = values[..., in_set]
+            deviations = set_values - (set_values @ weights / weights.sum())[..., None]
+            variance += np.square(deviations) @ np.square(weights) * count / (count - 1)
+    return variance
 
 
-def gains_in(values: np.ndarray, like: Metric, comparisons: int) -> Gains:
-    """`values` is [arms, seeds, items], with the control first and higher better."""
+def gains_in(values: np.ndarray, layout: Metric, comparisons: int) -> Gains:
+    """Returns the gains in `values`, [arms, seeds, items], where the control comes first and higher is better.
+
+    The intervals are t intervals over seed noise and item noise, and hold for that many `comparisons` together.
+    """
     arms, seeds, items = values.shape
     differences = (values[1:] - values[:1]).mean(1)
-    gain, by_items = differences @ like.weights, sampling_variance(differences, like)
+    gain = differences @ layout.weights
+    item_variance = sampling_variance(differences, layout)
     if seeds == 1:
-        return Gains(gain, None, None, np.sqrt(by_items))
-    freedom, residuals = (arms - 1) * (seeds - 1), without_arm_and_seed(values)
-    run_variance = float(np.square(residuals @ like.weights).sum()) / freedom
-    by_seeds = 2 * run_variance / seeds
-    # Part of what items vary by is a matter of the seed, and is in the seed noise already.
-    by_items = (by_items - 2 * sampling_variance(residuals, like).sum() / freedom / seeds).clip(min=0)
-    variance = by_seeds + by_items + np.finfo(float).tiny ** 0.25
+        return Gains(gain, margin=None, seed_sd=None, item_se=np.sqrt(item_variance))
+
+    seed_dof = (arms - 1) * (seeds - 1)
+    residuals = seed_residuals(values)
+    run_variance = float(np.square(residuals @ layout.weights).sum()) / seed_dof
+    seed_variance = 2 * run_variance / seeds
+    # Part of the items' variance comes from the seed, and is in `seed_variance` already.
+    counted_twice = 2 * sampling_variance(residuals, layout).sum() / seed_dof / seeds
+    item_variance = (item_variance - counted_twice).clip(min=0)
+    variance = seed_variance + item_variance + MIN_VARIANCE
     # Satterthwaite's degrees of freedom, and Bonferroni's share of the risk.
-    degrees = 1 / np.maximum(
-        (by_seeds / variance) ** 2 / freedom + (by_items / variance) ** 2 / max(items - 1, 1), 1e-6
-    )
-    margin = stdtrit(degrees, 1 - (1 - CONFIDENCE) / 2 / comparisons) * np.sqrt(variance)
-    return Gains(gain, margin, run_variance**0.5, np.sqrt(by_items))
+    inverse_dof = (seed_variance / variance) ** 2 / seed_dof + (item_variance / variance) ** 2 / max(items - 1, 1)
+    dof = 1 / np.maximum(inverse_dof, 1e-6)
+    margin = stdtrit(dof, 1 - (1 - CONFIDENCE) / 2 / comparisons) * np.sqrt(variance)
+    return Gains(gain, margin, seed_sd=run_variance**0.5, item_se=np.sqrt(item_variance))
 
 
-def compare(readings: Sequence[Sequence[Metric]], comparisons: int) -> Gains:
-    """`readings` is by arm, with the control first, and then by seed."""
-    like = readings[0][0]
-    if any(not np.array_equal(one.sets, like.sets) for seeds in readings for one in seeds):
+def compare(metrics: Sequence[Sequence[Metric]], comparisons: int) -> Gains:
+    """Returns the arms' gains. `metrics` is [arms][seeds] with the control first, and all are of the same items."""
+    layout = metrics[0][0]
+    if any(not np.array_equal(metric.sets, layout.sets) for seeds in metrics for metric in seeds):
         raise MidtrainError("the models were scored on different numbers of items, so they cannot be compared.")
-    values = np.array([[one.items for one in seeds] for seeds in readings])
-    return gains_in(values if like.higher_is_better else -values, like, comparisons)
+    values = np.array([[metric.items for metric in seeds] for seeds in metrics])
+    return gains_in(values if layout.higher_is_better else -values, layout, comparisons)

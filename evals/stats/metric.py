@@ -1,4 +1,4 @@
-"""A figure that experiments and guards go by, with the items that it is a weighted sum of."""
+"""A model's score on some items, kept item by item so that comparisons can estimate its noise."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +10,15 @@ from midtrain_common.files import Json
 
 @dataclass(frozen=True)
 class Metric:
+    """A weighted mean of per-item values, such as a loss or an accuracy. Experiments and guards judge by these."""
+
     higher_is_better: bool
     items: np.ndarray
+    """[items]: the value of each document or question."""
     weights: np.ndarray
-    """They sum to one."""
+    """[items], summing to one."""
     sets: np.ndarray
-    """For each item, the number of the set or task that it is a sample of."""
+    """[items]: the number of the loss set or task that each item was sampled from."""
 
     @property
     def value(self) -> float:
@@ -23,30 +26,38 @@ class Metric:
 
     @property
     def has_items(self) -> bool:
-        """False if some set gave only its total, so that its item noise is unknown."""
+        """Whether every set has several items. One that gave only its total has unknown item noise."""
         return bool(np.bincount(self.sets).min() > 1)
 
     @staticmethod
-    def mean_of(results: Sequence[Json], key: str, higher_is_better: bool = True) -> "Metric":
-        """Each result counts equally. One without `items` counts as a single item."""
-        items = [np.array(one.get("items") or [one[key]], float) for one in results]
-        weights = [
-            np.array(one.get("weights") or [1] * len(own), float) for one, own in zip(results, items, strict=True)
-        ]
-        shares = np.concatenate([own / own.sum() for own in weights]) / len(results)
-        sets = np.repeat(np.arange(len(results)), [len(own) for own in items])
-        return Metric(higher_is_better, np.concatenate(items), shares, sets)
+    def mean_of(results: Sequence[Json], total_key: str, higher_is_better: bool = True) -> "Metric":
+        """Returns the plain mean of score files' contents, each of which is one set.
+
+        A result may have `items` and their `weights`. One without counts as a single item, `result[total_key]`.
+        """
+        items = []
+        weights = []
+        for result in results:
+            set_items = np.array(result.get("items") or [result[total_key]], float)
+            set_weights = np.array(result.get("weights") or np.ones(len(set_items)), float)
+            items.append(set_items)
+            weights.append(set_weights / set_weights.sum())
+        sets = np.repeat(np.arange(len(results)), [len(set_items) for set_items in items])
+        return Metric(higher_is_better, np.concatenate(items), np.concatenate(weights) / len(results), sets)
 
     def rise_over(self, other: "Metric") -> "Metric":
-        """Item by item, how far it lies above another reading of the same items."""
+        """Returns, item by item, how far this lies above another metric of the same items."""
         return Metric(True, self.items - other.items, self.weights, self.sets)
 
     @staticmethod
-    def blend(readings: Sequence["Metric"], shares: Sequence[float]) -> "Metric":
-        firsts = np.cumsum([0, *(one.sets.max() + 1 for one in readings)])
-        return Metric(
-            readings[0].higher_is_better,
-            np.concatenate([one.items for one in readings]),
-            np.concatenate([one.weights * share / sum(shares) for one, share in zip(readings, shares, strict=True)]),
-            np.concatenate([one.sets + first for one, first in zip(readings, firsts, strict=False)]),
-        )
+    def blend(metrics: Sequence["Metric"], shares: Sequence[float]) -> "Metric":
+        """Returns the weighted mean of metrics that all run in one direction. Their sets stay apart."""
+        weights = []
+        sets = []
+        first_set = 0
+        for metric, share in zip(metrics, shares, strict=True):
+            weights.append(metric.weights * share / sum(shares))
+            sets.append(metric.sets + first_set)
+            first_set += metric.sets.max() + 1
+        items = np.concatenate([metric.items for metric in metrics])
+        return Metric(metrics[0].higher_is_better, items, np.concatenate(weights), np.concatenate(sets))

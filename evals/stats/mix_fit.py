@@ -1,6 +1,7 @@
-"""Fitting a reading to mixture weights, and finding the best allowed mix.
+"""Regressing a metric on mixture weights, and finding the best allowed mix.
 
-The model is c + sum of b_i log(w_i + e): the first tokens of a source do the most. A large e makes it a straight line.
+The model is c + sum of b_i log(w_i + offset), in which the first tokens of a source do the most. A large offset makes
+it linear. The offset and the ridge penalty are chosen by leave-one-out error.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,9 @@ from itertools import product
 import numpy as np
 
 OFFSETS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
-RIDGES = (1e-6, 1e-3, 1e-2, 0.1, 1.0)
+RIDGE_PENALTIES = (1e-6, 1e-3, 1e-2, 0.1, 1.0)
+"""Relative to the mean of the Gram matrix's diagonal."""
+CONSTRAINT_TOLERANCE = 1e-6
 
 
 def root_mean_square(values: np.ndarray) -> float:
@@ -25,27 +28,34 @@ def is_trusted(held_out_error: float, spread: float) -> bool:
 
 @dataclass(frozen=True)
 class Fit:
-    """A reading as a function of the weights, with the runs that it was fitted to."""
+    """A metric as a function of the mixture weights, with the runs that it was fitted to."""
 
     offset: float
-    slopes: np.ndarray
-    constant: float
+    coefficients: np.ndarray
+    """[sources]"""
+    intercept: float
     weights: np.ndarray
+    """[runs, sources]: the mixes that were trained."""
     values: np.ndarray
+    """[runs]: the metric after each."""
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
-        return np.log(weights.clip(min=0) + self.offset) @ self.slopes + self.constant
+        """Returns the prediction, [...], for `weights`, [..., sources]."""
+        return np.log(weights.clip(min=0) + self.offset) @ self.coefficients + self.intercept
 
     @cached_property
     def errors(self) -> np.ndarray:
-        """On each run, when that is left out.
+        """The error on each run, [runs], of a fit that leaves that run out.
 
-        Without the only run that lacks a source, as the control does, a logarithm may overshoot it by far. The fit that
-        is used has that run, so it is held to no more than the error of the nearest run's value.
+        Where a run is the only one without some source, as the control is, a logarithm that is fitted to the others may
+        overshoot it by far. The fit that is used does have that run, so its error is capped at that of the nearest run.
         """
-        errors, is_absent = held_out_predictions(self.weights, self.values) - self.values, self.weights == 0
-        for run in np.flatnonzero(is_absent[:, is_absent.sum(0) == 1].any(1)):
-            nearest = np.argsort(np.linalg.norm(self.weights - self.weights[run], axis=1))[1]
+        errors = held_out_predictions(self.weights, self.values) - self.values
+        is_absent = self.weights == 0
+        is_absent_once = is_absent.sum(0) == 1
+        for run in np.flatnonzero(is_absent[:, is_absent_once].any(1)):
+            distances = np.linalg.norm(self.weights - self.weights[run], axis=1)
+            nearest = np.argsort(distances)[1]
             errors[run] = min(errors[run], self.values[nearest] - self.values[run], key=abs)
         return errors
 
@@ -55,6 +65,7 @@ class Fit:
 
     @property
     def spread(self) -> float:
+        """The metric's standard deviation across the runs."""
         return float(self.values.std(ddof=1))
 
     @property
@@ -62,33 +73,45 @@ class Fit:
         return is_trusted(self.held_out_error, self.spread)
 
 
-def ridge(weights: np.ndarray, values: np.ndarray, offset: float, strength: float) -> tuple[float, Fit]:
-    """The fit, after the mean square of its errors on each run when that is left out."""
+def ridge_regression(weights: np.ndarray, values: np.ndarray, offset: float, penalty: float) -> tuple[Fit, float]:
+    """Returns the fit for one offset and penalty, and its mean squared leave-one-out error."""
     features = np.log(weights + offset)
     centred = features - features.mean(0)
     gram = centred.T @ centred
-    solver = np.linalg.solve(gram + strength * np.trace(gram) / len(gram) * np.eye(len(gram)), centred.T)
-    slopes, leverage = solver @ values, np.einsum("ij,ji->i", centred, solver) + 1 / len(values)
-    fit = Fit(offset, slopes, float(values.mean() - features.mean(0) @ slopes), weights, values)
-    return float(np.mean(np.square((values - fit(weights)) / (1 - leverage).clip(min=1e-9)))), fit
+    solver = np.linalg.solve(gram + penalty * np.trace(gram) / len(gram) * np.eye(len(gram)), centred.T)
+    coefficients = solver @ values
+    intercept = float(values.mean() - features.mean(0) @ coefficients)
+    fitted = Fit(offset, coefficients, intercept, weights, values)
+    # A linear model's leave-one-out error is its residual over one minus the run's leverage.
+    leverage = np.einsum("ij,ji->i", centred, solver) + 1 / len(values)
+    errors = (values - fitted(weights)) / (1 - leverage).clip(min=1e-9)
+    return fitted, float(np.mean(np.square(errors)))
 
 
 def fit(weights: np.ndarray, values: np.ndarray) -> Fit:
-    """`weights` is [runs, sources]."""
-    return min((ridge(weights, values, *settings) for settings in product(OFFSETS, RIDGES)), key=lambda one: one[0])[1]
+    """Returns the fit of `values`, [runs], to `weights`, [runs, sources], with the lowest leave-one-out error."""
+    candidates = [ridge_regression(weights, values, *settings) for settings in product(OFFSETS, RIDGE_PENALTIES)]
+    best, _ = min(candidates, key=lambda candidate: candidate[1])
+    return best
 
 
 def held_out_predictions(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Each run's, by a fit that did not see it, not even to choose its offset and ridge."""
-    others = ~np.eye(len(values), dtype=bool)
-    return np.array([fit(weights[rest], values[rest])(own) for own, rest in zip(weights, others, strict=True)])
+    """Returns each run's prediction, [runs], by a fit that did not see it, not even to choose offset and penalty."""
+    predictions = []
+    for run in range(len(values)):
+        others = np.arange(len(values)) != run
+        predictions.append(fit(weights[others], values[others])(weights[run]))
+    return np.array(predictions)
 
 
 def trusted_fits_suffice(objective: Sequence[tuple[Fit, float]]) -> bool:
-    """Whether they predict the weighted sum of all the readings, with each of the others taken for a constant."""
-    errors = [share * (one.errors if one.trusted else one.values.mean() - one.values) for one, share in objective]
-    total = np.sum([share * one.values for one, share in objective], axis=0)
-    return is_trusted(root_mean_square(np.sum(errors, axis=0)), float(total.std(ddof=1)))
+    """Whether a weighted sum of metrics is predicted well enough when each untrusted fit is replaced by its mean."""
+    errors = []
+    values = []
+    for fitted, share in objective:
+        errors.append(share * (fitted.errors if fitted.trusted else fitted.values.mean() - fitted.values))
+        values.append(share * fitted.values)
+    return is_trusted(root_mean_square(np.sum(errors, axis=0)), float(np.sum(values, axis=0).std(ddof=1)))
 
 
 def best_mix(
@@ -97,27 +120,31 @@ def best_mix(
     bounds: Sequence[tuple[float, float]],
     starts: np.ndarray,
 ) -> np.ndarray | None:
-    """Weights that sum to one and maximize the weighted fits, with each of `floors` at or above its value.
+    """Returns the weights, [sources], that maximize the weighted sum of the `objective` fits.
 
-    None if there are no such weights, or if one of the fits is not to be trusted.
+    They sum to one, lie within `bounds`, and keep each fit in `floors` at or above its value. The search begins at each
+    of `starts`, [starts, sources]. The result is None if there are no such weights, or if any fit is not trusted.
     """
     # It is slow to import, and `status` needs only `is_trusted`.
     from scipy.optimize import minimize
 
-    if not all(one.trusted for one, _ in (*objective, *floors)):
+    if not all(fitted.trusted for fitted, _ in (*objective, *floors)):
         return None
 
     def loss(weights: np.ndarray) -> float:
-        return -sum(share * float(one(weights)) for one, share in objective)
+        return -sum(share * float(fitted(weights)) for fitted, share in objective)
 
     def slack(weights: np.ndarray) -> np.ndarray:
-        return np.array([1.0, *(one(weights) - floor for one, floor in floors)])
+        # The constant keeps the constraint from being empty in a recipe with no guard.
+        return np.array([1.0, *(fitted(weights) - floor for fitted, floor in floors)])
 
-    rules = [{"type": "eq", "fun": lambda weights: weights.sum() - 1}, {"type": "ineq", "fun": slack}]
+    def is_allowed(weights: np.ndarray) -> bool:
+        return abs(weights.sum() - 1) < CONSTRAINT_TOLERANCE and slack(weights).min() > -CONSTRAINT_TOLERANCE
+
+    constraints = [{"type": "eq", "fun": lambda weights: weights.sum() - 1}, {"type": "ineq", "fun": slack}]
     low, high = np.transpose(bounds)
-    found = [
-        minimize(loss, start.clip(low, high), method="SLSQP", bounds=bounds, constraints=rules, tol=1e-10).x
+    optima = [
+        minimize(loss, start.clip(low, high), method="SLSQP", bounds=bounds, constraints=constraints, tol=1e-10).x
         for start in starts
     ]
-    allowed = [weights for weights in found if abs(weights.sum() - 1) < 1e-6 and slack(weights).min() > -1e-6]
-    return min(allowed, key=loss, default=None)
+    return min(filter(is_allowed, optima), key=loss, default=None)

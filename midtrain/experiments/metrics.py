@@ -17,9 +17,8 @@ ArmRuns = list[list[TrainRun]]
 def guarded_metrics(recipe: Recipe, excluded: Sources = frozenset()) -> Iterator[tuple[Target, float]]:
     """Yields each metric of each capability that has a guard, with the forgetting that the guard tolerates."""
     for name, capability in recipe.evals.items():
-        if capability.guard:
-            for metric in capability.readings(excluded):
-                yield Target.single(name, metric), capability.guard.allows(metric)
+        for metric, tolerance in capability.tolerances(excluded).items():
+            yield Target.single(name, metric), tolerance
 
 
 def judged_model(experiment: Experiment, run: TrainRun) -> CheckpointRef:
@@ -51,7 +50,7 @@ class MetricReader:
 
     def _read_uncached(self, model: CheckpointRef, capability: str, metric: str, excluded: Sources) -> Metric:
         self._require_scored(model)
-        return self.scores.suite.clusters[capability].reading(metric, self.scores.results(model), excluded)
+        return self.scores.suite.capabilities[capability].metric(metric, self.scores.results(model), excluded)
 
     def of_model(self, model: CheckpointRef, target: Target, excluded: Sources = frozenset()) -> Metric:
         """Returns a model's value of the target, leaving out the held-out text of the `excluded` sources."""

@@ -3,22 +3,62 @@
 A model that has not seen a kind of text gains on it from word frequencies alone, and word salad has those.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from data_prep.shards.dataset import TokenizedDataset
+from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.loss import MeanLoss
-from evals.measures.word_order import is_salad
 from evals.stats.intervals import compare
 from evals.stats.metric import Metric
 from evals.stats.records import Gain
 from evals.stats.verdicts import gain_of_arm
+from evals.stats.word_salad import is_salad
 from midtrain.experiments.base import LossesByModel
 from midtrain.experiments.metrics import Sources
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef
+
+SAMPLE_BYTES = 500_000
+MAX_SAMPLED_DOCUMENTS = 20_000
+DOCUMENTS_PER_BLOCK = 64
+TOKENS_PER_DOCUMENT = 2048
+
+
+def sample_texts(dataset: TokenizedDataset, tokenizer: Tokenizer, skip_prompts: bool) -> Iterator[str]:
+    """Yields about SAMPLE_BYTES of text: the middles of random training documents from all over the source."""
+    rng = np.random.default_rng(0)
+    block_count = len(dataset.block_tokens)
+    # A source of few documents gives more of each. A token is about four bytes.
+    max_tokens = max(TOKENS_PER_DOCUMENT, SAMPLE_BYTES // 4 // max(block_count, 1))
+    sampled_bytes = 0
+    sampled_documents = 0
+    for block in rng.permutation(block_count):
+        documents = dataset.documents_in(np.array([block]))
+        for row in rng.permutation(len(documents.number))[:DOCUMENTS_PER_BLOCK]:
+            number = int(documents.number[row])
+            skipped = dataset.prompt_length(number) if skip_prompts else 0
+            # The last token ends the document, and is no text.
+            length = max(int(documents.length[row]) - skipped - 1, 0)
+            size = min(length, max_tokens)
+            start = int(documents.start[row]) + skipped + (length - size) // 2
+            text = tokenizer.codec.decode(dataset.read(number, start, size).tolist()) if size else ""
+            yield text
+            sampled_bytes += len(text.encode())
+            sampled_documents += 1
+            if sampled_bytes >= SAMPLE_BYTES or sampled_documents >= MAX_SAMPLED_DOCUMENTS:
+                return
+
+
+def is_salad_source(dataset: TokenizedDataset, tokenizer: Tokenizer) -> bool:
+    """Whether a source's documents are word salad, or what follows their prompts is, however long the prompts are."""
+    if dataset.manifest.has_prompts and is_salad(sample_texts(dataset, tokenizer, skip_prompts=True)):
+        return True
+    return is_salad(sample_texts(dataset, tokenizer, skip_prompts=False))
 
 
 class SaladSources:
@@ -32,7 +72,7 @@ class SaladSources:
         """Returns those of the sources that are word salad."""
         folders = {name: self.workspace.shards(name) for name in sources}
         for folder in set(folders.values()) - self._is_salad.keys():
-            self._is_salad[folder] = is_salad(TokenizedDataset(folder), self.workspace.tokenizer)
+            self._is_salad[folder] = is_salad_source(TokenizedDataset(folder), self.workspace.tokenizer)
         return [name for name, folder in folders.items() if self._is_salad[folder]]
 
 
@@ -50,7 +90,7 @@ class WordOrderTest:
 
     def _loss_pairs(self) -> dict[str, list[tuple[MeanLoss, MeanLoss]]]:
         """Returns each loss set as written and shuffled, for the capabilities whose items have words to shuffle."""
-        pairs = {name: self.scores.suite.clusters[name].contrasts(self.excluded) for name in self.weights}
+        pairs = {name: self.scores.suite.capabilities[name].contrasts(self.excluded) for name in self.weights}
         return {name: sets for name, sets in pairs.items() if sets}
 
     def missing_measures(self) -> LossesByModel:

@@ -170,7 +170,7 @@ class ExperimentDesign(Design):
             if name not in recipe.evals:
                 hint = suggest(name, recipe.evals)
                 raise MidtrainError(f"{key}: there is no capability '{name}' under evals. {hint}")
-            metrics[name] = recipe.evals[name].readings(self.excluded_sources(arm, recipe))
+            metrics[name] = recipe.evals[name].metric_names(self.excluded_sources(arm, recipe))
             if not metrics[name]:
                 raise MidtrainError(
                     f"evals.{name} holds only the held-out text of '{arm.label}' itself, on which even useless data "

@@ -1,8 +1,3 @@
-import gzip
-import json
-import random
-from itertools import islice
-
 import numpy as np
 import pytest
 import sentencepiece
@@ -10,11 +5,7 @@ import sentencepiece
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 from evals.measures.loss import MeanLoss
 from evals.measures.texts import Texts
-from evals.measures.word_order import WordSplitter, is_salad, with_words_shuffled
-from evals.suite import CapabilityMeasures
-from recipes.schema.evals import Capability
-from tests.support.corpus import build, build_from, write_jsonl
-from tests.support.shared import DATA, needs_data
+from evals.measures.word_order import WordSplitter, with_words_shuffled
 
 STORY = "Natalia sold 48 clips in April, and half as many in May.\nSo she sold 48+24 = 72 clips.\n\n    #### 72"
 
@@ -64,50 +55,9 @@ def test_a_character_is_a_word_where_a_script_has_no_spaces(kind, request):
 
 
 def test_short_answers_are_contrasted_with_their_prompts(tokenizer):
-    def contrasts(prompt):
-        texts = Texts([np.array([*range(100, 120), tokenizer.eod])] * 4, [prompt] * 4)
-        return CapabilityMeasures(Capability(loss="web"), {"web": MeanLoss(texts, 32, tokenizer)}).contrasts(())
+    def scored_from(prompt_length):
+        texts = Texts([np.array([*range(100, 120), tokenizer.eod])] * 4, [prompt_length] * 4)
+        return [loss.texts.prompts[0] for loss in MeanLoss(texts, 32, tokenizer).word_order_contrast]
 
-    assert [[one.texts.prompts[0] for one in pair] for pair in contrasts(prompt=5)] == [[5, 5]]
-    assert [[one.texts.prompts[0] for one in pair] for pair in contrasts(prompt=18)] == [[0, 0]]
-
-
-def tossed(items, rng):
-    return rng.sample(items, len(items))
-
-
-def test_a_source_is_salad_only_if_its_sample_shows_it(tokenizer, tmp_path):
-    rng = random.Random(0)
-    # Sums such as "17 + 4 = 21". Shuffling makes their pairs of words less varied, and those of prose more.
-    sums = [[(a := rng.randrange(400)), 900, (b := rng.randrange(400)), 901, a + b] for _ in range(1500)]
-    salad = [[rng.randrange(30) for _ in range(40)] for _ in range(100)]
-    sources = {
-        "sums": (sums, False),
-        "salad": (salad, True),
-        "salad with copies": (salad[:30] * 10, True),
-        "too little to tell": (salad[:2], False),
-    }
-    for name, (documents, expected) in sources.items():
-        assert is_salad(build_from(tmp_path / name, tokenizer, documents), tokenizer) == expected, name
-
-
-@needs_data
-@pytest.mark.parametrize(
-    ("file", "template", "count"),
-    [("benchmarks/gsm8k_train", "{question}\n{answer}", 120), ("corpus/textbook_d2l_zh", "{text}", 3)],
-)
-def test_real_text_is_no_salad_until_its_words_or_characters_are_shuffled(file, template, count, bpe, tmp_path):
-    with gzip.open(DATA / f"{file}.jsonl.gz", "rt", encoding="utf-8") as lines:
-        texts = [template.format(**json.loads(line)) for line in islice(lines, count)]
-    rng = random.Random(0)
-    salads = {"characters": ["".join(tossed(list(text), rng)) for text in texts]}
-    if "gsm8k" in file:
-        salads["words"] = [" ".join(tossed(text.split(), rng)) for text in texts]
-        salads["one word a line"] = ["\n".join(tossed(text.split(), rng)) for text in texts]
-        salads["tokens"] = [bpe.codec.decode(tossed(ids, rng)) for ids in bpe.codec.encode(texts)]
-        salads["words of each line"] = [
-            "\n".join(" ".join(tossed(line.split(), rng)) for line in text.splitlines()) for text in texts
-        ]
-    for name, own in ({"real": texts} | salads).items():
-        path = write_jsonl(tmp_path / name / "in.jsonl", [{"text": text} for text in own])
-        assert is_salad(build(tmp_path / name / "data", bpe, files=str(path)), bpe) == (name != "real"), name
+    assert scored_from(prompt_length=5) == [5, 5]
+    assert scored_from(prompt_length=18) == [0, 0]

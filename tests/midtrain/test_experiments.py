@@ -8,6 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 from data_prep.shards.dataset import TokenizedDataset
+from midtrain.cli import open_workspace
+from midtrain.experiments.decisions import all_decisions
+from midtrain.experiments.saved import read_decisions
+from midtrain.scoring.store import ScoreStore
+from midtrain.workdir.lineage import Lineage
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import load_recipe
 from tests.support.corpus import EOD, words, write_documents, write_jsonl
@@ -15,8 +20,8 @@ from tests.support.models import load, mean_loss, save_awkward
 
 
 def drawn(seed, count, low, high, length=20):
-    chance = random.Random(seed)
-    return [[chance.randrange(low, high) for _ in range(length)] for _ in range(count)]
+    rng = random.Random(seed)
+    return [[rng.randrange(low, high) for _ in range(length)] for _ in range(count)]
 
 
 def phrases(seed, count, low=200):
@@ -84,7 +89,17 @@ def test_a_microanneal_keeps_what_helps_on_the_benchmark_and_not_what_helps_on_i
     assert not (lab.stage("screen-useful-seed1") / "checkpoints").exists()
     assert "Nothing to do" in lab.run()
 
-    lab.change(evals={"general": {"guard": {"tolerance": 0}}}).command("report")
+    # Under a stricter guard the verdicts are outdated, and only `write` replaces them.
+    lab.change(evals={"general": {"guard": {"tolerance": 0}}})
+    workspace = open_workspace(str(lab.path), [])
+    scores = ScoreStore(Lineage(workspace))
+    (decision,) = [decision for decision in all_decisions(workspace) if decision.name == "screen"]
+    files = {path: path.stat().st_mtime_ns for path in lab.work.rglob("*.json")}
+    assert decision.decide(scores)["useful"].verdict != "keep" and not decision.is_done(scores)
+    lab.command("status")
+    assert {path: path.stat().st_mtime_ns for path in lab.work.rglob("*.json")} == files
+    lab.command("report")
+    assert decision.is_done(scores) and read_decisions(workspace).verdicts["screen"] == decision.decide(scores)
     assert read(lab, "screen")["useful"]["verdict"] != "keep"
     lab.change(stages={"screen": {"microanneal": {"share": 0.3}}}).command("report")
     assert not (lab.stage("screen") / "verdicts.json").exists()
