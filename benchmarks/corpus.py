@@ -19,8 +19,8 @@ TEMPLATES = {
 
 
 def real_texts(data: Path) -> list[str]:
-    """About 50 MB."""
-    texts = [text for name, own in TEMPLATES.items() for text in read_texts([f"{data}/{name}.jsonl.gz"], own)]
+    """Returns about 50 MB of texts from the data folder and Python's standard library, shuffled."""
+    texts = [text for name, template in TEMPLATES.items() for text in read_texts([f"{data}/{name}.jsonl.gz"], template)]
     library = Path(sysconfig.get_path("stdlib"))
     texts += [
         path.read_text() for pattern in ("[a-z]*.py", "[a-e]*/[a-z]*.py") for path in sorted(library.glob(pattern))
@@ -32,16 +32,17 @@ def real_texts(data: Path) -> list[str]:
 
 
 def rounds(texts: list[str]) -> Iterator[str]:
-    """The texts, and then again and again with their words in another order, so that none is a copy."""
+    """Yields the texts, and then the same without end with their words shuffled, so that none is a duplicate."""
     yield from texts
-    for chance in map(random.Random, count()):
+    for rng in map(random.Random, count()):
         for text in texts:
-            chance.shuffle(words := text.split(" "))
+            words = text.split(" ")
+            rng.shuffle(words)
             yield " ".join(words)
 
 
 def write_jsonl(path: Path, texts: Iterator[str], megabytes: float) -> float:
-    """Returns the megabytes of text that it holds."""
+    """Writes texts until they reach `megabytes`, and returns the megabytes of text that were written."""
     size = 0
     with path.open("w") as file:
         for number, text in enumerate(texts):

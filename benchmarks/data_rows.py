@@ -1,4 +1,4 @@
-"""Tokenizing, near-dedup and decontamination: beside datatrove, at ten times the size, and on awkward input."""
+"""Benchmarks of tokenizing, near-dedup and decontamination: against datatrove, at scale, and on awkward input."""
 
 import filecmp
 import gzip
@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import process
 from benchmarks.corpus import real_texts, rounds, write_jsonl
 from data_prep.shards.indexed_dataset import beside
+from data_prep.shards.manifest import Manifest
 from midtrain.workdir.hub import fetch
 
 MEGABYTES = 200
@@ -23,50 +24,64 @@ def tokenizer() -> Path:
 
 
 def prepare(folder: Path, data: Path, step: str, procs: int = 1) -> dict:
-    """Dedup and decontamination start from the tokenized parts, and end with the kept documents' shards."""
+    """Runs `midtrain prepare` with one of `STEPS`, or `held_out`, turned on. Returns its cost and its drops.
+
+    After `tokenize`, the others start from the tokenized parts, and end with the kept documents' shards.
+    """
     items = [
         {
             "name": name,
             "files": f"{data}/benchmarks/{name}.jsonl.gz",
-            "question": f"{{{asked}}}",
+            "question": f"{{{question}}}",
             "answer": f"{{{answer}}}",
         }
-        for name, (asked, answer) in PROTECTED.items()
+        for name, (question, answer) in PROTECTED.items()
     ]
-    own = {"dedup": {"dedup": "near"}, "decontaminate": {"decontaminate": items}}.get(step, {})
-    own |= {"holdout_tokens": 200_000} if step == "held_out" else {}
-    recipe = {"workdir": str(folder / "run"), "tokenizer": str(tokenizer()), "data": {"holdout_tokens": 0, **own}}
-    (folder / "recipe.yaml").write_text(json.dumps(recipe | {"sources": {"text": {"files": f"{folder}/in/*"}}}))
-    found = process.midtrain("prepare", folder / "recipe.yaml", "--procs", procs, one_thread=True)
-    return found | {
-        "dropped": sum(json.loads((folder / "run/data/text/manifest.json").read_text())["dropped"].values())
+    settings_by_step = {
+        "tokenize": {},
+        "dedup": {"dedup": "near"},
+        "decontaminate": {"decontaminate": items},
+        "held_out": {"holdout_tokens": 200_000},
     }
+    recipe = {
+        "workdir": str(folder / "run"),
+        "tokenizer": str(tokenizer()),
+        "data": {"holdout_tokens": 0} | settings_by_step[step],
+        "sources": {"text": {"files": f"{folder}/in/*"}},
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    cost = process.midtrain("prepare", folder / "recipe.yaml", "--procs", procs, one_thread=True)
+    return cost | {"dropped": sum(Manifest.read(folder / "run/data/text").dropped.values())}
 
 
 def with_input(folder: Path, texts: Iterator[str], megabytes: float) -> float:
+    """Empties `folder`, and writes one input file into it. Returns the megabytes of text."""
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "in").mkdir(parents=True)
     return write_jsonl(folder / "in" / "text.jsonl", texts, megabytes)
 
 
 def compile_kernels(scratch: Path, data: Path) -> None:
-    """numba does so once for each installation."""
+    """Has numba compile its kernels, which it does once for each installation, so that this is not timed."""
     with_input(scratch, rounds(real_texts(data)), 1)
     for step in STEPS:
         prepare(scratch, data, step)
 
 
 def same_ids(folder: Path) -> bool:
-    manifest = json.loads((folder / "run/data/text/manifest.json").read_text())
+    """Returns whether midtrain and datatrove wrote the same token ids."""
+    manifest = Manifest.read(folder / "run/data/text")
     with (folder / "ours.bin").open("wb") as joined:
-        for prefix in manifest["train"]:
+        for prefix in manifest.train:
             joined.write(beside(folder / "run/data/text" / prefix, ".bin").read_bytes())
     return filecmp.cmp(folder / "ours.bin", next((folder / "tokenize").glob("*.bin")), shallow=False)
 
 
 def beside_datatrove(scratch: Path, data: Path) -> dict:
+    """Returns the cost of each of `STEPS` in midtrain and in datatrove, on the same text and one thread."""
     compile_kernels(scratch, data)
-    size, rows = with_input(scratch, rounds(real_texts(data)), MEGABYTES), {}
+    size = with_input(scratch, rounds(real_texts(data)), MEGABYTES)
+    rows = {}
     protected = [f"{data}/benchmarks/{name}.jsonl.gz,{','.join(fields)}" for name, fields in PROTECTED.items()]
     for step, arguments in zip(STEPS, ([tokenizer()], [], protected), strict=True):
         ours = prepare(scratch, data, step)
@@ -74,18 +89,19 @@ def beside_datatrove(scratch: Path, data: Path) -> dict:
             process.PEERS / "python", PEER, step, scratch / "in", scratch / step, *arguments, one_thread=True
         )
         sides = {
-            name: one | {"mb_per_cpu_second": size / one["cpu_seconds"]}
-            for name, one in (("midtrain", ours), ("datatrove", peer))
+            name: cost | {"mb_per_cpu_second": size / cost["cpu_seconds"]}
+            for name, cost in (("midtrain", ours), ("datatrove", peer))
         }
         rows[step] = sides | {"ratio": peer["cpu_seconds"] / ours["cpu_seconds"]}
-        rows[step] |= {"same_ids": same_ids(scratch)} if step == "tokenize" else {}
+        if step == "tokenize":
+            rows[step]["same_ids"] = same_ids(scratch)
     held_out = prepare(scratch, data, "held_out")
     rows["held_out"] = {"midtrain": held_out | {"mb_per_cpu_second": size / held_out["cpu_seconds"]}}
     return rows
 
 
 def scale(scratch: Path, data: Path) -> dict:
-    """Each input is one file, and has two workers."""
+    """Returns the cost of each of `STEPS` on large and awkward inputs. Each is one file, read by two workers."""
     compile_kernels(scratch, data)
     texts = real_texts(data)
     with_input(scratch, rounds(texts), 1)
@@ -101,8 +117,8 @@ def scale(scratch: Path, data: Path) -> dict:
             MEGABYTES,
         ),
     }
-    for name, (make, megabytes) in cases.items():
-        rows[name] = {"megabytes": with_input(scratch, make(), megabytes)}
+    for name, (make_texts, megabytes) in cases.items():
+        rows[name] = {"megabytes": with_input(scratch, make_texts(), megabytes)}
         if "gzipped" in name:
             with (
                 (scratch / "in/text.jsonl").open("rb") as plain,

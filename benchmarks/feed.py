@@ -1,4 +1,7 @@
-"""One side of a row on reading batches, in a process of its own: python -m benchmarks.feed WHAT FOLDER [SEQ_LEN]"""
+"""One measurement of the data loader or of Megatron's datasets, in a process of its own, for `feed_rows`.
+
+python -m benchmarks.feed {first,last,blend,midtrain,megatron} FOLDER [SEQ_LEN]
+"""
 
 import json
 import sys
@@ -14,45 +17,51 @@ import psutil
 from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from recipes.loading.loader import parse_stage
 
-SOURCES, SHARDS, TOKENS = 24, 3000, 10**12
+SOURCES = 24
+SHARDS = 3000
+TOKENS = 10**12
 WEIGHTS = {f"source{n}": 1 + n % 5 for n in range(SOURCES)}
-BATCH = 4 << 20
+BATCH_TOKENS = 4 << 20
 TIMED_TOKENS = 32 << 20
 
 
-def feed_of(shards: dict[str, Path], seq_len: int, tokens: int) -> DataLoader:
-    given = {"seq_len": seq_len, "batch_tokens": BATCH, "tokens": tokens, "lr": {"peak": 0}}
-    stage = parse_stage("", given | {"mix": {name: WEIGHTS.get(name, 1) for name in shards}}, {})
-    return DataLoader(DataLoaderConfig(stage, 0, {0: list(stage.mix)}, shards, {}))
+def make_loader(shards: dict[str, Path], seq_len: int, tokens: int) -> DataLoader:
+    settings = {"seq_len": seq_len, "batch_tokens": BATCH_TOKENS, "tokens": tokens, "lr": {"peak": 0}}
+    stage = parse_stage("", settings | {"mix": {name: WEIGHTS.get(name, 1) for name in shards}}, {})
+    return DataLoader(DataLoaderConfig(stage, seed=0, mixes={0: list(stage.mix)}, shards=shards, before={}))
 
 
-def peak_mb() -> float:
-    return (
-        next(int(line.split()[1]) for line in Path("/proc/self/status").open() if line.startswith("VmHWM")) * 1024 / 1e6
-    )
+def peak_rss_mb() -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
 
 
-def timed(work: Callable[[], object]) -> dict:
-    Path("/proc/self/clear_refs").write_text("5")
-    before, start = psutil.Process().memory_info().rss / 1e6, time.perf_counter()
-    work()
-    return {"seconds": time.perf_counter() - start, "mb_beyond_imports": peak_mb() - before}
+def timed(function: Callable[[], object]) -> dict:
+    """Returns the seconds that a call takes, and how far it raises the peak memory."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    rss_before_mb = psutil.Process().memory_info().rss / 1e6
+    start = time.perf_counter()
+    function()
+    return {"seconds": time.perf_counter() - start, "mb_beyond_imports": peak_rss_mb() - rss_before_mb}
 
 
-def start(folder: Path, step: int) -> dict:
-    """One rank reads the whole batch of 4Mi tokens."""
+def time_to_batch(folder: Path, step: int | None) -> dict:
+    """Times one rank that opens a trillion-token mixture and reads the whole batch of a step, or of the last one."""
 
     def read() -> None:
-        feed = feed_of({name: folder / name for name in WEIGHTS}, 8192, TOKENS)
-        assert sum(len(row.tokens) for row in feed.micro_batches(step or feed.settings.steps)) == BATCH
+        loader = make_loader({name: folder / name for name in WEIGHTS}, 8192, TOKENS)
+        micro_batches = loader.micro_batches(step or loader.settings.steps)
+        assert sum(len(batch.tokens) for batch in micro_batches) == BATCH_TOKENS
 
     return timed(read)
 
 
 def blend_index(_folder: Path) -> dict:
+    """Times Megatron's blend index for the same mixture, which it must build before its first batch."""
     from megatron.core.datasets import helpers
 
-    size, weights = TOKENS // 8192, np.array(list(WEIGHTS.values())) / sum(WEIGHTS.values())
+    size = TOKENS // 8192
+    weights = np.array(list(WEIGHTS.values())) / sum(WEIGHTS.values())
     return timed(
         lambda: helpers.build_blending_indices(
             np.zeros(size, np.int16), np.zeros(size, np.int64), weights, SOURCES, size, False
@@ -60,19 +69,20 @@ def blend_index(_folder: Path) -> dict:
     )
 
 
-def rate(read: Callable[[int], object], batches: range) -> dict:
-    begin = time.perf_counter()
-    for batch in batches:
-        read(batch)
-    return {"tokens_per_second": len(batches) * BATCH / (time.perf_counter() - begin)}
+def throughput(read_batch: Callable[[int], object], steps: range) -> dict:
+    start = time.perf_counter()
+    for step in steps:
+        read_batch(step)
+    return {"tokens_per_second": len(steps) * BATCH_TOKENS / (time.perf_counter() - start)}
 
 
-def ours(folder: Path, seq_len: int) -> dict:
-    return rate(feed_of({"text": folder}, seq_len, TIMED_TOKENS).micro_batches, range(1, TIMED_TOKENS // BATCH + 1))
+def midtrain_throughput(folder: Path, seq_len: int) -> dict:
+    loader = make_loader({"text": folder}, seq_len, TIMED_TOKENS)
+    return throughput(loader.micro_batches, range(1, TIMED_TOKENS // BATCH_TOKENS + 1))
 
 
-def megatron(folder: Path, seq_len: int) -> dict:
-    """Boundaries as restarting positions and a loss mask, with no attention mask. Its indices are built untimed."""
+def megatron_throughput(folder: Path, seq_len: int) -> dict:
+    """Times `GPTDataset` with position resets and a loss mask, but no attention mask. Its indices are built untimed."""
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDataset
     from megatron.core.datasets.utils import Split
@@ -80,14 +90,23 @@ def megatron(folder: Path, seq_len: int) -> dict:
     tokenizer = SimpleNamespace(eod=0, pad=-1, vocab_size=49_152, unique_identifiers={}, special_tokens_dict={})
     boundaries = {"reset_position_ids": True, "eod_mask_loss": True, "reset_attention_mask": False}
     config = GPTDatasetConfig(0, seq_len, tokenizer=tokenizer, create_attention_mask=False, **boundaries)
-    indexed, size = IndexedDataset(str(folder / "joined")), BATCH // seq_len
+    indexed = IndexedDataset(str(folder / "joined"))
+    batch_size = BATCH_TOKENS // seq_len
     dataset = GPTDataset(
         indexed, None, np.arange(len(indexed), dtype=np.int32), TIMED_TOKENS // seq_len, Split.train, config
     )
-    return rate(lambda batch: [dataset[batch * size + n] for n in range(size)], range(TIMED_TOKENS // BATCH))
+    return throughput(
+        lambda step: [dataset[step * batch_size + n] for n in range(batch_size)], range(TIMED_TOKENS // BATCH_TOKENS)
+    )
 
 
 if __name__ == "__main__":
-    sides = {"first": partial(start, step=1), "last": partial(start, step=0), "blend": blend_index}
-    what, place, *rest = sys.argv[1:]
-    print(json.dumps((sides | {"midtrain": ours, "megatron": megatron})[what](Path(place), *map(int, rest))))
+    measurements: dict[str, Callable[..., dict]] = {
+        "first": partial(time_to_batch, step=1),
+        "last": partial(time_to_batch, step=None),
+        "blend": blend_index,
+        "midtrain": midtrain_throughput,
+        "megatron": megatron_throughput,
+    }
+    name, folder_name, *numbers = sys.argv[1:]
+    print(json.dumps(measurements[name](Path(folder_name), *map(int, numbers))))

@@ -1,4 +1,4 @@
-"""Reading batches, beside Megatron's datasets; and how soon the command line answers."""
+"""Benchmarks of the data loader against Megatron's datasets, and of the command line's start-up time."""
 
 import json
 import shutil
@@ -12,42 +12,64 @@ from benchmarks import data_rows, process
 from benchmarks.corpus import real_texts, rounds
 from benchmarks.feed import SHARDS, SOURCES, TOKENS, WEIGHTS
 from benchmarks.models import OLMO2_1B
-from data_prep.build.blocks import Run, save_blocks
+from data_prep.shards.blocks import ShardDocuments, save_blocks
 from data_prep.shards.indexed_dataset import Shard, ShardWriter
-from midtrain_common.files import write_json
+from data_prep.shards.manifest import BLOCKS, Manifest
 
 
-def trillion_tokens(folder: Path) -> None:
-    """Every shard is a link to one real index, of documents of about 1,000 tokens, and to one sparse file of ids."""
+def write_trillion_tokens(folder: Path) -> None:
+    """Writes the sources' builds. All shards are hard links to one real index and one sparse file of token ids.
+
+    Documents have about 1,000 tokens.
+    """
     lengths = np.random.default_rng(0).lognormal(6.4, 1.0, 2 * TOKENS // SHARDS // 1000).astype(np.int64) + 2
-    lengths, own = lengths[np.cumsum(lengths) < 1.7 * TOKENS / SHARDS], SHARDS // SOURCES
+    lengths = lengths[np.cumsum(lengths) < 1.7 * TOKENS / SHARDS]
+    num_shards = SHARDS // SOURCES
     with closing(ShardWriter(folder / "shard", np.dtype(np.int32))) as writer:
         writer.lengths.extend(lengths.tolist())
-        writer.tokens.truncate(4 * lengths.sum())
+        writer.data_file.truncate(4 * lengths.sum())
     numbers = np.arange(len(lengths))
-    runs = [Run(numbers.astype(np.uint64), lengths, numbers + n * len(lengths)) for n in range(own)]
-    manifest = save_blocks(lambda: runs, folder / "blocks.npz") | {
-        "has_prompts": False,
-        "train_documents": [len(lengths)] * own,
-    }
+    shards = [ShardDocuments(numbers.astype(np.uint64), lengths, numbers + n * len(lengths)) for n in range(num_shards)]
+    tokens = save_blocks(lambda: shards, folder / BLOCKS)
+    prefixes = list(map(str, range(num_shards)))
+    unmeasured = {key: {} for key in ("dropped", "languages", "tiers", "edits", "benchmark_overlap", "benchmarks")}
     for name in WEIGHTS:
-        write_json(
-            folder / name / "manifest.json", manifest | {"train": list(map(str, range(own))), "content_hash": name}
-        )
-        shutil.copy(folder / "blocks.npz", folder / name)
-        for link in (folder / name / f"{n}{suffix}" for n in range(own) for suffix in (".bin", ".idx")):
+        Manifest(
+            documents_in=len(lengths) * num_shards,
+            documents_kept=len(lengths) * num_shards,
+            documents_without_eod=0,
+            tokens=tokens,
+            train_tokens=tokens,
+            heldout_tokens=0,
+            unknown_tokens=0,
+            has_prompts=False,
+            content_hash=name,
+            own_hash=name,
+            tokenizer="",
+            length=None,
+            quality=None,
+            train_documents=[len(lengths)] * num_shards,
+            train=prefixes,
+            heldout=[],
+            **unmeasured,
+        ).write(folder / name)
+        shutil.copy(folder / BLOCKS, folder / name)
+        for link in (folder / name / f"{prefix}{suffix}" for prefix in prefixes for suffix in (".bin", ".idx")):
             link.hardlink_to(folder / f"shard{link.suffix}")
 
 
 def start(scratch: Path, _data: Path) -> dict:
-    trillion_tokens(scratch)
-    return {what: process.printed("feed", what, scratch, one_thread=True) for what in ("first", "last", "blend")}
+    """Returns the time and memory to the first and last batch of a trillion tokens, and to Megatron's blend index."""
+    write_trillion_tokens(scratch)
+    return {name: process.printed("feed", name, scratch, one_thread=True) for name in ("first", "last", "blend")}
 
 
 def batches(scratch: Path, data: Path) -> dict:
+    """Returns the tokens per second at which both loaders read real text, by sequence length."""
     data_rows.with_input(scratch, rounds(real_texts(data)), data_rows.MEGABYTES)
     data_rows.prepare(scratch, data, "tokenize", procs=2)
-    folder, rows = next(scratch.glob("run/data/text/*/blocks.npz")).parent, {}
+    folder = next(scratch.glob(f"run/data/text/*/{BLOCKS}")).parent
+    rows = {}
     with closing(ShardWriter(folder / "joined", np.dtype(np.uint16))) as joined:
         for shard in (Shard.open(path.with_suffix("")) for path in sorted(folder.glob("train-*.idx"))):
             joined.copy(shard, np.ones(shard.documents, bool))
@@ -62,7 +84,7 @@ def batches(scratch: Path, data: Path) -> dict:
 
 
 def startup(scratch: Path, data: Path) -> dict:
-    """Medians of five. The recipe anneals OLMo 2 1B's shape on 24 sources."""
+    """Returns each command's median seconds over five runs. The recipe anneals OLMo 2 1B's shape on 24 sources."""
     data_rows.with_input(scratch, rounds(real_texts(data)), 2)
     stage = {
         "tokens": "100B",
@@ -78,11 +100,12 @@ def startup(scratch: Path, data: Path) -> dict:
         "sources": {name: {"files": f"{scratch}/in/*", "max_epochs": 10**5} for name in WEIGHTS},
         "stages": {"anneal": stage},
     }
-    (path := scratch / "plan.yaml").write_text(json.dumps(recipe))
+    path = scratch / "plan.yaml"
+    path.write_text(json.dumps(recipe))
 
     def seconds(*arguments: object) -> float:
         return statistics.median(process.midtrain(*arguments)["seconds"] for _ in range(5))
 
-    found = {"help": seconds("--help"), "plan, before the data": seconds("plan", path)}
+    unprepared = {"help": seconds("--help"), "plan, before the data": seconds("plan", path)}
     process.midtrain("prepare", path)
-    return found | {"plan, prepared": seconds("plan", path)}
+    return unprepared | {"plan, prepared": seconds("plan", path)}

@@ -1,4 +1,4 @@
-"""What the search for held-out documents takes from real sources, by default: python -m benchmarks.held_out DATA"""
+"""How many documents of real sources are dropped as copies of held-out ones: python -m benchmarks.held_out DATA"""
 
 import json
 import sys
@@ -28,6 +28,7 @@ FILES = {
 
 
 def measure(data: Path, workdir: Path) -> dict:
+    """Returns, for each source, its documents, those held out, and those dropped by each method and source."""
     sources = {name: {"files": str(data / f"{file}.jsonl.gz"), **keys} for name, (file, keys) in FILES.items()}
     sources |= {name: {"files": f"builtin:{name}"} for name in ("python_code", "math")}
     tokenizer = {"path": str(data / "tokenizers/dolma2.json"), "eod": "<|endoftext|>"}
@@ -36,12 +37,14 @@ def measure(data: Path, workdir: Path) -> dict:
         prepare_sources(workspace, 1)
     rows = {}
     for name in sources:
-        corpus = TokenizedDataset(workspace.shards(name))
-        drops = [json.loads(line) for path in corpus.folder.glob("dropped/*") for line in path.read_text().splitlines()]
+        dataset = TokenizedDataset(workspace.shards(name))
+        drops = [
+            json.loads(line) for path in dataset.folder.glob("dropped/*") for line in path.read_text().splitlines()
+        ]
         hits = [drop["evidence"][0] for drop in drops if drop["reason"] == "heldout_copy"]
         rows[name] = {
-            "documents": corpus.manifest["documents_in"],
-            "held_out": len(list(corpus.held_out())),
+            "documents": dataset.manifest.documents_in,
+            "held_out": len(list(dataset.held_out())),
             "dropped": dict(Counter(f"{hit['method']} of {hit['source']}" for hit in hits)),
         }
     return rows

@@ -1,1 +1,1 @@
-"""The second phase of a build: from parts and their drop lists to shards and a manifest."""
+"""The offline builder: from a source's parts and their drop lists to shards and a manifest. `source.py` leads."""

@@ -1,71 +1,82 @@
-"""The builds in a source's folder: which one a key stands for, and which one `manifest.json` points at."""
+"""The builds in a source's folder: which one a key stands for, and which one was prepared last."""
 
+import contextlib
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from data_prep.build.integrity import known_damage, recorded_manifest
-from data_prep.shards.manifest import MANIFEST
-from midtrain_common.files import Json, digest, read_json, write_json
+from data_prep.build.integrity import known_damage, readable_manifest
+from data_prep.shards.manifest import DROPPED, MANIFEST, Manifest
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import digest, read_json, write_json
 from recipes.schema.sources import Description, Source
 
 
 @dataclass(frozen=True)
 class Builds:
-    """A build is named by the key that it was first made for. Other keys that give the same shards refer to it."""
+    """The builds of one source.
+
+    A key is a digest of all that a build depends on. A build's folder is named by the key that it was first made for,
+    and other keys that give the same shards refer to it from `keys/`.
+    """
 
     folder: Path
 
-    def _reference(self, key: str) -> Path:
+    def _reference_path(self, key: str) -> Path:
         return self.folder / "keys" / f"{key}.json"
 
     def of(self, key: str) -> Path:
-        return self.folder / (read_json(path)["build"] if (path := self._reference(key)).is_file() else key)
+        """Returns the folder of the build that a key stands for. It need not exist."""
+        reference = self._reference_path(key)
+        return self.folder / (read_json(reference)["build"] if reference.is_file() else key)
 
     def refer(self, key: str, build: Path) -> None:
+        """Makes a key stand for a build."""
         if build != self.of(key):
-            write_json(self._reference(key), {"build": build.name})
+            write_json(self._reference_path(key), {"build": build.name})
 
-    def new(self, key: str) -> Path:
-        """A damaged build stays where it is, since a running job may be reading its sound files."""
-        names = (digest([key, number]) if number else key for number in count())
+    def unused_folder(self, key: str) -> Path:
+        """Returns a folder for a new build. A damaged one is not replaced, as a running job may be reading it."""
+        names = (digest([key, attempt]) if attempt else key for attempt in count())
         return next(self.folder / name for name in names if not (self.folder / name).exists())
 
-    def sound(self) -> Iterator[tuple[Path, Json]]:
-        """Each with its manifest."""
+    def sound(self) -> Iterator[tuple[Path, Manifest]]:
+        """Yields each build that is not known to be damaged, with its manifest."""
         for path in sorted(self.folder.glob(f"[!.]*/{MANIFEST}")):
             if not known_damage(path.parent):
-                yield path.parent, read_json(path)
+                yield path.parent, Manifest.read(path.parent)
 
     def pointed_at(self) -> Path | None:
-        """The build that was last prepared."""
-        drops = self.folder / "dropped"
-        return self.folder / drops.readlink().parent if drops.is_symlink() and drops.is_dir() else None
+        """Returns the build that was prepared last."""
+        link = self.folder / DROPPED
+        return self.folder / link.readlink().parent if link.is_symlink() and link.is_dir() else None
 
     def point_at(self, build: Path, source: Source) -> None:
-        """Make `manifest.json` and `dropped/` in the source's own folder those of this build."""
-        manifest = source.model_dump(include=set(Description.model_fields)) | read_json(build / MANIFEST)
-        manifest |= {"synthetic": source.is_synthetic, "generators": [one.record() for one in source.generators]}
+        """Makes `manifest.json` and `dropped/` in the source's folder those of this build.
+
+        That manifest also holds what the recipe says about the source, such as its licence.
+        """
+        content = source.model_dump(include=set(Description.model_fields)) | read_json(build / MANIFEST)
+        content["synthetic"] = source.is_synthetic
+        content["generators"] = [generator.record() for generator in source.generators]
         for side in ("train", "heldout"):
-            manifest[side] = [str(build.name / Path(prefix)) for prefix in manifest[side]]
-        current, drops = self.folder / MANIFEST, self.folder / "dropped"
-        if self.pointed_at() != build or recorded_manifest(self.folder) != manifest:
-            shutil.rmtree(drops, ignore_errors=True)
-            drops.unlink(missing_ok=True)
-            drops.symlink_to(Path(build.name, "dropped"))
-            write_json(current, manifest)
+            content[side] = [str(build.name / Path(prefix)) for prefix in content[side]]
+        with contextlib.suppress(MidtrainError):
+            if self.pointed_at() == build and read_json(self.folder / MANIFEST) == content:
+                return
+        link = self.folder / DROPPED
+        shutil.rmtree(link, ignore_errors=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(Path(build.name, DROPPED))
+        write_json(self.folder / MANIFEST, content)
 
 
 def sound_copy_of(build: Path) -> Path:
-    """For a damaged build, one with the same documents, if there is any. Otherwise the build itself."""
-    if not known_damage(build):
-        return build
-    recorded = recorded_manifest(build)
-    copies = (
-        other
-        for other, manifest in Builds(build.parent).sound()
-        if all(manifest[key] == recorded.get(key) for key in ("content_hash", "own_hash"))
-    )
-    return next(copies, build)
+    """Returns a sound build with the same documents as a damaged one. If there is none, or no damage, it is `build`."""
+    if known_damage(build) and (manifest := readable_manifest(build)):
+        for other, other_manifest in Builds(build.parent).sound():
+            if other_manifest.has_same_documents(manifest):
+                return other
+    return build

@@ -1,53 +1,56 @@
-"""The documents of a build that match scored text, by position, so that a stage on an earlier build can be told."""
+"""Where a source's documents match scored text, by token position.
+
+A stage that began before a benchmark was added still reads its earlier build. These positions tell it which documents
+to skip, and which it has already trained on.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from data_prep.build.splits import Split, source_positions
-from data_prep.parts.drop_list import read_findings
+from data_prep.build.selection import PartSelection, source_positions
+from data_prep.parts.drop_list import Drop, hits_of, read_findings
 from data_prep.shards.dataset import TokenizedDataset, load_arrays
 from data_prep.shards.indexed_dataset import Ints
+from data_prep.shards.manifest import MATCHES
 from midtrain_common.errors import NotBuiltYet
-from midtrain_common.files import Json, write_arrays
-
-MATCHES = "matches.npz"
+from midtrain_common.files import write_arrays
 
 
 def held_out_label(source: str) -> str:
     return f"held-out text of {source}"
 
 
-def labels_of(finding: Json) -> set[str]:
-    """What a dropped document matches. A duplicate matches nothing that is scored."""
-    if isinstance(finding["evidence"], str):
-        return set()
-    return {hit.get("benchmark") or held_out_label(hit["source"]) for hit in finding["evidence"]}
+def labels_of(drop: Drop) -> set[str]:
+    """Returns the names of the benchmarks and held-out sets that a dropped document matches. A duplicate has none."""
+    return {hit.get("benchmark") or held_out_label(hit["source"]) for hit in hits_of(drop)}
 
 
 @dataclass(frozen=True)
 class Matches:
-    """A row for each copy of a document and each thing that it matches."""
+    """Columns with a row for each copy of a document and each label that it matches."""
 
     starts: Ints
+    """The token position at which the document starts."""
     ends: Ints
     documents: Ints
-    """Equal for the copies that upsampling made of one document."""
+    """A number that tells documents apart. It is equal for the copies that upsampling made of one."""
     labels: np.ndarray
+    """The name of a benchmark, or a `held_out_label`."""
 
     @staticmethod
-    def of(rows: Iterable[tuple[int, int, int, str]]) -> "Matches":
-        *numbers, labels = list(zip(*rows, strict=True)) or [()] * 4
-        starts, ends, documents = (np.array(column, np.int64) for column in numbers)
-        return Matches(starts, ends, documents, np.array(labels, str))
+    def of(rows: Sequence[tuple[int, int, int, str]]) -> "Matches":
+        starts, ends, documents = (np.array([row[column] for row in rows], np.int64) for column in range(3))
+        return Matches(starts, ends, documents, np.array([label for *_, label in rows], str))
 
     def take(self, rows: np.ndarray) -> "Matches":
         return Matches(self.starts[rows], self.ends[rows], self.documents[rows], self.labels[rows])
 
     def documents_by_label(self) -> dict[str, int]:
-        return {str(one): len(np.unique(self.documents[self.labels == one])) for one in np.unique(self.labels)}
+        """Returns the number of distinct documents that match each label."""
+        return {str(label): len(np.unique(self.documents[self.labels == label])) for label in np.unique(self.labels)}
 
     def save(self, path: Path) -> None:
         write_arrays(path, **vars(self))
@@ -57,40 +60,45 @@ class Matches:
         return Matches(**load_arrays(path))
 
 
-def labelled_documents(files: Iterable[Path]) -> Iterator[tuple[int, str]]:
-    for path in files:
-        for number, finding in read_findings([path]).items():
-            yield from ((number, label) for label in sorted(labels_of(finding)))
+def labelled_documents(drop_lists: Iterable[Path]) -> Iterator[tuple[int, str]]:
+    """Yields pairs of a document's number and a label that it matches, from every list that names it."""
+    for path in drop_lists:
+        for number, drop in read_findings([path]).items():
+            for label in sorted(labels_of(drop)):
+                yield number, label
 
 
-def matches_in_source(splits: Sequence[Split]) -> Matches:
-    """By position in the source, with nothing taken out."""
-    rows, first_starts = [], dict[Path, Ints]()
-    for _, split, starts, ends in source_positions(splits):
-        if found := list(labelled_documents([*split.other_findings, *split.heldout_copies])):
-            names = first_starts.setdefault(split.part.output, starts)
-            rows += [(starts[number], ends[number], names[number], label) for number, label in found]
+def matches_in_source(selections: Sequence[PartSelection]) -> Matches:
+    """Returns a source's matches by source position, which is the same in all of its builds."""
+    rows = []
+    first_copy_starts: dict[Path, Ints] = {}
+    for _, selection, starts, ends in source_positions(selections):
+        if labelled := list(labelled_documents([*selection.later_drop_lists, *selection.heldout_copies])):
+            document_ids = first_copy_starts.setdefault(selection.part.output, starts)
+            rows += [(starts[number], ends[number], document_ids[number], label) for number, label in labelled]
     return Matches.of(rows)
 
 
 def are_comparable(earlier: TokenizedDataset, own_hash: str) -> bool:
-    """Whether the build's documents can be found by position in one with that `own_hash`."""
-    return earlier.manifest["own_hash"] == own_hash and earlier.has_source_positions
+    """Returns whether a build shares its source positions with the builds that have this `own_hash`."""
+    return earlier.manifest.own_hash == own_hash and earlier.has_source_positions
 
 
 def scanned_matches_path(earlier: Path, current: Path) -> Path:
-    """For a build that cannot be compared with the current one, and so was scanned itself."""
+    """Returns where a build keeps its matches if it is not comparable with the current one, and so was scanned."""
     return earlier / f"matches-{current.name}.npz"
 
 
 def matches_in(earlier: TokenizedDataset, current: TokenizedDataset) -> Matches:
-    """The training documents of an earlier build that the current one has found to match, by their position there."""
+    """Returns the matches of the current build that an earlier one trains on, by position among its training tokens."""
     if earlier.folder == current.folder or not (current.folder / MATCHES).is_file():
         return Matches.of([])
-    if not are_comparable(earlier, current.manifest["own_hash"]):
-        if not (path := scanned_matches_path(earlier.folder, current.folder)).is_file():
+    if not are_comparable(earlier, current.manifest.own_hash):
+        path = scanned_matches_path(earlier.folder, current.folder)
+        if not path.is_file():
             raise NotBuiltYet(f"{earlier.folder} is not checked against the benchmarks. Run `midtrain prepare` first.")
         return Matches.load(path)
-    found = Matches.load(current.folder / MATCHES)
-    found = Matches(earlier.kept.rank(found.starts), earlier.kept.rank(found.ends), found.documents, found.labels)
-    return found.take(found.starts < found.ends)
+    matches = Matches.load(current.folder / MATCHES)
+    matches = replace(matches, starts=earlier.kept.rank(matches.starts), ends=earlier.kept.rank(matches.ends))
+    # A document that the earlier build dropped too has no tokens there.
+    return matches.take(matches.starts < matches.ends)

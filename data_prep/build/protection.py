@@ -1,92 +1,138 @@
-"""What the sources of a recipe are kept from because of each other: held-out documents, and SFT data."""
+"""Searching a source for the text that the recipe's sources protect: their held-out documents, and SFT data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from data_prep.build.matches import Matches, labelled_documents
-from data_prep.build.splits import Split
+from data_prep.build.selection import PartSelection
 from data_prep.decontamination.detector import Scan
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.templates import Templates
 from data_prep.heldout.copies import find_copies
 from data_prep.heldout.index import HeldOutDocument
-from data_prep.heldout.survey import Survey
+from data_prep.heldout.survey import SurveyTask
 from data_prep.parts.part import Part, PretokenizedPart, prompted_texts, summary_of
 from data_prep.parts.prompts import without_labels
 from data_prep.read.tasks import RunPass, Task
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import OpenFiles
 from data_prep.tokenization.tokenizer import TokenizerFile
+from midtrain_common.files import read_json, write_json
 
 SEARCH_LABEL = "looking for scored text"
 TEMPLATE_SAMPLE = 500
-"""Documents of a source that show, beside the held-out ones, what its prompts share."""
+"""How many of a source's first documents are used, with the held-out ones, to find what all its prompts share."""
+
+
+@dataclass(frozen=True)
+class ProtectedText:
+    """The text of one source that the others must not train on. It is the result of a build's first phase."""
+
+    held_out: list[HeldOutDocument]
+    sft_detector: str | None = None
+    """For an SFT probe's data, the file name of the saved detector of all of its documents."""
+
+    def save(self, path: Path) -> None:
+        write_json(path, asdict(self))
+
+    @staticmethod
+    def load(path: Path) -> "ProtectedText":
+        content = read_json(path)
+        held_out = [HeldOutDocument(**document) for document in content["held_out"]]
+        return ProtectedText(held_out, content.get("sft_detector"))
 
 
 def without_template(prompt: str, templates: Templates) -> str:
-    """Without the shared sentences at its ends."""
-    own = templates.divide(prompt).own
-    return prompt[prompt.index(own[0]) : prompt.rindex(own[-1]) + len(own[-1])] if own else prompt
+    """Returns a prompt without the sentences at its start and end that many prompts share."""
+    unshared = templates.divide(prompt).own
+    if not unshared:
+        return prompt
+    return prompt[prompt.index(unshared[0]) : prompt.rindex(unshared[-1]) + len(unshared[-1])]
 
 
-def held_out_documents(source: str, splits: Sequence[Split]) -> list[HeldOutDocument]:
-    """One of each text."""
-    found: dict[str, HeldOutDocument] = {}
-    for split in splits:
-        for name, text, (start, end) in prompted_texts(split.part, split.sides()[3]):
-            found.setdefault(text, HeldOutDocument(source, name, text, text[start:end]))
-    if not (prompts := {document.prompt for document in found.values()} - {""}):
-        return list(found.values())
-    sample = np.arange(summary_of(splits[0].part)["documents"]) < TEMPLATE_SAMPLE
-    prompts |= {text[start:end] for _, text, (start, end) in prompted_texts(splits[0].part, sample)}
+def held_out_documents(source: str, selections: Sequence[PartSelection]) -> list[HeldOutDocument]:
+    """Returns a source's held-out documents, one for each distinct text."""
+    by_text: dict[str, HeldOutDocument] = {}
+    for selection in selections:
+        for document in prompted_texts(selection.part, selection.columns().is_held_out):
+            by_text.setdefault(document.text, HeldOutDocument(source, document.id, document.text, document.prompt))
+    documents = list(by_text.values())
+    prompts = {document.prompt for document in documents if document.prompt}
+    if not prompts:
+        return documents
+    first_part = selections[0].part
+    is_sampled = np.arange(summary_of(first_part)["documents"]) < TEMPLATE_SAMPLE
+    prompts |= {document.prompt for document in prompted_texts(first_part, is_sampled)}
     templates = Templates([BenchmarkItem(source, "", prompt) for prompt in prompts])
-    return [replace(document, question=without_template(document.prompt, templates)) for document in found.values()]
+    return [replace(document, question=without_template(document.prompt, templates)) for document in documents]
 
 
 def sft_items(source: str, parts: Sequence[Part]) -> tuple[BenchmarkItem, ...]:
+    """Returns each document of an SFT probe's data as a benchmark item: its prompt and its response."""
     items = []
-    for name, text, (start, end) in (document for part in parts for document in prompted_texts(part)):
-        question, answer = (without_labels(text[start:end]), text[end:]) if start < end else (text, "")
-        items.append(BenchmarkItem(f"sft/{source}", name, question, answer, has_telling_signatures=False))
+    for part in parts:
+        for document in prompted_texts(part):
+            question = without_labels(document.prompt) if document.prompt else document.text
+            answer = document.text[document.prompt_end :] if document.prompt else ""
+            items.append(BenchmarkItem(f"sft/{source}", document.id, question, answer, has_telling_signatures=False))
     return tuple(items)
+
+
+class SearchDropLists(NamedTuple):
+    """The drop lists that a search gives for one part."""
+
+    items: tuple[Path, ...]
+    """One for each detector."""
+    heldout_copies: tuple[Path, ...]
+    """One, or none if nothing is held out."""
 
 
 @dataclass(frozen=True)
 class Scanners:
-    """The saved indexes that a source is searched with."""
+    """The saved detectors and the saved `HeldOutIndex` that a source is searched with."""
 
     detectors: tuple[Path, ...] = ()
-    held_out: Path | None = None
+    held_out_index: Path | None = None
 
     def search_tasks(self, parts: Sequence[Part]) -> list[Task]:
         """Returns the tasks of the pass that reads all of the text."""
         scans = [Scan(part, detector) for detector in self.detectors for part in parts]
-        surveys = [Survey(part, self.held_out) for part in parts] if self.held_out else []
+        surveys = [SurveyTask(part, self.held_out_index) for part in parts] if self.held_out_index else []
         return [*scans, *surveys]
 
-    def scan(self, parts: Sequence[Part], documents: int, run_pass: RunPass) -> list[tuple[list[Path], list[Path]]]:
-        """For each part, its files of findings: items, and copies of held-out documents."""
+    def search(self, parts: Sequence[Part], num_documents: int, run_pass: RunPass) -> list[SearchDropLists]:
+        """Runs all passes of the search over a source of `num_documents`, and returns each part's drop lists."""
         run_pass(self.search_tasks(parts), SEARCH_LABEL)
-        scans = [[Scan(part, detector) for part in parts] for detector in self.detectors]
-        copies = find_copies(parts, self.held_out, documents, run_pass) if self.held_out else []
-        return [([own[n].output for own in scans], copies[n : n + 1]) for n in range(len(parts))]
-
-    def matches_in(self, corpus: TokenizedDataset, tokenizer: TokenizerFile, run_pass: RunPass) -> Matches:
-        """In a finished build, from its decoded shards, by position among its training tokens."""
-        shards = list(map(corpus.open_shard, corpus.manifest["train"]))
-        parts = [
-            PretokenizedPart(corpus.folder / "scans" / f"{n:05d}", tokenizer, one.prefix)
-            for n, one in enumerate(shards)
+        copies = find_copies(parts, self.held_out_index, num_documents, run_pass) if self.held_out_index else []
+        return [
+            SearchDropLists(
+                items=tuple(Scan(part, detector).output for detector in self.detectors),
+                heldout_copies=(copies[index],) if copies else (),
+            )
+            for index, part in enumerate(parts)
         ]
-        findings, rows, tokens = self.scan(parts, corpus.shard_starts[-1], run_pass), [], 0
-        for shard, first, (items, copies) in zip(shards, corpus.shard_starts, findings, strict=False):
-            lengths = np.diff(shard.edges(OpenFiles(), 0, shard.documents))
-            lengths[np.isin(first + np.arange(shard.documents), corpus.skipped)] = 0
-            ends = tokens + np.cumsum(lengths)
-            found = labelled_documents([*items, *copies])
-            rows += [(ends[n] - lengths[n], ends[n], first + n, label) for n, label in found if lengths[n]]
-            tokens += int(lengths.sum())
+
+    def matches_in(self, build: TokenizedDataset, tokenizer: TokenizerFile, run_pass: RunPass) -> Matches:
+        """Searches a finished build's decoded shards. Returns the matches by position among its training tokens."""
+        shards = list(map(build.open_shard, build.manifest.train))
+        parts = [
+            PretokenizedPart(build.folder / "scans" / f"{index:05d}", tokenizer, shard.prefix)
+            for index, shard in enumerate(shards)
+        ]
+        *first_documents, num_documents = build.shard_starts
+        rows = []
+        tokens_before = 0
+        searched = zip(shards, first_documents, self.search(parts, num_documents, run_pass), strict=True)
+        for shard, first_document, drop_lists in searched:
+            lengths = np.diff(shard.document_offsets(OpenFiles(), 0, shard.documents))
+            lengths[np.isin(first_document + np.arange(shard.documents), build.skipped)] = 0
+            ends = tokens_before + np.cumsum(lengths)
+            for number, label in labelled_documents([*drop_lists.items, *drop_lists.heldout_copies]):
+                if lengths[number]:
+                    rows.append((ends[number] - lengths[number], ends[number], first_document + number, label))
+            tokens_before += int(lengths.sum())
         return Matches.of(rows)

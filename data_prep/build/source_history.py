@@ -1,26 +1,35 @@
-"""What a source's earlier builds mean for its next one: which are of the same input, and what must stay as it was."""
+"""What a source's earlier builds mean for its next one: which are of the same input, and what must stay as it was.
 
+A newer midtrain may make other documents of the same files, because a reader, a step or dedup was mended. While a
+started stage reads the older documents, the source keeps them. So the arms of an experiment stay comparable, and the
+held-out documents stay unseen.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from data_prep.build import integrity
+from data_prep.build.assemble import Outcome
 from data_prep.build.builds import Builds
-from data_prep.build.earlier_splits import with_held_out_of, with_released_dedup
+from data_prep.build.earlier_selection import duplicate_lists, with_held_out_of, with_released_dedup
+from data_prep.build.integrity import known_damage, readable_manifest
 from data_prep.build.matches import are_comparable
-from data_prep.build.released_builds import is_released, released_names, upgrade
-from data_prep.build.splits import Split, own_hash
+from data_prep.build.moved_inputs import inputs_before_a_move
+from data_prep.build.released_builds import released_names, upgrade
+from data_prep.build.selection import PartSelection, own_hash
 from data_prep.dedup.search import NEAR_REVISION
-from data_prep.parts.input_contents import InputContents
-from data_prep.parts.part import Part
+from data_prep.parts.input_contents import CONTENTS, InputContents
 from data_prep.parts.source_parts import SourceParts
 from data_prep.read.tasks import RunPass
 from data_prep.shards.dataset import TokenizedDataset
-from midtrain_common.files import Json, digest
+from data_prep.shards.manifest import BenchmarkCoverage, CacheNames, Manifest
+from midtrain_common.files import digest, read_json, write_json
 
 
 def dedup_name(method: str) -> str:
+    """Returns a dedup method's name in folders and keys, which has the revision of its code."""
     return f"near{NEAR_REVISION}" if method == "near" else method
 
 
@@ -29,10 +38,12 @@ class SourceHistory:
     """The builds in a source's folder, seen from the source's present definition."""
 
     parts: SourceParts
-    holdout: int | None
+    holdout_tokens: int | None
     dedup: str
-    rivals: tuple[SourceParts, ...]
+    earlier_sources: tuple[SourceParts, ...]
+    """The sources before this one in `dedup_across`."""
     indexes: Path
+    """The folder of saved detectors."""
     in_use: tuple[Path, ...]
     """The builds that started stages read."""
     may_write: bool
@@ -47,116 +58,160 @@ class SourceHistory:
 
     @cached_property
     def definition(self) -> str:
-        """A digest of the inputs and settings that decide the source's own documents."""
-        return digest([self.parts.definition, self.holdout, self.dedup])
-
-    def made_from(self, build: Path) -> Json | None:
-        """The folders of parts and of copies that a build came from, if it was made under this definition."""
-        if not (manifest := integrity.recorded_manifest(build)):
-            return None
-        if not is_released(manifest):
-            return manifest["made_from"] if manifest.get("definition") == self.definition else None
-        parts = f"parts-{self.parts.released_definition}"
-        rivals = [(rival.folder.name, f"parts-{rival.released_definition}") for rival in self.rivals]
-        if build.name not in released_names(parts, self.holdout, self.dedup, rivals, self.indexes):
-            return None
-        # That release kept no record of what a step imports or reads, so such a step runs once more.
-        is_fully_known = self.parts.released_definition == self.parts.definition
-        return {"parts": parts, "copies": f"within-{self.dedup}"} if is_fully_known else self.newest_caches
-
-    @cached_property
-    def newest_caches(self) -> Json:
-        return {"parts": self.parts.name, "copies": f"within-{dedup_name(self.dedup)}"}
-
-    @cached_property
-    def caches(self) -> Json:
-        """While a stage reads documents that older code made of the source, it keeps those.
-
-        So the arms of an experiment stay comparable, and the held-out documents stay unseen.
-        """
-        if kept := next(filter(None, map(self.made_from, self.in_use)), None):
-            return kept
-        if not self.in_use:
-            return self.newest_caches
-        # The files may only have been moved or touched.
-        alike = [build for build, manifest in self.builds.sound() if manifest["own_hash"] in self._hashes_in_use]
-        recorded = self._contents.recorded_caches(self.may_write)
-        if recorded and recorded in (integrity.recorded_manifest(build).get("made_from") for build in self.in_use):
-            return recorded
-        return next(filter(None, map(self.made_from, alike)), self.newest_caches)
-
-    @cached_property
-    def _hashes_in_use(self) -> set[str | None]:
-        return {integrity.recorded_manifest(build).get("own_hash") for build in self.in_use}
-
-    @cached_property
-    def _contents(self) -> InputContents:
-        settings = digest([self.parts.settings, self.holdout, self.dedup])
-        return InputContents(self.folder / "contents", self.parts.inputs, settings)
+        """A digest of the input files and settings that decide the source's own documents."""
+        return digest([self.parts.definition, self.holdout_tokens, self.dedup])
 
     @property
     def has_mended_parts(self) -> bool:
-        """Whether the first release may have made other documents of these files."""
-        return self.parts.name != f"parts-{self.parts.definition}"
+        """Whether the first release may have made other documents of these files than today's code does."""
+        return any(self.parts.revisions)
+
+    @cached_property
+    def newest_caches(self) -> CacheNames:
+        """The parts and duplicates that today's code makes."""
+        return CacheNames(parts=self.parts.name, copies=f"within-{dedup_name(self.dedup)}")
+
+    @cached_property
+    def caches(self) -> CacheNames:
+        """The parts and duplicates that the next build is made from: those that started stages read, or the newest."""
+        if not self.in_use:
+            return self.newest_caches
+        for build in self.in_use:
+            if caches := self.made_from(build):
+                return caches
+        # No build in use is of these very files, but they may only have been moved or touched.
+        recorded = self._contents.recorded_caches(self.may_write)
+        if recorded and any(manifest.made_from == recorded for manifest in self._manifests_in_use):
+            return recorded
+        for build, manifest in self.builds.sound():
+            if manifest.own_hash in self._own_hashes_in_use and (caches := self.made_from(build)):
+                return caches
+        return self.newest_caches
+
+    @cached_property
+    def _manifests_in_use(self) -> list[Manifest]:
+        return [manifest for manifest in map(readable_manifest, self.in_use) if manifest]
+
+    @cached_property
+    def _own_hashes_in_use(self) -> set[str]:
+        return {manifest.own_hash for manifest in self._manifests_in_use}
+
+    @cached_property
+    def _contents(self) -> InputContents:
+        settings = digest([self.parts.settings, self.holdout_tokens, self.dedup])
+        return InputContents(self.folder / CONTENTS, self.parts.inputs, settings)
+
+    def made_from(self, build: Path) -> CacheNames | None:
+        """Returns the parts and duplicates that a build came from, if it was made under the present definition."""
+        manifest = readable_manifest(build)
+        if not manifest:
+            return None
+        if manifest.has_checksums:
+            return manifest.made_from if manifest.definition == self.definition else None
+        released_definition: str | None = self.parts.released_definition
+        if not self._has_released_name(build, self.parts.released_definition):
+            released_definition = self._definition_before_a_move(build)
+        if not released_definition:
+            return None
+        if self.parts.released_definition != self.parts.definition:
+            # The first release kept no record of what a step imports or reads, so such a step runs once more.
+            return self.newest_caches
+        return CacheNames(parts=f"parts-{released_definition}", copies=f"within-{self.dedup}")
+
+    def _has_released_name(self, build: Path, released_definition: str) -> bool:
+        names = released_names(released_definition, self.holdout_tokens, self.dedup, self.earlier_sources, self.indexes)
+        return build.name in names
+
+    def _definition_before_a_move(self, build: Path) -> str | None:
+        """Returns the released definition of a build in use, if its input files have only been moved since.
+
+        Finding out reads the name of every document, so only a writer does, and it records the answer. Other sources
+        need no such proof: they are read again, and give the same documents.
+        """
+        if not self.has_mended_parts or build not in self.in_use:
+            return None
+        record = self.folder / CONTENTS / f"moved-{digest([build.name, self.definition])}.json"
+        if not record.is_file() and self.may_write:
+            guesses = map(self.parts.released_definition_for, inputs_before_a_move(build, self.parts.inputs))
+            definition = next((guess for guess in guesses if self._has_released_name(build, guess)), None)
+            write_json(record, {"definition": definition})
+        return read_json(record)["definition"] if record.is_file() else None
 
     def is_made_of_inputs(self, build: Path) -> bool:
-        """Whether the build is of these files and settings, also if the files have since been moved or touched."""
+        """Returns whether a build is of the present files and settings, also if the files were moved or touched."""
         if self.made_from(build):
             return True
-        documents = integrity.recorded_manifest(build).get("own_hash")
-        return any(manifest["own_hash"] == documents and self.made_from(one) for one, manifest in self.builds.sound())
+        manifest = readable_manifest(build)
+        return manifest is not None and any(
+            other_manifest.own_hash == manifest.own_hash and self.made_from(other)
+            for other, other_manifest in self.builds.sound()
+        )
 
     def has_lost_documents(self, current: Path) -> bool:
-        """Whether stages read documents that deleted parts held, and that today's code did not make again."""
-        documents = TokenizedDataset(current).manifest["own_hash"]
-        kept = (build for build in self.in_use if self.made_from(build))
-        return any(integrity.recorded_manifest(build)["own_hash"] != documents for build in kept)
+        """Returns whether stages read documents of deleted parts, which today's code did not make again."""
+        current_hash = Manifest.read(current).own_hash
+        manifests = (readable_manifest(build) for build in self.in_use if self.made_from(build))
+        return any(manifest and manifest.own_hash != current_hash for manifest in manifests)
 
     def released_shards(self) -> Path | None:
-        """The first release's build of this definition, until it has been searched for what that release missed."""
+        """Returns the first release's build of this definition, until `prepare` has upgraded it."""
         build = self.builds.pointed_at()
-        return build if build and self.made_from(build) and is_released(integrity.recorded_manifest(build)) else None
+        if build and (manifest := readable_manifest(build)) and not manifest.has_checksums and self.made_from(build):
+            return build
+        return None
 
     def record_contents(self, run_pass: RunPass) -> None:
-        """Of a source that keeps older documents, so that it still does after its files are moved."""
-        if self.caches["parts"] != self.newest_caches["parts"]:
+        """Hashes the input files of a source that keeps older documents, so that it still does after they are moved."""
+        if self.caches.parts != self.newest_caches.parts:
             self._contents.record(self.caches, run_pass)
 
-    def earlier_copies(self, parts: list[Part]) -> list[Path]:
-        """The findings of an older dedup, if they are to be kept and are all there."""
-        paths = [
-            self.folder / self.caches["parts"] / self.caches["copies"] / f"pass-{n:05d}" for n in range(len(parts))
+    def kept_duplicate_lists(self, num_parts: int) -> list[Path] | None:
+        """Returns the drop lists of an older dedup, if the source keeps them and they are all there."""
+        if self.caches.copies == self.newest_caches.copies:
+            return None
+        return duplicate_lists(self.folder / self.caches.parts / self.caches.copies, num_parts)
+
+    def as_stages_began(self, selections: list[PartSelection]) -> list[PartSelection]:
+        """Returns the selections that started stages read, as far as they can be had after a move or a deletion.
+
+        Failing that, at least the same documents are held out.
+        """
+        if not self.in_use or own_hash(selections) in self._own_hashes_in_use:
+            return selections
+        with_same_held_out = [
+            with_held_out_of(selections, TokenizedDataset(build))
+            for build in self.in_use
+            if self.made_from(build) and not known_damage(build)
         ]
-        is_older = self.caches["copies"] != self.newest_caches["copies"]
-        return paths if is_older and all(path.is_file() for path in paths) else []
+        with_same_dedup = (
+            with_released_dedup(selections, self.folder, self.holdout_tokens) if self.dedup == "near" else ()
+        )
+        for candidate in chain(with_same_dedup, with_same_held_out):
+            if own_hash(candidate) in self._own_hashes_in_use:
+                return candidate
+        return with_same_held_out[0] if with_same_held_out else selections
 
-    def as_stages_began(self, splits: list[Split]) -> list[Split]:
-        """The division that started stages read, as far as it can be had again after files were moved or deleted."""
-        if not self.in_use or own_hash(splits) in self._hashes_in_use:
-            return splits
-        released = with_released_dedup(splits, self.folder, self.holdout) if self.dedup == "near" else ()
-        kept = [build for build in self.in_use if self.made_from(build) and not integrity.known_damage(build)]
-        same_held_out = [with_held_out_of(splits, TokenizedDataset(build)) for build in kept]
-        exact = (one for one in chain(released, same_held_out) if own_hash(one) in self._hashes_in_use)
-        return next(chain(exact, same_held_out), splits)
-
-    def upgrade_released_builds(self, splits: list[Split], wanted: Json, coverage: Json) -> None:
+    def upgrade_released_builds(
+        self, selections: Sequence[PartSelection], outcome: Outcome, benchmarks: dict[str, BenchmarkCoverage]
+    ) -> None:
+        """Upgrades the first release's builds that are in use, or of the same own documents as `selections`."""
         for build, manifest in list(self.builds.sound()):
-            has_same_documents = manifest["own_hash"] == wanted["own_hash"]
-            if is_released(manifest) and (build in self.in_use or has_same_documents):
-                made_from = self.made_from(build)
-                known = {"definition": self.definition, "made_from": made_from} if made_from else {}
-                if manifest | wanted == manifest:
-                    # It has just been searched for more than that release knew of, and nothing was found.
-                    known["benchmarks"] = coverage
-                upgrade(build, self.parts.tokenizer.size, splits if has_same_documents else None, known)
+            has_same_own_documents = manifest.own_hash == outcome.own_hash
+            if manifest.has_checksums or not (build in self.in_use or has_same_own_documents):
+                continue
+            if made_from := self.made_from(build):
+                manifest = manifest.model_copy(update={"definition": self.definition, "made_from": made_from})
+            if outcome.describes(manifest):
+                # It has just been searched for more than that release knew of, and nothing more was found.
+                manifest = manifest.model_copy(update={"benchmarks": benchmarks})
+            upgrade(build, manifest, self.parts.tokenizer.size, selections if has_same_own_documents else None)
 
-    def incomparable_builds(self, own_hash: str) -> list[TokenizedDataset]:
-        """Those that stages go on reading, although newer code has made other documents of the same input."""
+    def incomparable_builds(self, current_own_hash: str) -> list[TokenizedDataset]:
+        """Returns the builds of this source that stages go on reading, but that share no positions with the current."""
         return [
             TokenizedDataset(build)
             for build, manifest in self.builds.sound()
             if build in self.in_use
-            and (self.made_from(build) or manifest["own_hash"] == own_hash)
-            and not are_comparable(TokenizedDataset(build), own_hash)
+            and (self.made_from(build) or manifest.own_hash == current_own_hash)
+            and not are_comparable(TokenizedDataset(build), current_own_hash)
         ]

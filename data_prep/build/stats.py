@@ -1,67 +1,68 @@
-"""What is measured of a source as it is built."""
+"""The statistics of a source that go into its manifest."""
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from data_prep.parts.drop_list import Drop, hits_of
+from data_prep.shards.manifest import Distribution
 from midtrain_common.files import Json
 
 PERCENTILES = (0, 10, 50, 90, 99, 100)
+EDIT_NOTES = ("masked", "boilerplate_lines")
+"""The notes in which source steps count their edits to a document."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class SourceStats:
-    """Counts that add up over parts."""
+    """Counts of documents, which add up over parts."""
 
     lengths: Counter[int] = field(default_factory=Counter)
+    """Kept documents, by length in tokens."""
     qualities: Counter[float] = field(default_factory=Counter)
-    labels: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Kept documents, by quality score to four digits."""
+    languages: Counter[str] = field(default_factory=Counter)
+    tiers: Counter[str] = field(default_factory=Counter)
     edits: Counter[str] = field(default_factory=Counter)
+    """Edits to kept documents, by kind."""
     dropped: Counter[str] = field(default_factory=Counter)
-    overlap: Counter[str] = field(default_factory=Counter)
+    """Dropped documents, by reason."""
+    benchmark_overlap: Counter[str] = field(default_factory=Counter)
+    """Documents dropped as contaminated, by benchmark."""
 
-    @staticmethod
-    def of(lengths: np.ndarray, notes: Iterable[Json], findings: Iterable[Json]) -> "SourceStats":
-        tally = SourceStats(Counter(lengths.tolist()))
+    def add_kept(self, lengths: np.ndarray, notes: Iterable[Json]) -> None:
+        """Counts kept documents. `notes` are those of the documents that have any."""
+        self.lengths.update(lengths.tolist())
         for note in notes:
-            tally.qualities.update([float(f"{note['quality']:.4g}")] if "quality" in note else ())
-            tally.labels.update((key, note[key]) for key in ("language", "tier") if key in note)
-            tally.edits.update({key: note[key] for key in ("masked", "boilerplate_lines") if key in note})
-        for finding in findings:
-            tally.dropped[finding["reason"]] += 1
-            if finding["reason"] == "contaminated":
-                tally.overlap.update({hit["benchmark"] for hit in finding["evidence"]})
-        return tally
+            if "quality" in note:
+                self.qualities[float(f"{note['quality']:.4g}")] += 1
+            if "language" in note:
+                self.languages[note["language"]] += 1
+            if "tier" in note:
+                self.tiers[note["tier"]] += 1
+            for kind in EDIT_NOTES:
+                if note.get(kind):
+                    self.edits[kind] += note[kind]
 
-    def __add__(self, other: "SourceStats") -> "SourceStats":
-        return SourceStats(*(getattr(self, one.name) + getattr(other, one.name) for one in fields(self)))
+    def add_drops(self, drops: Iterable[Drop]) -> None:
+        for drop in drops:
+            self.dropped[drop["reason"]] += 1
+            if drop["reason"] == "contaminated":
+                self.benchmark_overlap.update({hit["benchmark"] for hit in hits_of(drop)})
 
-    @property
-    def documents(self) -> int:
-        return self.lengths.total()
-
-    def summary(self) -> Json:
-        def labelled(kind: str) -> Json:
-            return {label: count for (key, label), count in self.labels.most_common() if key == kind}
-
-        return {
-            "length": distribution(self.lengths),
-            "quality": distribution(self.qualities),
-            "languages": labelled("language"),
-            "tiers": labelled("tier"),
-            "edits": dict(self.edits),
-            "benchmark_overlap": dict(self.overlap),
-        }
+    def add(self, other: "SourceStats") -> None:
+        for name, counts in vars(other).items():
+            vars(self)[name].update(counts)
 
 
-def distribution(counts: Counter) -> Json | None:
+def distribution(counts: Counter) -> Distribution | None:
+    """Returns the mean and percentiles of counted values, or None if there are none."""
     if not counts:
         return None
-    values, weights = np.array(sorted(counts)), [counts[value] for value in sorted(counts)]
-    found = np.percentile(values, PERCENTILES, weights=weights, method="inverted_cdf").tolist()
-    return {
-        "mean": float(np.average(values, weights=weights)),
-        **{f"p{at}": one for at, one in zip(PERCENTILES, found, strict=True)},
-    }
+    values = sorted(counts)
+    weights = [counts[value] for value in values]
+    percentiles = np.percentile(values, PERCENTILES, weights=weights, method="inverted_cdf").tolist()
+    by_name = {f"p{percent}": value for percent, value in zip(PERCENTILES, percentiles, strict=True)}
+    return Distribution(mean=float(np.average(values, weights=weights)), **by_name)

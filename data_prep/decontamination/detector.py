@@ -113,10 +113,6 @@ class Detector:
             short_answers=sum(index not in self._items_found_by_answer for index in with_answer),
         )
 
-    def coverage(self) -> dict[str, dict[str, int]]:
-        """TEMPORARY: `benchmark_coverage` as JSON, until build/source.py takes that."""
-        return {name: counts.model_dump() for name, counts in self.benchmark_coverage().items()}
-
     def self_test(self) -> None:
         """Plants some of each benchmark's questions in filler, recased and rewrapped, and raises if one is missed."""
         for benchmark in dict.fromkeys(item.benchmark for item in self.items):

@@ -1,70 +1,103 @@
-"""Finding a source's documents that would teach a held-out one: copies, excerpts and other answers to its prompt."""
+"""The last pass of the search: listing a source's copies and excerpts of held-out documents, and other responses to
+their prompts."""
 
+import inspect
 import pickle
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from data_prep.decontamination.lookup import Lookup
 from data_prep.heldout.index import GRAM, PHRASE, HeldOutDocument, HeldOutIndex
-from data_prep.heldout.survey import Survey, run_sizes
-from data_prep.heldout.weights import TEMPLATE, Weigh, Weights, load_weights
+from data_prep.heldout.survey import Survey, SurveyTask, run_sizes
+from data_prep.heldout.weights import TEMPLATE, GramWeights, WeighTask, load_weights
 from data_prep.parts.drop_list import write_findings
 from data_prep.parts.part import Part, in_text_batches
 from data_prep.read.tasks import RunPass
 from data_prep.text.escapes import unescaped
 from data_prep.text.normalize import NormalizedText
-from midtrain_common.files import Json, digest, write_bytes
+from midtrain_common.files import Json, digest, file_digest, write_bytes
 
-VERSION = 3
+VERSION = 4
 """Part of every build's key. Raise it when the matching changes."""
 REASON = "heldout_copy"
-HALF, MOST = 0.5, 0.75
-LONG = 25
-"""Shared grams from which half of a document is enough. Short texts of one pattern share half by chance."""
-PASSAGE, LONGEST_GAP = 100, 10
-"""Words of a held-out document's own that count however long both texts are, and what may stand between them."""
+LONG_OVERLAP = 25
+"""The number of shared grams from which the lower share is enough. Short texts of one pattern share half by chance."""
+MIN_SHARE_IF_LONG = 0.5
+MIN_SHARE_IF_SHORT = 0.75
+PASSAGE_GRAMS = 100
+"""A run of this many of a held-out document's own grams is a match, however long both texts are."""
+MAX_PASSAGE_GAP = 10
+"""The most words from one gram of such a run to the next."""
+
+
+class HeldOutMatch(NamedTuple):
+    """A searched document, the held-out document that it matches, and how. Both are given by number."""
+
+    document: int
+    held_out: int
+    method: str
 
 
 def saved_index(documents: Sequence[HeldOutDocument], folder: Path) -> Path:
-    path = folder / f"heldout-{digest([VERSION, [list(vars(document).values()) for document in documents]])}.pickle"
+    """Returns the path of the pickled `HeldOutIndex` of these documents, and builds it if it is missing.
+
+    The name covers the code of the pickled classes, so that no other version's index or weights are ever loaded.
+    """
+    code = [(cls.__module__, file_digest(Path(inspect.getfile(cls)))) for cls in (HeldOutIndex, GramWeights, Lookup)]
+    path = folder / f"heldout-{digest([VERSION, code, list(map(astuple, documents))])}.pickle"
     if not path.is_file():
         write_bytes(path, pickle.dumps(HeldOutIndex(documents)))
     return path
 
 
-def near_copies(texts: Sequence[str], weights: Weights) -> Iterator[tuple[int, int, str]]:
-    """Each is the number of a text, that of a held-out document, and how they are alike."""
-    units, count = NormalizedText(texts), len(weights.names)
-    first, grams = units.grams(GRAM)
-    asked, row = weights.table.find(grams)
-    text, is_template = units.owner_of(first[asked]), weights.owners[row] == TEMPLATE
-    sizes = np.bincount(units.owner_of(first), minlength=len(texts)) - np.bincount(text[is_template], None, len(texts))
-    once = np.unique(text * len(weights.owners) + row, return_index=True)[1]
-    once = once[~is_template[once]]
-    pair, place = text[once] * count + weights.owners[row[once]], first[asked[once]]
-    order = np.lexsort((place, pair))
-    pair, place = pair[order], place[order]
-    pairs, starts, shared = np.unique(pair, return_index=True, return_counts=True)
-    runs = run_sizes((np.diff(pair, prepend=-1) != 0) | (np.diff(place, prepend=0) > LONGEST_GAP))
-    text, held_out = np.divmod(pairs, count)
-    has_own_text, needed = weights.has_own_text[held_out], np.where(shared >= LONG, HALF, MOST)
-    holds_it, is_made_of_it = shared >= needed * weights.totals[held_out], shared >= needed * sizes[text]
-    ways = {
-        # What has no text of its own, such as a bare licence, stands in many documents that are no copies of it.
-        "near_copy": holds_it & (has_own_text | is_made_of_it) & (shared > PHRASE - GRAM),
-        "excerpt": is_made_of_it & has_own_text & (shared >= PHRASE),
-        "passage": has_own_text & (np.maximum.reduceat(runs, starts) >= PASSAGE),
+def near_copies(texts: Sequence[str], weights: GramWeights) -> Iterator[HeldOutMatch]:
+    """Yields the texts that share much with a held-out document. A match's `document` is an index in `texts`."""
+    num_held_out = len(weights.names)
+    normalized = NormalizedText(texts)
+    gram_starts, grams = normalized.grams(GRAM)
+    # A hit is a gram of a text that has a row in the table.
+    hit_grams, hit_rows = weights.table.find(grams)
+    hit_texts = normalized.owner_of(gram_starts[hit_grams])
+    is_template = weights.owners[hit_rows] == TEMPLATE
+    text_sizes = np.bincount(normalized.owner_of(gram_starts), minlength=len(texts))
+    text_sizes -= np.bincount(hit_texts[is_template], minlength=len(texts))
+
+    # Each row counts once in a text, and a template's not at all. A pair is a text and a held-out document.
+    _, counted = np.unique(hit_texts * len(weights.owners) + hit_rows, return_index=True)
+    counted = counted[~is_template[counted]]
+    hit_pairs = hit_texts[counted] * num_held_out + weights.owners[hit_rows[counted]]
+    hit_words = gram_starts[hit_grams[counted]]
+    order = np.lexsort((hit_words, hit_pairs))
+    hit_pairs = hit_pairs[order]
+    hit_words = hit_words[order]
+    pairs, first_hits, shared_grams = np.unique(hit_pairs, return_index=True, return_counts=True)
+    starts_run = (np.diff(hit_pairs, prepend=-1) != 0) | (np.diff(hit_words, prepend=0) > MAX_PASSAGE_GAP)
+    longest_run = np.maximum.reduceat(run_sizes(starts_run), first_hits)
+
+    text, held_out = np.divmod(pairs, num_held_out)
+    has_own_text = weights.has_own_text[held_out]
+    min_share = np.where(shared_grams >= LONG_OVERLAP, MIN_SHARE_IF_LONG, MIN_SHARE_IF_SHORT)
+    contains_held_out = shared_grams >= min_share * weights.totals[held_out]
+    consists_of_held_out = shared_grams >= min_share * text_sizes[text]
+    is_match_by_method = {
+        # What has no text of its own, such as a bare licence, is contained in many documents that are no copies of it.
+        "near_copy": contains_held_out & (has_own_text | consists_of_held_out) & (shared_grams > PHRASE - GRAM),
+        "excerpt": consists_of_held_out & has_own_text & (shared_grams >= PHRASE),
+        "passage": has_own_text & (longest_run >= PASSAGE_GRAMS),
     }
-    for method, matches in ways.items():
-        yield from ((a, b, method) for a, b in zip(text[matches].tolist(), held_out[matches].tolist(), strict=True))
+    for method, is_match in is_match_by_method.items():
+        for text_index, held_out_number in zip(text[is_match].tolist(), held_out[is_match].tolist(), strict=True):
+            yield HeldOutMatch(text_index, held_out_number, method)
 
 
 @dataclass(frozen=True)
-class Judge:
-    """The second look at one part, only at the documents that its survey marked."""
+class ListCopiesTask:
+    """Writes one part's drop list of copies of held-out documents. It compares only what the part's survey marked."""
 
     part: Part
     survey: Path
@@ -74,35 +107,47 @@ class Judge:
     def output(self) -> Path:
         return self.part.output.with_name(f"{self.weights.stem}-{self.part.output.name}")
 
-    def _matches(self, weights: Weights) -> Iterator[tuple[int, int, str]]:
-        with np.load(self.survey) as survey:
-            copies, same_words, prompts, suspects = (
-                survey[name].tolist() for name in ("copies", "same_words", "prompts", "suspects")
-            )
-        copies += [(number, held_out) for number, held_out in same_words if not weights.is_symbolic[held_out]]
-        yield from ((number, held_out, "copy") for number, held_out in copies)
-        wanted, done = set(suspects), 0
-        texts = islice(self.part.texts(), max(suspects, default=-1) + 1)
-        for batch in in_text_batches(unescaped(text) for number, text in enumerate(texts) if number in wanted):
-            yield from ((suspects[done + at], held_out, method) for at, held_out, method in near_copies(batch, weights))
-            done += len(batch)
-        for number, prompt in prompts:
+    def _matches(self, weights: GramWeights) -> Iterator[HeldOutMatch]:
+        survey = Survey.load(self.survey)
+        for number, held_out in survey.copies.tolist():
+            yield HeldOutMatch(number, held_out, "copy")
+        for number, held_out in survey.same_words.tolist():
+            if not weights.is_symbolic[held_out]:
+                yield HeldOutMatch(number, held_out, "copy")
+        yield from self._near_copies(survey.suspects.tolist(), weights)
+        for number, prompt in survey.prompts.tolist():
             if not weights.is_stock_prompt[prompt]:
-                yield number, weights.prompt_owners[prompt], "same_prompt"
+                yield HeldOutMatch(number, weights.prompt_owners[prompt], "same_prompt")
+
+    def _near_copies(self, suspects: list[int], weights: GramWeights) -> Iterator[HeldOutMatch]:
+        suspect_set = set(suspects)
+        texts = islice(self.part.texts(), max(suspects, default=-1) + 1)
+        batch_start = 0
+        for batch in in_text_batches(unescaped(text) for number, text in enumerate(texts) if number in suspect_set):
+            for match in near_copies(batch, weights):
+                yield match._replace(document=suspects[batch_start + match.document])
+            batch_start += len(batch)
 
     def do(self) -> None:
-        weights, evidence = load_weights(self.weights), dict[int, dict[str, Json]]()
-        for number, held_out, method in self._matches(weights):
-            source, name = weights.names[held_out]
-            evidence.setdefault(number, {}).setdefault(source, {"source": source, "document": name, "method": method})
-        findings = ({"number": n, "reason": REASON, "evidence": [*evidence[n].values()]} for n in sorted(evidence))
-        write_findings(self.output, findings)
+        weights = load_weights(self.weights)
+        # A document's evidence is its first match in each source.
+        evidence: dict[int, dict[str, Json]] = {}
+        for match in self._matches(weights):
+            source, document_id = weights.names[match.held_out]
+            hit = {"source": source, "document": document_id, "method": match.method}
+            evidence.setdefault(match.document, {}).setdefault(source, hit)
+        rows = (
+            {"number": number, "reason": REASON, "evidence": list(evidence[number].values())}
+            for number in sorted(evidence)
+        )
+        write_findings(self.output, rows)
 
 
-def find_copies(parts: Sequence[Part], index: Path, documents: int, run_pass: RunPass) -> list[Path]:
-    """A file of findings for each of a source's parts, which are surveyed and hold that many documents."""
-    surveys = [Survey(part, index) for part in parts]
-    path = parts[0].output.with_name(f"pass-{index.name}")
-    run_pass([Weigh(path, index, tuple(survey.output for survey in surveys), documents)], "counting shared text")
-    run_pass(judges := [Judge(one.part, one.output, path) for one in surveys], "listing copies of held-out text")
-    return [judge.output for judge in judges]
+def find_copies(parts: Sequence[Part], index: Path, num_documents: int, run_pass: RunPass) -> list[Path]:
+    """Returns a drop list for each part of a source of `num_documents`. Every part's `SurveyTask` must be done."""
+    surveys = [SurveyTask(part, index).output for part in parts]
+    weights = parts[0].output.with_name(f"pass-{index.name}")
+    run_pass([WeighTask(weights, index, tuple(surveys), num_documents)], "counting shared text")
+    tasks = [ListCopiesTask(part, survey, weights) for part, survey in zip(parts, surveys, strict=True)]
+    run_pass(tasks, "listing copies of held-out text")
+    return [task.output for task in tasks]

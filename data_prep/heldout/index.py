@@ -1,4 +1,7 @@
-"""The held-out documents of all sources, in a form that training text can be searched against."""
+"""The held-out documents of all sources, in a form that training text can be searched against.
+
+Texts are compared as `NormalizedText`, whose units are called words here. A gram is a run of `GRAM` words.
+"""
 
 import functools
 import pickle
@@ -15,39 +18,45 @@ from data_prep.decontamination.stems import is_stem, points_elsewhere
 from data_prep.parts.part import in_text_batches
 from data_prep.parts.prompts import is_greeting, without_labels
 from data_prep.shards.indexed_dataset import Ints, narrowed
+from data_prep.text.characters import fold_case
 from data_prep.text.escapes import unescaped
 from data_prep.text.normalize import NormalizedText, unit_list
 
 GRAM = 5
-"""Words. They are counted as for dedup."""
+"""The number of words in a gram."""
 PHRASE = 8
-"""Words. A shorter run is shared by chance. A shorter prompt must open a document, or be its prompt too."""
-LABEL_WORDS = 2
-"""That may stand before such a prompt."""
+"""The fewest words in a row that two texts do not share by chance.
+
+A prompt with fewer words is short. It matches only at the opening of a document, or as that document's prompt.
+"""
+MAX_LABEL_WORDS = 2
+"""The most words of a label, such as `User:`, that may precede a short prompt at the opening of a document."""
 SENTENCE = 3
-"""Words. A shorter prompt must have the opening line to itself."""
-GOES_ON = re.compile(r"[^\S\n]*\w")
+"""The fewest words of a sentence. A prompt with fewer matches only if it has the opening line to itself."""
+SENTENCE_GOES_ON = re.compile(r"[^\S\n]*\w")
 LINE_GOES_ON = re.compile(r"[^\w\n]*\w")
 
 
 @dataclass(frozen=True)
 class HeldOutDocument:
+    """A held-out document as text. `prompt` is empty if it has none."""
+
     source: str
     id: str
     text: str
     prompt: str = ""
     question: str = ""
-    """The prompt without the instructions that its source puts around it."""
-
-
-def word_hashes(units: NormalizedText) -> np.ndarray:
-    """By text. They are equal for texts that differ only in case, width, spacing and punctuation."""
-    return units.hashes(units.text_letters[:-1], units.text_letters[1:])
+    """The prompt without the instructions that its source puts around every prompt."""
 
 
 def symbol_hash(text: str) -> int:
-    """Equal for texts that differ only in case and spacing."""
-    return xxhash.xxh3_64_intdigest("".join(text.casefold().split()).encode())
+    """Returns a hash that is equal for texts which differ only in case and spacing."""
+    return xxhash.xxh3_64_intdigest("".join(fold_case(text).split()).encode())
+
+
+def opening_words(text: str) -> int:
+    """Returns the number of words in a text's first 200 characters, which is enough to tell whether it is short."""
+    return len(unit_list(text[:200]))
 
 
 def is_question(line: str) -> bool:
@@ -55,118 +64,147 @@ def is_question(line: str) -> bool:
 
 
 def opening_question(text: str) -> str:
-    """Where nothing marks a prompt: the first line, if it asks more than "Did you know?" and more follows."""
+    """Returns a text's first line if it is a question, longer than "Did you know?", and more follows. Else ""."""
     line, _, rest = text.strip().partition("\n")
-    return line if rest and is_question(line) and len(unit_list(line[:200])) > SENTENCE else ""
+    return line if rest and is_question(line) and opening_words(line) > SENTENCE else ""
 
 
 def prompt_forms(document: HeldOutDocument) -> dict[str, bool]:
-    """The texts that would ask the same elsewhere, each with whether it may be only a piece of what is asked."""
+    """Returns the texts that would ask the same elsewhere, each with whether it may be only a fragment."""
     prompt = without_labels(unescaped(document.prompt or opening_question(document.text)))
     question = without_labels(unescaped(document.question)) or prompt
-    # A passage, a hint or a rare instruction may stand beside the question here, and not elsewhere.
-    outer_lines = question.partition("\n")[0], question.rpartition("\n")[2]
-    forms = dict.fromkeys([question.rpartition("\n\n")[2], *filter(is_question, outer_lines)], True)
-    forms |= {question: len(unit_list(question[:200])) < PHRASE, prompt: False}
+    # A passage, a hint or a rare instruction may accompany the question here, and not elsewhere.
+    first_line = question.partition("\n")[0]
+    last_line = question.rpartition("\n")[2]
+    last_paragraph = question.rpartition("\n\n")[2]
+    forms = dict.fromkeys([last_paragraph, *filter(is_question, (first_line, last_line))], True)
+    forms[question] = opening_words(question) < PHRASE
+    forms[prompt] = False
     # Stock words alone can make a real request, as in "What is the best way to learn Python?".
-    is_request = bool(document.prompt) and not points_elsewhere(prompt) and len(unit_list(prompt[:200])) >= SENTENCE
+    is_request = bool(document.prompt) and not points_elsewhere(prompt) and opening_words(prompt) >= SENTENCE
     return {
-        text: is_piece
-        for text, is_piece in forms.items()
-        if text and not is_greeting(text) and ((is_request and not is_piece) or not is_stem(text))
+        text: is_fragment
+        for text, is_fragment in forms.items()
+        if text and not is_greeting(text) and ((is_request and not is_fragment) or not is_stem(text))
     }
 
 
 class PromptMatcher:
-    """Finds held-out prompts that stand whole in a text."""
+    """Finds held-out prompts that occur whole in a text. The `prompt_forms` of all documents are numbered through."""
 
     def __init__(self, documents: Sequence[HeldOutDocument]) -> None:
-        self.prompts: list[tuple[int, bool]] = []
-        """For each, its document, and whether it is only a piece of that one's prompt."""
+        self.owners: list[int] = []
+        """For each prompt, the number of its held-out document."""
+        self.is_fragment: list[bool] = []
         texts = []
         for number, document in enumerate(documents):
-            for text, is_piece in prompt_forms(document).items():
-                self.prompts.append((number, is_piece))
+            for text, is_fragment in prompt_forms(document).items():
+                self.owners.append(number)
+                self.is_fragment.append(is_fragment)
                 texts.append(text)
-        units = NormalizedText(texts)
-        starts, ends, words = units.text_letters[:-1], units.text_letters[1:], np.diff(units.text_units)
-        self.letters, self.hashes = ends - starts, units.hashes(starts, ends)
-        # One of each text is enough, and a prompt that a thousand documents share is then not met a thousand times.
+        normalized = NormalizedText(texts)
+        num_words = np.diff(normalized.text_units)
+        self.num_letters = np.diff(normalized.text_letters)
+        self.hashes = normalized.text_hashes()
+        # Only the first of equal prompts is looked for, so that one which a thousand documents share is found once.
         is_first = np.isin(np.arange(len(texts)), np.unique(self.hashes, return_index=True)[1])
-        self.short = np.flatnonzero(is_first & (words > 0) & (words < PHRASE))
-        self.short_table = Lookup(self.hashes[self.short])
-        # A long prompt is looked for by its gram that the fewest others have.
-        first, grams = units.grams(GRAM)
-        owner = units.owner_of(first)
-        _, kind, counts = np.unique(grams, return_inverse=True, return_counts=True)
-        order = np.lexsort((counts[kind], owner))
-        rarest = order[np.unique(owner[order], return_index=True)[1]]
-        rarest = rarest[(is_first & (words >= PHRASE))[owner[rarest]]]
-        self.long, self.long_table = owner[rarest], Lookup(grams[rarest])
-        self.anchor_offsets = units.starts[first[rarest]] - starts[self.long]
+        self.short_prompts = np.flatnonzero(is_first & (num_words > 0) & (num_words < PHRASE))
+        self.short_table = Lookup(self.hashes[self.short_prompts])
+
+        # A long prompt is looked for by its anchor: the gram of it that the fewest other prompts have.
+        gram_starts, grams = normalized.grams(GRAM)
+        gram_prompts = normalized.owner_of(gram_starts)
+        _, gram_ids, gram_counts = np.unique(grams, return_inverse=True, return_counts=True)
+        rarest_first = np.lexsort((gram_counts[gram_ids], gram_prompts))
+        anchors = rarest_first[np.unique(gram_prompts[rarest_first], return_index=True)[1]]
+        anchors = anchors[(is_first & (num_words >= PHRASE))[gram_prompts[anchors]]]
+        self.long_prompts = gram_prompts[anchors]
+        self.anchor_table = Lookup(grams[anchors])
+        self.anchor_offsets = normalized.starts[gram_starts[anchors]] - normalized.text_letters[self.long_prompts]
+        """How many letters of each long prompt precede its anchor."""
 
     def find(
-        self, texts: Sequence[str], units: NormalizedText, first: Ints, grams: np.ndarray
+        self, texts: Sequence[str], normalized: NormalizedText, gram_starts: Ints, grams: np.ndarray
     ) -> Iterator[tuple[int, int]]:
-        """Pairs of a text and a prompt in it. `first` and `grams` are those of `units`."""
-        asked, row = self.long_table.find(grams)
-        text, prompt = units.owner_of(first[asked]), self.long[row]
-        start = units.starts[first[asked]] - self.anchor_offsets[row]
-        end = start + self.letters[prompt]
-        fits = np.flatnonzero((start >= units.text_letters[text]) & (end <= units.text_letters[text + 1]))
-        for at in fits[units.hashes(start[fits], end[fits]) == self.hashes[prompt[fits]]].tolist():
-            if not texts[text[at]][units.span(text[at], start[at], end[at])[1] :][:1].isalnum():
-                yield int(text[at]), int(prompt[at])
-        yield from self._openings(texts, units) if len(self.short) else ()
+        """Yields pairs of a text's index and a prompt in it. The last two arguments are `normalized.grams(GRAM)`."""
+        hit_grams, hit_rows = self.anchor_table.find(grams)
+        hit_texts = normalized.owner_of(gram_starts[hit_grams])
+        hit_prompts = self.long_prompts[hit_rows]
+        starts = normalized.starts[gram_starts[hit_grams]] - self.anchor_offsets[hit_rows]
+        ends = starts + self.num_letters[hit_prompts]
+        text_edges = normalized.text_letters
+        inside = np.flatnonzero((starts >= text_edges[hit_texts]) & (ends <= text_edges[hit_texts + 1]))
+        for hit in inside[normalized.hashes(starts[inside], ends[inside]) == self.hashes[hit_prompts[inside]]].tolist():
+            index = int(hit_texts[hit])
+            _, end_character = normalized.span(index, starts[hit], ends[hit])
+            last_word_goes_on = texts[index][end_character : end_character + 1].isalnum()
+            if not last_word_goes_on:
+                yield index, int(hit_prompts[hit])
+        if len(self.short_prompts):
+            yield from self._find_openings(texts, normalized)
 
     def find_short(self, prompts: Sequence[str]) -> Iterator[tuple[int, int]]:
-        """Pairs of one of these prompts and a short held-out one with the same words."""
-        asked, row = self.short_table.find(
-            word_hashes(NormalizedText([without_labels(unescaped(one)) for one in prompts]))
-        )
-        return zip(asked.tolist(), self.short[row].tolist(), strict=True)
+        """Yields pairs of an index in `prompts` and a short held-out prompt with the same words."""
+        normalized = NormalizedText([without_labels(unescaped(prompt)) for prompt in prompts])
+        indices, rows = self.short_table.find(normalized.text_hashes())
+        return zip(indices.tolist(), self.short_prompts[rows].tolist(), strict=True)
 
-    def _openings(self, texts: Sequence[str], units: NormalizedText) -> Iterator[tuple[int, int]]:
-        for skipped in range(LABEL_WORDS + 1):
-            for words in range(1, PHRASE):
-                text = np.flatnonzero(np.diff(units.text_units) >= skipped + words)
-                start, end = (units.starts[units.text_units[text] + skipped + more] for more in (0, words))
-                for at, row in zip(*self.short_table.find(units.hashes(start, end)), strict=True):
-                    own, (begins, ends) = texts[text[at]], units.span(text[at], start[at], end[at])
-                    goes_on = GOES_ON if words >= SENTENCE else LINE_GOES_ON
-                    if not goes_on.match(own, ends) and not re.search(r"\w", without_labels(own[:begins])):
-                        yield int(text[at]), int(self.short[row])
+    def _find_openings(self, texts: Sequence[str], normalized: NormalizedText) -> Iterator[tuple[int, int]]:
+        """Yields pairs of a text's index and a short prompt that the text opens with, perhaps after a label."""
+        for label_words in range(MAX_LABEL_WORDS + 1):
+            for prompt_words in range(1, PHRASE):
+                goes_on = SENTENCE_GOES_ON if prompt_words >= SENTENCE else LINE_GOES_ON
+                long_enough = np.flatnonzero(np.diff(normalized.text_units) >= label_words + prompt_words)
+                first_words = normalized.text_units[long_enough] + label_words
+                starts = normalized.starts[first_words]
+                ends = normalized.starts[first_words + prompt_words]
+                for hit, row in zip(*self.short_table.find(normalized.hashes(starts, ends)), strict=True):
+                    index = int(long_enough[hit])
+                    start_character, end_character = normalized.span(index, starts[hit], ends[hit])
+                    follows_only_labels = not re.search(r"\w", without_labels(texts[index][:start_character]))
+                    if follows_only_labels and not goes_on.match(texts[index], end_character):
+                        yield index, int(self.short_prompts[row])
 
 
 class HeldOutIndex:
+    """Lookup tables of the held-out documents' whole texts, grams and prompts. Documents are numbered as given."""
+
     def __init__(self, documents: Sequence[HeldOutDocument]) -> None:
         self.names = [(document.source, document.id) for document in documents]
         self.has_prompt = np.array([bool(document.prompt) for document in documents])
         self.by_symbols: dict[int, int] = {}
-        words, owners, grams, opens_with_digit, done = [], [], [], [], 0
+        """A document's number by its `symbol_hash`."""
+        wordings = []
+        gram_owners = []
+        gram_hashes = []
+        opens_with_digit = []
+        batch_start = 0
         for texts in in_text_batches(unescaped(document.text) for document in documents):
-            units = NormalizedText(texts)
-            first, hashes = units.grams(GRAM)
-            opening = units.codes[units.places[units.starts[first]]]
-            words.append(word_hashes(units))
-            self.by_symbols |= {symbol_hash(text): done + number for number, text in enumerate(texts)}
-            owners.append(done + units.owner_of(first))
-            grams.append(hashes)
-            opens_with_digit.append((opening >= ord("0")) & (opening <= ord("9")))
-            done += len(texts)
-        distinct, self.first_with_words, self.wordings = np.unique(
-            np.concatenate(words), return_index=True, return_inverse=True
+            normalized = NormalizedText(texts)
+            gram_starts, grams = normalized.grams(GRAM)
+            first_characters = normalized.codes[normalized.places[normalized.starts[gram_starts]]]
+            self.by_symbols |= {symbol_hash(text): batch_start + index for index, text in enumerate(texts)}
+            wordings.append(normalized.text_hashes())
+            gram_owners.append(batch_start + normalized.owner_of(gram_starts))
+            gram_hashes.append(grams)
+            opens_with_digit.append((first_characters >= ord("0")) & (first_characters <= ord("9")))
+            batch_start += len(texts)
+
+        # A wording is a text without its case, width, spacing and punctuation. `wording_ids` has shape [documents].
+        distinct_wordings, self.first_with_wording, self.wording_ids = np.unique(
+            np.concatenate(wordings), return_index=True, return_inverse=True
         )
-        self.wording_table = Lookup(distinct)
-        self.distinct_grams, kinds = np.unique(np.concatenate(grams), return_inverse=True)
+        self.wording_table = Lookup(distinct_wordings)
+        self.distinct_grams, gram_ids = np.unique(np.concatenate(gram_hashes), return_inverse=True)
         self.gram_table = Lookup(self.distinct_grams)
-        # For every gram of every document, in the order of the text: which document, and which distinct gram.
-        self.owners, self.kinds = narrowed(np.concatenate(owners)), narrowed(kinds)
+        # These three have an entry for every gram of every document, in the order of the text.
+        self.gram_owners = narrowed(np.concatenate(gram_owners))
+        self.gram_ids = narrowed(gram_ids)
         self.opens_with_digit = np.concatenate(opens_with_digit)
         self.prompts = PromptMatcher(documents)
 
 
 @functools.lru_cache(maxsize=1)
 def load_index(path: Path) -> HeldOutIndex:
-    """A worker keeps it for all of its tasks."""
+    """Returns a saved index. A worker keeps it for all of its tasks."""
     return pickle.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""Sequences as the model takes them."""
+"""Packed sequences as the model takes them: tokens, labels and `cu_seqlens`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,85 +10,96 @@ from data_prep.shards.indexed_dataset import Ints
 from recipes.schema.training import InstanceFilter
 
 IGNORE_INDEX = -1
+"""The label of a token whose loss is masked."""
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """Sequences end to end. Attention and prediction never cross an edge."""
+    """One or more sequences end to end, made of segments. Attention and prediction never cross a segment's boundary."""
 
     tokens: Ints
+    """Token ids, [T]."""
     labels: Ints
-    """The next token, or NO_LABEL."""
+    """The next token's id, or `IGNORE_INDEX`, [T]."""
     cu_seqlens: Ints
-    """Where each segment starts, and the row's length."""
+    """Where each segment starts, and then T, [segments + 1]."""
     source_ids: Ints
-    """For each token, the number of the source, or whatever else its loss is reported under."""
+    """The group that each token's loss is reported under, [T]. In training it is the index of the source."""
     filtered_tokens: int = 0
-    """Tokens that count in the loss's divisor though they have no label."""
+    """The number of tokens that the instance filter masked. They still count in the loss's divisor."""
 
     @staticmethod
-    def join(rows: Sequence["PackedBatch"]) -> "PackedBatch":
-        if len(rows) == 1:
-            return rows[0]
-        starts = np.cumsum([0, *(len(row.tokens) for row in rows)])
+    def join(batches: Sequence["PackedBatch"]) -> "PackedBatch":
+        """Returns the batches end to end."""
+        if len(batches) == 1:
+            return batches[0]
+        starts = np.cumsum([0, *(len(batch.tokens) for batch in batches[:-1])])
+        segment_ends = (batch.cu_seqlens[1:] + start for batch, start in zip(batches, starts, strict=True))
         return PackedBatch(
-            np.concatenate([row.tokens for row in rows]),
-            np.concatenate([row.labels for row in rows]),
-            np.concatenate([[0], *(row.cu_seqlens[1:] + start for row, start in zip(rows, starts, strict=False))]),
-            np.concatenate([row.source_ids for row in rows]),
-            sum(row.filtered_tokens for row in rows),
+            tokens=np.concatenate([batch.tokens for batch in batches]),
+            labels=np.concatenate([batch.labels for batch in batches]),
+            cu_seqlens=np.concatenate([[0], *segment_ends]),
+            source_ids=np.concatenate([batch.source_ids for batch in batches]),
+            filtered_tokens=sum(batch.filtered_tokens for batch in batches),
         )
 
 
 def make_batch(segments: Sequence[np.ndarray], length: int, source_id: int) -> PackedBatch:
-    """Padding is one more segment, and has no labels."""
+    """Returns the segments as one sequence of `length` tokens. Padding is one more segment, whose loss is masked."""
     cu_seqlens = np.cumsum([0, *map(len, segments)])
-    tokens, labels = np.zeros(length, np.int32), np.empty(length, np.int32)
+    unpadded_length = cu_seqlens[-1]
+    tokens = np.zeros(length, np.int32)
     if segments:
-        np.concatenate(segments, out=tokens[: cu_seqlens[-1]], casting="unsafe")
-    labels[:-1], labels[cu_seqlens[-1] :], labels[cu_seqlens[1:] - 1] = tokens[1:], IGNORE_INDEX, IGNORE_INDEX
-    return PackedBatch(
-        tokens,
-        labels,
-        cu_seqlens if cu_seqlens[-1] == length else np.append(cu_seqlens, length),
-        np.broadcast_to(np.int32(source_id), length),
-    )
+        np.concatenate(segments, out=tokens[:unpadded_length], casting="unsafe")
+    labels = np.empty(length, np.int32)
+    labels[:-1] = tokens[1:]
+    labels[unpadded_length:] = IGNORE_INDEX
+    labels[cu_seqlens[1:] - 1] = IGNORE_INDEX
+    if unpadded_length < length:
+        cu_seqlens = np.append(cu_seqlens, length)
+    return PackedBatch(tokens, labels, cu_seqlens, np.broadcast_to(np.int32(source_id), length))
 
 
-def mask_prompts(row: PackedBatch, pieces: Iterable[tuple[int, int]]) -> PackedBatch:
-    """Each piece of a document is its length, and how many of its first tokens belong to the prompt."""
+def mask_prompts(batch: PackedBatch, pieces: Iterable[tuple[int, int]]) -> None:
+    """Masks the loss on prompt tokens, in place.
+
+    `pieces` has a pair for each piece of a document in the sequence: its length, and how many of its first tokens
+    belong to the prompt. That count may be negative or exceed the length.
+    """
     start = 0
-    for length, given in pieces:
-        if given > 0:
-            row.labels[max(start - 1, 0) : start + min(given, length) - 1] = IGNORE_INDEX
+    for length, prompt_length in pieces:
+        if prompt_length > 0:
+            batch.labels[max(start - 1, 0) : start + min(prompt_length, length) - 1] = IGNORE_INDEX
         start += length
-    return row
 
 
-def is_repetitive(tokens: np.ndarray, rule: InstanceFilter) -> bool:
-    """Whether some pattern of up to `max_period` tokens stands `repeats` times in a row."""
-    for period in range(1, rule.max_period + 1):
+def is_repetitive(tokens: np.ndarray, config: InstanceFilter) -> bool:
+    """Returns whether some pattern of up to `max_period` tokens occurs `repeats` times in a row."""
+    for period in range(1, config.max_period + 1):
         breaks = np.flatnonzero(tokens[period:] != tokens[:-period])
         longest_run = np.diff(breaks, prepend=-1, append=len(tokens) - period).max() - 1
-        if longest_run >= period * (rule.repeats - 1):
+        if longest_run >= period * (config.repeats - 1):
             return True
     return False
 
 
-def filtered(row: PackedBatch) -> PackedBatch:
-    """As in OLMo-core, a filtered sequence teaches nothing, but all of its tokens stay in the divisor."""
-    return PackedBatch(
-        row.tokens, np.full_like(row.labels, IGNORE_INDEX), row.cu_seqlens, row.source_ids, len(row.tokens)
-    )
+def with_loss_masked(batch: PackedBatch) -> PackedBatch:
+    """Returns a filtered sequence. As in OLMo-core, its loss is masked, but its tokens stay in the loss's divisor."""
+    return replace(batch, labels=np.full_like(batch.labels, IGNORE_INDEX), filtered_tokens=len(batch.tokens))
 
 
 def scoring_rows(documents: Sequence[np.ndarray], prompts: Sequence[int], length: int) -> list[PackedBatch]:
-    """Each document on its own, in pieces of at most `length` tokens. A token's source id is its document's number."""
-    packed, rows = best_fit(np.array([len(document) for document in documents], np.int64), length), []
-    for sequence in range(packed.sequences):
-        own = [(packed.document[n], packed.offset[n], packed.length[n]) for n in packed.rows_of(sequence)]
-        row = make_batch([documents[number][at : at + size] for number, at, size in own], length, 0)
-        numbers, _, sizes = np.transpose(own)
-        row = replace(row, source_ids=np.pad(np.repeat(numbers, sizes), (0, length - sizes.sum())))
-        rows.append(mask_prompts(row, ((size, prompts[number] - at) for number, at, size in own)))
-    return rows
+    """Returns documents packed by best fit into sequences of `length` tokens, for scoring.
+
+    `prompts` holds each document's prompt length, whose loss is masked. A token's source id is its document's index.
+    """
+    packing = best_fit(np.array([len(document) for document in documents], np.int64), length)
+    batches = []
+    for sequence in range(packing.sequences):
+        rows = packing.rows_of(sequence)
+        pieces = list(zip(packing.document[rows], packing.offset[rows], packing.length[rows], strict=True))
+        batch = make_batch([documents[index][offset : offset + size] for index, offset, size in pieces], length, 0)
+        mask_prompts(batch, ((size, prompts[index] - offset) for index, offset, size in pieces))
+        document_ids = np.repeat(packing.document[rows], packing.length[rows])
+        batches.append(replace(batch, source_ids=np.pad(document_ids, (0, length - len(document_ids)))))
+    return batches

@@ -1,21 +1,44 @@
-"""How much of a stage's text is really long, from a sample of the sequences that it will read."""
+"""How much of a stage's text exercises a long context, estimated from a sample of its sequences."""
+
+from typing import Any, TypedDict
 
 import numpy as np
 
 from data_prep.loader.data_loader import DataLoader
 
 SAMPLE_SEQUENCES = 256
+"""The most sequences that are looked at for each source."""
 
 
-def context_use(feed: DataLoader, window: int) -> dict[str, float]:
-    """Shares of the text: with over `window` tokens of its own document before it, and in documents that long."""
+class ContextUse(TypedDict):
+    """Shares of a stage's tokens, measured against a context length."""
+
+    window: int
+    """That length, in tokens."""
+    beyond_window: float
+    """The share of tokens that can attend to more than `window` earlier tokens of their own document."""
+    in_long_documents: float
+    """The share of tokens whose document, as it is cut for training, is longer than `window`."""
+
+
+def context_use(loader: DataLoader, window: int) -> Any:  # TRANSITION: ContextUse
+    def tokens_beyond(lengths: np.ndarray) -> np.ndarray:
+        return (lengths - window - 1).clip(min=0)
+
+    short_context = loader.settings.short_context
     totals = np.zeros(3)
-    short = feed.settings.short_context
-    for name, count in feed.counts(feed.settings.steps).items():
+    for source, count in loader.counts(loader.settings.steps).items():
         sample = range(min(count, SAMPLE_SEQUENCES))
         for index in sample:
-            lengths = np.array([piece.length for piece in feed.pieces(name, index)])
-            seen = np.minimum(lengths, short.seq_len) if short and feed.is_short(index) else lengths
-            far = (lengths // seen) * (seen - window - 1).clip(min=0) + (lengths % seen - window - 1).clip(min=0)
-            totals += np.array([far.sum(), lengths[seen > window].sum(), lengths.sum()]) * count / len(sample)
-    return {"window": window, "beyond_window": totals[0] / totals[2], "in_long_documents": totals[1] / totals[2]}
+            lengths = np.array([piece.length for piece in loader.pieces(source, index)])
+            segment_lengths = lengths
+            if short_context and loader.is_short(index):
+                segment_lengths = np.minimum(lengths, short_context.seq_len)
+            whole_segments, rests = np.divmod(lengths, segment_lengths)
+            beyond = whole_segments * tokens_beyond(segment_lengths) + tokens_beyond(rests)
+            in_long = lengths[segment_lengths > window]
+            totals += np.array([beyond.sum(), in_long.sum(), lengths.sum()]) * count / len(sample)
+    beyond_tokens, long_tokens, all_tokens = totals
+    return ContextUse(
+        window=window, beyond_window=beyond_tokens / all_tokens, in_long_documents=long_tokens / all_tokens
+    )

@@ -1,4 +1,8 @@
-"""The batch of any step, as a function of the recipe and the step alone."""
+"""The data loader: the batch of any training step, as a function of the recipe and the step alone.
+
+`Mixture` says how many sequences each source has given by a step, a `SourceSampler` says which pieces of documents
+make up each of them, and `TokenizedDataset` reads the tokens. There is no state to save in a checkpoint.
+"""
 
 from dataclasses import dataclass, field
 from itertools import batched, compress
@@ -6,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.loader.batch import PackedBatch, filtered, is_repetitive, make_batch, mask_prompts
+from data_prep.loader.batch import PackedBatch, is_repetitive, make_batch, mask_prompts, with_loss_masked
 from data_prep.loader.epoch import DocumentSpan
 from data_prep.loader.mixture import Mixture
 from data_prep.loader.sampler import SamplerState, SourceSampler
@@ -19,86 +23,105 @@ from recipes.schema.stages import TrainStage
 
 @dataclass(frozen=True)
 class DataLoaderConfig:
-    """All that decides a stage's batches, in a form that can be sent to a rank."""
+    """All that decides a stage's batches. It is pickled and sent to each rank."""
 
     settings: TrainStage
     seed: int
     mixes: dict[int, list[MixPoint]]
-    """By the number of steps taken before each came into force. Weights are by source."""
+    """Each mix, by the number of steps taken before it came into force. Its weights name sources, not buckets."""
     shards: dict[str, Path]
+    """Each source's build folder."""
     before: dict[str, SamplerState]
+    """What earlier stages of the lineage have read of each source."""
     skips: dict[str, dict[int, Spans]] = field(default_factory=dict)
-    """By source, and by the number of steps taken before they came into force: documents that are left out."""
+    """The positions of documents that match a benchmark which was added while the stage ran, and are left out.
+
+    The keys are the source, and then the number of steps taken before the skip came into force.
+    """
     released_order: bool = False
-    """Whether the first release started the stage."""
+    """Whether the first release started the stage, which then keeps that release's order."""
 
 
 class DataLoader:
-    def __init__(self, plan: DataLoaderConfig) -> None:
-        self.settings = settings = plan.settings
-        self.size = settings.batch_sequences
-        self.mixture = Mixture({step * self.size: mix for step, mix in plan.mixes.items()}, settings.steps * self.size)
+    """The batches of one stage. Steps count from 1."""
+
+    def __init__(self, config: DataLoaderConfig) -> None:
+        self.settings = config.settings
+        self.global_batch_size = self.settings.batch_sequences
+        mixes = {step * self.global_batch_size: mix for step, mix in config.mixes.items()}
+        self.mixture = Mixture(mixes, self.settings.steps * self.global_batch_size)
         self.sources = self.mixture.sources
         files = OpenFiles()
         self.readings = {
-            name: SourceSampler(
-                TokenizedDataset(plan.shards[name], files),
-                settings.seq_len,
-                settings.packing,
-                plan.seed,
-                plan.before.get(name),
-                plan.released_order,
+            source: SourceSampler(
+                TokenizedDataset(config.shards[source], files),
+                self.settings.seq_len,
+                self.settings.packing,
+                config.seed,
+                config.before.get(source),
+                config.released_order,
             )
-            for name in self.sources
+            for source in self.sources
         }
-        self.skips = {
-            name: [(self.counts(step)[name], spans) for step, spans in by_step.items()]
-            for name, by_step in plan.skips.items()
+        self._skips = {
+            source: [(self.counts(step)[source], spans) for step, spans in spans_by_step.items()]
+            for source, spans_by_step in config.skips.items()
         }
-        """By source: from which of its sequences on, which documents."""
+        """For each source, pairs of the index of a sequence and the positions that are skipped from it on."""
 
     def counts(self, step: int) -> dict[str, int]:
-        """Sequences by source in steps 1 to `step`."""
-        return self.mixture.counts(step * self.size)
+        """Returns how many sequences each source gives in steps 1 to `step`."""
+        return self.mixture.counts(step * self.global_batch_size)
 
     def draws(self, step: int) -> list[tuple[str, int]]:
-        """The step's sequences, each as a source and its number in that source's order."""
-        before, after = self.counts(step - 1), self.counts(step)
-        return [(name, index) for name in self.sources for index in range(before[name], after[name])]
+        """Returns the step's sequences, each as its source and its index in that source's order."""
+        before = self.counts(step - 1)
+        after = self.counts(step)
+        return [(source, index) for source in self.sources for index in range(before[source], after[source])]
 
     def pieces(self, source: str, index: int) -> list[DocumentSpan]:
-        """Padding takes the place of a skipped document, so that every other one stays in its batch."""
+        """Returns the pieces of documents in a sequence.
+
+        Padding takes the place of a skipped document, so that every other document stays in its batch.
+        """
         pieces = self.readings[source].sequence(index)
-        for first, spans in self.skips.get(source, ()):
-            if index >= first:
+        for first_index, skipped in self._skips.get(source, ()):
+            if index >= first_index:
                 positions = np.array([piece.position for piece in pieces], np.int64)
-                pieces = list(compress(pieces, ~spans.holds(positions)))
+                pieces = list(compress(pieces, ~skipped.holds(positions)))
         return pieces
 
     def is_short(self, index: int) -> bool:
-        """Under a mixed context window, an even share of every source's sequences is cut up."""
+        """Returns whether `short_context` cuts this sequence up. It does so to an even share of each source's."""
         share = self.settings.short_context.share if self.settings.short_context else 0
         return int((index + 1) * share + 0.5) > int(index * share + 0.5)
 
     def row(self, source: str, index: int) -> PackedBatch:
-        corpus, settings = self.readings[source].corpus, self.settings
+        """Returns one sequence of `seq_len` tokens, with its labels and segments."""
+        settings = self.settings
+        dataset = self.readings[source].corpus
         pieces = self.pieces(source, index)
-        segments = [corpus.read(piece.document, piece.start, piece.length) for piece in pieces]
-        segments = segments if settings.mask_documents or not segments else [np.concatenate(segments)]
-        if (short := settings.short_context) and self.is_short(index):
-            segments = [one[at : at + short.seq_len] for one in segments for at in range(0, len(one), short.seq_len)]
-        row = make_batch(segments, settings.seq_len, self.sources.index(source))
+        segments = [dataset.read(piece.document, piece.start, piece.length) for piece in pieces]
+        if segments and not settings.mask_documents:
+            segments = [np.concatenate(segments)]
+        if settings.short_context and self.is_short(index):
+            size = settings.short_context.seq_len
+            segments = [segment[start : start + size] for segment in segments for start in range(0, len(segment), size)]
+        batch = make_batch(segments, settings.seq_len, self.sources.index(source))
         if settings.mask_prompts:
-            mask_prompts(row, ((piece.length, corpus.prompt_length(piece.document) - piece.offset) for piece in pieces))
-        rule = settings.instance_filter
-        return (
-            filtered(row) if rule and segments and is_repetitive(row.tokens[: sum(map(len, segments))], rule) else row
-        )
+            prompts = ((piece.length, dataset.prompt_length(piece.document) - piece.offset) for piece in pieces)
+            mask_prompts(batch, prompts)
+        if settings.instance_filter and segments:
+            unpadded = batch.tokens[: sum(map(len, segments))]
+            if is_repetitive(unpadded, settings.instance_filter):
+                return with_loss_masked(batch)
+        return batch
 
-    def micro_batches(self, step: int, rank: int = 0, ranks: int = 1) -> list[PackedBatch]:
-        """One data-parallel rank's part of the step."""
-        groups = batched(self.draws(step)[rank::ranks], self.settings.micro_batch)
-        return [PackedBatch.join([self.row(*draw) for draw in group]) for group in groups]
+    def micro_batches(self, step: int, dp_rank: int = 0, dp_size: int = 1) -> list[PackedBatch]:
+        """Returns one data-parallel rank's micro-batches of a step, each of `micro_batch * seq_len` tokens."""
+        groups = batched(self.draws(step)[dp_rank::dp_size], self.settings.micro_batch)
+        return [PackedBatch.join([self.row(source, index) for source, index in group]) for group in groups]
 
     def progress(self, step: int) -> dict[str, SamplerState]:
-        return {name: self.readings[name].progress(count) for name, count in self.counts(step).items()}
+        """Returns what the lineage has read of each source once `step` is done."""
+        return {source: self.readings[source].progress(count) for source, count in self.counts(step).items()}

@@ -1,7 +1,7 @@
-"""One pass over a source: which pieces of which documents make up its k-th sequence.
+"""One epoch over a source: which pieces of which documents make up its k-th sequence.
 
-Blocks are put in a keyed order, and the order is cut into windows. Only one window's documents are held at a time.
-They are shuffled, packed, and the window's sequences are shuffled again.
+The source's blocks are shuffled, and that order is cut into windows. A window's documents are shuffled and packed, and
+its sequences are shuffled again. Only the windows around the current one are held in memory.
 """
 
 from bisect import bisect_right
@@ -18,141 +18,182 @@ from data_prep.shards.shuffle import permutation
 from data_prep.shards.spans import Spans
 
 WINDOW_BLOCKS = 128
+"""The fewest blocks in a full window."""
 WINDOW_SEQUENCES = 64
+"""The fewest sequences' worth of tokens in a full window."""
 
 
 class DocumentSpan(NamedTuple):
+    """A piece of one document in a sequence. All units are tokens."""
+
     document: int
+    """The document's number in the build."""
     start: int
-    """Within the shard."""
+    """The piece's offset in its shard."""
     offset: int
-    """Within the document."""
+    """The piece's offset in its document."""
     length: int
     position: int
-    """Among all of the build's training tokens."""
+    """The piece's offset among all of the build's training tokens."""
 
 
 @dataclass(frozen=True)
 class Window:
+    """The shuffled and packed documents of some blocks. The first four fields are columns of `Documents`."""
+
     numbers: Ints
     starts: Ints
     positions: Ints
     offsets: Ints | None
-    """Those four columns of its documents, in their shuffled order."""
     packing: packing.Packing
     order: Ints
-    """The sequences that start in this window, as they are read."""
+    """The sequences of `packing` that start in this window, in the order in which they are read."""
 
     def pieces(self, sequence: int) -> list[DocumentSpan]:
+        """Returns this window's pieces of a sequence of `packing`."""
         rows = self.packing.rows_of(sequence)
-        at, offsets, lengths = (
-            column[rows.start : rows.stop]
-            for column in (self.packing.document, self.packing.offset, self.packing.length)
-        )
-        wide_offsets = offsets.astype(np.int64)
+        documents = self.packing.document[rows]
+        offsets = self.packing.offset[rows].astype(np.int64)
         columns = (
-            self.numbers[at],
-            self.starts[at] + wide_offsets,
-            offsets if self.offsets is None else self.offsets[at] + wide_offsets,
-            lengths,
-            self.positions[at] + wide_offsets,
+            self.numbers[documents],
+            self.starts[documents] + offsets,
+            offsets if self.offsets is None else self.offsets[documents] + offsets,
+            self.packing.length[rows],
+            self.positions[documents] + offsets,
         )
         return list(map(DocumentSpan, *(column.tolist() for column in columns)))
 
 
 class Epoch:
+    """The sequences of one epoch, by index."""
+
     def __init__(
         self,
-        corpus: TokenizedDataset,
+        dataset: TokenizedDataset,
         seq_len: int,
         best_fit: bool,
         key: list,
         only: Spans | None = None,
-        read_before: np.ndarray | None = None,
+        epochs_read: np.ndarray | None = None,
     ) -> None:
-        """It reads `only` those tokens, or else all. Blocks with the least `read_before`, in epochs, come first."""
-        self.corpus, self.seq_len, self.best_fit, self.key, self.only = corpus, seq_len, best_fit, key, only
-        block_tokens = np.diff(only.rank(corpus.block_edges)) if only else corpus.block_tokens
-        if read_before is None:
-            # Untouched blocks come first, since their documents are whole.
-            read_before = (block_tokens < corpus.block_tokens) / 2
-        order = permutation(len(read_before), key, "blocks")
+        """`key` seeds every shuffle. The epoch covers the positions in `only`, or else all tokens.
+
+        `epochs_read` [blocks] says how much of each block the lineage has read. The least read blocks come first.
+        """
+        self.dataset = dataset
+        self.seq_len = seq_len
+        self.best_fit = best_fit
+        self.key = key
+        self.only = only
+        block_tokens = np.diff(only.rank(dataset.block_edges)) if only else dataset.block_tokens
+        if epochs_read is None:
+            # Untouched blocks come before partly read ones, since their documents are whole.
+            epochs_read = np.where(block_tokens < dataset.block_tokens, 0.5, 0)
+        order = permutation(len(epochs_read), key, "blocks")
         order = order[block_tokens[order] > 0]
-        self.blocks = narrowed(order[np.argsort(read_before[order], kind="stable")] if read_before.any() else order)
-        ends = np.cumsum(block_tokens[self.blocks])
-        self.edges = window_edges(ends, read_before[self.blocks], WINDOW_SEQUENCES * seq_len)
-        self.token_edges: list[int] = np.append(0, ends)[self.edges].tolist()
-        # Where each window's sequences start. Best fit learns that by packing, as far as it is asked.
-        self.starts = [0] if best_fit else [-(-edge // seq_len) for edge in self.token_edges]
-        self.held: dict[int, Window] = {}
+        if epochs_read.any():
+            order = order[np.argsort(epochs_read[order], kind="stable")]
+        self.blocks = narrowed(order)
+        block_ends = np.cumsum(block_tokens[self.blocks])
+        self.window_edges = cut_into_windows(block_ends, epochs_read[self.blocks], WINDOW_SEQUENCES * seq_len)
+        """The index in `blocks` at which each window starts, and where the last ends."""
+        self.token_edges: list[int] = np.append(0, block_ends)[self.window_edges].tolist()
+        """The same edges, in tokens."""
+        self.sequence_edges = [0] if best_fit else [-(-edge // seq_len) for edge in self.token_edges]
+        """The same edges, in sequences. Best fit learns them by packing, only as far as it is asked to."""
+        self._windows: dict[int, Window] = {}
 
-    def recall(self, counts: list[int]) -> None:
-        """Take the windows' sequence counts from an earlier packing."""
-        self.starts = [0, *accumulate(counts)]
+    def restore_window_sizes(self, sequences_by_window: list[int]) -> None:
+        """Takes the first windows' numbers of sequences from an earlier best-fit packing."""
+        self.sequence_edges = [0, *accumulate(sequences_by_window)]
 
-    def reach(self, count: int) -> int:
-        """How many of `count` sequences this epoch can give."""
-        while self.starts[-1] < count and len(self.starts) < len(self.edges):
-            self.starts.append(self.starts[-1] + len(self.window(len(self.starts) - 1).order))
-        return min(count, self.starts[-1])
+    def available(self, count: int) -> int:
+        """Returns `count`, or the epoch's number of sequences if that is less. It packs windows as needed."""
+        edges = self.sequence_edges
+        while edges[-1] < count and len(edges) < len(self.window_edges):
+            edges.append(edges[-1] + len(self._window(len(edges) - 1).order))
+        return min(count, edges[-1])
 
-    def window(self, index: int) -> Window:
-        if index not in self.held:
-            self.held = {near: window for near, window in self.held.items() if abs(near - index) == 1}
-            self.held[index] = self._build(index)
-        return self.held[index]
+    def _window(self, index: int) -> Window:
+        if index not in self._windows:
+            self._windows = {other: window for other, window in self._windows.items() if abs(other - index) == 1}
+            self._windows[index] = self._build_window(index)
+        return self._windows[index]
 
-    def _build(self, index: int) -> Window:
-        documents = self.corpus.documents_in(self.blocks[self.edges[index] : self.edges[index + 1]])
-        documents = documents.within(self.only) if self.only else documents
+    def _carried_tokens(self, window_index: int) -> int:
+        """Returns how many tokens of a window's first sequence come from earlier windows."""
+        return 0 if self.best_fit else self.token_edges[window_index] % self.seq_len
+
+    def _build_window(self, index: int) -> Window:
+        documents = self.dataset.documents_in(self.blocks[self.window_edges[index] : self.window_edges[index + 1]])
+        if self.only:
+            documents = documents.within(self.only)
         documents = documents.take(permutation(len(documents.number), self.key, "documents", index))
-        columns = documents.number, documents.start, documents.position, documents.offset
         if self.best_fit:
             packed = packing.best_fit(documents.length, self.seq_len)
-            return Window(*columns, packed, permutation(packed.sequences, self.key, "sequences", index))
-        taken = self.token_edges[index] % self.seq_len
-        packed = packing.concat(documents.length, self.seq_len, taken)
-        own = np.arange(1 if taken else 0, packed.sequences)
-        # The last sequence runs on into the next window, whose documents must not come before this one's.
-        order = np.append(permutation(max(len(own) - 1, 0), self.key, "sequences", index), len(own) - 1)
-        return Window(*columns, packed, own[order] if len(own) else own)
+            order = permutation(packed.sequences, self.key, "sequences", index)
+        else:
+            carried_tokens = self._carried_tokens(index)
+            packed = packing.concat(documents.length, self.seq_len, carried_tokens)
+            order = np.arange(1 if carried_tokens else 0, packed.sequences)
+            # The last sequence stays last: it runs on into the next window, whose documents must not be read earlier.
+            order[:-1] = order[permutation(max(len(order) - 1, 0), self.key, "sequences", index)]
+        return Window(documents.number, documents.start, documents.position, documents.offset, packed, order)
 
-    def sequence(self, number: int) -> list[DocumentSpan]:
-        self.reach(number + 1)
-        index = bisect_right(self.starts, number) - 1
-        window = self.window(index)
-        pieces = window.pieces(int(window.order[number - self.starts[index]]))
-        while not self.best_fit and sum(piece.length for piece in pieces) < self.seq_len:
-            index += 1
-            if index == len(self.edges) - 1:
-                break
-            pieces += self.window(index).pieces(0)
+    def sequence(self, index: int) -> list[DocumentSpan]:
+        """Returns the pieces of documents in a sequence of this epoch."""
+        self.available(index + 1)
+        window_index = bisect_right(self.sequence_edges, index) - 1
+        window = self._window(window_index)
+        pieces = window.pieces(int(window.order[index - self.sequence_edges[window_index]]))
+        if not self.best_fit:
+            for later_window in range(window_index + 1, len(self.window_edges) - 1):
+                if sum(piece.length for piece in pieces) >= self.seq_len:
+                    break
+                pieces += self._window(later_window).pieces(0)
         return pieces
 
     def spans_read(self, count: int) -> Spans:
-        """The tokens in the first `count` sequences, of which there is at least one."""
-        self.reach(count)
-        index = bisect_right(self.starts, count - 1) - 1
-        earlier_blocks, block_edges = self.blocks[: self.edges[index]], self.corpus.block_edges
-        read = Spans.of(block_edges[earlier_blocks], block_edges[earlier_blocks + 1])
+        """Returns the positions of the tokens in the first `count` sequences. `count` is at least 1."""
+        self.available(count)
+        window_index = bisect_right(self.sequence_edges, count - 1) - 1
+
+        earlier_blocks = self.blocks[: self.window_edges[window_index]]
+        block_edges = self.dataset.block_edges
+        in_earlier_windows = Spans.of(block_edges[earlier_blocks], block_edges[earlier_blocks + 1])
         if self.only:
-            read = Spans.of(*self.only.cut(read.starts, read.ends)[1:])
-        window = self.window(index)
-        started_earlier = [0] if not self.best_fit and self.token_edges[index] % self.seq_len else []
-        rows = np.isin(window.packing.sequence, [*started_earlier, *window.order[: count - self.starts[index]]])
+            _, starts, ends = self.only.intersect(in_earlier_windows.starts, in_earlier_windows.ends)
+            in_earlier_windows = Spans.of(starts, ends)
+
+        window = self._window(window_index)
+        sequences = window.order[: count - self.sequence_edges[window_index]]
+        if self._carried_tokens(window_index):
+            sequences = np.append(0, sequences)
+        rows = np.isin(window.packing.sequence, sequences)
         starts = window.positions[window.packing.document[rows]].astype(np.int64) + window.packing.offset[rows]
-        read |= Spans.of(starts, starts + window.packing.length[rows])
+        in_this_window = Spans.of(starts, starts + window.packing.length[rows])
+
         # The last sequence may run on into later windows.
-        last = self.sequence(count - 1)
-        return read | Spans.of([one.position for one in last], [one.position + one.length for one in last])
+        pieces = self.sequence(count - 1)
+        in_last_sequence = Spans.of(
+            [piece.position for piece in pieces], [piece.position + piece.length for piece in pieces]
+        )
+        return Spans.union([in_earlier_windows, in_this_window, in_last_sequence])
 
 
-def window_edges(ends: Ints, read_before: np.ndarray, least_tokens: int) -> list[int]:
-    """Cut blocks into windows. No window mixes unread blocks with partly or wholly read ones."""
-    tiers = np.floor(read_before) + np.ceil(read_before)
+def cut_into_windows(block_ends: Ints, epochs_read: np.ndarray, min_tokens: int) -> list[int]:
+    """Returns the index of each window's first block, and then the number of blocks.
+
+    `block_ends` and `epochs_read` have shape [blocks], in the epoch's order. No window mixes unread blocks with partly
+    or wholly read ones.
+    """
+    tiers = np.floor(epochs_read) + np.ceil(epochs_read)
     edges = [0]
-    for tier_end in [*(np.flatnonzero(np.diff(tiers)) + 1).tolist(), len(ends)]:
+    for tier_end in [*(np.flatnonzero(np.diff(tiers)) + 1).tolist(), len(block_ends)]:
         while (start := edges[-1]) < tier_end:
-            end, wanted = min(start + WINDOW_BLOCKS, tier_end), (ends[start - 1] if start else 0) + least_tokens
-            edges.append(end if ends[end - 1] >= wanted else min(int(ends.searchsorted(wanted)) + 1, tier_end))
+            end = min(start + WINDOW_BLOCKS, tier_end)
+            min_end = (block_ends[start - 1] if start else 0) + min_tokens
+            if block_ends[end - 1] < min_end:
+                end = min(int(block_ends.searchsorted(min_end)) + 1, tier_end)
+            edges.append(end)
     return edges

@@ -1,4 +1,4 @@
-"""Laying documents out in sequences. Works on lengths alone."""
+"""Packing documents into sequences of `seq_len` tokens. It works on lengths alone, and reads no token."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
@@ -10,41 +10,47 @@ from data_prep.shards.indexed_dataset import Ints, narrowed
 
 @dataclass(frozen=True)
 class Packing:
-    """Pieces of documents, sorted by the sequence that holds them."""
+    """Pieces of documents as columns of shape [pieces], sorted by the sequence that holds them."""
 
     sequence: Ints
     document: Ints
+    """The document's index in the lengths that were packed."""
     offset: Ints
+    """The piece's offset in its document, in tokens."""
     length: Ints
 
     @property
     def sequences(self) -> int:
         return int(self.sequence[-1]) + 1 if len(self.sequence) else 0
 
-    def rows_of(self, sequence: int) -> range:
-        return range(*self.sequence.searchsorted(np.array([sequence, sequence + 1], self.sequence.dtype)))
+    def rows_of(self, sequence: int) -> slice:
+        """Returns the rows that hold a sequence's pieces."""
+        return slice(*self.sequence.searchsorted(np.array([sequence, sequence + 1], self.sequence.dtype)))
 
     @staticmethod
     def of(*columns: np.ndarray) -> "Packing":
         return Packing(*map(narrowed, columns))
 
 
-def concat(lengths: Ints, seq_len: int, taken: int = 0) -> Packing:
-    """Join end to end and cut every `seq_len` tokens, with `taken` places of the first sequence already full."""
-    ends = taken + np.cumsum(lengths)
-    cuts = np.arange(seq_len, ends[-1], seq_len)
-    within = np.searchsorted(ends, cuts)
-    cuts, within = (column[ends[within] != cuts] for column in (cuts, within))
-    edges = np.append(taken, np.insert(ends, within, cuts))
-    starts, document = edges[:-1], np.insert(np.arange(len(ends)), within, within)
-    return Packing.of(starts // seq_len, document, starts - (ends - lengths)[document], np.diff(edges))
+def concat(lengths: Ints, seq_len: int, carried_tokens: int = 0) -> Packing:
+    """Joins documents end to end, and cuts every `seq_len` tokens. The first sequence starts with `carried_tokens`."""
+    document_ends = carried_tokens + np.cumsum(lengths)
+    cuts = np.arange(seq_len, document_ends[-1], seq_len)
+    cut_documents = np.searchsorted(document_ends, cuts)
+    is_inside_document = document_ends[cut_documents] != cuts
+    cuts = cuts[is_inside_document]
+    cut_documents = cut_documents[is_inside_document]
+    edges = np.append(carried_tokens, np.insert(document_ends, cut_documents, cuts))
+    starts = edges[:-1]
+    document = np.insert(np.arange(len(lengths)), cut_documents, cut_documents)
+    return Packing.of(starts // seq_len, document, starts - (document_ends - lengths)[document], np.diff(edges))
 
 
 def best_fit(lengths: Ints, seq_len: int) -> Packing:
-    """Best-fit decreasing. A long document gives whole sequences, and its rest is packed like a short one."""
-    counts = -(-lengths.astype(np.int64) // seq_len)
-    document = np.repeat(np.arange(len(lengths)), counts)
-    offset = (np.arange(len(document)) - np.repeat(np.cumsum(counts) - counts, counts)) * seq_len
+    """Packs by best-fit decreasing. A long document fills whole sequences, and its rest is packed like a short one."""
+    num_pieces = -(-lengths.astype(np.int64) // seq_len)
+    document = np.repeat(np.arange(len(lengths)), num_pieces)
+    offset = (np.arange(len(document)) - np.repeat(np.cumsum(num_pieces) - num_pieces, num_pieces)) * seq_len
     length = np.minimum(lengths[document] - offset, seq_len)
     longest_first = np.argsort(-length, kind="stable")
     sequence = np.empty(len(document), np.int64)
@@ -54,18 +60,20 @@ def best_fit(lengths: Ints, seq_len: int) -> Packing:
 
 
 def choose_sequences(lengths: list[int], seq_len: int) -> list[int]:
-    """For each length in turn, the fullest sequence that has room for it."""
-    # One integer holds a sequence's room above its number, so that a plain sorted list finds the tightest.
-    rooms: list[int] = []
-    chosen, opened = [], 0
+    """Returns, for each length in turn, the index of the fullest sequence that has room for it."""
+    # An entry holds a sequence's free room in its high bits and its index in the low 32, so a sorted list of plain
+    # integers finds the tightest fit.
+    open_sequences: list[int] = []
+    chosen = []
+    num_sequences = 0
     for length in lengths:
-        at = bisect_left(rooms, length << 32)
-        if at < len(rooms):
-            entry = rooms.pop(at) - (length << 32)
+        tightest = bisect_left(open_sequences, length << 32)
+        if tightest < len(open_sequences):
+            entry = open_sequences.pop(tightest) - (length << 32)
         else:
-            entry = (seq_len - length) << 32 | opened
-            opened += 1
+            entry = (seq_len - length) << 32 | num_sequences
+            num_sequences += 1
         chosen.append(entry & 0xFFFFFFFF)
         if entry >> 32:
-            insort(rooms, entry)
+            insort(open_sequences, entry)
     return chosen

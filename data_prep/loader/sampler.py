@@ -1,4 +1,4 @@
-"""A stage's way through one source, epoch after epoch, and what it leaves unread for later stages."""
+"""The order in which a stage reads one source, epoch after epoch, and what it leaves unread for later stages."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -10,152 +10,169 @@ import xxhash
 from data_prep.loader.epoch import DocumentSpan, Epoch
 from data_prep.loader.released_order import BlockProgress
 from data_prep.shards.dataset import TokenizedDataset
+from data_prep.shards.manifest import PACKED
 from data_prep.shards.spans import ReadCounts, Spans
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, read_json, write_json
 
-EPOCHS_HELD = 2
+MAX_CACHED_EPOCHS = 2
 
 
 @dataclass(frozen=True)
 class SamplerState:
-    """What a lineage has read of a source."""
+    """What a lineage, which is a stage and all stages before it, has read of a source."""
 
     tokens: int = 0
+    """The number of tokens read, repeats included."""
     counts: ReadCounts = field(default_factory=ReadCounts)
-    """By position in the source as it was before anything was taken out, so that they hold for every build of it."""
+    """How often each token was read. Positions are from before any drop, so they hold for every build of the source."""
     blocks: BlockProgress | None = None
-    """Only along stages that the first release started."""
+    """The same by block. Only stages that the first release started have it."""
 
     @staticmethod
-    def merged(lineages: list["SamplerState"]) -> "SamplerState":
-        """For a soup: it has seen what any ingredient saw, but no more often than one of them did."""
-        counts = reduce(lambda a, b: a.combined(b, np.maximum), (one.counts for one in lineages))
-        blocks = [one.blocks for one in lineages if one.blocks]
-        return SamplerState(
-            max(one.tokens for one in lineages), counts, BlockProgress.merged(blocks) if blocks else None
-        )
+    def merged(ingredients: list["SamplerState"]) -> "SamplerState":
+        """Returns a soup's state: it has seen what any ingredient saw, but no more often than one of them did."""
+        counts = reduce(lambda a, b: a.combined(b, np.maximum), (state.counts for state in ingredients))
+        blocks = [state.blocks for state in ingredients if state.blocks]
+        tokens = max(state.tokens for state in ingredients)
+        return SamplerState(tokens, counts, BlockProgress.merged(blocks) if blocks else None)
 
 
 class SourceSampler:
-    """It first reads the tokens that its lineage has read least, and then whole epochs."""
+    """Maps the index of a sequence to pieces of one source's documents.
+
+    It first reads the tokens that the lineage has read least, in partial epochs, and then whole epochs.
+    """
 
     def __init__(
         self,
-        corpus: TokenizedDataset,
+        dataset: TokenizedDataset,
         seq_len: int,
         packing: str,
         seed: int,
         before: SamplerState | None,
         released_order: bool = False,
     ) -> None:
-        self.corpus, self.seq_len, self.best_fit = corpus, seq_len, packing == "best_fit"
+        self.corpus = dataset
+        self.seq_len = seq_len
+        self.best_fit = packing == "best_fit"
         self.before = before or SamplerState()
-        self.block_epochs: np.ndarray | None = None
-        self.remainders: list[Spans] = []
-        """The tokens of each of the first epochs, which finish those that the lineage began."""
-        if released_order:
-            blocks, originals = self.before.blocks, corpus.block_originals
-            self.block_epochs = blocks.over(originals).epochs if blocks else np.zeros(len(originals) - 1)
+        self._block_epochs: np.ndarray | None = None
+        """Under the first release's order, how much of each block the lineage has read, [blocks]."""
+        self._partial_epochs: list[Spans] = []
+        """The positions that each of the first epochs covers. They finish the epochs that the lineage began."""
+        if released_order and self.before.blocks:
+            self._block_epochs = self.before.blocks.for_blocks(dataset.block_originals).epochs
+        elif released_order:
+            self._block_epochs = np.zeros(len(dataset.block_originals) - 1)
         elif before:
-            self.remainders = before.counts.levels(corpus.kept)[:-1]
-        # Nothing names the stage or its mix, so that the arms of an experiment read a source in the same order.
-        self.key = [corpus.manifest.content_hash, seed, self.before.tokens]
-        self.cache = corpus.folder / "packed" / f"{digest([self.key, seq_len, self._history()])}.json"
-        self.window_counts = self._recall_packing()
-        self.held: dict[int, Epoch] = {}
-        self.epoch_sizes: list[int] = []
+            self._partial_epochs = before.counts.levels(dataset.kept)[:-1]
+        # The key names neither the stage nor its mix, so that the arms of an experiment read a source in one order.
+        self._key = [dataset.manifest.content_hash, seed, self.before.tokens]
+        self._window_sizes_path = dataset.folder / PACKED / f"{digest([self._key, seq_len, self._lineage_hash()])}.json"
+        self._window_sizes = self._load_window_sizes()
+        """Under best fit, the number of sequences in each window of each epoch, as far as they have been packed."""
+        self._epochs: dict[int, Epoch] = {}
+        self._epoch_sizes = [] if self.best_fit else [-(-spans.tokens // seq_len) for spans in self._partial_epochs]
+        """The number of sequences in each of the first epochs, as far as it is known."""
 
-    def _history(self) -> str:
-        """A digest of all that the order takes from the lineage."""
-        state = xxhash.xxh3_64(b"" if self.block_epochs is None else self.block_epochs.tobytes())
-        for spans in self.remainders:
+    def _lineage_hash(self) -> str:
+        """Returns a hash of all that the order takes from the lineage."""
+        state = xxhash.xxh3_64(b"" if self._block_epochs is None else self._block_epochs.tobytes())
+        for spans in self._partial_epochs:
             state.update(spans.starts.tobytes() + spans.ends.tobytes())
         return state.hexdigest()
 
     def _epoch(self, number: int) -> Epoch:
-        if number not in self.held:
+        if number not in self._epochs:
             epoch = Epoch(
                 self.corpus,
                 self.seq_len,
                 self.best_fit,
-                [*self.key, number],
-                self.remainders[number] if number < len(self.remainders) else None,
-                self.block_epochs if number == 0 else None,
+                key=[*self._key, number],
+                only=self._partial_epochs[number] if number < len(self._partial_epochs) else None,
+                epochs_read=self._block_epochs if number == 0 else None,
             )
-            if number < len(self.window_counts):
-                epoch.recall(self.window_counts[number])
-            self.held = {**dict(list(self.held.items())[1 - EPOCHS_HELD :]), number: epoch}
-        return self.held[number]
+            if number < len(self._window_sizes):
+                epoch.restore_window_sizes(self._window_sizes[number])
+            if len(self._epochs) == MAX_CACHED_EPOCHS:
+                del self._epochs[next(iter(self._epochs))]
+            self._epochs[number] = epoch
+        return self._epochs[number]
 
     def _locate(self, index: int) -> tuple[int, int]:
-        """The epoch that holds sequence `index`, and its number there."""
-        return self._locate_packed(index) if self.best_fit else self._locate_concatenated(index)
+        """Returns the number of the epoch that holds sequence `index`, and the sequence's index in that epoch."""
+        return self._locate_best_fit(index) if self.best_fit else self._locate_concat(index)
 
-    def _locate_concatenated(self, index: int) -> tuple[int, int]:
-        while len(self.epoch_sizes) < len(self.remainders):
-            self.epoch_sizes.append(-(-self.remainders[len(self.epoch_sizes)].tokens // self.seq_len))
-        for number, size in enumerate(self.epoch_sizes):
+    def _locate_concat(self, index: int) -> tuple[int, int]:
+        for number, size in enumerate(self._epoch_sizes):
             if index < size:
                 return number, index
             index -= size
         whole_epochs, index = divmod(index, -(-self.corpus.tokens // self.seq_len))
-        return len(self.remainders) + whole_epochs, index
+        return len(self._partial_epochs) + whole_epochs, index
 
-    def _locate_packed(self, index: int) -> tuple[int, int]:
+    def _locate_best_fit(self, index: int) -> tuple[int, int]:
         number = 0
         while True:
-            if number == len(self.epoch_sizes):
+            if number == len(self._epoch_sizes):
                 epoch = self._epoch(number)
-                reached = epoch.reach(index + 1)
-                self.window_counts[number : number + 1] = [np.diff(epoch.starts).tolist()]
-                if reached > index:
+                available = epoch.available(index + 1)
+                self._window_sizes[number : number + 1] = [np.diff(epoch.sequence_edges).tolist()]
+                if available > index:
                     return number, index
-                self.epoch_sizes.append(reached)
-            if index < self.epoch_sizes[number]:
+                self._epoch_sizes.append(available)
+            if index < self._epoch_sizes[number]:
                 return number, index
-            index, number = index - self.epoch_sizes[number], number + 1
+            index -= self._epoch_sizes[number]
+            number += 1
 
     def sequence(self, index: int) -> list[DocumentSpan]:
-        epoch, number = self._locate(index)
-        return self._epoch(epoch).sequence(number)
+        """Returns the pieces of documents in the stage's `index`-th sequence of this source."""
+        number, index_in_epoch = self._locate(index)
+        return self._epoch(number).sequence(index_in_epoch)
 
-    def _read(self, count: int) -> list[tuple[Spans, int]]:
-        """The tokens in the first `count` sequences, as sets with how often each was read."""
+    def _reads(self, count: int) -> list[tuple[Spans, int]]:
+        """Returns the tokens of the first `count` sequences, as sets of positions with how often each set was read."""
         if not count:
             return []
-        epoch, number = self._locate(count - 1)
-        read = [(spans, 1) for spans in (*self.remainders[:epoch], self._epoch(epoch).spans_read(number + 1))]
-        if (whole_epochs := epoch - len(self.remainders)) > 0:
-            read.append((Spans.of([0], [self.corpus.tokens]), whole_epochs))
-        self._remember_packing()
-        return read
+        number, index_in_epoch = self._locate(count - 1)
+        reads = [(spans, 1) for spans in self._partial_epochs[:number]]
+        reads.append((self._epoch(number).spans_read(index_in_epoch + 1), 1))
+        if (whole_epochs := number - len(self._partial_epochs)) > 0:
+            reads.append((Spans.of([0], [self.corpus.tokens]), whole_epochs))
+        self._save_window_sizes()
+        return reads
 
     def spans_read(self, count: int) -> Spans:
-        """The tokens in this stage's first `count` sequences."""
-        return reduce(Spans.__or__, (spans for spans, _ in self._read(count)), Spans.of())
+        """Returns the positions of the tokens in the stage's first `count` sequences of this source."""
+        return Spans.union([spans for spans, _ in self._reads(count)])
 
     def progress(self, count: int) -> SamplerState:
-        """The lineage's reading after this stage's first `count` sequences."""
-        read, corpus = self._read(count), self.corpus
-        counts = sum((ReadCounts.of(corpus.kept.select(spans), times) for spans, times in read), self.before.counts)
-        tokens = self.before.tokens + sum(spans.tokens * times for spans, times in read)
-        if self.block_epochs is None:
+        """Returns what the lineage has read after the stage's first `count` sequences of this source."""
+        reads = self._reads(count)
+        dataset = self.corpus
+        counts = sum((ReadCounts.of(dataset.kept.select(spans), times) for spans, times in reads), self.before.counts)
+        tokens = self.before.tokens + sum(spans.tokens * times for spans, times in reads)
+        if self._block_epochs is None:
             return SamplerState(tokens, counts)
-        by_block = sum(np.diff(spans.rank(corpus.block_edges)) * times for spans, times in read)
-        epochs = (self.block_epochs + by_block / corpus.block_tokens).round(9)
-        return SamplerState(tokens, counts, BlockProgress(epochs, corpus.block_originals))
+        tokens_by_block = sum(np.diff(spans.rank(dataset.block_edges)) * times for spans, times in reads)
+        epochs = (self._block_epochs + tokens_by_block / dataset.block_tokens).round(9)
+        return SamplerState(tokens, counts, BlockProgress(epochs, dataset.block_originals))
 
-    def _recall_packing(self) -> list[list[int]]:
-        """By epoch, the sequences in each window. A wrong count would skip or repeat some, so damage is passed over."""
-        with contextlib.suppress(MidtrainError, KeyError):
-            if self.best_fit and (saved := read_json(self.cache))["checksum"] == digest(saved["windows"]):
-                return saved["windows"]
+    def _load_window_sizes(self) -> list[list[int]]:
+        """Returns the cached window sizes. A damaged cache is ignored: a wrong size would skip or repeat sequences."""
+        if self.best_fit:
+            with contextlib.suppress(MidtrainError, KeyError):
+                saved = read_json(self._window_sizes_path)
+                if saved["checksum"] == digest(saved["windows"]):
+                    return saved["windows"]
         return []
 
-    def _remember_packing(self) -> None:
-        """So that ranks and later commands go straight to any sequence, without packing the windows before it."""
-        if sum(map(len, self.window_counts)) > sum(map(len, self._recall_packing())):
-            # Someone who may only read the run can still plan it.
+    def _save_window_sizes(self) -> None:
+        """Caches the window sizes, so that ranks reach any sequence without packing the windows before it."""
+        if sum(map(len, self._window_sizes)) > sum(map(len, self._load_window_sizes())):
+            content = {"windows": self._window_sizes, "checksum": digest(self._window_sizes)}
+            # Someone who may only read the workdir can still run `plan`.
             with contextlib.suppress(PermissionError):
-                write_json(self.cache, {"windows": self.window_counts, "checksum": digest(self.window_counts)})
+                write_json(self._window_sizes_path, content)

@@ -1,4 +1,7 @@
-"""The pure task of preparation: some input becomes one part, a folder that appears whole or not at all."""
+"""Parts: the documents of one input split after the source's steps, and the tasks that make them.
+
+A part is a folder that appears whole or not at all. Its documents are numbered from 0, in the order of the input.
+"""
 
 import io
 import json
@@ -9,87 +12,162 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import ClassVar, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 import pyarrow
 import xxhash
 
 from data_prep.parts.pipeline import Pipeline
-from data_prep.parts.prompts import NO_PROMPT, PromptFinder, labelled_prompt
-from data_prep.read.documents import Dropped
+from data_prep.parts.prompts import NO_PROMPT, PromptFinder, has_blank_response, labelled_prompt
+from data_prep.read.documents import Document, DocumentOrDrop, Dropped
 from data_prep.shards import checksums
-from data_prep.shards.indexed_dataset import NAMES, OpenFiles, Shard, ShardWriter, beside, token_type
+from data_prep.shards.dataset import load_arrays
+from data_prep.shards.indexed_dataset import (
+    NAMES,
+    ORIGIN,
+    OpenFiles,
+    Shard,
+    ShardWriter,
+    beside,
+    pretokenized_name,
+    token_type,
+)
 from data_prep.steps.tokens import BATCH_CHARACTERS, prompt_tokens, tokenized
-from data_prep.tokenization.tokenizer import TokenizerFile, shared_tokenizer
+from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, file_digest, new_folder, read_json, write_json
+from recipes.schema.sources import Source
 
+# The files of a part.
+SUMMARY = "summary.json"
+COLUMNS = "documents.npz"
 TOKENS = "tokens"
+"""The prefix of the shard that holds all of its documents."""
+TEXTS = "texts.zst"
+"""Each document's text as UTF-8, after its size in 8 bytes."""
+STEP_DROPS = "dropped.jsonl"
+"""The documents that the reader or a source step dropped. They have no number."""
 PROMPT_SPANS = "prompt_spans.npy"
-"""Where each document's prompt starts and ends, in characters, if any has one."""
-ORIGIN = ".midtrain.json"
-# With fewer documents, a shared last token may be chance.
-ENDINGS_THAT_TELL = 8
+"""Where each document's prompt starts and ends in its text, [documents, 2]. It is absent if none has a prompt."""
+
+MIN_DOCUMENTS_TO_TELL_EOD = 8
+"""Fewer documents may all end in the same token by chance."""
 
 
-def content_hash(tokens: bytes, prompt_length: int = 0) -> int:
+class PartSummary(TypedDict):
+    """A part's `summary.json`."""
+
+    documents: int
+    tokens: int
+    files: NotRequired[dict[str, str]]
+    """A digest of each of its files. The first release recorded none."""
+    dropped: dict[str, int]
+    """The number of documents in `STEP_DROPS`, by reason."""
+    without_eod: int
+    """The number of documents that do not end in the end-of-document token."""
+    unknown: int
+    """The number of unknown tokens."""
+
+
+class PartColumns(NamedTuple):
+    """A part's `documents.npz`. Each column has shape [documents]."""
+
+    hashes: np.ndarray
+    """Each document's `document_hash`."""
+    lengths: np.ndarray
+    """In tokens."""
+    copies: np.ndarray
+    """How often an epoch holds the document. It is over 1 after upsampling."""
+
+
+def document_hash(tokens: bytes, prompt_length: int = 0) -> int:
+    """Returns the hash by which documents are held out and builds are compared."""
     return xxhash.xxh3_64_intdigest(tokens, prompt_length)
 
 
 @dataclass(frozen=True)
-class TextPart:
+class TokenizedPart:
+    """A finished part of a source with `files`. It holds its documents' text and tokens."""
+
+    IS_READ_IN_PLACE: ClassVar[bool] = False
+    """Whether training reads the part's own shard, and not a copy without the dropped documents."""
     output: Path
     tokenizer: TokenizerFile
-    pipeline: Pipeline | None
-    """None once the part is there."""
-    prompt: str | None = None
-    prompt_finder: PromptFinder | None = None
 
-    def do(self) -> None:
-        assert self.pipeline and self.prompt_finder
-        tokenizer = shared_tokenizer(self.tokenizer)
-        hashes, copies, dropped, unknown = array("Q"), array("i"), Counter[str](), 0
-        prompt_spans = array("i")
-        with new_folder(self.output) as draft:
-            with (
-                closing(ShardWriter(draft / TOKENS, token_type(tokenizer.size))) as shard,
-                beside(draft / TOKENS, NAMES).open("w") as names,
-                (draft / "dropped.jsonl").open("w") as drops,
-                pyarrow.output_stream(draft / "texts.zst", buffer_size=1 << 20) as texts,
-            ):
-                for item in tokenized(self.pipeline.items(tokenizer), tokenizer):
-                    if isinstance(item, Dropped):
-                        dropped[item.reason] += 1
-                        print(json.dumps(asdict(item)), file=drops)
-                        continue
-                    given = prompt_tokens(item, item.tokens, self.prompt, tokenizer)
-                    item = item.noting(prompt_tokens=given) if self.prompt else item
-                    hashes.append(content_hash(shard.add(item.tokens), given))
-                    copies.append(item.copies)
-                    prompt_spans.extend(self.prompt_finder.span(item))
-                    unknown += tokenizer.count_unknown(item.tokens)
-                    print(json.dumps({"id": item.id, "place": item.place, **item.notes}), file=names)
-                    texts.write(len(text := item.text.encode()).to_bytes(8) + text)
-            if any(prompt_spans):
-                np.save(draft / PROMPT_SPANS, np.reshape(prompt_spans, (-1, 2)))
-            save_summary(draft, hashes, shard.lengths, copies, dropped=dropped, without_eod=0, unknown=unknown)
+    @property
+    def prefix(self) -> Path:
+        return self.output / TOKENS
 
     def texts(self) -> Iterator[str]:
-        with io.BufferedReader(pyarrow.input_stream(self.output / "texts.zst"), 1 << 20) as file:
+        with io.BufferedReader(pyarrow.input_stream(self.output / TEXTS), 1 << 20) as file:
             while size := file.read(8):
                 yield file.read(int.from_bytes(size)).decode()
 
     def names(self) -> Iterator[str]:
-        """Each document's id, place and notes, as a line of JSON."""
-        with beside(self.output / TOKENS, NAMES).open() as lines:
+        """Yields each document's id, place and notes, as a line of JSON."""
+        with beside(self.prefix, NAMES).open() as lines:
             yield from lines
 
 
 @dataclass(frozen=True)
-class PretokenizedPart:
-    """An existing shard: checked and hashed, but not copied."""
+class TextPart:
+    """The task that runs one pipeline of source steps, tokenizes its documents, and writes a `TokenizedPart`."""
 
+    output: Path
+    tokenizer: TokenizerFile
+    pipeline: Pipeline
+    source: Source
+
+    def do(self) -> None:
+        tokenizer = shared_tokenizer(self.tokenizer)
+        prompt_finder = PromptFinder(self.source)
+        hashes = array("Q")
+        copies = array("i")
+        prompt_spans = array("i")
+        dropped = Counter[str]()
+        unknown_tokens = 0
+        with new_folder(self.output) as tmp_dir:
+            with (
+                closing(ShardWriter(tmp_dir / TOKENS, token_type(tokenizer.size))) as shard,
+                beside(tmp_dir / TOKENS, NAMES).open("w") as names,
+                (tmp_dir / STEP_DROPS).open("w") as drops,
+                pyarrow.output_stream(tmp_dir / TEXTS, buffer_size=1 << 20) as texts,
+            ):
+                for item in tokenized(self.pipeline.items(tokenizer), tokenizer):
+                    if self.source.prompt and isinstance(item, Document):
+                        item = self._with_prompt_length(item, tokenizer)
+                    if isinstance(item, Dropped):
+                        dropped[item.reason] += 1
+                        print(json.dumps(asdict(item)), file=drops)
+                        continue
+                    prompt_length = item.notes["prompt_tokens"] if self.source.prompt else 0
+                    hashes.append(document_hash(shard.add(item.tokens), prompt_length))
+                    copies.append(item.copies)
+                    prompt_spans.extend(prompt_finder.span(item))
+                    unknown_tokens += tokenizer.count_unknown(item.tokens)
+                    print(json.dumps({"id": item.id, "place": item.place, **item.notes}), file=names)
+                    text = item.text.encode()
+                    texts.write(len(text).to_bytes(8) + text)
+            if any(prompt_spans):
+                np.save(tmp_dir / PROMPT_SPANS, np.reshape(prompt_spans, (-1, 2)))
+            columns = PartColumns(np.array(hashes, np.uint64), np.array(shard.lengths), np.array(copies))
+            save_summary(tmp_dir, columns, dropped, without_eod=0, unknown=unknown_tokens)
+
+    def _with_prompt_length(self, document: Document, tokenizer: Tokenizer) -> DocumentOrDrop:
+        """Returns the document with a note of its prompt's length, or drops it if it has no response to train on."""
+        prompt_length = prompt_tokens(document, document.tokens, self.source.prompt, tokenizer)
+        only_eod_follows = prompt_length >= len(document.tokens) - 1
+        if only_eod_follows or has_blank_response(document, self.source):
+            return document.dropped("empty", f"{self.source.text!r} gives no response after the prompt")
+        return document.noting(prompt_tokens=prompt_length)
+
+
+@dataclass(frozen=True)
+class PretokenizedPart:
+    """One shard of an `indexed` source, and the task that checks and hashes it. Its tokens are not copied."""
+
+    IS_READ_IN_PLACE: ClassVar[bool] = True
     output: Path
     tokenizer: TokenizerFile
     prefix: Path
@@ -97,12 +175,14 @@ class PretokenizedPart:
     def do(self) -> None:
         tokenizer = shared_tokenizer(self.tokenizer)
         origin = beside(self.prefix, ORIGIN)
-        if origin.is_file() and (made_with := read_json(origin)["tokenizer"]) != tokenizer.fingerprint:
+        if origin.is_file() and (fingerprint := read_json(origin)["tokenizer"]) != tokenizer.fingerprint:
             raise MidtrainError(
-                f"{self.prefix} was made with another tokenizer (fingerprint {made_with}, not "
+                f"{self.prefix} was made with another tokenizer (fingerprint {fingerprint}, not "
                 f"{tokenizer.fingerprint}). Give its text under 'files' instead."
             )
-        hashes, lengths, endings = array("Q"), array("i"), Counter[int]()
+        hashes = array("Q")
+        lengths = array("i")
+        last_tokens = Counter[int]()
         dtype = token_type(tokenizer.size)
         has_checksums = beside(self.prefix, ".bin" + checksums.SUFFIX).is_file()
         shard = Shard.open(self.prefix, self.prefix if has_checksums else None)
@@ -112,107 +192,151 @@ class PretokenizedPart:
                     f"{self.prefix}, document {number}: its ids run from {tokens.min()} to {tokens.max()}, and the "
                     f"tokenizer has {tokenizer.size:,}. It was made with another tokenizer."
                 )
-            hashes.append(content_hash(tokens.astype(dtype).tobytes()))
+            hashes.append(document_hash(tokens.astype(dtype).tobytes()))
             lengths.append(len(tokens))
-            endings.update(tokens[-1:].tolist())
-        if len(endings) == 1 and endings.total() >= ENDINGS_THAT_TELL and tokenizer.eod not in endings:
+            last_tokens.update(tokens[-1:].tolist())
+        all_end_alike = len(last_tokens) == 1 and last_tokens.total() >= MIN_DOCUMENTS_TO_TELL_EOD
+        if all_end_alike and tokenizer.eod not in last_tokens:
             raise MidtrainError(
-                f"{self.prefix}: every document ends in id {min(endings)}, and this tokenizer ends one with "
+                f"{self.prefix}: every document ends in id {min(last_tokens)}, and this tokenizer ends one with "
                 f"{tokenizer.eod}. It was made with another tokenizer, or another end-of-document token."
             )
-        with new_folder(self.output) as draft:
-            unended = endings.total() - endings[tokenizer.eod]
-            save_summary(
-                draft, hashes, lengths, array("i", [1] * len(hashes)), dropped={}, without_eod=unended, unknown=0
-            )
+        columns = PartColumns(np.array(hashes, np.uint64), np.array(lengths), np.ones(len(hashes), np.int32))
+        with new_folder(self.output) as tmp_dir:
+            save_summary(tmp_dir, columns, {}, without_eod=last_tokens.total() - last_tokens[tokenizer.eod], unknown=0)
 
     def texts(self) -> Iterator[str]:
+        """Yields each document decoded, without its opening and end-of-document tokens."""
         tokenizer = shared_tokenizer(self.tokenizer)
         framing = {*tokenizer.opening, tokenizer.eod}
         for tokens in Shard.open(self.prefix).each_document():
             yield tokenizer.codec.decode([token for token in tokens.tolist() if token not in framing])
 
     def names(self) -> Iterator[str]:
+        """Yields each document's id and place, as a line of JSON."""
         for row in range(Shard.open(self.prefix).documents):
-            yield json.dumps({"id": f"{self.prefix}:{row}", "place": f"{self.prefix}, document {row}"}) + "\n"
+            yield json.dumps(pretokenized_name(self.prefix, row)) + "\n"
 
 
-Part = TextPart | PretokenizedPart
+Part = TokenizedPart | PretokenizedPart
+
+
+def save_summary(folder: Path, columns: PartColumns, dropped: dict[str, int], without_eod: int, unknown: int) -> None:
+    """Writes a part's last two files: its columns, and its summary with a digest of each other file."""
+    digests = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
+    np.savez(folder / COLUMNS, allow_pickle=False, **columns._asdict())
+    summary = PartSummary(
+        documents=len(columns.hashes),
+        tokens=int(columns.lengths.sum()),
+        files=digests,
+        dropped=dropped,
+        without_eod=without_eod,
+        unknown=unknown,
+    )
+    write_json(folder / SUMMARY, dict(summary))
+
+
+def summary_of(part: Part) -> PartSummary:
+    return cast(PartSummary, read_json(part.output / SUMMARY))
+
+
+def columns_of(part: Part) -> PartColumns:
+    try:
+        saved = load_arrays(part.output / COLUMNS)
+    except checksums.Damaged:
+        raise damaged_part(part, part.output / COLUMNS) from None
+    return PartColumns(saved["hashes"], saved["lengths"].astype(np.int64), saved["copies"].astype(np.int64))
+
+
+def has_released_parts(cache: Path) -> bool:
+    """Returns whether the first release wrote parts into this folder of parts."""
+    return any("files" not in read_json(path) for path in cache.glob(f"[0-9]*/{SUMMARY}"))
 
 
 def names_of(part: Part, numbers: Collection[int]) -> dict[int, Json]:
+    """Returns the id, place and notes of the documents with these numbers."""
     lines = islice(part.names(), max(numbers, default=-1) + 1)
     return {number: json.loads(line) for number, line in enumerate(lines) if number in numbers}
 
 
-def notes_of(part: Part, wanted: np.ndarray) -> Iterator[Json]:
-    """Of those documents that have any. An id and a place alone have two keys."""
-    return (json.loads(line) for line in compress(part.names(), wanted.tolist()) if line.count('": ') > 2)
+def notes_of(part: Part, mask: np.ndarray) -> Iterator[Json]:
+    """Yields the id, place and notes of the documents that `mask` [documents] selects and that have notes."""
+    # A line with only an id and a place has two keys, and is not worth parsing.
+    return (json.loads(line) for line in compress(part.names(), mask.tolist()) if line.count('": ') > 2)
 
 
-def save_summary(folder: Path, hashes: array, lengths: array, copies: array, **summary: Any) -> None:
-    columns = {"hashes": np.array(hashes, np.uint64), "lengths": np.array(lengths), "copies": np.array(copies)}
-    np.savez(folder / "documents.npz", allow_pickle=False, **columns)
-    digests = {path.name: file_digest(path) for path in sorted(folder.iterdir()) if path.suffix != ".npz"}
-    write_json(folder / "summary.json", {"documents": len(hashes), "tokens": sum(lengths), "files": digests, **summary})
+def damaged_part(part: Part, path: Path) -> checksums.Damaged:
+    return checksums.Damaged(f"{path} is damaged. Delete {part.output.parent} and run again.")
 
 
 def refuse_damaged(part: Part) -> None:
-    """So that damage to the cache is not copied into shards, under new checksums."""
-    if path := next(damaged_files(part), None):
-        raise checksums.Damaged(f"{path} is damaged. Delete {part.output.parent} and run again.")
+    """Verifies a part's files, so that damage to them is not copied into shards under new checksums."""
+    digests = summary_of(part).get("files")
+    for name, expected in (digests or {}).items():
+        path = part.output / name
+        if not path.is_file() or file_digest(path) != expected:
+            raise damaged_part(part, path)
+    if digests is None and not part.IS_READ_IN_PLACE:
+        # The first release's parts have no digests of their files, but they have a hash of each document.
+        prompt_lengths = (json.loads(line).get("prompt_tokens", 0) for line in part.names())
+        documents = zip(Shard.open(part.prefix).each_document(), prompt_lengths, strict=False)
+        hashes = [document_hash(tokens.tobytes(), prompt_length) for tokens, prompt_length in documents]
+        if hashes != columns_of(part).hashes.tolist():
+            raise damaged_part(part, beside(part.prefix, ".bin"))
 
 
-def damaged_files(part: Part) -> Iterator[Path]:
-    digests = summary_of(part).get("files", {})
-    for name, expected in digests.items():
-        if not (path := part.output / name).is_file() or file_digest(path) != expected:
-            yield path
-    if not digests and isinstance(part, TextPart):
-        # The first release's parts have no checksums, but they have a hash of each document.
-        prompts = (json.loads(line).get("prompt_tokens", 0) for line in part.names())
-        documents = zip(Shard.open(part.output / TOKENS).each_document(), prompts, strict=False)
-        if [content_hash(tokens.tobytes(), prompt) for tokens, prompt in documents] != columns_of(part)[0].tolist():
-            yield beside(part.output / TOKENS, ".bin")
+class PromptedText(NamedTuple):
+    """A document's text, with the characters at which its prompt starts and ends. They are equal if it has none."""
+
+    id: str
+    text: str
+    prompt_start: int
+    prompt_end: int
+
+    @property
+    def prompt(self) -> str:
+        return self.text[self.prompt_start : self.prompt_end]
 
 
-def summary_of(part: Part) -> Json:
-    return read_json(part.output / "summary.json")
-
-
-def columns_of(part: Part) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """By document: its content's hash, its length, and how often an epoch holds it."""
-    with np.load(part.output / "documents.npz") as saved:
-        return saved["hashes"], saved["lengths"].astype(np.int64), saved["copies"].astype(np.int64)
-
-
-def prompted_texts(part: Part, wanted: np.ndarray | None = None) -> Iterator[tuple[str, str, tuple[int, int]]]:
-    """Of the wanted documents, or of all: the id, the text, and where its prompt starts and ends."""
-    wanted = np.ones(summary_of(part)["documents"], bool) if wanted is None else wanted
-    spans = np.load(path) if (path := part.output / PROMPT_SPANS).is_file() else None
-    documents = zip(range(np.flatnonzero(wanted).max(initial=-1) + 1), part.names(), part.texts(), strict=False)
-    for number, line, text in compress(documents, wanted.tolist()):
-        name, span = json.loads(line), NO_PROMPT if spans is None else tuple(spans[number].tolist())
+def prompted_texts(part: Part, mask: np.ndarray | None = None) -> Iterator[PromptedText]:
+    """Yields the documents that `mask` [documents] selects, or else all."""
+    if mask is None:
+        mask = np.ones(summary_of(part)["documents"], bool)
+    spans_path = part.output / PROMPT_SPANS
+    spans = np.load(spans_path) if spans_path.is_file() else None
+    numbers = range(np.flatnonzero(mask).max(initial=-1) + 1)
+    for number, line, text in compress(zip(numbers, part.names(), part.texts(), strict=False), mask.tolist()):
+        name = json.loads(line)
+        span = NO_PROMPT if spans is None else tuple(spans[number].tolist())
         if span == NO_PROMPT and name.get("prompt_tokens"):
-            span = 0, characters_of_prompt(part, number, name["prompt_tokens"])
-        yield name["id"], text, labelled_prompt(text) if span == NO_PROMPT else span
+            span = (0, prompt_characters(part, number, name["prompt_tokens"]))
+        if span == NO_PROMPT:
+            span = labelled_prompt(text)
+        yield PromptedText(name["id"], text, *span)
 
 
-def characters_of_prompt(part: Part, number: int, tokens: int) -> int:
-    """The first release's parts know a prompt's length in tokens only."""
-    tokenizer, shard, files = shared_tokenizer(part.tokenizer), Shard.open(part.output / TOKENS), OpenFiles()
-    ids = shard.read(files, int(shard.edges(files, number, number + 1)[0]), tokens)
-    return len(tokenizer.codec.decode(ids[len(tokenizer.opening) :].tolist()))
+def prompt_characters(part: Part, number: int, prompt_length: int) -> int:
+    """Returns the length of a document's prompt in characters. The first release's parts know it in tokens only."""
+    tokenizer = shared_tokenizer(part.tokenizer)
+    shard = Shard.open(part.prefix)
+    files = OpenFiles()
+    tokens = shard.read(files, int(shard.document_offsets(files, number, number + 1)[0]), prompt_length)
+    return len(tokenizer.codec.decode(tokens[len(tokenizer.opening) :].tolist()))
 
 
 def in_text_batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch, size = [], 0
+    """Yields the texts in lists of about `BATCH_CHARACTERS`. Each counts for 100 more, which bounds a list's length."""
+    batch = []
+    size = 0
     for text in texts:
         batch.append(text)
-        if (size := size + len(text) + 100) >= BATCH_CHARACTERS:
+        size += len(text) + 100
+        if size >= BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
-    yield from [batch] if batch else ()
+            batch = []
+            size = 0
+    if batch:
+        yield batch
 
 
 def text_batches(part: Part) -> Iterator[list[str]]:

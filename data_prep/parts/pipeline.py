@@ -9,13 +9,12 @@ from typing import Any
 
 from data_prep.parts.regroup import SPILL_FORMAT, SpilledGroup, spill
 from data_prep.read.documents import Document, DocumentOrDrop, to_document
-from data_prep.read.tasks import InputSplit, RunPass
+from data_prep.read.tasks import InputSplit
 from data_prep.steps.base import Transform
 from data_prep.steps.discovery import transform_for
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from midtrain_common.files import new_folder
 from recipes.schema.base import SourceStep
-from recipes.schema.source_steps import step_name
 from recipes.schema.sources import Source
 
 SURVEY_COUNTS = "pass-counts"
@@ -131,13 +130,3 @@ def spill_tasks(
 def final_pipelines(source: Source, splits: Sequence[InputSplit], scratch: Path) -> list[Pipeline]:
     """The pipelines of the source's last pass, which give its documents after all steps. All spills must be written."""
     return pipelines_before(source, splits, scratch, len(source.steps))
-
-
-def lay_out(
-    source: Source, splits: Sequence[InputSplit], tokenizer: TokenizerFile, scratch: Path, run_pass: RunPass
-) -> list[Pipeline]:
-    """Runs the passes before the last, and returns the last one's pipelines."""
-    for step_index, step in enumerate(source.steps):
-        if needs_whole_source(step):
-            run_pass(spill_tasks(source, splits, tokenizer, scratch, step_index), f"before {step_name(step)}")
-    return final_pipelines(source, splits, scratch)

@@ -1,4 +1,4 @@
-"""Finding the part of a document's text that is its prompt, so that other answers to it can be recognized."""
+"""Finding the prompt in a document's text, so that other responses to a held-out prompt can be kept out of training."""
 
 import contextlib
 import re
@@ -11,9 +11,10 @@ from recipes.schema.sources import Source
 from recipes.schema.text_steps import FlattenChat, RenderQa
 
 NO_PROMPT = (0, 0)
+"""The span of a document that has no prompt."""
 USER_ROLES = ("user", "human", "prompter")
 LONGEST_UNDECLARED_PROMPT = 100_000
-"""Characters."""
+"""How many characters of a text are searched for an answer's label."""
 ANSWER_LABEL = re.compile(
     r"^[#*\s<|>]{0,8}(?:im_start\|>)?(?:assistant|answer|solution|response|output|gpt|答案?|解答?)[*|>\t ]*(?:[:：]|$)"
     r"|^A:|\[/INST\]|<think>",
@@ -38,73 +39,91 @@ GREETING = re.compile(
     re.IGNORECASE,
 )
 LONGEST_GREETING = 5
-"""Words."""
+"""The most words in a message that counts as a mere greeting."""
 
 
 def is_greeting(text: str) -> bool:
     return bool(GREETING.match(text)) and len(unit_list(text[:200])) <= LONGEST_GREETING
 
 
-def first_request(document: Document, rule: FlattenChat) -> str:
-    """The first user message that is more than a greeting, or else the first, as `flatten_chat` writes it."""
+def first_request(document: Document, config: FlattenChat) -> str:
+    """Returns the first user message that is more than a greeting, or else the first, as `flatten_chat` writes it."""
     greeting = ""
-    for message in messages_of(document, rule.messages):
+    for message in messages_of(document, config.messages):
         if not isinstance(message, dict) or role_of(filled_keys(message)) in USER_ROLES:
-            if not is_greeting(text := joined(ChatReader(rule, document.place).message(message))):
+            text = joined(ChatReader(config, document.place).message(message))
+            if not is_greeting(text):
                 return text
             greeting = greeting or text
     return greeting
 
 
 def answer_fields(fields: list[str]) -> list[str]:
-    """From the first that is named like an answer, or else the last. A text under a heading answers nothing."""
-    if named := next(filter(ANSWER_FIELD.search, fields[1:]), None):
-        return fields[fields.index(named, 1) :]
+    """Returns a template's answer fields: all from the first that is named like an answer, or else the last.
+
+    A text that follows only headings, such as a title, answers nothing.
+    """
+    for index, name in enumerate(fields):
+        if index > 0 and ANSWER_FIELD.search(name):
+            return fields[index:]
     return [] if all(map(HEADING_FIELD.search, fields[:-1])) else fields[-1:]
 
 
+def has_blank_response(document: Document, source: Source) -> bool:
+    """Returns whether nothing follows the source's `prompt` but white space and the fixed words of its `text`."""
+    response = document.text.removeprefix(document.fill(source.prompt) or "")
+    fixed_words = "".join(literal for literal, _ in template_parts(source.text))
+    return "".join(response.split()) in ("", "".join(fixed_words.split()))
+
+
 class PromptFinder:
-    """Where the source's definition puts the prompt."""
+    """Finds a document's prompt from its source's templates and steps."""
 
     def __init__(self, source: Source) -> None:
-        self.template = source.prompt
-        self.chat: FlattenChat | None = None
         fields = [name for _, name in template_parts(source.template or "") if name]
-        self.answer_fields = [] if source.prompt else answer_fields(fields)
         self.first_field = fields[0] if fields else None
+        self.answer_fields = [] if source.prompt else answer_fields(fields)
+        self.prompt_template = source.prompt
+        self.chat: FlattenChat | None = None
         for step in source.steps:
             if isinstance(step, RenderQa):
-                self.template, self.answer_fields = step.question, []
+                self.prompt_template = step.question
+                self.answer_fields = []
             elif isinstance(step, FlattenChat):
-                self.chat, self.answer_fields = step, []
+                self.chat = step
+                self.answer_fields = []
 
     def span(self, document: Document) -> tuple[int, int]:
-        """In characters. A step may have rewritten the text, and then there is none."""
-        if not (self.template or self.chat or self.answer_fields):
+        """Returns the characters at which the prompt starts and ends, or `NO_PROMPT` if a step has rewritten it."""
+        if not (self.prompt_template or self.chat or self.answer_fields):
             return NO_PROMPT
         with contextlib.suppress(MidtrainError, ValueError):
             if self.answer_fields:
-                first, *answers = (
-                    document.fill(f"{{{name}}}") or "" for name in (self.first_field, *self.answer_fields)
-                )
-                answer = next(filter(str.strip, answers), "")
-                start, end = document.text.index(first), document.text.rindex(answer)
-                return (start, end) if start < end else NO_PROMPT
+                return self._span_before_answer(document)
             if self.chat:
                 prompt = first_request(document, self.chat).strip()
             else:
-                prompt = (document.fill(self.template) or "").strip()
-            return (start := document.text.index(prompt)), start + len(prompt)
+                prompt = (document.fill(self.prompt_template) or "").strip()
+            start = document.text.index(prompt)
+            return start, start + len(prompt)
         return NO_PROMPT
+
+    def _span_before_answer(self, document: Document) -> tuple[int, int]:
+        first, *answers = (document.fill(f"{{{name}}}") or "" for name in (self.first_field, *self.answer_fields))
+        start = document.text.index(first)
+        end = document.text.rindex(next(filter(str.strip, answers), ""))
+        return (start, end) if start < end else NO_PROMPT
 
 
 def labelled_prompt(text: str) -> tuple[int, int]:
-    """In a text that came whole: what stands before a label such as `Answer:`, and after any such as `Question:`."""
-    if not (answer := ANSWER_LABEL.search(text, 1, LONGEST_UNDECLARED_PROMPT)):
+    """Returns the span of a plain text before a label such as `Answer:`, and after any label such as `Question:`."""
+    answer_label = ANSWER_LABEL.search(text, 1, LONGEST_UNDECLARED_PROMPT)
+    if not answer_label:
         return NO_PROMPT
-    return max((label.end() for label in QUESTION_LABEL.finditer(text, 0, answer.start())), default=0), answer.start()
+    end = answer_label.start()
+    return max((label.end() for label in QUESTION_LABEL.finditer(text, 0, end)), default=0), end
 
 
 def without_labels(prompt: str) -> str:
-    """Another source will have other labels around the same question."""
+    """Returns a prompt without labels such as `User:`, since other sources label the same question otherwise."""
     return ANSWER_LABEL.sub("", QUESTION_LABEL.sub("", prompt)).strip()

@@ -1,71 +1,79 @@
-"""A prepared source, as training reads it: documents in one order across shards, grouped into blocks."""
+"""A build as training reads it: documents numbered in one order across its shards, and grouped into blocks."""
 
-import json
 import zipfile
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data_prep.shards.checksums import Damaged
-from data_prep.shards.indexed_dataset import NAMES, Ints, OpenFiles, Shard, beside, narrowed
+from data_prep.shards.indexed_dataset import Ints, OpenFiles, Shard, narrowed
 from data_prep.shards.manifest import BLOCKS, KEPT, Manifest
 from data_prep.shards.spans import Spans
-from midtrain_common.files import digest
+from midtrain_common.files import Json, digest
 
 
 @dataclass(frozen=True)
 class Documents:
-    """Documents, or parts of them, as columns of equal length."""
+    """Training documents, or pieces of them, as columns of equal length. All units are tokens."""
 
     number: Ints
+    """The document's number in the build."""
     start: Ints
-    """Within its shard, in tokens."""
+    """The offset in its shard."""
     length: Ints
     position: Ints
-    """Among all of the build's training tokens."""
+    """The offset among all of the build's training tokens."""
     offset: Ints | None = None
-    """Within its document, if these are parts."""
+    """The offset in its document. None if all are whole documents."""
 
     def take(self, rows: Ints) -> "Documents":
         offset = None if self.offset is None else self.offset[rows]
         return Documents(self.number[rows], self.start[rows], self.length[rows], self.position[rows], offset)
 
     def within(self, spans: Spans) -> "Documents":
-        """The parts of whole documents that lie in those spans."""
+        """Returns the pieces of these whole documents that lie in `spans`."""
         position = self.position.astype(np.int64)
-        rows, starts, ends = spans.cut(position, position + self.length)
+        rows, starts, ends = spans.intersect(position, position + self.length)
         offset = starts - position[rows]
         return Documents(*map(narrowed, (self.number[rows], self.start[rows] + offset, ends - starts, starts, offset)))
 
 
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
-    """An archive checks its own checksums as it is read."""
+    """Returns the arrays of an .npz file. Its zip checksums are verified as it is read."""
     try:
         with np.load(path) as saved:
             return dict(saved)
     except (zipfile.BadZipFile, ValueError, EOFError):
-        raise Damaged(f"{path} is damaged. Delete it and run again, and it is rebuilt.") from None
+        raise Damaged.rebuildable(path) from None
 
 
-def sums_prefix(folder: Path, listed: str) -> Path:
-    """Where the checksums of a shard that a manifest lists are. Those of an indexed source's stay in the build."""
-    return folder / (f"indexed-{digest(listed)}" if Path(listed).is_absolute() else listed)
+def sums_prefix(folder: Path, listed_prefix: str) -> Path:
+    """Returns the prefix of the checksums of a shard that the manifest in `folder` lists.
+
+    An `indexed` source's shards are the user's, so their checksums are kept in the build.
+    """
+    if Path(listed_prefix).is_absolute():
+        return folder / f"indexed-{digest(listed_prefix)}"
+    return folder / listed_prefix
 
 
 class TokenizedDataset:
+    """Random access to the documents of one build. Shards are opened on first use."""
+
     def __init__(self, folder: Path, files: OpenFiles | None = None) -> None:
         self.folder = folder
         self.files = files or OpenFiles()
-        self.manifest: Any = Manifest.read(folder)  # TRANSITION: the annotation goes with the dict-style reads.
+        self.manifest: Any = Manifest.read(folder)  # TRANSITION: no annotation
         self.tokens: int = self.manifest.train_tokens
         self.shard_starts = [0, *accumulate(self.manifest.train_documents)]
-        self.shards: dict[int, Shard] = {}
+        """The number of each training shard's first document, and then the number of documents."""
+        self._shards: dict[int, Shard] = {}
 
     @cached_property
     def _blocks(self) -> dict[str, Ints]:
@@ -74,94 +82,98 @@ class TokenizedDataset:
 
     @property
     def block_tokens(self) -> Ints:
+        """The number of tokens in each block, [blocks]."""
         return self._blocks["tokens"]
 
     @property
     def block_edges(self) -> Ints:
-        """The position at which each block starts, and where the last ends."""
+        """The position at which each block starts, and where the last ends, [blocks + 1]."""
         return np.append(0, np.cumsum(self.block_tokens))
 
     @cached_property
     def block_originals(self) -> Ints:
-        """Only the first release's order needs them."""
+        """Each block's first document as numbered before any drop, [blocks + 1], for the first release's order."""
         return narrowed(load_arrays(self.folder / BLOCKS)["first_original"])
 
     @property
     def skipped(self) -> Ints:
-        """The documents of an indexed source's shards that are not trained on."""
+        """The numbers of the documents that an `indexed` source's shards hold, but that are not trained on."""
         return self._blocks["skipped"]
 
     @property
     def has_source_positions(self) -> bool:
+        """Whether the build records `kept`. One of the first release may not."""
         return (self.folder / KEPT).is_file()
 
     @cached_property
     def kept(self) -> Spans:
-        """Where its training tokens lay in the source, before anything was taken out.
+        """The source positions of the training tokens: where they lay before any document was dropped.
 
-        A build of the first release may not say. It is then compared with no other build.
+        A build that does not record them counts as the whole source, and is compared with no other build.
         """
-        return Spans(**load_arrays(self.folder / KEPT)) if self.has_source_positions else Spans.of([0], [self.tokens])
+        if self.has_source_positions:
+            return Spans(**load_arrays(self.folder / KEPT))
+        return Spans.of([0], [self.tokens])
 
-    def open_shard(self, listed: str) -> Shard:
-        sums = sums_prefix(self.folder, listed) if self.manifest.has_checksums else None
-        return Shard.open(self.folder / listed, sums)
+    def open_shard(self, listed_prefix: str) -> Shard:
+        """Opens a shard that the manifest lists under `train` or `heldout`."""
+        sums = sums_prefix(self.folder, listed_prefix) if self.manifest.has_checksums else None
+        return Shard.open(self.folder / listed_prefix, sums)
 
     def _shard(self, index: int) -> Shard:
-        if index not in self.shards:
-            self.shards[index] = self.open_shard(self.manifest.train[index])
-        return self.shards[index]
+        if index not in self._shards:
+            self._shards[index] = self.open_shard(self.manifest.train[index])
+        return self._shards[index]
 
-    def _shard_of(self, document: int) -> int:
+    def _shard_index(self, document: int) -> int:
         return bisect_right(self.shard_starts, document) - 1
 
     def documents_in(self, blocks: Ints) -> Documents:
-        columns = []
+        """Returns the training documents of the given blocks, in the order of `blocks`."""
+        runs = []
         for block in blocks.tolist():
-            first, last = self._blocks["first_document"][block : block + 2].tolist()
-            while first < last:
-                index = self._shard_of(first)
-                base, end = self.shard_starts[index], min(last, self.shard_starts[index + 1])
-                edges = self._shard(index).edges(self.files, first - base, end - base)
-                columns.append((np.arange(first, end), edges[:-1], np.diff(edges)))
-                first = end
-        number, start, length = (narrowed(np.concatenate(column)) for column in zip(*columns, strict=True))
+            first, block_end = self._blocks["first_document"][block : block + 2].tolist()
+            while first < block_end:
+                index = self._shard_index(first)
+                shard_start = self.shard_starts[index]
+                stop = min(block_end, self.shard_starts[index + 1])
+                offsets = self._shard(index).document_offsets(self.files, first - shard_start, stop - shard_start)
+                runs.append((np.arange(first, stop), offsets[:-1], np.diff(offsets)))
+                first = stop
+        number, start, length = (narrowed(np.concatenate(column)) for column in zip(*runs, strict=True))
         if len(self.skipped):
-            is_read = ~np.isin(number, self.skipped)
-            number, start, length = number[is_read], start[is_read], length[is_read]
-        # A document's place among these blocks' tokens, moved to where its own block lies among all.
-        position, block_ends = np.cumsum(length, dtype=np.int64) - length, np.cumsum(self.block_tokens[blocks])
+            is_trained = ~np.isin(number, self.skipped)
+            number, start, length = (column[is_trained] for column in (number, start, length))
+        # A document's offset among these blocks' tokens is moved to where its block lies among all blocks.
+        position = np.cumsum(length, dtype=np.int64) - length
+        block_ends = np.cumsum(self.block_tokens[blocks])
         position += (self.block_edges[blocks + 1] - block_ends)[np.searchsorted(block_ends, position, side="right")]
         return Documents(number, start, length, narrowed(position))
 
     def read(self, document: int, start: int, length: int) -> np.ndarray:
-        return self._shard(self._shard_of(document)).read(self.files, start, length)
+        """Returns token ids [length] of a document. `start` is an offset in its shard, as in `Documents.start`."""
+        return self._shard(self._shard_index(document)).read(self.files, start, length)
 
     def prompt_length(self, document: int) -> int:
+        """Returns how many of a document's first tokens are its prompt."""
         if not self.manifest.has_prompts:
             return 0
-        index = self._shard_of(document)
+        index = self._shard_index(document)
         return int(self._shard(index).prompt_lengths(self.files, document - self.shard_starts[index], 1)[0])
 
-    def describe(self, document: int) -> dict[str, str]:
-        """A document's id, and its place in the input."""
-        index = self._shard_of(document)
-        prefix, row = self._shard(index).prefix, document - self.shard_starts[index]
-        if not beside(prefix, NAMES).is_file():
-            return {"id": f"{prefix}:{row}", "place": f"{prefix}, document {row}"}
-        with beside(prefix, NAMES).open() as names:
-            line = next(islice(names, row, None), "")
-        try:
-            return json.loads(line)
-        except ValueError:
-            raise Damaged(f"{names.name} is damaged. Delete it and run again, and it is rebuilt.") from None
+    def describe(self, document: int) -> Json:
+        """Returns a document's `id`, its `place` in the input, and the notes of source steps."""
+        index = self._shard_index(document)
+        return self._shard(index).describe(document - self.shard_starts[index])
 
     def held_out(self) -> Iterator[np.ndarray]:
+        """Yields each held-out document's token ids."""
         for shard in map(self.open_shard, self.manifest.heldout):
             yield from shard.each_document()
 
     def held_out_prompts(self) -> list[int]:
+        """Returns each held-out document's prompt length."""
         shards = list(map(self.open_shard, self.manifest.heldout))
         if not self.manifest.has_prompts:
             return [0] * sum(shard.documents for shard in shards)
-        return [length for one in shards for length in one.prompt_lengths(self.files, 0, one.documents).tolist()]
+        return [length for shard in shards for length in shard.prompt_lengths(self.files, 0, shard.documents).tolist()]

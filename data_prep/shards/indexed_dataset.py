@@ -1,5 +1,10 @@
-"""Megatron's .bin/.idx files, written and read without Megatron or torch."""
+"""Megatron's `IndexedDataset` files (.bin and .idx), written and read without Megatron or torch.
 
+After its header, the .idx file has three tables: each sequence's length (int32), each sequence's byte offset in the
+.bin file (int64), and each document's first sequence followed by the number of sequences (int64).
+"""
+
+import json
 import os
 import struct
 from array import array
@@ -7,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -16,63 +22,86 @@ from numpy.typing import ArrayLike, NDArray
 from data_prep.shards import checksums
 from data_prep.shards.checksums import PAGE, SUM_BYTES, Damaged
 from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json
 
 Ints = NDArray[np.integer]
 MAGIC = b"MMIDIDX\x00\x00"
-HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, entries in the document index.
-TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
-INT32, INT64 = np.dtype("<i4"), np.dtype("<i8")
-OPEN_FILES = 128
+HEADER = struct.Struct("<9sQBQQ")
+"""The magic bytes, the version, the dtype's code, the number of sequences, and the length of the document table."""
+DTYPE_CODES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+INT32 = np.dtype("<i4")
+INT64 = np.dtype("<i8")
+MAX_OPEN_FILES = 128
+COPY_BYTES = 1 << 20
+
+# The suffixes of the files that midtrain keeps beside a shard.
 NAMES = ".names.jsonl"
+"""A line for each document, with its id, its place in the input, and the notes of source steps."""
 PROMPTS = ".prompts"
-"""Beside a shard whose documents have prompts: their lengths, as 32-bit integers."""
+"""Each document's prompt length in tokens, as int32. Only a source with a `prompt` has it."""
+ORIGIN = ".midtrain.json"
+"""The tokenizer's fingerprint, which is checked if the shard is later given as an `indexed` source."""
 
 
 def beside(prefix: Path, suffix: str) -> Path:
+    """Returns `prefix` with `suffix` appended. `Path.with_suffix` would cut a prefix that holds a dot."""
     return prefix.with_name(prefix.name + suffix)
 
 
 def narrowed(values: np.ndarray) -> np.ndarray:
-    """In half the memory, where they fit. For tables that every rank holds of every source."""
-    return values.astype(np.int32) if values.itemsize > 4 and values.max(initial=0) < 2**31 else values
+    """Returns int64 values as int32 if they fit. It halves the tables that every rank holds for every source."""
+    if values.itemsize > 4 and values.max(initial=0) < 2**31:
+        return values.astype(np.int32)
+    return values
 
 
-def token_type(vocabulary: int) -> np.dtype:
-    return np.dtype(np.uint16 if vocabulary <= 2**16 else np.int32)
+def token_type(vocab_size: int) -> np.dtype:
+    """Returns the dtype in which a shard stores token ids."""
+    return np.dtype(np.uint16 if vocab_size <= 2**16 else np.int32)
+
+
+def pretokenized_name(prefix: Path, row: int) -> Json:
+    """Returns the id and place of a document in a shard that has no file of names."""
+    return {"id": f"{prefix}:{row}", "place": f"{prefix}, document {row}"}
 
 
 class ShardWriter:
-    """One sequence for each document."""
+    """Writes a shard in which each document is one sequence. `close` writes the index."""
 
     def __init__(self, prefix: Path, dtype: np.dtype) -> None:
-        self.prefix, self.dtype = prefix, dtype
+        self.prefix = prefix
+        self.dtype = dtype
         self.lengths = array("i")
-        self.tokens = beside(prefix, ".bin").open("wb", buffering=1 << 20)
+        self.data_file = beside(prefix, ".bin").open("wb", buffering=COPY_BYTES)
 
-    def add(self, ids: ArrayLike) -> bytes:
-        tokens = np.asarray(ids, dtype=self.dtype)
+    def add(self, token_ids: ArrayLike) -> bytes:
+        """Appends a document, and returns its bytes as stored."""
+        tokens = np.asarray(token_ids, dtype=self.dtype)
+        content = tokens.tobytes()
         self.lengths.append(len(tokens))
-        self.tokens.write(content := tokens.tobytes())
+        self.data_file.write(content)
         return content
 
-    def copy(self, shard: "Shard", wanted: np.ndarray) -> None:
-        """Some documents of another shard, each run of neighbours in one go."""
-        edges, size = shard.edges(OpenFiles(), 0, shard.documents), self.dtype.itemsize
-        self.lengths.extend(np.diff(edges)[wanted].tolist())
-        runs = edges[np.flatnonzero(np.diff(wanted, prepend=False, append=False))].reshape(-1, 2) * size
+    def copy(self, shard: "Shard", mask: np.ndarray) -> None:
+        """Appends the documents of another shard that `mask` [documents] selects, each run of neighbours at once."""
+        offsets = shard.document_offsets(OpenFiles(), 0, shard.documents)
+        self.lengths.extend(np.diff(offsets)[mask].tolist())
+        run_edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+        byte_ranges = offsets[run_edges].reshape(-1, 2) * self.dtype.itemsize
         with beside(shard.prefix, ".bin").open("rb") as file:
-            for start, end in runs.tolist():
+            for start, end in byte_ranges.tolist():
                 file.seek(start)
-                self.tokens.writelines(file.read(min(end - at, 1 << 20)) for at in range(start, end, 1 << 20))
+                for position in range(start, end, COPY_BYTES):
+                    self.data_file.write(file.read(min(end - position, COPY_BYTES)))
 
     def close(self) -> None:
-        self.tokens.close()
-        lengths = np.array(self.lengths, dtype="<i4")
-        pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * self.dtype.itemsize
-        code = next(code for code, name in TYPES.items() if name == self.dtype.name)
+        self.data_file.close()
+        lengths = np.array(self.lengths, dtype=INT32)
+        pointers = (np.cumsum(lengths, dtype=INT64) - lengths) * self.dtype.itemsize
+        dtype_code = next(code for code, name in DTYPE_CODES.items() if name == self.dtype.name)
         with beside(self.prefix, ".idx").open("wb") as index:
-            index.write(HEADER.pack(MAGIC, 1, code, len(lengths), len(lengths) + 1))
-            for table in (lengths, pointers, np.arange(len(lengths) + 1, dtype="<i8")):
+            index.write(HEADER.pack(MAGIC, 1, dtype_code, len(lengths), len(lengths) + 1))
+            for table in (lengths, pointers, np.arange(len(lengths) + 1, dtype=INT64)):
                 index.write(table.tobytes())
 
 
@@ -84,113 +113,150 @@ class ShardFile(NamedTuple):
 
 
 class OpenFiles:
-    """Keeps the files used last open: opening is slow on shared storage, and a source may have thousands."""
+    """A least-recently-used cache of open files. Opening is slow on shared storage, and a source may have thousands."""
 
     def __init__(self) -> None:
         self.files: OrderedDict[str, BinaryIO] = OrderedDict()
 
-    def _bytes(self, path: str, offset: int, size: int) -> bytes:
+    def _read_bytes(self, path: str, offset: int, size: int) -> bytes:
         if file := self.files.get(path):
             self.files.move_to_end(path)
         else:
-            file = self.files[path] = Path(path).open("rb", buffering=0)  # noqa: SIM115 (closed below)
-            if len(self.files) > OPEN_FILES:
-                self.files.popitem(last=False)[1].close()
+            file = Path(path).open("rb", buffering=0)  # noqa: SIM115 (closed on eviction, or by `close`)
+            self.files[path] = file
+            if len(self.files) > MAX_OPEN_FILES:
+                _, oldest = self.files.popitem(last=False)
+                oldest.close()
         return os.pread(file.fileno(), size, offset)
 
     def read(self, file: ShardFile, dtype: np.dtype, offset: int, count: int) -> NDArray:
-        """`count` numbers from byte `offset` on. The pages that hold them are checked, if the file has checksums."""
-        first_page, skip = divmod(offset, PAGE)
-        end = skip + count * dtype.itemsize
-        pages = -(-end // PAGE)
-        content = self._bytes(file.path, first_page * PAGE, pages * PAGE)
+        """Returns `count` numbers from byte `offset` on. Their pages are verified, if the file has checksums."""
+        first_page, offset_in_page = divmod(offset, PAGE)
+        end = offset_in_page + count * dtype.itemsize
+        num_pages = -(-end // PAGE)
+        content = self._read_bytes(file.path, first_page * PAGE, num_pages * PAGE)
         if len(content) < end:
             raise Damaged(f"{file.path} ends early. It was cut short or changed after it was prepared.")
-        if file.sums and checksums.page_sums(content) != self._bytes(
-            file.sums, first_page * SUM_BYTES, pages * SUM_BYTES
-        ):
-            raise checksums.mismatch(Path(file.path), Path(file.sums))
-        return np.frombuffer(content, dtype, count, skip)
+        if file.sums:
+            expected = self._read_bytes(file.sums, first_page * SUM_BYTES, num_pages * SUM_BYTES)
+            if checksums.page_sums(content) != expected:
+                raise checksums.mismatch(Path(file.path), Path(file.sums))
+        return np.frombuffer(content, dtype, count, offset_in_page)
 
     def close(self) -> None:
         while self.files:
-            self.files.popitem()[1].close()
+            _, file = self.files.popitem()
+            file.close()
 
     __del__ = close
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A .bin/.idx pair, with the counts from its header. It holds no open file and no table."""
+
     prefix: Path
     dtype: np.dtype
     sequences: int
     documents: int
     tokens: int
     sums_prefix: Path | None = None
+    """The prefix of the files of its checksums. Without one, nothing is verified."""
 
     @classmethod
     def open(cls, prefix: Path, sums_prefix: Path | None = None) -> "Shard":
-        index, data = beside(prefix, ".idx"), beside(prefix, ".bin")
-        if missing := [path for path in (index, data) if not path.is_file()]:
-            raise MidtrainError(f"{missing[0]} is missing.")
-        with index.open("rb") as file:
-            magic, version, code, sequences, entries = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
-            if (magic, version) != (MAGIC, 1) or code not in TYPES:
-                raise MidtrainError(f"{index} is not a Megatron index of token ids.")
-            if index.stat().st_size != HEADER.size + 12 * sequences + 8 * entries:
-                raise MidtrainError(f"{index} has the wrong size for its {sequences:,} sequences. Is it cut short?")
-            dtype, size = np.dtype(TYPES[code]), 0
+        """Reads the header, and refuses files whose sizes do not agree with it."""
+        index_path = beside(prefix, ".idx")
+        data_path = beside(prefix, ".bin")
+        for path in (index_path, data_path):
+            if not path.is_file():
+                raise MidtrainError(f"{path} is missing.")
+        with index_path.open("rb") as file:
+            magic, version, dtype_code, sequences, entries = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
+            if (magic, version) != (MAGIC, 1) or dtype_code not in DTYPE_CODES:
+                raise MidtrainError(f"{index_path} is not a Megatron index of token ids.")
+            if index_path.stat().st_size != HEADER.size + 12 * sequences + 8 * entries:
+                raise MidtrainError(
+                    f"{index_path} has the wrong size for its {sequences:,} sequences. Is it cut short?"
+                )
+            dtype = np.dtype(DTYPE_CODES[dtype_code])
+            size = 0
             if sequences:
-                (length,) = struct.unpack("<i", os.pread(file.fileno(), 4, HEADER.size + 4 * sequences - 4))
-                (pointer,) = struct.unpack("<q", os.pread(file.fileno(), 8, HEADER.size + 12 * sequences - 8))
-                size = pointer + length * dtype.itemsize
-        if data.stat().st_size != size:
-            raise MidtrainError(f"{data} has {data.stat().st_size:,} bytes, and its index describes {size:,}.")
+                (last_length,) = struct.unpack("<i", os.pread(file.fileno(), 4, HEADER.size + 4 * sequences - 4))
+                (last_pointer,) = struct.unpack("<q", os.pread(file.fileno(), 8, HEADER.size + 12 * sequences - 8))
+                size = last_pointer + last_length * dtype.itemsize
+        if data_path.stat().st_size != size:
+            raise MidtrainError(
+                f"{data_path} has {data_path.stat().st_size:,} bytes, and its index describes {size:,}."
+            )
         return cls(prefix, dtype, sequences, max(entries - 1, 0), size // dtype.itemsize, sums_prefix)
 
-    def file(self, suffix: str) -> ShardFile:
+    def _file(self, suffix: str) -> ShardFile:
         sums = str(beside(self.sums_prefix, suffix + checksums.SUFFIX)) if self.sums_prefix else None
         return ShardFile(str(beside(self.prefix, suffix)), sums)
 
     @cached_property
     def index_file(self) -> ShardFile:
-        return self.file(".idx")
+        return self._file(".idx")
 
     @cached_property
     def data_file(self) -> ShardFile:
-        return self.file(".bin")
+        return self._file(".bin")
 
     @cached_property
     def prompts_file(self) -> ShardFile:
-        return self.file(PROMPTS)
-
-    def checked_files(self) -> list[tuple[Path, Path]]:
-        """Each of its files that has checksums, with the file of those."""
-        files = (self.data_file, self.index_file, self.prompts_file)
-        return [(Path(path), Path(sums)) for path, sums in files if sums and Path(path).is_file()]
+        return self._file(PROMPTS)
 
     def write_checksums(self) -> None:
-        for path, sums in self.checked_files():
-            checksums.write_sums(path, sums)
+        for path, sums in (self.data_file, self.index_file, self.prompts_file, self._file(NAMES)):
+            if sums and Path(path).is_file():
+                checksums.write_sums(Path(path), Path(sums))
 
     def prompt_lengths(self, files: OpenFiles, first: int, count: int) -> Ints:
+        """Returns the prompt lengths [count] of the documents from `first` on."""
         return files.read(self.prompts_file, INT32, 4 * first, count)
 
-    def edges(self, files: OpenFiles, first: int, last: int) -> Ints:
-        """The token at which each of documents first..last-1 starts, and where the last of them ends."""
-        index = self.index_file
-        sequences = files.read(index, INT64, HEADER.size + 12 * self.sequences + 8 * first, last - first + 1)
-        low, high = int(sequences[0]), min(int(sequences[-1]) + 1, self.sequences)
-        pointers = files.read(index, INT64, HEADER.size + 4 * self.sequences + 8 * low, high - low)
+    def document_offsets(self, files: OpenFiles, first: int, stop: int) -> Ints:
+        """Returns the token offsets [stop - first + 1] of documents `first` to `stop - 1`, and of their end."""
+        document_table = HEADER.size + 12 * self.sequences
+        sequences = files.read(self.index_file, INT64, document_table + 8 * first, stop - first + 1)
+        low = int(sequences[0])
+        high = min(int(sequences[-1]) + 1, self.sequences)
+        pointer_table = HEADER.size + 4 * self.sequences
+        pointers = files.read(self.index_file, INT64, pointer_table + 8 * low, high - low)
         return np.append(pointers // self.dtype.itemsize, self.tokens)[sequences - low]
 
     def read(self, files: OpenFiles, start: int, length: int) -> NDArray:
+        """Returns the token ids [length] from token offset `start` on."""
         return files.read(self.data_file, self.dtype, start * self.dtype.itemsize, length)
 
     def each_document(self) -> Iterator[NDArray]:
-        for path, sums in self.checked_files():
-            checksums.verify_file(path, sums)
-        edges = self.edges(OpenFiles(), 0, self.documents) if self.documents else np.zeros(1, np.int64)
+        """Yields each document's token ids, after verifying the whole shard."""
+        for path, sums in (self.data_file, self.index_file):
+            if sums:
+                checksums.verify_file(Path(path), Path(sums))
+        if not self.documents:
+            return
+        lengths = np.diff(self.document_offsets(OpenFiles(), 0, self.documents))
         with beside(self.prefix, ".bin").open("rb", buffering=1 << 22) as file:
-            for length in np.diff(edges).tolist():
+            for length in lengths.tolist():
                 yield np.frombuffer(file.read(length * self.dtype.itemsize), self.dtype)
+
+    def name_lines(self) -> Iterator[bytes]:
+        """Yields the lines of the file of names, verified if it has checksums."""
+        path, sums = self._file(NAMES)
+        if sums and Path(sums).is_file():
+            yield from checksums.verified_lines(Path(path), Path(sums))
+        else:
+            with Path(path).open("rb") as lines:
+                yield from lines
+
+    def describe(self, row: int) -> Json:
+        """Returns a document's id, its place in the input, and the notes of source steps."""
+        path = beside(self.prefix, NAMES)
+        if not path.is_file():
+            return pretokenized_name(self.prefix, row)
+        try:
+            return json.loads(next(islice(self.name_lines(), row, None), b""))
+        except ValueError:
+            raise Damaged.rebuildable(path) from None

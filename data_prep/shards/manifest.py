@@ -25,6 +25,8 @@ DAMAGE = "damage.json"
 """Present only in a build that has failed verification. It says why."""
 DROPPED = "dropped"
 """The folder of JSON Lines files that list each dropped document with its reason."""
+DROPPED_SUMS = "dropped-sums"
+"""The folder of those files' checksums."""
 PACKED = "packed"
 """The folder in which the loader caches how many sequences best-fit packing makes of each window."""
 

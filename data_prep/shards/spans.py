@@ -1,6 +1,6 @@
-"""Sets of token positions, and how often each position has been read. Both take room by the run, not by the token."""
+"""Sets of token positions, and how often each position has been read. Both are run-length encoded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,87 +11,108 @@ from data_prep.shards.indexed_dataset import Ints
 
 @dataclass(frozen=True)
 class Spans:
-    """Half-open ranges of token positions, in order. No two overlap or touch."""
+    """A set of token positions, as sorted half-open ranges. No two ranges overlap or touch.
+
+    The rank of a position in the set is the number of the set's positions before it.
+    """
 
     starts: Ints
     ends: Ints
 
     @staticmethod
     def of(starts: ArrayLike = (), ends: ArrayLike = ()) -> "Spans":
-        """The union of any ranges."""
-        low, high = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
+        """Returns the union of ranges that may be empty, unsorted or overlapping."""
+        starts = np.asarray(starts, np.int64)
+        ends = np.asarray(ends, np.int64)
+        is_nonempty = starts < ends
         # A union does not depend on which end belongs to which start.
-        low, high = np.sort(low[low < high]), np.sort(high[low < high])
-        after_gap = np.flatnonzero(low[1:] > high[:-1]) + 1
-        return Spans(np.append(low[:1], low[after_gap]), np.append(high[after_gap - 1], high[-1:]))
+        starts = np.sort(starts[is_nonempty])
+        ends = np.sort(ends[is_nonempty])
+        after_gap = np.flatnonzero(starts[1:] > ends[:-1]) + 1
+        return Spans(np.append(starts[:1], starts[after_gap]), np.append(ends[after_gap - 1], ends[-1:]))
+
+    @staticmethod
+    def union(sets: Sequence["Spans"]) -> "Spans":
+        if not sets:
+            return Spans.of()
+        return Spans.of(
+            np.concatenate([spans.starts for spans in sets]), np.concatenate([spans.ends for spans in sets])
+        )
 
     def __or__(self, other: "Spans") -> "Spans":
-        return Spans.of(np.append(self.starts, other.starts), np.append(self.ends, other.ends))
+        return Spans.union([self, other])
 
     @property
     def tokens(self) -> int:
+        """The number of positions in the set."""
         return int((self.ends - self.starts).sum())
 
     def holds(self, positions: Ints) -> np.ndarray:
-        return np.searchsorted(self.starts, positions, side="right") > np.searchsorted(
-            self.ends, positions, side="right"
-        )
+        """Returns whether each position is in the set."""
+        ranges_begun = np.searchsorted(self.starts, positions, side="right")
+        ranges_ended = np.searchsorted(self.ends, positions, side="right")
+        return ranges_begun > ranges_ended
 
     def rank(self, positions: ArrayLike) -> Ints:
-        """How many of its tokens lie before each position."""
+        """Returns how many of the set's positions lie before each given position."""
         positions = np.asarray(positions, np.int64)
-        begun = np.searchsorted(self.starts, positions)
-        totals, ends = np.append(0, np.cumsum(self.ends - self.starts)), np.append(0, self.ends)
-        return totals[begun] - (ends[begun] - positions).clip(min=0)
+        ranges_begun = np.searchsorted(self.starts, positions)
+        cumulative_tokens = np.append(0, np.cumsum(self.ends - self.starts))
+        last_end = np.append(0, self.ends)[ranges_begun]
+        return cumulative_tokens[ranges_begun] - (last_end - positions).clip(min=0)
 
     def overlap(self, starts: ArrayLike, ends: ArrayLike) -> Ints:
-        """How many of its tokens lie in each range."""
+        """Returns how many of the set's positions lie in each given range."""
         return self.rank(ends) - self.rank(starts)
 
-    def cut(self, starts: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
-        """The parts of those ranges that lie in it: for each, the number of its range, its start and its end."""
-        first = np.searchsorted(self.ends, starts, side="right")
-        counts = np.searchsorted(self.starts, ends) - first
+    def intersect(self, starts: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
+        """Returns the pieces of the given ranges that lie in the set: each one's index in `starts`, start and end."""
+        first_span = np.searchsorted(self.ends, starts, side="right")
+        counts = np.searchsorted(self.starts, ends) - first_span
         ranges = np.repeat(np.arange(len(starts)), counts)
-        spans = np.arange(len(ranges)) + np.repeat(first - np.cumsum(counts) + counts, counts)
+        spans = np.arange(len(ranges)) + np.repeat(first_span - np.cumsum(counts) + counts, counts)
         return ranges, np.maximum(starts[ranges], self.starts[spans]), np.minimum(ends[ranges], self.ends[spans])
 
     def select(self, ranks: "Spans") -> "Spans":
-        """Its tokens with those ranks."""
+        """Returns the set's positions that have the given ranks."""
         rank_ends = np.cumsum(self.ends - self.starts)
         rank_starts = rank_ends - (self.ends - self.starts)
-        spans, starts, ends = ranks.cut(rank_starts, rank_ends)
+        spans, starts, ends = ranks.intersect(rank_starts, rank_ends)
         shift = (self.starts - rank_starts)[spans]
         return Spans.of(starts + shift, ends + shift)
 
 
 @dataclass(frozen=True)
 class ReadCounts:
-    """A count for every token position: `counts[n]` holds from `edges[n]` up to the next edge."""
+    """How often each token position has been read: `counts[n]` times from `edges[n]` up to the next edge."""
 
     edges: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
     counts: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
 
     @staticmethod
     def of(spans: Spans, count: int = 1) -> "ReadCounts":
+        """Returns `count` for the positions in `spans`, and zero elsewhere."""
         edges = np.append(0, np.column_stack([spans.starts, spans.ends]).ravel())
-        return ReadCounts(edges, np.arange(len(edges)) % 2 * count)
+        is_inside = np.arange(len(edges)) % 2 == 1
+        return ReadCounts(edges, np.where(is_inside, count, 0))
 
     def at(self, positions: Ints) -> Ints:
         return self.counts[np.searchsorted(self.edges, positions, side="right") - 1]
 
     def combined(self, other: "ReadCounts", operation: Callable[[Ints, Ints], Ints]) -> "ReadCounts":
+        """Returns the element-wise `operation` of both counts."""
         edges = np.union1d(self.edges, other.edges)
         counts = operation(self.at(edges), other.at(edges))
-        changes = np.diff(counts, prepend=-1) != 0
-        return ReadCounts(edges[changes], counts[changes])
+        is_change = np.diff(counts, prepend=-1) != 0
+        return ReadCounts(edges[is_change], counts[is_change])
 
     def __add__(self, other: "ReadCounts") -> "ReadCounts":
         return self.combined(other, np.add)
 
     def levels(self, within: Spans) -> list[Spans]:
-        """The ranks of the tokens of `within`, grouped by their count, from the least read to the most."""
+        """Returns the ranks of the positions of `within`, grouped by their count, from the least read to the most."""
         edges = np.append(within.rank(self.edges), within.tokens)
-        starts, ends = edges[:-1], edges[1:]
-        found = np.unique(self.counts[starts < ends])
-        return [Spans.of(starts[self.counts == count], ends[self.counts == count]) for count in found]
+        starts = edges[:-1]
+        ends = edges[1:]
+        distinct_counts = np.unique(self.counts[starts < ends])
+        return [Spans.of(starts[self.counts == count], ends[self.counts == count]) for count in distinct_counts]

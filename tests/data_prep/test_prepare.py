@@ -4,14 +4,20 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
+from data_prep.build.passes import source_progress
+from data_prep.build.source import SourceBuild, read_passes
 from data_prep.parts import part as parts
+from data_prep.parts.source_parts import inputs_of
 from data_prep.read import tasks
 from data_prep.shards.indexed_dataset import ShardWriter, token_type
+from data_prep.shards.manifest import Manifest
 from midtrain_common.errors import MidtrainError
+from recipes.schema.sources import Data, Source
 from tests.support.corpus import (
     EOD,
     build,
@@ -57,7 +63,7 @@ def test_every_document_is_kept_or_has_a_reason(tmp_path, tokenizer):
         tmp_path / "a.jsonl", [{"text": "w1"}, {"text": " "}, {"id": "gone", "text": None}, {"text": "w2"}]
     )
     manifest = build(tmp_path / "data", tokenizer, files=str(path)).manifest
-    assert (manifest["documents_in"], manifest["documents_kept"], manifest["dropped"]) == (4, 2, {"empty": 2})
+    assert (manifest.documents_in, manifest.documents_kept, manifest.dropped) == (4, 2, {"empty": 2})
     drops = [
         json.loads(line)
         for file in (tmp_path / "data/dropped").glob("*.jsonl")
@@ -72,9 +78,9 @@ def test_no_split_into_files_or_tasks_changes_the_result(tmp_path, tokenizer, mo
     for number, (start, end) in enumerate([(0, 1), (1, 3), (3, 250), (250, 300)]):
         write_documents(tmp_path / f"split/{number}.jsonl", DOCUMENTS[start:end], start)
     split = build(tmp_path / "split/data", tokenizer, 500, files=f"{tmp_path}/split/*.jsonl")
-    assert len(split.manifest["train"]) > 10
+    assert len(split.manifest.train) > 10
     assert (training_documents(split), held_out(split)) == (training_documents(whole), held_out(whole))
-    assert split.manifest["content_hash"] == whole.manifest["content_hash"]
+    assert split.manifest.content_hash == whole.manifest.content_hash
     assert np.array_equal(split.block_tokens, whole.block_tokens)
     assert split.describe(200)["id"] == whole.describe(200)["id"]
 
@@ -88,7 +94,7 @@ def test_held_out_documents_are_chosen_by_content_and_take_their_copies(tmp_path
 
 def test_at_most_half_of_a_source_is_held_out(tmp_path, tokenizer):
     corpus = build_from(tmp_path, tokenizer, DOCUMENTS, holdout=10**6)
-    assert 0.48 < corpus.manifest["heldout_tokens"] / corpus.manifest["tokens"] <= 0.5
+    assert 0.48 < corpus.manifest.heldout_tokens / corpus.manifest.tokens <= 0.5
 
 
 def test_finished_parts_are_not_redone(tmp_path, tokenizer, monkeypatch):
@@ -138,7 +144,7 @@ def test_megatrons_own_files_are_adopted_in_place(tmp_path, tokenizer, pools):
     before = (tmp_path / "web.bin").read_bytes()
     adopted = build(tmp_path / "data", tokenizer, 500, indexed=str(tmp_path / "web"))
     ours = build_from(tmp_path / "ours", tokenizer, DOCUMENTS, holdout=500)
-    assert adopted.manifest["train"] == [str(tmp_path / "web")] and (tmp_path / "web.bin").read_bytes() == before
+    assert adopted.manifest.train == [str(tmp_path / "web")] and (tmp_path / "web.bin").read_bytes() == before
     assert (training_documents(adopted), held_out(adopted)) == (training_documents(ours), held_out(ours))
 
 
@@ -161,3 +167,56 @@ def test_shards_of_another_tokenizer_are_refused(tmp_path, tokenizer):
     corpus = build_from(tmp_path, tokenizer, DOCUMENTS)
     with pytest.raises(MidtrainError, match="fingerprint"):
         build(tmp_path / "other", write_word_tokenizer(tmp_path / "t", 2000), indexed=str(corpus.folder / "train-*"))
+
+
+@pytest.mark.parametrize("text", ["{a}", "w9 {a} w8"])
+def test_a_prompt_with_a_blank_response_is_dropped(tmp_path, tokenizer, text):
+    answers = ["w2", "", " \n", None, "w3 w4"]
+    rows = [{"id": str(number), "q": "w1", "a": answer} for number, answer in enumerate(answers)]
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    dataset = build(tmp_path / "data", tokenizer, files=str(path), prompt="{q} ", text=text)
+    assert dataset.manifest.dropped == {"empty": 3}
+    assert [dataset.describe(number)["id"] for number in range(2)] == ["0", "4"]
+
+
+@pytest.mark.parametrize(
+    ("task_bytes", "steps", "num_passes"), [(10**6, [], 2), (5000, [], 3), (5000, ["gzip_ratio", "boilerplate"], 5)]
+)
+def test_each_round_of_shares_finishes_a_pass_and_makes_progress(
+    tmp_path, tokenizer, monkeypatch, task_bytes, steps, num_passes
+):
+    monkeypatch.setattr(tasks, "TASK_BYTES", task_bytes)
+    for number in range(2):
+        write_documents(tmp_path / f"in/{number}.jsonl", tagged_documents(number, 100))
+    source = Source(files=f"{tmp_path}/in/*", steps=steps)
+    data = Data(holdout_tokens=0, dedup="exact")
+    shared = SourceBuild(tmp_path / "shared", source, tokenizer, data)
+    assert len(read_passes(source, inputs_of(source))) == num_passes
+
+    def run_round():
+        """As on Slurm at its slowest: both shares list their tasks, and only then are the tasks run."""
+        queued = []
+        finished = [
+            shared.read_share(lambda run, items, _: queued.extend(partial(run, item) for item in items), share, 2)
+            for share in range(2)
+        ]
+        for run_task in queued:
+            run_task()
+        return finished
+
+    progress = [source_progress(source, shared.folder)]
+    for _ in range(num_passes):
+        assert run_round() == [False, False]
+        progress.append(source_progress(source, shared.folder))
+    assert run_round() == [True, True]
+    shards = shared.run()
+    progress.append(source_progress(source, shared.folder))
+    assert progress == sorted(set(progress))
+    assert Manifest.read(shards) == Manifest.read(SourceBuild(tmp_path / "alone", source, tokenizer, data).run())
+
+
+def test_a_training_rank_loads_nothing_of_the_builder():
+    script = "import sys, data_prep.loader.data_loader, data_prep.loader.context_use; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert {name.split(".")[1] for name in modules if name.startswith("data_prep.")} == {"loader", "shards"}
+    assert not {"pyarrow", "pyflakes", "fastokens", "tokenizers", "numba", "fsspec", "torch"} & set(modules)

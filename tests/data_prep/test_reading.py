@@ -30,29 +30,29 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(epoch, "WINDOW_SEQUENCES", 2)
 
 
-def tokens_in(reading, indices):
+def tokens_in(sampler, indices):
     return [
         (piece.document, piece.offset + n)
         for index in indices
-        for piece in reading.sequence(index)
+        for piece in sampler.sequence(index)
         for n in range(piece.length)
     ]
 
 
-def epoch_length(reading, start=0):
+def epoch_length(sampler, start=0):
     count = total = 0
-    while total < reading.corpus.tokens:
-        total, count = total + len(tokens_in(reading, [start + count])), count + 1
+    while total < sampler.corpus.tokens:
+        total, count = total + len(tokens_in(sampler, [start + count])), count + 1
     return count
 
 
 @given(PACKINGS, st.sampled_from([7, 32, 200]), st.integers(0, 3))
 def test_each_epoch_reads_every_token_once_in_a_new_order(corpus, packing, seq_len, seed):
-    reading = SourceSampler(corpus, seq_len, packing, seed, None)
-    count = epoch_length(reading)
+    sampler = SourceSampler(corpus, seq_len, packing, seed, None)
+    count = epoch_length(sampler)
     first, second = (
-        tokens_in(reading, range(count)),
-        tokens_in(reading, range(count, count + epoch_length(reading, count))),
+        tokens_in(sampler, range(count)),
+        tokens_in(sampler, range(count, count + epoch_length(sampler, count))),
     )
     assert len(set(first)) == len(first) == corpus.tokens
     assert sorted(first) == sorted(second) and first != second
@@ -84,10 +84,10 @@ def books(tmp_path_factory, tokenizer):
     return [TokenizedDataset(build.run()) for build in builds]
 
 
-def named_tokens(reading, indices):
+def named_tokens(sampler, indices):
     """By the document's own id, which holds in every build."""
-    names = cache(lambda document: reading.corpus.describe(document)["id"])
-    return [(names(document), offset) for document, offset in tokens_in(reading, indices)]
+    names = cache(lambda document: sampler.corpus.describe(document)["id"])
+    return [(names(document), offset) for document, offset in tokens_in(sampler, indices)]
 
 
 STAGES = st.tuples(PACKINGS, st.sampled_from([16, 50, 400]), st.integers(0, 2), st.floats(0, 0.8), st.integers(0, 1))
@@ -101,18 +101,20 @@ def test_no_token_is_read_again_along_a_lineage_while_another_is_unread(books, s
     for number, (packing, seq_len, seed, share, build) in enumerate(stages):
         corpus = books[build]
         everything = set(named_tokens(SourceSampler(corpus, corpus.tokens, "concat", 0, None), [0]))
-        reading = SourceSampler(corpus, seq_len, packing, seed, progress, released_order=released_first and not number)
+        sampler = SourceSampler(corpus, seq_len, packing, seed, progress, released_order=released_first and not number)
         count = int(share * corpus.tokens / seq_len)
-        own, unread = named_tokens(reading, range(count)), everything - read
-        first = own[: len(unread)]
+        tokens, unread = named_tokens(sampler, range(count)), everything - read
+        first = tokens[: len(unread)]
         assert len(set(first)) == len(first) and set(first) <= unread
-        progress, read = reading.progress(count), read | set(own)
+        progress, read = sampler.progress(count), read | set(tokens)
 
 
 def test_after_a_soup_what_no_ingredient_read_comes_first(books):
     ingredients = [SourceSampler(books[0], 32, "concat", seed, None) for seed in (1, 2)]
-    seen = {token for one in ingredients for token in tokens_in(one, range(60))}
-    child = SourceSampler(books[0], 64, "concat", 0, SamplerState.merged([one.progress(60) for one in ingredients]))
+    seen = {token for ingredient in ingredients for token in tokens_in(ingredient, range(60))}
+    child = SourceSampler(
+        books[0], 64, "concat", 0, SamplerState.merged([ingredient.progress(60) for ingredient in ingredients])
+    )
     unread = books[0].tokens - len(seen)
     first = tokens_in(child, range(-(-unread // 64)))
     assert len(set(first)) == len(first) == unread and not seen & set(first)
@@ -133,7 +135,7 @@ def test_seeds_differ_in_order(corpus):
 
 def test_best_fit_packs_once(corpus, monkeypatch):
     SourceSampler(corpus, 48, "best_fit", 9, None).progress(100)
-    built, real = [], epoch.Epoch._build
-    monkeypatch.setattr(epoch.Epoch, "_build", lambda self, index: built.append(index) or real(self, index))
+    built, real = [], epoch.Epoch._build_window
+    monkeypatch.setattr(epoch.Epoch, "_build_window", lambda self, index: built.append(index) or real(self, index))
     SourceSampler(corpus, 48, "best_fit", 9, None).sequence(99)
     assert len(built) == 1 and built[0] > 5

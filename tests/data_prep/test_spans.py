@@ -24,14 +24,14 @@ def test_spans_do_what_sets_of_numbers_do(first, second):
     assert members(spans | other) == sorted({*expected, *members(other)})
     assert spans.holds(POSITIONS).tolist() == [n in expected for n in POSITIONS]
     assert spans.rank(POSITIONS).tolist() == [sum(m < n for m in expected) for n in POSITIONS]
-    assert members(Spans.of(*spans.cut(other.starts, other.ends)[1:])) == sorted({*expected} & {*members(other)})
+    assert members(Spans.of(*spans.intersect(other.starts, other.ends)[1:])) == sorted({*expected} & {*members(other)})
     assert members(spans.select(other)) == [expected[rank] for rank in members(other) if rank < len(expected)]
 
 
 @given(st.lists(RANGES, max_size=4), RANGES)
 def test_counts_add_up_and_are_grouped_by_level(readings, kept):
-    counts = sum((ReadCounts.of(spans_of(one)) for one in readings), ReadCounts())
-    expected = [sum(n in members(spans_of(one)) for one in readings) for n in POSITIONS]
+    counts = sum((ReadCounts.of(spans_of(ranges)) for ranges in readings), ReadCounts())
+    expected = [sum(n in members(spans_of(ranges)) for ranges in readings) for n in POSITIONS]
     assert counts.at(POSITIONS).tolist() == expected
     by_rank = [expected[n] for n in members(spans_of(kept))]
     levels = [[rank for rank, count in enumerate(by_rank) if count == level] for level in sorted(set(by_rank))]

@@ -27,8 +27,8 @@ def bytes_tokenizer(tmp_path_factory):
 
 def prepare(folder, tokenizer, rows, keys=None, **recipe):
     sources = {
-        name: {"files": str(write_jsonl(folder / f"{name}.jsonl", own)), **(keys or {}).get(name, {})}
-        for name, own in rows.items()
+        name: {"files": str(write_jsonl(folder / f"{name}.jsonl", source_rows)), **(keys or {}).get(name, {})}
+        for name, source_rows in rows.items()
     }
     workspace = Workspace(
         parse_recipe({"workdir": str(folder / "work"), "tokenizer": tokenizer, "sources": sources, **recipe})
@@ -40,7 +40,7 @@ def prepare(folder, tokenizer, rows, keys=None, **recipe):
 
 def ids(workspace, source, side):
     folder = workspace.shards(source)
-    files = [folder / f"{prefix}.names.jsonl" for prefix in TokenizedDataset(folder).manifest[side]]
+    files = [folder / f"{prefix}.names.jsonl" for prefix in TokenizedDataset(folder).manifest.to_json()[side]]
     return {json.loads(line)["id"] for file in files for line in file.read_text().splitlines()}
 
 
@@ -174,7 +174,7 @@ def test_a_heading_a_greeting_or_a_stem_is_no_prompt_to_keep_out(tmp_path, bytes
     pages = [page.format(prose(100 + n, 30)) for n in range(5)] + [prose(200 + n, 30) for n in range(30)]
     rows = {"curated": [{"title": opening, "body": prose(n)} for n in range(10)], "web": documents(pages)}
     workspace = prepare(tmp_path, bytes_tokenizer, rows, {"curated": keys}, data={"holdout_tokens": 1})
-    assert ids(workspace, "curated", "heldout") and TokenizedDataset(workspace.shards("web")).manifest["dropped"] == {}
+    assert ids(workspace, "curated", "heldout") and TokenizedDataset(workspace.shards("web")).manifest.dropped == {}
 
 
 def test_a_request_in_stock_words_is_still_a_prompt(tmp_path, bytes_tokenizer):
@@ -182,7 +182,7 @@ def test_a_request_in_stock_words_is_still_a_prompt(tmp_path, bytes_tokenizer):
     pages = [f"{request} {prose(100, 30)}", *(prose(200 + n, 30) for n in range(30))]
     rows = {"chats": [{"q": request, "a": prose(n)} for n in range(10)], "web": documents(pages)}
     workspace = prepare(tmp_path, bytes_tokenizer, rows, {"chats": {"text": "{q}\n{a}"}}, data={"holdout_tokens": 1})
-    assert TokenizedDataset(workspace.shards("web")).manifest["dropped"] == {"heldout_copy": 1}
+    assert TokenizedDataset(workspace.shards("web")).manifest.dropped == {"heldout_copy": 1}
 
 
 @pytest.mark.parametrize("headers", [1, 4])
@@ -197,12 +197,14 @@ def test_a_shared_header_or_instruction_drops_nothing(tmp_path, bytes_tokenizer,
         tmp_path, bytes_tokenizer, rows, {"stories": {"prompt": "{ask}\n"}}, data={"holdout_tokens": 4000}
     )
     for name in rows:
-        assert ids(workspace, name, "heldout") and TokenizedDataset(workspace.shards(name)).manifest["dropped"] == {}
+        assert ids(workspace, name, "heldout") and TokenizedDataset(workspace.shards(name)).manifest.dropped == {}
 
 
 def test_puzzles_that_differ_only_in_symbols_are_no_copies(tmp_path, bytes_tokenizer):
     brackets = [" ".join(random.Random(number).choices("([{<", k=12)) for number in range(60)]
-    puzzles = [f"Close every bracket that is open in this sequence, in the right order: {one}" for one in brackets]
+    puzzles = [
+        f"Close every bracket that is open in this sequence, in the right order: {opened}" for opened in brackets
+    ]
     rows = {"puzzles": documents(puzzles), "mixed": documents([*map(prose, range(99)), *map(str.upper, puzzles)])}
     workspace = prepare(tmp_path, bytes_tokenizer, rows, data={"holdout_tokens": 1})
     (held_out,) = ids(workspace, "puzzles", "heldout")
@@ -230,10 +232,12 @@ def test_no_held_out_text_is_in_any_training_shard(tokenizer, first, second, ded
         data = {"holdout_tokens": 60, "dedup": dedup}
         workspace = prepare(Path(folder), str(tokenizer.file.path), rows, data=data)
         corpora = [TokenizedDataset(workspace.shards(name)) for name in rows]
-        held_out = {tuple(one.tolist()) for corpus in corpora for one in corpus.held_out()}
-        assert held_out and not held_out & {tuple(one) for corpus in corpora for one in training_documents(corpus)}
+        held_out = {tuple(tokens.tolist()) for corpus in corpora for tokens in corpus.held_out()}
+        assert held_out and not held_out & {
+            tuple(tokens) for corpus in corpora for tokens in training_documents(corpus)
+        }
         for name, corpus in zip(rows, corpora, strict=True):
-            assert corpus.manifest["documents_kept"] + sum(corpus.manifest["dropped"].values()) == len(rows[name])
+            assert corpus.manifest.documents_kept + sum(corpus.manifest.dropped.values()) == len(rows[name])
 
 
 def test_a_source_may_have_a_dedup_of_its_own(tmp_path, bytes_tokenizer):
