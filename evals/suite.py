@@ -57,8 +57,6 @@ class CapabilityMeasures:
         measures = self._measures_of(name, without)
         return type(measures[0]).metric(measures, results)
 
-    reading = metric  # TEMPORARY
-
     def contrasts(self, without: Collection[str]) -> list[tuple[MeanLoss, MeanLoss]]:
         """Returns the `word_order_contrast` of each loss set that has one. Only experiments score the shuffled side."""
         losses: list[MeanLoss] = self._measures_of("loss", without)
@@ -95,7 +93,6 @@ class Suite:
         for name, capability in recipe.evals.items():
             with error_context(f"evals.{name}"):
                 self.capabilities[name] = CapabilityMeasures(capability, replace(context, limit=capability.limit))
-        self.clusters = self.capabilities  # TEMPORARY
 
     @property
     def measures(self) -> list[Measure]:

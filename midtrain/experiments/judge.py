@@ -1,8 +1,8 @@
 """Judging the arms that an experiment trained from one base model against its control."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cache, cached_property
 
 from data_prep.build.matches import held_out_label
 from data_prep.shards.dataset import TokenizedDataset
@@ -28,14 +28,13 @@ def peak_share(mix: list[MixPoint], source: str) -> float:
 
 
 @dataclass(frozen=True)
-class Contest:
+class ScopedTarget:
     """One target, with the held-out text that does not count in it. Arms that share both are compared together."""
 
     target: Target
     excluded: Sources
 
 
-@dataclass
 class ArmJudge:
     """Gives verdicts on the arms of one base. Arms are numbered as in `experiment.arms`, so the control is 0.
 
@@ -43,14 +42,20 @@ class ArmJudge:
     test, for which they and the control are scored once more.
     """
 
-    scores: ScoreStore
-    experiment: Experiment
-    design: VerdictDesign
-    runs: ArmRuns
-    salad_sources: SaladSources
-    _comparisons: dict[tuple[Contest, int], tuple[list[list[Metric]], Gains]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        scores: ScoreStore,
+        experiment: Experiment,
+        design: VerdictDesign,
+        runs: ArmRuns,
+        salad_sources: SaladSources,
+    ) -> None:
+        self.scores = scores
+        self.experiment = experiment
+        self.design = design
+        self.runs = runs
+        self.salad_sources = salad_sources
+        self._compare = cache(self._compare_uncached)
         self.workspace = self.scores.workspace
         self.recipe = self.workspace.recipe
         self.reader = MetricReader(self.scores)
@@ -71,9 +76,9 @@ class ArmJudge:
             return list(verdicts.values())
 
         word_order = {}
-        for contest, arms in self._winners_by_contest().items():
-            for arm, gain in zip(arms, self._word_order_test(contest, arms).gains(), strict=True):
-                word_order[arm, contest.target] = gain
+        for scoped, arms in self._winners_by_target().items():
+            for arm, gain in zip(arms, self._word_order_test(scoped, arms).gains(), strict=True):
+                word_order[arm, scoped.target] = gain
         for arm in winners:
             gains = [
                 gain.model_copy(update={"word_order": word_order.get((arm, target))})
@@ -86,8 +91,8 @@ class ArmJudge:
     def missing_measures(self) -> LossesByModel:
         """Returns the losses on shuffled words that the second round still lacks."""
         missing: LossesByModel = {}
-        for contest, arms in self._winners_by_contest().items():
-            for model, losses in self._word_order_test(contest, arms).missing_measures().items():
+        for scoped, arms in self._winners_by_target().items():
+            for model, losses in self._word_order_test(scoped, arms).missing_measures().items():
                 missing.setdefault(model, []).extend(losses)
         return missing
 
@@ -98,9 +103,9 @@ class ArmJudge:
     def _first_verdict(self, arm: int) -> BaseVerdict:
         excluded = self._excluded_sources(arm)
         target_count = sum(map(len, self.targets.values()))
-        gains = [self._gain(arm, Contest(target, excluded), target_count) for target in self.targets[arm]]
+        gains = [self._gain(arm, ScopedTarget(target, excluded), target_count) for target in self.targets[arm]]
         guards = [
-            as_forgetting(self._gain(arm, Contest(guarded, excluded), len(self.targets)), tolerance)
+            as_forgetting(self._gain(arm, ScopedTarget(guarded, excluded), len(self.targets)), tolerance)
             for guarded, tolerance in guarded_metrics(self.recipe, excluded)
         ]
         ruling = decide(gains, guards, self.design.min_gain)
@@ -123,14 +128,16 @@ class ArmJudge:
         """Returns the design's excluded sources, but only scored ones, so that more arms share a comparison."""
         return self.design.excluded_sources(self.experiment.arms[arm], self.recipe) & self.scored_sources
 
-    def _gain(self, arm: int, contest: Contest, comparisons: int) -> TargetGain:
+    def _compare_uncached(self, scoped: ScopedTarget, comparisons: int) -> tuple[list[list[Metric]], Gains]:
+        """Returns all runs' metrics, [arms][seeds], and all arms' gains. Seed noise is pooled across the arms."""
+        metrics = self.reader.of_arms(self.experiment, self.runs, scoped.target, scoped.excluded)
+        return metrics, compare(metrics, comparisons)
+
+    def _gain(self, arm: int, scoped: ScopedTarget, comparisons: int) -> TargetGain:
         """Returns an arm's gain over the control, with an interval that holds for that many comparisons together."""
-        if (contest, comparisons) not in self._comparisons:
-            metrics = self.reader.of_arms(self.experiment, self.runs, contest.target, contest.excluded)
-            self._comparisons[contest, comparisons] = (metrics, compare(metrics, comparisons))
-        metrics, gains = self._comparisons[contest, comparisons]
+        metrics, gains = self._compare(scoped, comparisons)
         gain = gain_of_arm(metrics, gains, arm)
-        return TargetGain(capability=contest.target.name, reading=contest.target.metric, **dict(gain))
+        return TargetGain(capability=scoped.target.name, reading=scoped.target.metric, **dict(gain))
 
     def _salad_added(self, arm: int) -> list[str]:
         """Returns the sources of word salad that reach a larger share in the arm than in the control."""
@@ -155,20 +162,20 @@ class ArmJudge:
             for benchmark, count in TokenizedDataset(arm_shards[name]).manifest.benchmark_overlap.items():
                 yield f"'{name}' lost {count:,} documents that match '{benchmark}', and may hold rewordings too"
 
-    def _winners_by_contest(self) -> dict[Contest, list[int]]:
+    def _winners_by_target(self) -> dict[ScopedTarget, list[int]]:
         """Returns the first round's winners, by each loss in which they are shown to gain."""
-        winners: dict[Contest, list[int]] = {}
+        winners: dict[ScopedTarget, list[int]] = {}
         for arm, verdict in self._first_round.items():
             if verdict.verdict != "keep":
                 continue
             for target, gain in zip(self.targets[arm], verdict.targets, strict=True):
                 if target.metric == "loss" and is_shown_above(gain, self.design.min_gain):
-                    winners.setdefault(Contest(target, self._excluded_sources(arm)), []).append(arm)
+                    winners.setdefault(ScopedTarget(target, self._excluded_sources(arm)), []).append(arm)
         return winners
 
-    def _word_order_test(self, contest: Contest, arms: list[int]) -> WordOrderTest:
+    def _word_order_test(self, scoped: ScopedTarget, arms: list[int]) -> WordOrderTest:
         models = [[judged_model(self.experiment, run) for run in self.runs[arm]] for arm in (0, *arms)]
-        return WordOrderTest(self.scores, contest.target.weights, contest.excluded, models)
+        return WordOrderTest(self.scores, scoped.target.weights, scoped.excluded, models)
 
 
 class Judge:

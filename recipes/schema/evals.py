@@ -33,10 +33,6 @@ class Guard(ConfigModel):
     score_tolerance: NonNegativeFloat | None = None
     """The largest allowed worsening of each metric that is no loss, in that metric's unit. Default: `tolerance`."""
 
-    def allows(self, reading: str) -> float:  # TEMPORARY: use Capability.tolerances.
-        is_loss = reading in ("loss", "long_loss")
-        return self.tolerance if is_loss or self.score_tolerance is None else self.score_tolerance
-
 
 class Capability(ConfigModel):
     """The measurements of one ability, such as math. Each field that holds `MeasureConfig`s is a kind of them."""
@@ -104,9 +100,6 @@ class Capability(ConfigModel):
     def metric_names(self, without: Collection[str] = ()) -> list[str]:
         """Returns the metrics that guards and experiments judge by, ignoring the held-out text of sources `without`."""
         return list(dict.fromkeys(config.metric_name for config in self._configs_without(without)))
-
-    def readings(self, without: Collection[str] = ()) -> list[str]:  # TEMPORARY: use metric_names.
-        return self.metric_names(without)
 
     def tolerances(self, without: Collection[str] = ()) -> dict[str, float]:
         """Returns how much the guard lets each of `metric_names(without)` worsen. It is empty if there is no guard."""

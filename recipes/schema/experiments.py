@@ -190,8 +190,8 @@ class VerdictDesign(ExperimentDesign):
     """An experiment in which each arm gets `keep`, `drop` or `unclear`, by comparison with the control."""
 
     targets: Names = []
-    """The capabilities under `evals` that an arm should improve. Default: in a microanneal or a sweep, the one named
-    like the tested source or its bucket; in an integration test, or a sweep with no such one, all without a guard."""
+    """The capabilities under `evals` that an arm should improve. Default: the capability named like the tested source
+    or its bucket. Integration tests, and sweeps that find none, take all capabilities without a guard."""
     min_gain: NonNegativeFloat = 0.0
     """The gain that a target's whole 95% interval must exceed for `keep`, in the metric's unit (nats per token for a
     loss)."""
