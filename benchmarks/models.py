@@ -1,4 +1,4 @@
-"""The shapes of the models that benchmarks use. Their weights are random."""
+"""The Hugging Face configs of the models that benchmarks use. Their weights are random."""
 
 OLMO2_1B = {
     "model_type": "olmo2",

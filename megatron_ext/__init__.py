@@ -1,4 +1,5 @@
-"""What Megatron-core lacks: models, RoPE, attention, the loop, checkpoints, conversion and soups.
+"""What midtrain adds to Megatron-core: model families, packed attention, the training loop, checkpoints and soups.
 
-Only `model/` and `training/` import Megatron, and only ranks import them: it takes seconds to load.
+`config/`, `job_specs.py` and `launch/` load without torch, and `checkpoint/` and `ops/` without Megatron. `model/`,
+`training/` and `jobs/` import Megatron, which takes seconds, so only ranks import them.
 """

@@ -1,37 +1,46 @@
-"""What the command line asks of the ranks. Needs neither torch nor Megatron."""
+"""The jobs that a command sends to the ranks, and their results. Importing them loads neither torch nor Megatron."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypedDict
 
 from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoaderConfig
 from megatron_ext.checkpoint.identify import Checkpoint
+from megatron_ext.checkpoint.record import AnyRecord
 from megatron_ext.config.architecture import Architecture
-from midtrain_common.files import Json
-from midtrain_common.processes import Reporter  # noqa: F401 (until its users import it from there)
+from midtrain_common.processes import Reporter  # noqa: F401 (TEMP_REPORTER)
 from recipes.schema.rope import Rope
 from recipes.schema.training import RuntimeConfig
 
 
 @dataclass(frozen=True)
 class TrainJob:
+    """Trains one stage to its last step, resuming from its newest checkpoint if it has one."""
+
     function: ClassVar[str] = "megatron_ext.training.loop:train"
     name: str
     folder: Path
+    """The stage's folder, where its checkpoints and metrics go."""
     parent: Checkpoint
+    """What the stage starts from."""
     architecture: Architecture
+    """The parent's, after any change of RoPE."""
     keep_moments: bool
+    """Whether to load the parent's Adam moments and step count."""
     feed: DataLoaderConfig
+    """The stage's data, and its training settings."""
     needed_steps: frozenset[int]
-    """Checkpoints to save, and never to prune."""
+    """Steps whose checkpoints later stages need. They are saved, and never pruned."""
     tokenizer: Path | None
-    record: Json
+    """A folder that is copied into each checkpoint."""
+    record: AnyRecord
+    """The lineage that each checkpoint's record starts from."""
 
 
 @dataclass(frozen=True)
 class SoupSpec:
-    """A soup that is not written anywhere. Its maker verifies the ingredients, once for all that it tries."""
+    """A soup that is averaged as it is loaded, and written nowhere. The sender verifies the ingredients' checksums."""
 
     checkpoints: list[Checkpoint]
     shares: list[float]
@@ -39,34 +48,58 @@ class SoupSpec:
 
 @dataclass(frozen=True)
 class ScoreJob:
+    """Scores packed sequences. The result has a [3, tokens] array for each: cross-entropy, z-loss and `is_greedy`."""
+
     function: ClassVar[str] = "megatron_ext.jobs.scoring:score"
     checkpoint: Checkpoint | SoupSpec
-    execution: RuntimeConfig
-    rows: list[PackedBatch]
+    runtime: RuntimeConfig
+    sequences: list[PackedBatch]
 
 
 @dataclass(frozen=True)
 class SearchJob:
+    """Searches for the LongRoPE factors with the lowest loss on these sequences. The result is a `SearchResult`."""
+
     function: ClassVar[str] = "megatron_ext.jobs.rope_search:search"
     parent: Checkpoint
     rope: Rope
-    execution: RuntimeConfig
-    rows: list[PackedBatch]
-    memory: Path
-    """Where the candidates' losses are kept, so that a stopped search goes on."""
+    runtime: RuntimeConfig
+    sequences: list[PackedBatch]
+    loss_cache: Path
+    """A file that keeps each candidate's loss, so that a stopped search goes on where it was."""
+
+
+class SearchResult(TypedDict):
+    """The best factors, one for each RoPE frequency, with their loss and that of YaRN's, where the search starts."""
+
+    long_factor: list[float]
+    loss: float
+    yarn_loss: float
 
 
 @dataclass(frozen=True)
 class CosineJob:
+    """Compares the gradients of the mean loss on two sets of sequences. The result is a `CosineResult`."""
+
     function: ClassVar[str] = "megatron_ext.jobs.gradient_cosine:cosine"
     checkpoint: Checkpoint
-    execution: RuntimeConfig
+    runtime: RuntimeConfig
     target: list[PackedBatch]
     anchor: list[PackedBatch]
 
 
+class CosineResult(TypedDict):
+    """The cosine between two gradients, and the norm of each."""
+
+    cosine: float
+    target_norm: float
+    anchor_norm: float
+
+
 @dataclass(frozen=True)
 class KernelCheckJob:
+    """Runs the kernel check for a model and its layout. The result is a sentence for the user."""
+
     function: ClassVar[str] = "megatron_ext.training.kernel_check:run_check"
     architecture: Architecture
-    execution: RuntimeConfig
+    runtime: RuntimeConfig

@@ -1,51 +1,73 @@
-"""Every change that we make to torch and Megatron, each with its reason. Only ranks apply them."""
+"""Every change that midtrain makes to torch and Megatron, each with its reason. Only ranks apply them."""
 
+import contextlib
 import ctypes
 import functools
 import logging
 import os
 import queue
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from megatron_ext.ops.accumulate import add_weight_gradient
+from megatron_ext.ops.accumulate import accumulate_weight_grad
 from megatron_ext.ops.adam import GroupStepAdamW
+
+# Parameters of glibc's mallopt.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 @functools.cache
 def apply() -> None:
+    """Imports Megatron and patches it, once. It must run before anything else imports Megatron."""
     on_cpu = not torch.cuda.is_available()
     if on_cpu:
         # Megatron wraps small helpers in torch.compile as it is imported. On a CPU that needs a C++ compiler.
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
-        # Megatron imports it, and it then remarks that there is no CUDA runtime.
+        # Megatron imports this module, which then logs that there is no CUDA runtime.
         logging.getLogger("torch.utils.cpp_extension").disabled = True
         send_cuda_calls_to_the_cpu()
         keep_freed_memory()
     # Megatron warns of each optional NVIDIA package that it misses, and of its own deprecated internals.
     warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.")
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"), wandb_hidden():
         use_our_adam_where_no_fused_one_exists(on_cpu)
     collect_save_results_in_process()
     keep_the_path_out_of_checkpoints()
     fuse_gradient_accumulation_without_apex()
     if on_cpu:
-        keep_random_state_on_the_cpu()
+        keep_rng_state_on_the_cpu()
     else:
         # Each stage and each scored length is compiled anew. Past torch's limit of 8, the rest would run uncompiled.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
 
 
-def send_cuda_calls_to_the_cpu() -> None:
-    """Megatron names the CUDA device, its streams and its generator outright."""
+@contextlib.contextmanager
+def wandb_hidden() -> Iterator[None]:
+    """Makes `import wandb` fail inside the block, unless it is loaded already.
 
-    def cpu_factory(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    Megatron imports wandb if it can, for timers that midtrain does not use. That is a tenth of a rank's start-up.
+    """
+    is_loaded = "wandb" in sys.modules
+    sys.modules.setdefault("wandb", None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if not is_loaded:
+            del sys.modules["wandb"]
+
+
+def send_cuda_calls_to_the_cpu() -> None:
+    """Redirects torch's CUDA calls to the CPU, since Megatron names the CUDA device, streams and RNG outright."""
+    original_type = torch.Tensor.type
+
+    def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @functools.wraps(factory)
         def build(*args: Any, **kwargs: Any) -> torch.Tensor:
             if str(kwargs.get("device", "")).startswith("cuda"):
@@ -56,16 +78,13 @@ def send_cuda_calls_to_the_cpu() -> None:
         return build
 
     def cuda_type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        """The optimizer sorts parameters by names such as torch.cuda.FloatTensor."""
-        found = own_type(tensor, *args, **kwargs)
-        return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+        """Replaces `Tensor.type`, since Megatron's optimizer sorts parameters by names like torch.cuda.FloatTensor."""
+        result = original_type(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
-    own_type = torch.Tensor.type
+    for name in ("tensor", "zeros", "ones", "empty", "full", "arange"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
     replacements: list[tuple[Any, str, Any]] = [
-        *(
-            (torch, name, cpu_factory(getattr(torch, name)))
-            for name in ("tensor", "zeros", "ones", "empty", "full", "arange")
-        ),
         (torch.cuda, "current_device", lambda: "cpu"),
         (torch.cuda, "current_stream", torch.cpu.current_stream),
         (torch.cuda, "synchronize", lambda *_: None),
@@ -80,39 +99,62 @@ def send_cuda_calls_to_the_cpu() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor's pages back to the system, and faulting them in again took a quarter of a step."""
-    trim_threshold, mmap_max = -1, -4
+    """Stops glibc from handing a freed tensor's pages back: faulting them in again took a quarter of a CPU step."""
     mallopt = ctypes.CDLL(None).mallopt
-    mallopt(mmap_max, 0)
-    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(M_MMAP_MAX, 0)
+    mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def keep_random_state_on_the_cpu() -> None:
-    """Recomputation and sequence parallelism restore the CUDA generator through a private call."""
+def keep_rng_state_on_the_cpu() -> None:
+    """Redirects the private call by which recomputation and sequence parallelism restore the CUDA RNG state."""
     from megatron.core.tensor_parallel import random
 
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 
 
 def use_our_adam_where_no_fused_one_exists(on_cpu: bool) -> None:
-    """With torch's AdamW, whose step count lives with each parameter, state would differ between back ends."""
+    """Makes `GroupStepAdamW` Megatron's fallback for FusedAdam.
+
+    Megatron's own fallback, torch's AdamW, keeps a step count with each parameter, so the optimizer's state would
+    differ between back ends.
+    """
     from megatron.core import optimizer
     from megatron.core.optimizer import distrib_optimizer
 
     if on_cpu or optimizer.USING_PYTORCH_OPTIMIZER:
-        optimizer.Adam = distrib_optimizer.Adam = GroupStepAdamW
+        optimizer.Adam = GroupStepAdamW
+        distrib_optimizer.Adam = GroupStepAdamW
         optimizer.USING_PYTORCH_OPTIMIZER = False
 
 
 def collect_save_results_in_process() -> None:
-    """We write checkpoints from a thread. Megatron's queue would spawn a process that outlives a killed rank."""
+    """Gives Megatron's checkpoint writer a plain queue: its own spawns a process that outlives a killed rank."""
     from megatron.core.dist_checkpointing.strategies import filesystem_async
 
     filesystem_async._results_queue = queue.Queue()
 
 
+def stage_async_save(request: Any) -> Callable[[], None]:
+    """Stages the tensors of Megatron's `AsyncRequest` in host memory, and returns the function that writes them.
+
+    Megatron's `AsyncCallsQueue` would write from another process, which outlives a killed rank and goes on writing
+    without the workdir's lock. midtrain writes from a thread, so it takes the request apart as
+    `AsyncRequest.execute_sync` does. That depends on the position of the write buckets among the arguments.
+    """
+    args = list(request.async_fn_args)
+    if request.preload_fn:
+        rank, _unstaged_buckets, results_queue = args
+        args = [rank, request.preload_fn(), results_queue]
+
+    def write() -> None:
+        if request.async_fn:
+            request.async_fn(*args, **request.async_fn_kwargs)
+
+    return write
+
+
 def keep_the_path_out_of_checkpoints() -> None:
-    """torch notes in a checkpoint's index which folder it was saved to, and checkpoints are handed on."""
+    """Stops torch from noting in a checkpoint's index which folder it was saved to, since checkpoints are shared."""
     from megatron.core.dist_checkpointing.strategies.filesystem_async import FileSystemWriterAsync
     from torch.distributed.checkpoint.metadata import StorageMeta
 
@@ -120,8 +162,8 @@ def keep_the_path_out_of_checkpoints() -> None:
 
 
 def fuse_gradient_accumulation_without_apex() -> None:
-    """Megatron's linear layers ask Apex for a product that adds to an fp32 sum. torch has one too."""
+    """Gives Megatron's linear layers a torch version of Apex's kernel for `gradient_accumulation_fusion`."""
     from megatron.core.tensor_parallel import layers
 
-    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate_weight_grad)
     layers._grad_accum_fusion_available = True

@@ -3,37 +3,45 @@
 import numba
 import numpy as np
 
-BLOCK = 2048
-# An fp64 has this many bits more than a bf16.
-SPARE = 45
+BLOCK_ELEMENTS = 2048
+EXTRA_BITS = 45
+"""How many more mantissa bits an fp64 has than a bf16."""
 SMALLEST_NORMAL = 2.0**-126
-# Adding this and taking it away rounds to a multiple of bf16's smallest number.
 SUBNORMAL_ROUNDER = 1.5 * 2.0 ** (52 - 133)
+"""Adding this and taking it away rounds an fp64 to a multiple of 2**-133, the smallest bf16."""
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
-def bf16_mean(parts: tuple[np.ndarray, ...], shares: np.ndarray, divisor: float, mean: np.ndarray) -> None:
-    """`parts` and `mean` hold bf16's bits."""
-    total, single = np.empty(BLOCK, np.float64), np.empty(BLOCK, np.float32)
-    total_bits, single_bits = total.view(np.int64), single.view(np.uint32)
-    for start in range(0, len(mean), BLOCK):
-        place = mean[start : start + BLOCK]
-        total[:] = 0
-        for number in range(len(parts)):
-            part, share = parts[number][start : start + BLOCK], shares[number]
-            for at in range(len(place)):
-                single_bits[at] = np.uint32(part[at]) << 16
-            for at in range(len(place)):
-                total[at] += share * single[at]
-        for at in range(len(place)):
-            value = total[at] / divisor
-            tiny = np.copysign(value + SUBNORMAL_ROUNDER - SUBNORMAL_ROUNDER, value)
-            total[at] = tiny if abs(value) < SMALLEST_NORMAL else value
-        for at in range(len(place)):
-            bits = total_bits[at]
-            # To the nearest, and from halfway to the even one.
-            total_bits[at] = (bits + (1 << (SPARE - 1)) - 1 + ((bits >> SPARE) & 1)) >> SPARE << SPARE
-        for at in range(len(place)):
-            single[at] = total[at]
-        for at in range(len(place)):
-            place[at] = single_bits[at] >> 16
+def bf16_mean(parts: tuple[np.ndarray, ...], shares: np.ndarray, divisor: float, out: np.ndarray) -> None:
+    """Writes `sum(share * part) / divisor` to `out`. It and each part are flat uint16 arrays of bf16 bits.
+
+    Each loop does one thing to one block, so that the compiler vectorizes it.
+    """
+    fp64 = np.empty(BLOCK_ELEMENTS, np.float64)
+    fp32 = np.empty(BLOCK_ELEMENTS, np.float32)
+    fp64_bits = fp64.view(np.int64)
+    fp32_bits = fp32.view(np.uint32)
+    for start in range(0, len(out), BLOCK_ELEMENTS):
+        out_block = out[start : start + BLOCK_ELEMENTS]
+        size = len(out_block)
+        fp64[:] = 0
+        for part_index in range(len(parts)):
+            part = parts[part_index][start : start + BLOCK_ELEMENTS]
+            share = shares[part_index]
+            for i in range(size):
+                # A bf16 is the upper half of an fp32.
+                fp32_bits[i] = np.uint32(part[i]) << 16
+            for i in range(size):
+                fp64[i] += share * fp32[i]
+        for i in range(size):
+            mean = fp64[i] / divisor
+            subnormal = np.copysign(mean + SUBNORMAL_ROUNDER - SUBNORMAL_ROUNDER, mean)
+            fp64[i] = subnormal if abs(mean) < SMALLEST_NORMAL else mean
+        for i in range(size):
+            bits = fp64_bits[i]
+            # Round to the nearest bf16, and ties to the even one. The casts below are then exact.
+            fp64_bits[i] = (bits + (1 << (EXTRA_BITS - 1)) - 1 + ((bits >> EXTRA_BITS) & 1)) >> EXTRA_BITS << EXTRA_BITS
+        for i in range(size):
+            fp32[i] = fp64[i]
+        for i in range(size):
+            out_block[i] = fp32_bits[i] >> 16

@@ -1,4 +1,4 @@
-"""Writing a Hugging Face folder, a slab at a time."""
+"""Exporting a model as a Hugging Face folder, a slab of rows at a time."""
 
 import json
 import math
@@ -9,83 +9,88 @@ from pathlib import Path
 import torch
 
 from megatron_ext.checkpoint.export_check import check_export
-from megatron_ext.checkpoint.formats.megatron_names import Rows
 from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG, framed_by, generation_config
 from megatron_ext.checkpoint.model_card import model_card
 from megatron_ext.checkpoint.reader import CheckpointReader
-from megatron_ext.checkpoint.record import describe_files, write_record
+from megatron_ext.checkpoint.record import AnyRecord, describe_files, write_record
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, new_folder, read_foreign_json
 
 FILE_BYTES = 5 * 10**9
+"""The largest safetensors file, unless one tensor is larger."""
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
-SAFETENSORS_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+"""The dtype that each precision is exported in."""
+SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def export(weights: CheckpointReader, folder: Path, precision: str, tokenizer: Path | None, record: Json) -> None:
+def export(reader: CheckpointReader, folder: Path, precision: str, tokenizer: Path | None, record: AnyRecord) -> None:
+    """Writes the weights, configs, tokenizer, model card and record. `folder` appears only if transformers agrees."""
     dtype = DTYPES[precision]
-    architecture = framed_by(weights.architecture, tokenizer)
+    architecture = framed_by(reader.architecture, tokenizer)
     config = architecture.exported_config()
     for key in ("dtype", "torch_dtype"):
         config[key] = str(dtype).removeprefix("torch.")
-    with new_folder(folder) as draft:
-        write_tensors(weights, draft, dtype)
+    with new_folder(folder) as tmp_dir:
+        write_tensors(reader, tmp_dir, dtype)
         for name, settings in {"config.json": config, GENERATION_CONFIG: generation_config(architecture)}.items():
-            (draft / name).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+            (tmp_dir / name).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
         if tokenizer:
-            shutil.copytree(tokenizer, draft, dirs_exist_ok=True)
-            raise_tokenizer_limit(draft / "tokenizer_config.json", architecture.max_length)
-        # Before the card is written, which is the user's to edit.
-        files = describe_files(draft, draft.rglob("*"))
-        (draft / "README.md").write_text(model_card(record), encoding="utf-8")
-        write_record(draft, record | {"precision": precision, "files": files})
-        check_export(draft, architecture)
+            shutil.copytree(tokenizer, tmp_dir, dirs_exist_ok=True)
+            raise_tokenizer_limit(tmp_dir / "tokenizer_config.json", architecture.max_length)
+        # The card gets no checksum, since the user may edit it.
+        files = describe_files(tmp_dir, tmp_dir.rglob("*"))
+        (tmp_dir / "README.md").write_text(model_card(record), encoding="utf-8")
+        write_record(tmp_dir, record | {"precision": precision, "files": files})
+        check_export(tmp_dir, architecture)
 
 
-def raise_tokenizer_limit(path: Path, length: int) -> None:
-    """Or `truncation=True` would go on cutting at the length before an extension."""
+def raise_tokenizer_limit(path: Path, max_length: int) -> None:
+    """Raises `model_max_length` to the model's context length, or `truncation=True` would cut at the old one."""
     settings = read_foreign_json(path)
-    if settings.get("model_max_length", length) < length:
-        path.write_text(json.dumps(settings | {"model_max_length": length}, indent=2) + "\n")
+    if settings.get("model_max_length", max_length) < max_length:
+        path.write_text(json.dumps(settings | {"model_max_length": max_length}, indent=2) + "\n")
 
 
-def write_tensors(weights: CheckpointReader, folder: Path, dtype: torch.dtype) -> None:
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in weights.shapes.items()}
-    groups: list[list[str]] = [[]]
-    for name, size in sizes.items():
-        if groups[-1] and sum(sizes[held] for held in groups[-1]) + size > FILE_BYTES:
-            groups.append([])
-        groups[-1].append(name)
-    homes: dict[str, str] = {}
-    for number, names in enumerate(groups, 1):
-        file = f"model-{number:05d}-of-{len(groups):05d}.safetensors" if len(groups) > 1 else "model.safetensors"
-        write_safetensors(weights, {name: sizes[name] for name in names}, folder / file, dtype)
-        homes |= dict.fromkeys(names, file)
-    if len(groups) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+def write_tensors(reader: CheckpointReader, folder: Path, dtype: torch.dtype) -> None:
+    """Writes all tensors to `model.safetensors`, or to numbered files and their index."""
+    bytes_by_name = {name: math.prod(shape) * dtype.itemsize for name, shape in reader.shapes.items()}
+    files: list[dict[str, int]] = [{}]
+    for name, num_bytes in bytes_by_name.items():
+        if files[-1] and sum(files[-1].values()) + num_bytes > FILE_BYTES:
+            files.append({})
+        files[-1][name] = num_bytes
+    if len(files) == 1:
+        write_safetensors(reader, files[0], folder / "model.safetensors", dtype)
+        return
+    weight_map: dict[str, str] = {}
+    for number, tensors in enumerate(files, 1):
+        file_name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        write_safetensors(reader, tensors, folder / file_name, dtype)
+        weight_map |= dict.fromkeys(tensors, file_name)
+    index = {"metadata": {"total_size": sum(bytes_by_name.values())}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def write_safetensors(weights: CheckpointReader, sizes: dict[str, int], path: Path, dtype: torch.dtype) -> None:
-    """The library's writer wants all of a file's tensors in memory."""
+def write_safetensors(reader: CheckpointReader, bytes_by_name: dict[str, int], path: Path, dtype: torch.dtype) -> None:
+    """Streams these tensors into one file. The safetensors library would need all of them in memory."""
     header: Json = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, size in sizes.items():
+    offset = 0
+    for name, num_bytes in bytes_by_name.items():
         header[name] = {
-            "dtype": SAFETENSORS_NAMES[dtype],
-            "shape": weights.shapes[name],
-            "data_offsets": [end, end + size],
+            "dtype": SAFETENSORS_DTYPES[dtype],
+            "shape": reader.shapes[name],
+            "data_offsets": [offset, offset + num_bytes],
         }
-        end += size
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
+        offset += num_bytes
+    encoded_header = json.dumps(header).encode()
+    encoded_header += b" " * (-len(encoded_header) % 8)
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for name in sizes:
-            for slab in weights.slabs(Rows(name, 0, weights.shapes[name][0])):
-                rounded = weights.read_as(slab, dtype).contiguous()
-                if not torch.stack(rounded.aminmax()).isfinite().all():
+        file.write(struct.pack("<Q", len(encoded_header)) + encoded_header)
+        for name in bytes_by_name:
+            for slab in reader.slabs(reader.all_rows(name)):
+                rows = reader.read_as(slab, dtype).contiguous()
+                if not torch.stack(rows.aminmax()).isfinite().all():
                     raise MidtrainError(
                         f"'{name}' holds values that are not finite in {dtype}, so nothing is exported."
                     )
-                file.write(rounded.view(torch.uint8).numpy().data)
+                file.write(rows.view(torch.uint8).numpy().data)

@@ -10,11 +10,13 @@ from megatron_ext.config.architecture import Architecture
 from megatron_ext.ops.rope import rope_cos_sin
 from midtrain_common.errors import MidtrainError
 
-TOLERANCE = 1e-4
-POSITIONS = 33
+ROPE_TOLERANCE = 1e-4
+NUM_POSITIONS = 33
+"""How many positions, spread over the context, RoPE is compared at."""
 
 
 def check_export(folder: Path, architecture: Architecture) -> None:
+    """Refuses an export whose tensor shapes, RoPE or tokenizer transformers reads differently from midtrain."""
     import transformers
 
     verbosity = transformers.logging.get_verbosity()
@@ -32,6 +34,7 @@ def check_export(folder: Path, architecture: Architecture) -> None:
 
 
 def shape_problem(config: Any, architecture: Architecture) -> str | None:
+    """Returns how the tensors that transformers expects differ from the export's, or None if they do not."""
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
@@ -43,39 +46,45 @@ def shape_problem(config: Any, architecture: Architecture) -> str | None:
 
 
 def rope_problem(config: Any, architecture: Architecture) -> str | None:
-    """Runs a narrow model with the real layer pattern and head size, and looks at what each layer is handed."""
+    """Returns which layer transformers gives other RoPE cosines or sines than training did, or None if none.
+
+    It runs a one-head model with the real layer types and head size, and records what each layer's attention is given.
+    """
     from transformers import AutoModel
 
-    narrow = {"hidden_size": architecture.head_dim, "num_attention_heads": 1, "num_key_value_heads": 1}
-    config.update(narrow | {"intermediate_size": 8, "vocab_size": 8, "pad_token_id": None})
+    one_head = {"hidden_size": architecture.head_dim, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config.update(one_head | {"intermediate_size": 8, "vocab_size": 8, "pad_token_id": None})
     model = AutoModel.from_config(config, dtype=torch.float32)
-    handed: list[tuple[torch.Tensor, ...]] = []
+    cos_sin_by_layer: list[tuple[torch.Tensor, ...]] = []
     for layer in model.layers:
         layer.self_attn.register_forward_pre_hook(
-            lambda _module, _args, named: handed.append(named["position_embeddings"]), with_kwargs=True
+            lambda _module, _args, kwargs: cos_sin_by_layer.append(kwargs["position_embeddings"]), with_kwargs=True
         )
     for length in (architecture.original_length, architecture.max_length):
-        positions = torch.linspace(0, length - 1, POSITIONS).long()
-        handed.clear()
+        positions = torch.linspace(0, length - 1, NUM_POSITIONS).long()
+        document_lengths = torch.full_like(positions, length)
+        # An angle's rounding error grows with its position.
+        tolerance = ROPE_TOLERANCE + positions[:, None] * 2.0**-22
+        cos_sin_by_layer.clear()
         with torch.no_grad():
-            model(torch.zeros(1, POSITIONS, dtype=torch.long), position_ids=positions[None], use_cache=False)
-        for layer, (kind, theirs) in enumerate(zip(architecture.layer_types, handed, strict=True)):
-            ours = rope_cos_sin(
-                architecture.ropes[kind], architecture.head_dim, positions, torch.full_like(positions, length)
-            )
-            # An angle's last bit is worth more the further along it is.
-            allowed = TOLERANCE + positions[:, None] * 2.0**-22
-            if any(((a.repeat(1, 2) - b[0]).abs() > allowed).any() for a, b in zip(ours, theirs, strict=True)):
-                return f"it rotates layer {layer} ({kind}) differently within {length:,} positions."
+            model(torch.zeros(1, NUM_POSITIONS, dtype=torch.long), position_ids=positions[None], use_cache=False)
+        for layer, (layer_type, served) in enumerate(zip(architecture.layer_types, cos_sin_by_layer, strict=True)):
+            trained = rope_cos_sin(architecture.ropes[layer_type], architecture.head_dim, positions, document_lengths)
+            # transformers' tables are [1, tokens, head_dim], and hold each frequency twice.
+            for trained_table, served_table in zip(trained, served, strict=True):
+                if ((trained_table.repeat(1, 2) - served_table[0]).abs() > tolerance).any():
+                    return f"it rotates layer {layer} ({layer_type}) differently within {length:,} positions."
     return None
 
 
 def tokenizer_problem(folder: Path) -> str | None:
+    """Returns how transformers' reading of the export's tokenizer differs from midtrain's, or None if it does not."""
     from transformers import AutoTokenizer
 
     if (path := find_tokenizer(folder)) is None:
         return None
-    ours, theirs = Tokenizer(TokenizerFile(path)), AutoTokenizer.from_pretrained(folder)
+    ours = Tokenizer(TokenizerFile(path))
+    theirs = AutoTokenizer.from_pretrained(folder)
     name = type(theirs).__name__
     for token_id, token in enumerate(theirs.convert_ids_to_tokens(list(range(ours.size)))):
         if (trained := ours.codec.token(token_id)) is not None and token != trained:

@@ -12,19 +12,21 @@ TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def read_generation_config(folder: Path) -> Json:
-    """Without `_name_or_path`, the folder that the model was once loaded from."""
+    """Returns a model's generation settings, if it has any. `_name_or_path` is dropped, since it is a local path."""
     path = folder / GENERATION_CONFIG
     settings = read_foreign_json(path) if path.is_file() else {}
     return {key: value for key, value in settings.items() if key != "_name_or_path"}
 
 
 def generation_config(architecture: Architecture) -> Json:
-    """The base's settings. Token ids that they leave out come from the model's config."""
-    config, settings = architecture.config, architecture.generation
+    """Returns an export's generation settings: the base's, with missing token ids taken from the model's config."""
+    config = architecture.config
+    settings = architecture.generation
     return settings | {key: config[key] for key in TOKEN_KEYS if settings.get(key) is None and key in config}
 
 
-def including(stop_ids: int | list[int] | None, eod: int) -> int | list[int]:
+def with_eod(stop_ids: int | list[int] | None, eod: int) -> int | list[int]:
+    """Returns an `eos_token_id` value that includes `eod`."""
     if stop_ids is None:
         return eod
     listed = stop_ids if isinstance(stop_ids, list) else [stop_ids]
@@ -32,18 +34,18 @@ def including(stop_ids: int | list[int] | None, eod: int) -> int | list[int]:
 
 
 def framed_by(architecture: Architecture, tokenizer_folder: Path | None) -> Architecture:
-    """With configs that name the tokens which open and end this tokenizer's documents.
+    """Returns the architecture with `bos_token_id` and `eos_token_id` set to the tokenizer's, in both its configs.
 
-    The model's one end-of-text id gives way to the tokenizer's. Stop tokens that the base lists for generation stay.
+    A single `eos_token_id` in the model's config is replaced. A list there, and any generation stop ids, are added to.
     """
     if not tokenizer_folder or not (path := find_tokenizer(tokenizer_folder)):
         return architecture
     tokenizer = Tokenizer(TokenizerFile(path))
     bos = {"bos_token_id": tokenizer.opening[0]} if len(tokenizer.opening) == 1 else {}
     eos = architecture.config.get("eos_token_id")
-    eos = including(eos, tokenizer.eod) if isinstance(eos, list) else tokenizer.eod
+    eos = with_eod(eos, tokenizer.eod) if isinstance(eos, list) else tokenizer.eod
     stop_ids = architecture.generation.get("eos_token_id")
-    stop_ids = eos if stop_ids is None else including(stop_ids, tokenizer.eod)
+    stop_ids = eos if stop_ids is None else with_eod(stop_ids, tokenizer.eod)
     return replace(
         architecture,
         config=architecture.config | bos | {"eos_token_id": eos},

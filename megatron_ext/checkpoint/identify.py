@@ -1,4 +1,4 @@
-"""Telling what a folder holds, without loading a tensor or torch."""
+"""Telling which format and model a checkpoint folder holds, without loading a tensor or torch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,25 +8,31 @@ import xxhash
 
 from megatron_ext.checkpoint.formats import megatron_index, olmo_core
 from megatron_ext.checkpoint.formats.dcp_index import read_index
-from megatron_ext.checkpoint.formats.megatron_names import KINDS
+from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS
 from megatron_ext.checkpoint.generation_config import read_generation_config
-from megatron_ext.checkpoint.record import RECORD, TOKENIZER, find_damage, read_record
+from megatron_ext.checkpoint.record import RECORD, TOKENIZER, AnyRecord, CheckpointRecord, find_damage, read_record
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest, read_foreign_json
 
 OLMO_CORE_TENSORS = "model_and_optim"
-SAMPLES, SAMPLE_BYTES = 64, 4096
+MAX_SAMPLES_PER_FILE = 64
+TOTAL_SAMPLES = 256
+SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A description of stored weights in any supported format. `open_weights` reads them."""
+
     kind: Literal["hf", "olmo_core", "megatron", "random"]
+    """The format. `random` stands for freshly initialized weights, and has no folder."""
     path: Path
     architecture: Architecture
     has_moments: bool = False
-    record: Json = field(default_factory=dict)
-    """Empty unless we wrote it."""
+    """Whether Adam's `exp_avg` and `exp_avg_sq` are stored for every parameter."""
+    record: AnyRecord = field(default_factory=lambda: CheckpointRecord())
+    """Its `midtrain.json`. Empty unless midtrain wrote the folder."""
 
     @property
     def tensor_folder(self) -> Path:
@@ -41,21 +47,25 @@ class Checkpoint:
         return self.record.get("ancestors", [])
 
     def identity(self) -> str:
-        """Names the weights wherever they lie, from samples of their files: reading them all would take minutes."""
-        state = xxhash.xxh3_64(digest([self.architecture.shapes(), self.architecture.ropes]).encode())
+        """Returns a digest of the weights that does not depend on their folder.
+
+        It samples each tensor file at even intervals, since reading them whole would take minutes.
+        """
         if self.kind == "random":
             return digest(self.architecture.config)
+        hasher = xxhash.xxh3_64(digest([self.architecture.shapes(), self.architecture.ropes]).encode())
         files = sorted(self.tensor_folder.glob("*.safetensors" if self.kind == "hf" else "*.distcp"))
-        samples = max(SAMPLES * 4 // max(len(files), 4), 2)
         for path in files:
+            num_samples = min(max(TOTAL_SAMPLES // len(files), 2), MAX_SAMPLES_PER_FILE)
             with path.open("rb") as file:
-                for number in range(samples):
-                    file.seek(path.stat().st_size * (2 * number + 1) // (2 * samples))
-                    state.update(file.read(SAMPLE_BYTES))
-        return state.hexdigest()
+                for sample in range(num_samples):
+                    file.seek(path.stat().st_size * (2 * sample + 1) // (2 * num_samples))
+                    hasher.update(file.read(SAMPLE_BYTES))
+        return hasher.hexdigest()
 
 
 def damage_error(checkpoint: Checkpoint, damage: str) -> MidtrainError:
+    """Returns the error, with its remedy, for what `find_damage` found."""
     if checkpoint.kind != "hf":
         return MidtrainError(f"The checkpoint is damaged: {damage} Restore it from a copy.")
     return MidtrainError(
@@ -65,31 +75,36 @@ def damage_error(checkpoint: Checkpoint, damage: str) -> MidtrainError:
 
 
 def refuse_damaged(checkpoint: Checkpoint) -> None:
-    """Reads it whole, if we wrote it. Others have no checksums."""
+    """Verifies every checksum of a checkpoint, in this process. Only those that midtrain wrote have checksums."""
     if checkpoint.record and (damage := find_damage(checkpoint.path)):
         raise damage_error(checkpoint, damage)
 
 
 def random_checkpoint(config: Json) -> Checkpoint:
+    """Returns the stand-in checkpoint for random weights of the model with this Hugging Face config."""
     return Checkpoint("random", Path(), Architecture.from_config(config))
 
 
 def open_checkpoint(path: Path, config: Json | None = None) -> Checkpoint:
-    """`config` is the architecture of a Megatron-LM checkpoint."""
+    """Describes the checkpoint in a folder. A Megatron-LM run's folder stands for its latest iteration.
+
+    `config` is the Hugging Face config of a Megatron-LM checkpoint, which does not hold one.
+    """
     if (latest := path / "latest_checkpointed_iteration.txt").is_file():
         iteration = latest.read_text().strip()
         path = path / (f"iter_{int(iteration):07d}" if iteration.isdecimal() else iteration)
-    path = path.parent if path.name == OLMO_CORE_TENSORS else path
+    if path.name == OLMO_CORE_TENSORS:
+        path = path.parent
     try:
-        return describe(path.absolute(), config)
+        return describe_folder(path.absolute(), config)
     except MidtrainError as error:
         raise MidtrainError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
 
 
-def describe(path: Path, config: Json | None) -> Checkpoint:
+def describe_folder(path: Path, config: Json | None) -> Checkpoint:
     if not path.is_dir():
         raise MidtrainError("there is no such folder.")
-    record = read_record(path) if (path / RECORD).is_file() else {}
+    record = read_record(path) if (path / RECORD).is_file() else CheckpointRecord()
     if (path / ".metadata").is_file():
         return describe_megatron(path, record, record.get("config") or config)
     if not (path / "config.json").is_file():
@@ -102,10 +117,10 @@ def describe(path: Path, config: Json | None) -> Checkpoint:
     config = read_foreign_json(path / "config.json")
     if (path / OLMO_CORE_TENSORS).is_dir():
         return describe_olmo_core(path, config)
-    return Checkpoint("hf", path, Architecture.from_config(config, read_generation_config(path)), False, record)
+    return Checkpoint("hf", path, Architecture.from_config(config, read_generation_config(path)), record=record)
 
 
-def describe_megatron(path: Path, record: Json, config: Json | None) -> Checkpoint:
+def describe_megatron(path: Path, record: CheckpointRecord, config: Json | None) -> Checkpoint:
     if not config:
         raise MidtrainError(
             "a Megatron-LM checkpoint does not hold its architecture. Give a Hugging Face config.json for it: "
@@ -113,9 +128,10 @@ def describe_megatron(path: Path, record: Json, config: Json | None) -> Checkpoi
         )
     architecture = Architecture.from_config(config, record.get("generation_config"))
     if record:
-        return Checkpoint("megatron", path, architecture, record["adam_step"] is not None, record)
-    located = megatron_index.locate_all(read_index(path), architecture)
-    return Checkpoint("megatron", path, architecture, {"exp_avg", "exp_avg_sq"} <= located.keys())
+        has_moments = record["adam_step"] is not None
+    else:
+        has_moments = set(MOMENT_KINDS) <= megatron_index.locate_all(read_index(path), architecture).keys()
+    return Checkpoint("megatron", path, architecture, has_moments, record)
 
 
 def describe_olmo_core(path: Path, experiment: Json) -> Checkpoint:
@@ -123,5 +139,6 @@ def describe_olmo_core(path: Path, experiment: Json) -> Checkpoint:
         architecture = Architecture.from_config(olmo_core.hugging_face_config(experiment))
     except KeyError as error:
         raise MidtrainError(f"its OLMo-core config lacks {error}.") from None
-    moments = {olmo_core.stored_key(name, kind) for name in architecture.shapes() for kind in KINDS[1:]}
-    return Checkpoint("olmo_core", path, architecture, moments <= read_index(path / OLMO_CORE_TENSORS).tensors.keys())
+    moment_keys = {olmo_core.stored_key(name, kind) for name in architecture.shapes() for kind in MOMENT_KINDS}
+    has_moments = moment_keys <= read_index(path / OLMO_CORE_TENSORS).tensors.keys()
+    return Checkpoint("olmo_core", path, architecture, has_moments)

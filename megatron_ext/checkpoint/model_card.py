@@ -1,31 +1,41 @@
-"""An export's README.md: what it was trained on, from its record."""
+"""An export's README.md: what the model was trained on, written from its record."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from megatron_ext.checkpoint.local_paths import without_local_paths
-from midtrain_common.files import Json
+from megatron_ext.checkpoint.record import AnyRecord, HistoryEntry, SourceRecord
 
 
 def plain(text: object) -> str:
-    """So that Markdown shows it as it is."""
+    """Returns the text on one line, escaped so that Markdown shows it as it is."""
     escaped = re.sub(r"([\\`*_\[\]|#!~$])", r"\\\1", " ".join(str(text).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     yield f"| {' | '.join(header)} |\n|{'---|' * len(header)}"
-    yield from (f"| {' | '.join(map(plain, row))} |" for row in rows)
+    for row in rows:
+        yield f"| {' | '.join(map(plain, row))} |"
 
 
-def decontamination(source: Json) -> str:
-    checked = [f"{name} ({count:,} documents removed)" for name, count in source["decontaminated"].items()]
-    return ", ".join(checked) or "none"
+def source_row(name: str, source: SourceRecord) -> list[str]:
+    """Returns a source's cells in the table of a stage."""
+    synthetic = "; ".join(source["generators"]) or ("yes" if source["synthetic"] else "")
+    benchmarks = [f"{benchmark} ({count:,} documents removed)" for benchmark, count in source["decontaminated"].items()]
+    return [
+        name,
+        f"{source['tokens']:,}",
+        source["license"] or "not stated",
+        source["origin"] or "",
+        synthetic,
+        ", ".join(benchmarks) or "none",
+    ]
 
 
-def exposure(stage: Json) -> Iterator[str]:
-    """The documents that the stage had trained on before they were found to match something that is scored."""
+def exposure(stage: HistoryEntry) -> Iterator[str]:
+    """Yields a contamination notice for each source and scored text that the stage trained on matching documents of."""
     for name, source in stage["sources"].items():
         for label, count in source.get("exposed", {}).items():
             if count:
@@ -36,54 +46,55 @@ def exposure(stage: Json) -> Iterator[str]:
                 )
 
 
-def stage_section(stage: Json) -> Iterator[str]:
+def stage_section(stage: HistoryEntry) -> Iterator[str]:
+    """Yields the lines of the card about one training stage or soup."""
     yield f"\n### {plain(stage['name'])}\n"
     if "sources" not in stage:
         yield f"The average of {plain(', '.join(stage['from']))}."
         return
     yield f"{stage['tokens']:,} tokens at a length of {stage['seq_len']:,}, from {plain(stage['from'][0])}.\n"
-    rows = [
-        [
-            name,
-            f"{one['tokens']:,}",
-            one["license"] or "not stated",
-            one["origin"] or "",
-            "; ".join(one["generators"]) or "yes" * one["synthetic"],
-            decontamination(one),
-        ]
-        for name, one in stage["sources"].items()
-    ]
-    yield from table(["Source", "Tokens", "Licence", "Origin", "Synthetic", "Decontaminated against"], rows)
+    rows = [source_row(name, source) for name, source in stage["sources"].items()]
+    yield from markdown_table(["Source", "Tokens", "Licence", "Origin", "Synthetic", "Decontaminated against"], rows)
     yield from exposure(stage)
 
 
-def model_card(record: Json) -> str:
+def model_card(record: AnyRecord) -> str:
+    """Returns the Markdown of the card, with the Hugging Face hub's front matter."""
     record = without_local_paths(record)
-    history, bases = record.get("history", []), record.get("bases", [])
+    history = record.get("history", [])
+    bases = record.get("bases", [])
     lines = ["---", "library_name: transformers", "tags: [midtrain]"]
-    lines += (
-        [f"base_model: {json.dumps(hub_ids)}"] if (hub_ids := [one["hub_id"] for one in bases if one["hub_id"]]) else []
-    )
+    if hub_ids := [base["hub_id"] for base in bases if base["hub_id"]]:
+        lines.append(f"base_model: {json.dumps(hub_ids)}")
     lines += ["---", "", f"# {plain(record.get('stage', 'A model'))}", ""]
     if bases:
         lines.append(
-            f"Trained with midtrain from {plain(', '.join(one['name'] for one in bases))}. This card does not cover "
+            f"Trained with midtrain from {plain(', '.join(base['name'] for base in bases))}. This card does not cover "
             "what that was trained on, or its licence. Licences below are as the recipe states them."
         )
     if "ingredients" in record:
-        rows = [[one["name"], f"{one['weight']:.3f}"] for one in record["ingredients"]]
-        lines += ["", "## Ingredients", "", *table(["Checkpoint", "Weight"], rows)]
+        rows = [[ingredient["name"], f"{ingredient['weight']:.3f}"] for ingredient in record["ingredients"]]
+        lines += ["", "## Ingredients", "", *markdown_table(["Checkpoint", "Weight"], rows)]
     if "stopped_at" in record:
         lines.append(
             f"\nThese are the weights of step {record['stopped_at']:,}. The last stage's counts are of all of it."
         )
-    lines += ["", "## Stages"] if history else ["midtrain has no record of what these weights were trained on."]
-    return "\n".join([*lines, *(line for stage in history for line in stage_section(stage))]) + "\n"
+    if history:
+        lines += ["", "## Stages"]
+    else:
+        lines.append("midtrain has no record of what these weights were trained on.")
+    for stage in history:
+        lines += stage_section(stage)
+    return "\n".join(lines) + "\n"
 
 
-def provenance(records: Sequence[Json]) -> Json:
-    """What several ingredients' records say, each thing once."""
+def provenance(records: Sequence[AnyRecord]) -> AnyRecord:
+    """Returns the `bases` and `history` of several records together, in order, with each entry once."""
     return {
-        key: list({json.dumps(one): one for record in records for one in record.get(key, [])}.values())
-        for key in ("bases", "history")
+        "bases": without_repeats(base for record in records for base in record.get("bases", [])),
+        "history": without_repeats(stage for record in records for stage in record.get("history", [])),
     }
+
+
+def without_repeats[Entry](entries: Iterable[Entry]) -> list[Entry]:
+    return list({json.dumps(entry): entry for entry in entries}.values())

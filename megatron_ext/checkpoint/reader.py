@@ -1,4 +1,4 @@
-"""One way to read any checkpoint: rows of a tensor, under its Hugging Face name."""
+"""`CheckpointReader`: one way to read any checkpoint, as rows of a tensor under its Hugging Face name."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,104 +13,121 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.formats import megatron_index, olmo_core
 from megatron_ext.checkpoint.formats.dcp import DcpReader
-from megatron_ext.checkpoint.formats.dcp_index import Saved
-from megatron_ext.checkpoint.formats.megatron_names import Kind, ParamMapping, Rows
+from megatron_ext.checkpoint.formats.dcp_index import TorchArchive
+from megatron_ext.checkpoint.formats.megatron_names import ParamMapping, RowRange, StateKind
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.config.architecture import EMBEDDING, HEAD, Architecture
+from megatron_ext.config.sizes import Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, read_foreign_json
 
 SLAB_ELEMENTS = 1 << 22
+"""The size of a slab: the range of rows that conversion, export and soups hold in memory at a time."""
 
 
 class CheckpointReader(ABC):
+    """A model's state dict and Adam moments, read lazily. A format needs only to implement `read`."""
+
     adam_step: int | None = None
-    """None where there are no Adam moments."""
+    """Adam's step count, or None if there are no moments."""
     remark: str | None = None
+    """Something that the user should be told if the moments are used."""
 
     def __init__(self, architecture: Architecture) -> None:
         self.architecture = architecture
         self.shapes = architecture.shapes()
 
     @abstractmethod
-    def read(self, rows: Rows, kind: Kind = "param") -> Tensor: ...
+    def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
+        """Returns rows of a parameter or of its moment, [rows.count, ...], in the stored dtype."""
 
-    def read_as(self, rows: Rows, dtype: torch.dtype, kind: Kind = "param") -> Tensor:
+    def read_as(self, rows: RowRange, dtype: torch.dtype, kind: StateKind = "param") -> Tensor:
+        """Returns the same rows as `read`, correctly rounded to `dtype`."""
         return round_once(self.read(rows, kind), dtype)
 
-    def whole(self, name: str, kind: Kind = "param") -> Tensor:
-        return self.read(Rows(name, 0, self.shapes[name][0]), kind)
+    def all_rows(self, name: str) -> RowRange:
+        return RowRange(name, 0, self.shapes[name][0])
 
-    def slabs(self, rows: Rows) -> Iterator[Rows]:
-        """The same rows, in pieces small enough that memory does not depend on the model's size."""
-        step = max(SLAB_ELEMENTS // math.prod(self.shapes[rows.name][1:]), 1)
-        for start in range(0, rows.count, step):
-            yield Rows(rows.name, rows.start + start, min(step, rows.count - start))
+    def whole(self, name: str, kind: StateKind = "param") -> Tensor:  # TEMP_WHOLE
+        return self.read(self.all_rows(name), kind)
 
-    def read_fused(self, fused: ParamMapping, start: int, count: int, kind: Kind) -> Tensor:
-        """Rows of a Megatron tensor, in fp32. Those past its end are vocabulary padding, and zero."""
-        rows = torch.zeros(count, *fused.columns)
-        for at, part in fused.placed():
-            low, high = max(start, at), min(start + count, at + part.count)
+    def slabs(self, rows: RowRange) -> Iterator[RowRange]:
+        """Yields the same rows in slabs, so that memory does not depend on the model's size."""
+        rows_per_slab = max(SLAB_ELEMENTS // math.prod(self.shapes[rows.name][1:]), 1)
+        for start in range(0, rows.count, rows_per_slab):
+            yield RowRange(rows.name, rows.start + start, min(rows_per_slab, rows.count - start))
+
+    def read_megatron_rows(self, mapping: ParamMapping, start: int, count: int, kind: StateKind) -> Tensor:
+        """Returns rows of an unsharded Megatron parameter, [count, ...], in fp32. Vocabulary padding reads as zero."""
+        rows = torch.zeros(count, *mapping.row_shape)
+        for offset, part in mapping.parts_with_offsets():
+            low = max(start, offset)
+            high = min(start + count, offset + part.count)
             if low < high:
-                rows[low - start : high - start] = self.read(Rows(part.name, part.start + low - at, high - low), kind)
+                overlap = RowRange(part.name, part.start + low - offset, high - low)
+                rows[low - start : high - start] = self.read(overlap, kind)
         return rows
 
     def stored_dtypes(self) -> set[torch.dtype]:
-        return {self.read(Rows(name, 0, 1)).dtype for name in self.shapes}
+        return {self.read(RowRange(name, 0, 1)).dtype for name in self.shapes}
 
-    def _check_tied_head(self, path: Path, head_shape: tuple[int, ...] | None) -> None:
-        """A tied model may store its head as well. That is never used, so all of it must equal the embedding."""
-        if head_shape is None:
+    def _check_tied_head(self, path: Path, stored_head_shape: Shape | None) -> None:
+        """Refuses a tied model that also stores a head, which would never be used, unless it equals the embedding."""
+        if stored_head_shape is None:
             return
-        slabs = self.slabs(Rows(EMBEDDING, 0, self.architecture.vocab))
-        if head_shape != self.shapes[EMBEDDING] or not all(
-            torch.equal(self.read(slab), self.read(Rows(HEAD, slab.start, slab.count))) for slab in slabs
+        slabs = self.slabs(self.all_rows(EMBEDDING))
+        if stored_head_shape != self.shapes[EMBEDDING] or not all(
+            torch.equal(self.read(slab), self.read(RowRange(HEAD, slab.start, slab.count))) for slab in slabs
         ):
             raise MidtrainError(
                 f"{path}: the config ties the embedding and the head, but they differ. "
                 "To keep both, set tie_word_embeddings to false."
             )
 
-    def _check_shapes(self, path: Path, found: Mapping[str, tuple[int, ...]], keys: Mapping[str, str]) -> None:
+    def _check_shapes(self, path: Path, stored_shapes: Mapping[str, Shape], key_by_name: Mapping[str, str]) -> None:
+        """Refuses a checkpoint that does not store exactly the tensors that its config implies."""
         for name, shape in self.shapes.items():
-            if found.get(keys[name]) != shape:
-                held = f"has shape {found[keys[name]]}" if keys[name] in found else "is missing"
-                raise MidtrainError(f"{path}: '{keys[name]}' {held}, and the config implies {shape}.")
-        if extra := found.keys() - keys.values():
-            raise MidtrainError(f"{path} holds '{min(extra)}', which its config has no place for.")
+            key = key_by_name[name]
+            if stored_shapes.get(key) != shape:
+                problem = f"has shape {stored_shapes[key]}" if key in stored_shapes else "is missing"
+                raise MidtrainError(f"{path}: '{key}' {problem}, and the config implies {shape}.")
+        if extra_keys := stored_shapes.keys() - key_by_name.values():
+            raise MidtrainError(f"{path} holds '{min(extra_keys)}', which its config has no place for.")
 
 
-class TensorReader(CheckpointReader):
-    """Tensors in memory."""
+class StateDictReader(CheckpointReader):
+    """Reads a state dict in memory, which has Hugging Face names."""
 
-    def __init__(self, architecture: Architecture, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, architecture: Architecture, state_dict: Mapping[str, Tensor]) -> None:
         super().__init__(architecture)
-        self.tensors = tensors
+        self.state_dict = state_dict
 
-    def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
-        return self.tensors[rows.name][rows.start : rows.start + rows.count]
+    def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
+        return self.state_dict[rows.name][rows.start : rows.start + rows.count]
 
 
 class RandomInitReader(CheckpointReader):
-    """The same for every seed and layout."""
+    """Draws initial weights as transformers would: normal matrices, norms of one and biases of zero.
 
-    def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
+    Each slab is seeded by its name and first row, so the weights do not depend on the recipe's seed or the layout.
+    """
+
+    def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
         shape = self.shapes[rows.name]
         if len(shape) == 1:
-            return torch.ones(rows.count)
-        drawn = []
-        for slab in self.slabs(Rows(rows.name, 0, shape[0])):
-            low, high = max(rows.start - slab.start, 0), min(rows.start + rows.count - slab.start, slab.count)
+            return torch.zeros(rows.count) if rows.name.endswith(".bias") else torch.ones(rows.count)
+        pieces = []
+        for slab in self.slabs(self.all_rows(rows.name)):
+            low = max(rows.start - slab.start, 0)
+            high = min(rows.start + rows.count - slab.start, slab.count)
             if low < high:
-                generator = torch.Generator().manual_seed(int(digest([slab.name, slab.start]), 16) >> 1)
-                drawn.append(torch.randn(slab.count, *shape[1:], generator=generator)[low:high])
-        return torch.cat(drawn) * self.architecture.config.get("initializer_range", 0.02)
+                rng = torch.Generator().manual_seed(int(digest([slab.name, slab.start]), 16) >> 1)
+                pieces.append(torch.randn(slab.count, *shape[1:], generator=rng)[low:high])
+        return torch.cat(pieces) * self.architecture.config.get("initializer_range", 0.02)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    """Opened for each read: a file that stays mapped counts toward the process's memory."""
+def open_safetensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -118,97 +135,133 @@ def opened(path: Path) -> Iterator[Any]:
         raise MidtrainError(f"{path} is missing or damaged: {error}") from None
 
 
+def safetensors_files(folder: Path) -> list[Path]:
+    """Returns the files that hold a Hugging Face model's tensors."""
+    if (single_file := folder / "model.safetensors").is_file():
+        return [single_file]
+    if not (index := folder / "model.safetensors.index.json").is_file():
+        raise MidtrainError(f"{folder} has no model.safetensors. Pickled .bin weights are not read.")
+    return [folder / name for name in sorted(set(read_foreign_json(index)["weight_map"].values()))]
+
+
 class HuggingFaceReader(CheckpointReader):
+    """Reads a Hugging Face folder of safetensors files."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
-        index, names = checkpoint.path / "model.safetensors.index.json", {"model.safetensors"}
-        if not (checkpoint.path / "model.safetensors").is_file():
-            if not index.is_file():
-                raise MidtrainError(f"{checkpoint.path} has no model.safetensors. Pickled .bin weights are not read.")
-            names = set(read_foreign_json(index)["weight_map"].values())
-        self.files: dict[str, Path] = {}
-        found: dict[str, tuple[int, ...]] = {}
-        for path in (checkpoint.path / name for name in sorted(names)):
-            with opened(path) as file:
+        self.file_by_name: dict[str, Path] = {}
+        stored_shapes: dict[str, Shape] = {}
+        for path in safetensors_files(checkpoint.path):
+            with open_safetensors(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a mapping)
-                    if name in found:
-                        raise MidtrainError(f"'{name}' is in both {self.files[name]} and {path.name}.")
+                    if name in stored_shapes:
+                        raise MidtrainError(f"'{name}' is in both {self.file_by_name[name]} and {path.name}.")
+                    # Old checkpoints store this buffer, which follows from the config.
                     if not name.endswith("rotary_emb.inv_freq"):
-                        self.files[name], found[name] = path, tuple(file.get_slice(name).get_shape())
-        tied_head = found.pop(HEAD, None) if self.architecture.tied else None
-        self._check_shapes(checkpoint.path, found, {name: name for name in self.shapes})
-        self._check_tied_head(checkpoint.path, tied_head)
+                        self.file_by_name[name] = path
+                        stored_shapes[name] = tuple(file.get_slice(name).get_shape())
+        tied_head_shape = stored_shapes.pop(HEAD, None) if self.architecture.tied_embeddings else None
+        self._check_shapes(checkpoint.path, stored_shapes, {name: name for name in self.shapes})
+        self._check_tied_head(checkpoint.path, tied_head_shape)
 
-    def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
-        with opened(self.files[rows.name]) as file:
+    def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
+        # The file is opened for each read, since one that stays mapped counts toward the process's memory.
+        with open_safetensors(self.file_by_name[rows.name]) as file:
             return file.get_slice(rows.name)[rows.start : rows.start + rows.count].clone()
 
 
 class OlmoCoreReader(CheckpointReader):
+    """Reads an OLMo-core `stepN` folder."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
-        self.reader = DcpReader(checkpoint.tensor_folder)
-        found = {key: entry.shape for key, entry in self.reader.index.tensors.items() if key.startswith("model.")}
-        tied_head = found.pop(olmo_core.stored_key(HEAD, "param"), None) if self.architecture.tied else None
-        self._check_shapes(checkpoint.path, found, {name: olmo_core.stored_key(name, "param") for name in self.shapes})
-        self._check_tied_head(checkpoint.path, tied_head)
+        self.dcp = DcpReader(checkpoint.tensor_folder)
+        stored_shapes = {key: entry.shape for key, entry in self.dcp.index.tensors.items() if key.startswith("model.")}
+        head_key = olmo_core.stored_key(HEAD, "param")
+        tied_head_shape = stored_shapes.pop(head_key, None) if self.architecture.tied_embeddings else None
+        key_by_name = {name: olmo_core.stored_key(name, "param") for name in self.shapes}
+        self._check_shapes(checkpoint.path, stored_shapes, key_by_name)
+        self._check_tied_head(checkpoint.path, tied_head_shape)
         if checkpoint.has_moments:
-            key = olmo_core.stored_key(EMBEDDING, "exp_avg").removesuffix("exp_avg") + "step"
-            shape = self.reader.index.tensors[key].shape
-            self.adam_step = int(self.reader.read(key, [0] * len(shape), shape)) or self._trainer_step(checkpoint.path)
+            self.adam_step = self._optimizer_step() or self._trainer_step(checkpoint.path)
+
+    def _optimizer_step(self) -> int:
+        """Returns the step count that the optimizer stored with the embedding's moments."""
+        key = olmo_core.stored_key(EMBEDDING, "exp_avg").removesuffix("exp_avg") + "step"
+        shape = self.dcp.index.tensors[key].shape
+        return int(self.dcp.read(key, [0] * len(shape), shape))
 
     def _trainer_step(self, folder: Path) -> int:
-        """Early releases of SkipStepAdamW never counted. From zero, bias correction would inflate warm moments."""
+        """Returns the trainer's step count, for early releases of SkipStepAdamW, which never advanced their own.
+
+        Resuming from a count of zero would let bias correction inflate moments that are already warm.
+        """
         if not (state := folder / "train" / "rank0.pt").is_file():
             raise MidtrainError(f"{folder}: Adam's step count is 0, and {state}, which has the trainer's, is missing.")
-        step = int(Saved.whole(state).unpack()[0]["global_step"])
+        step = int(TorchArchive.of_file(state).unpack().content["global_step"])
         self.remark = f"{folder} never advanced Adam's step count, so the trainer's count, {step:,}, is used."
         return step
 
-    def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
-        key = olmo_core.stored_key(rows.name, kind)
-        columns = self.shapes[EMBEDDING if rows.name == HEAD else rows.name][1:]
-        return self.reader.read(key, [rows.start, *(0 for _ in columns)], [rows.count, *columns])
+    def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
+        # A tied model's `shapes` has no head, but `_check_tied_head` reads one.
+        row_shape = self.shapes[EMBEDDING if rows.name == HEAD else rows.name][1:]
+        offsets = [rows.start, *(0 for _ in row_shape)]
+        return self.dcp.read(olmo_core.stored_key(rows.name, kind), offsets, [rows.count, *row_shape])
 
 
 class MegatronReader(CheckpointReader):
+    """Reads a Megatron `torch_dist` checkpoint, whether midtrain or Megatron-LM wrote it, and in whatever layout."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
-        self.reader = DcpReader(checkpoint.path)
-        self.stored = megatron_index.locate_all(self.reader.index, self.architecture)
-        self.homes = {part.name: fused for fused in self.stored["param"] for part in fused.parts}
+        self.dcp = DcpReader(checkpoint.path)
+        self.stored = megatron_index.locate_all(self.dcp.index, self.architecture)
+        self.mapping_by_name = {part.name: mapping for mapping in self.stored["param"] for part in mapping.parts}
         if checkpoint.record:
             self.adam_step = checkpoint.record["adam_step"]
         elif checkpoint.has_moments:
-            self.adam_step = megatron_index.adam_step(checkpoint.path, self.reader.index)
+            self.adam_step = megatron_index.adam_step(checkpoint.path, self.dcp.index)
 
-    def _rows(self, fused: ParamMapping, start: int, count: int, kind: Kind) -> Tensor:
-        stored = self.stored[kind][fused]
-        offsets = [*stored.lead, start, *(0 for _ in fused.columns)]
-        box = self.reader.read(stored.key, offsets, [*(1 for _ in stored.lead), count, *fused.columns])
-        return box.view(count, *fused.columns)
-
-    def read(self, rows: Rows, kind: Kind = "param") -> Tensor:
-        fused, pieces = self.homes[rows.name], []
-        for at, part in fused.placed():
-            low, high = max(rows.start, part.start), min(rows.start + rows.count, part.start + part.count)
+    def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
+        mapping = self.mapping_by_name[rows.name]
+        pieces = []
+        for offset, part in mapping.parts_with_offsets():
+            low = max(rows.start, part.start)
+            high = min(rows.start + rows.count, part.start + part.count)
             if part.name == rows.name and low < high:
-                pieces.append(self._rows(fused, at + low - part.start, high - low, kind))
+                pieces.append(self._read_stored(mapping, offset + low - part.start, high - low, kind))
         return torch.cat(pieces)
+
+    def _read_stored(self, mapping: ParamMapping, start: int, count: int, kind: StateKind) -> Tensor:
+        """Returns rows of a Megatron parameter as they are stored, [count, ...]."""
+        stored = self.stored[kind][mapping]
+        offsets = [*stored.layer_index, start, *(0 for _ in mapping.row_shape)]
+        sizes = [*(1 for _ in stored.layer_index), count, *mapping.row_shape]
+        return self.dcp.read(stored.key, offsets, sizes).view(count, *mapping.row_shape)
 
 
 def open_weights(checkpoint: Checkpoint) -> CheckpointReader:
-    if checkpoint.kind == "random":
-        return RandomInitReader(checkpoint.architecture)
-    readers: dict[str, Any] = {"hf": HuggingFaceReader, "olmo_core": OlmoCoreReader, "megatron": MegatronReader}
-    return readers[checkpoint.kind](checkpoint)
+    """Returns the reader for a checkpoint's format. It checks the tensors' names and shapes, but no checksums."""
+    match checkpoint.kind:
+        case "hf":
+            return HuggingFaceReader(checkpoint)
+        case "olmo_core":
+            return OlmoCoreReader(checkpoint)
+        case "megatron":
+            return MegatronReader(checkpoint)
+        case "random":
+            return RandomInitReader(checkpoint.architecture)
 
 
 def round_once(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """torch takes fp64 to 16 bits by way of fp32, and so rounds twice. Rounding the first step to odd undoes that."""
+    """Returns the tensor correctly rounded to `dtype`.
+
+    torch takes fp64 to 16 bits by way of fp32, and so rounds twice. Rounding to odd in the first step undoes that.
+    """
     if tensor.dtype != torch.float64 or dtype.itemsize >= 4:
         return tensor.to(dtype)
-    near = tensor.float()
-    # Above zero where fp32 rounded away from zero, and zero where it was exact.
-    excess = near.double().view(torch.int64).sub_(tensor.view(torch.int64)).clamp_(-1, 1).int()
-    return near.view(torch.int32).sub_(excess.clamp(min=0)).bitwise_or_(excess.abs_()).view(torch.float32).to(dtype)
+    nearest = tensor.float()
+    # 1 where fp32 rounded away from zero, -1 where it rounded toward zero, and 0 where it was exact.
+    direction = nearest.double().view(torch.int64).sub_(tensor.view(torch.int64)).clamp_(-1, 1).int()
+    truncated_bits = nearest.view(torch.int32).sub_(direction.clamp(min=0))
+    return truncated_bits.bitwise_or_(direction.abs_()).view(torch.float32).to(dtype)

@@ -1,7 +1,8 @@
-"""`midtrain.json`: what a checkpoint or export of ours says about itself, and how damage to it is found."""
+"""`midtrain.json`: what one of midtrain's checkpoints or exports says about itself, and how damage to it is found."""
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, NotRequired, TypedDict, cast
 
 from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.config.architecture import Architecture
@@ -10,39 +11,151 @@ from midtrain_common.files import Json, digest, file_digest, read_json, write_js
 
 RECORD = "midtrain.json"
 TOKENIZER = "tokenizer"
+"""The subfolder in which a Megatron checkpoint keeps its tokenizer."""
+LINEAGE_KEYS = ("stage", "ancestors", "ingredients", "bases", "history", "stopped_at")
+
+FileList = dict[str, tuple[int, str | None]]
+"""Each file's size in bytes and its checksum, by its path within the folder."""
 
 
-def describe_files(folder: Path, paths: Iterable[Path]) -> dict[str, list]:
+class SourceRecord(TypedDict):
+    """What one stage read of one source."""
+
+    license: str | None
+    origin: str | None
+    synthetic: bool
+    generators: list[str]
+    """The models that wrote it, each with its licence and prompt."""
+    tokens: int
+    decontaminated: dict[str, int]
+    """Documents removed, by the benchmark that they matched."""
+    exposed: NotRequired[dict[str, int]]
+    """Documents that were trained on before they were found to match scored text, by what they matched."""
+
+
+HistoryEntry = TypedDict(
+    "HistoryEntry",
+    {
+        "name": str,
+        "from": list[str],
+        "tokens": NotRequired[int],
+        "seq_len": NotRequired[int],
+        "sources": NotRequired[dict[str, SourceRecord]],
+    },
+)
+"""One stage that led to a model, and the models that it started from. A soup has only `name` and `from`."""
+
+
+class BaseRecord(TypedDict):
+    """A model from outside midtrain that a lineage starts from."""
+
+    name: str
+    hub_id: str | None
+
+
+class Ingredient(TypedDict, total=False):
+    """One checkpoint of a soup."""
+
+    name: str
+    identity: str
+    weight: float
+    """Its share of the mean. The shares add up to 1."""
+    heldout_loss: dict[str, float]
+    """By source, in a recipe's soup."""
+    loss: float
+    """On the text of `midtrain soup --score`."""
+    path: str
+    """Only in soups of the first release."""
+
+
+class CheckpointRecord(TypedDict, total=False):
+    """The content of `midtrain.json`. Which keys it has depends on what wrote the folder."""
+
+    # The lineage.
+    stage: str
+    ancestors: list[str]
+    """The identities of the bases and stages that the weights descend from, their own stage included."""
+    bases: list[BaseRecord]
+    history: list[HistoryEntry]
+    stopped_at: int
+    """The step, if it is not the stage's last."""
+
+    # Of a soup.
+    ingredients: list[Ingredient]
+    loss: float
+    scored_on: str
+    """The name of the file that `loss` was measured on."""
+
+    # Of a Megatron checkpoint.
+    step: int
+    adam_step: int | None
+    """None if there are no Adam moments."""
+    spike_history: list[list[float]]
+    """The recent pairs of loss and gradient norm that `skip_step` compares with."""
+    config: Json
+    generation_config: Json
+
+    # Of an export.
+    precision: str
+    sizes: dict[str, int]
+    """What exports of the first release have in place of `files`."""
+
+    files: FileList
+
+
+AnyRecord = Any  # TEMP_RECORD
+
+
+def lineage_of(record: AnyRecord) -> AnyRecord:
+    """Returns the part of a record that a converted copy of the weights inherits."""
+    lineage = cast(CheckpointRecord, {key: value for key, value in record.items() if key in LINEAGE_KEYS})
+    if "ingredients" in lineage:
+        lineage["ingredients"] = [without_folder(ingredient) for ingredient in lineage["ingredients"]]
+    return lineage
+
+
+def without_folder(ingredient: Ingredient) -> Ingredient:
+    """Returns the ingredient without the local folder that soups of the first release name it by."""
+    public = ingredient.copy()
+    if public.pop("path", None) is not None:
+        public["name"] = Path(public["name"]).name
+    return public
+
+
+def describe_files(folder: Path, paths: Iterable[Path]) -> FileList:
+    """Returns the size and checksum of each of these files of `folder`. It reads them whole."""
     files = sorted(path for path in paths if path.is_file())
-    return {str(path.relative_to(folder)): [path.stat().st_size, file_digest(path)] for path in files}
+    return {str(path.relative_to(folder)): (path.stat().st_size, file_digest(path)) for path in files}
 
 
-def describe_model(architecture: Architecture) -> Json:
-    """What a checkpoint's record holds in place of an export's two config files."""
+def describe_model(architecture: Architecture) -> CheckpointRecord:
+    """Returns what a Megatron checkpoint's record holds in place of an export's two config files."""
     return {"config": architecture.exported_config(), "generation_config": architecture.generation}
 
 
-def write_record(folder: Path, record: Json) -> None:
-    # A stop string may look like a path.
-    record = {key: value if key == "generation_config" else without_local_paths(value) for key, value in record.items()}
-    write_json(folder / RECORD, {**record, "digest": digest(record)})
+def write_record(folder: Path, record: AnyRecord) -> None:
+    """Writes the record with no local path in it, and with a digest of itself."""
+    # The generation settings are left alone, since a stop string may look like a path.
+    public = {key: value if key == "generation_config" else without_local_paths(value) for key, value in record.items()}
+    write_json(folder / RECORD, {**public, "digest": digest(public)})
 
 
-def read_record(folder: Path) -> Json:
+def read_record(folder: Path) -> AnyRecord:
+    """Reads a folder's record, and refuses one that does not match its digest."""
     record = read_json(folder / RECORD)
     if record.pop("digest", None) != digest(record):
         raise MidtrainError(f"{folder / RECORD} is damaged or was edited.")
-    return record
+    return cast(CheckpointRecord, record)
 
 
-def listed_files(folder: Path) -> dict[str, list]:
-    """Each file's size and checksum. Exports of the first release have sizes alone, so their checksums are None."""
+def listed_files(folder: Path) -> FileList:
+    """Returns the files that a folder's record lists. Exports of the first release have no checksums."""
     record = read_record(folder)
-    return record.get("files") or {name: [size, None] for name, size in record.get("sizes", {}).items()}
+    return record.get("files") or {name: (size, None) for name, size in record.get("sizes", {}).items()}
 
 
 def find_missing(folder: Path) -> str | None:
-    """Which file of a checkpoint or export is missing or has the wrong size. It reads none of them."""
+    """Returns a sentence on the first file that is missing or has the wrong size, or None. It reads no tensors."""
     try:
         files = listed_files(folder)
     except MidtrainError as error:
@@ -53,13 +166,13 @@ def find_missing(folder: Path) -> str | None:
     return None
 
 
-def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
-    """What is wrong with a checkpoint or export. Each rank reads its share of the files, whole."""
+def find_damage(folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
+    """Returns a sentence on the first missing or changed file, or None. Each rank checksums its share of the files."""
     # One rank looks at the sizes, so that thousands of ranks do not each ask for thousands of files.
     if rank == 0 and (missing := find_missing(folder)):
         return missing
     try:
-        for name, (_, checksum) in sorted(listed_files(folder).items())[rank::ranks]:
+        for name, (_, checksum) in sorted(listed_files(folder).items())[rank::world_size]:
             if checksum and file_digest(folder / name) != checksum:
                 return f"{folder / name} has changed since it was written."
     except (MidtrainError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Telling that two checkpoints hold one model, whatever their formats and precisions."""
+"""Telling that two checkpoints hold the same model, whatever their formats and precisions."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from megatron_ext.checkpoint.formats.megatron_names import Rows
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.reader import CheckpointReader, open_weights
 from midtrain_common.errors import MidtrainError
@@ -16,7 +15,7 @@ FP16_SMALLEST = 2.0**-24
 
 
 def equal_in(dtype: torch.dtype, first: Tensor, second: Tensor) -> bool:
-    """Whether one has been rounded to this type, and is no further from the other than rounding takes it."""
+    """Returns whether two fp32 tensors differ only in that one of them, or each, was rounded to `dtype`."""
     if dtype == torch.float32:
         return torch.equal(first, second)
     is_rounded = any(torch.equal(tensor.to(dtype).float(), tensor) for tensor in (first, second))
@@ -25,32 +24,36 @@ def equal_in(dtype: torch.dtype, first: Tensor, second: Tensor) -> bool:
 
 
 def same_weights(first: CheckpointReader, second: CheckpointReader) -> bool:
-    """It reads up to the first difference, from the smallest tensor on. So only copies are read whole."""
-    dtypes = [torch.float32, torch.bfloat16, torch.float16]
-    for name, shape in sorted(first.shapes.items(), key=lambda item: math.prod(item[1])):
-        for slab in first.slabs(Rows(name, 0, shape[0])):
-            ours, theirs = first.read(slab).float(), second.read(slab).float()
-            dtypes = [dtype for dtype in dtypes if equal_in(dtype, ours, theirs)]
-            if not dtypes:
+    """Returns whether all weights are equal, up to rounding to one dtype.
+
+    It starts with the smallest tensors and stops at the first difference, so only copies are read whole.
+    """
+    possible_dtypes = [torch.float32, torch.bfloat16, torch.float16]
+    for name in sorted(first.shapes, key=lambda name: math.prod(first.shapes[name])):
+        for slab in first.slabs(first.all_rows(name)):
+            first_rows = first.read(slab).float()
+            second_rows = second.read(slab).float()
+            possible_dtypes = [dtype for dtype in possible_dtypes if equal_in(dtype, first_rows, second_rows)]
+            if not possible_dtypes:
                 return False
     return True
 
 
 def are_trained_apart(first: Checkpoint, second: Checkpoint) -> bool:
-    """Whether they are of two runs of ours, or two steps of one.
+    """Returns whether the records show two different training runs of midtrain, or two different steps of one.
 
-    Their weights may well be equal, since a schedule that decays to zero changes nothing in its last step.
+    Such checkpoints count as different even if their weights are equal, as they are around a last step at lr 0.
     """
-    if not all(one.record.get("stage") and "ingredients" not in one.record for one in (first, second)):
+    if not all(record.get("stage") and "ingredients" not in record for record in (first.record, second.record)):
         return False
     return first.ancestors != second.ancestors or first.record.get("stopped_at") != second.record.get("stopped_at")
 
 
 def refuse_repeats(checkpoints: Sequence[Checkpoint]) -> None:
-    """For checkpoints of one architecture."""
+    """Refuses a soup's ingredients if two hold the same model. They must all have one architecture."""
     opened = [(checkpoint, open_weights(checkpoint)) for checkpoint in checkpoints]
-    for (first, first_weights), (second, second_weights) in combinations(opened, 2):
-        if not are_trained_apart(first, second) and same_weights(first_weights, second_weights):
+    for (first, first_reader), (second, second_reader) in combinations(opened, 2):
+        if not are_trained_apart(first, second) and same_weights(first_reader, second_reader):
             raise MidtrainError(
                 f"A soup takes two or more checkpoints, each once, and {first.path} and {second.path} hold the same "
                 "model. Leave one out. To count a model twice, give it a weight."

@@ -1,4 +1,4 @@
-"""Writing a Megatron distributed checkpoint from one process, a slab at a time."""
+"""Writing a Megatron distributed checkpoint from one process, a slab of rows at a time."""
 
 import json
 import shutil
@@ -7,38 +7,44 @@ from pathlib import Path
 import torch
 
 from megatron_ext.checkpoint.formats.dcp import DcpWriter
-from megatron_ext.checkpoint.formats.megatron_names import KINDS, Kind, fused_tensors, state_key
+from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, StateKind, optimizer_key, param_mappings
 from megatron_ext.checkpoint.generation_config import framed_by
 from megatron_ext.checkpoint.reader import CheckpointReader
-from megatron_ext.checkpoint.record import TOKENIZER, describe_files, describe_model, write_record
-from midtrain_common.files import Json, new_folder
+from megatron_ext.checkpoint.record import TOKENIZER, AnyRecord, describe_files, describe_model, write_record
+from midtrain_common.files import new_folder
 
-BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+BACKEND_METADATA = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 
 
-def write_megatron(weights: CheckpointReader, folder: Path, tokenizer: Path | None, record: Json) -> None:
-    """Weights go in as fp32, with Adam's moments where there are any."""
-    architecture = framed_by(weights.architecture, tokenizer)
-    with new_folder(folder) as draft:
-        writer = DcpWriter(draft)
-        for kind in KINDS if weights.adam_step is not None else KINDS[:1]:
-            write_kind(weights, writer, kind)
+def write_megatron(reader: CheckpointReader, folder: Path, tokenizer: Path | None, record: AnyRecord) -> None:
+    """Writes a `torch_dist` checkpoint with fp32 weights, and with Adam's moments if the reader has them."""
+    architecture = framed_by(reader.architecture, tokenizer)
+    with new_folder(folder) as tmp_dir:
+        writer = DcpWriter(tmp_dir)
+        write_state(reader, writer, "param")
+        if reader.adam_step is not None:
+            for kind in MOMENT_KINDS:
+                write_state(reader, writer, kind)
         writer.close()
-        torch.save({}, draft / "common.pt")
-        (draft / "metadata.json").write_text(json.dumps(BACKEND))
+        torch.save({}, tmp_dir / "common.pt")
+        (tmp_dir / "metadata.json").write_text(json.dumps(BACKEND_METADATA))
         if tokenizer:
-            shutil.copytree(tokenizer, draft / TOKENIZER)
-        described = describe_model(architecture) | {"adam_step": weights.adam_step}
-        write_record(draft, record | described | {"files": describe_files(draft, draft.rglob("*"))})
+            shutil.copytree(tokenizer, tmp_dir / TOKENIZER)
+        files = describe_files(tmp_dir, tmp_dir.rglob("*"))
+        write_record(tmp_dir, {**record, **describe_model(architecture), "adam_step": reader.adam_step, "files": files})
 
 
-def write_kind(weights: CheckpointReader, writer: DcpWriter, kind: Kind) -> None:
-    for fused in fused_tensors(weights.architecture):
-        key = fused.key if kind == "param" else state_key(fused.key, kind)
-        lead = () if fused.layer is None else (fused.layer,)
-        shape = (*(weights.architecture.layers for _ in lead), fused.rows, *fused.columns)
-        for at, part in fused.placed():
-            for slab in weights.slabs(part):
-                box = weights.read_as(slab, torch.float32, kind)
-                offsets = (*lead, at + slab.start - part.start, *(0 for _ in fused.columns))
-                writer.write(key, shape, offsets, box[None] if lead else box)
+def write_state(reader: CheckpointReader, writer: DcpWriter, kind: StateKind) -> None:
+    """Writes every parameter, or one moment of every parameter, with the layers stacked along a first dimension."""
+    for mapping in param_mappings(reader.architecture):
+        key = mapping.key if kind == "param" else optimizer_key(mapping.key, kind)
+        for offset, part in mapping.parts_with_offsets():
+            for slab in reader.slabs(part):
+                block = reader.read_as(slab, torch.float32, kind)
+                global_shape = (mapping.num_rows, *mapping.row_shape)
+                offsets = (offset + slab.start - part.start, *(0 for _ in mapping.row_shape))
+                if mapping.layer is None:
+                    writer.write(key, global_shape, offsets, block)
+                else:
+                    stacked_shape = (reader.architecture.num_layers, *global_shape)
+                    writer.write(key, stacked_shape, (mapping.layer, *offsets), block[None])

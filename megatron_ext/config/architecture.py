@@ -1,219 +1,199 @@
-"""A model's shape, read from its Hugging Face config. A field that we would ignore is refused."""
+"""`Architecture`: one model's family, sizes and RoPE, read from its Hugging Face config."""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
 from megatron_ext.config import rope_config
-from megatron_ext.config.families import family_of
-from megatron_ext.config.families.family import Family
-from megatron_ext.config.rope_config import FULL, SLIDING
+from megatron_ext.config.families import spec_for
+from megatron_ext.config.families.base import COMMON_FIELDS, ModelSpec
+from megatron_ext.config.rope_config import RopeByLayerType
+from megatron_ext.config.sizes import FULL, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.rope import Rope
 from recipes.schema.training import ParallelConfig
 
-SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-READ = {
-    *SIZES,
-    *rope_config.CONFIG_KEYS,
-    *("model_type", "num_key_value_heads", "head_dim", "rms_norm_eps", "tie_word_embeddings"),
-    *("max_position_embeddings", "layer_types", "initializer_range"),
-}
-INERT = {
-    *("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", "use_cache", "architectures"),
-    *("transformers_version", "transformers.js_config", "_name_or_path", "_attn_implementation_autoset"),
-}
-FIXED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "partial_rotary_factor": 1,
-}
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+# The Hugging Face names of the tensors outside the layers.
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+FINAL_NORM = "model.norm.weight"
+
+
+def layer_prefix(layer: int) -> str:
+    """Returns how the Hugging Face names of a layer's tensors start."""
+    return f"model.layers.{layer}."
 
 
 @dataclass(frozen=True)
-class Architecture:
-    family: Family
-    vocab: int
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    norm_eps: float
-    tied: bool
-    layer_types: tuple[str, ...]
-    window: int | None
-    """How many tokens a sliding layer sees, the current one included."""
-    ropes: dict[str, Json]
+class Architecture(ModelSizes):
+    """A model without its weights. Two that compare equal compute the same function of their weights."""
+
+    spec: ModelSpec
+    ropes: RopeByLayerType  # TEMP_ROPES
     max_length: int = field(compare=False)
+    """The config's `max_position_embeddings`."""
     config: Json = field(compare=False, repr=False)
+    """The Hugging Face config as it was given, with no defaults filled in."""
     generation: Json = field(default_factory=dict, compare=False, repr=False)
     """The base's `generation_config.json`, which goes wherever the config does."""
 
     @staticmethod
-    def from_config(given: Json, generation: Json | None = None) -> "Architecture":
-        family = family_of(given.get("model_type"))
-        config = {**family.defaults, **{key: value for key, value in given.items() if value is not None}}
-        refuse_what_we_would_ignore(config, family)
-        heads = config["num_attention_heads"]
-        made = Architecture(
-            family=family,
-            vocab=config["vocab_size"],
-            hidden=config["hidden_size"],
-            ffn=config["intermediate_size"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads", heads),
-            head_dim=config.get("head_dim", config["hidden_size"] // heads),
-            norm_eps=config["rms_norm_eps"],
-            tied=config.get("tie_word_embeddings", False),
-            layer_types=read_layer_types(config, family),
-            window=config["sliding_window"] if family.full_attention_every else None,
-            ropes=rope_config.read_rope(config, family),
-            max_length=config["max_position_embeddings"],
-            config=given,
+    def from_config(config: Json, generation: Json | None = None) -> "Architecture":
+        """Reads a Hugging Face config. A field that training would ignore is refused."""
+        spec = spec_for(config.get("model_type"))
+        complete = {**spec.config_defaults, **{key: value for key, value in config.items() if value is not None}}
+        spec.check_config(complete)
+        num_heads = complete["num_attention_heads"]
+        family_keys = [key for key in spec.config_defaults if key not in {*COMMON_FIELDS, "sliding_window"}]
+        architecture = Architecture(
+            spec=spec,
+            vocab_size=complete["vocab_size"],
+            hidden_size=complete["hidden_size"],
+            ffn_hidden_size=complete["intermediate_size"],
+            num_heads=num_heads,
+            num_kv_heads=complete.get("num_key_value_heads", num_heads),
+            head_dim=complete.get("head_dim", complete["hidden_size"] // num_heads),
+            norm_eps=complete["rms_norm_eps"],
+            tied_embeddings=complete.get("tie_word_embeddings", False),
+            layer_types=spec.read_layer_types(complete),
+            sliding_window=spec.read_sliding_window(complete),
+            family_fields={key: complete[key] for key in family_keys},
+            ropes=spec.read_ropes(complete),
+            max_length=complete["max_position_embeddings"],
+            config=config,
             generation=generation or {},
         )
-        made._check()
-        return made
+        architecture._check_heads()
+        return architecture
 
-    def _check(self) -> None:
-        if self.heads % self.kv_heads or self.head_dim % 2:
+    def _check_heads(self) -> None:
+        if self.num_heads % self.num_kv_heads or self.head_dim % 2:
             raise MidtrainError("num_key_value_heads must divide num_attention_heads, and a head's size must be even.")
         for rope in self.ropes.values():
-            for key in rope.keys() & {"short_factor", "long_factor"}:
-                if len(rope[key]) != self.head_dim // 2:
+            for key in rope_config.PER_FREQUENCY_KEYS:
+                if key in rope and len(rope[key]) != self.head_dim // 2:
                     raise MidtrainError(f"{key} needs {self.head_dim // 2} numbers, one for each frequency.")
 
-    @property
-    def layers(self) -> int:
-        return len(self.layer_types)
+    # TEMP_BEGIN: old names, until their users have adopted the new ones.
+    vocab = property(lambda self: self.vocab_size)
+    hidden = property(lambda self: self.hidden_size)
+    ffn = property(lambda self: self.ffn_hidden_size)
+    heads = property(lambda self: self.num_heads)
+    kv_heads = property(lambda self: self.num_kv_heads)
+    layers = property(lambda self: self.num_layers)
+    window = property(lambda self: self.sliding_window)
+    tied = property(lambda self: self.tied_embeddings)
+    family = property(lambda self: self.spec)
+    # TEMP_END
 
     @property
     def parameters(self) -> int:
+        """The number of parameters. A tied matrix counts once."""
         return sum(map(math.prod, self.shapes().values()))
 
     @property
     def original_length(self) -> int:
+        """The context length that the model was trained at before any RoPE scaling."""
         return rope_config.unscaled_length(self.ropes[FULL], self.max_length)
 
     @property
     def eod(self) -> int | None:
-        ids = self.config.get("eos_token_id")
-        return next(iter(ids), None) if isinstance(ids, list) else ids
-
-    def window_of(self, layer: int) -> int | None:
-        return self.window if self.layer_types[layer] == SLIDING else None
+        """The config's end-of-text token id, or the first if it lists several."""
+        eos_token_id = self.config.get("eos_token_id")
+        return next(iter(eos_token_id), None) if isinstance(eos_token_id, list) else eos_token_id
 
     def with_config(self, **changes: Any) -> "Architecture":
+        """Returns this model with some fields of its Hugging Face config replaced."""
         return Architecture.from_config(self.exported_config() | changes, self.generation)
 
     def with_rope(self, change: Rope, seq_len: int) -> "Architecture":
-        original = change.original_length or self.original_length
-        ropes = {
-            kind: rope_config.changed(rope, change, original, self.head_dim // 2)
-            if kind == FULL or change.layers == "all"
-            else rope
-            for kind, rope in self.ropes.items()
-        }
-        limit = max(self.max_length, seq_len, round(original * (change.factor or 1)))
-        extended = self.with_config(**rope_config.to_hf_config(ropes), max_position_embeddings=limit)
+        """Returns this model after a stage's `rope`, with a context length that holds `seq_len` and the extension."""
+        original_length = change.original_length or self.original_length
+        ropes = dict(self.ropes)
+        for layer_type, rope in self.ropes.items():
+            if layer_type == FULL or change.layers == "all":
+                ropes[layer_type] = rope_config.apply_change(rope, change, original_length, self.head_dim)
+        max_length = max(self.max_length, seq_len, round(original_length * (change.factor or 1)))
+        extended = self.with_config(**rope_config.to_hf_config(ropes), max_position_embeddings=max_length)
         if self.generation.get("max_length") == self.max_length:
-            # Or `generate` would go on refusing prompts past the old length.
-            return replace(extended, generation=self.generation | {"max_length": limit})
+            # Otherwise `generate` would go on refusing prompts past the old length.
+            return replace(extended, generation=self.generation | {"max_length": max_length})
         return extended
 
     def exported_config(self) -> Json:
-        """Without `_name_or_path`, the folder that the base was once loaded from."""
-        config = {key: value for key, value in self.config.items() if key != "_name_or_path"}
-        return {**config, "architectures": [self.family.model_class], **rope_config.to_hf_config(self.ropes)}
+        """Returns the Hugging Face config that an export of this model gets."""
+        return self.spec.write_config(self.config, self.ropes)
 
     def differences(self, other: "Architecture") -> list[str]:
-        pairs = {f.name: (getattr(self, f.name), getattr(other, f.name)) for f in fields(self) if f.compare}
-        pairs["family"] = (self.family.model_type, other.family.model_type)
-        del pairs["ropes"]
-        for kind in self.ropes.keys() & other.ropes.keys():
-            ours, theirs = self.ropes[kind], other.ropes[kind]
-            pairs |= {f"RoPE's {key} in {kind}": (ours.get(key), theirs.get(key)) for key in {**ours, **theirs}}
-        return [f"{name}: {a} and {b}" for name, (a, b) in pairs.items() if a != b]
+        """Returns a `name: ours and theirs` phrase for each thing in which the two models differ."""
+        pairs: dict[str, tuple[object, object]] = {"family": (self.spec.model_type, other.spec.model_type)}
+        for size in fields(ModelSizes):
+            pairs[size.name] = (getattr(self, size.name), getattr(other, size.name))
+        for layer_type in sorted(self.ropes.keys() & other.ropes.keys()):
+            ours = self.ropes[layer_type]
+            theirs = other.ropes[layer_type]
+            for key in {**ours, **theirs}:
+                pairs[f"RoPE's {key} in {layer_type}"] = (ours.get(key), theirs.get(key))
+        return [f"{name}: {first} and {second}" for name, (first, second) in pairs.items() if first != second]
 
-    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        shapes: dict[str, tuple[int, ...]] = {
-            "self_attn.q_proj": (queries, self.hidden),
-            "self_attn.k_proj": (keys, self.hidden),
-            "self_attn.v_proj": (keys, self.hidden),
-            "self_attn.o_proj": (self.hidden, queries),
-            "mlp.gate_proj": (self.ffn, self.hidden),
-            "mlp.up_proj": (self.ffn, self.hidden),
-            "mlp.down_proj": (self.hidden, self.ffn),
-            "post_attention_layernorm": (self.hidden,),
-            "post_feedforward_layernorm" if self.family.norm_after else "input_layernorm": (self.hidden,),
-        }
-        if self.family.qk_norm != "none":
-            whole = self.family.qk_norm == "projection"
-            shapes["self_attn.q_norm"] = (queries if whole else self.head_dim,)
-            shapes["self_attn.k_norm"] = (keys if whole else self.head_dim,)
+    def layer_shapes(self) -> dict[str, Shape]:
+        """Returns the shape of each tensor of one layer, by its Hugging Face name after `model.layers.N.`."""
+        return {name: shape for param in self.spec.layer_params(self) for name, shape in param.hf_shapes.items()}
+
+    def shapes(self) -> dict[str, Shape]:
+        """Returns the shape of every tensor, by its Hugging Face name. midtrain uses those names for every format."""
+        layer_shapes = self.layer_shapes()
+        shapes: dict[str, Shape] = {EMBEDDING: (self.vocab_size, self.hidden_size)}
+        for layer in range(self.num_layers):
+            shapes |= {layer_prefix(layer) + name: shape for name, shape in layer_shapes.items()}
+        shapes[FINAL_NORM] = (self.hidden_size,)
+        if not self.tied_embeddings:
+            shapes[HEAD] = (self.vocab_size, self.hidden_size)
         return shapes
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor, under its Hugging Face name. Those names are ours for a model in any format."""
-        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab, self.hidden)}
-        for layer in range(self.layers):
-            shapes |= {f"model.layers.{layer}.{name}.weight": shape for name, shape in self.layer_shapes().items()}
-        return shapes | {FINAL_NORM: (self.hidden,)} | ({} if self.tied else {HEAD: (self.vocab, self.hidden)})
-
     def flops(self, lengths: np.ndarray) -> float:
-        """Forward and backward over documents of these lengths, with no recomputation and no masked product."""
-        matrices = sum(math.prod(shape) for shape in self.layer_shapes().values() if len(shape) == 2)
-        pairs = 0.0
-        for window, layers in Counter(map(self.window_of, range(self.layers))).items():
-            seen = lengths.clip(max=window or math.inf).astype(float)
-            pairs += layers * float((seen * lengths - seen * seen / 2).sum())
-        weights = self.layers * matrices + self.vocab * self.hidden
-        return 6 * (weights * float(lengths.sum()) + 2 * pairs * self.heads * self.head_dim)
+        """Returns the model FLOPs of a forward and backward pass over documents of these lengths.
+
+        Recomputation does not count, and neither do query-key pairs that the causal mask or the window hides.
+        """
+        layer_elements = sum(math.prod(shape) for shape in self.layer_shapes().values() if len(shape) == 2)
+        matrix_elements = self.num_layers * layer_elements + self.vocab_size * self.hidden_size
+        attended_pairs = 0.0
+        for window, num_layers in Counter(map(self.window_of, range(self.num_layers))).items():
+            reach = lengths.clip(max=window or math.inf).astype(float)
+            attended_pairs += num_layers * float((reach * lengths - reach * reach / 2).sum())
+        return 6 * (matrix_elements * float(lengths.sum()) + 2 * attended_pairs * self.num_heads * self.head_dim)
 
     def flops_per_token(self, seq_len: int) -> int:
-        """As if one document filled the sequence."""
+        """Returns the model FLOPs per token when one document fills the sequence."""
         return round(self.flops(np.array([seq_len])) / seq_len)
 
     def check_layout(self, parallel: ParallelConfig, seq_len: int) -> None:
-        demands = [
-            ("tensor", parallel.tensor, self.kv_heads, "the model's key-value heads"),
-            ("tensor", parallel.tensor, self.ffn, "the model's feed-forward size"),
-            ("pipeline", parallel.pipeline, self.layers, "the model's layers"),
-            ("context", parallel.context, self.heads // parallel.tensor, "the query heads of one tensor rank"),
+        """Refuses a parallel layout that does not divide this model or the sequence."""
+        requirements = [
+            ("tensor", parallel.tensor, self.num_kv_heads, "the model's key-value heads"),
+            ("tensor", parallel.tensor, self.ffn_hidden_size, "the model's feed-forward size"),
+            ("pipeline", parallel.pipeline, self.num_layers, "the model's layers"),
+            ("context", parallel.context, self.num_heads // parallel.tensor, "the query heads of one tensor rank"),
             ("context x tensor", parallel.sequence_shards, seq_len, "seq_len"),
         ]
-        for key, ranks, size, what in demands:
+        for key, ranks, size, description in requirements:
             if size % ranks:
-                raise MidtrainError(f"parallel.{key} ({ranks}) does not divide {what} ({size}).")
+                raise MidtrainError(f"parallel.{key} ({ranks}) does not divide {description} ({size}).")
 
 
-def refuse_what_we_would_ignore(config: Json, family: Family) -> None:
-    fixed = {**FIXED, **family.fixed}
-    for key, value in config.items():
-        if key in fixed and value != fixed[key]:
-            raise MidtrainError(f"the config sets {key} to {value!r}, and only {fixed[key]!r} is supported.")
-        if key not in {*READ, *INERT, *fixed, *family.inert, *family.defaults}:
-            raise MidtrainError(f"the config's field '{key}' would be ignored. If it changes nothing, take it out.")
-    if config.get("architectures", [family.model_class]) != [family.model_class]:
-        raise MidtrainError(f"the config describes {config['architectures']}, not {family.model_class}.")
-    for key in SIZES:
-        if not isinstance(config.get(key), int) or config[key] < 1:
-            raise MidtrainError(f"the config needs {key}, a whole number above zero.")
+def soup_architecture(ingredients: Sequence[tuple[str, Architecture]]) -> Architecture:
+    """Returns the architecture of a soup: that of the ingredient with the longest context.
 
-
-def read_layer_types(config: Json, family: Family) -> tuple[str, ...]:
-    count, every = config["num_hidden_layers"], family.full_attention_every
-    kinds = config.get("layer_types") or [SLIDING if every and (n + 1) % every else FULL for n in range(count)]
-    allowed = {FULL, SLIDING} if every else {FULL}
-    if len(kinds) != count or set(kinds) - allowed:
-        raise MidtrainError(f"layer_types must name {' or '.join(sorted(allowed))} for each of {count} layers.")
-    return tuple(kinds)
+    Each ingredient comes with its name, for the error that is raised if they differ in anything else.
+    """
+    first_name, first = ingredients[0]
+    for name, other in ingredients[1:]:
+        if differences := first.differences(other):
+            raise MidtrainError(f"{first_name} and {name} cannot be averaged. They differ in {'; '.join(differences)}.")
+    return max((architecture for _, architecture in ingredients), key=lambda architecture: architecture.max_length)

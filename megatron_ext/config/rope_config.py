@@ -1,60 +1,99 @@
-"""RoPE as Hugging Face configs spell it. Training reads the same parameters that the export holds."""
+"""RoPE parameters as Hugging Face configs spell them. Training reads the same parameters that the export holds."""
 
-from megatron_ext.config.families.family import Family
+from typing import Final, NotRequired, TypedDict, cast
+
+from megatron_ext.config.sizes import FULL, SLIDING
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.rope import Rope
+from recipes.schema.rope import KEYS_BY_TYPE, Rope
 
-ORIGINAL = "original_max_position_embeddings"
-FULL, SLIDING = "full_attention", "sliding_attention"
+ORIGINAL: Final = "original_max_position_embeddings"
 CONFIG_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
-REQUIRED = {
-    "default": (),
-    "linear": ("factor",),
-    "yarn": ("factor", ORIGINAL),
-    "llama3": ("factor", ORIGINAL, "low_freq_factor", "high_freq_factor"),
-    "longrope": ("factor", ORIGINAL, "short_factor", "long_factor"),
-}
-OPTIONAL = {"yarn": ("attention_factor", "beta_fast", "beta_slow"), "longrope": ("attention_factor",)}
-NEUTRAL = {"partial_rotary_factor": 1.0, "truncate": True}
+"""The fields of a config that describe RoPE: transformers 4 has the first two, and transformers 5 the last."""
+PER_FREQUENCY_KEYS: Final = ("short_factor", "long_factor")
+"""LongRoPE's lists, which hold one factor for each of a head's `head_dim / 2` frequencies."""
+OPTIONAL_KEYS = ("attention_factor", "beta_fast", "beta_slow")
+"""Parameters that transformers has a default for."""
+NEUTRAL_VALUES = {"partial_rotary_factor": 1.0, "truncate": True}
+"""Parameters that are supported only at the value that changes nothing."""
 
 
-def read_rope(config: Json, family: Family) -> dict[str, Json]:
-    """Parameters by layer type, from transformers 4's spelling, 5's, or both."""
-    given, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
-    if not family.full_attention_every:
-        return {FULL: normalized(given | scaling, config)}
-    if given and not given.keys() & {FULL, SLIDING}:
-        if given.get("rope_type", "default") != "default":
+class RopeParameters(TypedDict):
+    """The RoPE of one layer type, as in transformers 5's `rope_parameters`. `parameter_names` says which keys apply."""
+
+    rope_type: str
+    rope_theta: float
+    factor: NotRequired[float]
+    original_max_position_embeddings: NotRequired[int]
+    attention_factor: NotRequired[float]
+    beta_fast: NotRequired[float]
+    beta_slow: NotRequired[float]
+    low_freq_factor: NotRequired[float]
+    high_freq_factor: NotRequired[float]
+    short_factor: NotRequired[list[float]]
+    long_factor: NotRequired[list[float]]
+
+
+RopeByLayerType = dict[str, RopeParameters]
+
+
+def parameter_names(rope_type: str) -> list[str]:
+    """Returns the config parameters of a RoPE type, besides `rope_type` and `rope_theta`.
+
+    They are the keys that a recipe's `rope` takes for that type, without those that only midtrain uses.
+    """
+    keys = set(KEYS_BY_TYPE[rope_type]) - {"search"}
+    if rope_type == "linear":
+        # Linear scaling does not depend on it. A recipe gives it only to set the new context length.
+        keys.remove("original_length")
+    return [ORIGINAL if key == "original_length" else key for key in Rope.model_fields if key in keys]
+
+
+def read_shared_rope(config: Json) -> RopeByLayerType:
+    """Returns the RoPE of a model whose layers all have full attention, from either transformers' spelling."""
+    parameters = config.get("rope_parameters") or {}
+    scaling = config.get("rope_scaling") or {}
+    return {FULL: parse_parameters(parameters | scaling, config)}
+
+
+def read_rope_by_layer_type(config: Json) -> RopeByLayerType:
+    """Returns the RoPE of full and of sliding layers. transformers 4's `rope_scaling` applies to the full ones."""
+    parameters = config.get("rope_parameters") or {}
+    scaling = config.get("rope_scaling") or {}
+    if parameters and not parameters.keys() & {FULL, SLIDING}:
+        if parameters.get("rope_type", "default") != "default":
             raise MidtrainError(
                 f"rope_parameters does not say which layers it scales, and transformers ignores it. "
                 f"Put it under '{FULL}'."
             )
-        given = {FULL: given, SLIDING: given}
+        parameters = {FULL: parameters, SLIDING: parameters}
     return {
-        FULL: normalized(given.get(FULL, {}) | scaling, config),
-        SLIDING: normalized(given.get(SLIDING, {}), config),
+        FULL: parse_parameters(parameters.get(FULL, {}) | scaling, config),
+        SLIDING: parse_parameters(parameters.get(SLIDING, {}), config),
     }
 
 
-def normalized(given: Json, config: Json) -> Json:
-    rope: Json = {key: value for key, value in given.items() if value is not None and NEUTRAL.get(key) != value}
-    kind = rope["rope_type"] = rope.get("rope_type", rope.pop("type", "default"))
-    if kind not in REQUIRED:
-        raise MidtrainError(f"RoPE type {kind!r} is not supported. Supported: {', '.join(REQUIRED)}.")
+def parse_parameters(parameters: Json, config: Json) -> RopeParameters:
+    """Returns one layer type's parameters, completed from the model's `config`. Unknown ones are refused."""
+    rope = {key: value for key, value in parameters.items() if value is not None and NEUTRAL_VALUES.get(key) != value}
+    legacy_type = rope.pop("type", "default")
+    rope_type = rope.setdefault("rope_type", legacy_type)
+    if rope_type not in KEYS_BY_TYPE:
+        raise MidtrainError(f"RoPE type {rope_type!r} is not supported. Supported: {', '.join(KEYS_BY_TYPE)}.")
+    names = parameter_names(rope_type)
     rope["rope_theta"] = float(rope.get("rope_theta") or config["rope_theta"])
-    if ORIGINAL in REQUIRED[kind]:
+    if ORIGINAL in names:
         rope.setdefault(ORIGINAL, config["max_position_embeddings"])
         rope.setdefault("factor", config["max_position_embeddings"] / rope[ORIGINAL])
-    if unknown := rope.keys() - {"rope_type", "rope_theta", *REQUIRED[kind], *OPTIONAL.get(kind, ())}:
-        raise MidtrainError(f"RoPE type '{kind}' with {', '.join(sorted(unknown))} is not supported.")
-    if missing := set(REQUIRED[kind]) - rope.keys():
-        raise MidtrainError(f"RoPE type '{kind}' lacks {', '.join(sorted(missing))}.")
-    return rope
+    if unknown := rope.keys() - {"rope_type", "rope_theta", *names}:
+        raise MidtrainError(f"RoPE type '{rope_type}' with {', '.join(sorted(unknown))} is not supported.")
+    if missing := set(names) - {*OPTIONAL_KEYS, *rope}:
+        raise MidtrainError(f"RoPE type '{rope_type}' lacks {', '.join(sorted(missing))}.")
+    return cast(RopeParameters, rope)
 
 
-def to_hf_config(ropes: dict[str, Json]) -> Json:
-    """Both spellings, since transformers 4 would read a config with only the newer one as unscaled."""
+def to_hf_config(ropes: RopeByLayerType) -> Json:
+    """Returns a config's RoPE fields in both spellings: transformers 4 would read the newer one alone as unscaled."""
     full = ropes[FULL]
     scaling = {key: value for key, value in full.items() if key != "rope_theta"}
     return {
@@ -64,16 +103,16 @@ def to_hf_config(ropes: dict[str, Json]) -> Json:
     }
 
 
-def unscaled_length(rope: Json, max_length: int) -> int:
-    """The length that the frequencies had been trained at before any scaling."""
+def unscaled_length(rope: RopeParameters, max_length: int) -> int:
+    """Returns the context length that the model was trained at before any RoPE scaling."""
     return rope.get(ORIGINAL) or round(max_length / rope.get("factor", 1))
 
 
-def changed(rope: Json, change: Rope, original_length: int, pairs: int) -> Json:
+def apply_change(rope: RopeParameters, change: Rope, original_length: int, head_dim: int) -> RopeParameters:
+    """Returns the parameters after a stage's `rope`. It replaces any earlier scaling, and inherits only the base."""
     values = change.model_dump() | {ORIGINAL: original_length}
-    values["short_factor"] = change.short_factor or [1.0] * pairs
-    # Until the search has run, any list of the right length will do.
-    values["long_factor"] = change.long_factor or [change.factor] * pairs
-    keys = (*REQUIRED[change.type], *OPTIONAL.get(change.type, ()))
-    made = {"rope_type": change.type, "rope_theta": change.theta or rope["rope_theta"]}
-    return made | {key: values[key] for key in keys if values[key] is not None}
+    values["short_factor"] = change.short_factor or [1.0] * (head_dim // 2)
+    # Until LongRoPE's search has run, any list of the right length will do.
+    values["long_factor"] = change.long_factor or [change.factor] * (head_dim // 2)
+    scaling = {name: values[name] for name in parameter_names(change.type) if values[name] is not None}
+    return cast(RopeParameters, {"rope_type": change.type, "rope_theta": change.theta or rope["rope_theta"], **scaling})

@@ -1,31 +1,38 @@
-"""How far the gradients of two texts point the same way. Below zero, learning one undoes the other."""
+"""The cosine between the gradients on two texts. Below zero, training on one raises the loss on the other."""
 
 import torch
 
 from data_prep.loader.batch import PackedBatch, make_batch
-from megatron_ext.job_specs import CosineJob, Reporter
+from megatron_ext.job_specs import CosineJob, CosineResult
 from megatron_ext.model.checksums import open_verified
-from megatron_ext.model.parallel import device, model_parallel
+from megatron_ext.model.parallel import current_device, model_parallel
 from megatron_ext.training.trainer import Trainer
-from midtrain_common.files import Json
+from midtrain_common.processes import Reporter
 from recipes.schema.training import OptimizerSettings
 
 
-def cosine(job: CosineJob, _link: Reporter) -> Json:
-    with model_parallel(job.execution) as world:
-        trainer = Trainer(job.checkpoint.architecture, job.execution, OptimizerSettings(), world)
-        trainer.load(open_verified(job.checkpoint, world), with_moments=False)
+def compute_grads(trainer: Trainer, sequences: list[PackedBatch]) -> float:
+    """Leaves the gradient of the sequences' mean cross-entropy in the trainer, and returns its norm."""
+    parallel = trainer.parallel
+    # Every data-parallel rank must run the same number of micro-batches.
+    padding = [make_batch([], len(sequences[0].tokens), 0) for _ in range(-len(sequences) % parallel.dp_size)]
+    micro_batches = [*sequences, *padding][parallel.dp_rank :: parallel.dp_size]
+    _, grad_norm = trainer.compute_grads(micro_batches, z_loss_coeff=0.0)
+    return float(grad_norm)
 
-        def gradient(rows: list[PackedBatch]) -> float:
-            padded = [*rows, *[make_batch([], len(rows[0].tokens), 0)] * (-len(rows) % world.dp_size)]
-            return float(trainer.gradients(padded[world.dp_rank :: world.dp_size], 0.0)[1])
 
-        target_norm, first = gradient(job.target), [one.clone() for one in trainer.own_gradients()]
-        anchor_norm = gradient(job.anchor)
-        own = torch.zeros((), dtype=torch.float64, device=device())
-        for of_target, of_anchor in zip(first, trainer.own_gradients(), strict=True):
-            own += (of_target * of_anchor).sum(dtype=torch.float64)
-        product = float(world.sum(own))
-    # Rows that are all padding have no gradient, and so no direction.
+def cosine(job: CosineJob, _reporter: Reporter) -> CosineResult:
+    """Runs a `CosineJob` on this rank."""
+    with model_parallel(job.runtime) as parallel:
+        trainer = Trainer(job.checkpoint.architecture, job.runtime, OptimizerSettings(), parallel)
+        trainer.load(open_verified(job.checkpoint, parallel), load_optimizer_state=False)
+        target_norm = compute_grads(trainer, job.target)
+        target_grads = [grad.clone() for grad in trainer.unique_grads()]
+        anchor_norm = compute_grads(trainer, job.anchor)
+        local_dot = torch.zeros((), dtype=torch.float64, device=current_device())
+        for target_grad, anchor_grad in zip(target_grads, trainer.unique_grads(), strict=True):
+            local_dot += (target_grad * anchor_grad).sum(dtype=torch.float64)
+        dot = float(parallel.all_reduce(local_dot))
+    # Sequences that are all padding have no gradient, and so no direction.
     norms = target_norm * anchor_norm
-    return {"cosine": product / norms if norms else 0.0, "target_norm": target_norm, "anchor_norm": anchor_norm}
+    return {"cosine": dot / norms if norms else 0.0, "target_norm": target_norm, "anchor_norm": anchor_norm}

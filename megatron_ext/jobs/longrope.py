@@ -1,4 +1,4 @@
-"""LongRoPE's evolutionary search for one factor for each frequency."""
+"""LongRoPE's evolutionary search for one scaling factor for each RoPE frequency. It needs no model, only a loss."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -6,34 +6,57 @@ from collections.abc import Callable, Sequence
 from recipes.schema.rope import Search
 
 Factors = tuple[int, ...]
-"""In hundredths, at least 100, and never falling from fast frequencies to slow ones."""
-MUTATION = 0.3
+"""A candidate. Its factors are in hundredths, at least 100, and never fall from high frequencies to low ones."""
+MUTATION_PROBABILITY = 0.3
 HEADROOM = 1.25
-"""A factor may exceed the extension by this much."""
+"""A factor may be this many times the extension's."""
 
 
-def mutant(parent: Factors, limit: int, chance: random.Random) -> Factors:
+def to_hundredths(factors: Sequence[float]) -> Factors:
+    return tuple(round(100 * factor) for factor in factors)
+
+
+def from_hundredths(factors: Factors) -> list[float]:
+    return [factor / 100 for factor in factors]
+
+
+def mutate(parent: Factors, max_factor: int, rng: random.Random) -> Factors:
+    """Returns a copy in which some factors are drawn anew, each between its two neighbours."""
     child = list(parent)
-    for at in range(len(child)):
-        if chance.random() < MUTATION:
-            child[at] = chance.randint(child[at - 1] if at else 100, child[at + 1] if at + 1 < len(child) else limit)
+    for index in range(len(child)):
+        if rng.random() < MUTATION_PROBABILITY:
+            low = child[index - 1] if index > 0 else 100
+            high = child[index + 1] if index + 1 < len(child) else max_factor
+            child[index] = rng.randint(low, high)
     return tuple(child)
 
 
-def crossover(parents: Sequence[Factors], chance: random.Random) -> Factors:
-    return tuple(sorted(chance.choice(pair) for pair in zip(*chance.sample(parents, 2), strict=True)))
+def crossover(parents: Sequence[Factors], rng: random.Random) -> Factors:
+    """Returns a child that has each factor from one of two random parents, sorted to keep them rising."""
+    return tuple(sorted(rng.choice(pair) for pair in zip(*rng.sample(parents, 2), strict=True)))
+
+
+def max_candidates(search: Search) -> int:
+    """Returns how many different candidates `evolve` scores at most."""
+    return search.population + search.generations * 2 * (search.population // 4)
 
 
 def evolve(
     starts: Sequence[Sequence[float]], factor: float, search: Search, loss: Callable[[Factors], float]
 ) -> Factors:
-    """Half of each generation survives, and breeds a quarter of mutants and a quarter of crossovers."""
-    chance, limit = random.Random(0), round(100 * factor * HEADROOM)
-    seeds = [tuple(round(100 * value) for value in start) for start in starts]
-    population = [*seeds, *(mutant(seeds[0], limit, chance) for _ in range(search.population - len(seeds)))]
+    """Returns the candidate with the lowest loss, for an extension by `factor`. `loss` should cache its results.
+
+    The first generation is `starts` and mutations of the first of them. The better half of each generation survives,
+    and breeds a quarter of mutations and a quarter of crossovers.
+    """
+    rng = random.Random(0)
+    max_factor = round(100 * factor * HEADROOM)
+    population = [to_hundredths(start) for start in starts]
+    population += [mutate(population[0], max_factor, rng) for _ in range(search.population - len(starts))]
     for _ in range(search.generations):
         parents = sorted(dict.fromkeys(population), key=loss)[: search.population // 2]
-        children = range(search.population // 4)
-        population = [*parents, *(mutant(chance.choice(parents), limit, chance) for _ in children)]
-        population += [crossover(parents * 2, chance) for _ in children]
+        mutations = [mutate(rng.choice(parents), max_factor, rng) for _ in range(search.population // 4)]
+        # Each parent is listed twice, so that two can be drawn even if only one distinct candidate is left.
+        crossovers = [crossover(parents * 2, rng) for _ in range(search.population // 4)]
+        population = [*parents, *mutations, *crossovers]
     return min(population, key=loss)

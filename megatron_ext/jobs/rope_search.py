@@ -1,40 +1,48 @@
-"""LongRoPE's search on the ranks: one model, scored under each candidate's rotations."""
+"""LongRoPE's search on the ranks: the model is loaded once, and scored under each candidate's RoPE."""
 
 from data_prep.loader.batch import IGNORE_INDEX
-from megatron_ext.config.rope_config import FULL
-from megatron_ext.job_specs import Reporter, SearchJob
-from megatron_ext.jobs.longrope import Factors, evolve
-from megatron_ext.jobs.scoring import score_rows
+from megatron_ext.config.sizes import FULL
+from megatron_ext.job_specs import SearchJob, SearchResult
+from megatron_ext.jobs.longrope import Factors, evolve, from_hundredths, max_candidates, to_hundredths
+from megatron_ext.jobs.scoring import score_sequences
 from megatron_ext.model.checksums import open_verified
-from megatron_ext.model.gpt import Model
+from megatron_ext.model.gpt import PackedGPTModel
 from megatron_ext.model.parallel import model_parallel
 from megatron_ext.model.sharding import load_weights
-from megatron_ext.ops.rope import yarn_share
-from midtrain_common.files import Json, read_json, write_json
+from megatron_ext.ops.rope import yarn_ramp
+from midtrain_common.files import read_json, write_json
+from midtrain_common.processes import Reporter
 
 
-def search(job: SearchJob, link: Reporter) -> Json:
-    parent, length, settings = job.parent.architecture, len(job.rows[0].tokens), job.rope.search
-    rope = parent.with_rope(job.rope, length).ropes[FULL]
-    yarn = (1 / (1 - yarn_share(rope, parent.head_dim) * (1 - 1 / rope["factor"]))).tolist()
-    counted = sum(int((row.labels != IGNORE_INDEX).sum()) for row in job.rows)
-    with model_parallel(job.execution) as world:
-        model = load_weights(Model(parent, job.execution, world), open_verified(job.parent, world)).eval()
-        known = world.gather(read_json(job.memory)["losses"] if job.memory.is_file() else {})[0]
+def search(job: SearchJob, reporter: Reporter) -> SearchResult:
+    """Runs a `SearchJob` on this rank. It starts from YaRN's factors and from linear interpolation's."""
+    parent = job.parent.architecture
+    seq_len = len(job.sequences[0].tokens)
+    rope = parent.with_rope(job.rope, seq_len).ropes[FULL]
+    yarn_factors = (1 / (1 - yarn_ramp(rope, parent.head_dim) * (1 - 1 / rope["factor"]))).tolist()
+    linear_factors = [rope["factor"]] * len(yarn_factors)
+    num_labels = sum(int((sequence.labels != IGNORE_INDEX).sum()) for sequence in job.sequences)
+    with model_parallel(job.runtime) as parallel:
+        model = load_weights(PackedGPTModel(parent, job.runtime, parallel), open_verified(job.parent, parallel)).eval()
+        cached_losses = read_json(job.loss_cache)["losses"] if job.loss_cache.is_file() else {}
+        # All ranks go by rank 0's cache, so that they score the same candidates.
+        losses: dict[str, float] = parallel.all_gather_object(cached_losses)[0]
 
-        def loss(factors: Factors) -> float:
-            if (key := ",".join(map(str, factors))) not in known:
-                candidate = job.rope.model_copy(update={"long_factor": [value / 100 for value in factors]})
-                model.architecture = parent.with_rope(candidate, length)
-                known[key] = (
-                    float(sum(scores[0].sum(dtype="float64") for scores in score_rows(model, job.rows))) / counted
+        def mean_loss(factors: Factors) -> float:
+            key = ",".join(map(str, factors))
+            if key not in losses:
+                candidate = job.rope.model_copy(update={"long_factor": from_hundredths(factors)})
+                model.architecture = parent.with_rope(candidate, seq_len)
+                scores = score_sequences(model, job.sequences)
+                losses[key] = (
+                    float(sum(cross_entropy.sum(dtype="float64") for cross_entropy, *_ in scores)) / num_labels
                 )
-                if world.rank == 0:
-                    write_json(job.memory, {"losses": known})
-                most = settings.population + settings.generations * (settings.population // 4 * 2)
-                link.progress(len(known), most, f"best loss {min(known.values()):.4f}")
-            return known[key]
+                if parallel.rank == 0:
+                    write_json(job.loss_cache, {"losses": losses})
+                detail = f"best loss {min(losses.values()):.4f}"
+                reporter.progress(len(losses), max_candidates(job.rope.search), detail)
+            return losses[key]
 
-        best = evolve([yarn, [rope["factor"]] * len(yarn)], rope["factor"], settings, loss)
-        start = loss(tuple(round(100 * value) for value in yarn))
-        return {"long_factor": [value / 100 for value in best], "loss": loss(best), "yarn_loss": start}
+        best = evolve([yarn_factors, linear_factors], rope["factor"], job.rope.search, mean_loss)
+        yarn_loss = mean_loss(to_hundredths(yarn_factors))
+        return {"long_factor": from_hundredths(best), "loss": mean_loss(best), "yarn_loss": yarn_loss}

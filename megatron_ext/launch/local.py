@@ -1,26 +1,29 @@
-"""Rank processes on this machine. They serve one job after another, since starting Megatron takes seconds."""
+"""The pool of rank processes on this machine: one for each GPU over NCCL, or any number on CPUs over gloo."""
 
 import contextlib
+import functools
 import gc
-import multiprocessing
+import importlib
 import os
-import pkgutil
 import shutil
 import signal
 import sys
 import tempfile
-import traceback
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection, wait
+from dataclasses import dataclass
 from typing import Any
 
-from midtrain_common.errors import MidtrainError, Stopped
-from midtrain_common.processes import Job, Reporter, cpu_count, die_with_parent
-from midtrain_common.processes import WorkerDied as RankDied
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# When one rank fails, the others soon fail in a collective. The first cause may still be on its way.
-SECONDS_FOR_THE_CAUSE = 2
+from midtrain_common.errors import Stopped
+from midtrain_common.processes import (
+    STOP_SIGNALS,
+    Job,
+    ProcessPool,
+    Reporter,
+    Worker,
+    cpu_count,
+    die_with_parent,  # noqa: F401 (TEMP_LAUNCH)
+)
+from midtrain_common.processes import WorkerDied as RankDied  # noqa: F401 (TEMP_LAUNCH)
 
 
 def gpu_count() -> int:
@@ -36,154 +39,103 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-class PipeLink:
-    def __init__(self, pipe: Connection | None) -> None:
-        """Only the first rank has a pipe to speak into."""
-        self.pipe, self.stop_requested = pipe, False
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: setattr(self, "stop_requested", True))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+@functools.cache
+def import_and_freeze(module: str) -> None:
+    """Imports a large module, and exempts everything that then exists from garbage collection.
 
-    def echo(self, message: str) -> None:
-        if self.pipe:
-            self.pipe.send(("echo", (message,)))
-
-    def progress(self, done: int, total: int, detail: str) -> None:
-        if self.pipe:
-            self.pipe.send(("progress", (done, total, detail)))
+    torch and Megatron create some hundred thousand objects that live as long as the process. Otherwise the collector
+    would scan them again and again during the import, and once more in `release_memory` after every job.
+    """
+    gc.disable()
+    try:
+        importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
-def join_group(rank: int, ranks: int, gpu: int, meeting_place: str, threads: int) -> None:
+def init_process_group(rank: int, world_size: int, local_rank: int, init_method: str, num_threads: int) -> None:
+    """Joins the other ranks, on GPU `local_rank` if there are GPUs. OMP_NUM_THREADS overrides `num_threads`."""
+    import_and_freeze("torch")
     import torch
     import torch.distributed as dist
 
-    # Megatron orders overlapped tensor-parallel communication by it. CUDA reads it once, at its start.
+    # Megatron orders overlapped tensor-parallel communication by this setting. CUDA reads it once, at its start.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(threads, 1))
-    if on_gpu := torch.cuda.is_available():
-        torch.cuda.set_device(gpu)
-    dist.init_process_group("nccl" if on_gpu else "gloo", meeting_place, rank=rank, world_size=ranks)
+        torch.set_num_threads(max(num_threads, 1))
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("nccl" if on_gpu else "gloo", init_method, rank=rank, world_size=world_size)
 
 
-def perform(job: Job, link: Reporter) -> Any:
-    try:
-        return pkgutil.resolve_name(job.function)(job, link)
-    finally:
-        release_memory()
+class RankWorker(Worker):
+    """A worker that runs jobs with Megatron. A subclass's `set_up` joins the process group."""
 
-
-def answer(job: Job, link: PipeLink) -> tuple[str, Any]:
-    try:
-        result = perform(job, link)
-    except (MidtrainError, OSError, Stopped) as error:
-        return "failed", error
-    except BaseException:  # torch's CheckpointException is no Exception.
-        return "failed", RuntimeError(f"A rank failed:\n{traceback.format_exc().strip()}")
-    return "done", result if link.pipe else None
-
-
-def serve(rank: int, ranks: int, folder: str, pipe: Connection) -> None:
-    link = PipeLink(pipe if rank == 0 else None)
-    die_with_parent()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    join_group(rank, ranks, rank, f"file://{folder}/store", cpu_count() // ranks)
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while job := pipe.recv():
-            pipe.send(answer(job, link))
-
-
-class WorkerPool:
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.processes: list[Any] = []
-        self.pipes: list[Connection] = []
-        self.folder = ""
-
-    def _launches(self) -> list[tuple[Any, tuple]]:
-        return [(serve, (rank, self.count, self.folder)) for rank in range(self.count)]
-
-    def start(self) -> None:
-        if self.processes:
-            return
-        context, self.folder = multiprocessing.get_context("spawn"), tempfile.mkdtemp(prefix="midtrain-")
-        # Held back until the rank has its handler, so that an early Ctrl-C stops it in order.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    def perform(self, job: Job, reporter: Reporter) -> Any:
+        import_and_freeze("megatron_ext.model.gpt")
         try:
-            for target, arguments in self._launches():
-                ours, theirs = context.Pipe()
-                process = context.Process(target=target, args=(*arguments, theirs))
-                process.start()
-                theirs.close()
-                self.processes.append(process)
-                self.pipes.append(ours)
+            return super().perform(job, reporter)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            release_memory()
+
+
+@dataclass
+class LocalRankWorker(RankWorker):
+    """One of the ranks on this machine. They meet through a file store in `store_folder`."""
+
+    rank: int
+    world_size: int
+    store_folder: str
+
+    def set_up(self) -> None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        init_method = f"file://{self.store_folder}/store"
+        init_process_group(self.rank, self.world_size, self.rank, init_method, cpu_count() // self.world_size)
+
+
+class WorkerPool(ProcessPool):
+    """`count` ranks that form one process group, and run each job together."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.store_folder: str | None = None
+
+    def worker(self, index: int) -> Worker:
+        if not self.store_folder:
+            self.store_folder = tempfile.mkdtemp(prefix="midtrain-")
+        return LocalRankWorker(index, self.count, self.store_folder)
 
     def close(self) -> None:
-        for process in self.processes:
-            process.kill()
-        for process, pipe in zip(self.processes, self.pipes, strict=True):
-            process.join()
-            pipe.close()
-        self.processes, self.pipes = [], []
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def run(self, job: Job, link: Reporter) -> Any:
-        """The first rank's result. After a failure, the next job starts new ranks."""
-        self.start()
-        try:
-            for pipe in self.pipes:
-                with contextlib.suppress(BrokenPipeError):
-                    pipe.send(job)
-            return self._collect(link)
-        except BaseException:
-            self.close()
-            raise
-
-    def _collect(self, link: Reporter) -> Any:
-        waiting, results, failures = list(self.pipes), {}, list[BaseException]()
-        while waiting and (ready := wait(waiting, SECONDS_FOR_THE_CAUSE if failures else None)):
-            for pipe in (pipe for pipe in self.pipes if pipe in ready):
-                kind, content = self._receive(pipe)
-                if kind in ("echo", "progress"):
-                    getattr(link, kind)(*content)
-                    continue
-                waiting.remove(pipe)
-                results[pipe] = content
-                failures += [content] if kind == "failed" else []
-        if failures:
-            raise min(failures, key=lambda error: not isinstance(error, MidtrainError | OSError | Stopped))
-        return results[self.pipes[0]]
-
-    def _receive(self, pipe: Connection) -> tuple[str, Any]:
-        try:
-            return pipe.recv()
-        except (EOFError, ConnectionResetError):
-            process = self.processes[rank := self.pipes.index(pipe)]
-            process.join()
-            hint = " The usual cause is too little memory." if process.exitcode == -signal.SIGKILL else ""
-            return "failed", RankDied(f"Rank {rank} died with status {process.exitcode}.{hint} Run again to resume.")
+        super().close()
+        if self.store_folder:
+            shutil.rmtree(self.store_folder, ignore_errors=True)
+            self.store_folder = None
 
     @contextlib.contextmanager
     def stopping_gently(self, echo: Callable[[str], None]) -> Iterator[None]:
-        """While this lasts, SIGTERM and Ctrl-C ask the ranks to save and stop. A second Ctrl-C stops them at once."""
-        received: list[int] = []
+        """Inside the block, SIGTERM and Ctrl-C ask the ranks to save and stop. A second Ctrl-C stops them at once.
 
-        def forward(number: int, _frame: Any) -> None:
-            if number == signal.SIGINT and number in received:
+        The block ends with `Stopped` if a signal came, even if the job went on to finish.
+        """
+        received_signals: list[int] = []
+
+        def forward_to_ranks(signum: int, _frame: object) -> None:
+            if signum == signal.SIGINT and signum in received_signals:
                 raise Stopped("Stopped without saving. Run again to go on from the last checkpoint.")
-            received.append(number)
+            received_signals.append(signum)
             echo("Saving and stopping. Press Ctrl-C twice to stop without saving.")
             for process in self.processes:
+                # In a worker, SIGTERM only sets `stop_requested`.
                 process.terminate()
 
         self.start()
-        before = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+        previous_handlers = {signum: signal.signal(signum, forward_to_ranks) for signum in STOP_SIGNALS}
         try:
             yield
         finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-        if received:
+            for signum, handler in previous_handlers.items():
+                signal.signal(signum, handler)
+        if received_signals:
             raise Stopped("Stopped. Run again to go on.")

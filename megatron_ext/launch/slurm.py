@@ -1,4 +1,8 @@
-"""Ranks that srun starts, one task each. The first task commands: its rank passes each job on to the others."""
+"""Ranks that srun starts, one for each Slurm task.
+
+Task 0 runs the command, with rank 0 as the only worker of its pool. That rank broadcasts each job to the other tasks,
+which are ranks themselves and run `follow`.
+"""
 
 import contextlib
 import os
@@ -6,77 +10,86 @@ import signal
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any
 
-from megatron_ext.launch.local import PipeLink, WorkerPool, answer, cpu_count, die_with_parent, join_group, perform
+from megatron_ext.launch.local import RankWorker, WorkerPool, init_process_group
 from midtrain_common.errors import Stopped
+from midtrain_common.processes import PipeReporter, Request, Worker, cpu_count
 
-# Between jobs the commanding task may tokenize or export for hours.
-BETWEEN_JOBS = timedelta(days=7)
-SECONDS_TO_LEAVE = 30
+BROADCAST_TIMEOUT = timedelta(days=7)
+"""Between two jobs, the command in task 0 may tokenize or export for hours."""
+SECONDS_TO_DISMISS = 30
 
 
 @dataclass(frozen=True)
 class SlurmRank:
+    """A task's place in its srun step."""
+
     rank: int
     ranks: int
+    """The world size."""
     on_node: int
+    """The local rank, which is also the index of the task's GPU."""
 
     @staticmethod
     def current() -> "SlurmRank":
         return SlurmRank(*(int(os.environ[f"SLURM_{name}"]) for name in ("PROCID", "NTASKS", "LOCALID")))
 
 
-class Relay:
-    def __init__(self, task: SlurmRank) -> None:
+class SlurmRankWorker(RankWorker):
+    """The rank of one Slurm task."""
+
+    def set_up(self) -> None:
+        task = SlurmRank.current()
+        num_threads = min(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)), cpu_count())
+        init_process_group(task.rank, task.ranks, task.on_node, "env://", num_threads)
         import torch.distributed as dist
 
-        join_group(
-            task.rank,
-            task.ranks,
-            task.on_node,
-            "env://",
-            min(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)), cpu_count()),
-        )
-        self.group = dist.new_group(backend="gloo", timeout=BETWEEN_JOBS)
+        self.broadcast_group = dist.new_group(backend="gloo", timeout=BROADCAST_TIMEOUT)
 
-    def share(self, job: Any = None) -> Any:
+    def receive(self, pipe: Connection) -> Request | None:
+        return self.broadcast(pipe.recv())
+
+    def broadcast(self, request: Request | None = None) -> Request | None:
+        """Returns rank 0's request on every rank. None dismisses them."""
         import torch.distributed as dist
 
-        dist.broadcast_object_list(held := [job], src=0, group=self.group)
-        return held[0]
-
-
-def lead(pipe: Connection) -> None:
-    link = PipeLink(pipe)
-    die_with_parent()
-    relay = Relay(SlurmRank.current())
-    while job := relay.share(pipe.recv()):
-        pipe.send(answer(job, link))
+        objects = [request]
+        dist.broadcast_object_list(objects, src=0, group=self.broadcast_group)
+        return objects[0]
 
 
 def follow() -> None:
-    """For every task but the first. An error ends it, and srun then ends the others."""
-    # Until the ranks have met there is nothing to save, and a signal may simply end this one.
+    """Runs each job that rank 0 broadcasts, in every task but the first. An error ends it, and srun then ends all."""
+    # Until the ranks have met there is nothing to save, and SIGTERM may simply end this one.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    relay, link = Relay(SlurmRank.current()), PipeLink(None)
-    while job := relay.share():
-        # All ranks stop together, and the first task then dismisses them.
+    worker = SlurmRankWorker()
+    worker.set_up()
+    reporter = PipeReporter()
+    while request := worker.broadcast():
+        # All ranks stop together, and task 0 then dismisses them.
         with contextlib.suppress(Stopped):
-            perform(job, link)
+            worker.perform(request.job, reporter)
 
 
 class SlurmWorkerPool(WorkerPool):
-    dismissed = True
-    """False if the other tasks may still be waiting for this one."""
+    """The pool of task 0. Its `count` is the world size, but it starts only rank 0."""
 
-    def _launches(self) -> list[tuple[Any, tuple]]:
-        return [(lead, ())]
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.dismissed = True
+        """False if rank 0 was closed without dismissing the other tasks, which may then still be waiting."""
+
+    def worker(self, index: int) -> Worker:
+        return SlurmRankWorker()
+
+    def start(self) -> None:
+        self._start(1)
 
     def close(self) -> None:
         for process, pipe in zip(self.processes, self.pipes, strict=True):
             with contextlib.suppress(OSError):
                 pipe.send(None)
-            process.join(SECONDS_TO_LEAVE)
-            self.dismissed &= process.exitcode == 0
+            process.join(SECONDS_TO_DISMISS)
+            if process.exitcode != 0:
+                self.dismissed = False
         super().close()

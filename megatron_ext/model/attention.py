@@ -1,4 +1,4 @@
-"""Core attention. Context-parallel ranks trade their tokens for a share of the heads."""
+"""Core attention, with context parallelism by an all-to-all over heads, as in DeepSpeed Ulysses."""
 
 import math
 from typing import Any
@@ -9,33 +9,51 @@ from megatron.core.tensor_parallel.mappings import all_to_all
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.sizes import ModelSizes
 from megatron_ext.model.backends.kernels import TEAttention, TorchAttention
 from megatron_ext.model.packed_seq import PackedSeqInfo
 
 
 class CoreAttention(nn.Module):
-    def __init__(self, architecture: Architecture, engine: Any, config: TransformerConfig, layer_number: int, **_: Any):
+    """One layer's attention kernel. Around it, context-parallel ranks trade their tokens for a share of the heads.
+
+    `te_attention_class` is Megatron's `TEDotProductAttention`, or None for the torch back end.
+    """
+
+    def __init__(
+        self, sizes: ModelSizes, te_attention_class: Any, config: TransformerConfig, layer_number: int, **_: Any
+    ) -> None:
         super().__init__()
-        layer, self.ranks = layer_number - 1, config.context_parallel_size
-        self.kind, window = architecture.layer_types[layer], architecture.window_of(layer)
-        heads, kv_heads = (n // config.tensor_model_parallel_size for n in (architecture.heads, architecture.kv_heads))
-        # Where key-value heads do not divide among the ranks, they are repeated until they do.
-        self.kv_repeats = self.ranks // math.gcd(kv_heads, self.ranks)
-        own = (heads // self.ranks, kv_heads * self.kv_repeats // self.ranks)
-        self.kernel = TEAttention(engine, config, own, layer, window) if engine else TorchAttention(window)
+        self.cp_size = config.context_parallel_size
+        self.layer_type = sizes.layer_types[layer_number - 1]
+        window = sizes.window_of(layer_number - 1)
+        tp_heads = sizes.num_heads // config.tensor_model_parallel_size
+        tp_kv_heads = sizes.num_kv_heads // config.tensor_model_parallel_size
+        # Where key-value heads do not divide among the context-parallel ranks, they are repeated until they do.
+        self.kv_repeats = self.cp_size // math.gcd(tp_kv_heads, self.cp_size)
+        self.kernel: nn.Module
+        if te_attention_class:
+            local_heads = tp_heads // self.cp_size
+            local_kv_heads = tp_kv_heads * self.kv_repeats // self.cp_size
+            self.kernel = TEAttention(te_attention_class, config, layer_number, local_heads, local_kv_heads, window)
+        else:
+            self.kernel = TorchAttention(window)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, segments: PackedSeqInfo) -> Tensor:
-        if self.ranks > 1:
-            key, value = (heads.repeat_interleave(self.kv_repeats, dim=1) for heads in (key, value))
-            query, key, value = map(self._whole_row, (query, key, value))
-        attended = self.kernel(query, key, value, segments)
-        return (self._own_tokens(attended) if self.ranks > 1 else attended).flatten(1)
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, packed_seq: PackedSeqInfo) -> Tensor:
+        """Takes [tokens / cp, heads / tp, head_dim], after RoPE. Returns [tokens / cp, heads / tp * head_dim]."""
+        if self.cp_size == 1:
+            return self.kernel(query, key, value, packed_seq).flatten(1)
+        key = key.repeat_interleave(self.kv_repeats, dim=1)
+        value = value.repeat_interleave(self.kv_repeats, dim=1)
+        query, key, value = map(self._gather_tokens, (query, key, value))
+        return self._gather_heads(self.kernel(query, key, value, packed_seq)).flatten(1)
 
-    def _whole_row(self, heads: Tensor) -> Tensor:
-        by_rank = torch.cat(heads.chunk(self.ranks, dim=1))
-        return all_to_all(parallel_state.get_context_parallel_group(), by_rank)
+    def _gather_tokens(self, states: Tensor) -> Tensor:
+        """Turns [tokens / cp, heads, head_dim] into [tokens, heads / cp, head_dim]."""
+        by_destination = torch.cat(states.chunk(self.cp_size, dim=1))
+        return all_to_all(parallel_state.get_context_parallel_group(), by_destination)
 
-    def _own_tokens(self, heads: Tensor) -> Tensor:
-        by_rank = all_to_all(parallel_state.get_context_parallel_group(), heads.contiguous())
-        return torch.cat(by_rank.chunk(self.ranks), dim=1)
+    def _gather_heads(self, states: Tensor) -> Tensor:
+        """Turns [tokens, heads / cp, head_dim] into [tokens / cp, heads, head_dim]."""
+        by_source = all_to_all(parallel_state.get_context_parallel_group(), states.contiguous())
+        return torch.cat(by_source.chunk(self.cp_size), dim=1)

@@ -1,60 +1,81 @@
-"""The arithmetic between matrix products. On a GPU each function is compiled, and so passes over memory once."""
+"""The elementwise work between matrix products. On a GPU each function is compiled into one pass over memory."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
+from torch.nn import functional
 
-from megatron_ext.ops.rope import apply_rope
+from megatron_ext.ops.rope import CosSin, apply_rope
 
 
 def compiled[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For fixed shapes: the kernel check's miniature would otherwise leave the real model with general kernels."""
+    """Applies `torch.compile` where there is a GPU.
+
+    Shapes are static, or the kernel check's miniature would leave the real model with slower, dynamic kernels.
+    """
     return torch.compile(function, dynamic=False) if torch.cuda.is_available() else function
 
 
 @compiled
-def normalized(hidden: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return rms_norm(hidden, gain.shape, gain, eps)
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(hidden, weight.shape, weight, eps)
 
 
 @compiled
-def gated(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, dim=-1)
-    return silu(gate) * up
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    """Turns `linear_fc1`'s output, [..., 2 * ffn_hidden_size], into [..., ffn_hidden_size]."""
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
 
 
-def split_heads(mixed: Tensor, groups: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Megatron keeps each key-value head's queries, key and value together."""
-    grouped = mixed.view(len(mixed), groups, -1, size)
+def split_qkv(mixed_qkv: Tensor, num_query_groups: int, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Splits `linear_qkv`'s output, [tokens, 1, features], into query, key and value, each [tokens, heads, head_dim].
+
+    Megatron keeps each key-value head's queries, key and value together.
+    """
+    grouped = mixed_qkv.view(len(mixed_qkv), num_query_groups, -1, head_dim)
     query, key, value = grouped.split([grouped.shape[2] - 2, 1, 1], dim=2)
     return query.flatten(1, 2), key.squeeze(2), value.squeeze(2)
 
 
-def rotated(heads: Tensor, gain: Tensor | None, eps: float, table: tuple[Tensor, Tensor]) -> Tensor:
-    """The norm spans as many values as it has gains: one head, or all of them."""
-    if gain is not None:
-        heads = rms_norm(heads.reshape(len(heads), -1, len(gain)), gain.shape, gain, eps).view(heads.shape)
-    return apply_rope(heads, *table)
+def norm_and_rope(states: Tensor, norm_weight: Tensor | None, eps: float, cos_sin: CosSin) -> Tensor:
+    """Applies the QK-norm, if any, and RoPE to [tokens, heads, head_dim].
+
+    The norm spans as many values as its weight has: one head, or all of them.
+    """
+    if norm_weight is not None:
+        spans = states.reshape(len(states), -1, len(norm_weight))
+        states = functional.rms_norm(spans, norm_weight.shape, norm_weight, eps).view(states.shape)
+    return apply_rope(states, *cos_sin)
 
 
 @compiled
 def attention_inputs(
-    mixed: Tensor, groups: int, gains: tuple[Tensor | None, Tensor | None], eps: float, table: tuple[Tensor, Tensor]
+    mixed_qkv: Tensor,
+    num_query_groups: int,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
+    eps: float,
+    cos_sin: CosSin,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value = split_heads(mixed, groups, 2 * table[0].shape[1])
-    return rotated(query, gains[0], eps, table), rotated(key, gains[1], eps, table), value.contiguous()
+    """Returns query, key and value, each [tokens, heads, head_dim], with the QK-norm and RoPE applied."""
+    head_dim = 2 * cos_sin[0].shape[1]
+    query, key, value = split_qkv(mixed_qkv, num_query_groups, head_dim)
+    query = norm_and_rope(query, q_norm_weight, eps, cos_sin)
+    key = norm_and_rope(key, k_norm_weight, eps, cos_sin)
+    return query, key, value.contiguous()
 
 
 @compiled
-def top_and_total(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's largest logit, and its sum of exponentials measured from there."""
-    wide = logits.to(torch.float32, copy=True)
-    top = wide.amax(1, keepdim=True)
-    return top[:, 0], wide.sub_(top).exp_().sum(1)
+def max_and_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each token's largest logit, and its sum of `exp(logit - largest)`. Both are [tokens], in fp32."""
+    fp32_logits = logits.to(torch.float32, copy=True)
+    logits_max = fp32_logits.amax(1, keepdim=True)
+    return logits_max[:, 0], fp32_logits.sub_(logits_max).exp_().sum(1)
 
 
 @compiled
-def scaled_softmax(logits: Tensor, log_sum: Tensor, scale: Tensor) -> Tensor:
-    return (logits - log_sum[:, None]).exp_().mul_(scale[:, None]).to(logits.dtype)
+def scaled_softmax(logits: Tensor, log_z: Tensor, scale: Tensor) -> Tensor:
+    """Returns `softmax(logits) * scale`, [tokens, vocab]. `log_z` is each token's log-sum-exp over all ranks."""
+    return (logits - log_z[:, None]).exp_().mul_(scale[:, None]).to(logits.dtype)

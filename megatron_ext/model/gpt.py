@@ -1,4 +1,4 @@
-"""Megatron's GPTModel for one of our architectures."""
+"""Megatron's `GPTModel` for an `Architecture`, and its forward and backward passes over packed micro-batches."""
 
 import importlib.util
 import math
@@ -16,148 +16,170 @@ from torch import Tensor, nn
 from data_prep.loader.batch import IGNORE_INDEX, PackedBatch
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.model.layers import block_spec
-from megatron_ext.model.loss import FusedLinearCrossEntropy, Scores, Vocabulary
-from megatron_ext.model.packed_seq import make_segments, to_device
+from megatron_ext.model.loss import FusedLinearCrossEntropy, TokenScores, VocabShard, mark_as_backward_root
+from megatron_ext.model.packed_seq import make_packed_seq_info, to_device
 from megatron_ext.model.parallel import ParallelState
 from midtrain_common.errors import MidtrainError
 from recipes.schema.training import RuntimeConfig
 
-VOCABULARY_MULTIPLE = 128
+VOCAB_SIZE_DIVISIBLE_BY = 128
 
 
-def uses_te(execution: RuntimeConfig) -> bool:
-    available = torch.cuda.is_available() and importlib.util.find_spec("transformer_engine") is not None
-    if execution.backend == "transformer_engine" and not available:
+def uses_te(runtime: RuntimeConfig) -> bool:
+    """Returns whether the layers run on Transformer Engine. It refuses settings that need it where it is missing."""
+    is_available = torch.cuda.is_available() and importlib.util.find_spec("transformer_engine") is not None
+    if runtime.backend == "transformer_engine" and not is_available:
         raise MidtrainError("backend: transformer_engine needs a GPU and that package. Set backend to auto or torch.")
-    # In fp32 its attention cannot take packed documents without a length² mask.
-    engine = available and execution.backend != "torch" and execution.precision != "fp32"
-    if execution.precision == "fp8" and not engine:
+    # In fp32 its attention cannot take packed documents without a [tokens, tokens] mask.
+    use_te = is_available and runtime.backend != "torch" and runtime.precision != "fp32"
+    if runtime.precision == "fp8" and not use_te:
         raise MidtrainError("precision: fp8 needs a GPU and Transformer Engine. Set precision to bf16.")
-    return engine
+    return use_te
 
 
-def transformer_config(architecture: Architecture, execution: RuntimeConfig) -> TransformerConfig:
-    parallel, dtype = execution.parallel, torch.float32 if execution.precision == "fp32" else torch.bfloat16
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+def transformer_config(architecture: Architecture, runtime: RuntimeConfig) -> TransformerConfig:
+    """Returns Megatron's config: the family's fields for the model, and the recipe's for how it is run."""
+    layout = runtime.parallel
+    dtype = torch.float32 if runtime.precision == "fp32" else torch.bfloat16
+    optional_fields: dict[str, Any] = {}
+    if runtime.recompute:
+        optional_fields |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if runtime.precision == "fp8":
+        # Per-tensor current scaling keeps no amax history, so a checkpoint needs nothing from it.
+        optional_fields |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
     return TransformerConfig(
-        num_layers=architecture.layers,
-        hidden_size=architecture.hidden,
-        ffn_hidden_size=architecture.ffn,
-        num_attention_heads=architecture.heads,
-        num_query_groups=architecture.kv_heads,
-        kv_channels=architecture.head_dim,
-        normalization="RMSNorm",
-        layernorm_epsilon=architecture.norm_eps,
-        qk_layernorm=architecture.family.qk_norm == "head",
-        gated_linear_unit=True,
-        activation_func=nn.functional.silu,
+        **architecture.spec.transformer_config(architecture),
+        **optional_fields,
         gradient_accumulation_fusion=True,
-        add_bias_linear=False,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
         perform_initialization=False,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
-        tensor_model_parallel_size=parallel.tensor,
-        pipeline_model_parallel_size=parallel.pipeline,
-        context_parallel_size=parallel.context,
-        sequence_parallel=parallel.sequence and parallel.tensor > 1,
-        # Gradients are divided once, by the whole batch's count, however unevenly padding falls on ranks.
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        context_parallel_size=layout.context,
+        sequence_parallel=layout.sequence and layout.tensor > 1,
+        # Gradients are divided once, by the global batch's token count, however unevenly padding falls on ranks.
         calculate_per_token_loss=True,
         finalize_model_grads_func=finalize_model_grads,
-        **(recompute if execution.recompute else {}),
-        # Current scaling keeps no history, so a checkpoint needs nothing from it.
-        **({"fp8": "hybrid", "fp8_recipe": "tensorwise"} if execution.precision == "fp8" else {}),
     )
 
 
 class LMHead(nn.Module):
-    """Holds the output weight too: an overlapped gather waits for a parameter when a module that holds it is called."""
+    """The output layer and the loss, in place of calling Megatron's `output_layer`.
 
-    def __init__(self, weight: nn.Parameter, vocabulary: Vocabulary, sequence_parallel: bool) -> None:
+    It registers that layer's weight as its own too: with `overlap_param_gather`, a parameter's all-gather is waited for
+    when a module that holds it is called.
+    """
+
+    def __init__(self, weight: nn.Parameter, vocab: VocabShard, sequence_parallel: bool) -> None:
         super().__init__()
-        self.weight, self.vocabulary, self.sequence_parallel = weight, vocabulary, sequence_parallel
+        self.weight = weight
+        self.vocab = vocab
+        self.sequence_parallel = sequence_parallel
 
-    def whole(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, labels: Tensor, z_loss_coeff: float) -> tuple[Tensor, TokenScores]:
+        """Returns the summed loss and each token's scores. `labels` is [tokens].
+
+        `hidden` is [tokens, 1, hidden_size], or [tokens / tp, 1, hidden_size] under sequence parallelism.
+        """
         if self.sequence_parallel:
-            return tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True)[:, 0]
-        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden)[:, 0]
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        loss, scores = FusedLinearCrossEntropy.apply(
+            hidden[:, 0], self.weight, labels, self.vocab, z_loss_coeff, torch.is_grad_enabled()
+        )
+        return loss, TokenScores(*scores)
 
-    def forward(self, hidden: Tensor, labels: Tensor, z_loss_coeff: float) -> tuple[Tensor, Scores]:
-        settings = (self.vocabulary, z_loss_coeff, torch.is_grad_enabled())
-        loss, scores = FusedLinearCrossEntropy.apply(self.whole(hidden), self.weight, labels, settings)
-        return loss, Scores(*scores)
 
+class PackedGPTModel(GPTModel):
+    """This rank's shard of the model. Its weights are uninitialized until a checkpoint is loaded."""
 
-class Model(GPTModel):
-    def __init__(self, architecture: Architecture, execution: RuntimeConfig, world: ParallelState) -> None:
-        multiple = math.lcm(VOCABULARY_MULTIPLE, world.tp_size)
+    def __init__(self, architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> None:
+        multiple = math.lcm(VOCAB_SIZE_DIVISIBLE_BY, parallel.tp_size)
         super().__init__(
-            transformer_config(architecture, execution),
-            block_spec(architecture, architecture.layers // execution.parallel.pipeline, uses_te(execution)),
-            vocab_size=-(-architecture.vocab // multiple) * multiple,
+            transformer_config(architecture, runtime),
+            block_spec(architecture, architecture.num_layers // runtime.parallel.pipeline, uses_te(runtime)),
+            vocab_size=math.ceil(architecture.vocab_size / multiple) * multiple,
             max_sequence_length=architecture.max_length,
-            pre_process=world.first_stage,
-            post_process=world.last_stage,
-            share_embeddings_and_output_weights=architecture.tied,
-            # Megatron has one rotation for all layers, so attention applies its own.
+            pre_process=parallel.is_first_pp_stage,
+            post_process=parallel.is_last_pp_stage,
+            share_embeddings_and_output_weights=architecture.tied_embeddings,
+            # Megatron has one RoPE for all layers, so attention applies its own.
             position_embedding_type="none",
         )
-        self.architecture, self.world = architecture, world
-        if world.last_stage:
-            weight = self.shared_embedding_or_output_weight() if architecture.tied else self.output_layer.weight
-            first = world.tp_rank * len(weight)
-            group = parallel_state.get_tensor_model_parallel_group()
-            vocabulary = Vocabulary(
-                first, max(architecture.vocab - first, 0), group, architecture.tied and world.first_stage
+        self.architecture = architecture
+        self.parallel = parallel
+        if parallel.is_last_pp_stage:
+            is_tied = architecture.tied_embeddings
+            weight = self.shared_embedding_or_output_weight() if is_tied else self.output_layer.weight
+            vocab_start = parallel.tp_rank * len(weight)
+            vocab = VocabShard(
+                start=vocab_start,
+                num_real_rows=max(architecture.vocab_size - vocab_start, 0),
+                tp_group=parallel_state.get_tensor_model_parallel_group(),
+                is_shared_with_embedding=is_tied and parallel.is_first_pp_stage,
             )
-            self.head = LMHead(weight, vocabulary, self.config.sequence_parallel)
+            self.head = LMHead(weight, vocab, self.config.sequence_parallel)
 
-    def own_part(self, row: PackedBatch) -> slice:
-        """The tokens of this context-parallel rank."""
-        size = len(row.tokens) // self.world.cp_size
-        return slice(self.world.cp_rank * size, (self.world.cp_rank + 1) * size)
+    def cp_slice(self, batch: PackedBatch) -> slice:
+        """Returns the contiguous range of a micro-batch's tokens that this context-parallel rank holds."""
+        size = len(batch.tokens) // self.parallel.cp_size
+        return slice(self.parallel.cp_rank * size, (self.parallel.cp_rank + 1) * size)
 
-    def through(self, row: PackedBatch, finish: Callable[[Tensor], Tensor], wrapper: nn.Module | None = None) -> Tensor:
-        """Run this pipeline stage. The last one hands its hidden states to `finish`."""
-        return (wrapper or self)(
-            to_device(row.tokens[self.own_part(row)]).long()[None],
-            None,
-            None,
-            packed_seq_params=make_segments(row.cu_seqlens, self.architecture, self.own_part(row)),
-            output_processor=lambda hidden_states, **_: finish(hidden_states),
+    def forward_stage(self, module: nn.Module, batch: PackedBatch, output_fn: Callable[[Tensor], Tensor]) -> Tensor:
+        """Runs this pipeline stage on one micro-batch, through `module`: this model or its DDP wrapper.
+
+        It returns the stage's hidden states, or on the last stage `output_fn` of them, after the final norm.
+        """
+        cp_slice = self.cp_slice(batch)
+        return module(
+            input_ids=to_device(batch.tokens[cp_slice]).long()[None],
+            position_ids=None,
+            attention_mask=None,
+            packed_seq_params=make_packed_seq_info(batch.cu_seqlens, self.architecture, cp_slice),
+            output_processor=lambda hidden_states, **_: output_fn(hidden_states),
         )
 
-    def run(
-        self, rows: Sequence[PackedBatch], z_loss_coeff: float = 0.0, trainable: nn.Module | None = None
-    ) -> list[Scores]:
-        """Scores for this rank's part of each row, on the last pipeline stage.
+    def forward_backward(
+        self, micro_batches: Sequence[PackedBatch], z_loss_coeff: float = 0.0, ddp_model: nn.Module | None = None
+    ) -> list[TokenScores]:
+        """Runs Megatron's pipeline schedule. The last stage returns the scores of its tokens of each micro-batch.
 
-        With `trainable`, Megatron's data-parallel wrapper of this model, it also leaves the mean loss's gradient.
+        Without `ddp_model` it is forward-only. With it, the gradient of the global batch's mean loss is left in each
+        parameter's `main_grad`.
         """
-        scored: list[Scores] = []
+        all_scores: list[TokenScores] = []
 
-        def forward(queue: Iterator[PackedBatch], wrapper: nn.Module) -> tuple[Tensor, Any]:
-            row = next(queue)
-            labels = row.labels[self.own_part(row)]
-            divisor = (labels != IGNORE_INDEX).sum(keepdims=True) + row.filtered_tokens * (self.world.cp_rank == 0)
+        def forward_step(data_iterator: Iterator[PackedBatch], module: nn.Module) -> tuple[Tensor, Callable]:
+            batch = next(data_iterator)
+            labels = batch.labels[self.cp_slice(batch)]
+            num_tokens = (labels != IGNORE_INDEX).sum(keepdims=True)
+            if self.parallel.cp_rank == 0:
+                num_tokens += batch.filtered_tokens
 
-            def finish(hidden: Tensor) -> Tensor:
+            def summed_loss(hidden: Tensor) -> Tensor:
                 loss, scores = self.head(hidden, to_device(labels).long(), z_loss_coeff)
-                scored.append(scores)
+                all_scores.append(scores)
                 return loss
 
-            return self.through(row, finish, wrapper), lambda loss: (loss, to_device(divisor)[0].int(), {})
+            def loss_func(loss: Tensor) -> tuple[Tensor, Tensor, dict]:
+                # Under other settings, Megatron's schedule scales the loss after this.
+                if self.config.calculate_per_token_loss and self.config.grad_scale_func is None:
+                    mark_as_backward_root(loss)
+                return loss, to_device(num_tokens)[0].int(), {}
 
-        with torch.set_grad_enabled(trainable is not None):
+            return self.forward_stage(module, batch, summed_loss), loss_func
+
+        with torch.set_grad_enabled(ddp_model is not None):
             get_forward_backward_func()(
-                forward_step_func=forward,
-                data_iterator=iter(rows),
-                model=[trainable or self],
-                num_microbatches=len(rows),
-                seq_length=len(rows[0].tokens),
+                forward_step_func=forward_step,
+                data_iterator=iter(micro_batches),
+                model=[ddp_model or self],
+                num_microbatches=len(micro_batches),
+                seq_length=len(micro_batches[0].tokens),
                 micro_batch_size=1,
-                forward_only=trainable is None,
+                forward_only=ddp_model is None,
             )
-        return scored
+        return all_scores

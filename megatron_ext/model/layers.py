@@ -1,7 +1,10 @@
-"""A decoder layer of any family, as a Megatron spec. Parameters have the same names on either back end."""
+"""The modules that decoder layers are made of, and their Megatron specs. Parameter names are the same on each back end.
+
+Attention and the MLP subclass Megatron's for their linear layers, and replace `forward`.
+"""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -19,73 +22,99 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.sizes import ModelSizes
 from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
 from megatron_ext.model.packed_seq import PackedSeqInfo
-from megatron_ext.model.parallel import device
-from megatron_ext.ops.rope import apply_rope
+from megatron_ext.model.parallel import current_device
+from megatron_ext.ops.rope import CosSin, apply_rope
 
 
 class RMSNorm(nn.Module):
-    """Megatron's own fallback refuses sequence parallelism."""
+    """An RMS norm for the torch back end. Megatron's own fallback refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.eps, self.weight = eps, nn.Parameter(torch.ones(hidden_size, device=device(), dtype=config.params_dtype))
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(hidden_size, device=current_device(), dtype=config.params_dtype))
+        # With this attribute, Megatron sums the weight's gradient over the tensor-parallel ranks.
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return fused.normalized(hidden, self.weight, self.eps)
+        return fused.rms_norm(hidden, self.weight, self.eps)
 
 
 class QKNormWeight(nn.Module):
-    """The weight of a QK-norm. It is fetched by a call, since that is when an overlapped gather waits for it."""
+    """The weight of a QK-norm, which attention applies itself, fused with RoPE.
+
+    Calling the module returns the weight: with `overlap_param_gather`, that call is what waits for its all-gather.
+    """
 
     def __init__(self, config: TransformerConfig, hidden_size: int, **_: Any) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(hidden_size, device=device(), dtype=config.params_dtype))
+        self.weight = nn.Parameter(torch.ones(hidden_size, device=current_device(), dtype=config.params_dtype))
 
     def forward(self) -> Tensor:
         return self.weight
 
 
-def norm_across_ranks(heads: Tensor, gain: Tensor, config: TransformerConfig) -> Tensor:
-    """An RMS norm across all heads, although each tensor-parallel rank holds only some of them."""
-    flat = heads.flatten(-2)
-    own = flat.float().square().mean(-1, keepdim=True) / config.tensor_model_parallel_size
+def rms_norm_across_tp_ranks(states: Tensor, weight: Tensor, config: TransformerConfig) -> Tensor:
+    """Applies an RMS norm over all heads to [tokens, heads / tp, head_dim]. `weight` covers this rank's heads."""
+    flat = states.flatten(-2)
+    local_share = flat.float().square().mean(-1, keepdim=True) / config.tensor_model_parallel_size
     # Every rank uses the sum, so its gradient is summed too.
-    mean_square = copy_to_tensor_model_parallel_region(reduce_from_tensor_model_parallel_region(own))
-    return (flat * torch.rsqrt(mean_square + config.layernorm_epsilon) * gain).to(heads.dtype).view(heads.shape)
+    mean_square = copy_to_tensor_model_parallel_region(reduce_from_tensor_model_parallel_region(local_share))
+    return (flat * torch.rsqrt(mean_square + config.layernorm_epsilon) * weight).to(states.dtype).view(states.shape)
 
 
-class Attention(SelfAttention):
-    """Megatron's projections, with the split, the QK-norm and each layer's own RoPE done in one pass."""
+def apply_linear(linear: nn.Module, inputs: Tensor) -> Tensor:
+    """Applies one of Megatron's linear layers, and adds the bias that it returns separately under `skip_bias_add`."""
+    output, bias = linear(inputs)
+    return output if bias is None else output + bias
 
-    def __init__(self, config: TransformerConfig, *args: Any, post_norm: Any, projection_norm: bool, **kwargs: Any):
+
+class PackedSelfAttention(SelfAttention):
+    """Megatron's attention projections, with the QKV split, the QK-norm and this layer's RoPE fused into one pass.
+
+    `post_norm` is the class of the norm on the output, or `IdentityOp`. `norm_all_heads` adds OLMo's QK-norm, which
+    spans all heads; a QK-norm on each head comes through Megatron's `q_layernorm` and `k_layernorm`.
+    """
+
+    def __init__(self, config: TransformerConfig, *args: Any, post_norm: Any, norm_all_heads: bool, **kwargs: Any):
         super().__init__(config, *args, **kwargs)
         self.post_norm = post_norm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
-        # Not under Megatron's name q_layernorm: it sums that one's gradient as if every rank held a copy.
-        size = config.kv_channels
-        self.q_norm = QKNormWeight(config, self.num_attention_heads_per_partition * size) if projection_norm else None
-        self.k_norm = QKNormWeight(config, self.num_query_groups_per_partition * size) if projection_norm else None
-
-    def _inputs(self, mixed: Tensor, table: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        config, groups = self.config, self.num_query_groups_per_partition
-        q_norm, k_norm = self.q_norm or self.q_layernorm, self.k_norm or self.k_layernorm
-        gains = (q_norm and q_norm(), k_norm and k_norm())
-        if not self.q_norm or config.tensor_model_parallel_size == 1:
-            return fused.attention_inputs(mixed, groups, gains, config.layernorm_epsilon, table)
-        query, key, value = fused.split_heads(mixed, groups, config.kv_channels)
-        query, key = norm_across_ranks(query, gains[0], config), norm_across_ranks(key, gains[1], config)
-        return apply_rope(query, *table), apply_rope(key, *table), value
+        # These are sharded by head. Under the name q_layernorm, Megatron would sum their gradients as if replicated.
+        q_size = self.num_attention_heads_per_partition * config.kv_channels
+        kv_size = self.num_query_groups_per_partition * config.kv_channels
+        self.q_norm = QKNormWeight(config, q_size) if norm_all_heads else None
+        self.k_norm = QKNormWeight(config, kv_size) if norm_all_heads else None
 
     def forward(self, hidden: Tensor, *, packed_seq_params: PackedSeqInfo, **_: Any) -> tuple[Tensor, None]:
-        inputs = self._inputs(self.linear_qkv(hidden)[0], packed_seq_params.rotations[self.core_attention.kind])
-        attended = self.core_attention(*inputs, packed_seq_params)
-        return self.post_norm(self.linear_proj(attended[:, None])[0]), None
+        """Takes [tokens, 1, hidden_size]. Returns the same shape, and None for the bias that Megatron expects."""
+        cos_sin = packed_seq_params.cos_sin_by_layer_type[self.core_attention.layer_type]
+        query, key, value = self._query_key_value(apply_linear(self.linear_qkv, hidden), cos_sin)
+        context = self.core_attention(query, key, value, packed_seq_params)
+        return self.post_norm(apply_linear(self.linear_proj, context[:, None])), None
+
+    def _query_key_value(self, mixed_qkv: Tensor, cos_sin: CosSin) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns each as [tokens, heads / tp, head_dim], with the QK-norm and RoPE applied."""
+        config = self.config
+        num_groups = self.num_query_groups_per_partition
+        if self.q_norm and self.k_norm and config.tensor_model_parallel_size > 1:
+            query, key, value = fused.split_qkv(mixed_qkv, num_groups, config.kv_channels)
+            query = rms_norm_across_tp_ranks(query, self.q_norm(), config)
+            key = rms_norm_across_tp_ranks(key, self.k_norm(), config)
+            return apply_rope(query, *cos_sin), apply_rope(key, *cos_sin), value
+        q_norm = self.q_norm or self.q_layernorm
+        k_norm = self.k_norm or self.k_layernorm
+        q_weight = q_norm() if q_norm else None
+        k_weight = k_norm() if k_norm else None
+        return fused.attention_inputs(mixed_qkv, num_groups, q_weight, k_weight, config.layernorm_epsilon, cos_sin)
 
 
 class SwiGLUMLP(MLP):
+    """Megatron's MLP with a compiled SwiGLU. `post_norm` is the class of the norm on the output, or `IdentityOp`."""
+
     def __init__(
         self, config: TransformerConfig, submodules: MLPSubmodules, post_norm: Any, pg_collection: Any, **_: Any
     ):
@@ -93,44 +122,68 @@ class SwiGLUMLP(MLP):
         self.post_norm = post_norm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        return self.post_norm(self.linear_fc2(fused.gated(self.linear_fc1(hidden)[0]))[0]), None
+        """Takes [tokens, 1, hidden_size]. Returns the same shape, and None for the bias that Megatron expects."""
+        activations = fused.swiglu(apply_linear(self.linear_fc1, hidden))
+        return self.post_norm(apply_linear(self.linear_fc2, activations)), None
 
 
-def spec_provider(engine: bool) -> Any:
-    if not engine:
-        return LocalSpecProvider()
-    from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+class BackendLayerBuilder:
+    """The `LayerBuilder` that a family's `layer_spec` is given, for torch or for Transformer Engine."""
 
-    return TESpecProvider()
+    def __init__(self, sizes: ModelSizes, use_te: bool) -> None:
+        self.sizes = sizes
+        if use_te:
+            from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+            self.provider = TESpecProvider()
+            self.norm = self.provider.layer_norm(rms_norm=True)
+            self.te_attention_class = self.provider.core_attention()
+        else:
+            self.provider = LocalSpecProvider()
+            self.norm = RMSNorm
+            self.te_attention_class = None
+
+    def attention(self, *, post_norm: bool = False, qk_norm: Literal["per_head", "all_heads"] | None = None) -> Any:
+        per_head_norm = QKNormWeight if qk_norm == "per_head" else None
+        return ModuleSpec(
+            module=PackedSelfAttention,
+            params={
+                "attn_mask_type": AttnMaskType.causal,
+                "post_norm": self._norm_if(post_norm),
+                "norm_all_heads": qk_norm == "all_heads",
+            },
+            submodules=SelfAttentionSubmodules(
+                linear_qkv=self.provider.column_parallel_linear(),
+                core_attention=partial(CoreAttention, self.sizes, self.te_attention_class),
+                linear_proj=self.provider.row_parallel_linear(),
+                q_layernorm=per_head_norm,
+                k_layernorm=per_head_norm,
+            ),
+        )
+
+    def mlp(self, *, post_norm: bool = False) -> Any:
+        submodules = MLPSubmodules(
+            linear_fc1=self.provider.column_parallel_linear(), linear_fc2=self.provider.row_parallel_linear()
+        )
+        return partial(SwiGLUMLP, submodules=submodules, post_norm=self._norm_if(post_norm))
+
+    def layer(self, attention: Any, mlp: Any, *, pre_norm: bool) -> ModuleSpec:
+        submodules = TransformerLayerSubmodules(
+            input_layernorm=self._norm_if(pre_norm),
+            self_attention=attention,
+            self_attn_bda=get_bias_dropout_add,
+            pre_mlp_layernorm=self._norm_if(pre_norm),
+            mlp=mlp,
+            mlp_bda=get_bias_dropout_add,
+        )
+        return ModuleSpec(module=TransformerLayer, submodules=submodules)
+
+    def _norm_if(self, is_wanted: bool) -> Any:
+        return self.norm if is_wanted else IdentityOp
 
 
-def block_spec(architecture: Architecture, layers: int, engine: bool) -> TransformerBlockSubmodules:
-    family, provider = architecture.family, spec_provider(engine)
-    norm = provider.layer_norm(rms_norm=True) if engine else RMSNorm
-    before, after = (IdentityOp, norm) if family.norm_after else (norm, IdentityOp)
-    head_norm = QKNormWeight if family.qk_norm == "head" else None
-    column, row = provider.column_parallel_linear(), provider.row_parallel_linear()
-    attention = ModuleSpec(
-        module=Attention,
-        params={
-            "attn_mask_type": AttnMaskType.causal,
-            "post_norm": after,
-            "projection_norm": family.qk_norm == "projection",
-        },
-        submodules=SelfAttentionSubmodules(
-            linear_qkv=column,
-            core_attention=partial(CoreAttention, architecture, provider.core_attention() if engine else None),
-            linear_proj=row,
-            q_layernorm=head_norm,
-            k_layernorm=head_norm,
-        ),
-    )
-    submodules = TransformerLayerSubmodules(
-        input_layernorm=before,
-        self_attention=attention,
-        self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=before,
-        mlp=partial(SwiGLUMLP, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row), post_norm=after),
-        mlp_bda=get_bias_dropout_add,
-    )
-    return TransformerBlockSubmodules([ModuleSpec(module=TransformerLayer, submodules=submodules)] * layers, norm)
+def block_spec(architecture: Architecture, num_local_layers: int, use_te: bool) -> TransformerBlockSubmodules:
+    """Returns the spec of one pipeline stage's `TransformerBlock`: the family's layers, and the final norm."""
+    builder = BackendLayerBuilder(architecture, use_te)
+    layer_spec = architecture.spec.layer_spec(architecture, builder)
+    return TransformerBlockSubmodules([layer_spec] * num_local_layers, builder.norm)

@@ -1,4 +1,4 @@
-"""This rank's place among the others."""
+"""Megatron's `parallel_state` for the length of one job, and this rank's place in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,76 +15,87 @@ from midtrain_common.errors import Stopped
 from recipes.schema.training import RuntimeConfig
 
 
-def device() -> torch.device:
+def current_device() -> torch.device:
+    """Returns this rank's GPU, or the CPU if there is none."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class ParallelState:
+    """This rank's index in, and the size of, the world and its data-, tensor- and context-parallel groups."""
+
     rank: int
-    ranks: int
+    world_size: int
     dp_rank: int
     dp_size: int
     tp_rank: int
     tp_size: int
     cp_rank: int
     cp_size: int
-    first_stage: bool
-    last_stage: bool
+    is_first_pp_stage: bool
+    is_last_pp_stage: bool
 
     @property
     def reports_loss(self) -> bool:
-        """True on one rank for each token."""
-        return self.last_stage and self.tp_rank == 0
+        """Whether this rank's per-token losses count. For each token, that is true on exactly one rank."""
+        return self.is_last_pp_stage and self.tp_rank == 0
 
-    def gather(self, value: Any) -> list[Any]:
-        gathered: list[Any] = [None] * self.ranks
+    def all_gather_object[Value](self, value: Value) -> list[Value]:
+        """Returns every rank's value, in rank order."""
+        gathered: list[Any] = [None] * self.world_size
         dist.all_gather_object(gathered, value)
         return gathered
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sums the tensor over all ranks, in place, and returns it."""
         dist.all_reduce(tensor)
         return tensor
 
 
 @contextmanager
-def model_parallel(execution: RuntimeConfig) -> Iterator[ParallelState]:
-    parallel, lasting = execution.parallel, set(dist.distributed_c10d._world.pg_map)
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=execution.timeout))
+def model_parallel(runtime: RuntimeConfig) -> Iterator[ParallelState]:
+    """Initializes Megatron's process groups and RNG tracker for a layout, and destroys the groups afterwards."""
+    layout = runtime.parallel
+    earlier_groups = set(dist.distributed_c10d._world.pg_map)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=runtime.timeout))
     parallel_state.initialize_model_parallel(
-        parallel.tensor,
-        parallel.pipeline,
-        context_parallel_size=parallel.context,
-        distributed_timeout_minutes=execution.timeout / 60,
+        layout.tensor,
+        layout.pipeline,
+        context_parallel_size=layout.context,
+        distributed_timeout_minutes=runtime.timeout / 60,
     )
     model_parallel_cuda_manual_seed(0, force_reset_rng=True)
     try:
         yield ParallelState(
             rank=dist.get_rank(),
-            ranks=dist.get_world_size(),
+            world_size=dist.get_world_size(),
             dp_rank=parallel_state.get_data_parallel_rank(),
             dp_size=parallel_state.get_data_parallel_world_size(),
             tp_rank=parallel_state.get_tensor_model_parallel_rank(),
-            tp_size=parallel.tensor,
+            tp_size=layout.tensor,
             cp_rank=parallel_state.get_context_parallel_rank(),
-            cp_size=parallel.context,
-            first_stage=parallel_state.is_pipeline_first_stage(),
-            last_stage=parallel_state.is_pipeline_last_stage(),
+            cp_size=layout.context,
+            is_first_pp_stage=parallel_state.is_pipeline_first_stage(),
+            is_last_pp_stage=parallel_state.is_pipeline_last_stage(),
         )
     except Stopped:
-        # The ranks stop together. After any other error, one of them may never reach the barrier.
-        release_groups(lasting)
+        # The ranks stop together, so all of them reach the barrier.
+        destroy_groups(keep=earlier_groups)
         raise
     except BaseException:
+        # Another rank may never reach the barrier. The pool kills all of them after an error.
         parallel_state.destroy_model_parallel()
         raise
-    release_groups(lasting)
+    destroy_groups(keep=earlier_groups)
 
 
-def release_groups(lasting: set[dist.ProcessGroup]) -> None:
-    """Megatron only forgets its groups. A rank that runs many stages would keep all their sockets and GPU buffers."""
+def destroy_groups(keep: set[dist.ProcessGroup]) -> None:
+    """Destroys every process group but those in `keep`.
+
+    Megatron only forgets its groups, so a rank that runs many stages would keep all their sockets and GPU buffers.
+    """
     parallel_state.destroy_model_parallel()
     dist.barrier()
     for group in list(dist.distributed_c10d._world.pg_map):
-        if group not in lasting:
+        if group not in keep:
             dist.destroy_process_group(group)

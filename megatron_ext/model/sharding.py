@@ -1,4 +1,4 @@
-"""Where each of this rank's parameters lies in the whole model."""
+"""Where each of this rank's parameters lies in the unsharded model, for loading and saving in any layout."""
 
 import re
 from collections.abc import Iterator
@@ -7,91 +7,128 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from megatron_ext.checkpoint.formats.megatron_names import LAYERS, Kind, ParamMapping, fused_tensors
+from megatron_ext.checkpoint.formats.megatron_names import (
+    EMBEDDING_KEY,
+    HEAD_KEY,
+    LAYERS_PREFIX,
+    ParamMapping,
+    StateKind,
+    param_mappings,
+)
 from megatron_ext.checkpoint.reader import CheckpointReader
-from megatron_ext.model.gpt import Model
+from megatron_ext.model.gpt import PackedGPTModel
 
-# Checkpoints file these two norms under the linear layer that Transformer Engine can fuse them with.
-CHECKPOINT_NAMES = {
+# Megatron's checkpoints file these two norms under the linear layer that Transformer Engine can fuse them with.
+CHECKPOINT_KEY_BY_NAME = {
     "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
     "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
 }
 
 
 @dataclass(frozen=True)
-class Box:
-    """A rectangle of a whole tensor, and the elements of the flattened local parameter that hold it."""
+class Block:
+    """A rectangle of an unsharded parameter, and the elements of the flattened local parameter that hold it."""
 
     local: slice
-    row: int
-    rows: int
-    column: int
-    columns: int
+    first_row: int
+    num_rows: int
+    first_column: int
+    num_columns: int
 
 
 @dataclass(frozen=True)
 class ParamShard:
-    parameter: nn.Parameter
-    fused: ParamMapping
-    row_starts: tuple[int, ...]
-    """The local rows are this many equal runs, each starting at one of these rows of the whole."""
-    column_start: int
-    whole_rows: int
-    """With vocabulary padding."""
-    is_copy: bool
-    """Whether another tensor or pipeline rank holds the same values, and saves them."""
+    """One of this rank's parameters, and its place in the unsharded one. A vector counts as a single column."""
 
-    def boxes(self, start: int, end: int) -> Iterator[Box]:
-        """Elements start..end, which may begin and end inside a row, as rectangles."""
+    parameter: nn.Parameter
+    mapping: ParamMapping
+    row_starts: tuple[int, ...]
+    """The local rows form equal runs, each starting at one of these unsharded rows. `linear_fc1` has two runs."""
+    column_start: int
+    global_rows: int
+    """The rows of the unsharded parameter, with vocabulary padding."""
+    is_replica: bool
+    """Whether another tensor- or pipeline-parallel rank holds the same values, and is the one that saves them."""
+
+    def blocks(self, start: int, end: int) -> Iterator[Block]:
+        """Yields the rectangles that hold the elements `[start, end)` of the flattened local parameter.
+
+        The distributed optimizer's ranges may begin and end inside a row. Such a partial row is a block of its own.
+        """
         width = self.parameter[0].numel()
-        run = len(self.parameter) // len(self.row_starts)
+        rows_per_run = len(self.parameter) // len(self.row_starts)
         while start < end:
             row, column = divmod(start, width)
-            rows = 0 if column else min((end - start) // width, run - row % run)
-            columns = width if rows else min(width - column, end - start)
-            size = max(rows, 1) * columns
-            whole_row = self.row_starts[row // run] + row % run
-            yield Box(slice(start, start + size), whole_row, max(rows, 1), self.column_start + column, columns)
-            start += size
+            run, row_in_run = divmod(row, rows_per_run)
+            if column == 0 and end - start >= width:
+                num_rows = min((end - start) // width, rows_per_run - row_in_run)
+                num_columns = width
+            else:
+                num_rows = 1
+                num_columns = min(width - column, end - start)
+            local = slice(start, start + num_rows * num_columns)
+            yield Block(local, self.row_starts[run] + row_in_run, num_rows, self.column_start + column, num_columns)
+            start = local.stop
 
-    def read(self, weights: CheckpointReader, kind: Kind, start: int, end: int) -> Tensor:
-        """Those elements, from a checkpoint of any format and layout."""
+    def read(self, reader: CheckpointReader, kind: StateKind, start: int, end: int) -> Tensor:
+        """Returns the elements `[start, end)` of the flattened local parameter, or of its moment, in fp32."""
         pieces = []
-        for box in self.boxes(start, end):
-            rows = weights.read_fused(self.fused, box.row, box.rows, kind).view(box.rows, -1)
-            pieces.append(rows[:, box.column : box.column + box.columns].flatten())
+        for block in self.blocks(start, end):
+            rows = reader.read_megatron_rows(self.mapping, block.first_row, block.num_rows, kind)
+            columns = slice(block.first_column, block.first_column + block.num_columns)
+            pieces.append(rows.view(block.num_rows, -1)[:, columns].flatten())
         return torch.cat(pieces)
 
 
-def placements(model: Model) -> list[ParamShard]:
-    table = {(fused.key, fused.layer): fused for fused in fused_tensors(model.architecture)}
-    rank, found = model.world.tp_rank, []
+def checkpoint_key(model: PackedGPTModel, name: str) -> tuple[str, int | None]:
+    """Returns the checkpoint key of a parameter's local name, and its layer's index in the whole model, if any."""
+    if match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
+        local_layer, name_in_layer = match.groups()
+        key = LAYERS_PREFIX + CHECKPOINT_KEY_BY_NAME.get(name_in_layer, name_in_layer)
+        return key, model.decoder.layers[int(local_layer)].layer_number - 1
+    return name, None
+
+
+def param_shards(model: PackedGPTModel) -> list[ParamShard]:
+    """Returns the shard of each of this rank's parameters. It also sets their `tensor_model_parallel` attribute."""
+    mappings = {(mapping.key, mapping.layer): mapping for mapping in param_mappings(model.architecture)}
+    tp_rank = model.parallel.tp_rank
+    shards = []
     for name, parameter in model.named_parameters():
-        key, layer = name, None
-        if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
-            key = LAYERS + CHECKPOINT_NAMES.get(in_layer[2], in_layer[2])
-            layer = model.decoder.layers[int(in_layer[1])].layer_number - 1
-        tied_copy = key == "output_layer.weight" and model.architecture.tied
-        fused = table["embedding.word_embeddings.weight" if tied_copy else key, layer]
-        rows = len(parameter)
-        starts = {"rows": (rank * rows,), "each_part": tuple(at + rank * rows // 2 for at, _ in fused.placed())}
-        # Megatron marks this while it draws initial weights, which we skip. The gradient norm depends on it.
-        parameter.tensor_model_parallel = fused.split != "none"
-        found.append(
+        key, layer = checkpoint_key(model, name)
+        # With pipeline parallelism, the last stage of a tied model holds a copy of the embedding.
+        is_embedding_copy = key == HEAD_KEY and model.architecture.tied_embeddings
+        mapping = mappings[EMBEDDING_KEY if is_embedding_copy else key, layer]
+        # Megatron sets this while it draws initial weights, which is skipped here.
+        parameter.tensor_model_parallel = mapping.tp_split != "none"
+        shards.append(
             ParamShard(
                 parameter,
-                fused,
-                row_starts=starts.get(fused.split, (0,)),
-                column_start=rank * parameter.shape[1] if fused.split == "columns" else 0,
-                whole_rows=model.vocab_size if fused.is_vocabulary else fused.rows,
-                is_copy=tied_copy or (fused.split == "none" and rank > 0),
+                mapping,
+                row_starts=row_starts(mapping, len(parameter), tp_rank),
+                column_start=tp_rank * parameter.shape[1] if mapping.tp_split == "columns" else 0,
+                global_rows=model.vocab_size if mapping.has_vocab_rows else mapping.num_rows,
+                is_replica=is_embedding_copy or (mapping.tp_split == "none" and tp_rank > 0),
             )
         )
-    return found
+    return shards
+
+
+def row_starts(mapping: ParamMapping, num_local_rows: int, tp_rank: int) -> tuple[int, ...]:
+    """Returns the unsharded row at which each run of a tensor-parallel rank's rows starts."""
+    match mapping.tp_split:
+        case "rows":
+            return (tp_rank * num_local_rows,)
+        case "each_part":
+            rows_per_run = num_local_rows // len(mapping.parts)
+            return tuple(offset + tp_rank * rows_per_run for offset, _ in mapping.parts_with_offsets())
+        case "none" | "columns":
+            return (0,)
 
 
 @torch.no_grad()
-def load_weights(model: Model, weights: CheckpointReader) -> Model:
-    for placed in placements(model):
-        placed.parameter.view(-1).copy_(placed.read(weights, "param", 0, placed.parameter.numel()))
+def load_weights(model: PackedGPTModel, reader: CheckpointReader) -> PackedGPTModel:
+    """Fills a model that has no optimizer from a checkpoint, and returns it. Each rank reads only its own rows."""
+    for shard in param_shards(model):
+        shard.parameter.view(-1).copy_(shard.read(reader, "param", 0, shard.parameter.numel()))
     return model

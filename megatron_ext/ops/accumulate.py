@@ -1,13 +1,18 @@
-"""Adding a weight's gradient straight to its fp32 sum, so that it is never written out on its own."""
+"""Gradient accumulation fusion in plain torch: a weight's gradient is added straight to Megatron's `main_grad`."""
 
 import torch
 from torch import Tensor
 
 
-def add_weight_gradient(inputs: Tensor, slopes: Tensor, total: Tensor) -> None:
-    if inputs.dtype == total.dtype:
-        total.addmm_(slopes.T, inputs)
-    elif total.is_cuda:
-        torch.addmm(total, slopes.T, inputs, out_dtype=total.dtype, out=total)
+def accumulate_weight_grad(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
+    """Adds `grad_output.T @ inputs` to `main_grad`, like Apex's `wgrad_gemm_accum_fp32`.
+
+    `inputs` is [tokens, in_features], `grad_output` is [tokens, out_features], and `main_grad` is
+    [out_features, in_features] in fp32.
+    """
+    if inputs.dtype == main_grad.dtype:
+        main_grad.addmm_(grad_output.T, inputs)
+    elif main_grad.is_cuda:
+        torch.addmm(main_grad, grad_output.T, inputs, out_dtype=main_grad.dtype, out=main_grad)
     else:
-        total.add_(slopes.T @ inputs)
+        main_grad.add_(grad_output.T @ inputs)

@@ -1,60 +1,81 @@
-"""The plainest fp32 model that we can write, to check the real kernels against on the user's own hardware."""
+"""A plain fp32 model with no fused kernel and no parallelism, which the kernel check compares the real one with."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
+from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
 from megatron_ext.ops.rope import apply_rope, rope_cos_sin
 
 
-def awkward_tensors(architecture: Architecture, seed: int = 0) -> dict[str, Tensor]:
-    """Gains away from 1, and attention far from uniform, so that a wrong mask, norm or rotation shows."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+def sensitive_state_dict(architecture: Architecture) -> dict[str, Tensor]:
+    """Returns random weights, by Hugging Face name, under which a wrong mask, norm or RoPE changes the result.
+
+    Norm weights are far from 1, and attention is far from uniform.
+    """
+    rng = torch.Generator().manual_seed(0)
+    state_dict = {}
     for name, shape in architecture.shapes().items():
-        drawn = torch.randn(shape, generator=generator)
-        tensors[name] = 1 + 0.3 * drawn if len(shape) == 1 else drawn * 1.2 / shape[1] ** 0.5
-    return tensors
+        noise = torch.randn(shape, generator=rng)
+        state_dict[name] = 1 + 0.3 * noise if len(shape) == 1 else noise * 1.2 / shape[1] ** 0.5
+    return state_dict
 
 
-def reference_logits(architecture: Architecture, tensors: Mapping[str, Tensor], tokens: Tensor) -> Tensor:
-    """For one document."""
-    positions, family = torch.arange(len(tokens)), architecture.family
+def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalizes [tokens, features] over each run of `len(weight)` features."""
+    runs = inputs.view(len(inputs), -1, len(weight))
+    return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
 
-    def norm(x: Tensor, gain: Tensor) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + architecture.norm_eps) * gain
 
-    def weight(name: str) -> Tensor:
-        return tensors[f"model.layers.{layer}.{name}.weight"]
+@dataclass(frozen=True)
+class PlainLayer:
+    """The `ReferenceLayer` that a family writes its reference with: operations on the weights of one layer."""
 
-    def heads(x: Tensor, side: str) -> Tensor:
-        flat = x @ weight(f"self_attn.{side}_proj").T
-        if side != "v" and family.qk_norm != "none":
-            gain = weight(f"self_attn.{side}_norm")
-            flat = norm(flat.view(len(x), -1, len(gain)), gain)
-        split = flat.view(len(x), -1, architecture.head_dim)
-        return split.repeat_interleave(architecture.heads // split.shape[1], dim=1)
+    architecture: Architecture
+    state_dict: Mapping[str, Tensor]
+    layer: int
 
-    def attention(x: Tensor) -> Tensor:
-        rope = architecture.ropes[architecture.layer_types[layer]]
-        table = rope_cos_sin(rope, architecture.head_dim, positions, torch.full_like(positions, len(tokens)))
-        scores = torch.einsum("qhd,khd->hqk", apply_rope(heads(x, "q"), *table), apply_rope(heads(x, "k"), *table))
-        behind = positions[:, None] - positions
-        unseen = (behind < 0) | (behind >= (architecture.window_of(layer) or len(tokens)))
-        shares = (scores / architecture.head_dim**0.5).masked_fill(unseen, -torch.inf).softmax(-1)
-        return torch.einsum("hqk,khd->qhd", shares, heads(x, "v")).flatten(1) @ weight("self_attn.o_proj").T
+    def linear(self, inputs: Tensor, module: str) -> Tensor:
+        name = layer_prefix(self.layer) + module
+        return torch.nn.functional.linear(
+            inputs, self.state_dict[f"{name}.weight"], self.state_dict.get(f"{name}.bias")
+        )
 
-    def feed_forward(x: Tensor) -> Tensor:
-        return (silu(x @ weight("mlp.gate_proj").T) * (x @ weight("mlp.up_proj").T)) @ weight("mlp.down_proj").T
+    def rms_norm(self, inputs: Tensor, module: str) -> Tensor:
+        weight = self.state_dict[f"{layer_prefix(self.layer)}{module}.weight"]
+        return rms_norm(inputs, weight, self.architecture.norm_eps)
 
-    x = tensors[EMBEDDING][tokens]
-    for layer in range(architecture.layers):  # noqa: B007 (the functions above read it)
-        if family.norm_after:
-            x = x + norm(attention(x), weight("post_attention_layernorm"))
-            x = x + norm(feed_forward(x), weight("post_feedforward_layernorm"))
-        else:
-            x = x + attention(norm(x, weight("input_layernorm")))
-            x = x + feed_forward(norm(x, weight("post_attention_layernorm")))
-    return norm(x, tensors[FINAL_NORM]) @ tensors[EMBEDDING if architecture.tied else HEAD].T
+    def swiglu_mlp(self, inputs: Tensor) -> Tensor:
+        gate = silu(self.linear(inputs, "mlp.gate_proj"))
+        return self.linear(gate * self.linear(inputs, "mlp.up_proj"), "mlp.down_proj")
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        architecture = self.architecture
+        length = len(query)
+        positions = torch.arange(length)
+        rope = architecture.ropes[architecture.layer_types[self.layer]]
+        cos, sin = rope_cos_sin(rope, architecture.head_dim, positions, torch.full_like(positions, length))
+        query = apply_rope(self._query_heads(query), cos, sin)
+        key = apply_rope(self._query_heads(key), cos, sin)
+        scores = torch.einsum("qhd,khd->hqk", query, key) / architecture.head_dim**0.5
+        distance = positions[:, None] - positions
+        is_masked = (distance < 0) | (distance >= (architecture.window_of(self.layer) or length))
+        probs = scores.masked_fill(is_masked, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", probs, self._query_heads(value)).flatten(1)
+
+    def _query_heads(self, projected: Tensor) -> Tensor:
+        """Returns [tokens, num_heads, head_dim], with each key-value head repeated for its query heads."""
+        heads = projected.view(len(projected), -1, self.architecture.head_dim)
+        return heads.repeat_interleave(self.architecture.num_heads // heads.shape[1], dim=1)
+
+
+def reference_logits(architecture: Architecture, state_dict: Mapping[str, Tensor], tokens: Tensor) -> Tensor:
+    """Returns the logits, [tokens, vocab_size], of one document. `state_dict` has Hugging Face names."""
+    hidden = state_dict[EMBEDDING][tokens]
+    for layer in range(architecture.num_layers):
+        hidden = architecture.spec.reference_layer(PlainLayer(architecture, state_dict, layer), hidden)
+    head = state_dict[EMBEDDING if architecture.tied_embeddings else HEAD]
+    return rms_norm(hidden, state_dict[FINAL_NORM], architecture.norm_eps) @ head.T

@@ -1,44 +1,52 @@
-"""Rotation tables. They are computed in fp32 whatever the model's precision, as transformers computes them."""
+"""Rotary position embeddings. They are computed in fp32 whatever the model's precision, as in transformers."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from megatron_ext.config.rope_config import ORIGINAL
-from midtrain_common.files import Json
+from megatron_ext.config.rope_config import ORIGINAL, RopeParameters
+
+CosSin = tuple[Tensor, Tensor]
+"""RoPE's cosines and sines, each [tokens, head_dim / 2]."""
 
 
-def yarn_share(rope: Json, head_dim: int) -> Tensor:
-    """For each frequency, how far it is interpolated: 0 for the fast ones, 1 for the slow."""
+def yarn_ramp(rope: RopeParameters, head_dim: int) -> Tensor:
+    """Returns how far YaRN interpolates each frequency, [head_dim / 2]: 0 for the high ones, and 1 for the low."""
 
-    def pair_with(turns: float) -> float:
-        return head_dim * math.log(rope[ORIGINAL] / (turns * 2 * math.pi)) / (2 * math.log(rope["rope_theta"]))
+    def correction_dim(rotations: float) -> float:
+        """Returns the index of the frequency that turns this many times over the original length."""
+        return head_dim * math.log(rope[ORIGINAL] / (rotations * 2 * math.pi)) / (2 * math.log(rope["rope_theta"]))
 
-    low = max(math.floor(pair_with(rope.get("beta_fast", 32))), 0)
-    high = min(math.ceil(pair_with(rope.get("beta_slow", 1))), head_dim - 1)
+    low = max(math.floor(correction_dim(rope.get("beta_fast", 32))), 0)
+    high = min(math.ceil(correction_dim(rope.get("beta_slow", 1))), head_dim - 1)
     return ((torch.arange(head_dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)
 
 
-def frequencies(rope: Json, head_dim: int, long: bool) -> Tensor:
-    periods = rope["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    plain = 1 / periods
+def compute_inv_freq(rope: RopeParameters, head_dim: int, use_long_factor: bool) -> Tensor:
+    """Returns the scaled inverse frequencies, [head_dim / 2]. `use_long_factor` matters only to LongRoPE."""
+    theta_powers = rope["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    inv_freq = 1 / theta_powers
     match rope["rope_type"]:
         case "linear":
-            return plain / rope["factor"]
+            return inv_freq / rope["factor"]
         case "yarn":
-            kept = 1 - yarn_share(rope, head_dim)
-            return 1 / (rope["factor"] * periods) * (1 - kept) + plain * kept
+            extrapolation = 1 - yarn_ramp(rope, head_dim)
+            return 1 / (rope["factor"] * theta_powers) * (1 - extrapolation) + inv_freq * extrapolation
         case "llama3":
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept = ((rope[ORIGINAL] / (2 * math.pi / plain) - low) / (high - low)).clamp(0, 1)
-            return (1 - kept) * plain / rope["factor"] + kept * plain
+            low = rope["low_freq_factor"]
+            high = rope["high_freq_factor"]
+            wavelength = 2 * math.pi / inv_freq
+            smooth = ((rope[ORIGINAL] / wavelength - low) / (high - low)).clamp(0, 1)
+            return (1 - smooth) * inv_freq / rope["factor"] + smooth * inv_freq
         case "longrope":
-            return 1 / (torch.tensor(rope["long_factor" if long else "short_factor"], dtype=torch.float32) * periods)
-    return plain
+            factors = rope["long_factor"] if use_long_factor else rope["short_factor"]
+            return 1 / (torch.tensor(factors, dtype=torch.float32) * theta_powers)
+    return inv_freq
 
 
-def attention_scaling(rope: Json) -> float:
+def attention_scaling(rope: RopeParameters) -> float:
+    """Returns the factor that cosines and sines are multiplied by, which Megatron calls `mscale`."""
     if "attention_factor" in rope:
         return rope["attention_factor"]
     match rope["rope_type"]:
@@ -49,22 +57,24 @@ def attention_scaling(rope: Json) -> float:
     return 1.0
 
 
-def rope_cos_sin(rope: Json, head_dim: int, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, [tokens, head_dim / 2].
+def rope_cos_sin(rope: RopeParameters, head_dim: int, position_ids: Tensor, document_lengths: Tensor) -> CosSin:
+    """Returns RoPE's cosines and sines, each [tokens, head_dim / 2].
 
-    `lengths` holds the length of each token's document. LongRoPE picks its factors by it, as it would for that
-    document served alone.
+    Both arguments are [tokens]. `document_lengths` holds the length of each token's document: LongRoPE picks its
+    factors by it, as it would for that document served alone.
     """
-    speeds = frequencies(rope, head_dim, long=False).to(positions.device, non_blocking=True)
+    device = position_ids.device
+    inv_freq = compute_inv_freq(rope, head_dim, use_long_factor=False).to(device, non_blocking=True)
     if rope["rope_type"] == "longrope":
-        long_speeds = frequencies(rope, head_dim, long=True).to(positions.device, non_blocking=True)
-        speeds = torch.where(lengths[:, None] > rope[ORIGINAL], long_speeds, speeds)
-    angles = positions[:, None].float() * speeds
+        long_inv_freq = compute_inv_freq(rope, head_dim, use_long_factor=True).to(device, non_blocking=True)
+        inv_freq = torch.where(document_lengths[:, None] > rope[ORIGINAL], long_inv_freq, inv_freq)
+    angles = position_ids[:, None].float() * inv_freq
     return angles.cos() * attention_scaling(rope), angles.sin() * attention_scaling(rope)
 
 
-def apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate [tokens, heads, head_dim], in fp32."""
-    first, second = heads.float().chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+def apply_rope(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates queries or keys, [tokens, heads, head_dim], in fp32. Element i of a head pairs with i + head_dim / 2."""
+    first, second = states.float().chunk(2, dim=-1)
+    cos = cos[:, None]
+    sin = sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(states.dtype)

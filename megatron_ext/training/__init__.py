@@ -1,5 +1,6 @@
-"""The training loop and what serves it."""
+"""The training loop, its optimizer step, checkpointing and callbacks. Importing this package patches Megatron."""
 
 from megatron_ext import patches
 
+# Some patches must be in place before any module of this package imports Megatron.
 patches.apply()

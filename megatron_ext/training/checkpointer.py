@@ -1,117 +1,153 @@
-"""Saving through Megatron's distributed checkpoints, while training goes on.
+"""Saving through Megatron's distributed checkpointing, in a background thread while training goes on.
 
 Each rank writes the elements that it updates, under the keys of Megatron's fully reshardable format. Megatron's own
 way to that format first gathers all of the optimizer's state on every rank.
 """
 
 import shutil
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedTensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from megatron_ext.checkpoint.formats.megatron_names import state_key
-from megatron_ext.checkpoint.record import TOKENIZER, describe_files, describe_model, write_record
+from megatron_ext.checkpoint.formats.megatron_names import optimizer_key
+from megatron_ext.checkpoint.record import (
+    TOKENIZER,
+    CheckpointRecord,
+    FileList,
+    describe_files,
+    describe_model,
+    write_record,
+)
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, prune, saved_steps
 from megatron_ext.job_specs import TrainJob
-from megatron_ext.training.trainer import Trainer
+from megatron_ext.patches import stage_async_save
+from megatron_ext.training.trainer import OptimizerShard, Trainer
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json, fresh_folder, partial_name, publish
+from midtrain_common.files import fresh_folder, partial_name, publish
 
 
-def snapshot(trainer: Trainer) -> list[ShardedTensor]:
-    """Copies in host memory."""
-    layers, shards = trainer.model.architecture.layers, []
-    for one in trainer.slices:
-        placed, fused = one.placement, one.placement.fused
-        if placed.is_copy:
-            continue
-        values = {state_key(fused.key, kind): tensor.to("cpu", copy=True) for kind, tensor in one.state.items()}
-        values[fused.key] = values[state_key(fused.key, "param")].to(placed.parameter.dtype)
-        lead, rank = (() if fused.layer is None else (fused.layer,)), 1 + len(fused.columns)
-        for box in placed.boxes(one.start, one.end):
-            shape = (*(1 for _ in lead), *(box.rows, box.columns)[:rank])
-            for key, flat in values.items():
-                data = flat[box.local.start - one.start : box.local.stop - one.start].view(shape)
-                whole = (*(layers for _ in lead), placed.whole_rows, *fused.columns)
-                offset = (*lead, *(box.row, box.column)[:rank])
-                shards.append(ShardedTensor(key, data, data.dtype, shape, whole, offset, axis_fragmentations=None))
-    return shards
+def sharded_tensors(shard: OptimizerShard, num_layers: int) -> Iterator[ShardedTensor]:
+    """Yields host copies of a shard's model weights, main parameters and moments, one rectangle at a time."""
+    param_shard = shard.param_shard
+    mapping = param_shard.mapping
+    flat_by_key = {optimizer_key(mapping.key, kind): flat.to("cpu", copy=True) for kind, flat in shard.state.items()}
+    flat_by_key[mapping.key] = flat_by_key[optimizer_key(mapping.key, "param")].to(param_shard.parameter.dtype)
+    ndim = 1 + len(mapping.row_shape)
+    for block in param_shard.blocks(shard.start, shard.end):
+        local_shape = (block.num_rows, block.num_columns)[:ndim]
+        global_shape = (param_shard.global_rows, *mapping.row_shape)
+        global_offset = (block.first_row, block.first_column)[:ndim]
+        if mapping.layer is not None:
+            local_shape = (1, *local_shape)
+            global_shape = (num_layers, *global_shape)
+            global_offset = (mapping.layer, *global_offset)
+        for key, flat in flat_by_key.items():
+            data = flat[block.local.start - shard.start : block.local.stop - shard.start].view(local_shape)
+            yield ShardedTensor(
+                key, data, data.dtype, local_shape, global_shape, global_offset, axis_fragmentations=None
+            )
+
+
+def sharded_state_dict(trainer: Trainer, step: int) -> dict[str, object]:
+    """Returns what this rank saves. The files take their keys from the `ShardedTensor`s, not from this dict."""
+    num_layers = trainer.model.architecture.num_layers
+    shards = [shard for shard in trainer.optimizer_shards if not shard.param_shard.is_replica]
+    tensors = [tensor for shard in shards for tensor in sharded_tensors(shard, num_layers)]
+    return {"tensors": dict(enumerate(tensors)), "iteration": step}
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingSave:
+    """A checkpoint whose files are being written."""
+
     step: int
-    record: Json
-    request: Any
-    written: Future[dict[str, list]]
+    record: CheckpointRecord
+    local_files: Future[FileList]
+    """Done when this rank's files are written and checksummed."""
+    finalize_fns: list[Callable[[], None]]
+    """Megatron's collectives that write the index, once every rank's files are there."""
 
 
 class Checkpointer:
+    """Saves a stage's checkpoints, one at a time. All ranks must call `begin` and `finish` together."""
+
     def __init__(self, job: TrainJob, trainer: Trainer) -> None:
-        self.job, self.trainer, self.world = job, trainer, trainer.world
-        self.thread = ThreadPoolExecutor(1)
-        self.pending: Pending | None = None
+        self.job = job
+        self.config = job.feed.settings
+        self.trainer = trainer
+        self.parallel = trainer.parallel
+        self.writer_thread = ThreadPoolExecutor(1)
+        self.pending: PendingSave | None = None
 
     @property
-    def writing(self) -> bool:
-        return self.pending is not None and not self.pending.written.done()
+    def is_writing(self) -> bool:
+        """Whether this rank's thread is still writing, so that `finish` would block."""
+        return self.pending is not None and not self.pending.local_files.done()
 
-    def begin(self, step: int, extra: Json) -> None:
+    def begin(self, step: int, spike_history: list[list[float]]) -> None:
+        """Copies the state to host memory, and starts writing it under a temporary name. It finishes any save first."""
         self.finish()
-        draft = partial_name(checkpoint_path(self.job.folder, step))
-        if self.world.rank == 0:
-            fresh_folder(draft)
+        tmp_dir = partial_name(checkpoint_path(self.job.folder, step))
+        if self.parallel.rank == 0:
+            fresh_folder(tmp_dir)
         dist.barrier()
-        state = {"tensors": dict(enumerate(snapshot(self.trainer))), "iteration": step}
         request = dist_checkpointing.save(
-            state, str(draft), validate_access_integrity=False, async_sharded_save=True, async_strategy="mcore"
+            sharded_state_dict(self.trainer, step),
+            str(tmp_dir),
+            validate_access_integrity=False,
+            async_sharded_save=True,
+            async_strategy="mcore",
         )
-        arguments = list(request.async_fn_args)
-        if request.preload_fn:
-            arguments[1] = request.preload_fn()
+        write_files = stage_async_save(request)
 
-        def write() -> dict[str, list]:
-            if request.async_fn:
-                request.async_fn(*arguments, **request.async_fn_kwargs)
-            return describe_files(draft, draft.glob(f"__{self.world.rank}_*.distcp"))
+        def write_and_checksum() -> FileList:
+            write_files()
+            return describe_files(tmp_dir, tmp_dir.glob(f"__{self.parallel.rank}_*.distcp"))
 
-        record = self.job.record | extra | {"step": step, "adam_step": self.trainer.adam_step}
-        record |= {"stopped_at": step} if step < self.job.feed.settings.steps else {}
-        self.pending = Pending(step, record, request, self.thread.submit(write))
+        record = self.job.record | {"spike_history": spike_history, "step": step, "adam_step": self.trainer.adam_step}
+        if step < self.config.steps:
+            record["stopped_at"] = step
+        self.pending = PendingSave(step, record, self.writer_thread.submit(write_and_checksum), request.finalize_fns)
 
     def finish(self) -> None:
-        """On all ranks together: wait for the files, give the folder its name, and only then prune older ones."""
+        """Waits for the pending save, if any, gives its folder its real name, and only then prunes older ones."""
         if not (pending := self.pending):
             return
-        self.pending, path = None, checkpoint_path(self.job.folder, pending.step)
+        self.pending = None
+        path = checkpoint_path(self.job.folder, pending.step)
         try:
-            own_files = pending.written.result()
-            for finalize in pending.request.finalize_fns:
+            local_files = pending.local_files.result()
+            for finalize in pending.finalize_fns:
                 finalize()
-            files = {name: found for part in self.world.gather(own_files) for name, found in part.items()}
-            if self.world.rank == 0:
+            files: FileList = {}
+            for rank_files in self.parallel.all_gather_object(local_files):
+                files |= rank_files
+            if self.parallel.rank == 0:
                 self._publish(pending, files)
         except (OSError, CheckpointException) as error:
-            free, older = shutil.disk_usage(self.job.folder).free, saved_steps(self.job.folder)
+            free_bytes = shutil.disk_usage(self.job.folder).free
+            resume_step = max(saved_steps(self.job.folder), default=0)
             shutil.rmtree(partial_name(path), ignore_errors=True)
+            cause = f" ({error.strerror})" if isinstance(error, OSError) else ""
             raise MidtrainError(
-                f"Could not write {path}{f' ({error.strerror})' if isinstance(error, OSError) else ''}. The disk had "
-                f"{free / 1e9:.1f} GB free; check it and your quota. "
-                f"The next run resumes from step {max(older, default=0)}."
+                f"Could not write {path}{cause}. The disk had {free_bytes / 1e9:.1f} GB free; check it and your quota. "
+                f"The next run resumes from step {resume_step}."
             ) from None
         dist.barrier()
 
-    def _publish(self, pending: Pending, files: dict[str, list]) -> None:
+    def _publish(self, pending: PendingSave, tensor_files: FileList) -> None:
+        """Adds the tokenizer and the record, renames the folder, and prunes. Only rank 0 calls it."""
         path = checkpoint_path(self.job.folder, pending.step)
-        draft = partial_name(path)
+        tmp_dir = partial_name(path)
         if self.job.tokenizer:
-            shutil.copytree(self.job.tokenizer, draft / TOKENIZER)
-        files |= describe_files(draft, (found for found in draft.rglob("*") if found.suffix != ".distcp"))
-        write_record(draft, pending.record | describe_model(self.job.architecture) | {"files": files})
-        publish(draft, path)
-        prune(self.job.folder, self.job.feed.settings.keep_checkpoints, self.job.needed_steps)
+            shutil.copytree(self.job.tokenizer, tmp_dir / TOKENIZER)
+        other_files = describe_files(tmp_dir, (file for file in tmp_dir.rglob("*") if file.suffix != ".distcp"))
+        record = pending.record | describe_model(self.job.architecture)
+        write_record(tmp_dir, record | {"files": tensor_files | other_files})
+        publish(tmp_dir, path)
+        prune(self.job.folder, self.config.keep_checkpoints, self.job.needed_steps)

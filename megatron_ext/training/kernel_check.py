@@ -1,97 +1,110 @@
-"""A tiny model with a run's features goes through the run's kernels and layout, and through a plain reference."""
+"""The kernel check: a miniature of the model gets its gradient from the run's kernels and from a plain reference."""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, make_batch
-from megatron_ext.checkpoint.reader import TensorReader
+from data_prep.loader.batch import IGNORE_INDEX, make_batch
+from megatron_ext.checkpoint.reader import StateDictReader
 from megatron_ext.config.architecture import Architecture
-from megatron_ext.config.rope_config import FULL
-from megatron_ext.job_specs import KernelCheckJob, Reporter
+from megatron_ext.config.miniature import miniature_config
+from megatron_ext.config.sizes import FULL, SLIDING
+from megatron_ext.job_specs import KernelCheckJob
 from megatron_ext.model.backends import blocked
 from megatron_ext.model.gpt import uses_te
 from megatron_ext.model.packed_seq import LONG_DOCUMENT
-from megatron_ext.model.parallel import ParallelState, device, model_parallel
-from megatron_ext.ops.reference import awkward_tensors, reference_logits
+from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
+from megatron_ext.ops.reference import reference_logits, sensitive_state_dict
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.training import OptimizerSettings, RuntimeConfig
+from midtrain_common.processes import Reporter
+from recipes.schema.training import OptimizerSettings, ParallelConfig, RuntimeConfig
 
-DOCUMENTS = (1, 7, 13, 43)
-# A long document takes another kernel. It is checked apart, since it would drown a fault among short ones.
-WITH_A_LONG_ONE = {"cuda": (5, LONG_DOCUMENT + 37, 9, 13), "cpu": (5, blocked.LENGTHS[37], 9, 13)}
-WINDOW, VOCABULARY, Z_WEIGHT = 4, 251, 1e-2
-# Relative errors of the gradient. A window one token too wide, or no document mask, gives more than 0.5.
+SHORT_SEQLENS = (1, 7, 13, 43)
+# A long document takes another kernel. It is checked separately, since it would drown a fault among short ones.
+SEQLENS_WITH_LONG = {"cuda": (5, LONG_DOCUMENT + 37, 9, 13), "cpu": (5, blocked.SEQLENS[37], 9, 13)}
+WINDOW = 4
+VOCAB_SIZE = 251
+Z_LOSS_COEFF = 1e-2
+TOKENS_MULTIPLE = 80
+"""Each rank's share of the packed sequence is padded to a multiple of this."""
 TOLERANCES = {"fp32": 2e-3, "bf16": 0.1, "fp8": 0.4}
+"""The allowed relative error of the gradient. A window one token too wide, or no document mask, gives over 0.5."""
 
 
-def miniature(architecture: Architecture, execution: RuntimeConfig) -> Architecture:
-    """The same family, head size and RoPE, since those choose the kernels."""
-    parallel = execution.parallel
-    layers, kv_heads = parallel.pipeline * (2 if parallel.pipeline == 1 else 1), 2 * parallel.tensor
-    return architecture.with_config(
-        vocab_size=VOCABULARY,
-        hidden_size=64,
-        intermediate_size=64 * parallel.tensor,
+def miniature_for(architecture: Architecture, layout: ParallelConfig) -> Architecture:
+    """Returns a tiny model that the layout divides. It keeps the head size and RoPE, since those choose the kernels."""
+    num_kv_heads = 2 * layout.tensor
+    heads_per_group = layout.context * min(architecture.num_heads // architecture.num_kv_heads, 2)
+    even_layer_type = SLIDING if SLIDING in architecture.layer_types else FULL
+    config = miniature_config(
+        architecture,
+        ffn_hidden_size=64 * layout.tensor,
         head_dim=architecture.head_dim,
-        num_key_value_heads=kv_heads,
-        num_attention_heads=kv_heads * parallel.context * min(architecture.heads // architecture.kv_heads, 2),
-        num_hidden_layers=layers,
-        layer_types=[FULL if layer % 2 else max(architecture.layer_types) for layer in range(layers)],
-        **({"sliding_window": WINDOW} if architecture.window else {}),
+        num_heads=num_kv_heads * heads_per_group,
+        num_kv_heads=num_kv_heads,
+        layer_types=[FULL if layer % 2 else even_layer_type for layer in range(max(layout.pipeline, 2))],
+        sliding_window=WINDOW,
     )
+    return Architecture.from_config(config | {"vocab_size": VOCAB_SIZE})
 
 
-def reference_gradients(
-    architecture: Architecture, tensors: dict[str, Tensor], documents: list[np.ndarray]
+def reference_grads(
+    architecture: Architecture, state_dict: dict[str, Tensor], documents: list[np.ndarray]
 ) -> dict[str, Tensor]:
-    leaves = {name: tensor.clone().requires_grad_() for name, tensor in tensors.items()}
+    """Returns autograd's gradient of the summed cross-entropy and z-loss, with each document run alone."""
+    params = {name: tensor.clone().requires_grad_() for name, tensor in state_dict.items()}
     for tokens in map(torch.from_numpy, documents):
-        logits = reference_logits(architecture, leaves, tokens)[:-1]
-        loss = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="sum")
-        (loss + Z_WEIGHT * logits.logsumexp(-1).square().sum()).backward()
-    return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+        logits = reference_logits(architecture, params, tokens)[:-1]
+        cross_entropy = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="sum")
+        (cross_entropy + Z_LOSS_COEFF * logits.logsumexp(-1).square().sum()).backward()
+    return {name: param.grad for name, param in params.items() if param.grad is not None}
 
 
 def gradient_error(
-    architecture: Architecture, execution: RuntimeConfig, world: ParallelState, lengths: tuple[int, ...]
+    miniature: Architecture, runtime: RuntimeConfig, parallel: ParallelState, seqlens: tuple[int, ...]
 ) -> float:
-    small = miniature(architecture, execution)
-    # Rounded, so that what is compared is the arithmetic and not the weights.
-    tensors = {name: tensor.bfloat16().float() for name, tensor in awkward_tensors(small).items()}
-    documents = [np.arange(length) * (37 + length) % VOCABULARY for length in lengths]
-    unit = 80 * execution.parallel.sequence_shards
-    row: PackedBatch = make_batch(documents, -(-sum(lengths) // unit) * unit, 0)
-    trainer = Trainer(small, execution, OptimizerSettings(clip=0), world)
-    trainer.load(TensorReader(small, tensors), with_moments=False)
-    trainer.gradients([row, row], Z_WEIGHT)
-    expected, counted = (
-        TensorReader(small, reference_gradients(small, tensors, documents)),
-        int((row.labels != IGNORE_INDEX).sum()),
-    )
-    squares = torch.zeros(2, device=device())
-    for one in trainer.slices:
-        wanted = one.placement.read(expected, "param", one.start, one.end).to(device()) / counted
-        squares += torch.stack([(one.gradient - wanted).square().sum(), wanted.square().sum()])
-    error, size = world.sum(squares).tolist()
-    return (error / size) ** 0.5
+    """Returns `|grad - reference| / |reference|` over all parameters, on packed documents of these lengths."""
+    # The weights are exact in bf16, so that only the arithmetic is compared.
+    state_dict = {name: tensor.bfloat16().float() for name, tensor in sensitive_state_dict(miniature).items()}
+    documents = [np.arange(seqlen) * (37 + seqlen) % VOCAB_SIZE for seqlen in seqlens]
+    multiple = TOKENS_MULTIPLE * runtime.parallel.sequence_shards
+    batch = make_batch(documents, math.ceil(sum(seqlens) / multiple) * multiple, 0)
+    trainer = Trainer(miniature, runtime, OptimizerSettings(clip=0), parallel)
+    trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
+    # Two micro-batches, so that accumulation is checked too. Their mean loss is that of one.
+    trainer.compute_grads([batch, batch], Z_LOSS_COEFF)
+    reference = StateDictReader(miniature, reference_grads(miniature, state_dict, documents))
+    num_labels = int((batch.labels != IGNORE_INDEX).sum())
+    squared_norms = torch.zeros(2, device=current_device())
+    for shard in trainer.optimizer_shards:
+        expected = shard.param_shard.read(reference, "param", shard.start, shard.end).to(current_device()) / num_labels
+        squared_norms += torch.stack([(shard.main_grad - expected).square().sum(), expected.square().sum()])
+    squared_error, squared_reference = parallel.all_reduce(squared_norms).tolist()
+    return (squared_error / squared_reference) ** 0.5
 
 
-def check_kernels(architecture: Architecture, execution: RuntimeConfig, world: ParallelState) -> str:
-    cases = [DOCUMENTS, WITH_A_LONG_ONE[device().type]]
-    error = float(np.max([gradient_error(architecture, execution, world, lengths) for lengths in cases]))
-    allowed = TOLERANCES[execution.precision]
-    maker = "Transformer Engine" if uses_te(execution) else "torch"
-    kernels = f"{maker} kernels in {execution.precision} on {device().type}"
-    if not error <= allowed:
+def check_kernels(architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> str:
+    """Returns a sentence for the user if the gradients agree, and raises if they do not."""
+    device_type = current_device().type
+    miniature = miniature_for(architecture, runtime.parallel)
+    cases = [SHORT_SEQLENS, SEQLENS_WITH_LONG[device_type]]
+    # Unlike Python's max, numpy's keeps a NaN.
+    error = float(np.max([gradient_error(miniature, runtime, parallel, seqlens) for seqlens in cases]))
+    tolerance = TOLERANCES[runtime.precision]
+    backend = "Transformer Engine" if uses_te(runtime) else "torch"
+    kernels = f"{backend} kernels in {runtime.precision} on {device_type}"
+    if not error <= tolerance:
         raise MidtrainError(
             f"The {kernels} disagree with a plain fp32 model: the gradient is off by {error:.2g} of its size, and "
-            f"{allowed} is allowed. Nothing was trained. Try another backend or precision, and please report this."
+            f"{tolerance} is allowed. Nothing was trained. Try another backend or precision, and please report this."
         )
-    return f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {allowed})."
+    return f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {tolerance})."
 
 
-def run_check(job: KernelCheckJob, _link: Reporter) -> str:
-    with model_parallel(job.execution) as world:
-        return check_kernels(job.architecture, job.execution, world)
+def run_check(job: KernelCheckJob, _reporter: Reporter) -> str:
+    """Runs a `KernelCheckJob` on this rank."""
+    with model_parallel(job.runtime) as parallel:
+        return check_kernels(job.architecture, job.runtime, parallel)

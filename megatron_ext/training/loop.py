@@ -1,122 +1,155 @@
-"""One training stage, from its parent or its newest checkpoint to its last step."""
+"""The training loop: one stage, from its parent or its newest checkpoint to its last step."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import torch
 
 from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoader
 from megatron_ext.checkpoint.reader import open_weights
-from megatron_ext.checkpoint.stage_folder import saved_steps
-from megatron_ext.job_specs import Reporter, TrainJob
-from megatron_ext.model.parallel import ParallelState, device, model_parallel
+from megatron_ext.checkpoint.record import CheckpointRecord
+from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, saved_steps
+from megatron_ext.job_specs import TrainJob
+from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
+from megatron_ext.training.callbacks import Callback, default_callbacks
 from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.kernel_check import check_kernels
-from megatron_ext.training.metrics import Log, speed
-from megatron_ext.training.resume import clear_drafts, newest_whole
+from megatron_ext.training.resume import find_resume_checkpoint, remove_partial_checkpoints, verify_parent
 from megatron_ext.training.skip_step import SpikeGuard
-from megatron_ext.training.step import take_step
+from megatron_ext.training.step import train_step
+from megatron_ext.training.throughput import current_gpu_name, throughput
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError, Stopped
-from midtrain_common.files import Json
+from midtrain_common.processes import Reporter
 
 
-def train(job: TrainJob, link: Reporter) -> None:
-    settings = job.feed.settings
-    with model_parallel(settings) as world:
-        if world.rank == 0:
-            clear_drafts(job)
-        own = newest_whole(job, world, link)
-        if own and own.record["step"] == settings.steps:
+def train(job: TrainJob, reporter: Reporter) -> None:
+    """Runs a `TrainJob` on this rank. It returns once the last step's checkpoint is on disk."""
+    config = job.feed.settings
+    with model_parallel(config) as parallel:
+        if parallel.rank == 0:
+            remove_partial_checkpoints(job.folder)
+        resumed = find_resume_checkpoint(job, parallel, reporter)
+        if not resumed:
+            verify_parent(job, parallel)
+        elif resumed.record["step"] == config.steps:
             return
         if torch.cuda.is_available():
-            link.echo(check_kernels(job.architecture, settings, world))
-        trainer, weights = (
-            Trainer(job.architecture, settings, settings.optimizer, world),
-            open_weights(own or job.parent),
-        )
-        trainer.load(weights, with_moments=bool(own) or job.keep_moments)
-        if weights.remark and job.keep_moments:
-            link.echo(weights.remark)
-        Loop(job, trainer, link, own.record if own else {}).run()
+            reporter.echo(check_kernels(job.architecture, config, parallel))
+        trainer = Trainer(job.architecture, config, config.optimizer, parallel)
+        reader = open_weights(resumed or job.parent)
+        trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_moments)
+        if reader.remark and job.keep_moments:
+            reporter.echo(reader.remark)
+        loop = TrainLoop(job, trainer, reporter, resumed.record if resumed else {})
+        loop.run(default_callbacks(job, parallel.rank, loop.resumed_step, reporter))
 
 
-def read_ahead(feed: DataLoader, steps: range, world: ParallelState) -> Iterator[tuple[int, list[PackedBatch]]]:
+def prefetch(data_loader: DataLoader, steps: range, parallel: ParallelState) -> Iterator[tuple[int, list[PackedBatch]]]:
+    """Yields each step with this rank's micro-batches, while a thread reads those of the next step."""
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(feed.micro_batches, steps[0], world.dp_rank, world.dp_size)
+        upcoming = thread.submit(data_loader.micro_batches, steps[0], parallel.dp_rank, parallel.dp_size)
         for step in steps:
-            rows = coming.result()
+            micro_batches = upcoming.result()
             if step < steps[-1]:
-                coming = thread.submit(feed.micro_batches, step + 1, world.dp_rank, world.dp_size)
-            yield step, rows
+                upcoming = thread.submit(data_loader.micro_batches, step + 1, parallel.dp_rank, parallel.dp_size)
+            yield step, micro_batches
 
 
-class Loop:
-    def __init__(self, job: TrainJob, trainer: Trainer, link: Reporter, resumed: Json) -> None:
-        self.job, self.trainer, self.link, self.world = job, trainer, link, trainer.world
-        self.settings, self.feed, self.saver = job.feed.settings, DataLoader(job.feed), Checkpointer(job, trainer)
-        self.first_step = resumed.get("step", 0) + 1
-        self.guard = SpikeGuard(self.settings.optimizer.skip_step, resumed.get("spike_history", ()))
-        self.log = Log(job, self.first_step - 1) if self.world.rank == 0 else None
-        self.last_step_at = self.last_save_at = time.monotonic()
+class TrainLoop:
+    """Takes a stage's remaining steps, saves its checkpoints, and stops when asked. Steps count from 1.
 
-    def run(self) -> None:
-        try:
-            for step, rows in read_ahead(self.feed, range(self.first_step, self.settings.steps + 1), self.world):
-                figures = self._step(step, rows)
-                self._report(step, figures)
+    `resumed` is the record of the stage's own checkpoint that the trainer holds, and empty at the stage's start.
+    """
+
+    def __init__(self, job: TrainJob, trainer: Trainer, reporter: Reporter, resumed: CheckpointRecord) -> None:
+        self.job = job
+        self.config = job.feed.settings
+        self.trainer = trainer
+        self.parallel = trainer.parallel
+        self.reporter = reporter
+        self.data_loader = DataLoader(job.feed)
+        self.checkpointer = Checkpointer(job, trainer)
+        self.resumed_step = resumed.get("step", 0)
+        self.spike_guard = SpikeGuard(self.config.optimizer.skip_step, resumed.get("spike_history", ()))
+        self.callbacks: list[Callback] = []
+        self.last_step_time = 0.0
+        self.last_save_time = 0.0
+
+    def run(self, callbacks: Iterable[Callback]) -> None:
+        """Trains to the last step, or raises `Stopped` after saving. Every callback is closed, however it ends."""
+        with ExitStack() as cleanup:
+            for callback in callbacks:
+                cleanup.callback(callback.on_close)
+                self.callbacks.append(callback)
+            self.last_step_time = time.monotonic()
+            self.last_save_time = self.last_step_time
+            steps = range(self.resumed_step + 1, self.config.steps + 1)
+            for step, micro_batches in prefetch(self.data_loader, steps, self.parallel):
+                metrics = self._metrics_row(step, self._train_step(step, micro_batches))
+                for callback in self.callbacks:
+                    callback.on_step(metrics)
                 self._save_or_stop(step)
-            self.saver.finish()
-        finally:
-            if self.log:
-                self.log.close()
+            self.checkpointer.finish()
 
-    def _step(self, step: int, rows: list[PackedBatch]) -> Json:
-        rate, limits = self.settings.schedule.at(step), self.guard.limits()
-        figures = take_step(self.trainer, rows, self.feed.sources, self.settings.z_loss, rate, limits)
-        if not math.isfinite(figures["loss"] + (grad_norm := figures["grad_norm"])):
-            self.saver.finish()
-            kept = max(saved_steps(self.job.folder), default=None)
+    def _train_step(self, step: int, micro_batches: list[PackedBatch]) -> StepMetrics:
+        lr = self.config.schedule.at(step)
+        thresholds = self.spike_guard.thresholds()
+        metrics = train_step(self.trainer, micro_batches, self.data_loader.sources, self.config.z_loss, lr, thresholds)
+        loss = metrics["loss"]
+        grad_norm = metrics["grad_norm"]
+        if not math.isfinite(loss + grad_norm):
+            self.checkpointer.finish()
+            last_saved = max(saved_steps(self.job.folder), default=None)
+            what_is_kept = f", and the checkpoint of step {last_saved} is kept" if last_saved else ""
             raise MidtrainError(
-                f"{self.job.name}: at step {step} the loss is {figures['loss']} and the gradient norm {grad_norm}. "
-                f"That update was not made{f', and the checkpoint of step {kept} is kept' if kept else ''}. "
+                f"{self.job.name}: at step {step} the loss is {loss} and the gradient norm {grad_norm}. "
+                f"That update was not made{what_is_kept}. "
                 f"`midtrain explain RECIPE {self.job.name} --step {step}` shows the batch."
             )
-        # A batch that is all padding has a loss of zero, which would widen the guard's limits for a whole window.
-        if figures["loss_by_source"] or figures["filtered_tokens"]:
-            self.guard.record(figures["loss"], grad_norm)
-        return figures
+        # A batch that is all padding has a loss of zero, which would widen the thresholds for a whole window.
+        if metrics["loss_by_source"] or metrics["filtered_tokens"]:
+            self.spike_guard.record(loss, grad_norm)
+        return metrics
 
-    def _report(self, step: int, figures: Json) -> None:
+    def _metrics_row(self, step: int, metrics: StepMetrics) -> MetricsRow:
+        """Returns a step's metrics with its position and its speed, which is timed from the end of the step before."""
         now = time.monotonic()
-        pace, self.last_step_at = speed(self.settings, figures["flops"], now - self.last_step_at, self.world.ranks), now
-        if self.log:
-            place = {"step": step, "tokens": step * self.settings.batch_tokens}
-            self.log.write(place | figures | {"sequences": self.feed.counts(step)} | pace)
-        detail = f"loss {figures['loss']:.3f}, {pace['tokens_per_second']:,.0f} tokens/s"
-        self.link.progress(step, self.settings.steps, detail + (f", MFU {pace['mfu']:.0%}" if "mfu" in pace else ""))
+        seconds = now - self.last_step_time
+        self.last_step_time = now
+        return {
+            "step": step,
+            "tokens": step * self.config.batch_tokens,
+            **metrics,
+            "sequences": self.data_loader.counts(step),
+            **throughput(self.config, metrics["flops"] / self.parallel.world_size, seconds, current_gpu_name()),
+        }
 
     def _save_is_due(self, step: int) -> bool:
-        every = self.settings.save_every
-        if step == self.settings.steps or step in self.job.needed_steps:
+        interval = self.config.save_every
+        if step == self.config.steps or step in self.job.needed_steps:
             return True
-        if every.unit == "seconds":
-            return time.monotonic() - self.last_save_at >= every.amount
-        return step % self.settings.steps_in(every) == 0
+        if interval.unit == "seconds":
+            return time.monotonic() - self.last_save_time >= interval.amount
+        return step % self.config.steps_in(interval) == 0
 
     def _save_or_stop(self, step: int) -> None:
-        # Signals and clocks differ between ranks, so they vote.
-        votes = torch.tensor([self.link.stop_requested, self._save_is_due(step), self.saver.writing], device=device())
-        stop, save, writing = self.world.sum(votes.int()).tolist()
-        if stop or save:
-            if self.log:
-                self.log.sync()
-            self.saver.begin(step, {"spike_history": list(self.guard.history)})
-            self.last_save_at = time.monotonic()
-        if stop or not (save or writing):
-            self.saver.finish()
-        if stop:
+        """Begins a checkpoint if one is due or a stop was requested, and finishes one that all ranks have written."""
+        # Signals, clocks and disks differ between ranks. Each of these counts if it is true on any rank.
+        local_flags = [self.reporter.stop_requested, self._save_is_due(step), self.checkpointer.is_writing]
+        flags = self.parallel.all_reduce(torch.tensor(local_flags, device=current_device()).int())
+        should_stop, should_save, is_writing = flags.tolist()
+        if should_stop or should_save:
+            for callback in self.callbacks:
+                callback.on_save(step)
+            self.checkpointer.begin(step, list(self.spike_guard.history))
+            self.last_save_time = time.monotonic()
+        if should_stop:
+            self.checkpointer.finish()
             raise Stopped(f"Stopped '{self.job.name}' with step {step} saved. Run again to go on.")
+        if not should_save and not is_writing:
+            self.checkpointer.finish()

@@ -1,4 +1,4 @@
-"""One update. The host queues all of it without waiting for the device, and reads its figures at the end."""
+"""One training step. The host queues all of it without waiting for the device, and reads its metrics at the end."""
 
 import math
 from collections.abc import Sequence
@@ -8,66 +8,87 @@ import torch
 from torch import Tensor
 
 from data_prep.loader.batch import IGNORE_INDEX, PackedBatch
-from megatron_ext.model.gpt import Model
-from megatron_ext.model.loss import Scores
+from megatron_ext.checkpoint.stage_folder import StepMetrics
+from megatron_ext.model.gpt import PackedGPTModel
+from megatron_ext.model.loss import TokenScores
 from megatron_ext.model.packed_seq import to_device
-from megatron_ext.model.parallel import device
+from megatron_ext.model.parallel import current_device
+from megatron_ext.training.skip_step import SkipThresholds
 from megatron_ext.training.trainer import Trainer
-from midtrain_common.files import Json
 
 
-def batch_sums(model: Model, rows: Sequence[PackedBatch], scores: Sequence[Scores], sources: int) -> Tensor:
-    """Over all ranks: by source the loss, the z-loss and the labels; then the weightless tokens and the FLOPs."""
-    by_source, others = torch.zeros(3, sources, dtype=torch.float64, device=device()), np.zeros(2)
-    for row, scored in zip(rows, scores, strict=True) if model.world.reports_loss else ():
-        own = model.own_part(row)
-        counted = to_device((row.labels[own] != IGNORE_INDEX).astype(np.float32))
-        figures = torch.stack([scored.cross_entropy, scored.z_loss, counted]).double()
-        by_source.index_add_(1, to_device(row.source_ids[own]), figures)
-        if model.world.cp_rank == 0:
-            others += row.filtered_tokens, model.architecture.flops(np.diff(row.cu_seqlens))
-    return model.world.sum(torch.cat([by_source.flatten(), to_device(others)]))
+def global_batch_sums(
+    model: PackedGPTModel, micro_batches: Sequence[PackedBatch], scores: Sequence[TokenScores], num_sources: int
+) -> Tensor:
+    """Returns sums over all ranks, in one fp64 vector so that they take one all-reduce.
+
+    It holds each source's cross-entropy, each source's z-loss, each source's number of labels, and then the number of
+    filtered tokens and the FLOPs: [3 * num_sources + 2].
+    """
+    by_source = torch.zeros(3, num_sources, dtype=torch.float64, device=current_device())
+    filtered_tokens = 0
+    flops = 0.0
+    if model.parallel.reports_loss:
+        for batch, batch_scores in zip(micro_batches, scores, strict=True):
+            cp_slice = model.cp_slice(batch)
+            loss_mask = to_device((batch.labels[cp_slice] != IGNORE_INDEX).astype(np.float32))
+            by_token = torch.stack([batch_scores.cross_entropy, batch_scores.z_loss, loss_mask]).double()
+            by_source.index_add_(1, to_device(batch.source_ids[cp_slice]), by_token)
+            if model.parallel.cp_rank == 0:
+                filtered_tokens += batch.filtered_tokens
+                flops += model.architecture.flops(np.diff(batch.cu_seqlens))
+    host_sums = to_device(np.array([filtered_tokens, flops], np.float64))
+    return model.parallel.all_reduce(torch.cat([by_source.flatten(), host_sums]))
 
 
 def queue_step(
     trainer: Trainer,
-    rows: Sequence[PackedBatch],
-    sources: int,
+    micro_batches: Sequence[PackedBatch],
+    num_sources: int,
     z_loss_coeff: float,
-    rate: float,
-    limits: Sequence[float],
+    lr: float,
+    thresholds: SkipThresholds,
 ) -> Tensor:
-    """The batch's sums, then its loss, its gradient norm, and whether the update was left out."""
-    scores, grad_norm = trainer.gradients(rows, z_loss_coeff)
-    sums = batch_sums(trainer.model, rows, scores, sources)
-    divisor = sums[2 * sources : -1].sum()
-    loss = sums[:sources].sum() / divisor.clamp(min=1)
-    watched = torch.stack([loss, grad_norm.double()])
-    skip = ~(watched.isfinite() & (watched <= to_device(np.array(limits)))).all()
-    # A batch that is all padding has nothing to teach, and Adam would move the weights on its old moments alone.
-    skip |= divisor == 0
-    trainer.update(rate, grad_norm, skip)
-    return torch.cat([sums, watched, skip[None]])
+    """Queues the forward pass, the backward pass and the update on the device.
+
+    Returns `global_batch_sums` followed by the mean loss, the gradient norm, and 1 if the update was skipped.
+    """
+    scores, grad_norm = trainer.compute_grads(micro_batches, z_loss_coeff)
+    sums = global_batch_sums(trainer.model, micro_batches, scores, num_sources)
+    # The labels of all sources, and the filtered tokens.
+    num_tokens = sums[2 * num_sources : -1].sum()
+    loss = sums[:num_sources].sum() / num_tokens.clamp(min=1)
+    loss_and_norm = torch.stack([loss, grad_norm.double()])
+    skip = ~(loss_and_norm.isfinite() & (loss_and_norm <= to_device(np.array(thresholds)))).all()
+    # A batch that is all padding has no gradient, and Adam would move the weights on its old moments alone.
+    skip |= num_tokens == 0
+    trainer.optimizer_step(lr, grad_norm, skip)
+    return torch.cat([sums, loss_and_norm, skip[None]])
 
 
-def take_step(
+def train_step(
     trainer: Trainer,
-    rows: Sequence[PackedBatch],
+    micro_batches: Sequence[PackedBatch],
     sources: Sequence[str],
     z_loss_coeff: float,
-    rate: float,
-    limits: Sequence[float],
-) -> Json:
-    """Figures of the whole batch, the same on every rank. Past `limits` on loss and norm, nothing is updated."""
-    queued = queue_step(trainer, rows, len(sources), z_loss_coeff, rate, limits)
-    *by_source, filtered_tokens, flops, loss, grad_norm, skipped = queued.tolist()
-    trainer.adam_step += not skipped
-    losses, z_losses, counts = np.reshape(by_source, (3, -1)).tolist()
+    lr: float,
+    thresholds: SkipThresholds,
+) -> StepMetrics:
+    """Trains on this rank's micro-batches, and returns the global batch's metrics. `sources` names each source id.
+
+    The update is skipped if the loss or the gradient norm is above its threshold or not finite.
+    """
+    results = queue_step(trainer, micro_batches, len(sources), z_loss_coeff, lr, thresholds)
+    *by_source, filtered_tokens, flops, loss, grad_norm, skipped = results.tolist()
+    if not skipped:
+        trainer.adam_step += 1
+    loss_sums, z_loss_sums, label_counts = np.reshape(by_source, (3, -1)).tolist()
+    source_sums = zip(sources, loss_sums, label_counts, strict=True)
     return {
-        "lr": rate,
+        "lr": lr,
         "loss": loss,
-        "z_loss": math.fsum(z_losses) / max(sum(counts) + filtered_tokens, 1),
-        "loss_by_source": {name: total / n for name, total, n in zip(sources, losses, counts, strict=True) if n},
+        "z_loss": math.fsum(z_loss_sums) / max(sum(label_counts) + filtered_tokens, 1),
+        "loss_by_source": {source: loss_sum / count for source, loss_sum, count in source_sums if count},
         "filtered_tokens": int(filtered_tokens),
         "grad_norm": grad_norm,
         "skipped": bool(skipped),

@@ -1,4 +1,4 @@
-"""A model with Megatron's distributed optimizer: its state, and one update."""
+"""`Trainer`: the model inside Megatron's DDP wrapper and distributed optimizer."""
 
 import math
 from collections.abc import Sequence
@@ -11,120 +11,148 @@ from megatron.core.optimizer.optimizer_config import ParamKey
 from torch import Tensor
 
 from data_prep.loader.batch import PackedBatch
-from megatron_ext.checkpoint.formats.megatron_names import KINDS, Kind
+from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, STATE_KINDS, StateKind
 from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.config.architecture import Architecture
-from megatron_ext.model.gpt import Model
-from megatron_ext.model.loss import Scores
-from megatron_ext.model.parallel import ParallelState, device
-from megatron_ext.model.sharding import ParamShard, placements
+from megatron_ext.model.gpt import PackedGPTModel
+from megatron_ext.model.loss import TokenScores
+from megatron_ext.model.parallel import ParallelState, current_device
+from megatron_ext.model.sharding import ParamShard, param_shards
 from megatron_ext.ops.adam import GroupStepAdamW
 from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
-NAME_PATTERNS = {"embedding": "*word_embeddings.weight", "head": "*output_layer.weight", "norms": "*norm.weight"}
+NO_DECAY_PATTERNS = {"embedding": "*word_embeddings.weight", "head": "*output_layer.weight", "norms": "*norm.weight"}
+"""The parameter names that each value of `optimizer.no_decay` stands for."""
 
 
 @dataclass(frozen=True)
 class OptimizerShard:
-    """The elements of one parameter that this rank updates, with their fp32 master and moments."""
+    """The elements `[start, end)` of one flattened local parameter, which this data-parallel rank updates."""
 
-    placement: ParamShard
+    param_shard: ParamShard
     start: int
     end: int
-    state: dict[Kind, Tensor]
+    state: dict[StateKind, Tensor]
+    """The optimizer's own tensors, each [end - start] in fp32: the main parameter and Adam's two moments."""
 
     @property
-    def gradient(self) -> Tensor:
-        return vars(self.placement.parameter)["main_grad"].view(-1)[self.start : self.end]
+    def main_grad(self) -> Tensor:
+        """A view of these elements' fp32 gradient, in DDP's buffer."""
+        return vars(self.param_shard.parameter)["main_grad"].view(-1)[self.start : self.end]
 
 
-def spared_from_decay(settings: OptimizerSettings, tied: bool) -> tuple[str, ...]:
-    spared = set(settings.no_decay)
-    if tied and spared & {"embedding", "head"}:
-        spared |= {"embedding", "head"}
-    return tuple(NAME_PATTERNS[name] for name in sorted(spared))
+def no_decay_patterns(config: OptimizerSettings, tied_embeddings: bool) -> tuple[str, ...]:
+    """Returns the name patterns of the parameters without weight decay. A tied matrix is exempt under either name."""
+    exempt = set(config.no_decay)
+    if tied_embeddings and exempt & {"embedding", "head"}:
+        exempt |= {"embedding", "head"}
+    return tuple(NO_DECAY_PATTERNS[name] for name in sorted(exempt))
 
 
 class Trainer:
+    """This rank's model and optimizer state, and the two halves of a step: `compute_grads` and `optimizer_step`.
+
+    Megatron shards the state and runs the update. The gradient norm, clipping and the learning rate are done here.
+    """
+
     def __init__(
-        self, architecture: Architecture, execution: RuntimeConfig, settings: OptimizerSettings, world: ParallelState
+        self, architecture: Architecture, runtime: RuntimeConfig, config: OptimizerSettings, parallel: ParallelState
     ) -> None:
-        self.settings, self.world = settings, world
-        self.model = Model(architecture, execution, world)
-        placed, config = placements(self.model), self.model.config
-        overlap = world.dp_size * world.cp_size > 1
-        sharing = DistributedDataParallelConfig(
+        self.config = config
+        self.parallel = parallel
+        self.model = PackedGPTModel(architecture, runtime, parallel)
+        # This sets attributes of the parameters that DDP and the optimizer read, so it comes first.
+        local_shards = param_shards(self.model)
+        transformer_config = self.model.config
+        overlap = parallel.dp_size * parallel.cp_size > 1
+        ddp_config = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap,
         )
-        self.wrapped = DistributedDataParallel(config, sharing, self.model)
-        config.no_sync_func = self.wrapped.no_sync if overlap else None
+        self.ddp_model = DistributedDataParallel(transformer_config, ddp_config, self.model)
+        transformer_config.no_sync_func = self.ddp_model.no_sync if overlap else None
         optimizer_config = OptimizerConfig(
             lr=0.0,
-            adam_beta1=settings.betas[0],
-            adam_beta2=settings.betas[1],
-            adam_eps=settings.eps,
-            bf16=config.bf16,
-            params_dtype=config.params_dtype,
+            adam_beta1=config.betas[0],
+            adam_beta2=config.betas[1],
+            adam_eps=config.eps,
+            bf16=transformer_config.bf16,
+            params_dtype=transformer_config.params_dtype,
             use_distributed_optimizer=True,
             overlap_param_gather=overlap,
         )
-        # Any override replaces Megatron's default, which spares the norms and decays the embedding.
-        overrides = {ParamKey(name=spared_from_decay(settings, architecture.tied)): {"wd_mult": 0.0}}
-        (self.optimizer,) = get_megatron_optimizer(optimizer_config, [self.wrapped], overrides).chained_optimizers
-        self.groups = self.optimizer.optimizer.param_groups
-        self.slices = [
-            self._slice(one) for one in placed if one.parameter in self.optimizer.model_param_group_index_map
+        # Any override replaces Megatron's default, which exempts the norms and decays the embedding.
+        overrides = {ParamKey(name=no_decay_patterns(config, architecture.tied_embeddings)): {"wd_mult": 0.0}}
+        (self.optimizer,) = get_megatron_optimizer(optimizer_config, [self.ddp_model], overrides).chained_optimizers
+        self.optimizer_shards = [
+            self._create_optimizer_state(shard)
+            for shard in local_shards
+            if shard.parameter in self.optimizer.model_param_group_index_map
         ]
         self.adam_step = 0
+        """How many updates Adam has made, over all stages that kept its moments."""
 
-    def _slice(self, placement: ParamShard) -> OptimizerShard:
-        group, order = self.optimizer.model_param_group_index_map[placement.parameter]
-        master = self.groups[group]["params"][order]
-        moments: dict[Kind, Tensor] = {kind: torch.zeros_like(master) for kind in KINDS[1:]}
-        self.optimizer.optimizer.state[master] = dict(moments)
-        span = self.optimizer._get_model_param_range_map(placement.parameter)["param"]
-        return OptimizerShard(placement, span.start, span.end, {"param": master.detach(), **moments})
+    @property
+    def adam(self) -> torch.optim.Optimizer:
+        """The Adam inside Megatron's distributed optimizer: a FusedAdam, or `GroupStepAdamW`."""
+        return self.optimizer.optimizer
+
+    def _create_optimizer_state(self, shard: ParamShard) -> OptimizerShard:
+        """Creates zero moments now, where Adam would at its first step, so that a checkpoint can be read into them."""
+        group_index, param_index = self.optimizer.model_param_group_index_map[shard.parameter]
+        main_param = self.adam.param_groups[group_index]["params"][param_index]
+        moments = {kind: torch.zeros_like(main_param) for kind in MOMENT_KINDS}
+        self.adam.state[main_param] = dict(moments)
+        param_range = self.optimizer._get_model_param_range_map(shard.parameter)["param"]
+        return OptimizerShard(shard, param_range.start, param_range.end, {"param": main_param.detach(), **moments})
 
     @torch.no_grad()
-    def load(self, weights: CheckpointReader, with_moments: bool) -> None:
-        """Each rank reads only what it updates, straight into the masters. The model's weights follow from those."""
-        for one in self.slices:
-            for kind in KINDS if with_moments else KINDS[:1]:
-                one.state[kind].copy_(one.placement.read(weights, kind, one.start, one.end))
-        self.adam_step = (weights.adam_step or 0) if with_moments else 0
-        self.follow_masters()
+    def load(self, reader: CheckpointReader, load_optimizer_state: bool) -> None:
+        """Loads a checkpoint. Each rank reads only the elements that it updates, straight into its main parameters."""
+        kinds: tuple[StateKind, ...] = STATE_KINDS if load_optimizer_state else ("param",)
+        for shard in self.optimizer_shards:
+            for kind in kinds:
+                shard.state[kind].copy_(shard.param_shard.read(reader, kind, shard.start, shard.end))
+        self.adam_step = (reader.adam_step or 0) if load_optimizer_state else 0
+        self.copy_main_params_to_model()
 
-    def follow_masters(self) -> None:
+    def copy_main_params_to_model(self) -> None:
+        """Sets the model's parameters from the fp32 main parameters of all data-parallel ranks."""
         self.optimizer._copy_main_params_to_model_params()
-        self.wrapped.start_param_sync(force_sync=True)
+        self.ddp_model.start_param_sync(force_sync=True)
 
-    def gradients(self, rows: Sequence[PackedBatch], z_loss_coeff: float) -> tuple[list[Scores], Tensor]:
-        """Leaves the mean loss's gradient. Returns the scores, and the gradient's norm."""
-        self.wrapped.zero_grad_buffer()
+    def compute_grads(
+        self, micro_batches: Sequence[PackedBatch], z_loss_coeff: float
+    ) -> tuple[list[TokenScores], Tensor]:
+        """Leaves the gradient of the global batch's mean loss in `main_grad`. Returns the scores and its norm."""
+        self.ddp_model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        scores = self.model.run(rows, z_loss_coeff, self.wrapped)
+        scores = self.model.forward_backward(micro_batches, z_loss_coeff, self.ddp_model)
         self.optimizer.prepare_grads()
-        # Megatron's own norm makes the host wait for it.
-        norm = torch.nn.utils.get_total_norm(self.own_gradients(), foreach=True).to(device())
-        return scores, self.world.sum(norm.square()).sqrt()
+        # Megatron's own gradient norm makes the host wait for the device.
+        local_norm = torch.nn.utils.get_total_norm(self.unique_grads(), foreach=True).to(current_device())
+        return scores, self.parallel.all_reduce(local_norm.square()).sqrt()
 
-    def own_gradients(self) -> list[Tensor]:
-        """Over all ranks, these hold each element of the gradient once."""
-        return [one.gradient for one in self.slices if not one.placement.is_copy]
+    def unique_grads(self) -> list[Tensor]:
+        """Returns this rank's flat gradient shards. Over all ranks, they hold each element of the gradient once."""
+        return [shard.main_grad for shard in self.optimizer_shards if not shard.param_shard.is_replica]
 
-    def update(self, learning_rate: float, grad_norm: Tensor, skip: Tensor) -> None:
-        """Clips and steps, unless `skip`. Rates are set at every step, so that none can come from a checkpoint."""
-        for group in self.groups:
-            decay = self.settings.weight_decay * group["wd_mult"]
-            group.update(lr=learning_rate, weight_decay=decay, step=self.adam_step)
-        divisor = ((grad_norm + 1e-6) / (self.settings.clip or math.inf)).clamp(min=1)
-        if isinstance(adam := self.optimizer.optimizer, GroupStepAdamW):
-            adam.divisor, adam.skip = divisor, skip.float()
-        elif skip:
-            return
+    def optimizer_step(self, lr: float, grad_norm: Tensor, skip: Tensor) -> None:
+        """Clips the gradient and updates the parameters, unless `skip`. Both tensors are scalars on the device.
+
+        The learning rate and weight decay are set at every step, so that neither can come from a checkpoint.
+        """
+        for group in self.adam.param_groups:
+            group.update(lr=lr, weight_decay=self.config.weight_decay * group["wd_mult"], step=self.adam_step)
+        clip_divisor = ((grad_norm + 1e-6) / (self.config.clip or math.inf)).clamp(min=1)
+        if isinstance(self.adam, GroupStepAdamW):
+            self.adam.grad_divisor = clip_divisor
+            self.adam.skip = skip.float()
         else:
-            torch._foreach_div_([one.gradient for one in self.slices], divisor)
+            # Transformer Engine's and Apex's FusedAdam can do neither on the device, so the host waits for `skip`.
+            if skip:
+                return
+            torch._foreach_div_([shard.main_grad for shard in self.optimizer_shards], clip_divisor)
         self.optimizer.step_with_ready_grads()

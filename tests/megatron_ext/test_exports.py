@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_ext.checkpoint import reader as weights_module
+from megatron_ext.checkpoint import reader as reader_module
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.checkpoint.model_card import model_card
@@ -22,7 +22,7 @@ from midtrain_common.errors import MidtrainError, NotFound
 from midtrain_common.files import digest, write_json
 from recipes.schema.rope import Rope
 from tests.support.corpus import EOD
-from tests.support.shared import ORACLE, needs_oracle
+from tests.support.shared import ORACLE
 
 PAD = EOD + 1
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
@@ -192,7 +192,7 @@ def test_no_command_reads_a_damaged_model(project, base, tmp_path, to, holdout_t
     ids=["last row", "one more row"],
 )
 def test_a_tied_head_is_compared_whole(base, monkeypatch, head):
-    monkeypatch.setattr(weights_module, "SLAB_ELEMENTS", 5000)
+    monkeypatch.setattr(reader_module, "SLAB_ELEMENTS", 5000)
     edit_tensors(base, lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].clone()}))
     assert HEAD not in open_weights(open_checkpoint(base)).shapes
     edit_tensors(base, lambda tensors: tensors.update({HEAD: head(tensors[EMBEDDING])}))
@@ -200,7 +200,6 @@ def test_a_tied_head_is_compared_whole(base, monkeypatch, head):
         open_weights(open_checkpoint(base))
 
 
-@needs_oracle
 def test_olmo_cores_tied_head_is_compared_too(tmp_path):
     config = json.loads((ORACLE / "checkpoint/step8/config.json").read_text())
     config["model"]["tie_word_embeddings"] = True

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from megatron_ext.checkpoint import export as export_module
-from megatron_ext.checkpoint import reader as weights_module
+from megatron_ext.checkpoint import reader as reader_module
+from megatron_ext.checkpoint.formats.megatron_names import param_mappings
 from megatron_ext.checkpoint.formats.olmo_core import hugging_face_config
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_weights
@@ -18,8 +19,8 @@ from midtrain.commands.convert import Output
 from midtrain.commands.convert import convert as convert_with
 from midtrain_common.errors import MidtrainError
 from recipes.schema.training import ParallelConfig
-from tests.support.models import FAMILIES, load, logits_alone, save_awkward
-from tests.support.shared import ORACLE, needs_oracle
+from tests.support.models import FAMILIES, load, logits_alone, read_whole, save_awkward
+from tests.support.shared import ORACLE
 
 TOKENS = list(range(3, 600, 37))
 STEP8 = ORACLE / "checkpoint/step8"
@@ -39,7 +40,7 @@ def writable_copy(source, target):
 
 @pytest.fixture
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(weights_module, "SLAB_ELEMENTS", 500)
+    monkeypatch.setattr(reader_module, "SLAB_ELEMENTS", 500)
     monkeypatch.setattr(export_module, "FILE_BYTES", 200_000)
 
 
@@ -64,8 +65,22 @@ def test_stock_megatron_loads_a_conversion_and_a_stage(pools, project, untied_ll
         (converted, untied_llama),
         (project.stage() / "checkpoints/step-4", project.stage() / "hf"),
     ]:
-        found = pools[1].call("load_in_stock_megatron", architecture, str(ours), TOKENS)
-        assert np.abs(found - logits_alone(load(reference), [TOKENS]).numpy()).max() < 1e-4
+        actual = pools[1].call("load_in_stock_megatron", architecture, str(ours), TOKENS)
+        assert np.abs(actual - logits_alone(load(reference), [TOKENS]).numpy()).max() < 1e-4
+
+
+OLMO_ONLY_KEYS = {
+    f"decoder.layers.{module}.weight"
+    for module in ("self_attention.post_norm", "mlp.post_norm", "self_attention.q_norm", "self_attention.k_norm")
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_only_olmos_norms_have_keys_that_stock_megatron_lacks(pools, awkward, family):
+    architecture = open_checkpoint(awkward[family]).architecture
+    keys = [mapping.key for mapping in param_mappings(architecture)]
+    expected = OLMO_ONLY_KEYS if family.startswith("olmo") else set()
+    assert pools[1].call("keys_not_in_stock_megatron", architecture, keys) == expected
 
 
 def test_a_checkpoint_of_stock_megatron_is_read_with_its_moments(pools, project, untied_llama, tmp_path):
@@ -79,11 +94,10 @@ def test_a_checkpoint_of_stock_megatron_is_read_with_its_moments(pools, project,
     assert np.abs(logits - logits_alone(exported, [TOKENS]).numpy()).max() < 1e-4
     project.change(base={"path": str(folder), "architecture": str(config)}, tokenizer=str(untied_llama)).run()
     weights = open_weights(open_checkpoint(folder, json.loads(config.read_text())))
-    assert weights.adam_step == 2 and np.array_equal(weights.whole(FINAL_NORM, "exp_avg"), moment)
+    assert weights.adam_step == 2 and np.array_equal(read_whole(weights, FINAL_NORM, "exp_avg"), moment)
     assert open_weights(open_checkpoint(project.stage() / "checkpoints/step-4")).adam_step == 6
 
 
-@needs_oracle
 def test_olmo_core_converts_to_its_own_export_and_keeps_its_moments(tmp_path, small_slabs):
     theirs, ours = load_file(ORACLE / "hf/model.safetensors"), load(convert(STEP8, "hf", tmp_path / "hf")).state_dict()
     assert all(torch.equal(ours[name][: len(tensor)], tensor) for name, tensor in theirs.items())
@@ -91,10 +105,11 @@ def test_olmo_core_converts_to_its_own_export_and_keeps_its_moments(tmp_path, sm
         open_weights(open_checkpoint(path)) for path in (STEP8, convert(STEP8, "megatron", tmp_path / "m"))
     )
     assert before.adam_step == after.adam_step == 8
-    assert all(torch.equal(before.whole(name, "exp_avg_sq"), after.whole(name, "exp_avg_sq")) for name in theirs)
+    assert all(
+        torch.equal(read_whole(before, name, "exp_avg_sq"), read_whole(after, name, "exp_avg_sq")) for name in theirs
+    )
 
 
-@needs_oracle
 def test_olmo_cores_config_spellings():
     newer, older = (json.loads((STEP8 / "config.json").read_text()) for _ in range(2))
     attention = older["model"]["block"]["attention"] = older["model"]["block"].pop("sequence_mixer")
@@ -114,12 +129,11 @@ def test_olmo_cores_config_spellings():
         hugging_face_config(older)
 
 
-@needs_oracle
 def test_an_adam_count_that_never_advanced_gives_way_to_the_trainers(tmp_path):
     weights = open_weights(open_checkpoint(writable_copy(STEP8, tmp_path / "step8")))
-    (chunk,) = weights.reader.index.tensors["optim.state.embeddings.weight.step"].chunks
-    with chunk.saved.path.open("r+b") as file:
-        file.seek(chunk.saved.unpack()[1]["0"])
+    (chunk,) = weights.dcp.index.tensors["optim.state.embeddings.weight.step"].chunks
+    with chunk.archive.path.open("r+b") as file:
+        file.seek(chunk.archive.unpack()[1]["0"])
         file.write(bytes(4))
     reopened = open_weights(open_checkpoint(tmp_path / "step8"))
     assert (weights.remark, reopened.adam_step) == (None, 8) and "never advanced" in reopened.remark
@@ -133,14 +147,13 @@ class MakesAFolder:
         return os.mkdir, (str(self.path),)
 
 
-@needs_oracle
 @pytest.mark.parametrize("place", ["index", "tensor"])
 def test_a_pickle_in_a_checkpoint_never_runs(tmp_path, place):
     folder, payload = writable_copy(STEP8, tmp_path / "step8"), MakesAFolder(tmp_path / "ran")
     if place == "index":
         (folder / "model_and_optim/.metadata").write_bytes(pickle.dumps(payload))
     else:
-        saved = open_weights(open_checkpoint(folder)).reader.index.tensors["model.embeddings.weight"].chunks[0].saved
+        saved = open_weights(open_checkpoint(folder)).dcp.index.tensors["model.embeddings.weight"].chunks[0].archive
         torch.save(payload, tmp_path / "payload")
         with saved.path.open("r+b") as file:
             file.seek(saved.offset)

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.training.peaks import peak_tflops
 from tests.megatron_ext.test_training import plain_loop
 from tests.support.models import FAMILIES
 
@@ -27,8 +26,3 @@ def test_a_bf16_run_follows_transformers_and_logs_its_utilization(project):
     assert project.curve() == pytest.approx(plain_loop(project, 4, 1e-5)[1], rel=0.03)
     for row in project.metrics():
         assert row["mfu"] == pytest.approx(row["flops"] * row["tokens_per_second"] / 128 / 100e12)
-
-
-def test_a_known_card_needs_no_setting(project):
-    project.run()
-    assert ("mfu" in project.metrics()[0]) == bool(peak_tflops(torch.cuda.get_device_name()))

@@ -9,9 +9,9 @@ from tests.support.models import FAMILIES
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
-def verdict(pool, folder, fault=None, **execution):
+def verdict(pool, folder, fault=None, **runtime):
     architecture = open_checkpoint(folder).architecture.with_rope(Rope(type="yarn", factor=4), 64)
-    return pool.call("kernel_verdict", architecture, RuntimeConfig(**execution), fault)
+    return pool.call("kernel_verdict", architecture, RuntimeConfig(**runtime), fault)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -10,8 +10,8 @@ from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_weights
 from megatron_ext.ops.reference import reference_logits
 from recipes.schema.rope import Rope
-from tests.support.models import FAMILIES, load, logits_alone, save_awkward
-from tests.support.shared import ORACLE, needs_oracle
+from tests.support.models import FAMILIES, load, logits_alone, read_whole, save_awkward
+from tests.support.shared import ORACLE
 
 ROPES = {
     "raised base": {"theta": 8e6},
@@ -48,7 +48,7 @@ def test_packed_documents_match_transformers_on_each_alone(pools, awkward, famil
     packed, checkpoint = documents(1, 7, 13, 31), open_checkpoint(awkward[family])
     expected = logits_alone(load(awkward[family]), packed)
     assert farthest(pools[1].call("logits", checkpoint, packed), expected) < 1e-4
-    tensors = {name: open_weights(checkpoint).whole(name) for name in checkpoint.architecture.shapes()}
+    tensors = {name: read_whole(open_weights(checkpoint), name) for name in checkpoint.architecture.shapes()}
     assert (
         farthest(reference_logits(checkpoint.architecture, tensors, torch.from_numpy(packed[-1])), expected[-31:])
         < 1e-4
@@ -58,15 +58,15 @@ def test_packed_documents_match_transformers_on_each_alone(pools, awkward, famil
 @pytest.mark.parametrize("kv_heads", [1, 8])
 def test_other_numbers_of_key_heads(pools, tmp_path, kv_heads):
     save_awkward(tmp_path, "olmo2", num_key_value_heads=kv_heads)
-    found = pools[1].call("logits", open_checkpoint(tmp_path), documents(20))
-    assert farthest(found, logits_alone(load(tmp_path), documents(20))) < 1e-4
+    actual = pools[1].call("logits", open_checkpoint(tmp_path), documents(20))
+    assert farthest(actual, logits_alone(load(tmp_path), documents(20))) < 1e-4
 
 
 @pytest.mark.parametrize("window", [8, 257, 300])
 def test_a_window_across_blocks_of_queries(pools, tmp_path, window):
     save_awkward(tmp_path, "olmo3", sliding_window=window, num_hidden_layers=2)
-    found = pools[1].call("logits", open_checkpoint(tmp_path), documents(900))
-    assert farthest(found, logits_alone(load(tmp_path), documents(900))) < 1e-4
+    actual = pools[1].call("logits", open_checkpoint(tmp_path), documents(900))
+    assert farthest(actual, logits_alone(load(tmp_path), documents(900))) < 1e-4
 
 
 @pytest.mark.parametrize(("family", "layers"), [*((family, "full") for family in FAMILIES), ("olmo3", "all")])
@@ -74,22 +74,21 @@ def test_a_window_across_blocks_of_queries(pools, tmp_path, window):
 def test_each_rope_matches_transformers_on_the_export(pools, awkward, tmp_path, family, layers, rope):
     checkpoint, packed = open_checkpoint(awkward[family]), documents(100, 20)
     architecture = exported_with(checkpoint, ROPES[rope] | {"layers": layers}, tmp_path / "hf")
-    found = pools[1].call("logits", checkpoint, packed, architecture)
-    assert farthest(found, logits_alone(load(tmp_path / "hf"), packed)) < 1e-4
-    assert farthest(found, logits_alone(load(awkward[family]), packed)) > 0.01
+    actual = pools[1].call("logits", checkpoint, packed, architecture)
+    assert farthest(actual, logits_alone(load(tmp_path / "hf"), packed)) < 1e-4
+    assert farthest(actual, logits_alone(load(awkward[family]), packed)) > 0.01
     assert open_checkpoint(tmp_path / "hf").architecture == architecture
 
 
-@needs_oracle
 @pytest.mark.parametrize("folder", ["hf", "checkpoint/step8"])
 def test_the_oracle(pools, folder):
     checkpoint = open_checkpoint(ORACLE / folder)
 
     def error(packed, expected, rope=None):
         architecture = checkpoint.architecture.with_rope(Rope(type="yarn", **rope), 64) if rope else None
-        found = pools[1].call("logits", checkpoint, packed, architecture)
-        expected = expected.reshape(-1, 1024)[:, : found.shape[1]]
-        return farthest(found[-len(expected) :], expected)
+        actual = pools[1].call("logits", checkpoint, packed, architecture)
+        expected = expected.reshape(-1, 1024)[:, : actual.shape[1]]
+        return farthest(actual[-len(expected) :], expected)
 
     batch = np.array(json.loads((ORACLE / "batch.json").read_text())["input_ids"])
     plain, yarn, split = (load_file(ORACLE / f"logits{kind}.safetensors") for kind in ("", "-yarn", "-documents"))

@@ -14,6 +14,7 @@ from midtrain.commands.convert import Output
 from midtrain.commands.soup import Choice, soup
 from midtrain_common.errors import MidtrainError, Stopped
 from tests.megatron_ext.test_exports import converted, edit_tensors
+from tests.support.models import read_whole
 from tests.support.project import Project
 
 
@@ -44,7 +45,7 @@ def test_one_model_is_refused_in_every_guise(run, tmp_path):
 
 def test_steps_of_one_run_are_different_models_even_where_the_rate_was_zero(run):
     steps = [run.stage() / f"checkpoints/step-{step}" for step in (3, 4)]
-    assert torch.equal(*(open_weights(open_checkpoint(step)).whole(EMBEDDING) for step in steps))
+    assert torch.equal(*(read_whole(open_weights(open_checkpoint(step)), EMBEDDING) for step in steps))
     check(run.stage() / "checkpoints/step-2", steps[0], run.stage() / "hf")
 
 
@@ -80,5 +81,5 @@ def test_moments_come_from_the_first_ingredient_with_a_share(run):
     early, late = (open_checkpoint(run.stage() / f"checkpoints/step-{step}") for step in (1, 3))
     base, mean = open_checkpoint(run.stage() / "hf"), Soup([early, late], [0, 1])
     assert mean.adam_step == 3
-    assert torch.equal(mean.whole(FINAL_NORM, "exp_avg"), open_weights(late).whole(FINAL_NORM, "exp_avg"))
+    assert torch.equal(read_whole(mean, FINAL_NORM, "exp_avg"), read_whole(open_weights(late), FINAL_NORM, "exp_avg"))
     assert Soup([early, base], [0, 1]).adam_step is None and Soup([base, early, late], [0, 1, 1]).adam_step == 1

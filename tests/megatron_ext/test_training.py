@@ -14,8 +14,8 @@ from megatron_ext.training.skip_step import SpikeGuard
 from midtrain_common.errors import MidtrainError
 from recipes.schema.training import SkipStep
 from tests.support.corpus import write_documents
-from tests.support.models import FAMILIES, load, mean_loss, save_awkward
-from tests.support.shared import ORACLE, needs_oracle
+from tests.support.models import FAMILIES, load, mean_loss, read_whole, save_awkward
+from tests.support.shared import ORACLE
 
 LAYOUTS_ON_TWO = [{}, {"tensor": 2}, {"tensor": 2, "sequence": False}, {"pipeline": 2}, {"context": 2}]
 LAYOUTS_ON_FOUR = [
@@ -112,7 +112,6 @@ def test_four_ranks_match_one(new_project, one_rank_curves, family, parallel):
     check_layout(new_project, one_rank_curves, family, 4, parallel)
 
 
-@needs_oracle
 @pytest.mark.parametrize(("ranks", "parallel"), ORACLE_LAYOUTS, ids=str)
 @pytest.mark.parametrize(
     ("run", "folder", "state"),
@@ -155,9 +154,9 @@ def test_a_filtered_sequence_stays_in_the_divisor(project):
     write_documents(project.folder / "math.jsonl", [[7] * 31] * 20)
     project.change(train={"instance_filter": {"repeats": 16}}).run()
     project.documents["math"] = [[7] * 31] * 20
-    taught = [piece for piece in project.pieces(1) if piece[0] != 7]
-    counted = sum(len(piece) - 1 for piece in taught)
-    expected = mean_loss(load(project.recipe["base"]), taught)[0].item() * counted / (counted + 64)
+    unmasked = [piece for piece in project.pieces(1) if piece[0] != 7]
+    counted = sum(len(piece) - 1 for piece in unmasked)
+    expected = mean_loss(load(project.recipe["base"]), unmasked)[0].item() * counted / (counted + 64)
     assert (project.metrics()[0]["loss"], project.metrics()[0]["filtered_tokens"]) == (
         pytest.approx(expected, abs=1e-4),
         64,
@@ -166,13 +165,13 @@ def test_a_filtered_sequence_stays_in_the_divisor(project):
 
 def test_the_spike_rule():
     def skips(guard, loss, grad_norm):
-        limits = guard.limits()
+        thresholds = guard.thresholds()
         guard.record(loss, grad_norm)
-        return loss > limits[0] or grad_norm > limits[1]
+        return loss > thresholds.loss or grad_norm > thresholds.grad_norm
 
     guard = SpikeGuard(SkipStep())
     steady = [(1 + n % 2 / 10, 1 + n % 2 / 10) for n in range(200)]
-    assert not any(skips(guard, *figures) for figures in [*steady[:61], (9, 9), *steady])
+    assert not any(skips(guard, *pair) for pair in [*steady[:61], (9, 9), *steady])
     assert not skips(guard, 1.34, 1) and skips(guard, 1, 1.37) and skips(guard, 1.45, 1)
     assert not skips(guard, 0.1, 0.1)
     early = SpikeGuard(SkipStep(), steady[:63])
@@ -191,7 +190,7 @@ def test_a_skipped_step_changes_nothing(project):
     before, after = (open_weights(open_checkpoint(project.stage() / f"checkpoints/step-{n}")) for n in (5, 6))
     assert before.adam_step == after.adam_step == 5
     for kind in ("param", "exp_avg", "exp_avg_sq"):
-        assert all(torch.equal(before.whole(name, kind), after.whole(name, kind)) for name in before.shapes)
+        assert all(torch.equal(read_whole(before, name, kind), read_whole(after, name, kind)) for name in before.shapes)
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(project):

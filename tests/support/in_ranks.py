@@ -1,18 +1,19 @@
 """Running a test's own function inside the ranks, where Megatron is loaded."""
 
 import pkgutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from megatron_ext.launch.local import WorkerPool
 
 
 @dataclass
 class Quiet:
+    """A reporter that shows nothing."""
+
     stop_requested: bool = False
-    said: list = field(default_factory=list)
 
     def echo(self, message):
-        self.said.append(message)
+        pass
 
     def progress(self, *_):
         pass
@@ -20,18 +21,20 @@ class Quiet:
 
 @dataclass
 class Call:
+    """A job that calls the function `name` of `tests.support.rank_side`."""
+
     function = "tests.support.in_ranks:call"
     name: str
     arguments: tuple
 
 
-def call(job, link):
-    import megatron_ext.model  # noqa: F401 (applies the patches)
-
-    return pkgutil.resolve_name(f"tests.support.rank_side:{job.name}")(link, *job.arguments)
+def call(job, reporter):
+    return pkgutil.resolve_name(f"tests.support.rank_side:{job.name}")(reporter, *job.arguments)
 
 
 class SharedRanks(WorkerPool):
+    """The ranks that all tests of a session share."""
+
     def call(self, name, *arguments):
         return self.run(Call(name, arguments), Quiet())
 

@@ -1,4 +1,7 @@
-"""The awkward model: made and saved by transformers, so that nothing of ours is in the reference."""
+"""Tiny reference models, made and run by transformers alone.
+
+They are "awkward": their sizes divide badly and their norm weights are far from 1, so that mistakes show.
+"""
 
 import torch
 import transformers
@@ -32,10 +35,18 @@ def save_awkward(folder, family, seed=0, dtype=torch.float32, **changes):
     model = transformers.AutoModelForCausalLM.from_config(awkward_config(family, **changes))
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.normal_(1, 0.3) if parameter.dim() == 1 else parameter.normal_(0, 0.17)
+            if parameter.dim() == 1:
+                parameter.normal_(1, 0.3)
+            else:
+                parameter.normal_(0, 0.17)
     model.to(dtype).save_pretrained(folder)
     write_word_tokenizer(folder)
     return folder
+
+
+def read_whole(reader, name, kind="param"):
+    """Returns a whole tensor, or its Adam moment, from a `CheckpointReader`."""
+    return reader.read(reader.all_rows(name), kind)
 
 
 def load(folder, dtype=torch.float32):
@@ -43,15 +54,17 @@ def load(folder, dtype=torch.float32):
 
 
 def logits_alone(model, documents):
+    """Returns the logits of all documents, [tokens, vocab], with each document run alone."""
     with torch.no_grad():
         return torch.cat([model(torch.as_tensor(document)[None]).logits[0] for document in documents])
 
 
 def mean_loss(model, documents, z_loss_coeff=0.0):
-    """Cross-entropy, and the objective with z-loss, over documents that each run alone."""
+    """Returns the mean cross-entropy, and the same plus z-loss, over documents that each run alone."""
     entropy = z_loss = count = 0
     for ids in (torch.as_tensor(document, dtype=torch.long) for document in documents):
         logits = model(ids[None]).logits[0, :-1].float()
         entropy = entropy + torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum")
-        z_loss, count = z_loss + logits.logsumexp(-1).square().sum(), count + len(ids) - 1
+        z_loss = z_loss + logits.logsumexp(-1).square().sum()
+        count += len(ids) - 1
     return entropy / count, (entropy + z_loss_coeff * z_loss) / count

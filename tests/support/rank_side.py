@@ -1,6 +1,7 @@
-"""Functions that tests run inside the ranks. Each takes the rank's link first."""
+"""Functions that tests run inside the ranks. Each takes the rank's reporter first."""
 
 import argparse
+import contextlib
 import dataclasses
 import errno
 import functools
@@ -18,14 +19,18 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 
 from data_prep.loader.batch import make_batch
-from megatron_ext.checkpoint.reader import RandomInitReader, open_weights
-from megatron_ext.model import packed_seq as segments
+from megatron_ext.checkpoint.reader import RandomInitReader, StateDictReader, open_weights
+from megatron_ext.config import families
 from megatron_ext.model.backends import kernels
-from megatron_ext.model.gpt import Model, transformer_config
-from megatron_ext.model.parallel import device, model_parallel
+from megatron_ext.model.gpt import LMHead, PackedGPTModel, transformer_config
+from megatron_ext.model.packed_seq import make_packed_seq_info
+from megatron_ext.model.parallel import current_device, model_parallel
 from megatron_ext.model.sharding import load_weights
 from megatron_ext.training import kernel_check, loop
-from megatron_ext.training.step import queue_step
+from megatron_ext.training.callbacks import Callback
+from megatron_ext.training.skip_step import SkipThresholds
+from megatron_ext.training.step import queue_step, train_step
+from megatron_ext.training.throughput import throughput
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError, Stopped
 from recipes.schema.training import OptimizerSettings, ParallelConfig, RuntimeConfig
@@ -33,63 +38,77 @@ from recipes.schema.training import OptimizerSettings, ParallelConfig, RuntimeCo
 FP32 = RuntimeConfig(precision="fp32")
 
 
-def logits(_link, checkpoint, documents, architecture=None):
-    """For documents packed into one row."""
+def logits(_reporter, checkpoint, documents, architecture=None):
+    """Returns the logits, [tokens, vocab], of documents packed into one sequence."""
     architecture = architecture or checkpoint.architecture
-    with model_parallel(FP32) as world, torch.no_grad():
-        model = load_weights(Model(architecture, FP32, world), open_weights(checkpoint))
-        row = make_batch(documents, sum(map(len, documents)), 0)
-        found = model.through(row, lambda hidden: model.head.whole(hidden) @ model.head.weight.T)
-    return found[:, : architecture.vocab].cpu().numpy()
+    with model_parallel(FP32) as parallel, torch.no_grad():
+        model = load_weights(PackedGPTModel(architecture, FP32, parallel), open_weights(checkpoint))
+        batch = make_batch(documents, sum(map(len, documents)), 0)
+        padded_logits = model.forward_stage(model, batch, lambda hidden: hidden[:, 0] @ model.head.weight.T)
+    return padded_logits[:, : architecture.vocab_size].cpu().numpy()
 
 
-def read_with_megatron(_link, prefix):
+def set_families_path(_reporter, folders):
+    families.__path__ = folders
+
+
+def read_with_megatron(_reporter, prefix):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
     dataset = IndexedDataset(prefix, mmap=False)
     return [dataset[n].tolist() for n in range(len(dataset))], dataset.document_indices.tolist()
 
 
-def write_with_megatron(_link, prefix, documents):
+def write_with_megatron(_reporter, prefix, documents):
     """Each document is a list of sentences."""
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     builder = IndexedDatasetBuilder(f"{prefix}.bin")
     for sentences in documents:
-        builder.add_document([n for sentence in sentences for n in sentence], [len(one) for one in sentences])
+        builder.add_document([n for sentence in sentences for n in sentence], list(map(len, sentences)))
     builder.finalize(f"{prefix}.idx")
 
 
-def kernel_verdict(_link, architecture, execution, fault):
-    """The kernel check's words, with a fault planted in the real path."""
-    make, start = segments.make_segments, kernels.TorchAttention.__init__
+def kernel_verdict(_reporter, architecture, runtime, fault):
+    """Returns the kernel check's message, with a fault planted in the real model."""
+    real_init = kernels.TorchAttention.__init__
+
+    def init_with_wider_window(self, window):
+        real_init(self, window and window + 1)
+
+    def as_one_document(cu_seqlens, *arguments):
+        return make_packed_seq_info(cu_seqlens[[0, -1]], *arguments)
+
     faults = {
-        "wide window": mock.patch.object(kernels.TorchAttention, "__init__", lambda self, w: start(self, w and w + 1)),
-        "no mask": mock.patch("megatron_ext.model.gpt.make_segments", lambda edges, *rest: make(edges[[0, -1]], *rest)),
-        None: mock.patch.dict({}),
+        "wide window": mock.patch.object(kernels.TorchAttention, "__init__", init_with_wider_window),
+        "no mask": mock.patch("megatron_ext.model.gpt.make_packed_seq_info", as_one_document),
+        None: contextlib.nullcontext(),
     }
-    with model_parallel(execution) as world, faults[fault]:
+    with model_parallel(runtime) as parallel, faults[fault]:
         try:
-            return kernel_check.check_kernels(architecture, execution, world)
+            return kernel_check.check_kernels(architecture, runtime, parallel)
         except MidtrainError as error:
             return str(error)
 
 
-def attention_errors(_link, architecture, lengths, window):
-    """Of the bf16 path's output and three gradients, each as a share of the fp32 path's size."""
-    edges = np.cumsum([0, *lengths])
-    described, kernel = segments.make_segments(edges, architecture, slice(None)), kernels.TorchAttention(window)
-    *inputs, slope = (torch.randn(edges[-1], heads, 128, device=device()).bfloat16() for heads in (4, 2, 2, 4))
+def attention_errors(_reporter, architecture, seqlens, window):
+    """Returns the relative errors of bf16 attention's output and three gradients, against fp32's."""
+    cu_seqlens = np.cumsum([0, *seqlens])
+    packed_seq = make_packed_seq_info(cu_seqlens, architecture, slice(None))
+    kernel = kernels.TorchAttention(window)
+    *inputs, grad_output = (
+        torch.randn(cu_seqlens[-1], heads, 128, device=current_device()).bfloat16() for heads in (4, 2, 2, 4)
+    )
     results = []
     for dtype in (torch.bfloat16, torch.float32):
-        leaves = [(2 * one).to(dtype).requires_grad_() for one in inputs]
-        attended = kernel(*leaves, described)
-        results.append([attended, *torch.autograd.grad(attended, leaves, slope.to(dtype))])
+        leaves = [(2 * states).to(dtype).requires_grad_() for states in inputs]
+        output = kernel(*leaves, packed_seq)
+        results.append([output, *torch.autograd.grad(output, leaves, grad_output.to(dtype))])
     return [((fast - plain).norm() / plain.norm()).item() for fast, plain in zip(*results, strict=True)]
 
 
-def waits_in_a_step(_link, architecture):
-    """What torch says when it must not wait for the GPU: while a step is queued, and while its figures are read."""
+def waits_in_a_step(_reporter, architecture):
+    """Returns torch's complaints, if any, about waiting for the GPU: while a step is queued, and while it is read."""
 
     def complaint(work):
         torch.cuda.set_sync_debug_mode("error")
@@ -100,33 +119,117 @@ def waits_in_a_step(_link, architecture):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    with model_parallel(execution := RuntimeConfig(backend="torch")) as world:
-        trainer = Trainer(architecture, execution, OptimizerSettings(), world)
-        trainer.load(RandomInitReader(architecture), with_moments=False)
-        rows = [make_batch([np.arange(n) % 1000 for n in (9, 2100, 30)], 2400, 0)] * 2
-        queue = functools.partial(queue_step, trainer, rows, 1, 1e-5, 1e-3, [9.0, 9.0])
+    runtime = RuntimeConfig(backend="torch")
+    with model_parallel(runtime) as parallel:
+        trainer = new_trainer(RandomInitReader(architecture), runtime, parallel)
+        micro_batches = [make_batch([np.arange(n) % 1000 for n in (9, 2100, 30)], 2400, 0)] * 2
+        queue = functools.partial(queue_step, trainer, micro_batches, 1, 1e-5, 1e-3, SkipThresholds(9.0, 9.0))
         first = queue()
         return complaint(queue), complaint(first.tolist)
 
 
+def new_trainer(reader, runtime, parallel):
+    trainer = Trainer(reader.architecture, runtime, OptimizerSettings(), parallel)
+    trainer.load(reader, load_optimizer_state=False)
+    return trainer
+
+
+class StandInFusedAdam(torch.optim.Optimizer):
+    """AdamW with the interface of Apex's FusedAdam: a step count in each group, and no clipping or skipping."""
+
+    def __init__(self, params, lr, betas, eps, weight_decay, **_):
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["step"] += 1
+            beta1, beta2 = group["betas"]
+            for param in group["params"]:
+                exp_avg = self.state[param]["exp_avg"].lerp_(param.grad, 1 - beta1)
+                exp_avg_sq = self.state[param]["exp_avg_sq"].lerp_(param.grad.square(), 1 - beta2)
+                denominator = (exp_avg_sq / (1 - beta2 ** group["step"])).sqrt() + group["eps"]
+                param.mul_(1 - group["lr"] * group["weight_decay"])
+                param.sub_(group["lr"] * exp_avg / (1 - beta1 ** group["step"]) / denominator)
+
+
+def take_steps(_reporter, checkpoint, batches, skipped_step=None, stand_in_adam=False):
+    """Trains on each list of micro-batches. Returns the metrics, the optimizer's class name, and its flat state."""
+    with model_parallel(FP32) as parallel, contextlib.ExitStack() as patches:
+        if stand_in_adam:
+            patches.enter_context(mock.patch("megatron.core.optimizer.Adam", StandInFusedAdam))
+            patches.enter_context(mock.patch.object(distrib_optimizer, "Adam", StandInFusedAdam))
+        trainer = new_trainer(open_weights(checkpoint), FP32, parallel)
+        metrics = []
+        for step, micro_batches in enumerate(batches, 1):
+            thresholds = SkipThresholds(loss=0.0) if step == skipped_step else SkipThresholds()
+            metrics.append(train_step(trainer, micro_batches, ["web"], 1e-4, 1e-2, thresholds))
+        shards = trainer.optimizer_shards
+        state = {kind: torch.cat([shard.state[kind] for shard in shards]).cpu().numpy() for kind in shards[0].state}
+        return metrics, type(trainer.adam).__name__, state
+
+
+def grads_of_scaled_loss(_reporter, checkpoint, batch, layout, scale, scaled_by, expected_grads):
+    """Returns a pair of flat arrays for each parameter shard of every rank: its gradient, and the expected one.
+
+    The loss is multiplied by `scale` after the `head`, by `megatron`'s `grad_scale_func`, or by nothing (None).
+    """
+    real_forward = LMHead.forward
+
+    def scaled_forward(self, *arguments):
+        loss, scores = real_forward(self, *arguments)
+        return loss * scale, scores
+
+    runtime = RuntimeConfig(precision="fp32", parallel=layout)
+    with (
+        model_parallel(runtime) as parallel,
+        mock.patch.object(LMHead, "forward", scaled_forward if scaled_by == "head" else real_forward),
+        # Several chunks of logits in each micro-batch.
+        mock.patch.dict("megatron_ext.model.loss.CHUNK_LOGITS", cpu=1 << 13, cuda=1 << 13),
+    ):
+        trainer = new_trainer(open_weights(checkpoint), runtime, parallel)
+        if scaled_by == "megatron":
+            trainer.model.config.grad_scale_func = lambda loss: loss * scale
+        trainer.compute_grads([batch, batch], 1e-2)
+        expected = StateDictReader(checkpoint.architecture, {k: torch.from_numpy(v) for k, v in expected_grads.items()})
+        pairs = [
+            (shard.main_grad.cpu().numpy(), shard.param_shard.read(expected, "param", shard.start, shard.end).numpy())
+            for shard in trainer.optimizer_shards
+        ]
+        return [pair for rank_pairs in parallel.all_gather_object(pairs) for pair in rank_pairs]
+
+
+def scalars_read_in_backward(_reporter, checkpoint, batch):
+    """Returns how often a training step's passes read a tensor's value, which on a GPU waits for the device."""
+    with model_parallel(FP32) as parallel:
+        trainer = new_trainer(open_weights(checkpoint), FP32, parallel)
+        with mock.patch.object(torch.Tensor, "item", autospec=True, side_effect=torch.Tensor.item) as item:
+            trainer.compute_grads([batch], 1e-2)
+        return item.call_count
+
+
+def speed_on(_reporter, config, flops, seconds, gpu_name):
+    return throughput(config, flops, seconds, gpu_name)
+
+
 def stock_model(architecture, parallel):
-    """Megatron's own Llama, with none of our layers."""
+    """Returns Megatron's own Llama or Qwen 3, with none of midtrain's layers, and its DDP wrapper and optimizer."""
     config = transformer_config(architecture, RuntimeConfig(precision="fp32", parallel=parallel))
     config = dataclasses.replace(config, perform_initialization=True, use_cpu_initialization=True, init_method_std=0.2)
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
-    model = GPTModel(config, spec, 1024, 32, position_embedding_type="rope").to(device())
-    sharing = DistributedDataParallelConfig(use_distributed_optimizer=True)
-    wrapped = DistributedDataParallel(config, sharing, model)
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
+    model = GPTModel(config, spec, 1024, 32, position_embedding_type="rope").to(current_device())
+    ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True)
+    wrapped = DistributedDataParallel(config, ddp_config, model)
     return model, wrapped, get_megatron_optimizer(OptimizerConfig(lr=1e-2, use_distributed_optimizer=True), [wrapped])
 
 
 def stock_logits(model, tokens):
-    ids = torch.tensor([tokens], device=device())
-    unseen = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool, device=device()).triu(1)
-    return model(ids, None, unseen, runtime_gather_output=True)[0]
+    ids = torch.tensor([tokens], device=current_device())
+    attention_mask = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool, device=current_device()).triu(1)
+    return model(ids, None, attention_mask, runtime_gather_output=True)[0]
 
 
-def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
+def save_as_megatron_lm(_reporter, architecture, folder, tokens, parallel):
     """Two steps, then a checkpoint as Megatron-LM saves one. Returns logits and the final norm's first moment."""
     # Megatron can save an optimizer's state only with a fused Adam, whose layout ours has.
     with (
@@ -135,13 +238,15 @@ def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
     ):
         model, wrapped, optimizer = stock_model(architecture, parallel)
         inner = optimizer.chained_optimizers[0].optimizer
-        for parameter in (one for group in inner.param_groups for one in group["params"]):
+        for parameter in (param for group in inner.param_groups for param in group["params"]):
             inner.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
         for _ in range(2):
             wrapped.zero_grad_buffer()
-            ids = torch.tensor([tokens], device=device())
-            unseen = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool, device=device()).triu(1)
-            wrapped(ids, None, unseen, labels=ids.roll(-1)).mean().backward()
+            ids = torch.tensor([tokens], device=current_device())
+            attention_mask = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool, device=current_device()).triu(
+                1
+            )
+            wrapped(ids, None, attention_mask, labels=ids.roll(-1)).mean().backward()
             wrapped.finish_grad_sync()
             optimizer.step()
         state = {"model": model.sharded_state_dict()}
@@ -157,45 +262,75 @@ def save_as_megatron_lm(_link, architecture, folder, tokens, parallel):
         return stock_logits(model, tokens).detach().cpu().numpy(), moments["exp_avg"].cpu().numpy()
 
 
-def load_in_stock_megatron(_link, architecture, folder, tokens):
+def load_in_stock_megatron(_reporter, architecture, folder, tokens):
     with model_parallel(FP32):
         model = stock_model(architecture, ParallelConfig())[0]
         wanted = {key: value for key, value in model.sharded_state_dict().items() if "_extra_state" not in key}
         loaded = dist_checkpointing.load(wanted, folder)
         model.load_state_dict({key: loaded[key] for key in wanted}, strict=False)
-        return stock_logits(model, tokens)[:, : architecture.vocab].detach().cpu().numpy()
+        return stock_logits(model, tokens)[:, : architecture.vocab_size].detach().cpu().numpy()
 
 
-def run_job(link, job, stop_after=None, fault=None):
-    """A training job that stops itself after a step, or meets a fault. Returns the error's words, or None."""
-    real = loop.Loop._report
+def keys_not_in_stock_megatron(_reporter, architecture, keys):
+    """Returns those of a checkpoint's model keys that stock Megatron's `sharded_state_dict` lacks."""
+    with model_parallel(FP32):
+        sharded_state_dict = stock_model(architecture, ParallelConfig())[0].sharded_state_dict()
+        return set(keys) - {sharded.key for sharded in sharded_state_dict.values()}
 
-    def report(self, step, figures):
-        real(self, step, figures)
-        link.stop_requested = step == stop_after and self.world.rank == self.world.ranks - 1
-        if fault and step == fault[1]:
-            FAULTS[fault[0]](self)
+
+class Disturbance(Callback):
+    """Asks the last rank to stop after step `stop_after`, and plants `fault`, a key of FAULTS and its step."""
+
+    def __init__(self, train_loop, stop_after, fault):
+        self.train_loop = train_loop
+        self.stop_after = stop_after
+        self.fault = fault
+
+    def on_step(self, metrics):
+        parallel = self.train_loop.parallel
+        is_last_rank = parallel.rank == parallel.world_size - 1
+        self.train_loop.reporter.stop_requested = is_last_rank and metrics["step"] == self.stop_after
+        if self.fault and metrics["step"] == self.fault[1]:
+            FAULTS[self.fault[0]](self.train_loop)
+
+
+def run_job(reporter, job, stop_after=None, fault=None):
+    """Runs a training job with a `Disturbance`. Returns the error that ended it, or None."""
+    real_run = loop.TrainLoop.run
+
+    def disturbed_run(self, callbacks):
+        real_run(self, [*callbacks, Disturbance(self, stop_after, fault)])
 
     try:
-        with mock.patch.object(loop.Loop, "_report", report):
-            return pkgutil.resolve_name(job.function)(job, link)
+        with mock.patch.object(loop.TrainLoop, "run", disturbed_run):
+            return pkgutil.resolve_name(job.function)(job, reporter)
     except (Stopped, MidtrainError) as error:
         return error
     finally:
-        link.stop_requested = False
+        reporter.stop_requested = False
         mock.patch.stopall()
 
 
-def fill_the_disk(running):
-    running.saver.finish()
+def callback_events(reporter, job):
+    """Runs a training job with one callback, and returns the calls that it got."""
+    callback = mock.Mock(Callback)
+    with mock.patch.object(loop, "default_callbacks", lambda *_: [callback]):
+        run_job(reporter, job, stop_after=3)
+    return [
+        (name, *(arg["step"] if name == "on_step" else arg for arg in args)) for name, args, _ in callback.mock_calls
+    ]
+
+
+def fill_the_disk(train_loop):
+    train_loop.checkpointer.finish()
     full = OSError(errno.ENOSPC, "No space left on device")
     mock.patch("megatron.core.dist_checkpointing.strategies.filesystem_async._write_item", side_effect=full).start()
 
 
 def scale_a_weight(factor):
-    def scale(running):
+    def scale(train_loop):
         with torch.no_grad():
-            running.trainer.model.decoder.final_layernorm.weight.mul_(factor)
+            train_loop.trainer.model.decoder.final_layernorm.weight.mul_(factor)
 
     return scale
 

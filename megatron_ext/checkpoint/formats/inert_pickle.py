@@ -1,4 +1,4 @@
-"""Reading pickles without running them. Every class or function that one names becomes a record of its arguments."""
+"""Reading a pickle without running it. Every class or function that it names becomes a record of its arguments."""
 
 import io
 import pickle
@@ -6,11 +6,14 @@ from typing import Any, Self
 
 
 class Inert(dict):
-    """Stands for any object. `name` is what the pickle asked for."""
+    """What stands in for any pickled object. Its items, if it was a dict or a list, are this dict's items."""
 
     name = ""
+    """The `module.name` that the pickle asked for."""
     arguments: tuple[Any, ...]
+    """What that class or function would have been called with."""
     state: Any = None
+    """What `__setstate__` would have been given, which is usually the object's `__dict__`."""
     # Some of these objects are keys of dictionaries, and must stay distinct there.
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -18,12 +21,12 @@ class Inert(dict):
         return self is other
 
     def __new__(cls, *arguments: Any, **_: Any) -> Self:
-        made = super().__new__(cls)
-        made.arguments = arguments
-        return made
+        instance = super().__new__(cls)
+        instance.arguments = arguments
+        return instance
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        """Keeps dict from taking the arguments for items."""
+        """Does nothing, so that dict does not take the arguments for items."""
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -33,6 +36,8 @@ class Inert(dict):
 
 
 class InertUnpickler(pickle.Unpickler):
+    """An unpickler that imports nothing."""
+
     def find_class(self, module: str, name: str) -> type[Inert]:
         return type("Inert", (Inert,), {"name": f"{module}.{name}"})
 
@@ -41,4 +46,5 @@ class InertUnpickler(pickle.Unpickler):
 
 
 def load_inert(content: bytes) -> Any:
+    """Returns a pickle's content, with an `Inert` in place of every object that is not a builtin value."""
     return InertUnpickler(io.BytesIO(content)).load()

@@ -1,74 +1,102 @@
-"""Where a Megatron `torch_dist` checkpoint keeps each tensor, and its Adam step count. Needs no torch."""
+"""Where a Megatron `torch_dist` checkpoint keeps each parameter, and its Adam step count. Needs no torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.checkpoint.formats.dcp_index import Index, Saved
-from megatron_ext.checkpoint.formats.megatron_names import KINDS, LAYERS, Kind, ParamMapping, fused_tensors, state_key
+from megatron_ext.checkpoint.formats.dcp_index import DcpIndex, TorchArchive
+from megatron_ext.checkpoint.formats.megatron_names import (
+    LAYERS_PREFIX,
+    STATE_KINDS,
+    ParamMapping,
+    StateKind,
+    optimizer_key,
+    param_mappings,
+)
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.errors import MidtrainError
 
+MAIN_PARAMS_PREFIX = "optimizer.state.fp32_param."
+"""Where Megatron's optimizer keeps the fp32 main parameters when it is not the distributed one."""
+
 
 @dataclass(frozen=True)
-class Stored:
+class StoredParam:
+    """Where one parameter is in a checkpoint."""
+
     key: str
-    lead: tuple[int, ...]
-    """The layer, where layers are stacked."""
+    layer_index: tuple[int, ...]
+    """`(layer,)` if the tensor under `key` stacks all layers along its first dimension, and otherwise `()`."""
 
 
-def find(index: Index, fused: ParamMapping, prefix: str, layers: int) -> Stored | None:
-    candidates = [Stored(prefix + fused.key, ())]
-    if fused.layer is not None:
-        apart = fused.key.replace(LAYERS, f"{LAYERS}{fused.layer}.")
-        candidates = [Stored(prefix + fused.key, (fused.layer,)), Stored(prefix + apart, ())]
+def locate(index: DcpIndex, mapping: ParamMapping, prefix: str, num_layers: int) -> StoredParam | None:
+    """Returns where a parameter is stored under `prefix` with the right shape, whether layers are stacked or not."""
+    if mapping.layer is None:
+        candidates = [StoredParam(prefix + mapping.key, ())]
+    else:
+        unstacked_key = mapping.key.replace(LAYERS_PREFIX, f"{LAYERS_PREFIX}{mapping.layer}.")
+        candidates = [StoredParam(prefix + mapping.key, (mapping.layer,)), StoredParam(prefix + unstacked_key, ())]
     for stored in candidates:
         if stored.key in index.tensors:
-            shape, lead = index.tensors[stored.key].shape, len(stored.lead)
-            rows = max(fused.rows, shape[0]) if fused.is_vocabulary else fused.rows
-            if shape == (*(layers,) * lead, rows, *fused.columns):
+            shape = index.tensors[stored.key].shape
+            stack_shape = (num_layers,) if stored.layer_index else ()
+            num_rows = max(mapping.num_rows, shape[0]) if mapping.has_vocab_rows else mapping.num_rows
+            if shape == (*stack_shape, num_rows, *mapping.row_shape):
                 return stored
     return None
 
 
-def locate_all(index: Index, architecture: Architecture) -> dict[Kind, dict[ParamMapping, Stored]]:
-    """By kind, for the kinds that are there whole. Weights are the fp32 masters where those were saved."""
-    tensors = fused_tensors(architecture)
+def locate_all(index: DcpIndex, architecture: Architecture) -> dict[StateKind, dict[ParamMapping, StoredParam]]:
+    """Returns where each parameter is stored, for each kind of state that the checkpoint has for all parameters.
 
-    def under(prefix: str) -> dict[ParamMapping, Stored]:
-        return {fused: stored for fused in tensors if (stored := find(index, fused, prefix, architecture.layers))}
+    `param` is always there: the fp32 main parameters if they were saved, and otherwise the model's own. A model tensor
+    that is missing, or that the config has no place for, is an error.
+    """
+    mappings = param_mappings(architecture)
 
-    plain = under("")
-    for fused in tensors:
-        if fused not in plain:
-            raise MidtrainError(
-                f"it has no tensor '{fused.key}' of {(fused.rows, *fused.columns)}, as its config implies."
-            )
-    used = {stored.key for stored in plain.values()}
-    for key in index.tensors.keys() - used:
+    def locate_under(prefix: str) -> dict[ParamMapping, StoredParam]:
+        places = {mapping: locate(index, mapping, prefix, architecture.num_layers) for mapping in mappings}
+        return {mapping: stored for mapping, stored in places.items() if stored}
+
+    model_params = locate_under("")
+    for mapping in mappings:
+        if mapping not in model_params:
+            shape = (mapping.num_rows, *mapping.row_shape)
+            raise MidtrainError(f"it has no tensor '{mapping.key}' of {shape}, as its config implies.")
+    for key in index.tensors.keys() - {stored.key for stored in model_params.values()}:
         if key.startswith(("embedding.", "decoder.", "output_layer.")) and "_extra_state" not in key:
             raise MidtrainError(f"it holds '{key}', which its config has no place for.")
-    located = {kind: found for kind in KINDS if len(found := under(state_key("", kind))) == len(tensors)}
-    masters = under("optimizer.state.fp32_param.")
-    located.setdefault("param", masters if len(masters) == len(tensors) else plain)
+    main_params = locate_under(MAIN_PARAMS_PREFIX)
+    located: dict[StateKind, dict[ParamMapping, StoredParam]] = {
+        "param": main_params if len(main_params) == len(mappings) else model_params
+    }
+    for kind in STATE_KINDS:
+        state = locate_under(optimizer_key("", kind))
+        if len(state) == len(mappings):
+            located[kind] = state
     return located
 
 
-def steps_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict) and "step" in value:
-        yield value["step"]
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        yield from steps_in(inner)
+def step_counts(state: Any) -> Iterator[Any]:
+    """Yields the value of every `step` key in an optimizer's nested state dict."""
+    if isinstance(state, dict):
+        if "step" in state:
+            yield state["step"]
+        state = list(state.values())
+    if isinstance(state, list | tuple):
+        for child in state:
+            yield from step_counts(child)
 
 
-def adam_step(folder: Path, index: Index) -> int:
-    """From the state that all ranks share: the optimizer's own count, or else the iteration."""
+def adam_step(folder: Path, index: DcpIndex) -> int:
+    """Returns Adam's step count from the checkpoint's common state: the optimizer's own, or else the iteration."""
     if (folder / "common.pt").is_file():
-        common = Saved.whole(folder / "common.pt").unpack()[0]
+        common_state = TorchArchive.of_file(folder / "common.pt").unpack().content
     else:
-        common = next(saved.unpack()[0][0] for key, saved in index.objects.items() if key.startswith("common_state"))
-    for step in (*steps_in(common.get("optimizer")), common.get("iteration")):
+        archive = next(archive for key, archive in index.objects.items() if key.startswith("common_state"))
+        common_state = archive.unpack().content[0]
+    for step in (*step_counts(common_state.get("optimizer")), common_state.get("iteration")):
         if isinstance(step, int | float) and step > 0:
             return int(step)
     raise MidtrainError(f"{folder} holds Adam moments but no step count.")

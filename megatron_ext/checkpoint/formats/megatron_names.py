@@ -1,20 +1,27 @@
-"""Megatron's tensors in terms of Hugging Face's. One table serves loading, saving and conversion."""
+"""Megatron's parameters in terms of Hugging Face's tensors. One map serves loading, saving and conversion."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
+from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
+from megatron_ext.config.families.base import TpSplit
+from megatron_ext.config.sizes import Shape
 
-Kind = Literal["param", "exp_avg", "exp_avg_sq"]
-KINDS: tuple[Kind, ...] = ("param", "exp_avg", "exp_avg_sq")
-Split = Literal["none", "rows", "columns", "each_part"]
-LAYERS = "decoder.layers."
+StateKind = Literal["param", "exp_avg", "exp_avg_sq"]
+"""A parameter's value or one of its two Adam moments, as Megatron's distributed optimizer names them."""
+MOMENT_KINDS: tuple[StateKind, ...] = ("exp_avg", "exp_avg_sq")
+STATE_KINDS: tuple[StateKind, ...] = ("param", *MOMENT_KINDS)
+
+LAYERS_PREFIX = "decoder.layers."
+EMBEDDING_KEY = "embedding.word_embeddings.weight"
+FINAL_NORM_KEY = "decoder.final_layernorm.weight"
+HEAD_KEY = "output_layer.weight"
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Rows of a Hugging Face tensor."""
+class RowRange:
+    """The rows `[start, start + count)` of the tensor with this Hugging Face name. A vector's rows are its elements."""
 
     name: str
     start: int
@@ -23,73 +30,62 @@ class Rows:
 
 @dataclass(frozen=True)
 class ParamMapping:
-    """One Megatron parameter, whole: rows of Hugging Face tensors, one under the other."""
+    """One unsharded Megatron parameter, as row ranges of Hugging Face tensors concatenated along dimension 0."""
 
     key: str
-    """In a checkpoint, where the layers of one key are stacked."""
+    """Its key in a Megatron checkpoint. That has no layer number: the layers are stacked along a first dimension."""
     layer: int | None
-    parts: tuple[Rows, ...]
-    columns: tuple[int, ...]
-    split: Split
-    """How tensor parallelism divides it."""
+    """Counted from 0 in the whole model. None outside the decoder layers."""
+    parts: tuple[RowRange, ...]
+    row_shape: Shape
+    """The shape of one row: (columns,) for a matrix, and () for a vector."""
+    tp_split: TpSplit
 
     @property
-    def rows(self) -> int:
+    def num_rows(self) -> int:
         return sum(part.count for part in self.parts)
 
     @property
-    def is_vocabulary(self) -> bool:
+    def has_vocab_rows(self) -> bool:
+        """Whether it is the embedding or the output layer, whose rows Megatron may pad."""
         return self.parts[0].name in (EMBEDDING, HEAD)
 
-    def placed(self) -> Iterator[tuple[int, Rows]]:
-        """Each part, with the row at which it starts here."""
-        row = 0
+    def parts_with_offsets(self) -> Iterator[tuple[int, RowRange]]:
+        """Yields each part, after the row of the Megatron parameter at which it starts."""
+        offset = 0
         for part in self.parts:
-            yield row, part
-            row += part.count
+            yield offset, part
+            offset += part.count
 
 
-def state_key(key: str, kind: Kind) -> str:
+def optimizer_key(key: str, kind: StateKind) -> str:
+    """Returns the key of a parameter's fp32 main copy or moment in Megatron's fully reshardable format."""
     return f"optimizer.state.{kind}.{key}"
 
 
-def layer_table(architecture: Architecture) -> dict[str, tuple[tuple[str, ...], Split]]:
-    table: dict[str, tuple[tuple[str, ...], Split]] = {
-        "self_attention.linear_qkv.weight": (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "rows"),
-        "self_attention.linear_proj.weight": (("self_attn.o_proj",), "columns"),
-        "mlp.linear_fc1.weight": (("mlp.gate_proj", "mlp.up_proj"), "each_part"),
-        "mlp.linear_fc2.weight": (("mlp.down_proj",), "columns"),
-    }
-    if architecture.family.norm_after:
-        table["self_attention.post_norm.weight"] = (("post_attention_layernorm",), "none")
-        table["mlp.post_norm.weight"] = (("post_feedforward_layernorm",), "none")
-    else:
-        table["self_attention.linear_qkv.layer_norm_weight"] = (("input_layernorm",), "none")
-        table["mlp.linear_fc1.layer_norm_weight"] = (("post_attention_layernorm",), "none")
-    for side in "qk":
-        if architecture.family.qk_norm == "head":
-            table[f"self_attention.{side}_layernorm.weight"] = ((f"self_attn.{side}_norm",), "none")
-        elif architecture.family.qk_norm == "projection":
-            table[f"self_attention.{side}_norm.weight"] = ((f"self_attn.{side}_norm",), "rows")
-    return table
+def map_param(
+    key: str, layer: int | None, hf_shapes: Mapping[str, Shape], tp_split: TpSplit, groups: int = 1
+) -> ParamMapping:
+    """Returns the mapping of a parameter that holds the first group of each tensor's rows, then the second, and on."""
+    parts = []
+    for group in range(groups):
+        for name, shape in hf_shapes.items():
+            rows_per_group = shape[0] // groups
+            parts.append(RowRange(name, group * rows_per_group, rows_per_group))
+    row_shape = next(iter(hf_shapes.values()))[1:]
+    return ParamMapping(key, layer, tuple(parts), row_shape, tp_split)
 
 
-def fused_tensors(architecture: Architecture) -> list[ParamMapping]:
-    shapes = architecture.shapes()
-
-    def fuse(key: str, layer: int | None, names: list[str], split: Split) -> ParamMapping:
-        # Megatron keeps each key-value head's queries, key and value together.
-        groups = architecture.kv_heads if key.endswith("linear_qkv.weight") else 1
-        parts = [
-            Rows(name, g * shapes[name][0] // groups, shapes[name][0] // groups)
-            for g in range(groups)
-            for name in names
-        ]
-        return ParamMapping(key, layer, tuple(parts), shapes[names[0]][1:], split)
-
-    found = [fuse("embedding.word_embeddings.weight", None, [EMBEDDING], "rows")]
-    for layer in range(architecture.layers):
-        for key, (names, split) in layer_table(architecture).items():
-            found.append(fuse(LAYERS + key, layer, [f"model.layers.{layer}.{name}.weight" for name in names], split))
-    found.append(fuse("decoder.final_layernorm.weight", None, [FINAL_NORM], "none"))
-    return found if architecture.tied else [*found, fuse("output_layer.weight", None, [HEAD], "rows")]
+def param_mappings(architecture: Architecture) -> list[ParamMapping]:
+    """Returns the mapping of every parameter of the model. A tied model has no output layer here."""
+    vocab_shape = (architecture.vocab_size, architecture.hidden_size)
+    layer_params = architecture.spec.layer_params(architecture)
+    mappings = [map_param(EMBEDDING_KEY, None, {EMBEDDING: vocab_shape}, "rows")]
+    for layer in range(architecture.num_layers):
+        for param in layer_params:
+            hf_shapes = {layer_prefix(layer) + name: shape for name, shape in param.hf_shapes.items()}
+            mappings.append(map_param(LAYERS_PREFIX + param.key, layer, hf_shapes, param.tp_split, param.groups))
+    mappings.append(map_param(FINAL_NORM_KEY, None, {FINAL_NORM: (architecture.hidden_size,)}, "none"))
+    if not architecture.tied_embeddings:
+        mappings.append(map_param(HEAD_KEY, None, {HEAD: vocab_shape}, "rows"))
+    return mappings

@@ -1,15 +1,17 @@
 """OLMo-core's config and tensor names, in Hugging Face's terms. OLMo-core itself is not needed."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron_ext.checkpoint.formats.megatron_names import Kind
+from megatron_ext.checkpoint.formats.megatron_names import StateKind
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD
-from megatron_ext.config.rope_config import FULL, ORIGINAL, SLIDING
+from megatron_ext.config.rope_config import ORIGINAL
+from megatron_ext.config.sizes import FULL, SLIDING
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 
-NAMES = {EMBEDDING: "embeddings", HEAD: "lm_head.w_out", FINAL_NORM: "lm_head.norm"}
+# OLMo-core's module names, by Hugging Face's.
+OUTER_NAMES = {EMBEDDING: "embeddings", HEAD: "lm_head.w_out", FINAL_NORM: "lm_head.norm"}
 LAYER_NAMES = {
     "self_attn.q_proj": "attention.w_q",
     "self_attn.k_proj": "attention.w_k",
@@ -24,114 +26,148 @@ LAYER_NAMES = {
     "post_feedforward_layernorm": "feed_forward_norm",
 }
 # Fields that choose a kernel, a storage type or the initial weights, and leave the function as it is.
-INERT = {"_CLASS_", "dtype", "backend", "use_flash", "full_precision", "loss_implementation", "freeze_params"}
+INERT_FIELDS = {"_CLASS_", "dtype", "backend", "use_flash", "full_precision", "loss_implementation", "freeze_params"}
 INERT_PREFIXES = ("init_", "embedding_init_")
 
 
-def stored_key(name: str, kind: Kind) -> str:
-    if found := re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.weight", name):
-        own = f"blocks.{found[1]}.{LAYER_NAMES[found[2]]}"
+class BlockConfig(NamedTuple):
+    """What OLMo-core's config says of one layer."""
+
+    sizes: Json
+    """Fields of a Hugging Face config."""
+    window: int | None
+    rope: Json
+    """Hugging Face's `rope_parameters`."""
+
+    @property
+    def layer_type(self) -> str:
+        return SLIDING if self.window else FULL
+
+
+def stored_key(name: str, kind: StateKind) -> str:
+    """Returns the key in an OLMo-core checkpoint of the tensor with this Hugging Face name, or of its Adam moment."""
+    if match := re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.weight", name):
+        module = f"blocks.{match[1]}.{LAYER_NAMES[match[2]]}"
     else:
-        own = NAMES[name]
-    return f"model.{own}.weight" if kind == "param" else f"optim.state.{own}.weight.{kind}"
+        module = OUTER_NAMES[name]
+    return f"model.{module}.weight" if kind == "param" else f"optim.state.{module}.weight.{kind}"
 
 
-def expect(section: Json, where: str, read: tuple[str, ...], **allowed: tuple[Any, ...]) -> None:
-    """Refuse any field that is set, and that we neither read nor know to be harmless."""
+def check_fields(section: Json, path: str, read: tuple[str, ...], **allowed_values: tuple[Any, ...]) -> None:
+    """Refuses any field of a config section that is set, unless it is `read`, inert, or has an allowed value."""
     for key, value in section.items():
-        harmless = key in read or key in INERT or key.startswith(INERT_PREFIXES)
-        if not harmless and value not in allowed.get(key, (None, False)):
-            raise MidtrainError(f"{where}.{key} is {value!r}, which OLMo 2 and OLMo 3 do not have.")
+        is_handled = key in read or key in INERT_FIELDS or key.startswith(INERT_PREFIXES)
+        if not is_handled and value not in allowed_values.get(key, (None, False)):
+            raise MidtrainError(f"{path}.{key} is {value!r}, which OLMo 2 and OLMo 3 do not have.")
 
 
-def norm_eps(norm: Json | None, where: str) -> float:
+def read_norm_eps(norm: Json | None, path: str) -> float:
+    """Returns the epsilon of a norm, which must be an RMS norm."""
     if not norm or norm.get("name") not in ("rms", "fused_rms"):
-        raise MidtrainError(f"{where} is not an RMS norm, as in OLMo 2 and OLMo 3.")
-    expect(norm, where, ("name", "eps"), elementwise_affine=(True, None))
+        raise MidtrainError(f"{path} is not an RMS norm, as in OLMo 2 and OLMo 3.")
+    check_fields(norm, path, ("name", "eps"), elementwise_affine=(True, None))
     return norm.get("eps", 1e-5)
 
 
 def read_rope(rope: Json) -> Json:
-    expect(rope, "rope", ("theta", "scaling"), name=("default", "fused"), partial_rotary_factor=(1.0,))
-    plain = {"rope_type": "default", "rope_theta": rope.get("theta", 500_000)}
+    """Returns Hugging Face's `rope_parameters` for OLMo-core's `rope` section, with OLMo-core's defaults."""
+    check_fields(rope, "rope", ("theta", "scaling"), name=("default", "fused"), partial_rotary_factor=(1.0,))
+    unscaled = {"rope_type": "default", "rope_theta": rope.get("theta", 500_000)}
     scaling = rope.get("scaling")
     if not scaling:
-        return plain
+        return unscaled
     if not scaling.get("_CLASS_", "").endswith("YaRNRoPEScalingConfig"):
         raise MidtrainError(f"rope.scaling is {scaling.get('_CLASS_')}, and only YaRN is read from OLMo-core configs.")
     defaults = {"factor": 8.0, "beta_fast": 32, "beta_slow": 1}
-    expect(scaling, "rope.scaling", (*defaults, "old_context_len", "type"), attention_rescale_factor=(1.0,))
-    given = {key: scaling.get(key, default) for key, default in defaults.items()}
-    return plain | given | {"rope_type": "yarn", ORIGINAL: scaling.get("old_context_len", 8192)}
+    check_fields(scaling, "rope.scaling", (*defaults, "old_context_len", "type"), attention_rescale_factor=(1.0,))
+    yarn = {key: scaling.get(key, default) for key, default in defaults.items()}
+    return unscaled | yarn | {"rope_type": "yarn", ORIGINAL: scaling.get("old_context_len", 8192)}
 
 
-def read_window(sliding: Json | None, layer: int, layers: int) -> int | None:
+def read_window(sliding: Json | None, layer: int, num_layers: int) -> int | None:
+    """Returns a layer's attention window from OLMo-core's `sliding_window` section, or None for full attention."""
     if not sliding:
         return None
-    first, last = (sliding.get(f"force_full_attention_on_{end}_layer", True) for end in ("first", "last"))
-    if (first and layer == 0) or (last and layer == layers - 1):
+    first_is_full = sliding.get("force_full_attention_on_first_layer", True)
+    last_is_full = sliding.get("force_full_attention_on_last_layer", True)
+    if (first_is_full and layer == 0) or (last_is_full and layer == num_layers - 1):
         return None
-    window = sliding["pattern"][(layer - first) % len(sliding["pattern"])]
+    position_in_pattern = layer - 1 if first_is_full else layer
+    window = sliding["pattern"][position_in_pattern % len(sliding["pattern"])]
     return window if window > 0 else None
 
 
-def read_block(block: Json, layer: int, layers: int) -> tuple[Json, int | None, Json]:
-    """A layer's sizes, window and RoPE."""
+def read_block(block: Json, layer: int, num_layers: int) -> BlockConfig:
+    """Reads OLMo-core's config of one layer. Newer releases call its `attention` section `sequence_mixer`."""
     if block.get("name") != "reordered_norm":
         raise MidtrainError(f"block.name is {block.get('name')!r}, and OLMo 2 and OLMo 3 have 'reordered_norm'.")
     alphas = dict.fromkeys(("attention_residual_alpha", "feed_forward_residual_alpha"), (1.0, None))
-    expect(block, "block", ("name", "attention", "sequence_mixer", "layer_norm", "feed_forward"), **alphas)
-    attention, feed_forward = block.get("sequence_mixer") or block["attention"], block["feed_forward"]
+    check_fields(block, "block", ("name", "attention", "sequence_mixer", "layer_norm", "feed_forward"), **alphas)
+    attention = block.get("sequence_mixer") or block["attention"]
+    feed_forward = block["feed_forward"]
     read = ("n_heads", "n_kv_heads", "head_dim", "rope", "qk_norm", "sliding_window")
-    expect(attention, "attention", read, name=("default",), type=("attention",))
-    expect(feed_forward, "feed_forward", ("hidden_size",), name=("default",), activation=("silu",))
-    eps = norm_eps(block.get("layer_norm"), "block.layer_norm")
-    if norm_eps(attention.get("qk_norm"), "attention.qk_norm") != eps:
+    check_fields(attention, "attention", read, name=("default",), type=("attention",))
+    check_fields(feed_forward, "feed_forward", ("hidden_size",), name=("default",), activation=("silu",))
+    eps = read_norm_eps(block.get("layer_norm"), "block.layer_norm")
+    if read_norm_eps(attention.get("qk_norm"), "attention.qk_norm") != eps:
         raise MidtrainError("its norms differ in eps, which a Hugging Face config cannot say.")
     sizes = {
         "intermediate_size": feed_forward["hidden_size"],
         "num_attention_heads": attention["n_heads"],
         "num_key_value_heads": attention.get("n_kv_heads") or attention["n_heads"],
         "rms_norm_eps": eps,
-    } | ({"head_dim": attention["head_dim"]} if attention.get("head_dim") else {})
-    return sizes, read_window(attention.get("sliding_window"), layer, layers), read_rope(attention["rope"])
+    }
+    if attention.get("head_dim"):
+        sizes["head_dim"] = attention["head_dim"]
+    window = read_window(attention.get("sliding_window"), layer, num_layers)
+    return BlockConfig(sizes, window, read_rope(attention["rope"]))
 
 
-def the_one(values: list[Any], what: str) -> Any:
+def common_value[Value](values: list[Value], description: str) -> Value:
+    """Returns the value that all layers must share."""
     if any(value != values[0] for value in values):
-        raise MidtrainError(f"its layers differ in {what}, which a Hugging Face config cannot say.")
+        raise MidtrainError(f"its layers differ in {description}, which a Hugging Face config cannot say.")
     return values[0]
 
 
 def hugging_face_config(experiment: Json) -> Json:
-    model, dataset = experiment["model"], experiment.get("dataset") or {}
+    """Returns the Hugging Face config of the model in an OLMo-core checkpoint's `config.json`."""
+    model = experiment["model"]
+    dataset = experiment.get("dataset") or {}
     read = ("d_model", "vocab_size", "n_layers", "block", "block_overrides", "lm_head", "tie_word_embeddings")
-    expect(model, "model", read, name=("default",))
-    expect(model["lm_head"], "lm_head", ("layer_norm",), name=("default",))
-    count, overrides = model["n_layers"], model.get("block_overrides") or {}
-    layers = [read_block(overrides.get(str(n), model["block"]), n, count) for n in range(count)]
-    sizes = the_one([sizes for sizes, _, _ in layers], "size")
-    the_one([sizes["rms_norm_eps"], norm_eps(model["lm_head"].get("layer_norm"), "lm_head.layer_norm")], "norm eps")
-    kinds = [SLIDING if window else FULL for _, window, _ in layers]
+    check_fields(model, "model", read, name=("default",))
+    check_fields(model["lm_head"], "lm_head", ("layer_norm",), name=("default",))
+    num_layers = model["n_layers"]
+    overrides = model.get("block_overrides") or {}
+    blocks = [read_block(overrides.get(str(layer), model["block"]), layer, num_layers) for layer in range(num_layers)]
+    sizes = common_value([block.sizes for block in blocks], "size")
+    final_norm_eps = read_norm_eps(model["lm_head"].get("layer_norm"), "lm_head.layer_norm")
+    common_value([sizes["rms_norm_eps"], final_norm_eps], "norm eps")
+    layer_types = [block.layer_type for block in blocks]
     ropes = {
-        kind: the_one([rope for of, (_, _, rope) in zip(kinds, layers, strict=True) if of == kind], "RoPE")
-        for kind in kinds
+        layer_type: common_value([block.rope for block in blocks if block.layer_type == layer_type], "RoPE")
+        for layer_type in layer_types
     }
-    length = experiment.get("train_module", {}).get("max_sequence_length") or dataset.get("sequence_length")
-    if not length:
+    max_length = experiment.get("train_module", {}).get("max_sequence_length") or dataset.get("sequence_length")
+    if not max_length:
         raise MidtrainError("it gives no train_module.max_sequence_length.")
     tokenizer = dataset.get("tokenizer") or {}
     config = sizes | {
         "model_type": "olmo2",
         "vocab_size": model["vocab_size"],
         "hidden_size": model["d_model"],
-        "num_hidden_layers": count,
+        "num_hidden_layers": num_layers,
         "tie_word_embeddings": bool(model.get("tie_word_embeddings")),
-        "max_position_embeddings": length,
+        "max_position_embeddings": max_length,
         "rope_parameters": ropes.get(FULL),
         **{key: tokenizer.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
     }
     if SLIDING in ropes:
-        window = the_one([window for _, window, _ in layers if window], "window")
-        config |= {"model_type": "olmo3", "layer_types": kinds, "sliding_window": window, "rope_parameters": ropes}
+        window = common_value([block.window for block in blocks if block.window], "window")
+        config |= {
+            "model_type": "olmo3",
+            "layer_types": layer_types,
+            "sliding_window": window,
+            "rope_parameters": ropes,
+        }
     return config

@@ -1,12 +1,32 @@
-"""OLMo 3: OLMo 2 with a sliding window in three layers of four."""
+"""OLMo 3."""
 
-from megatron_ext.config.families.family import Family
+from megatron_ext.config import rope_config
+from megatron_ext.config.families.base import layer_types_of
+from megatron_ext.config.families.olmo2 import Olmo2
+from megatron_ext.config.rope_config import RopeByLayerType
+from megatron_ext.config.sizes import FULL, SLIDING
+from midtrain_common.files import Json
 
-FAMILY = Family(
-    model_type="olmo3",
-    model_class="Olmo3ForCausalLM",
-    defaults={"rms_norm_eps": 1e-5, "rope_theta": 500_000.0, "max_position_embeddings": 2048, "sliding_window": 4096},
-    norm_after=True,
-    qk_norm="projection",
-    full_attention_every=4,
-)
+FULL_ATTENTION_EVERY = 4
+
+
+class Olmo3(Olmo2):
+    """OLMo 2 with sliding-window attention in three layers of four. Full and sliding layers each have their RoPE."""
+
+    model_type = "olmo3"
+    hf_class = "Olmo3ForCausalLM"
+    config_defaults = {**Olmo2.config_defaults, "rope_theta": 500_000.0, "sliding_window": 4096}
+
+    def read_layer_types(self, config: Json) -> tuple[str, ...]:
+        layer_numbers = range(1, config["num_hidden_layers"] + 1)
+        default = [FULL if number % FULL_ATTENTION_EVERY == 0 else SLIDING for number in layer_numbers]
+        return layer_types_of(config, default, allowed={FULL, SLIDING})
+
+    def read_sliding_window(self, config: Json) -> int:
+        return config["sliding_window"]
+
+    def read_ropes(self, config: Json) -> RopeByLayerType:
+        return rope_config.read_rope_by_layer_type(config)
+
+
+SPEC = Olmo3()

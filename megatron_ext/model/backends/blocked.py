@@ -1,29 +1,38 @@
-"""Attention in bf16 on a CPU, as plain matrix products: torch's fused kernel there is three times as slow."""
+"""Causal attention in bf16 on a CPU, as plain matrix products: torch's fused kernel there is three times as slow."""
 
 import torch
 from torch import Tensor
 
-BLOCK = 128
-LENGTHS = range(256, 1025)
-"""Below, each new shape costs more to set up than it saves. Above, the kept probabilities take too much memory."""
+QUERY_BLOCK = 128
+SEQLENS = range(256, 1025)
+"""The document lengths to use it for. Below, each new shape costs more to set up than it saves. Above, the
+probabilities that are kept for the backward pass take too much memory."""
 
 
 def attend_block(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    """The last queries of a document, over all its keys so far."""
-    heads, count, size = query.shape
-    places, grouped = torch.arange(key.shape[1]), query.reshape(len(key), -1, size)
-    behind = places[-count:, None] - places
-    mask = query.new_zeros(behind.shape).masked_fill_((behind < 0) | (behind >= (window or len(places))), -torch.inf)
-    mask, scale = mask.repeat(heads // len(key), 1), size**-0.5
+    """Returns the attention output of a block of queries, [heads, queries, head_dim].
+
+    `key` and `value` are [kv_heads, keys, head_dim], and reach from the document's start to the block's last query.
+    """
+    num_heads, num_queries, head_dim = query.shape
+    num_kv_heads, num_keys, _ = key.shape
+    positions = torch.arange(num_keys)
+    # The queries of all heads of one group become rows of one matrix.
+    grouped = query.reshape(num_kv_heads, -1, head_dim)
+    distance = positions[-num_queries:, None] - positions
+    is_masked = (distance < 0) | (distance >= (window or num_keys))
+    mask = query.new_zeros(distance.shape).masked_fill_(is_masked, -torch.inf).repeat(num_heads // num_kv_heads, 1)
+    softmax_scale = head_dim**-0.5
     # Each row's largest score is taken off inside the product, before rounding, so the scores that count stay exact.
-    top = torch.baddbmm(mask, grouped.detach(), key.detach().mT, alpha=scale).amax(-1, keepdim=True)
-    shares = torch.baddbmm(mask - top, grouped, key.mT, alpha=scale).softmax(-1)
-    return (shares @ value).view(query.shape)
+    row_max = torch.baddbmm(mask, grouped.detach(), key.detach().mT, alpha=softmax_scale).amax(-1, keepdim=True)
+    probs = torch.baddbmm(mask - row_max, grouped, key.mT, alpha=softmax_scale).softmax(-1)
+    return (probs @ value).view(query.shape)
 
 
 def blocked_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    """One document, as [heads, tokens, head_dim]."""
-    blocks = enumerate(query.split(BLOCK, dim=1), 1)
-    return torch.cat(
-        [attend_block(own, key[:, : n * BLOCK], value[:, : n * BLOCK], window) for n, own in blocks], dim=1
-    )
+    """Returns the attention output of one document. All tensors are [heads, tokens, head_dim]."""
+    outputs = []
+    for number, block in enumerate(query.split(QUERY_BLOCK, dim=1), 1):
+        end = number * QUERY_BLOCK
+        outputs.append(attend_block(block, key[:, :end], value[:, :end], window))
+    return torch.cat(outputs, dim=1)

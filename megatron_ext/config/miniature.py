@@ -1,0 +1,56 @@
+"""A tiny model with the features of a real one, for the kernel check and for rehearsals."""
+
+from collections.abc import Callable, Sequence
+
+from megatron_ext.config import rope_config
+from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.rope_config import ORIGINAL, PER_FREQUENCY_KEYS
+from midtrain_common.files import Json
+
+HIDDEN_SIZE = 64
+
+
+def resample_factors(factors: Sequence[float], head_dim: int) -> list[float]:
+    """Returns LongRoPE's factors for another head size: `head_dim / 2` of them, at even intervals."""
+    num_frequencies = head_dim // 2
+    return [factors[index * len(factors) // num_frequencies] for index in range(num_frequencies)]
+
+
+def miniature_config(
+    real: Architecture,
+    *,
+    ffn_hidden_size: int,
+    head_dim: int,
+    num_heads: int,
+    num_kv_heads: int,
+    layer_types: Sequence[str],
+    sliding_window: int,
+    scale_length: Callable[[int], int] = lambda length: length,
+) -> Json:
+    """Returns the Hugging Face config of a model with these sizes and the family, tying and RoPE of `real`.
+
+    The caller adds `vocab_size`. `sliding_window` applies only if `real` has one. `scale_length` maps each of the real
+    model's context lengths to the miniature's.
+    """
+    ropes = {layer_type: rope.copy() for layer_type, rope in real.ropes.items()}
+    for rope in ropes.values():
+        for key in PER_FREQUENCY_KEYS:
+            if key in rope:
+                rope[key] = resample_factors(rope[key], head_dim)
+        if ORIGINAL in rope:
+            rope[ORIGINAL] = scale_length(rope[ORIGINAL])
+    config = {
+        "model_type": real.spec.model_type,
+        "tie_word_embeddings": real.tied_embeddings,
+        "rms_norm_eps": real.norm_eps,
+        **real.family_fields,
+        "hidden_size": HIDDEN_SIZE,
+        "intermediate_size": ffn_hidden_size,
+        "head_dim": head_dim,
+        "num_hidden_layers": len(layer_types),
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": num_kv_heads,
+    }
+    if real.sliding_window:
+        config |= {"sliding_window": sliding_window, "layer_types": list(layer_types)}
+    return config | rope_config.to_hf_config(ropes) | {"max_position_embeddings": scale_length(real.max_length)}
