@@ -21,7 +21,7 @@ from benchmarks.models import SHAPES
 from data_prep.loader.batch import PackedBatch, make_batch
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.launch.local import init_process_group
-from megatron_ext.training.throughput import peak_tflops
+from megatron_ext.throughput import peak_tflops
 from midtrain_common.processes import cpu_count
 from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
@@ -69,7 +69,7 @@ def random_batch(vocab_size: int, seq_len: int, micro_batch: int, batch_size: in
 def midtrain(config: dict, _seq_len: int, measure: Callable[[StepFunction], dict]) -> dict:
     """Measures midtrain's step, in bf16 on the torch back end."""
     from megatron_ext.model.parallel import model_parallel
-    from megatron_ext.training.skip_step import SkipThresholds
+    from megatron_ext.ops.skip_step import SkipThresholds
     from megatron_ext.training.step import train_step
     from megatron_ext.training.trainer import Trainer
 

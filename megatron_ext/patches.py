@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 from megatron_ext.ops.accumulate import accumulate_weight_grad
 from megatron_ext.ops.adam import GroupStepAdamW
@@ -66,6 +67,8 @@ def wandb_hidden() -> Iterator[None]:
 def send_cuda_calls_to_the_cpu() -> None:
     """Redirects torch's CUDA calls to the CPU, since Megatron names the CUDA device, streams and RNG outright."""
     original_type = torch.Tensor.type
+    # torch caches, at first use, which functions `with torch.device(...)` applies to. It must list the real ones.
+    _device_constructors()
 
     def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @functools.wraps(factory)

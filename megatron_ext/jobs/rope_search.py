@@ -34,9 +34,8 @@ def search(job: SearchJob, reporter: Reporter) -> SearchResult:
                 candidate = job.rope.model_copy(update={"long_factor": from_hundredths(factors)})
                 model.architecture = parent.with_rope(candidate, seq_len)
                 scores = score_sequences(model, job.sequences)
-                losses[key] = (
-                    float(sum(cross_entropy.sum(dtype="float64") for cross_entropy, *_ in scores)) / num_labels
-                )
+                loss_sum = sum(cross_entropy.sum(dtype="float64") for cross_entropy, *_ in scores)
+                losses[key] = float(loss_sum) / num_labels
                 if parallel.rank == 0:
                     write_json(job.loss_cache, {"losses": losses})
                 detail = f"best loss {min(losses.values()):.4f}"

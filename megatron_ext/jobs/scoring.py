@@ -27,9 +27,8 @@ def score_round(model: PackedGPTModel, sequences: Sequence[PackedBatch]) -> list
     local_scores = model.forward_backward(micro_batches)
     contribution = {}
     if parallel.reports_loss:
-        contribution[parallel.dp_rank, parallel.cp_rank] = [
-            torch.stack(scores).cpu().numpy() for scores in local_scores
-        ]
+        arrays = [torch.stack(scores).cpu().numpy() for scores in local_scores]
+        contribution[parallel.dp_rank, parallel.cp_rank] = arrays
     scores_by_dp_and_cp_rank = {}
     for gathered in parallel.all_gather_object(contribution):
         scores_by_dp_and_cp_rank.update(gathered)

@@ -1,1 +1,1 @@
-"""Plain torch operations. Importing them patches nothing."""
+"""Plain operations that need no Megatron. Importing them patches nothing."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import linear, silu
 
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
 from megatron_ext.ops.rope import apply_rope, rope_cos_sin
@@ -40,9 +40,7 @@ class PlainLayer:
 
     def linear(self, inputs: Tensor, module: str) -> Tensor:
         name = layer_prefix(self.layer) + module
-        return torch.nn.functional.linear(
-            inputs, self.state_dict[f"{name}.weight"], self.state_dict.get(f"{name}.bias")
-        )
+        return linear(inputs, self.state_dict[f"{name}.weight"], self.state_dict.get(f"{name}.bias"))
 
     def rms_norm(self, inputs: Tensor, module: str) -> Tensor:
         weight = self.state_dict[f"{layer_prefix(self.layer)}{module}.weight"]

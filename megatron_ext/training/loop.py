@@ -15,13 +15,13 @@ from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, saved_steps
 from megatron_ext.job_specs import TrainJob
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
+from megatron_ext.ops.skip_step import SpikeGuard
+from megatron_ext.throughput import current_gpu_name, throughput
 from megatron_ext.training.callbacks import Callback, default_callbacks
 from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.kernel_check import check_kernels
 from megatron_ext.training.resume import find_resume_checkpoint, remove_partial_checkpoints, verify_parent
-from megatron_ext.training.skip_step import SpikeGuard
 from megatron_ext.training.step import train_step
-from megatron_ext.training.throughput import current_gpu_name, throughput
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError, Stopped
 from midtrain_common.processes import Reporter

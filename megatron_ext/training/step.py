@@ -13,7 +13,7 @@ from megatron_ext.model.gpt import PackedGPTModel
 from megatron_ext.model.loss import TokenScores
 from megatron_ext.model.packed_seq import to_device
 from megatron_ext.model.parallel import current_device
-from megatron_ext.training.skip_step import SkipThresholds
+from megatron_ext.ops.skip_step import SkipThresholds
 from megatron_ext.training.trainer import Trainer
 
 

@@ -18,6 +18,7 @@ assert "torch" not in sys.modules, "configs and job specs need no torch"
 import torch
 before = (torch.zeros, torch.Tensor.type, torch.cuda.current_device)
 import_all("megatron_ext.ops")
+import megatron_ext.throughput
 import megatron_ext.checkpoint.export, megatron_ext.checkpoint.soup, megatron_ext.checkpoint.write_megatron
 assert "megatron" not in sys.modules, "ops and checkpoints need no Megatron"
 assert (torch.zeros, torch.Tensor.type, torch.cuda.current_device) == before, "and they patch nothing"
@@ -27,3 +28,8 @@ assert (torch.zeros, torch.Tensor.type, torch.cuda.current_device) == before, "a
 def test_configs_load_no_torch_and_ops_patch_nothing():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_patched_torch_still_honours_a_device_block(pools):
+    """transformers loads models inside one, and would otherwise be left with uninitialized buffers."""
+    assert pools[1].call("device_inside_a_meta_block") == "meta"

@@ -23,7 +23,9 @@ def ranks_with_qwen2(pools, monkeypatch):
     pools[2].call("set_families_path", shipped)
 
 
-def test_qwen2_trains_saves_and_exports_like_transformers(ranks_with_qwen2, project, tmp_path):
+def test_qwen2_trains_saves_and_exports_like_transformers(ranks_with_qwen2, project, tmp_path, monkeypatch):
+    # transformers gives every Qwen 2 its own byte-level tokenizer class, which cannot read the tests' word tokenizer.
+    monkeypatch.setattr("megatron_ext.checkpoint.export_check.tokenizer_problem", lambda folder: None)
     base = save_awkward(tmp_path / "base", "qwen2")
     project.change(base=str(base), train={"parallel": {"tensor": 2}}).run(ranks=2)
     model, curve = plain_loop(project, 4, 1e-5)

@@ -5,6 +5,7 @@ import pytest
 
 from data_prep.loader.batch import make_batch
 from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.throughput import throughput
 from recipes.schema.training import ParallelConfig, TrainConfig
 from tests.support.models import load, mean_loss
 
@@ -90,9 +91,9 @@ def test_a_fused_adam_is_clipped_skipped_and_counted_like_ours(pools, awkward):
         ("Tesla T4", None, None),
     ],
 )
-def test_a_known_card_needs_no_setting(pools, gpu_name, setting, peak):
+def test_a_known_card_needs_no_setting(gpu_name, setting, peak):
     config = TrainConfig(seq_len=32, batch_tokens=128, lr={"peak": 0}, peak_tflops=setting)
     expected = {"tokens_per_second": 64, "tflops": 50}
     if peak:
         expected["mfu"] = 50 / peak
-    assert pools[1].call("speed_on", config, 100e12, 2.0, gpu_name) == pytest.approx(expected)
+    assert throughput(config, 100e12, 2.0, gpu_name) == pytest.approx(expected)

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from data_prep.shards.indexed_dataset import ShardWriter
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_weights
-from megatron_ext.training.skip_step import SpikeGuard
-from midtrain_common.errors import MidtrainError
+from megatron_ext.ops.skip_step import SpikeGuard
+from midtrain_common.errors import MidtrainError, Stopped
 from recipes.schema.training import SkipStep
 from tests.support.corpus import write_documents
 from tests.support.models import FAMILIES, load, mean_loss, read_whole, save_awkward
@@ -198,6 +198,13 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(project):
     with pytest.raises(MidtrainError, match=r"at step 4 the loss is nan.*checkpoint of step 2 is kept"):
         project.run(fault=("nan", 3))
     assert (os.listdir(project.stage() / "checkpoints"), len(project.metrics())) == (["step-2"], 3)
+
+
+def test_a_callback_sees_each_step_and_save_and_is_closed_after_a_stop(project):
+    with pytest.raises(Stopped):
+        project.change(train={"save_every": "2 steps"}).run(stop_after=3, fault="log calls")
+    calls = (project.stage() / "calls.txt").read_text().splitlines()
+    assert calls == ["step 1", "step 2", "save 2", "step 3", "save 3", "close"]
 
 
 def test_logs_hold_the_loss_of_each_source(project):

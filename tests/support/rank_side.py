@@ -26,11 +26,10 @@ from megatron_ext.model.gpt import LMHead, PackedGPTModel, transformer_config
 from megatron_ext.model.packed_seq import make_packed_seq_info
 from megatron_ext.model.parallel import current_device, model_parallel
 from megatron_ext.model.sharding import load_weights
+from megatron_ext.ops.skip_step import SkipThresholds
 from megatron_ext.training import kernel_check, loop
 from megatron_ext.training.callbacks import Callback
-from megatron_ext.training.skip_step import SkipThresholds
 from megatron_ext.training.step import queue_step, train_step
-from megatron_ext.training.throughput import throughput
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError, Stopped
 from recipes.schema.training import OptimizerSettings, ParallelConfig, RuntimeConfig
@@ -208,8 +207,9 @@ def scalars_read_in_backward(_reporter, checkpoint, batch):
         return item.call_count
 
 
-def speed_on(_reporter, config, flops, seconds, gpu_name):
-    return throughput(config, flops, seconds, gpu_name)
+def device_inside_a_meta_block(_reporter):
+    with torch.device("meta"):
+        return torch.empty(1).device.type
 
 
 def stock_model(architecture, parallel):
@@ -223,10 +223,13 @@ def stock_model(architecture, parallel):
     return model, wrapped, get_megatron_optimizer(OptimizerConfig(lr=1e-2, use_distributed_optimizer=True), [wrapped])
 
 
+def causal_mask(length):
+    return torch.ones(1, 1, length, length, dtype=torch.bool, device=current_device()).triu(1)
+
+
 def stock_logits(model, tokens):
     ids = torch.tensor([tokens], device=current_device())
-    attention_mask = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool, device=current_device()).triu(1)
-    return model(ids, None, attention_mask, runtime_gather_output=True)[0]
+    return model(ids, None, causal_mask(len(tokens)), runtime_gather_output=True)[0]
 
 
 def save_as_megatron_lm(_reporter, architecture, folder, tokens, parallel):
@@ -243,10 +246,7 @@ def save_as_megatron_lm(_reporter, architecture, folder, tokens, parallel):
         for _ in range(2):
             wrapped.zero_grad_buffer()
             ids = torch.tensor([tokens], device=current_device())
-            attention_mask = torch.ones(1, 1, len(tokens), len(tokens), dtype=torch.bool, device=current_device()).triu(
-                1
-            )
-            wrapped(ids, None, attention_mask, labels=ids.roll(-1)).mean().backward()
+            wrapped(ids, None, causal_mask(len(tokens)), labels=ids.roll(-1)).mean().backward()
             wrapped.finish_grad_sync()
             optimizer.step()
         state = {"model": model.sharded_state_dict()}
@@ -278,6 +278,23 @@ def keys_not_in_stock_megatron(_reporter, architecture, keys):
         return set(keys) - {sharded.key for sharded in sharded_state_dict.values()}
 
 
+class CallLog(Callback):
+    """Writes each call that it gets to a file."""
+
+    def __init__(self, path):
+        self.file = path.open("w")
+
+    def on_step(self, metrics):
+        print("step", metrics["step"], file=self.file)
+
+    def on_save(self, step):
+        print("save", step, file=self.file)
+
+    def on_close(self):
+        print("close", file=self.file)
+        self.file.close()
+
+
 class Disturbance(Callback):
     """Asks the last rank to stop after step `stop_after`, and plants `fault`, a key of FAULTS and its step."""
 
@@ -295,11 +312,14 @@ class Disturbance(Callback):
 
 
 def run_job(reporter, job, stop_after=None, fault=None):
-    """Runs a training job with a `Disturbance`. Returns the error that ended it, or None."""
+    """Runs a training job with a `Disturbance`, or a `CallLog` for "log calls". Returns its error, or None."""
     real_run = loop.TrainLoop.run
 
     def disturbed_run(self, callbacks):
-        real_run(self, [*callbacks, Disturbance(self, stop_after, fault)])
+        if fault == "log calls":
+            real_run(self, [*callbacks, CallLog(job.folder / "calls.txt"), Disturbance(self, stop_after, None)])
+        else:
+            real_run(self, [*callbacks, Disturbance(self, stop_after, fault)])
 
     try:
         with mock.patch.object(loop.TrainLoop, "run", disturbed_run):
@@ -309,16 +329,6 @@ def run_job(reporter, job, stop_after=None, fault=None):
     finally:
         reporter.stop_requested = False
         mock.patch.stopall()
-
-
-def callback_events(reporter, job):
-    """Runs a training job with one callback, and returns the calls that it got."""
-    callback = mock.Mock(Callback)
-    with mock.patch.object(loop, "default_callbacks", lambda *_: [callback]):
-        run_job(reporter, job, stop_after=3)
-    return [
-        (name, *(arg["step"] if name == "on_step" else arg for arg in args)) for name, args, _ in callback.mock_calls
-    ]
 
 
 def fill_the_disk(train_loop):

@@ -163,11 +163,6 @@ def hugging_face_config(experiment: Json) -> Json:
         **{key: tokenizer.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
     }
     if SLIDING in ropes:
-        window = common_value([block.window for block in blocks if block.window], "window")
-        config |= {
-            "model_type": "olmo3",
-            "layer_types": layer_types,
-            "sliding_window": window,
-            "rope_parameters": ropes,
-        }
+        config |= {"model_type": "olmo3", "layer_types": layer_types, "rope_parameters": ropes}
+        config["sliding_window"] = common_value([block.window for block in blocks if block.window], "window")
     return config
