@@ -60,8 +60,10 @@ def choose_tokenizer(checkpoints: Sequence[Checkpoint], location: str | None) ->
         raise MidtrainError(f"--tokenizer: there is no tokenizer.json or tokenizer.model at {location}.")
     architecture = checkpoints[0].architecture
     tokenizer = Tokenizer(TokenizerFile(path, model_eod=architecture.eod))
-    if tokenizer.size > architecture.vocab:
-        raise MidtrainError(f"--tokenizer: it has {tokenizer.size:,} ids, and the model only {architecture.vocab:,}.")
+    if tokenizer.size > architecture.vocab_size:
+        raise MidtrainError(
+            f"--tokenizer: it has {tokenizer.size:,} ids, and the model only {architecture.vocab_size:,}."
+        )
     return tokenizer
 
 

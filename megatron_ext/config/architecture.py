@@ -11,6 +11,7 @@ import numpy as np
 from megatron_ext.config import rope_config
 from megatron_ext.config.families import spec_for
 from megatron_ext.config.families.base import COMMON_FIELDS, ModelSpec
+from megatron_ext.config.rope_config import RopeByLayerType
 from megatron_ext.config.sizes import FULL, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -33,7 +34,7 @@ class Architecture(ModelSizes):
     """A model without its weights. Two that compare equal compute the same function of their weights."""
 
     spec: ModelSpec
-    ropes: dict[str, Any]  # TEMP_ROPES
+    ropes: RopeByLayerType
     max_length: int = field(compare=False)
     """The config's `max_position_embeddings`."""
     config: Json = field(compare=False, repr=False)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import singledispatchmethod
 
-from megatron_ext.config import rope_config
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.miniature import miniature_config, resample_factors
 from midtrain_common.files import Json
 from recipes.schema.rope import Rope
 from recipes.schema.stages import BaseStage, ExperimentStage, SftStage, TrainStage
@@ -27,11 +27,6 @@ PASSABLE_GATE = {"short_loss": 1000, "retrieval": 0}
 """Thresholds that any model meets, so that a gate is measured as usual and stops nothing."""
 
 
-def resampled(factors: list[float]) -> list[float]:
-    """One for each of the miniature's frequencies."""
-    return [factors[at * len(factors) // (HEAD_DIM // 2)] for at in range(HEAD_DIM // 2)]
-
-
 @dataclass(frozen=True)
 class Scale:
     """The proportions of one rehearsal."""
@@ -46,24 +41,16 @@ class Scale:
         return min(max(tokens * BASE_LENGTH // self.original_length, least), MAX_LENGTH)
 
     def model(self, real: Architecture) -> Json:
-        """The same family, grouping of heads, pattern of layers, tying and RoPE."""
-        ropes = {kind: dict(rope) for kind, rope in real.ropes.items()}
-        for rope in ropes.values():
-            rope |= {key: resampled(rope[key]) for key in rope.keys() & {"short_factor", "long_factor"}}
-            rope |= (
-                {rope_config.ORIGINAL: self.length(rope[rope_config.ORIGINAL])} if rope_config.ORIGINAL in rope else {}
-            )
-        layers = real.layer_types[-4:] if real.window else real.layer_types[-2:]
-        sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": HEAD_DIM, "num_hidden_layers": len(layers)}
-        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4 if real.kv_heads == real.heads else 2}
-        window = {"sliding_window": self.length(real.window, 8), "layer_types": list(layers)} if real.window else {}
-        own = {"model_type": real.family.model_type, "tie_word_embeddings": real.tied, "rms_norm_eps": real.norm_eps}
-        return (
-            own
-            | sizes
-            | window
-            | rope_config.to_hf_config(ropes)
-            | {"max_position_embeddings": self.length(real.max_length)}
+        """Returns the config of a tiny model with the same family, grouping of heads, layer pattern, tying and RoPE."""
+        return miniature_config(
+            real,
+            ffn_hidden_size=128,
+            head_dim=HEAD_DIM,
+            num_heads=4,
+            num_kv_heads=4 if real.num_kv_heads == real.num_heads else 2,
+            layer_types=real.layer_types[-4:] if real.sliding_window else real.layer_types[-2:],
+            sliding_window=self.length(real.sliding_window or 0, least=8),
+            scale_length=self.length,
         )
 
     @singledispatchmethod
@@ -116,7 +103,7 @@ class Scale:
         settings = rope.model_dump(exclude_unset=True)
         for key in settings.keys() & {"short_factor", "long_factor"}:
             if settings[key]:
-                settings[key] = resampled(settings[key])
+                settings[key] = resample_factors(settings[key], HEAD_DIM)
         if rope.original_length:
             settings["original_length"] = self.length(rope.original_length)
         if rope.needs_search:
