@@ -213,14 +213,12 @@ atexit.register(lambda: Path('cache.txt').write_text(str(COUNT + 1)))
     assert Path("cache.txt").read_text() == "1" and step_definition(step, SOURCE) == key
 
 
-def test_one_step_s_output_stays_another_s_input():
-    write("words.txt", "one")
-    reader = step_with("return pa.OSFile('words.txt').read().decode()", ARROW, file="a/steps.py")
-    _, key = run(reader)
+def test_a_finished_step_records_nothing_of_another_source_s_step():
+    run(step_with("return True", file="a/steps.py"))
     records = set(SOURCE.rglob("*.json"))
-    run(step_with("pa.OSFile('words.txt', 'wb').write(b'two'); return True", ARROW, file="b/steps.py"))
-    assert step_definition(reader, SOURCE) != key
-    assert {path for folder in {path.parent for path in records} for path in folder.iterdir()} == records
+    writer = step_with("pa.OSFile('log.txt', 'wb').write(b'one'); return True", ARROW, file="b/steps.py")
+    list(apply_step([Document("0", "line 1", "text", {})], with_workdir(writer, SOURCE.with_name("other"))))
+    assert set(SOURCE.rglob("*.json")) == records
 
 
 def test_a_link_that_leads_elsewhere_is_a_change():
