@@ -41,6 +41,7 @@ def same_answer(given: str, reference: str) -> bool:
 
 
 def same_content(given: Answer, reference: Answer) -> bool:
+    """Whether two answers have the same qualifiers, and the same values with the same units in some order."""
     if given.qualifiers != reference.qualifiers:
         return False
     if not (given.values and reference.values):

@@ -246,7 +246,8 @@ class Sandbox:
         """Runs a job, and returns the exit status, with the standard output, the errors and the runner's report."""
         with ExitStack() as stack:
             # Files and not pipes, so that the limit on file size bounds them too.
-            output, errors, report = results = [file_holding(b"", stack) for _ in range(3)]
+            results = [file_holding(b"", stack) for _ in range(3)]
+            output, errors, report = results
             seccomp, runner = (
                 file_holding(content, stack).fileno() for content in (filter_program(), compiled_runner())
             )

@@ -180,6 +180,7 @@ class Instrumenter(ast.NodeTransformer):
         return any(re.search("pytest|fixture|parametrize", ast.unparse(node)) for node in function.decorator_list)
 
     def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
+        """Puts a report before each check, and has an assertion report its failure."""
         if not is_check(node):
             return super().visit(node)
         source = ast.unparse(node)
@@ -213,6 +214,7 @@ class Instrumenter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        """Removes a test runner's call, and passes exits, doctests and compared values through the Witness."""
         name = called_name(node)
         is_checking = is_checking_call(node)
         self.generic_visit(node)
@@ -239,6 +241,7 @@ class Instrumenter(ast.NodeTransformer):
         return self.announced(node) if node in self.suites else node
 
     def visit_FunctionDef(self, node: Function) -> ast.stmt | list[ast.stmt]:
+        """Has a test function report that it was entered, and any error that leaves it."""
         outer_may_fail = self.may_fail
         self.may_fail |= any(
             re.search("expectedFailure|xfail", ast.unparse(decorator)) for decorator in node.decorator_list

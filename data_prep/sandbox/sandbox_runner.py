@@ -265,7 +265,8 @@ def run() -> bytes:
         return b" 0"
     watched = what_tests_rely_on(job)
     # doctest and debuggers reset these as they end, which is harmless.
-    sys.settrace = sys.setprofile = lambda _: None  # type: ignore[assignment]
+    sys.settrace = lambda _: None
+    sys.setprofile = lambda _: None
     sys.addaudithook(refuse_tampering)
     runner_names = tuple((space, name, value) for space in (globals(), vars(Witness)) for name, value in space.items())
     witness = Witness(watched)

@@ -111,7 +111,7 @@ class SourceStep(ConfigModel):
     def definition(self) -> dict[str, Any]:
         """The settings that decide the step's output, without the paths of its files."""
         at_default = self.LATER_KEYS - self.model_dump(exclude_defaults=True).keys()
-        return self.model_dump(mode="json", exclude={*self.FILE_KEYS, *FILE_KEYS, *self.NOT_DEFINING, *at_default})
+        return self.model_dump(mode="json", exclude={*self.FILE_KEYS, *self.NOT_DEFINING, *at_default})
 
     def files(self) -> list[str]:
         """The paths that its FILE_KEYS name."""

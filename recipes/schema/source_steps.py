@@ -129,7 +129,7 @@ class Templates(SourceStep):
     """Thins out documents that differ only in their numbers and capitalized words."""
 
     max_documents: PositiveCount = 1000
-    """About how many documents stay of each group that differs only in numbers and capitalized words."""
+    """Documents that differ only in numbers and capitalized words form a group. About this many of each are kept."""
 
 
 class MaskPrivate(SourceStep):
@@ -230,7 +230,7 @@ class SampleByQuality(ByQuality):
 
 
 class Upsample(ByQuality):
-    """Drops the worst documents and repeats the best, along OLMo 3's curve."""
+    """Drops the lowest-scoring documents, and repeats the others more often the higher they rank, as OLMo 3 did."""
 
     factor: PositiveFloat
     """The size of the source after upsampling, as a multiple of its size before."""
@@ -272,7 +272,7 @@ class SandboxedStep(SourceStep, ABC):
     REVISION = 1
 
     code: Template | None = None
-    """A template for the Python code. Default: the document's text."""
+    """A template for the Python code that is run or checked. Default: the document's text."""
     time: Annotated[Seconds, Field(le=3600)] = 10
     """How long one run of a document's code may take before the document is dropped."""
     memory: PositiveCount = 1 << 30
@@ -321,7 +321,7 @@ class VerifyTrace(SourceStep):
     REVISION = 2
 
     trace: Template | None = None
-    """A template for the reasoning trace. Default: the document's text."""
+    """A template for the reasoning trace whose length, loops and answer are checked. Default: the document's text."""
     reference: Template | None = None
     """A template for the right answer, which the trace's final answer must equal. Default: any answer passes."""
     min_tokens: Count = 16
@@ -345,7 +345,8 @@ class Python(SourceStep):
     file: Location
     """The Python file that defines the step's function."""
     function: str
-    """The name of the function. It is called with a document's text and fields, and returns True, False or a text."""
+    """The name of the function, which is called with a document's text and fields. It returns True to keep the
+    document, False to drop it, or its new text."""
     options: dict[str, Any] = {}
     """Keyword arguments that the function is called with."""
     _records: Path | None = PrivateAttr(None)

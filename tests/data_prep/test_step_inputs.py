@@ -164,10 +164,14 @@ def test_a_file_that_compiled_code_opens_is_an_input(name, head, body):
     assert (first[0], run(step)[0]) == ("one", "two")
 
 
-def test_a_word_of_the_document_is_no_folder():
+def test_a_string_of_the_document_is_no_folder():
     write("text/notes.txt", "one")
-    _, key = run(step := step_with("return str(pyarrow.scalar(text))", "import pyarrow"))
+    write("wiki/en/notes.txt", "one")
+    step = step_with("return str([pyarrow.scalar(text), pyarrow.scalar(fields['page'])])", "import pyarrow")
+    key = step_definition(step, SOURCE)
+    list(apply_step([Document("0", "line 1", "text", {"page": "wiki/en"})], with_workdir(step, SOURCE)))
     write("text/notes.txt", "two")
+    write("wiki/en/notes.txt", "two")
     assert step_definition(step, SOURCE) == key
 
 

@@ -79,6 +79,7 @@ class Evaluator:
             return UNKNOWN
 
     def _evaluate(self, node: ast.expr) -> Any:
+        """The value of a literal, a variable, or an operation that builds a string or path. Either branch counts."""
         match node:
             case ast.Constant(value):
                 return value
@@ -118,6 +119,7 @@ class Evaluator:
         return value if isinstance(value, PLAIN_VALUE) else UNKNOWN
 
     def _for_each(self, item: ast.expr, name: str, iterable: Any) -> list[Any]:
+        """The values of `[item for name in iterable]`."""
         is_plain = isinstance(iterable, list | tuple | set | dict | range)
         values = []
         self.variables = self.variables.new_child()
@@ -128,6 +130,7 @@ class Evaluator:
         return values
 
     def _call(self, node: ast.Call) -> Any:
+        """The result of a call, if its function is one of strings or paths that has no side effect."""
         if isinstance(node.func, ast.Attribute):
             owner = self.value(node.func.value)
             is_plain = isinstance(owner, str | PurePath | dict | type(os.environ)) and owner is not UNKNOWN

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from data_prep.read.documents import Document
 from data_prep.steps.custom.arguments import (
     Evaluator,
     Span,
@@ -41,8 +42,8 @@ class CallWatcher:
 
     def __init__(self, observer: FileObserver) -> None:
         self.observer = observer
-        self.document_text = ""
-        """The text of the current document. A word of it that the step passes on is no folder's name."""
+        self.document: Document | None = None
+        """The one that the step is being called with."""
         self.calls_by_module: dict[str, dict[Span, ast.Call]] = {}
         self.call_sites: dict[CallSite, ast.Call | None] = {}
         self.calls_without_path = Counter[CallSite]()
@@ -70,9 +71,8 @@ class CallWatcher:
             return may_vary and self._stays_watched(site, has_path=False)
         with self.observer.paused():
             arguments = [first_argument, *Evaluator(frame).arguments(call)]
-            if self.observer.databases and any(
-                isinstance(sql, str) and WRITING_SQL.search(sql, 0, 200) for sql in arguments
-            ):
+            statements = (sql for sql in arguments if isinstance(sql, str))
+            if self.observer.databases and any(WRITING_SQL.search(sql, 0, 200) for sql in statements):
                 # Which database it is for, only a change to the file tells, and that may wait for a later commit.
                 for database in self.observer.databases:
                     self.observer.watch_while_open(database)
@@ -89,13 +89,18 @@ class CallWatcher:
         if not (self.observer.can_reach_files and looks_like_path(value)):
             return False
         text = os.fsdecode(value)
-        if text not in self.recorded and text not in self.document_text:
+        if text not in self.recorded and not self._is_from_document(text):
             with self.observer.paused():
                 for path in filter(Path.is_file, existing_paths([text], [Path()])):
                     self.recorded.add(text)
                     self.observer.record_named([path], with_folders=False)
                     self.observer.watch_during_call(path.absolute())
         return True
+
+    def _is_from_document(self, text: str) -> bool:
+        """Whether the document holds the string. Such a one, like a URL's "/data", may name a folder by chance."""
+        values = [self.document.text, *self.document.fields.values()] if self.document else []
+        return any(isinstance(value, str) and text in value for value in values)
 
     def _stays_watched(self, site: CallSite, has_path: bool) -> bool:
         """Counts one more run of a call, and returns whether it has had a path lately."""
@@ -120,7 +125,7 @@ class CallWatcher:
         text = os.path.expanduser(os.fsdecode(candidate).removeprefix("file://"))  # noqa: PTH111
         opens_files = bool(OPENING_FUNCTION.search(function_name))
         # Any word may happen to be a folder's name, so a bare one counts only for a function that opens files.
-        is_meant_as_path = opens_files or (looks_like_path(candidate) and text not in self.document_text)
+        is_meant_as_path = opens_files or (looks_like_path(candidate) and not self._is_from_document(text))
         path = Path(text)
         if not os.path.exists(text):  # noqa: PTH110  # It may be no path at all.
             if is_meant_as_path and FILE_GLOB.fullmatch(text):

@@ -58,6 +58,7 @@ class ProcessHooks:
         return self.by_module[code.co_filename]
 
     def _on_audit(self, event: str, arguments: tuple) -> None:
+        """Passes an audit event to the step being called, or a write to the step whose code makes it."""
         if event not in AUDIT_EVENTS:
             return
         if self.active:

@@ -162,7 +162,7 @@ class FileObserver:
         return any(path.absolute().is_relative_to(folder) for folder in folders if folder.name)
 
     def is_system_file(self, path: Path) -> bool:
-        return str(path).startswith(SYSTEM_FOLDERS) and not self._is_in_project(path)
+        return f"{path}/".startswith(SYSTEM_FOLDERS) and not self._is_in_project(path)
 
     # Python's own file functions.
 
@@ -262,7 +262,7 @@ class FileObserver:
         """Notes the state that `after_call` compares with."""
         for path in self.open_for_update:
             self.watch_during_call(path)
-        # Listing open files takes about a millisecond, so it is done for the loading and calls 1, 2, 4, 8 and so on.
+        # Listing open files takes milliseconds, so it is done for the loading and calls 1, 2, 4, 8 and so on.
         is_sampled = self.step_calls.bit_count() <= 1 and self.can_reach_files
         self.open_before_call = open_files() if is_sampled else None
         self.step_calls += 1

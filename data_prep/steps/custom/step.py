@@ -42,7 +42,7 @@ class PythonFunction(Transform[Python]):
 
     def _process(self, document: Document, runner: StepRunner, function: Callable) -> DocumentOrDrop:
         name = self.config.function
-        runner.call_watcher.document_text = document.text
+        runner.call_watcher.document = document
         try:
             result = runner.call(function, document.text, document.fields | document.notes, **self.config.options)
         except Exception as error:

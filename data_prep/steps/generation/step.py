@@ -90,6 +90,7 @@ class RequestPool:
         self.thread_state.slot = self.folder / "in-flight" / str(next(self.free_slots))
 
     def _generate(self, seed: Document, sample: int) -> DocumentOrDrop:
+        """The document that the seed's sample of that number gives."""
         config = self.config
         prompt = config.template
         document = replace(seed, id=f"{seed.id}#{sample + 1}") if config.samples > 1 else seed
@@ -114,6 +115,7 @@ class RequestPool:
         return with_reply(document, fields, self._reply_to(request), config)
 
     def _reply_to(self, request: Json) -> Reply:
+        """The stored reply to the request, or else the server's, which is paid for and stored."""
         key = xxhash.xxh3_128_hexdigest(json.dumps(request, sort_keys=True).encode())
         if stored := self.replies.get(key):
             return stored

@@ -32,6 +32,7 @@ class ReplyStore:
         return self.folder / f"{key[:3]}.jsonl"
 
     def get(self, key: str) -> Reply | None:
+        """The latest reply stored under the key, or None."""
         # A kill may have left a file empty, or a line cut short. That request is then made again.
         with (
             suppress(FileNotFoundError, ValueError),
