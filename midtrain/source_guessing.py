@@ -78,9 +78,14 @@ def guess_source(files: list[InputFile], rows: list[Row], fields: tuple[str, ...
     for name in used:
         if missing := sum(row[name] is None for row in rows):
             notes.append(f"'{name}' is missing in {missing:,} of {len(rows):,} sampled rows. Such rows are dropped.")
-    if left_out := [*repeated, *other_fields_with_content(rows, fields, used)]:
-        names = ", ".join(left_out)
-        notes.append(f"its text leaves out the fields {names}. Add any that hold a question or an answer.")
+    other_fields = ", ".join([*repeated, *other_fields_with_content(rows, fields, used)])
+    if other_fields and used[0] in CHATS:
+        notes.append(
+            f"it has the fields {other_fields} beside its messages. flatten_chat adds a system prompt, tools and a "
+            "final reply, refuses other prose, and leaves out the rest. Its 'keep' and 'ignore' decide otherwise."
+        )
+    elif other_fields:
+        notes.append(f"its text leaves out the fields {other_fields}. Add any that hold a question or an answer.")
     return SourceGuess(files, settings, notes)
 
 

@@ -64,7 +64,9 @@ def test_files_with_other_fields_make_another_source(written):
 
 def test_a_chat_keeps_its_step_and_a_reply_beside_it_is_remarked_on(written):
     (source,), notes = written([{"messages": [{"role": "user", "content": "Q"}], "response": "A"}])
-    assert source.steps[0].messages == "messages" and "leaves out the fields response" in notes
+    assert source.steps[0].messages == "messages" and "the fields response beside its messages" in notes
+    # flatten_chat puts that reply into the text.
+    assert "its text leaves out" not in notes
 
 
 @pytest.mark.parametrize(("answers", "way"), [([0, 1], "index"), ([1, 2], "number"), ("BA", "letter"), ([1], None)])
