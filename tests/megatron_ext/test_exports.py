@@ -50,7 +50,7 @@ def flip_a_bit(path):
 
 
 def served(folder):
-    """As transformers reads them: the tokenizer's end, the config's, and generation's stop ids and temperature."""
+    """Returns, as transformers reads them: the EOS ids of the tokenizer, config and generation, and temperature."""
     generation = transformers.GenerationConfig.from_pretrained(folder)
     ends = [kind.from_pretrained(folder).eos_token_id for kind in (transformers.AutoTokenizer, transformers.AutoConfig)]
     return *ends, generation.eos_token_id, generation.temperature
@@ -116,7 +116,10 @@ def test_a_run_stops_on_the_end_of_its_documents_and_names_no_path(project, base
         assert served(export) == (PAD, PAD, [PAD, EOD, 7], 0.6)
     for folder in (*exports, checkpoint, project.stage("mean") / "checkpoints"):
         assert files_naming(tmp_path.name, folder) == []
-    assert [one["name"] for one in read_record(tmp_path / "soup")["ingredients"]] == ["anneal-seed1", "anneal-seed2"]
+    assert [entry["name"] for entry in read_record(tmp_path / "soup")["ingredients"]] == [
+        "anneal-seed1",
+        "anneal-seed2",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -210,8 +213,11 @@ def test_olmo_cores_tied_head_is_compared_too(tmp_path):
 
 
 def test_fp32_norms_among_bf16_weights_are_not_rounded(base, tmp_path):
-    edit_tensors(base, lambda held: held.update({name: one.bfloat16() for name, one in held.items() if one.dim() == 2}))
-    before, after = (load_file(one / "model.safetensors") for one in (base, converted(base, tmp_path / "hf")))
+    def round_matrices(tensors):
+        tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items() if tensor.dim() == 2})
+
+    edit_tensors(base, round_matrices)
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, converted(base, tmp_path / "hf")))
     assert torch.equal(before[FINAL_NORM], after[FINAL_NORM])
 
 

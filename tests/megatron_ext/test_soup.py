@@ -41,10 +41,11 @@ def test_rounding_happens_once():
 def test_sixteen_bf16_checkpoints_give_the_fp64_mean_rounded_once(tmp_path):
     folders = [save_awkward(tmp_path / str(seed), "olmo3", seed, torch.bfloat16) for seed in range(16)]
     soup(*folders, "--out", tmp_path / "soup")
-    ingredients, found = [tensors(folder) for folder in folders], tensors(tmp_path / "soup")
-    for name, tensor in found.items():
-        assert torch.equal(tensor, nearest_bf16(torch.stack([one[name].double() for one in ingredients]).mean(0)))
-    assert not torch.equal(tensor, sum(one[name] for one in ingredients) / 16)
+    ingredients = [tensors(folder) for folder in folders]
+    for name, mean in tensors(tmp_path / "soup").items():
+        parts = [ingredient[name] for ingredient in ingredients]
+        assert torch.equal(mean, nearest_bf16(torch.stack(parts).double().mean(0)))
+    assert not torch.equal(mean, sum(parts) / 16)
 
 
 def test_weights_formats_and_layouts_mix(project, tmp_path):
@@ -54,18 +55,16 @@ def test_weights_formats_and_layouts_mix(project, tmp_path):
     trained, start = tensors(project.stage() / "hf"), load(base).state_dict()
     for name, tensor in tensors(tmp_path / "soup").items():
         assert torch.equal(tensor, ((3 * trained[name].double() + start[name]) / 4).float())
-    assert [one["weight"] for one in json.loads((tmp_path / "soup/midtrain.json").read_text())["ingredients"]] == [
-        0.75,
-        0.25,
-    ]
+    record = json.loads((tmp_path / "soup/midtrain.json").read_text())
+    assert [entry["weight"] for entry in record["ingredients"]] == [0.75, 0.25]
 
 
 def test_the_last_checkpoints_of_a_run_in_a_recipe_and_by_command(project, tmp_path):
     stages = {"anneal": {"tokens": 128 * 7, "save_every": 256}, "mean": {"soup": "anneal", "last": 3}}
     table = project.change(stages=stages, data={"holdout_tokens": 100}).run()
     record = json.loads((project.stage("mean") / "hf/midtrain.json").read_text())
-    assert [one["name"] for one in record["ingredients"]] == ["anneal", "anneal@step-6", "anneal@step-4"]
-    assert all(f"{one['heldout_loss']['web']:.3f}" in table for one in record["ingredients"])
+    assert [entry["name"] for entry in record["ingredients"]] == ["anneal", "anneal@step-6", "anneal@step-4"]
+    assert all(f"{entry['heldout_loss']['web']:.3f}" in table for entry in record["ingredients"])
     soup(project.stage(), "--last", 3, "--out", tmp_path / "soup")
     assert (tmp_path / "soup/model.safetensors").read_bytes() == project.exported("mean")
 
@@ -93,7 +92,7 @@ def test_greedy_leaves_out_a_spoilt_ingredient(project, pools, tmp_path):
             *arguments, "--greedy", "--score", write_documents(tmp_path / "t.jsonl", texts), "--out", tmp_path / "soup"
         )
     record = json.loads((tmp_path / "soup/midtrain.json").read_text())
-    assert [one["weight"] for one in record["ingredients"]] == [0, 1]
+    assert [entry["weight"] for entry in record["ingredients"]] == [0, 1]
     assert record["loss"] == pytest.approx(
         mean_loss(load(tmp_path / "soup"), [[*ids, EOD] for ids in texts])[0].item(), abs=1e-3
     )
@@ -116,11 +115,12 @@ def test_unlike_ingredients_are_refused(awkward, tmp_path, changes, words):
 
 
 def test_runs_with_no_common_ancestor_are_refused(new_project, tmp_path):
-    one, sibling, stranger = new_project(), new_project().change(train={"z_loss": 0}), new_project()
-    stranger.change(base=str(save_awkward(tmp_path / "other", "olmo3", seed=1)))
-    for project in (one, sibling, stranger):
+    first = new_project()
+    sibling = new_project().change(train={"z_loss": 0})
+    stranger = new_project().change(base=str(save_awkward(tmp_path / "other", "olmo3", seed=1)))
+    for project in (first, sibling, stranger):
         project.run()
-    assert "0.500" in soup(one.stage() / "hf", sibling.stage() / "hf", "--out", tmp_path / "a")
+    assert "0.500" in soup(first.stage() / "hf", sibling.stage() / "hf", "--out", tmp_path / "a")
     with pytest.raises(MidtrainError, match="share no ancestor"):
         soup(tmp_path / "a", stranger.stage() / "hf", "--out", tmp_path / "b")
 

@@ -52,7 +52,7 @@ def test_steps_of_one_run_are_different_models_even_where_the_rate_was_zero(run)
 @pytest.mark.parametrize(("dtype", "change"), [(torch.float32, 1e-6), (torch.bfloat16, 0.05)])
 def test_one_number_tells_two_models_apart(awkward, tmp_path, dtype, change):
     first = shutil.copytree(awkward["llama"], tmp_path / "first")
-    edit_tensors(first, lambda tensors: tensors.update({name: one.to(dtype) for name, one in tensors.items()}))
+    edit_tensors(first, lambda tensors: tensors.update({name: tensors[name].to(dtype) for name in tensors}))
     second = shutil.copytree(first, tmp_path / "second")
     with pytest.raises(MidtrainError, match="hold the same model"):
         check(first, second)

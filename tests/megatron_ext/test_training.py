@@ -38,7 +38,7 @@ EXTENDED = {"anneal": {"tokens": 1536, "rope": {"type": "yarn", "factor": 2}}}
 
 
 def plain_loop(project, steps, z_loss_coeff, spared=("embed_tokens",)):
-    """transformers and torch's AdamW, on the documents that `explain` names."""
+    """Trains transformers with torch's AdamW on the documents that `explain` names. Returns the model and curve."""
     model, curve = load(project.recipe["base"]), []
     groups = [
         {"params": [p], "weight_decay": 0.1 * all(s not in name for s in spared)}
@@ -179,13 +179,13 @@ def test_the_spike_rule():
 
 
 def test_a_skipped_step_changes_nothing(project):
-    rule = {
+    settings = {
         "optimizer": {"skip_step": {"window": 8}},
         "precision": "bf16",
         "save_every": "1 step",
         "lr": {"decay": "constant"},
     }
-    project.change(train=rule, stages={"anneal": {"tokens": 128 * 6}}).run(fault=("spike", 5))
+    project.change(train=settings, stages={"anneal": {"tokens": 128 * 6}}).run(fault=("spike", 5))
     assert [row["skipped"] for row in project.metrics()] == [False] * 5 + [True]
     before, after = (open_weights(open_checkpoint(project.stage() / f"checkpoints/step-{n}")) for n in (5, 6))
     assert before.adam_step == after.adam_step == 5
@@ -211,9 +211,8 @@ def test_logs_hold_the_loss_of_each_source(project):
     project.run()
     first, model = project.metrics()[0], load(project.recipe["base"])
     assert first["sequences"] == {"math": 2, "web": 2}
-    math = project.pieces(1)[
-        : sum(len(one["documents"]) for one in project.json("explain", "anneal", "--step", 1)["sequences"][:2])
-    ]
+    math_sequences = project.json("explain", "anneal", "--step", 1)["sequences"][:2]
+    math = project.pieces(1)[: sum(len(sequence["documents"]) for sequence in math_sequences)]
     assert first["loss_by_source"]["math"] == pytest.approx(mean_loss(model, math)[0].item(), abs=1e-4)
     board = EventAccumulator(str(project.stage() / "tensorboard")).Reload()
     logged = [event.value for event in board.Scalars("loss_by_source/web")]
