@@ -30,8 +30,8 @@ from data_prep.sandbox.code_judging import fault_under_tests
 from data_prep.steps.discovery import transform_for
 from data_prep.steps.verifiers.verify_answers import math_fault
 from data_prep.steps.verifiers.verify_code import static_fault
-from midtrain.commands.prepare import prepare
 from midtrain.commands.proximity import measure
+from midtrain.runners.local import prepare_sources
 from midtrain.workdir.workspace import Workspace
 from recipes.loading.loader import parse_recipe
 from recipes.schema import source_steps
@@ -312,7 +312,7 @@ def proximity() -> dict:
         workspace = Workspace(
             parse_recipe(recipe | {"evals": {name.split()[0]: {"loss": scored} for name, scored in evals.items()}})
         )
-        prepare(workspace, 1)
+        prepare_sources(workspace, 1)
         capabilities = measure(workspace)["capabilities"]
     return {
         name: {source: figures["proximity"]["mean"] for source, figures in capability["sources"].items()}

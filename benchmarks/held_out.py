@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from data_prep.shards.dataset import TokenizedDataset
-from midtrain.commands.prepare import prepare_sources
+from midtrain.runners.local import prepare_sources
 from midtrain.workdir.workspace import Workspace
 from recipes.loading.loader import parse_recipe
 
@@ -33,8 +33,7 @@ def measure(data: Path, workdir: Path) -> dict:
     sources |= {name: {"files": f"builtin:{name}"} for name in ("python_code", "math")}
     tokenizer = {"path": str(data / "tokenizers/dolma2.json"), "eod": "<|endoftext|>"}
     workspace = Workspace(parse_recipe({"workdir": str(workdir), "tokenizer": tokenizer, "sources": sources}))
-    with workspace.locked():
-        prepare_sources(workspace, 1)
+    prepare_sources(workspace, 1)
     rows = {}
     for name in sources:
         dataset = TokenizedDataset(workspace.shards(name))

@@ -111,13 +111,6 @@ class Suite:
     def for_export(self) -> list[ExportMeasure]:
         return [measure for measure in self.measures if isinstance(measure, ExportMeasure)]
 
-    @property
-    def commands(self) -> list[Any]:  # TEMPORARY: use for_export.
-        return self.for_export
-
-    def summary(self, results: Results) -> Json:  # TEMPORARY: use model_scores.
-        return dict(self.model_scores(results))
-
     def missing(self, results: Results) -> list[Measure]:
         """Returns the measures that a model has no result for."""
         return results.missing(self.measures)

@@ -1,1 +1,1 @@
-"""The command line, and the step graph that joins the rest."""
+"""The command line, and the graph of nodes that joins the other packages."""

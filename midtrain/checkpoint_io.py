@@ -9,12 +9,12 @@ from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_toke
 from megatron_ext.checkpoint.export import DTYPES, export
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, refuse_damaged
 from megatron_ext.checkpoint.reader import CheckpointReader
+from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.soup import tokenizer_of
 from megatron_ext.checkpoint.write_megatron import write_megatron
 from midtrain.console import activity, echo
 from midtrain.workdir.hub import fetch, read_config
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,11 @@ def choose_tokenizer(checkpoints: Sequence[Checkpoint], location: str | None) ->
 
 
 def write(
-    reader: CheckpointReader, output: Output, default_precision: str, tokenizer: Tokenizer | None, record: Json
+    reader: CheckpointReader,
+    output: Output,
+    default_precision: str,
+    tokenizer: Tokenizer | None,
+    record: CheckpointRecord,
 ) -> None:
     """Writes the reader's tensors as `output` asks, with `record` as their provenance, and prints what was written."""
     precision = output.precision or default_precision

@@ -1,8 +1,9 @@
-"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+"""The command line. Each command imports its code only when it runs, so that --help is quick."""
 
 import json
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -33,14 +34,23 @@ Amend = Annotated[bool, typer.Option("--amend", help="Take a changed mix for the
 Out = Annotated[Path, typer.Option(help="A new folder.")]
 Architecture = Annotated[str | None, typer.Option(help="A Hugging Face config, for Megatron-LM checkpoints.")]
 Tokenizer = Annotated[str | None, typer.Option(help="A tokenizer to include. Default: the checkpoint's.")]
+JobKind = Annotated[Literal["cpu", "ranks", "allocation"], typer.Argument()]
 Precision = Annotated[Literal["fp32", "bf16", "fp16"] | None, typer.Option(help="Of an export. Default: as stored.")]
 
 
 def open_workspace(recipe: str, overrides: list[str] | None, lenient: bool = False) -> "Workspace":
+    """Loads a recipe with its --set overrides. With `lenient`, variables that are not set are no error."""
     from midtrain.workdir.workspace import Workspace
     from recipes.loading.loader import load_recipe
 
     return Workspace(load_recipe(recipe, overrides or (), lenient))
+
+
+def show[Result](result: Result, as_json: bool, show_tables: Callable[[Result], None]) -> None:
+    if as_json:
+        print(json.dumps(result, indent=1))
+    else:
+        show_tables(result)
 
 
 @app.command()
@@ -60,12 +70,11 @@ def init(
 
 @app.command()
 def plan(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Check a recipe, and show its steps, tokens, epochs and cost."""
-    from midtrain.commands.plan import Planner
+    """Check a recipe, and show its stages, tokens, epochs and cost."""
+    from midtrain.graph.planner import Planner
     from midtrain.views.plan_table import show_plan
 
-    made = Planner(open_workspace(recipe, overrides)).make()
-    print(json.dumps(made, indent=1)) if as_json else show_plan(made)
+    show(Planner(open_workspace(recipe, overrides)).make(), as_json, show_plan)
 
 
 @app.command()
@@ -75,9 +84,9 @@ def prepare(
     procs: Annotated[int | None, typer.Option(min=1, max=1024, help="Worker processes. Default: one a core.")] = None,
 ) -> None:
     """Build the shards."""
-    from midtrain.commands.prepare import prepare
+    from midtrain.runners.local import prepare_sources
 
-    prepare(open_workspace(recipe, overrides), procs)
+    prepare_sources(open_workspace(recipe, overrides), procs)
 
 
 @app.command()
@@ -92,13 +101,14 @@ def run(
 ) -> None:
     """Run what is missing, on this machine."""
     from midtrain.commands.rehearsal import rehearse as rehearsal
-    from midtrain.commands.run import run
+    from midtrain.runners.local import run_recipe
 
     if rehearse and (procs or restart or amend):
         raise MidtrainError("A rehearsal starts anew on one rank, so it takes no --procs, --restart or --amend.")
     if rehearse:
-        return rehearsal.rehearse(open_workspace(recipe, overrides, lenient=True), stages or [])
-    run(open_workspace(recipe, overrides), stages or [], procs, restart or [], amend)
+        rehearsal.rehearse(open_workspace(recipe, overrides, lenient=True), stages or [])
+    else:
+        run_recipe(open_workspace(recipe, overrides), stages or [], procs, restart or [], amend)
 
 
 @app.command()
@@ -111,9 +121,14 @@ def submit(
     amend: Amend = False,
 ) -> None:
     """Queue what is missing on Slurm."""
-    from midtrain.commands.submit import submit
+    from midtrain.commands.submit import submit, write_scripts_only
 
-    submit(open_workspace(recipe, overrides), stages or [], dry_run, restart or [], amend)
+    if dry_run and (restart or amend):
+        raise MidtrainError("--dry-run changes no stage, so it does not go with --restart or --amend.")
+    if dry_run:
+        write_scripts_only(open_workspace(recipe, overrides), stages or [])
+    else:
+        submit(open_workspace(recipe, overrides), stages or [], restart or [], amend)
 
 
 @app.command()
@@ -125,16 +140,24 @@ def cancel(recipe: Recipe, overrides: Overrides = None) -> None:
 
 
 @app.command(hidden=True)
-def job(
-    submission: Path, kind: str, action: str, arguments: Annotated[list[str] | None, typer.Argument()] = None
-) -> None:
-    from midtrain.runners.slurm_job import job
+def job(submission: Path, kind: JobKind, name: str, shares: int = 1) -> None:
+    """Run the nodes of one Slurm job. Its script calls this in each task."""
+    from midtrain.runners.slurm_job import run_job
 
-    job(submission, action, arguments or [], with_ranks=kind != "cpu")
+    run_job(submission, kind, name, shares)
+
+
+@app.command(hidden=True)
+def job_progress(submission: Path, kind: JobKind, name: str) -> None:
+    """Report how far the nodes of one Slurm job have come. Its script calls this before each start."""
+    from midtrain.runners.slurm_job import report_progress
+
+    report_progress(submission, kind, name)
 
 
 @app.command(hidden=True)
 def job_script(recipe: Recipe, stage: str, overrides: Overrides = None) -> None:
+    """Print the path of the script that runs a stage in this allocation. slurm/train.sbatch calls this."""
     from midtrain.commands.submit import script_for_allocation
 
     print(script_for_allocation(open_workspace(recipe, overrides), stage))
@@ -167,17 +190,15 @@ def explain(
     """Show the documents in one step's batch."""
     from midtrain.commands.explain import explain, show_batch
 
-    batch = explain(open_workspace(recipe, overrides), stage, step)
-    print(json.dumps(batch, indent=1)) if as_json else show_batch(batch)
+    show(explain(open_workspace(recipe, overrides), stage, step), as_json, show_batch)
 
 
 @app.command()
 def sources(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show the registry of the prepared sources."""
-    from midtrain.commands.sources import registry, show_registry
+    from midtrain.commands.sources import show_sources
 
-    entries = registry(open_workspace(recipe, overrides))
-    print(json.dumps(entries, indent=1)) if as_json else show_registry(entries)
+    show_sources(open_workspace(recipe, overrides), as_json)
 
 
 @app.command()
@@ -185,8 +206,7 @@ def proximity(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = Fal
     """Show how close each prepared source and each mix is to each capability."""
     from midtrain.commands.proximity import measure, show_proximity
 
-    found = measure(open_workspace(recipe, overrides))
-    print(json.dumps(found, indent=1)) if as_json else show_proximity(found)
+    show(measure(open_workspace(recipe, overrides)), as_json, show_proximity)
 
 
 @app.command()
@@ -199,7 +219,8 @@ def convert(
     precision: Precision = None,
 ) -> None:
     """Convert a Hugging Face, OLMo-core, Megatron-LM or midtrain checkpoint."""
-    from midtrain.commands.convert import Output, convert
+    from midtrain.checkpoint_io import Output
+    from midtrain.commands.convert import convert
 
     convert(checkpoint, Output(out, to, precision, tokenizer, architecture))
 
@@ -223,7 +244,7 @@ def soup(
     precision: Precision = None,
 ) -> None:
     """Average checkpoints of any format and layout."""
-    from midtrain.commands.convert import Output
+    from midtrain.checkpoint_io import Output
     from midtrain.commands.soup import Choice, soup
 
     choice = Choice(weights, last, greedy, score, text.replace("\\n", "\n"))
@@ -238,13 +259,15 @@ def doctor(recipe: Recipe, overrides: Overrides = None, procs: Ranks = None) -> 
     doctor(open_workspace(recipe, overrides), procs)
 
 
-def stop(_number: int, _frame: Any) -> None:
+def stop(_signum: int, _frame: Any) -> None:
+    """The handler of SIGTERM and SIGINT, outside training."""
     raise Stopped("Stopped. Run again to go on.")
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
+    """Runs the command line. A mistake ends in one message and status 1, and a stop in status 130."""
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(signum, stop)
     try:
         app(prog_name="midtrain")
     except Stopped as stopped:

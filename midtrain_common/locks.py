@@ -65,9 +65,3 @@ def describe_this_process() -> str:
     if job_id := os.environ.get("SLURM_JOB_ID"):
         description += f" (Slurm job {job_id})"
     return description
-
-
-@contextmanager
-def lock(path: Path, what: str, shared: bool, patience: float) -> Iterator[None]:
-    with hold_lock(path, what, shared=shared, timeout=patience):
-        yield

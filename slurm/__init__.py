@@ -1,1 +1,1 @@
-"""sbatch scripts, submission, requeueing and the queue. It knows jobs, and nothing of what they do."""
+"""sbatch scripts, the queue and requeueing. This package knows jobs by name, and nothing of what they do."""

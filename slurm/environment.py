@@ -12,6 +12,7 @@ def environment_path(job: Job, submission: Path) -> Path:
 
 
 def write_environment(job: Job, submission: Path) -> None:
+    """Writes the job's variables as a shell file that only its owner can read."""
     variables = {**job.slurm.env, "HF_HUB_OFFLINE": "1"}
     variables["PYTHONPATH"] = ":".join(filter(None, [str(submission / "code"), variables.get("PYTHONPATH")]))
     # A shell that inherits tracing would print the values to the job's log.
@@ -20,5 +21,5 @@ def write_environment(job: Job, submission: Path) -> None:
 
 
 def with_environment(job: Job, submission: Path) -> list[str]:
-    """The words before a command that give it the job's variables. The file is read at every start of every task."""
+    """The words to put before a command so that it gets the job's variables, which each task reads as it starts."""
     return ["/bin/sh", "-c", '. "$0" && exec "$@"', str(environment_path(job, submission))]

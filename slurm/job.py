@@ -1,21 +1,21 @@
-"""One job of a submission."""
+"""The description of one Slurm job, from which its script is made."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from recipes.schema.slurm import Slurm
+
+JobKind = Literal["cpu", "ranks", "allocation"]
+"""One task on CPUs; one task for each rank; or ranks in whatever allocation the user asked sbatch for."""
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
-    arguments: tuple[str, ...]
-    """For `midtrain job`."""
-    kind: Literal["cpu", "ranks", "allocation"]
-    """One task on CPUs, one task for each rank, or whatever the user asked sbatch for."""
+    """Its name in the queue, before the workdir's mark. `midtrain job` finds its work by this name."""
+    kind: JobKind
     slurm: Slurm
-    progress: Path
-    """Where its finished work appears. Restarts are bounded only while nothing new does."""
     after: tuple[str, ...] = ()
+    """The names of the jobs that must succeed first."""
     array: int | None = None
+    """The number of elements, if it is a job array."""

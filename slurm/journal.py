@@ -1,35 +1,52 @@
-"""What a run's jobs leave under `slurm/logs/`: logs, and the files through which they talk to supervise.sh."""
+"""What a workdir's jobs leave under `slurm/logs/`: logs, and the files through which they talk to supervise.sh."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from midtrain_common.files import digest
+from midtrain_common.files import digest, write_bytes
+
+FileKind = Literal["log", "starts", "progress", "stop", "paused", "failure", "fatal"]
+"""The suffixes of an attempt's files. supervise.sh says what each means."""
+ATTEMPT_FILES = "[0-9]*.*"
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One Slurm job, through all of its restarts."""
+    """One Slurm job id, through all of its restarts."""
 
     stem: Path
+    """The path of its files without their suffix: `slurm/logs/JOB/ID`."""
 
     @staticmethod
     def current() -> "Attempt":
+        """The attempt that this process runs in."""
         return Attempt(Path(os.environ["MIDTRAIN_JOURNAL"]))
 
-    def file(self, kind: str) -> Path:
+    def file(self, kind: FileKind) -> Path:
         return self.stem.with_suffix(f".{kind}")
 
     @property
     def restarts(self) -> int:
-        return max(len(self.file("starts").read_text().splitlines()) - 1, 0) if self.file("starts").is_file() else 0
+        if not self.file("starts").is_file():
+            return 0
+        return max(len(self.file("starts").read_text().splitlines()) - 1, 0)
 
     @property
     def failure(self) -> str | None:
+        """The cause with which its last start failed, if it did."""
         return self.file("failure").read_text().strip() if self.file("failure").is_file() else None
 
+    def report_progress(self, progress: str) -> None:
+        """Tells supervise.sh a word that differs from the earlier ones if the job has advanced since."""
+        write_bytes(self.file("progress"), f"{progress}\n".encode())
+
     def fail(self, cause: str, fatal: bool) -> None:
-        """The first cause stands: the other ranks only fail because that one did. A fatal one always counts."""
+        """Records why the job failed. After a fatal failure it is not requeued.
+
+        The first cause stands unless a fatal one follows, since the other ranks fail only because the first did.
+        """
         if fatal or not self.file("failure").exists():
             self.file("failure").write_text(cause + "\n")
         if fatal:
@@ -38,6 +55,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Journal:
+    """The log folders and the queue names of one workdir's jobs."""
+
     workdir: Path
 
     @property
@@ -46,7 +65,7 @@ class Journal:
 
     @property
     def mark(self) -> str:
-        """Ends the name of each of this run's jobs, and of no other run's."""
+        """The suffix of this workdir's job names in the queue. No other workdir's jobs have it."""
         return f".midtrain-{digest(str(self.workdir.resolve()))[:10]}"
 
     def queue_name(self, job: str) -> str:
@@ -56,16 +75,16 @@ class Journal:
         return self.logs / job
 
     def latest(self, job: str) -> Attempt | None:
-        """Of an array, an element that failed, if one of the last submission did."""
-        folder = self.folder_of(job)
-        stems = {path.with_suffix("") for path in folder.glob("[0-9]*.*")}
+        """The job's attempt in the last submission. Of an array's elements, a failed one is preferred."""
+        stems = {path.with_suffix("") for path in self.folder_of(job).glob(ATTEMPT_FILES)}
         attempts = [Attempt(stem) for stem in sorted(stems, key=lambda stem: int(stem.name), reverse=True)]
-        return next((one for one in attempts if one.failure), attempts[0]) if attempts else None
+        failed = [attempt for attempt in attempts if attempt.failure]
+        return next(iter(failed or attempts), None)
 
     def begin(self, job: str) -> None:
-        """Slurm fails a job whose log has no folder. Logs of earlier submissions move down a level."""
+        """Makes the job's log folder, without which Slurm fails it, and moves older files into `earlier/`."""
         folder = self.folder_of(job)
         folder.mkdir(parents=True, exist_ok=True)
-        for path in folder.glob("[0-9]*.*"):
+        for path in folder.glob(ATTEMPT_FILES):
             (folder / "earlier").mkdir(exist_ok=True)
             path.rename(folder / "earlier" / path.name)

@@ -1,4 +1,4 @@
-"""Checking requests against the cluster, before anything is queued."""
+"""Checks the jobs' requests against the cluster's limits, before anything is queued."""
 
 import re
 from collections.abc import Mapping
@@ -8,48 +8,59 @@ from midtrain_common.errors import MidtrainError
 from recipes.schema.slurm import slurm_seconds
 from slurm.job import Job
 from slurm.queue import slurm
-from slurm.script import own_directives, requests
+from slurm.script import requests, user_directives
+
+Partitions = Mapping[str, Mapping[str, str]]
+"""By partition, the fields that `scontrol show partition` prints."""
 
 
 def largest_array() -> int | None:
+    """The most elements that the cluster allows in a job array, if it says."""
     config = slurm("scontrol", "show", "config")
     limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)|max_array_tasks=(\d+)", config, re.MULTILINE)
     return min((int(size or tasks) for size, tasks in limits), default=None)
 
 
-def partitions() -> dict[str, dict[str, str]]:
+def read_partitions() -> Partitions:
     lines = slurm("scontrol", "--all", "--oneliner", "show", "partition").splitlines()
-    found = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
-    return {one["PartitionName"]: one for one in found if "PartitionName" in one}
+    partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
+    return {fields["PartitionName"]: fields for fields in partitions if "PartitionName" in fields}
 
 
-def partition_problem(job: Job, known: Mapping[str, Mapping[str, str]]) -> str | None:
-    """Unless a site enforces partition limits, sbatch takes a job that passes them, and it waits for ever."""
-    asked = requests(job)
-    names = (
-        str(asked["partition"]).split(",") if asked["partition"] else [n for n in known if known[n]["Default"] == "YES"]
-    )
+def partition_problem(job: Job, partitions: Partitions) -> str | None:
+    """Why none of the job's partitions could ever run it, or None if one could.
+
+    Unless a site enforces partition limits, sbatch takes such a job, which then waits for ever.
+    """
+    requested = requests(job)
+    if requested["partition"]:
+        names = str(requested["partition"]).split(",")
+    else:
+        names = [name for name, fields in partitions.items() if fields["Default"] == "YES"]
+    nodes = int(str(requested["nodes"]))
+    time = str(requested["time"])
     problems = []
     for name in names:
-        if not (limits := known.get(name)):
-            return f"there is no partition '{name}'. The cluster has: {', '.join(known)}"
-        nodes = min(int(limits[key]) for key in ("MaxNodes", "TotalNodes") if limits[key].isdecimal())
+        if not (limits := partitions.get(name)):
+            return f"there is no partition '{name}'. The cluster has: {', '.join(partitions)}"
+        max_nodes = min(int(limits[key]) for key in ("MaxNodes", "TotalNodes") if limits[key].isdecimal())
         # A QoS may lift a partition's time limit, so sbatch is left to judge that case.
-        capped = limits["MaxTime"][0].isdecimal() and not asked["qos"]
-        if int(str(asked["nodes"])) > nodes:
-            problems.append(f"it asks for {asked['nodes']} nodes, and partition '{name}' gives {nodes} at most")
-        elif capped and slurm_seconds(str(asked["time"])) > slurm_seconds(limits["MaxTime"]):
-            problems.append(f"it asks for {asked['time']}, and partition '{name}' gives {limits['MaxTime']} at most")
+        has_time_limit = limits["MaxTime"][0].isdecimal() and not requested["qos"]
+        if nodes > max_nodes:
+            problems.append(f"it asks for {nodes} nodes, and partition '{name}' gives {max_nodes} at most")
+        elif has_time_limit and slurm_seconds(time) > slurm_seconds(limits["MaxTime"]):
+            problems.append(f"it asks for {time}, and partition '{name}' gives {limits['MaxTime']} at most")
     return problems[0] if problems and len(problems) == len(names) else None
 
 
 def check_requests(scripts: Mapping[Path, Job]) -> int:
-    """Returns how many different requests there were."""
-    known = partitions()
-    distinct = {repr([requests(job), own_directives(job), job.array]): (script, job) for script, job in scripts.items()}
-    for script, job in distinct.values():
+    """Refuses jobs that the cluster would not run. It tries each distinct request once, and returns their number."""
+    partitions = read_partitions()
+    distinct = {repr([requests(job), user_directives(job), job.array]): script for script, job in scripts.items()}
+    for script in distinct.values():
+        job = scripts[script]
         try:
-            if problem := partition_problem(job, known):
+            if problem := partition_problem(job, partitions):
                 raise MidtrainError(f"{problem}.")
             slurm("sbatch", "--test-only", str(script))
         except MidtrainError as error:

@@ -1,4 +1,4 @@
-"""A job as an sbatch script. Whatever comes from a recipe is quoted, for sbatch and for the shell."""
+"""Renders a job as an sbatch script. Whatever comes from a recipe is quoted, for sbatch and for the shell."""
 
 import shlex
 import sys
@@ -11,20 +11,25 @@ from slurm.environment import with_environment
 from slurm.job import Job
 from slurm.journal import Journal
 
-LONGEST_DEFAULT_WARNING = 600
+MAX_DEFAULT_WARNING = 600
+"""Seconds before the time limit at which a job is warned by default, unless that is over a quarter of its time."""
+PROGRESS_TIMEOUT = 900
+"""Seconds after which a job starts without its progress being known, which counts as no progress."""
 
 
 @dataclass(frozen=True)
-class Setting:
+class ScriptContext:
     """What all scripts of one submission share."""
 
     journal: Journal
     submission: Path
     current_folder: Path
     mounts: tuple[Path, ...]
+    """The folders that a container must see."""
 
 
 def log_pattern(folder: Path) -> str:
+    """The value of sbatch's `--output` that logs each job id to a file in the folder."""
     text = str(folder)
     if "\\" in text or not text.isprintable():
         raise MidtrainError(f"workdir: Slurm cannot log to {text!r}. Choose a path without backslashes or line breaks.")
@@ -32,12 +37,26 @@ def log_pattern(folder: Path) -> str:
     return f'"{escaped}/%j.log"'
 
 
-def requests(job: Job) -> dict[str, object]:
-    slurm, cpu = job.slurm, job.slurm.cpu
+def requests(job: Job) -> dict[str, str | int | None]:
+    """The sbatch options that ask for resources, by name. None leaves an option to the cluster."""
+    slurm = job.slurm
     if job.kind == "cpu":
-        places = {key: getattr(cpu, key) or getattr(slurm, key) for key in ("account", "partition", "qos", "time")}
-        return places | {"nodes": 1, "ntasks-per-node": 1, "cpus-per-task": cpu.cpus, "mem": cpu.memory}
-    return {key: getattr(slurm, key) for key in ("account", "partition", "qos", "time", "nodes")} | {
+        return {
+            "account": slurm.cpu.account or slurm.account,
+            "partition": slurm.cpu.partition or slurm.partition,
+            "qos": slurm.cpu.qos or slurm.qos,
+            "time": slurm.cpu.time or slurm.time,
+            "nodes": 1,
+            "ntasks-per-node": 1,
+            "cpus-per-task": slurm.cpu.cpus,
+            "mem": slurm.cpu.memory,
+        }
+    return {
+        "account": slurm.account,
+        "partition": slurm.partition,
+        "qos": slurm.qos,
+        "time": slurm.time,
+        "nodes": slurm.nodes,
         "ntasks-per-node": slurm.ranks_per_node,
         "gpus-per-node": slurm.gpus_per_node or None,
         "cpus-per-task": slurm.cpus_per_rank,
@@ -45,71 +64,105 @@ def requests(job: Job) -> dict[str, object]:
     }
 
 
-def own_directives(job: Job) -> list[str]:
-    """Those that the user added."""
+def user_directives(job: Job) -> list[str]:
+    """The sbatch options that the recipe or the site file adds."""
     return job.slurm.cpu.directives if job.kind == "cpu" else job.slurm.directives
 
 
 def directives(job: Job, journal: Journal) -> list[str]:
-    asked = requests(job)
-    usual = min(LONGEST_DEFAULT_WARNING, slurm_seconds(str(asked["time"])) // 4)
+    """The script's `#SBATCH` lines."""
+    requested = requests(job)
+    warning = min(MAX_DEFAULT_WARNING, slurm_seconds(str(requested["time"])) // 4)
+    if job.kind == "ranks" and job.slurm.warning:
+        warning = job.slurm.warning
     options = {
         "job-name": journal.queue_name(job.name),
-        **asked,
+        **requested,
         "array": f"0-{job.array - 1}" if job.array else None,
         "output": log_pattern(journal.folder_of(job.name)),
         "open-mode": "append",
-        "signal": f"B:USR1@{(job.kind == 'ranks' and job.slurm.warning) or usual}",
+        "signal": f"B:USR1@{warning}",
         "kill-on-invalid-dep": "yes",
     }
     given = [f"--{key}={value}" for key, value in options.items() if value is not None]
-    return [f"#SBATCH {option}" for option in (*given, "--requeue", *own_directives(job))]
+    return [f"#SBATCH {option}" for option in (*given, "--requeue", *user_directives(job))]
 
 
-def launcher(job: Job, setting: Setting) -> list[str]:
-    """Lines of the command. One task is one rank: torchrun would kill its ranks 30 seconds into a save."""
-    if job.kind == "allocation":
-        ranks = "${SLURM_GPUS_ON_NODE:-1}"
-        shape = f'--ntasks-per-node="{ranks}" --ntasks=$((SLURM_JOB_NUM_NODES * {ranks}))'
-        lines = ["srun --kill-on-bad-exit --cpu-bind=none --overcommit", shape]
-    else:
-        lines = [f"srun --kill-on-bad-exit --cpus-per-task={requests(job)['cpus-per-task']}"]
-    if container := job.slurm.container:
-        mounts = [
-            f"{path}:{path}" if ":" not in path else path for path in (*map(str, setting.mounts), *container.mounts)
-        ]
-        if any("," in mount or mount.count(":") > 2 for mount in mounts):
-            raise MidtrainError("slurm.container: a path with a comma or colon cannot be mounted.")
-        listed, folder = ",".join(dict.fromkeys(mounts)), str(setting.current_folder)
-        if container.runtime == "pyxis":
-            options = {"image": container.image, "mounts": listed, "workdir": folder}
-            lines += [shlex.quote(f"--container-{key}={value}") for key, value in options.items()]
-        else:
-            gpus = ["--nv"] if job.kind != "cpu" else []
-            lines.append(shlex.join(["apptainer", "exec", *gpus, "--bind", listed, "--pwd", folder, container.image]))
-    python = job.slurm.python or ("python" if container else sys.executable)
-    # Set inside any container, whose own environment would otherwise win.
-    lines.append(shlex.join(with_environment(job, setting.submission)))
+def srun_for_work(job: Job) -> list[str]:
+    """The lines of the srun command that starts the job's tasks.
+
+    Each task is one rank. torchrun is not used, since it would kill its ranks 30 seconds into a save.
+    """
+    if job.kind != "allocation":
+        return [f"srun --kill-on-bad-exit --cpus-per-task={requests(job)['cpus-per-task']}"]
+    ranks = "${SLURM_GPUS_ON_NODE:-1}"
     return [
-        *lines,
-        shlex.join([python, "-P", "-m", "midtrain", "job", str(setting.submission), job.kind, *job.arguments]),
+        "srun --kill-on-bad-exit --cpu-bind=none --overcommit",
+        f'--ntasks-per-node="{ranks}" --ntasks=$((SLURM_JOB_NUM_NODES * {ranks}))',
     ]
 
 
-def render(job: Job, setting: Setting) -> str:
-    watch = ["supervise", setting.journal.folder_of(job.name), job.progress, job.slurm.max_restarts]
-    lines = [
-        # `module` is a function that only a login shell has.
-        "#!/bin/bash -l" if job.slurm.modules else "#!/bin/bash",
-        *(directives(job, setting.journal) if job.kind != "allocation" else ()),
-        *([f"# To be run after: {', '.join(job.after)}"] if job.after else ()),
+def container_lines(job: Job, context: ScriptContext) -> list[str]:
+    """The lines after srun's own options that put each task in the job's container, if it has one."""
+    if not (container := job.slurm.container):
+        return []
+    paths = [*map(str, context.mounts), *container.mounts]
+    mounts = [path if ":" in path else f"{path}:{path}" for path in paths]
+    if any("," in mount or mount.count(":") > 2 for mount in mounts):
+        raise MidtrainError("slurm.container: a path with a comma or colon cannot be mounted.")
+    mount_list = ",".join(dict.fromkeys(mounts))
+    folder = str(context.current_folder)
+    if container.runtime == "pyxis":
+        options = {"image": container.image, "mounts": mount_list, "workdir": folder}
+        return [shlex.quote(f"--container-{key}={value}") for key, value in options.items()]
+    gpu_options = [] if job.kind == "cpu" else ["--nv"]
+    return [shlex.join(["apptainer", "exec", *gpu_options, "--bind", mount_list, "--pwd", folder, container.image])]
+
+
+def midtrain_lines(job: Job, context: ScriptContext, command: str, *options: str) -> list[str]:
+    """The lines after srun's own options that run one of midtrain's commands on the job, in its environment."""
+    python = job.slurm.python or ("python" if job.slurm.container else sys.executable)
+    return [
+        *container_lines(job, context),
+        # The variables are set inside any container, whose own environment would otherwise win.
+        shlex.join(with_environment(job, context.submission)),
+        shlex.join([python, "-P", "-m", "midtrain", command, str(context.submission), job.kind, job.name, *options]),
+    ]
+
+
+def render(job: Job, context: ScriptContext) -> str:
+    """The text of the job's script."""
+    # `module` is a function that only a login shell has.
+    lines = ["#!/bin/bash -l" if job.slurm.modules else "#!/bin/bash"]
+    if job.kind != "allocation":
+        lines += directives(job, context.journal)
+    if job.after:
+        lines.append(f"# To be run after: {', '.join(job.after)}")
+    lines += [
         "# shellcheck disable=SC2016  # A $ within single quotes is meant as text.",
         "",
-        f"cd {shlex.quote(str(setting.current_folder))} || exit",
-        *([f"module load {shlex.join(job.slurm.modules)} || exit"] if job.slurm.modules else ()),
+        f"cd {shlex.quote(str(context.current_folder))} || exit",
+    ]
+    if job.slurm.modules:
+        lines.append(f"module load {shlex.join(job.slurm.modules)} || exit")
+    ask_progress = [
+        f"timeout {PROGRESS_TIMEOUT} srun --nodes=1 --ntasks=1 --ntasks-per-node=1",
+        *midtrain_lines(job, context, "job-progress"),
+    ]
+    array_options = [f"--shares={job.array}"] if job.array else []
+    supervise = [
+        shlex.join(["supervise", str(context.journal.folder_of(job.name)), str(job.slurm.max_restarts)]),
+        *srun_for_work(job),
+        *midtrain_lines(job, context, "job", *array_options),
+    ]
+    lines += [
         "# shellcheck source=/dev/null",
-        f"source {shlex.quote(str(setting.submission / 'code/slurm/supervise.sh'))}",
+        f"source {shlex.quote(str(context.submission / 'code/slurm/supervise.sh'))}",
         "",
-        " \\\n    ".join([shlex.join(map(str, watch)), *launcher(job, setting)]),
+        "ask_progress() {",
+        "    " + " \\\n        ".join(ask_progress),
+        "}",
+        "",
+        " \\\n    ".join(supervise),
     ]
     return "\n".join(lines) + "\n"

@@ -2,31 +2,28 @@
 # Runs a job's command, and requeues the job when that paused or crashed. Sourced by every script.
 #
 # The command and this file talk through files named $MIDTRAIN_JOURNAL.*:
-#   .stop     the time limit is near: save and stop
-#   .paused   the command did so
-#   .failure  why it failed
-#   .fatal    trying again would not help
-#   .starts   one line for each start, with the progress that it found
+#   .stop      the time limit is near: save and stop
+#   .paused    the command did so
+#   .failure   why it failed
+#   .fatal     trying again would not help
+#   .progress  a word that changes whenever the job's nodes have advanced
+#   .starts    one line for each start, with the progress at that time
 
-# A checksum over what has been finished under a folder: checkpoints, data tasks, scores.
-progress_under() {
-    find "$1" -name '.*' -prune -o -type f \
-        \( -name midtrain.json -o -name summary.json -o -name 'pass-*' -o -name 'evals*.json' -o -name 'longrope*.json' \) \
-        -printf '%p %s\n' 2>/dev/null | sort | cksum
-}
-
-# supervise JOURNAL_FOLDER PROGRESS_FOLDER MAX_RESTARTS COMMAND...
+# supervise JOURNAL_FOLDER MAX_RESTARTS COMMAND...
+# The script that calls it defines ask_progress, which has the job's nodes write .progress.
 supervise() {
-    local progress_folder=$2 max_restarts=$3 job=$SLURM_JOB_ID progress step status
+    local max_restarts=$2 job=$SLURM_JOB_ID progress=unknown step status
     export MIDTRAIN_JOURNAL=$1/$SLURM_JOB_ID
-    shift 3
+    shift 2
     rm -f "$MIDTRAIN_JOURNAL".{stop,paused,fatal}
     trap 'touch "$MIDTRAIN_JOURNAL.stop"' USR1
     trap : TERM
     [[ -z ${SLURM_ARRAY_JOB_ID-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 
     # Counted at the start, because after a lost node Slurm requeues the job without asking.
-    progress=$(progress_under "$progress_folder")
+    # If the nodes cannot be asked, the last answer stands, so a job that cannot even start is given up too.
+    ask_progress
+    [[ ! -s $MIDTRAIN_JOURNAL.progress ]] || progress=$(<"$MIDTRAIN_JOURNAL.progress")
     echo "$progress" >>"$MIDTRAIN_JOURNAL.starts"
     if (($(grep -cxF "$progress" "$MIDTRAIN_JOURNAL.starts") > max_restarts + 1)); then
         echo "Gave up after $max_restarts restarts without progress." | tee -a "$MIDTRAIN_JOURNAL.failure" >&2

@@ -18,8 +18,6 @@ WORKER_VARIABLE = "MIDTRAIN_WORKER"
 """The environment variable that tells a process its place in the pool, as "INDEX/COUNT"."""
 DESCRIPTION_VERSION = 1
 """Raise it when a `TaskDescription` must hold more. An older one can be read, and is made again before any work."""
-TaskMeasure = Any  # TEMPORARY: use evals.measures.base.HarnessMeasure.
-SampleMeasure = Any  # TEMPORARY
 
 
 @dataclass(frozen=True)

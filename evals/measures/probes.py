@@ -188,7 +188,3 @@ def format_over_depths(cells: list[ProbeCell], task: str, length: int) -> str:
     accuracy = statistics.fmean(cell["accuracy"] for cell in matching)
     gain = statistics.fmean(cell["gain"] for cell in matching)
     return f"{accuracy:.0%} ({gain:+.2f})"
-
-
-def means(cells: list[Json]) -> dict[str, float]:  # TEMPORARY: use report.score_tables.detail_tables.
-    return {key: statistics.fmean(cell[key] for cell in cells) for key in ("accuracy", "loss", "gain")}

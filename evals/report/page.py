@@ -26,26 +26,3 @@ def render_report(report: ReportData) -> str:
         charts=charts,
         words=words,
     )
-
-
-def render(content: dict) -> str:  # TEMPORARY: use render_report.
-    from types import SimpleNamespace
-
-    from data_prep.shards.manifest import Manifest
-    from evals.report.data import LineageRow, SourceSummary, TrainingCurves
-    from evals.stats.records import GuardCheck, ProbeResult, Proposal, SavedDecisions, Verdict
-
-    guards: dict = {}
-    for check in content["guards"]:
-        guards.setdefault(check["stage"], []).append(GuardCheck(**check))
-    decisions = SavedDecisions(
-        {name: {k: Verdict(**v) for k, v in arms.items()} for name, arms in content["verdicts"].items()},
-        {name: Proposal(**fit) for name, fit in content["fits"].items()},
-        {name: {k: ProbeResult(**v) for k, v in file["models"].items()} for name, file in content["probes"].items()},
-        guards,
-    )
-    sources = {k: SourceSummary(Manifest(**v), SimpleNamespace(**v)) for k, v in content["sources"].items()}  # type: ignore[arg-type]
-    lineage = [LineageRow(r["name"], r["kind"], r["from"], r["tokens"], r["state"]) for r in content["lineage"]]
-    curves = {name: TrainingCurves(**run) for name, run in content["curves"].items()}
-    same = {key: content[key] for key in ("title", "remarks", "waiting", "models", "exposure")}
-    return render_report(ReportData(decisions=decisions, curves=curves, sources=sources, lineage=lineage, **same))

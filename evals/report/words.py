@@ -30,9 +30,3 @@ def fit_in_words(fit: FitQuality) -> str:
     if not is_trusted(fit.held_out_error, fit.spread):
         return f"{quality} The fit explains under half of that, so do not trust it: add runs, tokens or seeds."
     return quality
-
-
-def figures_of(results: dict) -> dict[str, float]:  # TEMPORARY: use score_tables.score_columns.
-    from evals.report.score_tables import score_columns
-
-    return score_columns(results)  # type: ignore[arg-type]

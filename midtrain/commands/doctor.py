@@ -1,4 +1,4 @@
-"""`doctor`: checks this installation's kernels, and the import of the recipe's own base."""
+"""`midtrain doctor`: checks this installation's kernels, the import of the recipe's base, and the cluster."""
 
 import shutil
 import tempfile
@@ -12,39 +12,57 @@ import torch
 
 from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from data_prep.read.builtin import python_docs
+from evals.measures.base import CROSS_ENTROPY
 from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.reader import open_weights
 from megatron_ext.job_specs import KernelCheckJob, ScoreJob
 from megatron_ext.launch.local import WorkerPool, gpu_count
-from midtrain.commands.run import check_before_data, default_ranks
-from midtrain.commands.submit import check_cluster
 from midtrain.console import activity, echo
+from midtrain.graph import preflight
+from midtrain.graph.build import Graph, build_graph
+from midtrain.graph.scope import Scope
+from midtrain.runners.local import open_pool
+from midtrain.runners.slurm_plan import missing_jobs
+from midtrain.runners.submission import Submission
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
-from recipes.expand.runs import BASE, TrainRun
 from recipes.loading.loader import uses_slurm
+from recipes.schema.base import BASE
+from slurm import limits
 
 PACKAGES = ("torch", "megatron-core", "transformers", "transformer-engine", "apex")
 SAMPLE_TOKENS = 256
 LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 0.02}
+"""By precision, how far the base's loss here may be from its loss in transformers."""
 
 
 def show_installation() -> None:
-    installed = {found.name.replace("_", "-"): found.version for found in metadata.distributions()}
-    echo(", ".join(f"{name} {installed.get(name, 'absent')}" for name in PACKAGES) + ".")
+    versions = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
+    echo(", ".join(f"{name} {versions.get(name, 'absent')}" for name in PACKAGES) + ".")
     echo(f"{gpu_count()} x {torch.cuda.get_device_name()}." if gpu_count() else "No GPU: ranks run on the CPU.")
 
 
-def check_kernels(lineage: Lineage, ranks: WorkerPool) -> None:
+def check_kernels(lineage: Lineage, pool: WorkerPool) -> None:
+    """Runs the kernel check once for each distinct architecture and runtime config of the training runs."""
     checked: list[KernelCheckJob] = []
-    for step in lineage.steps.values():
-        if isinstance(step, TrainRun):
-            execution = step.settings.execution()
-            if (job := KernelCheckJob(lineage.architecture(step.name), execution)) not in checked:
-                checked.append(job)
-                with activity(f"{step.stage}: checking kernels") as shown:
-                    echo(f"{step.stage}: {ranks.run(job, shown)}")
+    for run in lineage.workspace.runs.training.values():
+        job = KernelCheckJob(lineage.architecture(run.name), run.settings.execution())
+        if job not in checked:
+            checked.append(job)
+            with activity(f"{run.stage}: checking kernels") as reporter:
+                echo(f"{run.stage}: {pool.run(job, reporter)}")
+
+
+def sample_tokens(workspace: Workspace) -> np.ndarray:
+    """The ids, of shape [length], of a short English text."""
+    tokenizer = workspace.tokenizer
+    text = "\n".join(document["text"] for document in islice(python_docs(), 5))
+    length = min(SAMPLE_TOKENS, workspace.base.architecture.max_length)
+    tokens = np.array(tokenizer.encode_documents([text])[0][:length])
+    # A run of unknown tokens would hide a wrong import, so varied ids take their place.
+    varied = np.arange(len(tokens)) * 37 % tokenizer.size
+    return np.where(tokens == tokenizer.codec.unknown, varied, tokens)
 
 
 def transformers_loss(folder: Path, tokens: np.ndarray, precision: str) -> float:
@@ -52,48 +70,67 @@ def transformers_loss(folder: Path, tokens: np.ndarray, precision: str) -> float
 
     logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32 if precision == "fp32" else torch.bfloat16)
-    ids = torch.from_numpy(tokens)[None]
+    input_ids = torch.from_numpy(tokens)[None]
     with torch.no_grad():
-        return float(model(ids, labels=ids).loss)
+        return float(model(input_ids, labels=input_ids).loss)
 
 
-def check_base(workspace: Workspace, ranks: WorkerPool) -> None:
-    base, execution = workspace.base, workspace.recipe.train.for_scoring()
-    text = "\n".join(document["text"] for document in islice(python_docs(), 5))
-    length = min(SAMPLE_TOKENS, base.architecture.max_length)
-    tokens = np.array(workspace.tokenizer.encode_documents([text])[0][:length])
-    # A run of unknown tokens would hide a wrong import, so other ids stand in for them.
-    tokens = np.where(
-        tokens == workspace.tokenizer.codec.unknown, np.arange(len(tokens)) * 37 % workspace.tokenizer.size, tokens
-    )
-    row = make_batch([tokens], length * execution.parallel.sequence_shards, 0)
-    with activity("base: scoring") as shown, tempfile.TemporaryDirectory(dir=workspace.root) as scratch:
-        ours = ranks.run(ScoreJob(base, execution, [row]), shown)[0][0].sum() / (row.labels != IGNORE_INDEX).sum()
-        ranks.close()
+def check_base(workspace: Workspace, pool: WorkerPool) -> None:
+    """Refuses a base whose loss on a sample differs between Megatron and transformers."""
+    base = workspace.base
+    runtime = workspace.recipe.train.for_scoring()
+    tokens = sample_tokens(workspace)
+    row = make_batch([tokens], len(tokens) * runtime.parallel.sequence_shards, 0)
+    with activity("base: scoring") as reporter, tempfile.TemporaryDirectory(dir=workspace.root) as tmp_dir:
+        (scores,) = pool.run(ScoreJob(base, runtime, [row]), reporter)
+        loss = scores[CROSS_ENTROPY].sum() / (row.labels != IGNORE_INDEX).sum()
+        # transformers needs the memory that the ranks hold.
+        pool.close()
+        folder = base.path
         if base.kind != "hf":
-            export(open_weights(base), Path(scratch, "hf"), execution.precision, None, {})
-        theirs = transformers_loss(base.path if base.kind == "hf" else Path(scratch, "hf"), tokens, execution.precision)
-    figures = f"a loss of {ours:.5f} here and {theirs:.5f} in transformers, on {len(tokens)} tokens"
-    if not abs(ours - theirs) <= LOSS_TOLERANCES[execution.precision]:
-        raise MidtrainError(f"base: it has {figures}. They should agree within {LOSS_TOLERANCES[execution.precision]}.")
-    echo(f"base: it has {figures}.")
+            folder = Path(tmp_dir, "model")
+            export(open_weights(base), folder, runtime.precision, None, {})
+        reference_loss = transformers_loss(folder, tokens, runtime.precision)
+    losses = f"a loss of {loss:.5f} here and {reference_loss:.5f} in transformers, on {len(tokens)} tokens"
+    tolerance = LOSS_TOLERANCES[runtime.precision]
+    # Written so that a NaN fails.
+    if not abs(loss - reference_loss) <= tolerance:
+        raise MidtrainError(f"base: it has {losses}. They should agree within {tolerance}.")
+    echo(f"base: it has {losses}.")
 
 
-def doctor(workspace: Workspace, processes: int | None) -> None:
+def check_cluster(graph: Graph) -> None:
+    """Asks Slurm whether it would take each job that is still to run, and queues none."""
+    jobs = missing_jobs(graph, {}, limits.largest_array(), lambda _node: None)
+    submission = Submission.new(graph.scope.workspace, "-doctor")
+    try:
+        kinds = limits.check_requests(submission.write(graph.scope, jobs))
+    finally:
+        shutil.rmtree(submission.folder, ignore_errors=True)
+    echo(f"slurm: the cluster accepts each of the {kinds} kinds of job still to run.")
+
+
+def doctor(workspace: Workspace, rank_count: int | None) -> None:
     show_installation()
-    steps, lineage = workspace.steps.needed_for([]), Lineage(workspace)
-    if not steps:
+    checks_cluster = uses_slurm(workspace.recipe) and shutil.which("sbatch") is not None
+    scope = Scope(workspace, workspace.runs.needed_for([]), offline=not checks_cluster)
+    if not scope.runs:
         raise MidtrainError("stages: the recipe has none, so there is no model to check.")
-    with workspace.locked(shared=True), closing(WorkerPool(processes or default_ranks(workspace, steps))) as ranks:
-        check_before_data(lineage, steps, ranks)
-        check_kernels(lineage, ranks)
-        if workspace.base.kind != "random":
-            echo(f"base: its weights have the identity {workspace.base_identity(BASE)}.")
-            check_base(workspace, ranks)
-    if uses_slurm(workspace.recipe):
-        if shutil.which("sbatch"):
-            with workspace.locked(shared=True, builds=False):
-                check_cluster(workspace)
-        else:
+    graph = build_graph(scope)
+    with workspace.locked(shared=True):
+        if workspace.recipe.tokenizer.train:
+            workspace.train_tokenizer()
+        # An offline scope forgives absent sources, which no kernel needs. The tokenizer must be here.
+        _ = workspace.tokenizer
+        with closing(open_pool(graph, rank_count)) as pool:
+            preflight.check_recipe(scope, graph)
+            preflight.check_local_ranks(graph, pool.count)
+            check_kernels(scope.lineage, pool)
+            if workspace.base.kind != "random":
+                echo(f"base: its weights have the identity {workspace.base_identity(BASE)}.")
+                check_base(workspace, pool)
+        if checks_cluster:
+            check_cluster(graph)
+        elif uses_slurm(workspace.recipe):
             echo("slurm: there is no sbatch here, so the cluster is not checked.")
     echo("All checks passed.")

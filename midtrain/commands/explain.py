@@ -1,16 +1,16 @@
-"""`explain`: the documents in one step's batch."""
+"""`midtrain explain`: the documents in the batch of one optimizer step. It only reads."""
 
 import contextlib
 from dataclasses import replace
+from typing import TypedDict
 
 from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from data_prep.shards.spans import Spans
-from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.console import echo, show_table
-from midtrain.workdir.changes import changed_settings, is_finished
+from midtrain.workdir.changes import changed_settings, is_finished, last_saved_step
 from midtrain.workdir.exposure import matches_by_source
 from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import mix_as_written, read_pin
+from midtrain.workdir.stage_record import mix_as_json, read_stage_record
 from midtrain.workdir.staleness import changed_inputs
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
@@ -18,74 +18,92 @@ from midtrain_common.files import Json
 from recipes.expand.runs import TrainRun
 
 
-def explain(workspace: Workspace, name: str, number: int) -> Json:
-    step, *others = workspace.steps.named(name)
-    if others:
-        raise MidtrainError(f"'{name}' has seeds. Name one: {', '.join(one.name for one in (step, *others))}.")
-    if not isinstance(step, TrainRun):
-        raise MidtrainError(f"'{name}' is a soup, which reads no data.")
-    if not 1 <= number <= step.settings.steps:
-        raise MidtrainError(f"--step: '{name}' has steps 1 to {step.settings.steps}.")
+class ExplainedSequence(TypedDict):
+    source: str
+    documents: list[Json]
+    """What the shards know of each document, with the `offset` and the number of `tokens` that the sequence takes."""
+
+
+class ExplainedBatch(TypedDict):
+    """The output of `explain --json`."""
+
+    stage: str
+    step: int
+    sequences: list[ExplainedSequence]
+    remarks: list[str]
+
+
+def explain(workspace: Workspace, name: str, step: int) -> ExplainedBatch:
+    """The batch that the named run read, or will read, at a step that counts from 1."""
+    runs = workspace.runs.named(name)
+    if len(runs) > 1:
+        raise MidtrainError(f"'{name}' has seeds. Name one: {', '.join(run.name for run in runs)}.")
+    if not (run := workspace.runs.training.get(runs[0].name)):
+        raise MidtrainError(f"'{name}' is a {runs[0].label}, which reads no data.")
+    if not 1 <= step <= run.last_step:
+        raise MidtrainError(f"--step: '{name}' has steps 1 to {run.last_step}.")
     lineage = Lineage(workspace)
-    refuse_changed(lineage, step)
-    feed, sequences = DataLoader(with_coming_skips(lineage, step)), []
-    for source, index in feed.draws(number):
-        corpus = feed.readings[source].corpus
+    refuse_changed(lineage, run)
+    loader = DataLoader(with_coming_skips(lineage, run))
+    sequences = []
+    for source, index in loader.draws(step):
+        dataset = loader.readings[source].corpus
         documents = [
-            corpus.describe(piece.document) | {"offset": piece.offset, "tokens": piece.length}
-            for piece in feed.pieces(source, index)
+            {**dataset.describe(span.document), "offset": span.offset, "tokens": span.length}
+            for span in loader.pieces(source, index)
         ]
-        sequences.append({"source": source, "documents": documents})
-    return {"stage": step.name, "step": number, "sequences": sequences, "remarks": remarks_on(lineage, step)}
+        sequences.append(ExplainedSequence(source=source, documents=documents))
+    return ExplainedBatch(stage=run.name, step=step, sequences=sequences, remarks=remarks_on_changes(workspace, run))
 
 
-def with_coming_skips(lineage: Lineage, step: TrainRun) -> DataLoaderConfig:
-    """The stage's plan, without the matches that `prepare` has found and the next `run` will skip."""
-    workspace, plan = lineage.workspace, lineage.feed_plan(step)
-    taken, skips = max(saved_steps(workspace.stage_folder(step.name)), default=0), dict(plan.skips)
+def with_coming_skips(lineage: Lineage, run: TrainRun) -> DataLoaderConfig:
+    """The run's loader config, with the skips that its next start will add for matches that `prepare` has found."""
+    workspace = lineage.workspace
+    config = lineage.feed_plan(run)
+    if is_finished(workspace, run):
+        return config
+    step = last_saved_step(workspace, run)
+    skips = dict(config.skips)
+    # While the sources are not prepared for the present recipe, no match is known.
     with contextlib.suppress(MidtrainError):
-        for source, matches in () if is_finished(workspace, step) else matches_by_source(workspace, step.name):
+        for source, matches in matches_by_source(workspace, run.name):
             earlier = skips.get(source, {})
-            skips[source] = earlier | {taken: earlier.get(taken, Spans.of()) | Spans.of(matches.starts, matches.ends)}
-    return replace(plan, skips=skips)
+            skips[source] = earlier | {step: earlier.get(step, Spans.of()) | Spans.of(matches.starts, matches.ends)}
+    return replace(config, skips=skips)
 
 
-def remarks_on(lineage: Lineage, step: TrainRun) -> list[str]:
-    """A started stage is explained as it ran, whatever has changed since."""
-    workspace, remarks = lineage.workspace, []
-    if pin := read_pin(workspace, step.name):
-        if pin.written_mix != mix_as_written(list(step.settings.mix)):
-            remarks.append(f"This is the mix that '{step.name}' was started with. The recipe's has changed since.")
-        remarks += [
-            f"The files or settings of '{name}' have changed since. Its ids and places are those of that time."
-            for name in changed_inputs(workspace, pin)
-        ]
+def remarks_on_changes(workspace: Workspace, run: TrainRun) -> list[str]:
+    """Notes on what has changed since the run began. A started run is explained as it ran."""
+    if not (record := read_stage_record(workspace, run.name)):
+        return []
+    remarks = []
+    if record.written_mix != mix_as_json(run.settings.mix):
+        remarks.append(f"This is the mix that '{run.name}' was started with. The recipe's has changed since.")
+    for source in changed_inputs(workspace, record):
+        remarks.append(
+            f"The files or settings of '{source}' have changed since. Its ids and places are those of that time."
+        )
     return remarks
 
 
-def refuse_changed(lineage: Lineage, step: TrainRun) -> None:
-    """A batch depends on the settings of the stage and of all before it."""
-    for one in lineage.workspace.steps.needed_for([step.name]):
-        if changes := changed_settings(lineage, one):
+def refuse_changed(lineage: Lineage, run: TrainRun) -> None:
+    """Refuses changed settings of the run or of any ancestor, since its batches depend on them all."""
+    for ancestor in lineage.workspace.runs.needed_for([run.name]):
+        if changes := changed_settings(lineage, ancestor):
             raise MidtrainError(
-                f"'{one.name}' was started with other settings ({'; '.join(changes)}). "
+                f"'{ancestor.name}' was started with other settings ({'; '.join(changes)}). "
                 "Give the recipe and the --set options that it ran with."
             )
 
 
-def show_batch(batch: Json) -> None:
-    rows = [
-        [
-            str(number),
-            sequence["source"],
-            repr(piece["id"])[1:-1],
-            piece["place"],
-            f"{piece['offset']}",
-            f"{piece['tokens']}",
-        ]
-        for number, sequence in enumerate(batch["sequences"], 1)
-        for piece in sequence["documents"]
-    ]
+def show_batch(batch: ExplainedBatch) -> None:
+    rows = []
+    for number, sequence in enumerate(batch["sequences"], 1):
+        for document in sequence["documents"]:
+            # An id is text from the data, so its control characters are escaped.
+            escaped_id = repr(document["id"])[1:-1]
+            place = [document["place"], str(document["offset"]), str(document["tokens"])]
+            rows.append([str(number), sequence["source"], escaped_id, *place])
     header = ["sequence", "source", "document", "found in", "from token", "tokens"]
     show_table(f"Step {batch['step']} of {batch['stage']}", header, rows, 4)
     for remark in batch["remarks"]:

@@ -1,4 +1,4 @@
-"""`midtrain soup`, which needs no recipe."""
+"""`midtrain soup`: averages checkpoints without a recipe or a workdir."""
 
 import math
 import re
@@ -12,47 +12,53 @@ from evals.measures.base import take
 from evals.measures.loss import MeanLoss
 from evals.measures.texts import Texts
 from megatron_ext.checkpoint.identify import Checkpoint
-from megatron_ext.checkpoint.same_model import refuse_repeats
-from megatron_ext.checkpoint.soup import Soup, check_compatible, greedy_shares
+from megatron_ext.checkpoint.record import CheckpointRecord, Ingredient
 from megatron_ext.job_specs import SoupSpec
 from megatron_ext.launch.local import WorkerPool, gpu_count
-from midtrain.commands.convert import Output, choose_tokenizer, open_all, stored_precision, write
+from midtrain.averaging import SoupMaker
+from midtrain.checkpoint_io import Output, choose_tokenizer, open_all, stored_precision, write
 from midtrain.console import show_table
-from midtrain.graph.evaluate import scorer
+from midtrain.scoring.evaluator import scorer
 from midtrain.workdir.hub import is_hub_id
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json
 from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import validate
-from recipes.schema.evals import LossSet
+from recipes.schema.benchmarks import LossSet
 from recipes.schema.training import RuntimeConfig
 
-LONGEST_PIECE = 2048
+MAX_SCORING_LENGTH = 2048
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Which checkpoints go in, and at what weight."""
+    """The command-line options that say which checkpoints go into the soup, and at what weight."""
 
     weights: str | None = None
+    """Numbers with commas between. None makes the weights equal."""
     last: int | None = None
+    """Take this many of the newest checkpoints in each folder that is given."""
     greedy: bool = False
     score: str | None = None
+    """The files of held-out text on which each ingredient and the soup are scored."""
     text: str = "{text}"
+    """The template that makes a text of each record in those files."""
 
 
-def last_checkpoints(run: Path, count: int) -> list[str]:
-    """Of a midtrain stage, or a Megatron-LM, OLMo-core or Hugging Face run. Newest first."""
-    folder = run / "checkpoints" if (run / "checkpoints").is_dir() else run
-    names = ((re.fullmatch(r"(?:step|iter|checkpoint)[-_]?(\d+)", path.name), path) for path in folder.glob("*"))
-    found = sorted(((int(name[1]), str(path)) for name, path in names if name), reverse=True)
-    if len(found) < count:
-        raise MidtrainError(f"--last: {folder} holds {len(found)} checkpoints, not {count}.")
-    return [path for _, path in found[:count]]
+def last_checkpoints(run_folder: Path, count: int) -> list[str]:
+    """The newest checkpoints of a midtrain stage or of a Megatron-LM, OLMo-core or Hugging Face run, newest first."""
+    folder = run_folder / "checkpoints" if (run_folder / "checkpoints").is_dir() else run_folder
+    numbered = [
+        (int(match[1]), str(path))
+        for path in folder.glob("*")
+        if (match := re.fullmatch(r"(?:step|iter|checkpoint)[-_]?(\d+)", path.name))
+    ]
+    if len(numbered) < count:
+        raise MidtrainError(f"--last: {folder} holds {len(numbered)} checkpoints, not {count}.")
+    return [path for _, path in sorted(numbered, reverse=True)[:count]]
 
 
 def public_name(location: str, checkpoint: Checkpoint) -> str:
-    """For the card and the record, which name no path."""
+    """An ingredient's name for the soup's card and record, which are published and so hold no path."""
     if is_hub_id(location):
         return location
     if stage := checkpoint.record.get("stage"):
@@ -60,53 +66,70 @@ def public_name(location: str, checkpoint: Checkpoint) -> str:
     return checkpoint.path.resolve().name
 
 
-def parse_weights(text: str | None, count: int) -> list[float]:
+def parse_weights(text: str | None, count: int) -> list[float] | None:
+    if not text:
+        return None
     try:
-        shares = [float(part) for part in text.split(",")] if text else [1.0] * count
+        weights = [float(part) for part in text.split(",")]
     except ValueError:
-        shares = []
-    if len(shares) != count or not all(0 < share < math.inf for share in shares):
+        weights = []
+    if len(weights) != count or not all(0 < weight < math.inf for weight in weights):
         raise MidtrainError(f"--weights: give {count} numbers above zero, with commas between, such as 2,1.")
-    return shares
+    return weights
 
 
-def loss_meter(
-    choice: Choice, checkpoints: list[Checkpoint], tokenizer: Tokenizer | None, ranks: WorkerPool
-) -> Callable[[list[float]], float]:
+def loss_function(
+    choice: Choice, max_length: int, tokenizer: Tokenizer | None, pool: WorkerPool
+) -> Callable[[SoupSpec], float]:
+    """A function that gives a trial soup's loss on the text of `--score`."""
     if not tokenizer:
         raise MidtrainError("--score needs a tokenizer, and the checkpoints hold none. Give --tokenizer.")
     texts = Texts.read(validate(LossSet, {"files": choice.score, "text": choice.text}, "--score"), None, tokenizer)
-    measure = MeanLoss(texts, min(checkpoints[0].architecture.max_length, LONGEST_PIECE), tokenizer)
-    execution = RuntimeConfig(precision="bf16" if gpu_count() else "fp32")
-    return lambda shares: take([measure], scorer(ranks, execution, "soup", lambda: SoupSpec(checkpoints, shares)))[0][
-        "loss"
-    ]
+    measure = MeanLoss(texts, min(max_length, MAX_SCORING_LENGTH), tokenizer)
+    runtime = RuntimeConfig(precision="bf16" if gpu_count() else "fp32")
+
+    def loss_of(trial: SoupSpec) -> float:
+        (result,) = take([measure], scorer(pool, runtime, "soup", lambda: trial))
+        return result["loss"]
+
+    return loss_of
+
+
+def show_ingredients(locations: list[str], folder: Path, record: CheckpointRecord) -> None:
+    header = ["checkpoint", "weight"]
+    ingredients = record["ingredients"]
+    rows = [[location, f"{entry['weight']:.3f}"] for location, entry in zip(locations, ingredients, strict=True)]
+    rows.append([str(folder), "1.000"])
+    if "loss" in record:
+        header.append("loss")
+        for row, loss in zip(rows, [*(entry["loss"] for entry in ingredients), record["loss"]], strict=True):
+            row.append(f"{loss:.4f}")
+    show_table("Ingredients, then the soup", header, rows)
 
 
 def soup(locations: list[str], choice: Choice, output: Output) -> None:
     if choice.greedy and not choice.score:
         raise MidtrainError("--greedy needs held-out text to choose by. Give --score FILES.")
     if choice.last:
-        locations = [path for run in locations for path in last_checkpoints(Path(run), choice.last)]
+        locations = [path for folder in locations for path in last_checkpoints(Path(folder), choice.last)]
     checkpoints = open_all(locations, output)
     if len(checkpoints) < 2:
         raise MidtrainError("A soup takes two or more checkpoints, each once.")
-    check_compatible(checkpoints)
-    refuse_repeats(checkpoints)
-    shares, tokenizer = parse_weights(choice.weights, len(checkpoints)), choose_tokenizer(checkpoints, output.tokenizer)
-    notes: list[Json] = [{"name": public_name(*pair)} for pair in zip(locations, checkpoints, strict=True)]
-    scored: Json = {}
+    maker = SoupMaker(checkpoints, parse_weights(choice.weights, len(checkpoints)))
+    tokenizer = choose_tokenizer(checkpoints, output.tokenizer)
+    ingredients = [Ingredient(name=name) for name in map(public_name, locations, checkpoints)]
+    scored = CheckpointRecord()
     if choice.score:
-        with closing(WorkerPool(gpu_count() or 1)) as ranks:
-            loss_of = loss_meter(choice, checkpoints, tokenizer, ranks)
-            for number, note in enumerate(notes):
-                note["loss"] = loss_of([float(number == other) for other in range(len(notes))])
-            shares = greedy_shares(shares, [note["loss"] for note in notes], loss_of) if choice.greedy else shares
-            scored = {"loss": loss_of(shares), "scored_on": Path(choice.score).name}
-    mean = Soup(checkpoints, shares)
-    record = mean.record(notes) | scored
+        with closing(WorkerPool(gpu_count() or 1)) as pool:
+            loss_of = loss_function(choice, checkpoints[0].architecture.max_length, tokenizer, pool)
+            for index, ingredient in enumerate(ingredients):
+                alone = [float(other == index) for other in range(len(checkpoints))]
+                ingredient["loss"] = loss_of(SoupSpec(checkpoints, alone))
+            if choice.greedy:
+                maker.select_greedily([ingredient["loss"] for ingredient in ingredients], loss_of)
+            scored["loss"] = loss_of(SoupSpec(checkpoints, maker.shares))
+            scored["scored_on"] = Path(choice.score).name
+    mean, record = maker.average(ingredients)
+    record.update(scored)
     write(mean, output, stored_precision(mean.ingredients[0]), tokenizer, record)
-    entries = [one | {"name": location} for one, location in zip(record["ingredients"], locations, strict=True)]
-    entries.append({"name": str(output.folder), "weight": 1, **scored})
-    rows = [[one["name"], f"{one['weight']:.3f}", *([f"{one['loss']:.4f}"] if scored else [])] for one in entries]
-    show_table("Ingredients, then the soup", ["checkpoint", "weight", *(["loss"] if scored else [])], rows)
+    show_ingredients(locations, output.folder, record)

@@ -108,19 +108,3 @@ def show_sources(workspace: Workspace, as_json: bool) -> None:
         print(json.dumps({entry.name: entry.to_json() for entry in entries}, indent=1))
     else:
         show_tables(entries)
-
-
-# TRANSITION: the rest of this file goes when cli.py calls show_sources.
-class Registry(dict):
-    entries: list[RegistryEntry]
-
-
-def registry(workspace: Workspace) -> Registry:
-    entries = read_registry(workspace)
-    as_json = Registry({entry.name: entry.to_json() for entry in entries})
-    as_json.entries = entries
-    return as_json
-
-
-def show_registry(as_json: Registry) -> None:
-    show_tables(as_json.entries)

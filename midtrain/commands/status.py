@@ -1,88 +1,120 @@
-"""`status`: where each source and step stands. It only reads."""
+"""`midtrain status`: where each source and run stands. It only reads."""
 
 import json
 import statistics
 from datetime import timedelta
 
-from data_prep.build.integrity import recorded_manifest
-from megatron_ext.checkpoint.stage_folder import last_metrics, metric_lines, saved_steps
+from data_prep.build.integrity import readable_manifest
+from megatron_ext.checkpoint.stage_folder import metric_lines, saved_steps
 from midtrain.console import echo, show_table
-from midtrain.graph.preflight import export_damage
+from midtrain.experiments.criteria import is_outdated
+from midtrain.graph.build import Graph, build_graph
+from midtrain.graph.names import checkpoints_of, export_of
+from midtrain.graph.scope import Scope
+from midtrain.runners.slurm_plan import allocation_job_name
 from midtrain.views.decision_table import show_decisions
-from midtrain.views.loss_table import read_results, show_losses
-from midtrain.views.queue_status import job_state, read_queue, show_jobs
-from midtrain.workdir.changes import is_finished
-from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.run_files import is_outdated
-from midtrain.workdir.staleness import outdated_scores, source_state, stage_changes
+from midtrain.views.loss_table import read_scores, show_losses
+from midtrain.views.queue_status import read_queue, show_jobs, state_of_jobs
+from midtrain.workdir.staleness import export_damage, run_changes, run_state, source_state
 from midtrain.workdir.workspace import Workspace
+from midtrain_common.errors import MidtrainError
 from recipes.expand.runs import Run, TrainRun
 from slurm.journal import Journal
-from slurm.queue import Queued
+from slurm.queue import QueuedJob
 
 RECENT_STEPS = 20
-
-
-def state_of(workspace: Workspace, step: Run) -> str:
-    if stage_changes(Lineage(workspace), step):
-        return "changed"
-    if is_finished(workspace, step):
-        return "done"
-    return "started" if last_metrics(workspace.stage_folder(step.name)) else "to do"
-
-
-def step_row(workspace: Workspace, step: Run, queued: dict[str, Queued]) -> list[str]:
-    folder, state = workspace.stage_folder(step.name), state_of(workspace, step)
-    on_cluster, restarts = job_state(Journal(workspace.root), queued, step.name)
-    state = "damaged" if state == "done" and export_damage(workspace, step) else state
-    row = [step.name, state if state in ("done", "changed", "damaged") else on_cluster or state]
-    if not isinstance(step, TrainRun):
-        return row
-    if not (lines := metric_lines(folder)[-RECENT_STEPS:]):
-        return [*row, f"0/{step.settings.steps}"]
-    last, speed = json.loads(lines[-1]), statistics.median(json.loads(line)["tokens_per_second"] for line in lines)
-    left = timedelta(seconds=round(max(step.settings.steps - last["step"], 0) * step.settings.batch_tokens / speed))
-    figures = [f"{last['step']}/{step.settings.steps}", f"{last['loss']:.4f}", f"{speed:,.0f}", str(left or "")]
-    return [*row, *figures, str(restarts or ""), ", ".join(map(str, saved_steps(folder)))]
+"""The speed that is shown is the median of this many steps."""
 
 
 def show_sources(workspace: Workspace) -> None:
-    rows, remarks = [], dict[str, list[str]]()
+    rows = []
+    sources_by_explanation: dict[str, list[str]] = {}
     for name in workspace.recipe.sources:
-        manifest, (state, remark) = recorded_manifest(workspace.root / "data" / name), source_state(workspace, name)
-        keys = ("documents_in", "documents_kept", "train_tokens", "heldout_tokens") if manifest else ()
-        rows.append([name, state, *(f"{manifest[key]:,}" for key in keys)])
-        remarks.setdefault(remark, []).append(name)
+        state = source_state(workspace, name)
+        row = [name, state.word]
+        if manifest := readable_manifest(workspace.layout.source(name)):
+            counts = (manifest.documents_in, manifest.documents_kept, manifest.train_tokens, manifest.heldout_tokens)
+            row += [f"{count:,}" for count in counts]
+        rows.append(row)
+        if state.explanation:
+            sources_by_explanation.setdefault(state.explanation, []).append(name)
     show_table("Sources", ["source", "state", "documents", "kept", "training tokens", "held-out tokens"], rows, 2)
-    for remark, names in remarks.items():
-        if remark:
-            echo(f"{', '.join(names)}: {remark}")
+    for explanation, names in sources_by_explanation.items():
+        echo(f"{', '.join(names)}: {explanation}")
 
 
-def show_changes(workspace: Workspace, names: list[str]) -> None:
-    lineage, changes = Lineage(workspace), dict[str, list[str]]()
-    for step in map(lineage.steps.__getitem__, names):
-        changes.setdefault(step.stage, []).extend(stage_changes(lineage, step))
-    for stage, own in changes.items():
-        echo(f"{stage} has changed since it began, and its figures are of that run: {'; '.join(dict.fromkeys(own))}.")
+def training_cells(workspace: Workspace, run: TrainRun, restarts: int) -> list[str]:
+    """The cells of a training run's row, from "step" on."""
+    folder = workspace.layout.stage(run.name)
+    recent = [json.loads(line) for line in metric_lines(folder)[-RECENT_STEPS:]]
+    if not recent:
+        return [f"0/{run.last_step}"]
+    step = recent[-1]["step"]
+    speed = statistics.median(row["tokens_per_second"] for row in recent)
+    time_left = timedelta(seconds=round(max(run.last_step - step, 0) * run.settings.batch_tokens / speed))
+    return [
+        f"{step}/{run.last_step}",
+        f"{recent[-1]['loss']:.4f}",
+        f"{speed:,.0f}",
+        str(time_left or ""),
+        str(restarts or ""),
+        ", ".join(map(str, saved_steps(folder))),
+    ]
+
+
+def run_row(graph: Graph, run: Run, queued: dict[str, QueuedJob]) -> list[str]:
+    workspace = graph.scope.workspace
+    jobs = [graph[checkpoints_of(run.name)].job, allocation_job_name(run.name), graph[export_of(run.name)].job]
+    cluster_state, restarts = state_of_jobs(
+        Journal(workspace.root), queued, [job for job in dict.fromkeys(jobs) if job]
+    )
+    state: str = run_state(graph.scope.lineage, run)
+    if state == "done" and export_damage(workspace, run):
+        state = "damaged"
+    elif state in ("to do", "started"):
+        state = cluster_state or state
+    training = workspace.runs.training.get(run.name)
+    return [run.name, state, *(training_cells(workspace, training, restarts) if training else [])]
+
+
+def show_runs(graph: Graph, queued: dict[str, QueuedJob]) -> None:
+    scope = graph.scope
+    rows = [run_row(graph, run, queued) for run in scope.runs]
+    header = ["stage", "state", "step", "loss", "tokens/s", "time left", "restarts", "checkpoints"]
+    show_table("Stages", header, rows, 2)
+    changes_by_stage: dict[str, list[str]] = {}
+    for run in scope.runs:
+        for change in run_changes(scope.lineage, run):
+            changes_by_stage.setdefault(run.stage, []).append(change)
+    for stage, changes in changes_by_stage.items():
+        listed = "; ".join(dict.fromkeys(changes))
+        echo(f"{stage} has changed since it began, and its figures are of that run: {listed}.")
+    for run in scope.runs:
+        if damage := export_damage(scope.workspace, run):
+            echo(f"{run.name}: {damage}")
+
+
+def show_outdated_scores(scope: Scope) -> None:
+    """Names the scored models that lack a score which the recipe now asks for."""
+    try:
+        outdated = [str(model) for model in read_scores(scope.workspace) if not scope.scores.is_scored(model)]
+    except MidtrainError:
+        echo("These scores may be of other texts than the recipe's. That can be told once the sources are prepared.")
+        return
+    if outdated:
+        names = ", ".join(outdated)
+        echo(f"The evaluations or the model have changed since these were scored: {names}. `run` scores them.")
 
 
 def show_status(workspace: Workspace) -> None:
+    scope = Scope(workspace, workspace.runs.needed_for([]), offline=True)
     echo(f"workdir: {workspace.root}")
     show_sources(workspace)
     queued = read_queue(Journal(workspace.root))
-    rows = [step_row(workspace, step, queued) for step in workspace.steps.by_name.values()]
-    show_table(
-        "Stages", ["stage", "state", "step", "loss", "tokens/s", "time left", "restarts", "checkpoints"], rows, 2
-    )
-    show_changes(workspace, [row[0] for row in rows if row[1] == "changed"])
-    for step in workspace.steps.by_name.values():
-        if damage := export_damage(workspace, step):
-            echo(f"{step.name}: {damage}")
-    show_jobs(workspace, queued)
+    show_runs(build_graph(scope), queued)
+    show_jobs(Journal(workspace.root), queued)
     show_losses(workspace)
-    if remark := outdated_scores(Lineage(workspace), read_results(workspace)):
-        echo(remark)
+    show_outdated_scores(scope)
     if is_outdated(workspace):
         echo(
             "\nThe evaluations or experiments have changed since guards and verdicts were drawn. `run` draws them anew."

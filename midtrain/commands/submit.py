@@ -1,162 +1,136 @@
-"""`submit` and `cancel`, and the script for `slurm/train.sbatch`."""
+"""`midtrain submit` and `midtrain cancel`, and the script that `slurm/train.sbatch` runs."""
 
 import os
-import shutil
 from collections.abc import Sequence
-from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 
-from midtrain.commands.report import write_report
-from midtrain.commands.run import check_unchanged
 from midtrain.console import echo, show_table
-from midtrain.graph import preflight as checks
-from midtrain.graph.evaluate import Evaluator
-from midtrain.graph.gates import check_judgeable
-from midtrain.runners.cluster_jobs import SOURCE_ACTIONS, JobGraph
-from midtrain.runners.submission import RECIPE, Submission, frozen_recipe
+from midtrain.graph import preflight
+from midtrain.graph.build import build_graph
+from midtrain.graph.node import RunContext
+from midtrain.graph.scope import Scope
+from midtrain.runners.execution import Execution
+from midtrain.runners.local import run_closing_nodes
+from midtrain.runners.slurm_plan import allocation_job_name, missing_jobs
+from midtrain.runners.submission import Submission, frozen_recipe
 from midtrain.workdir.changes import restarting
-from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.offline import absent_data, stand_in_for_bases
-from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError, NotBuiltYet
-from midtrain_common.private_files import sets_slurm_env
-from recipes.expand.runs import Run
+from midtrain.workdir.workspace import CLAIM_TIMEOUT, Workspace
+from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import slurm_settings
 from slurm import limits, queue
-from slurm.environment import write_environment
 from slurm.job import Job
 from slurm.journal import Journal
+from slurm.queue import QueuedJob
+
+NAMES_SHOWN = 3
+"""How many of the jobs that a job waits for are named in a table."""
 
 
-def check_and_fetch(workspace: Workspace, steps: Sequence[Run]) -> None:
-    lineage = Lineage(workspace)
-    for step in steps:
-        checks.check_model(lineage, step)
-    if not workspace.recipe.tokenizer.train:
-        checks.check_vocabulary(workspace)
-    workspace.fetch_all()
-    workspace.fetch_data_models()
-    workspace.fetch_tasks()
-
-
-def check_what_is_here(workspace: Workspace, steps: Sequence[Run]) -> list[str]:
-    """A dry run may be made away from the cluster. Returns what is absent."""
-    has_shapes, remarks = stand_in_for_bases(workspace)
-    for step in steps if has_shapes else ():
-        checks.check_model(Lineage(workspace), step)
-    return [*remarks, *absent_data(workspace)]
-
-
-def check_with_data(workspace: Workspace, steps: Sequence[Run], amend: bool) -> None:
-    """What needs the shards. If they are still to be built, a job does this."""
-    checks.check_vocabulary(workspace)
-    check_judgeable(Evaluator(Lineage(workspace), None), list(steps))
-    check_unchanged(workspace, steps, amend)
-
-
-def has_data(workspace: Workspace) -> bool:
-    try:
-        return all(workspace.shards(name) for name in workspace.recipe.sources)
-    except NotBuiltYet:
-        return False
-
-
-def refuse_while_queued(workspace: Workspace, names: Sequence[str], queued: dict[str, queue.Queued], flag: str) -> None:
-    steps = {step.name for step in workspace.steps.with_descendants(names)}
-    if busy := [name for name in queued if name.partition("-")[2].partition("@")[0] in steps]:
-        raise MidtrainError(f"{flag}: {', '.join(busy)} are in the queue. Run `midtrain cancel` first.")
-
-
-def freeze(submission: Submission, workspace: Workspace, jobs: Sequence[Job]) -> None:
-    """Writes all that the jobs' scripts read. The recipe's copy repeats `slurm.env`, which may hold secrets."""
-    is_private = sets_slurm_env(workspace.recipe.written)
-    submission.folder.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
-    submission.freeze(workspace)
-    if is_private:
-        (submission.folder / RECIPE).chmod(0o600)
-    for job in jobs:
-        write_environment(job, submission.folder)
-
-
-def write_scripts(workspace: Workspace, jobs: list[Job], label: str) -> dict[Path, Job]:
-    submission = Submission(workspace.root / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}{label}")
-    freeze(submission, workspace, jobs)
-    for name, build in workspace.builds.items():
-        if build.done:
-            submission.pin_shards(name, build.shards)
-    return {submission.write_script(workspace, job): job for job in jobs}
-
-
-def missing_jobs(
-    workspace: Workspace,
-    steps: Sequence[Run],
-    queued: dict[str, queue.Queued],
-    amend: bool = False,
-    blind: bool = False,
-    has_cluster: bool = True,
-) -> list[Job]:
-    largest = limits.largest_array() if has_cluster else None
-    jobs = JobGraph(Evaluator(Lineage(workspace), None), steps, largest, blind).missing(amend)
-    # Once a source's last job is queued, its earlier ones have run or are queued too.
-    begun = {name.removeprefix("shards-") for name in queued if name.startswith("shards-")}
-    jobs = [job for job in jobs if job.name not in queued]
-    jobs = [job for job in jobs if not (job.arguments[0] in SOURCE_ACTIONS and job.arguments[1] in begun)]
-    to_come = {*queued, *(job.name for job in jobs)}
-    return [replace(job, after=tuple(dict.fromkeys(name for name in job.after if name in to_come))) for job in jobs]
-
-
-def submit(workspace: Workspace, names: Sequence[str], dry_run: bool, restart: list[str], amend: bool) -> None:
-    steps, journal = workspace.steps.needed_for(names), Journal(workspace.root)
-    if dry_run and (restart or amend):
-        raise MidtrainError("--dry-run changes no stage, so it does not go with --restart or --amend.")
-    slurm_settings(workspace.recipe)
-    has_cluster = not dry_run or queue.answers()
-    with workspace.locked(shared=True, builds=False), workspace.claim("submit"):
-        # The queue first: a job that ends in between is then seen as finished, not as missing.
-        queued = queue.queued(journal) if has_cluster else {}
+def submit(workspace: Workspace, stages: Sequence[str], restart: Sequence[str], amend: bool) -> None:
+    """Queues the jobs that the named stages still need, or that all stages need if none is named."""
+    scope = Scope(workspace, workspace.runs.needed_for(stages), amend)
+    scope.slurm(None)
+    journal = Journal(workspace.root)
+    with workspace.locked(shared=True), workspace.claim("submit"):
+        # The queue is read first: a job that ends in between is then seen as finished, and not as missing.
+        queued = queue.queued(journal)
         refuse_while_queued(workspace, restart, queued, "--restart")
-        refuse_while_queued(workspace, [step.name for step in steps] * amend, queued, "--amend")
-        lacking = check_what_is_here(workspace, steps) if dry_run else []
-        if not lacking:
-            check_and_fetch(workspace, steps)
+        if amend:
+            refuse_while_queued(workspace, [run.name for run in scope.runs], queued, "--amend")
+        graph = build_graph(scope)
+        scripts = {}
         with restarting(workspace, restart):
-            if steps and not lacking and has_data(workspace):
-                check_with_data(workspace, steps, amend)
-            jobs = missing_jobs(workspace, steps, queued, amend, bool(lacking), has_cluster)
-            scripts = write_scripts(workspace, jobs, "-dry-run" * dry_run) if jobs else {}
-            if scripts and not dry_run:
+            preflight.check_recipe(scope, graph)
+            workspace.fetch_all()
+            execution = Execution(graph, RunContext(graph.nodes, claim_timeout=CLAIM_TIMEOUT))
+            if jobs := missing_jobs(graph, queued, limits.largest_array(), lambda node: execution.run([node])):
+                submission = Submission.new(workspace)
+                scripts = submission.write(scope, jobs)
+                submission.save_prepared_shards(workspace)
                 limits.check_requests(scripts)
-        remark_on_older_recipes(workspace, queued)
-        if not scripts:
-            waiting = f"{len(queued)} jobs are queued, and the rest" if queued else "every step"
-            echo(f"Nothing to submit: {waiting} is done.")
-            if not dry_run:
-                echo(f"The report is {write_report(Evaluator(Lineage(workspace), None))}")
-        elif dry_run:
-            rows = [[script.name, waits_for(job)] for script, job in scripts.items()]
-            show_table(f"Scripts in {next(iter(scripts)).parent}, in order", ["script", "after"], rows, 2)
-            for remark in [
-                *lacking,
-                *["Until that is mended, these scripts cannot run, and `submit` refuses."] * bool(lacking),
-            ]:
-                echo(f"Note: {remark}")
+        note_older_recipes(workspace, queued)
+        if scripts:
+            enqueue(scripts, queued, journal)
         else:
-            enqueue(scripts, {name: job.id for name, job in queued.items()}, journal)
+            echo(nothing_to_submit(queued))
+            echo(f"The report is {run_closing_nodes(graph)}")
+
+
+def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
+    """`submit --dry-run`: writes the scripts that `submit` would queue, and fetches what they read.
+
+    It changes no source and no stage. It works without a cluster, and without the base or the data.
+    """
+    runs = workspace.runs.needed_for(stages)
+    slurm_settings(workspace.recipe)
+    has_cluster = queue.answers()
+    queued = queue.queued(Journal(workspace.root)) if has_cluster else {}
+    has_architectures, absences = stand_in_for_bases(workspace)
+    absences += absent_data(workspace)
+    scope = Scope(workspace, runs, offline=bool(absences))
+    graph = build_graph(scope)
+    if has_architectures:
+        preflight.check_recipe(scope, graph)
+    if not absences:
+        with workspace.locked(shared=True):
+            workspace.fetch_all()
+        if workspace.has_all_data():
+            preflight.check_data(graph)
+            preflight.check_workdir(scope, graph.nodes)
+    jobs = missing_jobs(graph, queued, limits.largest_array() if has_cluster else None, lambda _node: None)
+    note_older_recipes(workspace, queued)
+    if not jobs:
+        echo(nothing_to_submit(queued))
+        return
+    submission = Submission.new(workspace, "-dry-run")
+    scripts = submission.write(scope, jobs)
+    submission.save_prepared_shards(workspace)
+    rows = [[script.name, waits_for(job)] for script, job in scripts.items()]
+    show_table(f"Scripts in {submission.folder}, in order", ["script", "after"], rows, 2)
+    for absence in absences:
+        echo(f"Note: {absence}")
+    if absences:
+        echo("Note: Until that is mended, these scripts cannot run, and `submit` refuses.")
+
+
+def nothing_to_submit(queued: dict[str, QueuedJob]) -> str:
+    if queued:
+        return f"Nothing to submit: {len(queued)} jobs are queued, and the rest is done."
+    return "Nothing to submit: every step is done."
+
+
+def refuse_while_queued(workspace: Workspace, stages: Sequence[str], queued: dict[str, QueuedJob], option: str) -> None:
+    """Refuses an option that changes those stages while a job of theirs, or of a descendant's, is in the queue."""
+    runs = workspace.runs.with_descendants(stages)
+    if not runs or not queued:
+        return
+    names = {run.name for run in runs}
+    graph = build_graph(Scope(workspace, workspace.runs.needed_for([]), offline=True))
+    jobs = {node.job for node in graph if node.run_name in names}
+    jobs |= {allocation_job_name(name) for run in runs for name in (run.name, run.group, run.stage)}
+    if busy := [name for name in queued if name in jobs]:
+        raise MidtrainError(f"{option}: {', '.join(busy)} are in the queue. Run `midtrain cancel` first.")
 
 
 def waits_for(job: Job) -> str:
-    return ", ".join(job.after[-3:]) + (f" and {len(job.after) - 3} more" if len(job.after) > 3 else "")
+    names = ", ".join(job.after[-NAMES_SHOWN:])
+    return f"{names} and {len(job.after) - NAMES_SHOWN} more" if len(job.after) > NAMES_SHOWN else names
 
 
-def remark_on_older_recipes(workspace: Workspace, queued: dict[str, queue.Queued]) -> None:
-    now = frozen_recipe(workspace)
+def note_older_recipes(workspace: Workspace, queued: dict[str, QueuedJob]) -> None:
+    """Says so if queued jobs were submitted with another recipe than the present one."""
     for folder in {job.script.parent for job in queued.values()}:
-        if os.access(folder / RECIPE, os.R_OK) and Submission(folder).written != now:
-            echo(f"Note: queued jobs run the recipe as it was, in {folder / RECIPE}. `midtrain cancel` ends them.")
+        submission = Submission(folder)
+        if os.access(submission.recipe_path, os.R_OK) and submission.written_recipe() != frozen_recipe(workspace):
+            echo(
+                f"Note: queued jobs run the recipe as it was, in {submission.recipe_path}. `midtrain cancel` ends them."
+            )
 
 
-def enqueue(scripts: dict[Path, Job], ids: dict[str, str], journal: Journal) -> None:
+def enqueue(scripts: dict[Path, Job], queued: dict[str, QueuedJob], journal: Journal) -> None:
+    """Hands the scripts to sbatch in order, each with the ids of the jobs that it waits for."""
+    ids = {name: job.id for name, job in queued.items()}
     rows = []
     try:
         for script, job in scripts.items():
@@ -170,36 +144,24 @@ def enqueue(scripts: dict[Path, Job], ids: dict[str, str], journal: Journal) -> 
     show_table(f"Queued, with logs under {journal.logs}", ["job", "id", "after"], rows, 3)
 
 
-def check_cluster(workspace: Workspace) -> None:
-    """For `doctor`."""
-    scripts = write_scripts(workspace, missing_jobs(workspace, workspace.steps.needed_for([]), {}), "-doctor")
-    try:
-        echo(f"slurm: the cluster accepts each of the {limits.check_requests(scripts)} kinds of job still to run.")
-    finally:
-        for folder in {script.parent for script in scripts}:
-            shutil.rmtree(folder)
-
-
 def cancel(workspace: Workspace) -> None:
-    count = queue.cancel(Journal(workspace.root))
-    echo(
-        f"Cancelled jobs: {count}. `midtrain submit` goes on from what is saved."
-        if count
-        else "No job of this run is queued."
-    )
+    if count := queue.cancel(Journal(workspace.root)):
+        echo(f"Cancelled jobs: {count}. `midtrain submit` goes on from what is saved.")
+    else:
+        echo("No job of this run is queued.")
 
 
 def script_for_allocation(workspace: Workspace, stage: str) -> Path:
-    """After a requeue, the job finds the recipe and code that it first started with."""
+    """The script that runs a stage inside the present allocation. A requeued job gets the one that it began with."""
     if not (job_id := os.environ.get("SLURM_JOB_ID")):
         raise MidtrainError("This is for slurm/train.sbatch, under sbatch.")
-    steps, journal = workspace.steps.needed_for([stage]), Journal(workspace.root)
-    job = Job(f"run-{stage}", ("run", stage), "allocation", slurm_settings(workspace.recipe), workspace.root)
-    submission = Submission(workspace.root / "slurm" / f"job-{job_id}")
-    queue.slurm("scontrol", "update", f"JobId={job_id}", f"JobName={journal.queue_name(job.name)}")
-    if not (script := submission.folder / f"{job.name}.sbatch").is_file():
-        with workspace.locked(shared=True, builds=False):
-            check_and_fetch(workspace, steps)
-            freeze(submission, workspace, [job])
-            submission.write_script(workspace, job)
-    return script
+    scope = Scope(workspace, workspace.runs.needed_for([stage]))
+    job = Job(allocation_job_name(stage), "allocation", scope.slurm(None))
+    submission = Submission(workspace.layout.submission(f"job-{job_id}"))
+    queue.slurm("scontrol", "update", f"JobId={job_id}", f"JobName={Journal(workspace.root).queue_name(job.name)}")
+    if not submission.script_path(job.name).is_file():
+        with workspace.locked(shared=True):
+            preflight.check_recipe(scope, build_graph(scope))
+            workspace.fetch_all()
+            submission.write(scope, [job])
+    return submission.script_path(job.name)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from midtrain.experiments.base import Decision
-from midtrain.experiments.criteria import write_criteria
 from midtrain.experiments.guards import GuardsDecision
 from midtrain.experiments.proposal import ProposalDecision
 from midtrain.experiments.sft_probe import ProbeDecision
@@ -47,20 +46,3 @@ def waiting_experiments(scores: ScoreStore) -> dict[str, str]:
     decisions = [experiment_decision(workspace, name, salad_sources) for name in workspace.runs.experiments]
     reasons = {decision.name: decision.waiting_for(scores) for decision in decisions}
     return {name: reason for name, reason in reasons.items() if reason}
-
-
-class Decisions:
-    """Transitional, for commands/report.py until it runs decision nodes."""
-
-    def __init__(self, evaluator: Any) -> None:
-        self.evaluator = evaluator
-
-    def draw(self) -> dict[str, str]:
-        scores = ScoreStore(self.evaluator.lineage)
-        for decision in all_decisions(scores.workspace):
-            if self.evaluator.ranks:
-                for model, losses in decision.missing_measures(scores).items():
-                    scores.results(model).score_missing(losses, self.evaluator.scorer(model))
-            decision.write(scores)
-        write_criteria(scores.workspace)
-        return waiting_experiments(scores)

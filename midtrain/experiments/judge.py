@@ -176,18 +176,3 @@ class ArmJudge:
     def _word_order_test(self, scoped: ScopedTarget, arms: list[int]) -> WordOrderTest:
         models = [[judged_model(self.experiment, run) for run in self.runs[arm]] for arm in (0, *arms)]
         return WordOrderTest(self.scores, scoped.target.weights, scoped.excluded, models)
-
-
-class Judge:
-    """Transitional, for runners/cluster_jobs.py until it has decision nodes."""
-
-    def __init__(self, evaluator) -> None:  # type: ignore[no-untyped-def]
-        self.scores = ScoreStore(evaluator.lineage)
-
-    def awaits_shuffled_scores(self, experiment: Experiment) -> bool:
-        from midtrain.experiments.decisions import experiment_decision
-
-        workspace = self.scores.workspace
-        return bool(
-            experiment_decision(workspace, experiment.name, SaladSources(workspace)).missing_measures(self.scores)
-        )

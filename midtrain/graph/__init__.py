@@ -1,1 +1,1 @@
-"""The graph of a recipe's work, and the checks that come before it."""
+"""The graph of all the work that a recipe asks for. `node.py` defines a node, and `nodes/` holds each kind."""

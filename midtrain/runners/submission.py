@@ -1,109 +1,141 @@
-"""A submission's folder: the recipe and the code as they were, the sources' shards, and the scripts."""
+"""A submission's folder under `slurm/`: its scripts, and copies of the recipe and the code as they were."""
 
-import importlib.util
 import shutil
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 import fsspec
 
-from data_prep.parts.step_inputs import model_folders
+from data_prep.parts.step_inputs import step_folders, submitted_settings
 from data_prep.read.inputs import find_inputs
-from data_prep.steps.custom.source import OWN_PACKAGES, StepCode
+from midtrain.graph.build import Graph, build_graph
+from midtrain.graph.scope import Scope
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.files import Json, digest, file_digest, read_json, write_bytes, write_json
+from midtrain_common.files import Json, digest, read_json, write_bytes, write_json
+from midtrain_common.installation import OWN_PACKAGES, ROOT
+from midtrain_common.private_files import sets_slurm_env
 from recipes.loading.loader import parse_recipe
-from recipes.schema.base import FILE_KEYS
-from recipes.schema.recipe import Recipe
-from recipes.schema.source_steps import Python
+from recipes.schema.source_steps import step_name
+from recipes.schema.sources import Source
+from slurm.environment import write_environment
 from slurm.job import Job
 from slurm.journal import Journal
-from slurm.script import Setting, render
-
-RECIPE = "recipe.json"
+from slurm.script import ScriptContext, render
 
 
 class Submission:
+    """All that a submission's jobs read, so that later edits to the recipe or the code do not reach them."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.recipe_path = folder / "recipe.json"
 
-    def freeze(self, workspace: Workspace) -> None:
+    @staticmethod
+    def new(workspace: Workspace, suffix: str = "") -> "Submission":
+        """A submission whose folder is named after the present time. Nothing is written yet."""
+        return Submission(workspace.layout.submission(f"{datetime.now():%Y%m%d-%H%M%S-%f}{suffix}"))
+
+    def script_path(self, job_name: str) -> Path:
+        return self.folder / f"{job_name}.sbatch"
+
+    def write(self, scope: Scope, jobs: Sequence[Job]) -> dict[Path, Job]:
+        """Writes the folder, and returns the jobs by the paths of their scripts."""
+        workspace = scope.workspace
+        # The recipe's copy repeats `slurm.env`, which may hold secrets.
+        is_private = sets_slurm_env(scope.recipe.written)
+        self.folder.mkdir(0o700 if is_private else 0o777, parents=True, exist_ok=True)
         for package in OWN_PACKAGES:
-            spec = importlib.util.find_spec(package)
-            assert spec and spec.origin
-            shutil.copytree(Path(spec.origin).parent, self.folder / "code" / package, dirs_exist_ok=True)
-        write_json(self.folder / RECIPE, {"recipe": frozen_recipe(workspace)})
+            shutil.copytree(ROOT / package, self.folder / "code" / package, dirs_exist_ok=True)
+        runs = [run.name for run in scope.runs]
+        write_json(self.recipe_path, {"recipe": frozen_recipe(workspace), "runs": runs, "amend": scope.amend})
+        if is_private:
+            self.recipe_path.chmod(0o600)
+        journal = Journal(workspace.root)
+        mounts = (workspace.root, Path.cwd(), *sorted(workspace.fetched), *folders_of_steps(workspace))
+        context = ScriptContext(journal, self.folder, Path.cwd(), mounts)
+        for job in jobs:
+            write_environment(job, self.folder)
+            journal.folder_of(job.name).mkdir(parents=True, exist_ok=True)
+            write_bytes(self.script_path(job.name), render(job, context).encode())
+        return {self.script_path(job.name): job for job in jobs}
 
-    @property
-    def written(self) -> Json:
-        return read_json(self.folder / RECIPE)["recipe"]
+    def save_shards(self, source: str, shards: Path) -> None:
+        """Settles a source's shards, so that later jobs need not list its inputs, which may be remote or changed."""
+        write_json(self.folder / "shards" / f"{source}.json", {"folder": str(shards)})
 
-    @property
-    def recipe(self) -> Recipe:
-        return parse_recipe(self.written, expand=False)
+    def save_prepared_shards(self, workspace: Workspace) -> None:
+        for source in filter(workspace.is_prepared, workspace.recipe.sources):
+            self.save_shards(source, workspace.shards(source))
 
-    def pin_shards(self, name: str, shards: Path) -> None:
-        """So that later jobs need not list the inputs, which may be remote, or have changed."""
-        write_json(self.folder / "shards" / f"{name}.json", {"folder": str(shards)})
+    def written_recipe(self) -> Json:
+        return read_json(self.recipe_path)["recipe"]
 
-    def workspace(self) -> Workspace:
-        pinned = {path.stem: Path(read_json(path)["folder"]) for path in self.folder.glob("shards/*.json")}
-        return Workspace(self.recipe, pinned)
-
-    def write_script(self, workspace: Workspace, job: Job) -> Path:
-        folders = [workspace.root, Path.cwd(), *sorted(workspace.fetched), *folders_of_steps(workspace.recipe)]
-        setting = Setting(Journal(workspace.root), self.folder, Path.cwd(), tuple(folders))
-        write_bytes(path := self.folder / f"{job.name}.sbatch", render(job, setting).encode())
-        setting.journal.folder_of(job.name).mkdir(parents=True, exist_ok=True)
-        return path
+    def graph(self) -> Graph:
+        """The graph that was submitted."""
+        saved = read_json(self.recipe_path)
+        shards = {path.stem: Path(read_json(path)["folder"]) for path in self.folder.glob("shards/*.json")}
+        workspace = Workspace(parse_recipe(saved["recipe"], expand=False), shards)
+        runs = [workspace.runs.by_name[name] for name in saved["runs"]]
+        return build_graph(Scope(workspace, runs, saved["amend"]))
 
 
-def folders_of_steps(recipe: Recipe) -> list[Path]:
-    """Those beside a step's code and those of local models, which a container must see too."""
-    steps = [step for source in recipe.sources.values() for step in source.steps]
-    folders = {StepCode.of(step.file).file.parent for step in steps if isinstance(step, Python)}
-    folders |= {folder.absolute() for step in steps for folder in model_folders(step)}
+def folders_of_steps(workspace: Workspace) -> list[Path]:
+    """The folders of source steps' code and local models, which a container must mount too."""
+    steps = [step for source in workspace.recipe.sources.values() for step in source.steps]
+    folders = {folder for step in steps for folder in step_folders(step)}
     return sorted(folder for folder in folders if not folder.is_relative_to(Path.cwd()))
 
 
+def local_copies(workspace: Workspace, pattern: str) -> list[str]:
+    """Downloads the files of a remote pattern, and returns their paths. A local pattern is returned as it is."""
+    if "://" not in pattern:
+        return [pattern]
+    paths = []
+    for file in find_inputs([pattern]):
+        path = workspace.layout.fetched / digest([file.url, file.version]) / Path(file.url).name
+        if not path.is_file():
+            with fsspec.open(file.url) as remote:
+                write_bytes(path, remote.read())
+        paths.append(str(path))
+    return paths
+
+
+def with_local_files(workspace: Workspace, value: object) -> object:
+    """A part of the written recipe, with local copies in the place of the remote patterns under every `files`."""
+    if isinstance(value, list):
+        return [with_local_files(workspace, item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "files" in value:
+        patterns = value["files"] if isinstance(value["files"], list) else [value["files"]]
+        return value | {"files": [path for pattern in patterns for path in local_copies(workspace, pattern)]}
+    return {key: with_local_files(workspace, item) for key, item in value.items()}
+
+
+def with_copied_step_files(workspace: Workspace, source: Source, written: Json) -> Json:
+    """A source as the recipe writes it, with its steps reading copies of their files and code."""
+    if not source.steps:
+        return written
+    steps = []
+    for step, written_step in zip(source.steps, written["steps"], strict=True):
+        if overrides := submitted_settings(step, workspace.layout.fetched):
+            written_step = {step_name(step): written_step[step_name(step)] | overrides}
+        steps.append(written_step)
+    return written | {"steps": steps}
+
+
 def frozen_recipe(workspace: Workspace) -> Json:
-    """With copies of remote benchmarks, since compute nodes often have no network, and of the files that steps read."""
-
-    def local(pattern: str) -> list[str]:
-        copies = []
-        for file in find_inputs([pattern]) if "://" in pattern else ():
-            copy = workspace.root / "fetched" / digest([file.url, file.version]) / Path(file.url).name
-            if not copy.is_file():
-                with fsspec.open(file.url) as remote:
-                    write_bytes(copy, remote.read())
-            copies.append(str(copy))
-        return copies or [pattern]
-
-    def fetched(value: object) -> object:
-        if isinstance(value, dict) and "files" in value:
-            patterns = value["files"] if isinstance(value["files"], list) else [value["files"]]
-            return value | {"files": [copy for pattern in patterns for copy in local(pattern)]}
-        if isinstance(value, dict):
-            return {key: fetched(inner) for key, inner in value.items()}
-        return [fetched(inner) for inner in value] if isinstance(value, list) else value
-
-    def copied(value: object, key: str = "") -> object:
-        """A step's own files, such as a function's code with the modules that it imports."""
-        if key == "python" and isinstance(value, dict) and "function" in value:
-            code = StepCode.of(str(Path(value["file"]).expanduser()))
-            return value | {"file": str(code.freeze(workspace.root / "fetched"))}
-        if key in FILE_KEYS and isinstance(value, str):
-            content = (path := Path(value).expanduser()).read_bytes()
-            write_bytes(copy := workspace.root / "fetched" / file_digest(path) / path.name, content)
-            return str(copy)
-        if isinstance(value, dict) and key not in ("options", "fields"):
-            return {name: copied(inner, name) for name, inner in value.items()}
-        return [copied(inner) for inner in value] if isinstance(value, list) else value
-
-    written = workspace.recipe.written
-    # The user's own names, which may be `files` or `options`, are no keys.
+    """The recipe as jobs get it. It names copies of the files that could change or be out of a compute node's reach."""
+    recipe = workspace.recipe
+    written = recipe.written
+    # Capabilities and sources are taken one by one, since a user's name for one, such as `files`, is no key.
     return written | {
-        "evals": {name: fetched(capability) for name, capability in written.get("evals", {}).items()},
-        "data": fetched(written.get("data", {})),
         "workdir": str(workspace.root),
-        "sources": {name: copied(source) for name, source in written["sources"].items()},
+        "evals": {name: with_local_files(workspace, entry) for name, entry in written.get("evals", {}).items()},
+        "data": with_local_files(workspace, written.get("data", {})),
+        "sources": {
+            name: with_copied_step_files(workspace, source, written["sources"][name])
+            for name, source in recipe.sources.items()
+        },
     }

@@ -1,1 +1,1 @@
-"""Scores of a recipe's models: the store that reads them, the evaluator that computes them, and gates."""
+"""Scores of a recipe's models: the store that reads them, and the evaluator that computes them."""

@@ -1,15 +1,15 @@
 """The scores that a workdir holds. Nothing here computes a score or writes a file."""
 
-import json
 from functools import cached_property
 
 from evals.measures.base import Results
+from evals.score_files import ModelScores
 from evals.suite import Suite
 from midtrain.workdir.changes import Changed, check_or_amend, identity_of, is_finished
 from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import read_pin
-from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json, digest, read_json
+from midtrain.workdir.stage_record import read_stage_record
+from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound
+from midtrain_common.files import digest
 from recipes.expand.runs import CheckpointRef
 
 
@@ -39,22 +39,27 @@ class ScoreStore:
 
     def results(self, model: CheckpointRef) -> Results:
         """The model's score files, which are named by its weights and by each measurement's settings."""
-        record = read_pin(self.workspace, model.name)
+        record = read_stage_record(self.workspace, model.name)
         amended_at = list(record.mixes) if record else []
         weights = digest([identity_of(self.lineage, model), model.step, amended_at])
         key = {"weights": weights, "precision": self.recipe.train.for_scoring().precision}
         return Results(self.workspace.layout.scores(model.name), key)
 
+    def is_readable(self) -> bool:
+        """Whether the shards and benchmark files are here, without which no score can be looked up."""
+        try:
+            _ = self.suite
+        except (NotBuiltYet, NotFound):
+            return False
+        return True
+
     def has_all_scores(self, model: CheckpointRef) -> bool:
-        suite = self.suite
-        return not self.results(model).missing([*suite.for_trainer, *suite.for_harness, *suite.commands])
+        return not self.suite.missing(self.results(model))
 
     def is_scored(self, model: CheckpointRef) -> bool:
         """Whether the model has every score, and its `evals.json` is the summary of them."""
         path = self.workspace.layout.evals(model)
-        if not path.is_file() or not self.has_all_scores(model):
-            return False
-        return read_json(path) == json.loads(json.dumps(self.suite.summary(self.results(model))))
+        return path.is_file() and self.suite.is_scored(self.results(model), path)
 
     def why_unscored(self, model: CheckpointRef) -> str | None:
         """A sentence on why the model has no valid summary, or None if it has one."""
@@ -67,8 +72,8 @@ class ScoreStore:
                 return f"'{model}' ran with another definition than the recipe's."
         return None if self.has_all_scores(model) else f"'{model}' is not scored yet."
 
-    def summary(self, model: CheckpointRef) -> Json:
+    def summary(self, model: CheckpointRef) -> ModelScores:
         """What the model's `evals.json` should hold. Raises `NotScored` if a score is missing or stale."""
         if reason := self.why_unscored(model):
             raise NotScored(reason)
-        return self.suite.summary(self.results(model))
+        return self.suite.model_scores(self.results(model))

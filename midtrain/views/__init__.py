@@ -1,1 +1,1 @@
-"""Tables of plans, scores and decisions. They only read."""
+"""Tables for the terminal, and the content of the report. They only read."""

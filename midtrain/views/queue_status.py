@@ -1,15 +1,17 @@
-"""The part of `status` that comes from Slurm."""
+"""The part of `midtrain status` that comes from Slurm's queue and from the jobs' logs."""
 
 import shutil
+from collections.abc import Sequence
 
 from midtrain.console import echo, show_table
-from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from slurm import queue
 from slurm.journal import Journal
+from slurm.queue import QueuedJob
 
 
-def read_queue(journal: Journal) -> dict[str, queue.Queued]:
+def read_queue(journal: Journal) -> dict[str, QueuedJob]:
+    """The workdir's queued jobs. Slurm is not asked if nothing was ever submitted, or if it is not installed."""
     if not journal.logs.is_dir() or not shutil.which("squeue"):
         return {}
     try:
@@ -19,31 +21,25 @@ def read_queue(journal: Journal) -> dict[str, queue.Queued]:
         return {}
 
 
-def job_state(journal: Journal, queued: dict[str, queue.Queued], step: str) -> tuple[str | None, int]:
-    """A stage's state on the cluster, if it has one, and its restarts."""
-    names = [f"{action}-{step}" for action in ("train", "run", "soup", "export")]
+def state_of_jobs(journal: Journal, queued: dict[str, QueuedJob], names: Sequence[str]) -> tuple[str | None, int]:
+    """The state of the first of these jobs that is queued, or else "failed" or None; and their total of restarts."""
     attempts = [attempt for name in names if (attempt := journal.latest(name))]
-    live = next((queued[name].state.lower() for name in names if name in queued), None)
-    failed = "failed" if any(attempt.failure for attempt in attempts) else None
-    return live or failed, sum(attempt.restarts for attempt in attempts)
+    state = next((queued[name].state.lower() for name in names if name in queued), None)
+    if not state and any(attempt.failure for attempt in attempts):
+        state = "failed"
+    return state, sum(attempt.restarts for attempt in attempts)
 
 
-def show_jobs(workspace: Workspace, queued: dict[str, queue.Queued]) -> None:
-    journal = Journal(workspace.root)
-    if queued:
-        rows = [
-            [
-                name,
-                job.id,
-                job.state.lower(),
-                job.reason.replace("None", ""),
-                job.time_left,
-                str(found.restarts if found else 0),
-            ]
-            for name, job in sorted(queued.items(), key=lambda item: int(item[1].id))
-            for found in [journal.latest(name)]
-        ]
+def show_jobs(journal: Journal, queued: dict[str, QueuedJob]) -> None:
+    """Shows the queued jobs, and the cause and the log of each job that failed."""
+    rows = []
+    for name, job in sorted(queued.items(), key=lambda item: int(item[1].id)):
+        attempt = journal.latest(name)
+        reason = job.reason.replace("None", "")
+        rows.append([name, job.id, job.state.lower(), reason, job.time_left, str(attempt.restarts if attempt else 0)])
+    if rows:
         show_table("Slurm jobs", ["job", "id", "state", "waits for", "time limit in", "restarts"], rows, 4)
     for name in sorted(path.name for path in journal.logs.glob("*") if path.name not in queued):
-        if (attempt := journal.latest(name)) and attempt.failure:
+        attempt = journal.latest(name)
+        if attempt and attempt.failure:
             echo(f"\n{name} failed: {attempt.failure}\nIts log is {attempt.file('log')}")

@@ -1,12 +1,22 @@
-"""The name under which a workdir knows a base. It changes with any byte of the weights, and with the config."""
+"""The identity of a base model: a digest that changes with any byte of its weights, and with its config."""
 
 from pathlib import Path
+from typing import TypedDict
 
 from megatron_ext.checkpoint.identify import Checkpoint
-from midtrain_common.files import Json, digest, file_digest, read_json, update_json
+from midtrain_common.files import digest, file_digest, read_json, update_json
 
-# They say where and by what a config was saved.
-NOT_THE_MODEL = ("_name_or_path", "transformers_version")
+IGNORED_CONFIG_KEYS = ("_name_or_path", "transformers_version")
+"""They say where and by what a config was saved, and nothing about the model."""
+
+
+class BaseChecksums(TypedDict):
+    """The content of `bases/NAME.json`, which saves reading the weights whole until a file is touched."""
+
+    checksums: dict[str, str]
+    """Each weight file's checksum, by its `stamp`."""
+    named_by_sample: dict[str, str]
+    """The digest of the whole content of the first base that had each sample, by the digest of that sample."""
 
 
 def weight_files(base: Checkpoint) -> list[Path]:
@@ -15,26 +25,27 @@ def weight_files(base: Checkpoint) -> list[Path]:
 
 
 def stamp(path: Path) -> str:
-    """No program can set the time of the last status change, so an edit cannot hide behind the old times."""
-    found = path.stat()
-    return digest([str(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns])
+    """A digest of a file's path, size and times. It includes the ctime, which no program can set back."""
+    stat = path.stat()
+    return digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
 
 
 def identity_of_base(base: Checkpoint, record_path: Path, writable: bool) -> str:
-    """The record holds each file's checksum, so that the weights are read whole only when a file was touched.
+    """The base's identity in one workdir. The record at `record_path` is updated if `writable` is set.
 
-    A sample of the weights names the first base that has it, as in workdirs of the first release. A base that differs
-    from that one elsewhere is named by all of its content.
+    The first base with a given sample of weights is identified by that sample, as in workdirs of the first release.
+    A later base with the same sample, which differs elsewhere, is identified by all of its content.
     """
     sample = base.identity()
-    record: Json = read_json(record_path) if record_path.is_file() else {"checksums": {}, "named_by_sample": {}}
+    saved = read_json(record_path) if record_path.is_file() else {}
+    record = BaseChecksums(checksums=saved.get("checksums", {}), named_by_sample=saved.get("named_by_sample", {}))
     if base.kind == "random" or not (writable or sample in record["named_by_sample"]):
         return sample
     files = {stamp(path): path for path in weight_files(base)}
     checksums = {key: record["checksums"].get(key) or file_digest(path) for key, path in files.items()}
-    config = {key: value for key, value in base.architecture.config.items() if key not in NOT_THE_MODEL}
+    config = {key: value for key, value in base.architecture.config.items() if key not in IGNORED_CONFIG_KEYS}
     content = digest([list(checksums.values()), config])
     named_by_sample = {sample: content} | record["named_by_sample"]
     if writable:
-        update_json(record_path, {"checksums": checksums, "named_by_sample": named_by_sample})
+        update_json(record_path, dict(BaseChecksums(checksums=checksums, named_by_sample=named_by_sample)))
     return sample if named_by_sample[sample] == content else content

@@ -1,4 +1,4 @@
-"""Holding started stages to their definitions: showing a change, amending a mix, or moving old work aside."""
+"""Compares a started run with the recipe: refuses a change, amends a mix, or moves the old work aside."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,160 +8,167 @@ from datetime import datetime
 from itertools import product
 
 from data_prep.shards.dataset import TokenizedDataset
+from data_prep.shards.manifest import Manifest
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.console import echo
 from midtrain.workdir.lineage import Lineage, is_same_source
-from midtrain.workdir.migration import with_new_keys
-from midtrain.workdir.stage_record import StageRecord, differences, mix_as_written, read_pin
+from midtrain.workdir.stage_record import StageRecord, differences, mix_as_json, read_stage_record, with_new_keys
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest
-from recipes.expand.runs import CheckpointRef, Run, SoupRun, TrainRun
-from recipes.schema.training import RuntimeConfig
+from recipes.expand.runs import CheckpointRef, Run
 
-# Keys that alter no result, and keys that the definition holds in a resolved form.
-LEFT_OUT = {*RuntimeConfig.model_fields, "save_every", "keep_checkpoints", "wandb", "gate", "slurm"} - {"precision"}
-RESOLVED = {"tokens", "followed", "lr", "parent", "seeds", "mix"}
+ORIGIN_IDENTITIES = "identity of"
+"""The key of a definition under which the identities of the run's origins stand."""
 
 
 class Changed(MidtrainError):
-    """A started stage that the recipe now defines otherwise."""
+    """The recipe now defines a started run otherwise. `changes` has one line for each difference."""
 
     def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.changes = list(changes)
 
 
-def settings_of(lineage: Lineage, step: Run, without_defaults: bool = False) -> Json:
-    """The part of a definition that needs no data."""
-    if isinstance(step, SoupRun):
-        own = step.settings.model_dump(exclude={"soup"}, exclude_defaults=without_defaults)
-        return {"soup": [str(origin) for origin in step.origins], **own}
-    settings = step.settings.model_dump(mode="json", exclude=LEFT_OUT | RESOLVED, exclude_defaults=without_defaults)
-    settings.setdefault("optimizer", {})["state"] = "keep" if lineage.keeps_moments(step) else "fresh"
-    tokens = step.settings.steps * step.settings.batch_tokens
-    return settings | {
-        "from": str(step.parent),
-        "seed": step.seed,
-        "tokens": tokens,
-        "lr": step.settings.schedule.model_dump(exclude_defaults=without_defaults),
-    }
+def is_finished(workspace: Workspace, run: Run) -> bool:
+    """Whether the run's export exists, which is the last thing that it writes."""
+    return workspace.layout.export(run.name).is_dir()
 
 
-def stored_definition(lineage: Lineage, step: Run, pin: StageRecord) -> Json:
-    """With the keys that have come to exist since the stage began."""
-    now, changed = (json.loads(json.dumps(settings_of(lineage, step, without))) for without in (False, True))
-    return with_new_keys(pin.definition, now, changed)
+def last_saved_step(workspace: Workspace, run: Run) -> int:
+    """The optimizer step from which the run would resume. It is 0 if the run has no checkpoint."""
+    return max(saved_steps(workspace.layout.stage(run.name)), default=0)
 
 
-def identity_of(lineage: Lineage, origin: CheckpointRef) -> str:
-    if origin.name not in lineage.steps:
-        return lineage.workspace.base_identity(origin.name)
-    return (read_pin(lineage.workspace, origin.name) or new_pin(lineage, lineage.steps[origin.name])).identity
+def settings_of(lineage: Lineage, run: Run, without_defaults: bool = False) -> Json:
+    """The part of the run's definition that needs no data, as it would be read back from JSON."""
+    return json.loads(json.dumps(run.definition(lineage.has_moments, without_defaults)))
 
 
-def new_pin(lineage: Lineage, step: Run) -> StageRecord:
-    """What the step would be started with now."""
+def stored_definition(lineage: Lineage, run: Run, record: StageRecord) -> Json:
+    """The record's definition, completed with the keys that have been added to midtrain since the run began."""
+    return with_new_keys(record.definition, settings_of(lineage, run), settings_of(lineage, run, without_defaults=True))
+
+
+def identity_of(lineage: Lineage, model: CheckpointRef) -> str:
+    """The identity of a base or a run. For a run that has not started, it is the one that the run would get."""
+    if not (run := lineage.runs.get(model.name)):
+        return lineage.workspace.base_identity(model.name)
+    return (read_stage_record(lineage.workspace, run.name) or new_stage_record(lineage, run)).identity
+
+
+def new_stage_record(lineage: Lineage, run: Run) -> StageRecord:
+    """The record that the run would be started with now."""
     workspace = lineage.workspace
-    parents = {str(origin): identity_of(lineage, origin) for origin in step.origins}
-    whole = settings_of(lineage, step) | {"identity of": parents, "tokenizer": workspace.tokenizer.fingerprint}
-    definition = json.loads(json.dumps(whole))
-    if isinstance(step, SoupRun):
+    identities = {str(origin): identity_of(lineage, origin) for origin in run.origins}
+    definition = settings_of(lineage, run) | {
+        ORIGIN_IDENTITIES: identities,
+        "tokenizer": workspace.tokenizer.fingerprint,
+    }
+    if not (training := workspace.runs.training.get(run.name)):
         return StageRecord(digest(definition), definition)
-    shards = {name: workspace.shards(name) for name in lineage.recipe.sources_in(step.settings)}
-    mix, contents = (
-        lineage.recipe_mix(step),
-        {name: TokenizedDataset(one).manifest["content_hash"] for name, one in shards.items()},
+    shards = lineage.recipe_shards(training)
+    mix = lineage.recipe_mix(training)
+    content_hashes = {name: Manifest.read(folder).content_hash for name, folder in shards.items()}
+    return StageRecord(
+        identity=digest([definition, mix_as_json(mix), content_hashes]),
+        definition=definition,
+        mixes={0: mix},
+        shards={name: str(folder.relative_to(workspace.root)) for name, folder in shards.items()},
+        written_mix=mix_as_json(training.settings.mix),
     )
-    folders = {name: str(folder.relative_to(workspace.root)) for name, folder in shards.items()}
-    written = mix_as_written(list(step.settings.mix))
-    return StageRecord(digest([definition, mix_as_written(mix), contents]), definition, {0: mix}, folders, written)
 
 
-def data_changes(workspace: Workspace, then: StageRecord, now: StageRecord) -> list[str]:
+def data_changes(workspace: Workspace, old: StageRecord, new: StageRecord) -> list[str]:
+    """One line for each source of both records whose training documents differ, or whose old shards are gone."""
     changes = []
-    for name in sorted(then.shards.keys() & now.shards.keys()):
-        old, new = (workspace.root / pin.shards[name] for pin in (then, now))
-        if not old.is_dir():
-            changes.append(f"sources.{name}: the shards that it was reading, {old}, are gone")
-        elif not is_same_source(old, new):
-            tokens = f"{TokenizedDataset(old).tokens:,} tokens, now {TokenizedDataset(new).tokens:,}"
-            changes.append(f"sources.{name}: its training documents changed ({tokens})")
-            if "definition" not in TokenizedDataset(old).manifest and workspace.build(name).history.has_mended_parts:
-                changes[-1] += (
+    for name in sorted(old.shards.keys() & new.shards.keys()):
+        old_shards = workspace.root / old.shards[name]
+        new_shards = workspace.root / new.shards[name]
+        if not old_shards.is_dir():
+            changes.append(f"sources.{name}: the shards that it was reading, {old_shards}, are gone")
+        elif not is_same_source(old_shards, new_shards):
+            old_dataset = TokenizedDataset(old_shards)
+            tokens = f"{old_dataset.tokens:,} tokens, now {TokenizedDataset(new_shards).tokens:,}"
+            change = f"sources.{name}: its training documents changed ({tokens})"
+            if old_dataset.manifest.definition is None and workspace.build(name).history.has_mended_parts:
+                change += (
                     ". If its files were only moved or touched, the cause is that midtrain 0.1.0 read them otherwise. "
                     "Then run that version's `prepare` once, and this command again"
                 )
+            changes.append(change)
     return changes
 
 
-def kept_shards(workspace: Workspace, then: StageRecord, now: StageRecord) -> dict[str, str]:
-    """A started stage keeps its shards. Only where the same documents have moved does it take the new place."""
+def kept_shards(workspace: Workspace, old: StageRecord, new: StageRecord) -> dict[str, str]:
+    """The shards that a started run goes on with: its old ones, unless just the same documents are in a new build."""
 
-    def same(name: str) -> bool:
-        old, new = (TokenizedDataset(workspace.root / pin.shards[name]).manifest for pin in (then, now))
-        return all(old[key] == new[key] for key in ("content_hash", "own_hash"))
+    def has_same_documents(name: str) -> bool:
+        old_manifest = Manifest.read(workspace.root / old.shards[name])
+        return old_manifest.has_same_documents(Manifest.read(workspace.root / new.shards[name]))
 
-    return then.shards | {name: folder for name, folder in now.shards.items() if name not in then.shards or same(name)}
-
-
-def is_finished(workspace: Workspace, step: Run) -> bool:
-    return (workspace.stage_folder(step.name) / "hf").is_dir()
+    taken = {name: folder for name, folder in new.shards.items() if name not in old.shards or has_same_documents(name)}
+    return old.shards | taken
 
 
-def check_or_amend(lineage: Lineage, step: Run, amend: bool) -> StageRecord | None:
-    """The pin that a started step goes on with, or an error that shows what changed."""
+def check_or_amend(lineage: Lineage, run: Run, amend: bool) -> StageRecord | None:
+    """The record that a started run goes on with, or None if it has not started. It writes nothing.
+
+    Raises `Changed` if the recipe differs from the record, unless `amend` is set and only the mix differs.
+    """
     workspace = lineage.workspace
-    if not (then := read_pin(workspace, step.name)):
+    if not (old := read_stage_record(workspace, run.name)):
         return None
-    now = new_pin(lineage, step)
-    fixed = [*differences(stored_definition(lineage, step, then), now.definition), *data_changes(workspace, then, now)]
-    # A source that joins a bucket later, or shrinks, leaves a started stage's shares as they are, unless it is amended.
-    changed = then.written_mix != now.written_mix or (amend and not is_finished(workspace, step))
-    mix = list(differences(mix_as_written(then.mix), mix_as_written(now.mix), "mix")) if changed else []
-    if not fixed and not mix:
-        kept = kept_shards(workspace, then, now)
-        return replace(then, shards={name: kept[name] for name in then.shards})
-    taken = max(saved_steps(workspace.stage_folder(step.name)), default=0)
-    amendable = (
-        not fixed and isinstance(step, TrainRun) and taken < step.settings.steps and not is_finished(workspace, step)
-    )
-    if amendable and amend:
-        mixes = {**{at: old for at, old in then.mixes.items() if at < taken}, taken: now.mix}
-        return replace(then, mixes=mixes, shards=kept_shards(workspace, then, now), written_mix=now.written_mix)
-    if then.written_mix != now.written_mix and mix:
-        mix = list(differences(then.written_mix, now.written_mix, "mix shares"))
-    if amend and not fixed:
-        mix.append("--amend cannot apply, because the stage has no steps left")
-    remedy = f"use --amend to take the new mix from step {taken + 1} on, " if amendable else ""
+    new = new_stage_record(lineage, run)
+    finished = is_finished(workspace, run)
+    other_changes = list(differences(stored_definition(lineage, run, old), new.definition))
+    other_changes += data_changes(workspace, old, new)
+    mix_changes = []
+    # A source that joins a bucket later, or shrinks, leaves a started run's shares as they are, unless it is amended.
+    if old.written_mix != new.written_mix or (amend and not finished):
+        mix_changes = list(differences(mix_as_json(old.mix), mix_as_json(new.mix), "mix"))
+    if not other_changes and not mix_changes:
+        shards = kept_shards(workspace, old, new)
+        return replace(old, shards={name: shards[name] for name in old.shards})
+
+    step = last_saved_step(workspace, run)
+    is_amendable = not other_changes and step < run.last_step and not finished
+    if is_amendable and amend:
+        mixes = {start: mix for start, mix in old.mixes.items() if start < step} | {step: new.mix}
+        return replace(old, mixes=mixes, shards=kept_shards(workspace, old, new), written_mix=new.written_mix)
+
+    if mix_changes and old.written_mix != new.written_mix:
+        mix_changes = list(differences(old.written_mix, new.written_mix, "mix shares"))
+    changes = [*other_changes, *mix_changes]
+    if amend and not other_changes:
+        changes.append("--amend cannot apply, because the stage has no steps left")
+    remedy = f"use --amend to take the new mix from step {step + 1} on, " if is_amendable else ""
     raise Changed(
-        f"Stage '{step.name}' was started with another definition:\n  " + "\n  ".join([*fixed, *mix]) + "\n"
-        f"Undo the change, {remedy}or use --restart {step.stage} to move its work aside and begin again.",
-        [*fixed, *mix],
+        f"Stage '{run.name}' was started with another definition:\n  " + "\n  ".join(changes) + "\n"
+        f"Undo the change, {remedy}or use --restart {run.stage} to move its work aside and begin again.",
+        changes,
     )
 
 
-def changed_settings(lineage: Lineage, step: Run) -> list[str]:
-    """Of a started stage, as far as that can be told without its data."""
-    if not (pin := read_pin(lineage.workspace, step.name)):
+def changed_settings(lineage: Lineage, run: Run) -> list[str]:
+    """One line for each setting of a started run that the recipe has changed. It needs no data."""
+    if not (record := read_stage_record(lineage.workspace, run.name)):
         return []
-    now = json.loads(json.dumps(settings_of(lineage, step)))
-    stored = stored_definition(lineage, step, pin)
-    return list(differences({key: stored.get(key) for key in now}, now))
+    settings = settings_of(lineage, run)
+    stored = stored_definition(lineage, run, record)
+    return list(differences({key: stored.get(key) for key in settings}, settings))
 
 
 @contextmanager
-def restarting(workspace: Workspace, names: list[str]) -> Iterator[None]:
-    """Moves those stages and their descendants aside, and back again if the checks in the block fail."""
-    aside = workspace.root / "restarted" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-    # Descendants first, so that a kill leaves no orphan.
-    steps = workspace.steps.with_descendants(names)[::-1]
-    folders = [
-        workspace.stage_folder(name) for name in dict.fromkeys(n for one in steps for n in (one.stage, one.name))
-    ]
-    folders = [folder for folder in folders if folder.is_dir()]
-    for folder, base in product(folders, map(workspace.base_named, workspace.steps.bases)):
-        if base.path.resolve().is_relative_to(folder.resolve()):
+def restarting(workspace: Workspace, stages: Sequence[str]) -> Iterator[None]:
+    """Moves the work of those stages and their descendants aside, and back again if the block raises."""
+    aside = workspace.layout.restarted(datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
+    # Descendants come first, so that a kill leaves no run without its parent.
+    runs = workspace.runs.with_descendants(stages)[::-1]
+    names = dict.fromkeys(name for run in runs for name in (run.stage, run.name))
+    folders = [folder for folder in map(workspace.layout.stage, names) if folder.is_dir()]
+    for folder, base in product(folders, workspace.runs.bases):
+        if workspace.base_named(base).path.resolve().is_relative_to(folder.resolve()):
             raise MidtrainError(f"--restart: the base lies in {folder}, which would be moved. Copy it elsewhere first.")
     for folder in folders:
         aside.mkdir(parents=True, exist_ok=True)

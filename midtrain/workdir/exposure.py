@@ -1,4 +1,8 @@
-"""Scored text in the shards of a started stage: what the stage has read of it, and skipping the rest."""
+"""A run's exposure: text in its shards that came to be scored after it began.
+
+A started run keeps its shards, so a benchmark added later cannot be taken out of them. The functions here count the
+matching documents that the run has read, and make it skip the rest.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -9,87 +13,103 @@ from data_prep.build.matches import Matches, matches_in
 from data_prep.loader.data_loader import DataLoader
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.spans import Spans
-from megatron_ext.checkpoint.stage_folder import last_metrics, saved_steps
+from megatron_ext.checkpoint.stage_folder import last_metrics
 from midtrain.console import echo
+from midtrain.workdir.changes import is_finished, last_saved_step
 from midtrain.workdir.lineage import Lineage, is_same_source
-from midtrain.workdir.stage_record import read_pin, write_pin
+from midtrain.workdir.stage_record import read_stage_record, write_stage_record
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import digest, write_arrays
-from recipes.expand.runs import Run, TrainRun
+from recipes.expand.runs import TrainRun
 
 
 def matches_by_source(workspace: Workspace, name: str) -> Iterator[tuple[str, Matches]]:
-    """In the shards that the stage began with, against all that the recipe scores now."""
-    pin = read_pin(workspace, name)
-    for source, folder in pin.shards.items() if pin else ():
-        if source in workspace.recipe.sources and (pinned := workspace.root / folder).is_dir():
-            if pinned == (current := workspace.shards(source)) or not is_same_source(pinned, current):
-                continue
-            if len((found := matches_in(TokenizedDataset(pinned), TokenizedDataset(current))).starts):
-                yield source, found
+    """For each source that has any: the documents in the named run's shards that match what the recipe scores now."""
+    if not (record := read_stage_record(workspace, name)):
+        return
+    for source, folder in record.shards.items():
+        started_with = workspace.root / folder
+        if source not in workspace.recipe.sources or not started_with.is_dir():
+            continue
+        current = workspace.shards(source)
+        if started_with == current or not is_same_source(started_with, current):
+            continue
+        matches = matches_in(TokenizedDataset(started_with), TokenizedDataset(current))
+        if len(matches.starts):
+            yield source, matches
 
 
-def steps_taken(workspace: Workspace, step: TrainRun) -> int:
-    folder = workspace.stage_folder(step.name)
-    if (folder / "hf").is_dir():
-        return step.last_step
-    return max([*saved_steps(folder), (last_metrics(folder) or {}).get("step", 0)])
+def steps_taken(workspace: Workspace, run: TrainRun) -> int:
+    """The optimizer steps that the run has taken, whether or not they were saved."""
+    if is_finished(workspace, run):
+        return run.last_step
+    metrics = last_metrics(workspace.layout.stage(run.name))
+    return max(last_saved_step(workspace, run), metrics["step"] if metrics else 0)
 
 
-def documents_read(lineage: Lineage, step: TrainRun, steps: int) -> dict[str, dict[str, int]]:
-    """By source and by what they match, the documents of which the stage's first `steps` steps read any token."""
-    if not (found := dict(matches_by_source(lineage.workspace, step.name))):
+def documents_read(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, dict[str, int]]:
+    """How many matching documents the run's first `steps` steps read any token of: by source, then by what matches."""
+    all_matches = dict(matches_by_source(lineage.workspace, run.name))
+    if not all_matches:
         return {}
-    plan, read = lineage.feed_plan(step), {}
-    feed = DataLoader(plan)
-    for source, matches in found.items():
+    config = lineage.feed_plan(run)
+    loader = DataLoader(config)
+    counts = {}
+    for source, matches in all_matches.items():
+        # For each match, the last step at which it could be read: a skipped one is not read after its skip began.
         last_steps = np.full(len(matches.starts), steps)
-        for taken, skipped in plan.skips.get(source, {}).items():
-            last_steps = np.where(skipped.holds(matches.starts), last_steps.clip(max=taken), last_steps)
+        for skip_step, skipped in config.skips.get(source, {}).items():
+            last_steps = np.where(skipped.holds(matches.starts), last_steps.clip(max=skip_step), last_steps)
         was_read = np.zeros(len(last_steps), bool)
-        for last in np.unique(last_steps).tolist():
-            spans = feed.readings[source].spans_read(feed.counts(last)[source])
-            was_read |= (last_steps == last) & (spans.overlap(matches.starts, matches.ends) > 0)
+        for last_step in np.unique(last_steps).tolist():
+            spans = loader.readings[source].spans_read(loader.counts(last_step)[source])
+            was_read |= (last_steps == last_step) & (spans.overlap(matches.starts, matches.ends) > 0)
         if was_read.any():
-            read[source] = matches.take(was_read).documents_by_label()
-    return read
+            counts[source] = matches.take(was_read).documents_by_label()
+    return counts
 
 
 def exposure(workspace: Workspace, name: str, ignored_labels: Collection[str] = ()) -> list[str]:
-    """In words, what a stage has trained on of text that came to be scored after it began."""
-    step = workspace.steps.by_name[name]
-    if not isinstance(step, TrainRun) or not any(matches_by_source(workspace, name)):
+    """One sentence for each source and scored text, saying how many matching documents the run has trained on."""
+    run = workspace.runs.training.get(name)
+    if not run or not any(matches_by_source(workspace, name)):
         return []
+    counts = documents_read(Lineage(workspace), run, steps_taken(workspace, run))
     return [
-        f"'{name}' has trained on {documents(count)} of '{source}' matching '{label}'. "
-        f"See {workspace.root / 'data' / source / 'dropped'}."
-        for source, by_label in documents_read(Lineage(workspace), step, steps_taken(workspace, step)).items()
+        f"'{name}' has trained on {count_documents(count)} of '{source}' matching '{label}'. "
+        f"See {workspace.layout.dropped_documents(source)}."
+        for source, by_label in counts.items()
         for label, count in by_label.items()
         if label not in ignored_labels
     ]
 
 
-def documents(count: int) -> str:
+def count_documents(count: int) -> str:
     return "1 document" if count == 1 else f"{count:,} documents"
 
 
-def skip_matches(lineage: Lineage, step: Run) -> None:
-    """Records, before a stage goes on, that it leaves out every match from its next step."""
-    workspace, folder = lineage.workspace, lineage.workspace.stage_folder(step.name)
-    taken = max(saved_steps(folder), default=0)
-    if not isinstance(step, TrainRun) or taken == step.last_step or not (pin := read_pin(workspace, step.name)):
+def skip_matches(lineage: Lineage, run: TrainRun) -> None:
+    """Writes into a started run's record that it leaves out every match from its next step on."""
+    workspace = lineage.workspace
+    step = last_saved_step(workspace, run)
+    record = read_stage_record(workspace, run.name)
+    if not record or step == run.last_step:
         return
-    skips, earlier = dict(pin.skips), lineage.feed_plan(step).skips
-    for source, matches in matches_by_source(workspace, step.name):
+    skips = dict(record.skips)
+    earlier_skips = lineage.feed_plan(run).skips
+    for source, matches in matches_by_source(workspace, run.name):
         skipped = Spans.of()
-        for spans in (spans for after, spans in earlier.get(source, {}).items() if after <= taken):
-            skipped |= spans
-        if len((new := matches.take(~skipped.holds(matches.starts))).starts):
-            skipped |= Spans.of(new.starts, new.ends)
-            file = f"skips/{digest([skipped.starts.tolist(), skipped.ends.tolist()])}.npz"
-            write_arrays(folder / file, **vars(skipped))
-            skips[source] = skips.get(source, {}) | {taken: file}
-            count = documents(len(np.unique(new.documents)))
-            echo(f"{step.name}: from step {taken + 1} on, it skips {count} of '{source}' matching scored text.")
-    if skips != pin.skips:
-        write_pin(workspace, step.name, replace(pin, skips=skips))
+        for skip_step, spans in earlier_skips.get(source, {}).items():
+            if skip_step <= step:
+                skipped |= spans
+        new_matches = matches.take(~skipped.holds(matches.starts))
+        if not len(new_matches.starts):
+            continue
+        skipped |= Spans.of(new_matches.starts, new_matches.ends)
+        path = workspace.layout.skip_list(run.name, digest([skipped.starts.tolist(), skipped.ends.tolist()]))
+        write_arrays(path, **vars(skipped))
+        skips[source] = skips.get(source, {}) | {step: str(path.relative_to(workspace.layout.stage(run.name)))}
+        count = count_documents(len(np.unique(new_matches.documents)))
+        echo(f"{run.name}: from step {step + 1} on, it skips {count} of '{source}' matching scored text.")
+    if skips != record.skips:
+        write_stage_record(workspace, run.name, replace(record, skips=skips))

@@ -1,4 +1,4 @@
-"""Turning a folder's name or a hub id into a folder."""
+"""Resolves a location in a recipe, which is a path or a Hugging Face hub id, to a local path."""
 
 import re
 from contextlib import nullcontext, suppress
@@ -20,50 +20,54 @@ WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 def is_hub_id(location: str) -> bool:
-    """A name such as owner/model@revision, unless it is a path here, or lies in a folder here."""
-    looks_like_one = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", location) and not location.endswith(
-        (".json", ".model")
-    )
-    return (
-        bool(looks_like_one)
-        and not Path(location).exists()
-        and not ("/" in location and Path(location).parent.is_dir())
-    )
+    """Whether a location has the form `owner/model@revision`, and neither exists here nor lies in a folder here."""
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@.+)?", location) or location.endswith((".json", ".model")):
+        return False
+    is_in_local_folder = "/" in location and Path(location).parent.is_dir()
+    return not Path(location).exists() and not is_in_local_folder
 
 
-def fetch(location: str, weights: bool, pins: Path | None = None, pin: bool = False) -> Path:
-    """`pins` remembers the commit, so that a run keeps its model when the hub's moves on, and needs no network."""
+def fetch(location: str, weights: bool, commits_folder: Path | None = None, pin: bool = False) -> Path:
+    """The local path of a location. Of a hub model, it downloads the small files, and the weights if asked to.
+
+    `commits_folder` holds the commit of each hub id, so that a workdir keeps its model when the hub's moves on, and
+    needs no network. With `pin`, the commit that is fetched is written there.
+    """
     if not is_hub_id(location):
         return Path(location).absolute()
     name, _, revision = location.partition("@")
-    record = pins / f"{digest(location)}.json" if pins else None
-    pinned = read_json(record) if record and record.is_file() else {}
-    if pinned and Path(pinned["folder"]).is_dir() and pinned["weights"] >= weights:
-        if record and pin and not pinned.get("generation_config"):
-            # The first release did not fetch it. Without a network, the run goes on as it began.
+    record_path = commits_folder / f"{digest(location)}.json" if commits_folder else None
+    record = read_json(record_path) if record_path and record_path.is_file() else {}
+    if record and Path(record["folder"]).is_dir() and (record["weights"] or not weights):
+        if record_path and pin and not record.get("generation_config"):
+            # The first release did not fetch this file. Without a network, the run goes on as it began.
             with suppress(NotFound):
-                download(name, pinned["commit"], [GENERATION_CONFIG])
-                write_json(record, pinned | {"generation_config": True})
-        return Path(pinned["folder"])
-    folder = download(name, pinned.get("commit") or revision or None, SMALL_FILES + WEIGHT_FILES * weights)
-    if record and pin:
-        fetched = {"weights": weights, "generation_config": True}
-        write_json(record, {"id": location, "commit": folder.name, "folder": str(folder), **fetched})
+                download(name, record["commit"], [GENERATION_CONFIG])
+                write_json(record_path, record | {"generation_config": True})
+        return Path(record["folder"])
+    patterns = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
+    folder = download(name, record.get("commit") or revision or None, patterns)
+    if record_path and pin:
+        record = {"id": location, "commit": folder.name, "folder": str(folder), "weights": weights}
+        write_json(record_path, record | {"generation_config": True})
     return folder
 
 
 def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Downloads the matching files of a hub model into the Hugging Face cache, and returns the snapshot's folder."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    has_weights = any("safetensors" in pattern for pattern in patterns)
     try:
         # Small files come at once, and their bar would only litter a command's output.
-        with nullcontext() if any("safetensors" in one for one in patterns) else disable_progress_bars():
+        with nullcontext() if has_weights else disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # Its HTTP library's errors come through as well as its own.
+    except Exception as error:  # The errors of its HTTP library come through as well as its own.
         reason = str(error).strip().splitlines()[0]
         raise NotFound(f"'{name}' is no folder here, and could not be fetched from the hub: {reason}") from None
 
 
 def read_config(path: Path) -> Json:
+    """A Hugging Face config, given its file or the model's folder."""
     return read_foreign_json(path / "config.json" if path.is_dir() else path)

@@ -7,6 +7,7 @@ checkpoints and metrics by `megatron_ext.checkpoint.stage_folder`. The names are
 from dataclasses import dataclass
 from pathlib import Path
 
+from data_prep.shards.manifest import DROPPED, MANIFEST
 from recipes.expand.runs import CheckpointRef
 
 STAGE_RECORD = "stage.json"
@@ -46,8 +47,12 @@ class Layout:
         """The folder of a source's builds, caches and manifest."""
         return self.root / "data" / source
 
+    def manifest(self, source: str) -> Path:
+        """The manifest of the source's build that was prepared last."""
+        return self.source(source) / MANIFEST
+
     def dropped_documents(self, source: str) -> Path:
-        return self.source(source) / "dropped"
+        return self.source(source) / DROPPED
 
     def tokenizer(self, key: str) -> Path:
         return self.root / "tokenizer" / key

@@ -1,4 +1,4 @@
-"""What each step inherits: its model's shape, Adam's moments, and how much of each source has been read."""
+"""What each run inherits from its ancestors: the architecture, Adam's moments, and its place in each source."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,120 +9,135 @@ from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from data_prep.loader.mixture import by_source
 from data_prep.loader.sampler import SamplerState
 from data_prep.shards.dataset import TokenizedDataset, load_arrays
+from data_prep.shards.manifest import Manifest
 from data_prep.shards.spans import Spans
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
-from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain.workdir.rope_factors import resolved_rope
-from midtrain.workdir.stage_record import StageRecord, read_pin
+from midtrain.workdir.stage_record import StageRecord, read_stage_record
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError, error_context
-from recipes.expand.runs import CheckpointRef, Run, SoupRun, TrainRun
+from midtrain_common.errors import error_context
+from recipes.expand.runs import CheckpointRef, TrainRun
 from recipes.schema.mix import MixPoint
 
 
 class Lineage:
-    def __init__(self, workspace: Workspace, pins: Mapping[str, StageRecord | None] | None = None) -> None:
-        """`pins` stand in for those on disk, to try an amendment before it is recorded."""
-        self.pins = pins or {}
-        self.workspace, self.recipe, self.steps = workspace, workspace.recipe, workspace.steps.by_name
-        self.runs = self.steps
-        # Long chains and experiments ask about the same ancestors many times.
+    """Answers questions about a model by following its origins back to a base. It writes nothing.
+
+    A `name` is that of a base or a run. Answers are cached, since long chains and experiments ask about the same
+    ancestors many times. So make a new `Lineage` after a change to the tokenizer, a mix or LongRoPE factors.
+    """
+
+    def __init__(self, workspace: Workspace, records: Mapping[str, StageRecord] | None = None) -> None:
+        """`records` take the place of those on disk, to try an amendment before it is written."""
+        self.workspace = workspace
+        self.recipe = workspace.recipe
+        self.runs = workspace.runs.by_name
         self.architecture = cache(self._architecture)
         self.progress = cache(self._progress)
+        self._records = records or {}
 
     def _architecture(self, name: str) -> Architecture:
-        if name not in self.steps:
+        """The architecture that the model's origins share, with the RoPE that its training sets."""
+        if not (run := self.runs.get(name)):
             return self.workspace.base_named(name).architecture
-        step = self.steps[name]
-        inherited = [self.architecture(origin.name) for origin in step.origins]
-        if isinstance(step, SoupRun):
-            for origin, other in zip(step.origins, inherited, strict=True):
-                if differences := inherited[0].differences(other):
-                    raise MidtrainError(
-                        f"stages.{name}: {step.origins[0]} and {origin} differ in {'; '.join(differences)}."
-                    )
-            return max(inherited, key=lambda one: one.max_length)
-        rope = resolved_rope(self.workspace, step)
-        with error_context(f"stages.{step.stage}"):
-            return inherited[0].with_rope(rope, step.settings.seq_len) if rope else inherited[0]
+        inherited = [(str(origin), self.architecture(origin.name)) for origin in run.origins]
+        with error_context(f"stages.{run.stage}"):
+            architecture = soup_architecture(inherited)
+            training = self.workspace.runs.training.get(name)
+            if training and (rope := resolved_rope(self.workspace, training)):
+                return architecture.with_rope(rope, training.settings.seq_len)
+        return architecture
 
-    def checkpoint(self, origin: CheckpointRef) -> Checkpoint:
-        """With fp32 masters, never a rounded export."""
-        if origin.name not in self.steps:
-            return self.workspace.base_named(origin.name)
-        step = origin.step or self.steps[origin.name].last_step
-        return open_checkpoint(checkpoint_path(self.workspace.stage_folder(origin.name), step))
+    def checkpoint(self, model: CheckpointRef) -> Checkpoint:
+        """The model's checkpoint with fp32 main parameters, never its rounded export."""
+        if not (run := self.runs.get(model.name)):
+            return self.workspace.base_named(model.name)
+        return open_checkpoint(checkpoint_path(self.workspace.layout.stage(run.name), model.step or run.last_step))
+
+    def export_of(self, model: CheckpointRef) -> Path | None:
+        """The folder of the model's export. None for a base and for a checkpoint along a run, which have none."""
+        if model.name in self.runs and not model.step:
+            return self.workspace.layout.export(model.name)
+        return None
+
+    def served(self, model: CheckpointRef) -> Checkpoint:
+        """The model as it will be served: its export if it has one, or else its checkpoint."""
+        export = self.export_of(model)
+        return open_checkpoint(export) if export else self.checkpoint(model)
 
     def has_moments(self, name: str) -> bool:
-        if name not in self.steps:
+        """Whether the model's checkpoint holds Adam's moments, or is sure to once it is made."""
+        if not (run := self.runs.get(name)):
             return self.workspace.base_named(name).has_moments
-        step = self.steps[name]
-        if isinstance(step, TrainRun):
-            return True
-        if step.settings.select != "greedy":
-            return self.has_moments(step.origins[0].name)
-        if checkpoint_path(self.workspace.stage_folder(name), step.last_step).is_dir():
+        final_checkpoint = checkpoint_path(self.workspace.layout.stage(name), run.last_step)
+        if len(run.moment_origins) > 1 and final_checkpoint.is_dir():
             return self.checkpoint(CheckpointRef(name)).has_moments
-        # Until it is made, any ingredient may turn out to be the first that it uses.
-        return all(self.has_moments(origin.name) for origin in step.origins)
+        return all(self.has_moments(origin.name) for origin in run.moment_origins)
 
-    def keeps_moments(self, step: TrainRun) -> bool:
-        state = step.settings.optimizer.state
-        return state == "keep" if state else self.has_moments(step.parent.name)
+    def keeps_moments(self, run: TrainRun) -> bool:
+        return run.keeps_moments(self.has_moments)
 
     def precision(self, name: str) -> str:
-        if name not in self.steps:
+        """The precision in which the model is exported."""
+        if not (run := self.runs.get(name)):
             return self.recipe.train.precision
-        step = self.steps[name]
-        return step.settings.precision if isinstance(step, TrainRun) else self.precision(step.origins[0].name)
+        return run.precision or self.precision(run.origins[0].name)
 
-    def recipe_mix(self, step: TrainRun) -> list[MixPoint]:
-        """By source, as the recipe has it now."""
-        tokens = {
-            name: TokenizedDataset(self.workspace.shards(name)).tokens for name in self.recipe.sources_in(step.settings)
+    def recipe_mix(self, run: TrainRun) -> list[MixPoint]:
+        """The run's mix as the recipe has it now, with buckets resolved into sources."""
+        tokens = {name: TokenizedDataset(folder).tokens for name, folder in self.recipe_shards(run).items()}
+        return by_source(run.settings.mix, self.recipe.buckets, tokens)
+
+    def recipe_shards(self, run: TrainRun) -> dict[str, Path]:
+        """The present shards of each source in the run's mix."""
+        return {name: self.workspace.shards(name) for name in self.recipe.sources_in(run.settings)}
+
+    def feed_plan(self, run: TrainRun) -> DataLoaderConfig:
+        """The config of the run's data loader. A started run reads what its record says, whatever the recipe does."""
+        record = self._records.get(run.name) or read_stage_record(self.workspace, run.name)
+        if not record:
+            return self.recipe_loader_config(run)
+        shards = {name: self.workspace.root / folder for name, folder in record.shards.items()}
+        stage_folder = self.workspace.layout.stage(run.name)
+        skips = {
+            name: {step: Spans(**load_arrays(stage_folder / file)) for step, file in files.items()}
+            for name, files in record.skips.items()
         }
-        return by_source(step.settings.mix, self.recipe.buckets, tokens)
+        config = self._loader_config(run, record.mixes, shards)
+        return replace(config, skips=skips, released_order=record.released_order)
 
-    def feed_plan(self, step: TrainRun) -> DataLoaderConfig:
-        """A started stage reads what it pinned, whatever the recipe says now."""
-        if pin := self.pins.get(step.name) or read_pin(self.workspace, step.name):
-            mixes, shards = pin.mixes, {name: self.workspace.root / folder for name, folder in pin.shards.items()}
-            folder = self.workspace.stage_folder(step.name)
-            skips = {
-                name: {taken: Spans(**load_arrays(folder / file)) for taken, file in files.items()}
-                for name, files in pin.skips.items()
-            }
-            return replace(self.plan_with(step, mixes, shards), skips=skips, released_order=pin.released_order)
-        names = self.recipe.sources_in(step.settings)
-        return self.plan_with(step, {0: self.recipe_mix(step)}, {name: self.workspace.shards(name) for name in names})
+    def recipe_loader_config(self, run: TrainRun) -> DataLoaderConfig:
+        """The config of the data loader that the run would get if it started now."""
+        return self._loader_config(run, {0: self.recipe_mix(run)}, self.recipe_shards(run))
 
-    def plan_with(self, step: TrainRun, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]) -> DataLoaderConfig:
-        inherited = {} if step.sft else self.progress(step.parent)
-        before = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
-        return DataLoaderConfig(step.settings, step.seed, mixes, shards, before)
+    def _loader_config(
+        self, run: TrainRun, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]
+    ) -> DataLoaderConfig:
+        inherited = {} if run.sft else self.progress(run.parent)
+        starts = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
+        return DataLoaderConfig(run.settings, run.seed, mixes, shards, starts)
 
-    def _progress(self, origin: CheckpointRef) -> dict[str, SamplerState]:
-        """By the content of a source's shards, so that it holds under any name."""
-        if origin.name not in self.steps:
+    def _progress(self, model: CheckpointRef) -> dict[str, SamplerState]:
+        """How far the model and its ancestors have read each source, by `source_key`."""
+        if not (run := self.runs.get(model.name)):
             return {}
-        step: Run = self.steps[origin.name]
-        inherited = [self.progress(parent) for parent in step.origins]
-        keys = {key for one in inherited for key in one}
-        merged = {key: SamplerState.merged([one[key] for one in inherited if key in one]) for key in keys}
-        if isinstance(step, TrainRun):
-            plan = self.feed_plan(step)
-            read = DataLoader(plan).progress(origin.step or step.settings.steps)
-            merged |= {source_key(plan.shards[name]): progress for name, progress in read.items()}
+        inherited = [self.progress(origin) for origin in run.origins]
+        keys = {key for states in inherited for key in states}
+        merged = {key: SamplerState.merged([states[key] for states in inherited if key in states]) for key in keys}
+        if training := self.workspace.runs.training.get(model.name):
+            config = self.feed_plan(training)
+            states = DataLoader(config).progress(model.step or training.last_step)
+            merged |= {source_key(config.shards[name]): state for name, state in states.items()}
         return merged
 
 
 def source_key(shards: Path) -> str:
-    """The same for builds that differ only in what benchmarks and other sources took away."""
-    return TokenizedDataset(shards).manifest["own_hash"]
+    """Identifies a source by its content, under any name and whatever benchmarks and other sources removed from it."""
+    return Manifest.read(shards).own_hash
 
 
 def is_same_source(earlier: Path, current: Path) -> bool:
-    """Whether two builds are of the same documents, or of the same input under the same settings."""
-    old, new = TokenizedDataset(earlier).manifest, TokenizedDataset(current).manifest
-    return old["own_hash"] == new["own_hash"] or ("definition" in old and old["definition"] == new.get("definition"))
+    """Whether two builds hold the same documents, or were made of the same input under the same settings."""
+    return Manifest.read(earlier).is_of_same_source(Manifest.read(current))

@@ -1,93 +1,115 @@
-"""lm-eval tasks as a workdir knows them: fetched and described once, where there is a network."""
+"""A workdir's lm-eval tasks. Each is fetched and described once, where there is a network, and kept under `tasks/`."""
 
 from collections.abc import Iterator
 from dataclasses import astuple
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple, cast
 
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.read.inputs import find_inputs
 from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, HarnessProcesses, LookUpJob
+from evals.harness.records import TaskDescription
 from midtrain.console import activity
+from midtrain.workdir.layout import Layout
 from midtrain_common.errors import MidtrainError, NotBuiltYet, error_context
-from midtrain_common.files import Json, digest, file_stamps, read_json
+from midtrain_common.files import digest, file_stamps, read_json
 from midtrain_common.yaml_files import read_yaml
 from recipes.schema.benchmarks import Task
 from recipes.schema.recipe import Recipe
 
 
+class ListedTask(NamedTuple):
+    """A task of the recipe's `evals`."""
+
+    capability: str
+    task: Task
+    path: Path
+    """The file of its description."""
+
+
 class Tasks:
+    """The descriptions of a recipe's tasks, and the lm-eval processes that fetch and score them."""
+
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.folder = recipe, recipe.workdir / "tasks"
-        self.datasets = self.folder / "datasets"
-        self.known: dict[Path, Json] = {}
-        self.running: HarnessProcesses | None = None
+        self.recipe = recipe
+        self.folder = Layout(recipe.workdir).lm_eval_tasks
+        self._descriptions: dict[Path, TaskDescription] = {}
+        self._pool: HarnessProcesses | None = None
 
     def processes(self, count: int = 1) -> HarnessProcesses:
-        """They serve one model after another, since lm-eval takes seconds to import."""
-        if self.running and self.running.count != count:
+        """A pool of lm-eval processes. It is kept for the next model, since lm-eval takes seconds to import."""
+        if self._pool and self._pool.count != count:
             self.close()
-        self.running = self.running or HarnessProcesses(count, self.datasets, self.folder / "lm-eval.log")
-        return self.running
+        if not self._pool:
+            self._pool = HarnessProcesses(count, self.folder / "datasets", self.folder / "lm-eval.log")
+        return self._pool
 
     def close(self) -> None:
-        if self.running:
-            self.running.close()
-        self.running = None
+        if self._pool:
+            self._pool.close()
+        self._pool = None
 
     def check_names(self, tasks: list[Task]) -> None:
-        """Without fetching any items."""
+        """Refuses a task name that lm-eval does not know. It fetches no items."""
         if named := [task for task in tasks if not task.is_file]:
-            with activity("looking tasks up") as shown, error_context("evals"):
-                self.processes().run(LookUpJob(named), shown)
+            with activity("looking tasks up") as reporter, error_context("evals"):
+                self.processes().run(LookUpJob(named), reporter)
 
     @cached_property
-    def _listed(self) -> list[tuple[str, Task, Path]]:
+    def _listed(self) -> list[ListedTask]:
         listed = []
         for name, capability in self.recipe.evals.items():
             with error_context(f"evals.{name}"):
-                listed += [(name, task, self._path(task)) for task in capability.all_tasks]
+                listed += [ListedTask(name, task, self._description_path(task)) for task in capability.all_tasks]
         return listed
 
-    def _path(self, task: Task) -> Path:
-        if task.is_file and not Path(task.task).is_file():
-            raise MidtrainError(f"there is no file {task.task}.")
+    def _description_path(self, task: Task) -> Path:
+        """The task's file, named by its settings, its input files and lm-eval's version. Bad YAML is refused here."""
         if task.is_file:
+            if not Path(task.task).is_file():
+                raise MidtrainError(f"there is no file {task.task}.")
             read_yaml(Path(task.task), task.task, construct=False)
         inputs = [astuple(file) for file in find_inputs([*task.files, *task.fewshot_files])]
-        return (
-            self.folder / f"{digest([task.model_dump(exclude={'name', 'truncate'}), inputs, version('lm-eval')])}.json"
-        )
+        key = digest([task.model_dump(exclude={"name", "truncate"}), inputs, version("lm-eval")])
+        return self.folder / f"{key}.json"
 
-    def _current(self, path: Path) -> Json | None:
-        if (
-            path not in self.known
-            and path.is_file()
-            and file_stamps((saved := read_json(path))["files"]) == saved["files"]
-        ):
-            self.known[path] = saved
-        return self.known.get(path)
+    def _read_description(self, path: Path) -> TaskDescription | None:
+        """The description in a file, or None if there is none or a file that the task reads has changed since."""
+        if path not in self._descriptions and path.is_file():
+            saved = cast(TaskDescription, read_json(path))
+            if file_stamps(saved["files"]) == saved["files"]:
+                self._descriptions[path] = saved
+        return self._descriptions.get(path)
 
     def fetch(self) -> None:
-        versions = {path: (self._current(path) or {}).get("version") for _, _, path in self._listed}
-        if missing := {path: task for _, task, path in self._listed if versions[path] != DESCRIPTION_VERSION}:
-            self.known = {path: known for path, known in self.known.items() if path not in missing}
-            with activity("fetching tasks") as shown, error_context("evals"):
-                self.processes().run(DescribeJob(missing), shown)
+        """Fetches and describes each task whose description is missing, stale, or of an earlier version."""
+        missing = {}
+        for _, task, path in self._listed:
+            description = self._read_description(path)
+            if not description or description.get("version") != DESCRIPTION_VERSION:
+                missing[path] = task
+                self._descriptions.pop(path, None)
+        if missing:
+            with activity("fetching tasks") as reporter, error_context("evals"):
+                self.processes().run(DescribeJob(missing), reporter)
 
-    def describe(self, task: Task) -> Json:
-        if not (found := self._current(self._path(task))):
+    def describe(self, task: Task) -> TaskDescription:
+        """A fetched task's description. Raises `NotBuiltYet` for one that is not fetched."""
+        if not (description := self._read_description(self._description_path(task))):
             raise NotBuiltYet(f"task '{task.label}' is not fetched yet. Run `midtrain prepare` first.")
-        return found
+        return description
 
     def items(self) -> Iterator[BenchmarkItem]:
+        """The items of every task, which decontamination keeps out of the training data."""
         for capability, task, _ in self._listed:
-            described, label = self.describe(task), f"{capability}/{task.label}"
-            for name, parts, answer in described["items"]:
-                details = described.get("details", {}).get(name, {})
+            description = self.describe(task)
+            for name, parts, answer in description["items"]:
+                # Descriptions of the first release have no details.
+                details = description.get("details", {}).get(name, {})
                 yield BenchmarkItem(
-                    label,
+                    f"{capability}/{task.label}",
                     name,
                     "\n\n".join(parts),
                     answer,

@@ -1,4 +1,4 @@
-"""Checking a recipe on a machine that lacks its base or its data."""
+"""Helps `plan` and `submit --dry-run` to check a recipe on a machine that lacks its base or its data."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,17 +13,22 @@ from midtrain_common.errors import NotFound, error_context
 from recipes.loading.loader import locate_shape
 
 
-def absence(look: Callable[[], object]) -> str | None:
+def absence(look_up: Callable[[], object]) -> str | None:
+    """The message of the `NotFound` error that `look_up` raises, or None if it raises none."""
     try:
-        look()
+        look_up()
     except NotFound as error:
         return str(error)
     return None
 
 
 def stand_in_for_bases(workspace: Workspace) -> tuple[bool, list[str]]:
-    """An absent base's `shape` takes its place. Returns whether every base's shape is now known, and remarks."""
-    known, remarks = True, []
+    """Puts a random model of the base's `shape` in the place of each absent base.
+
+    Returns whether every base's architecture is now known, and a note for each absent base.
+    """
+    has_architectures = True
+    notes = []
     for name, base in workspace.recipe.all_bases.items():
         if not base.path:
             continue
@@ -36,18 +41,22 @@ def stand_in_for_bases(workspace: Workspace) -> tuple[bool, list[str]]:
                     stand_in = random_checkpoint(read_config(locate_shape(base.shape)))
                 # A hub model never has Adam's moments. A folder is trusted to, until it can be looked at.
                 workspace.stand_ins[name] = replace(stand_in, has_moments=not is_hub_id(base.path))
-            known &= bool(base.shape)
-            remarks.append(
-                f"{base_key(name)}: {error} {'Its shape stands in.' if base.shape else 'The model is not checked.'}"
-            )
-    return known, remarks
+                notes.append(f"{base_key(name)}: {error} Its shape stands in.")
+            else:
+                has_architectures = False
+                notes.append(f"{base_key(name)}: {error} The model is not checked.")
+    return has_architectures, notes
 
 
 def absent_data(workspace: Workspace) -> list[str]:
+    """Notes on the sources, benchmark files and tokenizer that are not on this machine."""
     recipe = workspace.recipe
-    lacking = [name for name, source in recipe.sources.items() if absence(partial(inputs_of, source))]
-    benchmarks = [one.files for one in recipe.data.decontaminate]
-    benchmarks += [texts.files for capability in recipe.evals.values() for texts in capability.texts]
-    others = [absence(partial(find_inputs, files)) for files in benchmarks]
-    others += [absence(partial(workspace.fetch, recipe.tokenizer.path))] if recipe.tokenizer.path else []
-    return [*[f"No files are here for {', '.join(lacking)}."] * bool(lacking), *filter(None, others)]
+    notes: list[str | None] = []
+    if sources := [name for name, source in recipe.sources.items() if absence(partial(inputs_of, source))]:
+        notes.append(f"No files are here for {', '.join(sources)}.")
+    benchmark_files = [benchmark.files for benchmark in recipe.data.decontaminate]
+    benchmark_files += [texts.files for capability in recipe.evals.values() for texts in capability.texts]
+    notes += [absence(partial(find_inputs, files)) for files in benchmark_files]
+    if recipe.tokenizer.path:
+        notes.append(absence(partial(workspace.fetch, recipe.tokenizer.path)))
+    return [note for note in notes if note]

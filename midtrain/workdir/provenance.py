@@ -1,60 +1,114 @@
-"""What went into a model, for its record and its card."""
+"""What went into a model, for its `midtrain.json` and its model card."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from data_prep.loader.data_loader import DataLoader
-from data_prep.shards.dataset import TokenizedDataset
-from megatron_ext.checkpoint.model_card import provenance
+from data_prep.shards.manifest import Manifest
+from megatron_ext.checkpoint import model_card
+from megatron_ext.checkpoint.record import CheckpointRecord, HistoryEntry, SourceRecord, read_record, write_record
+from midtrain.workdir.changes import is_finished
 from midtrain.workdir.exposure import documents_read
 from midtrain.workdir.hub import is_hub_id
 from midtrain.workdir.lineage import Lineage
-from midtrain_common.files import Json
+from midtrain_common.files import write_bytes
 from recipes.expand.runs import CheckpointRef, TrainRun
 from recipes.schema.sources import Source
 
 
-def base_provenance(lineage: Lineage, name: str) -> Json:
-    """A card is published, so it names no path."""
-    location, record = lineage.recipe.all_bases[name].path, lineage.workspace.base_named(name).record
+def base_provenance(lineage: Lineage, name: str) -> CheckpointRecord:
+    """The base's own record if midtrain made it, or else its public name. A card is published, so it has no path."""
+    record = lineage.workspace.base_named(name).record
     if record.get("bases"):
         return record
-    hub_id = location.partition("@")[0] if location and is_hub_id(location) else None
-    label = location if hub_id else f"the checkpoint {Path(location).name}" if location else "random weights"
-    return {"bases": [{"name": label, "hub_id": hub_id}]}
+    location = lineage.recipe.all_bases[name].path
+    if not location:
+        return {"bases": [{"name": "random weights", "hub_id": None}]}
+    if is_hub_id(location):
+        return {"bases": [{"name": location, "hub_id": location.partition("@")[0]}]}
+    return {"bases": [{"name": f"the checkpoint {Path(location).name}", "hub_id": None}]}
 
 
-def training_entry(lineage: Lineage, step: TrainRun, steps: int) -> Json:
-    plan, settings, sources = lineage.feed_plan(step), step.settings, {}
-    exposed = documents_read(lineage, step, steps)
-    for name, count in DataLoader(plan).counts(steps).items():
-        manifest, source = (
-            TokenizedDataset(plan.shards[name]).manifest,
-            lineage.recipe.sources.get(name, Source.model_construct()),
+def source_records(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, SourceRecord]:
+    """What the run's first `steps` steps read of each source."""
+    config = lineage.feed_plan(run)
+    exposed = documents_read(lineage, run, steps)
+    records = {}
+    for name, sequences in DataLoader(config).counts(steps).items():
+        manifest = Manifest.read(config.shards[name])
+        # An amended mix may have read a source that the recipe no longer has.
+        source = lineage.recipe.sources.get(name, Source.model_construct())
+        records[name] = SourceRecord(
+            license=source.license,
+            origin=source.origin,
+            synthetic=source.is_synthetic,
+            generators=[
+                f"{generator.model} ({generator.license}), prompt {generator.record()['prompt']}"
+                for generator in source.generators
+            ],
+            tokens=sequences * run.settings.seq_len,
+            decontaminated={label: manifest.benchmark_overlap.get(label, 0) for label in manifest.benchmarks},
         )
-        removed = {benchmark: manifest["benchmark_overlap"].get(benchmark, 0) for benchmark in manifest["benchmarks"]}
-        described = source.model_dump(include={"license", "origin"}) | {"synthetic": source.is_synthetic}
-        described["generators"] = [
-            f"{one.model} ({one.license}), prompt {one.record()['prompt']}" for one in source.generators
-        ]
-        sources[name] = described | {"tokens": count * settings.seq_len, "decontaminated": removed}
-        sources[name] |= {"exposed": exposed[name]} if name in exposed else {}
-    return {"tokens": steps * settings.batch_tokens, "seq_len": settings.seq_len, "sources": sources}
+        if name in exposed:
+            records[name]["exposed"] = exposed[name]
+    return records
 
 
-def provenance_of(lineage: Lineage, origin: CheckpointRef) -> Json:
-    models: dict[CheckpointRef, None] = {}
+def own_provenance(lineage: Lineage, model: CheckpointRef) -> CheckpointRecord:
+    """The part of a provenance that one model adds to that of its origins."""
+    if not (run := lineage.runs.get(model.name)):
+        return base_provenance(lineage, model.name)
+    entry: HistoryEntry = {"name": str(model), "from": [str(origin) for origin in run.origins]}
+    if training := lineage.workspace.runs.training.get(model.name):
+        steps = model.step or training.last_step
+        entry["tokens"] = steps * training.settings.batch_tokens
+        entry["seq_len"] = training.settings.seq_len
+        entry["sources"] = source_records(lineage, training, steps)
+    return {"history": [entry]}
 
-    def visit(model: CheckpointRef) -> None:
-        if model not in models:
-            for parent in lineage.steps[model.name].origins if model.name in lineage.steps else ():
-                visit(parent)
-            models[model] = None
 
-    def own(model: CheckpointRef) -> Json:
-        if not (step := lineage.steps.get(model.name)):
-            return base_provenance(lineage, model.name)
-        trained = training_entry(lineage, step, model.step or step.last_step) if isinstance(step, TrainRun) else {}
-        return {"history": [{"name": str(model), "from": list(map(str, step.origins)), **trained}]}
+def provenance_of(lineage: Lineage, model: CheckpointRef) -> CheckpointRecord:
+    """The `bases` and the `history` of a model: every ancestor once, each after its own origins."""
+    ancestors: dict[CheckpointRef, None] = {}
 
-    visit(origin)
-    return provenance(list(map(own, models)))
+    def visit(current: CheckpointRef) -> None:
+        if current in ancestors:
+            return
+        if run := lineage.runs.get(current.name):
+            for origin in run.origins:
+                visit(origin)
+        ancestors[current] = None
+
+    visit(model)
+    return model_card.provenance([own_provenance(lineage, ancestor) for ancestor in ancestors])
+
+
+def exposure_lines(history: Sequence[HistoryEntry]) -> list[tuple[str, str]]:
+    """The card's lines on scored text that was trained on, each with the name of the run that did so."""
+    return [(entry["name"], line) for entry in history if "sources" in entry for line in model_card.exposure(entry)]
+
+
+def update_cards(lineage: Lineage, exposed: Sequence[str]) -> None:
+    """Adds newly found exposure to the cards and records of the named runs' exports, and of their descendants'."""
+    workspace = lineage.workspace
+    for run in workspace.runs.with_descendants(exposed):
+        if not is_finished(workspace, run):
+            continue
+        export = workspace.layout.export(run.name)
+        old_record = read_record(export)
+        history = provenance_of(lineage, CheckpointRef(run.name))["history"]
+        known_lines = exposure_lines(old_record["history"])
+        new_lines = [line for line in exposure_lines(history) if line not in known_lines]
+        if not new_lines:
+            continue
+        new_record = old_record.copy()
+        new_record["history"] = history
+        path = workspace.layout.model_card(run.name)
+        card = path.read_text(encoding="utf-8") if path.is_file() else None
+        if card is None or card == model_card.model_card(old_record):
+            card = model_card.model_card(new_record)
+        else:
+            # The user has edited it, and none of that may be lost.
+            card += "".join(f"\n### {model_card.plain(name)}\n{line}\n" for name, line in new_lines)
+        write_bytes(path, card.encode())
+        write_record(export, new_record)

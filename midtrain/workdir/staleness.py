@@ -1,98 +1,133 @@
-"""Where the recipe or its files have moved on since a source was prepared, a stage ran or a model was scored."""
+"""The state of each source and run, and how the recipe or its files have changed since. Nothing here writes."""
 
 import contextlib
-from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
-from midtrain.graph.evaluate import Evaluator
-from midtrain.workdir.changes import Changed, changed_settings, check_or_amend, identity_of
+from megatron_ext.checkpoint.record import find_missing
+from megatron_ext.checkpoint.stage_folder import last_metrics
+from midtrain.workdir.changes import (
+    ORIGIN_IDENTITIES,
+    Changed,
+    changed_settings,
+    check_or_amend,
+    identity_of,
+    is_finished,
+)
 from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import StageRecord, differences, mix_as_written, read_pin
+from midtrain.workdir.stage_record import StageRecord, differences, mix_as_json, read_stage_record
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
-from recipes.expand.runs import CheckpointRef, Run, TrainRun
+from recipes.expand.runs import Run
+
+RunState = Literal["to do", "started", "done", "changed"]
 
 
-def source_state(workspace: Workspace, name: str) -> tuple[str, str]:
-    """A word for the table, and what to say below it."""
-    if not (workspace.root / "data" / name / "manifest.json").is_file():
-        return "to do", ""
+class SourceState(NamedTuple):
+    """A source's state, as `status` shows it."""
+
+    word: Literal["to do", "prepared", "damaged", "changed", "to check", "unknown"]
+    explanation: str = ""
+
+
+def source_state(workspace: Workspace, name: str) -> SourceState:
+    if not workspace.layout.manifest(name).is_file():
+        return SourceState("to do")
     try:
         build = workspace.build(name)
         if build.done:
-            return "prepared", ""
+            return SourceState("prepared")
         if damage := build.damage:
-            return "damaged", f"{damage} `prepare` builds it again."
+            return SourceState("damaged", f"{damage} `prepare` builds it again.")
         if build.history.released_shards():
-            return "to check", "an earlier midtrain prepared it. `prepare` searches it for what that missed."
-        last = build.builds.pointed_at()
-        if not last or not build.history.is_made_of_inputs(last):
-            return (
-                "changed",
-                "its files or settings have changed since it was prepared, or its files were moved or touched.",
+            explanation = "an earlier midtrain prepared it. `prepare` searches it for what that missed."
+            return SourceState("to check", explanation)
+        last_shards = build.builds.pointed_at()
+        if not last_shards or not build.history.is_made_of_inputs(last_shards):
+            explanation = (
+                "its files or settings have changed since it was prepared, or its files were moved or touched."
             )
-        return "to check", "what is scored, or another source, has changed. `prepare` searches it again."
+            return SourceState("changed", explanation)
+        return SourceState("to check", "what is scored, or another source, has changed. `prepare` searches it again.")
     except MidtrainError as error:
-        return "unknown", str(error)
+        return SourceState("unknown", str(error))
 
 
-def changed_inputs(workspace: Workspace, pin: StageRecord) -> list[str]:
-    """The sources whose files or settings are not those that a stage's shards were made of."""
+def older_document_note(workspace: Workspace, name: str) -> str | None:
+    """A note if a prepared source's documents are not those that today's code makes, or that started runs read."""
+    build = workspace.build(name)
+    if build.done and build.history.has_lost_documents(build.shards):
+        return (
+            f"'{name}' was read again, and gave other documents than started stages read. Those stages keep "
+            "theirs, and the same ones are held out. A new stage reads the new documents, from a new epoch."
+        )
+    if build.history.caches != build.history.newest_caches:
+        return (
+            f"'{name}' keeps the documents that an earlier midtrain made of it, because started stages read "
+            "them. CHANGELOG.md says what has been mended since. To make them anew, give the source another name."
+        )
+    return None
+
+
+def changed_inputs(workspace: Workspace, record: StageRecord) -> list[str]:
+    """The sources whose files or settings are no longer those that a run's shards were made of."""
     changed = []
-    for name, folder in pin.shards.items():
-        with contextlib.suppress(MidtrainError):
-            build = workspace.root / folder
-            if (
-                name in workspace.recipe.sources
-                and build.is_dir()
-                and not workspace.build(name).history.is_made_of_inputs(build)
-            ):
-                changed.append(name)
+    for name, folder in record.shards.items():
+        shards = workspace.root / folder
+        if name in workspace.recipe.sources and shards.is_dir():
+            with contextlib.suppress(MidtrainError):
+                if not workspace.build(name).history.is_made_of_inputs(shards):
+                    changed.append(name)
     return changed
 
 
-def stage_changes(lineage: Lineage, step: Run) -> list[str]:
-    """How a started stage differs from the recipe's. Nothing is said of what is out of reach."""
-    workspace = lineage.workspace
-    if not (pin := read_pin(workspace, step.name)):
+def run_changes(lineage: Lineage, run: Run) -> list[str]:
+    """One line for each difference between a started run and the recipe, as far as this machine can tell."""
+    if not (record := read_stage_record(lineage.workspace, run.name)):
         return []
     try:
-        check_or_amend(lineage, step, amend=False)
-        return []
+        check_or_amend(lineage, run, amend=False)
     except Changed as error:
         return error.changes
     except MidtrainError:
-        # Until the data is prepared, the documents themselves cannot be compared.
-        changes = [
-            f"sources.{name}: its files or settings changed (`prepare` shows whether its documents did)"
-            for name in changed_inputs(workspace, pin)
-        ]
-        changes += [
-            f"sources.{name}: the shards that it was reading are gone"
-            for name, folder in pin.shards.items()
-            if not (workspace.root / folder).is_dir()
-        ]
-    if isinstance(step, TrainRun):
-        changes += differences(pin.written_mix, mix_as_written(list(step.settings.mix)), "mix shares")
+        return changes_without_data(lineage, run, record)
+    return []
+
+
+def changes_without_data(lineage: Lineage, run: Run, record: StageRecord) -> list[str]:
+    """The differences that can be told while the data is not prepared, and documents cannot be compared."""
+    workspace = lineage.workspace
+    changes = [
+        f"sources.{name}: its files or settings changed (`prepare` shows whether its documents did)"
+        for name in changed_inputs(workspace, record)
+    ]
+    changes += [
+        f"sources.{name}: the shards that it was reading are gone"
+        for name, folder in record.shards.items()
+        if not (workspace.root / folder).is_dir()
+    ]
+    if training := workspace.runs.training.get(run.name):
+        changes += differences(record.written_mix, mix_as_json(training.settings.mix), "mix shares")
+    # The base may be out of reach too.
     with contextlib.suppress(MidtrainError):
-        changes += changed_settings(lineage, step)
-        for origin in (origin for origin in step.origins if origin.name in workspace.steps.bases):
-            if pin.definition["identity of"].get(str(origin)) not in (None, identity_of(lineage, origin)):
+        changes += changed_settings(lineage, run)
+        for origin in run.origins:
+            recorded = record.definition[ORIGIN_IDENTITIES].get(str(origin))
+            if origin.name in workspace.runs.bases and recorded not in (None, identity_of(lineage, origin)):
                 changes.append(f"{origin}: its weights or config changed")
     return changes
 
 
-def outdated_scores(lineage: Lineage, models: Iterable[CheckpointRef]) -> str | None:
-    """In words, which of these scored models lack a score that the recipe now asks for."""
-    if not (models := list(models)):
-        return None
-    try:
-        evaluator = Evaluator(lineage, None)
-        outdated = [str(model) for model in models if not evaluator.is_scored(model)]
-    except MidtrainError:
-        return "These scores may be of other texts than the recipe's. That can be told once the sources are prepared."
-    names = ", ".join(outdated)
-    return (
-        f"The evaluations or the model have changed since these were scored: {names}. `run` scores them."
-        if names
-        else None
-    )
+def run_state(lineage: Lineage, run: Run) -> RunState:
+    if run_changes(lineage, run):
+        return "changed"
+    if is_finished(lineage.workspace, run):
+        return "done"
+    return "started" if last_metrics(lineage.workspace.layout.stage(run.name)) else "to do"
+
+
+def export_damage(workspace: Workspace, run: Run) -> str | None:
+    """A message if a finished run's export lacks a file or has one of the wrong size."""
+    export = workspace.layout.export(run.name)
+    if is_finished(workspace, run) and (missing := find_missing(export)):
+        return f"{missing} Delete {export}, and run again to redo it."
+    return None

@@ -1,4 +1,4 @@
-"""A recipe with its folder: the base, the tokenizer and the sources' shards."""
+"""A recipe together with its workdir: its bases, its tokenizer and its sources' shards."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -28,71 +28,84 @@ from midtrain.workdir.layout import Layout
 from midtrain.workdir.lm_eval_tasks import Tasks
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from midtrain_common.files import Json, digest, new_folder, read_json
-from midtrain_common.locks import lock
+from midtrain_common.locks import hold_lock
 from recipes.expand.run_graph import RunGraph
-from recipes.expand.runs import BASE, CheckpointRef
+from recipes.schema.base import BASE
 from recipes.schema.recipe import Recipe
 
-# Long enough for the tasks of a requeued job to be gone.
-CLAIM_PATIENCE = 120
-PIN = "stage.json"
+CLAIM_TIMEOUT = 120
+"""Seconds to wait for a claim by default: long enough for the tasks of a requeued job to be gone."""
 TOKENIZER_TRAINING_DOCUMENTS = 200_000
-"""From each source: BPE training holds its word counts in memory."""
+"""The most documents of one source that a tokenizer is trained on. BPE training holds its word counts in memory."""
+DATA_MODEL_FILES = ["*.json", "*.txt", "*.model", "model*.safetensors"]
 
 
 def base_key(name: str) -> str:
+    """The recipe key of the named base, for messages."""
     return name if name == BASE else f"bases.{name}"
 
 
 class Workspace:
-    def __init__(self, recipe: Recipe, pinned_shards: Mapping[str, Path] | None = None) -> None:
-        self.recipe, self.root, self.pinned_shards = recipe, recipe.workdir, dict(pinned_shards or {})
-        self.runs = self.steps = RunGraph(recipe)
+    """Finds a recipe's inputs and what has been built from them. It writes only inside `locked`."""
+
+    def __init__(self, recipe: Recipe, submitted_shards: Mapping[str, Path] | None = None) -> None:
+        self.recipe = recipe
+        self.root = recipe.workdir
         self.layout = Layout(self.root)
-        self.writable = self.may_build = False
-        self.builds: dict[str, SourceBuild] = {}
-        self._sound_shards: dict[str, Path] = {}
-        """Telling takes a look at every file of a build, and every stage asks."""
+        self.runs = RunGraph(recipe)
+        self.tasks = Tasks(recipe)
+        self.writable = False
+        self.submitted_shards = dict(submitted_shards or {})
+        """Inside a Slurm job: the shards that its submission settled on, by source. Their inputs are not looked at."""
         self.fetched: set[Path] = set()
-        self.absent: dict[str, NotFound] = {}
+        """The folders of the models and tokenizers that have been looked up, which a container must mount."""
         self.stand_ins: dict[str, Checkpoint] = {}
-        """For bases that are out of reach, in commands that only check."""
-        self.tasks, self._given_base = Tasks(recipe), cache(self._open_base)
-        self.base_named, self.base_identity = cache(self._base_named), cache(self._base_identity)
+        """Random models that take the place of absent bases, in commands that only check."""
+        self.base_named = cache(self._base_named)
+        self.base_identity = cache(self._base_identity)
+        self._base_checkpoint = cache(self._open_base)
+        self._builds: dict[str, SourceBuild] = {}
+        self._prepared: dict[str, Path] = {}
+        """Shards found whole, by source. Finding that out looks at every file of a build, and every run asks."""
+        self._not_found: dict[str, NotFound] = {}
+
+    # Locks.
 
     @contextmanager
-    def locked(self, shared: bool = False, builds: bool = True) -> Iterator[None]:
-        """Only a holder may write. Slurm jobs share the lock, and each claims what it works on."""
-        with lock(self.root / ".locks" / "workdir", str(self.root), shared, patience=1):
-            self.writable, self.may_build = True, builds
+    def locked(self, shared: bool = False) -> Iterator[None]:
+        """Holds the workdir's lock, which permits writing. Slurm jobs share it, and each claims what it works on."""
+        with hold_lock(self.layout.lock("workdir"), str(self.root), shared=shared, timeout=1):
+            self.writable = True
             try:
                 yield
             finally:
-                self.writable = self.may_build = False
+                self.writable = False
                 self.tasks.close()
 
-    def claim(self, name: str, patience: float = CLAIM_PATIENCE) -> AbstractContextManager[None]:
-        return lock(self.root / ".locks" / name, f"'{name}' of {self.root}", False, patience)
+    def claim(self, name: str, timeout: float = CLAIM_TIMEOUT) -> AbstractContextManager[None]:
+        """Holds an exclusive lock on one piece of work, among processes that share the workdir's lock."""
+        return hold_lock(self.layout.lock(name), f"'{name}' of {self.root}", shared=False, timeout=timeout)
 
-    def stage_folder(self, name: str) -> Path:
-        return self.root / "stages" / name
-
-    def evals_path(self, model: CheckpointRef) -> Path:
-        return self.stage_folder(model.name) / (f"evals-step-{model.step}.json" if model.step else "evals.json")
+    # Downloads.
 
     def fetch(self, location: str, weights: bool = False) -> Path:
-        if location in self.absent:
-            raise self.absent[location]
+        """The local path of a folder, a file or a hub id. A hub model's weights come only if `weights` is set."""
+        if location in self._not_found:
+            raise self._not_found[location]
         try:
-            path = fetch(location, weights, self.root / "hub", pin=self.writable)
+            path = fetch(location, weights, self.layout.hub_commits, pin=self.writable)
         except NotFound as error:
-            raise self.absent.setdefault(location, error) from None
-        # The files of a hub snapshot are links into the folder two levels up.
-        self.fetched.add(path.parents[1] if is_hub_id(location) else path if path.is_dir() else path.parent)
+            self._not_found[location] = error
+            raise
+        if is_hub_id(location):
+            # The files of a hub snapshot are links into the folder two levels up.
+            self.fetched.add(path.parents[1])
+        else:
+            self.fetched.add(path if path.is_dir() else path.parent)
         return path
 
-    def fetch_all(self) -> None:
-        """All that needs the network, so that no job does."""
+    def fetch_bases(self) -> None:
+        """Downloads the bases' weights and the tokenizer."""
         for name, base in self.recipe.all_bases.items():
             if base.path:
                 with error_context(base_key(name)):
@@ -101,21 +114,28 @@ class Workspace:
             self.fetch(self.recipe.tokenizer.path)
 
     def fetch_tasks(self) -> None:
+        """Downloads the items of lm-eval's tasks, if the workdir is writable."""
         if self.writable:
-            with self.claim("tasks", patience=math.inf):
+            with self.claim("tasks", timeout=math.inf):
                 self.tasks.fetch()
 
-    def fetch_data_models(self) -> None:
-        data, sources = self.recipe.data, self.recipe.sources.values()
-        models = [model for source in sources for step in source.steps for model in step.models()]
-        for model in [*models, *[data.embedding_model] * data.decontaminate_paraphrases]:
-            if is_hub_id(model):
-                self.fetched.add(download(model, None, ["*.json", "*.txt", "*.model", "model*.safetensors"]).parents[1])
+    def fetch_all(self) -> None:
+        """Downloads every model and task that the recipe names, since compute nodes often have no network."""
+        self.fetch_bases()
+        models = [model for source in self.recipe.sources.values() for step in source.steps for model in step.models()]
+        if self.recipe.data.decontaminate_paraphrases:
+            models.append(self.recipe.data.embedding_model)
+        for model in filter(is_hub_id, models):
+            self.fetched.add(download(model, None, DATA_MODEL_FILES).parents[1])
+        self.fetch_tasks()
+
+    # Bases.
 
     def _config(self, given: str | Json) -> Json:
         return given if isinstance(given, dict) else read_config(self.fetch(given))
 
     def _open_base(self, name: str) -> Checkpoint | None:
+        """The named base's checkpoint, or None if it has random weights."""
         base = self.recipe.all_bases.get(name)
         if not base or not base.path:
             return None
@@ -124,126 +144,178 @@ class Workspace:
             return open_checkpoint(self.fetch(base.path), config)
 
     def _base_named(self, name: str) -> Checkpoint:
-        """Its weights may not be downloaded yet."""
-        if given := self.stand_ins.get(name) or self._given_base(name):
-            return given
+        """The named base, or its stand-in. Its weights may not be downloaded yet."""
+        if checkpoint := self.stand_ins.get(name) or self._base_checkpoint(name):
+            return checkpoint
         with error_context(f"{base_key(name)}.init"):
             config = self._config(self.recipe.all_bases[name].init or {})
         try:
-            implied = {"vocab_size": self.tokenizer.size, "eos_token_id": self.tokenizer.eod}
+            from_tokenizer = {"vocab_size": self.tokenizer.size, "eos_token_id": self.tokenizer.eod}
         except (NotBuiltYet, NotFound):
-            implied = {"vocab_size": self.recipe.tokenizer.vocab}
+            from_tokenizer = {"vocab_size": self.recipe.tokenizer.vocab}
         with error_context(f"{base_key(name)}.init"):
-            return random_checkpoint({"bos_token_id": None, "pad_token_id": None} | implied | config)
+            return random_checkpoint({"bos_token_id": None, "pad_token_id": None} | from_tokenizer | config)
 
     @property
     def base(self) -> Checkpoint:
         return self.base_named(BASE)
 
     def _base_identity(self, name: str) -> str:
-        self.fetch_all()
-        return identity_of_base(self.base_named(name), self.root / "bases" / f"{name}.json", self.writable)
+        self.fetch_bases()
+        return identity_of_base(self.base_named(name), self.layout.base_checksums(name), self.writable)
+
+    # The tokenizer.
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        if BASE in self.stand_ins and not (self.recipe.tokenizer.path or self.recipe.tokenizer.train):
+        """The recipe's tokenizer. Raises `NotBuiltYet` if it is one to be trained, and has not been."""
+        config = self.recipe.tokenizer
+        if BASE in self.stand_ins and not (config.path or config.train):
             raise NotFound("tokenizer: it is the base's, which is not here.")
-        wanted, base = self.recipe.tokenizer, None if BASE in self.stand_ins else self._given_base(BASE)
-        own = find_tokenizer(base.tokenizer_folder) if base else None
+        base = None if BASE in self.stand_ins else self._base_checkpoint(BASE)
+        base_path = find_tokenizer(base.tokenizer_folder) if base else None
         with error_context("tokenizer"):
-            if wanted.train:
-                path: Path | None = self._trained_tokenizer()
-            elif not (path := find_tokenizer(self.fetch(wanted.path)) if wanted.path else own):
-                lacking = f"there is no tokenizer.json or tokenizer.model at {wanted.path}"
-                raise MidtrainError(f"{lacking}." if wanted.path else "required, because the base holds none.")
-            assert path
-            tokenizer = Tokenizer(TokenizerFile(path, wanted.eod, base.architecture.eod if base else None, wanted.fast))
-            if (
-                own
-                and own != path
-                and not tokenizer.agrees_with(Tokenizer(TokenizerFile(own, model_eod=0)), PROBES[:1])
-            ):
-                raise MidtrainError(f"it gives other ids than the base's own, {own}. Leave the key out.")
+            path = self._tokenizer_path(base_path)
+            base_eod = base.architecture.eod if base else None
+            tokenizer = Tokenizer(TokenizerFile(path, config.eod, base_eod, config.fast))
+            if base_path and base_path != path:
+                base_tokenizer = Tokenizer(TokenizerFile(base_path, model_eod=0))
+                if not tokenizer.agrees_with(base_tokenizer, PROBES[:1]):
+                    raise MidtrainError(f"it gives other ids than the base's own, {base_path}. Leave the key out.")
         return tokenizer
 
-    def _trained_tokenizer(self) -> Path:
-        wanted, sources = self.recipe.tokenizer, [self.recipe.sources[name] for name in self.recipe.tokenizer.train]
+    def _tokenizer_path(self, base_path: Path | None) -> Path:
+        config = self.recipe.tokenizer
+        if config.train:
+            if not self._trained_tokenizer_folder.is_dir():
+                raise NotBuiltYet("it is not trained yet.")
+            return self._trained_tokenizer_folder / "tokenizer.json"
+        if config.path:
+            if not (path := find_tokenizer(self.fetch(config.path))):
+                raise MidtrainError(f"there is no tokenizer.json or tokenizer.model at {config.path}.")
+            return path
+        if not base_path:
+            raise MidtrainError("required, because the base holds none.")
+        return base_path
+
+    @cached_property
+    def _trained_tokenizer_folder(self) -> Path:
+        config = self.recipe.tokenizer
+        sources = [self.recipe.sources[name] for name in config.train]
         if not all(source.files and source.template for source in sources):
             raise MidtrainError("it is trained on a source's 'text', which an indexed, chat or QA source lacks.")
         inputs = [(source.text, [astuple(file) for file in find_inputs(source.files)]) for source in sources]
-        folder = self.root / "tokenizer" / f"trained-{digest([inputs, wanted.vocab, wanted.eod])}"
-        if not folder.is_dir():
-            if not self.may_build:
-                raise NotBuiltYet("it is not trained yet.")
-            texts = (islice(read_texts(source.files, source.text), TOKENIZER_TRAINING_DOCUMENTS) for source in sources)
-            eod = wanted.eod or TRAINED_EOD
-            self._make_once(folder, partial(train_tokenizer, chain.from_iterable(texts), wanted.vocab, eod))
-        return folder / "tokenizer.json"
+        return self.layout.tokenizer(f"trained-{digest([inputs, config.vocab, config.eod])}")
+
+    def train_tokenizer(self) -> None:
+        """Trains the tokenizer that `tokenizer.train` asks for, unless it exists."""
+        config = self.recipe.tokenizer
+        sources = [self.recipe.sources[name] for name in config.train]
+        texts = (islice(read_texts(source.files, source.text), TOKENIZER_TRAINING_DOCUMENTS) for source in sources)
+        train = partial(train_tokenizer, chain.from_iterable(texts), config.vocab, config.eod or TRAINED_EOD)
+        with error_context("tokenizer"):
+            self._write_tokenizer_once(self._trained_tokenizer_folder, train)
+        # A random base takes its vocabulary from the tokenizer.
+        self.base_named.cache_clear()
+        self.base_identity.cache_clear()
 
     @cached_property
     def tokenizer_folder(self) -> Path:
-        """The files that go with every checkpoint and export."""
-        folder = self.root / "tokenizer" / digest([self.tokenizer.fingerprint, self.tokenizer.settings])
-        self._make_once(folder, self.tokenizer.save)
+        """The folder of tokenizer files that are copied into every checkpoint and export. It is written if absent."""
+        folder = self.layout.tokenizer(digest([self.tokenizer.fingerprint, self.tokenizer.settings]))
+        self._write_tokenizer_once(folder, self.tokenizer.save)
         return folder
 
-    def _make_once(self, folder: Path, fill: Callable[[Path], None]) -> None:
-        with self.claim("tokenizer", patience=math.inf):
+    def _write_tokenizer_once(self, folder: Path, write: Callable[[Path], None]) -> None:
+        with self.claim("tokenizer-files", timeout=math.inf):
             if not folder.is_dir():
-                with new_folder(folder) as draft:
-                    fill(draft)
+                with new_folder(folder) as tmp_dir:
+                    write(tmp_dir)
+
+    # Sources.
 
     @cached_property
     def _benchmarks(self) -> dict[bool, Benchmarks]:
-        """With and without the search for paraphrases."""
+        """The items that training data must not hold, keyed by whether paraphrases are searched for too."""
         self.fetch_tasks()
-        items, folder = (*protected_items(self.recipe), *self.tasks.items()), self.root / "benchmarks"
-        models = {True: self.recipe.data.embedding_model, False: None}
-        return {slow: Benchmarks(items, model, folder) for slow, model in models.items() if items}
+        items = (*protected_items(self.recipe), *self.tasks.items())
+        if not items:
+            return {}
+        folder = self.layout.benchmark_indexes
+        return {
+            True: Benchmarks(items, self.recipe.data.embedding_model, folder),
+            False: Benchmarks(items, None, folder),
+        }
 
     def build(self, name: str) -> SourceBuild:
-        if name not in self.builds:
-            source, data = self.recipe.sources[name], self.recipe.data
-            slow = data.decontaminate_paraphrases and source.decontaminate_paraphrases
-            benchmarks = self._benchmarks.get(slow) if source.decontaminate else None
-            rivals = tuple(map(self.build, self.recipe.rivals_of(name)))
-            self.builds[name] = SourceBuild(
-                folder := self.root / "data" / name,
+        """The builder of the named source's shards. Getting it builds nothing."""
+        if name not in self._builds:
+            source = self.recipe.sources[name]
+            folder = self.layout.source(name)
+            with_paraphrases = self.recipe.data.decontaminate_paraphrases and source.decontaminate_paraphrases
+            benchmarks = self._benchmarks.get(with_paraphrases) if source.decontaminate else None
+            self._builds[name] = SourceBuild(
+                folder,
                 source,
                 self.tokenizer,
-                data,
+                self.recipe.data,
                 benchmarks,
-                rivals,
+                tuple(map(self.build, self.recipe.rivals_of(name))),
                 peers=lambda: list(map(self.build, self.recipe.sources)),
                 is_sft_data=name in self.recipe.sft_sources,
-                in_use=tuple(build for build in self._builds_in_use if build.parent == folder),
+                in_use=tuple(shards for shards in self._shards_in_use if shards.parent == folder),
                 may_write=self.writable,
             )
-        return self.builds[name]
+        return self._builds[name]
 
     @cached_property
-    def _builds_in_use(self) -> list[Path]:
-        pins = map(read_json, self.root.glob(f"stages/*/{PIN}"))
-        return sorted({self.root / folder for pin in pins for folder in pin["shards"].values()})
+    def _shards_in_use(self) -> list[Path]:
+        """The builds that started runs read."""
+        records = map(read_json, self.layout.stage_records())
+        return sorted({self.root / folder for record in records for folder in record["shards"].values()})
 
-    def check_sources(self) -> None:
-        """Finds every source's inputs. Each build depends on them all, and an error should name the one at fault."""
+    def verify_sources(self) -> None:
+        """Finds every source's input files, and looks for damage in its shards, which it marks for rebuilding."""
+        # Every build depends on all inputs, so they come first: an error then names the source at fault.
         for name in self.recipe.sources:
             build = self.build(name)
             with error_context(f"sources.{name}"):
                 _ = build.history.definition
+        for name in self.recipe.sources:
+            self.build(name).verify()
+        self._prepared.clear()
 
     def shards(self, name: str) -> Path:
-        if found := self.pinned_shards.get(name) or self._sound_shards.get(name):
-            return found
+        """The folder of the named source's shards. Raises `NotBuiltYet` if the source is not prepared."""
+        if shards := self.submitted_shards.get(name) or self._prepared.get(name):
+            return shards
         build = self.build(name)
         with error_context(f"sources.{name}"):
-            _ = build.history.definition
-            try:
-                if build.done:
-                    return self._sound_shards.setdefault(name, build.shards)
-            except NotFound:
-                raise NotBuiltYet("it is prepared together with another source, whose files are not here.") from None
-            if not self.writable and (released := build.history.released_shards()):
-                return released
-            raise NotBuiltYet(f"{build.damage or 'it is not prepared yet.'} Run `midtrain prepare` first.")
+            return self.shards_of(build)
+
+    def shards_of(self, build: SourceBuild) -> Path:
+        """Like `shards`, with errors that do not name the source.
+
+        A command that only reads also gets shards of the first release, which `prepare` has yet to check.
+        """
+        _ = build.history.definition
+        try:
+            if build.done:
+                self._prepared[build.name] = build.shards
+                return build.shards
+        except NotFound:
+            raise NotBuiltYet("it is prepared together with another source, whose files are not here.") from None
+        if not self.writable and (released := build.history.released_shards()):
+            return released
+        raise NotBuiltYet(f"{build.damage or 'it is not prepared yet.'} Run `midtrain prepare` first.")
+
+    def is_prepared(self, name: str) -> bool:
+        """Whether the named source has whole shards under the present recipe, with nothing left to check."""
+        try:
+            self.shards(name)
+        except (NotBuiltYet, NotFound):
+            return False
+        return name in self.submitted_shards or name in self._prepared
+
+    def has_all_data(self) -> bool:
+        return all(map(self.is_prepared, self.recipe.sources))

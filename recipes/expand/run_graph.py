@@ -1,249 +1,303 @@
-"""Expanding a recipe's stages into steps, and finding one's way among those."""
+"""Expands a recipe's stages into runs, and answers questions about how those runs depend on each other."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 from midtrain_common.errors import MidtrainError, error_context, suggest
-from recipes.expand.arms import Arm, arms_of, sweep_arms
+from recipes.expand.experiment_checks import check_experiment, check_sft
 from recipes.expand.runs import CheckpointRef, Experiment, Run, SoupRun, TrainRun, as_name, sft_name
-from recipes.expand.targets import check_experiment, check_sft
-from recipes.schema.experiments import Integration
+from recipes.schema.experiments import Arm
 from recipes.schema.mix import parse_point
 from recipes.schema.recipe import Recipe
-from recipes.schema.stages import (
-    Branch,
-    ExperimentStage,
-    SftStage,
-    SoupStage,
-    Stage,
-    SweepStage,
-    TrainStage,
-    references,
-)
+from recipes.schema.stages import Branch, ExperimentStage, SftStage, SoupStage, Stage, SweepStage, TrainStage
 from recipes.schema.units import parse_percent
 
-MOST_STEPS = 5000
+MAX_RUNS = 5000
 
 
 class RunGraph:
-    """All steps by name, each after those that it starts from."""
+    """All of a recipe's runs. In every list and dict, a run comes after the runs that it starts from."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.bases = recipe, list(recipe.all_bases)
+        self.recipe = recipe
+        self.bases = list(recipe.all_bases)
         self.by_name: dict[str, Run] = {}
+        self.training: dict[str, TrainRun] = {}
+        """The runs that read data and take optimizer steps, by name."""
         self.experiments: dict[str, Experiment] = {}
+        expanders: dict[type[Stage], Callable[[str, Any], Sequence[Run]]] = {
+            TrainStage: self._expand_training,
+            SoupStage: self._expand_soup,
+            SftStage: self._expand_sft,
+            ExperimentStage: self._expand_experiment,
+            SweepStage: self._expand_sweep,
+        }
+        # Names become folders, which some file systems do not tell apart by case.
         taken = {name.lower() for name in self.bases}
         for name in stage_order(recipe):
-            for step in self._expand(name, recipe.stages[name]):
-                if step.name.lower() in taken or (step.group != name and step.group in recipe.stages):
-                    raise MidtrainError(f"stages.{name}: the name '{step.name}' is taken. Rename the stage.")
-                self.by_name[step.name] = step
-                taken.add(step.name.lower())
-                if len(self.by_name) > MOST_STEPS:
-                    raise MidtrainError(f"stages: they expand into over {MOST_STEPS:,} runs. Split the recipe.")
+            stage = recipe.stages[name]
+            for run in expanders[type(stage)](name, stage):
+                if run.name.lower() in taken or (run.group != name and run.group in recipe.stages):
+                    raise MidtrainError(f"stages.{name}: the name '{run.name}' is taken. Rename the stage.")
+                taken.add(run.name.lower())
+                self._add(run)
 
-    @property
-    def training(self) -> dict[str, TrainRun]:
-        return {name: run for name, run in self.by_name.items() if isinstance(run, TrainRun)}
+    def _add(self, run: Run) -> None:
+        self.by_name[run.name] = run
+        if isinstance(run, TrainRun):
+            self.training[run.name] = run
+        if len(self.by_name) > MAX_RUNS:
+            raise MidtrainError(f"stages: they expand into over {MAX_RUNS:,} runs. Split the recipe.")
 
     def named(self, name: str, key: str = "stage") -> list[Run]:
-        """One step, every seed of a stage or an arm, or a whole experiment."""
-        found = [step for step in self.by_name.values() if name in (step.name, step.stage, step.group)]
-        if not found:
-            known = dict.fromkeys(label for step in self.by_name.values() for label in (step.stage, step.name))
+        """The runs that a name stands for: one run, every seed of a stage or an arm, or a whole experiment."""
+        runs = [run for run in self.by_name.values() if name in (run.name, run.stage, run.group)]
+        if not runs:
+            known = dict.fromkeys(label for run in self.by_name.values() for label in (run.stage, run.name))
             raise MidtrainError(f"{key}: there is no stage '{name}'. {suggest(name, known)}")
-        return found
+        return runs
 
     def needed_for(self, names: Sequence[str]) -> list[Run]:
-        """An experiment needs all that its decision does."""
-        wanted = {step.name for name in names for step in self.named(name)} or set(self.by_name)
-        for experiment in (self.experiments[name] for name in names if name in self.experiments):
-            wanted.update(map(experiment.judged, experiment.steps))
-            if screen := getattr(experiment.settings.design, "screened_by", None):
-                wanted.update(step.name for step in self.needed_for([screen]))
-        for step in reversed(self.by_name.values()):
-            if step.name in wanted:
-                wanted.update(origin.name for origin in step.origins)
-        return [step for step in self.by_name.values() if step.name in wanted]
+        """The named runs with their ancestors, or all runs if no name is given.
+
+        The name of an experiment also stands for the other runs that its decision reads.
+        """
+        wanted = {run.name for name in names for run in self.named(name)} or set(self.by_name)
+        for name in names:
+            if experiment := self.experiments.get(name):
+                wanted.update(map(experiment.judged, experiment.all_runs))
+                for prerequisite in experiment.settings.design.prerequisites():
+                    wanted.update(run.name for run in self.needed_for([prerequisite]))
+        for run in reversed(self.by_name.values()):
+            if run.name in wanted:
+                wanted.update(origin.name for origin in run.origins)
+        return [run for run in self.by_name.values() if run.name in wanted]
 
     def with_descendants(self, names: Iterable[str]) -> list[Run]:
-        found = {step.name for name in names for step in self.named(name)}
-        for step in self.by_name.values():
-            if any(origin.name in found for origin in step.origins):
-                found.add(step.name)
-        return [step for step in self.by_name.values() if step.name in found]
+        """The named runs, and all that start from them directly or indirectly."""
+        wanted = {run.name for name in names for run in self.named(name)}
+        for run in self.by_name.values():
+            if any(origin.name in wanted for origin in run.origins):
+                wanted.add(run.name)
+        return [run for run in self.by_name.values() if run.name in wanted]
 
     def checkpoints_needed(self, name: str) -> set[int]:
-        """The steps of `name` that later stages and soups start from."""
-        origins = [origin for step in self.by_name.values() for origin in step.origins]
+        """The optimizer steps along the named run at which other runs start from it."""
+        origins = [origin for run in self.by_name.values() for origin in run.origins]
         return {origin.step for origin in origins if origin.name == name and origin.step}
 
-    def keeps_checkpoints(self, step: TrainRun) -> bool:
-        """Once it is exported. An integration test's arms do, since its winner is known only when all have finished."""
-        experiment = self.experiments.get(step.stage)
-        if not step.is_arm or (experiment and isinstance(experiment.settings.design, Integration)):
+    def keeps_checkpoints(self, run: TrainRun) -> bool:
+        """Whether the run keeps its checkpoints once it is exported. Most arms do only if another run needs them."""
+        experiment = self.experiments.get(run.stage)
+        if not run.is_arm or (experiment and experiment.settings.design.KEEPS_CHECKPOINTS):
             return True
-        heirs = (one for one in self.by_name.values() if not starts_from_export(one))
-        return any(origin.name == step.name for one in heirs for origin in one.origins)
+        readers = (other for other in self.by_name.values() if not other.starts_from_export)
+        return any(origin.name == run.name for reader in readers for origin in reader.origins)
 
     def began_from(self, name: str) -> CheckpointRef | None:
-        """What a model is compared with. For a soup, that is what its first ingredient began from."""
-        step = self.by_name.get(name)
-        if isinstance(step, SoupRun):
-            return self.began_from(step.origins[0].name) or step.origins[0]
-        return step.parent if step else None
+        """The model that the named run's scores are compared with. None for a base."""
+        run = self.by_name.get(name)
+        return run.baseline(self.began_from) if run else None
 
-    def _expand(self, name: str, stage: Stage) -> Sequence[Run]:
-        if isinstance(stage, SoupStage):
-            return [self._soup(name, stage)]
-        if isinstance(stage, TrainStage):
-            return self._train(name, name, stage)
-        if isinstance(stage, SftStage):
-            check_sft(self.recipe, name, stage)
-            return list(self._sft(name, stage))
-        check_experiment(self.recipe, experiment := self._experiment(name, stage))
-        return experiment.steps
+    def is_arm(self, name: str) -> bool:
+        """Whether the name is that of a run in an experiment."""
+        return name in self.by_name and self.by_name[name].is_arm
 
-    def _origins(self, reference: str, key: str) -> dict[int | None, CheckpointRef]:
-        """What a reference stands for, by seed where it names a stage with seeds."""
-        name, at, percent = reference.partition("@")
+    def _resolve(self, reference: str, key: str) -> dict[int | None, CheckpointRef]:
+        """The models that a reference such as `anneal@50%` stands for: one for each seed, or one under None."""
         if reference in self.bases:
             return {None: CheckpointRef(reference)}
-        steps = self.named(name, key)
-        if len({step.group for step in steps}) > 1:
-            raise MidtrainError(f"{key}: '{name}' makes several models. Name one, such as '{steps[-1].group}'.")
-        origins: dict[int | None, CheckpointRef] = {}
-        for step in steps:
-            seed = step.seed if isinstance(step, TrainRun) and step.name not in (name, step.group) else None
-            origins[seed] = CheckpointRef(step.name, step_at(step, percent, key) if at else None)
-        return origins
+        name, at_sign, percent = reference.partition("@")
+        runs = self.named(name, key)
+        if len({run.group for run in runs}) > 1:
+            raise MidtrainError(f"{key}: '{name}' makes several models. Name one, such as '{runs[-1].group}'.")
+        models: dict[int | None, CheckpointRef] = {}
+        for run in runs:
+            seed = None if run.name in (name, run.group) else run.seed
+            models[seed] = CheckpointRef(run.name, self._step_at(run, percent, key) if at_sign else None)
+        return models
 
-    def _train(self, name: str, group: str, stage: TrainStage) -> list[TrainRun]:
-        parents = self._origins(stage.parent, f"stages.{name}.from")
-        if None in parents and not stage.seeds:
-            inherited = self.by_name.get(parents[None].name)
-            return [TrainRun(group, name, stage, getattr(inherited, "seed", 0), parents[None], group)]
+    def _step_at(self, run: Run, percent: str, key: str) -> int | None:
+        """The optimizer step at a percentage of a run, or None if that is its last."""
+        if not (training := self.training.get(run.name)):
+            raise MidtrainError(
+                f"{key}: '{run.name}' is a {run.label}, which has no point along the way. Leave out @{percent}."
+            )
+        try:
+            step = math.ceil(parse_percent(percent) * training.last_step)
+        except ValueError as error:
+            raise MidtrainError(f"{key}: {error}.") from None
+        if step == 0:
+            raise MidtrainError(
+                f"{key}: at 0% nothing is trained yet. Start from '{training.settings.parent}' instead."
+            )
+        return None if step == training.last_step else step
+
+    def _expand_training(self, name: str, stage: TrainStage) -> list[TrainRun]:
+        return self._seeded_runs(name, name, stage)
+
+    def _seeded_runs(self, name: str, group: str, stage: TrainStage) -> list[TrainRun]:
+        """One run for each seed. If the parent has seeds too, each run starts from the parent's run of its seed."""
+        parents = self._resolve(stage.parent, f"stages.{name}.from")
+        only_parent = parents.get(None)
+        if only_parent and not stage.seeds:
+            parent_run = self.by_name.get(only_parent.name)
+            seed = parent_run.seed if parent_run else 0
+            return [TrainRun(name=group, stage=name, group=group, origins=(only_parent,), seed=seed, settings=stage)]
         seeds = stage.seeds or [seed for seed in parents if seed is not None]
-        if None not in parents and (unpaired := set(seeds) - parents.keys()):
+        if not only_parent and (unpaired := set(seeds) - parents.keys()):
             raise MidtrainError(
                 f"stages.{name}.seeds: '{stage.parent}' has no seed {min(unpaired)} to pair with. "
                 f"Use its seeds, or start from one of them, such as '{next(iter(parents.values())).name}'."
             )
         return [
-            TrainRun(f"{group}-seed{seed}", name, stage, seed, parents.get(None) or parents[seed], group)
+            TrainRun(
+                name=f"{group}-seed{seed}",
+                stage=name,
+                group=group,
+                origins=(only_parent or parents[seed],),
+                seed=seed,
+                settings=stage,
+            )
             for seed in seeds
         ]
 
-    def _experiment(self, name: str, stage: ExperimentStage | SweepStage) -> Experiment:
+    def _expand_experiment(self, name: str, stage: ExperimentStage) -> list[TrainRun]:
+        arms = stage.design.arms()
+        plans = {
+            parent: [(arm, TrainStage.like(stage, mix=arm.mix, parent=parent)) for arm in arms]
+            for parent in stage.parents
+        }
+        return self._add_experiment(name, stage, plans)
+
+    def _expand_sweep(self, name: str, stage: SweepStage) -> list[TrainRun]:
+        plans = {parent: self._branches(name, stage, parent) for parent in stage.parents}
+        return self._add_experiment(name, stage, plans)
+
+    def _add_experiment(
+        self, name: str, stage: ExperimentStage | SweepStage, plans: dict[str, list[tuple[Arm, TrainStage]]]
+    ) -> list[TrainRun]:
+        """Records an experiment and returns its runs. `plans` has each arm with its settings, by parent model."""
         runs: dict[str, list[list[TrainRun]]] = {}
-        for parent in stage.parents:
-            if isinstance(stage, SweepStage):
-                planned = self._branches(name, stage, parent)
-            else:
-                planned = [(arm, TrainStage.like(stage, mix=arm.mix, parent=parent)) for arm in arms_of(stage.design)]
-            # The first model's arms keep their names when another is added.
+        for parent, plan in plans.items():
+            # The first model's arms keep their names when another model is added.
             prefix = name if parent == stage.parents[0] else f"{name}-{as_name(parent)}"
             runs[parent] = [
-                [replace(step, is_arm=True) for step in self._train(name, f"{prefix}-{arm.label}", settings)]
-                for arm, settings in planned
+                [replace(run, is_arm=True) for run in self._seeded_runs(name, f"{prefix}-{arm.label}", settings)]
+                for arm, settings in plan
             ]
-        return self.experiments.setdefault(name, Experiment(name, stage, [arm for arm, _ in planned], runs))
+        experiment = Experiment(name, stage, [arm for arm, _ in plans[stage.parents[-1]]], runs)
+        self.experiments[name] = experiment
+        check_experiment(self.recipe, experiment)
+        return experiment.all_runs
 
     def _branches(self, name: str, stage: SweepStage, parent: str) -> list[tuple[Arm, TrainStage]]:
+        """A sweep's arms, each with settings that finish the parent's schedule from the arm's starting point."""
         key = f"stages.{name}.from"
-        if "@" in parent or parent in self.bases or not isinstance(trunk := self.named(parent, key)[0], TrainRun):
+        is_whole_stage = "@" not in parent and parent not in self.bases
+        trunk = self.training.get(self.named(parent, key)[0].name) if is_whole_stage else None
+        if not trunk:
             raise MidtrainError(f"{key}: a sweep branches from a whole training stage, and '{parent}' is none.")
-        settings, branches = trunk.settings, list[tuple[Arm, TrainStage]]()
+        settings = trunk.settings
         with error_context(f"stages.{name}"):
-            arms = sweep_arms(stage.sweep, settings.mix)
+            arms = stage.sweep.arms(settings.mix)
             self.recipe.refuse_overlap(list(settings.mix[0].weights), stage.sweep.data)
+        branches: list[tuple[Arm, TrainStage]] = []
         for arm in arms:
-            if not (taken := step_at(trunk, arm.facts["start"], key)):
-                raise MidtrainError(f"stages.{name}.sweep: at {arm.facts['start']}, '{parent}' has no step left.")
-            own = {
-                "followed": settings.schedule.model_copy(update={"taken": settings.schedule.taken + taken}),
-                "tokens": (settings.steps - taken) * settings.batch_tokens,
-                "optimizer": settings.optimizer.model_copy(update={"state": "keep"}),
-                "parent": f"{parent}@{arm.facts['start']}",
-            }
-            branches.append((arm, Branch.like(settings, mix=arm.mix, seeds=stage.seeds, rope=None, gate=None, **own)))
+            assert arm.start
+            if not (steps_taken := self._step_at(trunk, arm.start, key)):
+                raise MidtrainError(f"stages.{name}.sweep: at {arm.start}, '{parent}' has no step left.")
+            branch = Branch.like(
+                settings,
+                parent=f"{parent}@{arm.start}",
+                mix=arm.mix,
+                seeds=stage.seeds,
+                tokens=(settings.steps - steps_taken) * settings.batch_tokens,
+                followed=settings.schedule.model_copy(update={"taken": settings.schedule.taken + steps_taken}),
+                optimizer=settings.optimizer.model_copy(update={"state": "keep"}),
+                rope=None,
+                gate=None,
+            )
+            branches.append((arm, branch))
         return branches
 
-    def _sft(self, name: str, stage: SftStage) -> Iterator[TrainRun]:
-        judged = [one.name for one in self.experiments.values() if one.settings.judge_after == name]
-        parents: dict[CheckpointRef, bool] = {}
+    def _expand_sft(self, name: str, stage: SftStage) -> list[TrainRun]:
+        """One run for each model under `from`, and for each arm of the experiments that are judged after it."""
+        check_sft(self.recipe, name, stage)
+        judged = [
+            experiment.name for experiment in self.experiments.values() if experiment.settings.judge_after == name
+        ]
+        is_arm_by_parent: dict[CheckpointRef, bool] = {}
         for reference in [*stage.parents, *judged] or self.bases[:1]:
-            if reference in self.experiments:
-                parents |= {CheckpointRef(step.name): True for step in self.experiments[reference].steps}
+            if experiment := self.experiments.get(reference):
+                is_arm_by_parent |= {CheckpointRef(run.name): True for run in experiment.all_runs}
             else:
-                parents = dict.fromkeys(self._origins(reference, f"stages.{name}.from").values(), False) | parents
-        for parent, is_arm in parents.items():
-            settings = TrainStage.like(stage, mix=(parse_point(0, stage.sft.data),), parent=str(parent))
-            yield TrainRun(own := sft_name(name, parent), name, settings, 0, parent, own, is_arm, stage.sft)
-
-    def _soup(self, name: str, stage: SoupStage) -> SoupRun:
-        key = f"stages.{name}.soup"
-        origins = [origin for reference in stage.soup for origin in self._origins(reference, key).values()]
-        if stage.last:
-            origins = [
-                saved for origin in origins for saved in self._last_saves(origin, stage.last, f"stages.{name}.last")
-            ]
-        if stage.weights and len(stage.weights) != len(origins):
-            raise MidtrainError(f"stages.{name}.weights: give one for each of {', '.join(map(str, origins))}.")
-        if len(set(origins)) < max(len(origins), 2):
-            raise MidtrainError(
-                f"{key}: a soup takes two or more models, each once, not {', '.join(map(str, origins))}."
+                models = self._resolve(reference, f"stages.{name}.from").values()
+                is_arm_by_parent = dict.fromkeys(models, False) | is_arm_by_parent
+        return [
+            TrainRun(
+                name=sft_name(name, parent),
+                stage=name,
+                group=sft_name(name, parent),
+                origins=(parent,),
+                is_arm=is_arm,
+                settings=TrainStage.like(stage, mix=(parse_point(0, stage.sft.data),), parent=str(parent)),
+                sft=stage.sft,
             )
-        return SoupRun(name, name, stage, tuple(origins))
+            for parent, is_arm in is_arm_by_parent.items()
+        ]
+
+    def _expand_soup(self, name: str, stage: SoupStage) -> list[SoupRun]:
+        key = f"stages.{name}.soup"
+        origins = [model for reference in stage.soup for model in self._resolve(reference, key).values()]
+        if stage.last:
+            last_key = f"stages.{name}.last"
+            origins = [saved for origin in origins for saved in self._last_saves(origin, stage.last, last_key)]
+        listed = ", ".join(map(str, origins))
+        if stage.weights and len(stage.weights) != len(origins):
+            raise MidtrainError(f"stages.{name}.weights: give one for each of {listed}.")
+        if len(set(origins)) < max(len(origins), 2):
+            raise MidtrainError(f"{key}: a soup takes two or more models, each once, not {listed}.")
+        return [SoupRun(name=name, stage=name, group=name, origins=tuple(origins), settings=stage)]
 
     def _last_saves(self, origin: CheckpointRef, count: int, key: str) -> list[CheckpointRef]:
-        """Newest first, so that the soup passes on the newest moments."""
-        step = self.by_name.get(origin.name)
-        if not isinstance(step, TrainRun) or step.settings.save_every.unit == "seconds":
+        """The last `count` checkpoints up to `origin`. The newest comes first, so that a soup takes its moments."""
+        run = self.training.get(origin.name)
+        if not run or run.settings.save_every.unit == "seconds":
             raise MidtrainError(f"{key}: '{origin.name}' must be a training stage with save_every in tokens or steps.")
-        every = step.settings.steps_in(step.settings.save_every)
-        earlier = range(every, origin.step or step.settings.steps, every)[::-1][: count - 1]
+        interval = run.settings.steps_in(run.settings.save_every)
+        earlier = range(interval, origin.step or run.last_step, interval)[::-1][: count - 1]
         if len(earlier) < count - 1:
             raise MidtrainError(f"{key}: '{origin}' saves only {len(earlier) + 1} checkpoints. Lower its save_every.")
-        return [origin, *(CheckpointRef(origin.name, number) for number in earlier)]
+        return [origin, *(CheckpointRef(origin.name, step) for step in earlier)]
 
 
-def step_at(step: Run, percent: str, key: str) -> int | None:
-    if not isinstance(step, TrainRun):
-        raise MidtrainError(f"{key}: '{step.name}' is a soup, which has no point along the way. Leave out @{percent}.")
-    try:
-        number = math.ceil(parse_percent(percent) * step.settings.steps)
-    except ValueError as error:
-        raise MidtrainError(f"{key}: {error}.") from None
-    if number == 0:
-        raise MidtrainError(f"{key}: at 0% nothing is trained yet. Start from '{step.settings.parent}' instead.")
-    return None if number == step.settings.steps else number
-
-
-def starts_from_export(step: Run) -> bool:
-    return isinstance(step, TrainRun) and bool(step.sft) and not step.parent.step
+def stage_of(recipe: Recipe, reference: str) -> str | None:
+    """The stage that makes the model which a reference names: the longest stage name that its name starts with."""
+    name = reference.partition("@")[0]
+    if name in recipe.all_bases:
+        return None
+    return max((stage for stage in recipe.stages if f"{name}-".startswith(f"{stage}-")), key=len, default=None)
 
 
 def stage_order(recipe: Recipe) -> list[str]:
-    """The recipe's own order, except where a stage stands before one that it needs."""
-
-    def maker(reference: str) -> list[str]:
-        """A step's name starts with its stage's."""
-        name = reference.partition("@")[0]
-        makers = [stage for stage in recipe.stages if f"{name}-".startswith(f"{stage}-")]
-        return [max(makers, key=len)] if makers and name not in recipe.all_bases else []
-
-    graph = {name: [one for text in references(stage) for one in maker(text)] for name, stage in recipe.stages.items()}
+    """The stages in the recipe's order, except that each is moved behind the stages that it needs."""
+    needs = {
+        name: [parent for reference in stage.input_models if (parent := stage_of(recipe, reference))]
+        for name, stage in recipe.stages.items()
+    }
     for name, stage in recipe.stages.items():
-        if judge := getattr(stage, "judge_after", None):
-            graph[judge].append(name)
+        if stage.judging_stage:
+            needs[stage.judging_stage].append(name)
     try:
-        TopologicalSorter(graph).prepare()
+        TopologicalSorter(needs).prepare()
     except CycleError as error:
         raise MidtrainError(f"stages: these start from each other in a circle: {' -> '.join(error.args[1])}.") from None
     order: dict[str, None] = {}
-    while len(order) < len(graph):
-        order[next(name for name in graph if name not in order and all(one in order for one in graph[name]))] = None
+    while len(order) < len(needs):
+        ready = (name for name in needs if name not in order and all(parent in order for parent in needs[name]))
+        order[next(ready)] = None
     return list(order)

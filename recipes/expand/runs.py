@@ -1,17 +1,28 @@
-"""The steps that stages expand into."""
+"""The runs that a recipe's stages expand into. A run makes one model, in the folder `stages/NAME`."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
-from recipes.expand.arms import Arm
-from recipes.schema.experiments import Sft
+from midtrain_common.files import Json
+from recipes.schema.evals import Gate
+from recipes.schema.experiments import Arm, Sft
 from recipes.schema.stages import ExperimentStage, SoupStage, SweepStage, TrainStage
+from recipes.schema.training import RuntimeConfig
 
-BASE = "base"
+NOT_DEFINING = {*RuntimeConfig.model_fields, "save_every", "keep_checkpoints", "wandb", "gate", "slurm"} - {"precision"}
+"""The keys of a training stage that alter no result."""
+STORED_RESOLVED = {"tokens", "followed", "lr", "parent", "seeds", "mix"}
+"""The keys of a training stage that its record holds in another form than the recipe's."""
+
+HasMoments = Callable[[str], bool]
+"""Tells whether the base or run with that name has Adam's moments."""
 
 
 @dataclass(frozen=True)
 class CheckpointRef:
-    """A model that a step starts from: a base, the end of another step, or one of its checkpoints."""
+    """Names a model: a base or the end of a run, or with `step` a checkpoint along a run."""
 
     name: str
     step: int | None = None
@@ -20,72 +31,197 @@ class CheckpointRef:
         return self.name if self.step is None else f"{self.name}@step-{self.step}"
 
 
-@dataclass(frozen=True)
-class TrainRun:
+@dataclass(frozen=True, kw_only=True)
+class Run(ABC):
+    """What the rest of midtrain may ask of any kind of run. Each kind overrides the answers that differ."""
+
+    KIND: ClassVar[str]
+    """Its `kind` in the output of `plan --json`."""
+
     name: str
     stage: str
-    settings: TrainStage
-    seed: int
-    parent: CheckpointRef
+    """The name of the recipe's stage that it was expanded from."""
     group: str
     """The name that it shares with its other seeds."""
+    origins: tuple[CheckpointRef, ...]
+    """The models that it starts from. The first one gives it the precision, unless it sets its own."""
+    seed: int = 0
     is_arm: bool = False
-    """Of an experiment. Outside an integration test, it keeps its checkpoints only if another step needs them."""
-    sft: Sft | None = None
-    """An SFT probe starts from its parent's export, and reads the same batches whatever that parent has read."""
+    """Whether it belongs to an experiment, whose arms are reported by their verdicts and not one by one."""
 
     @property
-    def origins(self) -> tuple[CheckpointRef, ...]:
-        return (self.parent,)
+    @abstractmethod
+    def label(self) -> str:
+        """The word for its kind in the report and in messages."""
+
+    @property
+    @abstractmethod
+    def last_step(self) -> int:
+        """The optimizer step that names its final checkpoint."""
+
+    @abstractmethod
+    def definition(self, has_moments: HasMoments, without_defaults: bool) -> Json:
+        """The settings that decide its result, apart from its mix. A started run is held to them."""
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens it trains on."""
+        return 0
+
+    @property
+    def precision(self) -> str | None:
+        """The precision of its export, or None for that of its first origin."""
+        return None
+
+    @property
+    def gate(self) -> Gate | None:
+        """The thresholds that it must meet before another run starts from it."""
+        return None
+
+    @property
+    def starts_from_export(self) -> bool:
+        """Whether it loads its origin's Hugging Face export, and not the fp32 checkpoint."""
+        return False
+
+    @property
+    def needs_origin_scores(self) -> bool:
+        """Whether its results are read against its origin's, even if that is only a checkpoint along a run."""
+        return False
+
+    @property
+    def moment_origins(self) -> tuple[CheckpointRef, ...]:
+        """The origins one of which passes Adam's moments on to it. Empty if it computes its own."""
+        return ()
+
+    def baseline(self, baseline_of: Callable[[str], CheckpointRef | None]) -> CheckpointRef:
+        """The model that its scores are compared with. `baseline_of` gives that of another run, by name."""
+        return self.origins[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainRun(Run):
+    """A run that trains one parent model on a mix of sources."""
+
+    KIND = "train"
+
+    settings: TrainStage
+    sft: Sft | None = None
+    """Set for an SFT probe, which reads the same batches whatever its parent has read."""
+
+    @property
+    def parent(self) -> CheckpointRef:
+        return self.origins[0]
+
+    @property
+    def label(self) -> str:
+        if self.sft:
+            return "SFT"
+        return "experiment" if self.is_arm else "training"
 
     @property
     def last_step(self) -> int:
         return self.settings.steps
 
-
-@dataclass(frozen=True)
-class SoupRun:
-    name: str
-    stage: str
-    settings: SoupStage
-    origins: tuple[CheckpointRef, ...]
-
-    last_step = 0
+    @property
+    def tokens(self) -> int:
+        return self.settings.steps * self.settings.batch_tokens
 
     @property
-    def group(self) -> str:
-        return self.name
+    def precision(self) -> str:
+        return self.settings.precision
+
+    @property
+    def gate(self) -> Gate | None:
+        return self.settings.gate
+
+    @property
+    def starts_from_export(self) -> bool:
+        return self.sft is not None and not self.parent.step
+
+    @property
+    def needs_origin_scores(self) -> bool:
+        return self.sft is not None
+
+    def keeps_moments(self, has_moments: HasMoments) -> bool:
+        """Whether Adam goes on from the parent's moments. By default it does if the parent has any."""
+        if state := self.settings.optimizer.state:
+            return state == "keep"
+        return has_moments(self.parent.name)
+
+    def definition(self, has_moments: HasMoments, without_defaults: bool) -> Json:
+        settings = self.settings.model_dump(
+            mode="json", exclude=NOT_DEFINING | STORED_RESOLVED, exclude_defaults=without_defaults
+        )
+        settings.setdefault("optimizer", {})["state"] = "keep" if self.keeps_moments(has_moments) else "fresh"
+        return settings | {
+            "from": str(self.parent),
+            "seed": self.seed,
+            "tokens": self.tokens,
+            "lr": self.settings.schedule.model_dump(exclude_defaults=without_defaults),
+        }
 
 
-Run = TrainRun | SoupRun
+@dataclass(frozen=True, kw_only=True)
+class SoupRun(Run):
+    """A run that averages the weights of its origins."""
+
+    KIND = "soup"
+
+    settings: SoupStage
+
+    @property
+    def label(self) -> str:
+        return "soup"
+
+    @property
+    def last_step(self) -> int:
+        return 0
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.settings.select == "greedy"
+
+    @property
+    def moment_origins(self) -> tuple[CheckpointRef, ...]:
+        """A soup takes the moments of the first ingredient that it uses, and a greedy one may leave any out."""
+        return self.origins if self.is_greedy else self.origins[:1]
+
+    def baseline(self, baseline_of: Callable[[str], CheckpointRef | None]) -> CheckpointRef:
+        """A soup is compared with the model that its first ingredient began from."""
+        return baseline_of(self.origins[0].name) or self.origins[0]
+
+    def definition(self, has_moments: HasMoments, without_defaults: bool) -> Json:
+        settings = self.settings.model_dump(exclude={"soup"}, exclude_defaults=without_defaults)
+        return {"soup": [str(origin) for origin in self.origins], **settings}
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """An experiment stage with the training runs of its arms."""
+
     name: str
     settings: ExperimentStage | SweepStage
     arms: list[Arm]
     """The control comes first."""
     runs: dict[str, list[list[TrainRun]]]
-    """By the model that they start from: for each arm, its seeds."""
-
-    @property
-    def steps(self) -> list[TrainRun]:
-        return [step for arms in self.runs.values() for seeds in arms for step in seeds]
+    """Indexed by the model that the arms start from, then by arm, then by seed."""
 
     @property
     def all_runs(self) -> list[TrainRun]:
-        return self.steps
+        return [run for arms in self.runs.values() for seeds in arms for run in seeds]
 
-    def judged(self, step: TrainRun) -> str:
-        """The step whose model stands for this one's."""
-        return sft_name(self.settings.judge_after, CheckpointRef(step.name)) if self.settings.judge_after else step.name
+    def judged(self, run: TrainRun) -> str:
+        """The name of the run whose scores stand for this arm's: its SFT probe under `judge_after`, or itself."""
+        if self.settings.judge_after:
+            return sft_name(self.settings.judge_after, CheckpointRef(run.name))
+        return run.name
 
 
 def as_name(reference: str) -> str:
-    """`pretrain@50%`, as part of a folder's name."""
+    """A reference to a model in a form fit for a folder's name: `pretrain@50%` becomes `pretrain-50`."""
     return reference.replace("@", "-").replace("%", "").replace(" ", "")
 
 
 def sft_name(stage: str, parent: CheckpointRef) -> str:
+    """The name of the run in which an SFT stage fine-tunes `parent`."""
     return f"{stage}-{as_name(str(parent))}"

@@ -84,11 +84,6 @@ class Arm:
     candidate_shares: dict[str, float] = field(default_factory=dict)
     """In a `fit_mix`, each candidate's share of the tokens."""
 
-    @property
-    def facts(self) -> dict[str, Any]:
-        """Transitional, for run_graph.py."""
-        return {"start": self.start}
-
 
 @dataclass(frozen=True)
 class Target:

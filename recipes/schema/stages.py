@@ -279,7 +279,3 @@ class SftStage(StageConfig, BaseStage):
 Stage = TrainStage | SoupStage | ExperimentStage | SweepStage | SftStage
 STAGE_KINDS: tuple[type[Stage], ...] = (SoupStage, SweepStage, SftStage, ExperimentStage, TrainStage)
 """A stage is of the first kind whose selecting key it has."""
-
-
-def references(stage: Stage) -> list[str]:
-    return stage.input_models

@@ -12,7 +12,7 @@ from evals.measures.base import take
 from evals.measures.by_position import LossByPosition
 from evals.measures.probes import ProbeSet
 from megatron_ext.checkpoint.identify import open_checkpoint
-from midtrain.graph.evaluate import scorer
+from midtrain.scoring.evaluator import scorer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.benchmarks import ByPosition, Probes
 from recipes.schema.training import ParallelConfig, RuntimeConfig

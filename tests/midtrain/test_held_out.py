@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from data_prep.read import tasks
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import train_tokenizer
-from midtrain.commands.prepare import prepare_sources
+from midtrain.runners.local import prepare_sources
 from midtrain.workdir.workspace import Workspace
 from recipes.loading.loader import parse_recipe
 from tests.support.corpus import training_documents, words, write_jsonl
@@ -33,8 +33,7 @@ def prepare(folder, tokenizer, rows, keys=None, **recipe):
     workspace = Workspace(
         parse_recipe({"workdir": str(folder / "work"), "tokenizer": tokenizer, "sources": sources, **recipe})
     )
-    with workspace.locked():
-        prepare_sources(workspace, 1)
+    prepare_sources(workspace, 1)
     return workspace
 
 

@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 from megatron_ext.checkpoint.stage_folder import metric_lines, saved_steps
 from midtrain_common.errors import MidtrainError, Stopped
+from tests.support.project import Project
 
 EIGHT_STEPS = {"anneal": {"tokens": 1024, "save_every": "2 steps"}}
 
@@ -23,9 +25,11 @@ def stop(project, after, **options):
     return project
 
 
-@pytest.fixture
-def unbroken(new_project):
-    (project := new_project().change(stages=EIGHT_STEPS)).run()
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, awkward, pools):
+    """A finished run that tests compare with, and must not change."""
+    project = Project(tmp_path_factory.mktemp("unbroken"), awkward["olmo3"], pools).change(stages=EIGHT_STEPS)
+    project.run()
     return project
 
 
@@ -59,6 +63,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, project, dam
     words = project.run()
     assert "step-5 is damaged" in words and "resuming from step 4" in words
     assert (project.exported(), without_speed(project)) == (unbroken.exported(), without_speed(unbroken))
+
+
+def test_a_damaged_last_checkpoint_is_not_exported(unbroken, project):
+    project.change(stages=EIGHT_STEPS).run()
+    shutil.rmtree(project.stage() / "hf")
+    flip_a_byte(project.stage() / "checkpoints/step-8")
+    assert "resuming from step 6" in project.run()
+    assert project.exported() == unbroken.exported()
 
 
 def test_if_all_are_damaged_the_run_stops(project):
@@ -157,16 +169,18 @@ def test_twenty_kills_change_no_bit(new_project):
     settings = {"precision": "bf16", "save_every": "3 steps", "optimizer": {"skip_step": {"window": 8, "sigma": 1.5}}}
     unbroken, killed = (long_run(new_project().change(train=settings), 150) for _ in range(2))
     assert start(unbroken, "--procs", "2").wait(300) == 0
-    chance, inside_a_save = random.Random(0), 0
+    rng = random.Random(0)
+    inside_a_save = 0
 
     def saving():
         return any(killed.stage().glob("checkpoints/.step-*.partial/*"))
 
     for number in range(20):
-        process, target = start(killed, "--procs", "2"), len(metric_lines(killed.stage())) + chance.randint(1, 4)
+        process, target = start(killed, "--procs", "2"), len(metric_lines(killed.stage())) + rng.randint(1, 4)
         wait_for(process, lambda target=target: len(metric_lines(killed.stage())) >= target)
-        wait_for(process, saving) if number % 2 else None
-        time.sleep(chance.uniform(0, 0.1))
+        if number % 2:
+            wait_for(process, saving)
+        time.sleep(rng.uniform(0, 0.1))
         # The ranks must not outlive a command that is killed alone.
         (os.kill if number % 4 == 0 else os.killpg)(process.pid, signal.SIGKILL)
         process.communicate(timeout=60)

@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 
 from data_prep.parts import part as parts
-from data_prep.parts import pipeline
 from data_prep.parts.drop_list import write_findings
 from data_prep.steps.transforms import private
-from midtrain.workdir import changes as definitions
-from midtrain.workdir.migration import with_new_keys
+from midtrain.workdir import changes
+from midtrain.workdir.stage_record import with_new_keys
 from midtrain_common.errors import MidtrainError
 from recipes.schema import source_steps
 from tests.support.corpus import write_documents
@@ -114,11 +113,14 @@ def test_a_new_stage_reads_what_the_released_ones_left_and_matches_are_skipped(r
 def mended_step(monkeypatch):
     """Today's `mask_private` gives every document of `math` another text than the release did."""
 
-    def mended(items, *arguments):
-        return (one.with_text(f"{one.text} w7") for one in private.mask_private(items, *arguments))
+    real = private.PrivateDataMasker.process
 
-    monkeypatch.setitem(pipeline.APPLY, source_steps.MaskPrivate, mended)
-    monkeypatch.setattr("midtrain.commands.prepare.cpu_count", lambda: 1)
+    def mended(masker, document):
+        masked = real(masker, document)
+        return masked.with_text(f"{masked.text} w7")
+
+    monkeypatch.setattr(private.PrivateDataMasker, "process", mended)
+    monkeypatch.setattr("midtrain.runners.local.cpu_count", lambda: 1)
 
 
 def held_out_ids(project, source):
@@ -216,12 +218,13 @@ def test_shards_are_not_rewritten_where_a_wider_search_finds_nothing(released):
 
 
 def test_a_new_training_key_locks_it_only_if_the_recipe_sets_that_key(released, monkeypatch):
-    real, value = definitions.settings_of, 0.5
+    real = changes.settings_of
+    value = 0.5
 
-    def with_a_new_key(lineage, step, without_defaults=False):
-        return real(lineage, step, without_defaults) | ({} if without_defaults and value == 0.5 else {"dropout": value})
+    def with_a_new_key(lineage, run, without_defaults=False):
+        return real(lineage, run, without_defaults) | ({} if without_defaults and value == 0.5 else {"dropout": value})
 
-    monkeypatch.setattr(definitions, "settings_of", with_a_new_key)
+    monkeypatch.setattr(changes, "settings_of", with_a_new_key)
     assert "has changed since it began" not in released.command("status")
     value = 0.1
     with pytest.raises(MidtrainError, match=r"dropout: was null, now 0\.1"):

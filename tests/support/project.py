@@ -50,10 +50,7 @@ class Project:
                 raise error
 
         pool.run = run_job
-        with (
-            mock.patch("midtrain.commands.run.WorkerPool", lambda _: pool),
-            mock.patch("midtrain.commands.doctor.WorkerPool", lambda _: pool),
-        ):
+        with mock.patch("midtrain.runners.local.WorkerPool", lambda _: pool):
             result = CliRunner().invoke(app, [name, str(self.path), *map(str, arguments)], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout

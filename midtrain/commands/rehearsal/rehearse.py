@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from midtrain.commands.plan import Planner
-from midtrain.commands.prepare import prepare
 from midtrain.commands.rehearsal.miniature import miniature_recipe
-from midtrain.commands.run import run
 from midtrain.console import echo
+from midtrain.graph.planner import Planner
+from midtrain.runners.local import prepare_sources, run_recipe
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import write_json
@@ -54,7 +53,7 @@ def rehearse(workspace: Workspace, stage_names: Sequence[str]) -> None:
     with closing(miniature.tasks):
         miniature.tasks.check_names(real_tasks)
         if miniature.recipe.stages:
-            run(miniature, stage_names, 1, [], amend=False)
+            run_recipe(miniature, stage_names, 1, [], amend=False)
         else:
-            prepare(miniature, None)
+            prepare_sources(miniature, None)
     echo(f"The rehearsal ran to its end, in {folder}. Its scores and verdicts mean nothing.")

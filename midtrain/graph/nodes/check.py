@@ -1,0 +1,48 @@
+"""The node that stands between the data and every model: it makes the checks that need the shards."""
+
+from collections.abc import Iterator
+
+from midtrain.console import echo
+from midtrain.graph import preflight
+from midtrain.graph.names import CHECK, DATA
+from midtrain.graph.node import Node, RunContext
+from midtrain.graph.scope import Scope
+from midtrain.workdir.changes import is_finished
+from midtrain.workdir.exposure import exposure
+from midtrain.workdir.provenance import update_cards
+from midtrain.workdir.stage_record import read_stage_record, replace_damaged_builds, write_stage_record
+
+
+class CheckNode(Node):
+    """Checks every run before any starts. Then it records amended mixes, and newly found exposure in model cards."""
+
+    def is_done(self) -> bool:
+        return False
+
+    def is_light(self) -> bool:
+        return True
+
+    def run(self, context: RunContext) -> None:
+        scope = self.scope
+        workspace = self.workspace
+        replace_damaged_builds(workspace)
+        finished = {run.name for run in scope.runs if is_finished(workspace, run)}
+        # Again, since the tokenizer may have been trained since the command began.
+        notes = preflight.check_recipe(scope, [node for node in context.nodes if node.run_name not in finished])
+        preflight.check_data(context.nodes)
+        for name, record in preflight.check_workdir(scope, context.nodes).items():
+            old_record = read_stage_record(workspace, name)
+            if old_record and record != old_record:
+                write_stage_record(workspace, name, record)
+                if record.mixes != old_record.mixes:
+                    echo(f"{name}: the new mix applies from step {max(record.mixes) + 1}.")
+        scope.reload()
+        exposed = {run.name: sentences for run in scope.runs if (sentences := exposure(workspace, run.name))}
+        for note in [*notes, *(sentence for sentences in exposed.values() for sentence in sentences)]:
+            context.note(note)
+        update_cards(scope.lineage, list(exposed))
+
+
+def build_nodes(scope: Scope) -> Iterator[Node]:
+    if scope.runs:
+        yield CheckNode(scope, CHECK, [DATA])

@@ -1,0 +1,228 @@
+"""The nodes of a training run: the search for LongRoPE factors if it needs one, the training, and the export."""
+
+from collections.abc import Iterator
+from itertools import islice, zip_longest
+
+import numpy as np
+
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_rows
+from data_prep.loader.data_loader import DataLoader
+from megatron_ext.checkpoint.generation_config import framed_by
+from megatron_ext.checkpoint.identify import Checkpoint
+from megatron_ext.checkpoint.record import find_damage
+from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
+from megatron_ext.job_specs import CosineJob, SearchJob, TrainJob
+from midtrain.console import activity, echo
+from midtrain.graph.names import CHECK, checkpoints_of, export_of, ready_to_load
+from midtrain.graph.node import Description, Node, Resources, RunContext
+from midtrain.graph.run_node import RunNode, nothing_held_out
+from midtrain.graph.scope import Scope
+from midtrain.graph.training_checks import check_settings, check_shards, checked_epochs, notes_on_settings
+from midtrain.graph.training_plan import TrainingPlan
+from midtrain.workdir.changes import check_or_amend, is_finished
+from midtrain.workdir.exposure import skip_matches
+from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.rope_factors import find_factors, search_key
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import digest, read_json, remove_folder, write_json
+from recipes.expand.runs import CheckpointRef, TrainRun
+from recipes.schema.experiments import Sft
+
+SEQUENCES_SCANNED = 512
+"""How many of a run's first sequences the LongRoPE search chooses its samples from."""
+
+
+def training_resources(run: TrainRun) -> Resources:
+    return Resources(run.settings, run.settings.batch_sequences, run.stage)
+
+
+def parent_needs(scope: Scope, run: TrainRun) -> list[str]:
+    needs = ready_to_load(scope, run.parent)
+    if run.starts_from_export and run.parent.name in scope.lineage.runs:
+        needs.append(export_of(run.parent.name))
+    return needs
+
+
+def first_draws(loader: DataLoader, run: TrainRun, count: int) -> list[tuple[str, int]]:
+    """The run's first `count` sequences, each as its source and its index there."""
+    draws = (draw for step in range(1, run.last_step + 1) for draw in loader.draws(step))
+    return list(islice(draws, count))
+
+
+def longest_document(row: PackedBatch) -> int:
+    """The length of the longest document in a sequence. A document's last token has no label."""
+    return int(np.diff(np.flatnonzero(row.labels == IGNORE_INDEX), prepend=-1).max())
+
+
+class SearchNode(RunNode[TrainRun]):
+    """Searches for a stage's LongRoPE factors. It is named after the stage, whose seeds all take the same factors."""
+
+    def __init__(self, scope: Scope, run: TrainRun) -> None:
+        super().__init__(scope, "search", run, parent_needs(scope, run), resources=training_resources(run))
+        self.name = f"search-{run.stage}"
+        self.job = self.name
+
+    def is_done(self) -> bool:
+        return super().is_done() or find_factors(self.workspace, self.spec) is not None
+
+    def progress(self) -> int:
+        trials = self.scope.layout.longrope_trials(self.spec.name, "*")
+        return sum(path.stat().st_size for path in trials.parent.glob(trials.name))
+
+    def run(self, context: RunContext) -> None:
+        """Writes the run's `longrope.json`: a copy of another seed's if there is one, or else a search's result."""
+        run = self.spec
+        rope = run.settings.rope
+        assert rope
+        (parent,), record = self.begin()
+        if path := find_factors(self.workspace, run):
+            result = read_json(path)
+        else:
+            trials = self.scope.layout.longrope_trials(run.name, digest(record["ancestors"]))
+            job = SearchJob(parent, rope, run.settings.for_scoring(), self._samples(rope.search.samples), trials)
+            with activity(f"{run.name}: searching for LongRoPE factors") as reporter:
+                result = context.ranks.run(job, reporter) | {"key": search_key(run)}
+            losses = f"from YaRN's {result['yarn_loss']:.4f} to {result['loss']:.4f}"
+            echo(f"{run.name}: the search lowered the loss {losses}.")
+        write_json(self.scope.layout.longrope_factors(run.name), result)
+        self.scope.reload()
+
+    def _samples(self, count: int) -> list[PackedBatch]:
+        """Of the run's own first sequences, and never of held-out text, those with the longest documents."""
+        lineage = self.scope.lineage
+        original_length = lineage.architecture(self.spec.name).original_length
+        loader = DataLoader(lineage.feed_plan(self.spec))
+        draws = first_draws(loader, self.spec, SEQUENCES_SCANNED)
+        lengths = {draw: longest_document(loader.row(*draw)) for draw in draws}
+        long_draws = [draw for draw in draws if lengths[draw] > original_length]
+        if not long_draws:
+            raise MidtrainError(
+                f"stages.{self.spec.stage}: rope: the search needs documents longer than {original_length:,} tokens, "
+                f"and the stage's first {len(draws)} sequences hold none. Add a long source from the start, or give "
+                "long_factor."
+            )
+        return [loader.row(*draw) for draw in sorted(long_draws, key=lambda draw: -lengths[draw])[:count]]
+
+
+class TrainNode(RunNode[TrainRun]):
+    """Trains a run from its parent, or from its newest checkpoint, up to its last step."""
+
+    def __init__(self, scope: Scope, run: TrainRun) -> None:
+        needs = parent_needs(scope, run)
+        self.search = SearchNode(scope, run) if run.settings.rope and run.settings.rope.needs_search else None
+        if self.search:
+            needs.append(self.search.name)
+        resources = training_resources(run)
+        super().__init__(scope, "train", run, needs, provides=[checkpoints_of(run.name)], resources=resources)
+
+    def is_done(self) -> bool:
+        return super().is_done() or self.spec.last_step in saved_steps(self.folder)
+
+    def progress(self) -> list[int]:
+        return saved_steps(self.folder)
+
+    def check(self) -> list[str]:
+        check_settings(self.scope.lineage, self.spec)
+        self.check_origins()
+        return list(notes_on_settings(self.scope.lineage, self.spec))
+
+    def check_data(self) -> None:
+        if self.spec.sft and not self._held_out_anchors(self.spec.sft):
+            raise nothing_held_out(self.spec)
+
+    def check_start(self, lineage: Lineage) -> None:
+        if not is_finished(self.workspace, self.spec):
+            check_shards(lineage, self.spec)
+            checked_epochs(lineage, self.spec, lineage.feed_plan(self.spec))
+
+    def describe(self) -> Description:
+        return TrainingPlan(self.scope, self.spec).describe(self.plan_entry())
+
+    def run(self, context: RunContext) -> None:
+        run = self.spec
+        if self.search:
+            # The stage's search may have run in another seed's folder.
+            self.search.run(context)
+        lineage = self.scope.lineage
+        (parent,), record = self.begin()
+        skip_matches(lineage, run)
+        if run.sft and not saved_steps(self.folder):
+            self._measure_gradient_cosine(context, run.sft, parent)
+        tokenizer_folder = self.workspace.tokenizer_folder
+        job = TrainJob(
+            name=run.name,
+            folder=self.folder,
+            parent=parent,
+            architecture=framed_by(lineage.architecture(run.name), tokenizer_folder),
+            keep_moments=lineage.keeps_moments(run),
+            feed=lineage.feed_plan(run),
+            needed_steps=frozenset(self.workspace.runs.checkpoints_needed(run.name)),
+            tokenizer=tokenizer_folder,
+            record=record,
+        )
+        with activity(run.name) as reporter, context.ranks.stopping_gently(echo):
+            context.ranks.run(job, reporter)
+        if metrics := last_metrics(self.folder):
+            echo(f"{run.name}: trained {metrics['step']:,} steps, to a loss of {metrics['loss']:.3f}.")
+
+    def _held_out_anchors(self, sft: Sft) -> list[str]:
+        """The SFT probe's anchor sources that have held-out text."""
+        return [name for name in sft.anchor_sources(self.scope.recipe) if name in self.scope.scores.suite.held_out]
+
+    def _measure_gradient_cosine(self, context: RunContext, sft: Sft, parent: Checkpoint) -> None:
+        """Writes the cosine between the parent's gradients on the probe's first sequences and on the anchor's text."""
+        run = self.spec
+        loader = DataLoader(self.scope.lineage.feed_plan(run))
+        target_rows = [loader.row(*draw) for draw in first_draws(loader, run, sft.gradient_sequences)]
+        anchor_texts = [self.scope.scores.suite.held_out[name].texts for name in self._held_out_anchors(sft)]
+        rows_by_source = [scoring_rows(texts.documents, texts.prompts, run.settings.seq_len) for texts in anchor_texts]
+        interleaved = [row for rows in zip_longest(*rows_by_source) for row in rows if row]
+        job = CosineJob(parent, run.settings.execution(), target_rows, interleaved[: sft.gradient_sequences])
+        with activity(f"{run.name}: comparing gradients") as reporter:
+            write_json(self.scope.layout.gradient_cosine(run.name), context.ranks.run(job, reporter))
+
+
+class ExportNode(RunNode[TrainRun]):
+    """Writes a trained run's Hugging Face folder, and deletes the checkpoints of an arm that nothing needs."""
+
+    def __init__(self, scope: Scope, training: TrainNode) -> None:
+        run = training.spec
+        needs = [CHECK, training.name]
+        super().__init__(
+            scope, "export", run, needs, provides=[export_of(run.name)], resources=Resources(stage=run.stage)
+        )
+        self.training = training
+
+    def run(self, context: RunContext) -> None:
+        # Imported here, since they import torch, which commands that only read do without.
+        from megatron_ext.checkpoint.export import export
+        from megatron_ext.checkpoint.reader import open_weights
+
+        run = self.spec
+        check_or_amend(self.scope.lineage, run, amend=False)
+        final_checkpoint = checkpoint_path(self.folder, run.last_step)
+        if damage := find_damage(final_checkpoint):
+            if not context.pool:
+                set_aside(final_checkpoint)
+                raise MidtrainError(f"The last checkpoint of '{run.name}' is damaged: {damage} Run again to redo it.")
+            # The trainer sets it aside, and goes on from the checkpoint before.
+            self.training.run(context)
+        with activity(f"{run.name}: exporting"):
+            checkpoint = self.scope.lineage.checkpoint(CheckpointRef(run.name))
+            reader = open_weights(checkpoint)
+            self.add_generation_config(reader)
+            record = self.checkpoint_record(checkpoint.record["ancestors"])
+            export(reader, self.scope.layout.export(run.name), run.precision, self.workspace.tokenizer_folder, record)
+        if not self.workspace.runs.keeps_checkpoints(run):
+            remove_folder(final_checkpoint.parent)
+
+
+def build_nodes(scope: Scope) -> Iterator[Node]:
+    searched_stages = set()
+    for run in scope.runs_of(TrainRun):
+        training = TrainNode(scope, run)
+        if training.search and run.stage not in searched_stages:
+            searched_stages.add(run.stage)
+            yield training.search
+        yield training
+        yield ExportNode(scope, training)

@@ -1,0 +1,87 @@
+"""What a recipe will do, as far as can be known now. It works before the base or the data is here."""
+
+from functools import partial
+
+from data_prep.parts.source_parts import inputs_of
+from evals.suite import plan_remarks
+from midtrain.graph import preflight
+from midtrain.graph.build import build_graph
+from midtrain.graph.scope import Scope
+from midtrain.views.plan_table import Plan
+from midtrain.workdir.changes import changed_settings
+from midtrain.workdir.offline import absence, stand_in_for_bases
+from midtrain.workdir.staleness import older_document_note
+from midtrain.workdir.workspace import Workspace
+from midtrain_common.errors import MidtrainError
+from recipes.loading.loader import uses_slurm
+
+
+class Planner:
+    """Makes the checks that `run` would, and gathers the nodes' descriptions. What is absent becomes a remark."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.scope = Scope(workspace, workspace.runs.needed_for([]), offline=True)
+        self.remarks: list[str] = []
+        self.has_base = False
+        """After `make`: whether every base, or its `shape`, is here."""
+
+    def make(self) -> Plan:
+        scope = self.scope
+        workspace = self.workspace
+        if scope.runs:
+            self.has_base, self.remarks = stand_in_for_bases(workspace)
+        scope.has_architectures = self.has_base
+        graph = build_graph(scope)
+        if self.has_base:
+            self.remarks += preflight.check_recipe(scope, graph)
+            self._remark_on_changed_settings()
+        if uses_slurm(scope.recipe):
+            for node in graph:
+                if node.resources.stage:
+                    node.resources.check_ranks(scope.slurm(node.resources.stage).ranks)
+        self._remark_on_unprepared_sources()
+        descriptions = [description for node in graph if (description := node.describe())]
+        self.remarks += [note for description in descriptions for note in description.notes]
+        prepared = sorted(scope.readable_sources)
+        if self.has_base and not workspace.stand_ins and len(prepared) == len(scope.recipe.sources):
+            preflight.check_data(graph)
+        self.remarks += plan_remarks(scope.recipe)
+        self.remarks += [note for name in prepared if (note := older_document_note(workspace, name))]
+        if not scope.runs:
+            self.remarks.append("The recipe has no stages.")
+        return Plan(
+            workdir=str(workspace.root),
+            steps=[description.entry for description in descriptions],
+            shard_bytes=sum(path.stat().st_size for name in prepared for path in workspace.shards(name).iterdir()),
+            remarks=list(dict.fromkeys(self.remarks)),
+        )
+
+    def _remark_on_changed_settings(self) -> None:
+        for run in self.scope.runs:
+            if changes := changed_settings(self.scope.lineage, run):
+                listed = "; ".join(changes)
+                self.remarks.append(f"'{run.name}' ran with other settings, so `run` needs --restart: {listed}.")
+
+    def _remark_on_unprepared_sources(self) -> None:
+        """Says why each source has no shards. Sources with the same cause share a remark."""
+        unprepared = [name for name in self.scope.recipe.sources if name not in self.scope.readable_sources]
+        sources_by_cause: dict[str, list[str]] = {}
+        for name in unprepared:
+            try:
+                build = self.workspace.build(name)
+            except MidtrainError as error:
+                # The tokenizer or a benchmark is at fault, and the error names it.
+                self.remarks.append(str(error))
+                continue
+            try:
+                if sources_by_cause and absence(partial(inputs_of, build.source)):
+                    # Each such error would name another pattern, and a recipe may have dozens.
+                    sources_by_cause.setdefault("no file matches.", []).append(name)
+                else:
+                    self.workspace.shards_of(build)
+            except MidtrainError as error:
+                sources_by_cause.setdefault(str(error), []).append(name)
+        self.remarks += [f"sources.{', '.join(names)}: {cause}" for cause, names in sources_by_cause.items()]
+        if unprepared:
+            self.remarks.append("Epochs are checked once the data is prepared.")

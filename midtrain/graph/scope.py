@@ -1,0 +1,51 @@
+"""`Scope`: what a graph is built for, and the read-only views of the workdir that its nodes share."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, cached_property, partial
+
+from midtrain.scoring.store import ScoreStore
+from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.workspace import Workspace
+from midtrain_common.errors import MidtrainError
+from recipes.expand.runs import Run
+from recipes.loading.loader import slurm_settings
+
+
+class Scope:
+    """One command's request: a workspace, the runs that are wanted of it, and the options that change the work."""
+
+    def __init__(self, workspace: Workspace, runs: Sequence[Run], amend: bool = False, offline: bool = False) -> None:
+        self.workspace = workspace
+        self.recipe = workspace.recipe
+        self.layout = workspace.layout
+        self.runs = list(runs)
+        """The runs to make, with all of their ancestors. With none, the graph only prepares the data."""
+        self.amend = amend
+        """Whether a started run takes a changed mix for its remaining steps."""
+        self.offline = offline
+        """Whether inputs may be absent without that being an error, as in commands that only check or show."""
+        self.has_architectures = True
+        """False if a base is absent and has no `shape`, which only an offline command tolerates."""
+        self.slurm = cache(partial(slurm_settings, workspace.recipe))
+        """Returns the Slurm settings of a stage, or with None those of the recipe."""
+        self.reload()
+
+    def reload(self) -> None:
+        """Drops cached answers. A node calls it after changing the tokenizer, a mix or LongRoPE factors."""
+        self.lineage = Lineage(self.workspace)
+        self.scores = ScoreStore(self.lineage)
+
+    @cached_property
+    def readable_sources(self) -> set[str]:
+        """The sources whose shards can be read, as of the first time that this is asked."""
+        readable = set()
+        for name in self.recipe.sources:
+            with suppress(MidtrainError):
+                self.workspace.shards(name)
+                readable.add(name)
+        return readable
+
+    def runs_of[Kind: Run](self, kind: type[Kind]) -> list[Kind]:
+        """The wanted runs of one kind."""
+        return [run for run in self.runs if isinstance(run, kind)]

@@ -1,0 +1,130 @@
+"""What `plan` says about a training run: its schedule, what it reads of each source, and its cost."""
+
+from typing import NotRequired, TypedDict
+
+from data_prep.loader.context_use import context_use
+from data_prep.loader.data_loader import DataLoader
+from data_prep.loader.mixture import Mixture
+from midtrain.graph.estimates import training_cost
+from midtrain.graph.node import Description
+from midtrain.graph.scope import Scope
+from midtrain.graph.training_checks import checked_epochs
+from midtrain.workdir.exposure import exposure
+from midtrain.workdir.stage_record import mix_as_json, read_stage_record
+from midtrain_common.files import Json
+from recipes.expand.runs import TrainRun
+
+
+class SourcePlan(TypedDict):
+    """What a run will read of one source, or before the data is prepared of one source or bucket."""
+
+    sequences: int
+    tokens: int
+    """Positions in those sequences, padding included."""
+    epochs: float | None
+    """Counting the run's ancestors too. None until the data is prepared."""
+    padding: NotRequired[float]
+    """The share of `tokens` that is padding."""
+
+
+class TrainingPlan:
+    """Describes one training run, as far as the bases and the data that are at hand allow."""
+
+    def __init__(self, scope: Scope, run: TrainRun) -> None:
+        self.scope = scope
+        self.workspace = scope.workspace
+        self.lineage = scope.lineage
+        self.run = run
+        self.settings = run.settings
+        self.notes: list[str] = []
+
+    def describe(self, common_entry: Json) -> Description:
+        settings = self.settings
+        has_data = self._has_data()
+        sources = self._sources() if has_data else self._shares()
+        entry = common_entry | {
+            "seed": self.run.seed,
+            "steps": settings.steps,
+            "tokens": self.run.tokens,
+            "seq_len": settings.seq_len,
+            "batch_tokens": settings.batch_tokens,
+            "lr": {"decay": settings.lr.decay, **settings.schedule.model_dump(exclude={"cosine", "steps"})},
+            "mix": mix_as_json(settings.mix),
+            "sources": sources,
+            "roles": self._roles(sources),
+        }
+        if self.scope.has_architectures:
+            entry["optimizer_state"] = "keep" if self.lineage.keeps_moments(self.run) else "fresh"
+            original_length = self.workspace.base.architecture.original_length
+            if has_data and settings.seq_len > original_length:
+                entry["context"] = self._context_use(original_length)
+            runs = self.workspace.runs
+            kept = len(runs.checkpoints_needed(self.run.name)) if runs.keeps_checkpoints(self.run) else None
+            architecture = self.lineage.architecture(self.run.name)
+            entry["estimate"] = training_cost(architecture, settings, self.scope.slurm(self.run.stage), kept)
+        return Description(entry, self.notes)
+
+    def _has_data(self) -> bool:
+        """Whether the sources of the run and of all its ancestors are prepared."""
+        runs = self.workspace.runs
+        trained = [runs.training[run.name] for run in runs.needed_for([self.run.name]) if run.name in runs.training]
+        needed = {name for run in trained for name in self.scope.recipe.sources_in(run.settings)}
+        return needed <= self.scope.readable_sources
+
+    def _shares(self) -> dict[str, SourcePlan]:
+        """What the mix alone says, by source or bucket."""
+        sequences = self.settings.steps * self.settings.batch_sequences
+        counts = Mixture({0: self.settings.mix}, sequences).counts(sequences)
+        return {
+            name: SourcePlan(sequences=count, tokens=count * self.settings.seq_len, epochs=None)
+            for name, count in counts.items()
+        }
+
+    def _sources(self) -> dict[str, SourcePlan]:
+        """What the data loader will read, by source."""
+        run = self.run
+        self.notes += exposure(self.workspace, run.name)
+        config = self.lineage.feed_plan(run)
+        record = read_stage_record(self.workspace, run.name)
+        is_rewritten = record and record.written_mix != mix_as_json(self.settings.mix)
+        if record and is_rewritten and record.mix != self.lineage.recipe_mix(run):
+            self.notes.append(f"'{run.name}' was started with another mix. This plan shows the recipe's, from step 1.")
+            config = self.lineage.recipe_loader_config(run)
+        epochs = checked_epochs(self.lineage, run, config)
+        loader = DataLoader(config)
+        sources = {}
+        for name, count in loader.counts(run.last_step).items():
+            sampler = loader.readings[name]
+            positions = count * self.settings.seq_len
+            text_tokens = sampler.progress(count).tokens - sampler.before.tokens
+            padding = 1 - text_tokens / positions if positions else 0.0
+            sources[name] = SourcePlan(sequences=count, tokens=positions, epochs=epochs[name], padding=padding)
+            if not count:
+                self.notes.append(f"'{run.name}' is too short for the weight of '{name}', and reads none of it.")
+        return sources
+
+    def _roles(self, sources: dict[str, SourcePlan]) -> dict[str, float]:
+        """The share of tokens in each role. Before the data is prepared, a bucket's is spread evenly over it."""
+        recipe = self.scope.recipe
+        total = sum(source["tokens"] for source in sources.values())
+        shares = dict.fromkeys(("anchor", "capability", "format"), 0.0)
+        for name, source in sources.items():
+            members = recipe.buckets.get(name, [name])
+            for member in members:
+                if member in recipe.sources:
+                    shares[recipe.sources[member].role_as(member)] += source["tokens"] / total / len(members)
+        if not (shares["anchor"] or self.run.is_arm or self.run.sft):
+            self.notes.append(
+                f"'{self.run.stage}' has no anchor, so nothing guards against forgetting. Mark one with `role: anchor`."
+            )
+        return shares
+
+    def _context_use(self, original_length: int) -> Json:
+        """How much of a long-context run's text lies beyond the base's original length."""
+        use = dict(context_use(DataLoader(self.lineage.feed_plan(self.run)), original_length))
+        if use["in_long_documents"] < 0.5:
+            self.notes.append(
+                f"'{self.run.name}' is mostly short texts joined: only {use['in_long_documents']:.0%} of its text is "
+                f"in documents longer than the original {original_length:,} tokens."
+            )
+        return use

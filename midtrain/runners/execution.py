@@ -1,0 +1,55 @@
+"""Running nodes one after another in this process, which both a local run and a Slurm job do."""
+
+import math
+from collections.abc import Iterable
+
+from midtrain.graph.build import Graph
+from midtrain.graph.node import HeldBack, Node, RunContext
+from midtrain_common.errors import MidtrainError
+
+
+class Execution:
+    """Runs the nodes that it is given, each at most once, and skips those that are done or held back.
+
+    Any error but `HeldBack` ends it at once.
+    """
+
+    def __init__(self, graph: Graph, context: RunContext) -> None:
+        self.graph = graph
+        self.context = context
+        self.has_worked = False
+        """Whether any node has had more to do than bookkeeping."""
+        self._seen: set[str] = set()
+        self._blocked: set[str] = set()
+        self._reasons: list[str] = []
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        """`nodes` are in the graph's order. A need that is not among them is taken to be done."""
+        for node in nodes:
+            if node.name in self._seen:
+                continue
+            self._seen.add(node.name)
+            if any(need.name in self._blocked for need in self.graph.needs_of(node)):
+                self._blocked.add(node.name)
+                continue
+            try:
+                self._run_if_missing(node)
+            except HeldBack as reason:
+                self._blocked.add(node.name)
+                self._reasons.append(str(reason))
+
+    def _run_if_missing(self, node: Node) -> None:
+        if node.is_done():
+            return
+        context = self.context
+        claim = f"{node.claim}-{context.share}" if context.num_shares > 1 else node.claim
+        timeout = math.inf if node.IS_CLOSING else context.claim_timeout
+        with self.graph.scope.workspace.claim(claim, timeout):
+            # Two allocations may need the same node. One runs it, and the other finds it done after waiting.
+            if not node.is_done():
+                self.has_worked |= not node.is_light()
+                node.run(context)
+
+    def raise_if_held_back(self) -> None:
+        if self._reasons:
+            raise MidtrainError("\n".join(self._reasons))

@@ -1,0 +1,81 @@
+"""The local runner: it executes a graph in this process. Like make, it does what is missing and nothing twice."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from megatron_ext.launch.local import WorkerPool, gpu_count
+from midtrain.console import echo
+from midtrain.graph import preflight
+from midtrain.graph.build import Graph, build_graph
+from midtrain.graph.names import CHECK
+from midtrain.graph.node import RunContext
+from midtrain.graph.scope import Scope
+from midtrain.runners.execution import Execution
+from midtrain.runners.workers import DataWorkers
+from midtrain.views.decision_table import show_decisions
+from midtrain.views.loss_table import show_losses
+from midtrain.workdir.changes import restarting
+from midtrain.workdir.workspace import Workspace
+from midtrain_common.errors import MidtrainError
+from midtrain_common.processes import cpu_count
+
+
+def open_pool(graph: Graph, rank_count: int | None) -> WorkerPool:
+    """The ranks for a graph, not started yet. By default there is one for each GPU, or the fewest that fit."""
+    model_ranks = [node.resources.runtime.parallel.ranks for node in graph if node.resources.runtime]
+    count = rank_count or gpu_count() or max(model_ranks, default=1)
+    if 0 < gpu_count() < count:
+        raise MidtrainError(f"--procs is {count}, and this machine has {gpu_count()} GPUs.")
+    return WorkerPool(count)
+
+
+def run_graph(graph: Graph, pool: WorkerPool, restart: Sequence[str] = ()) -> None:
+    """Runs all that is missing of a graph, and shows the results. The caller holds the workdir's lock."""
+    workspace = graph.scope.workspace
+    workers = DataWorkers(cpu_count())
+    execution = Execution(graph, RunContext(graph.nodes, pool, workers.map_for))
+    with closing(workers):
+        # Until every check has passed, a restart can still be undone.
+        with restarting(workspace, restart):
+            preflight.check_recipe(graph.scope, graph)
+            preflight.check_local_ranks(graph, pool.count)
+            execution.run(graph.up_to(CHECK))
+        # Training needs their memory. A later node that has data tasks starts them again.
+        workers.close()
+        execution.run(graph)
+    if not execution.has_worked:
+        echo("Nothing to do: every step is done.")
+    show_losses(workspace)
+    show_decisions(workspace)
+    echo(f"\nThe report is {workspace.layout.report}")
+    execution.raise_if_held_back()
+
+
+def run_recipe(
+    workspace: Workspace, stages: Sequence[str], rank_count: int | None, restart: Sequence[str], amend: bool
+) -> None:
+    """`midtrain run`: makes the named stages and all that they need, or every stage if none is named."""
+    runs = workspace.runs.needed_for(stages)
+    if not runs:
+        raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards.")
+    graph = build_graph(Scope(workspace, runs, amend))
+    with closing(open_pool(graph, rank_count)) as pool, workspace.locked():
+        run_graph(graph, pool, restart)
+
+
+def prepare_sources(workspace: Workspace, processes: int | None) -> None:
+    """`midtrain prepare`: runs the nodes that need no model."""
+    graph = build_graph(Scope(workspace, runs=[]))
+    with workspace.locked(), closing(DataWorkers(processes or cpu_count())) as workers:
+        execution = Execution(graph, RunContext(graph.nodes, data_map=workers.map_for))
+        execution.run(node for node in graph if not node.IS_CLOSING)
+    if not execution.has_worked:
+        echo("Nothing to do: every source is prepared.")
+    execution.raise_if_held_back()
+
+
+def run_closing_nodes(graph: Graph) -> Path:
+    """Makes the decisions that the stored scores allow, and then writes the report. Returns the report's path."""
+    Execution(graph, RunContext(graph.nodes)).run(graph.closing_nodes)
+    return graph.scope.layout.report

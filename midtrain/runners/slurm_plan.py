@@ -1,0 +1,97 @@
+"""The Slurm runner's first half: it turns the missing nodes of a graph into jobs, each after the jobs that it needs."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+
+from midtrain.graph.build import Graph
+from midtrain.graph.node import Node
+from recipes.schema.slurm import Slurm
+from slurm.job import Job
+
+
+def allocation_job_name(stage: str) -> str:
+    """The name of the one job in which `slurm/train.sbatch` runs a stage with all that it needs."""
+    return f"run-{stage}"
+
+
+def missing_jobs(
+    graph: Graph, queued: Collection[str], largest_array: int | None, run_here: Callable[[Node], None]
+) -> list[Job]:
+    """The jobs that would finish the graph, besides the `queued` ones. Each comes after those that it waits for.
+
+    A light node that waits for no job gets none: `run_here` is called with it, before any later node is looked at.
+    """
+    nodes_by_job = graph.nodes_by_job()
+    pending: set[str] = set()
+    """The nodes that are left to a job, or that wait for one."""
+    names: dict[str, None] = {}
+    for node in graph:
+        if node.IS_CLOSING:
+            is_missing = node.job in nodes_by_job and not node.is_light()
+        elif not any(need.name in pending for need in graph.needs_of(node)) and node.is_light():
+            run_here(node)
+            is_missing = False
+        elif node.completed_by and graph[node.completed_by].job in queued:
+            # That job was queued with this node's, which has then run or is queued too.
+            is_missing = False
+        else:
+            is_missing = not node.is_done()
+        if is_missing or node.job in queued:
+            pending.add(node.name)
+        if is_missing and node.job and node.job not in queued:
+            names[node.job] = None
+
+    to_come = {*queued, *names}
+    jobs = []
+    for name in names:
+        before = (job for node in nodes_by_job[name] for job in jobs_before(graph, node))
+        after = tuple(dict.fromkeys(job for job in before if job != name and job in to_come))
+        jobs.append(job_for(graph[name], after, largest_array))
+    return in_order(jobs)
+
+
+def jobs_before(graph: Graph, node: Node) -> Iterator[str]:
+    """The jobs of the node's needs. A need that has no job stands for its own needs."""
+    for need in graph.needs_of(node):
+        if need.job:
+            yield need.job
+        else:
+            yield from jobs_before(graph, need)
+
+
+def in_order(jobs: list[Job]) -> list[Job]:
+    """The jobs, each after those that it waits for. A job of several nodes waits for the needs of its last one too."""
+    by_name = {job.name: job for job in jobs}
+    ordered: dict[str, Job] = {}
+
+    def place(job: Job) -> None:
+        for name in job.after:
+            if name in by_name and name not in ordered:
+                place(by_name[name])
+        ordered.setdefault(job.name, job)
+
+    for job in jobs:
+        place(job)
+    return list(ordered.values())
+
+
+def job_for(node: Node, after: tuple[str, ...], largest_array: int | None) -> Job:
+    """The job that is named after a node, with the resources that the node asks for."""
+    resources = node.resources
+    slurm = node.scope.slurm(resources.stage)
+    if resources.runtime:
+        if not resources.stage:
+            slurm = with_fewest_nodes(slurm, resources.runtime.parallel.ranks)
+        resources.check_ranks(slurm.ranks)
+        return Job(node.name, "ranks", slurm, after)
+    array = None
+    if resources.tasks:
+        limit = min(slurm.array_limit, largest_array or slurm.array_limit)
+        array = min(math.ceil(resources.tasks / slurm.cpu.cpus), limit)
+    return Job(node.name, "cpu", slurm, after, array)
+
+
+def with_fewest_nodes(slurm: Slurm, model_ranks: int) -> Slurm:
+    """The settings with the fewest Slurm nodes whose ranks hold whole copies of the model."""
+    ranks = math.lcm(slurm.ranks_per_node, model_ranks)
+    return slurm.model_copy(update={"nodes": ranks // slurm.ranks_per_node})

@@ -1,0 +1,107 @@
+"""Computes the scores that a model lacks, and writes them to the workdir."""
+
+import statistics
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from data_prep.loader.batch import PackedBatch
+from evals.harness.jobs import HarnessJob
+from evals.measures.base import HarnessMeasure, Score, TrainerMeasure, take
+from megatron_ext.checkpoint.identify import Checkpoint, refuse_damaged
+from megatron_ext.job_specs import ScoreJob, SoupSpec
+from megatron_ext.launch.local import WorkerPool, gpu_count
+from midtrain.console import activity
+from midtrain.scoring.store import ScoreStore
+from midtrain_common.errors import error_context
+from recipes.expand.runs import CheckpointRef
+from recipes.schema.training import RuntimeConfig
+
+MULTI_GPU_HARNESS_ARGS = {"parallelize", "tensor_parallel_size", "data_parallel_size"}
+"""With one of these under `lm_eval.args`, a single lm-eval process uses all GPUs."""
+
+
+def scorer(
+    pool: WorkerPool, runtime: RuntimeConfig, label: str, open_model: Callable[[], Checkpoint | SoupSpec]
+) -> Score:
+    """A function that runs a model's forward pass on the ranks. The model is opened only when it is called."""
+
+    def score(rows: list[PackedBatch]) -> list[np.ndarray]:
+        with activity(f"{label}: scoring") as reporter:
+            return pool.run(ScoreJob(open_model(), runtime, rows), reporter)
+
+    return score
+
+
+class Evaluator:
+    """Fills a `ScoreStore`, using the training ranks, lm-eval's processes and outside commands."""
+
+    def __init__(self, scores: ScoreStore, pool: WorkerPool) -> None:
+        self.scores = scores
+        self.pool = pool
+        self.workspace = scores.workspace
+        self.runtime = scores.recipe.train.for_scoring()
+
+    def score_all(self, model: CheckpointRef) -> None:
+        """Computes each of the recipe's measurements that the model lacks."""
+        suite = self.scores.suite
+        results = self.scores.results(model)
+        self.score_on_ranks(model, suite.for_trainer)
+        harness_measures = results.missing(suite.for_harness)
+        export_measures = results.missing(suite.for_export)
+        if not harness_measures and not export_measures:
+            return
+        with self._exported(model) as export, error_context(f"evals, on '{model}'"):
+            if harness_measures:
+                self._run_harness(model, export, harness_measures)
+            for measure in export_measures:
+                with activity(f"{model}: {measure.label}"):
+                    measure.score_export(export, results)
+
+    def score_on_ranks(self, model: CheckpointRef, measures: Iterable[TrainerMeasure]) -> None:
+        """Computes those of these measures that the model lacks. A finished run is scored by its export."""
+        score = scorer(self.pool, self.runtime, str(model), lambda: self.scores.lineage.served(model))
+        self.scores.results(model).score_missing(measures, score)
+
+    def soup_loss(self, label: str, soup: SoupSpec) -> float:
+        """A trial soup's mean held-out loss over the sources. The texts under `evals` play no part in choosing."""
+        score = scorer(self.pool, self.runtime, label, lambda: soup)
+        results = take(list(self.scores.suite.held_out.values()), score)
+        return statistics.fmean(result["loss"] for result in results)
+
+    @contextmanager
+    def _exported(self, model: CheckpointRef) -> Iterator[Path]:
+        """The model's Hugging Face folder. A base or a checkpoint along a run is exported for the time being."""
+        checkpoint = self.scores.lineage.served(model)
+        refuse_damaged(checkpoint)
+        if folder := self.scores.lineage.export_of(model):
+            yield folder
+            return
+        # Imported here, since they import torch, which commands that only read do without.
+        from megatron_ext.checkpoint.export import export
+        from megatron_ext.checkpoint.reader import open_weights
+
+        stage_folder = self.workspace.layout.stage(model.name)
+        stage_folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".export-", stage_folder) as tmp_dir:
+            folder = Path(tmp_dir, "model")
+            with activity(f"{model}: exporting"):
+                export(open_weights(checkpoint), folder, self.runtime.precision, self.workspace.tokenizer_folder, {})
+            yield folder
+
+    def _run_harness(self, model: CheckpointRef, export: Path, measures: list[HarnessMeasure]) -> None:
+        harness = self.scores.recipe.lm_eval
+        tokenizer = self.workspace.tokenizer.file
+        job = HarnessJob(export, self.runtime.precision, tokenizer, harness, measures, self.scores.results(model))
+        if harness.args.keys() & MULTI_GPU_HARNESS_ARGS:
+            processes = 1
+        else:
+            processes = min(gpu_count() or 1, len(self.scores.suite.for_harness))
+        with activity(f"{model}: lm-eval") as reporter:
+            self.workspace.tasks.processes(processes).run(job, reporter)
+        if gpu_count():
+            # Training needs the GPU memory that lm-eval's processes hold.
+            self.workspace.tasks.close()
