@@ -7,9 +7,8 @@ from typing import ClassVar, TypedDict
 from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoaderConfig
 from megatron_ext.checkpoint.identify import Checkpoint
-from megatron_ext.checkpoint.record import AnyRecord
+from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.config.architecture import Architecture
-from midtrain_common.processes import Reporter  # noqa: F401 (TEMP_REPORTER)
 from recipes.schema.rope import Rope
 from recipes.schema.training import RuntimeConfig
 
@@ -34,7 +33,7 @@ class TrainJob:
     """Steps whose checkpoints later stages need. They are saved, and never pruned."""
     tokenizer: Path | None
     """A folder that is copied into each checkpoint."""
-    record: AnyRecord
+    record: CheckpointRecord
     """The lineage that each checkpoint's record starts from."""
 
 

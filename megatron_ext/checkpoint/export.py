@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.export_check import check_export
 from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG, framed_by, generation_config
 from megatron_ext.checkpoint.model_card import model_card
 from megatron_ext.checkpoint.reader import CheckpointReader
-from megatron_ext.checkpoint.record import AnyRecord, describe_files, write_record
+from megatron_ext.checkpoint.record import CheckpointRecord, describe_files, write_record
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, new_folder, read_foreign_json
 
@@ -23,7 +23,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, 
 SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def export(reader: CheckpointReader, folder: Path, precision: str, tokenizer: Path | None, record: AnyRecord) -> None:
+def export(
+    reader: CheckpointReader, folder: Path, precision: str, tokenizer: Path | None, record: CheckpointRecord
+) -> None:
     """Writes the weights, configs, tokenizer, model card and record. `folder` appears only if transformers agrees."""
     dtype = DTYPES[precision]
     architecture = framed_by(reader.architecture, tokenizer)

@@ -10,7 +10,7 @@ from megatron_ext.checkpoint.formats import megatron_index, olmo_core
 from megatron_ext.checkpoint.formats.dcp_index import read_index
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS
 from megatron_ext.checkpoint.generation_config import read_generation_config
-from megatron_ext.checkpoint.record import RECORD, TOKENIZER, AnyRecord, CheckpointRecord, find_damage, read_record
+from megatron_ext.checkpoint.record import RECORD, TOKENIZER, CheckpointRecord, find_damage, read_record
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest, read_foreign_json
@@ -31,7 +31,7 @@ class Checkpoint:
     architecture: Architecture
     has_moments: bool = False
     """Whether Adam's `exp_avg` and `exp_avg_sq` are stored for every parameter."""
-    record: AnyRecord = field(default_factory=lambda: CheckpointRecord())
+    record: CheckpointRecord = field(default_factory=lambda: CheckpointRecord())
     """Its `midtrain.json`. Empty unless midtrain wrote the folder."""
 
     @property

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from megatron_ext.checkpoint.local_paths import without_local_paths
-from megatron_ext.checkpoint.record import AnyRecord, HistoryEntry, SourceRecord
+from megatron_ext.checkpoint.record import CheckpointRecord, HistoryEntry, SourceRecord
 
 
 def plain(text: object) -> str:
@@ -58,7 +58,7 @@ def stage_section(stage: HistoryEntry) -> Iterator[str]:
     yield from exposure(stage)
 
 
-def model_card(record: AnyRecord) -> str:
+def model_card(record: CheckpointRecord) -> str:
     """Returns the Markdown of the card, with the Hugging Face hub's front matter."""
     record = without_local_paths(record)
     history = record.get("history", [])
@@ -88,7 +88,7 @@ def model_card(record: AnyRecord) -> str:
     return "\n".join(lines) + "\n"
 
 
-def provenance(records: Sequence[AnyRecord]) -> AnyRecord:
+def provenance(records: Sequence[CheckpointRecord]) -> CheckpointRecord:
     """Returns the `bases` and `history` of several records together, in order, with each entry once."""
     return {
         "bases": without_repeats(base for record in records for base in record.get("bases", [])),

@@ -48,9 +48,6 @@ class CheckpointReader(ABC):
     def all_rows(self, name: str) -> RowRange:
         return RowRange(name, 0, self.shapes[name][0])
 
-    def whole(self, name: str, kind: StateKind = "param") -> Tensor:  # TEMP_WHOLE
-        return self.read(self.all_rows(name), kind)
-
     def slabs(self, rows: RowRange) -> Iterator[RowRange]:
         """Yields the same rows in slabs, so that memory does not depend on the model's size."""
         rows_per_slab = max(SLAB_ELEMENTS // math.prod(self.shapes[rows.name][1:]), 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, cast
+from typing import NotRequired, TypedDict, cast
 
 from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.config.architecture import Architecture
@@ -103,10 +103,7 @@ class CheckpointRecord(TypedDict, total=False):
     files: FileList
 
 
-AnyRecord = Any  # TEMP_RECORD
-
-
-def lineage_of(record: AnyRecord) -> AnyRecord:
+def lineage_of(record: CheckpointRecord) -> CheckpointRecord:
     """Returns the part of a record that a converted copy of the weights inherits."""
     lineage = cast(CheckpointRecord, {key: value for key, value in record.items() if key in LINEAGE_KEYS})
     if "ingredients" in lineage:
@@ -133,14 +130,14 @@ def describe_model(architecture: Architecture) -> CheckpointRecord:
     return {"config": architecture.exported_config(), "generation_config": architecture.generation}
 
 
-def write_record(folder: Path, record: AnyRecord) -> None:
+def write_record(folder: Path, record: CheckpointRecord) -> None:
     """Writes the record with no local path in it, and with a digest of itself."""
     # The generation settings are left alone, since a stop string may look like a path.
     public = {key: value if key == "generation_config" else without_local_paths(value) for key, value in record.items()}
     write_json(folder / RECORD, {**public, "digest": digest(public)})
 
 
-def read_record(folder: Path) -> AnyRecord:
+def read_record(folder: Path) -> CheckpointRecord:
     """Reads a folder's record, and refuses one that does not match its digest."""
     record = read_json(folder / RECORD)
     if record.pop("digest", None) != digest(record):

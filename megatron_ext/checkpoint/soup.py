@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.formats.megatron_names import RowRange, StateKind
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.model_card import provenance
 from megatron_ext.checkpoint.reader import CheckpointReader, open_weights, round_once
-from megatron_ext.checkpoint.record import AnyRecord, Ingredient
+from megatron_ext.checkpoint.record import CheckpointRecord, Ingredient
 from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain_common.errors import MidtrainError
 
@@ -69,7 +69,7 @@ class Soup(CheckpointReader):
             plain_mean(parts, shares, mean.view(-1))
         return mean
 
-    def record(self, notes: Sequence[AnyRecord]) -> AnyRecord:  # TEMP_NOTES
+    def record(self, notes: Sequence[Ingredient]) -> CheckpointRecord:
         """Returns the soup's record. `notes` holds what else is known of each ingredient: its name, and any losses."""
         ingredients: list[Ingredient] = [
             note | {"identity": checkpoint.identity(), "weight": share / sum(self.shares)}

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from midtrain_common.files import remove_folder
 
@@ -75,7 +75,7 @@ def metric_lines(stage: Path) -> list[str]:
     return path.read_text().split("\n")[:-1] if path.is_file() else []
 
 
-def last_metrics(stage: Path) -> Any:  # TEMP_METRICS
+def last_metrics(stage: Path) -> MetricsRow | None:
     """Returns the metrics of the last logged step, if there is one."""
     lines = metric_lines(stage)
     return json.loads(lines[-1]) if lines else None

@@ -79,18 +79,6 @@ class Architecture(ModelSizes):
                 if key in rope and len(rope[key]) != self.head_dim // 2:
                     raise MidtrainError(f"{key} needs {self.head_dim // 2} numbers, one for each frequency.")
 
-    # TEMP_BEGIN: old names, until their users have adopted the new ones.
-    vocab = property(lambda self: self.vocab_size)
-    hidden = property(lambda self: self.hidden_size)
-    ffn = property(lambda self: self.ffn_hidden_size)
-    heads = property(lambda self: self.num_heads)
-    kv_heads = property(lambda self: self.num_kv_heads)
-    layers = property(lambda self: self.num_layers)
-    window = property(lambda self: self.sliding_window)
-    tied = property(lambda self: self.tied_embeddings)
-    family = property(lambda self: self.spec)
-    # TEMP_END
-
     @property
     def parameters(self) -> int:
         """The number of parameters. A tied matrix counts once."""

@@ -21,9 +21,7 @@ from midtrain_common.processes import (
     Reporter,
     Worker,
     cpu_count,
-    die_with_parent,  # noqa: F401 (TEMP_LAUNCH)
 )
-from midtrain_common.processes import WorkerDied as RankDied  # noqa: F401 (TEMP_LAUNCH)
 
 
 def gpu_count() -> int:
