@@ -15,7 +15,6 @@ from midtrain_common.errors import suggest
 
 BASE = "base"
 """The name by which stages refer to the recipe's `base`."""
-FILE_KEYS = {"file", "words", "block_file"}
 TYPE_NAME = "x-type-name"
 """The keyword in a type's JSON Schema that says what docs/keys.md calls the type, such as `count` or `template`."""
 DESCRIPTIONS_VARIABLE = "MIDTRAIN_FIELD_DESCRIPTIONS"
