@@ -10,7 +10,7 @@ from data_prep.shards import checksums
 from data_prep.shards.dataset import load_arrays
 from data_prep.shards.manifest import DAMAGE, DROPPED, DROPPED_SUMS, MANIFEST, STAMPS, Manifest
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json, read_foreign_json, read_json, update_json, write_json
+from midtrain_common.files import read_foreign_json, read_json, update_json, write_json
 
 BACKUPS = "backups"
 """The folder, beside a source's builds, of what it takes to make each of them again."""
@@ -54,12 +54,6 @@ def readable_manifest(folder: Path) -> Manifest | None:
     with contextlib.suppress(MidtrainError):
         return Manifest.parse(read_json(manifest_backup(folder)), manifest_backup(folder))
     return None
-
-
-# TRANSITION: replaced by `readable_manifest`.
-def recorded_manifest(folder: Path) -> Json:
-    manifest = readable_manifest(folder)
-    return manifest.to_json() if manifest else {}
 
 
 def known_damage(build: Path) -> str | None:

@@ -197,8 +197,6 @@ class SourceBuild:
         """
         return self.done or self._run_passes(self._read_passes, PassRunner(self.folder, map_tasks, share, num_shares))
 
-    do_share = read_share  # TRANSITION
-
     @property
     def _read_passes(self) -> list[ReadPass]:
         return read_passes(self.source, self.parts.inputs)

@@ -1,5 +1,7 @@
-"""The last pass of the search: listing a source's copies and excerpts of held-out documents, and other responses to
-their prompts."""
+"""The last pass of the search: listing a source's copies of held-out documents.
+
+Excerpts count as copies, and so do other responses to a held-out prompt.
+"""
 
 import inspect
 import pickle

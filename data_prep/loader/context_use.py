@@ -22,6 +22,8 @@ class ContextUse(TypedDict):
 
 
 def context_use(loader: DataLoader, window: int) -> Any:  # TRANSITION: ContextUse
+    """Returns how much of the loader's stage is longer than `window`, which is the base's context length."""
+
     def tokens_beyond(lengths: np.ndarray) -> np.ndarray:
         return (lengths - window - 1).clip(min=0)
 

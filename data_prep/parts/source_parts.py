@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from data_prep.parts.part import Part, PretokenizedPart, TextPart, TokenizedPart, has_released_parts
-from data_prep.parts.pipeline import final_pipelines, needs_whole_source, spill_tasks
+from data_prep.parts.pipeline import final_pipelines, spill_tasks
 from data_prep.parts.step_inputs import stated_definition, step_definition, with_workdir
 from data_prep.read import tasks
 from data_prep.read.inputs import InputFile, find_inputs
@@ -46,16 +46,6 @@ def estimate_tasks(source: Source, inputs: Sequence[InputFile]) -> int:
     if source.indexed:
         return max(len(inputs) // 2, 1)
     return tasks.estimate_tasks(inputs)
-
-
-# TRANSITION: replaced by `read_passes` and `estimate_tasks`.
-def passes_and_tasks(source: Source, is_here: bool) -> tuple[int, int]:
-    """How many passes build and scan the source's parts, and about how many tasks each has."""
-    inputs = inputs_of(source) if is_here else []
-    if source.indexed:
-        return 2, max(len(inputs) // 2, 1)
-    passes = bool(tasks.large_files(inputs)) + sum(map(needs_whole_source, source.steps)) + 2
-    return passes, tasks.estimate_tasks(inputs)
 
 
 @dataclass(frozen=True)

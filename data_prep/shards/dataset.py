@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -69,8 +68,8 @@ class TokenizedDataset:
     def __init__(self, folder: Path, files: OpenFiles | None = None) -> None:
         self.folder = folder
         self.files = files or OpenFiles()
-        self.manifest: Any = Manifest.read(folder)  # TRANSITION: no annotation
-        self.tokens: int = self.manifest.train_tokens
+        self.manifest = Manifest.read(folder)
+        self.tokens = self.manifest.train_tokens
         self.shard_starts = [0, *accumulate(self.manifest.train_documents)]
         """The number of each training shard's first document, and then the number of documents."""
         self._shards: dict[int, Shard] = {}

@@ -40,19 +40,6 @@ class ManifestModel(BaseModel):
         """Returns the record as it is stored. Fields at their default are left out, as the first release lacks them."""
         return self.model_dump(exclude_defaults=True)
 
-    # TRANSITION: dict-style reads, until every caller uses attributes.
-    def __getitem__(self, key: str) -> Any:
-        return self.to_json()[key]
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.to_json()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.to_json().get(key, default)
-
-    def items(self) -> Any:
-        return self.to_json().items()
-
 
 class Distribution(ManifestModel):
     """The mean and percentiles of a value over a source's kept documents."""
@@ -66,10 +53,8 @@ class Distribution(ManifestModel):
     p100: int | float
 
 
-class BenchmarkCoverage(BaseModel):
+class BenchmarkCoverage(ManifestModel):
     """How many of a benchmark's items the source was searched for, and how many of them cannot be found."""
-
-    model_config = ConfigDict(frozen=True)
 
     items: int
     too_short: int
