@@ -13,7 +13,7 @@ from data_prep.steps.transforms import private
 from midtrain.workdir import changes
 from midtrain.workdir.stage_record import with_new_keys
 from midtrain_common.errors import MidtrainError
-from recipes.schema import source_steps
+from recipes.schema.text_steps import FlattenChat
 from tests.support.corpus import write_documents
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format-1.tar.xz"
@@ -239,5 +239,5 @@ def test_a_key_whose_default_changes_results_gets_its_earlier_value():
 
 def test_steps_are_defined_as_that_release_defined_them():
     """Its builds are recognized by these."""
-    assert source_steps.FlattenChat().definition() == {"messages": "messages", "system": True}
-    assert source_steps.FlattenChat(keep=["notes"]).definition()["keep"] == ["notes"]
+    assert FlattenChat().definition() == {"messages": "messages", "system": True}
+    assert FlattenChat(keep=["notes"]).definition()["keep"] == ["notes"]

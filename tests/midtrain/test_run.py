@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.reader import open_weights
 from midtrain.cli import open_workspace
 from midtrain_common.errors import MidtrainError
 from tests.support.corpus import EOD, tagged_documents, write_documents, write_word_tokenizer
-from tests.support.models import load, mean_loss
+from tests.support.models import load, mean_loss, read_whole
 
 CHAIN = {
     "anneal": {"seeds": [1, 2]},
@@ -46,14 +46,16 @@ def test_the_whole_chain(project):
     config = json.loads((project.stage("after") / "hf/config.json").read_text())
     assert (config["rope_scaling"]["factor"], config["max_position_embeddings"]) == (2, 64)
 
-    one, two, soup, long = (
+    first, second, soup, long = (
         open_weights(open_checkpoint(project.stage(name) / f"checkpoints/step-{step}"))
         for name, step in [("anneal-seed1", 4), ("anneal-seed2", 4), ("merged", 0), ("long", 2)]
     )
     name = "model.layers.1.self_attn.k_proj.weight"
-    assert not torch.equal(one.whole(name), two.whole(name))
-    assert torch.equal(soup.whole(name), ((one.whole(name).double() + two.whole(name)) / 2).float())
-    assert torch.equal(soup.whole(name, "exp_avg"), one.whole(name, "exp_avg")) and long.adam_step == 6
+    assert not torch.equal(read_whole(first, name), read_whole(second, name))
+    assert torch.equal(
+        read_whole(soup, name), ((read_whole(first, name).double() + read_whole(second, name)) / 2).float()
+    )
+    assert torch.equal(read_whole(soup, name, "exp_avg"), read_whole(first, name, "exp_avg")) and long.adam_step == 6
     assert load_file(project.stage("merged") / "hf/model.safetensors")[name].dtype == torch.bfloat16
 
     before = modified(project.work)
