@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import data_rows, feed_rows, model_rows
+from benchmarks.speed import data_rows, feed_rows, model_rows
 from megatron_ext.launch.local import gpu_count
 
 ON_CPUS = {
@@ -26,12 +26,12 @@ ROWS = ON_CPUS | {"cpu-step": model_rows.cpu_step} | ON_A_GPU
 
 def main(names: list[str]) -> None:
     possible = [*ON_CPUS, *(ON_A_GPU if gpu_count() else ["cpu-step"])]
-    if others := set(names) - set(possible):
-        sys.exit(f"'{min(others)}' is no row that this machine can run. It can run: {', '.join(possible)}.")
+    if unknown := set(names) - set(possible):
+        sys.exit(f"'{min(unknown)}' is no row that this machine can run. It can run: {', '.join(possible)}.")
     for name in names or possible:
         with tempfile.TemporaryDirectory() as scratch:
-            found = ROWS[name](Path(scratch), Path(os.environ.get("MIDTRAIN_DATA", "../shared/data")).absolute())
-        print(json.dumps({name: found}), flush=True)
+            figures = ROWS[name](Path(scratch), Path(os.environ.get("MIDTRAIN_DATA", "../shared/data")).absolute())
+        print(json.dumps({name: figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,13 @@ if __name__ == "__main__":
     axes = figure.subplots()
     for stage, key, label in CURVES:
         results = json.loads((Path(sys.argv[1]) / "stages" / stage / "evals.json").read_text())
-        found = results["capabilities"]["long"]["by_position"]
-        edges, losses = np.array(found["edges"]), np.array(found[key])
+        by_position = results["capabilities"]["long"]["by_position"]
+        edges = np.array(by_position["edges"])
+        losses = np.array(by_position[key])
         axes.plot((edges[1:] + edges[:-1]) / 2, losses, "o--" if key == "cut_loss" else "o-", label=label, markersize=4)
-        beyond, short = losses[edges[:-1] >= OLD_LENGTH].mean(), results["heldout_loss"]["novels"]
-        print(f"{label}: {beyond:.4f} beyond the old length, {short:.4f} at it")
+        long_loss = losses[edges[:-1] >= OLD_LENGTH].mean()
+        short_loss = results["heldout_loss"]["novels"]
+        print(f"{label}: {long_loss:.4f} beyond the old length, {short_loss:.4f} at it")
     axes.axvline(OLD_LENGTH, color="grey", linewidth=1)
     axes.set(xlabel="position in the window, in tokens", ylabel="held-out loss, in nats per token")
     axes.legend()

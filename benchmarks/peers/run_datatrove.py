@@ -24,12 +24,12 @@ def tokenize(reader: JsonlReader, out: Path, tokenizer: str) -> None:
 def dedup(reader: JsonlReader, out: Path) -> None:
     from datatrove.pipeline.dedup import minhash
 
-    config, (signs, buckets, copies) = (
-        minhash.MinhashConfig(),
-        (str(out / name) for name in ("signs", "buckets", "copies")),
-    )
-    run(out, "signatures", [reader, minhash.MinhashDedupSignature(signs, config)])
-    run(out, "buckets", [minhash.MinhashDedupBuckets(signs, buckets, config=config)], config.num_buckets)
+    config = minhash.MinhashConfig()
+    signatures = str(out / "signatures")
+    buckets = str(out / "buckets")
+    copies = str(out / "copies")
+    run(out, "signatures", [reader, minhash.MinhashDedupSignature(signatures, config)])
+    run(out, "buckets", [minhash.MinhashDedupBuckets(signatures, buckets, config=config)], config.num_buckets)
     run(out, "clusters", [minhash.MinhashDedupCluster(buckets, copies, config)])
     run(out, "filter", [reader, minhash.MinhashDedupFilter(copies), JsonlWriter(str(out / "kept"), compression=None)])
 
@@ -37,15 +37,15 @@ def dedup(reader: JsonlReader, out: Path) -> None:
 def decontaminate(reader: JsonlReader, out: Path, *benchmarks: str) -> None:
     from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter, NGramsDecontIndexer
 
-    config, hashes = NGramsDecontConfig(find_query_ngrams=True), set()
+    config = NGramsDecontConfig(find_query_ngrams=True)
+    hashes = set()
     # Its indexer's own run needs lighteval, even for one's own items.
     NGramsDecontIndexer._requires_dependencies = []
     indexer = NGramsDecontIndexer(str(out / "index"), config=config)
-    for path, question, answer in (one.split(",") for one in benchmarks):
+    for path, question, answer in (benchmark.split(",") for benchmark in benchmarks):
         with gzip.open(path, "rt") as lines:
-            hashes.update(
-                one for row in map(json.loads, lines) for one in indexer.compute_hashes(row[answer], row[question])
-            )
+            for row in map(json.loads, lines):
+                hashes.update(indexer.compute_hashes(row[answer], row[question]))
     (out / "index").mkdir(parents=True, exist_ok=True)
     np.array(list(hashes), config.hash_config.np_descr).tofile(out / "index" / "items.index.hashes")
     run(

@@ -4,13 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
-from benchmarks import process
 from benchmarks.memory import write_ingredients
 from benchmarks.models import OLMO2_1B
+from benchmarks.speed import process
 
 
 def step(*arguments: object) -> dict:
-    """Returns the result of `benchmarks.training_step` with these arguments, run in a process of its own."""
+    """Returns the result of `benchmarks.speed.training_step` with these arguments, run in a process of its own."""
     return process.printed("training_step", *arguments, "--profile")
 
 

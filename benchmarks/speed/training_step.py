@@ -1,8 +1,9 @@
 """Times training steps of midtrain or of a plain transformers loop, on one device, and prints the result as JSON.
 
-python -m benchmarks.training_step midtrain|transformers MODEL SEQ_LEN MICRO_BATCH BATCH_SEQUENCES DOCUMENTS [--profile]
+python -m benchmarks.speed.training_step SIDE MODEL SEQ_LEN MICRO_BATCH BATCH_SEQUENCES DOCUMENTS [--profile]
 
-MODEL is a key of `benchmarks.models.SHAPES`, and DOCUMENTS is `whole` or `longmino`.
+SIDE is `midtrain` or `transformers`, MODEL is a key of `benchmarks.models.SHAPES`, and
+DOCUMENTS is `whole` or `longmino`.
 """
 
 import json

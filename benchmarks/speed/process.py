@@ -1,4 +1,4 @@
-"""Running one side of a row, and what it cost."""
+"""Runs one side of a benchmark row in a process of its own, and measures its time and memory."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-PEERS = Path(__file__).parents[1] / ".peers" / "bin"
+PEERS = Path(__file__).parents[2] / ".peers" / "bin"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 # In a small process of its own, since a child's peak memory starts from its parent's size.
 WATCHER = """
@@ -22,23 +22,27 @@ sys.exit(status)
 
 
 def run(*command: object, one_thread: bool = False) -> dict:
-    """CPU time is of the command and all its children, imports included. The peak is of its largest process."""
+    """Runs a command, and returns its `cpu_seconds`, `peak_mb`, wall-clock `seconds` and standard `output`.
+
+    CPU time is of the command and all its children, imports included. The peak is of its largest process.
+    """
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
     with tempfile.NamedTemporaryFile("r") as usage:
         start = time.perf_counter()
-        done = subprocess.run(
+        completed = subprocess.run(
             [sys.executable, "-S", "-c", WATCHER, usage.name, *map(str, command)],
             env=environment | (ONE_THREAD if one_thread else {}),
             capture_output=True,
             text=True,
             timeout=3600,
         )
-        if done.returncode:
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}")
-        return json.load(usage) | {"seconds": time.perf_counter() - start, "output": done.stdout}
+        if completed.returncode:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{completed.stderr[-3000:]}")
+        return json.load(usage) | {"seconds": time.perf_counter() - start, "output": completed.stdout}
 
 
 def cost(*command: object, one_thread: bool = False) -> dict:
+    """The figures of `run`, without the output."""
     return {key: value for key, value in run(*command, one_thread=one_thread).items() if key != "output"}
 
 
@@ -48,5 +52,5 @@ def midtrain(*arguments: object, one_thread: bool = False) -> dict:
 
 def printed(module: str, *arguments: object, one_thread: bool = False) -> dict:
     """The JSON that one of the benchmarks' own modules prints last."""
-    output = run(sys.executable, "-m", f"benchmarks.{module}", *arguments, one_thread=one_thread)["output"]
+    output = run(sys.executable, "-m", f"benchmarks.speed.{module}", *arguments, one_thread=one_thread)["output"]
     return json.loads(output.splitlines()[-1])

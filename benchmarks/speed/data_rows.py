@@ -7,14 +7,14 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import process
-from benchmarks.corpus import real_texts, rounds, write_jsonl
+from benchmarks.speed import process
+from benchmarks.speed.corpus import real_texts, rounds, write_jsonl
 from data_prep.shards.indexed_dataset import beside
 from data_prep.shards.manifest import Manifest
 from midtrain.workdir.hub import fetch
 
 MEGABYTES = 200
-PEER = Path(__file__).parent / "peers" / "run_datatrove.py"
+PEER = Path(__file__).parents[1] / "peers" / "run_datatrove.py"
 PROTECTED = {"gsm8k_test": ("question", "answer"), "humaneval": ("prompt", "canonical_solution")}
 STEPS = ("tokenize", "dedup", "decontaminate")
 

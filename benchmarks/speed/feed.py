@@ -1,6 +1,6 @@
 """One measurement of the data loader or of Megatron's datasets, in a process of its own, for `feed_rows`.
 
-python -m benchmarks.feed {first,last,blend,midtrain,megatron} FOLDER [SEQ_LEN]
+python -m benchmarks.speed.feed {first,last,blend,midtrain,megatron} FOLDER [SEQ_LEN]
 """
 
 import json

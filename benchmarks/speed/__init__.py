@@ -1,0 +1,1 @@
+"""The rows of `python -m benchmarks`, each of which times midtrain beside a peer."""
