@@ -20,6 +20,22 @@ OPTION = re.compile(r"(\$?)(?:\\(?:text|math)[a-z]* ?\{ ?)?\(([A-E])\)(?: ?\\? ?
 """The label that stands before the value of a multiple-choice answer, as in "(C) 12"."""
 MAX_PERMUTED_VALUES = 4
 DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
+RANGE = re.compile(r"[\d.]+ ?- ?[\d.]+")
+TUPLE = re.compile(r"\([^()]*,[^()]*\)")
+BARE_LIST = re.compile(r"(?!\\\{)[^()\[\]=]*,[^()\[\]=]*")
+OPPOSITES = [
+    (re.compile(first), re.compile(second))
+    for first, second in (
+        (
+            r"increase[sd]?|rises?|rose|gain(?:s|ed)?|profits?|surplus",
+            r"decrease[sd]?|falls?|fell|reduction|los(?:s|es|t)|deficit",
+        ),
+        (r"up(?:wards?)?", r"down(?:wards?)?"),
+        (r"left(?:wards?)?", r"right(?:wards?)?"),
+        (r"clockwise", r"(?:counter|anti)clockwise"),
+    )
+]
+"""Words that give a value its direction. Like a unit, one may be left out, but not changed."""
 
 
 def same_answer(given: str, reference: str) -> bool:
@@ -42,7 +58,7 @@ def same_answer(given: str, reference: str) -> bool:
 
 def same_content(given: Answer, reference: Answer) -> bool:
     """Whether two answers have the same qualifiers, and the same values with the same units in some order."""
-    if given.qualifiers != reference.qualifiers:
+    if given.qualifiers != reference.qualifiers or have_opposite_directions(given, reference):
         return False
     if not (given.values and reference.values):
         return letters_of(given) == letters_of(reference) != ""
@@ -55,6 +71,18 @@ def same_content(given: Answer, reference: Answer) -> bool:
     given_units = NO_UNITS.union(*given.units)
     reference_units = NO_UNITS.union(*reference.units)
     return same_quantity(", ".join(given.values), given_units, ", ".join(reference.values), reference_units)
+
+
+def have_opposite_directions(given: Answer, reference: Answer) -> bool:
+    """Whether one answer names only a direction, such as "increase", and the other only its opposite."""
+    for directions in OPPOSITES:
+        named = {
+            tuple(any(map(direction.fullmatch, answer.words)) for direction in directions)
+            for answer in (given, reference)
+        }
+        if named == {(True, False), (False, True)}:
+            return True
+    return False
 
 
 def split_option(answer: str) -> tuple[str | None, str | None]:
@@ -91,8 +119,21 @@ def same_quantity(given: str, given_units: Units, reference: str, reference_unit
 def same_formula(given: str, reference: str) -> bool:
     """Whether two LaTeX formulas without units are equal. What math-verify would misread is settled first."""
     both = (given, reference)
-    if given == reference or (len(given) == 1 and given.lower() == reference.lower()):
+    if given == reference:
         return True
+    # An option's label may have either case, but R and r are two variables.
+    if all(re.fullmatch("[a-jA-J]", formula) for formula in both):
+        return given.lower() == reference.lower()
+    # An order such as BCA, or a sequence of bases, would be read as a product.
+    if all(re.fullmatch("[A-Z]{3,}", formula) for formula in both):
+        return False
+    # The ranges 10-15 and 20-25 would be read as equal differences.
+    if all(map(RANGE.fullmatch, both)):
+        return all(map(same_formula, given.replace(" ", "").split("-"), reference.replace(" ", "").split("-")))
+    # math-verify would let a list in any order equal a point.
+    for point, listed in (both, both[::-1]):
+        if TUPLE.fullmatch(point) and BARE_LIST.fullmatch(listed):
+            return same_formula(point, f"({listed})")
     if not ratios_agree(given, reference):
         return False
     # As sets, the roots 1, 1, 2 would equal 1, 2.

@@ -33,6 +33,7 @@ RETRACTION = re.compile(
     re.IGNORECASE,
 )
 GOES_ON = re.compile(r"(?:[,;+=]|\band|\bor)\Z")
+BREAKS_OFF = re.compile(r"[a-z] (?:to|and|or|the|of|we|is|are|then|so|that|with|by|for|which|because)\Z")
 ENDS_A_LIST = re.compile(r"[.!?。][\s$]|\.\\[\])]|\b(?:so|thus|hence|therefore|then|which|gives)\b", re.IGNORECASE)
 PART_LABEL = re.compile(r"(?:^|\s|\*)(?:\(?[a-h]\)|\([iv]+\)|[Pp]art \w\b)")
 NAME_BEFORE = re.compile(r"(?<![\w\\^+*/-])([a-zA-Z](?:_\w|_\{\w+\})?) *= *\Z")
@@ -95,8 +96,10 @@ def final_answer(text: str, every_box: bool = False) -> str | None:
 
 
 def is_bare(text: str) -> bool:
-    """Whether the text is an answer alone: one line, which is short or holds no sentence."""
-    return "\n" not in text and (len(text) <= LONGEST_BARE_ANSWER or not re.search(r"[a-z]{2} [a-z]{2}", text))
+    """Whether the text is an answer alone: one line, which is short or holds no sentence, and does not break off."""
+    if "\n" in text or BREAKS_OFF.search(text):
+        return False
+    return len(text) <= LONGEST_BARE_ANSWER or not re.search(r"[a-z]{2} [a-z]{2}", text)
 
 
 def marked_answer(text: str, every_box: bool) -> str | None:

@@ -12,6 +12,8 @@ from data_prep.text.normalize import NormalizedText
 LINE_BREAK = re.compile(r"\n(?:(?<![\w,]\n)(?<![\w,]\r\n)|(?![a-z]))")
 """A line break, unless it only wraps a sentence: after a word or a comma, and before a small letter."""
 SIGNS = np.array([ord(sign) for sign in "+-*/^<>=×÷−"], np.uint32)
+NAME_SIGNS = np.array([ord(sign) for sign in "+#"], np.uint32)
+"""After a letter, these make another name, as in C++ and C#."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,20 @@ def split_into_words(texts: Sequence[str]) -> list[Words]:
     ends = normalized.places[first_letters[1:] - 1].astype(np.int64) + 1
     hashes = normalized.hashes(first_letters[:-1], first_letters[1:])
 
-    # A sign in the two characters before a number goes into its hash, so that "12 + 7" differs from "12 - 7".
-    numbers = np.flatnonzero(is_digit[starts])
-    number_texts = np.searchsorted(normalized.text_places, starts[numbers], side="right") - 1
+    # A sign in the two characters before a number or a lone letter goes into its hash, so that "12 + 7" differs from
+    # "12 - 7", and "x + y" from "x - y".
+    is_lone_letter = (ends - starts == 1) & (codes[starts] < 128) & ~is_digit[starts]  # [words]
+    operands = np.flatnonzero(is_digit[starts] | is_lone_letter)
+    operand_texts = np.searchsorted(normalized.text_places, starts[operands], side="right") - 1
     for distance in (1, 2):
-        before = np.maximum(starts[numbers] - distance, normalized.text_places[number_texts])
-        hashes[numbers] += np.where(np.isin(codes[before], SIGNS), codes[before], 0)
+        before = np.maximum(starts[operands] - distance, normalized.text_places[operand_texts])
+        hashes[operands] += np.where(np.isin(codes[before], SIGNS), codes[before], 0)
+    # A line break follows each text but the last, whose own last character then stands in.
+    after = codes[np.minimum(ends[operands], len(codes) - 1)]
+    # "x+y" and "x + y" must stay alike, so a sign that leads to the next word is not counted again.
+    next_starts = np.append(starts[1:], -1)[operands]
+    ends_name = is_lone_letter[operands] & np.isin(after, NAME_SIGNS) & (next_starts != ends[operands] + 1)
+    hashes[operands] += np.where(ends_name, after, 0)
 
     first_words = np.searchsorted(starts, normalized.text_places).tolist()  # [texts + 1]
     result = []

@@ -270,9 +270,22 @@ def imported_modules(tree: ast.AST) -> set[str]:
     }
 
 
+def assert_bare_comparisons(tree: ast.Module) -> None:
+    """Turns each statement such as `f(2) == 4`, whose `assert` was forgotten, into an assertion, in place."""
+    for block in ast.walk(tree):
+        # Under `with` or `try`, a comparison may be there for the error that it raises.
+        if not isinstance(block, ast.Module | ast.For | ast.If | Function):
+            continue
+        for index, statement in enumerate(block.body):
+            match statement:
+                case ast.Expr(ast.Compare(ops=[ast.Eq()]) as comparison):
+                    block.body[index] = ast.copy_location(ast.Assert(comparison, None), statement)
+
+
 def instrument(tests: str) -> InstrumentedTests:
     """Rewrites and compiles the tests. Raises one of UNREADABLE if they do not compile."""
     tree = parse_quietly(tests)
+    assert_bare_comparisons(tree)
     nodes = list(ast.walk(tree))
     imports = imported_modules(tree) - {"solution", "__main__"}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]

@@ -272,3 +272,22 @@ def test_fields_that_describe_or_repeat_a_chat_are_no_loss():
     beside = {"prompt": "Six times  seven?", "answer": 42, "chosen": [QUESTION, ANSWER], "text": rendering}
     beside |= {"source": "quiz", "reasoning": "off", "response_length": 9, "prompt_id": "p1", "num_responses": 3}
     assert flattened([QUESTION, ANSWER], beside) == "Six times seven?\n\nIt is 42."
+
+
+@pytest.mark.parametrize(
+    ("question", "beside"),
+    [
+        ("Six times seven?", {"ground_truth": "42"}),
+        ("Six times seven?", {"target": 42}),
+        ("Six times seven?", {"reward_model": {"ground_truth": "42"}}),
+        ("Which barks? A) cat B) dog", {"correct_answer": "B"}),
+        ("Half of eight?", {"solution": "It is less than 14.", "answer": "4"}),
+    ],
+)
+def test_an_answer_that_no_reply_gives_is_refused(question, beside):
+    with pytest.raises(MidtrainError, match=f"the field '{list(beside)[-1]}' beside the messages"):
+        flattened([{"role": "user", "content": question}], beside)
+
+
+def test_a_label_beside_an_answered_chat_is_no_loss():
+    assert flattened([QUESTION, ANSWER], {"label": "maths", "ground_truth": "42.0"}) == "Six times seven?\n\nIt is 42."

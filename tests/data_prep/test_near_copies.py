@@ -49,6 +49,8 @@ def chat(request):
         (f"{BODY}\n\nBook a flight to Paris.\n\nDone.", f"{BODY}\n\nBook a flight to Rome.\n\nDone."),
         (f"{BODY}\n\ncancel order 12\n\ndone", f"{BODY}\n\ncancel order 21\n\ndone"),
         (f"{BODY}\n\nCompute 12 + 7.", f"{BODY}\n\nCompute 12 - 7."),
+        (f"{BODY}\nWhat is x + y?", f"{BODY}\nWhat is x - y?"),
+        (f"{BODY}\nWrite it in C++.", f"{BODY}\nWrite it in C#."),
         (f"{BODY}\nUser: Book for 3 May 2024.", f"{BODY}\nUser: Book for 9 June 2024."),
         (f"{BODY}\nUser:\nOrder 12", f"{BODY}\nUser:\nOrder 13"),
         (f"{BODY}\nExplain your privacy policy.", f"{BODY}\nExplain your cookie policy."),

@@ -519,3 +519,10 @@ def test_generated_math_is_right():
         left, sign, right, _, result = problem["text"].splitlines()[1].split()[1:]
         assert operations[sign](int(left), int(right)) == int(result) == int(problem["answer"])
         assert {left, right} <= set(problem["question"].replace(".", " ").split())
+
+
+def test_a_git_lfs_pointer_is_not_taken_for_its_text(tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
+    with pytest.raises(MidtrainError, match="git lfs pull"):
+        read(tmp_path, "a.txt", pointer.encode())
+    assert read(tmp_path, "b.txt", f"{pointer}is a pointer.".encode()) == [f"{pointer}is a pointer."]

@@ -35,6 +35,8 @@ def reason(box, code, tests):
         "def check(candidate):\n    assert candidate(1, 2) == 3\ncheck(add)",
         "import sys\nsys.setrecursionlimit(5000)\nif __name__ == '__main__':\n    assert add(1, 2) == 3",
         f"{ZERO}def test_sum(a=1, b=2):\n    assert add(a, b) == 3",
+        f"{ZERO}add(1, 2) == 3",
+        f"def test_a():\n    {ZERO}    add(1, 2) == 3",
         f"{ZERO}def main():\n    assert add(1, 2) == 3",
         "def test_a():\n    assert add(1, 2) == 3\ndef test_a():\n    assert add(0, 0) == 0",
         "async def test_a():\n    assert add(1, 2) == 3",

@@ -29,6 +29,13 @@ ANSWERS = [
     ("2mg", [r"g \cdot 2m"], ["2"]),
     ("3Δ + 2 lambda", [r"2\lambda + 3\Delta"], ["3", "5"]),
     ("2πR", [r"2 R \pi"], [r"2 \pi r"]),
+    ("10-15", ["10 - 15", "10–15"], ["20-25"]),
+    ("(2, 3)", ["2, 3"], ["3, 2"]),
+    ("BCA", [r"\text{BCA}"], ["ABC"]),
+    ("R", ["R"], ["r"]),
+    ("20% decrease", [r"20\%", r"20\% \text{ reduction}"], [r"20\% \text{ increase}"]),
+    ("a loss of 40 dollars", ["40"], [r"40 \text{ dollars profit}"]),
+    ("5 m/s downward", [r"5 \text{ m/s}"], [r"5 \text{ m/s upward}"]),
     ("1:2:3", ["2:4:6"], ["2:3:4", "1:6"]),
     ("1, 1, 2", ["2, 1, 1"], ["1, 2", "1, 2, 2"]),
     ("(1, 2)", ["(1, 4/2)"], [r"\{1, 2\}"]),
@@ -151,7 +158,15 @@ def test_the_final_answer_is_found(solution, right, wrong):
     assert [reference for reference in (right, *wrong) if not math_fault(solution, reference)] == [right]
 
 
-@pytest.mark.parametrize("solution", ["<answer>12", r"\boxed{12} and \boxed{1", "3 * 4 = 12\n#### Step 12: conclude"])
+@pytest.mark.parametrize(
+    "solution",
+    [
+        "<answer>12",
+        r"\boxed{12} and \boxed{1",
+        "3 * 4 = 12\n#### Step 12: conclude",
+        "We have 12 eggs and then we need to",
+    ],
+)
 def test_a_solution_that_breaks_off_has_no_answer(solution):
     assert math_fault(solution, "12")[0] == "no_answer"
 
@@ -212,3 +227,19 @@ def test_a_qa_answer_is_no_part_of_another_number(answer, evidence, found):
 def test_a_factor_after_the_box_belongs_to_the_answer(factor):
     solution = rf"So $\boxed{{2}}{factor}$."
     assert math_fault(solution, "2") and not math_fault(solution, f"2{factor}")
+
+
+@pytest.mark.parametrize(
+    ("answer", "evidence", "found"),
+    [
+        ("C++", "He wrote C and C#.", None),
+        ("C#", "He wrote C, C++ and C#.", (20, 21)),
+        ("5%", "There were 5 men.", None),
+        ("5%", "Of 5 men, 5 percent came.", (10, 11)),
+        ("$5", "It cost £5.", None),
+        ("$5", "It cost 5 dollars.", (8, 9)),
+        ("$5$", "There were 5 men.", (11, 12)),
+    ],
+)
+def test_a_sign_of_a_qa_answer_stands_in_the_evidence_too(answer, evidence, found):
+    assert find_answer(answer, evidence) == found

@@ -1,11 +1,13 @@
 """Plain text files, each of which is one document."""
 
+import re
 from functools import partial
 
 from data_prep.read.formats.rows import MAX_CHARACTERS, NOT_UTF8, Rows, as_text
 from data_prep.read.inputs import InputFile
 
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".tex", ".py")
+LFS_POINTER = re.compile(r"version https://git-lfs\S+\noid sha256:[0-9a-f]{64}\nsize \d+\n?")
 
 
 def read_plain_text(file: InputFile) -> Rows:
@@ -14,4 +16,6 @@ def read_plain_text(file: InputFile) -> Rows:
         text = as_text(stream).read(MAX_CHARACTERS + 1)
     if "\0" in text:
         raise ValueError(NOT_UTF8)
+    if LFS_POINTER.fullmatch(text):
+        raise ValueError("it is a Git LFS pointer, and not the file itself. Run `git lfs pull`")
     yield 1, partial(dict, text=text)

@@ -39,6 +39,8 @@ TEMPLATE_ARGUMENTS = "chat_template_kwargs"
 RECORD_PROMPT_WORDS = names("prompt question query problem instruction input context document passage")
 RECORD_REASONING_WORDS = names("reasoning thinking think thought analysis rationale cot")
 RECORD_REPLY_WORDS = names("response reply completion output generation solution answer")
+# Beside a chat that has no reply, these hold its answer. Beside one that has, they only grade or classify it.
+RECORD_TARGET_WORDS = names("truth target label gold reference")
 RECORD_OTHER_WORDS = names("explanation chosen rejected call message conversation")
 # These may follow that word, as in reasoning_content and response_a.
 RECORD_NAME_ENDINGS = names("content text trace trajectory step a b")

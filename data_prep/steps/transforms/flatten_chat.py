@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from data_prep.read.documents import Document, DocumentOrDrop, fill
@@ -122,6 +122,7 @@ class ChatRecord:
         after = self._take([*self._reply_fields(), *self.reader.kept])
         text = joined([*preamble, *before, chat, *after])
         self._refuse_lost_fields(text)
+        self._refuse_lost_answers(after)
         return text
 
     def _take(self, names: Iterable[str]) -> list[str]:
@@ -188,25 +189,66 @@ class ChatRecord:
         for name, part in candidates:
             spaced_part = single_spaced(part)
             if spaced_part not in spaced_text and not self._is_rendering(spaced_part):
-                raise MidtrainError(
-                    f"{self.place}: the field '{name}' beside the messages holds {part[:60]!r}, which no message "
-                    "does. List it under flatten_chat's 'keep' or 'ignore'."
-                )
+                raise self._lost_field_error(name, part, "message")
+
+    def _refuse_lost_answers(self, appended: list[str]) -> None:
+        """Raises if a field holds a short answer that no reply gives. A question that lists "B" does not answer it."""
+        answers = list(short_answers(self.fields, formats.RECORD_REPLY_WORDS))
+        targets = list(short_answers(self.fields, formats.RECORD_TARGET_WORDS))
+        if not answers and not targets:
+            return
+        replies = single_spaced(joined([*self._reply_texts(), *appended]))
+        if not replies:
+            answers += targets
+        for name, answer in answers:
+            if not re.search(rf"(?<![0-9A-Za-z]){re.escape(single_spaced(answer))}(?![0-9A-Za-z])", replies):
+                raise self._lost_field_error(name, answer, "reply")
+
+    def _reply_texts(self) -> Iterator[str]:
+        for message in self.messages:
+            if not isinstance(message, dict) or role_of(filled_keys(message)) not in ("user", *formats.SYSTEM_ROLES):
+                yield from self.reader.message(message)
+
+    def _lost_field_error(self, name: str, part: str, searched: str) -> MidtrainError:
+        return MidtrainError(
+            f"{self.place}: the field '{name}' beside the messages holds {part[:60]!r}, which no {searched} "
+            "does. List it under flatten_chat's 'keep' or 'ignore'."
+        )
 
     def _is_rendering(self, spaced_part: str) -> bool:
         """Whether a field holds all the messages again, as a `text` column with a chat template applied does."""
         return len(self.message_texts) > 1 and all(single_spaced(text) in spaced_part for text in self.message_texts)
 
 
+def is_named_for(name: str, words: Container[str]) -> bool:
+    """Whether a field holds what one of the words names, and not a count of it or a flag."""
+    return head_word(name) in words and not name.startswith(("num_", "n_", "is_", "has_"))
+
+
+def short_answers(fields: Json, words: Container[str]) -> Iterator[tuple[str, str]]:
+    """Each value too short to be prose whose key, at any depth, is named for one of the words, with its field."""
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from ((name, answer) for _, answer in short_answers(filled_keys(value), words))
+        elif is_named_for(name, words):
+            # A list of objects may be the whole conversation again.
+            items = [item for item in value if not isinstance(item, dict)] if isinstance(value, list) else value
+            yield from ((name, text) for text in texts_in(items) if not is_prose(text))
+
+
+def is_prose(text: str) -> bool:
+    return len(PROSE_WORD.findall(text[:1000])) >= MIN_PROSE_WORDS
+
+
 def conversation_parts(name: str, value: Any) -> Iterator[str]:
     """The texts in a field beside the messages that may belong to the conversation, by a key's name or as prose."""
-    if head_word(name) in CONVERSATION_WORDS and not name.startswith(("num_", "n_", "is_", "has_")):
+    if is_named_for(name, CONVERSATION_WORDS):
         yield from texts_in(value)
     elif isinstance(value, dict):
         for key, inner in filled_keys(value).items():
             yield from conversation_parts(key, inner)
     else:
-        yield from (text for text in texts_in(value) if len(PROSE_WORD.findall(text[:1000])) >= MIN_PROSE_WORDS)
+        yield from filter(is_prose, texts_in(value))
 
 
 class ChatFlattener(DocumentTransform[FlattenChat]):

@@ -15,6 +15,16 @@ from recipes.schema.source_steps import VerifyMath, VerifyQa, VerifyTrace
 # A hyphen after a letter or digit joins, as in "1914-18", and is no sign.
 NUMBER = re.compile(r"(?:(?<![\w)%])[-−][$€£]?)?(?:(?<![\w.])\.)?\d+(?:,\d{3}(?!\d))*(?:[./:]\d+)*")
 SCALE = re.compile(r" (?:hundred|thousand|[mb]illion|trillion)\b| ?[万亿]")
+SIGNS = {
+    r"\w\+\+": r"\+\+",
+    r"\w\+(?![\w+])": r"\+|plus",
+    r"\w#": "[#♯]",
+    "%": "[%％]|per ?cent|百分之",
+    r"^[^$]*\$\d[^$]*$": r"\$|dollar|usd",
+    "€": "€|eur",
+    "£": "£|pound|gbp",
+}
+"""For each sign that belongs to an answer, as in "C++" and "5%", how the evidence may spell it."""
 TRACE_END_CHARACTERS = 2000
 
 
@@ -41,6 +51,25 @@ def numbers_in(text: str, start: int, end: int) -> list[str]:
     return numbers
 
 
+def has_signs(answer: str, evidence: str, start: int, end: int) -> bool:
+    """Whether each of the answer's SIGNS stands in evidence[start:end], or touches it as a sign or as a word."""
+    lead = re.search(r"(?:(?:[$€£]|USD|EUR|GBP|百分之) ?)?\Z", evidence[max(start - 4, 0) : start])
+    tail = re.match(r" ?(?:[+#♯%％$€£]+|per cent|[a-zA-Z]*)", evidence[end : end + 20])
+    assert lead and tail
+    stated = f"{lead[0]}{evidence[start:end]}{tail[0]}".lower()
+    return all(re.search(spelling, stated) for sign, spelling in SIGNS.items() if re.search(sign, answer))
+
+
+def spans_of(answer: str, evidence: str, position: int, limit: int) -> Iterator[tuple[int, int]]:
+    """The spans within evidence[position:limit] that hold the answer's words and signs."""
+    while span := find_units(answer, evidence[position:limit]):
+        start = position + span[0]
+        end = position + span[1]
+        if has_signs(answer, evidence, start, end):
+            yield start, end
+        position = start + len(re.split(r"\W|[^\x00-\u024f]", evidence[start:end])[0] or " ")
+
+
 def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
     """The span of the evidence that holds the answer as whole words and whole numbers, or None.
 
@@ -48,19 +77,15 @@ def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
     """
     wanted = numbers_in(answer, 0, len(answer))
     if not wanted:
-        return find_units(answer, evidence)
+        return next(spans_of(answer, evidence, 0, len(evidence)), None)
     # Only the surroundings of its first number are searched, so that many near misses cost little.
     margin = 2 * len(answer) + 40
     for number in NUMBER.finditer(evidence):
         if numbers_in(evidence, *number.span()) != wanted[:1]:
             continue
-        position = max(number.start() - margin, 0)
-        while span := find_units(answer, evidence[position : number.end() + margin]):
-            start = position + span[0]
-            end = position + span[1]
+        for start, end in spans_of(answer, evidence, max(number.start() - margin, 0), number.end() + margin):
             if start < number.end() and end > number.start() and numbers_in(evidence, start, end) == wanted:
                 return start, end
-            position = start + len(re.split(r"\W|[^\x00-\u024f]", evidence[start:end])[0] or " ")
     return None
 
 
