@@ -20,22 +20,27 @@ OPTION = re.compile(r"(\$?)(?:\\(?:text|math)[a-z]* ?\{ ?)?\(([A-E])\)(?: ?\\? ?
 """The label that stands before the value of a multiple-choice answer, as in "(C) 12"."""
 MAX_PERMUTED_VALUES = 4
 DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
-RANGE = re.compile(r"[\d.]+ ?- ?[\d.]+")
+RANGE = re.compile(r"[\d.]+(?: ?- ?[\d.]+)+")
 TUPLE = re.compile(r"\([^()]*,[^()]*\)")
 BARE_LIST = re.compile(r"(?!\\\{)[^()\[\]=]*,[^()\[\]=]*")
-OPPOSITES = [
-    (re.compile(first), re.compile(second))
-    for first, second in (
+FUNCTION_VALUE = re.compile(r"([a-zA-Z]\(-?\d+\)) ?=.*")
+ALTERNATIVES = [
+    list(map(re.compile, group))
+    for group in (
         (
-            r"increase[sd]?|rises?|rose|gain(?:s|ed)?|profits?|surplus",
-            r"decrease[sd]?|falls?|fell|reduction|los(?:s|es|t)|deficit",
+            r"increase[sd]?|rises?|rose|gain(?:s|ed)?|profits?|surplus|.*(?:增加|上升|盈利).*",
+            r"decrease[sd]?|falls?|fell|reduction|los(?:s|es|t)|deficit|.*(?:减少|下降|亏损).*",
         ),
-        (r"up(?:wards?)?", r"down(?:wards?)?"),
-        (r"left(?:wards?)?", r"right(?:wards?)?"),
-        (r"clockwise", r"(?:counter|anti)clockwise"),
+        ("larger|greater|bigger|higher", "smaller|lower"),
+        ("maximum", "minimum"),
+        ("up(?:wards?)?", "down(?:wards?)?"),
+        ("left(?:wards?)?", "right(?:wards?)?"),
+        ("clockwise", "(?:counter|anti)clockwise"),
+        ("yes|true", "no|false"),
+        ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"),
     )
 ]
-"""Words that give a value its direction. Like a unit, one may be left out, but not changed."""
+"""Groups of words that exclude each other. Like a unit, such a word may be left out, but not changed."""
 
 
 def same_answer(given: str, reference: str) -> bool:
@@ -58,10 +63,14 @@ def same_answer(given: str, reference: str) -> bool:
 
 def same_content(given: Answer, reference: Answer) -> bool:
     """Whether two answers have the same qualifiers, and the same values with the same units in some order."""
-    if given.qualifiers != reference.qualifiers or have_opposite_directions(given, reference):
+    if given.qualifiers != reference.qualifiers or name_other_alternatives(given, reference):
         return False
     if not (given.values and reference.values):
         return letters_of(given) == letters_of(reference) != ""
+    given_by_label = by_label(given)
+    reference_by_label = by_label(reference)
+    if given_by_label and given_by_label.keys() == reference_by_label.keys():
+        return all(same_quantity(*given_by_label[label], *reference_by_label[label]) for label in given_by_label)
     if len(given.values) == len(reference.values) <= MAX_PERMUTED_VALUES and any(given.units) and any(reference.units):
         # Each unit goes with its own value: 3 hours 20 minutes are not 20 hours 3 minutes.
         return any(
@@ -73,16 +82,20 @@ def same_content(given: Answer, reference: Answer) -> bool:
     return same_quantity(", ".join(given.values), given_units, ", ".join(reference.values), reference_units)
 
 
-def have_opposite_directions(given: Answer, reference: Answer) -> bool:
-    """Whether one answer names only a direction, such as "increase", and the other only its opposite."""
-    for directions in OPPOSITES:
-        named = {
-            tuple(any(map(direction.fullmatch, answer.words)) for direction in directions)
-            for answer in (given, reference)
-        }
-        if named == {(True, False), (False, True)}:
+def name_other_alternatives(given: Answer, reference: Answer) -> bool:
+    """Whether one answer has a word such as "increase" or "yes", and the other only words that exclude it."""
+    for group in ALTERNATIVES:
+        in_given = {word for word in group if any(map(word.fullmatch, given.words))}
+        in_reference = {word for word in group if any(map(word.fullmatch, reference.words))}
+        if in_given and in_reference and in_given.isdisjoint(in_reference):
             return True
     return False
+
+
+def by_label(answer: Answer) -> dict[str, tuple[str, Units]]:
+    """Each value with its units by its label, or nothing unless there are several, each with a label of its own."""
+    labelled = dict(zip(answer.labels, quantities(answer), strict=True))
+    return labelled if len(labelled) == len(answer.values) > 1 and all(labelled) else {}
 
 
 def split_option(answer: str) -> tuple[str | None, str | None]:
@@ -124,12 +137,16 @@ def same_formula(given: str, reference: str) -> bool:
     # An option's label may have either case, but R and r are two variables.
     if all(re.fullmatch("[a-jA-J]", formula) for formula in both):
         return given.lower() == reference.lower()
-    # An order such as BCA, or a sequence of bases, would be read as a product.
-    if all(re.fullmatch("[A-Z]{3,}", formula) for formula in both):
+    # An order such as BCA, a sequence of bases or a Roman numeral would be read as a product.
+    if all(re.fullmatch("[A-Z]{3,}|[IVX]{2}", formula) for formula in both):
         return False
     # The ranges 10-15 and 20-25 would be read as equal differences.
     if all(map(RANGE.fullmatch, both)):
-        return all(map(same_formula, given.replace(" ", "").split("-"), reference.replace(" ", "").split("-")))
+        ends = (formula.replace(" ", "").split("-") for formula in both)
+        return given.count("-") == reference.count("-") and all(map(same_formula, *ends))
+    # math-verify would compare only the right sides of f(2) = 5 and f(3) = 5.
+    if len({call[1] for call in map(FUNCTION_VALUE.fullmatch, both) if call and "," not in call[0]}) > 1:
+        return False
     # math-verify would let a list in any order equal a point.
     for point, listed in (both, both[::-1]):
         if TUPLE.fullmatch(point) and BARE_LIST.fullmatch(listed):

@@ -10,6 +10,8 @@ from data_prep.answers.units import ONE_LETTER_UNITS, PER_WORDS, POWER_WORDS, co
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 TAG = re.compile(r"<((?:final_)?answer)>", re.IGNORECASE)
+BETWEEN_TAGS = re.compile(r"</answer>\s*(?:,|or|and)\s*<answer>", re.IGNORECASE)
+"""Tags that stand together are one answer, as boxes are."""
 MARKER = re.compile(
     # Further up, #### starts a Markdown heading, unless a bare number follows.
     r"^#### *(?=\S.*\Z|[-$]*[\d,./]*\d *$)(?!step\b|\d+\. \D)|^(?-i:A): "
@@ -69,7 +71,7 @@ def final_answer(text: str, every_box: bool = False) -> str | None:
 
     Boxes that stand together are one answer. With `every_box`, so are those further apart.
     """
-    text = CONTROL_TOKEN_AT_END.sub("", text).strip()
+    text = BETWEEN_TAGS.sub(", ", CONTROL_TOKEN_AT_END.sub("", text)).strip()
     if tags := list(TAG.finditer(text)):
         tagged = re.match(rf"(.*?)</{tags[-1][1]}>(.*)", text[tags[-1].end() :], re.DOTALL | re.IGNORECASE)
         if not tagged:

@@ -44,6 +44,8 @@ class Answer:
     """Formulas, in the order given."""
     units: tuple[Units, ...]
     """The units of each value."""
+    labels: tuple[str, ...]
+    """The word that names each value, as in "12 boys and 8 girls" or "Ann 5, Bob 3". It may be empty."""
     words: tuple[str, ...]
     qualifiers: frozenset[str]
     """Words that change what the values say, such as "not" or "at least"."""
@@ -123,6 +125,13 @@ def counted_noun(tokens: list[str]) -> Units:
     return NO_UNITS if word.removesuffix("s") in NO_NOUNS else frozenset({(re.sub("(?:ies|es|s|e|y)$", "", word), 1)})
 
 
+def label_in(phrase: str, index: int) -> str:
+    """The first (0) or last (-1) word of a phrase that is no unit and no word such as "and", or an empty string."""
+    words = [word.lower() for word in re.findall(rf"{OPEN}(.*?){CLOSE}", phrase) if not unit_of(word)]
+    words = [word for word in words if not SHORT_WORDS.fullmatch(word)]
+    return words[index] if words else ""
+
+
 def split_signs(formula: str) -> tuple[str, Units]:
     """The formula without the units that are written as signs, such as $ or %, and those units."""
     units = []
@@ -178,17 +187,23 @@ def read_answer(stated: str) -> Answer:
     pieces = [*PHRASE.split(marked), ""]
     values = []
     units = []
+    labels_before = []
+    labels_after = []
     noun = NO_UNITS
-    for piece, phrase in zip(pieces[::2], pieces[1::2], strict=True):
+    phrases = pieces[1::2]
+    for previous_phrase, piece, phrase in zip(["", *phrases[:-1]], pieces[::2], phrases, strict=True):
         formula, signs = split_signs(trimmed(piece))
         is_subject = re.match(rf" *{OPEN}(?:is|are|equals){CLOSE}", phrase) and not re.search(r"\d|[=<>]", formula)
         if re.search(r"[^\W_]", formula) and not is_subject:
             # The parser would multiply numbers that only spaces divide.
             values.append(", ".join(formula.split()) if re.fullmatch(r"[\d. ]+", formula) else formula)
             units.append(signs | units_in(phrase_tokens(phrase)))
+            labels_before.append(label_in(previous_phrase, -1))
+            labels_after.append(label_in(phrase, 0))
             noun = counted_noun(phrase_tokens(phrase))
         elif PERCENT in signs and units:
             units[-1] |= {PERCENT}
     if units == [NO_UNITS]:
         units = [noun]
-    return Answer(tuple(values), tuple(units), tuple(words), qualifiers)
+    labels = labels_after if all(labels_after) else labels_before
+    return Answer(tuple(values), tuple(units), tuple(labels), tuple(words), qualifiers)

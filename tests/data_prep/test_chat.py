@@ -289,5 +289,13 @@ def test_an_answer_that_no_reply_gives_is_refused(question, beside):
         flattened([{"role": "user", "content": question}], beside)
 
 
+def test_a_reply_gives_an_answer_that_its_unit_touches():
+    assert flattened([QUESTION, {"role": "assistant", "content": "42cm"}], {"answer": 42}) == "Six times seven?\n\n42cm"
+
+
 def test_a_label_beside_an_answered_chat_is_no_loss():
     assert flattened([QUESTION, ANSWER], {"label": "maths", "ground_truth": "42.0"}) == "Six times seven?\n\nIt is 42."
+
+
+def test_a_pair_may_be_a_role_and_its_content_or_two_turns():
+    assert flattened([["user", "Hi"], ["assistant", "Hello"]]) == flattened([["Hi", "Hello"]]) == "Hi\n\nHello"

@@ -59,7 +59,10 @@ def role_of(message: Json) -> str:
 
 
 def parsed_message(message: Any) -> Any:
-    """The object that a message holds as JSON text, or else the message as it is."""
+    """The object that a message holds as JSON text or as a pair of role and content, or else the message as it is."""
+    match message:
+        case ["system" | "user" | "human" | "assistant" | "ai" | "gpt" | "tool" as role, content]:
+            return {"role": role, "content": content}
     parsed = json_or_none(message) if isinstance(message, str) else None
     is_message = isinstance(parsed, dict) and filled_keys(parsed).keys() & {*formats.ROLE_KEYS, "type"}
     return parsed if is_message else message

@@ -64,6 +64,12 @@ def single_spaced(text: str) -> str:
     return " ".join(text.split())
 
 
+def stands_whole(answer: str, text: str) -> bool:
+    """Whether the answer is in the text, and not as a part of a longer number or word: 4 is in "4cm", not in "14"."""
+    neighbour = r"\d" if re.search(r"\d", answer) else "[A-Za-z]"
+    return bool(re.search(rf"(?<!{neighbour}){re.escape(answer)}(?!{neighbour})", text))
+
+
 def fields_beside(document: Document, messages_field: str) -> Json:
     """The record's fields that hold something, but for the messages, by their names in snake case.
 
@@ -201,7 +207,7 @@ class ChatRecord:
         if not replies:
             answers += targets
         for name, answer in answers:
-            if not re.search(rf"(?<![0-9A-Za-z]){re.escape(single_spaced(answer))}(?![0-9A-Za-z])", replies):
+            if not stands_whole(single_spaced(answer), replies):
                 raise self._lost_field_error(name, answer, "reply")
 
     def _reply_texts(self) -> Iterator[str]:
