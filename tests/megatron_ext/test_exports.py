@@ -128,6 +128,12 @@ def test_a_run_stops_on_the_end_of_its_documents_and_names_no_path(project, base
         ("/models/Qwen3-8B (apache-2.0), prompt qa", "Qwen3-8B (apache-2.0), prompt qa"),
         ("from ~/data/crawl/ and (../x/y.jsonl)", "from crawl and (y.jsonl)"),
         ("file:///data/web", "web"),
+        ("login1:/home/ann/web", "login1:web"),
+        ("`/home/ann/web`", "`web`"),
+        ("a.jsonl,/home/ann/b.jsonl;/home/ann/c.jsonl", "a.jsonl,b.jsonl;c.jsonl"),
+        ("s3://ann:secret@bucket/a.jsonl", "s3://bucket/a.jsonl"),
+        ("(https://example.org/a.gz?X-Amz-Expires=60&X-Amz-Signature=f00)", "(https://example.org/a.gz)"),
+        *((text, text) for text in ("hf://datasets/a/b@v1/c", "https://example.org:8080/abs?id=7")),
         *((text, text) for text in ("Qwen/Qwen3-8B", "https://example.org/a/b", "MIT / Apache-2.0", "s3://b/key")),
     ],
 )
