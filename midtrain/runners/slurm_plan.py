@@ -22,9 +22,9 @@ def missing_jobs(
     A light node that waits for no job gets none: `run_here` is called with it, before any later node is looked at.
     """
     nodes_by_job = graph.nodes_by_job()
+    # The nodes that are left to a job, or that wait for one.
     pending: set[str] = set()
-    """The nodes that are left to a job, or that wait for one."""
-    names: dict[str, None] = {}
+    new_jobs: dict[str, None] = {}
     for node in graph:
         if node.IS_CLOSING:
             is_missing = node.job in nodes_by_job and not node.is_light()
@@ -39,11 +39,11 @@ def missing_jobs(
         if is_missing or node.job in queued:
             pending.add(node.name)
         if is_missing and node.job and node.job not in queued:
-            names[node.job] = None
+            new_jobs[node.job] = None
 
-    to_come = {*queued, *names}
+    to_come = {*queued, *new_jobs}
     jobs = []
-    for name in names:
+    for name in new_jobs:
         before = (job for node in nodes_by_job[name] for job in jobs_before(graph, node))
         after = tuple(dict.fromkeys(job for job in before if job != name and job in to_come))
         jobs.append(job_for(graph[name], after, largest_array))
