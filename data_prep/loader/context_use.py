@@ -1,6 +1,6 @@
 """How much of a stage's text exercises a long context, estimated from a sample of its sequences."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class ContextUse(TypedDict):
     """The share of tokens whose document, as it is cut for training, is longer than `window`."""
 
 
-def context_use(loader: DataLoader, window: int) -> Any:  # TRANSITION: ContextUse
+def context_use(loader: DataLoader, window: int) -> ContextUse:
     """Returns how much of the loader's stage is longer than `window`, which is the base's context length."""
 
     def tokens_beyond(lengths: np.ndarray) -> np.ndarray:

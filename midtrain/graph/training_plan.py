@@ -2,7 +2,7 @@
 
 from typing import NotRequired, TypedDict
 
-from data_prep.loader.context_use import context_use
+from data_prep.loader.context_use import ContextUse, context_use
 from data_prep.loader.data_loader import DataLoader
 from data_prep.loader.mixture import Mixture
 from midtrain.graph.estimates import training_cost
@@ -119,9 +119,9 @@ class TrainingPlan:
             )
         return shares
 
-    def _context_use(self, original_length: int) -> Json:
+    def _context_use(self, original_length: int) -> ContextUse:
         """How much of a long-context run's text lies beyond the base's original length."""
-        use = dict(context_use(DataLoader(self.lineage.feed_plan(self.run)), original_length))
+        use = context_use(DataLoader(self.lineage.feed_plan(self.run)), original_length)
         if use["in_long_documents"] < 0.5:
             self.notes.append(
                 f"'{self.run.name}' is mostly short texts joined: only {use['in_long_documents']:.0%} of its text is "
