@@ -56,6 +56,14 @@ def bytes_lost(text: str, ids: np.ndarray, tokenizer: Tokenizer) -> int:
     return len(text.encode()) - tokenizer.count_bytes(ids, np.ones(len(ids), bool))
 
 
+def text_of_first_token(text: str, ids: np.ndarray, tokenizer: Tokenizer) -> str:
+    """Returns the start of the text that its first id stands for, and at least one character after any white space."""
+    indent = len(text) - len(text.lstrip())
+    spelled = tokenizer.codec.decode(ids[:1].tolist()).strip()
+    length = len(spelled) if text.startswith(spelled, indent) else 0
+    return text[: indent + max(length, 1)]
+
+
 def byte_correction(text: str, ids: np.ndarray, prompt: str, prompt_length: int, tokenizer: Tokenizer) -> int:
     """Returns how many more UTF-8 bytes the scored part of a document has than its ids spell.
 
@@ -68,8 +76,7 @@ def byte_correction(text: str, ids: np.ndarray, prompt: str, prompt_length: int,
     if not starts_unscored:
         return bytes_lost(text, ids, tokenizer)
     # The prompt is encoded as a text of its own here, at whose end a tokenizer may strip white space.
-    through_first_character = text[: len(text) - len(text.lstrip()) + 1]
-    unscored = prompt.rstrip() or through_first_character
+    unscored = prompt.rstrip() or text_of_first_token(text, ids, tokenizer)
     (unscored_ids,) = tokenizer.encode_documents([unscored])
     return bytes_lost(text, ids, tokenizer) - bytes_lost(unscored, np.asarray(unscored_ids), tokenizer)
 
