@@ -11,7 +11,7 @@ from midtrain.workdir.changes import changed_settings, is_finished, last_saved_s
 from midtrain.workdir.exposure import matches_by_source
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import mix_as_json, read_stage_record
-from midtrain.workdir.staleness import changed_inputs
+from midtrain.workdir.staleness import changed_inputs, run_changes
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -53,7 +53,7 @@ def explain(workspace: Workspace, name: str, step: int) -> ExplainedBatch:
             for span in loader.pieces(source, index)
         ]
         sequences.append(ExplainedSequence(source=source, documents=documents))
-    return ExplainedBatch(stage=run.name, step=step, sequences=sequences, remarks=remarks_on_changes(workspace, run))
+    return ExplainedBatch(stage=run.name, step=step, sequences=sequences, remarks=remarks_on_changes(lineage, run))
 
 
 def with_coming_skips(lineage: Lineage, run: TrainRun) -> DataLoaderConfig:
@@ -72,8 +72,9 @@ def with_coming_skips(lineage: Lineage, run: TrainRun) -> DataLoaderConfig:
     return replace(config, skips=skips)
 
 
-def remarks_on_changes(workspace: Workspace, run: TrainRun) -> list[str]:
+def remarks_on_changes(lineage: Lineage, run: TrainRun) -> list[str]:
     """Notes on what has changed since the run began. A started run is explained as it ran."""
+    workspace = lineage.workspace
     if not (record := read_stage_record(workspace, run.name)):
         return []
     remarks = []
@@ -83,6 +84,8 @@ def remarks_on_changes(workspace: Workspace, run: TrainRun) -> list[str]:
         remarks.append(
             f"The files or settings of '{source}' have changed since. Its ids and places are those of that time."
         )
+    if not remarks and (changes := run_changes(lineage, run)):
+        remarks.append(f"This is '{run.name}' as it ran. It has changed since: {'; '.join(changes)}.")
     return remarks
 
 

@@ -1,5 +1,6 @@
 """`midtrain status`: where each source and run stands. It only reads."""
 
+import contextlib
 import json
 import statistics
 from datetime import timedelta
@@ -10,6 +11,7 @@ from midtrain.console import echo, show_table
 from midtrain.experiments.criteria import is_outdated
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.names import checkpoints_of, export_of
+from midtrain.graph.nodes.score import gate_nodes
 from midtrain.graph.scope import Scope
 from midtrain.runners.slurm_plan import allocation_job_name
 from midtrain.views.decision_table import show_decisions
@@ -94,6 +96,14 @@ def show_runs(graph: Graph, queued: dict[str, QueuedJob]) -> None:
             echo(f"{run.name}: {damage}")
 
 
+def show_failed_gates(scope: Scope) -> None:
+    for gate in gate_nodes(scope):
+        # A gate cannot be judged while its run's inputs are out of reach, which the tables above show.
+        with contextlib.suppress(MidtrainError):
+            if gate.is_measured() and (message := gate.why_failed()):
+                echo(message)
+
+
 def show_outdated_scores(scope: Scope) -> None:
     """Names the scored models that lack a score which the recipe now asks for."""
     try:
@@ -112,6 +122,7 @@ def show_status(workspace: Workspace) -> None:
     show_sources(workspace)
     queued = read_queue(Journal(workspace.root))
     show_runs(build_graph(scope), queued)
+    show_failed_gates(scope)
     show_jobs(Journal(workspace.root), queued)
     show_losses(workspace)
     show_outdated_scores(scope)

@@ -12,7 +12,14 @@ from data_prep.shards.manifest import Manifest
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.console import echo
 from midtrain.workdir.lineage import Lineage, is_same_source
-from midtrain.workdir.stage_record import StageRecord, differences, mix_as_json, read_stage_record, with_new_keys
+from midtrain.workdir.stage_record import (
+    StageRecord,
+    differences,
+    has_results,
+    mix_as_json,
+    read_stage_record,
+    with_new_keys,
+)
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest
@@ -111,12 +118,25 @@ def kept_shards(workspace: Workspace, old: StageRecord, new: StageRecord) -> dic
     return old.shards | taken
 
 
+def refuse_unrecorded(workspace: Workspace, run: Run) -> None:
+    """Raises `Changed` if the run has results and no `stage.json`, since they could be of any settings."""
+    path = workspace.layout.stage_record(run.name)
+    # The record is written before any result, so in this order a run that is just starting is not refused.
+    if has_results(workspace, run.name) and not path.is_file():
+        raise Changed(
+            f"Stage '{run.name}' has results, and {path}, which says how they were made, is gone. Restore it, "
+            f"or use --restart {run.stage} to move its work aside and begin again.",
+            ["its stage.json is gone"],
+        )
+
+
 def check_or_amend(lineage: Lineage, run: Run, amend: bool) -> StageRecord | None:
     """The record that a started run goes on with, or None if it has not started. It writes nothing.
 
     Raises `Changed` if the recipe differs from the record, unless `amend` is set and only the mix differs.
     """
     workspace = lineage.workspace
+    refuse_unrecorded(workspace, run)
     if not (old := read_stage_record(workspace, run.name)):
         return None
     new = new_stage_record(lineage, run)

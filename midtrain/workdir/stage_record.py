@@ -41,12 +41,16 @@ class StageRecord:
         return self.mixes[max(self.mixes)] if self.mixes else []
 
 
+def has_results(workspace: Workspace, name: str) -> bool:
+    """Whether the named run has a checkpoint, an export, or the metrics of a step."""
+    layout = workspace.layout
+    return bool(saved_steps(layout.stage(name)) or layout.export(name).is_dir() or metric_lines(layout.stage(name)))
+
+
 def read_stage_record(workspace: Workspace, name: str) -> StageRecord | None:
     """The named run's record, or None if the run has not taken a step, and so has nothing to lose."""
     layout = workspace.layout
-    if not layout.stage_record(name).is_file():
-        return None
-    if not (saved_steps(layout.stage(name)) or layout.export(name).is_dir() or metric_lines(layout.stage(name))):
+    if not layout.stage_record(name).is_file() or not has_results(workspace, name):
         return None
     saved = read_json(layout.stage_record(name))
     return StageRecord(

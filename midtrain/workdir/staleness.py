@@ -14,7 +14,7 @@ from midtrain.workdir.changes import (
     is_finished,
 )
 from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import StageRecord, differences, mix_as_json, read_stage_record
+from midtrain.workdir.stage_record import StageRecord, differences, has_results, mix_as_json, read_stage_record
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.expand.runs import Run
@@ -81,15 +81,25 @@ def changed_inputs(workspace: Workspace, record: StageRecord) -> list[str]:
 
 
 def run_changes(lineage: Lineage, run: Run) -> list[str]:
-    """One line for each difference between a started run and the recipe, as far as this machine can tell."""
-    if not (record := read_stage_record(lineage.workspace, run.name)):
+    """One line for each difference between a started run and the recipe, or else one for its changed ancestors."""
+    if not has_results(lineage.workspace, run.name):
         return []
+    if changes := definition_changes(lineage, run):
+        return changes
+    ancestors = [ancestor for ancestor in lineage.workspace.runs.needed_for([run.name]) if ancestor.name != run.name]
+    stages = dict.fromkeys(ancestor.stage for ancestor in ancestors if definition_changes(lineage, ancestor))
+    return [f"it descends from {', '.join(stages)}, which changed"] if stages else []
+
+
+def definition_changes(lineage: Lineage, run: Run) -> list[str]:
+    """One line for each difference between a run's own record and the recipe, as far as this machine can tell."""
+    record = read_stage_record(lineage.workspace, run.name)
     try:
         check_or_amend(lineage, run, amend=False)
     except Changed as error:
         return error.changes
     except MidtrainError:
-        return changes_without_data(lineage, run, record)
+        return changes_without_data(lineage, run, record) if record else []
     return []
 
 

@@ -109,7 +109,9 @@ def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, cause
     with pytest.raises(MidtrainError, match=f"'anneal' did not pass its gate.*{cause}"):
         project.run()
     assert (project.stage("apart") / "hf").is_dir() and not project.stage("longer").exists()
+    assert "'anneal' did not pass its gate" in project.command("status")
     project.change(stages={"anneal": {"gate": {"short_loss": 1e9, "retrieval": 0}}}).run()
+    assert "did not pass" not in project.command("status")
     config = json.loads((project.stage("longer") / "hf/config.json").read_text())
     assert (config["max_position_embeddings"], config["rope_scaling"]["original_max_position_embeddings"]) == (256, 32)
 

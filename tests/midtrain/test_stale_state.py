@@ -166,3 +166,25 @@ def test_status_shows_a_damaged_export(project):
     os.truncate(project.stage("anneal") / "hf" / "model.safetensors", 100)
     status = project.command("status")
     assert " damaged " in status and "model.safetensors is missing or has the wrong size" in status
+
+
+def test_what_descends_from_a_changed_base_is_changed(project):
+    base = shutil.copytree(project.recipe["base"], project.folder / "base")
+    later = {"from": "anneal", "tokens": 128, "mix": {"web": 1}}
+    project.change(base=str(base), stages={"anneal": {"tokens": 128}, "later": later}).run()
+    change_the_config(base)
+    assert [step["state"] for step in project.json("plan")["steps"]] == ["changed", "changed"]
+    assert "it descends from anneal, which changed" in project.command("status")
+    for name in ("anneal", "later"):
+        (remark,) = project.json("explain", name, "--step", 1)["remarks"]
+        assert "It has changed since" in remark
+
+
+def test_results_without_their_record_are_not_taken_for_the_recipes(project):
+    project.change(stages={"anneal": {"tokens": 128}}).run()
+    (project.stage() / "stage.json").unlink()
+    assert "its stage.json is gone" in project.command("status")
+    with pytest.raises(MidtrainError, match="which says how they were made, is gone"):
+        project.run()
+    project.run("--restart", "anneal")
+    assert "changed" not in project.command("status")

@@ -97,22 +97,30 @@ class GateNode(Node):
 
     def is_done(self) -> bool:
         """A gate that fails is never done, so it fails again in each run and keeps holding back what follows."""
+        return self.is_measured() and not self._failures()
+
+    def is_measured(self) -> bool:
+        """Whether every score that the gate reads is stored."""
         scores = self.scope.scores
         if not can_read_scores(self.scope) or scores.why_unscored(self.model) or scores.why_unscored(self.reference):
             return False
-        if self.needles and scores.results(self.model).missing([self.needles]):
-            return False
-        return not self._failures()
+        return not (self.needles and scores.results(self.model).missing([self.needles]))
+
+    def why_failed(self) -> str | None:
+        """A message on the thresholds that the run misses, or None if it passes. It needs `is_measured`."""
+        if not (failures := self._failures()):
+            return None
+        return (
+            f"'{self.spec.name}' did not pass its gate, so nothing starts from it: {'; '.join(failures)}. "
+            f"Give it more tokens with --restart {self.spec.stage}, or relax the gate."
+        )
 
     def run(self, context: RunContext) -> None:
         if self.needles:
             Evaluator(self.scope.scores, context.ranks).score_on_ranks(self.model, [self.needles])
             update_json(self.scope.layout.gate(self.spec.name), {"retrieval": self._retrieval(self.needles)})
-        if failures := self._failures():
-            raise HeldBack(
-                f"'{self.spec.name}' did not pass its gate, so nothing starts from it: {'; '.join(failures)}. "
-                f"Give it more tokens with --restart {self.spec.stage}, or relax the gate."
-            )
+        if message := self.why_failed():
+            raise HeldBack(message)
 
     def _retrieval(self, needles: ProbeSet) -> float:
         return self.scope.scores.results(self.model)[needles]["accuracy"]
@@ -146,8 +154,12 @@ def baseline_to_score(scope: Scope, run: Run) -> list[CheckpointRef]:
     return [baseline] if not baseline.step or is_guarded or run.needs_origin_scores else []
 
 
+def gate_nodes(scope: Scope) -> list[GateNode]:
+    return [GateNode(scope, run, run.gate) for run in scope.runs_of(TrainRun) if run.gate]
+
+
 def build_nodes(scope: Scope) -> Iterator[Node]:
-    gates = [GateNode(scope, run, run.gate) for run in scope.runs_of(TrainRun) if run.gate]
+    gates = gate_nodes(scope)
     models = [model for run in scope.runs for model in (*baseline_to_score(scope, run), CheckpointRef(run.name))]
     models += [origin for soup in scope.runs_of(SoupRun) for origin in soup.origins]
     models += [gate.reference for gate in gates]
