@@ -3,12 +3,14 @@
 import logging
 import re
 from collections import Counter
+from fractions import Fraction
 from itertools import permutations
 from typing import Any
 
 from data_prep.answers.notation import exact_numbers
 from data_prep.answers.reading import TEXT, Answer, main_statement, read_answer
 from data_prep.answers.units import NO_UNITS, PERCENT, Units, units_agree
+from data_prep.answers.wording import same_word_order, words_conflict
 
 LONGEST_ANSWER = 2000
 TIMEOUT_SECONDS = 5
@@ -19,28 +21,20 @@ LARGEST_EXPONENT = 100_000
 OPTION = re.compile(r"(\$?)(?:\\(?:text|math)[a-z]* ?\{ ?)?\(([A-E])\)(?: ?\\? ?\})?(?:\\[ ,;]|[ ~])*(?=[-\d\\$])")
 """The label that stands before the value of a multiple-choice answer, as in "(C) 12"."""
 MAX_PERMUTED_VALUES = 4
-DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2\d{4}")
+DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2(?:\d\d){1,2}")
 RANGE = re.compile(r"[\d.]+(?: ?- ?[\d.]+)+")
 TUPLE = re.compile(r"\([^()]*,[^()]*\)")
 BARE_LIST = re.compile(r"(?!\\\{)[^()\[\]=]*,[^()\[\]=]*")
 FUNCTION_VALUE = re.compile(r"([a-zA-Z]\(-?\d+\)) ?=.*")
-ALTERNATIVES = [
-    list(map(re.compile, group))
-    for group in (
-        (
-            r"increase[sd]?|rises?|rose|gain(?:s|ed)?|profits?|surplus|.*(?:增加|上升|盈利).*",
-            r"decrease[sd]?|falls?|fell|reduction|los(?:s|es|t)|deficit|.*(?:减少|下降|亏损).*",
-        ),
-        ("larger|greater|bigger|higher", "smaller|lower"),
-        ("maximum", "minimum"),
-        ("up(?:wards?)?", "down(?:wards?)?"),
-        ("left(?:wards?)?", "right(?:wards?)?"),
-        ("clockwise", "(?:counter|anti)clockwise"),
-        ("yes|true", "no|false"),
-        ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"),
-    )
-]
-"""Groups of words that exclude each other. Like a unit, such a word may be left out, but not changed."""
+PADDED_DIGITS = re.compile(r"(?<![\d.{])0\d{3,}")
+"""A string of digits, such as a code or bits. A shorter one is a padded number, as AIME's 025 is."""
+NOT_SCALAR_ALGEBRA = re.compile(
+    r"^0[xbo][\da-fA-F]+$|^\d+ *[Rr] *\d+$|\^\{?(?:T\b|\\top|\\dagger)|\\(?:vec|hat)\b.*\\times *\\(?:vec|hat)\b"
+)
+"""What the parser would misread as a product or power of numbers: 0x1F, 7 R 2, a transpose, a cross product."""
+INEQUALITY = re.compile(r"[<>]|\\[lg]eq?\b")
+TIMES = re.compile(r" *(?:\\times|\\cdot|[*x]) *")
+FACTOR = re.compile(r"(\d+(?:\.\d+)?)(?:\^\{(\d+)\})?")
 
 
 def same_answer(given: str, reference: str) -> bool:
@@ -62,15 +56,24 @@ def same_answer(given: str, reference: str) -> bool:
 
 
 def same_content(given: Answer, reference: Answer) -> bool:
-    """Whether two answers have the same qualifiers, and the same values with the same units in some order."""
-    if given.qualifiers != reference.qualifiers or name_other_alternatives(given, reference):
+    """Whether two answers have the same qualifiers, no conflicting words, and the same values with the same units."""
+    if given.qualifiers != reference.qualifiers or words_conflict(given.words, reference.words):
         return False
     if not (given.values and reference.values):
         return letters_of(given) == letters_of(reference) != ""
+    # Roots may be listed with either word, but "x < 1 or x > 2" is not "x < 1 and x > 2".
+    conjunctions = [{"and", "or"}.intersection(answer.words) for answer in (given, reference)]
+    if all(conjunctions) and conjunctions[0] != conjunctions[1] and any(map(INEQUALITY.search, given.values)):
+        return False
     given_by_label = by_label(given)
     reference_by_label = by_label(reference)
     if given_by_label and given_by_label.keys() == reference_by_label.keys():
         return all(same_quantity(*given_by_label[label], *reference_by_label[label]) for label in given_by_label)
+    if not same_word_order(given.words, reference.words):
+        return False
+    if (given.is_ordered or reference.is_ordered) and len(given.values) == len(reference.values):
+        pairs = zip(quantities(given), quantities(reference), strict=True)
+        return all(same_quantity(*first, *second) for first, second in pairs)
     if len(given.values) == len(reference.values) <= MAX_PERMUTED_VALUES and any(given.units) and any(reference.units):
         # Each unit goes with its own value: 3 hours 20 minutes are not 20 hours 3 minutes.
         return any(
@@ -79,17 +82,13 @@ def same_content(given: Answer, reference: Answer) -> bool:
         )
     given_units = NO_UNITS.union(*given.units)
     reference_units = NO_UNITS.union(*reference.units)
-    return same_quantity(", ".join(given.values), given_units, ", ".join(reference.values), reference_units)
+    return same_quantity(as_one_formula(given), given_units, as_one_formula(reference), reference_units)
 
 
-def name_other_alternatives(given: Answer, reference: Answer) -> bool:
-    """Whether one answer has a word such as "increase" or "yes", and the other only words that exclude it."""
-    for group in ALTERNATIVES:
-        in_given = {word for word in group if any(map(word.fullmatch, given.words))}
-        in_reference = {word for word in group if any(map(word.fullmatch, reference.words))}
-        if in_given and in_reference and in_given.isdisjoint(in_reference):
-            return True
-    return False
+def as_one_formula(answer: Answer) -> str:
+    """The answer's values as a list, or as a tuple if their order counts."""
+    listed = ", ".join(answer.values)
+    return f"({listed})" if answer.is_ordered else listed
 
 
 def by_label(answer: Answer) -> dict[str, tuple[str, Units]]:
@@ -140,10 +139,19 @@ def same_formula(given: str, reference: str) -> bool:
     # An order such as BCA, a sequence of bases or a Roman numeral would be read as a product.
     if all(re.fullmatch("[A-Z]{3,}|[IVX]{2}", formula) for formula in both):
         return False
-    # The ranges 10-15 and 20-25 would be read as equal differences.
-    if all(map(RANGE.fullmatch, both)):
+    if any(map(NOT_SCALAR_ALGEBRA.search, both)):
+        return re.sub("[ {}]", "", given) == re.sub("[ {}]", "", reference)
+    if set(PADDED_DIGITS.findall(given)) != set(PADDED_DIGITS.findall(reference)):
+        return False
+    # A date or a range such as 10-15 would be read as arithmetic.
+    if any(map(DATE.fullmatch, both)):
+        return all(map(DATE.fullmatch, both)) and re.findall(r"[1-9]\d*", given) == re.findall(r"[1-9]\d*", reference)
+    if any(map(RANGE.fullmatch, both)):
         ends = (formula.replace(" ", "").split("-") for formula in both)
-        return given.count("-") == reference.count("-") and all(map(same_formula, *ends))
+        is_alike = all(map(RANGE.fullmatch, both)) and given.count("-") == reference.count("-")
+        return is_alike and all(map(same_formula, *ends))
+    if (given_factors := written_factors(given)) and (reference_factors := written_factors(reference)):
+        return given_factors == reference_factors
     # math-verify would compare only the right sides of f(2) = 5 and f(3) = 5.
     if len({call[1] for call in map(FUNCTION_VALUE.fullmatch, both) if call and "," not in call[0]}) > 1:
         return False
@@ -160,8 +168,6 @@ def same_formula(given: str, reference: str) -> bool:
     listed_set, pair = sorted(both, key=lambda formula: not formula.startswith(r"\{"))
     if re.fullmatch(r"\\\{[^(\[|:<>]*\\\}", listed_set) and re.fullmatch(r"[(\[][^(\[]*,[^(\[]*[)\]]", pair):
         return False
-    if all(map(DATE.fullmatch, both)):
-        return re.findall(r"[1-9]\d*", given) == re.findall(r"[1-9]\d*", reference)
     if all(re.fullmatch(r"-?\d+", formula) for formula in both):
         return int(given) == int(reference)
     # Times of day would be read as ratios, and digits above 9 as variables.
@@ -176,6 +182,23 @@ def same_formula(given: str, reference: str) -> bool:
     except (Exception, TimeoutException):  # The parser and sympy raise plain exceptions at what they cannot read.
         has_spaced_numbers = any(re.search(r"\d +\d", formula) for formula in both)
         return given.replace(" ", "") == reference.replace(" ", "") and not has_spaced_numbers
+
+
+def written_factors(formula: str) -> list[tuple[Fraction, int]]:
+    """The bases and exponents of a product of numbers. Empty for any other formula, and for scientific notation.
+
+    Two plain factors may be rows and columns, and keep their order. Those of a factorization are sorted.
+    """
+    terms = TIMES.split(formula)
+    factors = [match for match in map(FACTOR.fullmatch, terms) if match]
+    if len(terms) < 2 or len(factors) < len(terms) or terms[-1].startswith("10^"):
+        return []
+    if len(factors) == 2 and "^" not in formula:
+        return [(Fraction(factor[1]), 1) for factor in factors]
+    exponents = Counter[Fraction]()
+    for factor in factors:
+        exponents[Fraction(factor[1])] += int(factor[2] or 1)
+    return sorted(exponents.items())
 
 
 def ratios_agree(given: str, reference: str) -> bool:

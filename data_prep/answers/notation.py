@@ -48,6 +48,13 @@ MICRO_UNIT = re.compile(
     rf"|(?<=\d)(?:(?:\\[, ;]|[ ~])+|(?!{MU}[gN])){MU}{MICRO_BASE}(?= *(?:$|[$.,/^]|\\\)))"
 )
 NUMBER = r"(?<![\d.])(?:\d+\.?\d*|\.\d+)"
+ANGLE = re.compile(
+    rf"({NUMBER}|\\?[a-z]+|{GROUP}) ?(?:\^ ?\{{ ?\\circ ?\}}|\^ ?\\circ|\\degree|\\text\{{ ?degrees\}}|degrees)"
+)
+TRIGONOMETRIC_CALL = re.compile(
+    r"((?<![a-zA-Z])(?:sin|cos|tan|cot|sec|csc)(?:\^\{?\d\}?)? *)"
+    rf"({ANGLE.pattern}|{GROUP}|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
+)
 EXACT_DIGITS = 11
 """A decimal with more significant digits is taken for a rounded value, and a shorter one for an exact value."""
 
@@ -86,6 +93,11 @@ def plain_operators(text: str) -> str:
         text = re.sub(rf"(?<![\\a-zA-Z]){word}", sign.replace("\\", "\\\\"), text, flags=re.IGNORECASE)
     scale = rf"(?<![\\a-zA-Z])({'|'.join(SCALES)})s?\b"
     return re.sub(scale, lambda match: rf"\times {SCALES[match[1].lower()]}", text, flags=re.IGNORECASE)
+
+
+def with_radians(text: str) -> str:
+    """The text with radians for the degrees in the argument of a sine or the like. The parser would drop the sign."""
+    return TRIGONOMETRIC_CALL.sub(lambda call: call[1] + ANGLE.sub(r"(\\frac{\1 \\pi}{180})", call[2]), text)
 
 
 def without_separators(text: str) -> str:

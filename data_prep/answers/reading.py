@@ -4,8 +4,18 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from data_prep.answers.notation import plain_operators, plain_signs, without_separators
-from data_prep.answers.units import NO_UNITS, ONE_LETTER_UNITS, PERCENT, Units, common_unit, unit_of, units_in
+from data_prep.answers.notation import plain_operators, plain_signs, with_radians, without_separators
+from data_prep.answers.units import (
+    NO_UNITS,
+    ONE_LETTER_UNITS,
+    PERCENT,
+    POWER_WORDS,
+    Units,
+    common_unit,
+    unit_of,
+    units_in,
+)
+from data_prep.answers.wording import FILLER, stem
 
 SHORT_WORDS = re.compile("an|as|at|be|by|he|if|in|is|it|my|no|of|on|or|so|sq|to|up|us|we|and|are|the|odd|yes|for|per")
 QUALIFIERS = re.compile(
@@ -26,7 +36,10 @@ CLOSE = "\ue001"
 WORD = rf"{OPEN}[^{CLOSE}]*{CLOSE}"
 POWER = r" *\^\{-?\d\}"
 PHRASE = re.compile(rf"(/? *{WORD}(?:{POWER})?(?:(?:[ /.-]|\\cdot|\\times(?= *{OPEN}))*{WORD}(?:{POWER})?)*)")
-REASON = re.compile(r"(?<=[\d$)}]),? (?:because|since|which|as|when|where|i\.e\.)(?= )| \((?=[a-z]{2,} )(?!or |and )")
+REASON = re.compile(
+    r"(?<=[\d$)}]),? (?:because|since|which|as|when|where|i\.e\.)(?= )"
+    r"|,? because(?= )| \((?=[a-z]{2,} )(?!or |and )"
+)
 SENTENCE_END = re.compile(r"(?:(?<=[.!])|(?<=\.\$)) +(?=[A-Z][a-z']*[ ,:]|<)")
 
 
@@ -49,6 +62,8 @@ class Answer:
     words: tuple[str, ...]
     qualifiers: frozenset[str]
     """Words that change what the values say, such as "not" or "at least"."""
+    is_ordered: bool
+    """Whether the order of the values counts, since words relate them, as in "3 to 5"."""
 
 
 def is_word(letters: str, before: str, after: str, context: Context) -> bool:
@@ -121,15 +136,19 @@ def counted_noun(tokens: list[str]) -> Units:
     if len(tokens) != 1 or not re.fullmatch("[a-zA-Z]{3,}", tokens[0]) or SHORT_WORDS.fullmatch(tokens[0].lower()):
         return NO_UNITS
     word = tokens[0].lower()
-    # A rough stem, which the singular shares with the plural.
-    return NO_UNITS if word.removesuffix("s") in NO_NOUNS else frozenset({(re.sub("(?:ies|es|s|e|y)$", "", word), 1)})
+    return NO_UNITS if word.removesuffix("s") in NO_NOUNS else frozenset({(stem(word), 1)})
 
 
 def label_in(phrase: str, index: int) -> str:
     """The first (0) or last (-1) word of a phrase that is no unit and no word such as "and", or an empty string."""
     words = [word.lower() for word in re.findall(rf"{OPEN}(.*?){CLOSE}", phrase) if not unit_of(word)]
-    words = [word for word in words if not SHORT_WORDS.fullmatch(word)]
+    words = [word for word in words if not (SHORT_WORDS.fullmatch(word) or FILLER.fullmatch(word))]
     return words[index] if words else ""
+
+
+def only_lists(word: str) -> bool:
+    """Whether a word between two values leaves their order free: "and", "or", or a unit."""
+    return word.lower() in ("and", "or", "per", *POWER_WORDS) or bool(unit_of(word))
 
 
 def split_signs(formula: str) -> tuple[str, Units]:
@@ -178,6 +197,9 @@ def read_answer(stated: str) -> Answer:
     text = without_separators(plain_signs(re.sub(r"<\|\w+\|>.*|<<.*?>>", "", stated)))
     text = re.sub(r"\b([ap])\.m\b\.?", r"\1m", text, flags=re.IGNORECASE)
     text = main_statement(re.sub(" +", " ", SPACING.sub(" ", text)).strip())
+    text = with_radians(text)
+    # "min" is a minute only after its number.
+    text = re.sub(r"((?:^|[,;]|\band) *(?:\\text\{ ?)?)[Mm]in\b", r"\1minimum", text)
     qualifiers = frozenset(QUALIFIERS.findall(TEXT.sub(r"\1", text).lower()))
     # "It is 5!" exclaims, where "5!" alone is a factorial.
     text = re.sub(r"^([A-Z][a-z]+ .*)!$", r"\1", text)
@@ -190,11 +212,14 @@ def read_answer(stated: str) -> Answer:
     labels_before = []
     labels_after = []
     noun = NO_UNITS
+    words_between: list[str] = []
+    is_ordered = False
     phrases = pieces[1::2]
     for previous_phrase, piece, phrase in zip(["", *phrases[:-1]], pieces[::2], phrases, strict=True):
         formula, signs = split_signs(trimmed(piece))
         is_subject = re.match(rf" *{OPEN}(?:is|are|equals){CLOSE}", phrase) and not re.search(r"\d|[=<>]", formula)
         if re.search(r"[^\W_]", formula) and not is_subject:
+            is_ordered = is_ordered or not all(map(only_lists, words_between))
             # The parser would multiply numbers that only spaces divide.
             values.append(", ".join(formula.split()) if re.fullmatch(r"[\d. ]+", formula) else formula)
             units.append(signs | units_in(phrase_tokens(phrase)))
@@ -203,7 +228,9 @@ def read_answer(stated: str) -> Answer:
             noun = counted_noun(phrase_tokens(phrase))
         elif PERCENT in signs and units:
             units[-1] |= {PERCENT}
+        if values:
+            words_between += re.findall(rf"{OPEN}(.*?){CLOSE}", phrase)
     if units == [NO_UNITS]:
         units = [noun]
     labels = labels_after if all(labels_after) else labels_before
-    return Answer(tuple(values), tuple(units), tuple(labels), tuple(words), qualifiers)
+    return Answer(tuple(values), tuple(units), tuple(labels), tuple(words), qualifiers, is_ordered)

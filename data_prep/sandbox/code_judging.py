@@ -4,7 +4,7 @@ import ast
 import builtins
 
 from data_prep.sandbox.bubblewrap import Sandbox
-from data_prep.sandbox.instrumented_tests import Function, asserts_a_tuple, definitions, names_used, parse_quietly
+from data_prep.sandbox.instrumented_tests import Function, definitions, miswritten_check, names_used, parse_quietly
 
 
 def emptied(definition: Function | ast.ClassDef) -> Function | ast.ClassDef:
@@ -62,8 +62,8 @@ def fault_under_tests(sandbox: Sandbox, code: str, tests: str) -> tuple[str, str
         return "no_tests", f"{', '.join(outcome.not_run)} never ran"
     if not outcome.checks:
         return "no_tests", "its tests ran, and asserted nothing"
-    if asserts_a_tuple(tests):
-        return "no_tests", "its tests assert a tuple, which is always true"
+    if check := miswritten_check(tests):
+        return "no_tests", f"this does not compare what it lists: {check[:150]}"
     try:
         stub = stub_of(code)
         renamed = without_shadowed_builtins(code, tests)

@@ -13,6 +13,8 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 """What Python raises at source that it cannot compile."""
 CHECKING_CALL = re.compile(r"assert\w*|raises|warns")
+FAILURE_WORD = re.compile(r"\b(?:fail(?:ed|s|ure)?|wrong|incorrect|mismatch)\b|[❌✗✘]|失败", re.IGNORECASE)
+SUCCESS_WORD = re.compile(r"\b(?:pass(?:ed|es)?|ok|success|correct(?:ly)?|as expected)\b|[✅✓✔]|通过", re.IGNORECASE)
 EXITS = ("sys.exit", "exit", "quit", "SystemExit")
 RUNNERS = ("unittest.main", "pytest.main")
 """Calls of these are removed, since the sandbox runs the suites itself."""
@@ -74,10 +76,76 @@ def has_check(node: ast.AST) -> bool:
     return any(map(is_check, ast.walk(node)))
 
 
-def asserts_a_tuple(tests: str) -> bool:
-    """Whether the tests have an assertion such as `assert (x == 3, "message")`, which always holds."""
-    assertions = [node for node in ast.walk(parse_quietly(tests)) if isinstance(node, ast.Assert)]
-    return any(isinstance(assertion.test, ast.Tuple) for assertion in assertions)
+def is_always_true(condition: ast.expr) -> bool:
+    """Whether a condition holds whatever the code does, as `(x == 3, "message")` and `x == 3 or 4` do."""
+    if isinstance(condition, ast.BoolOp) and isinstance(condition.op, ast.Or):
+        return any(
+            is_always_true(operand) or (isinstance(operand, ast.Constant) and bool(operand.value))
+            for operand in condition.values
+        )
+    if isinstance(condition, ast.ListComp):
+        return not any(loop.ifs for loop in condition.generators)
+    return isinstance(condition, ast.Tuple | ast.List | ast.GeneratorExp | ast.Lambda | ast.JoinedStr)
+
+
+def is_expected_value(message: ast.expr, condition: ast.expr) -> bool:
+    """Whether an assertion's message is a value that was meant to be compared, as in `assert f(2), 4`."""
+    if not isinstance(condition, ast.Call | ast.Name | ast.Attribute | ast.Subscript):
+        return False
+    if isinstance(message, ast.Name):
+        return message.id.startswith(("expect", "want"))
+    is_text = isinstance(message, ast.Constant) and isinstance(message.value, str)
+    is_literal = isinstance(message, ast.Constant | ast.UnaryOp | ast.List | ast.Tuple | ast.Set | ast.Dict)
+    return is_literal and not is_text and not names_used(message)
+
+
+def miswritten_check(tests: str) -> str | None:
+    """The source of the first assertion that looks like a comparison and makes none, or None."""
+    for node in ast.walk(parse_quietly(tests)):
+        match node:
+            case ast.Assert(condition, message):
+                messages = [message] if message else []
+            case ast.Call(ast.Attribute(attr="assertTrue"), [condition, *messages]):
+                pass
+            case _:
+                continue
+        if is_always_true(condition) or any(is_expected_value(message, condition) for message in messages):
+            return ast.unparse(node)
+    return None
+
+
+def failure_text(node: ast.AST) -> str | None:
+    """The node's literal text, if that reports a failure, as "FAIL" and f"Test {number} failed" do."""
+    literals = [inner.value for inner in ast.walk(node) if isinstance(inner, ast.Constant)]
+    text = " ".join(literal for literal in literals if isinstance(literal, str))
+    return text if FAILURE_WORD.search(text) and not SUCCESS_WORD.search(text) else None
+
+
+def fail_where_failure_is_printed(tree: ast.Module) -> None:
+    """Makes each branch that only reports a failure, as `else: print("FAIL")` does, end the tests. In place."""
+
+    def failing(text: str) -> ast.Call:
+        return witness_call("fail", ast.Constant(f"its tests report {text[:150]!r}"))
+
+    for node in list(ast.walk(tree)):
+        branches = []
+        if isinstance(node, ast.IfExp):
+            # Only beside a word of success, since "fail" alone may be data.
+            if (text := failure_text(node.orelse)) and SUCCESS_WORD.search(ast.unparse(node.body)):
+                node.orelse = failing(text)
+            elif (text := failure_text(node.body)) and SUCCESS_WORD.search(ast.unparse(node.orelse)):
+                node.body = failing(text)
+        elif isinstance(node, ast.Try) or (isinstance(node, ast.If) and "__name__" not in names_used(node.test)):
+            branches = [node.body, node.orelse]
+        elif isinstance(node, ast.ExceptHandler):
+            branches = [node.body]
+        for branch in branches:
+            for statement in branch:
+                match statement:
+                    case ast.Expr(ast.Call(ast.Name("print") | ast.Attribute(attr="error" | "warning" | "write"))) if (
+                        text := failure_text(statement)
+                    ):
+                        statement.value = failing(text)
 
 
 def handlers_hiding_errors(node: ast.Try) -> list[ast.ExceptHandler]:
@@ -192,6 +260,13 @@ class Instrumenter(ast.NodeTransformer):
             reports.append(witness_call("enter", ast.Constant(node.lineno)))
         return [*map(ast.Expr, reports), statement]
 
+    def visit_Assert(self, node: ast.Assert) -> ast.Assert:
+        """Has the Witness look at `assert f("ab"), "ba"`, whose message may be the expected result."""
+        self.generic_visit(node)
+        if isinstance(node.test, ast.Call) and isinstance(node.msg, ast.Constant):
+            node.test = witness_call("asserted_beside", node.test, node.msg)
+        return node
+
     def visit_Try(self, node: ast.Try) -> ast.Try:
         hiding = [] if self.may_fail else handlers_hiding_errors(node)
         self.generic_visit(node)
@@ -270,15 +345,24 @@ def imported_modules(tree: ast.AST) -> set[str]:
     }
 
 
+def is_comparison(node: ast.expr) -> bool:
+    """Whether the node tests equality, by `==`, by `is`, or by a call such as `math.isclose`."""
+    if isinstance(node, ast.Compare):
+        return all(isinstance(operator, ast.Eq | ast.Is) for operator in node.ops)
+    return called_name(node).rpartition(".")[2] in ("isclose", "allclose", "array_equal")
+
+
 def assert_bare_comparisons(tree: ast.Module) -> None:
-    """Turns each statement such as `f(2) == 4`, whose `assert` was forgotten, into an assertion, in place."""
+    """Turns each statement such as `f(2) == 4` or `print(f(2) == 4)` into an assertion, in place."""
     for block in ast.walk(tree):
         # Under `with` or `try`, a comparison may be there for the error that it raises.
         if not isinstance(block, ast.Module | ast.For | ast.If | Function):
             continue
         for index, statement in enumerate(block.body):
             match statement:
-                case ast.Expr(ast.Compare(ops=[ast.Eq()]) as comparison):
+                case ast.Expr(ast.Call(ast.Name("print"), [*_, comparison])) | ast.Expr(comparison) if is_comparison(
+                    comparison
+                ):
                     block.body[index] = ast.copy_location(ast.Assert(comparison, None), statement)
 
 
@@ -286,6 +370,7 @@ def instrument(tests: str) -> InstrumentedTests:
     """Rewrites and compiles the tests. Raises one of UNREADABLE if they do not compile."""
     tree = parse_quietly(tests)
     assert_bare_comparisons(tree)
+    fail_where_failure_is_printed(tree)
     nodes = list(ast.walk(tree))
     imports = imported_modules(tree) - {"solution", "__main__"}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]

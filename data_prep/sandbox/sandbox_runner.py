@@ -80,6 +80,12 @@ class Witness:
             self.fail(f"{failures} of its doctests failed")
         return results
 
+    def asserted_beside(self, value: object, message: object) -> object:
+        """Returns an asserted value, or fails if it is a string and the assertion's message is another one."""
+        if isinstance(value, str) and value != message:
+            self.fail(f"it gives {value[:70]!r} in an assertion that names {message!r:.70} and compares nothing")
+        return value
+
     def compared(self, value: object) -> object:
         """Returns a value that the tests compare, or fails if it or something in it would equal any expected value."""
         pending = [value]

@@ -299,3 +299,35 @@ def test_a_label_beside_an_answered_chat_is_no_loss():
 
 def test_a_pair_may_be_a_role_and_its_content_or_two_turns():
     assert flattened([["user", "Hi"], ["assistant", "Hello"]]) == flattened([["Hi", "Hello"]]) == "Hi\n\nHello"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [QUESTION, {"role": "assistant", "content": None}], "answer": 42},
+        {"messages": [QUESTION, {"from": "gpt", "value": " \n"}]},
+        {"messages": [QUESTION, {"role": "assistant", "content": ""}, QUESTION, ANSWER]},
+        {"messages": [QUESTION, None]},
+        {"messages": [QUESTION, {"role": "assistant", "content": "", "reasoning_content": "Six and"}]},
+        {"messages": [{"role": "assistant", "text": ""}, {"role": "prompter", "text": "Well?"}, ANSWER]},
+        {"messages": [QUESTION, ANSWER, QUESTION], "response": ""},
+        {"messages": [["Six times seven?", None]]},
+        {"messages": [QUESTION], "response": None},
+        {"messages": [QUESTION], "completion": [{"role": "assistant", "content": ""}]},
+    ],
+)
+def test_a_chat_with_a_blank_reply_is_dropped(fields):
+    (dropped,) = apply_step([Document("a", "chats.jsonl, line 1", "", fields)], FlattenChat())
+    assert dropped.reason == "blank_reply"
+
+
+def test_a_blank_message_before_the_reply_is_no_blank_reply():
+    messages = [QUESTION, {"role": "assistant", "content": ""}, ANSWER]
+    assert flattened(messages, {"response": None}) == "Six times seven?\n\nIt is 42."
+
+
+@pytest.mark.parametrize(("answer", "reply"), [(18.0, "18."), ("18.0", "18"), (1200, "$1,200.00"), ("2.50", "2.5 m")])
+def test_a_reply_may_spell_the_answers_number_otherwise(answer, reply):
+    assert flattened([QUESTION, {"role": "assistant", "content": reply}], {"answer": answer}).endswith(reply)
+    with pytest.raises(MidtrainError, match="the field 'answer' beside the messages"):
+        flattened([QUESTION, {"role": "assistant", "content": "18.5 or 12.55"}], {"answer": answer})

@@ -29,7 +29,29 @@ ANSWERS = [
     ("2mg", [r"g \cdot 2m"], ["2"]),
     ("3Δ + 2 lambda", [r"2\lambda + 3\Delta"], ["3", "5"]),
     ("2πR", [r"2 R \pi"], [r"2 \pi r"]),
-    ("10-15", ["10 - 15", "10–15"], ["20-25"]),
+    ("10-15", ["10 - 15", "10–15"], ["20-25", "-5"]),
+    ("Ann, by 5 m", ["5", r"\text{Ann wins by 5 meters}"], [r"\text{Bob, by 5 m}"]),
+    ("Ann owes Bob 5 dollars", ["5"], [r"\text{Bob owes Ann 5 dollars}"]),
+    (
+        "min 2, max 5",
+        ["2, 5", r"\text{max } 5, \text{min } 2", r"\text{minimum } 2, \text{maximum } 5"],
+        ["5, 2", r"\text{min } 5, \text{max } 2", r"\text{max } 2, \text{min } 5"],
+    ),
+    ("3 to 5", [r"3 \text{ to } 5.0"], [r"5 \text{ to } 3", "5, 3"]),
+    ("7 remainder 2", ["7, 2"], [r"2 \text{ remainder } 7"]),
+    ("12/4/2024", ["12/04/2024"], ["3/2024", "4/12/2024"]),
+    ("0101", [r"\text{0101}"], ["101", "00101"]),
+    ("0x1F", [r"\text{0x1F}"], ["0x2F", "0"]),
+    ("7 R 2", [r"7 \text{ R } 2"], ["2 R 7"]),
+    ("A^T", ["A^{T}"], ["A"]),
+    (r"\vec{a} \times \vec{b}", [r"\vec a\times\vec b"], [r"\vec{b} \times \vec{a}"]),
+    ("x < 1 or x > 2", [r"x > 2 \text{ or } x < 1"], [r"x < 1 \text{ and } x > 2"]),
+    ("025", ["25", "25.0"], ["250"]),
+    (r"0.\overline{076923}", ["1/13"], ["1/12"]),
+    ("sin 30°", [r"\sin(30^{\circ})", "1/2", r"\cos 60^\circ", r"\sin\frac{\pi}{6}"], [r"\sin 30", r"\sin(30)"]),
+    (r"\cos(x + 30^\circ)", [r"\cos(x + \pi/6)"], [r"\cos(x + 30)"]),
+    ("3×4", [r"3 \times 4", "3x4", "12"], ["2×6", "4×3", "2 x 6"]),
+    (r"2^2 \cdot 3", ["3 × 2²", "2 × 2 × 3"], ["4 × 3", "2 × 6"]),
     ("(2, 3)", ["2, 3"], ["3, 2"]),
     ("BCA", [r"\text{BCA}"], ["ABC"]),
     ("R", ["R"], ["r"]),
@@ -53,7 +75,7 @@ ANSWERS = [
     ("1, 1, 2", ["2, 1, 1"], ["1, 2", "1, 2, 2"]),
     ("(1, 2)", ["(1, 4/2)"], [r"\{1, 2\}"]),
     (r"\varnothing", [r"\emptyset", "∅"], ["0"]),
-    ("2024-01-02", ["2024-1-2"], ["2024-02-01"]),
+    ("2024-01-02", ["2024-1-2"], ["2024-02-01", "2021"]),
     ("5", ["5 degrees"], [r"\text{negative }5", r"5 \text{ below zero}"]),
     (r"5 \text{ mA}", ["5", r"5\,\mathrm{mA}"], [r"5 \text{ kA}", r"5 \text{ V}"]),
     (r"5 \text{ ns}", ["5"], ["5 seconds", r"5 \text{ ps}"]),
@@ -257,3 +279,25 @@ def test_a_factor_after_the_box_belongs_to_the_answer(factor):
 )
 def test_a_sign_of_a_qa_answer_stands_in_the_evidence_too(answer, evidence, found):
     assert find_answer(answer, evidence) == found
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("O(n)", "It takes O(n) time.", "It goes on."),
+        ("a part", "It is a part.", "They are apart."),
+        ("U.S.", "In the US", "Tell us."),
+        ("toxic", "A toxic-looking gas", "It is non-toxic."),
+        ("can", "He can.", "He can't."),
+        ("1990", "In 1990's election", "In the 1990s"),
+        ("twenty", "A twenty-year war", "Of twenty-five men"),
+        ("e-mail", "By email", "By mail"),
+        ("well-known", "It is well known.", "It is known."),
+        ("a < b", "If a<b.", "If a > b."),
+        ("<5", "It is < 5.", "It is > 5."),
+        ("C", "In C++ and C.", "In C++ and C#."),
+    ],
+)
+def test_a_qa_answer_is_more_than_its_letters(answer, right, wrong):
+    assert find_answer(answer, right)
+    assert not find_answer(answer, wrong)

@@ -18,7 +18,7 @@ TURN_START = re.compile(
     r"|<\|(system|user|assistant)\|>\n"
 )
 TURN_END = re.compile(r"<\|(?:im_end|eot_id|endoftext|end)\|>|<end_of_turn>")
-SAME_ROLE = {"human": "user", "gpt": "assistant", "model": "assistant"}
+SAME_ROLE = {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant"}
 # Hermes writes calls, results and tools as JSON between tags.
 TAGGED_JSON = re.compile(r"(?<=<tool_call>)[^<]+|(?<=<tool_response>)[^<]+|(?<=<tools>)[^<]+")
 
@@ -49,7 +49,7 @@ def type_of(part: Json) -> str:
 
 
 def role_of(message: Json) -> str:
-    """A message's role in lower case, with ShareGPT's and Gemini's names as `user` and `assistant`.
+    """A message's role in lower case, with other formats' names, such as `human`, as `user` and `assistant`.
 
     Harmony names a tool's message for the tool, as in `functions.search`, which gives `functions`.
     """

@@ -34,6 +34,7 @@ MIN_PROSE_WORDS = 12
 """A field of any name that holds so many words in one string may be a part of the conversation."""
 PROSE_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")
 """Chinese and Japanese have no spaces, so there two characters count as a word."""
+REDUNDANT_IN_NUMBER = re.compile(r"(?<=\d)(?:,|\{,\})(?=\d{3}(?!\d))|(?<=\d)\.0+(?!\d)")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,6 +44,11 @@ def head_word(name: str) -> str:
     while len(words) > 1 and words[-1] in formats.RECORD_NAME_ENDINGS:
         words.pop()
     return words[-1] if words else ""
+
+
+def plain_names(words: Iterable[str]) -> list[str]:
+    """The names of fields that hold just what a word says. Of `response_a` and `response_b`, the user must choose."""
+    return [f"{word}{ending}" for word in words for ending in ("", "_content", "_text")]
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -60,14 +66,23 @@ def texts_in(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def single_spaced(text: str) -> str:
-    return " ".join(text.split())
+def comparable(text: str) -> str:
+    """The text with single spaces, and with one spelling for each number: 1000 for 1,000.0, and 2.5 for 2.50."""
+    text = re.sub(r"(\.\d*[1-9])0+(?!\d)", r"\1", text)
+    return " ".join(REDUNDANT_IN_NUMBER.sub("", text).split())
 
 
 def stands_whole(answer: str, text: str) -> bool:
-    """Whether the answer is in the text, and not as a part of a longer number or word: 4 is in "4cm", not in "14"."""
-    neighbour = r"\d" if re.search(r"\d", answer) else "[A-Za-z]"
-    return bool(re.search(rf"(?<!{neighbour}){re.escape(answer)}(?!{neighbour})", text))
+    """Whether the answer is in the text, and not as a part of a longer number or word: 4 is in "4cm", not in "4.5"."""
+    if re.search(r"\d", answer):
+        return bool(re.search(rf"(?<!\d)(?<!\d\.){re.escape(answer)}(?!\.?\d)", text))
+    return bool(re.search(rf"(?<![A-Za-z]){re.escape(answer)}(?![A-Za-z])", text))
+
+
+def is_reply(message: Any) -> bool:
+    """Whether a message may be the model's: it has no role, or none of a user, a system or a tool."""
+    role = role_of(filled_keys(message)) if isinstance(message, dict) else ""
+    return role not in ("user", *formats.SYSTEM_ROLES, *formats.RESULT_ROLES)
 
 
 def fields_beside(document: Document, messages_field: str) -> Json:
@@ -113,15 +128,35 @@ class ChatRecord:
         self.reader = ChatReader(config, document.place)
         self.messages = [parsed_message(message) for message in messages_of(document, config.messages)]
         self.message_texts = [text for message in self.messages for text in self.reader.message(message)]
+        self.field_names = {snake_case(name) for name in document.fields} - {*self.reader.ignored}
         self.fields = fields_beside(document, config.messages)
         for name in self.reader.ignored:
             self.fields.pop(name, None)
 
+    def has_blank_reply(self) -> bool:
+        """Whether a turn of the model's ends in a blank message, or the field that should hold the reply is blank."""
+        for message, following in zip(self.messages, [*self.messages[1:], {"role": "user"}], strict=True):
+            if is_reply(message) and not is_reply(following) and not joined(self._texts_after_reasoning(message)):
+                return True
+        # A table gives every row the reply's column, also those rows whose messages end in their reply.
+        if not self._ends_with_user():
+            return False
+        names = [name for name in plain_names(formats.RECORD_REPLY_WORDS) if name in self.field_names]
+        return bool(names) and not any(joined(self._texts_of(self.fields.get(name))) for name in names)
+
+    def _texts_after_reasoning(self, message: Any) -> Iterator[str]:
+        """The texts of a message without its reasoning. Of a pair of prompt and reply, those of the reply."""
+        if isinstance(message, dict):
+            message = {key: value for key, value in filled_keys(message).items() if key not in formats.REASONING_KEYS}
+        return self.reader.message(message[-1:] if isinstance(message, list) else message)
+
+    def _ends_with_user(self) -> bool:
+        last = self.messages[-1]
+        return isinstance(last, dict) and role_of(filled_keys(last)) == "user"
+
     def text(self) -> str:
-        """The whole conversation, or an empty string if no message has text. Raises for a field that would be lost."""
+        """The whole conversation. Raises for a field that would be lost."""
         chat = joined(self.message_texts)
-        if not chat:
-            return ""
         preamble = self._take_preamble(chat)
         kept_prompts = [name for name in self.reader.kept if head_word(name) in formats.RECORD_PROMPT_WORDS]
         before = self._take(kept_prompts)
@@ -144,14 +179,11 @@ class ChatRecord:
 
     def _reply_fields(self) -> list[str]:
         """If the user has the last word: the fields with the reasoning, and then the first with a reply."""
-        last = self.messages[-1]
-        if not isinstance(last, dict) or role_of(filled_keys(last)) != "user":
+        if not self._ends_with_user():
             return []
 
         def named(words: Iterable[str]) -> list[str]:
-            # Only a field that bears the plain name. Of `response_a` and `response_b`, the user must choose.
-            spellings = [f"{word}{ending}" for word in words for ending in ("", "_content", "_text")]
-            return [name for name in spellings if name in self.fields]
+            return [name for name in plain_names(words) if name in self.fields]
 
         reasoning = [name for name in named(formats.RECORD_REASONING_WORDS) if any(texts_in(self.fields[name]))]
         return reasoning + named(formats.RECORD_REPLY_WORDS)[:1]
@@ -191,10 +223,10 @@ class ChatRecord:
         candidates = [(name, part) for name, value in self.fields.items() for part in conversation_parts(name, value)]
         if not candidates:
             return
-        spaced_text = single_spaced(text)
+        comparable_text = comparable(text)
         for name, part in candidates:
-            spaced_part = single_spaced(part)
-            if spaced_part not in spaced_text and not self._is_rendering(spaced_part):
+            comparable_part = comparable(part)
+            if comparable_part not in comparable_text and not self._is_rendering(comparable_part):
                 raise self._lost_field_error(name, part, "message")
 
     def _refuse_lost_answers(self, appended: list[str]) -> None:
@@ -203,11 +235,11 @@ class ChatRecord:
         targets = list(short_answers(self.fields, formats.RECORD_TARGET_WORDS))
         if not answers and not targets:
             return
-        replies = single_spaced(joined([*self._reply_texts(), *appended]))
+        replies = comparable(joined([*self._reply_texts(), *appended]))
         if not replies:
             answers += targets
         for name, answer in answers:
-            if not stands_whole(single_spaced(answer), replies):
+            if not stands_whole(comparable(answer), replies):
                 raise self._lost_field_error(name, answer, "reply")
 
     def _reply_texts(self) -> Iterator[str]:
@@ -221,9 +253,9 @@ class ChatRecord:
             "does. List it under flatten_chat's 'keep' or 'ignore'."
         )
 
-    def _is_rendering(self, spaced_part: str) -> bool:
+    def _is_rendering(self, comparable_part: str) -> bool:
         """Whether a field holds all the messages again, as a `text` column with a chat template applied does."""
-        return len(self.message_texts) > 1 and all(single_spaced(text) in spaced_part for text in self.message_texts)
+        return len(self.message_texts) > 1 and all(comparable(text) in comparable_part for text in self.message_texts)
 
 
 def is_named_for(name: str, words: Container[str]) -> bool:
@@ -264,7 +296,12 @@ class ChatFlattener(DocumentTransform[FlattenChat]):
 
     def process(self, document: Document) -> DocumentOrDrop:
         try:
-            chat = ChatRecord(document, self.config).text()
+            record = ChatRecord(document, self.config)
+            if not joined(record.message_texts):
+                return document.dropped("empty", "no message has text")
+            if record.has_blank_reply():
+                return document.dropped("blank_reply", "a reply has no text and no tool call")
+            chat = record.text()
         except RecursionError:
             raise MidtrainError(f"{document.place}: its messages are nested too deeply.") from None
         # A template's checks of encoding and length apply to this text too.

@@ -8,7 +8,7 @@ from data_prep.answers.finding import final_answer
 from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.base import DocumentTransform, Transform
 from data_prep.steps.filters.repetition import repeated_share
-from data_prep.text.normalize import find_units
+from data_prep.text.normalize import find_units, unit_list
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.source_steps import VerifyMath, VerifyQa, VerifyTrace
 
@@ -25,6 +25,14 @@ SIGNS = {
     "£": "£|pound|gbp",
 }
 """For each sign that belongs to an answer, as in "C++" and "5%", how the evidence may spell it."""
+OPERATOR = re.compile("[+=<>≤≥≠]")
+JOINER = re.compile(r"(?<=\w)[.'’‐-](?=\w)")
+"""A mark that may be left out of a word, as in "U.S." and "e-mail"."""
+DIGIT_WORDS = "one|two|three|four|five|six|seven|eight|nine"
+TENS = "(?:twen|thir|for|fif|six|seven|eigh|nine)ty"
+CHANGING_PREFIX = re.compile(rf"\b(?:non|anti|un|{TENS})-\Z", re.IGNORECASE)
+CHANGING_SUFFIX = re.compile(rf"['’]t\b|(?<=\d)(?:[²³]|(?<=\d{{3}}0)s\b)|(?<=ty)-(?:{DIGIT_WORDS})\b")
+"""With one of these, a word or number is another: "non-toxic", "can't", "1990s", "twenty-five"."""
 TRACE_END_CHARACTERS = 2000
 
 
@@ -60,12 +68,31 @@ def has_signs(answer: str, evidence: str, start: int, end: int) -> bool:
     return all(re.search(spelling, stated) for sign, spelling in SIGNS.items() if re.search(sign, answer))
 
 
+def is_spelled_alike(answer: str, evidence: str, start: int, end: int) -> bool:
+    """Whether evidence[start:end], which has the answer's letters, also has its words, operators and acronym.
+
+    So "O(n)" is not in "on", "a < b" not in "a > b", "C" not in "C++", and "WHO" not in "who".
+    """
+    stated = evidence[start:end]
+    if answer.isupper() and stated.islower():
+        return False
+    if re.match(r"[+#♯](?!\w)", evidence[end : end + 2]) and not re.search("[+#♯]", answer):
+        return False
+    if CHANGING_PREFIX.search(evidence, max(start - 10, 0), start) or CHANGING_SUFFIX.match(evidence, end):
+        return False
+    operators = set(OPERATOR.findall(answer.rstrip("+. ")))
+    if not set(OPERATOR.findall(stated)) <= operators <= set(evidence[max(start - 2, 0) : end + 2]):
+        return False
+    is_same_when_joined = unit_list(JOINER.sub("", answer)) == unit_list(JOINER.sub("", stated))
+    return is_same_when_joined or unit_list(answer) == unit_list(stated)
+
+
 def spans_of(answer: str, evidence: str, position: int, limit: int) -> Iterator[tuple[int, int]]:
     """The spans within evidence[position:limit] that hold the answer's words and signs."""
     while span := find_units(answer, evidence[position:limit]):
         start = position + span[0]
         end = position + span[1]
-        if has_signs(answer, evidence, start, end):
+        if has_signs(answer, evidence, start, end) and is_spelled_alike(answer, evidence, start, end):
             yield start, end
         position = start + len(re.split(r"\W|[^\x00-\u024f]", evidence[start:end])[0] or " ")
 
