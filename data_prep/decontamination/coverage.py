@@ -1,13 +1,15 @@
-"""The matcher for statements that were edited a little.
+"""The matcher for statements that were edited a little, or that a text has only a part of.
 
 A statement's n-grams are weighted by their inverse document frequency in its benchmark, and the weights sum to 1. Its
 *coverage* in a text is the weight of those that stand there close together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from data_prep.decontamination.candidates import MIN_ANSWER_UNITS, PASSAGE_CHARACTERS, Statement
 from data_prep.decontamination.items import BenchmarkItem, Hit
 from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.statements import Analysis
@@ -28,6 +30,14 @@ MAX_GAP_UNITS = 60
 """Matching n-grams that lie further apart in a text are not counted together."""
 TEMPLATE_RUN = 3
 """So many common n-grams in a row are part of a template, and no chance."""
+MAX_STRETCH_GAP_UNITS = 10
+"""A stretch is a run of a statement's n-grams in a text, with at most this many units from one to the next."""
+MIN_STRETCH_NGRAMS = MIN_ANSWER_UNITS
+"""A stretch of fewer different n-grams never counts."""
+MIN_PASSAGE_CHARACTERS = MIN_COVERAGE_ALONE * PASSAGE_CHARACTERS
+"""A stretch of this length is a hit in any text. A shorter one may be a licence that a scored file starts with."""
+MIN_EXCERPT_SHARE = 0.75
+"""A shorter stretch is a hit if it is this share of the text's units."""
 
 
 def ngrams_of(texts: Sequence[str]) -> tuple[Ints, np.ndarray]:
@@ -74,6 +84,49 @@ def touches_template(is_common: np.ndarray, statements: Ints) -> np.ndarray:
     return touches
 
 
+class Cluster(NamedTuple):
+    """N-grams of one statement that stand close together in one text."""
+
+    statement: Statement
+    text_index: int
+    span: tuple[int, int]
+    """The slice of the text from the first of them to the last."""
+    num_units: int
+    """The number of units in the span."""
+    num_ngrams: int
+    """The number of different n-grams."""
+    coverage: float
+
+
+def whole_hits(clusters: Iterable[Cluster], texts: Sequence[str]) -> Iterator[Hit]:
+    """The hits of clusters that cover most of a question or an answer, or much of both."""
+    sides_by_text_and_item: dict[tuple[int, int], set[str]] = {}
+    for cluster in clusters:
+        if cluster.coverage < MIN_COVERAGE_OF_BOTH or is_stem(texts[cluster.text_index][slice(*cluster.span)]):
+            continue
+        statement = cluster.statement
+        sides = sides_by_text_and_item.setdefault((cluster.text_index, statement.item), set())
+        sides.add("answer" if statement.role in ("answer", "support") else "question")
+        has_both_sides = len(sides) == 2
+        counts_alone = cluster.coverage >= MIN_COVERAGE_ALONE and statement.role in ("question", "answer")
+        if has_both_sides or counts_alone:
+            method = "answer" if statement.role == "answer" and not has_both_sides else "ngrams"
+            yield Hit(cluster.text_index, statement.item, method, cluster.span, round(cluster.coverage, 3))
+
+
+def partial_hits(stretches: Iterable[Cluster], normalized: NormalizedText) -> Iterator[Hit]:
+    """The hits of stretches that are long, or are most of their text, however little of their statement they cover."""
+    text_lengths = np.diff(normalized.text_units)
+    for stretch in stretches:
+        if stretch.num_ngrams < MIN_STRETCH_NGRAMS or stretch.statement.role not in ("question", "answer"):
+            continue
+        start, end = stretch.span
+        is_passage = end - start >= MIN_PASSAGE_CHARACTERS
+        if is_passage or stretch.num_units >= MIN_EXCERPT_SHARE * text_lengths[stretch.text_index]:
+            method = "passage" if is_passage else "excerpt"
+            yield Hit(stretch.text_index, stretch.statement.item, method, stretch.span, round(stretch.coverage, 3))
+
+
 class CoverageMatcher:
     """Finds statements by their coverage. Its table has a row for each distinct n-gram of each statement."""
 
@@ -115,40 +168,42 @@ class CoverageMatcher:
         # Most statements are met by a stray n-gram or two, and could not count even if those stood together.
         total_weights = np.bincount(self.row_statements[rows], self.row_weights[rows], len(self.statements))
         may_count = (total_weights >= MIN_COVERAGE_OF_BOTH - 1e-9)[self.row_statements[rows]]
+        total_rows = np.bincount(self.row_statements[np.unique(rows)], minlength=len(self.statements))
+        may_count |= (total_rows >= MIN_STRETCH_NGRAMS)[self.row_statements[rows]]
         ngrams = ngrams[may_count]
         rows = rows[may_count]
         order = np.argsort(self.row_statements[rows] * len(hashes) + ngrams)
         return first_units[ngrams[order]], rows[order]
 
-    def find(self, texts: Sequence[str], normalized: NormalizedText) -> Iterator[Hit]:
-        units, rows = self._matching_ngrams(normalized)
+    def _clusters(self, normalized: NormalizedText, units: Ints, rows: Ints, max_gap: int) -> Iterator[Cluster]:
+        """The runs of matches of one statement in one text with no gap over `max_gap` units, if they may count."""
         statements = self.row_statements[rows]
         text_indices = normalized.owner_of(units)
-
-        # A cluster is a run of matches of one statement in one text, with no long gap.
         starts_cluster = (
             (np.diff(statements, prepend=-1) != 0)
             | (np.diff(text_indices, prepend=-1) != 0)
-            | (np.diff(units, prepend=0) > MAX_GAP_UNITS)
+            | (np.diff(units, prepend=0) > max_gap)
         )
         clusters = np.cumsum(starts_cluster) - 1  # [matches]
         cluster_offsets = np.append(np.flatnonzero(starts_cluster), len(units))  # [clusters + 1]
         once_per_cluster = first_indices(clusters * len(self.row_statements) + rows)
         coverages = np.bincount(clusters[once_per_cluster], self.row_weights[rows[once_per_cluster]])  # [clusters]
-
-        sides_by_text_and_item: dict[tuple[int, int], set[str]] = {}
-        for cluster in np.flatnonzero(coverages >= MIN_COVERAGE_OF_BOTH).tolist():
+        num_ngrams = np.bincount(clusters[once_per_cluster])  # [clusters]
+        for cluster in np.flatnonzero((coverages >= MIN_COVERAGE_OF_BOTH) | (num_ngrams >= MIN_STRETCH_NGRAMS)):
             first_match = cluster_offsets[cluster]
+            first_unit = units[first_match]
             end_unit = units[cluster_offsets[cluster + 1] - 1] + NGRAM_UNITS
-            statement = self.statements[statements[first_match]]
             text_index = int(text_indices[first_match])
-            span = normalized.span(text_index, normalized.starts[units[first_match]], normalized.starts[end_unit])
-            if is_stem(texts[text_index][slice(*span)]):
-                continue
-            sides = sides_by_text_and_item.setdefault((text_index, statement.item), set())
-            sides.add("answer" if statement.role in ("answer", "support") else "question")
-            has_both_sides = len(sides) == 2
-            counts_alone = coverages[cluster] >= MIN_COVERAGE_ALONE and statement.role in ("question", "answer")
-            if has_both_sides or counts_alone:
-                method = "answer" if statement.role == "answer" and not has_both_sides else "ngrams"
-                yield Hit(text_index, statement.item, method, span, round(float(coverages[cluster]), 3))
+            yield Cluster(
+                self.statements[statements[first_match]],
+                text_index,
+                span=normalized.span(text_index, normalized.starts[first_unit], normalized.starts[end_unit]),
+                num_units=int(end_unit - first_unit),
+                num_ngrams=int(num_ngrams[cluster]),
+                coverage=float(coverages[cluster]),
+            )
+
+    def find(self, texts: Sequence[str], normalized: NormalizedText) -> Iterator[Hit]:
+        units, rows = self._matching_ngrams(normalized)
+        yield from whole_hits(self._clusters(normalized, units, rows, MAX_GAP_UNITS), texts)
+        yield from partial_hits(self._clusters(normalized, units, rows, MAX_STRETCH_GAP_UNITS), normalized)

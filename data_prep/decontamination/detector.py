@@ -24,7 +24,7 @@ from data_prep.text.normalize import NormalizedText
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, file_digest, file_stamps, write_bytes
 
-VERSION = 4
+VERSION = 5
 """Part of every scan's key. Raise it when a matcher comes to find other hits, so that sources are scanned again."""
 ESCAPE_MARGIN = 600
 """Characters that are decoded around a line with escapes, since a question's answer may stand on another line."""

@@ -7,7 +7,7 @@ import inspect
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from data_prep.text.escapes import unescaped
 from data_prep.text.normalize import NormalizedText
 from midtrain_common.files import Json, digest, file_digest, write_bytes
 
-VERSION = 4
+VERSION = 5
 """Part of every build's key. Raise it when the matching changes."""
 REASON = "heldout_copy"
 LONG_OVERLAP = 25
@@ -35,6 +35,12 @@ PASSAGE_GRAMS = 100
 """A run of this many of a held-out document's own grams is a match, however long both texts are."""
 MAX_PASSAGE_GAP = 10
 """The most words from one gram of such a run to the next."""
+MIN_QUESTION_SHARE = 0.75
+"""The share of a held-out question's words that an edited copy of it keeps."""
+MIN_QUESTION_WORDS = 16
+"""The fewest words that it keeps. In a shorter question, one other word makes another question."""
+MAX_QUESTION_GAP = 20
+"""The most words from one gram of an edited question to the next."""
 
 
 class HeldOutMatch(NamedTuple):
@@ -57,17 +63,38 @@ def saved_index(documents: Sequence[HeldOutDocument], folder: Path) -> Path:
     return path
 
 
-def near_copies(texts: Sequence[str], weights: GramWeights) -> Iterator[HeldOutMatch]:
-    """Yields the texts that share much with a held-out document. A match's `document` is an index in `texts`."""
+def edited_questions(normalized: NormalizedText, weights: GramWeights) -> Iterator[HeldOutMatch]:
+    """Yields the texts that hold most of a held-out question. A match's `document` is an index in the batch.
+
+    It counts the words that matching grams cover, since one edit breaks `GRAM` grams but uncovers only one word.
+    """
+    gram_starts, grams = normalized.grams(GRAM)
+    hit_grams, hit_rows = weights.question_table.find(grams)
+    hit_texts = normalized.owner_of(gram_starts[hit_grams])
+    # Each row counts once in a text. All of these are [hits], by held-out document and then by word.
+    _, counted = np.unique(hit_texts * len(weights.question_owners) + hit_rows, return_index=True)
+    counted = counted[np.lexsort((hit_grams[counted], weights.question_owners[hit_rows[counted]]))]
+    text = hit_texts[counted]
+    held_out = weights.question_owners[hit_rows[counted]]
+    gaps = np.diff(gram_starts[hit_grams[counted]], prepend=0)
+    starts_run = (np.diff(held_out, prepend=-1) != 0) | (np.diff(text, prepend=-1) != 0) | (gaps > MAX_QUESTION_GAP)
+    covered_words = run_sizes(starts_run, weights=np.where(starts_run, GRAM, np.minimum(gaps, GRAM)))
+    min_words = np.maximum(MIN_QUESTION_SHARE * weights.question_words[held_out], MIN_QUESTION_WORDS)
+    for hit in np.flatnonzero(starts_run & (covered_words >= min_words)):
+        yield HeldOutMatch(int(text[hit]), int(held_out[hit]), "same_prompt")
+
+
+def near_copies(normalized: NormalizedText, weights: GramWeights) -> Iterator[HeldOutMatch]:
+    """Yields the texts that share much with a held-out document. A match's `document` is an index in the batch."""
     num_held_out = len(weights.names)
-    normalized = NormalizedText(texts)
+    num_texts = len(normalized.text_units) - 1
     gram_starts, grams = normalized.grams(GRAM)
     # A hit is a gram of a text that has a row in the table.
     hit_grams, hit_rows = weights.table.find(grams)
     hit_texts = normalized.owner_of(gram_starts[hit_grams])
     is_template = weights.owners[hit_rows] == TEMPLATE
-    text_sizes = np.bincount(normalized.owner_of(gram_starts), minlength=len(texts))
-    text_sizes -= np.bincount(hit_texts[is_template], minlength=len(texts))
+    text_sizes = np.bincount(normalized.owner_of(gram_starts), minlength=num_texts)
+    text_sizes -= np.bincount(hit_texts[is_template], minlength=num_texts)
 
     # Each row counts once in a text, and a template's not at all. A pair is a text and a held-out document.
     _, counted = np.unique(hit_texts * len(weights.owners) + hit_rows, return_index=True)
@@ -126,7 +153,8 @@ class ListCopiesTask:
         texts = islice(self.part.texts(), max(suspects, default=-1) + 1)
         batch_start = 0
         for batch in in_text_batches(unescaped(text) for number, text in enumerate(texts) if number in suspect_set):
-            for match in near_copies(batch, weights):
+            normalized = NormalizedText(batch)
+            for match in chain(near_copies(normalized, weights), edited_questions(normalized, weights)):
                 yield match._replace(document=suspects[batch_start + match.document])
             batch_start += len(batch)
 

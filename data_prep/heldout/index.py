@@ -35,6 +35,8 @@ SENTENCE = 3
 """The fewest words of a sentence. A prompt with fewer matches only if it has the opening line to itself."""
 SENTENCE_GOES_ON = re.compile(r"[^\S\n]*\w")
 LINE_GOES_ON = re.compile(r"[^\w\n]*\w")
+INNER_LABEL = re.compile(r"(?<=\n)[#* ]*\w+(?: \w+)?[* ]*[:：]")
+"""A label such as `### Input:` between two fields of a prompt."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +71,27 @@ def opening_question(text: str) -> str:
     return line if rest and is_question(line) and opening_words(line) > SENTENCE else ""
 
 
+def prompt_of(document: HeldOutDocument) -> str:
+    """Returns a document's prompt without escapes and labels, or "" if it has none."""
+    return without_labels(unescaped(document.prompt or opening_question(document.text)))
+
+
+def question_of(document: HeldOutDocument) -> str:
+    """Returns `prompt_of` the document, without its source's instructions."""
+    return without_labels(unescaped(document.question)) or prompt_of(document)
+
+
 def prompt_forms(document: HeldOutDocument) -> dict[str, bool]:
     """Returns the texts that would ask the same elsewhere, each with whether it may be only a fragment."""
-    prompt = without_labels(unescaped(document.prompt or opening_question(document.text)))
-    question = without_labels(unescaped(document.question)) or prompt
+    prompt = prompt_of(document)
+    question = question_of(document)
     # A passage, a hint or a rare instruction may accompany the question here, and not elsewhere.
     first_line = question.partition("\n")[0]
     last_line = question.rpartition("\n")[2]
     last_paragraph = question.rpartition("\n\n")[2]
     forms = dict.fromkeys([last_paragraph, *filter(is_question, (first_line, last_line))], True)
-    forms[question] = opening_words(question) < PHRASE
+    for text in (INNER_LABEL.sub("", question), question):
+        forms[text] = opening_words(text) < PHRASE
     forms[prompt] = False
     # Stock words alone can make a real request, as in "What is the best way to learn Python?".
     is_request = bool(document.prompt) and not points_elsewhere(prompt) and opening_words(prompt) >= SENTENCE
@@ -202,6 +215,21 @@ class HeldOutIndex:
         self.gram_ids = narrowed(gram_ids)
         self.opens_with_digit = np.concatenate(opens_with_digit)
         self.prompts = PromptMatcher(documents)
+        self.question_grams = self._question_grams(documents)
+        """The distinct grams of each document's question, as sorted keys: gram id * documents + document."""
+
+    def _question_grams(self, documents: Sequence[HeldOutDocument]) -> Ints:
+        questions = ("" if is_stem(question) else question for question in map(question_of, documents))
+        keys = []
+        batch_start = 0
+        for texts in in_text_batches(questions):
+            normalized = NormalizedText(texts)
+            gram_starts, grams = normalized.grams(GRAM)
+            hit_grams, gram_ids = self.gram_table.find(grams)
+            owners = batch_start + normalized.owner_of(gram_starts[hit_grams])
+            keys.append(gram_ids.astype(np.int64) * len(documents) + owners)
+            batch_start += len(texts)
+        return np.unique(np.concatenate(keys))
 
 
 @functools.lru_cache(maxsize=1)

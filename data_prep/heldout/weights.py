@@ -78,6 +78,14 @@ class GramWeights:
         self.owners = np.append(owners[occurs], np.full(is_template.sum(), TEMPLATE))
         """For each row of `table`, the held-out document that its gram counts for, or `TEMPLATE`."""
 
+        question_grams, question_owners = np.divmod(index.question_grams, num_held_out)
+        self.question_words = np.bincount(question_owners, minlength=num_held_out) + GRAM - 1
+        """For each held-out document, the number of words that its question's distinct grams span."""
+        is_own = np.isin(index.question_grams, pairs[is_among_first_owners]) & self.has_own_text[question_owners]
+        self.question_table = Lookup(index.distinct_grams[question_grams[is_own]])
+        self.question_owners = question_owners[is_own]
+        """For each row of `question_table`, the held-out document whose question has that gram as own text."""
+
         self.prompt_owners = index.prompts.owners
         max_documents = np.where(index.prompts.is_fragment, RARE, MAX_RESPONSES)
         self.is_stock_prompt = (

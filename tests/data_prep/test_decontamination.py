@@ -148,6 +148,23 @@ def test_a_part_of_a_long_scored_text_is_a_leak():
     assert Detector([BenchmarkItem("book", "all", FILLER)]).scan([FILLER[20_000:24_000], QUESTION]).keys() == {0}
 
 
+def random_words(seed, count):
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices("abcdefghijklmnop", k=5)) for _ in range(count))
+
+
+@pytest.mark.parametrize("length", [2400, 9000])
+def test_a_passage_or_an_excerpt_of_a_scored_text_is_a_leak_wherever_it_starts(length):
+    article = random_words("article", length // 6)
+    detector = Detector([BenchmarkItem("wiki", "article", article)])
+    page = random_words("page", 300)
+    for start in range(0, 1200, 150):
+        paragraph = article[start : start + 300]
+        texts = [f"{page} {article[start : start + 1200]} {page}", paragraph, f"{page} {paragraph}", paragraph[:120]]
+        assert detector.scan(texts).keys() == {0, 1}
+    assert [hit.method for hit in detector.scan([paragraph])[0]] == ["excerpt"]
+
+
 @pytest.mark.parametrize("items", [[BenchmarkItem("a", "x", "Hi")], [BenchmarkItem("a", "x", "?!")], ITEMS[3:4]])
 def test_a_benchmark_with_little_to_protect_still_scans(items):
     Detector(items).self_test()
@@ -178,7 +195,7 @@ def test_a_detector_that_other_code_saved_is_made_again_under_the_same_name(tmp_
 
 
 def test_the_key_of_a_set_of_items_is_what_finished_builds_were_made_with(tmp_path):
-    assert Benchmarks((BenchmarkItem("b", "x", "Why?", "So."),), None, tmp_path).key == "e2447d3a1f614b75"
+    assert Benchmarks((BenchmarkItem("b", "x", "Why?", "So."),), None, tmp_path).key == "929173b77216ed4d"
 
 
 @pytest.mark.slow

@@ -138,6 +138,37 @@ def test_other_answers_to_a_held_out_prompt_go_and_other_prompts_stay(
     assert ids(workspace, "qa", "train") == {name for name in pairs if name[0] != held_out[0]}
 
 
+def with_typos(text):
+    return " ".join(word[::-1] if number % 15 == 7 else word for number, word in enumerate(text.split()))
+
+
+ALPACA = "### Instruction:\n{q}\n\n### Input:\n{context}\n\n### Response:\n"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "lengths", "asked", "is_same"),
+    [
+        (ALPACA, (7, 3), "{q}\n{context}".format, True),
+        ("{q}\n{context}\n", (12, 12), ALPACA.format, True),
+        ("{q} {context}\n", (20, 20), lambda q, context: with_typos(f"{q} {context}"), True),
+        ("{q} {context}\n", (20, 20), lambda q, context: f"{q} {prose('other' + context, 20)}", False),
+    ],
+    ids=["label taken out", "label put in", "typos", "half is new"],
+)
+def test_a_prompt_is_known_after_small_edits(tmp_path, bytes_tokenizer, prompt, lengths, asked, is_same):
+    fields = [{"q": prose(f"q{n}", lengths[0]), "context": prose(f"context{n}", lengths[1])} for n in range(40)]
+    rows = {
+        "curated": [{"id": str(n), "a": prose(f"a{n}"), **row} for n, row in enumerate(fields)],
+        "web": documents(f"{asked(**row)}\n{prose(f'other{n}')}" for n, row in enumerate(fields)),
+    }
+    keys = {"curated": {"prompt": prompt, "text": "{a}"}}
+    workspace = prepare(tmp_path, bytes_tokenizer, rows, keys, data={"holdout_tokens": 4000})
+    held_out = ids(workspace, "curated", "heldout") - ids(workspace, "web", "heldout")
+    assert held_out
+    dropped = {str(n) for n in range(40)} - ids(workspace, "web", "train") - ids(workspace, "web", "heldout")
+    assert dropped == (held_out if is_same else set())
+
+
 def test_a_question_is_known_without_its_sources_instructions(tmp_path, bytes_tokenizer):
     closing = "Please reason step by step, and put your final answer in a box."
     questions = [f"{prose(number, 12)}?" for number in range(8)]
