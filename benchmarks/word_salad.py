@@ -11,7 +11,7 @@ import random
 import re
 import sysconfig
 from collections.abc import Callable, Iterator
-from itertools import cycle
+from itertools import cycle, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -146,6 +146,19 @@ class SaladMaker:
     def word_pairs(self, text: str) -> str:
         return " ".join(self.shuffled(re.findall(r"\S+\s+\S+", text)))
 
+    def markov_chain(self, texts: list[str]) -> list[str]:
+        """Returns texts as long as these, in which each word is one that follows the word before it somewhere."""
+        successors: dict[str, list[str]] = {}
+        for word, successor in pairwise(" ".join([*texts, texts[0]]).split()):
+            successors.setdefault(word, []).append(successor)
+        chains = []
+        for text in texts:
+            words = text.split()[:1]
+            for _ in text.split()[1:]:
+                words.append(self.rng.choice(successors[words[-1]]))
+            chains.append(" ".join(words))
+        return chains
+
     def pieces(self, text: str, sizes: tuple[int, ...]) -> str:
         """Shuffles pieces whose numbers of characters are drawn from `sizes`."""
         pieces = []
@@ -192,6 +205,8 @@ def salad_sources(real: dict[str, list[Document]]) -> Iterator[tuple[str, list[D
             documents = [Document(prompt, maker(response)) for prompt, response in sample(real[name])]
             yield f"under a declared prompt: {name}, {style}", documents
             yield f"under an undeclared prompt: {name}, {style}", as_documents(list(map("".join, documents)))
+    for name in spaced_names:
+        yield f"Markov chain: {name}", as_documents(make.markov_chain(list(map("".join, sample(real[name])))))
 
 
 def shown_share(documents: list[Document]) -> float | None:

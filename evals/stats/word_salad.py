@@ -7,13 +7,18 @@ Twice the share of such losses estimates the share of the text that is salad, al
 
 Punctuation, numbers, each clause's first and last word, and fixed phrases are never moved. So a template neither
 lends its order to the salad inside it, nor counts against real text.
+
+Two kinds of salad have neighbours that do depend on each other. Text from a Markov chain of words is found in the same
+way, by triples. Text in a consistent but wrong order is found by comparing its pairs with those of real text.
 """
 
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -47,6 +52,16 @@ MARGIN = 3 * 0.645
 """Three standard deviations of one window's estimate in salad, where its rank among the shuffles is uniform."""
 MIN_VOCABULARY_FOR_STRIDES = 500
 """Text with fewer distinct units may be a formal language in which only neighbours depend on each other."""
+TRIPLES_WINDOW = 20
+"""The number of informative triples in a window."""
+MIN_MIDDLE_WORDS = 50
+"""If informative triples have fewer different middle words, those may be a template's, between independent blanks."""
+
+ONE_WAY_RATIO = 3
+"""Real text has a one-way pair of words at least twice, and over this many times as often as the other way round."""
+MIN_FORWARD_SHARE = 0.7
+"""Text is out of order if a smaller share of its one-way pairs is shown to run as in real text. In salad half do."""
+MIN_ONE_WAY_PAIRS = 50
 
 
 @dataclass(frozen=True)
@@ -200,18 +215,58 @@ def salad_share(clauses: list[str], view: View) -> SaladShare | None:
     # A slot is a pair of neighbouring positions, named by the first, of which at least one can change.
     slots = np.union1d(positions - 1, positions)
     _, pairs = np.unique(versions[:, slots] * len(units.is_word) + versions[:, slots + 1], return_inverse=True)
-    fold = units.clause[slots] % FOLDS
-    as_written = counts_in_other_folds(pairs, pairs[:1], fold)
-    when_shuffled = counts_in_other_folds(pairs, pairs[1:], fold)
-    pair_scores = np.log((as_written + PSEUDO_COUNT) / (when_shuffled + PSEUDO_COUNT))
+    return share_of_lost_windows(*score_slots(pairs, units.clause[slots] % FOLDS), view.window)
 
-    # Windows are cut by informative pairs, so that they are longer, and no weaker, where words are rare.
-    informative = (when_shuffled[1:] >= MIN_EXPECTED_COUNT).mean(0)
-    window = (np.cumsum(informative) // view.window).astype(int)
+
+def markov_share(clauses: list[str]) -> SaladShare | None:
+    """Returns the share of the clauses in which a word depends only on the one before, or None if it cannot be told.
+
+    A slot is the middle of three words. A shuffle exchanges the third words among the slots with the same middle word,
+    which keeps every pair's count. It does so within each fold, so that no fold's words are counted in another.
+    """
+    units = read_units(clauses, VIEWS[0])
+    size = len(units.is_word)
+    if size < MIN_VOCABULARY_FOR_STRIDES:
+        return None
+    is_word = units.is_word[units.ids]
+    slots = 1 + np.flatnonzero(is_word[:-2] & is_word[1:-1] & is_word[2:] & (units.clause[:-2] == units.clause[2:]))
+    if not len(slots):
+        return None
+    middles = units.ids[slots]
+    rng = np.random.default_rng(0)
+    thirds = np.tile(units.ids[slots + 1], (1 + SHUFFLES, 1))
+    fold = units.clause[slots] % FOLDS
+    group = middles * FOLDS + fold
+    for version in thirds[1:]:
+        version[np.argsort(group)] = thirds[0, np.argsort(group + rng.random(len(slots)))]
+    _, triples = np.unique((units.ids[slots - 1] * size + middles) * size + thirds, return_inverse=True)
+    scores, informative = score_slots(triples, fold)
+    # A triple that no shuffle changes, as inside a fixed phrase, says nothing.
+    informative *= (thirds[1:] != thirds[0]).mean(0)
+    if len(np.unique(middles[informative > 0])) < MIN_MIDDLE_WORDS:
+        return None
+    return share_of_lost_windows(scores, informative, TRIPLES_WINDOW)
+
+
+def score_slots(ngrams: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each n-gram's score [versions, slots], and the share of shuffles in which a slot is informative [slots].
+
+    `ngrams` [versions, slots] are the ids of pairs or triples, as written and then shuffled. `fold` is [slots].
+    """
+    as_written = counts_in_other_folds(ngrams, ngrams[:1], fold)
+    when_shuffled = counts_in_other_folds(ngrams, ngrams[1:], fold)
+    scores = np.log((as_written + PSEUDO_COUNT) / (when_shuffled + PSEUDO_COUNT))
+    return scores, (when_shuffled[1:] >= MIN_EXPECTED_COUNT).mean(0)
+
+
+def share_of_lost_windows(slot_scores: np.ndarray, informative: np.ndarray, window_size: int) -> SaladShare | None:
+    """Returns the estimate from the results of `score_slots`, or None if they fill too few windows."""
+    # Windows are cut by informative slots, so that they are longer, and no weaker, where words are rare.
+    window = (np.cumsum(informative) // window_size).astype(int)
     full_windows = int(window[-1])
     if full_windows < MIN_WINDOWS:
         return None
-    window_scores = np.array([np.bincount(window, scores)[:full_windows] for scores in pair_scores])
+    window_scores = np.array([np.bincount(window, scores)[:full_windows] for scores in slot_scores])
     # 2 where a shuffle beats the written order, 1 for a tie, and 0 where it loses.
     outcomes = np.sign((window_scores[1:] - window_scores[0]).round(9)) + 1
     return SaladShare(float(outcomes.mean()), full_windows)
@@ -230,8 +285,52 @@ def shown_salad_shares(texts: Iterable[str]) -> Iterator[float]:
         for view in VIEWS:
             if share := salad_share(clauses, view):
                 yield share.lower_bound * share_of_text
+    if share := markov_share(distinct_clauses(documents)):
+        yield share.lower_bound
 
 
 def is_salad(texts: Iterable[str]) -> bool:
     """Whether over MAX_SALAD_SHARE of the texts is shown to be words, tokens or characters in no order."""
     return any(share > MAX_SALAD_SHARE for share in shown_salad_shares(texts))
+
+
+def word_pairs(texts: Iterable[str]) -> Counter[tuple[str, str]]:
+    """Returns how often each pair of words stands side by side in the texts' distinct clauses.
+
+    Scripts without spaces give next to none. Their pairs of characters differ too much between kinds of real text.
+    """
+    pairs = (pair for clause in distinct_clauses(texts) for pair in pairwise(clause.split()))
+    return Counter(pair for pair in pairs if pair[0].isalpha() and pair[1].isalpha())
+
+
+def one_way_pairs(real_texts: Iterable[str]) -> set[tuple[str, str]]:
+    """Returns the pairs of words, such as "can be", that real text has far more often one way round than the other."""
+    counts = word_pairs(real_texts)
+    return {
+        (first, second)
+        for (first, second), count in counts.items()
+        if count > max(ONE_WAY_RATIO * counts[second, first], 1)
+    }
+
+
+def shown_forward_share(texts: Iterable[str], one_way: set[tuple[str, str]]) -> float | None:
+    """Returns an upper bound on the share of the texts' one-way pairs that run forward, or None if they have too few.
+
+    Each distinct pair has one vote, for the way in which the texts have it more often.
+    """
+    counts = word_pairs(texts)
+    forward = sum(counts[first, second] > counts[second, first] for first, second in one_way)
+    backward = sum(counts[first, second] < counts[second, first] for first, second in one_way)
+    if forward + backward < MIN_ONE_WAY_PAIRS:
+        return None
+    # The standard deviation of a vote is at most a half, so this adds two standard errors.
+    return forward / (forward + backward) + 1 / math.sqrt(forward + backward)
+
+
+def is_out_of_order(texts: Iterable[str], one_way: set[tuple[str, str]]) -> bool:
+    """Whether the texts are shown not to follow the `one_way_pairs` of real text, as when reversed or sorted.
+
+    It needs far less text than `is_salad`, but says nothing of another language than that of the real text.
+    """
+    share = shown_forward_share(texts, one_way)
+    return share is not None and share < MIN_FORWARD_SHARE

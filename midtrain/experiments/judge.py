@@ -145,7 +145,7 @@ class ArmJudge:
         control_mix = self.scores.lineage.recipe_mix(self.runs[0][0])
         sources = sorted({name for point in arm_mix for name in point.weights})
         added = [name for name in sources if peak_share(arm_mix, name) > peak_share(control_mix, name) + 1e-9]
-        return self.salad_sources.among(added)
+        return self.salad_sources.among(added, control_mix)
 
     def _scored_text_read(self, arm: int) -> list[str]:
         """Returns sentences on text under `evals` that the arm's runs trained on before it came to be scored."""

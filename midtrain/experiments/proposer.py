@@ -57,6 +57,12 @@ class Proposer:
         self.weights = np.column_stack([1 - shares.sum(1), shares])
         """[arms, 1 + candidates], with the anchor's share first."""
 
+    def _salad_candidates(self) -> set[str]:
+        """Returns the candidates that are word salad, or are a bucket with some in it."""
+        control_mix = self.lineage.recipe_mix(self.runs[0][0])
+        candidates = self.design.candidates
+        return {name for name in candidates if self.salad_sources.among(self.recipe.members([name]), control_mix)}
+
     def propose(self, dropped: set[str]) -> Proposal:
         """Returns the best mix without the `dropped` candidates and without word salad, or why there is none."""
         objective = self._objective()
@@ -65,7 +71,7 @@ class Proposer:
         # A guard is relative to the control, which is arm 0.
         floors = {metric: fits[metric].values[0] - tolerance for metric, tolerance in tolerances.items()}
         unused = dispensable_fits(fits, objective, floors)
-        salad = {name for name in self.design.candidates if self.salad_sources.among(self.recipe.members([name]))}
+        salad = self._salad_candidates()
         qualities = [
             FitQuality(
                 capability=metric.name,

@@ -5,6 +5,7 @@ A model that has not seen a kind of text gains on it from word frequencies alone
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,13 @@ from evals.stats.intervals import compare
 from evals.stats.metric import Metric
 from evals.stats.records import Gain
 from evals.stats.verdicts import gain_of_arm
-from evals.stats.word_salad import is_salad
+from evals.stats.word_salad import is_out_of_order, is_salad, one_way_pairs
 from midtrain.experiments.base import LossesByModel
 from midtrain.experiments.metrics import Sources
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef
+from recipes.schema.mix import MixPoint
 
 SAMPLE_BYTES = 500_000
 MAX_SAMPLED_DOCUMENTS = 20_000
@@ -61,19 +63,39 @@ def is_salad_source(dataset: TokenizedDataset, tokenizer: Tokenizer) -> bool:
     return is_salad(sample_texts(dataset, tokenizer, skip_prompts=False))
 
 
+def is_out_of_order_source(dataset: TokenizedDataset, tokenizer: Tokenizer, one_way: set[tuple[str, str]]) -> bool:
+    """Whether a source's documents go against real text's `one_way_pairs`, or what follows their prompts does."""
+    if dataset.manifest.has_prompts and is_out_of_order(sample_texts(dataset, tokenizer, skip_prompts=True), one_way):
+        return True
+    return is_out_of_order(sample_texts(dataset, tokenizer, skip_prompts=False), one_way)
+
+
 class SaladSources:
     """Tells which of a recipe's sources are word salad. It tests each build once."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
-        self._is_salad: dict[Path, bool] = {}
+        self._is_salad = cache(self._is_salad_uncached)
+        self._one_way_pairs = cache(self._one_way_pairs_uncached)
+        self._is_out_of_order = cache(self._is_out_of_order_uncached)
 
-    def among(self, sources: Iterable[str]) -> list[str]:
-        """Returns those of the sources that are word salad."""
-        folders = {name: self.workspace.shards(name) for name in sources}
-        for folder in set(folders.values()) - self._is_salad.keys():
-            self._is_salad[folder] = is_salad_source(TokenizedDataset(folder), self.workspace.tokenizer)
-        return [name for name, folder in folders.items() if self._is_salad[folder]]
+    def _is_salad_uncached(self, build: Path) -> bool:
+        return is_salad_source(TokenizedDataset(build), self.workspace.tokenizer)
+
+    def _one_way_pairs_uncached(self, anchor: Path) -> set[tuple[str, str]]:
+        """Returns the anchor's one-way pairs, or none if it is salad itself, and so has them by chance."""
+        pairs = one_way_pairs(sample_texts(TokenizedDataset(anchor), self.workspace.tokenizer, skip_prompts=False))
+        return pairs if pairs and not self._is_salad(anchor) else set()
+
+    def _is_out_of_order_uncached(self, build: Path, anchor: Path) -> bool:
+        return is_out_of_order_source(TokenizedDataset(build), self.workspace.tokenizer, self._one_way_pairs(anchor))
+
+    def among(self, sources: Iterable[str], control_mix: list[MixPoint]) -> list[str]:
+        """Returns those of the sources that are word salad. The control's largest source stands for real text."""
+        weights = control_mix[-1].weights
+        anchor = self.workspace.shards(max(weights, key=weights.__getitem__))
+        builds = {name: self.workspace.shards(name) for name in sources}
+        return [name for name, build in builds.items() if self._is_salad(build) or self._is_out_of_order(build, anchor)]
 
 
 @dataclass(frozen=True)

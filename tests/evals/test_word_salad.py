@@ -2,6 +2,7 @@
 
 import random
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +10,8 @@ from benchmarks import word_salad as benchmark
 from benchmarks.word_salad import SaladMaker
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 from evals.stats.word_salad import MAX_SALAD_SHARE, is_salad
-from midtrain.experiments.word_salad import is_salad_source
+from midtrain.experiments.word_salad import SaladSources, is_salad_source
+from recipes.schema.mix import MixPoint
 from tests.support.corpus import build, build_from, write_jsonl
 from tests.support.shared import DATA, needs_data
 
@@ -36,6 +38,10 @@ SALADS = {
 def test_salad_is_found_however_it_is_dressed(kind):
     make = SaladMaker()
     assert is_salad([SALADS[kind](make, text) for text in PROSE])
+
+
+def test_a_markov_chain_of_words_is_salad():
+    assert is_salad(SaladMaker().markov_chain(PROSE))
 
 
 @pytest.mark.parametrize("count", [5, 20, 100, 500])
@@ -84,6 +90,27 @@ def test_short_answers_of_salad_are_found_under_long_prompts(bpe, tmp_path):
         files = str(write_jsonl(tmp_path / name / "in.jsonl", rows))
         source = build(tmp_path / name / "data", bpe, files=files, prompt="{q}", text="{a}")
         assert is_salad_source(source, bpe) == (name == "salad")
+
+
+def test_reversed_sorted_and_small_salads_are_found_against_the_anchor(bpe, tmp_path):
+    make = SaladMaker()
+    texts = {
+        "anchor": PROSE[::2],
+        "real": PROSE[1::2],
+        "small real": PROSE[1::2][:25],
+        "reversed": [" ".join(reversed(text.split())) for text in PROSE[1::2]],
+        "sorted": [" ".join(sorted(text.split())) for text in PROSE[1::2]],
+        "small salad": list(map(make.words, PROSE[1::2][:25])),
+        "salad": list(map(make.words, PROSE[::2])),
+    }
+    builds = {}
+    for name, documents in texts.items():
+        files = write_jsonl(tmp_path / name / "in.jsonl", [{"text": text} for text in documents])
+        builds[name] = build(tmp_path / name / "data", bpe, files=str(files)).folder
+    sources = SaladSources(SimpleNamespace(shards=builds.get, tokenizer=bpe))
+    control_mix = [MixPoint(at=0.0, weights={"reversed": 0.1, "anchor": 0.9})]
+    assert sources.among(texts, control_mix) == ["reversed", "sorted", "small salad", "salad"]
+    assert sources.among(["real"], [MixPoint(at=0.0, weights={"salad": 1.0})]) == []
 
 
 def test_shuffled_tokens_are_salad(bpe):
