@@ -15,7 +15,7 @@ from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.statements import Analysis
 from data_prep.decontamination.stems import is_stem
 from data_prep.decontamination.templates import template_threshold
-from data_prep.shards.indexed_dataset import Ints
+from data_prep.shards.indexed_dataset import Ints, narrowed
 from data_prep.text.hashing import mix_bits
 from data_prep.text.normalize import NormalizedText
 
@@ -30,8 +30,10 @@ MAX_GAP_UNITS = 60
 """Matching n-grams that lie further apart in a text are not counted together."""
 TEMPLATE_RUN = 3
 """So many common n-grams in a row are part of a template, and no chance."""
-MAX_STRETCH_GAP_UNITS = 10
-"""A stretch is a run of a statement's n-grams in a text, with at most this many units from one to the next."""
+ALIGNMENT_LAG = 4
+"""Two matches, this many apart, are aligned if they have the same distance in the text as in their statement."""
+MAX_STRETCH_GAP_UNITS = 20
+"""A stretch is a run of aligned matches, with at most this many units from one to the next."""
 MIN_STRETCH_NGRAMS = MIN_ANSWER_UNITS
 """A stretch of fewer different n-grams never counts."""
 MIN_PASSAGE_CHARACTERS = MIN_COVERAGE_ALONE * PASSAGE_CHARACTERS
@@ -157,6 +159,8 @@ class CoverageMatcher:
         self.table = Lookup(hashes[kept])
         self.row_statements = statements[kept]
         """[rows]: the statement that each row's n-gram is of."""
+        self.row_positions = narrowed(kept)
+        """[rows]: where each row's n-gram first stands in its statement, counted through all statements."""
         idf = np.log((questions_in_benchmark[kept] + 1) / questions_with_ngram[kept])
         self.row_weights = idf / np.bincount(self.row_statements, idf)[self.row_statements] if len(kept) else idf
         """[rows]: the share of its statement that each row's n-gram is."""
@@ -203,7 +207,18 @@ class CoverageMatcher:
                 coverage=float(coverages[cluster]),
             )
 
+    def _is_aligned(self, units: Ints, rows: Ints) -> np.ndarray:
+        """[matches] bool: which are aligned with another. In a table of digits, many others match by chance."""
+        shifts = units - self.row_positions[rows]
+        agrees = shifts[ALIGNMENT_LAG:] == shifts[:-ALIGNMENT_LAG]
+        is_aligned = np.zeros(len(units), bool)
+        is_aligned[ALIGNMENT_LAG:] |= agrees
+        is_aligned[:-ALIGNMENT_LAG] |= agrees
+        return is_aligned
+
     def find(self, texts: Sequence[str], normalized: NormalizedText) -> Iterator[Hit]:
         units, rows = self._matching_ngrams(normalized)
         yield from whole_hits(self._clusters(normalized, units, rows, MAX_GAP_UNITS), texts)
-        yield from partial_hits(self._clusters(normalized, units, rows, MAX_STRETCH_GAP_UNITS), normalized)
+        is_aligned = self._is_aligned(units, rows)
+        stretches = self._clusters(normalized, units[is_aligned], rows[is_aligned], MAX_STRETCH_GAP_UNITS)
+        yield from partial_hits(stretches, normalized)

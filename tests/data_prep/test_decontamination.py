@@ -165,6 +165,12 @@ def test_a_passage_or_an_excerpt_of_a_scored_text_is_a_leak_wherever_it_starts(l
     assert [hit.method for hit in detector.scan([paragraph])[0]] == ["excerpt"]
 
 
+def test_another_table_of_digits_is_no_excerpt_of_a_scored_one():
+    rng = random.Random(0)
+    scored, *others = (" ".join(str(rng.randrange(1000)) for _ in range(size)) for size in (30_000, 50, 1000))
+    assert Detector([BenchmarkItem("tables", "x", scored)]).scan([*others, scored[5000:5500]]).keys() == {2}
+
+
 @pytest.mark.parametrize("items", [[BenchmarkItem("a", "x", "Hi")], [BenchmarkItem("a", "x", "?!")], ITEMS[3:4]])
 def test_a_benchmark_with_little_to_protect_still_scans(items):
     Detector(items).self_test()
