@@ -30,11 +30,11 @@ from data_prep.sandbox.code_judging import fault_under_tests
 from data_prep.steps.discovery import transform_for
 from data_prep.steps.verifiers.verify_answers import math_fault
 from data_prep.steps.verifiers.verify_code import static_fault
-from midtrain.commands.proximity import measure
+from midtrain.commands.proximity import measure_proximity
 from midtrain.runners.local import prepare_sources
 from midtrain.workdir.workspace import Workspace
 from recipes.loading.loader import parse_recipe
-from recipes.schema import source_steps
+from recipes.schema.steps import source_steps
 
 DATA = Path(sys.argv[1])
 RNG = random.Random(0)
@@ -269,8 +269,8 @@ def harm() -> dict:
         "chinese": ("zh", [*long_texts("textbook_d2l_zh"), *long_texts("classical_zh")]),
     }
     results = {}
-    for name, (language, own) in corpora.items():
-        documents = [Document("", "", text, {}) for text in own]
+    for name, (language, corpus) in corpora.items():
+        documents = [Document("", "", text, {}) for text in corpus]
         configs = [
             source_steps.Language(keep=language),
             source_steps.Repetition(),
@@ -313,7 +313,7 @@ def proximity() -> dict:
             parse_recipe(recipe | {"evals": {name.split()[0]: {"loss": scored} for name, scored in evals.items()}})
         )
         prepare_sources(workspace, 1)
-        capabilities = measure(workspace)["capabilities"]
+        capabilities = measure_proximity(workspace)["capabilities"]
     return {
         name: {source: figures["proximity"]["mean"] for source, figures in capability["sources"].items()}
         for name, capability in capabilities.items()

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from data_prep.dedup.candidates import SignatureTask
 from data_prep.dedup.search import find_duplicates
-from data_prep.parts.drop_list import read_findings
+from data_prep.parts.drop_list import read_drop_lists
 from data_prep.read.tasks import Task
 from data_prep.text.normalize import NormalizedText
 from midtrain_common.files import write_json
@@ -61,7 +61,7 @@ def dropped(texts: Sequence[str], earlier_source: Sequence[str] = (), part_size:
         return {
             n * part_size + row: int(finding["evidence"].split()[0])
             for n, output in enumerate(outputs)
-            for row, finding in read_findings([output]).items()
+            for row, finding in read_drop_lists([output]).items()
         }
 
 

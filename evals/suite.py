@@ -14,7 +14,7 @@ from evals.measures.base import (
     HarnessMeasure,
     Measure,
     MeasureContext,
-    Results,
+    ScoreFiles,
     StandInMaker,
     TrainerMeasure,
 )
@@ -25,8 +25,8 @@ from evals.score_files import ModelScores, read_model_scores
 from evals.stats.metric import Metric
 from midtrain_common.errors import error_context
 from midtrain_common.files import Json
-from recipes.schema.benchmarks import MeasureConfig, Task
 from recipes.schema.evals import Capability
+from recipes.schema.measures import MeasureConfig, TaskConfig
 from recipes.schema.recipe import Recipe
 
 
@@ -52,7 +52,7 @@ class CapabilityMeasures:
             if config.metric_name == metric_name and not config.scores_any_of(without)
         ]
 
-    def metric(self, name: str, results: Results, without: Collection[str] = ()) -> Metric:
+    def metric(self, name: str, results: ScoreFiles, without: Collection[str] = ()) -> Metric:
         """Returns one of `Capability.metric_names(without)` for a model, ignoring those sources' held-out text."""
         measures = self._measures_of(name, without)
         return type(measures[0]).metric(measures, results)
@@ -62,7 +62,7 @@ class CapabilityMeasures:
         losses: list[MeanLoss] = self._measures_of("loss", without)
         return [loss.word_order_contrast for loss in losses if loss.word_order_contrast]
 
-    def summary(self, results: Results) -> Json:
+    def summary(self, results: ScoreFiles) -> Json:
         """Returns the capability's part of a model's `evals.json`."""
         entries: Json = {}
         for kind, by_label in self.by_kind.items():
@@ -79,7 +79,7 @@ class Suite:
         shards: Mapping[str, Path],
         tokenizer: Tokenizer,
         seq_len: int,
-        describe_task: Callable[[Task], Mapping[str, Any]],
+        describe_task: Callable[[TaskConfig], Mapping[str, Any]],
     ) -> None:
         """`shards` is each source's folder of shards. `MeasureContext` explains the last two arguments."""
         texts_by_source = {name: Texts.held_out(TokenizedDataset(folder)) for name, folder in shards.items()}
@@ -111,11 +111,11 @@ class Suite:
     def for_export(self) -> list[ExportMeasure]:
         return [measure for measure in self.measures if isinstance(measure, ExportMeasure)]
 
-    def missing(self, results: Results) -> list[Measure]:
+    def missing(self, results: ScoreFiles) -> list[Measure]:
         """Returns the measures that a model has no result for."""
         return results.missing(self.measures)
 
-    def model_scores(self, results: Results) -> ModelScores:
+    def model_scores(self, results: ScoreFiles) -> ModelScores:
         """Returns what a model's `evals.json` should hold. No measure may be missing."""
         held_out = {name: measure.brief(results) for name, measure in self.held_out.items()}
         return {
@@ -125,7 +125,7 @@ class Suite:
             "model": results.model,
         }
 
-    def is_scored(self, results: Results, evals_path: Path) -> bool:
+    def is_scored(self, results: ScoreFiles, evals_path: Path) -> bool:
         """Whether a model has every result, and its `evals.json` sums up exactly those."""
         if self.missing(results) or not evals_path.is_file():
             return False

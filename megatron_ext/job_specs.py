@@ -25,9 +25,9 @@ class TrainJob:
     """What the stage starts from."""
     architecture: Architecture
     """The parent's, after any change of RoPE."""
-    keep_moments: bool
+    keep_optimizer_state: bool
     """Whether to load the parent's Adam moments and step count."""
-    feed: DataLoaderConfig
+    loader_config: DataLoaderConfig
     """The stage's data, and its training settings."""
     needed_steps: frozenset[int]
     """Steps whose checkpoints later stages need. They are saved, and never pruned."""

@@ -18,7 +18,7 @@ from midtrain_common.errors import MidtrainError
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputOptions:
     """The command-line options that say where and how a checkpoint is written."""
 
     folder: Path
@@ -32,7 +32,7 @@ class Output:
     """The location of a Hugging Face config, for Megatron-LM inputs, which have none."""
 
 
-def open_all(locations: Sequence[str], output: Output) -> list[Checkpoint]:
+def open_checkpoints(locations: Sequence[str], output: OutputOptions) -> list[Checkpoint]:
     """Returns the checkpoints at these folders or hub ids, verified. `output` is checked before any download."""
     if output.folder.exists() and (not output.folder.is_dir() or any(output.folder.iterdir())):
         raise MidtrainError(f"--out: {output.folder} exists already. Choose a new folder.")
@@ -67,9 +67,9 @@ def choose_tokenizer(checkpoints: Sequence[Checkpoint], location: str | None) ->
     return tokenizer
 
 
-def write(
+def write_checkpoint(
     reader: CheckpointReader,
-    output: Output,
+    output: OutputOptions,
     default_precision: str,
     tokenizer: Tokenizer | None,
     record: CheckpointRecord,
@@ -85,8 +85,8 @@ def write(
             export(reader, output.folder.absolute(), precision, tokenizer_folder, record)
         else:
             write_megatron(reader, output.folder.absolute(), tokenizer_folder, record)
-    if reader.remark and output.to == "megatron":
-        echo(reader.remark)
+    if reader.note and output.to == "megatron":
+        echo(reader.note)
     if output.to == "hf":
         contents = f"in {precision}"
     elif reader.adam_step is None:

@@ -204,9 +204,9 @@ def sources(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False
 @app.command()
 def proximity(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show how close each prepared source and each mix is to each capability."""
-    from midtrain.commands.proximity import measure, show_proximity
+    from midtrain.commands.proximity import measure_proximity, show_proximity
 
-    show(measure(open_workspace(recipe, overrides)), as_json, show_proximity)
+    show(measure_proximity(open_workspace(recipe, overrides)), as_json, show_proximity)
 
 
 @app.command()
@@ -219,10 +219,10 @@ def convert(
     precision: Precision = None,
 ) -> None:
     """Convert a Hugging Face, OLMo-core, Megatron-LM or midtrain checkpoint."""
-    from midtrain.checkpoint_io import Output
+    from midtrain.checkpoint_io import OutputOptions
     from midtrain.commands.convert import convert
 
-    convert(checkpoint, Output(out, to, precision, tokenizer, architecture))
+    convert(checkpoint, OutputOptions(out, to, precision, tokenizer, architecture))
 
 
 @app.command()
@@ -244,11 +244,11 @@ def soup(
     precision: Precision = None,
 ) -> None:
     """Average checkpoints of any format and layout."""
-    from midtrain.checkpoint_io import Output
-    from midtrain.commands.soup import Choice, soup
+    from midtrain.checkpoint_io import OutputOptions
+    from midtrain.commands.soup import SoupOptions, soup
 
-    choice = Choice(weights, last, greedy, score, text.replace("\\n", "\n"))
-    soup(checkpoints, choice, Output(out, to, precision, tokenizer, architecture))
+    choice = SoupOptions(weights, last, greedy, score, text.replace("\\n", "\n"))
+    soup(checkpoints, choice, OutputOptions(out, to, precision, tokenizer, architecture))
 
 
 @app.command()

@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from data_prep.read.documents import look_up
+from data_prep.read.documents import field_as_text
 from data_prep.read.inputs import InputFile
 from data_prep.read.readers import read_records
 from midtrain_common.errors import MidtrainError
@@ -136,7 +136,7 @@ def fits_a_template(name: str, rows: list[Row]) -> bool:
 def text_in(row: Row, name: str) -> str | None:
     """Returns the field as a template would render it, or None if it is absent, null or cannot be rendered."""
     try:
-        return look_up(row, name, "")
+        return field_as_text(row, name, "")
     except MidtrainError:
         return None
 

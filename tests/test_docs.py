@@ -16,8 +16,8 @@ from ruamel.yaml import YAML
 from midtrain.cli import app
 from recipes.loading.loader import SHIPPED
 from recipes.reference import json_schema
-from recipes.schema.prompts import Prompt
 from recipes.schema.slurm import Slurm
+from recipes.schema.steps.prompts import Prompt
 from tests.support.corpus import tagged_documents, words, write_documents, write_jsonl
 from tests.support.models import save_awkward
 
@@ -133,7 +133,8 @@ def test_the_folders_readme_lists_every_shipped_recipe():
 @pytest.mark.slow
 def test_the_guide_leads_to_a_finished_run(tmp_path):
     """As it is written, but for a tiny base and a budget to match."""
-    guide, base = ROOT / "docs/guide.md", save_awkward(tmp_path / "base", "olmo2", max_position_embeddings=512)
+    guide = ROOT / "docs/guide.md"
+    base = save_awkward(tmp_path / "base", "olmo2", max_position_embeddings=512)
     for number, name in enumerate(("web", "math")):
         write_documents(tmp_path / "data" / name / "a.jsonl", tagged_documents(number, 1500))
     items = [{"question": words(ids), "answer": words(ids[::-1])} for ids in tagged_documents(2, 8)]

@@ -16,7 +16,7 @@ import numpy as np
 from data_prep.build.builds import sound_copy_of
 from data_prep.build.integrity import known_damage, manifest_backup, readable_manifest
 from data_prep.build.selection import PartSelection, training_shards
-from data_prep.parts.drop_list import Drop, read_findings, write_findings
+from data_prep.parts.drop_list import Drop, read_drop_lists, write_drop_list
 from data_prep.parts.part import summary_of
 from data_prep.shards.blocks import training_hash
 from data_prep.shards.manifest import DROPPED, Manifest
@@ -44,13 +44,13 @@ def first_numbers(selections: Sequence[PartSelection]) -> list[int]:
 def later_drops_of(selections: Sequence[PartSelection]) -> LaterDrops:
     later_drops: LaterDrops = {}
     for selection, first in zip(selections, first_numbers(selections), strict=False):
-        duplicates = read_findings(selection.duplicates_within)
+        duplicates = read_drop_lists(selection.duplicates_within)
         later_drops |= {first + number: drop for number, drop in selection.drops().items() if number not in duplicates}
     return later_drops
 
 
 def write_drops(path: Path, drops: dict[int, Drop]) -> None:
-    write_findings(path, ({"number": number, **drops[number]} for number in sorted(drops)))
+    write_drop_list(path, ({"number": number, **drops[number]} for number in sorted(drops)))
 
 
 def back_up(build: Path, manifest: Manifest, later_drops: LaterDrops) -> None:
@@ -96,7 +96,7 @@ def selections_of(
 
     If no record gives that build's very documents, it marks the build as lost and returns None.
     """
-    for read_drops in (lambda: read_findings([drops_backup(build)]), lambda: later_drops_by_place(build, selections)):
+    for read_drops in (lambda: read_drop_lists([drops_backup(build)]), lambda: later_drops_by_place(build, selections)):
         with contextlib.suppress(MidtrainError, OSError, ValueError, KeyError):
             restored = with_later_drops(selections, read_drops(), scratch)
             if give_documents_of(restored, manifest):

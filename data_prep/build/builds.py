@@ -11,7 +11,7 @@ from data_prep.build.integrity import known_damage, readable_manifest
 from data_prep.shards.manifest import DROPPED, MANIFEST, Manifest
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, read_json, write_json
-from recipes.schema.sources import Description, Source
+from recipes.schema.sources import Source, SourceDescription
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Builds:
 
         That manifest also holds what the recipe says about the source, such as its licence.
         """
-        content = source.model_dump(include=set(Description.model_fields)) | read_json(build / MANIFEST)
+        content = source.model_dump(include=set(SourceDescription.model_fields)) | read_json(build / MANIFEST)
         content["synthetic"] = source.is_synthetic
         content["generators"] = [generator.record() for generator in source.generators]
         for side in ("train", "heldout"):

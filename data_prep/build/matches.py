@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from data_prep.build.selection import PartSelection, source_positions
-from data_prep.parts.drop_list import Drop, hits_of, read_findings
+from data_prep.parts.drop_list import Drop, hits_of, read_drop_lists
 from data_prep.shards.dataset import TokenizedDataset, load_arrays
 from data_prep.shards.indexed_dataset import Ints
 from data_prep.shards.manifest import MATCHES
@@ -63,7 +63,7 @@ class Matches:
 def labelled_documents(drop_lists: Iterable[Path]) -> Iterator[tuple[int, str]]:
     """Yields pairs of a document's number and a label that it matches, from every list that names it."""
     for path in drop_lists:
-        for number, drop in read_findings([path]).items():
+        for number, drop in read_drop_lists([path]).items():
             for label in sorted(labels_of(drop)):
                 yield number, label
 

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from data_prep.heldout.choice import choose_held_out
-from data_prep.parts.drop_list import Drop, read_findings
+from data_prep.parts.drop_list import Drop, read_drop_lists
 from data_prep.parts.part import Part, PartColumns, columns_of
 from data_prep.shards.blocks import ShardDocuments
 from data_prep.shards.indexed_dataset import Ints
@@ -49,14 +49,16 @@ class PartSelection:
     def own_columns(self) -> PartColumns:
         """Returns the part's columns before any later drop. A duplicate within the source has 0 copies."""
         columns = columns_of(self.part)
-        columns.copies[list(read_findings(self.duplicates_within))] = 0
+        columns.copies[list(read_drop_lists(self.duplicates_within))] = 0
         return columns
 
     def drops(self) -> dict[int, Drop]:
         """Returns why each dropped document is dropped, by its number."""
         is_chosen = self.is_chosen(columns_of(self.part).hashes)
-        copies = {number: drop for number, drop in read_findings(self.heldout_copies).items() if not is_chosen[number]}
-        return copies | read_findings([*self.duplicates_within, *self.later_drop_lists])
+        copies = {
+            number: drop for number, drop in read_drop_lists(self.heldout_copies).items() if not is_chosen[number]
+        }
+        return copies | read_drop_lists([*self.duplicates_within, *self.later_drop_lists])
 
     def columns(self) -> SelectedColumns:
         hashes, lengths, copies = columns_of(self.part)

@@ -29,8 +29,8 @@ from data_prep.shards.dataset import load_arrays
 from data_prep.shards.manifest import MATCHES, BenchmarkCoverage
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.files import digest, new_folder
-from recipes.schema.source_steps import step_name
-from recipes.schema.sources import Data, Source
+from recipes.schema.sources import DataConfig, Source
+from recipes.schema.steps.source_steps import step_name
 
 
 class ReadPass(NamedTuple):
@@ -71,9 +71,9 @@ class SourceBuild:
     folder: Path
     source: Source
     tokenizer: Tokenizer
-    data: Data
+    data: DataConfig
     benchmarks: Benchmarks | None = None
-    rivals: tuple["SourceBuild", ...] = ()
+    earlier_sources: tuple["SourceBuild", ...] = ()
     """The sources before this one in `dedup_across`."""
     peers: Callable[[], Sequence["SourceBuild"]] | None = None
     """Returns all of the recipe's sources, this one included."""
@@ -106,7 +106,7 @@ class SourceBuild:
 
     @cached_property
     def history(self) -> SourceHistory:
-        earlier_parts = tuple(earlier.parts for earlier in self.rivals)
+        earlier_parts = tuple(earlier.parts for earlier in self.earlier_sources)
         return SourceHistory(
             self.parts, self.data.holdout_tokens, self.dedup, earlier_parts, self.indexes, self.in_use, self.may_write
         )
@@ -124,7 +124,7 @@ class SourceBuild:
     def first_phase_key(self) -> str:
         """A digest of all that the first phase depends on."""
         method = dedup_name(self._signature_method)
-        earlier_parts = [(earlier.name, earlier.cache.name, method) for earlier in self.rivals]
+        earlier_parts = [(earlier.name, earlier.cache.name, method) for earlier in self.earlier_sources]
         benchmarks_key = self.benchmarks.key if self.benchmarks else None
         sft_version = detector.VERSION if self.is_sft_data else None
         return digest(
@@ -243,14 +243,14 @@ class SourceBuild:
 
     def _duplicates_across(self, parts: Sequence[Part], runner: PassRunner) -> list[Path]:
         """Returns each part's drop list of duplicates in earlier sources, or no lists if there are no such sources."""
-        if not self.rivals:
+        if not self.earlier_sources:
             return []
         method = self._signature_method
         earlier_signatures = []
-        for earlier in self.rivals:
+        for earlier in self.earlier_sources:
             earlier_signatures += earlier._signature_tasks(earlier._make_parts(runner.map_tasks), method)
         runner.run_all(earlier_signatures, "scanning")
-        key = digest([(earlier.name, earlier.cache.name) for earlier in self.rivals])
+        key = digest([(earlier.name, earlier.cache.name) for earlier in self.earlier_sources])
         folder = self.cache / f"across-{dedup_name(method)}-{key}"
         return find_duplicates(earlier_signatures, self._signature_tasks(parts, method), folder, runner.run_all)
 

@@ -158,7 +158,7 @@ class CodeMatcher:
         for text_index, text in enumerate(texts):
             if "def" not in text:
                 continue
-            codes = normalized.codes[normalized.text_places[text_index] :][: len(text)]
+            codes = normalized.codes[normalized.text_char_offsets[text_index] :][: len(text)]
             for method, fingerprint, span in self._fingerprints(text, codes):
                 if fingerprint and fingerprint in self.item_by_fingerprint:
                     yield Hit(text_index, self.item_by_fingerprint[fingerprint], method, span)

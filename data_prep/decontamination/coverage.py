@@ -118,7 +118,7 @@ def whole_hits(clusters: Iterable[Cluster], texts: Sequence[str]) -> Iterator[Hi
 
 def partial_hits(stretches: Iterable[Cluster], normalized: NormalizedText) -> Iterator[Hit]:
     """The hits of stretches that are long, or are most of their text, however little of their statement they cover."""
-    text_lengths = np.diff(normalized.text_units)
+    text_lengths = np.diff(normalized.text_unit_offsets)
     for stretch in stretches:
         if stretch.num_ngrams < MIN_STRETCH_NGRAMS or stretch.statement.role not in ("question", "answer"):
             continue
@@ -182,7 +182,7 @@ class CoverageMatcher:
     def _clusters(self, normalized: NormalizedText, units: Ints, rows: Ints, max_gap: int) -> Iterator[Cluster]:
         """The runs of matches of one statement in one text with no gap over `max_gap` units, if they may count."""
         statements = self.row_statements[rows]
-        text_indices = normalized.owner_of(units)
+        text_indices = normalized.text_of_unit(units)
         starts_cluster = (
             (np.diff(statements, prepend=-1) != 0)
             | (np.diff(text_indices, prepend=-1) != 0)

@@ -16,7 +16,7 @@ from data_prep.decontamination.items import BenchmarkItem, Hit
 from data_prep.decontamination.paraphrase import ParaphraseMatcher
 from data_prep.decontamination.statements import analyse
 from data_prep.decontamination.stems import is_stem
-from data_prep.parts.drop_list import write_findings
+from data_prep.parts.drop_list import write_drop_list
 from data_prep.parts.part import Part, text_batches
 from data_prep.shards.manifest import BenchmarkCoverage
 from data_prep.text.escapes import decodings, escaped_spans
@@ -205,7 +205,7 @@ class Scan:
                 evidence = [evidence_of(hit, detector.items[hit.item], texts[index]) for hit in hits]
                 findings.append({"number": batch_start + index, "reason": "contaminated", "evidence": evidence})
             batch_start += len(texts)
-        write_findings(self.output, findings)
+        write_drop_list(self.output, findings)
 
 
 def evidence_of(hit: Hit, item: BenchmarkItem, text: str) -> HitEvidence:

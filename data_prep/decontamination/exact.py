@@ -42,7 +42,7 @@ def rarest_anchors(normalized: NormalizedText, uses_length: np.ndarray, letters:
     """An anchor for each statement under the mask `uses_length` [statements]: its run that is rarest among them."""
     statements = normalized.owner  # [units]
     starts = normalized.starts[:-1]  # [units]
-    fits = uses_length[statements] & (starts + letters <= normalized.text_letters[statements + 1])
+    fits = uses_length[statements] & (starts + letters <= normalized.text_letter_offsets[statements + 1])
     statements = statements[fits]  # [runs]
     starts = starts[fits]
     hashes = normalized.hashes(starts, starts + letters)
@@ -50,7 +50,7 @@ def rarest_anchors(normalized: NormalizedText, uses_length: np.ndarray, letters:
     by_statement_and_count = np.lexsort((counts[hash_ids], statements))
     _, first_of_each = np.unique(statements[by_statement_and_count], return_index=True)
     rarest = by_statement_and_count[first_of_each]  # [anchors]
-    offsets = starts[rarest] - normalized.text_letters[statements[rarest]]
+    offsets = starts[rarest] - normalized.text_letter_offsets[statements[rarest]]
     return Anchors(letters, Lookup(hashes[rarest]), statements[rarest], offsets)
 
 
@@ -60,7 +60,7 @@ class ExactMatcher:
     def __init__(self, statements: Sequence[Statement]) -> None:
         self.statements = [statement for statement in statements if statement.role != "support"]
         normalized = NormalizedText([statement.text for statement in self.statements])
-        self.lengths = np.diff(normalized.text_letters)
+        self.lengths = np.diff(normalized.text_letter_offsets)
         """[statements]: the number of letters of each."""
         self.hashes = normalized.text_hashes()
         """[statements]: the hash of all letters of each."""
@@ -77,12 +77,14 @@ class ExactMatcher:
             units, rows = anchors.table.find(normalized.hashes(unit_starts, unit_starts + anchors.letters))
 
             # [matches of an anchor]: the letters that its statement would have to cover, and in which text.
-            text_indices = normalized.owner_of(units)
+            text_indices = normalized.text_of_unit(units)
             statements = anchors.statements[rows]
             starts = unit_starts[units] - anchors.offsets[rows]
             ends = starts + self.lengths[statements]
-            text_letters = normalized.text_letters
-            in_text = np.flatnonzero((starts >= text_letters[text_indices]) & (ends <= text_letters[text_indices + 1]))
+            text_letter_offsets = normalized.text_letter_offsets
+            in_text = np.flatnonzero(
+                (starts >= text_letter_offsets[text_indices]) & (ends <= text_letter_offsets[text_indices + 1])
+            )
             is_whole = normalized.hashes(starts[in_text], ends[in_text]) == self.hashes[statements[in_text]]
 
             for match in in_text[is_whole].tolist():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from data_prep.read.documents import Document, given_id, reach, template_parts, to_document
+from data_prep.read.documents import Document, get_field, given_id, template_parts, to_document
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
 from midtrain_common.errors import MidtrainError, error_context
@@ -74,7 +74,7 @@ def make_item(
     """
     texts = {field: field_text(document, field) for field in question_fields}
     choice_fields = [
-        field for field in question_fields[1:] if isinstance(reach(document.fields, field, document.place), list)
+        field for field in question_fields[1:] if isinstance(get_field(document.fields, field, document.place), list)
     ]
     parts = tuple(text for field, text in texts.items() if text and field not in choice_fields)
     answer_texts = [texts[field] for field in choice_fields]

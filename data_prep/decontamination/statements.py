@@ -142,7 +142,7 @@ def add_benchmark(analysis: Analysis, items: dict[int, BenchmarkItem]) -> None:
     counts = TextCounts(holders, templates)
 
     _, all_unit_hashes = normalized.grams(1)
-    unit_hashes_by_text = np.split(all_unit_hashes, normalized.text_units[1:])
+    unit_hashes_by_text = np.split(all_unit_hashes, normalized.text_unit_offsets[1:])
     # Of an item's statements with the same letters and role, the first is enough.
     statements: dict[tuple[int, int, Role], Statement] = {}
     for candidate, unit_hashes, text_hash in zip(candidates, unit_hashes_by_text, text_hashes, strict=False):

@@ -31,13 +31,13 @@ def near_signatures(texts: Sequence[str]) -> np.ndarray:
     from data_prep.text import hash_kernels
 
     normalized = NormalizedText(texts)
-    is_long = np.diff(normalized.text_units) >= MIN_UNITS
+    is_long = np.diff(normalized.text_unit_offsets) >= MIN_UNITS
     signatures = np.empty((len(texts), NUM_BANDS * BAND_SIZE), np.uint16)
     short_texts = [" ".join(texts[index].split()) for index in np.flatnonzero(~is_long).tolist()]
     signatures[~is_long] = np.tile(exact_signatures(short_texts), NUM_BANDS)
 
     first_units, shingles = normalized.grams(SHINGLE_UNITS)
-    text_offsets = np.searchsorted(first_units, normalized.text_units)
+    text_offsets = np.searchsorted(first_units, normalized.text_unit_offsets)
     multipliers = noise(np.arange(NUM_BANDS * BAND_SIZE), "minhash").astype(np.uint32) | 1
     minima = hash_kernels.min_hashes(shingles.astype(np.uint32), text_offsets, multipliers)
     # The low bits of a minimum are as good as random, and take half the room.

@@ -25,7 +25,7 @@ from data_prep.dedup.candidates import (
     sorted_keys,
 )
 from data_prep.dedup.differences import distinguishing_keys, is_copy
-from data_prep.parts.drop_list import write_findings
+from data_prep.parts.drop_list import write_drop_list
 from data_prep.parts.part import names_of, summary_of
 from data_prep.read.tasks import RunPass
 from data_prep.shards.indexed_dataset import Ints
@@ -101,7 +101,7 @@ class ListCopiesTask:
             for row, original_row in rows:
                 evidence = f"{names[original_row]['id']} of {task.source}"
                 findings.append({"number": row, "reason": reason, "evidence": evidence})
-        write_findings(self.output, findings)
+        write_drop_list(self.output, findings)
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,9 @@ def split_into_words(texts: Sequence[str]) -> list[Words]:
     # "12 - 7", and "x + y" from "x - y".
     is_lone_letter = (ends - starts == 1) & (codes[starts] < 128) & ~is_digit[starts]  # [words]
     operands = np.flatnonzero(is_digit[starts] | is_lone_letter)
-    operand_texts = np.searchsorted(normalized.text_places, starts[operands], side="right") - 1
+    operand_texts = np.searchsorted(normalized.text_char_offsets, starts[operands], side="right") - 1
     for distance in (1, 2):
-        before = np.maximum(starts[operands] - distance, normalized.text_places[operand_texts])
+        before = np.maximum(starts[operands] - distance, normalized.text_char_offsets[operand_texts])
         hashes[operands] += np.where(np.isin(codes[before], SIGNS), codes[before], 0)
     # A line break follows each text but the last, whose own last character then stands in.
     after = codes[np.minimum(ends[operands], len(codes) - 1)]
@@ -62,11 +62,11 @@ def split_into_words(texts: Sequence[str]) -> list[Words]:
     ends_name = is_lone_letter[operands] & np.isin(after, NAME_SIGNS) & (next_starts != ends[operands] + 1)
     hashes[operands] += np.where(ends_name, after, 0)
 
-    first_words = np.searchsorted(starts, normalized.text_places).tolist()  # [texts + 1]
+    first_words = np.searchsorted(starts, normalized.text_char_offsets).tolist()  # [texts + 1]
     result = []
     for index, text in enumerate(texts):
         in_text = slice(first_words[index], first_words[index + 1])
-        offset = normalized.text_places[index]
+        offset = normalized.text_char_offsets[index]
         word_starts = starts[in_text] - offset
         line_starts = [0, *(line_break.end() for line_break in LINE_BREAK.finditer(text)), len(text)]
         starts_line = np.zeros(len(word_starts) + 1, bool)

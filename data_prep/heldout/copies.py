@@ -70,7 +70,7 @@ def edited_questions(normalized: NormalizedText, weights: GramWeights) -> Iterat
     """
     gram_starts, grams = normalized.grams(GRAM)
     hit_grams, hit_rows = weights.question_table.find(grams)
-    hit_texts = normalized.owner_of(gram_starts[hit_grams])
+    hit_texts = normalized.text_of_unit(gram_starts[hit_grams])
     # Each row counts once in a text. All of these are [hits], by held-out document and then by word.
     _, counted = np.unique(hit_texts * len(weights.question_owners) + hit_rows, return_index=True)
     counted = counted[np.lexsort((hit_grams[counted], weights.question_owners[hit_rows[counted]]))]
@@ -87,13 +87,13 @@ def edited_questions(normalized: NormalizedText, weights: GramWeights) -> Iterat
 def near_copies(normalized: NormalizedText, weights: GramWeights) -> Iterator[HeldOutMatch]:
     """Yields the texts that share much with a held-out document. A match's `document` is an index in the batch."""
     num_held_out = len(weights.names)
-    num_texts = len(normalized.text_units) - 1
+    num_texts = len(normalized.text_unit_offsets) - 1
     gram_starts, grams = normalized.grams(GRAM)
     # A hit is a gram of a text that has a row in the table.
     hit_grams, hit_rows = weights.table.find(grams)
-    hit_texts = normalized.owner_of(gram_starts[hit_grams])
+    hit_texts = normalized.text_of_unit(gram_starts[hit_grams])
     is_template = weights.owners[hit_rows] == TEMPLATE
-    text_sizes = np.bincount(normalized.owner_of(gram_starts), minlength=num_texts)
+    text_sizes = np.bincount(normalized.text_of_unit(gram_starts), minlength=num_texts)
     text_sizes -= np.bincount(hit_texts[is_template], minlength=num_texts)
 
     # Each row counts once in a text, and a template's not at all. A pair is a text and a held-out document.

@@ -116,8 +116,8 @@ class PromptMatcher:
                 self.is_fragment.append(is_fragment)
                 texts.append(text)
         normalized = NormalizedText(texts)
-        num_words = np.diff(normalized.text_units)
-        self.num_letters = np.diff(normalized.text_letters)
+        num_words = np.diff(normalized.text_unit_offsets)
+        self.num_letters = np.diff(normalized.text_letter_offsets)
         self.hashes = normalized.text_hashes()
         # Only the first of equal prompts is looked for, so that one which a thousand documents share is found once.
         is_first = np.isin(np.arange(len(texts)), np.unique(self.hashes, return_index=True)[1])
@@ -126,14 +126,16 @@ class PromptMatcher:
 
         # A long prompt is looked for by its anchor: the gram of it that the fewest other prompts have.
         gram_starts, grams = normalized.grams(GRAM)
-        gram_prompts = normalized.owner_of(gram_starts)
+        gram_prompts = normalized.text_of_unit(gram_starts)
         _, gram_ids, gram_counts = np.unique(grams, return_inverse=True, return_counts=True)
         rarest_first = np.lexsort((gram_counts[gram_ids], gram_prompts))
         anchors = rarest_first[np.unique(gram_prompts[rarest_first], return_index=True)[1]]
         anchors = anchors[(is_first & (num_words >= PHRASE))[gram_prompts[anchors]]]
         self.long_prompts = gram_prompts[anchors]
         self.anchor_table = Lookup(grams[anchors])
-        self.anchor_offsets = normalized.starts[gram_starts[anchors]] - normalized.text_letters[self.long_prompts]
+        self.anchor_offsets = (
+            normalized.starts[gram_starts[anchors]] - normalized.text_letter_offsets[self.long_prompts]
+        )
         """How many letters of each long prompt precede its anchor."""
 
     def find(
@@ -141,11 +143,11 @@ class PromptMatcher:
     ) -> Iterator[tuple[int, int]]:
         """Yields pairs of a text's index and a prompt in it. The last two arguments are `normalized.grams(GRAM)`."""
         hit_grams, hit_rows = self.anchor_table.find(grams)
-        hit_texts = normalized.owner_of(gram_starts[hit_grams])
+        hit_texts = normalized.text_of_unit(gram_starts[hit_grams])
         hit_prompts = self.long_prompts[hit_rows]
         starts = normalized.starts[gram_starts[hit_grams]] - self.anchor_offsets[hit_rows]
         ends = starts + self.num_letters[hit_prompts]
-        text_edges = normalized.text_letters
+        text_edges = normalized.text_letter_offsets
         inside = np.flatnonzero((starts >= text_edges[hit_texts]) & (ends <= text_edges[hit_texts + 1]))
         for hit in inside[normalized.hashes(starts[inside], ends[inside]) == self.hashes[hit_prompts[inside]]].tolist():
             index = int(hit_texts[hit])
@@ -167,8 +169,8 @@ class PromptMatcher:
         for label_words in range(MAX_LABEL_WORDS + 1):
             for prompt_words in range(1, PHRASE):
                 goes_on = SENTENCE_GOES_ON if prompt_words >= SENTENCE else LINE_GOES_ON
-                long_enough = np.flatnonzero(np.diff(normalized.text_units) >= label_words + prompt_words)
-                first_words = normalized.text_units[long_enough] + label_words
+                long_enough = np.flatnonzero(np.diff(normalized.text_unit_offsets) >= label_words + prompt_words)
+                first_words = normalized.text_unit_offsets[long_enough] + label_words
                 starts = normalized.starts[first_words]
                 ends = normalized.starts[first_words + prompt_words]
                 for hit, row in zip(*self.short_table.find(normalized.hashes(starts, ends)), strict=True):
@@ -198,7 +200,7 @@ class HeldOutIndex:
             first_characters = normalized.codes[normalized.places[normalized.starts[gram_starts]]]
             self.by_symbols |= {symbol_hash(text): batch_start + index for index, text in enumerate(texts)}
             wordings.append(normalized.text_hashes())
-            gram_owners.append(batch_start + normalized.owner_of(gram_starts))
+            gram_owners.append(batch_start + normalized.text_of_unit(gram_starts))
             gram_hashes.append(grams)
             opens_with_digit.append((first_characters >= ord("0")) & (first_characters <= ord("9")))
             batch_start += len(texts)
@@ -226,7 +228,7 @@ class HeldOutIndex:
             normalized = NormalizedText(texts)
             gram_starts, grams = normalized.grams(GRAM)
             hit_grams, gram_ids = self.gram_table.find(grams)
-            owners = batch_start + normalized.owner_of(gram_starts[hit_grams])
+            owners = batch_start + normalized.text_of_unit(gram_starts[hit_grams])
             keys.append(gram_ids.astype(np.int64) * len(documents) + owners)
             batch_start += len(texts)
         return np.unique(np.concatenate(keys))

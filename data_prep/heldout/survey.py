@@ -94,7 +94,7 @@ class SurveyTask:
             hit_words = gram_starts[hit_grams]
             in_phrase = run_sizes(np.diff(hit_words, prepend=-2) != 1) > PHRASE - GRAM
             # A gram counts once in a text.
-            pairs = np.unique(normalized.owner_of(hit_words[in_phrase]) * num_grams + hit_ids[in_phrase])
+            pairs = np.unique(normalized.text_of_unit(hit_words[in_phrase]) * num_grams + hit_ids[in_phrase])
             text_indices, gram_ids = np.divmod(pairs, num_grams)
             shared_grams.append(narrowed(gram_ids))
             suspects.append(batch_start + np.unique(text_indices))

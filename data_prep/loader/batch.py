@@ -88,7 +88,7 @@ def with_loss_masked(batch: PackedBatch) -> PackedBatch:
     return replace(batch, labels=np.full_like(batch.labels, IGNORE_INDEX), filtered_tokens=len(batch.tokens))
 
 
-def scoring_rows(documents: Sequence[np.ndarray], prompts: Sequence[int], length: int) -> list[PackedBatch]:
+def scoring_batches(documents: Sequence[np.ndarray], prompts: Sequence[int], length: int) -> list[PackedBatch]:
     """Returns documents packed by best fit into sequences of `length` tokens, for scoring.
 
     `prompts` holds each document's prompt length, whose loss is masked. A token's source id is its document's index.

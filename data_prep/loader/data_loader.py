@@ -52,7 +52,7 @@ class DataLoader:
         self.mixture = Mixture(mixes, self.settings.steps * self.global_batch_size)
         self.sources = self.mixture.sources
         files = OpenFiles()
-        self.readings = {
+        self.samplers = {
             source: SourceSampler(
                 TokenizedDataset(config.shards[source], files),
                 self.settings.seq_len,
@@ -84,7 +84,7 @@ class DataLoader:
 
         Padding takes the place of a skipped document, so that every other document stays in its batch.
         """
-        pieces = self.readings[source].sequence(index)
+        pieces = self.samplers[source].sequence(index)
         for first_index, skipped in self._skips.get(source, ()):
             if index >= first_index:
                 positions = np.array([piece.position for piece in pieces], np.int64)
@@ -96,10 +96,10 @@ class DataLoader:
         share = self.settings.short_context.share if self.settings.short_context else 0
         return int((index + 1) * share + 0.5) > int(index * share + 0.5)
 
-    def row(self, source: str, index: int) -> PackedBatch:
+    def sequence(self, source: str, index: int) -> PackedBatch:
         """Returns one sequence of `seq_len` tokens, with its labels and segments."""
         settings = self.settings
-        dataset = self.readings[source].corpus
+        dataset = self.samplers[source].dataset
         pieces = self.pieces(source, index)
         segments = [dataset.read(piece.document, piece.start, piece.length) for piece in pieces]
         if segments and not settings.mask_documents:
@@ -120,8 +120,8 @@ class DataLoader:
     def micro_batches(self, step: int, dp_rank: int = 0, dp_size: int = 1) -> list[PackedBatch]:
         """Returns one data-parallel rank's micro-batches of a step, each of `micro_batch * seq_len` tokens."""
         groups = batched(self.draws(step)[dp_rank::dp_size], self.settings.micro_batch)
-        return [PackedBatch.join([self.row(source, index) for source, index in group]) for group in groups]
+        return [PackedBatch.join([self.sequence(source, index) for source, index in group]) for group in groups]
 
     def progress(self, step: int) -> dict[str, SamplerState]:
         """Returns what the lineage has read of each source once `step` is done."""
-        return {source: self.readings[source].progress(count) for source, count in self.counts(step).items()}
+        return {source: self.samplers[source].progress(count) for source, count in self.counts(step).items()}

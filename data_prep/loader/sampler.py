@@ -53,7 +53,7 @@ class SourceSampler:
         before: SamplerState | None,
         released_order: bool = False,
     ) -> None:
-        self.corpus = dataset
+        self.dataset = dataset
         self.seq_len = seq_len
         self.best_fit = packing == "best_fit"
         self.before = before or SamplerState()
@@ -86,7 +86,7 @@ class SourceSampler:
     def _epoch(self, number: int) -> Epoch:
         if number not in self._epochs:
             epoch = Epoch(
-                self.corpus,
+                self.dataset,
                 self.seq_len,
                 self.best_fit,
                 key=[*self._key, number],
@@ -109,7 +109,7 @@ class SourceSampler:
             if index < size:
                 return number, index
             index -= size
-        whole_epochs, index = divmod(index, -(-self.corpus.tokens // self.seq_len))
+        whole_epochs, index = divmod(index, -(-self.dataset.tokens // self.seq_len))
         return len(self._partial_epochs) + whole_epochs, index
 
     def _locate_best_fit(self, index: int) -> tuple[int, int]:
@@ -140,7 +140,7 @@ class SourceSampler:
         reads = [(spans, 1) for spans in self._partial_epochs[:number]]
         reads.append((self._epoch(number).spans_read(index_in_epoch + 1), 1))
         if (whole_epochs := number - len(self._partial_epochs)) > 0:
-            reads.append((Spans.of([0], [self.corpus.tokens]), whole_epochs))
+            reads.append((Spans.of([0], [self.dataset.tokens]), whole_epochs))
         self._save_window_sizes()
         return reads
 
@@ -151,7 +151,7 @@ class SourceSampler:
     def progress(self, count: int) -> SamplerState:
         """Returns what the lineage has read after the stage's first `count` sequences of this source."""
         reads = self._reads(count)
-        dataset = self.corpus
+        dataset = self.dataset
         counts = sum((ReadCounts.of(dataset.kept.select(spans), times) for spans, times in reads), self.before.counts)
         tokens = self.before.tokens + sum(spans.tokens * times for spans, times in reads)
         if self._block_epochs is None:

@@ -36,13 +36,13 @@ def checksum_line(body: bytes) -> bytes:
     return json.dumps({"checksum": xxhash.xxh3_64_hexdigest(body)}).encode()
 
 
-def write_findings(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+def write_drop_list(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     """Writes a drop list. Each row has the keys of a `Drop`, and the document's `number` in its part."""
     body = "".join(json.dumps(row) + "\n" for row in rows).encode()
     write_bytes(path, checksum_line(body) + b"\n" + body)
 
 
-def read_findings(paths: Iterable[Path]) -> dict[int, Drop]:
+def read_drop_lists(paths: Iterable[Path]) -> dict[int, Drop]:
     """Returns the drops by document number. Where several lists name a document, the first gives its reason."""
     drops: dict[int, Drop] = {}
     for path in paths:

@@ -111,7 +111,7 @@ class TokenizedPart:
 
 
 @dataclass(frozen=True)
-class TextPart:
+class TokenizeTask:
     """The task that runs one pipeline of source steps, tokenizes its documents, and writes a `TokenizedPart`."""
 
     output: Path
@@ -160,7 +160,7 @@ class TextPart:
         only_eod_follows = prompt_length >= len(document.tokens) - 1
         if only_eod_follows or has_blank_response(document, self.source):
             return document.dropped("empty", f"{self.source.text!r} gives no response after the prompt")
-        return document.noting(prompt_tokens=prompt_length)
+        return document.with_notes(prompt_tokens=prompt_length)
 
 
 @dataclass(frozen=True)

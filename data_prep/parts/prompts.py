@@ -4,11 +4,11 @@ import contextlib
 import re
 
 from data_prep.read.documents import Document, template_parts
-from data_prep.steps.transforms.chat import ChatReader, filled_keys, joined, messages_of, role_of
+from data_prep.steps.transforms.chat import ChatReader, filled_keys, join_texts, messages_of, role_of
 from data_prep.text.normalize import unit_list
 from midtrain_common.errors import MidtrainError
 from recipes.schema.sources import Source
-from recipes.schema.text_steps import FlattenChat, RenderQa
+from recipes.schema.steps.text_steps import FlattenChat, RenderQa
 
 NO_PROMPT = (0, 0)
 """The span of a document that has no prompt."""
@@ -51,7 +51,7 @@ def first_request(document: Document, config: FlattenChat) -> str:
     greeting = ""
     for message in messages_of(document, config.messages):
         if not isinstance(message, dict) or role_of(filled_keys(message)) in USER_ROLES:
-            text = joined(ChatReader(config, document.place).message(message))
+            text = join_texts(ChatReader(config, document.place).message(message))
             if not is_greeting(text):
                 return text
             greeting = greeting or text

@@ -9,9 +9,9 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from data_prep.parts.part import Part, PretokenizedPart, TextPart, TokenizedPart, has_released_parts
+from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart, TokenizeTask, has_released_parts
 from data_prep.parts.pipeline import final_pipelines, spill_tasks
-from data_prep.parts.step_inputs import stated_definition, step_definition, with_workdir
+from data_prep.parts.step_inputs import config_for_build, stated_definition, step_definition
 from data_prep.read import tasks
 from data_prep.read.inputs import InputFile, find_inputs
 from data_prep.read.readers import reader_revision
@@ -134,7 +134,7 @@ class SourceParts:
         pipelines = final_pipelines(self._runnable_source, self._input_splits(cache), cache / SCRATCH)
         update_json(cache / TASKS, {"tasks": len(pipelines)})
         return [
-            TextPart(folder, self.tokenizer.file, pipeline, self.source)
+            TokenizeTask(folder, self.tokenizer.file, pipeline, self.source)
             for folder, pipeline in zip(part_folders(cache), pipelines, strict=True)
         ]
 
@@ -157,7 +157,9 @@ class SourceParts:
     @cached_property
     def _runnable_source(self) -> Source:
         """The source with steps that know where to keep their replies and records."""
-        return self.source.model_copy(update={"steps": [with_workdir(step, self.folder) for step in self.source.steps]})
+        return self.source.model_copy(
+            update={"steps": [config_for_build(step, self.folder) for step in self.source.steps]}
+        )
 
 
 def part_folders(cache: Path) -> list[Path]:

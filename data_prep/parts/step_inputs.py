@@ -13,8 +13,8 @@ from data_prep.steps.records import InputRecords
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest, file_digest, file_stamps
 from recipes.schema.base import SourceStep
-from recipes.schema.source_steps import step_name
 from recipes.schema.sources import Source
+from recipes.schema.steps.source_steps import step_name
 
 RECORDS_FOLDER = "step-inputs"
 
@@ -47,14 +47,14 @@ def records_of(step: SourceStep, definition: list, source_folder: Path) -> Input
     return transform_for(step).input_records(source_folder / RECORDS_FOLDER / digest(definition))
 
 
-def with_workdir(step: SourceStep, source_folder: Path) -> SourceStep:
+def config_for_build(step: SourceStep, source_folder: Path) -> SourceStep:
     """Records the files of the step's local models, and returns the config that a build's tasks run with."""
     records = records_of(step, step_definition(step, source_folder), source_folder)
     for folder in model_folders(step):
         records.add(folder, "listed")
         for file in files_in(folder):
             records.add(file, "read")
-    return transform_for(step).with_workdir(source_folder, records)
+    return transform_for(step).config_for_build(source_folder, records)
 
 
 def model_folders(step: SourceStep) -> list[Path]:

@@ -47,7 +47,7 @@ class Document:
         """A copy with another text, and so without token ids."""
         return replace(self, text=text, ids=None)
 
-    def noting(self, **notes: Any) -> "Document":
+    def with_notes(self, **notes: Any) -> "Document":
         """A copy with these notes added."""
         return replace(self, notes=self.notes | notes)
 
@@ -55,7 +55,7 @@ class Document:
         """The template filled in from the fields and notes, as by `fill`. With no template, the document's text."""
         return fill(template, self.fields | self.notes, self.place) if template else self.text
 
-    def chance(self, purpose: str) -> random.Random:
+    def rng(self, purpose: str) -> random.Random:
         """A random generator seeded by `purpose` and the text.
 
         So no draw depends on how the source is split into tasks, and copies of a document are treated alike.
@@ -98,7 +98,7 @@ def get_member(container: Any, key: str, place: str) -> Any:
     return container[matches[0]]
 
 
-def reach(fields: dict[str, Any], name: str, place: str) -> Any:
+def get_field(fields: dict[str, Any], name: str, place: str) -> Any:
     """The value of a field, or of a path such as meta.title or turns[0]. None if it, or a value above it, is null."""
     value: Any = fields
     for key in [name] if name in fields else re.findall(r"[^.\[\]]+", name):
@@ -110,12 +110,12 @@ def reach(fields: dict[str, Any], name: str, place: str) -> Any:
     return value
 
 
-def look_up(fields: dict[str, Any], name: str, place: str) -> str | None:
+def field_as_text(fields: dict[str, Any], name: str, place: str) -> str | None:
     """The text of a field, or None for a missing value. A list of texts gives one a line."""
     value = fields.get(name)
     if type(value) is str:
         return value
-    value = reach(fields, name, place)
+    value = get_field(fields, name, place)
     if isinstance(value, list) and all(isinstance(item, str | None) for item in value):
         lines = [item for item in value if item is not None]
         is_all_null = bool(value) and not lines
@@ -140,7 +140,7 @@ def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
     has_null = False
     is_blank = True
     for literal, name in template_parts(template):
-        value = look_up(fields, name, place) if name else ""
+        value = field_as_text(fields, name, place) if name else ""
         # Empty pieces are left out, so that joining a template of one field copies nothing.
         if literal:
             pieces.append(literal)

@@ -72,7 +72,7 @@ class Transform[Config: SourceStep](ABC):
         """The records of the step's inputs that are kept in the folder."""
         return InputRecords(folder)
 
-    def with_workdir(self, source_folder: Path, records: InputRecords) -> Config:
+    def config_for_build(self, source_folder: Path, records: InputRecords) -> Config:
         """The config that tasks run with, told of any place in the workdir that the step writes to."""
         return self.config
 

@@ -90,14 +90,14 @@ def run_hashes(prefix_sums: Array, inverse_powers: Array, starts: Array, ends: A
 
 @kernel
 def ngram_hashes(
-    prefix_sums: Array, inverse_powers: Array, unit_starts: Array, text_units: Array, size: int
+    prefix_sums: Array, inverse_powers: Array, unit_starts: Array, text_unit_offsets: Array, size: int
 ) -> tuple[Array, Array]:
     """The first unit [ngrams] and the hash [ngrams] of every `size` consecutive units that lie within one text."""
     first_units = np.empty(len(unit_starts), np.int64)
     hashes = np.empty(len(unit_starts), np.uint64)
     count = 0
-    for text in range(len(text_units) - 1):
-        for unit in range(text_units[text], text_units[text + 1] - size + 1):
+    for text in range(len(text_unit_offsets) - 1):
+        for unit in range(text_unit_offsets[text], text_unit_offsets[text + 1] - size + 1):
             start = np.uint64(unit_starts[unit])
             end = np.uint64(unit_starts[unit + size])
             first_units[count] = unit

@@ -35,21 +35,21 @@ class NormalizedText:
         """[letters]: the place of each letter."""
         self.starts: Ints = starts
         """[units + 1]: the first letter of each unit, and then the number of letters."""
-        self.text_places: Ints = np.cumsum([0, *(len(text) + 1 for text in texts)])
+        self.text_char_offsets: Ints = np.cumsum([0, *(len(text) + 1 for text in texts)])
         """[texts + 1]: the first place of each text, and then the end."""
-        self.text_letters: Ints = np.searchsorted(self.places, self.text_places.astype(np.uint32))
+        self.text_letter_offsets: Ints = np.searchsorted(self.places, self.text_char_offsets.astype(np.uint32))
         """[texts + 1]: the first letter of each text, and then the end."""
-        self.text_units: Ints = np.searchsorted(self.starts, self.text_letters)
+        self.text_unit_offsets: Ints = np.searchsorted(self.starts, self.text_letter_offsets)
         """[texts + 1]: the first unit of each text, and then the end."""
 
     @cached_property
     def owner(self) -> Ints:
         """[units]: the text that each unit belongs to."""
-        return np.repeat(np.arange(len(self.text_units) - 1), np.diff(self.text_units))
+        return np.repeat(np.arange(len(self.text_unit_offsets) - 1), np.diff(self.text_unit_offsets))
 
-    def owner_of(self, units: Ints) -> Ints:
+    def text_of_unit(self, units: Ints) -> Ints:
         """The text that each of `units` belongs to. For a few units, this is cheaper than `owner`."""
-        return np.searchsorted(self.text_units, units, side="right") - 1
+        return np.searchsorted(self.text_unit_offsets, units, side="right") - 1
 
     def hashes(self, start: Ints, end: Ints) -> np.ndarray:
         """[runs] uint64: the hash of letters `start[n]` to `end[n]`. Equal runs have equal hashes, in any batch."""
@@ -57,17 +57,17 @@ class NormalizedText:
 
     def text_hashes(self) -> np.ndarray:
         """[texts] uint64: the hash of all letters of each text."""
-        return self.hashes(self.text_letters[:-1], self.text_letters[1:])
+        return self.hashes(self.text_letter_offsets[:-1], self.text_letter_offsets[1:])
 
     def grams(self, size: int) -> tuple[Ints, np.ndarray]:
         """The first unit [ngrams] and the hash [ngrams] of every `size` consecutive units that lie within one text."""
         return self._kernels.ngram_hashes(
-            self._prefix_sums, hashing.inverse_powers(), self.starts, self.text_units, size
+            self._prefix_sums, hashing.inverse_powers(), self.starts, self.text_unit_offsets, size
         )
 
     def span(self, text: int, start: int, end: int) -> tuple[int, int]:
         """Where letters `start` to `end` stand in the text number `text`, as a slice of its own characters."""
-        offset = self.text_places[text]
+        offset = self.text_char_offsets[text]
         return int(self.places[start] - offset), int(self.places[end - 1] - offset) + 1
 
     def canonical(self, start: int, end: int) -> str:
@@ -79,7 +79,7 @@ class NormalizedText:
 
     def canonical_text(self, text: int) -> str:
         """All letters of the text number `text`, as a string."""
-        return self.canonical(self.text_letters[text], self.text_letters[text + 1])
+        return self.canonical(self.text_letter_offsets[text], self.text_letter_offsets[text + 1])
 
 
 def unit_list(text: str) -> list[str]:

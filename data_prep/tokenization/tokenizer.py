@@ -29,7 +29,7 @@ FILE_NAMES = ("tokenizer.json", "tokenizer.model")
 MAX_UNKNOWN_SHARE = 0.2
 TRAINED_EOD = "<|endoftext|>"
 """The EOD of a tokenizer that a recipe trains, unless it names another."""
-PROBES = ("In 2024, 12345.678 + 90 = x", "a\n\n\nb \n\tc", "def f():\n        return 1\n", "It's 中文 Ⅷ naïve")
+SAMPLE_TEXTS = ("In 2024, 12345.678 + 90 = x", "a\n\n\nb \n\tc", "def f():\n        return 1\n", "It's 中文 Ⅷ naïve")
 """Texts for comparing two tokenizers. Loaders have been known to disagree on them."""
 NOT_EXPORTED = ("auto_map", "backend", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file")
 """Settings that name code, or paths on the machine where the tokenizer was saved."""
@@ -129,7 +129,7 @@ class Tokenizer:
         document_offsets = offsets + len(added_ids) * np.arange(len(offsets))
         return [document_ids[start:end] for start, end in pairwise(document_offsets.tolist())]
 
-    def agrees_with(self, other: "Tokenizer", texts: Sequence[str] = PROBES) -> bool:
+    def agrees_with(self, other: "Tokenizer", texts: Sequence[str] = SAMPLE_TEXTS) -> bool:
         """Whether both give ordinary text the same ids. They may differ in control tokens, and one may have more."""
         control_ids = {*self.codec.controls.values(), *other.codec.controls.values()}
         ordinary_ids = (token_id for token_id in range(min(self.size, other.size)) if token_id not in control_ids)

@@ -13,7 +13,7 @@ from evals.harness.loading import LoadedTask, chosen_metric, find_entry, load_ta
 from evals.harness.records import TaskContent, TaskDescription
 from midtrain_common.files import file_stamps, write_json
 from midtrain_common.processes import Reporter
-from recipes.schema.benchmarks import Task
+from recipes.schema.measures import TaskConfig
 
 LM_EVAL_TASKS = Path(lm_eval.tasks.__file__).parent
 """The folder of the tasks that come with lm-eval."""
@@ -35,7 +35,7 @@ def folder_to_index(yaml_file: Path) -> Path:
     return yaml_file.parent
 
 
-def describe_task(task: Task) -> TaskDescription:
+def describe_task(task: TaskConfig) -> TaskDescription:
     """Fetches a task and returns its description. A task that could give no sound score is refused."""
     loaded = load_task(task)
     # The digest comes first, as in `run_task`: a task that shuffles its choices gives other items on each reading.

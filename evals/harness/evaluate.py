@@ -17,7 +17,7 @@ from evals.harness.records import TaskResult
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from midtrain_common.processes import Reporter
-from recipes.schema.benchmarks import Task
+from recipes.schema.measures import TaskConfig
 
 
 def metric_values(result: Json) -> dict[str, float]:
@@ -29,7 +29,7 @@ def metric_values(result: Json) -> dict[str, float]:
     }
 
 
-def reported_metric(task: Task, leaf: Any, result: Json) -> str:
+def reported_metric(task: TaskConfig, leaf: Any, result: Json) -> str:
     """Returns the key of the chosen metric in a leaf's result. A metric function may rename it, as HumanEval's does."""
     metric = chosen_metric(task, leaf)
     if metric in result:
@@ -51,7 +51,7 @@ def item_weights(score: float, items_by_leaf: list[list[Any]]) -> list[float] | 
     return None
 
 
-def summarize(task: Task, loaded: LoadedTask, output: Json, truncated: int) -> TaskResult:
+def summarize(task: TaskConfig, loaded: LoadedTask, output: Json, truncated: int) -> TaskResult:
     """Returns the result of a task, given what `simple_evaluate` returned for it."""
     results = output["results"]
     metric_by_leaf = {name: reported_metric(task, leaf, results[name]) for name, leaf in loaded.leaves.items()}
@@ -88,7 +88,7 @@ def summarize(task: Task, loaded: LoadedTask, output: Json, truncated: int) -> T
     return result
 
 
-def run_task(model: Any, task: Task, folders: list[str], expected_digest: str, limit: int | None) -> TaskResult:
+def run_task(model: Any, task: TaskConfig, folders: list[str], expected_digest: str, limit: int | None) -> TaskResult:
     """Scores the first `limit` items of a task. `folders` and `expected_digest` come from its description."""
     with task_error_context(task):
         loaded = load_task(task, folders)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol
 from data_prep.tokenization.tokenizer import TokenizerFile
 from megatron_ext.launch.local import release_memory
 from midtrain_common.processes import Job, ProcessPool, Reporter, Worker
-from recipes.schema.benchmarks import Harness, Task
+from recipes.schema.measures import HarnessConfig, TaskConfig
 
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 """With these set, lm-eval's back ends would wait for the other ranks of the Slurm job."""
@@ -25,7 +25,7 @@ class DescribeJob:
     """Fetches tasks, checks them, and writes a `TaskDescription` of each."""
 
     function: ClassVar[str] = "evals.harness.describe:describe"
-    tasks: dict[Path, Task]
+    tasks: dict[Path, TaskConfig]
     """By the file that the description goes to."""
 
 
@@ -34,7 +34,7 @@ class LookUpJob:
     """Checks that lm-eval knows the tasks' names, and fetches no items."""
 
     function: ClassVar[str] = "evals.harness.describe:look_up"
-    tasks: list[Task]
+    tasks: list[TaskConfig]
 
 
 class ScoresWithModel[Store](Protocol):
@@ -54,7 +54,7 @@ class HarnessJob[Store]:
     export: Path
     precision: str
     tokenizer: TokenizerFile
-    harness: Harness
+    harness: HarnessConfig
     measures: Sequence[ScoresWithModel[Store]]
     results: Store
     """The model's `Results`, which are only passed on to the measures."""
@@ -88,7 +88,7 @@ class HarnessWorker(Worker):
             release_memory()
 
 
-class HarnessProcesses(ProcessPool):
+class HarnessPool(ProcessPool):
     """The pool of lm-eval processes. `datasets_cache` lies in the workdir, so that compute nodes see it."""
 
     def __init__(self, count: int, datasets_cache: Path, log: Path) -> None:

@@ -1,4 +1,4 @@
-"""Building lm-eval's task objects from a recipe's `Task`.
+"""Building lm-eval's task objects from a recipe's `TaskConfig`.
 
 A *leaf* is a single lm-eval task, of which a group or a tag has several.
 
@@ -33,14 +33,14 @@ from evals.harness.code_eval import install_sandboxed_code_eval, uses_sandbox
 from midtrain_common.errors import MidtrainError, suggest
 from midtrain_common.files import digest
 from recipes.schema.base import as_list
-from recipes.schema.benchmarks import Task
+from recipes.schema.measures import TaskConfig
 
 LOCATION_KEYS = {"dataset_path", "dataset_kwargs", "custom_dataset", "metadata", "task", "task_alias", "tag"}
 """Keys of lm-eval's task config that say where things lie or what they are called, and not what is measured."""
 
 
 @contextmanager
-def task_error_context(task: Task) -> Iterator[None]:
+def task_error_context(task: TaskConfig) -> Iterator[None]:
     """Turns any exception into one message that names the task. A task is a program, and can raise anything."""
     try:
         yield
@@ -70,7 +70,7 @@ def read_local_items(patterns: list[str]) -> datasets.Dataset:
     return datasets.Dataset.from_list(rows)
 
 
-def config_overrides(task: Task) -> dict[str, Any]:
+def config_overrides(task: TaskConfig) -> dict[str, Any]:
     """Returns the keys of lm-eval's task config that the recipe sets."""
     overrides = dict(task.settings)
     if task.num_fewshot is not None:
@@ -132,7 +132,7 @@ def with_includes(yaml_path: Path) -> Iterator[Path]:
         yield from with_includes(yaml_path.parent / name)
 
 
-def chosen_metric(task: Task, leaf: Any) -> str:
+def chosen_metric(task: TaskConfig, leaf: Any) -> str:
     """Returns the metric that is a leaf's score, as lm-eval names it in its results: "METRIC,FILTER"."""
     higher_is_better = {
         f"{metric},{ensemble.name}": is_better
@@ -147,7 +147,7 @@ def chosen_metric(task: Task, leaf: Any) -> str:
     return chosen
 
 
-def check_leaf(leaf: Any, task: Task) -> None:
+def check_leaf(leaf: Any, task: TaskConfig) -> None:
     """Refuses a leaf that would run code outside the sandbox, or draw its examples from the scored items."""
     if leaf.config.unsafe_code and not uses_sandbox(leaf):
         raise MidtrainError("it runs generated code by its own means, outside the isolation. Use pass_at_k instead.")
@@ -168,7 +168,7 @@ def index_with_defaults(folder: str) -> dict[str, Any]:
     return defaults.task_index | local.task_index
 
 
-def find_entry(task: Task, folders: list[str] | None) -> tuple[Any, dict[str, Any]]:
+def find_entry(task: TaskConfig, folders: list[str] | None) -> tuple[Any, dict[str, Any]]:
     """Returns lm-eval's index entry for a task, and the entries by name among which its leaves are found.
 
     Without `folders`, names are looked up among all of lm-eval's own tasks.
@@ -192,7 +192,7 @@ def find_entry(task: Task, folders: list[str] | None) -> tuple[Any, dict[str, An
     return entry, task_manager(tuple(folders), include_defaults=False).task_index
 
 
-def load_task(task: Task, folders: list[str] | None = None) -> LoadedTask:
+def load_task(task: TaskConfig, folders: list[str] | None = None) -> LoadedTask:
     """Builds a task with the recipe's overrides, and fetches its items. `folders` is as in `find_entry`."""
     install_sandboxed_code_eval()
     compile_templates_once()

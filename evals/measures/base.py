@@ -1,4 +1,4 @@
-"""`Measure`, the base of every kind of measurement, and `Results`, the files that hold one model's scores.
+"""`Measure`, the base of every kind of measurement, and `ScoreFiles`, the files that hold one model's scores.
 
 To add a kind, give `Capability` a field with a new `MeasureConfig`, and put one file in this folder. The class that
 its measure derives from says where it runs: `TrainerMeasure`, `HarnessMeasure` or `ExportMeasure`.
@@ -21,9 +21,9 @@ from evals.score_files import journal_path
 from evals.stats.metric import Metric
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json, digest, read_json, write_json
-from recipes.schema.benchmarks import LossSet, MeasureConfig, Task
+from recipes.schema.measures import LossSet, MeasureConfig, TaskConfig
 
-Score = Callable[[list[PackedBatch]], list[np.ndarray]]
+Scorer = Callable[[list[PackedBatch]], list[np.ndarray]]
 """Runs a model on rows of any lengths. For each row it returns a [3, seq_len] array, indexed as below."""
 CROSS_ENTROPY = 0
 GREEDY_HIT = 2
@@ -47,7 +47,7 @@ class MeasureContext:
     """The capability's `limit` on the items of each set."""
     held_out: Mapping[str, Texts]
     """By source, for those that have held-out documents."""
-    describe_task: Callable[[Task], Mapping[str, Any]]
+    describe_task: Callable[[TaskConfig], Mapping[str, Any]]
     """Returns a fetched lm-eval task's `TaskDescription`."""
     harness_key: Json
     """What every score from lm-eval's model depends on: the tokenizer and the recipe's `lm_eval`."""
@@ -109,22 +109,22 @@ class Measure[Config: MeasureConfig, Result: Mapping[str, Any]](ABC):
     def higher_is_better(self) -> bool:
         return not self.config_type.IS_LOSS
 
-    def result(self, results: "Results") -> Result:
+    def result(self, results: "ScoreFiles") -> Result:
         """Returns the stored result of one model."""
         return cast(Result, results[self])
 
-    def brief(self, results: "Results") -> Json:
+    def brief(self, results: "ScoreFiles") -> Json:
         """Returns the result without its per-item details, and with the path of the file that has them."""
         totals = {key: value for key, value in results[self].items() if key not in DETAIL_KEYS}
         return totals | {"file": f"{results.folder.name}/{results.path(self).name}"}
 
     @classmethod
-    def metric(cls, measures: Sequence[Self], results: "Results") -> Metric:
+    def metric(cls, measures: Sequence[Self], results: "ScoreFiles") -> Metric:
         """Returns what guards and experiments judge by, for measures whose configs share a `metric_name`."""
         return Metric.mean_of([results[measure] for measure in measures], "score", measures[0].higher_is_better)
 
     @classmethod
-    def summary(cls, measures: Mapping[str, Self], results: "Results") -> Json:
+    def summary(cls, measures: Mapping[str, Self], results: "ScoreFiles") -> Json:
         """Returns the kind's entries of a capability in `evals.json`, `section` among them. `measures` is by label."""
         (measure,) = measures.values()
         return {cls.section: measure.brief(results)}
@@ -165,7 +165,7 @@ class TrainerMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[C
 
     @abstractmethod
     def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> Result:
-        """Returns the result, given each row's [3, seq_len] array from `Score`."""
+        """Returns the result, given each row's [3, seq_len] array from `Scorer`."""
 
 
 class HarnessMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[Config, Result]):
@@ -180,10 +180,10 @@ class HarnessMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[C
         return self.section
 
     @abstractmethod
-    def run(self, model: Any, results: "Results") -> Result:
+    def run(self, model: Any, results: "ScoreFiles") -> Result:
         """Returns the result. `model` is an lm-eval `LM`, and `results` are its scores so far."""
 
-    def score_with(self, model: Any, results: "Results") -> None:
+    def score_with(self, model: Any, results: "ScoreFiles") -> None:
         """Runs the measure and stores its result. After an interruption, no finished request is run again."""
         journal = journal_path(results.path(self))
         with model.journaling(journal):
@@ -208,14 +208,16 @@ class ExportMeasure[Config: MeasureConfig, Result: Mapping[str, Any]](Measure[Co
     def run(self, export: Path, log: Path) -> Result:
         """Returns the result. It may append to the file `log`."""
 
-    def score_export(self, export: Path, results: "Results") -> None:
+    def score_export(self, export: Path, results: "ScoreFiles") -> None:
         """Runs the measure and stores its result."""
         results.folder.parent.mkdir(parents=True, exist_ok=True)
         with error_context(self.error_prefix):
             results.put(self, self.run(export, results.folder.with_name(f"{self.label}.log")))
 
 
-def take[Result: Mapping[str, Any]](measures: Sequence[TrainerMeasure[Any, Result]], score: Score) -> list[Result]:
+def score_measures[Result: Mapping[str, Any]](
+    measures: Sequence[TrainerMeasure[Any, Result]], score: Scorer
+) -> list[Result]:
     """Returns each measure's result. All their rows go into one call of `score`, so that the model is loaded once."""
     rows_by_measure = [measure.rows() for measure in measures]
     scores = iter(score([row for rows in rows_by_measure for row in rows]))
@@ -226,7 +228,7 @@ def take[Result: Mapping[str, Any]](measures: Sequence[TrainerMeasure[Any, Resul
 
 
 @dataclass(frozen=True)
-class Results:
+class ScoreFiles:
     """One model's `scores/` folder: a JSON file for each measure, named by a digest of the model and the measure's key.
 
     Only `put` and `score_missing` write.
@@ -250,9 +252,9 @@ class Results:
     def put(self, measure: Measure, result: Mapping[str, Any]) -> None:
         write_json(self.path(measure), {"model": self.model, "settings": measure.key, **result})
 
-    def score_missing(self, measures: Iterable[TrainerMeasure], score: Score) -> bool:
+    def score_missing(self, measures: Iterable[TrainerMeasure], score: Scorer) -> bool:
         """Scores and stores the measures that have no result yet, and returns whether there were any."""
         if missing := self.missing(measures):
-            for measure, result in zip(missing, take(missing, score), strict=True):
+            for measure, result in zip(missing, score_measures(missing, score), strict=True):
                 self.put(measure, result)
         return bool(missing)

@@ -13,7 +13,7 @@ from evals.measures.display import LinePlot, Points, Table
 from evals.measures.texts import tokens_digest
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.benchmarks import ByPosition
+from recipes.schema.measures import ByPosition
 
 
 class ByPositionResult(TypedDict):

@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
-from evals.measures.base import ExportMeasure, MeasureContext, Results, StandInMaker
+from evals.measures.base import ExportMeasure, MeasureContext, ScoreFiles, StandInMaker
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, file_digest
-from recipes.schema.benchmarks import MODEL_PLACEHOLDER, Command
+from recipes.schema.measures import MODEL_PLACEHOLDER, CommandConfig
 
 
 class CommandResult(TypedDict):
@@ -40,17 +40,17 @@ def last_json_object(output: str) -> Json | None:
     return None
 
 
-class CommandMeasure(ExportMeasure[Command, CommandResult]):
+class CommandMeasure(ExportMeasure[CommandConfig, CommandResult]):
     """One external program. It runs as the user, with no sandbox."""
 
-    config_type = Command
+    config_type = CommandConfig
     section = "commands"
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: CommandConfig) -> None:
         self.command = command
 
     @classmethod
-    def build(cls, config: Command, context: MeasureContext) -> Self:
+    def build(cls, config: CommandConfig, context: MeasureContext) -> Self:
         return cls(config)
 
     @cached_property
@@ -112,7 +112,7 @@ class CommandMeasure(ExportMeasure[Command, CommandResult]):
         return {"score": float(printed[metric]), "items": list(map(float, items)), "printed": printed}
 
     @classmethod
-    def summary(cls, measures: Mapping[str, Self], results: Results) -> Json:
+    def summary(cls, measures: Mapping[str, Self], results: ScoreFiles) -> Json:
         return {"commands": {name: measure.brief(results) for name, measure in measures.items()}}
 
     @classmethod
@@ -120,12 +120,12 @@ class CommandMeasure(ExportMeasure[Command, CommandResult]):
         return {name: brief["score"] for name, brief in summary["commands"].items()}
 
     @classmethod
-    def plan_remarks(cls, config: Command) -> list[str]:
+    def plan_remarks(cls, config: CommandConfig) -> list[str]:
         program = config.run[0]
         return [] if shutil.which(program) else [f"the program '{program}' is not found here."]
 
     @classmethod
-    def stand_in(cls, configs: Sequence[Command], capability: str, maker: StandInMaker) -> list[Json]:
+    def stand_in(cls, configs: Sequence[CommandConfig], capability: str, maker: StandInMaker) -> list[Json]:
         for config in configs:
             maker.note("These commands are not run, and score zero", config.name)
         prints_zero = [sys.executable, "-c", "print('{\"score\": 0}')", MODEL_PLACEHOLDER]

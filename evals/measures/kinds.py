@@ -5,8 +5,8 @@ import pkgutil
 
 import evals.measures
 from evals.measures.base import Measure
-from recipes.schema.benchmarks import MeasureConfig
 from recipes.schema.evals import Capability
+from recipes.schema.measures import MeasureConfig
 
 
 def measure_kinds() -> list[type[Measure]]:

@@ -9,21 +9,21 @@ from typing import Self, TypedDict
 
 import numpy as np
 
-from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_rows
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_batches
 from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.base import (
     ABSENT_BENCHMARKS,
     CROSS_ENTROPY,
     STAND_IN_ITEMS,
     MeasureContext,
-    Results,
+    ScoreFiles,
     StandInMaker,
     TrainerMeasure,
 )
 from evals.measures.texts import Texts, tokens_digest
 from evals.measures.word_order import share_moved, with_words_shuffled
 from midtrain_common.files import Json
-from recipes.schema.benchmarks import LossSet
+from recipes.schema.measures import LossSet
 
 MIN_SHARE_MOVED = 0.25
 """A set in which shuffling moves fewer of the tokens, such as one of single words, has too little order to test."""
@@ -62,7 +62,7 @@ class MeanLoss(TrainerMeasure[LossSet, LossResult]):
         return {"text": tokens_digest([*self.texts.documents, np.array(self.texts.prompts)]), "length": self.length}
 
     def rows(self) -> list[PackedBatch]:
-        return scoring_rows(self.texts.documents, self.texts.prompts, self.length)
+        return scoring_batches(self.texts.documents, self.texts.prompts, self.length)
 
     @cached_property
     def scored_bytes(self) -> int:
@@ -95,7 +95,7 @@ class MeanLoss(TrainerMeasure[LossSet, LossResult]):
             "weights": counts.tolist(),
         }
 
-    def brief(self, results: Results) -> Json:
+    def brief(self, results: ScoreFiles) -> Json:
         """Bits per byte is computed anew, because a stored result may hold one from an earlier way to count bytes."""
         brief = super().brief(results)
         return brief | {"bits_per_byte": self.bits_per_byte(brief["loss"], brief["tokens"])}
@@ -112,7 +112,7 @@ class MeanLoss(TrainerMeasure[LossSet, LossResult]):
         return None
 
     @classmethod
-    def summary(cls, measures: Mapping[str, Self], results: Results) -> Json:
+    def summary(cls, measures: Mapping[str, Self], results: ScoreFiles) -> Json:
         sets = {label: measure.brief(results) for label, measure in measures.items()}
         return {
             "loss": statistics.fmean(brief["loss"] for brief in sets.values()),

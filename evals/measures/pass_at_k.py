@@ -10,11 +10,18 @@ from typing import Any, Self, TypedDict
 from data_prep.answers.finding import final_answer
 from data_prep.read.documents import Document, read_documents
 from data_prep.sandbox.instrumented_tests import runs_a_test
-from evals.measures.base import ABSENT_BENCHMARKS, STAND_IN_ITEMS, HarnessMeasure, MeasureContext, Results, StandInMaker
+from evals.measures.base import (
+    ABSENT_BENCHMARKS,
+    STAND_IN_ITEMS,
+    HarnessMeasure,
+    MeasureContext,
+    ScoreFiles,
+    StandInMaker,
+)
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json, digest
-from recipes.schema.benchmarks import PassAtK
-from recipes.schema.source_steps import VerifyCode, VerifyMath
+from recipes.schema.measures import PassAtK
+from recipes.schema.steps.source_steps import VerifyCode, VerifyMath
 
 VERIFIER_REVISION = VerifyMath.REVISION + VerifyCode.REVISION
 
@@ -59,7 +66,7 @@ def make_problem(document: Document, config: PassAtK) -> Problem:
     if not runs_a_test(tests):
         raise MidtrainError(f"{document.place}: its tests assert nothing, or define a checker and never call it.")
     placeholder = uuid.uuid4().hex
-    program = document.noting(completion=placeholder).fill(config.code) or ""
+    program = document.with_notes(completion=placeholder).fill(config.code) or ""
     before, _, after = program.partition(placeholder)
     return CodeProblem(document.text, tests, before, after)
 
@@ -118,7 +125,7 @@ class PassAtKMeasure(HarnessMeasure[PassAtK, PassAtKResult]):
     def num_samples(self) -> int:
         return self.config.samples or self.config.k
 
-    def _earlier_answers(self, results: Results) -> list[list[str]] | None:
+    def _earlier_answers(self, results: ScoreFiles) -> list[list[str]] | None:
         """Returns the answers that an earlier revision of the verifiers judged, so that none is sampled again."""
         for revision in range(self.verifier_revision):
             earlier = replace(self, verifier_revision=revision)
@@ -144,7 +151,7 @@ class PassAtKMeasure(HarnessMeasure[PassAtK, PassAtKResult]):
         answers = model.generate_until([Instance("generate_until", {}, (prompt, gen_kwargs), 0) for prompt in prompts])
         return list(map(list, batched(answers, self.num_samples)))
 
-    def run(self, model: Any, results: Results) -> PassAtKResult:
+    def run(self, model: Any, results: ScoreFiles) -> PassAtKResult:
         from evals.harness.code_eval import pass_at_k
 
         with error_context("pass_at_k"):

@@ -17,7 +17,7 @@ from evals.measures.display import Table
 from evals.measures.probe_tasks import FILLER, NOUNS, Probe, make_probe
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.benchmarks import Probes
+from recipes.schema.measures import Probes
 
 MIN_LIST_ENTRIES = 27
 """In a shorter list, the three common words of `common_words` might not stand out."""

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from evals.harness.records import TaskContent, TaskResult
-from evals.measures.base import STAND_IN_ITEMS, HarnessMeasure, MeasureContext, Results, StandInMaker
+from evals.measures.base import STAND_IN_ITEMS, HarnessMeasure, MeasureContext, ScoreFiles, StandInMaker
 from midtrain_common.files import Json
-from recipes.schema.benchmarks import Task
+from recipes.schema.measures import TaskConfig
 
 
 @dataclass(frozen=True)
-class TaskMeasure(HarnessMeasure[Task, TaskResult]):
+class TaskMeasure(HarnessMeasure[TaskConfig, TaskResult]):
     """One lm-eval task, group or tag. It must have been fetched and described before it is built."""
 
-    config_type = Task
+    config_type = TaskConfig
     section = "tasks"
 
-    task: Task
+    task: TaskConfig
     limit: int | None
     content: TaskContent
     folders: list[str]
@@ -27,7 +27,7 @@ class TaskMeasure(HarnessMeasure[Task, TaskResult]):
     harness_key: Json
 
     @classmethod
-    def build(cls, config: Task, context: MeasureContext) -> Self:
+    def build(cls, config: TaskConfig, context: MeasureContext) -> Self:
         description = context.describe_task(config)
         content = TaskContent.parse(description["content"])
         return cls(config, context.limit, content, description["folders"], context.harness_key)
@@ -48,13 +48,13 @@ class TaskMeasure(HarnessMeasure[Task, TaskResult]):
     def label(self) -> str:
         return self.task.label
 
-    def run(self, model: Any, results: Results) -> TaskResult:
+    def run(self, model: Any, results: ScoreFiles) -> TaskResult:
         from evals.harness.evaluate import run_task
 
         return run_task(model, self.task, self.folders, self.content.digest, self.limit)
 
     @classmethod
-    def summary(cls, measures: Mapping[str, Self], results: Results) -> Json:
+    def summary(cls, measures: Mapping[str, Self], results: ScoreFiles) -> Json:
         tasks = {label: measure.brief(results) for label, measure in measures.items()}
         return {"score": statistics.fmean(brief["score"] for brief in tasks.values()), "tasks": tasks}
 
@@ -68,7 +68,7 @@ class TaskMeasure(HarnessMeasure[Task, TaskResult]):
         return columns
 
     @classmethod
-    def stand_in(cls, configs: Sequence[Task], capability: str, maker: StandInMaker) -> list[Json | str]:
+    def stand_in(cls, configs: Sequence[TaskConfig], capability: str, maker: StandInMaker) -> list[Json | str]:
         tasks: list[Json | str] = []
         for task in configs:
             is_local = task.is_file or task.files

@@ -12,7 +12,7 @@ from data_prep.shards.dataset import TokenizedDataset
 from data_prep.steps.tokens import prompt_tokens
 from data_prep.tokenization.tokenizer import Tokenizer, refuse_unknown
 from midtrain_common.errors import MidtrainError
-from recipes.schema.benchmarks import LossSet
+from recipes.schema.measures import LossSet
 
 
 @dataclass(frozen=True)

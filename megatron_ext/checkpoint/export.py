@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megatron_ext.checkpoint.export_check import check_export
-from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG, framed_by, generation_config
+from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG, generation_config, with_tokenizer_ids
 from megatron_ext.checkpoint.model_card import model_card
 from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.checkpoint.record import CheckpointRecord, describe_files, write_record
@@ -28,7 +28,7 @@ def export(
 ) -> None:
     """Writes the weights, configs, tokenizer, model card and record. `folder` appears only if transformers agrees."""
     dtype = DTYPES[precision]
-    architecture = framed_by(reader.architecture, tokenizer)
+    architecture = with_tokenizer_ids(reader.architecture, tokenizer)
     config = architecture.exported_config()
     for key in ("dtype", "torch_dtype"):
         config[key] = str(dtype).removeprefix("torch.")

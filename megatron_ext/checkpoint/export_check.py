@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from data_prep.tokenization.tokenizer import PROBES, Tokenizer, TokenizerFile, find_tokenizer
+from data_prep.tokenization.tokenizer import SAMPLE_TEXTS, Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.ops.rope import rope_cos_sin
 from midtrain_common.errors import MidtrainError
@@ -91,7 +91,7 @@ def tokenizer_problem(folder: Path) -> str | None:
             return f"its {name} has {token!r} for id {token_id}, and not {trained!r}."
     if theirs.eos_token_id != ours.eod:
         return f"its {name} ends a text with id {theirs.eos_token_id}, and not {ours.eod}."
-    for text, ids in zip(PROBES, ours.codec.encode(PROBES), strict=True):
+    for text, ids in zip(SAMPLE_TEXTS, ours.codec.encode(SAMPLE_TEXTS), strict=True):
         if theirs(text)["input_ids"] != [*ours.opening, *ids]:
             return f"its {name} opens or splits {text!r} differently."
     return None

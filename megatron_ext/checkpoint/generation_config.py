@@ -33,7 +33,7 @@ def with_eod(stop_ids: int | list[int] | None, eod: int) -> int | list[int]:
     return stop_ids if eod in listed else [eod, *listed]
 
 
-def framed_by(architecture: Architecture, tokenizer_folder: Path | None) -> Architecture:
+def with_tokenizer_ids(architecture: Architecture, tokenizer_folder: Path | None) -> Architecture:
     """Returns the architecture with `bos_token_id` and `eos_token_id` set to the tokenizer's, in both its configs.
 
     A single `eos_token_id` in the model's config is replaced. A list there, and any generation stop ids, are added to.

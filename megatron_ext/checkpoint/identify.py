@@ -23,13 +23,13 @@ SAMPLE_BYTES = 4096
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A description of stored weights in any supported format. `open_weights` reads them."""
+    """A description of stored weights in any supported format. `open_reader` reads them."""
 
     kind: Literal["hf", "olmo_core", "megatron", "random"]
     """The format. `random` stands for freshly initialized weights, and has no folder."""
     path: Path
     architecture: Architecture
-    has_moments: bool = False
+    has_optimizer_state: bool = False
     """Whether Adam's `exp_avg` and `exp_avg_sq` are stored for every parameter."""
     record: CheckpointRecord = field(default_factory=lambda: CheckpointRecord())
     """Its `midtrain.json`. Empty unless midtrain wrote the folder."""
@@ -128,10 +128,10 @@ def describe_megatron(path: Path, record: CheckpointRecord, config: Json | None)
         )
     architecture = Architecture.from_config(config, record.get("generation_config"))
     if record:
-        has_moments = record["adam_step"] is not None
+        has_optimizer_state = record["adam_step"] is not None
     else:
-        has_moments = set(MOMENT_KINDS) <= megatron_index.locate_all(read_index(path), architecture).keys()
-    return Checkpoint("megatron", path, architecture, has_moments, record)
+        has_optimizer_state = set(MOMENT_KINDS) <= megatron_index.locate_all(read_index(path), architecture).keys()
+    return Checkpoint("megatron", path, architecture, has_optimizer_state, record)
 
 
 def describe_olmo_core(path: Path, experiment: Json) -> Checkpoint:
@@ -140,5 +140,5 @@ def describe_olmo_core(path: Path, experiment: Json) -> Checkpoint:
     except KeyError as error:
         raise MidtrainError(f"its OLMo-core config lacks {error}.") from None
     moment_keys = {olmo_core.stored_key(name, kind) for name in architecture.shapes() for kind in MOMENT_KINDS}
-    has_moments = moment_keys <= read_index(path / OLMO_CORE_TENSORS).tensors.keys()
-    return Checkpoint("olmo_core", path, architecture, has_moments)
+    has_optimizer_state = moment_keys <= read_index(path / OLMO_CORE_TENSORS).tensors.keys()
+    return Checkpoint("olmo_core", path, architecture, has_optimizer_state)

@@ -8,7 +8,7 @@ from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.checkpoint.record import CheckpointRecord, HistoryEntry, SourceRecord
 
 
-def plain(text: object) -> str:
+def escape_markdown(text: object) -> str:
     """Returns the text on one line, escaped so that Markdown shows it as it is."""
     escaped = re.sub(r"([\\`*_\[\]|#!~$])", r"\\\1", " ".join(str(text).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
@@ -17,7 +17,7 @@ def plain(text: object) -> str:
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     yield f"| {' | '.join(header)} |\n|{'---|' * len(header)}"
     for row in rows:
-        yield f"| {' | '.join(map(plain, row))} |"
+        yield f"| {' | '.join(map(escape_markdown, row))} |"
 
 
 def source_row(name: str, source: SourceRecord) -> list[str]:
@@ -34,28 +34,29 @@ def source_row(name: str, source: SourceRecord) -> list[str]:
     ]
 
 
-def exposure(stage: HistoryEntry) -> Iterator[str]:
+def contamination_notices(stage: HistoryEntry) -> Iterator[str]:
     """Yields a contamination notice for each source and scored text that the stage trained on matching documents of."""
     for name, source in stage["sources"].items():
         for label, count in source.get("exposed", {}).items():
             if count:
                 documents = "1 document" if count == 1 else f"{count:,} documents"
+                benchmark = escape_markdown(label)
                 yield (
-                    f"\n**Contaminated:** this stage trained on {documents} of {plain(name)} that later turned out "
-                    f"to match {plain(label)}. Scores on {plain(label)} may be better than the model deserves."
+                    f"\n**Contaminated:** this stage trained on {documents} of {escape_markdown(name)} that later "
+                    f"turned out to match {benchmark}. Scores on {benchmark} may be better than the model deserves."
                 )
 
 
 def stage_section(stage: HistoryEntry) -> Iterator[str]:
     """Yields the lines of the card about one training stage or soup."""
-    yield f"\n### {plain(stage['name'])}\n"
+    yield f"\n### {escape_markdown(stage['name'])}\n"
     if "sources" not in stage:
-        yield f"The average of {plain(', '.join(stage['from']))}."
+        yield f"The average of {escape_markdown(', '.join(stage['from']))}."
         return
-    yield f"{stage['tokens']:,} tokens at a length of {stage['seq_len']:,}, from {plain(stage['from'][0])}.\n"
+    yield f"{stage['tokens']:,} tokens at a length of {stage['seq_len']:,}, from {escape_markdown(stage['from'][0])}.\n"
     rows = [source_row(name, source) for name, source in stage["sources"].items()]
     yield from markdown_table(["Source", "Tokens", "Licence", "Origin", "Synthetic", "Decontaminated against"], rows)
-    yield from exposure(stage)
+    yield from contamination_notices(stage)
 
 
 def model_card(record: CheckpointRecord) -> str:
@@ -66,10 +67,11 @@ def model_card(record: CheckpointRecord) -> str:
     lines = ["---", "library_name: transformers", "tags: [midtrain]"]
     if hub_ids := [base["hub_id"] for base in bases if base["hub_id"]]:
         lines.append(f"base_model: {json.dumps(hub_ids)}")
-    lines += ["---", "", f"# {plain(record.get('stage', 'A model'))}", ""]
+    lines += ["---", "", f"# {escape_markdown(record.get('stage', 'A model'))}", ""]
     if bases:
+        base_names = escape_markdown(", ".join(base["name"] for base in bases))
         lines.append(
-            f"Trained with midtrain from {plain(', '.join(base['name'] for base in bases))}. This card does not cover "
+            f"Trained with midtrain from {base_names}. This card does not cover "
             "what that was trained on, or its licence. Licences below are as the recipe states them."
         )
     if "ingredients" in record:
@@ -88,7 +90,7 @@ def model_card(record: CheckpointRecord) -> str:
     return "\n".join(lines) + "\n"
 
 
-def provenance(records: Sequence[CheckpointRecord]) -> CheckpointRecord:
+def merge_provenance(records: Sequence[CheckpointRecord]) -> CheckpointRecord:
     """Returns the `bases` and `history` of several records together, in order, with each entry once."""
     return {
         "bases": without_repeats(base for record in records for base in record.get("bases", [])),

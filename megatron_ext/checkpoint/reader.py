@@ -30,7 +30,7 @@ class CheckpointReader(ABC):
 
     adam_step: int | None = None
     """Adam's step count, or None if there are no moments."""
-    remark: str | None = None
+    note: str | None = None
     """Something that the user should be told if the moments are used."""
 
     def __init__(self, architecture: Architecture) -> None:
@@ -179,7 +179,7 @@ class OlmoCoreReader(CheckpointReader):
         key_by_name = {name: olmo_core.stored_key(name, "param") for name in self.shapes}
         self._check_shapes(checkpoint.path, stored_shapes, key_by_name)
         self._check_tied_head(checkpoint.path, tied_head_shape)
-        if checkpoint.has_moments:
+        if checkpoint.has_optimizer_state:
             self.adam_step = self._optimizer_step() or self._trainer_step(checkpoint.path)
 
     def _optimizer_step(self) -> int:
@@ -196,7 +196,7 @@ class OlmoCoreReader(CheckpointReader):
         if not (state := folder / "train" / "rank0.pt").is_file():
             raise MidtrainError(f"{folder}: Adam's step count is 0, and {state}, which has the trainer's, is missing.")
         step = int(TorchArchive.of_file(state).unpack().content["global_step"])
-        self.remark = f"{folder} never advanced Adam's step count, so the trainer's count, {step:,}, is used."
+        self.note = f"{folder} never advanced Adam's step count, so the trainer's count, {step:,}, is used."
         return step
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
@@ -216,7 +216,7 @@ class MegatronReader(CheckpointReader):
         self.mapping_by_name = {part.name: mapping for mapping in self.stored["param"] for part in mapping.parts}
         if checkpoint.record:
             self.adam_step = checkpoint.record["adam_step"]
-        elif checkpoint.has_moments:
+        elif checkpoint.has_optimizer_state:
             self.adam_step = megatron_index.adam_step(checkpoint.path, self.dcp.index)
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
@@ -237,7 +237,7 @@ class MegatronReader(CheckpointReader):
         return self.dcp.read(stored.key, offsets, sizes).view(count, *mapping.row_shape)
 
 
-def open_weights(checkpoint: Checkpoint) -> CheckpointReader:
+def open_reader(checkpoint: Checkpoint) -> CheckpointReader:
     """Returns the reader for a checkpoint's format. It checks the tensors' names and shapes, but no checksums."""
     match checkpoint.kind:
         case "hf":

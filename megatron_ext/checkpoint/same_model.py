@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_ext.checkpoint.identify import Checkpoint
-from megatron_ext.checkpoint.reader import CheckpointReader, open_weights
+from megatron_ext.checkpoint.reader import CheckpointReader, open_reader
 from midtrain_common.errors import MidtrainError
 
 FP16_SMALLEST = 2.0**-24
@@ -51,7 +51,7 @@ def are_trained_apart(first: Checkpoint, second: Checkpoint) -> bool:
 
 def refuse_repeats(checkpoints: Sequence[Checkpoint]) -> None:
     """Refuses a soup's ingredients if two hold the same model. They must all have one architecture."""
-    opened = [(checkpoint, open_weights(checkpoint)) for checkpoint in checkpoints]
+    opened = [(checkpoint, open_reader(checkpoint)) for checkpoint in checkpoints]
     for (first, first_reader), (second, second_reader) in combinations(opened, 2):
         if not are_trained_apart(first, second) and same_weights(first_reader, second_reader):
             raise MidtrainError(

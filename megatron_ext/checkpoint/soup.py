@@ -10,8 +10,8 @@ from torch import Tensor
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.checkpoint.formats.megatron_names import RowRange, StateKind
 from megatron_ext.checkpoint.identify import Checkpoint
-from megatron_ext.checkpoint.model_card import provenance
-from megatron_ext.checkpoint.reader import CheckpointReader, open_weights, round_once
+from megatron_ext.checkpoint.model_card import merge_provenance
+from megatron_ext.checkpoint.reader import CheckpointReader, open_reader, round_once
 from megatron_ext.checkpoint.record import CheckpointRecord, Ingredient
 from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain_common.errors import MidtrainError
@@ -47,12 +47,12 @@ class Soup(CheckpointReader):
         architecture = check_compatible(checkpoints)
         self.checkpoints = checkpoints
         self.shares = shares or [1.0] * len(checkpoints)
-        self.ingredients = [open_weights(checkpoint) for checkpoint in checkpoints]
+        self.ingredients = [open_reader(checkpoint) for checkpoint in checkpoints]
         self.used = [reader for reader, share in zip(self.ingredients, self.shares, strict=True) if share]
         generation = next(filter(None, (reader.architecture.generation for reader in self.used)), {})
         super().__init__(replace(architecture, generation=generation))
         self.adam_step = self.used[0].adam_step
-        self.remark = self.used[0].remark
+        self.note = self.used[0].note
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
         return self.read_as(rows, torch.float64) if kind == "param" else self.used[0].read(rows, kind)
@@ -76,7 +76,7 @@ class Soup(CheckpointReader):
             for checkpoint, share, note in zip(self.checkpoints, self.shares, notes, strict=True)
         ]
         ancestors = sorted({ancestor for checkpoint in self.checkpoints for ancestor in checkpoint.ancestors})
-        inherited = provenance([checkpoint.record for checkpoint in self.checkpoints])
+        inherited = merge_provenance([checkpoint.record for checkpoint in self.checkpoints])
         return {"ingredients": ingredients, "ancestors": ancestors, **inherited}
 
 

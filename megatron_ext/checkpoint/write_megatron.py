@@ -8,7 +8,7 @@ import torch
 
 from megatron_ext.checkpoint.formats.dcp import DcpWriter
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, StateKind, optimizer_key, param_mappings
-from megatron_ext.checkpoint.generation_config import framed_by
+from megatron_ext.checkpoint.generation_config import with_tokenizer_ids
 from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.checkpoint.record import TOKENIZER, CheckpointRecord, describe_files, describe_model, write_record
 from midtrain_common.files import new_folder
@@ -18,7 +18,7 @@ BACKEND_METADATA = {"sharded_backend": "torch_dist", "sharded_backend_version": 
 
 def write_megatron(reader: CheckpointReader, folder: Path, tokenizer: Path | None, record: CheckpointRecord) -> None:
     """Writes a `torch_dist` checkpoint with fp32 weights, and with Adam's moments if the reader has them."""
-    architecture = framed_by(reader.architecture, tokenizer)
+    architecture = with_tokenizer_ids(reader.architecture, tokenizer)
     with new_folder(folder) as tmp_dir:
         writer = DcpWriter(tmp_dir)
         write_state(reader, writer, "param")

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 
-from recipes.schema.rope import Search
+from recipes.schema.rope import LongRopeSearch
 
 Factors = tuple[int, ...]
 """A candidate. Its factors are in hundredths, at least 100, and never fall from high frequencies to low ones."""
@@ -36,13 +36,13 @@ def crossover(parents: Sequence[Factors], rng: random.Random) -> Factors:
     return tuple(sorted(rng.choice(pair) for pair in zip(*rng.sample(parents, 2), strict=True)))
 
 
-def max_candidates(search: Search) -> int:
+def max_candidates(search: LongRopeSearch) -> int:
     """Returns how many different candidates `evolve` scores at most."""
     return search.population + search.generations * 2 * (search.population // 4)
 
 
 def evolve(
-    starts: Sequence[Sequence[float]], factor: float, search: Search, loss: Callable[[Factors], float]
+    starts: Sequence[Sequence[float]], factor: float, search: LongRopeSearch, loss: Callable[[Factors], float]
 ) -> Factors:
     """Returns the candidate with the lowest loss, for an extension by `factor`. `loss` should cache its results.
 

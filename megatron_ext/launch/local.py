@@ -93,7 +93,7 @@ class LocalRankWorker(RankWorker):
         init_process_group(self.rank, self.world_size, self.rank, init_method, cpu_count() // self.world_size)
 
 
-class WorkerPool(ProcessPool):
+class RankPool(ProcessPool):
     """`count` ranks that form one process group, and run each job together."""
 
     def __init__(self, count: int) -> None:
@@ -112,7 +112,7 @@ class WorkerPool(ProcessPool):
             self.store_folder = None
 
     @contextlib.contextmanager
-    def stopping_gently(self, echo: Callable[[str], None]) -> Iterator[None]:
+    def forwarding_stop_signals(self, echo: Callable[[str], None]) -> Iterator[None]:
         """Inside the block, SIGTERM and Ctrl-C ask the ranks to save and stop. A second Ctrl-C stops them at once.
 
         The block ends with `Stopped` if a signal came, even if the job went on to finish.

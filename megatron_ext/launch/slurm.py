@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
-from megatron_ext.launch.local import RankWorker, WorkerPool, init_process_group
+from megatron_ext.launch.local import RankPool, RankWorker, init_process_group
 from midtrain_common.errors import Stopped
 from midtrain_common.processes import PipeReporter, Request, Worker, cpu_count
 
@@ -25,9 +25,9 @@ class SlurmRank:
     """A task's place in its srun step."""
 
     rank: int
-    ranks: int
+    world_size: int
     """The world size."""
-    on_node: int
+    local_rank: int
     """The local rank, which is also the index of the task's GPU."""
 
     @staticmethod
@@ -41,7 +41,7 @@ class SlurmRankWorker(RankWorker):
     def set_up(self) -> None:
         task = SlurmRank.current()
         num_threads = min(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)), cpu_count())
-        init_process_group(task.rank, task.ranks, task.on_node, "env://", num_threads)
+        init_process_group(task.rank, task.world_size, task.local_rank, "env://", num_threads)
         import torch.distributed as dist
 
         self.broadcast_group = dist.new_group(backend="gloo", timeout=BROADCAST_TIMEOUT)
@@ -71,7 +71,7 @@ def follow() -> None:
             worker.perform(request.job, reporter)
 
 
-class SlurmWorkerPool(WorkerPool):
+class SlurmRankPool(RankPool):
     """The pool of task 0. Its `count` is the world size, but it starts only rank 0."""
 
     def __init__(self, count: int) -> None:

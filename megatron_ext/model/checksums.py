@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from megatron_ext.checkpoint.identify import Checkpoint, damage_error
-from megatron_ext.checkpoint.reader import CheckpointReader, open_weights
+from megatron_ext.checkpoint.reader import CheckpointReader, open_reader
 from megatron_ext.checkpoint.record import find_damage
 from megatron_ext.model.parallel import ParallelState
 
@@ -18,4 +18,4 @@ def open_verified(checkpoint: Checkpoint, parallel: ParallelState) -> Checkpoint
     """Returns a checkpoint's reader, after verifying its checksums if it has any. All ranks must call it."""
     if checkpoint.record and (damage := find_damage_together(checkpoint.path, parallel)):
         raise damage_error(checkpoint, damage)
-    return open_weights(checkpoint)
+    return open_reader(checkpoint)

@@ -114,7 +114,7 @@ class ProgressReporter(Callback):
 
 def default_callbacks(job: TrainJob, rank: int, resumed_step: int, reporter: Reporter) -> Iterator[Callback]:
     """Yields the callbacks that a rank runs during a stage, in the order in which they are called."""
-    config = job.feed.settings
+    config = job.loader_config.settings
     if rank == 0:
         yield JsonlLogger(job.folder, resumed_step)
         yield TensorBoardLogger(job.folder, resumed_step)

@@ -78,7 +78,7 @@ class Checkpointer:
 
     def __init__(self, job: TrainJob, trainer: Trainer) -> None:
         self.job = job
-        self.config = job.feed.settings
+        self.config = job.loader_config.settings
         self.trainer = trainer
         self.parallel = trainer.parallel
         self.writer_thread = ThreadPoolExecutor(1)

@@ -10,7 +10,7 @@ import torch
 
 from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoader
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, saved_steps
 from megatron_ext.job_specs import TrainJob
@@ -29,7 +29,7 @@ from midtrain_common.processes import Reporter
 
 def train(job: TrainJob, reporter: Reporter) -> None:
     """Runs a `TrainJob` on this rank. It returns once the last step's checkpoint is on disk."""
-    config = job.feed.settings
+    config = job.loader_config.settings
     with model_parallel(config) as parallel:
         if parallel.rank == 0:
             remove_partial_checkpoints(job.folder)
@@ -41,10 +41,10 @@ def train(job: TrainJob, reporter: Reporter) -> None:
         if torch.cuda.is_available():
             reporter.echo(check_kernels(job.architecture, config, parallel))
         trainer = Trainer(job.architecture, config, config.optimizer, parallel)
-        reader = open_weights(resumed or job.parent)
-        trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_moments)
-        if reader.remark and job.keep_moments:
-            reporter.echo(reader.remark)
+        reader = open_reader(resumed or job.parent)
+        trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_optimizer_state)
+        if reader.note and job.keep_optimizer_state:
+            reporter.echo(reader.note)
         loop = TrainLoop(job, trainer, reporter, resumed.record if resumed else {})
         loop.run(default_callbacks(job, parallel.rank, loop.resumed_step, reporter))
 
@@ -68,11 +68,11 @@ class TrainLoop:
 
     def __init__(self, job: TrainJob, trainer: Trainer, reporter: Reporter, resumed: CheckpointRecord) -> None:
         self.job = job
-        self.config = job.feed.settings
+        self.config = job.loader_config.settings
         self.trainer = trainer
         self.parallel = trainer.parallel
         self.reporter = reporter
-        self.data_loader = DataLoader(job.feed)
+        self.data_loader = DataLoader(job.loader_config)
         self.checkpointer = Checkpointer(job, trainer)
         self.resumed_step = resumed.get("step", 0)
         self.spike_guard = SpikeGuard(self.config.optimizer.skip_step, resumed.get("spike_history", ()))

@@ -14,9 +14,9 @@ from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from data_prep.read.builtin import python_docs
 from evals.measures.base import CROSS_ENTROPY
 from megatron_ext.checkpoint.export import export
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.job_specs import KernelCheckJob, ScoreJob
-from megatron_ext.launch.local import WorkerPool, gpu_count
+from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.console import activity, echo
 from midtrain.graph import preflight
 from midtrain.graph.build import Graph, build_graph
@@ -43,11 +43,11 @@ def show_installation() -> None:
     echo(f"{gpu_count()} x {torch.cuda.get_device_name()}." if gpu_count() else "No GPU: ranks run on the CPU.")
 
 
-def check_kernels(lineage: Lineage, pool: WorkerPool) -> None:
+def check_kernels(lineage: Lineage, pool: RankPool) -> None:
     """Runs the kernel check once for each distinct architecture and runtime config of the training runs."""
     checked: list[KernelCheckJob] = []
     for run in lineage.workspace.runs.training.values():
-        job = KernelCheckJob(lineage.architecture(run.name), run.settings.execution())
+        job = KernelCheckJob(lineage.architecture(run.name), run.settings.runtime_config())
         if job not in checked:
             checked.append(job)
             with activity(f"{run.stage}: checking kernels") as reporter:
@@ -75,7 +75,7 @@ def transformers_loss(folder: Path, tokens: np.ndarray, precision: str) -> float
         return float(model(input_ids, labels=input_ids).loss)
 
 
-def check_base(workspace: Workspace, pool: WorkerPool) -> None:
+def check_base(workspace: Workspace, pool: RankPool) -> None:
     """Refuses a base whose loss on a sample differs between Megatron and transformers."""
     base = workspace.base
     runtime = workspace.recipe.train.for_scoring()
@@ -89,7 +89,7 @@ def check_base(workspace: Workspace, pool: WorkerPool) -> None:
         folder = base.path
         if base.kind != "hf":
             folder = Path(tmp_dir, "model")
-            export(open_weights(base), folder, runtime.precision, None, {})
+            export(open_reader(base), folder, runtime.precision, None, {})
         reference_loss = transformers_loss(folder, tokens, runtime.precision)
     losses = f"a loss of {loss:.5f} here and {reference_loss:.5f} in transformers, on {len(tokens)} tokens"
     tolerance = LOSS_TOLERANCES[runtime.precision]

@@ -47,7 +47,7 @@ def explain(workspace: Workspace, name: str, step: int) -> ExplainedBatch:
     loader = DataLoader(with_coming_skips(lineage, run))
     sequences = []
     for source, index in loader.draws(step):
-        dataset = loader.readings[source].corpus
+        dataset = loader.samplers[source].dataset
         documents = [
             {**dataset.describe(span.document), "offset": span.offset, "tokens": span.length}
             for span in loader.pieces(source, index)
@@ -59,7 +59,7 @@ def explain(workspace: Workspace, name: str, step: int) -> ExplainedBatch:
 def with_coming_skips(lineage: Lineage, run: TrainRun) -> DataLoaderConfig:
     """The run's loader config, with the skips that its next start will add for matches that `prepare` has found."""
     workspace = lineage.workspace
-    config = lineage.feed_plan(run)
+    config = lineage.loader_config(run)
     if is_finished(workspace, run):
         return config
     step = last_saved_step(workspace, run)

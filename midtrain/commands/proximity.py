@@ -56,7 +56,7 @@ def stage_mixes(workspace: Workspace) -> dict[str, SourceWeights]:
     mixes: dict[str, SourceWeights] = {}
     for run in workspace.runs.training.values():
         if not run.is_arm and run.stage not in mixes:
-            counts = DataLoader(lineage.feed_plan(run)).counts(run.settings.steps)
+            counts = DataLoader(lineage.loader_config(run)).counts(run.settings.steps)
             mixes[run.stage] = {
                 name: float(count) for name, count in counts.items() if name in workspace.recipe.sources
             }
@@ -73,7 +73,7 @@ def compare_mixes(
     return {name: proximity.summarize(proximity.draws(pools, mix, target), anchor_draws) for name, mix in mixes.items()}
 
 
-def measure(workspace: Workspace) -> ProximityReport:
+def measure_proximity(workspace: Workspace) -> ProximityReport:
     recipe = workspace.recipe
     capabilities = {name: capability for name, capability in recipe.evals.items() if capability.loss}
     if not capabilities:

@@ -8,29 +8,29 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_prep.tokenization.tokenizer import Tokenizer
-from evals.measures.base import take
+from evals.measures.base import score_measures
 from evals.measures.loss import MeanLoss
 from evals.measures.texts import Texts
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import CheckpointRecord, Ingredient
 from megatron_ext.job_specs import SoupSpec
-from megatron_ext.launch.local import WorkerPool, gpu_count
+from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.averaging import SoupMaker
-from midtrain.checkpoint_io import Output, choose_tokenizer, open_all, stored_precision, write
+from midtrain.checkpoint_io import OutputOptions, choose_tokenizer, open_checkpoints, stored_precision, write_checkpoint
 from midtrain.console import show_table
 from midtrain.scoring.evaluator import scorer
 from midtrain.workdir.hub import is_hub_id
 from midtrain_common.errors import MidtrainError
 from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import validate
-from recipes.schema.benchmarks import LossSet
+from recipes.schema.measures import LossSet
 from recipes.schema.training import RuntimeConfig
 
 MAX_SCORING_LENGTH = 2048
 
 
 @dataclass(frozen=True)
-class Choice:
+class SoupOptions:
     """The command-line options that say which checkpoints go into the soup, and at what weight."""
 
     weights: str | None = None
@@ -79,7 +79,7 @@ def parse_weights(text: str | None, count: int) -> list[float] | None:
 
 
 def loss_function(
-    choice: Choice, max_length: int, tokenizer: Tokenizer | None, pool: WorkerPool
+    choice: SoupOptions, max_length: int, tokenizer: Tokenizer | None, pool: RankPool
 ) -> Callable[[SoupSpec], float]:
     """A function that gives a trial soup's loss on the text of `--score`."""
     if not tokenizer:
@@ -89,7 +89,7 @@ def loss_function(
     runtime = RuntimeConfig(precision="bf16" if gpu_count() else "fp32")
 
     def loss_of(trial: SoupSpec) -> float:
-        (result,) = take([measure], scorer(pool, runtime, "soup", lambda: trial))
+        (result,) = score_measures([measure], scorer(pool, runtime, "soup", lambda: trial))
         return result["loss"]
 
     return loss_of
@@ -107,12 +107,12 @@ def show_ingredients(locations: list[str], folder: Path, record: CheckpointRecor
     show_table("Ingredients, then the soup", header, rows)
 
 
-def soup(locations: list[str], choice: Choice, output: Output) -> None:
+def soup(locations: list[str], choice: SoupOptions, output: OutputOptions) -> None:
     if choice.greedy and not choice.score:
         raise MidtrainError("--greedy needs held-out text to choose by. Give --score FILES.")
     if choice.last:
         locations = [path for folder in locations for path in last_checkpoints(Path(folder), choice.last)]
-    checkpoints = open_all(locations, output)
+    checkpoints = open_checkpoints(locations, output)
     if len(checkpoints) < 2:
         raise MidtrainError("A soup takes two or more checkpoints, each once.")
     maker = SoupMaker(checkpoints, parse_weights(choice.weights, len(checkpoints)))
@@ -120,7 +120,7 @@ def soup(locations: list[str], choice: Choice, output: Output) -> None:
     ingredients = [Ingredient(name=name) for name in map(public_name, locations, checkpoints)]
     scored = CheckpointRecord()
     if choice.score:
-        with closing(WorkerPool(gpu_count() or 1)) as pool:
+        with closing(RankPool(gpu_count() or 1)) as pool:
             loss_of = loss_function(choice, checkpoints[0].architecture.max_length, tokenizer, pool)
             for index, ingredient in enumerate(ingredients):
                 alone = [float(other == index) for other in range(len(checkpoints))]
@@ -131,5 +131,5 @@ def soup(locations: list[str], choice: Choice, output: Output) -> None:
             scored["scored_on"] = Path(choice.score).name
     mean, record = maker.average(ingredients)
     record.update(scored)
-    write(mean, output, stored_precision(mean.ingredients[0]), tokenizer, record)
+    write_checkpoint(mean, output, stored_precision(mean.ingredients[0]), tokenizer, record)
     show_ingredients(locations, output.folder, record)

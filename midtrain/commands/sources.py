@@ -9,7 +9,7 @@ from midtrain.benchmark_notes import remarks_on_benchmarks
 from midtrain.console import echo, show_table
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json
-from recipes.schema.sources import Description, Source
+from recipes.schema.sources import Source, SourceDescription
 
 # The keys of a manifest that say where its files are and how they were made, and not what they hold.
 BOOKKEEPING = {"train", "heldout", "train_documents", "definition", "made_from", "has_checksums"}
@@ -38,7 +38,7 @@ class RegistryEntry:
 
     def to_json(self) -> Json:
         """Returns the entry as `--json` prints it."""
-        stated = self.source.model_dump(include=set(Description.model_fields))
+        stated = self.source.model_dump(include=set(SourceDescription.model_fields))
         measured = {key: value for key, value in self.manifest.to_json().items() if key not in BOOKKEEPING}
         derived = {
             "synthetic": self.source.is_synthetic,

@@ -154,8 +154,8 @@ class ArmJudge:
 
     def _contamination_of_sources(self, arm: int) -> Iterator[str]:
         """Yields sentences on benchmark items in the sources that the arm has and the control lacks."""
-        arm_shards = self.scores.lineage.feed_plan(self.runs[arm][0]).shards
-        control_shards = self.scores.lineage.feed_plan(self.runs[0][0]).shards
+        arm_shards = self.scores.lineage.loader_config(self.runs[arm][0]).shards
+        control_shards = self.scores.lineage.loader_config(self.runs[0][0]).shards
         for name in sorted(arm_shards.keys() - control_shards.keys()):
             if not self.recipe.sources[name].decontaminate:
                 yield f"'{name}' was not scanned for benchmark items"

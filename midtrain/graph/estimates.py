@@ -83,7 +83,7 @@ def training_cost(
     )
 
 
-def soup_disk(model: Architecture, has_moments: bool, precision: str) -> int:
+def soup_disk(model: Architecture, has_optimizer_state: bool, precision: str) -> int:
     """Bytes of a soup's checkpoint and export."""
-    checkpoint_bytes = OPTIMIZER_BYTES if has_moments else FP32_BYTES
+    checkpoint_bytes = OPTIMIZER_BYTES if has_optimizer_state else FP32_BYTES
     return model.parameters * (checkpoint_bytes + bytes_per_value(precision))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from data_prep.read.tasks import Map, map_here
-from megatron_ext.launch.local import WorkerPool
+from megatron_ext.launch.local import RankPool
 from midtrain.console import echo
 from midtrain.graph.scope import Scope
 from midtrain.workdir.lineage import Lineage
@@ -67,7 +67,7 @@ class RunContext:
 
     nodes: Sequence["Node"]
     """Every node of the graph."""
-    pool: WorkerPool | None = None
+    pool: RankPool | None = None
     """The ranks. A node whose `resources` ask for them can count on them, unless it `is_light`."""
     data_map: Callable[[str], Map] = lambda _subject: map_here
     """Returns a `map` over the CPU workers, whose progress is shown under the given subject."""
@@ -81,7 +81,7 @@ class RunContext:
     _notes_shown: set[str] = field(default_factory=set)
 
     @property
-    def ranks(self) -> WorkerPool:
+    def ranks(self) -> RankPool:
         assert self.pool, "This node's resources do not ask for ranks."
         return self.pool
 

@@ -24,7 +24,7 @@ def check_settings(lineage: Lineage, run: TrainRun) -> None:
             )
         if run.sft and settings.optimizer.state != "fresh":
             raise MidtrainError("an SFT probe starts from an export, so optimizer.state must be 'fresh'.")
-        if settings.optimizer.state == "keep" and not lineage.has_moments(run.parent.name):
+        if settings.optimizer.state == "keep" and not lineage.has_optimizer_state(run.parent.name):
             message = (
                 f"optimizer.state is 'keep', and '{run.parent}' has no Adam moments. Set it to 'fresh' and state "
                 "lr.warmup, or start from a checkpoint that has them."
@@ -32,7 +32,7 @@ def check_settings(lineage: Lineage, run: TrainRun) -> None:
             if lineage.workspace.base.kind == "megatron":
                 message += " Megatron-LM saves them readably with --dist-ckpt-optim-fully-reshardable."
             raise MidtrainError(message)
-        if not lineage.keeps_moments(run) and settings.lr.warmup is None:
+        if not lineage.keeps_optimizer_state(run) and settings.lr.warmup is None:
             raise MidtrainError("lr.warmup must be stated, because Adam's moments start fresh. Write 0 for none.")
         if settings.wandb and not importlib.util.find_spec("wandb"):
             raise MidtrainError("wandb is not installed. Install midtrain's wandb extra, or take the key out.")
@@ -68,7 +68,7 @@ def checked_epochs(lineage: Lineage, run: TrainRun, config: DataLoaderConfig) ->
     """The epochs of each source that the run and its ancestors will have read. Refuses more than `max_epochs`."""
     loader = DataLoader(config)
     states = loader.progress(run.last_step)
-    epochs = {name: state.tokens / loader.readings[name].corpus.tokens for name, state in states.items()}
+    epochs = {name: state.tokens / loader.samplers[name].dataset.tokens for name, state in states.items()}
     sources = lineage.recipe.sources
     problems = [
         f"stages.{run.stage}: it reads {count:.4g} epochs of '{name}', counting any earlier stages, and "
@@ -83,7 +83,7 @@ def checked_epochs(lineage: Lineage, run: TrainRun, config: DataLoaderConfig) ->
 
 def check_shards(lineage: Lineage, run: TrainRun) -> None:
     """Refuses to go on with a damaged earlier build of a source. A damaged current build is simply made again."""
-    for name, folder in lineage.feed_plan(run).shards.items():
+    for name, folder in lineage.loader_config(run).shards.items():
         is_current = name in lineage.recipe.sources and folder == lineage.workspace.shards(name)
         if not is_current and (damage := known_damage(folder)):
             raise MidtrainError(

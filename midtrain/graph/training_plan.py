@@ -54,7 +54,7 @@ class TrainingPlan:
             "roles": self._roles(sources),
         }
         if self.scope.has_architectures:
-            entry["optimizer_state"] = "keep" if self.lineage.keeps_moments(self.run) else "fresh"
+            entry["optimizer_state"] = "keep" if self.lineage.keeps_optimizer_state(self.run) else "fresh"
             original_length = self.workspace.base.architecture.original_length
             if has_data and settings.seq_len > original_length:
                 entry["context"] = self._context_use(original_length)
@@ -84,7 +84,7 @@ class TrainingPlan:
         """What the data loader will read, by source."""
         run = self.run
         self.notes += exposure(self.workspace, run.name)
-        config = self.lineage.feed_plan(run)
+        config = self.lineage.loader_config(run)
         record = read_stage_record(self.workspace, run.name)
         is_rewritten = record and record.written_mix != mix_as_json(self.settings.mix)
         if record and is_rewritten and record.mix != self.lineage.recipe_mix(run):
@@ -94,7 +94,7 @@ class TrainingPlan:
         loader = DataLoader(config)
         sources = {}
         for name, count in loader.counts(run.last_step).items():
-            sampler = loader.readings[name]
+            sampler = loader.samplers[name]
             positions = count * self.settings.seq_len
             text_tokens = sampler.progress(count).tokens - sampler.before.tokens
             padding = 1 - text_tokens / positions if positions else 0.0
@@ -121,7 +121,7 @@ class TrainingPlan:
 
     def _context_use(self, original_length: int) -> ContextUse:
         """How much of a long-context run's text lies beyond the base's original length."""
-        use = context_use(DataLoader(self.lineage.feed_plan(self.run)), original_length)
+        use = context_use(DataLoader(self.lineage.loader_config(self.run)), original_length)
         if use["in_long_documents"] < 0.5:
             self.notes.append(
                 f"'{self.run.name}' is mostly short texts joined: only {use['in_long_documents']:.0%} of its text is "

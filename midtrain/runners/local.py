@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from megatron_ext.launch.local import WorkerPool, gpu_count
+from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.console import echo
 from midtrain.graph import preflight
 from midtrain.graph.build import Graph, build_graph
@@ -21,16 +21,16 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.processes import cpu_count
 
 
-def open_pool(graph: Graph, rank_count: int | None) -> WorkerPool:
+def open_pool(graph: Graph, rank_count: int | None) -> RankPool:
     """The ranks for a graph, not started yet. By default there is one for each GPU, or the fewest that fit."""
     model_ranks = [node.resources.runtime.parallel.ranks for node in graph if node.resources.runtime]
     count = rank_count or gpu_count() or max(model_ranks, default=1)
     if 0 < gpu_count() < count:
         raise MidtrainError(f"--procs is {count}, and this machine has {gpu_count()} GPUs.")
-    return WorkerPool(count)
+    return RankPool(count)
 
 
-def run_graph(graph: Graph, pool: WorkerPool, restart: Sequence[str] = ()) -> None:
+def run_graph(graph: Graph, pool: RankPool, restart: Sequence[str] = ()) -> None:
     """Runs all that is missing of a graph, and shows the results. The caller holds the workdir's lock."""
     workspace = graph.scope.workspace
     workers = DataWorkers(cpu_count())

@@ -9,8 +9,8 @@ import traceback
 from contextlib import closing
 from pathlib import Path
 
-from megatron_ext.launch.local import WorkerPool, gpu_count
-from megatron_ext.launch.slurm import SlurmRank, SlurmWorkerPool, follow
+from megatron_ext.launch.local import RankPool, gpu_count
+from megatron_ext.launch.slurm import SlurmRank, SlurmRankPool, follow
 from midtrain.console import echo
 from midtrain.graph.build import Graph
 from midtrain.graph.node import Node, RunContext
@@ -45,7 +45,7 @@ def report_progress(folder: Path, kind: JobKind, name: str) -> None:
     Attempt.current().report_progress(digest([node.progress() for node in nodes]))
 
 
-def run_nodes(submission: Submission, kind: JobKind, name: str, pool: WorkerPool | None, num_shares: int) -> None:
+def run_nodes(submission: Submission, kind: JobKind, name: str, pool: RankPool | None, num_shares: int) -> None:
     """The work of a job's first task."""
     graph = submission.graph()
     with graph.scope.workspace.locked(shared=True):
@@ -90,7 +90,7 @@ def require_gpus(task: SlurmRank) -> None:
     if not os.environ.get("SLURM_GPUS_ON_NODE") and not os.environ.get("SLURM_GPUS_PER_NODE"):
         # Where Slurm does not hide them, a CPU job would otherwise take other jobs' GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif gpu_count() <= task.on_node:
+    elif gpu_count() <= task.local_rank:
         raise MidtrainError(
             f"The job asked for GPUs, and torch finds {gpu_count()} on {os.environ.get('SLURMD_NODENAME')}. "
             "Check the driver and container, or set slurm.gpus_per_node to 0 for CPUs."
@@ -110,7 +110,7 @@ def run_job(folder: Path, kind: JobKind, name: str, num_shares: int) -> None:
     """`midtrain job`, in each of a job's tasks. The first task runs the nodes, and the others serve as its ranks."""
     task = SlurmRank.current()
     attempt = Attempt.current()
-    pool = SlurmWorkerPool(task.ranks) if kind != "cpu" and task.rank == 0 else None
+    pool = SlurmRankPool(task.world_size) if kind != "cpu" and task.rank == 0 else None
     try:
         require_gpus(task)
         if task.rank:

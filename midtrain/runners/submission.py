@@ -16,8 +16,8 @@ from midtrain_common.files import Json, digest, read_json, write_bytes, write_js
 from midtrain_common.installation import OWN_PACKAGES, ROOT
 from midtrain_common.private_files import sets_slurm_env
 from recipes.loading.loader import parse_recipe
-from recipes.schema.source_steps import step_name
 from recipes.schema.sources import Source
+from recipes.schema.steps.source_steps import step_name
 from slurm.environment import write_environment
 from slurm.job import Job
 from slurm.journal import Journal

@@ -10,10 +10,10 @@ import numpy as np
 
 from data_prep.loader.batch import PackedBatch
 from evals.harness.jobs import HarnessJob
-from evals.measures.base import HarnessMeasure, Score, TrainerMeasure, take
+from evals.measures.base import HarnessMeasure, Scorer, TrainerMeasure, score_measures
 from megatron_ext.checkpoint.identify import Checkpoint, refuse_damaged
 from megatron_ext.job_specs import ScoreJob, SoupSpec
-from megatron_ext.launch.local import WorkerPool, gpu_count
+from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.console import activity
 from midtrain.scoring.store import ScoreStore
 from midtrain_common.errors import error_context
@@ -25,8 +25,8 @@ MULTI_GPU_HARNESS_ARGS = {"parallelize", "tensor_parallel_size", "data_parallel_
 
 
 def scorer(
-    pool: WorkerPool, runtime: RuntimeConfig, label: str, open_model: Callable[[], Checkpoint | SoupSpec]
-) -> Score:
+    pool: RankPool, runtime: RuntimeConfig, label: str, open_model: Callable[[], Checkpoint | SoupSpec]
+) -> Scorer:
     """A function that runs a model's forward pass on the ranks. The model is opened only when it is called."""
 
     def score(rows: list[PackedBatch]) -> list[np.ndarray]:
@@ -39,7 +39,7 @@ def scorer(
 class Evaluator:
     """Fills a `ScoreStore`, using the training ranks, lm-eval's processes and outside commands."""
 
-    def __init__(self, scores: ScoreStore, pool: WorkerPool) -> None:
+    def __init__(self, scores: ScoreStore, pool: RankPool) -> None:
         self.scores = scores
         self.pool = pool
         self.workspace = scores.workspace
@@ -69,7 +69,7 @@ class Evaluator:
     def soup_loss(self, label: str, soup: SoupSpec) -> float:
         """A trial soup's mean held-out loss over the sources. The texts under `evals` play no part in choosing."""
         score = scorer(self.pool, self.runtime, label, lambda: soup)
-        results = take(list(self.scores.suite.held_out.values()), score)
+        results = score_measures(list(self.scores.suite.held_out.values()), score)
         return statistics.fmean(result["loss"] for result in results)
 
     @contextmanager
@@ -82,14 +82,14 @@ class Evaluator:
             return
         # Imported here, since they import torch, which commands that only read do without.
         from megatron_ext.checkpoint.export import export
-        from megatron_ext.checkpoint.reader import open_weights
+        from megatron_ext.checkpoint.reader import open_reader
 
         stage_folder = self.workspace.layout.stage(model.name)
         stage_folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".export-", stage_folder) as tmp_dir:
             folder = Path(tmp_dir, "model")
             with activity(f"{model}: exporting"):
-                export(open_weights(checkpoint), folder, self.runtime.precision, self.workspace.tokenizer_folder, {})
+                export(open_reader(checkpoint), folder, self.runtime.precision, self.workspace.tokenizer_folder, {})
             yield folder
 
     def _run_harness(self, model: CheckpointRef, export: Path, measures: list[HarnessMeasure]) -> None:

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from evals.measures.base import Results
+from evals.measures.base import ScoreFiles
 from evals.score_files import ModelScores
 from evals.suite import Suite
 from midtrain.workdir.changes import Changed, check_or_amend, identity_of, is_finished
@@ -37,13 +37,13 @@ class ScoreStore:
         shards = {name: workspace.shards(name) for name in self.recipe.sources}
         return Suite(self.recipe, shards, workspace.tokenizer, min(lengths), workspace.tasks.describe)
 
-    def results(self, model: CheckpointRef) -> Results:
+    def results(self, model: CheckpointRef) -> ScoreFiles:
         """The model's score files, which are named by its weights and by each measurement's settings."""
         record = read_stage_record(self.workspace, model.name)
         amended_at = list(record.mixes) if record else []
         weights = digest([identity_of(self.lineage, model), model.step, amended_at])
         key = {"weights": weights, "precision": self.recipe.train.for_scoring().precision}
-        return Results(self.workspace.layout.scores(model.name), key)
+        return ScoreFiles(self.workspace.layout.scores(model.name), key)
 
     def is_readable(self) -> bool:
         """Whether the shards and benchmark files are here, without which no score can be looked up."""

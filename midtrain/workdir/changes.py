@@ -49,7 +49,7 @@ def last_saved_step(workspace: Workspace, run: Run) -> int:
 
 def settings_of(lineage: Lineage, run: Run, without_defaults: bool = False) -> Json:
     """The part of the run's definition that needs no data, as it would be read back from JSON."""
-    return json.loads(json.dumps(run.definition(lineage.has_moments, without_defaults)))
+    return json.loads(json.dumps(run.definition(lineage.has_optimizer_state, without_defaults)))
 
 
 def stored_definition(lineage: Lineage, run: Run, record: StageRecord) -> Json:

@@ -52,7 +52,7 @@ def documents_read(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, dic
     all_matches = dict(matches_by_source(lineage.workspace, run.name))
     if not all_matches:
         return {}
-    config = lineage.feed_plan(run)
+    config = lineage.loader_config(run)
     loader = DataLoader(config)
     counts = {}
     for source, matches in all_matches.items():
@@ -62,7 +62,7 @@ def documents_read(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, dic
             last_steps = np.where(skipped.holds(matches.starts), last_steps.clip(max=skip_step), last_steps)
         was_read = np.zeros(len(last_steps), bool)
         for last_step in np.unique(last_steps).tolist():
-            spans = loader.readings[source].spans_read(loader.counts(last_step)[source])
+            spans = loader.samplers[source].spans_read(loader.counts(last_step)[source])
             was_read |= (last_steps == last_step) & (spans.overlap(matches.starts, matches.ends) > 0)
         if was_read.any():
             counts[source] = matches.take(was_read).documents_by_label()
@@ -96,7 +96,7 @@ def skip_matches(lineage: Lineage, run: TrainRun) -> None:
     if not record or step == run.last_step:
         return
     skips = dict(record.skips)
-    earlier_skips = lineage.feed_plan(run).skips
+    earlier_skips = lineage.loader_config(run).skips
     for source, matches in matches_by_source(workspace, run.name):
         skipped = Spans.of()
         for skip_step, spans in earlier_skips.get(source, {}).items():

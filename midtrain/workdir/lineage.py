@@ -67,17 +67,17 @@ class Lineage:
         export = self.export_of(model)
         return open_checkpoint(export) if export else self.checkpoint(model)
 
-    def has_moments(self, name: str) -> bool:
+    def has_optimizer_state(self, name: str) -> bool:
         """Whether the model's checkpoint holds Adam's moments, or is sure to once it is made."""
         if not (run := self.runs.get(name)):
-            return self.workspace.base_named(name).has_moments
+            return self.workspace.base_named(name).has_optimizer_state
         final_checkpoint = checkpoint_path(self.workspace.layout.stage(name), run.last_step)
         if len(run.moment_origins) > 1 and final_checkpoint.is_dir():
-            return self.checkpoint(CheckpointRef(name)).has_moments
-        return all(self.has_moments(origin.name) for origin in run.moment_origins)
+            return self.checkpoint(CheckpointRef(name)).has_optimizer_state
+        return all(self.has_optimizer_state(origin.name) for origin in run.moment_origins)
 
-    def keeps_moments(self, run: TrainRun) -> bool:
-        return run.keeps_moments(self.has_moments)
+    def keeps_optimizer_state(self, run: TrainRun) -> bool:
+        return run.keeps_optimizer_state(self.has_optimizer_state)
 
     def precision(self, name: str) -> str:
         """The precision in which the model is exported."""
@@ -94,7 +94,7 @@ class Lineage:
         """The present shards of each source in the run's mix."""
         return {name: self.workspace.shards(name) for name in self.recipe.sources_in(run.settings)}
 
-    def feed_plan(self, run: TrainRun) -> DataLoaderConfig:
+    def loader_config(self, run: TrainRun) -> DataLoaderConfig:
         """The config of the run's data loader. A started run reads what its record says, whatever the recipe does."""
         record = self._records.get(run.name) or read_stage_record(self.workspace, run.name)
         if not record:
@@ -127,7 +127,7 @@ class Lineage:
         keys = {key for states in inherited for key in states}
         merged = {key: SamplerState.merged([states[key] for states in inherited if key in states]) for key in keys}
         if training := self.workspace.runs.training.get(model.name):
-            config = self.feed_plan(training)
+            config = self.loader_config(training)
             states = DataLoader(config).progress(model.step or training.last_step)
             merged |= {source_key(config.shards[name]): state for name, state in states.items()}
         return merged

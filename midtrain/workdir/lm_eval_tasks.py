@@ -9,14 +9,14 @@ from typing import NamedTuple, cast
 
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.read.inputs import find_inputs
-from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, HarnessProcesses, LookUpJob
+from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, HarnessPool, LookUpJob
 from evals.harness.records import TaskDescription
 from midtrain.console import activity
 from midtrain.workdir.layout import Layout
 from midtrain_common.errors import MidtrainError, NotBuiltYet, error_context
 from midtrain_common.files import digest, file_stamps, read_json
 from midtrain_common.yaml_files import read_yaml
-from recipes.schema.benchmarks import Task
+from recipes.schema.measures import TaskConfig
 from recipes.schema.recipe import Recipe
 
 
@@ -24,26 +24,26 @@ class ListedTask(NamedTuple):
     """A task of the recipe's `evals`."""
 
     capability: str
-    task: Task
+    task: TaskConfig
     path: Path
     """The file of its description."""
 
 
-class Tasks:
+class LmEvalTasks:
     """The descriptions of a recipe's tasks, and the lm-eval processes that fetch and score them."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.folder = Layout(recipe.workdir).lm_eval_tasks
         self._descriptions: dict[Path, TaskDescription] = {}
-        self._pool: HarnessProcesses | None = None
+        self._pool: HarnessPool | None = None
 
-    def processes(self, count: int = 1) -> HarnessProcesses:
+    def processes(self, count: int = 1) -> HarnessPool:
         """A pool of lm-eval processes. It is kept for the next model, since lm-eval takes seconds to import."""
         if self._pool and self._pool.count != count:
             self.close()
         if not self._pool:
-            self._pool = HarnessProcesses(count, self.folder / "datasets", self.folder / "lm-eval.log")
+            self._pool = HarnessPool(count, self.folder / "datasets", self.folder / "lm-eval.log")
         return self._pool
 
     def close(self) -> None:
@@ -51,7 +51,7 @@ class Tasks:
             self._pool.close()
         self._pool = None
 
-    def check_names(self, tasks: list[Task]) -> None:
+    def check_names(self, tasks: list[TaskConfig]) -> None:
         """Refuses a task name that lm-eval does not know. It fetches no items."""
         if named := [task for task in tasks if not task.is_file]:
             with activity("looking tasks up") as reporter, error_context("evals"):
@@ -65,7 +65,7 @@ class Tasks:
                 listed += [ListedTask(name, task, self._description_path(task)) for task in capability.all_tasks]
         return listed
 
-    def _description_path(self, task: Task) -> Path:
+    def _description_path(self, task: TaskConfig) -> Path:
         """The task's file, named by its settings, its input files and lm-eval's version. Bad YAML is refused here."""
         if task.is_file:
             if not Path(task.task).is_file():
@@ -95,7 +95,7 @@ class Tasks:
             with activity("fetching tasks") as reporter, error_context("evals"):
                 self.processes().run(DescribeJob(missing), reporter)
 
-    def describe(self, task: Task) -> TaskDescription:
+    def describe(self, task: TaskConfig) -> TaskDescription:
         """A fetched task's description. Raises `NotBuiltYet` for one that is not fetched."""
         if not (description := self._read_description(self._description_path(task))):
             raise NotBuiltYet(f"task '{task.label}' is not fetched yet. Run `midtrain prepare` first.")

@@ -40,7 +40,7 @@ def stand_in_for_bases(workspace: Workspace) -> tuple[bool, list[str]]:
                 with error_context(f"{base_key(name)}.shape"):
                     stand_in = random_checkpoint(read_config(locate_shape(base.shape)))
                 # A hub model never has Adam's moments. A folder is trusted to, until it can be looked at.
-                workspace.stand_ins[name] = replace(stand_in, has_moments=not is_hub_id(base.path))
+                workspace.stand_ins[name] = replace(stand_in, has_optimizer_state=not is_hub_id(base.path))
                 notes.append(f"{base_key(name)}: {error} Its shape stands in.")
             else:
                 has_architectures = False

@@ -31,7 +31,7 @@ def base_provenance(lineage: Lineage, name: str) -> CheckpointRecord:
 
 def source_records(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, SourceRecord]:
     """What the run's first `steps` steps read of each source."""
-    config = lineage.feed_plan(run)
+    config = lineage.loader_config(run)
     exposed = documents_read(lineage, run, steps)
     records = {}
     for name, sequences in DataLoader(config).counts(steps).items():
@@ -80,12 +80,17 @@ def provenance_of(lineage: Lineage, model: CheckpointRef) -> CheckpointRecord:
         ancestors[current] = None
 
     visit(model)
-    return model_card.provenance([own_provenance(lineage, ancestor) for ancestor in ancestors])
+    return model_card.merge_provenance([own_provenance(lineage, ancestor) for ancestor in ancestors])
 
 
 def exposure_lines(history: Sequence[HistoryEntry]) -> list[tuple[str, str]]:
     """The card's lines on scored text that was trained on, each with the name of the run that did so."""
-    return [(entry["name"], line) for entry in history if "sources" in entry for line in model_card.exposure(entry)]
+    return [
+        (entry["name"], line)
+        for entry in history
+        if "sources" in entry
+        for line in model_card.contamination_notices(entry)
+    ]
 
 
 def update_cards(lineage: Lineage, exposed: Sequence[str]) -> None:
@@ -109,6 +114,6 @@ def update_cards(lineage: Lineage, exposed: Sequence[str]) -> None:
             card = model_card.model_card(new_record)
         else:
             # The user has edited it, and none of that may be lost.
-            card += "".join(f"\n### {model_card.plain(name)}\n{line}\n" for name, line in new_lines)
+            card += "".join(f"\n### {model_card.escape_markdown(name)}\n{line}\n" for name, line in new_lines)
         write_bytes(path, card.encode())
         write_record(export, new_record)

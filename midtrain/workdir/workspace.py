@@ -14,7 +14,7 @@ from data_prep.decontamination.items import protected_items
 from data_prep.read.documents import read_texts
 from data_prep.read.inputs import find_inputs
 from data_prep.tokenization.tokenizer import (
-    PROBES,
+    SAMPLE_TEXTS,
     TRAINED_EOD,
     Tokenizer,
     TokenizerFile,
@@ -25,7 +25,7 @@ from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, random
 from midtrain.workdir.base_identity import identity_of_base
 from midtrain.workdir.hub import download, fetch, is_hub_id, read_config
 from midtrain.workdir.layout import Layout
-from midtrain.workdir.lm_eval_tasks import Tasks
+from midtrain.workdir.lm_eval_tasks import LmEvalTasks
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from midtrain_common.files import Json, digest, new_folder, read_json
 from midtrain_common.locks import hold_lock
@@ -53,7 +53,7 @@ class Workspace:
         self.root = recipe.workdir
         self.layout = Layout(self.root)
         self.runs = RunGraph(recipe)
-        self.tasks = Tasks(recipe)
+        self.tasks = LmEvalTasks(recipe)
         self.writable = False
         self.submitted_shards = dict(submitted_shards or {})
         """Inside a Slurm job: the shards that its submission settled on, by source. Their inputs are not looked at."""
@@ -180,7 +180,7 @@ class Workspace:
             tokenizer = Tokenizer(TokenizerFile(path, config.eod, base_eod, config.fast))
             if base_path and base_path != path:
                 base_tokenizer = Tokenizer(TokenizerFile(base_path, model_eod=0))
-                if not tokenizer.agrees_with(base_tokenizer, PROBES[:1]):
+                if not tokenizer.agrees_with(base_tokenizer, SAMPLE_TEXTS[:1]):
                     raise MidtrainError(f"it gives other ids than the base's own, {base_path}. Leave the key out.")
         return tokenizer
 
@@ -260,7 +260,7 @@ class Workspace:
                 self.tokenizer,
                 self.recipe.data,
                 benchmarks,
-                tuple(map(self.build, self.recipe.rivals_of(name))),
+                tuple(map(self.build, self.recipe.earlier_sources(name))),
                 peers=lambda: list(map(self.build, self.recipe.sources)),
                 is_sft_data=name in self.recipe.sft_sources,
                 in_use=tuple(shards for shards in self._shards_in_use if shards.parent == folder),

@@ -16,7 +16,7 @@ NOT_DEFINING = {*RuntimeConfig.model_fields, "save_every", "keep_checkpoints", "
 STORED_RESOLVED = {"tokens", "followed", "lr", "parent", "seeds", "mix"}
 """The keys of a training stage that its record holds in another form than the recipe's."""
 
-HasMoments = Callable[[str], bool]
+HasOptimizerState = Callable[[str], bool]
 """Tells whether the base or run with that name has Adam's moments."""
 
 
@@ -60,7 +60,7 @@ class Run(ABC):
         """The optimizer step that names its final checkpoint."""
 
     @abstractmethod
-    def definition(self, has_moments: HasMoments, without_defaults: bool) -> Json:
+    def definition(self, has_optimizer_state: HasOptimizerState, without_defaults: bool) -> Json:
         """The settings that decide its result, apart from its mix. A started run is held to them."""
 
     @property
@@ -142,17 +142,19 @@ class TrainRun(Run):
     def needs_origin_scores(self) -> bool:
         return self.sft is not None
 
-    def keeps_moments(self, has_moments: HasMoments) -> bool:
+    def keeps_optimizer_state(self, has_optimizer_state: HasOptimizerState) -> bool:
         """Whether Adam goes on from the parent's moments. By default it does if the parent has any."""
         if state := self.settings.optimizer.state:
             return state == "keep"
-        return has_moments(self.parent.name)
+        return has_optimizer_state(self.parent.name)
 
-    def definition(self, has_moments: HasMoments, without_defaults: bool) -> Json:
+    def definition(self, has_optimizer_state: HasOptimizerState, without_defaults: bool) -> Json:
         settings = self.settings.model_dump(
             mode="json", exclude=NOT_DEFINING | STORED_RESOLVED, exclude_defaults=without_defaults
         )
-        settings.setdefault("optimizer", {})["state"] = "keep" if self.keeps_moments(has_moments) else "fresh"
+        settings.setdefault("optimizer", {})["state"] = (
+            "keep" if self.keeps_optimizer_state(has_optimizer_state) else "fresh"
+        )
         return settings | {
             "from": str(self.parent),
             "seed": self.seed,
@@ -190,7 +192,7 @@ class SoupRun(Run):
         """A soup is compared with the model that its first ingredient began from."""
         return baseline_of(self.origins[0].name) or self.origins[0]
 
-    def definition(self, has_moments: HasMoments, without_defaults: bool) -> Json:
+    def definition(self, has_optimizer_state: HasOptimizerState, without_defaults: bool) -> Json:
         settings = self.settings.model_dump(exclude={"soup"}, exclude_defaults=without_defaults)
         return {"soup": [str(origin) for origin in self.origins], **settings}
 

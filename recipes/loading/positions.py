@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from recipes.schema.base import SourceStep, check_template
 from recipes.schema.recipe import Recipe
-from recipes.schema.source_steps import STEPS
+from recipes.schema.steps.source_steps import STEPS
 
 Position = tuple[str, ...]
 """The keys from the top of the recipe down. The items of a list stand at the list's own position."""

@@ -11,7 +11,7 @@ from midtrain_common.files import Json
 from recipes.schema.base import ConfigModel, UnknownKey
 from recipes.schema.recipe import Recipe
 from recipes.schema.slurm import Slurm
-from recipes.schema.sources import Data, Source
+from recipes.schema.sources import DataConfig, Source
 from recipes.schema.stages import TrainStage
 from recipes.schema.training import LearningRate, OptimizerSettings, ParallelConfig, TrainConfig
 
@@ -59,7 +59,7 @@ SECTIONS: dict[str, type[ConfigModel]] = {
     "'train.parallel'": ParallelConfig,
     "a training stage": TrainStage,
     "a source": Source,
-    "'data'": Data,
+    "'data'": DataConfig,
     "'slurm'": Slurm,
 }
 

@@ -9,7 +9,7 @@ from pydantic_core import core_schema, to_jsonable_python
 from recipes.schema.base import TYPE_NAME, ConfigModel, as_list
 from recipes.schema.recipe import Recipe
 from recipes.schema.slurm import Slurm, check_slurm_keys
-from recipes.schema.source_steps import STEPS, parse_step
+from recipes.schema.steps.source_steps import STEPS, parse_step
 from recipes.schema.training import TrainConfig, parse_switch
 from recipes.schema.units import Span, format_seconds
 

@@ -11,11 +11,11 @@ from midtrain_common.files import Json
 from recipes.reference.input_schema import InputSchemaGenerator, RecipeFile
 from recipes.schema.base import TYPE_NAME, ConfigModel
 from recipes.schema.evals import Capability
-from recipes.schema.prompts import Prompt
 from recipes.schema.slurm import Slurm
-from recipes.schema.source_steps import STEPS
 from recipes.schema.sources import Source
 from recipes.schema.stages import ExperimentStage, SftStage, SoupStage, SweepStage, TrainStage
+from recipes.schema.steps.prompts import Prompt
+from recipes.schema.steps.source_steps import STEPS
 from recipes.schema.training import StageConfig, TrainConfig
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt, model_validator
 
 from recipes.schema.base import ConfigModel, as_list
-from recipes.schema.benchmarks import (
+from recipes.schema.measures import (
     ByPosition,
-    Command,
+    CommandConfig,
     Fraction,
     LossSet,
     LossSets,
@@ -17,7 +17,7 @@ from recipes.schema.benchmarks import (
     Probes,
     ProblemFiles,
     Suites,
-    Task,
+    TaskConfig,
     suites,
 )
 
@@ -40,13 +40,13 @@ class Capability(ConfigModel):
     # The order of these fields goes into the digest in criteria.json. Add new ones, and move none.
     loss: LossSets = []
     """Texts to measure a loss on: sources' names or sets of files. The capability's loss is the mean of theirs."""
-    tasks: Annotated[list[Task], BeforeValidator(as_list)] = []
+    tasks: Annotated[list[TaskConfig], BeforeValidator(as_list)] = []
     """lm-eval tasks, whose mean is the capability's score. A bare name or path is short for `{task: ...}`."""
     suite: Suites = []
     """Names of shipped suites of lm-eval tasks, which are scored as if they stood under `tasks`."""
     pass_at_k: PassAtK | None = None
     """pass@k on your own problems: answers are sampled, and checked by the math or the code verifier."""
-    commands: Annotated[list[Command], BeforeValidator(as_list)] = []
+    commands: Annotated[list[CommandConfig], BeforeValidator(as_list)] = []
     """External programs that each score an exported model and print the score as JSON."""
     limit: PositiveInt | None = None
     """The number of items to score from the start of each set and task. All items are still kept out of training."""
@@ -58,7 +58,7 @@ class Capability(ConfigModel):
     """Limits on how much worse the capability may get, against a stage's parent or an experiment's control."""
 
     @property
-    def all_tasks(self) -> list[Task]:
+    def all_tasks(self) -> list[TaskConfig]:
         """The lm-eval tasks of `suite` and `tasks`. One of `tasks` replaces a suite's task of the same name."""
         from_suites = {task.label: task for name in self.suite for task in suites()[name]}
         return list((from_suites | {task.label: task for task in self.tasks}).values())

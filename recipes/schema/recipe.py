@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from midtrain_common.errors import MidtrainError, suggest
 from recipes.schema.base import BASE, ConfigModel, Location, Name
-from recipes.schema.benchmarks import Harness
 from recipes.schema.evals import Capability
+from recipes.schema.measures import HarnessConfig
 from recipes.schema.slurm import SlurmKeys
-from recipes.schema.sources import Data, Source, TokenizerConfig
+from recipes.schema.sources import DataConfig, Source, TokenizerConfig
 from recipes.schema.stages import SftStage, Stage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
@@ -23,7 +23,7 @@ def check_config(given: Any) -> Any:
     return given
 
 
-class Base(ConfigModel):
+class BaseConfig(ConfigModel):
     """A model that stages can start from: a checkpoint, or random weights."""
 
     SHORTHAND_KEY = "path"
@@ -57,16 +57,16 @@ class Recipe(ConfigModel):
 
     workdir: Path
     """The absolute path of the folder that everything is written to."""
-    base: Base | None = None
+    base: BaseConfig | None = None
     """The model that stages start from unless their `from` names another. A recipe with stages requires it."""
-    bases: dict[Name, Base] = {}
+    bases: dict[Name, BaseConfig] = {}
     """Further starting models by name, each written like `base` and with the same tokenizer. A stage's `from` can name
     them."""
     tokenizer: TokenizerConfig = TokenizerConfig()
     """The tokenizer that turns all sources into tokens. Default: the base's."""
     sources: Annotated[dict[Name, Source], Field(min_length=1, max_length=1000)]
     """The data sources by name, up to 1,000. Each is prepared into token shards of its own."""
-    data: Data = Data()
+    data: DataConfig = DataConfig()
     """The settings for held-out data, deduplication, decontamination and licences, which apply to all sources."""
     train: RuntimeConfig = RuntimeConfig()
     """The part of `train` that also applies outside training: to scoring bases and soups."""
@@ -75,7 +75,7 @@ class Recipe(ConfigModel):
     evals: dict[Name, Capability] = {}
     """What models are measured on, by capability. A capability that is named like a bucket is the default target for
     that bucket's sources."""
-    lm_eval: Harness = Harness()
+    lm_eval: HarnessConfig = HarnessConfig()
     """How lm-eval runs the tasks and suites under `evals`."""
     slurm: SlurmKeys = {}
     """The resources and environment of the jobs that `submit` queues. `run` ignores it."""
@@ -98,7 +98,7 @@ class Recipe(ConfigModel):
         return members
 
     @property
-    def all_bases(self) -> dict[str, Base]:
+    def all_bases(self) -> dict[str, BaseConfig]:
         """`base` and `bases` together, by the names that a stage's `from` uses."""
         return {BASE: self.base, **self.bases} if self.base else {}
 
@@ -119,7 +119,7 @@ class Recipe(ConfigModel):
         """Returns the sources that have a weight above zero anywhere in the stage's mix, sorted."""
         return sorted(self.members([name for point in stage.mix for name, weight in point.weights.items() if weight]))
 
-    def rivals_of(self, name: str) -> list[str]:
+    def earlier_sources(self, name: str) -> list[str]:
         """Returns the sources before `name` in `data.dedup_across`. They keep any document that it shares with them."""
         across = self.data.dedup_across
         return across[: across.index(name)] if name in across else []

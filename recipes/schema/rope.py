@@ -17,7 +17,7 @@ KEYS_BY_TYPE = {
 """The keys that each type takes, besides `type`, `layers` and `theta`."""
 
 
-class Search(ConfigModel):
+class LongRopeSearch(ConfigModel):
     """The evolutionary search for LongRoPE's factors. The defaults are the paper's."""
 
     population: Annotated[int, Field(ge=4)] = 64
@@ -63,7 +63,7 @@ class Rope(ConfigModel):
     long_factor: list[PositiveFloat] | None = None
     """LongRoPE's divisor for each rotary frequency (`head_dim` / 2 of them), in documents longer than
     `original_length`. Default: found by the `search`."""
-    search: Search = Search()
+    search: LongRopeSearch = LongRopeSearch()
     """The settings of the evolutionary search that finds LongRoPE's `long_factor` where the recipe gives none."""
 
     @property

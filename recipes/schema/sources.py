@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from recipes.schema.base import ConfigModel, Location, Locations, Names, Template
-from recipes.schema.generation import Generate
-from recipes.schema.source_steps import AnyStep, check_order
+from recipes.schema.steps.generation import Generate
+from recipes.schema.steps.source_steps import AnyStep, check_order
 from recipes.schema.units import Count, PositiveCount
 
 
-class Description(ConfigModel):
+class SourceDescription(ConfigModel):
     """The keys that describe a source. None of them changes its shards."""
 
     bucket: str | None = None
@@ -51,7 +51,7 @@ class Description(ConfigModel):
         return "capability"
 
 
-class Source(Description):
+class Source(SourceDescription):
     """One entry of `sources`: files, and how their records become documents."""
 
     EXAMPLE_KEY = "files"
@@ -106,7 +106,7 @@ class Source(Description):
         return self
 
 
-class Protected(ConfigModel):
+class ProtectedSet(ConfigModel):
     """Items that training data must not hold: a benchmark, or an SFT or RL set."""
 
     name: str
@@ -119,7 +119,7 @@ class Protected(ConfigModel):
     """The template that makes an item's answer from a record's fields, so that answers are searched for too."""
 
 
-class Data(ConfigModel):
+class DataConfig(ConfigModel):
     """The settings that apply to all sources."""
 
     holdout_tokens: Count | None = None
@@ -134,7 +134,7 @@ class Data(ConfigModel):
     dedup_across: Names = []
     """Sources that are also deduplicated against each other. A shared document stays in the source that is listed
     first."""
-    decontaminate: list[Protected] = []
+    decontaminate: list[ProtectedSet] = []
     """Further benchmarks, SFT sets or RL sets to keep out of training data. Those under `evals` are kept out without
     being listed."""
     decontaminate_paraphrases: bool = False

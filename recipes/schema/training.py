@@ -188,9 +188,9 @@ class RuntimeConfig(ConfigModel):
     def for_scoring(self) -> "RuntimeConfig":
         """Returns the settings to score with. A model that was trained in FP8 is exported, and so scored, in bf16."""
         precision = "bf16" if self.precision == "fp8" else self.precision
-        return self.execution().model_copy(update={"precision": precision, "recompute": False})
+        return self.runtime_config().model_copy(update={"precision": precision, "recompute": False})
 
-    def execution(self) -> "RuntimeConfig":
+    def runtime_config(self) -> "RuntimeConfig":
         """Returns only the fields of RuntimeConfig, also from a subclass."""
         return RuntimeConfig.model_construct(**{key: getattr(self, key) for key in RuntimeConfig.model_fields})
 

@@ -6,7 +6,7 @@ import pytest
 
 from data_prep.read.documents import Document, read_documents
 from midtrain_common.errors import MidtrainError
-from recipes.schema.text_steps import FlattenChat
+from recipes.schema.steps.text_steps import FlattenChat
 from tests.data_prep.applying import apply_step
 from tests.support.shared import DATA, needs_data
 
@@ -169,14 +169,16 @@ def test_a_key_of_ones_own_can_be_kept():
 
 
 def test_the_system_prompt_and_tools_beside_the_messages_stand_once():
-    beside, ask = {"system": "Help.", "tools": [{"description": "Adds"}]}, {"role": "user", "content": "Hi"}
+    beside = {"system": "Help.", "tools": [{"description": "Adds"}]}
+    ask = {"role": "user", "content": "Hi"}
     assert flattened([ask], beside) == 'Help.\n\n[{"description": "Adds"}]\n\nHi'
     assert flattened([{"role": "system", "content": "Help. f: Adds"}, ask], beside) == "Help. f: Adds\n\nHi"
     assert flattened([{"role": "developer", "content": "Be brief."}, ask], beside, system=False) == "Hi"
 
 
 def test_a_user_who_says_what_a_tool_does_has_not_listed_it():
-    ask, tools = {"role": "user", "content": "Get the weather in Oslo"}, [{"description": "Get the weather"}]
+    ask = {"role": "user", "content": "Get the weather in Oslo"}
+    tools = [{"description": "Get the weather"}]
     assert flattened([ask], {"tools": tools}) == f"{json.dumps(tools)}\n\nGet the weather in Oslo"
 
 

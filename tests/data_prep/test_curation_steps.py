@@ -41,7 +41,8 @@ def bpe(tmp_path_factory):
 
 class Result:
     def __init__(self, corpus, tokenizer):
-        self.corpus, self.manifest = corpus, corpus.manifest
+        self.corpus = corpus
+        self.manifest = corpus.manifest
         self.tokenizer_path = tokenizer.file.path
         self.texts = [tokenizer.codec.decode(ids[:-1]) for ids in training_documents(corpus)]
         drops = sorted((corpus.folder / "dropped").glob("*.jsonl"))
@@ -78,7 +79,8 @@ def test_repetition(through):
 
 def test_boilerplate_lines_go_and_common_code_stays(through, monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BYTES", 500)
-    footer, common = "Subscribe to our newsletter today", 'import numpy as np\nif __name__ == "__main__":'
+    footer = "Subscribe to our newsletter today"
+    common = 'import numpy as np\nif __name__ == "__main__":'
     result = through(
         [*(f"Story {n} is told here in full.\n{common}\n{footer}" for n in range(12)), footer], "boilerplate"
     )
@@ -284,7 +286,8 @@ def test_code_must_parse_lint_and_pass(through):
 def test_the_sandbox_contains_its_code(tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET", "1")
     (tmp_path / "private").write_text("x")
-    box, marker = Sandbox(Limits(20, 300 << 20, 10_000)), tmp_path / "written"
+    box = Sandbox(Limits(20, 300 << 20, 10_000))
+    marker = tmp_path / "written"
     assert box.run("open('scratch', 'w').write('x')\nimport os\nassert 'SECRET' not in os.environ", "") is None
     assert "over 1 seconds" in box.run("import os\nos.fork()\nwhile True: pass", "", seconds=1)
     assert "MemoryError" in box.run("x = bytearray(10**9)", "")

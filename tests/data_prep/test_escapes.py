@@ -28,7 +28,8 @@ def test_layers_of_escapes_come_off_and_spans_lead_back(text, layers):
             plain = ENCODERS[layer](plain)
         return plain
 
-    before, after = encoded("é\n= "), encoded(" = <\n")
+    before = encoded("é\n= ")
+    after = encoded(" = <\n")
     decoded = decodings(before + encoded(text) + after)[0]
     assert decoded.text == f"é\n= {text} = <\n"
     assert decoded.original_span(4, 4 + len(text)) == (len(before), len(before + encoded(text)))

@@ -40,7 +40,7 @@ def test_units_and_their_hashes(texts, size):
     fast = NormalizedText(texts)
     # The plain form knows only Unicode's reference case folding, which leaves the Turkish dotless i apart.
     plain = PlainUnits([re.sub("[ı\U0001d6a4]", "i", text) for text in texts])
-    for name in ("places", "starts", "text_units", "owner"):
+    for name in ("places", "starts", "text_unit_offsets", "owner"):
         assert getattr(fast, name).tolist() == getattr(plain, name).tolist()
     assert [array.tolist() for array in fast.grams(size)] == [array.tolist() for array in plain.grams(size)]
     assert list(map(ord, fast.canonical(0, len(fast.places)))) == plain.letters.tolist()

@@ -15,7 +15,7 @@ from evals.measures.loss import MeanLoss
 from evals.measures.probes import ProbeSet
 from evals.measures.texts import Texts
 from recipes.schema.evals import Probes
-from recipes.schema.text_steps import Fim
+from recipes.schema.steps.text_steps import Fim
 from tests.data_prep.applying import apply_step
 from tests.support.tokenizer_kinds import KINDS, LOSSLESS, SENTINELS, make_tokenizer
 
@@ -38,7 +38,8 @@ def reassembled(ids, sentinels):
 @given(text=TEXTS)
 def test_fim_reassembles_to_the_text(kinds, kind, text):
     tokenizer = kinds[kind]
-    codec, sentinels = tokenizer.codec, [tokenizer.codec.token_id(token) for token in SENTINELS]
+    codec = tokenizer.codec
+    sentinels = [tokenizer.codec.token_id(token) for token in SENTINELS]
     (document,) = apply_step([Document("a", "here", text, {})], Fim(share=1.0), tokenizer)
     ids = document.tokens.tolist()
     assert [ids.count(token) for token in (*sentinels, tokenizer.eod)] == [1, 1, 1, 1]
@@ -58,7 +59,8 @@ def test_sentinels_that_look_like_words_stay_text_too(tmp_path):
     make_tokenizer(tmp_path, "byte_level")
     path = tmp_path / "tokenizer.json"
     path.write_text(path.read_text().replace("<|fim_middle|>", "MIDDLE"))
-    tokenizer, config = Tokenizer(TokenizerFile(path)), Fim(tokens=(SENTINELS[0], "MIDDLE", SENTINELS[2]))
+    tokenizer = Tokenizer(TokenizerFile(path))
+    config = Fim(tokens=(SENTINELS[0], "MIDDLE", SENTINELS[2]))
     documents = [Document("a", "here", f"{n} MIDDLE MIDDLE MIDDLE", {}) for n in range(20)]
     results = tokenized(apply_step(documents, config, tokenizer), tokenizer)
     assert {document.tokens.tolist().count(tokenizer.codec.token_id("MIDDLE")) for document in results} == {0, 1}
@@ -88,7 +90,8 @@ def test_a_window_that_starts_inside_a_character_loses_one_byte(kinds, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_probe_has_the_tokens_of_its_whole_text(kinds, kind):
-    tokenizer, settings = kinds[kind], Probes(lengths=[700], samples=1, depths=[0.5])
+    tokenizer = kinds[kind]
+    settings = Probes(lengths=[700], samples=1, depths=[0.5])
     probes = ProbeSet(settings, tokenizer)
     for row in probes.rows():
         ids = row.tokens[1 : row.cu_seqlens[1]].tolist()

@@ -60,7 +60,8 @@ def test_a_longer_run_starts_the_same(weights):
 
 def test_the_end_of_a_trillion_tokens_is_found_directly():
     weights = {f"s{n:02}": 1e-5 * 1.45**n for n in range(30)}
-    points, total = parse_mix({"0%": {"s29": 1}, "100%": weights}), 10**12 // 8192
+    points = parse_mix({"0%": {"s29": 1}, "100%": weights})
+    total = 10**12 // 8192
     counts = Mixture({0: points}, total).counts(total)
     expected = {name: total * (weight + (name == "s29")) / 2 for name, weight in points[1].weights.items()}
     assert sum(counts.values()) == total and counts == pytest.approx(expected, abs=16)

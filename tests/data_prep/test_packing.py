@@ -43,7 +43,8 @@ def test_best_fit_loses_nothing_and_keeps_whole_what_fits(lengths, seq_len):
 
 
 def test_real_end_tokens_count_and_padding_does_not():
-    padded, full = make_batch([np.array([5, 0]), np.array([7])], 5, 0), make_batch([np.array([1, 2, 0, 3, 0])], 5, 1)
+    padded = make_batch([np.array([5, 0]), np.array([7])], 5, 0)
+    full = make_batch([np.array([1, 2, 0, 3, 0])], 5, 1)
     row = PackedBatch.join([padded, full])
     assert row.labels.tolist() == [0, *[IGNORE_INDEX] * 4, 2, 0, 3, 0, IGNORE_INDEX]
     assert row.cu_seqlens.tolist() == [0, 2, 3, 5, 10]

@@ -116,7 +116,8 @@ def test_absent_files_are_refused(pattern, words):
 
 
 def test_a_wildcard_enters_only_a_sources_current_build():
-    old, new = "0" * 16, "f" * 16
+    old = "0" * 16
+    new = "f" * 16
     for folder in (old, new, f".{old}.partial", f"parts-{old}/00000"):
         touch(f"w/data/web/{folder}/train-00000.idx", f"w/data/web/{folder}/blocks.npz")
     write_json(manifest := Path("w/data/web/manifest.json"), {"train": [f"{new}/train-00000"], "heldout": []})

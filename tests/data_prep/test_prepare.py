@@ -17,7 +17,7 @@ from data_prep.read import tasks
 from data_prep.shards.indexed_dataset import ShardWriter, token_type
 from data_prep.shards.manifest import Manifest
 from midtrain_common.errors import MidtrainError
-from recipes.schema.sources import Data, Source
+from recipes.schema.sources import DataConfig, Source
 from tests.support.corpus import (
     EOD,
     build,
@@ -99,7 +99,8 @@ def test_at_most_half_of_a_source_is_held_out(tmp_path, tokenizer):
 
 def test_finished_parts_are_not_redone(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BYTES", 5000)
-    real, built = parts.TextPart.do, []
+    real = parts.TokenizeTask.do
+    built = []
 
     def build_three(part):
         built.append(part.output.name)
@@ -107,7 +108,7 @@ def test_finished_parts_are_not_redone(tmp_path, tokenizer, monkeypatch):
             raise KeyboardInterrupt
         real(part)
 
-    monkeypatch.setattr(parts.TextPart, "do", build_three)
+    monkeypatch.setattr(parts.TokenizeTask, "do", build_three)
     path = str(write_documents(tmp_path / "in.jsonl", DOCUMENTS))
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path / "data", tokenizer, files=path)
@@ -189,7 +190,7 @@ def test_each_round_of_shares_finishes_a_pass_and_makes_progress(
     for number in range(2):
         write_documents(tmp_path / f"in/{number}.jsonl", tagged_documents(number, 100))
     source = Source(files=f"{tmp_path}/in/*", steps=steps)
-    data = Data(holdout_tokens=0, dedup="exact")
+    data = DataConfig(holdout_tokens=0, dedup="exact")
     shared = SourceBuild(tmp_path / "shared", source, tokenizer, data)
     assert len(read_passes(source, inputs_of(source))) == num_passes
 

@@ -189,7 +189,8 @@ TEMPLATES = {
 @pytest.mark.parametrize(("sharing", "others"), [(3, 0), (20, 500), (80, 0)])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_template_drops_nothing_and_hides_no_question(name, sharing, others):
-    template, closing = TEMPLATES[name], " ".join(f"{sentence(f'closing {n}', 10)}." for n in range(8))
+    template = TEMPLATES[name]
+    closing = " ".join(f"{sentence(f'closing {n}', 10)}." for n in range(8))
     items = [
         BenchmarkItem("sft", f"t{n}", template.format(sentence(n, 9)), f"{sentence(-n - 1, 9)}. {closing}")
         for n in range(sharing)

@@ -257,7 +257,8 @@ def test_json_is_the_same_wherever_its_chunks_end(rows, chunk):
 
 
 def test_a_long_json_document_is_scanned_a_few_times_over_and_no_further_than_the_limit(tmp_path, monkeypatch):
-    scanned, decode = [], json_files.DECODER.raw_decode
+    scanned = []
+    decode = json_files.DECODER.raw_decode
     monkeypatch.setattr(json_files, "CHUNK_CHARACTERS", 100)
     monkeypatch.setattr(
         json_files.DECODER, "raw_decode", lambda text, at: scanned.append(len(text)) or decode(text, at)

@@ -13,7 +13,7 @@ from data_prep.decontamination.items import BenchmarkItem
 from data_prep.loader import epoch
 from data_prep.loader.sampler import SamplerState, SourceSampler
 from data_prep.shards.dataset import TokenizedDataset
-from recipes.schema.sources import Data, Source
+from recipes.schema.sources import DataConfig, Source
 from tests.support.corpus import build_from, tagged_documents, training_documents, words, write_documents
 
 PACKINGS = st.sampled_from(["concat", "best_fit"])
@@ -41,7 +41,7 @@ def tokens_in(sampler, indices):
 
 def epoch_length(sampler, start=0):
     count = total = 0
-    while total < sampler.corpus.tokens:
+    while total < sampler.dataset.tokens:
         total, count = total + len(tokens_in(sampler, [start + count])), count + 1
     return count
 
@@ -50,10 +50,8 @@ def epoch_length(sampler, start=0):
 def test_each_epoch_reads_every_token_once_in_a_new_order(corpus, packing, seq_len, seed):
     sampler = SourceSampler(corpus, seq_len, packing, seed, None)
     count = epoch_length(sampler)
-    first, second = (
-        tokens_in(sampler, range(count)),
-        tokens_in(sampler, range(count, count + epoch_length(sampler, count))),
-    )
+    first = tokens_in(sampler, range(count))
+    second = tokens_in(sampler, range(count, count + epoch_length(sampler, count)))
     assert len(set(first)) == len(first) == corpus.tokens
     assert sorted(first) == sorted(second) and first != second
     assert packing == "best_fit" or count == -(-corpus.tokens // seq_len)
@@ -78,7 +76,7 @@ def books(tmp_path_factory, tokenizer):
     source = Source(files=str(write_documents(folder / "in.jsonl", documents)))
     items = tuple(BenchmarkItem("test", str(n), words(documents[n][:9])) for n in (0, 7, 8, 29))
     builds = [
-        SourceBuild(folder / "data", source, tokenizer, Data(holdout_tokens=300), benchmarks)
+        SourceBuild(folder / "data", source, tokenizer, DataConfig(holdout_tokens=300), benchmarks)
         for benchmarks in (None, Benchmarks(items, None, folder))
     ]
     return [TokenizedDataset(build.run()) for build in builds]
@@ -86,7 +84,7 @@ def books(tmp_path_factory, tokenizer):
 
 def named_tokens(sampler, indices):
     """By the document's own id, which holds in every build."""
-    names = cache(lambda document: sampler.corpus.describe(document)["id"])
+    names = cache(lambda document: sampler.dataset.describe(document)["id"])
     return [(names(document), offset) for document, offset in tokens_in(sampler, indices)]
 
 
@@ -97,13 +95,15 @@ STAGES = st.tuples(PACKINGS, st.sampled_from([16, 50, 400]), st.integers(0, 2), 
 @given(st.lists(STAGES, min_size=2, max_size=4), st.booleans())
 def test_no_token_is_read_again_along_a_lineage_while_another_is_unread(books, stages, released_first):
     assert books[1].tokens < books[0].tokens
-    progress, read = None, set()
+    progress = None
+    read = set()
     for number, (packing, seq_len, seed, share, build) in enumerate(stages):
         corpus = books[build]
         everything = set(named_tokens(SourceSampler(corpus, corpus.tokens, "concat", 0, None), [0]))
         sampler = SourceSampler(corpus, seq_len, packing, seed, progress, released_order=released_first and not number)
         count = int(share * corpus.tokens / seq_len)
-        tokens, unread = named_tokens(sampler, range(count)), everything - read
+        tokens = named_tokens(sampler, range(count))
+        unread = everything - read
         first = tokens[: len(unread)]
         assert len(set(first)) == len(first) and set(first) <= unread
         progress, read = sampler.progress(count), read | set(tokens)
@@ -135,7 +135,8 @@ def test_seeds_differ_in_order(corpus):
 
 def test_best_fit_packs_once(corpus, monkeypatch):
     SourceSampler(corpus, 48, "best_fit", 9, None).progress(100)
-    built, real = [], epoch.Epoch._build_window
+    built = []
+    real = epoch.Epoch._build_window
     monkeypatch.setattr(epoch.Epoch, "_build_window", lambda self, index: built.append(index) or real(self, index))
     SourceSampler(corpus, 48, "best_fit", 9, None).sequence(99)
     assert len(built) == 1 and built[0] > 5

@@ -18,7 +18,7 @@ from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.manifest import Manifest
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
-from recipes.schema.sources import Data, Source
+from recipes.schema.sources import DataConfig, Source
 from tests.support.corpus import tagged_documents, training_documents, words, write_documents
 
 DOCUMENTS = tagged_documents(0, 120)
@@ -35,7 +35,7 @@ def source_build(tmp_path, tokenizer, monkeypatch):
     def make(benchmark, in_use=()):
         items = tuple(BenchmarkItem("test", str(number), words(DOCUMENTS[number])) for number in benchmark)
         benchmarks = Benchmarks(items, None, tmp_path / "benchmarks")
-        data = Data(holdout_tokens=100, dedup="exact")
+        data = DataConfig(holdout_tokens=100, dedup="exact")
         return SourceBuild(tmp_path / "data", source, tokenizer, data, benchmarks, in_use=tuple(in_use))
 
     return make
@@ -134,7 +134,7 @@ class ReleasedMath:
 
     def builder(self, may_write=True, **keys):
         source = Source(**self.recipe["sources"]["math"] | keys)
-        data = Data(**self.recipe["data"])
+        data = DataConfig(**self.recipe["data"])
         return SourceBuild(self.folder, source, self.tokenizer, data, in_use=(self.build,), may_write=may_write)
 
 
@@ -190,11 +190,11 @@ def test_parts_that_the_release_left_unfinished_are_not_mixed_with_new_ones(rele
     """Its splits need not be today's. Here its only part stands for the first of two."""
     folder = released.folder.with_name("web")
     source = Source(**released.recipe["sources"]["web"])
-    builder = SourceBuild(folder, source, released.tokenizer, Data(holdout_tokens=0))
+    builder = SourceBuild(folder, source, released.tokenizer, DataConfig(holdout_tokens=0))
     (parts,) = folder.glob("parts-*")
     assert builder.cache == parts
     (parts / "tasks.json").write_text(json.dumps({"format": 1, "tasks": 2}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tasks, "TASK_BYTES", Path("web.jsonl").stat().st_size * 2 // 3)
-        build = SourceBuild(folder, source, released.tokenizer, Data(holdout_tokens=0)).run()
+        build = SourceBuild(folder, source, released.tokenizer, DataConfig(holdout_tokens=0)).run()
     assert Manifest.read(build).documents_in == len(Path("web.jsonl").read_text().splitlines())

@@ -9,12 +9,13 @@ import pytest
 from data_prep.read.documents import Document
 from data_prep.sandbox.bubblewrap import MAX_PROCESSES, Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
-from recipes.schema.source_steps import VerifyCode
+from recipes.schema.steps.source_steps import VerifyCode
 from tests.data_prep.applying import apply_step
 from tests.support.shared import DATA, needs_data
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
-RIGHT, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a - b\n"
+RIGHT = "def add(a, b):\n    return a + b\n"
+WRONG = "def add(a, b):\n    return a - b\n"
 SUITE = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self):\n        self.assertEqual(add(1, 2), 3)\n"
 ZERO = "assert add(0, 0) == 0\n"
 

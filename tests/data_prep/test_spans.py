@@ -18,7 +18,8 @@ def members(spans):
 
 @given(RANGES, RANGES)
 def test_spans_do_what_sets_of_numbers_do(first, second):
-    spans, other = spans_of(first), spans_of(second)
+    spans = spans_of(first)
+    other = spans_of(second)
     expected = sorted({n for start, size in first for n in range(start, start + size)})
     assert members(spans) == expected and spans.tokens == len(expected)
     assert members(spans | other) == sorted({*expected, *members(other)})

@@ -6,11 +6,11 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from data_prep.parts.step_inputs import step_definition, submitted_settings, with_workdir
+from data_prep.parts.step_inputs import config_for_build, step_definition, submitted_settings
 from data_prep.read.documents import Document
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import file_digest
-from recipes.schema.source_steps import Python, Quality, Unsafe
+from recipes.schema.steps.source_steps import Python, Quality, Unsafe
 from tests.data_prep.applying import apply_step
 
 SOURCE = Path("work/data/web")
@@ -44,7 +44,7 @@ def step_with(body, head="", file="code/steps.py", **options):
 def run(step):
     """The text that the step gives, and its key, which running it must not change."""
     before = step_definition(step, SOURCE)
-    [document] = apply_step([Document("0", "line 1", "text", {})], with_workdir(step, SOURCE))
+    [document] = apply_step([Document("0", "line 1", "text", {})], config_for_build(step, SOURCE))
     assert step_definition(step, SOURCE) == before
     return document.text, before
 
@@ -87,7 +87,8 @@ def run(step):
     ],
 )
 def test_a_change_to_what_a_step_imports_or_reads_changes_its_key(name, head, body, options):
-    step, keys = step_with(body, head, **options), []
+    step = step_with(body, head, **options)
+    keys = []
     for word in ("one", "one", "two", "six", "one"):
         write(name, word)
         write(f"unrelated-{len(keys)}.txt", word)
@@ -169,7 +170,7 @@ def test_a_string_of_the_document_is_no_folder():
     write("wiki/en/notes.txt", "one")
     step = step_with("return str([pyarrow.scalar(text), pyarrow.scalar(fields['page'])])", "import pyarrow")
     key = step_definition(step, SOURCE)
-    list(apply_step([Document("0", "line 1", "text", {"page": "wiki/en"})], with_workdir(step, SOURCE)))
+    list(apply_step([Document("0", "line 1", "text", {"page": "wiki/en"})], config_for_build(step, SOURCE)))
     write("text/notes.txt", "two")
     write("wiki/en/notes.txt", "two")
     assert step_definition(step, SOURCE) == key
@@ -221,12 +222,13 @@ def test_a_finished_step_records_nothing_of_another_source_s_step():
     run(step_with("return True", file="a/steps.py"))
     records = set(SOURCE.rglob("*.json"))
     writer = step_with("pa.OSFile('log.txt', 'wb').write(b'one'); return True", ARROW, file="b/steps.py")
-    list(apply_step([Document("0", "line 1", "text", {})], with_workdir(writer, SOURCE.with_name("other"))))
+    list(apply_step([Document("0", "line 1", "text", {})], config_for_build(writer, SOURCE.with_name("other"))))
     assert set(SOURCE.rglob("*.json")) == records
 
 
 def test_a_link_that_leads_elsewhere_is_a_change():
-    step, results = step_with("return Path('current', 'words.txt').resolve().read_text()"), []
+    step = step_with("return Path('current', 'words.txt').resolve().read_text()")
+    results = []
     for version in ("one", "two", "one"):
         write(f"lists/{version}/words.txt", version)
         Path("current").unlink(missing_ok=True)
@@ -275,7 +277,7 @@ def test_two_steps_each_get_their_own_helper():
 
 def test_a_change_between_two_tasks_stops_the_build():
     write("list.txt", "one")
-    step = with_workdir(step_with("return open('list.txt').read()"), SOURCE)
+    step = config_for_build(step_with("return open('list.txt').read()"), SOURCE)
     list(apply_step([document := Document("0", "line 1", "text", {})], step))
     write("list.txt", "two")
     with pytest.raises(MidtrainError, match=r"^list.txt changed while"):
@@ -324,10 +326,10 @@ def test_a_change_to_a_local_model_changes_the_key(has_records):
     step = Quality(model="model")
     write(SOURCE / "parts-0/tasks.json", "{}")
     if has_records:
-        with_workdir(step, SOURCE)
+        config_for_build(step, SOURCE)
     assert (key := step_definition(step, SOURCE)) == ["quality", step.definition(), []]
     write("model/model.safetensors", "two")
     os.utime("model/model.safetensors", (0, 0 if has_records else Path(SOURCE).stat().st_mtime + 1))
     assert (changed := step_definition(step, SOURCE)) != key
-    with_workdir(step, SOURCE)
+    config_for_build(step, SOURCE)
     assert step_definition(step, SOURCE) == changed

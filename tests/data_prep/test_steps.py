@@ -12,8 +12,8 @@ from data_prep.steps.transforms.aggregation import with_tasks
 from data_prep.steps.transforms.repository import import_order
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.source_steps import AggregationTasks
-from recipes.schema.text_steps import RenderQa
+from recipes.schema.steps.source_steps import AggregationTasks
+from recipes.schema.steps.text_steps import RenderQa
 from tests.data_prep.applying import apply_step
 from tests.support.corpus import build, training_documents, words, write_documents, write_jsonl
 
@@ -97,7 +97,8 @@ def test_inserted_answers_are_true_of_their_passage(text, edge):
         assert len(counts) == 5
         assert all(len(re.findall(edge + word + edge, body.lower())) == int(count) for word, count in counts)
         ((word, listed),) = re.findall(r'place where "(.+)" occurs.*\nAnswer:((?:\n\d\. .*)+)', passage)
-        flat, quotes = " ".join(body.split()), [line[3:] for line in listed.strip().split("\n")]
+        flat = " ".join(body.split())
+        quotes = [line[3:] for line in listed.strip().split("\n")]
         assert len(quotes) == len(re.findall(edge + word + edge, flat.lower())) == 3
         assert all(word in quote.lower() for quote in quotes)
         assert flat.rindex(quotes[2]) - flat.index(quotes[0]) > len(flat) / 4

@@ -7,7 +7,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from data_prep.read.builtin import python_docs
-from data_prep.tokenization.tokenizer import PROBES, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
+from data_prep.tokenization.tokenizer import SAMPLE_TEXTS, Tokenizer, TokenizerFile, find_tokenizer, train_tokenizer
 from megatron_ext.checkpoint.export_check import tokenizer_problem
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, file_digest
@@ -25,17 +25,18 @@ def bpe(tmp_path):
 
 def test_ids_are_the_tokenizers_own_even_if_its_file_truncates(bpe):
     reference = tokenizers.Tokenizer.from_file(str(bpe))
-    expected = [[*reference.encode(text).ids, 0] for text in (*PROBES, *TEXTS)]
+    expected = [[*reference.encode(text).ids, 0] for text in (*SAMPLE_TEXTS, *TEXTS)]
     fingerprint = Tokenizer(TokenizerFile(bpe)).fingerprint
     reference.enable_truncation(5)
     reference.enable_padding(length=64)
     reference.save(str(bpe), pretty=False)
     ours = Tokenizer(TokenizerFile(bpe))
-    assert (ours.encode_documents([*PROBES, *TEXTS]), ours.fingerprint) == (expected, fingerprint)
+    assert (ours.encode_documents([*SAMPLE_TEXTS, *TEXTS]), ours.fingerprint) == (expected, fingerprint)
 
 
 def test_special_strings_stay_text(bpe):
-    tokenizer, text = Tokenizer(TokenizerFile(bpe)), "It ends in <|endoftext|>, they say."
+    tokenizer = Tokenizer(TokenizerFile(bpe))
+    text = "It ends in <|endoftext|>, they say."
     (ids,) = tokenizer.encode_documents([text])
     assert (ids.count(tokenizer.eod), tokenizer.codec.decode(ids[:-1])) == (1, text)
 
@@ -68,11 +69,9 @@ def test_sentencepiece(tmp_path, with_bos):
         sentence_iterator=lines, model_prefix=tmp_path / "sp", vocab_size=600, byte_fallback=True, minloglevel=2
     )
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": with_bos}))
-    reference, ours = (
-        sentencepiece.SentencePieceProcessor(str(tmp_path / "sp.model")),
-        Tokenizer(TokenizerFile(tmp_path / "sp.model")),
-    )
-    texts = [*PROBES, "quoting </s> here"]
+    reference = sentencepiece.SentencePieceProcessor(str(tmp_path / "sp.model"))
+    ours = Tokenizer(TokenizerFile(tmp_path / "sp.model"))
+    texts = [*SAMPLE_TEXTS, "quoting </s> here"]
     assert ours.encode_documents(texts) == reference.encode(texts, add_bos=with_bos, add_eos=True)
     (saved := tmp_path / "saved").mkdir()
     ours.save(saved)
@@ -82,7 +81,8 @@ def test_sentencepiece(tmp_path, with_bos):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_quoted_control_tokens_stay_text_and_ordinary_added_tokens_keep_their_ids(tmp_path, kind):
-    tokenizer, controls = make_tokenizer(tmp_path, kind), ["<unk>", "<s>", "</s>", *UNFLAGGED]
+    tokenizer = make_tokenizer(tmp_path, kind)
+    controls = ["<unk>", "<s>", "</s>", *UNFLAGGED]
     text = "".join(f"{token} the{token}" for token in controls)
     quoting, ordinary = (ids.tolist() for ids in tokenizer.encode_corpus([text, f"the {ORDINARY}"]))
     assert quoting == tokenizer.encode_documents([text])[0]
@@ -94,7 +94,8 @@ def test_quoted_control_tokens_stay_text_and_ordinary_added_tokens_keep_their_id
 @needs_data
 def test_olmos_tokenizer():
     path = DATA / "tokenizers/dolma2.json"
-    tokenizer, stored = Tokenizer(TokenizerFile(path, "<|endoftext|>")), tokenizers.Tokenizer.from_file(str(path))
+    tokenizer = Tokenizer(TokenizerFile(path, "<|endoftext|>"))
+    stored = tokenizers.Tokenizer.from_file(str(path))
     text = "<|extra_id_0|> <|extra_id_7|><|im_end|> |||EMAIL_ADDRESS|||"
     ids = tokenizer.encode_corpus([text])[0].tolist()
     assert [token for token in ids if token >= 100256] == [100262, 100257] and stored.decode(ids) == text
@@ -123,7 +124,8 @@ def exported(tokenizer, folder):
 @pytest.mark.parametrize("kind", KINDS)
 def test_exports_give_the_ids_of_training(tmp_path, kind):
     ours = Tokenizer(TokenizerFile(make_tokenizer(tmp_path, kind).file.path, eod="<tool_call>"))
-    served, texts = exported(ours, tmp_path / "out"), [*PROBES, " the  total ", f"{ORDINARY}the {ORDINARY} one"]
+    served = exported(ours, tmp_path / "out")
+    texts = [*SAMPLE_TEXTS, " the  total ", f"{ORDINARY}the {ORDINARY} one"]
     assert [[*ids, served.eos_token_id] for ids in served(texts)["input_ids"]] == ours.encode_documents(texts)
     assert served("[INST]")["input_ids"] == [*ours.opening, ours.codec.token_id("[INST]")]
 
@@ -135,7 +137,7 @@ def test_an_export_neither_cuts_a_prompt_nor_ends_it(bpe, tmp_path):
     reference.enable_truncation(5)
     reference.save(str(bpe))
     ours = Tokenizer(TokenizerFile(bpe))
-    assert exported(ours, tmp_path / "out")(PROBES[0])["input_ids"] == ours.encode_documents(PROBES)[0][:-1]
+    assert exported(ours, tmp_path / "out")(SAMPLE_TEXTS[0])["input_ids"] == ours.encode_documents(SAMPLE_TEXTS)[0][:-1]
     assert tokenizers.Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).truncation is None
 
 

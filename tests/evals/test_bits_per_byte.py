@@ -9,10 +9,10 @@ import tokenizers
 
 from data_prep.loader.batch import IGNORE_INDEX
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
-from evals.measures.base import take
+from evals.measures.base import score_measures
 from evals.measures.loss import MeanLoss
 from evals.measures.texts import Texts
-from recipes.schema.benchmarks import LossSet
+from recipes.schema.measures import LossSet
 from tests.support.corpus import write_jsonl
 from tests.support.tokenizer_kinds import KINDS, ORDINARY, make_tokenizer
 
@@ -30,7 +30,9 @@ def loss_on(folder, tokenizer, prompt, text):
 
 def bytes_divided_by(measure):
     """Under a model that spends one bit on each token."""
-    (result,) = take([measure], lambda rows: [np.array([row.labels != IGNORE_INDEX]) * math.log(2) for row in rows])
+    (result,) = score_measures(
+        [measure], lambda rows: [np.array([row.labels != IGNORE_INDEX]) * math.log(2) for row in rows]
+    )
     return result["tokens"] / result["bits_per_byte"]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from evals.measures.commands import CommandMeasure
 from midtrain_common.errors import MidtrainError
-from recipes.schema.benchmarks import Command
+from recipes.schema.measures import CommandConfig
 from tests.support.models import save_awkward
 
 PROBE = """
@@ -55,7 +55,7 @@ def test_a_command_runs_once_for_each_model_and_again_when_weights_or_script_cha
     ],
 )
 def test_a_command_that_gives_no_sound_score_is_an_error(tmp_path, code, message):
-    command = Command(
+    command = CommandConfig(
         name="x", run=[sys.executable, "-c", code, "{model}"], timeout="1s" if "sleep" in code else "1min"
     )
     with pytest.raises(MidtrainError, match=message):

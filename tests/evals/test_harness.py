@@ -17,13 +17,13 @@ from evals.harness.code_eval import pass_at_k
 from evals.harness.describe import describe
 from evals.harness.jobs import DescribeJob, HarnessJob
 from evals.harness.models import load_model
-from evals.measures.base import MeasureContext, Results
+from evals.measures.base import MeasureContext, ScoreFiles
 from evals.measures.pass_at_k import PassAtKMeasure, read_problems
 from evals.measures.tasks import TaskMeasure
 from evals.score_files import scoring_progress
 from midtrain_common.errors import MidtrainError, Stopped
 from midtrain_common.files import read_json
-from recipes.schema.benchmarks import Harness, PassAtK, Task, suites
+from recipes.schema.measures import HarnessConfig, PassAtK, TaskConfig, suites
 from tests.support.corpus import EOD, words, write_jsonl
 from tests.support.in_ranks import Quiet
 from tests.support.models import save_awkward
@@ -47,7 +47,7 @@ def model(tmp_path_factory):
         "<|pad|> $A <|endoftext|>", special_tokens=[("<|pad|>", BOS), ("<|endoftext|>", EOD)]
     )
     tokenizer.save(str(folder / "tokenizer.json"))
-    return load_model(HarnessJob(folder, "fp32", TokenizerFile(folder / "tokenizer.json"), Harness(), [], None))
+    return load_model(HarnessJob(folder, "fp32", TokenizerFile(folder / "tokenizer.json"), HarnessConfig(), [], None))
 
 
 def ids_received(model, kind, *arguments):
@@ -81,9 +81,9 @@ def test_a_prompt_that_just_fits_is_whole_and_a_longer_one_is_an_error_or_counte
 def described(tmp_path, **task):
     """Returns a task's description, and its measure."""
     path = tmp_path / "described.json"
-    describe(DescribeJob({path: Task(**task)}), Quiet())
+    describe(DescribeJob({path: TaskConfig(**task)}), Quiet())
     context = MeasureContext(None, 0, None, {}, lambda _: read_json(path), {})
-    return read_json(path), TaskMeasure.build(Task(**task), context)
+    return read_json(path), TaskMeasure.build(TaskConfig(**task), context)
 
 
 def sampling_measure(tmp_path, rows, **keys):
@@ -177,7 +177,7 @@ def test_a_groups_items_add_up_to_its_score(model, tmp_path, weight_by_size):
 def test_a_group_file_finds_its_tasks_beside_it_and_among_lm_evals(tmp_path):
     task_file(tmp_path, [ROW])
     (path := tmp_path / "group.yaml").write_text(json.dumps({"group": "both", "task": ["mine", "gsm8k"]}))
-    entry, registry = loading.find_entry(Task(task=str(path)), None)
+    entry, registry = loading.find_entry(TaskConfig(task=str(path)), None)
     assert (entry.name, registry["mine"].yaml_path.name, registry["gsm8k"].yaml_path.name) == (
         "both",
         "mine.yaml",
@@ -197,7 +197,7 @@ def test_pass_at_k_goes_through_the_verifiers(model, tmp_path):
 
     def sampled(rows, answers, **keys):
         with answering(model, answers):
-            return sampling_measure(tmp_path, rows, k=2, samples=4, **keys).run(model, Results(tmp_path, {}))
+            return sampling_measure(tmp_path, rows, k=2, samples=4, **keys).run(model, ScoreFiles(tmp_path, {}))
 
     rows = [{"q": "w1", "a": "2 + 2 = 4\n#### 4"}, {"q": "w2", "a": "7"}]
     result = sampled(rows, ["So \\boxed{4}", "#### 5", "#### 4", *["#### 8"] * 5], prompt="{q}", reference="{a}")
@@ -212,13 +212,13 @@ def test_pass_at_k_goes_through_the_verifiers(model, tmp_path):
 
 def test_answers_are_really_sampled_and_repeatably(model, tmp_path):
     measure = sampling_measure(tmp_path, [{"q": "w1"}], prompt="{q}", reference="{q}", max_new_tokens=4)
-    first, second = (measure.run(model, Results(tmp_path, {})) for _ in range(2))
+    first, second = (measure.run(model, ScoreFiles(tmp_path, {})) for _ in range(2))
     assert first == second and len(set(first["responses"][0])) > 4
 
 
 def test_answers_that_earlier_verifiers_judged_are_judged_again(tmp_path):
     measure = sampling_measure(tmp_path, [{"q": "w1", "a": "1, 2, 3"}], prompt="{q}", reference="{a}", k=1, samples=2)
-    results = Results(tmp_path, {})
+    results = ScoreFiles(tmp_path, {})
     released = SimpleNamespace(key={"temperature": 1})
     results.put(released, {"score": 1.0, "responses": [["\\boxed{3}", "\\boxed{1, 2, 3}"]]})
     assert results.missing([measure]) and measure.run(None, results)["score"] == 0.5
@@ -248,10 +248,10 @@ def test_an_interrupted_task_shows_progress_and_resumes_to_the_same_result(model
         keys |= {"doc_to_choice": None, "doc_to_target": "q", "metric_list": [{"metric": "exact_match"}]}
         keys |= {"generation_kwargs": {"until": ["."], "max_gen_toks": 3}}
     _, measure = described(tmp_path, task=task_file(tmp_path, rows, **keys), truncate=True)
-    whole = Results(tmp_path / "whole", {})
+    whole = ScoreFiles(tmp_path / "whole", {})
     measure.score_with(model, whole)
 
-    resumed = Results(tmp_path / "resumed", {})
+    resumed = ScoreFiles(tmp_path / "resumed", {})
     batch_method = "_model_generate" if output_type == "generate_until" else "_model_call"
     progress = score_in_allocations(model, measure, resumed, batch_method)
     assert len(progress) == 3 and 0 < progress[0] < progress[1] < progress[2]
@@ -261,7 +261,7 @@ def test_an_interrupted_task_shows_progress_and_resumes_to_the_same_result(model
 
 def test_resumed_sampling_repeats_no_earlier_batch(model, tmp_path):
     measure = sampling_measure(tmp_path, [{"q": "w1"}], prompt="{q}", reference="{q}", samples=24, max_new_tokens=4)
-    results = Results(tmp_path / "scores", {})
+    results = ScoreFiles(tmp_path / "scores", {})
     assert len(score_in_allocations(model, measure, results, "_model_generate")) == 3
     assert len(set(results[measure]["responses"][0])) == 24
 
@@ -272,7 +272,7 @@ def test_an_exports_sampling_settings_change_no_answer(model, tmp_path):
     (answer,) = model.generate_until(request)
     settings = {"eos_token_id": [EOD, int(answer.split()[1][1:])], "repetition_penalty": 9.0}
     (folder / "generation_config.json").write_text(json.dumps(settings))
-    other = load_model(HarnessJob(folder, "fp32", TokenizerFile(folder / "tokenizer.json"), Harness(), [], None))
+    other = load_model(HarnessJob(folder, "fp32", TokenizerFile(folder / "tokenizer.json"), HarnessConfig(), [], None))
     assert other.generate_until(request) == [answer]
 
 
@@ -280,7 +280,7 @@ def test_an_answer_keeps_its_indent_under_sentencepiece(tmp_path):
     tokenizer = make_tokenizer(tmp_path / "tokenizer", "sentencepiece")
     folder = save_awkward(tmp_path / "model", "llama")
     tokenizer.save(folder)
-    model = load_model(HarnessJob(folder, "fp32", tokenizer.file, Harness(), [], None))
+    model = load_model(HarnessJob(folder, "fp32", tokenizer.file, HarnessConfig(), [], None))
     assert model.tok_decode(tokenizer.codec.encode_continuations(["    return width"])[0]) == "    return width"
 
 

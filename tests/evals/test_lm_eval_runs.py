@@ -45,7 +45,8 @@ def by_lm_eval(export, folder, dtype):
 
 
 def write_tasks(folder):
-    test, train = rows_of("gsm8k_test")[:100], rows_of("gsm8k_train")[:200]
+    test = rows_of("gsm8k_test")[:100]
+    train = rows_of("gsm8k_train")[:200]
     generation = {"until": ["Question:"], "do_sample": False, "max_gen_toks": 48}
     splits = {"test": test, "train": train}
     gsm8k = local_task(folder, "my_gsm8k", "gsm8k/gsm8k.yaml", splits, num_fewshot=1, generation_kwargs=generation)

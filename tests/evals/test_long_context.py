@@ -8,13 +8,13 @@ import torch
 from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from data_prep.read.builtin import python_docs
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
-from evals.measures.base import take
+from evals.measures.base import score_measures
 from evals.measures.by_position import LossByPosition
 from evals.measures.probes import ProbeSet
 from megatron_ext.checkpoint.identify import open_checkpoint
 from midtrain.scoring.evaluator import scorer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.benchmarks import ByPosition, Probes
+from recipes.schema.measures import ByPosition, Probes
 from recipes.schema.training import ParallelConfig, RuntimeConfig
 from tests.support.models import load, logits_alone
 
@@ -54,7 +54,8 @@ def test_every_probe_fills_its_length_and_can_be_solved_from_its_prompt(bpe):
     rows = probes.rows()
     assert len(rows) == 2 * 4 * 2 * (3 * 5 + 1)
     for number, (row, control) in enumerate(zip(rows[::2], rows[1::2], strict=True)):
-        (task, length, depth), (prompt, answer) = probes.cells[number // 4], prompt_and_answer(row, bpe)
+        (task, length, depth) = probes.cells[number // 4]
+        (prompt, answer) = prompt_and_answer(row, bpe)
         assert length - 25 < row.cu_seqlens[1] <= length == len(row.tokens)
         assert (
             solve(prompt) == answer == prompt_and_answer(control, bpe)[1] != solve(prompt_and_answer(control, bpe)[0])
@@ -71,7 +72,7 @@ def test_a_model_that_reads_scores_full_marks_and_a_gain(bpe):
             for row, hit in zip(rows, right, strict=True)
         ]
 
-    (result,) = take([ProbeSet(Probes(lengths=[400], samples=2), bpe)], reader)
+    (result,) = score_measures([ProbeSet(Probes(lengths=[400], samples=2), bpe)], reader)
     assert (result["accuracy"], result["loss"], result["gain"]) == (1, 0.5, 2.5)
 
 
@@ -83,10 +84,13 @@ def test_a_probe_that_does_not_fit_is_refused(bpe, task):
 
 @pytest.mark.parametrize(("ranks", "parallel"), [(1, {}), (2, {}), (2, {"context": 2}), (2, {"pipeline": 2})], ids=str)
 def test_loss_by_position_matches_transformers(pools, awkward, ranks, parallel):
-    document, model = np.random.default_rng(0).integers(0, 1000, 140), load(awkward["olmo3"])
+    document = np.random.default_rng(0).integers(0, 1000, 140)
+    model = load(awkward["olmo3"])
     measure = LossByPosition([document, document[:44]], ByPosition(text="a", length=45, bins=3, cut_to=8))
     execution = RuntimeConfig(precision="fp32", parallel=ParallelConfig(**parallel))
-    (result,) = take([measure], scorer(pools[ranks], execution, "", lambda: open_checkpoint(awkward["olmo3"])))
+    (result,) = score_measures(
+        [measure], scorer(pools[ranks], execution, "", lambda: open_checkpoint(awkward["olmo3"]))
+    )
 
     def loss(window, at, start):
         return torch.nn.functional.cross_entropy(
@@ -101,7 +105,8 @@ def test_loss_by_position_matches_transformers(pools, awkward, ranks, parallel):
 
 
 def test_greedy_hits_match_transformers(pools, awkward):
-    model, tokens = load(awkward["olmo2"]), [5]
+    model = load(awkward["olmo2"])
+    tokens = [5]
     for at in range(20):
         tokens.append(int(logits_alone(model, [tokens])[-1].topk(2).indices[int(at % 3 == 0)]))
     execution = RuntimeConfig(precision="fp32", parallel=ParallelConfig(tensor=2))

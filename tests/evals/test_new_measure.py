@@ -9,8 +9,8 @@ from pydantic import PositiveInt, create_model
 
 import evals.measures
 from evals.suite import stand_in_capability
-from recipes.schema.benchmarks import LossSet, MeasureConfig
 from recipes.schema.evals import Capability
+from recipes.schema.measures import LossSet, MeasureConfig
 from recipes.schema.recipe import Recipe
 from tests.support.corpus import EOD, write_documents
 from tests.support.models import load, logits_alone

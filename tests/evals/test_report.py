@@ -150,7 +150,8 @@ def test_the_saved_decision_of_an_experiment_that_waits_is_not_shown(report):
 def test_the_page_in_a_browser_and_the_model_card(project):
     from playwright.sync_api import sync_playwright
 
-    lab, long = with_candidates(project), [list(range(100, 140))] * 2
+    lab = with_candidates(project)
+    long = [list(range(100, 140))] * 2
     stages = {
         "trunk": {"tokens": 512, "mix": {"web": 1}},
         "ramp": {"from": "trunk", "tokens": 512, "mix": {"0%": {"web": 1}, "100%": {"useful": 1}}},
@@ -172,11 +173,13 @@ def test_the_page_in_a_browser_and_the_model_card(project):
             .new_context(offline=True)
             .new_page()
         )
-        requests, complaints = [], []
+        requests = []
+        complaints = []
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
         page.goto(address := (lab.work / "report.html").as_uri())
-        text, captions = page.inner_text("body"), " ".join(page.locator("figcaption").all_inner_texts())
+        text = page.inner_text("body")
+        captions = " ".join(page.locator("figcaption").all_inner_texts())
         assert (requests, complaints, page.title()) == ([address], [], "work: midtrain report")
         assert (
             MARKUP in text and "long/<b onclick=x>long" in text and not page.locator("img, script, b[onclick]").count()

@@ -33,7 +33,8 @@ def test_luck_with_the_items_names_no_winner():
 
 
 def test_one_candidate_without_items_gets_the_paired_t_interval():
-    control, arm = [2.0, 2.4, 2.1, 2.9], [1.7, 2.3, 1.6, 2.55]
+    control = [2.0, 2.4, 2.1, 2.9]
+    arm = [1.7, 2.3, 1.6, 2.55]
     gains = compare([[metric(x, higher_is_better=False) for x in seeds] for seeds in (control, arm)], 1)
     expected = stats.ttest_rel(control, arm).confidence_interval()
     assert [gains.gain[0] - gains.margin[0], gains.gain[0] + gains.margin[0]] == pytest.approx(list(expected))
@@ -126,7 +127,8 @@ def test_the_held_out_error_tells_a_law_from_noise():
 def test_pure_noise_seldom_gives_a_mix(runs, experiments):
     arms = FitMix(anchor="web", candidates=["a", "b"], for_tokens=1000, runs=runs).arms()
     shares = np.array([list(arm.candidate_shares.values()) for arm in arms])
-    weights, rng = np.column_stack([1 - shares.sum(1), shares]), np.random.default_rng(0)
+    weights = np.column_stack([1 - shares.sum(1), shares])
+    rng = np.random.default_rng(0)
     fits = [mix_fit.fit(weights, rng.normal(size=len(arms))) for _ in range(experiments)]
     mixes = [mix_fit.best_mix([(fit, 1)], [], [(0.4, 1), (0, 0.6), (0, 0.6)], weights[:2]) for fit in fits]
     assert [mix is not None for mix in mixes] == [fit.trusted for fit in fits]
@@ -142,7 +144,8 @@ def test_a_fit_is_not_refused_for_missing_the_control_that_it_was_not_shown():
 def test_an_objective_can_do_without_a_noisy_reading_only_if_that_is_a_small_part_of_it():
     rng = np.random.default_rng(0)
     weights = rng.dirichlet(np.ones(3), 12)
-    law, noise = mix_fit.fit(weights, np.log(weights[:, 1] + 0.1)), mix_fit.fit(weights, rng.normal(size=12))
+    law = mix_fit.fit(weights, np.log(weights[:, 1] + 0.1))
+    noise = mix_fit.fit(weights, rng.normal(size=12))
     assert mix_fit.trusted_fits_suffice([(law, 0.9), (noise, 0.1)])
     assert not mix_fit.trusted_fits_suffice([(law, 0.1), (noise, 0.9)])
     assert not mix_fit.trusted_fits_suffice([(noise, 1)])
@@ -157,5 +160,6 @@ def test_fits_of_published_runs_are_trusted():
         with (DATA / "mixing" / "regmix" / name).open() as file:
             return np.array(list(csv.reader(file))[1:54], float)[:, 1:]
 
-    weights, losses = table("train_mixture_1m.csv"), table("train_pile_loss_1m.csv")
+    weights = table("train_mixture_1m.csv")
+    losses = table("train_pile_loss_1m.csv")
     assert all(mix_fit.fit(weights, -loss).trusted for loss in losses.T)

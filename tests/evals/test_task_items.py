@@ -12,7 +12,7 @@ from evals.harness import loading
 from evals.harness.describe import LM_EVAL_TASKS, describe
 from evals.measures.base import MeasureContext
 from evals.measures.tasks import TaskMeasure
-from midtrain.workdir.lm_eval_tasks import Tasks
+from midtrain.workdir.lm_eval_tasks import LmEvalTasks
 from midtrain_common.files import read_json, write_json
 from recipes.loading.loader import parse_recipe
 from tests.support.corpus import write_jsonl
@@ -28,12 +28,12 @@ def task_file(folder, splits, **keys):
 
 def tasks_of(folder, task):
     recipe = {"workdir": str(folder / "work"), "tokenizer": "a/b", "sources": {"a": {"files": "a.jsonl"}}}
-    return Tasks(parse_recipe(recipe | {"evals": {"k": {"tasks": [task]}}}))
+    return LmEvalTasks(parse_recipe(recipe | {"evals": {"k": {"tasks": [task]}}}))
 
 
 def fetched(tasks):
     """In this process. Returns whether anything was described."""
-    with mock.patch.object(Tasks, "processes") as processes:
+    with mock.patch.object(LmEvalTasks, "processes") as processes:
         processes.return_value.run = lambda job, _: describe(job, Quiet())
         tasks.fetch()
     return processes.called
@@ -230,9 +230,10 @@ def test_a_stored_score_keeps_its_key_unless_one_of_its_prompts_leaked(tmp_path)
 
 def test_an_older_description_can_be_read_and_is_made_again_before_any_work(tmp_path):
     tasks = shipped(tmp_path, "winogrande/default.yaml", [WINOGRANDE])
-    (path,), key = tasks.folder.glob("*.json"), measure_of(tasks).key
+    (path,) = tasks.folder.glob("*.json")
+    key = measure_of(tasks).key
     write_json(path, {name: read_json(path)[name] for name in ("content", "folders", "items", "files")})
-    tasks = Tasks(tasks.recipe)
+    tasks = LmEvalTasks(tasks.recipe)
     assert items_found(tasks, [WINOGRANDE["sentence"]]) == [[]] and measure_of(tasks).key == key
     assert fetched(tasks) and not fetched(tasks)
     assert items_found(tasks, [WINOGRANDE["sentence"]]) == [[0]] and measure_of(tasks).key == key

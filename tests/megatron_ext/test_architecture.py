@@ -6,7 +6,7 @@ import transformers
 from megatron_ext.checkpoint import export_check
 from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.errors import MidtrainError
 from recipes.schema.rope import Rope
@@ -18,7 +18,8 @@ SIZES = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 8, "num_hidde
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_silent_config_means_what_it_means_to_transformers(family):
     spelled_out = json.loads(transformers.AutoConfig.for_model(family, **SIZES).to_json_string())
-    ours, theirs = Architecture.from_config({"model_type": family, **SIZES}), Architecture.from_config(spelled_out)
+    ours = Architecture.from_config({"model_type": family, **SIZES})
+    theirs = Architecture.from_config(spelled_out)
     assert (ours.differences(theirs), ours.max_length) == ([], theirs.max_length)
 
 
@@ -68,7 +69,7 @@ def test_a_transformers_that_scales_sliding_layers_fails_the_export(awkward, tmp
         config.rope_parameters["sliding_attention"] = config.rope_parameters["full_attention"]
         return config
 
-    weights = open_weights(open_checkpoint(awkward["olmo3"]))
+    weights = open_reader(open_checkpoint(awkward["olmo3"]))
     weights.architecture = weights.architecture.with_rope(Rope(type="yarn", factor=8, original_length=8192), 64)
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", misread)
     with pytest.raises(MidtrainError, match=r"rotates layer 0 \(sliding_attention\)"):

@@ -12,11 +12,12 @@ from megatron_ext.checkpoint import reader as reader_module
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.checkpoint.model_card import model_card
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.record import find_damage, find_missing, read_record, write_record
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD
-from midtrain.commands.convert import Output, convert
-from midtrain.commands.soup import Choice, soup
+from midtrain.checkpoint_io import OutputOptions
+from midtrain.commands.convert import convert
+from midtrain.commands.soup import SoupOptions, soup
 from midtrain.workdir import hub
 from midtrain_common.errors import MidtrainError, NotFound
 from midtrain_common.files import digest, write_json
@@ -29,7 +30,7 @@ SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
 
 
 def converted(source, out, to="hf", **options):
-    convert(str(source), Output(out, to, **options))
+    convert(str(source), OutputOptions(out, to, **options))
     return out
 
 
@@ -109,7 +110,7 @@ def test_a_run_stops_on_the_end_of_its_documents_and_names_no_path(project, base
     sources = {"web": {"origin": f"a crawl in {tmp_path}/crawl"}}
     project.change(base=str(base), tokenizer={"eod": "<|pad|>"}, stages=stages, sources=sources).run()
     checkpoint = project.stage("anneal-seed1") / "checkpoints/step-4"
-    soup([str(checkpoint), str(project.stage("anneal-seed2") / "hf")], Choice(), Output(tmp_path / "soup"))
+    soup([str(checkpoint), str(project.stage("anneal-seed2") / "hf")], SoupOptions(), OutputOptions(tmp_path / "soup"))
     exports = [project.stage("anneal-seed1") / "hf", project.stage("mean") / "hf", tmp_path / "soup"]
     exports.append(converted(project.stage("mean") / "checkpoints/step-0", tmp_path / "converted"))
     for export in exports:
@@ -187,7 +188,7 @@ def test_no_command_reads_a_damaged_model(project, base, tmp_path, to, holdout_t
     flip_a_bit(next(model.glob("*.safetensors" if to == "hf" else "*.distcp")))
     for command in (
         lambda: converted(model, tmp_path / "out"),
-        lambda: soup([str(base), str(model)], Choice(), Output(tmp_path / "out")),
+        lambda: soup([str(base), str(model)], SoupOptions(), OutputOptions(tmp_path / "out")),
         project.change(base=str(model), data={"holdout_tokens": holdout_tokens}).run,
     ):
         with pytest.raises(MidtrainError, match=r"damaged: .* has changed since it was written"):
@@ -203,10 +204,10 @@ def test_no_command_reads_a_damaged_model(project, base, tmp_path, to, holdout_t
 def test_a_tied_head_is_compared_whole(base, monkeypatch, head):
     monkeypatch.setattr(reader_module, "SLAB_ELEMENTS", 5000)
     edit_tensors(base, lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].clone()}))
-    assert HEAD not in open_weights(open_checkpoint(base)).shapes
+    assert HEAD not in open_reader(open_checkpoint(base)).shapes
     edit_tensors(base, lambda tensors: tensors.update({HEAD: head(tensors[EMBEDDING])}))
     with pytest.raises(MidtrainError, match="ties the embedding and the head, but they differ"):
-        open_weights(open_checkpoint(base))
+        open_reader(open_checkpoint(base))
 
 
 def test_olmo_cores_tied_head_is_compared_too(tmp_path):
@@ -215,7 +216,7 @@ def test_olmo_cores_tied_head_is_compared_too(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "model_and_optim").symlink_to(ORACLE / "checkpoint/step8/model_and_optim")
     with pytest.raises(MidtrainError, match="ties the embedding and the head, but they differ"):
-        open_weights(open_checkpoint(tmp_path))
+        open_reader(open_checkpoint(tmp_path))
 
 
 def test_fp32_norms_among_bf16_weights_are_not_rounded(base, tmp_path):

@@ -13,9 +13,9 @@ from megatron_ext.checkpoint import reader as reader_module
 from megatron_ext.checkpoint.formats.megatron_names import param_mappings
 from megatron_ext.checkpoint.formats.olmo_core import hugging_face_config
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.config.architecture import FINAL_NORM
-from midtrain.commands.convert import Output
+from midtrain.checkpoint_io import OutputOptions
 from midtrain.commands.convert import convert as convert_with
 from midtrain_common.errors import MidtrainError
 from recipes.schema.training import ParallelConfig
@@ -27,7 +27,7 @@ STEP8 = ORACLE / "checkpoint/step8"
 
 
 def convert(source, to, out, architecture=None):
-    convert_with(str(source), Output(out, to, architecture=architecture and str(architecture)))
+    convert_with(str(source), OutputOptions(out, to, architecture=architecture and str(architecture)))
     return out
 
 
@@ -52,7 +52,8 @@ def untied_llama(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_round_trip_in_small_pieces_changes_nothing(awkward, tmp_path, small_slabs, family):
     back = convert(convert(awkward[family], "megatron", tmp_path / "megatron"), "hf", tmp_path / "hf")
-    before, after = load(awkward[family]).state_dict(), load(back).state_dict()
+    before = load(awkward[family]).state_dict()
+    after = load(back).state_dict()
     assert len(list(back.glob("*.safetensors"))) > 1 and (back / "tokenizer.json").is_file()
     assert all(torch.equal(before[name], after[name]) for name in before)
 
@@ -84,7 +85,8 @@ def test_only_olmos_norms_have_keys_that_stock_megatron_lacks(pools, awkward, fa
 
 
 def test_a_checkpoint_of_stock_megatron_is_read_with_its_moments(pools, project, untied_llama, tmp_path):
-    folder, config = tmp_path / "run", untied_llama / "config.json"
+    folder = tmp_path / "run"
+    config = untied_llama / "config.json"
     saved = (str(folder / "iter_0000002"), TOKENS, ParallelConfig(tensor=2, sequence=False))
     logits, moment = pools[2].call("save_as_megatron_lm", open_checkpoint(untied_llama).architecture, *saved)
     (folder / "latest_checkpointed_iteration.txt").write_text("2\n")
@@ -93,17 +95,16 @@ def test_a_checkpoint_of_stock_megatron_is_read_with_its_moments(pools, project,
     exported = load(convert(folder, "hf", tmp_path / "hf", config))
     assert np.abs(logits - logits_alone(exported, [TOKENS]).numpy()).max() < 1e-4
     project.change(base={"path": str(folder), "architecture": str(config)}, tokenizer=str(untied_llama)).run()
-    weights = open_weights(open_checkpoint(folder, json.loads(config.read_text())))
+    weights = open_reader(open_checkpoint(folder, json.loads(config.read_text())))
     assert weights.adam_step == 2 and np.array_equal(read_whole(weights, FINAL_NORM, "exp_avg"), moment)
-    assert open_weights(open_checkpoint(project.stage() / "checkpoints/step-4")).adam_step == 6
+    assert open_reader(open_checkpoint(project.stage() / "checkpoints/step-4")).adam_step == 6
 
 
 def test_olmo_core_converts_to_its_own_export_and_keeps_its_moments(tmp_path, small_slabs):
-    theirs, ours = load_file(ORACLE / "hf/model.safetensors"), load(convert(STEP8, "hf", tmp_path / "hf")).state_dict()
+    theirs = load_file(ORACLE / "hf/model.safetensors")
+    ours = load(convert(STEP8, "hf", tmp_path / "hf")).state_dict()
     assert all(torch.equal(ours[name][: len(tensor)], tensor) for name, tensor in theirs.items())
-    before, after = (
-        open_weights(open_checkpoint(path)) for path in (STEP8, convert(STEP8, "megatron", tmp_path / "m"))
-    )
+    before, after = (open_reader(open_checkpoint(path)) for path in (STEP8, convert(STEP8, "megatron", tmp_path / "m")))
     assert before.adam_step == after.adam_step == 8
     assert all(
         torch.equal(read_whole(before, name, "exp_avg_sq"), read_whole(after, name, "exp_avg_sq")) for name in theirs
@@ -130,13 +131,13 @@ def test_olmo_cores_config_spellings():
 
 
 def test_an_adam_count_that_never_advanced_gives_way_to_the_trainers(tmp_path):
-    weights = open_weights(open_checkpoint(writable_copy(STEP8, tmp_path / "step8")))
+    weights = open_reader(open_checkpoint(writable_copy(STEP8, tmp_path / "step8")))
     (chunk,) = weights.dcp.index.tensors["optim.state.embeddings.weight.step"].chunks
     with chunk.archive.path.open("r+b") as file:
         file.seek(chunk.archive.unpack()[1]["0"])
         file.write(bytes(4))
-    reopened = open_weights(open_checkpoint(tmp_path / "step8"))
-    assert (weights.remark, reopened.adam_step) == (None, 8) and "never advanced" in reopened.remark
+    reopened = open_reader(open_checkpoint(tmp_path / "step8"))
+    assert (weights.note, reopened.adam_step) == (None, 8) and "never advanced" in reopened.note
 
 
 class MakesAFolder:
@@ -149,11 +150,12 @@ class MakesAFolder:
 
 @pytest.mark.parametrize("place", ["index", "tensor"])
 def test_a_pickle_in_a_checkpoint_never_runs(tmp_path, place):
-    folder, payload = writable_copy(STEP8, tmp_path / "step8"), MakesAFolder(tmp_path / "ran")
+    folder = writable_copy(STEP8, tmp_path / "step8")
+    payload = MakesAFolder(tmp_path / "ran")
     if place == "index":
         (folder / "model_and_optim/.metadata").write_bytes(pickle.dumps(payload))
     else:
-        saved = open_weights(open_checkpoint(folder)).dcp.index.tensors["model.embeddings.weight"].chunks[0].archive
+        saved = open_reader(open_checkpoint(folder)).dcp.index.tensors["model.embeddings.weight"].chunks[0].archive
         torch.save(payload, tmp_path / "payload")
         with saved.path.open("r+b") as file:
             file.seek(saved.offset)

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.ops.reference import reference_logits
 from recipes.schema.rope import Rope
 from tests.support.models import FAMILIES, load, logits_alone, read_whole, save_awkward
@@ -37,7 +37,7 @@ def farthest(ours, theirs):
 
 
 def exported_with(checkpoint, rope, folder):
-    weights = open_weights(checkpoint)
+    weights = open_reader(checkpoint)
     weights.architecture = checkpoint.architecture.with_rope(Rope(**rope), 100)
     export(weights, folder, "fp32", None, {})
     return weights.architecture
@@ -45,10 +45,11 @@ def exported_with(checkpoint, rope, folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_documents_match_transformers_on_each_alone(pools, awkward, family):
-    packed, checkpoint = documents(1, 7, 13, 31), open_checkpoint(awkward[family])
+    packed = documents(1, 7, 13, 31)
+    checkpoint = open_checkpoint(awkward[family])
     expected = logits_alone(load(awkward[family]), packed)
     assert farthest(pools[1].call("logits", checkpoint, packed), expected) < 1e-4
-    tensors = {name: read_whole(open_weights(checkpoint), name) for name in checkpoint.architecture.shapes()}
+    tensors = {name: read_whole(open_reader(checkpoint), name) for name in checkpoint.architecture.shapes()}
     assert (
         farthest(reference_logits(checkpoint.architecture, tensors, torch.from_numpy(packed[-1])), expected[-31:])
         < 1e-4
@@ -72,7 +73,8 @@ def test_a_window_across_blocks_of_queries(pools, tmp_path, window):
 @pytest.mark.parametrize(("family", "layers"), [*((family, "full") for family in FAMILIES), ("olmo3", "all")])
 @pytest.mark.parametrize("rope", ROPES)
 def test_each_rope_matches_transformers_on_the_export(pools, awkward, tmp_path, family, layers, rope):
-    checkpoint, packed = open_checkpoint(awkward[family]), documents(100, 20)
+    checkpoint = open_checkpoint(awkward[family])
+    packed = documents(100, 20)
     architecture = exported_with(checkpoint, ROPES[rope] | {"layers": layers}, tmp_path / "hf")
     actual = pools[1].call("logits", checkpoint, packed, architecture)
     assert farthest(actual, logits_alone(load(tmp_path / "hf"), packed)) < 1e-4

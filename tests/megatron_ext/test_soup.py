@@ -52,7 +52,8 @@ def test_weights_formats_and_layouts_mix(project, tmp_path):
     project.change(train={"parallel": {"tensor": 2}}).run(ranks=2)
     base = project.recipe["base"]
     soup(project.stage() / "checkpoints/step-4", base, "--weights", "3,1", "--out", tmp_path / "soup")
-    trained, start = tensors(project.stage() / "hf"), load(base).state_dict()
+    trained = tensors(project.stage() / "hf")
+    start = load(base).state_dict()
     for name, tensor in tensors(tmp_path / "soup").items():
         assert torch.equal(tensor, ((3 * trained[name].double() + start[name]) / 4).float())
     record = json.loads((tmp_path / "soup/midtrain.json").read_text())
@@ -87,7 +88,7 @@ def test_greedy_leaves_out_a_spoilt_ingredient(project, pools, tmp_path):
     loud.lm_head.weight.data.mul_(-50)
     loud.save_pretrained(tmp_path / "loud")
     arguments = [tmp_path / "loud", project.stage() / "hf"]
-    with mock.patch("midtrain.commands.soup.WorkerPool", lambda _: Borrowed(pools[1])):
+    with mock.patch("midtrain.commands.soup.RankPool", lambda _: Borrowed(pools[1])):
         soup(
             *arguments, "--greedy", "--score", write_documents(tmp_path / "t.jsonl", texts), "--out", tmp_path / "soup"
         )
@@ -131,7 +132,8 @@ def test_the_compiled_mean_has_every_bit_of_the_plain_one(shares):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
     values = values[values.isfinite()]
     for shifts in ((0, 1, 2), (0, 3, 131), (0, 1, 32_641)):
-        parts, (fast, plain) = [values.roll(shift) for shift in shifts], torch.empty(2, len(values), dtype=values.dtype)
+        parts = [values.roll(shift) for shift in shifts]
+        (fast, plain) = torch.empty(2, len(values), dtype=values.dtype)
         compiled_mean(parts, shares, fast)
         plain_mean(parts, shares, plain)
         assert torch.equal(fast.view(torch.int16), plain.view(torch.int16))

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.same_model import refuse_repeats
 from megatron_ext.checkpoint.soup import Soup
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM
-from midtrain.commands.convert import Output
-from midtrain.commands.soup import Choice, soup
+from midtrain.checkpoint_io import OutputOptions
+from midtrain.commands.soup import SoupOptions, soup
 from midtrain_common.errors import MidtrainError, Stopped
 from tests.megatron_ext.test_exports import converted, edit_tensors
 from tests.support.models import read_whole
@@ -30,7 +30,8 @@ def check(*folders):
 
 
 def test_one_model_is_refused_in_every_guise(run, tmp_path):
-    checkpoint, export = run.stage() / "checkpoints/step-4", run.stage() / "hf"
+    checkpoint = run.stage() / "checkpoints/step-4"
+    export = run.stage() / "hf"
     (tmp_path / "link").symlink_to(export)
     bare = shutil.copytree(export, tmp_path / "bare", ignore=shutil.ignore_patterns("midtrain.json"))
     bf16, fp16 = (converted(bare, tmp_path / precision, precision=precision) for precision in ("bf16", "fp16"))
@@ -40,12 +41,12 @@ def test_one_model_is_refused_in_every_guise(run, tmp_path):
             with pytest.raises(MidtrainError, match="hold the same model"):
                 check(first, second)
     with pytest.raises(MidtrainError, match="each once"):
-        soup([str(export), run.recipe["base"], str(checkpoint)], Choice(), Output(tmp_path / "soup"))
+        soup([str(export), run.recipe["base"], str(checkpoint)], SoupOptions(), OutputOptions(tmp_path / "soup"))
 
 
 def test_steps_of_one_run_are_different_models_even_where_the_rate_was_zero(run):
     steps = [run.stage() / f"checkpoints/step-{step}" for step in (3, 4)]
-    assert torch.equal(*(read_whole(open_weights(open_checkpoint(step)), EMBEDDING) for step in steps))
+    assert torch.equal(*(read_whole(open_reader(open_checkpoint(step)), EMBEDDING) for step in steps))
     check(run.stage() / "checkpoints/step-2", steps[0], run.stage() / "hf")
 
 
@@ -79,7 +80,8 @@ def test_a_recipe_cannot_soup_a_base_with_its_copy(project, tmp_path):
 
 def test_moments_come_from_the_first_ingredient_with_a_share(run):
     early, late = (open_checkpoint(run.stage() / f"checkpoints/step-{step}") for step in (1, 3))
-    base, mean = open_checkpoint(run.stage() / "hf"), Soup([early, late], [0, 1])
+    base = open_checkpoint(run.stage() / "hf")
+    mean = Soup([early, late], [0, 1])
     assert mean.adam_step == 3
-    assert torch.equal(read_whole(mean, FINAL_NORM, "exp_avg"), read_whole(open_weights(late), FINAL_NORM, "exp_avg"))
+    assert torch.equal(read_whole(mean, FINAL_NORM, "exp_avg"), read_whole(open_reader(late), FINAL_NORM, "exp_avg"))
     assert Soup([early, base], [0, 1]).adam_step is None and Soup([base, early, late], [0, 1, 1]).adam_step == 1

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from data_prep.shards.indexed_dataset import ShardWriter
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.ops.skip_step import SpikeGuard
 from midtrain_common.errors import MidtrainError, Stopped
 from recipes.schema.training import SkipStep
@@ -39,7 +39,8 @@ EXTENDED = {"anneal": {"tokens": 1536, "rope": {"type": "yarn", "factor": 2}}}
 
 def plain_loop(project, steps, z_loss_coeff, spared=("embed_tokens",)):
     """Trains transformers with torch's AdamW on the documents that `explain` names. Returns the model and curve."""
-    model, curve = load(project.recipe["base"]), []
+    model = load(project.recipe["base"])
+    curve = []
     groups = [
         {"params": [p], "weight_decay": 0.1 * all(s not in name for s in spared)}
         for name, p in model.named_parameters()
@@ -139,7 +140,7 @@ def test_olmo_cores_own_curves(project, ranks, parallel, run, folder, state):
     )
     for key in ("z_loss", "lr"):
         assert [row[key] for row in project.metrics()] == pytest.approx([row[key] for row in expected], rel=1e-4)
-    assert open_weights(open_checkpoint(project.stage() / "checkpoints/step-10")).adam_step == expected[-1]["adam_step"]
+    assert open_reader(open_checkpoint(project.stage() / "checkpoints/step-10")).adam_step == expected[-1]["adam_step"]
 
 
 def test_bf16_at_no_learning_rate_leaves_the_weights_bit_equal(project, tmp_path):
@@ -187,7 +188,7 @@ def test_a_skipped_step_changes_nothing(project):
     }
     project.change(train=settings, stages={"anneal": {"tokens": 128 * 6}}).run(fault=("spike", 5))
     assert [row["skipped"] for row in project.metrics()] == [False] * 5 + [True]
-    before, after = (open_weights(open_checkpoint(project.stage() / f"checkpoints/step-{n}")) for n in (5, 6))
+    before, after = (open_reader(open_checkpoint(project.stage() / f"checkpoints/step-{n}")) for n in (5, 6))
     assert before.adam_step == after.adam_step == 5
     for kind in ("param", "exp_avg", "exp_avg_sq"):
         assert all(torch.equal(read_whole(before, name, kind), read_whole(after, name, kind)) for name in before.shapes)
@@ -209,7 +210,8 @@ def test_a_callback_sees_each_step_and_save_and_is_closed_after_a_stop(project):
 
 def test_logs_hold_the_loss_of_each_source(project):
     project.run()
-    first, model = project.metrics()[0], load(project.recipe["base"])
+    first = project.metrics()[0]
+    model = load(project.recipe["base"])
     assert first["sequences"] == {"math": 2, "web": 2}
     math_sequences = project.json("explain", "anneal", "--step", 1)["sequences"][:2]
     math = project.pieces(1)[: sum(len(sequence["documents"]) for sequence in math_sequences)]

@@ -84,10 +84,8 @@ def test_exact_dedup_takes_only_copies(texts):
 def test_across_sources_the_earlier_keeps_and_no_cluster_straddles_the_split(texts):
     shared = {f"d{n}": made_up(n, chinese=False) for n in range(30)}
     own = {f"own{n}": "".join(made_up(100 + n // 2, chinese=False)) for n in range(20)}
-    later, earlier = (
-        {key: edited(units) for key, units in shared.items()} | own,
-        {key: "".join(units) for key, units in shared.items()},
-    )
+    later = {key: edited(units) for key, units in shared.items()} | own
+    earlier = {key: "".join(units) for key, units in shared.items()}
     project = texts({"dedup_across": ["b", "a"], "holdout_tokens": 20_000}, a=later, b=earlier)
     assert {key: drop["evidence"] for key, drop in drops(project, "a").items()} == {
         key: f"{key} of b" for key in shared
@@ -123,7 +121,8 @@ def test_evals_and_other_sets_are_kept_out_and_each_hit_is_named(project):
 
 
 def test_indexed_sources_are_scanned_unless_they_opt_out(new_project):
-    maker, project = new_project(), new_project()
+    maker = new_project()
+    project = new_project()
     maker.command("prepare")
     prefix = str(maker.work / "data/web" / manifest(maker, "web")["train"][0])
     leak(project)
@@ -136,8 +135,9 @@ def test_indexed_sources_are_scanned_unless_they_opt_out(new_project):
 
 def test_a_change_redoes_only_what_depends_on_it(project, monkeypatch):
     project.change(data={"dedup_across": ["web", "math"]}).command("prepare", "--procs", 1)
-    real, read = parts.TextPart.do, []
-    monkeypatch.setattr(parts.TextPart, "do", lambda part: read.append(part.output.parts[-3]) or real(part))
+    real = parts.TokenizeTask.do
+    read = []
+    monkeypatch.setattr(parts.TokenizeTask, "do", lambda part: read.append(part.output.parts[-3]) or real(part))
     write_documents(project.folder / "web.jsonl", tagged_documents(0, 150))
     built = [line.split(":")[0] for line in project.command("prepare", "--procs", 1).splitlines()]
     leak(project, "code")
@@ -158,14 +158,16 @@ def test_the_registry_licences_and_roles(project):
     assert plan["steps"][0]["roles"] == {"anchor": 0.5, "capability": 0.25, "format": 0.25}
     assert [remark[:20] for remark in plan["remarks"] if "no anchor" in remark] == ["'pure' has no anchor"]
     project.command("prepare")
-    entry, lengths = project.json("sources")["math"], [len(ids) + 1 for ids in project.documents["math"]]
+    entry = project.json("sources")["math"]
+    lengths = [len(ids) + 1 for ids in project.documents["math"]]
     assert (entry["synthetic"], entry["domain"], entry["tokens"]) == (True, "math", sum(lengths))
     assert [entry["length"][key] for key in ("p0", "p50", "p100")] == [min(lengths), sorted(lengths)[99], max(lengths)]
     assert entry["content_hash"] in project.command("sources")
 
 
 def test_proximitys_formula():
-    a, b = np.array([1, 1, 2, 3]), np.array([1, 2, 2, 2, 4, 4, 4, 4])
+    a = np.array([1, 1, 2, 3])
+    b = np.array([1, 2, 2, 2, 4, 4, 4, 4])
     p, q = ({token: count / len(side) for token, count in Counter(side.tolist()).items()} for side in (a, b))
     jsd = sum(one[t] * np.log(2 * one[t] / (p.get(t, 0) + q.get(t, 0))) for one in (p, q) for t in one) / 2
     cosine = 5 / 6**0.5 / 26**0.5

@@ -121,7 +121,8 @@ def test_a_sweep_keeps_its_parents_schedule_and_total(lab):
     trunk = {"tokens": 1024, "mix": {"web": 1}, "lr": {"warmup": "3 steps", "decay": "cosine"}}
     sweep = {"sweep": {"data": "useful", "starts": ["25%", "75%"], "shares": [0.25, "50%"]}, "from": "trunk"}
     lab.change(stages={"trunk": trunk, "timing": sweep}).run()
-    rates, found = [row["lr"] for row in lab.metrics("trunk")], read(lab, "timing")
+    rates = [row["lr"] for row in lab.metrics("trunk")]
+    found = read(lab, "timing")
     assert {(one["start"], one["share"]) for one in found.values()} == {
         *((start, share) for start in ("25%", "75%") for share in (0.25, 0.5)),
         ("75%", 1.0),
@@ -162,7 +163,8 @@ def test_an_sft_probe_masks_prompts_and_is_the_same_for_every_model(lab, ranks):
     ]
     assert batches[0] == batches[1]
     rows = [int(one["documents"][0]["id"].rpartition(":")[2]) - 1 for batch in batches[0] for one in batch]
-    examples, model = [[*drawn(4, 120, 200, 210)[row], EOD] for row in rows], load(lab.stage() / "hf")
+    examples = [[*drawn(4, 120, 200, 210)[row], EOD] for row in rows]
+    model = load(lab.stage() / "hf")
     assert lab.metrics("tune-anneal")[0]["loss"] == pytest.approx(masked_loss(model, examples[:4]).item(), abs=1e-4)
 
     held_out = {
@@ -171,7 +173,8 @@ def test_an_sft_probe_masks_prompts_and_is_the_same_for_every_model(lab, ranks):
     }
     anchor = [one[at : at + 32] for one in held_out["web"] for at in range(0, len(one), 32)]
     gradients = [flat_gradient(model, loss) for loss in (masked_loss(model, examples), mean_loss(model, anchor)[0])]
-    found, tuned = read(lab, "tune", "probe.json")["models"]["anneal"], load(lab.stage("tune-anneal") / "hf")
+    found = read(lab, "tune", "probe.json")["models"]["anneal"]
+    tuned = load(lab.stage("tune-anneal") / "hf")
     assert found["gradient_cosine"] == pytest.approx(torch.cosine_similarity(*gradients, dim=0).item(), abs=1e-4)
     assert found["target_loss"] == pytest.approx(masked_loss(tuned, held_out["pairs"]).item(), abs=1e-4)
     assert found["anchor_loss"] == pytest.approx(mean_loss(tuned, anchor)[0].item(), abs=1e-4)
@@ -193,7 +196,8 @@ def test_an_integration_test_can_be_judged_after_sft(lab):
 def test_a_proposal_keeps_to_its_limits_runs_and_is_never_overwritten(lab):
     design = {"anchor": "web", "candidates": ["useful", "useless"], "runs": 6, "for_tokens": 4096, "min_anchor": 0.3}
     lab.change(stages={"search": {"fit_mix": design, "tokens": 768}}, sources={"useful": {"max_epochs": 0.4}}).run()
-    found, path = read(lab, "search", "fit.json"), lab.stage("search") / "proposal.yaml"
+    found = read(lab, "search", "fit.json")
+    path = lab.stage("search") / "proposal.yaml"
     assert found["at_their_limit"][0] == "useful" and found["mix"]["web"] >= 0.3
     assert f"off by {found['fits'][0]['held_out_error']:.4f}" in path.read_text()
     lab.recipe = load_recipe(str(path)).written
@@ -219,7 +223,8 @@ def test_guards_report_forgetting_against_the_parent_and_losses_come_in_bits_per
         "drift": {"from": "anneal@75%", "tokens": 2048, "mix": {"useless": 1}},
     }
     printed = lab.change(stages=stages, evals={"general": {"guard": {"tolerance": 0.1}}}).run()
-    before, after = read(lab, "anneal", "evals-step-24.json"), read(lab, "drift", "evals.json")
+    before = read(lab, "anneal", "evals-step-24.json")
+    after = read(lab, "drift", "evals.json")
     (guard,) = read(lab, "drift", "guards.json")["guards"]
     assert guard["forgetting"] == pytest.approx(after["heldout_loss"]["web"] - before["heldout_loss"]["web"])
     assert not guard["holds"] and "BROKEN" in printed and read(lab, "anneal", "guards.json")["guards"][0]["holds"]

@@ -32,11 +32,10 @@ def stopped(project):
 
 def test_the_stage_skips_the_matches_and_says_which_it_had_read(stopped):
     project = stopped
-    earlier, later = read_in(project, [1, 2, 3]), read_in(project, range(4, 9))
-    seen, to_come = (
-        long_ones(project, earlier)[:2],
-        [one for one in long_ones(project, later) if one not in earlier][:5],
-    )
+    earlier = read_in(project, [1, 2, 3])
+    later = read_in(project, range(4, 9))
+    seen = long_ones(project, earlier)[:2]
+    to_come = [one for one in long_ones(project, later) if one not in earlier][:5]
     add_benchmark(project, "test", [*seen, *to_come])
     following = {"from": "anneal", "tokens": 512, "mix": {"web": 1}}
     said = project.change(sources={"code": {"bucket": "anchor"}}, stages={"next": following}).run()

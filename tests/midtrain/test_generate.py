@@ -22,7 +22,7 @@ from data_prep.tokenization.tokenizer import train_tokenizer
 from midtrain.cli import open_workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import SHIPPED
-from recipes.schema.prompts import shipped_prompts
+from recipes.schema.steps.prompts import shipped_prompts
 from tests.support.chat_server import ChatServer, completion
 from tests.support.corpus import training_documents, write_jsonl
 
@@ -119,7 +119,8 @@ def test_a_failing_server_stops_the_build_and_nothing_is_lost(seeded, server, an
 
 
 def test_the_key_is_sent_and_never_stored_or_shown(seeded, server, monkeypatch):
-    project, key = seeded(api_key_env="SOME_KEY"), "sk-made-up-for-this-test"
+    project = seeded(api_key_env="SOME_KEY")
+    key = "sk-made-up-for-this-test"
     with pytest.raises(MidtrainError, match="SOME_KEY holds no key"):
         prepared(project)
     monkeypatch.setenv("SOME_KEY", key)
@@ -162,7 +163,9 @@ def test_the_bound_on_requests_holds_over_all_workers(seeded, server, monkeypatc
 
 
 def test_a_kill_costs_only_the_request_in_flight(seeded, server):
-    project, working, reached = seeded(concurrency=1), server.answer, threading.Event()
+    project = seeded(concurrency=1)
+    working = server.answer
+    reached = threading.Event()
     server.answer = lambda message: (reached.set() or time.sleep(5) or "") if message == "seed 7" else working(message)
     command = [sys.executable, "-m", "midtrain", "prepare", project.path, "--procs", "1"]
     with subprocess.Popen(command, start_new_session=True) as process:
@@ -258,7 +261,9 @@ def shipped_source(name):
 @needs_bwrap
 @pytest.mark.parametrize("name", CASES)
 def test_a_shipped_source_keeps_what_its_verifiers_pass(seeded, server, name):
-    project, source, (seeds, server.answer, texts, drops) = seeded(), shipped_source(name), CASES[name]
+    project = seeded()
+    source = shipped_source(name)
+    (seeds, server.answer, texts, drops) = CASES[name]
     for step in (step for step in source["steps"] if "generate" in step):
         step["generate"] = step["generate"] | {"url": server.url, "samples": 1}
     project.recipe["sources"]["made"] = source | {"files": str(write_jsonl(project.folder / "own.jsonl", seeds))}
@@ -292,7 +297,8 @@ def real_server(tmp_path):
 @pytest.mark.slow
 def test_a_real_server(seeded, real_server):
     """It downloads the model."""
-    short, long = "What is the capital of France? Answer in one word.", "Write a long story about a lighthouse."
+    short = "What is the capital of France? Answer in one word."
+    long = "Write a long story about a lighthouse."
     settings = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "temperature": 0, "max_tokens": 24, "concurrency": 1}
     texts, drops = prepared(project := seeded([short, long], url=real_server, **settings))
     assert len(texts) == 1 and "Paris" in texts[0] and drops == {long: "cut_off"}

@@ -54,12 +54,12 @@ class Lab:
     def graph(self):
         return Graph(self.scope, self.nodes)
 
-    def execution(self, **options):
+    def runtime_config(self, **options):
         graph = self.graph()
         return Execution(graph, RunContext(graph.nodes, **options))
 
     def run(self, **options):
-        execution = self.execution(**options)
+        execution = self.runtime_config(**options)
         execution.run(execution.graph)
         return execution
 

@@ -64,7 +64,8 @@ def test_plan_and_prepare_load_no_torch_and_no_stray_module(tmp_path):
 
 @pytest.mark.slow
 def test_quickstart_from_a_wheel(tmp_path):
-    uv, site = ROOT / ".bootstrap/bin/uv", tmp_path / "site"
+    uv = ROOT / ".bootstrap/bin/uv"
+    site = tmp_path / "site"
     subprocess.run([uv, "build", "-q", "--wheel", "--out-dir", tmp_path, ROOT], check=True, timeout=300)
     wheel = next(tmp_path.glob("*.whl"))
     install = [uv, "pip", "install", "-q", "--python", sys.executable, "--no-deps", "--target", site, wheel]

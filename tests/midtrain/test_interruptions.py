@@ -176,7 +176,8 @@ def test_twenty_kills_change_no_bit(new_project):
         return any(killed.stage().glob("checkpoints/.step-*.partial/*"))
 
     for number in range(20):
-        process, target = start(killed, "--procs", "2"), len(metric_lines(killed.stage())) + rng.randint(1, 4)
+        process = start(killed, "--procs", "2")
+        target = len(metric_lines(killed.stage())) + rng.randint(1, 4)
         wait_for(process, lambda target=target: len(metric_lines(killed.stage())) >= target)
         if number % 2:
             wait_for(process, saving)

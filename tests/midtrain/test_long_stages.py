@@ -7,7 +7,7 @@ import pytest
 from data_prep.tokenization.tokenizer import train_tokenizer
 from megatron_ext.jobs.longrope import evolve
 from midtrain_common.errors import MidtrainError
-from recipes.schema.rope import Search
+from recipes.schema.rope import LongRopeSearch
 from tests.support.corpus import tagged_documents, words, write_documents
 from tests.support.models import load, mean_loss
 
@@ -41,14 +41,15 @@ def test_a_factor_that_falls_short_is_remarked_on_and_the_tokenizers_limit_follo
 
 
 def test_the_search_keeps_its_constraints_and_finds_a_planted_optimum():
-    target, tried = (100, 100, 130, 200, 210, 390, 400, 480), []
+    target = (100, 100, 130, 200, 210, 390, 400, 480)
+    tried = []
 
     def loss(factors):
         tried.append(factors)
         return sum(abs(a - b) for a, b in zip(factors, target, strict=True))
 
     start = [1, 1, 1.1, 1.5, 2.5, 3, 4, 4]
-    assert loss(evolve([start], 4, Search(), loss)) < 25 < loss([round(100 * value) for value in start]) / 10
+    assert loss(evolve([start], 4, LongRopeSearch(), loss)) < 25 < loss([round(100 * value) for value in start]) / 10
     assert all(
         factors[0] >= 100 and factors[-1] <= 500 and all(a <= b for a, b in pairwise(factors)) for factors in tried
     )

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from data_prep.parts import part as parts
-from data_prep.parts.drop_list import write_findings
+from data_prep.parts.drop_list import write_drop_list
 from data_prep.steps.transforms import private
 from midtrain.workdir import changes
 from midtrain.workdir.stage_record import with_new_keys
 from midtrain_common.errors import MidtrainError
-from recipes.schema.text_steps import FlattenChat
+from recipes.schema.steps.text_steps import FlattenChat
 from tests.support.corpus import write_documents
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format-1.tar.xz"
@@ -69,10 +69,11 @@ def test_commands_that_only_read_work_on_it_as_it_is(released):
 
 
 def test_nothing_is_redone_and_the_stopped_stage_ends_with_the_released_losses(released, monkeypatch):
-    monkeypatch.setattr(parts.TextPart, "do", lambda part: pytest.fail(f"{part.output} is tokenized again"))
+    monkeypatch.setattr(parts.TokenizeTask, "do", lambda part: pytest.fail(f"{part.output} is tokenized again"))
     data = ("data/*/*/*.bin", "data/*/parts-*/*/*.bin")
     models = [f"stages/{name}/{file}" for name in FINISHED for file in ("hf/*", "metrics.jsonl", "stage.json")]
-    before, scores = stamps(released, *data, *models), stamps(released, "stages/*/scores/*")
+    before = stamps(released, *data, *models)
+    scores = stamps(released, "stages/*/scores/*")
     losses = json.loads((released.stage("merged") / "evals.json").read_text())["heldout_loss"]
     released.run()
     assert_finished_with_the_released_losses(released)
@@ -161,8 +162,8 @@ def test_files_moved_before_the_upgrade_get_a_message_that_names_the_cause(relea
 
 @pytest.mark.slow
 def test_the_released_near_copies_hold_for_touched_files(released, monkeypatch):
-    def drop_the_first(rivals, signs, folder, run_pass):
-        write_findings(path := folder / "pass-00000", [{"number": 0, "reason": "duplicate", "evidence": ""}])
+    def drop_the_first(earlier_sources, signs, folder, run_pass):
+        write_drop_list(path := folder / "pass-00000", [{"number": 0, "reason": "duplicate", "evidence": ""}])
         return [path]
 
     monkeypatch.setattr("data_prep.build.source.find_duplicates", drop_the_first)
@@ -232,7 +233,8 @@ def test_a_new_training_key_locks_it_only_if_the_recipe_sets_that_key(released, 
 
 
 def test_a_key_whose_default_changes_results_gets_its_earlier_value():
-    stored, current = {"optimizer": {"eps": 1}}, {"optimizer": {"eps": 2, "kind": "muon", "nesterov": False}}
+    stored = {"optimizer": {"eps": 1}}
+    current = {"optimizer": {"eps": 2, "kind": "muon", "nesterov": False}}
     completed = with_new_keys(stored, current, {"optimizer": {"eps": 2}}, {"optimizer": {"kind": "adam"}})
     assert completed == {"optimizer": {"eps": 1, "kind": "adam", "nesterov": False}}
 

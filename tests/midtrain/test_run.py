@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from data_prep.shards.dataset import TokenizedDataset
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.checkpoint.reader import open_weights
+from megatron_ext.checkpoint.reader import open_reader
 from midtrain.cli import open_workspace
 from midtrain_common.errors import MidtrainError
 from tests.support.corpus import EOD, tagged_documents, write_documents, write_word_tokenizer
@@ -47,7 +47,7 @@ def test_the_whole_chain(project):
     assert (config["rope_scaling"]["factor"], config["max_position_embeddings"]) == (2, 64)
 
     first, second, soup, long = (
-        open_weights(open_checkpoint(project.stage(name) / f"checkpoints/step-{step}"))
+        open_reader(open_checkpoint(project.stage(name) / f"checkpoints/step-{step}"))
         for name, step in [("anneal-seed1", 4), ("anneal-seed2", 4), ("merged", 0), ("long", 2)]
     )
     name = "model.layers.1.self_attn.k_proj.weight"
@@ -64,7 +64,8 @@ def test_the_whole_chain(project):
 
 
 def test_two_stages_equal_one_when_moments_are_kept(new_project):
-    whole, halves = new_project(), new_project()
+    whole = new_project()
+    halves = new_project()
     for project in (whole, halves):
         write_documents(project.folder / "web.jsonl", [list(range(31))] * 40)
         project.change(train={"lr": {"decay": "constant"}, "precision": "bf16"}, stages={"anneal": {"mix": {"web": 1}}})

@@ -19,7 +19,8 @@ from tests.support.corpus import write_documents
 @pytest.fixture
 def lab(project):
     """With the words of `useful` in no order as `salad`, and in another order than the benchmark's as `sorted`."""
-    rng, documents = random.Random(0), phrases(5, 150)
+    rng = random.Random(0)
+    documents = phrases(5, 150)
     made = {"salad": [rng.sample(ids, len(ids)) for ids in documents], "sorted": list(map(sorted, documents))}
     files = {name: str(write_documents(project.folder / f"{name}.jsonl", own)) for name, own in made.items()}
     sources = {name: {"files": path, "bucket": "math"} for name, path in files.items()}
@@ -54,7 +55,8 @@ def test_the_right_words_in_the_wrong_order_gain_and_are_not_kept(lab):
             if path != model / own and json.loads(path.read_text())["weights"] == tokens:
                 path.unlink()
     (lab.work / "criteria.json").write_text('{"format": 1, "digest": "0123456789abcdef"}')
-    before, status = score_files(lab), lab.command("status")
+    before = score_files(lab)
+    status = lab.command("status")
     assert "keep" in status and "an earlier version drew these" in status and "have changed" not in status
     lab.command("report")
     unscored = read(lab, "screen")

@@ -17,7 +17,8 @@ from tests.support.models import save_awkward
 
 def flip_a_bit(path, offset):
     """As a failing disk would: the size and the time stay."""
-    before, content = path.stat(), bytearray(path.read_bytes())
+    before = path.stat()
+    content = bytearray(path.read_bytes())
     content[offset] ^= 1
     path.write_bytes(content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -54,7 +55,8 @@ def test_a_damaged_cache_is_not_copied_into_shards(tmp_path, tokenizer):
 
 
 def test_damaged_shards_are_rebuilt_and_a_stage_goes_on_with_them(new_project):
-    unbroken, project = new_project(), new_project()
+    unbroken = new_project()
+    project = new_project()
     unbroken.run()
     with pytest.raises(Stopped):
         project.run(stop_after=2)
@@ -70,7 +72,8 @@ def test_damaged_shards_are_rebuilt_and_a_stage_goes_on_with_them(new_project):
 def change_one_weight(base):
     """Between the places that a sample of the file would look at, and with the file's old time."""
     path = base / "model.safetensors"
-    before, weights = path.stat(), load_file(path)
+    before = path.stat()
+    weights = load_file(path)
     weights[min(weights)].view(-1)[0] += 1
     save_file(weights, path, {"format": "pt"})
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -130,7 +133,8 @@ def change_a_count(path):
 )
 def test_a_damaged_build_may_be_deleted_once_it_is_prepared_again(project, name, damage):
     project.change(stages={"anneal": {"tokens": 128}}).run()
-    batch, damaged = project.json("explain", "anneal", "--step", 1), next(project.work.glob("data/web/*/blocks.npz"))
+    batch = project.json("explain", "anneal", "--step", 1)
+    damaged = next(project.work.glob("data/web/*/blocks.npz"))
     damage(damaged.with_name(name))
     assert " damaged " in project.command("status")
     assert f"{damaged.parent} may be deleted" in project.command("prepare", "--procs", 1)
@@ -155,7 +159,8 @@ def test_a_lost_list_of_matches_is_made_again(project, damage):
 def test_damaged_counts_of_packed_windows_change_no_batch(project):
     project.change(train={"packing": "best_fit"}).command("prepare", "--procs", 1)
     project.command("plan")
-    batch, caches = project.json("explain", "anneal", "--step", 2), list(project.work.glob("data/*/*/packed/*.json"))
+    batch = project.json("explain", "anneal", "--step", 2)
+    caches = list(project.work.glob("data/*/*/packed/*.json"))
     for cache in caches:
         cache.write_text(json.dumps(json.loads(cache.read_text()) | {"windows": [[1]]}))
     assert caches and project.json("explain", "anneal", "--step", 2) == batch

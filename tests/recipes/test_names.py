@@ -51,7 +51,9 @@ stages:
 evals: {NAME: {limit: 7}}
 """
     recipe = load(name, child=child)
-    source, stage, capability = recipe.sources[name], recipe.stages[name], recipe.evals[name]
+    source = recipe.sources[name]
+    stage = recipe.stages[name]
+    capability = recipe.evals[name]
     assert (source.files, source.text, source.max_epochs) == (["/data/a.jsonl"], "${price}", 3)
     assert (stage.mix[0].weights, stage.rope.factor) == ({"web": 0.25, name: 0.75}, None)
     assert (stage.tokens, stage.lr.decay, stage.lr.final) == (4096, "cosine", 1e-5)
@@ -71,7 +73,8 @@ def test_in_set(load, name):
         "stages.NAME.mix.NAME=3",
         "stages.trial.integration.mixes.NAME.math=null",
     )
-    source, stage = recipe.sources[name], recipe.stages[name]
+    source = recipe.sources[name]
+    stage = recipe.stages[name]
     assert (source.files, source.text, source.max_epochs) == (["b.jsonl"], "{a}", 2)
     assert (stage.mix[0].weights, stage.rope.factor) == ({"web": 0.25, name: 0.75}, 2)
     assert recipe.stages["trial"].integration.mixes[name][0].weights == {"web": 1}

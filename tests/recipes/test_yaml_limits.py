@@ -3,7 +3,7 @@ import pytest
 from midtrain_common.errors import MidtrainError
 from midtrain_common.yaml_files import parse_yaml
 from recipes.loading.loader import load_recipe, slurm_settings
-from recipes.schema.prompts import read_prompt
+from recipes.schema.steps.prompts import read_prompt
 
 RECIPE = "tokenizer: t\nsources: {a: {files: a.jsonl}}\n"
 

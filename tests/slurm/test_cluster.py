@@ -52,7 +52,8 @@ def long_stage(project):
 def wait_for_steps(project, restarts):
     """Until the job has been restarted so often, and has since trained further."""
     until(lambda: (attempt := Journal(project.work).latest("train-anneal")) and attempt.restarts == restarts)
-    path, started = project.stage() / "metrics.jsonl", time.time()
+    path = project.stage() / "metrics.jsonl"
+    started = time.time()
     until(lambda: path.is_file() and path.stat().st_mtime > started)
     resumed = len(metric_lines(project.stage()))
     until(lambda: len(metric_lines(project.stage())) > resumed + 1)
@@ -60,7 +61,8 @@ def wait_for_steps(project, restarts):
 
 def test_the_quickstarts_graph_matches_a_local_run_and_is_queued_once(new_project):
     """With a tenth of the tokens, unless MIDTRAIN_FULL_QUICKSTART is set."""
-    submitted, local = new_project(), new_project()
+    submitted = new_project()
+    local = new_project()
     budgets = {name: {"tokens": size} for name, size in {"pretrain": "40Ki", "anneal": "12Ki", "long": "6Ki"}.items()}
     for project in (submitted, local):
         project.recipe = {"extends": "quickstart", "workdir": str(project.work), "slurm": TWO_NODES}
@@ -82,12 +84,17 @@ def test_the_quickstarts_graph_matches_a_local_run_and_is_queued_once(new_projec
 
 
 def test_a_warning_a_preemption_a_killed_rank_and_a_hang_change_no_loss(new_project):
-    unbroken, project = long_stage(new_project()), long_stage(new_project())
+    unbroken = long_stage(new_project())
+    project = long_stage(new_project())
     subprocess.run([sys.executable, "-m", "midtrain", "run", unbroken.path, "--procs", "2"], check=True, timeout=300)
     faults = with_faults(project, "slow-steps", partition="low", warning="3min")
     project.command("prepare")
     project.command("submit")
-    job, attempt = jobs(project)["train-anneal"].id, lambda: Journal(project.work).latest("train-anneal")
+    job = jobs(project)["train-anneal"].id
+
+    def attempt():
+        return Journal(project.work).latest("train-anneal")
+
     # Jobs run the recipe as it was submitted.
     project.change(stages={"anneal": {"lr": {"peak": 5}}}).command("status")
 
@@ -111,7 +118,8 @@ def test_a_warning_a_preemption_a_killed_rank_and_a_hang_change_no_loss(new_proj
 
 
 def test_a_cancelled_job_stays_cancelled_and_others_are_left_alone(new_project):
-    project, other = long_stage(new_project()), new_project().change(slurm=TWO_NODES | {"directives": ["--hold"]})
+    project = long_stage(new_project())
+    other = new_project().change(slurm=TWO_NODES | {"directives": ["--hold"]})
     with_faults(project, "slow-steps")
     for one in (project, other):
         one.command("prepare")
@@ -126,7 +134,9 @@ def test_a_cancelled_job_stays_cancelled_and_others_are_left_alone(new_project):
 
 
 def test_failures_end_with_their_cause_and_leave_nothing_pending(new_project):
-    crashing, malformed, no_gpu = new_project(), new_project(), new_project()
+    crashing = new_project()
+    malformed = new_project()
+    no_gpu = new_project()
     with_faults(crashing, "always-kill", max_restarts=1)
     (malformed.folder / "code.jsonl").write_text('{"text": "w1"}\n{"te')
     for project in (crashing, no_gpu):
@@ -140,7 +150,8 @@ def test_failures_end_with_their_cause_and_leave_nothing_pending(new_project):
 
 
 def test_data_arrays_keep_to_the_limit_and_build_the_same_shards(new_project, tmp_path, monkeypatch):
-    submitted, local = new_project(), new_project()
+    submitted = new_project()
+    local = new_project()
     submitted.work = tmp_path / 'it\'s "100%" $(odd)'
     for project in (submitted, local):
         sources = {"web": {"steps": ["gzip_ratio"]}, "math": None, "code": None}
@@ -171,7 +182,8 @@ def test_an_experiment_ends_in_a_verdict_and_a_report(project):
 
 
 def test_train_sbatch(new_project):
-    project, local = new_project(), new_project()
+    project = new_project()
+    local = new_project()
     arguments = [
         "--nodes=2",
         f"--output={project.folder}/log",

@@ -88,7 +88,8 @@ def test_the_site_file_lies_under_the_recipe_and_the_stage(project, no_cluster, 
 
 @pytest.mark.parametrize("runtime", [None, "pyxis", "apptainer"])
 def test_text_stays_text(project, tmp_path, monkeypatch, runtime):
-    shellcheck, path = shutil.which("shellcheck"), os.environ["PATH"]
+    shellcheck = shutil.which("shellcheck")
+    path = os.environ["PATH"]
     monkeypatch.setenv("PATH", "")
     container = runtime and {"runtime": runtime, "image": HOSTILE}
     project.work = tmp_path / HOSTILE

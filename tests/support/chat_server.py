@@ -19,8 +19,11 @@ class ChatServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.answer = lambda message: f"About {message}"
-        self.requests, self.keys = [], set()
-        self.lock, self.in_flight, self.most_in_flight = threading.Lock(), 0, 0
+        self.requests = []
+        self.keys = set()
+        self.lock = threading.Lock()
+        self.in_flight = 0
+        self.most_in_flight = 0
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
 
     @property

@@ -9,9 +9,10 @@ import tokenizers
 from data_prep.build.source import SourceBuild
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
-from recipes.schema.sources import Data, Source
+from recipes.schema.sources import DataConfig, Source
 
-WORDS, EOD = 1000, 1001
+WORDS = 1000
+EOD = 1001
 FIRST_TAG = 900
 
 
@@ -53,7 +54,7 @@ def write_documents(path, documents, first=0):
 
 
 def build(folder, tokenizer, holdout=0, **source):
-    return TokenizedDataset(SourceBuild(folder, Source(**source), tokenizer, Data(holdout_tokens=holdout)).run())
+    return TokenizedDataset(SourceBuild(folder, Source(**source), tokenizer, DataConfig(holdout_tokens=holdout)).run())
 
 
 def build_from(folder, tokenizer, documents, holdout=0):

@@ -3,7 +3,7 @@
 import pkgutil
 from dataclasses import dataclass
 
-from megatron_ext.launch.local import WorkerPool
+from megatron_ext.launch.local import RankPool
 
 
 @dataclass
@@ -32,7 +32,7 @@ def call(job, reporter):
     return pkgutil.resolve_name(f"tests.support.rank_side:{job.name}")(reporter, *job.arguments)
 
 
-class SharedRanks(WorkerPool):
+class SharedRanks(RankPool):
     """The ranks that all tests of a session share."""
 
     def call(self, name, *arguments):

@@ -17,7 +17,8 @@ BASE = 0x9E3779B97F4A7C15
 @functools.cache
 def character_table() -> tuple[np.ndarray, np.ndarray]:
     """By code point: what it folds to, and its kind. The last entry stands for all above it."""
-    folded, kinds = [], []
+    folded = []
+    kinds = []
     for code in range(TABLE_SIZE):
         plain = "".join(c for c in unicodedata.normalize("NFKD", chr(code)).casefold() if not "\u0300" <= c <= "\u036f")
         plain = unicodedata.normalize("NFC", plain)
@@ -62,10 +63,10 @@ class PlainUnits:
         opens = (kind == SINGLE) | (np.append(np.uint8(GAP), kind[:-1]) != LETTER)[: len(kind)]
         self.starts: Ints = np.append(np.flatnonzero(opens[kept]), len(self.letters))
         """For each unit, its first letter; and then the end."""
-        self.text_places: Ints = np.cumsum([0, *(len(text) + 1 for text in texts)])
-        self.text_letters: Ints = np.searchsorted(self.places, self.text_places)
-        self.text_units: Ints = np.searchsorted(self.starts, self.text_letters)
-        self.owner: Ints = np.repeat(np.arange(len(texts)), np.diff(self.text_units))
+        self.text_char_offsets: Ints = np.cumsum([0, *(len(text) + 1 for text in texts)])
+        self.text_letter_offsets: Ints = np.searchsorted(self.places, self.text_char_offsets)
+        self.text_unit_offsets: Ints = np.searchsorted(self.starts, self.text_letter_offsets)
+        self.owner: Ints = np.repeat(np.arange(len(texts)), np.diff(self.text_unit_offsets))
         """For each unit, its text."""
         forward, self._backward = powers(1 << max(len(self.letters).bit_length(), 21))
         self._sums = np.append(np.uint64(0), np.cumsum(self.letters * forward[: len(self.letters)]))

@@ -16,7 +16,9 @@ SOURCES = ("web", "math", "code")
 
 class Project:
     def __init__(self, folder, base, pools):
-        self.folder, self.pools, self.work = folder, pools, folder / "work"
+        self.folder = folder
+        self.pools = pools
+        self.work = folder / "work"
         self.documents = {name: tagged_documents(n, 200) for n, name in enumerate(SOURCES)}
         self.recipe = {
             "workdir": str(self.work),
@@ -50,7 +52,7 @@ class Project:
                 raise error
 
         pool.run = run_job
-        with mock.patch("midtrain.runners.local.WorkerPool", lambda _: pool):
+        with mock.patch("midtrain.runners.local.RankPool", lambda _: pool):
             result = CliRunner().invoke(app, [name, str(self.path), *map(str, arguments)], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout

@@ -19,7 +19,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 
 from data_prep.loader.batch import make_batch
-from megatron_ext.checkpoint.reader import RandomInitReader, StateDictReader, open_weights
+from megatron_ext.checkpoint.reader import RandomInitReader, StateDictReader, open_reader
 from megatron_ext.config import families
 from megatron_ext.model.backends import kernels
 from megatron_ext.model.gpt import LMHead, PackedGPTModel, transformer_config
@@ -41,7 +41,7 @@ def logits(_reporter, checkpoint, documents, architecture=None):
     """Returns the logits, [tokens, vocab], of documents packed into one sequence."""
     architecture = architecture or checkpoint.architecture
     with model_parallel(FP32) as parallel, torch.no_grad():
-        model = load_weights(PackedGPTModel(architecture, FP32, parallel), open_weights(checkpoint))
+        model = load_weights(PackedGPTModel(architecture, FP32, parallel), open_reader(checkpoint))
         batch = make_batch(documents, sum(map(len, documents)), 0)
         padded_logits = model.forward_stage(model, batch, lambda hidden: hidden[:, 0] @ model.head.weight.T)
     return padded_logits[:, : architecture.vocab_size].cpu().numpy()
@@ -158,7 +158,7 @@ def take_steps(_reporter, checkpoint, batches, skipped_step=None, stand_in_adam=
         if stand_in_adam:
             patches.enter_context(mock.patch("megatron.core.optimizer.Adam", StandInFusedAdam))
             patches.enter_context(mock.patch.object(distrib_optimizer, "Adam", StandInFusedAdam))
-        trainer = new_trainer(open_weights(checkpoint), FP32, parallel)
+        trainer = new_trainer(open_reader(checkpoint), FP32, parallel)
         metrics = []
         for step, micro_batches in enumerate(batches, 1):
             thresholds = SkipThresholds(loss=0.0) if step == skipped_step else SkipThresholds()
@@ -186,7 +186,7 @@ def grads_of_scaled_loss(_reporter, checkpoint, batch, layout, scale, scaled_by,
         # Several chunks of logits in each micro-batch.
         mock.patch.dict("megatron_ext.model.loss.CHUNK_LOGITS", cpu=1 << 13, cuda=1 << 13),
     ):
-        trainer = new_trainer(open_weights(checkpoint), runtime, parallel)
+        trainer = new_trainer(open_reader(checkpoint), runtime, parallel)
         if scaled_by == "megatron":
             trainer.model.config.grad_scale_func = lambda loss: loss * scale
         trainer.compute_grads([batch, batch], 1e-2)
@@ -201,7 +201,7 @@ def grads_of_scaled_loss(_reporter, checkpoint, batch, layout, scale, scaled_by,
 def scalars_read_in_backward(_reporter, checkpoint, batch):
     """Returns how often a training step's passes read a tensor's value, which on a GPU waits for the device."""
     with model_parallel(FP32) as parallel:
-        trainer = new_trainer(open_weights(checkpoint), FP32, parallel)
+        trainer = new_trainer(open_reader(checkpoint), FP32, parallel)
         with mock.patch.object(torch.Tensor, "item", autospec=True, side_effect=torch.Tensor.item) as item:
             trainer.compute_grads([batch], 1e-2)
         return item.call_count

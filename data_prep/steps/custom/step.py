@@ -16,7 +16,7 @@ from data_prep.steps.records import InputChanged, InputRecords
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.source_steps import Python
+from recipes.schema.steps.source_steps import Python
 
 
 class PythonFunction(Transform[Python]):
@@ -76,7 +76,7 @@ class PythonFunction(Transform[Python]):
     def input_records(self, folder: Path) -> InputRecords:
         return InputRecords(folder, self.code.file.parent, self.code.copies)
 
-    def with_workdir(self, source_folder: Path, records: InputRecords) -> Python:
+    def config_for_build(self, source_folder: Path, records: InputRecords) -> Python:
         return self.config.recording_in(records.folder)
 
     def submitted_settings(self, copies_folder: Path) -> Json:

@@ -8,7 +8,7 @@ import xxhash
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
-from recipes.schema.source_steps import Boilerplate
+from recipes.schema.steps.source_steps import Boilerplate
 
 DOCUMENT_COUNT = 0
 """The survey's key for the number of documents. All other keys are hashes of lines."""
@@ -50,4 +50,4 @@ class BoilerplateFilter(DocumentTransform[Boilerplate]):
         text = "".join(kept)
         if not text.strip():
             return document.dropped("boilerplate", "every line is common in the source")
-        return document.with_text(text.strip("\r\n")).noting(boilerplate_lines=len(lines) - len(kept))
+        return document.with_text(text.strip("\r\n")).with_notes(boilerplate_lines=len(lines) - len(kept))

@@ -9,7 +9,7 @@ from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.base import Transform
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError, suggest
-from recipes.schema.source_steps import Language
+from recipes.schema.steps.source_steps import Language
 
 SAMPLE_CHARACTERS = 4000
 """Only so much of a document's start is looked at."""
@@ -71,4 +71,4 @@ class LanguageFilter(Transform[Language]):
         other_probability = 1 - sum(probability for code, probability in ranking if code in kept_codes)
         if is_a_language and other_probability >= self.config.confidence:
             return document.dropped("language", f"{best_code} ({best_probability:.2f})")
-        return document.noting(language=best_code)
+        return document.with_notes(language=best_code)

@@ -10,7 +10,7 @@ import numpy as np
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
 from data_prep.steps.filters.scores import number_in
-from recipes.schema.source_steps import ByQuality, SampleByQuality, Upsample
+from recipes.schema.steps.source_steps import ByQuality, SampleByQuality, Upsample
 
 CURVE_BUCKETS = 20
 GroupAndScore = tuple[str, float]
@@ -48,7 +48,7 @@ class QualityBuckets[Config: ByQuality](DocumentTransform[Config]):
 
     def process(self, document: Document) -> DocumentOrDrop:
         # The config class's name seeds the draw, so renaming the class would change which documents stay.
-        rng = document.chance(type(self.config).__name__)
+        rng = document.rng(type(self.config).__name__)
         # Documents with one score are spread over the quantiles that it covers.
         quantile = rng.uniform(*self.quantiles[self._group_and_score(document)])
         bucket_count = len(self.copies)

@@ -7,7 +7,7 @@ from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.base import Transform
 from data_prep.steps.filters.list_files import read_list
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.source_steps import Reliability
+from recipes.schema.steps.source_steps import Reliability
 
 
 def host_of(address: str) -> str:

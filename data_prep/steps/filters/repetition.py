@@ -5,7 +5,7 @@ import numpy as np
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
 from data_prep.text.normalize import NormalizedText
-from recipes.schema.source_steps import Repetition
+from recipes.schema.steps.source_steps import Repetition
 
 NGRAM_WORDS = 10
 

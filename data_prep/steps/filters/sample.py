@@ -2,7 +2,7 @@
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
-from recipes.schema.source_steps import Sample
+from recipes.schema.steps.source_steps import Sample
 
 
 class SampleFilter(DocumentTransform[Sample]):
@@ -11,7 +11,7 @@ class SampleFilter(DocumentTransform[Sample]):
     config_type = Sample
 
     def process(self, document: Document) -> DocumentOrDrop:
-        position = document.chance("sample").random()
+        position = document.rng("sample").random()
         if self.config.skip <= position < self.config.skip + self.config.share:
             return document
         return document.dropped("sample", f"at {position:.1%}")

@@ -13,7 +13,7 @@ from data_prep.text.classifier import classify
 from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.source_steps import Classifier, Quality, Unsafe
+from recipes.schema.steps.source_steps import Classifier, Quality, Unsafe
 
 
 def number_in(document: Document, template: str) -> float:
@@ -54,7 +54,7 @@ class QualityFilter(Transform[Quality]):
             elif self.config.min is not None and score < self.config.min:
                 yield item.dropped("quality", f"score {score:g}")
             else:
-                yield item.noting(quality=score)
+                yield item.with_notes(quality=score)
 
 
 class WordList:
@@ -63,8 +63,8 @@ class WordList:
     def __init__(self, entries: list[str]) -> None:
         self.entries = entries
         normalized = NormalizedText(entries)
-        self.hashes = normalized.hashes(normalized.text_letters[:-1], normalized.text_letters[1:])
-        self.word_counts = set(np.diff(normalized.text_units).tolist()) - {0}
+        self.hashes = normalized.hashes(normalized.text_letter_offsets[:-1], normalized.text_letter_offsets[1:])
+        self.word_counts = set(np.diff(normalized.text_unit_offsets).tolist()) - {0}
 
     def entries_in(self, text: str) -> list[str]:
         if not self.word_counts:

@@ -8,7 +8,7 @@ import xxhash
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
-from recipes.schema.source_steps import Templates
+from recipes.schema.steps.source_steps import Templates
 
 NUMBER_OR_NAME = re.compile(r"\d[\d.,]*|\b[A-Z]\w*")
 
@@ -35,6 +35,6 @@ class TemplatesFilter(DocumentTransform[Templates]):
 
     def process(self, document: Document) -> DocumentOrDrop:
         share = self.kept_shares.get(template_hash(document.text), 1.0)
-        if document.chance("template").random() < share:
+        if document.rng("template").random() < share:
             return document
         return document.dropped("template", f"{share:.1%} of the documents of its template are kept")

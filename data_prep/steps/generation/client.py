@@ -10,7 +10,7 @@ import httpx
 from data_prep.steps.generation.store import Reply
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.generation import Generate
+from recipes.schema.steps.generation import Generate
 
 RETRIED_STATUSES = frozenset({408, 409, 425, 429, 500, 502, 503, 504, 529})
 FIRST_WAIT_SECONDS = 1.0

@@ -20,7 +20,7 @@ from data_prep.steps.records import InputRecords
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.files import Json, digest
 from midtrain_common.locks import locked_file
-from recipes.schema.generation import Generate
+from recipes.schema.steps.generation import Generate
 
 REPLIES_FOLDER = "replies"
 CODE_FENCE = re.compile(r"```[\w+-]*\n(.*?)\n?```", re.DOTALL)
@@ -66,7 +66,7 @@ class RequestPool:
     """One task's threads, which turn seed documents into new ones, from stored replies or else from the server."""
 
     def __init__(self, config: Generate) -> None:
-        assert config.cache, "with_workdir sets it"
+        assert config.cache, "config_for_build sets it"
         self.config = config
         self.folder = Path(config.cache)
         self.client = ChatClient(config)
@@ -95,7 +95,7 @@ class RequestPool:
         prompt = config.template
         document = replace(seed, id=f"{seed.id}#{sample + 1}") if config.samples > 1 else seed
         styles = prompt.styles or [""]
-        first_style = seed.chance("style").randrange(len(styles))
+        first_style = seed.rng("style").randrange(len(styles))
         fields = seed.fields | seed.notes | {name: seed.fill(template) for name, template in config.fields.items()}
         fields |= {"document": seed.text, "style": styles[(first_style + sample) % len(styles)]}
         place = f"{seed.place}, in the prompt {config.prompt or config.file}"
@@ -165,7 +165,7 @@ class TextGenerator(Transform[Generate]):
         """Where replies and spending are kept: by default beside the source's builds, so that they outlive them."""
         return Path(self.config.cache) if self.config.cache else source_folder / "generated"
 
-    def with_workdir(self, source_folder: Path, records: InputRecords) -> Generate:
+    def config_for_build(self, source_folder: Path, records: InputRecords) -> Generate:
         return self.config.model_copy(update={"cache": str(self.cache_folder(source_folder))})
 
     def progress(self, source_folder: Path) -> int:

@@ -11,7 +11,7 @@ from data_prep.steps.transforms import chat_formats as formats
 from data_prep.steps.transforms.structured import as_text, json_or_none, list_in, value_in, without_escapes
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.text_steps import FlattenChat
+from recipes.schema.steps.text_steps import FlattenChat
 
 TURN_START = re.compile(
     r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n{0,2}|<start_of_turn>(\w+)\n"
@@ -319,6 +319,6 @@ def messages_of(document: Document, name: str) -> list[Any]:
     return list_in(document, name)
 
 
-def joined(texts: Iterable[str]) -> str:
+def join_texts(texts: Iterable[str]) -> str:
     """The texts that are not blank, with a blank line between them."""
     return "\n\n".join(text for text in texts if text.strip())

@@ -10,7 +10,7 @@ from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.base import Transform
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.text_steps import Fim
+from recipes.schema.steps.text_steps import Fim
 
 CHARACTERS_AROUND_CUT = 24
 MAX_DRAWS = 100
@@ -68,7 +68,7 @@ class FillInTheMiddle(Transform[Fim]):
             tokenizer = Tokenizer(tokenizer.file, controls=config.tokens)
 
         def rearrange(document: Document) -> DocumentOrDrop:
-            rng = document.chance("fim")
+            rng = document.rng("fim")
             text = document.text
             if rng.random() >= config.share:
                 if any(token in text for token in unreserved):

@@ -12,7 +12,7 @@ from data_prep.steps.transforms.chat import (
     ChatReader,
     filled_keys,
     is_metadata,
-    joined,
+    join_texts,
     messages_of,
     parsed_message,
     role_of,
@@ -21,7 +21,7 @@ from data_prep.steps.transforms.chat import (
 from data_prep.steps.transforms.structured import as_text, json_or_none, value_in
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.text_steps import FlattenChat
+from recipes.schema.steps.text_steps import FlattenChat
 
 PREAMBLE_KEYS = frozenset(formats.RECORD_SYSTEM_KEYS + formats.RECORD_TOOL_KEYS)
 CONVERSATION_WORDS = frozenset(
@@ -136,13 +136,13 @@ class ChatRecord:
     def has_blank_reply(self) -> bool:
         """Whether a turn of the model's ends in a blank message, or the field that should hold the reply is blank."""
         for message, following in zip(self.messages, [*self.messages[1:], {"role": "user"}], strict=True):
-            if is_reply(message) and not is_reply(following) and not joined(self._texts_after_reasoning(message)):
+            if is_reply(message) and not is_reply(following) and not join_texts(self._texts_after_reasoning(message)):
                 return True
         # A table gives every row the reply's column, also those rows whose messages end in their reply.
         if not self._ends_with_user():
             return False
         names = [name for name in plain_names(formats.RECORD_REPLY_WORDS) if name in self.field_names]
-        return bool(names) and not any(joined(self._texts_of(self.fields.get(name))) for name in names)
+        return bool(names) and not any(join_texts(self._texts_of(self.fields.get(name))) for name in names)
 
     def _texts_after_reasoning(self, message: Any) -> Iterator[str]:
         """The texts of a message without its reasoning. Of a pair of prompt and reply, those of the reply."""
@@ -156,12 +156,12 @@ class ChatRecord:
 
     def text(self) -> str:
         """The whole conversation. Raises for a field that would be lost."""
-        chat = joined(self.message_texts)
+        chat = join_texts(self.message_texts)
         preamble = self._take_preamble(chat)
         kept_prompts = [name for name in self.reader.kept if head_word(name) in formats.RECORD_PROMPT_WORDS]
         before = self._take(kept_prompts)
         after = self._take([*self._reply_fields(), *self.reader.kept])
-        text = joined([*preamble, *before, chat, *after])
+        text = join_texts([*preamble, *before, chat, *after])
         self._refuse_lost_fields(text)
         self._refuse_lost_answers(after)
         return text
@@ -205,7 +205,7 @@ class ChatRecord:
             tools = "\n".join(map(as_text, value)) if is_text_list else as_text(value)
             # A system message may spell the tools in many ways, but each way has their descriptions. A user who says
             # "Get the weather" has not listed a tool.
-            instructions = joined([*texts, *self._system_texts()])
+            instructions = join_texts([*texts, *self._system_texts()])
             descriptions = re.findall(r'"description": ?"([^"\\]+)', tools) or [tools]
             is_described = all(description in instructions for description in descriptions)
             is_quoted = tools.startswith(("[", "{")) and tools in chat
@@ -235,7 +235,7 @@ class ChatRecord:
         targets = list(short_answers(self.fields, formats.RECORD_TARGET_WORDS))
         if not answers and not targets:
             return
-        replies = comparable(joined([*self._reply_texts(), *appended]))
+        replies = comparable(join_texts([*self._reply_texts(), *appended]))
         if not replies:
             answers += targets
         for name, answer in answers:
@@ -297,7 +297,7 @@ class ChatFlattener(DocumentTransform[FlattenChat]):
     def process(self, document: Document) -> DocumentOrDrop:
         try:
             record = ChatRecord(document, self.config)
-            if not joined(record.message_texts):
+            if not join_texts(record.message_texts):
                 return document.dropped("empty", "no message has text")
             if record.has_blank_reply():
                 return document.dropped("blank_reply", "a reply has no text and no tool call")

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
 from data_prep.steps.transforms.private_patterns import PATTERNS
-from recipes.schema.source_steps import MaskPrivate
+from recipes.schema.steps.source_steps import MaskPrivate
 
 
 def mask(text: str, kept_kinds: Collection[str] = ()) -> tuple[str, Counter[str]]:
@@ -34,4 +34,4 @@ class PrivateDataMasker(DocumentTransform[MaskPrivate]):
 
     def process(self, document: Document) -> DocumentOrDrop:
         text, counts = mask(document.text, self.config.keep)
-        return document.with_text(text).noting(masked=counts.total()) if counts else document
+        return document.with_text(text).with_notes(masked=counts.total()) if counts else document

@@ -7,7 +7,7 @@ from data_prep.read.documents import Document, DocumentOrDrop, value_as_text
 from data_prep.steps.base import DocumentTransform
 from data_prep.steps.transforms.structured import list_in
 from midtrain_common.errors import MidtrainError
-from recipes.schema.text_steps import RenderQa
+from recipes.schema.steps.text_steps import RenderQa
 
 QA_FORMATS = (
     "Question: {question}\nAnswer: {answer}",
@@ -64,7 +64,7 @@ class QaRenderer(DocumentTransform[RenderQa]):
         answer = trimmed(document.fill(self.config.answer) or "")
         if not (question and answer):
             return document.dropped("empty", "the question or the answer is empty")
-        rng = document.with_text(question + answer).chance("qa")
+        rng = document.with_text(question + answer).rng("qa")
         if self.config.choices:
             choices = choices_in(document, self.config.choices)
             if not all(choices):

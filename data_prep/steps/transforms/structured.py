@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from data_prep.read.documents import Document, reach
+from data_prep.read.documents import Document, get_field
 from data_prep.read.formats.json_files import parse_json
 from data_prep.read.formats.rows import MapValue, Unreadable
 from midtrain_common.errors import MidtrainError
@@ -45,7 +45,7 @@ def from_columns(value: Any, place: str) -> Any:
 
 def value_in(document: Document, name: str) -> Any:
     """The value of a field. The name may stand in braces, and may reach inside a field."""
-    value = reach(document.fields, name.strip("{}"), document.place)
+    value = get_field(document.fields, name.strip("{}"), document.place)
     return from_columns(value, document.place) if COLUMNAR_PLACE.search(document.place) else value
 
 

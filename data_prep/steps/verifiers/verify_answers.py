@@ -10,7 +10,7 @@ from data_prep.steps.base import DocumentTransform, Transform
 from data_prep.steps.filters.repetition import repeated_share
 from data_prep.text.normalize import find_units, unit_list
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.source_steps import VerifyMath, VerifyQa, VerifyTrace
+from recipes.schema.steps.source_steps import VerifyMath, VerifyQa, VerifyTrace
 
 # A hyphen after a letter or digit joins, as in "1914-18", and is no sign.
 NUMBER = re.compile(r"(?:(?<![\w)%])[-−][$€£]?)?(?:(?<![\w.])\.)?\d+(?:,\d{3}(?!\d))*(?:[./:]\d+)*")
@@ -134,7 +134,7 @@ class QaVerifier(DocumentTransform[VerifyQa]):
     def process(self, document: Document) -> DocumentOrDrop:
         answer = document.fill(self.config.answer) or ""
         if span := find_answer(answer, document.fill(self.config.evidence) or ""):
-            return document.noting(answer_span=list(span))
+            return document.with_notes(answer_span=list(span))
         return document.dropped("unsupported_answer", f"{answer[:80]!r} is not in the evidence")
 
 
@@ -161,7 +161,7 @@ class TraceVerifier(Transform[VerifyTrace]):
         if config.reference and (fault := math_fault(trace, document.fill(config.reference))):
             return document.dropped(*fault)
         tier = self._tier(length)
-        return document.noting(tier=tier) if tier in config.keep else document.dropped("tier", tier)
+        return document.with_notes(tier=tier) if tier in config.keep else document.dropped("tier", tier)
 
     def _tier(self, length: int) -> str:
         longest_easy, longest_medium = self.config.tiers

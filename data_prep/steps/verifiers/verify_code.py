@@ -12,7 +12,7 @@ from data_prep.sandbox.code_judging import fault_under_tests
 from data_prep.sandbox.instrumented_tests import UNREADABLE, runs_a_test
 from data_prep.steps.base import Transform
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.source_steps import VerifyCode
+from recipes.schema.steps.source_steps import VerifyCode
 
 # The messages of pyflakes that mean an error at run time. The others are matters of style.
 LINT_FAULTS = (

@@ -19,9 +19,9 @@ from midtrain.workdir.offline import absence
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, write_bytes
 from recipes.schema.base import SourceStep
-from recipes.schema.source_steps import AggregationTasks, Length
 from recipes.schema.sources import Source
-from recipes.schema.text_steps import Fim
+from recipes.schema.steps.source_steps import AggregationTasks, Length
+from recipes.schema.steps.text_steps import Fim
 
 SAMPLE_BYTES = 200_000
 MIN_SAMPLE_ROWS = 8

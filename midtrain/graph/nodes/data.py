@@ -186,7 +186,7 @@ def build_nodes(scope: Scope) -> Iterator[Node]:
             yield node
             last_pass = node.name
         # A source is deduplicated against those before it in `dedup_across`.
-        earlier_sources = recipe.rivals_of(name)
+        earlier_sources = recipe.earlier_sources(name)
         if is_searched:
             yield HoldoutNode(scope, "holdout", name, [last_pass, *(f"holdout-{other}" for other in earlier_sources)])
             yield MatchNode(scope, "match", name, holdouts, tasks)

@@ -43,7 +43,7 @@ class SoupNode(RunNode[SoupRun]):
         if self.scope.has_architectures:
             lineage = self.scope.lineage
             name = self.spec.name
-            disk = soup_disk(lineage.architecture(name), lineage.has_moments(name), lineage.precision(name))
+            disk = soup_disk(lineage.architecture(name), lineage.has_optimizer_state(name), lineage.precision(name))
             entry["estimate"] = {"disk": disk}
         return Description(entry, [])
 

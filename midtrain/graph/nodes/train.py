@@ -5,9 +5,9 @@ from itertools import islice, zip_longest
 
 import numpy as np
 
-from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_rows
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_batches
 from data_prep.loader.data_loader import DataLoader
-from megatron_ext.checkpoint.generation_config import framed_by
+from megatron_ext.checkpoint.generation_config import with_tokenizer_ids
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import find_damage
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
@@ -91,9 +91,9 @@ class SearchNode(RunNode[TrainRun]):
         """Of the run's own first sequences, and never of held-out text, those with the longest documents."""
         lineage = self.scope.lineage
         original_length = lineage.architecture(self.spec.name).original_length
-        loader = DataLoader(lineage.feed_plan(self.spec))
+        loader = DataLoader(lineage.loader_config(self.spec))
         draws = first_draws(loader, self.spec, SEQUENCES_SCANNED)
-        lengths = {draw: longest_document(loader.row(*draw)) for draw in draws}
+        lengths = {draw: longest_document(loader.sequence(*draw)) for draw in draws}
         long_draws = [draw for draw in draws if lengths[draw] > original_length]
         if not long_draws:
             raise MidtrainError(
@@ -101,7 +101,7 @@ class SearchNode(RunNode[TrainRun]):
                 f"and the stage's first {len(draws)} sequences hold none. Add a long source from the start, or give "
                 "long_factor."
             )
-        return [loader.row(*draw) for draw in sorted(long_draws, key=lambda draw: -lengths[draw])[:count]]
+        return [loader.sequence(*draw) for draw in sorted(long_draws, key=lambda draw: -lengths[draw])[:count]]
 
 
 class TrainNode(RunNode[TrainRun]):
@@ -133,7 +133,7 @@ class TrainNode(RunNode[TrainRun]):
     def check_start(self, lineage: Lineage) -> None:
         if not is_finished(self.workspace, self.spec):
             check_shards(lineage, self.spec)
-            checked_epochs(lineage, self.spec, lineage.feed_plan(self.spec))
+            checked_epochs(lineage, self.spec, lineage.loader_config(self.spec))
 
     def describe(self) -> Description:
         return TrainingPlan(self.scope, self.spec).describe(self.plan_entry())
@@ -153,14 +153,14 @@ class TrainNode(RunNode[TrainRun]):
             name=run.name,
             folder=self.folder,
             parent=parent,
-            architecture=framed_by(lineage.architecture(run.name), tokenizer_folder),
-            keep_moments=lineage.keeps_moments(run),
-            feed=lineage.feed_plan(run),
+            architecture=with_tokenizer_ids(lineage.architecture(run.name), tokenizer_folder),
+            keep_optimizer_state=lineage.keeps_optimizer_state(run),
+            loader_config=lineage.loader_config(run),
             needed_steps=frozenset(self.workspace.runs.checkpoints_needed(run.name)),
             tokenizer=tokenizer_folder,
             record=record,
         )
-        with activity(run.name) as reporter, context.ranks.stopping_gently(echo):
+        with activity(run.name) as reporter, context.ranks.forwarding_stop_signals(echo):
             context.ranks.run(job, reporter)
         if metrics := last_metrics(self.folder):
             echo(f"{run.name}: trained {metrics['step']:,} steps, to a loss of {metrics['loss']:.3f}.")
@@ -172,12 +172,14 @@ class TrainNode(RunNode[TrainRun]):
     def _measure_gradient_cosine(self, context: RunContext, sft: Sft, parent: Checkpoint) -> None:
         """Writes the cosine between the parent's gradients on the probe's first sequences and on the anchor's text."""
         run = self.spec
-        loader = DataLoader(self.scope.lineage.feed_plan(run))
-        target_rows = [loader.row(*draw) for draw in first_draws(loader, run, sft.gradient_sequences)]
+        loader = DataLoader(self.scope.lineage.loader_config(run))
+        target_rows = [loader.sequence(*draw) for draw in first_draws(loader, run, sft.gradient_sequences)]
         anchor_texts = [self.scope.scores.suite.held_out[name].texts for name in self._held_out_anchors(sft)]
-        rows_by_source = [scoring_rows(texts.documents, texts.prompts, run.settings.seq_len) for texts in anchor_texts]
+        rows_by_source = [
+            scoring_batches(texts.documents, texts.prompts, run.settings.seq_len) for texts in anchor_texts
+        ]
         interleaved = [row for rows in zip_longest(*rows_by_source) for row in rows if row]
-        job = CosineJob(parent, run.settings.execution(), target_rows, interleaved[: sft.gradient_sequences])
+        job = CosineJob(parent, run.settings.runtime_config(), target_rows, interleaved[: sft.gradient_sequences])
         with activity(f"{run.name}: comparing gradients") as reporter:
             write_json(self.scope.layout.gradient_cosine(run.name), context.ranks.run(job, reporter))
 
@@ -196,7 +198,7 @@ class ExportNode(RunNode[TrainRun]):
     def run(self, context: RunContext) -> None:
         # Imported here, since they import torch, which commands that only read do without.
         from megatron_ext.checkpoint.export import export
-        from megatron_ext.checkpoint.reader import open_weights
+        from megatron_ext.checkpoint.reader import open_reader
 
         run = self.spec
         check_or_amend(self.scope.lineage, run, amend=False)
@@ -209,7 +211,7 @@ class ExportNode(RunNode[TrainRun]):
             self.training.run(context)
         with activity(f"{run.name}: exporting"):
             checkpoint = self.scope.lineage.checkpoint(CheckpointRef(run.name))
-            reader = open_weights(checkpoint)
+            reader = open_reader(checkpoint)
             self.add_generation_config(reader)
             record = self.checkpoint_record(checkpoint.record["ancestors"])
             export(reader, self.scope.layout.export(run.name), run.precision, self.workspace.tokenizer_folder, record)

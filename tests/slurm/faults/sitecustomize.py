@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 FAULTS = Path(os.environ["FAULTS"])
-real_fsync, real_pread = os.fsync, os.pread
+real_fsync = os.fsync
+real_pread = os.pread
 
 
 def take(name):
@@ -38,7 +39,8 @@ def pread(*arguments):
     return real_pread(*arguments)
 
 
-os.fsync, os.pread = fsync, pread
+os.fsync = fsync
+os.pread = pread
 if (FAULTS / "small-tasks").exists():
     from data_prep.read import tasks
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PrivateAttr, model
 
 from midtrain_common.files import Json
 from recipes.schema.base import Location, SourceStep, Template
-from recipes.schema.prompts import Prompt, read_prompt
+from recipes.schema.steps.prompts import Prompt, read_prompt
 from recipes.schema.units import PositiveCount, Seconds
 
 

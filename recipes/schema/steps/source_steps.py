@@ -22,9 +22,9 @@ from pydantic import (
 from pydantic.alias_generators import to_snake
 
 from midtrain_common.errors import suggest
-from recipes.schema import text_steps  # noqa: F401  # Its configs must exist when STEPS is collected.
 from recipes.schema.base import Location, Names, SourceStep, Template, as_list
-from recipes.schema.generation import Generate
+from recipes.schema.steps import text_steps  # noqa: F401  # Its configs must exist when STEPS is collected.
+from recipes.schema.steps.generation import Generate
 from recipes.schema.units import Count, PositiveCount, Seconds, Share
 
 

@@ -9,7 +9,7 @@ from midtrain_common.errors import MidtrainError, suggest
 from midtrain_common.yaml_files import read_yaml
 from recipes.schema.base import ConfigModel, Template, check_pattern
 
-SHIPPED = Path(__file__).parents[1] / "prompt_library"
+SHIPPED = Path(__file__).parents[2] / "prompt_library"
 
 
 class Prompt(ConfigModel):

@@ -164,7 +164,7 @@ class Probes(MeasureConfig):
         return "probes"
 
 
-class Task(MeasureConfig):
+class TaskConfig(MeasureConfig):
     """An lm-eval task, group or tag."""
 
     SHORTHAND_KEY = "task"
@@ -211,10 +211,10 @@ class Task(MeasureConfig):
 
 
 @functools.cache
-def suites() -> dict[str, list[Task]]:
+def suites() -> dict[str, list[TaskConfig]]:
     """Returns the shipped suites of lm-eval tasks, by name."""
     tasks_by_suite = YAML(typ="safe").load(Path(__file__).parents[1] / "suites.yaml")
-    return {name: list(map(Task.model_validate, tasks)) for name, tasks in tasks_by_suite.items()}
+    return {name: list(map(TaskConfig.model_validate, tasks)) for name, tasks in tasks_by_suite.items()}
 
 
 def check_suite(name: str) -> str:
@@ -273,7 +273,7 @@ def split_command_line(given: Any) -> Any:
     return shlex.split(given) if isinstance(given, str) else given
 
 
-class Command(MeasureConfig):
+class CommandConfig(MeasureConfig):
     """A program of the user's that measures an exported model and prints a JSON object."""
 
     name: Name
@@ -298,7 +298,7 @@ class Command(MeasureConfig):
         return self
 
 
-class Harness(ConfigModel):
+class HarnessConfig(ConfigModel):
     """The recipe's `lm_eval` section: how lm-eval loads a model, for tasks and for pass@k."""
 
     backend: Literal["hf", "vllm"] = "hf"

@@ -1,0 +1,1 @@
+"""The configs of the steps that a source lists under `steps`."""
