@@ -5,7 +5,6 @@ here called EOD.
 """
 
 import json
-import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -26,6 +25,8 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest
 
 FILE_NAMES = ("tokenizer.json", "tokenizer.model")
+CHAT_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+"""Where transformers keeps the default chat template, and named ones such as `tool_use`."""
 MAX_UNKNOWN_SHARE = 0.2
 TRAINED_EOD = "<|endoftext|>"
 """The EOD of a tokenizer that a recipe trains, unless it names another."""
@@ -207,13 +208,24 @@ class Tokenizer:
         }
         return {key: value for key, value in settings.items() if value is not None}
 
+    @cached_property
+    def chat_templates(self) -> dict[str, bytes]:
+        """The content of each chat template's file, by its path within the tokenizer's folder."""
+        folder = self.file.path.parent
+        paths = sorted(path for pattern in CHAT_TEMPLATES for path in folder.glob(pattern))
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+    @cached_property
+    def export_digest(self) -> str:
+        """A digest that changes with any of the files that `save` writes."""
+        templates = [[name, content.hex()] for name, content in self.chat_templates.items()]
+        return digest([self.fingerprint, self.settings, *templates])
+
     def save(self, folder: Path) -> None:
         """Writes files from which AutoTokenizer gives the ids that start a training document."""
-        for name, content in self.codec.export_files(self._prefix_tokens).items():
+        for name, content in (self.codec.export_files(self._prefix_tokens) | self.chat_templates).items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
-        chat_template = self.file.path.with_name("chat_template.jinja")
-        if chat_template.is_file():
-            shutil.copyfile(chat_template, folder / chat_template.name)
         (folder / "tokenizer_config.json").write_text(json.dumps(self.settings, indent=2) + "\n")
 
 

@@ -4,6 +4,7 @@ import re
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from data_prep.tokenization.tokenizer import CHAT_TEMPLATES
 from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG
 from midtrain_common.errors import NotFound
 from midtrain_common.files import Json, digest, read_foreign_json, read_json, write_json
@@ -14,7 +15,7 @@ SMALL_FILES = [
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    *CHAT_TEMPLATES,
 ]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 

@@ -222,7 +222,7 @@ class Workspace:
     @cached_property
     def tokenizer_folder(self) -> Path:
         """The folder of tokenizer files that are copied into every checkpoint and export. It is written if absent."""
-        folder = self.layout.tokenizer(digest([self.tokenizer.fingerprint, self.tokenizer.settings]))
+        folder = self.layout.tokenizer(self.tokenizer.export_digest)
         self._write_tokenizer_once(folder, self.tokenizer.save)
         return folder
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from data_prep.shards.checksums import PAGE
 from data_prep.shards.dataset import TokenizedDataset
@@ -193,3 +194,18 @@ def test_results_without_their_record_are_not_taken_for_the_recipes(project):
         project.run()
     project.run("--restart", "anneal")
     assert "changed" not in project.command("status")
+
+
+def test_an_export_gets_all_of_the_present_chat_templates(project):
+    base = shutil.copytree(project.recipe["base"], project.folder / "base")
+    (base / "chat_template.jinja").write_text("old")
+    project.change(base=str(base), stages={"anneal": {"tokens": 128}}).run()
+    (base / "chat_template.jinja").write_text("new")
+    (base / "additional_chat_templates").mkdir()
+    (base / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    shutil.rmtree(project.stage() / "hf")
+    project.run()
+    assert AutoTokenizer.from_pretrained(project.stage() / "hf").chat_template == {
+        "default": "new",
+        "tool_use": "tools",
+    }
