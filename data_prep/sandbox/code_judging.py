@@ -63,7 +63,7 @@ def fault_under_tests(sandbox: Sandbox, code: str, tests: str) -> tuple[str, str
     if not outcome.checks:
         return "no_tests", "its tests ran, and asserted nothing"
     if check := miswritten_check(tests):
-        return "no_tests", f"this does not compare what it lists: {check[:150]}"
+        return "no_tests", f"this cannot fail, or does not compare what it lists: {check[:150]}"
     try:
         stub = stub_of(code)
         renamed = without_shadowed_builtins(code, tests)

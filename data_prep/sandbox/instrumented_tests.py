@@ -100,9 +100,12 @@ def is_expected_value(message: ast.expr, condition: ast.expr) -> bool:
 
 
 def miswritten_check(tests: str) -> str | None:
-    """The source of the first assertion that looks like a comparison and makes none, or None."""
+    """The source of the first assertion that cannot fail, or that does not compare what it lists, or None."""
     for node in ast.walk(parse_quietly(tests)):
         match node:
+            case ast.Expr(ast.Call(ast.Name("AssertionError"))):
+                # Its `raise` is missing.
+                return ast.unparse(node)
             case ast.Assert(condition, message):
                 messages = [message] if message else []
             case ast.Call(ast.Attribute(attr="assertTrue"), [condition, *messages]):

@@ -5,6 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from evals.report import charts, words
 from evals.report.data import ReportData
 from evals.report.score_tables import score_columns, score_plots
+from megatron_ext.checkpoint.local_paths import without_credentials
 from recipes.schema.units import short_count
 
 
@@ -18,6 +19,7 @@ def render_report(report: ReportData) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": words.number, "short": short_count, "commas": "{:,}".format}
+    environment.filters["without_credentials"] = without_credentials
     return environment.get_template("report.html").render(
         report=report,
         score_rows={model: score_columns(scores) for model, scores in report.models.items()},

@@ -22,6 +22,11 @@ def without_signed_query(url: re.Match[str]) -> str:
     return url["address"] if SECRET_PARAMETER.search(url["query"]) else url[0]
 
 
+def without_credentials(text: str) -> str:
+    """Returns the text with no user, password or signed query in any of its URLs."""
+    return URL_QUERY.sub(without_signed_query, URL_USER.sub("", text))
+
+
 def without_local_paths(value: Any) -> Any:
     """Returns a JSON value with each local path in its strings cut to the last component, and no credentials in a URL.
 
@@ -34,5 +39,4 @@ def without_local_paths(value: Any) -> Any:
         return [without_local_paths(child) for child in value]
     if not isinstance(value, str):
         return value
-    text = URL_QUERY.sub(without_signed_query, URL_USER.sub("", value))
-    return LOCAL_PATH.sub(r"\g<name>", text)
+    return LOCAL_PATH.sub(r"\g<name>", without_credentials(value))

@@ -87,6 +87,7 @@ def test_tests_of_every_style_tell_right_from_wrong(box, tests):
         "assert (add(1, 2) == 3, 'a tuple is true')",
         f"{ZERO}assert (add(1, 2) == 3, 'a tuple is true')",
         "assert add(1, 2), 3",
+        f"{ZERO}if add(1, 2) != 3:\n    AssertionError('it is never raised')",
         "for a, expected in [(1, 3)]:\n    assert add(a, 2), expected",
         SUITE.replace("assertEqual", "assertTrue"),
         f"{ZERO}assert add(1, 2) == 3 or 3.0",

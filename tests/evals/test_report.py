@@ -140,6 +140,12 @@ def test_the_page_shows_every_part_of_its_data_and_escapes_it(report):
     assert "Licence: &lt;img" in page and "<img" not in page and "<script" not in page
 
 
+def test_the_page_shows_no_credentials_of_an_origin(report):
+    source = Source(files="web.jsonl", origin="https://ann:hunter2@example.org/web.tar?X-Amz-Signature=abc123")
+    page = render_report(replace(report, sources={"web": SourceSummary(report.sources["web"].manifest, source)}))
+    assert "From https://example.org/web.tar." in page and "hunter2" not in page and "abc123" not in page
+
+
 def test_the_saved_decision_of_an_experiment_that_waits_is_not_shown(report):
     page = render_report(replace(report, waiting={"timing": "'late' has not finished.", "search": "no run is done."}))
     assert page.count("No decision yet") == 2 and "it gains" not in page and "The proposed mix" not in page
