@@ -17,7 +17,7 @@ from data_prep.decontamination.lookup import Lookup
 from data_prep.heldout.index import GRAM, PHRASE, HeldOutDocument, HeldOutIndex
 from data_prep.heldout.survey import Survey, SurveyTask, run_sizes
 from data_prep.heldout.weights import TEMPLATE, GramWeights, WeighTask, load_weights
-from data_prep.parts.drop_list import write_findings
+from data_prep.parts.drop_list import write_drop_list
 from data_prep.parts.part import Part, in_text_batches
 from data_prep.read.tasks import RunPass
 from data_prep.text.escapes import unescaped
@@ -170,7 +170,7 @@ class ListCopiesTask:
             {"number": number, "reason": REASON, "evidence": list(evidence[number].values())}
             for number in sorted(evidence)
         )
-        write_findings(self.output, rows)
+        write_drop_list(self.output, rows)
 
 
 def find_copies(parts: Sequence[Part], index: Path, num_documents: int, run_pass: RunPass) -> list[Path]:
