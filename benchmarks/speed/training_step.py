@@ -62,7 +62,7 @@ def random_batch(vocab_size: int, seq_len: int, micro_batch: int, batch_size: in
     rng = np.random.default_rng(0)
     layouts = [document_lengths(seq_len, documents, rng) for _ in range(batch_size)]
     sequences = [
-        make_batch([rng.integers(vocab_size, size=length) for length in lengths], seq_len, 0) for lengths in layouts
+        make_batch([rng.integers(vocab_size, size=length) for length in lengths], seq_len) for lengths in layouts
     ]
     return [PackedBatch.join(sequences[start : start + micro_batch]) for start in range(0, batch_size, micro_batch)]
 

@@ -44,8 +44,11 @@ class PackedBatch:
         )
 
 
-def make_batch(segments: Sequence[np.ndarray], length: int, source_id: int) -> PackedBatch:
-    """Returns the segments as one sequence of `length` tokens. Padding is one more segment, whose loss is masked."""
+def make_batch(segments: Sequence[np.ndarray], length: int, source_id: int = 0) -> PackedBatch:
+    """Returns the segments as one sequence of `length` tokens. Padding is one more segment, whose loss is masked.
+
+    `source_id` is the group that the sequence's loss is reported under.
+    """
     cu_seqlens = np.cumsum([0, *map(len, segments)])
     unpadded_length = cu_seqlens[-1]
     tokens = np.zeros(length, np.int32)
@@ -98,7 +101,7 @@ def scoring_batches(documents: Sequence[np.ndarray], prompts: Sequence[int], len
     for sequence in range(packing.sequences):
         rows = packing.rows_of(sequence)
         pieces = list(zip(packing.document[rows], packing.offset[rows], packing.length[rows], strict=True))
-        batch = make_batch([documents[index][offset : offset + size] for index, offset, size in pieces], length, 0)
+        batch = make_batch([documents[index][offset : offset + size] for index, offset, size in pieces], length)
         mask_prompts(batch, ((size, prompts[index] - offset) for index, offset, size in pieces))
         document_ids = np.repeat(packing.document[rows], packing.length[rows])
         batches.append(replace(batch, source_ids=np.pad(document_ids, (0, length - len(document_ids)))))

@@ -1,6 +1,10 @@
 """Parts: the documents of one input split after the source's steps, and the tasks that make them.
 
 A part is a folder that appears whole or not at all. Its documents are numbered from 0, in the order of the input.
+Data workers write parts, and dedup, decontamination, holding out and assembly read them through the functions here.
+
+A document's *name* is a line of JSON with its id, its *place* in the input ("URL, line 7") and its *notes*, which are
+what source steps found out about it, such as a score.
 """
 
 import io
@@ -52,7 +56,8 @@ PROMPT_SPANS = "prompt_spans.npy"
 """Where each document's prompt starts and ends in its text, [documents, 2]. It is absent if none has a prompt."""
 
 MIN_DOCUMENTS_TO_TELL_EOD = 8
-"""Fewer documents may all end in the same token by chance."""
+"""If this many documents of an `indexed` shard all end in one token, that is taken for its end-of-document token.
+Fewer may do so by chance."""
 
 
 class PartSummary(TypedDict):
@@ -61,13 +66,13 @@ class PartSummary(TypedDict):
     documents: int
     tokens: int
     files: NotRequired[dict[str, str]]
-    """A digest of each of its files. The first release recorded none."""
+    """A digest of each file but this one and `COLUMNS`, which has zip checksums. The first release recorded none."""
     dropped: dict[str, int]
     """The number of documents in `STEP_DROPS`, by reason."""
     without_eod: int
     """The number of documents that do not end in the end-of-document token."""
     unknown: int
-    """The number of unknown tokens."""
+    """The number of tokens that are the tokenizer's unknown token."""
 
 
 class PartColumns(NamedTuple):
@@ -82,7 +87,7 @@ class PartColumns(NamedTuple):
 
 
 def document_hash(tokens: bytes, prompt_length: int = 0) -> int:
-    """Returns the hash by which documents are held out and builds are compared."""
+    """Returns the hash by which documents are held out and builds are compared. The prompt's length is its seed."""
     return xxhash.xxh3_64_intdigest(tokens, prompt_length)
 
 
@@ -93,6 +98,7 @@ class TokenizedPart:
     IS_READ_IN_PLACE: ClassVar[bool] = False
     """Whether training reads the part's own shard, and not a copy without the dropped documents."""
     output: Path
+    """The part's folder."""
     tokenizer: TokenizerFile
 
     @property
@@ -171,6 +177,7 @@ class PretokenizedPart:
     output: Path
     tokenizer: TokenizerFile
     prefix: Path
+    """The path of the user's shard, without `.bin` or `.idx`."""
 
     def do(self) -> None:
         tokenizer = shared_tokenizer(self.tokenizer)
@@ -206,7 +213,7 @@ class PretokenizedPart:
             save_summary(tmp_dir, columns, {}, without_eod=last_tokens.total() - last_tokens[tokenizer.eod], unknown=0)
 
     def texts(self) -> Iterator[str]:
-        """Yields each document decoded, without its opening and end-of-document tokens."""
+        """Yields each document decoded, without its BOS and end-of-document tokens."""
         tokenizer = shared_tokenizer(self.tokenizer)
         framing = {*tokenizer.opening, tokenizer.eod}
         for tokens in Shard.open(self.prefix).each_document():
@@ -222,7 +229,7 @@ Part = TokenizedPart | PretokenizedPart
 
 
 def save_summary(folder: Path, columns: PartColumns, dropped: dict[str, int], without_eod: int, unknown: int) -> None:
-    """Writes a part's last two files: its columns, and its summary with a digest of each other file."""
+    """Writes a part's last two files: its columns, and its summary with a digest of each file written before."""
     digests = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
     np.savez(folder / COLUMNS, allow_pickle=False, **columns._asdict())
     summary = PartSummary(
@@ -299,7 +306,10 @@ class PromptedText(NamedTuple):
 
 
 def prompted_texts(part: Part, mask: np.ndarray | None = None) -> Iterator[PromptedText]:
-    """Yields the documents that `mask` [documents] selects, or else all."""
+    """Yields the documents that `mask` [documents] selects, or else all, each with its prompt's span.
+
+    Where the part records no prompt, the text before a label such as `Answer:` is taken for it.
+    """
     if mask is None:
         mask = np.ones(summary_of(part)["documents"], bool)
     spans_path = part.output / PROMPT_SPANS
@@ -325,7 +335,10 @@ def prompt_characters(part: Part, number: int, prompt_length: int) -> int:
 
 
 def in_text_batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Yields the texts in lists of about `BATCH_CHARACTERS`. Each counts for 100 more, which bounds a list's length."""
+    """Yields the texts in lists of about `BATCH_CHARACTERS`.
+
+    Each text counts as 100 characters longer than it is, so that short texts do not make a list too long.
+    """
     batch = []
     size = 0
     for text in texts:

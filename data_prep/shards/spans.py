@@ -1,4 +1,10 @@
-"""Sets of token positions, and how often each position has been read. Both are run-length encoded."""
+"""Sets of token positions, and how often each position has been read. Both are run-length encoded.
+
+A position is a token's offset when documents are laid end to end. A *source position* counts all of a source's
+documents, held-out and contaminated ones too, so it is the same in every build. A *build position* counts only one
+build's training tokens. With `kept`, a build's source positions, `kept.rank` maps the first to the second, and
+`kept.select` maps back. So a run can go on from what its parent read of another build.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +19,8 @@ from data_prep.shards.indexed_dataset import Ints
 class Spans:
     """A set of token positions, as sorted half-open ranges. No two ranges overlap or touch.
 
-    The rank of a position in the set is the number of the set's positions before it.
+    The rank of a position in the set is the number of the set's positions before it, as in a bit vector's rank and
+    select. It has nothing to do with a training rank.
     """
 
     starts: Ints
@@ -69,22 +76,24 @@ class Spans:
         """Returns the pieces of the given ranges that lie in the set: each one's index in `starts`, start and end."""
         first_span = np.searchsorted(self.ends, starts, side="right")
         counts = np.searchsorted(self.starts, ends) - first_span
-        ranges = np.repeat(np.arange(len(starts)), counts)
-        spans = np.arange(len(ranges)) + np.repeat(first_span - np.cumsum(counts) + counts, counts)
-        return ranges, np.maximum(starts[ranges], self.starts[spans]), np.minimum(ends[ranges], self.ends[spans])
+        range_index = np.repeat(np.arange(len(starts)), counts)
+        span_index = np.arange(len(range_index)) + np.repeat(first_span - np.cumsum(counts) + counts, counts)
+        piece_starts = np.maximum(starts[range_index], self.starts[span_index])
+        piece_ends = np.minimum(ends[range_index], self.ends[span_index])
+        return range_index, piece_starts, piece_ends
 
     def select(self, ranks: "Spans") -> "Spans":
         """Returns the set's positions that have the given ranks."""
         rank_ends = np.cumsum(self.ends - self.starts)
         rank_starts = rank_ends - (self.ends - self.starts)
-        spans, starts, ends = ranks.intersect(rank_starts, rank_ends)
-        shift = (self.starts - rank_starts)[spans]
+        span_index, starts, ends = ranks.intersect(rank_starts, rank_ends)
+        shift = (self.starts - rank_starts)[span_index]
         return Spans.of(starts + shift, ends + shift)
 
 
 @dataclass(frozen=True)
 class ReadCounts:
-    """How often each token position has been read: `counts[n]` times from `edges[n]` up to the next edge."""
+    """How often a lineage has read each source position: `counts[n]` times from `edges[n]` up to the next edge."""
 
     edges: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
     counts: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
@@ -110,7 +119,11 @@ class ReadCounts:
         return self.combined(other, np.add)
 
     def levels(self, within: Spans) -> list[Spans]:
-        """Returns the ranks of the positions of `within`, grouped by their count, from the least read to the most."""
+        """Returns a build's tokens grouped by how often they were read, from the least read to the most.
+
+        `within` is the build's source positions, and the groups are of build positions. The sampler reads each group
+        but the last as a partial epoch.
+        """
         edges = np.append(within.rank(self.edges), within.tokens)
         starts = edges[:-1]
         ends = edges[1:]

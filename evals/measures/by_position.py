@@ -1,4 +1,8 @@
-"""`by_position`: the loss at each position of a long window, which shows whether distant context helps."""
+"""`by_position`: the loss at each position of a long window, which shows whether distant context helps.
+
+With `cut_to`, each window is also scored in short pieces. The gap between the two curves is what the model gains from
+context further back than a piece.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -17,13 +21,16 @@ from recipes.schema.measures import ByPosition
 
 
 class ByPositionResult(TypedDict):
+    """One model's curve of loss by position, in nats per token."""
+
     edges: list[int]
     """The bins' boundaries, as positions: [bins + 1]."""
     loss: list[float]
     """The mean loss in each bin: [bins]."""
     windows: int
+    """The number of windows that were scored."""
     items: list[float]
-    """Each window's mean loss."""
+    """Each window's mean loss, [windows]."""
     cut_to: NotRequired[int]
     cut_loss: NotRequired[list[float]]
     """Like `loss`, with at most `cut_to` tokens of context."""
@@ -66,7 +73,7 @@ class LossByPosition(TrainerMeasure[ByPosition, ByPositionResult]):
         if cut_to := self.config.cut_to:
             starts = self._short_starts(cut_to)
             pieces += [window[start : start + cut_to] for window in self.windows for start in starts]
-        return [make_batch([piece], len(piece), 0) for piece in pieces]
+        return [make_batch([piece], len(piece)) for piece in pieces]
 
     def _short_context_losses(self, piece_losses: list[np.ndarray], cut_to: int) -> np.ndarray:
         """Returns the mean loss at each position, [length], from the losses of the short pieces, each [cut_to]."""
@@ -114,6 +121,7 @@ class LossByPosition(TrainerMeasure[ByPosition, ByPositionResult]):
             rows.append([model, *(f"{loss:.3f}" for loss in entry["loss"])])
             if "cut_loss" in entry:
                 rows.append([f"  cut to {entry['cut_to']}", *(f"{loss:.3f}" for loss in entry["cut_loss"])])
+        # Each column is headed by its bin's upper edge, which completes the title.
         return [Table(f"{capability}: loss by position, up to", ["", *map(str, edges[1:])], rows)]
 
     @classmethod
@@ -128,6 +136,7 @@ class LossByPosition(TrainerMeasure[ByPosition, ByPositionResult]):
     def stand_in(cls, configs: Sequence[ByPosition], capability: str, maker: StandInMaker) -> Json:
         (config,) = configs
         length = maker.scaled_length(config.length)
+        # A generated sentence has seven words, so each document holds at least one window.
         path = maker.generated_file(f"{capability}.by_position", "long documents", count=2, sentences=length // 6)
         stand_in: Json = {"text": {"files": path}, "length": length, "bins": 4, "windows": 2}
         if config.cut_to:

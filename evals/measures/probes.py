@@ -94,7 +94,7 @@ class ProbeSet(TrainerMeasure[Probes, ProbesResult]):
         rows = []
         for context in (probe, control):
             tokens = self._fill_to_length(task, context, ending, length)
-            row = make_batch([tokens], length, 0)
+            row = make_batch([tokens], length)
             row.labels[: len(tokens) - answer_length - 1] = IGNORE_INDEX
             rows.append(row)
         return rows

@@ -12,7 +12,7 @@ from megatron_ext.config import rope_config
 from megatron_ext.config.families import spec_for
 from megatron_ext.config.families.base import COMMON_FIELDS, ModelSpec
 from megatron_ext.config.rope_config import RopeByLayerType
-from megatron_ext.config.sizes import FULL, ModelSizes, Shape
+from megatron_ext.config.sizes import FULL_ATTENTION, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.rope import Rope
@@ -87,7 +87,7 @@ class Architecture(ModelSizes):
     @property
     def original_length(self) -> int:
         """The context length that the model was trained at before any RoPE scaling."""
-        return rope_config.unscaled_length(self.ropes[FULL], self.max_length)
+        return rope_config.unscaled_length(self.ropes[FULL_ATTENTION], self.max_length)
 
     @property
     def eod(self) -> int | None:
@@ -104,7 +104,7 @@ class Architecture(ModelSizes):
         original_length = change.original_length or self.original_length
         ropes = dict(self.ropes)
         for layer_type, rope in self.ropes.items():
-            if layer_type == FULL or change.layers == "all":
+            if layer_type == FULL_ATTENTION or change.layers == "all":
                 ropes[layer_type] = rope_config.apply_change(rope, change, original_length, self.head_dim)
         max_length = max(self.max_length, seq_len, round(original_length * (change.factor or 1)))
         extended = self.with_config(**rope_config.to_hf_config(ropes), max_position_embeddings=max_length)

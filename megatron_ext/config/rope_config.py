@@ -2,7 +2,7 @@
 
 from typing import Final, NotRequired, TypedDict, cast
 
-from megatron_ext.config.sizes import FULL, SLIDING
+from megatron_ext.config.sizes import FULL_ATTENTION, SLIDING_ATTENTION
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.rope import KEYS_BY_TYPE, Rope
@@ -53,23 +53,23 @@ def read_shared_rope(config: Json) -> RopeByLayerType:
     """Returns the RoPE of a model whose layers all have full attention, from either transformers' spelling."""
     parameters = config.get("rope_parameters") or {}
     scaling = config.get("rope_scaling") or {}
-    return {FULL: parse_parameters(parameters | scaling, config)}
+    return {FULL_ATTENTION: parse_parameters(parameters | scaling, config)}
 
 
 def read_rope_by_layer_type(config: Json) -> RopeByLayerType:
     """Returns the RoPE of full and of sliding layers. transformers 4's `rope_scaling` applies to the full ones."""
     parameters = config.get("rope_parameters") or {}
     scaling = config.get("rope_scaling") or {}
-    if parameters and not parameters.keys() & {FULL, SLIDING}:
+    if parameters and not parameters.keys() & {FULL_ATTENTION, SLIDING_ATTENTION}:
         if parameters.get("rope_type", "default") != "default":
             raise MidtrainError(
                 f"rope_parameters does not say which layers it scales, and transformers ignores it. "
-                f"Put it under '{FULL}'."
+                f"Put it under '{FULL_ATTENTION}'."
             )
-        parameters = {FULL: parameters, SLIDING: parameters}
+        parameters = {FULL_ATTENTION: parameters, SLIDING_ATTENTION: parameters}
     return {
-        FULL: parse_parameters(parameters.get(FULL, {}) | scaling, config),
-        SLIDING: parse_parameters(parameters.get(SLIDING, {}), config),
+        FULL_ATTENTION: parse_parameters(parameters.get(FULL_ATTENTION, {}) | scaling, config),
+        SLIDING_ATTENTION: parse_parameters(parameters.get(SLIDING_ATTENTION, {}), config),
     }
 
 
@@ -94,12 +94,12 @@ def parse_parameters(parameters: Json, config: Json) -> RopeParameters:
 
 def to_hf_config(ropes: RopeByLayerType) -> Json:
     """Returns a config's RoPE fields in both spellings: transformers 4 would read the newer one alone as unscaled."""
-    full = ropes[FULL]
+    full = ropes[FULL_ATTENTION]
     scaling = {key: value for key, value in full.items() if key != "rope_theta"}
     return {
         "rope_theta": full["rope_theta"],
         "rope_scaling": None if full["rope_type"] == "default" else scaling,
-        "rope_parameters": ropes if SLIDING in ropes else full,
+        "rope_parameters": ropes if SLIDING_ATTENTION in ropes else full,
     }
 
 

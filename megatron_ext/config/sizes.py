@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from midtrain_common.files import Json
 
-FULL = "full_attention"
-SLIDING = "sliding_attention"
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
 """The two layer types, as Hugging Face's `layer_types` names them."""
 
 Shape = tuple[int, ...]
@@ -28,7 +28,7 @@ class ModelSizes:
     tied_embeddings: bool
     """Whether the output layer shares the embedding's weight."""
     layer_types: tuple[str, ...]
-    """FULL or SLIDING, for each layer."""
+    """FULL_ATTENTION or SLIDING_ATTENTION, for each layer."""
     sliding_window: int | None
     """How many tokens a sliding layer attends to, the current one included. None if the family has no such layers."""
     family_fields: Json
@@ -40,4 +40,4 @@ class ModelSizes:
 
     def window_of(self, layer: int) -> int | None:
         """Returns the attention window of a layer, counted from 0, or None if it has full attention."""
-        return self.sliding_window if self.layer_types[layer] == SLIDING else None
+        return self.sliding_window if self.layer_types[layer] == SLIDING_ATTENTION else None

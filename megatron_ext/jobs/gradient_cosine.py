@@ -15,7 +15,7 @@ def compute_grads(trainer: Trainer, sequences: list[PackedBatch]) -> float:
     """Leaves the gradient of the sequences' mean cross-entropy in the trainer, and returns its norm."""
     parallel = trainer.parallel
     # Every data-parallel rank must run the same number of micro-batches.
-    padding = [make_batch([], len(sequences[0].tokens), 0) for _ in range(-len(sequences) % parallel.dp_size)]
+    padding = [make_batch([], len(sequences[0].tokens)) for _ in range(-len(sequences) % parallel.dp_size)]
     micro_batches = [*sequences, *padding][parallel.dp_rank :: parallel.dp_size]
     _, grad_norm = trainer.compute_grads(micro_batches, z_loss_coeff=0.0)
     return float(grad_norm)

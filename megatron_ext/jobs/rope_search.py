@@ -1,7 +1,11 @@
-"""LongRoPE's search on the ranks: the model is loaded once, and scored under each candidate's RoPE."""
+"""LongRoPE's search on the ranks: the model is loaded once, and scored under each candidate's RoPE.
+
+`SearchNode` sends the job before a stage with `rope.type: longrope` and no `long_factor` trains. A candidate is one
+divisor for each rotary frequency, in hundredths. The search itself is in `longrope`.
+"""
 
 from data_prep.loader.batch import IGNORE_INDEX
-from megatron_ext.config.sizes import FULL
+from megatron_ext.config.sizes import FULL_ATTENTION
 from megatron_ext.job_specs import SearchJob, SearchResult
 from megatron_ext.jobs.longrope import Factors, evolve, from_hundredths, max_candidates, to_hundredths
 from megatron_ext.jobs.scoring import score_sequences
@@ -16,14 +20,16 @@ from midtrain_common.processes import Reporter
 
 def search(job: SearchJob, reporter: Reporter) -> SearchResult:
     """Runs a `SearchJob` on this rank. It starts from YaRN's factors and from linear interpolation's."""
-    parent = job.parent.architecture
+    architecture = job.parent.architecture
     seq_len = len(job.sequences[0].tokens)
-    rope = parent.with_rope(job.rope, seq_len).ropes[FULL]
-    yarn_factors = (1 / (1 - yarn_ramp(rope, parent.head_dim) * (1 - 1 / rope["factor"]))).tolist()
+    rope = architecture.with_rope(job.rope, seq_len).ropes[FULL_ATTENTION]
+    # YaRN's frequency is f * (1 - ramp) + f / factor * ramp. These are the divisors of f that give the same.
+    yarn_factors = (1 / (1 - yarn_ramp(rope, architecture.head_dim) * (1 - 1 / rope["factor"]))).tolist()
     linear_factors = [rope["factor"]] * len(yarn_factors)
     num_labels = sum(int((sequence.labels != IGNORE_INDEX).sum()) for sequence in job.sequences)
     with model_parallel(job.runtime) as parallel:
-        model = load_weights(PackedGPTModel(parent, job.runtime, parallel), open_verified(job.parent, parallel)).eval()
+        model = PackedGPTModel(architecture, job.runtime, parallel)
+        model = load_weights(model, open_verified(job.parent, parallel)).eval()
         cached_losses = read_json(job.loss_cache)["losses"] if job.loss_cache.is_file() else {}
         # All ranks go by rank 0's cache, so that they score the same candidates.
         losses: dict[str, float] = parallel.all_gather_object(cached_losses)[0]
@@ -32,7 +38,8 @@ def search(job: SearchJob, reporter: Reporter) -> SearchResult:
             key = ",".join(map(str, factors))
             if key not in losses:
                 candidate = job.rope.model_copy(update={"long_factor": from_hundredths(factors)})
-                model.architecture = parent.with_rope(candidate, seq_len)
+                # The model takes its RoPE from this at each forward pass.
+                model.architecture = architecture.with_rope(candidate, seq_len)
                 scores = score_sequences(model, job.sequences)
                 loss_sum = sum(cross_entropy.sum(dtype="float64") for cross_entropy, *_ in scores)
                 losses[key] = float(loss_sum) / num_labels

@@ -23,7 +23,7 @@ def score_round(model: PackedGPTModel, sequences: Sequence[PackedBatch]) -> list
     """Returns each sequence's scores, [3, tokens], on every rank. Data-parallel ranks take the sequences in turn."""
     parallel = model.parallel
     # A rank with nothing to do scores padding, since the others wait for it.
-    micro_batches = sequences[parallel.dp_rank :: parallel.dp_size] or [make_batch([], len(sequences[0].tokens), 0)]
+    micro_batches = sequences[parallel.dp_rank :: parallel.dp_size] or [make_batch([], len(sequences[0].tokens))]
     local_scores = model.forward_backward(micro_batches)
     contribution = {}
     if parallel.reports_loss:
@@ -47,7 +47,7 @@ def score_sequences(
     seq_len = len(sequences[0].tokens)
     # Context and sequence parallelism divide the tokens equally, whatever length they are scored at.
     if padding := -seq_len % (model.parallel.cp_size * model.parallel.tp_size):
-        sequences = [PackedBatch.join([sequence, make_batch([], padding, 0)]) for sequence in sequences]
+        sequences = [PackedBatch.join([sequence, make_batch([], padding)]) for sequence in sequences]
     round_size = MICRO_BATCHES_PER_ROUND * model.parallel.dp_size
     all_scores: list[np.ndarray] = []
     for start in range(0, len(sequences), round_size):

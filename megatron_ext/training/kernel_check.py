@@ -10,7 +10,7 @@ from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from megatron_ext.checkpoint.reader import StateDictReader
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.miniature import miniature_config
-from megatron_ext.config.sizes import FULL, SLIDING
+from megatron_ext.config.sizes import FULL_ATTENTION, SLIDING_ATTENTION
 from megatron_ext.job_specs import KernelCheckJob
 from megatron_ext.model.backends import blocked
 from megatron_ext.model.gpt import uses_te
@@ -38,14 +38,14 @@ def miniature_for(architecture: Architecture, layout: ParallelConfig) -> Archite
     """Returns a tiny model that the layout divides. It keeps the head size and RoPE, since those choose the kernels."""
     num_kv_heads = 2 * layout.tensor
     heads_per_group = layout.context * min(architecture.num_heads // architecture.num_kv_heads, 2)
-    even_layer_type = SLIDING if SLIDING in architecture.layer_types else FULL
+    even_layer_type = SLIDING_ATTENTION if SLIDING_ATTENTION in architecture.layer_types else FULL_ATTENTION
     config = miniature_config(
         architecture,
         ffn_hidden_size=64 * layout.tensor,
         head_dim=architecture.head_dim,
         num_heads=num_kv_heads * heads_per_group,
         num_kv_heads=num_kv_heads,
-        layer_types=[FULL if layer % 2 else even_layer_type for layer in range(max(layout.pipeline, 2))],
+        layer_types=[FULL_ATTENTION if layer % 2 else even_layer_type for layer in range(max(layout.pipeline, 2))],
         sliding_window=WINDOW,
     )
     return Architecture.from_config(config | {"vocab_size": VOCAB_SIZE})
@@ -71,7 +71,7 @@ def gradient_error(
     state_dict = {name: tensor.bfloat16().float() for name, tensor in sensitive_state_dict(miniature).items()}
     documents = [np.arange(seqlen) * (37 + seqlen) % VOCAB_SIZE for seqlen in seqlens]
     multiple = TOKENS_MULTIPLE * runtime.parallel.sequence_shards
-    batch = make_batch(documents, math.ceil(sum(seqlens) / multiple) * multiple, 0)
+    batch = make_batch(documents, math.ceil(sum(seqlens) / multiple) * multiple)
     trainer = Trainer(miniature, runtime, OptimizerSettings(clip=0), parallel)
     trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
     # Two micro-batches, so that accumulation is checked too. Their mean loss is that of one.

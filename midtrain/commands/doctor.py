@@ -80,7 +80,7 @@ def check_base(workspace: Workspace, pool: RankPool) -> None:
     base = workspace.base
     runtime = workspace.recipe.train.for_scoring()
     tokens = sample_tokens(workspace)
-    row = make_batch([tokens], len(tokens) * runtime.parallel.sequence_shards, 0)
+    row = make_batch([tokens], len(tokens) * runtime.parallel.sequence_shards)
     with activity("base: scoring") as reporter, tempfile.TemporaryDirectory(dir=workspace.root) as tmp_dir:
         (scores,) = pool.run(ScoreJob(base, runtime, [row]), reporter)
         loss = scores[CROSS_ENTROPY].sum() / (row.labels != IGNORE_INDEX).sum()

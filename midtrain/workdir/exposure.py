@@ -1,7 +1,8 @@
-"""A run's exposure: text in its shards that came to be scored after it began.
+"""A run's exposure: documents in its shards that match a benchmark or held-out text which was added after it began.
 
-A started run keeps its shards, so a benchmark added later cannot be taken out of them. The functions here count the
-matching documents that the run has read, and make it skip the rest.
+A started run keeps its shards, so such documents, its *matches*, cannot be taken out of them. A match's *label* names
+the benchmark or held-out set. Matches that the run has read are counted, for `plan`, the report, verdicts and model
+cards. `TrainNode` calls `skip_matches` before it resumes a run, so that the rest are never read.
 """
 
 from collections.abc import Collection, Iterator
@@ -48,7 +49,7 @@ def steps_taken(workspace: Workspace, run: TrainRun) -> int:
 
 
 def documents_read(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, dict[str, int]]:
-    """How many matching documents the run's first `steps` steps read any token of: by source, then by what matches."""
+    """How many matching documents the run's first `steps` steps read any token of: by source, then by label."""
     all_matches = dict(matches_by_source(lineage.workspace, run.name))
     if not all_matches:
         return {}
@@ -70,13 +71,16 @@ def documents_read(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, dic
 
 
 def exposure(workspace: Workspace, name: str, ignored_labels: Collection[str] = ()) -> list[str]:
-    """One sentence for each source and scored text, saying how many matching documents the run has trained on."""
+    """One sentence for each source and label, saying how many matching documents the named run has trained on.
+
+    A verdict gives as `ignored_labels` the held-out sets that no entry of `evals` scores.
+    """
     run = workspace.runs.training.get(name)
     if not run or not any(matches_by_source(workspace, name)):
         return []
     counts = documents_read(Lineage(workspace), run, steps_taken(workspace, run))
     return [
-        f"'{name}' has trained on {count_documents(count)} of '{source}' matching '{label}'. "
+        f"'{name}' has trained on {format_document_count(count)} of '{source}' matching '{label}'. "
         f"See {workspace.layout.dropped_documents(source)}."
         for source, by_label in counts.items()
         for label, count in by_label.items()
@@ -84,12 +88,15 @@ def exposure(workspace: Workspace, name: str, ignored_labels: Collection[str] = 
     ]
 
 
-def count_documents(count: int) -> str:
+def format_document_count(count: int) -> str:
     return "1 document" if count == 1 else f"{count:,} documents"
 
 
 def skip_matches(lineage: Lineage, run: TrainRun) -> None:
-    """Writes into a started run's record that it leaves out every match from its next step on."""
+    """Writes into a started run's record that it leaves out every match after its last saved step.
+
+    Earlier steps keep their batches. The positions to skip go into a file, which the record names by source and step.
+    """
     workspace = lineage.workspace
     step = last_saved_step(workspace, run)
     record = read_stage_record(workspace, run.name)
@@ -109,7 +116,7 @@ def skip_matches(lineage: Lineage, run: TrainRun) -> None:
         path = workspace.layout.skip_list(run.name, digest([skipped.starts.tolist(), skipped.ends.tolist()]))
         write_arrays(path, **vars(skipped))
         skips[source] = skips.get(source, {}) | {step: str(path.relative_to(workspace.layout.stage(run.name)))}
-        count = count_documents(len(np.unique(new_matches.documents)))
+        count = format_document_count(len(np.unique(new_matches.documents)))
         echo(f"{run.name}: from step {step + 1} on, it skips {count} of '{source}' matching scored text.")
     if skips != record.skips:
         write_stage_record(workspace, run.name, replace(record, skips=skips))

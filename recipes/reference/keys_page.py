@@ -66,7 +66,8 @@ INTRODUCTION = """\
 # Keys
 
 Every key of a [recipe](recipes.md). `make docs` writes this page from the schema. A `required` key of a section is
-required only if that section is given. Where a type says "one or more", a single item needs no brackets.
+required only if that section is given. Where a type says "one or more", a single item needs no brackets. A relative
+path starts at the current folder, except in `extends`.
 
 | Type | Is written |
 |---|---|

@@ -80,7 +80,8 @@ class LossSet(MeasureConfig):
     text: Template = "{text}"
     """With `files`, the template that makes the scored text from a record's fields."""
     prompt: Template | None = None
-    """With `files`, the template of the context before `text`. The model reads it, and its loss is masked."""
+    """With `files`, the template of a prompt that is put directly before `text`. The model reads it, and its loss is
+    masked."""
 
     @property
     def template(self) -> str:

@@ -58,7 +58,8 @@ class Recipe(ConfigModel):
     workdir: Path
     """The absolute path of the folder that everything is written to."""
     base: BaseConfig | None = None
-    """The model that stages start from unless their `from` names another. A recipe with stages requires it."""
+    """The model that stages start from unless their `from` names another, such as a hub id or a checkpoint's folder. A
+    recipe with stages requires it."""
     bases: dict[Name, BaseConfig] = {}
     """Further starting models by name, each written like `base` and with the same tokenizer. A stage's `from` can name
     them."""

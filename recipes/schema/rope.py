@@ -42,8 +42,8 @@ class Rope(ConfigModel):
     """The factor by which the context is extended, counted from `original_length` and not from the parent's length.
     Every type but `default` requires it."""
     original_length: PositiveCount | None = None
-    """The context length, in tokens, that `factor` multiplies (`original_max_position_embeddings`). Default: the
-    model's length before any scaling."""
+    """The context length, in tokens, that `factor` multiplies (`original_max_position_embeddings`). Every type but
+    `default` takes it. Default: the model's length before any scaling."""
     attention_factor: PositiveFloat | None = None
     """The factor by which `yarn` and `longrope` scale the rotary cosines and sines, and so queries and keys. Default:
     the method's formula for this `factor`."""

@@ -83,7 +83,7 @@ class Container(ConfigModel):
 
 
 class CpuJobs(ConfigModel):
-    """The resources of the jobs that need no GPU: data preparation, soups and exports."""
+    """The resources of the jobs that need no GPU: data preparation, exports, and soups that are not `greedy`."""
 
     partition: Word | None = None
     """The Slurm partition of jobs that need no GPU. Default: `slurm.partition`."""
@@ -133,7 +133,7 @@ class Slurm(ConfigModel):
     """Further sbatch options for jobs with ranks, each in its long form, such as `--exclusive`. Those that midtrain
     sets, such as `--job-name`, are refused."""
     cpu: CpuJobs = CpuJobs()
-    """The resources of the jobs that need no GPU: data preparation, soups and exports."""
+    """The resources of the jobs that need no GPU: data preparation, exports, and soups that are not `greedy`."""
     array_limit: PositiveInt = 1000
     """The most tasks in one job array. The cluster's own limit applies too."""
     modules: Annotated[list[Text], BeforeValidator(as_list)] = []

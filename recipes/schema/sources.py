@@ -126,8 +126,8 @@ class DataConfig(ConfigModel):
     """About how many tokens of each source are held out of training, to measure its loss on. 0 holds out none. Default:
     1% of the source, up to 200K."""
     licenses: Names | None = None
-    """The licences that are allowed. A source, or a `generate` step's model, under any other is refused. Default: all
-    are allowed."""
+    """The licences that are allowed, compared ignoring case. A source, or a `generate` step's model, under any other
+    is refused. Default: all are allowed."""
     dedup: Literal["none", "exact", "near"] = "none"
     """Which copies are dropped within each source that does not set `dedup` itself: none, exact copies, or near-copies
     too."""

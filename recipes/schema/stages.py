@@ -117,7 +117,8 @@ class SoupStage(BaseStage):
     SELECTING_KEYS = ("soup",)
 
     soup: Annotated[Names, Field(min_length=1)]
-    """The models to average: stages, or points such as `STAGE@50%`. A stage with seeds stands for all of its runs."""
+    """The models whose weights are averaged: bases, stages, or points along a stage such as `STAGE@50%`. A stage with
+    seeds stands for all of its runs. They must come to two or more models."""
     weights: list[PositiveFloat] | None = None
     """The weight of each model in the average, in the order of `soup`. They are normalized. Default: equal."""
     last: Annotated[int, Field(ge=2)] | None = None

@@ -10,19 +10,19 @@ pytestmark = pytest.mark.slow
 
 def peaks(name):
     command = [sys.executable, Path(__file__).parents[2] / "benchmarks/memory.py", name]
-    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=800).stdout)[name]
-    print(f"GB: {found}")
-    return found
+    peak_gb = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=800).stdout)[name]
+    print(f"GB: {peak_gb}")
+    return peak_gb
 
 
 def test_converting_a_1b_model_takes_under_half_its_size():
-    found = peaks("convert")
-    assert max(found["to_megatron"], found["to_hf"]) < found["model"] / 2
+    peak_gb = peaks("convert")
+    assert max(peak_gb["to_megatron"], peak_gb["to_hf"]) < peak_gb["model"] / 2
 
 
 def test_a_soups_memory_does_not_grow_with_its_ingredients():
-    found = peaks("soup")
-    assert found["of_16"] < found["of_2"] + found["model"] / 4
+    peak_gb = peaks("soup")
+    assert peak_gb["of_16"] < peak_gb["of_2"] + peak_gb["model"] / 4
 
 
 def test_a_step_at_65536_tokens_takes_under_6_gb():

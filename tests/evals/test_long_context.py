@@ -111,6 +111,6 @@ def test_greedy_hits_match_transformers(pools, awkward):
         tokens.append(int(logits_alone(model, [tokens])[-1].topk(2).indices[int(at % 3 == 0)]))
     execution = RuntimeConfig(precision="fp32", parallel=ParallelConfig(tensor=2))
     (scores,) = scorer(pools[2], execution, "", lambda: open_checkpoint(awkward["olmo2"]))(
-        [make_batch([np.array(tokens)], 21, 0)]
+        [make_batch([np.array(tokens)], 21)]
     )
     assert scores[2].tolist() == [*(at % 3 != 0 for at in range(20)), 0]

@@ -60,7 +60,7 @@ class NextTokenAccuracy(TrainerMeasure):
         return {"next_token": tokens_digest(self.documents)}
 
     def rows(self):
-        return [make_batch([ids], len(ids), 0) for ids in self.documents]
+        return [make_batch([ids], len(ids)) for ids in self.documents]
 
     def summarize(self, rows, scores):
         items = [float(scored[GREEDY_HIT, row.labels != IGNORE_INDEX].mean()) for row, scored in zip(rows, scores)]

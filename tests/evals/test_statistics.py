@@ -42,7 +42,7 @@ def test_one_candidate_without_items_gets_the_paired_t_interval():
 
 def test_without_seed_noise_the_interval_is_the_paired_one_over_items():
     control, arm = np.random.default_rng(0).normal(size=(2, 40))
-    gains = compare([[metric(*one)] * 3 for one in (control, arm)], 5)
+    gains = compare([[metric(*items)] * 3 for items in (control, arm)], 5)
     expected = stats.ttest_rel(arm, control).confidence_interval(1 - 0.05 / 5)
     assert gains.margin[0] == pytest.approx((expected.high - expected.low) / 2)
 

@@ -10,8 +10,8 @@ from recipes.schema.training import ParallelConfig, TrainConfig
 from tests.support.models import load, mean_loss
 
 DOCUMENTS = [list(range(5, 25)), list(range(900, 909))]
-TEXT = make_batch(DOCUMENTS, 32, 0)
-PADDING = make_batch([], 32, 0)
+TEXT = make_batch(DOCUMENTS, 32)
+PADDING = make_batch([], 32)
 
 
 def autograd_grads(folder, scale):

@@ -29,7 +29,7 @@ def drops(project, name):
 @pytest.fixture
 def texts(project):
     """A project with no model, for any text."""
-    train_tokenizer([one["text"] for one in python_docs()][:5], 280, "<|endoftext|>", project.folder)
+    train_tokenizer([document["text"] for document in python_docs()][:5], 280, "<|endoftext|>", project.folder)
     project.recipe = {"workdir": str(project.work), "tokenizer": str(project.folder), "data": {"holdout_tokens": 0}}
 
     def prepare(data, **sources):
@@ -83,8 +83,8 @@ def test_exact_dedup_takes_only_copies(texts):
 
 def test_across_sources_the_earlier_keeps_and_no_cluster_straddles_the_split(texts):
     shared = {f"d{n}": made_up(n, chinese=False) for n in range(30)}
-    own = {f"own{n}": "".join(made_up(100 + n // 2, chinese=False)) for n in range(20)}
-    later = {key: edited(units) for key, units in shared.items()} | own
+    unshared = {f"own{n}": "".join(made_up(100 + n // 2, chinese=False)) for n in range(20)}
+    later = {key: edited(units) for key, units in shared.items()} | unshared
     earlier = {key: "".join(units) for key, units in shared.items()}
     project = texts({"dedup_across": ["b", "a"], "holdout_tokens": 20_000}, a=later, b=earlier)
     assert {key: drop["evidence"] for key, drop in drops(project, "a").items()} == {
@@ -169,7 +169,7 @@ def test_proximitys_formula():
     a = np.array([1, 1, 2, 3])
     b = np.array([1, 2, 2, 2, 4, 4, 4, 4])
     p, q = ({token: count / len(side) for token, count in Counter(side.tolist()).items()} for side in (a, b))
-    jsd = sum(one[t] * np.log(2 * one[t] / (p.get(t, 0) + q.get(t, 0))) for one in (p, q) for t in one) / 2
+    jsd = sum(shares[t] * np.log(2 * shares[t] / (p.get(t, 0) + q.get(t, 0))) for shares in (p, q) for t in shares) / 2
     cosine = 5 / 6**0.5 / 26**0.5
     assert proximity.compare(a, b) == pytest.approx((0.4 * cosine + 0.3 * 0.5 + 0.3 / (1 + jsd), cosine, 0.5, jsd))
 
@@ -185,12 +185,12 @@ def test_proximity_ranks_sources_and_mixes(project):
         sources={"web": {"role": "anchor"}}, evals={"math": {"loss": {"files": str(project.folder / "test.jsonl")}}}
     )
     project.command("prepare")
-    found = project.json("proximity")
-    sources, mix = (found["capabilities"]["math"][kind] for kind in ("sources", "stages"))
+    proximity = project.json("proximity")
+    sources, mix = (proximity["capabilities"]["math"][kind] for kind in ("sources", "stages"))
     assert (
         sources["math"]["advantage"]["low"] > mix["anneal"]["advantage"]["high"] > mix["anneal"]["advantage"]["low"] > 0
     )
-    assert sources["web"]["advantage"]["mean"] == 0 and found["small"] == ["code"]
+    assert sources["web"]["advantage"]["mean"] == 0 and proximity["small"] == ["code"]
     assert TokenizedDataset(
         open_workspace(str(project.path), []).shards("code")
     ).tokens < 16_384 and "JSD" in project.command("proximity")

@@ -69,8 +69,8 @@ TUNE = {"sft": {"data": "pairs", "gradient_sequences": 4}, "tokens": 256, "lr": 
 def test_a_microanneal_keeps_what_helps_on_the_benchmark_and_not_what_helps_on_itself(lab):
     own_text = [*lab.recipe["evals"]["math"]["loss"], "useless"]
     printed = lab.change(stages={"screen": SCREEN}, evals={"math": {"loss": own_text}}).run()
-    found = read(lab, "screen")
-    assert found["useful"]["verdict"] == "keep" and found["useless"]["verdict"] != "keep" and "keep" in printed
+    verdicts = read(lab, "screen")
+    assert verdicts["useful"]["verdict"] == "keep" and verdicts["useless"]["verdict"] != "keep" and "keep" in printed
     on_benchmark = {
         arm: [
             read(lab, f"screen-{arm}-seed{n}", "evals.json")["capabilities"]["math"]["loss_by_set"]["test"]
@@ -78,9 +78,9 @@ def test_a_microanneal_keeps_what_helps_on_the_benchmark_and_not_what_helps_on_i
         ]
         for arm in ("control", "useless")
     }
-    (target,) = found["useless"]["targets"]
+    (target,) = verdicts["useless"]["targets"]
     assert target["gain"] == pytest.approx(np.mean(on_benchmark["control"]) - np.mean(on_benchmark["useless"]))
-    assert found["useful"]["contamination"] == [
+    assert verdicts["useful"]["contamination"] == [
         "'useful' lost 1 documents that match 'math/test', and may hold rewordings too"
     ]
     control, arm = (lab.metrics(f"screen-{name}-seed1") for name in ("control", "useful"))
@@ -111,8 +111,8 @@ def test_one_seed_and_several_bases(lab, tmp_path):
     second = save_awkward(tmp_path / "second", "llama", seed=1)
     screen = SCREEN | {"seeds": None, "tokens": 256, "from": ["base", "other"]}
     printed = lab.change(bases={"other": str(second)}, stages={"screen": screen}).run()
-    found = read(lab, "screen")["useful"]
-    assert (found["verdict"], found["bases_agree"], list(found["by_base"])) == ("unclear", True, ["base", "other"])
+    useful = read(lab, "screen")["useful"]
+    assert (useful["verdict"], useful["bases_agree"], list(useful["by_base"])) == ("unclear", True, ["base", "other"])
     assert "noise is unknown" in printed and "The bases agree on 2 of 2" in printed
     assert load(lab.stage("screen-other-useful") / "hf").config.model_type == "llama"
 
@@ -122,8 +122,8 @@ def test_a_sweep_keeps_its_parents_schedule_and_total(lab):
     sweep = {"sweep": {"data": "useful", "starts": ["25%", "75%"], "shares": [0.25, "50%"]}, "from": "trunk"}
     lab.change(stages={"trunk": trunk, "timing": sweep}).run()
     rates = [row["lr"] for row in lab.metrics("trunk")]
-    found = read(lab, "timing")
-    assert {(one["start"], one["share"]) for one in found.values()} == {
+    verdicts = read(lab, "timing")
+    assert {(verdict["start"], verdict["share"]) for verdict in verdicts.values()} == {
         *((start, share) for start in ("25%", "75%") for share in (0.25, 0.5)),
         ("75%", 1.0),
     }
@@ -149,7 +149,7 @@ def masked_loss(model, documents, given=12):
 
 
 def flat_gradient(model, loss):
-    return torch.cat([one.flatten() for one in torch.autograd.grad(loss, list(model.parameters()))]).double()
+    return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))]).double()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -162,22 +162,22 @@ def test_an_sft_probe_masks_prompts_and_is_the_same_for_every_model(lab, ranks):
         [lab.json("explain", f"tune-{name}", "--step", n)["sequences"] for n in (1, 2)] for name in ("base", "anneal")
     ]
     assert batches[0] == batches[1]
-    rows = [int(one["documents"][0]["id"].rpartition(":")[2]) - 1 for batch in batches[0] for one in batch]
+    rows = [int(sequence["documents"][0]["id"].rpartition(":")[2]) - 1 for batch in batches[0] for sequence in batch]
     examples = [[*drawn(4, 120, 200, 210)[row], EOD] for row in rows]
     model = load(lab.stage() / "hf")
     assert lab.metrics("tune-anneal")[0]["loss"] == pytest.approx(masked_loss(model, examples[:4]).item(), abs=1e-4)
 
     held_out = {
-        name: [one.astype(int) for one in TokenizedDataset(lab.work / "data" / name).held_out()]
+        name: [ids.astype(int) for ids in TokenizedDataset(lab.work / "data" / name).held_out()]
         for name in ("web", "pairs")
     }
-    anchor = [one[at : at + 32] for one in held_out["web"] for at in range(0, len(one), 32)]
+    anchor = [ids[at : at + 32] for ids in held_out["web"] for at in range(0, len(ids), 32)]
     gradients = [flat_gradient(model, loss) for loss in (masked_loss(model, examples), mean_loss(model, anchor)[0])]
-    found = read(lab, "tune", "probe.json")["models"]["anneal"]
+    probe = read(lab, "tune", "probe.json")["models"]["anneal"]
     tuned = load(lab.stage("tune-anneal") / "hf")
-    assert found["gradient_cosine"] == pytest.approx(torch.cosine_similarity(*gradients, dim=0).item(), abs=1e-4)
-    assert found["target_loss"] == pytest.approx(masked_loss(tuned, held_out["pairs"]).item(), abs=1e-4)
-    assert found["anchor_loss"] == pytest.approx(mean_loss(tuned, anchor)[0].item(), abs=1e-4)
+    assert probe["gradient_cosine"] == pytest.approx(torch.cosine_similarity(*gradients, dim=0).item(), abs=1e-4)
+    assert probe["target_loss"] == pytest.approx(masked_loss(tuned, held_out["pairs"]).item(), abs=1e-4)
+    assert probe["anchor_loss"] == pytest.approx(mean_loss(tuned, anchor)[0].item(), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -196,18 +196,18 @@ def test_an_integration_test_can_be_judged_after_sft(lab):
 def test_a_proposal_keeps_to_its_limits_runs_and_is_never_overwritten(lab):
     design = {"anchor": "web", "candidates": ["useful", "useless"], "runs": 6, "for_tokens": 4096, "min_anchor": 0.3}
     lab.change(stages={"search": {"fit_mix": design, "tokens": 768}}, sources={"useful": {"max_epochs": 0.4}}).run()
-    found = read(lab, "search", "fit.json")
+    fit = read(lab, "search", "fit.json")
     path = lab.stage("search") / "proposal.yaml"
-    assert found["at_their_limit"][0] == "useful" and found["mix"]["web"] >= 0.3
-    assert f"off by {found['fits'][0]['held_out_error']:.4f}" in path.read_text()
+    assert fit["at_their_limit"][0] == "useful" and fit["mix"]["web"] >= 0.3
+    assert f"off by {fit['fits'][0]['held_out_error']:.4f}" in path.read_text()
     lab.recipe = load_recipe(str(path)).written
     epochs = lab.json("plan")["steps"][-1]["sources"]["useful"]["epochs"]
-    assert 0.3 < epochs <= 0.4 and lab.recipe["stages"]["search-mix"]["mix"] == found["mix"]
+    assert 0.3 < epochs <= 0.4 and lab.recipe["stages"]["search-mix"]["mix"] == fit["mix"]
     path.write_text(edited := path.read_text() + "# mine\n")
     lab.command("report")
     assert path.read_text() == edited
     lab.change(stages={"search": {"fit_mix": {"for_tokens": 5000}}}).command("report")
-    assert [one.read_text() for one in path.parent.glob("proposal-before-*")] == [edited]
+    assert [backup.read_text() for backup in path.parent.glob("proposal-before-*")] == [edited]
     lab.change(stages={"search": {"fit_mix": {"for_tokens": "1M"}}}).command("report")
     assert "cannot fill" in read(lab, "search", "fit.json")["reason"] and not path.exists()
     for tokens in (1024, 1280):
@@ -229,8 +229,8 @@ def test_guards_report_forgetting_against_the_parent_and_losses_come_in_bits_per
     assert guard["forgetting"] == pytest.approx(after["heldout_loss"]["web"] - before["heldout_loss"]["web"])
     assert not guard["holds"] and "BROKEN" in printed and read(lab, "anneal", "guards.json")["guards"][0]["holds"]
     # Twenty tokens are predicted: nineteen words of four letters with spaces between, and the end.
-    found = after["capabilities"]["math"]
-    assert found["bits_per_byte"] == pytest.approx(found["loss"] * 20 / math.log(2) / (19 * 5 - 1))
+    math_scores = after["capabilities"]["math"]
+    assert math_scores["bits_per_byte"] == pytest.approx(math_scores["loss"] * 20 / math.log(2) / (19 * 5 - 1))
 
 
 def test_arms_go_to_slurm_like_any_stage(lab, monkeypatch):

@@ -35,17 +35,17 @@ def test_the_stage_skips_the_matches_and_says_which_it_had_read(stopped):
     earlier = read_in(project, [1, 2, 3])
     later = read_in(project, range(4, 9))
     seen = long_ones(project, earlier)[:2]
-    to_come = [one for one in long_ones(project, later) if one not in earlier][:5]
+    to_come = [name for name in long_ones(project, later) if name not in earlier][:5]
     add_benchmark(project, "test", [*seen, *to_come])
     following = {"from": "anneal", "tokens": 512, "mix": {"web": 1}}
-    said = project.change(sources={"code": {"bucket": "anchor"}}, stages={"next": following}).run()
+    printed = project.change(sources={"code": {"bucket": "anchor"}}, stages={"next": following}).run()
 
     assert read_in(project, [1, 2, 3]) == earlier
     assert read_in(project, range(4, 9)) == [name for name in later if name not in (*seen, *to_come)]
     assert not {*read_in(project, range(1, 5), "next")} & {*seen, *to_come}
-    assert "from step 4 on, it skips 7 documents of 'web'" in said
+    assert "from step 4 on, it skips 7 documents of 'web'" in printed
     remark = "has trained on 2 documents of "
-    assert f"'anneal' {remark}'web' matching 'skill/test'" in said
+    assert f"'anneal' {remark}'web' matching 'skill/test'" in printed
     assert remark in (project.work / "report.html").read_text()
     for stage in ("anneal", "next"):
         assert "trained on 2 documents of web" in (project.stage(stage) / "hf/README.md").read_text()
@@ -53,7 +53,7 @@ def test_the_stage_skips_the_matches_and_says_which_it_had_read(stopped):
 
 def test_the_trainer_gets_the_batch_without_them_even_if_nothing_is_left(project):
     project.change(train={"lr": {"peak": 0}}, stages={"anneal": {"tokens": 512, "mix": {"web": 1}}})
-    project.documents["web"] = [one for one in project.documents["web"] if len(one) > 12]
+    project.documents["web"] = [ids for ids in project.documents["web"] if len(ids) > 12]
     write_documents(project.folder / "web.jsonl", project.documents["web"])
     with pytest.raises(Stopped):
         project.run(stop_after=1)

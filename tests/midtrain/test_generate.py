@@ -32,22 +32,22 @@ SEEDS = [f"seed {number}" for number in range(12)]
 
 @pytest.fixture
 def server():
-    with ChatServer() as made:
-        yield made
-        made.shutdown()
+    with ChatServer() as chat_server:
+        yield chat_server
+        chat_server.shutdown()
 
 
 @pytest.fixture
 def seeded(project, server):
     """A project with no model, whose source `made` sends each seed as it is."""
-    train_tokenizer([one["text"] for one in python_docs()][:5], 400, "<|endoftext|>", project.folder)
+    train_tokenizer([document["text"] for document in python_docs()][:5], 400, "<|endoftext|>", project.folder)
     (project.folder / "prompt.yaml").write_text('ask: "{document}"')
     project.recipe = {"workdir": str(project.work), "tokenizer": str(project.folder), "data": {"holdout_tokens": 0}}
 
     def configure(seeds=SEEDS, **settings):
         files = write_jsonl(project.folder / "seeds.jsonl", [{"id": seed, "text": seed} for seed in seeds])
-        own = {"file": str(project.folder / "prompt.yaml"), "url": server.url, "model": "m", "license": "MIT"}
-        step = {"generate": own | {"budget": "1M", "max_tokens": 50} | settings}
+        required = {"file": str(project.folder / "prompt.yaml"), "url": server.url, "model": "m", "license": "MIT"}
+        step = {"generate": required | {"budget": "1M", "max_tokens": 50} | settings}
         return project.change(sources={"made": {"files": str(files), "steps": [step]}})
 
     return configure
@@ -69,9 +69,9 @@ def test_replies_become_a_source_in_order_and_say_who_wrote_them(seeded, server)
     assert prepared(project) == ([f"About {seed}" for seed in SEEDS], {})
     entry = project.json("sources")["made"]
     assert entry["synthetic"] and server.keys == {None}
-    assert [(one["model"], one["license"], one["template"]["ask"]) for one in entry["generators"]] == [
-        ("m", "MIT", "{document}")
-    ]
+    assert [
+        (generator["model"], generator["license"], generator["template"]["ask"]) for generator in entry["generators"]
+    ] == [("m", "MIT", "{document}")]
 
 
 def test_each_stored_reply_is_progress_and_asking_writes_nothing(seeded, server):
@@ -267,8 +267,8 @@ def test_a_shipped_source_keeps_what_its_verifiers_pass(seeded, server, name):
     for step in (step for step in source["steps"] if "generate" in step):
         step["generate"] = step["generate"] | {"url": server.url, "samples": 1}
     project.recipe["sources"]["made"] = source | {"files": str(write_jsonl(project.folder / "own.jsonl", seeds))}
-    found = prepared(project)
-    assert found[0] == texts and len(found[1]) == drops
+    kept_texts, drop_reasons = prepared(project)
+    assert kept_texts == texts and len(drop_reasons) == drops
 
 
 def test_those_sources_use_every_shipped_prompt_and_cards_come_in_seven_formats(seeded, server):

@@ -110,8 +110,8 @@ def test_an_amended_mix_goes_on_from_where_each_source_stopped(new_project, proj
     assert [project.pieces(step) for step in (1, 2, 3)] == early
     assert "Nothing to do" in project.run()
 
-    def sequences_of_web(one, steps):
-        batches = (one.json("explain", "anneal", "--step", step)["sequences"] for step in range(1, steps + 1))
+    def sequences_of_web(explained, steps):
+        batches = (explained.json("explain", "anneal", "--step", step)["sequences"] for step in range(1, steps + 1))
         return [
             [(d["id"], d["offset"]) for d in s["documents"]] for batch in batches for s in batch if s["source"] == "web"
         ]

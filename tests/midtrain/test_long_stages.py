@@ -59,10 +59,10 @@ def test_searched_factors_are_shared_by_seeds_and_served_as_trained(project):
     rope = {"type": "longrope", "factor": 4, "search": {"population": 24, "generations": 6, "samples": 2}}
     long_stage(project, rope=rope, seeds=[1, 2], lr={"peak": 0}).change(stages={"mean": {"soup": "anneal"}})
     assert project.run().count("the search lowered") == 1
-    found = json.loads((project.stage("anneal-seed2") / "longrope.json").read_text())
+    searched = json.loads((project.stage("anneal-seed2") / "longrope.json").read_text())
     model = load(project.stage("mean") / "hf")
-    assert found["loss"] < found["yarn_loss"]
-    assert model.config.rope_parameters["full_attention"]["long_factor"] == found["long_factor"]
+    assert searched["loss"] < searched["yarn_loss"]
+    assert model.config.rope_parameters["full_attention"]["long_factor"] == searched["long_factor"]
     expected = mean_loss(model, project.pieces(1, "anneal-seed2"))[0].item()
     assert project.metrics("anneal-seed2")[0]["loss"] == pytest.approx(expected, abs=1e-4)
     assert "Nothing to do" in project.run()
@@ -123,7 +123,7 @@ def test_long_evaluations_reach_the_table_and_the_file(project):
         "probes": {"lengths": [512], "samples": 1},
     }
     table = with_english(long_stage(project)).change(data={"holdout_tokens": 1500}, evals={"long": long}).run()
-    found = json.loads((project.stage() / "evals.json").read_text())["capabilities"]["long"]
-    assert found["by_position"]["loss"][0] == pytest.approx(found["by_position"]["cut_loss"][0], abs=0.05)
-    assert f"{found['by_position']['loss'][3]:.3f}" in table and "variable_tracking" in table
+    scores = json.loads((project.stage() / "evals.json").read_text())["capabilities"]["long"]
+    assert scores["by_position"]["loss"][0] == pytest.approx(scores["by_position"]["cut_loss"][0], abs=0.05)
+    assert f"{scores['by_position']['loss'][3]:.3f}" in table and "variable_tracking" in table
     assert "Nothing to do" in project.run()

@@ -135,8 +135,8 @@ def held_out_ids(project, source):
 def test_the_same_documents_are_held_out_when_deleted_parts_come_out_otherwise(released, mended_step):
     before = held_out_ids(released, "math")
     shutil.rmtree(next(released.work.glob("data/math/parts-*")))
-    said = released.command("prepare", "--procs", 1)
-    assert "'math' was read again" in said and "'math' keeps" not in said
+    printed = released.command("prepare", "--procs", 1)
+    assert "'math' was read again" in printed and "'math' keeps" not in printed
     assert held_out_ids(released, "math") == before
 
 
@@ -179,8 +179,8 @@ def test_a_stage_goes_on_where_mended_code_makes_other_documents_of_its_input(re
         name for source, name, offset in read_by(released, "stopped", [7, 8]) if (source, offset) == ("math", 15)
     )
     late = write_documents(released.folder / "late.jsonl", [released.documents["math"][int(name[3:])]])
-    said = released.change(evals={"late": {"loss": [{"files": str(late)}]}}).run("stopped")
-    assert "from step 5 on, it skips" in said
+    printed = released.change(evals={"late": {"loss": [{"files": str(late)}]}}).run("stopped")
+    assert "from step 5 on, it skips" in printed
     assert ("math", name) not in {token[:2] for token in read_by(released, "stopped", range(5, 9))}
 
 

@@ -43,7 +43,7 @@ def midtrain(*arguments):
 
 @pytest.mark.parametrize(("name", "steps", "long"), [("olmo3-7b", 47_684, 11_921), ("olmo3-32b", 23_842, 11_921)])
 def test_olmo3_has_its_published_steps_and_shares(name, steps, long):
-    stages = {one["name"]: one for one in json.loads(midtrain("plan", name, "--json"))["steps"]}
+    stages = {stage["name"]: stage for stage in json.loads(midtrain("plan", name, "--json"))["steps"]}
     first = next(iter(stages.values()))
     assert (first["steps"], stages["long"]["steps"]) == (steps, long)
     shares = {source: 100 * share for source, share in first["mix"]["0%"].items()}

@@ -21,8 +21,8 @@ def lab(project):
     """With the words of `useful` in no order as `salad`, and in another order than the benchmark's as `sorted`."""
     rng = random.Random(0)
     documents = phrases(5, 150)
-    made = {"salad": [rng.sample(ids, len(ids)) for ids in documents], "sorted": list(map(sorted, documents))}
-    files = {name: str(write_documents(project.folder / f"{name}.jsonl", own)) for name, own in made.items()}
+    reordered = {"salad": [rng.sample(ids, len(ids)) for ids in documents], "sorted": list(map(sorted, documents))}
+    files = {name: str(write_documents(project.folder / f"{name}.jsonl", texts)) for name, texts in reordered.items()}
     sources = {name: {"files": path, "bucket": "math"} for name, path in files.items()}
     return with_candidates(project).change(sources=sources)
 
@@ -37,22 +37,25 @@ def test_the_right_words_in_the_wrong_order_gain_and_are_not_kept(lab):
         stages={"screen": SCREEN | {"microanneal": {"anchor": "web", "candidates": ["useful", "salad", "sorted"]}}}
     )
     lab.run()
-    found = read(lab, "screen")
-    assert all(one["targets"][0]["interval"][0] > 0 for one in found.values())
-    assert {name: one["verdict"] for name, one in found.items()} == {
+    verdicts = read(lab, "screen")
+    assert all(arm["targets"][0]["interval"][0] > 0 for arm in verdicts.values())
+    assert {name: arm["verdict"] for name, arm in verdicts.items()} == {
         "useful": "keep",
         "salad": "unclear",
         "sorted": "unclear",
     }
-    assert "'salad' is word salad" in found["salad"]["reasons"][0] and "shuffled words" in found["sorted"]["reasons"][0]
+    assert (
+        "'salad' is word salad" in verdicts["salad"]["reasons"][0]
+        and "shuffled words" in verdicts["sorted"]["reasons"][0]
+    )
     assert "more than on shuffled words" in (lab.work / "report.html").read_text()
 
     # As a workdir from before these tests has it: the scores that `evals.json` names, and a digest of another kind.
     for model in lab.work.glob("stages/screen-*"):
-        own = read(lab, model.name, "evals.json")["capabilities"]["math"]["sets"]["test"]["file"]
-        tokens = json.loads((model / own).read_text())["weights"]
+        score_file = read(lab, model.name, "evals.json")["capabilities"]["math"]["sets"]["test"]["file"]
+        tokens = json.loads((model / score_file).read_text())["weights"]
         for path in model.glob("scores/*.json"):
-            if path != model / own and json.loads(path.read_text())["weights"] == tokens:
+            if path != model / score_file and json.loads(path.read_text())["weights"] == tokens:
                 path.unlink()
     (lab.work / "criteria.json").write_text('{"format": 1, "digest": "0123456789abcdef"}')
     before = score_files(lab)
@@ -60,11 +63,11 @@ def test_the_right_words_in_the_wrong_order_gain_and_are_not_kept(lab):
     assert "keep" in status and "an earlier version drew these" in status and "have changed" not in status
     lab.command("report")
     unscored = read(lab, "screen")
-    assert unscored["salad"] == found["salad"] and "has yet to be scored" in unscored["useful"]["reasons"][-1]
-    assert {one["verdict"] for one in unscored.values()} == {"unclear"}
+    assert unscored["salad"] == verdicts["salad"] and "has yet to be scored" in unscored["useful"]["reasons"][-1]
+    assert {arm["verdict"] for arm in unscored.values()} == {"unclear"}
     assert "score-screen-sorted-seed3.sbatch" in lab.command("submit", "--dry-run")
     assert "earlier version" not in lab.command("status") and "trained" not in lab.run()
-    assert read(lab, "screen") == found and before.items() < score_files(lab).items()
+    assert read(lab, "screen") == verdicts and before.items() < score_files(lab).items()
 
 
 @pytest.mark.slow
@@ -72,9 +75,9 @@ def test_a_mix_does_not_win_by_salad_and_a_stage_goes_on_from_the_winner(lab):
     mixes = {"now": {"web": 1}, "real": {"web": 1, "useful": 1}, "tossed": {"web": 2, "useful": 1, "salad": 1}}
     trial = {"integration": {"mixes": mixes, "objective": {"math": 1}}, "tokens": 1536, "seeds": [1, 2, 3]}
     lab.change(stages={"trial": trial}).run()
-    found = read(lab, "trial")
-    assert found["real"]["verdict"] == "keep" and found["real"]["targets"][0]["word_order"]["gain"] > 0
-    assert found["tossed"]["reasons"] == ["'salad' is word salad: its words stand in no order"]
+    verdicts = read(lab, "trial")
+    assert verdicts["real"]["verdict"] == "keep" and verdicts["real"]["targets"][0]["word_order"]["gain"] > 0
+    assert verdicts["tossed"]["reasons"] == ["'salad' is word salad: its words stand in no order"]
     onward = {"from": "trial-real-seed2", "tokens": 128, "mix": {"web": 1}, "lr": {"peak": 0}}
     lab.change(stages={"onward": onward}).run("onward")
     a, b = (load_file(lab.stage(name) / "hf" / "model.safetensors") for name in ("onward", "trial-real-seed2"))
@@ -92,18 +95,18 @@ def test_a_proposal_has_no_salad_and_needs_fits_that_are_trusted(lab, monkeypatc
         laws = {"math": math, "general": general}
         monkeypatch.setattr(Proposer, "_values", lambda self, target: laws[target.name](self.weights))
         lab.command("report")
-        found = read(lab, "search", "fit.json")
-        assert (lab.stage("search") / "proposal.yaml").exists() == bool(found["mix"])
-        return found
+        fit = read(lab, "search", "fit.json")
+        assert (lab.stage("search") / "proposal.yaml").exists() == bool(fit["mix"])
+        return fit
 
     def salad_helps_most(weights):
         return np.log(weights + 0.1) @ [0, 1, 2]
 
-    found = propose(salad_helps_most, lambda weights: weights[:, 0])
-    assert set(found["mix"]) == {"web", "useful"} and "'salad' gets no weight" in lab.command("status")
+    proposal = propose(salad_helps_most, lambda weights: weights[:, 0])
+    assert set(proposal["mix"]) == {"web", "useful"} and "'salad' gets no weight" in lab.command("status")
     assert "the fit of math loss is not to be trusted" in propose(lambda _: noise, lambda w: w[:, 0])["reason"]
     assert "proposed mix" not in lab.command("status")
-    assert propose(salad_helps_most, lambda _: noise)["mix"] == found["mix"]
+    assert propose(salad_helps_most, lambda _: noise)["mix"] == proposal["mix"]
     assert "is left out" in lab.command("status")
     assert "the fit of general loss is not to be trusted" in propose(salad_helps_most, lambda _: 9 * noise)["reason"]
 

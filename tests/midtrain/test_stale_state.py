@@ -148,7 +148,7 @@ def test_a_damaged_build_may_be_deleted_once_it_is_prepared_again(project, name,
 def test_a_lost_list_of_matches_is_made_again(project, damage):
     project.change(stages={"anneal": {"tokens": 128}}).run()
     sequences = project.json("explain", "anneal", "--step", 1)["sequences"]
-    read = [piece["id"] for one in sequences for piece in one["documents"] if one["source"] == "web"]
+    read = [piece["id"] for sequence in sequences for piece in sequence["documents"] if sequence["source"] == "web"]
     test = write_documents(project.folder / "test.jsonl", [project.documents["web"][int(name[3:])] for name in read])
     project.change(data={"decontaminate": [{"name": "late", "files": str(test), "question": "{text}"}]})
     assert "'anneal' has trained on" in project.run()

@@ -20,10 +20,10 @@ TWO_NODES = {"nodes": 2, "gpus_per_node": 0, "time": 30, "cpu": {"cpus": 1}}
 
 def until(condition, seconds=240):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (result := condition()):
         assert time.monotonic() < deadline, queue.slurm("squeue")
         time.sleep(0.5)
-    return found
+    return result
 
 
 def jobs(project):
@@ -78,7 +78,7 @@ def test_the_quickstarts_graph_matches_a_local_run_and_is_queued_once(new_projec
     for name in ("pretrain", "anneal-seed1", "anneal-seed2", "long"):
         assert submitted.curve(name) == local.curve(name)
     ours, theirs = (
-        json.loads((one.stage("long") / "evals.json").read_text())["heldout_loss"] for one in (submitted, local)
+        json.loads((trained.stage("long") / "evals.json").read_text())["heldout_loss"] for trained in (submitted, local)
     )
     assert ours == pytest.approx(theirs, abs=1e-5)
 
@@ -121,9 +121,9 @@ def test_a_cancelled_job_stays_cancelled_and_others_are_left_alone(new_project):
     project = long_stage(new_project())
     other = new_project().change(slurm=TWO_NODES | {"directives": ["--hold"]})
     with_faults(project, "slow-steps")
-    for one in (project, other):
-        one.command("prepare")
-        one.command("submit")
+    for to_submit in (project, other):
+        to_submit.command("prepare")
+        to_submit.command("submit")
     wait_for_steps(project, 0)
     assert "running" in project.command("status")
     queue.slurm("scancel", jobs(project)["train-anneal"].id)
@@ -166,7 +166,9 @@ def test_data_arrays_keep_to_the_limit_and_build_the_same_shards(new_project, tm
     for script in scripts:
         queue.slurm("sbatch", str(script))
         drain(submitted)
-    ours, theirs = (json.loads((one.work / "data/web/manifest.json").read_text()) for one in (submitted, local))
+    ours, theirs = (
+        json.loads((prepared.work / "data/web/manifest.json").read_text()) for prepared in (submitted, local)
+    )
     assert ours["content_hash"] == theirs["content_hash"] and len(ours["train"]) > 3
     assert Journal(submitted.work).latest("shards-web").file("log").is_file()
 

@@ -106,9 +106,9 @@ def test_text_stays_text(project, tmp_path, monkeypatch, runtime):
         "PATH": f"{tmp_path}:{path}",
     }
     subprocess.run(["bash", written["train-anneal"]], env=slurm, check=True, timeout=30)
-    said = (tmp_path / "said").read_text().splitlines()
-    assert str(written["train-anneal"].parent) in said and not Path("ran").exists()
-    assert not runtime or any(word.removeprefix("--container-image=") == HOSTILE for word in said)
+    srun_args = (tmp_path / "said").read_text().splitlines()
+    assert str(written["train-anneal"].parent) in srun_args and not Path("ran").exists()
+    assert not runtime or any(word.removeprefix("--container-image=") == HOSTILE for word in srun_args)
     if not shellcheck:
         pytest.skip("shellcheck is not installed")
     shipped = [*ROOT.glob("slurm/**/*.sh"), ROOT / "slurm/train.sbatch", ROOT / ".ci/run"]

@@ -62,8 +62,8 @@ def test_a_pause_counts_against_a_job_only_without_progress(tmp_path, start, ans
         ask = "false" if answer == "-" else f'echo {answer} >"$MIDTRAIN_JOURNAL.progress"'
         script = tmp_path / "job.sh"
         script.write_text(f"source {SUPERVISE}\nask_progress() {{ {ask}; }}\nsupervise {tmp_path} 1 srun /bin/sh\n")
-        said = start(script)
-        assert (GAVE_UP in said) == (number == gives_up_at) and ("Requeueing" in said) == (number != gives_up_at)
+        printed = start(script)
+        assert (GAVE_UP in printed) == (number == gives_up_at) and ("Requeueing" in printed) == (number != gives_up_at)
 
 
 def test_a_scoring_job_that_pauses_is_requeued_for_as_long_as_it_scores(project, start, monkeypatch):

@@ -32,9 +32,9 @@ def write_word_tokenizer(folder, words=WORDS):
 
 def tagged_documents(source, count, longest=60):
     """Lists of ids, without the end-of-document token."""
-    chance = random.Random(source)
+    rng = random.Random(source)
     return [
-        [FIRST_TAG + source, n // 100, n % 100, *(chance.randrange(100, 160) for _ in range(chance.randrange(longest)))]
+        [FIRST_TAG + source, n // 100, n % 100, *(rng.randrange(100, 160) for _ in range(rng.randrange(longest)))]
         for n in range(count)
     ]
 
@@ -62,5 +62,5 @@ def build_from(folder, tokenizer, documents, holdout=0):
 
 
 def training_documents(corpus):
-    found = corpus.documents_in(np.arange(len(corpus.block_tokens)))
-    return [corpus.read(*row).tolist() for row in zip(found.number, found.start, found.length, strict=True)]
+    documents = corpus.documents_in(np.arange(len(corpus.block_tokens)))
+    return [corpus.read(*row).tolist() for row in zip(documents.number, documents.start, documents.length, strict=True)]

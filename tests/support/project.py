@@ -77,9 +77,9 @@ class Project:
 
     def pieces(self, step, name="anneal"):
         """The step's tokens, rebuilt from the input files and from what `explain` says."""
-        found = []
+        pieces = []
         for sequence in self.json("explain", name, "--step", step)["sequences"]:
             for piece in sequence["documents"]:
                 whole = [*self.documents[sequence["source"]][int(piece["id"].removeprefix("doc"))], 1001]
-                found.append(whole[piece["offset"] : piece["offset"] + piece["tokens"]])
-        return found
+                pieces.append(whole[piece["offset"] : piece["offset"] + piece["tokens"]])
+        return pieces

@@ -42,7 +42,7 @@ def logits(_reporter, checkpoint, documents, architecture=None):
     architecture = architecture or checkpoint.architecture
     with model_parallel(FP32) as parallel, torch.no_grad():
         model = load_weights(PackedGPTModel(architecture, FP32, parallel), open_reader(checkpoint))
-        batch = make_batch(documents, sum(map(len, documents)), 0)
+        batch = make_batch(documents, sum(map(len, documents)))
         padded_logits = model.forward_stage(model, batch, lambda hidden: hidden[:, 0] @ model.head.weight.T)
     return padded_logits[:, : architecture.vocab_size].cpu().numpy()
 
@@ -121,7 +121,7 @@ def waits_in_a_step(_reporter, architecture):
     runtime = RuntimeConfig(backend="torch")
     with model_parallel(runtime) as parallel:
         trainer = new_trainer(RandomInitReader(architecture), runtime, parallel)
-        micro_batches = [make_batch([np.arange(n) % 1000 for n in (9, 2100, 30)], 2400, 0)] * 2
+        micro_batches = [make_batch([np.arange(n) % 1000 for n in (9, 2100, 30)], 2400)] * 2
         queue = functools.partial(queue_step, trainer, micro_batches, 1, 1e-5, 1e-3, SkipThresholds(9.0, 9.0))
         first = queue()
         return complaint(queue), complaint(first.tolist)

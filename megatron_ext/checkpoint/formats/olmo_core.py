@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from megatron_ext.checkpoint.formats.megatron_names import StateKind
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD
 from megatron_ext.config.rope_config import ORIGINAL
-from megatron_ext.config.sizes import FULL, SLIDING
+from megatron_ext.config.sizes import FULL_ATTENTION, SLIDING_ATTENTION
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 
@@ -41,7 +41,7 @@ class BlockConfig(NamedTuple):
 
     @property
     def layer_type(self) -> str:
-        return SLIDING if self.window else FULL
+        return SLIDING_ATTENTION if self.window else FULL_ATTENTION
 
 
 def stored_key(name: str, kind: StateKind) -> str:
@@ -159,10 +159,10 @@ def hugging_face_config(experiment: Json) -> Json:
         "num_hidden_layers": num_layers,
         "tie_word_embeddings": bool(model.get("tie_word_embeddings")),
         "max_position_embeddings": max_length,
-        "rope_parameters": ropes.get(FULL),
+        "rope_parameters": ropes.get(FULL_ATTENTION),
         **{key: tokenizer.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
     }
-    if SLIDING in ropes:
+    if SLIDING_ATTENTION in ropes:
         config |= {"model_type": "olmo3", "layer_types": layer_types, "rope_parameters": ropes}
         config["sliding_window"] = common_value([block.window for block in blocks if block.window], "window")
     return config

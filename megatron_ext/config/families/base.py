@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from megatron_ext.config import rope_config
 from megatron_ext.config.rope_config import RopeByLayerType
-from megatron_ext.config.sizes import FULL, ModelSizes, Shape
+from megatron_ext.config.sizes import FULL_ATTENTION, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 
@@ -117,8 +117,8 @@ class ModelSpec:
                 raise MidtrainError(f"the config needs {key}, a whole number above zero.")
 
     def read_layer_types(self, config: Json) -> tuple[str, ...]:
-        """Returns FULL or SLIDING for each layer."""
-        return layer_types_of(config, default=[FULL] * config["num_hidden_layers"], allowed={FULL})
+        """Returns FULL_ATTENTION or SLIDING_ATTENTION for each layer."""
+        return layer_types_of(config, default=[FULL_ATTENTION] * config["num_hidden_layers"], allowed={FULL_ATTENTION})
 
     def read_sliding_window(self, config: Json) -> int | None:
         """Returns the window of the sliding layers, or None if the family has none."""

@@ -65,7 +65,7 @@ class TorchAttention(nn.Module):
         return torch.cat([self._attend_document(*inputs).transpose(0, 1) for inputs in zip(*by_document, strict=True)])
 
     def _attend_document(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Returns the attention output of one document. All tensors are [heads, tokens, head_dim]."""
+        """Returns the attention output of one document. Tensors are [heads or kv_heads, tokens, head_dim]."""
         seqlen = query.shape[1]
         if query.dtype == torch.bfloat16 and seqlen in blocked.SEQLENS:
             return blocked.blocked_attention(query, key, value, self.window)

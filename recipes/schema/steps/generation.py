@@ -46,7 +46,8 @@ class Generate(SourceStep):
     model: str
     """The name under which the server offers the generating model."""
     license: str
-    """The generating model's licence, which may bind what it writes. It is recorded, and `data.licenses` checks it."""
+    """The generating model's licence, as free text, since it may bind what the model writes. It is recorded, and must
+    be in `data.licenses` if that is set."""
     budget: PositiveCount
     """The most tokens to spend, prompts and replies together, over all runs."""
     api_key_env: Annotated[str, AfterValidator(check_variable)] | None = None

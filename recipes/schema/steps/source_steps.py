@@ -34,9 +34,9 @@ class Length(SourceStep):
     KEEPS_TOKENS = True
 
     min: Count = 0
-    """A document is kept only if it has more tokens than this."""
+    """A document is kept only if it has more tokens than this, counting any BOS and its end-of-document token."""
     max: PositiveCount | None = None
-    """A document is kept only if it has at most this many tokens. Default: no limit."""
+    """A document is kept only if it has at most this many tokens, counted as for `min`. Default: no limit."""
 
     @model_validator(mode="after")
     def is_a_range(self) -> Self:
@@ -80,7 +80,7 @@ class JoinRepository(SourceStep):
     """Joins the files of each code repository into one document, each file after those that it imports."""
 
     repo: Template = "{repo}"
-    """A template for the name of a file's repository. Files with the same name become one document."""
+    """A template for the name of a file's repository. All files of one repository become one document."""
     path: Template = "{path}"
     """A template for a file's path within its repository, by which imports are resolved."""
 
@@ -163,7 +163,8 @@ class Unsafe(Classifier):
     FILE_KEYS = ("words",)
 
     words: Location | None = None
-    """A file of unsafe words and phrases, one on each line. They are matched as whole words."""
+    """A file of unsafe words and phrases, one on each line. They are matched as whole words, ignoring case and
+    punctuation. A document that holds more than `max_words` of them is dropped."""
     max_words: Annotated[int, Field(ge=0)] = 2
     """A document is dropped if it holds more than this many different entries of `words`."""
     max_score: float = 0.5
@@ -343,12 +344,12 @@ class Python(SourceStep):
     READS_TEXT = False
 
     file: Location
-    """The Python file that defines the step's function."""
+    """The path of the Python file that defines `function`. When the file changes, the source is built again."""
     function: str
     """The name of the function, which is called with a document's text and fields. It returns True to keep the
     document, False to drop it, or its new text."""
     options: dict[str, Any] = {}
-    """Keyword arguments that the function is called with."""
+    """Further keyword arguments of the function, which is called as `function(text, fields, **options)`."""
     _records: Path | None = PrivateAttr(None)
 
     @property
