@@ -31,6 +31,8 @@ GREEDY_HIT = 2
 
 DETAIL_KEYS = frozenset({"model", "settings", "items", "weights", "ids", "responses", "by_task"})
 """Keys that stay in a score's own file, and out of `evals.json`."""
+RELEASED_SECTIONS = frozenset({"loss", "tasks", "pass_at_k", "commands", "by_position", "probes"})
+"""The kinds whose stored scores are named without their `section`, which their keys' fields imply. Add none."""
 STAND_IN_ITEMS = 4
 """The number of items that a rehearsal scores from each set."""
 ABSENT_BENCHMARKS = "benchmarks that are not here"
@@ -103,10 +105,14 @@ class Measure[Config: MeasureConfig, Result: Mapping[str, Any]](ABC):
     @property
     @abstractmethod
     def key(self) -> Json:
-        """All that the result depends on, apart from the model. When it changes, every model is scored again."""
+        """All that the result depends on, apart from the model: each setting, and a digest of each input's content.
+
+        When it changes, every model is scored again. A change to anything that it leaves out goes unnoticed.
+        """
 
     @property
     def higher_is_better(self) -> bool:
+        """The direction in which guards and experiments judge it. A kind that is no loss may override it."""
         return not self.config_type.IS_LOSS
 
     def result(self, results: "ScoreFiles") -> Result:
@@ -239,13 +245,17 @@ class ScoreFiles:
     """What identifies the model: a digest of its weights, and the precision."""
 
     def path(self, measure: Measure) -> Path:
-        return self.folder / f"{digest([self.model, measure.key])}.json"
+        """Returns the measure's file. Two kinds may have equal keys, so the kind is part of its name."""
+        identity: list[Json | str] = [self.model, measure.key]
+        if measure.section not in RELEASED_SECTIONS:
+            identity.append(measure.section)
+        return self.folder / f"{digest(identity)}.json"
 
     def __getitem__(self, measure: Measure) -> Json:
         return read_json(self.path(measure))
 
     def missing[Kind: Measure](self, measures: Iterable[Kind]) -> list[Kind]:
-        """Returns the measures that have no result yet. Of several with the same key, it returns one."""
+        """Returns the measures that have no result yet. Of several that share a file, it returns one."""
         measure_by_path = {self.path(measure): measure for measure in measures}
         return [measure for path, measure in measure_by_path.items() if not path.is_file()]
 

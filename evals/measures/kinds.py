@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from itertools import combinations
 
 import evals.measures
 from evals.measures.base import Measure
@@ -17,8 +18,18 @@ def measure_kinds() -> list[type[Measure]]:
             is_measure = isinstance(member, type) and issubclass(member, Measure)
             if is_measure and member.__module__ == module_info.name and "config_type" in vars(member):
                 kinds.append(member)
+    refuse_duplicates(kinds)
     field_order = {key: index for index, key in enumerate(Capability.model_fields)}
     return sorted(kinds, key=lambda kind: field_order.get(kind.section, len(field_order)))
+
+
+def refuse_duplicates(kinds: list[type[Measure]]) -> None:
+    """Raises TypeError if one kind would score another's configs, or overwrite its entry in `evals.json`."""
+    for first, second in combinations(kinds, 2):
+        if first.config_type is second.config_type:
+            raise TypeError(f"{first} and {second} have the same config_type.")
+        if first.section == second.section:
+            raise TypeError(f"{first} and {second} have the same section, '{first.section}'.")
 
 
 def configs_by_kind(capability: Capability) -> dict[type[Measure], list[MeasureConfig]]:

@@ -2,13 +2,17 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from pydantic import PositiveInt, create_model
 
 import evals.measures
+from evals.measures.base import ScoreFiles
+from evals.measures.kinds import measure_kinds
 from evals.suite import stand_in_capability
+from midtrain_common.files import digest
 from recipes.schema.evals import Capability
 from recipes.schema.measures import LossSet, MeasureConfig
 from recipes.schema.recipe import Recipe
@@ -116,3 +120,27 @@ def test_a_new_kind_is_rehearsed_as_it_is_written(with_new_kind):
 def test_a_config_without_its_measure_is_not_skipped():
     with pytest.raises(TypeError, match="config_type = NextToken"):
         stand_in_capability("recall", ExtendedCapability(next_token={"text": "web"}), None)
+
+
+def test_two_kinds_with_the_same_settings_do_not_share_a_result(tmp_path):
+    results = ScoreFiles(tmp_path, {"weights": "abc"})
+    norm, spread, loss = (SimpleNamespace(section=section, key={"order": 2}) for section in ("norm", "spread", "loss"))
+    results.put(norm, {"score": 1})
+    assert results.missing([norm, spread, loss]) == [spread, loss]
+
+
+@pytest.mark.parametrize("section", ["loss", "tasks", "pass_at_k", "commands", "by_position", "probes"])
+def test_the_released_kinds_find_their_stored_results(tmp_path, section):
+    path = ScoreFiles(tmp_path, {"weights": "abc"}).path(SimpleNamespace(section=section, key={"limit": 2}))
+    assert path.stem == digest([{"weights": "abc"}, {"limit": 2}])
+
+
+@pytest.mark.parametrize(
+    ("line", "copied_line"),
+    [('section = "next_token"', 'section = "loss"'), ("config_type = NextToken", "config_type = LossSet")],
+)
+def test_a_kind_cannot_take_the_place_of_another(with_new_kind, tmp_path, line, copied_line):
+    code = THE_ONE_FILE.replace("import NextToken", "import LossSet, NextToken").replace(line, copied_line)
+    (tmp_path / "measures" / "next_token.py").write_text(code)
+    with pytest.raises(TypeError, match=f"have the same {line.split()[0]}"):
+        measure_kinds()
