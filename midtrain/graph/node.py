@@ -56,9 +56,10 @@ class Resources:
 class Description(NamedTuple):
     """What `plan` says about a node."""
 
-    entry: Json
-    """Its entry under `steps` in `plan --json`."""
+    entry: Json | None
+    """For the node that makes a run, that run's entry under `steps` in `plan --json`. Any other node has None."""
     notes: list[str]
+    """Sentences that `plan` prints below its tables."""
 
 
 @dataclass
@@ -123,7 +124,7 @@ class Node(ABC):
         """Further names for it, by which other nodes can need a product without knowing what kind of node makes it."""
         self.resources = resources or Resources()
         self.run_name = run_name
-        """The run or base in whose folder it works, if any."""
+        """The run or base in whose folder it works, if any. `--restart` of that run is refused while it is queued."""
         self.job: str | None = name
         """The Slurm job that runs it: its own, or another node's. With None, only `submit` itself runs it."""
         self.claim = name
@@ -133,7 +134,10 @@ class Node(ABC):
 
     @abstractmethod
     def is_done(self) -> bool:
-        """Whether there is nothing left to do. It may be asked before the nodes that it needs have run."""
+        """Whether there is nothing left to do. It may be asked before the nodes that it needs have run.
+
+        A node does not run again because a need did. So it stores what it made its output from, and compares it here.
+        """
 
     @abstractmethod
     def run(self, context: RunContext) -> None:
@@ -161,5 +165,5 @@ class Node(ABC):
         """Refuses to start or resume from what the workdir holds. `lineage` has the amendments about to be made."""
 
     def describe(self) -> Description | None:
-        """Its row in `plan`, if it has one."""
+        """What `plan` says about it. By default, nothing."""
         return None

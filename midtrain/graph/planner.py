@@ -52,7 +52,7 @@ class Planner:
             self.remarks.append("The recipe has no stages.")
         return Plan(
             workdir=str(workspace.root),
-            steps=[description.entry for description in descriptions],
+            steps=[description.entry for description in descriptions if description.entry],
             shard_bytes=sum(path.stat().st_size for name in prepared for path in workspace.shards(name).iterdir()),
             remarks=list(dict.fromkeys(self.remarks)),
         )

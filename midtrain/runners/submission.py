@@ -16,6 +16,7 @@ from midtrain_common.files import Json, digest, read_json, write_bytes, write_js
 from midtrain_common.installation import OWN_PACKAGES, ROOT
 from midtrain_common.private_files import sets_slurm_env
 from recipes.loading.loader import parse_recipe
+from recipes.schema.base import SourceStep
 from recipes.schema.sources import Source
 from recipes.schema.steps.source_steps import step_name
 from slurm.environment import write_environment
@@ -113,6 +114,16 @@ def with_local_files(workspace: Workspace, value: object) -> object:
     return {key: with_local_files(workspace, item) for key, item in value.items()}
 
 
+def written_settings(step: SourceStep, written_step: Json | str) -> Json:
+    """The keys that the recipe gives a step, also if it is written as a bare name or with its `SHORTHAND_KEY`."""
+    if isinstance(written_step, str):
+        return {}
+    settings = written_step[step_name(step)] or {}
+    if step.SHORTHAND_KEY and isinstance(settings, str):
+        return {step.SHORTHAND_KEY: settings}
+    return settings
+
+
 def with_copied_step_files(workspace: Workspace, source: Source, written: Json) -> Json:
     """A source as the recipe writes it, with its steps reading copies of their files and code."""
     if not source.steps:
@@ -120,7 +131,7 @@ def with_copied_step_files(workspace: Workspace, source: Source, written: Json) 
     steps = []
     for step, written_step in zip(source.steps, written["steps"], strict=True):
         if overrides := submitted_settings(step, workspace.layout.fetched):
-            written_step = {step_name(step): written_step[step_name(step)] | overrides}
+            written_step = {step_name(step): written_settings(step, written_step) | overrides}
         steps.append(written_step)
     return written | {"steps": steps}
 

@@ -1,5 +1,7 @@
 """The graph and both runners, on fake nodes: no model, no data and no cluster."""
 
+from pathlib import Path
+
 import pytest
 
 from midtrain.graph.build import Graph
@@ -7,9 +9,11 @@ from midtrain.graph.node import HeldBack, Node, Resources, RunContext
 from midtrain.graph.scope import Scope
 from midtrain.runners.execution import Execution
 from midtrain.runners.slurm_plan import missing_jobs
+from midtrain.runners.submission import frozen_recipe
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import parse_recipe
+from recipes.schema.steps.source_steps import Unsafe
 from recipes.schema.training import RuntimeConfig
 
 TENSOR_4 = RuntimeConfig(parallel={"tensor": 4})
@@ -199,3 +203,14 @@ def test_ranks_must_hold_whole_models_and_divide_the_batch(ranks, words):
     resources.check_ranks(8)
     with pytest.raises(MidtrainError, match=f"stages.long: .*{words}"):
         resources.check_ranks(ranks)
+
+
+def test_a_job_reads_a_copy_of_the_file_that_a_step_names_in_shorthand(tmp_path, monkeypatch):
+    monkeypatch.setattr(Unsafe, "SHORTHAND_KEY", "words")
+    words = tmp_path / "words.txt"
+    words.write_text("before")
+    sources = {"web": {"files": "none", "steps": [{"unsafe": str(words)}]}}
+    workspace = Workspace(parse_recipe({"workdir": str(tmp_path / "work"), "tokenizer": "none", "sources": sources}))
+    (step,) = parse_recipe(frozen_recipe(workspace)).sources["web"].steps
+    words.write_text("after")
+    assert Path(step.words).read_text() == "before"

@@ -11,6 +11,7 @@ import pytest
 
 from midtrain_common.installation import OWN_PACKAGES, ROOT
 from tests.slurm.test_cluster import TWO_NODES, jobs, until
+from tests.support.corpus import write_documents
 
 SCHEMA_ANCHOR = "    workdir: Path\n"
 NEW_KEY = '    census: list[str] = []\n    """The sources whose tokens are counted."""\n'
@@ -44,10 +45,17 @@ def census(project):
     return saved["job"]
 
 
-def test_it_runs_on_this_machine_once(project, midtrain):
+def test_it_is_planned_and_runs_on_this_machine_once_for_each_build(project, midtrain):
+    assert "Note: The tokens of 'web' are still to be counted." in midtrain("plan")
     midtrain("prepare")
     assert census(project) is None
     assert "Nothing to do" in midtrain("prepare")
+
+    project.documents["web"] = project.documents["web"][:-1]
+    shorter = write_documents(project.folder / "shorter.jsonl", project.documents["web"])
+    project.change(sources={"web": {"files": str(shorter)}})
+    midtrain("prepare")
+    assert census(project) is None
 
 
 @pytest.mark.slow
