@@ -49,7 +49,20 @@ MENU_ITEM = re.compile(
 )
 # Three or more short items between separators, as in "Home | World | Sport".
 NAVIGATION = re.compile(r"[^|»›·•>]{2,40}(?:(?:[|»›·•]| > )[^|»›·•>]{2,40}){2,}")
-ADDRESS_OR_TAGS = re.compile(r"(?:https?://|www\.)\S+|(?:<[^<>]+>\s*)+")
+# These also divide the cells of a table, the items of a ranking and the factors of a product.
+AMBIGUOUS_SEPARATOR = re.compile(r"[|·•>]")
+# The tags that frame a page. Any other tag may be a tool call or a record.
+PAGE_TAG = (
+    r"</?(?i:!doctype|!--|html|head|body|meta|link|script|style|header|footer|nav|main|article|section|div|span"
+    r"|table|tr|td|ul|li|img|pre|br|hr|p|a)(?![\w-])[^<>]*>"
+)
+ADDRESS_OR_TAGS = re.compile(rf"(?:https?://|www\.)\S+|(?:{PAGE_TAG}\s*)+")
+# What a page counts. Beside any other word, as in "Divisors: 6" or "12 km", a number is content.
+COUNTED = re.compile(
+    r"\b(?:(?:view|visit|visitor|hit|read|comment|like|share|vote|download|follower|post|page)s?|replies|id)\b"
+    r"|阅读|浏览|点击|访问|评论|点赞|页",
+    re.IGNORECASE,
+)
 FORMULA_OR_CALL = re.compile(r"[{}=+*^]|\w\(|\d ?[-/] ?\d")
 # Each Chinese or Japanese character counts as a word.
 WORD = re.compile(r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+")
@@ -78,11 +91,19 @@ def ends_in_speaker(text: str, end: int) -> bool:
     return any(label.end() >= len(last_words) for label in SPEAKER.finditer(f"{last_words}:"))
 
 
+def is_menu(line: str) -> bool:
+    """Whether the line is a site's menu. Where it could be a table's row, one of its items must be a stock one."""
+    if not NAVIGATION.fullmatch(line):
+        return bool(MENU_ITEM.fullmatch(line))
+    items = AMBIGUOUS_SEPARATOR.split(line)
+    return len(items) == 1 or any(map(MENU_ITEM.fullmatch, items))
+
+
 def is_header_or_footer(line: str) -> bool:
     """Whether the line is a notice, a menu, an address, a date line or a counter."""
     if len(line) > MAX_NOTICE_CHARACTERS or is_exchange(line):
         return False
-    if NOTICE.search(line) or any(form.fullmatch(line) for form in (MENU_ITEM, NAVIGATION, ADDRESS_OR_TAGS)):
+    if NOTICE.search(line) or is_menu(line) or ADDRESS_OR_TAGS.fullmatch(line):
         return True
     without_dates, num_dates = DATE.subn("", line)
     if SENTENCE_END.search(line) or FORMULA_OR_CALL.search(without_dates) or is_request_or_call(line):
@@ -93,7 +114,8 @@ def is_header_or_footer(line: str) -> bool:
         return False
     if num_dates:
         return num_words <= MAX_WORDS_BESIDE_DATE
-    return 1 <= num_words <= MAX_COUNTER_WORDS and 1 <= len(DIGITS.findall(line)) <= MAX_COUNTER_NUMBERS
+    is_short = num_words <= MAX_COUNTER_WORDS and 1 <= len(DIGITS.findall(line)) <= MAX_COUNTER_NUMBERS
+    return is_short and bool(COUNTED.search(line))
 
 
 def is_title(line: str) -> bool:

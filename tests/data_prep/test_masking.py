@@ -53,6 +53,14 @@ NUMBER = "4" + "1" * 15
         "411F 4111 1111 1111 1111 411A",
         "left = 900-300-1200",
         "phone on 2024-05-20 10",
+        "The population changed by +1 234 567 890.",
+        'token = "ERC20Token2024Standard"; token = "BEP20UpgradeableProxyV2"',
+        "password_encryption = 'scram-sha-256'",
+        'PASSWORD_SCHEME = "pbkdf2_sha256"; password_field = "new_password1"',
+        'hash_password = "pbkdf2_sha256"',
+        "imagePullSecret: gcr-json-key1\nexistingSecret: postgres-auth-v2",
+        "this.password = newPassword2;",
+        "Evaluate 900-450-2000.",
     ],
 )
 def test_code_stays_as_it_is(code):
@@ -69,6 +77,7 @@ def test_code_stays_as_it_is(code):
         ("https://mill.org/join?email={}", "ann@mill.de", "EMAIL"),
         ('{{"credit_card": {}}}', NUMBER, "CARD"),
         ('phone = "{}"', "415-555-0132", "PHONE"),
+        ("Ring {}.", "+1 415 555 0132", "PHONE"),
         ("run(token={})", RANDOM, "SECRET"),
         ("'x-api-key' => '{}',", RANDOM, "SECRET"),
         ('secretAccessKey := "{}"', f"{RANDOM}/{RANDOM}", "SECRET"),

@@ -27,8 +27,14 @@ OPERAND = re.compile(r"(?:= ?[(\[]*|[\w)\]](?:[*/%^&(\[]| [*/%^&] )|=.* [-+] |\b
 ASSIGNED = (
     r"(?P<suffix>_\w{1,20}|(?:Access)?(?i:key)|Value|String|\d)?[\"']? {0,2}(?::=|=>|[:=]) {0,2}(?P<quote>[\"']?)"
 )
-SUFFIX_OF_NO_SECRET = re.compile(r"(?i)_(?:\w*_)?(?:ids?|name|path|file|dir|ur[il]|arn|type|hash|sha\d*|md5|prefix)$")
-PREFIX_OF_NO_SECRET = re.compile(r"(?i)(?:(?:next|page|continuation|request|change)_?|::\w*|\barn:\S*)$")
+SUFFIX_OF_NO_SECRET = re.compile(
+    r"(?i)_(?:\w*_)?(?:ids?|name|path|file|dir|ur[il]|arn|type|hash|sha\d*|md5|prefix"
+    r"|scheme|algorithm|method|encryption|hasher|format|version|field|label|header)$"
+)
+# Kubernetes' existingSecret and imagePullSecret hold a secret's name.
+PREFIX_OF_NO_SECRET = re.compile(
+    r"(?i)(?:(?:next|page|continuation|request|change|hash|existing|pull)_?|::\w*|\barn:\S*)$"
+)
 
 
 def line_before(match: re.Match[str]) -> str:
@@ -50,6 +56,13 @@ def is_made_of_words(value: str) -> bool:
     """Whether most of the value's letters form pronounceable words, as an identifier's do."""
     letters_in_words = sum(map(len, re.findall(r"(?=.{0,3}[aeiouy])(?:[A-Z][a-z]{2,}|[a-z]{4,})", value)))
     return letters_in_words >= 0.75 * sum(map(str.isalnum, value))
+
+
+def is_name_with_acronyms(value: str) -> bool:
+    """Whether the value is two or more long words, with only acronyms and short numbers beside them."""
+    long_word = r"(?=.{0,3}[aeiouyAEIOU])[A-Z][a-z]{4,}+"
+    has_only_name_parts = re.fullmatch(rf"(?:{long_word}|[A-Z]{{1,5}}(?![a-z])|\d{{1,4}}(?!\d)|[_-])++", value)
+    return bool(has_only_name_parts) and len(re.findall(long_word, value)) >= 2
 
 
 def looks_random(value: str) -> bool:
@@ -87,13 +100,13 @@ def names_a_secret(match: re.Match[str]) -> bool:
     """Whether the assigned name is a secret's, unlike `token_id` or `next_token`, and the value is no variable."""
     before = match.string[max(match.start() - CONTEXT_CHARACTERS, 0) : match.start()]
     is_variable = not match["quote"] and re.search(
-        r"(?i)^_|token|api_?key|passw(?:or)?d(?!\d)|secret(?!\d)", match["value"]
+        r"(?i:^_|token|api_?key|passw(?:or)?d(?!\d)|secret(?!\d))|[a-z](?:Password|Secret)\d$", match["value"]
     )
     return not (SUFFIX_OF_NO_SECRET.search(match["suffix"] or "") or PREFIX_OF_NO_SECRET.search(before) or is_variable)
 
 
 def is_assigned_token(match: re.Match[str]) -> bool:
-    return looks_random(match["value"]) and names_a_secret(match)
+    return looks_random(match["value"]) and not is_name_with_acronyms(match["value"]) and names_a_secret(match)
 
 
 def is_assigned_password(match: re.Match[str]) -> bool:
@@ -151,13 +164,17 @@ def is_chinese_id(match: re.Match[str]) -> bool:
 
 def is_no_subtraction(match: re.Match[str]) -> bool:
     """Whether digits with hyphens are an identifier, and no arithmetic such as 900-300-1200."""
-    return not is_operand(match) or bool(re.search(r"(?i)phone|tel|fax|mobile|call|ssn|social", line_before(match)))
+    before = line_before(match)
+    is_arithmetic = is_operand(match) or re.search(r"(?i)\b(?:calculate|compute|evaluate|simplify|solve):? $", before)
+    return not is_arithmetic or bool(re.search(r"(?i)phone|tel|fax|mobile|call|ssn|social", before))
 
 
 def is_phone(match: re.Match[str]) -> bool:
     value = match["value"]
     is_date = re.match(r"(?:19|20)\d\d-[01]\d-[0-3]\d\b", value)
-    return 10 <= sum(map(str.isdigit, value)) <= 15 and not is_date and is_no_subtraction(match)
+    # A North American number has ten digits after its +1. With nine, it is a signed number in groups of three.
+    min_digits = 11 if value.startswith("+1") else 10
+    return min_digits <= sum(map(str.isdigit, value)) <= 15 and not is_date and is_no_subtraction(match)
 
 
 def is_public_address(match: re.Match[str]) -> bool:
