@@ -11,6 +11,7 @@ from typing import Literal
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.stems import is_stem, names_nothing
 from data_prep.decontamination.templates import DividedText, Templates
+from data_prep.text import latex
 from data_prep.text.escapes import decodings
 from data_prep.text.normalize import unit_list
 
@@ -56,6 +57,8 @@ class Candidate:
     """Whether it is made of stock words, and so never counts alone."""
     has_own_symbols: bool = False
     """Whether all that is its own, outside the template, is punctuation and symbols."""
+    is_formula: bool = False
+    """Whether it had the length to count alone until its LaTeX was decoded. It then counts with its symbols."""
 
 
 def leading_units(text: str) -> int:
@@ -161,6 +164,14 @@ def answer_candidates(
             yield Candidate(Statement(item_index, passage, "answer"), MIN_ANSWER_UNITS)
 
 
+def is_short_formula(candidate: Candidate, spelling: str) -> bool:
+    """Whether a question with LaTeX is long enough to count alone as it is written, but not in this spelling."""
+    written = candidate.statement
+    if written.role != "question" or not latex.COMMAND.search(written.text):
+        return False
+    return leading_units(spelling) < candidate.min_units <= leading_units(written.text)
+
+
 def item_candidates(
     item_index: int, item: BenchmarkItem, templates: Templates, question: DividedText
 ) -> Iterator[Candidate]:
@@ -175,4 +186,7 @@ def item_candidates(
             if text is statement.text and answers == statement.answers:
                 yield candidate
             else:
-                yield replace(candidate, statement=replace(statement, text=text, answers=answers))
+                respelled = replace(candidate, statement=replace(statement, text=text, answers=answers))
+                yield respelled
+                if is_short_formula(candidate, text):
+                    yield replace(respelled, is_formula=True)

@@ -107,7 +107,7 @@ def to_statement(
         return replace(statement, role="support") if num_units >= MIN_QUESTION_UNITS and not is_template else None
     if num_units < MIN_UNITS_WITH_ANSWER:
         return None
-    if candidate.has_own_symbols:
+    if candidate.has_own_symbols or (candidate.is_formula and not is_stock):
         return replace(statement, role="symbols")
     if is_template and (num_units >= STOCK_PHRASE_UNITS or statement.text in (*item.parts[:-1], *item.variants)):
         # It is an instruction, and no question that the answer belongs to.

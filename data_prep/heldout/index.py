@@ -18,6 +18,7 @@ from data_prep.decontamination.stems import is_stem, points_elsewhere
 from data_prep.parts.part import in_text_batches
 from data_prep.parts.prompts import is_greeting, without_labels
 from data_prep.shards.indexed_dataset import Ints, narrowed
+from data_prep.text import latex
 from data_prep.text.characters import fold_case
 from data_prep.text.escapes import unescaped
 from data_prep.text.normalize import NormalizedText, unit_list
@@ -110,11 +111,13 @@ class PromptMatcher:
         """For each prompt, the number of its held-out document."""
         self.is_fragment: list[bool] = []
         texts = []
+        num_commands = []
         for number, document in enumerate(documents):
             for text, is_fragment in prompt_forms(document).items():
                 self.owners.append(number)
                 self.is_fragment.append(is_fragment)
                 texts.append(text)
+                num_commands.append(0 if is_fragment else len(latex.COMMAND.findall(document.prompt)))
         normalized = NormalizedText(texts)
         num_words = np.diff(normalized.text_unit_offsets)
         self.num_letters = np.diff(normalized.text_letter_offsets)
@@ -130,7 +133,9 @@ class PromptMatcher:
         _, gram_ids, gram_counts = np.unique(grams, return_inverse=True, return_counts=True)
         rarest_first = np.lexsort((gram_counts[gram_ids], gram_prompts))
         anchors = rarest_first[np.unique(gram_prompts[rarest_first], return_index=True)[1]]
-        anchors = anchors[(is_first & (num_words >= PHRASE))[gram_prompts[anchors]]]
+        # LaTeX's commands are no words, but they do tell a formula from a phrase that texts share by chance.
+        is_long = num_words + np.array(num_commands, np.int64) >= PHRASE
+        anchors = anchors[(is_first & is_long)[gram_prompts[anchors]]]
         self.long_prompts = gram_prompts[anchors]
         self.anchor_table = Lookup(grams[anchors])
         self.anchor_offsets = (

@@ -1,6 +1,7 @@
 """Decoding text that stands inside JSON, a string literal or HTML, with a map back to where each character was.
 
-Other ways of writing the same text are undone too: decomposed characters, ligatures and fill-in-the-middle (FIM) order.
+Other ways of writing the same text are undone too: mojibake, LaTeX's commands, decomposed characters, ligatures and
+fill-in-the-middle (FIM) order.
 
 How often a text was escaped cannot be known, so every layer comes off at once. That also decodes a `\\n` which the
 author wrote, so the result is for comparing texts that were both treated this way, and never for training.
@@ -10,30 +11,39 @@ import bisect
 import html.entities
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from data_prep.text import latex, mojibake
+
 MAX_LAYERS = 4
-"""How deep backslash escapes and HTML entities are followed inside each other. Repeats of one kind are one layer."""
-# These commands of LaTeX begin like a tab, a carriage return or a new line, and go on like no word.
-LATEX = r"(?:text[a-z]*|times|theta|tfrac|tilde|triangle|right[a-z]*|rangle|rfloor|rceil|neq|nabla|notin)(?![a-z])"
+"""How deep backslash escapes, HTML entities and mojibake are followed inside each other."""
 HEX = "[0-9a-fA-F]"
 CONTINUATION = rf"(?:\\++x[89ab]{HEX})"
 UTF_8 = rf"x[cd]{HEX}{CONTINUATION}|xe{HEX}{CONTINUATION}{{2}}|xf[0-4]{CONTINUATION}{{3}}"
 """A character of several bytes, as a bytes literal spells it, after its first backslash."""
-# A run of backslashes is tried from its first one only, which keeps the time linear.
+# A run of backslashes is tried from its first one only, which keeps the time linear. Some commands of LaTeX, such as
+# `\times`, begin like an escape.
 BACKSLASH_ESCAPE = re.compile(
     rf"\\(?<!\\\\)\\*+(?:u(?P<high>[dD][89abAB]{HEX}{{2}})\\+u(?P<low>[dD][c-fC-F]{HEX}{{2}})"
-    rf"|(?P<bytes>{UTF_8})|(?P<code>u{HEX}{{4}}|U000{HEX}{{5}}|x{HEX}{{2}})|(?!{LATEX})(?P<letter>[nrt\"'/]))"
+    rf"|(?P<bytes>{UTF_8})|(?P<code>u{HEX}{{4}}|U000{HEX}{{5}}|x{HEX}{{2}})"
+    rf"|(?=[nrt\"'/])(?!{latex.NAME})(?P<letter>.))"
 )
+ESCAPE_OR_COMMAND = re.compile(f"{BACKSLASH_ESCAPE.pattern}|{latex.COMMAND.pattern}")
 CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 ENTITY = re.compile(rf"&(?:amp;)*(#[0-9]{{1,8}};?|#[xX]{HEX}{{1,8}};?|[A-Za-z][A-Za-z0-9]{{1,31}};)")
 ATTRIBUTE = r"""\s++[\w:.@-]++(?:\s*+=\s*+(?:"[^"]{0,2000}+"|'[^']{0,2000}+'|[^\s<>"']++))?"""
 TAG = re.compile(rf"<(?:/?[A-Za-z][\w:-]*+(?:{ATTRIBUTE}){{0,40}}+\s*+/?|!--[^<>]*+)>")
 # Without one of these, what looks like a tag is a type's parameter, an inequality or a placeholder.
 MARKUP = re.compile(r"<(?:/[a-z][\w:-]*+>|[a-z]++ ?/>|(?:[bh]r|wbr|p|li|t[dr])>|(?:img|br|p) \w+=|!--)", re.IGNORECASE)
+LINK_TARGET = re.compile(
+    r"""\]\((?:https?:|\.{0,2}/)(?:[^\s()]|\([^\s()]{0,200}+\)){0,2000}+(?: "[^"\n]{0,200}+")?\)"""
+)
+"""The end of a link in Markdown, which a reader does not see."""
+FORUM_TAG = re.compile(r"\[/?(?:i?tex|i?math|latex)\]", re.IGNORECASE)
+"""The BBCode that forums put around a formula."""
 NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 LIGATURES = "ﬀﬁﬂﬃﬄ"
 LIGATURE = re.compile(f"[{LIGATURES}]")
@@ -89,6 +99,10 @@ def _has_rare_spellings(text: str) -> bool:
     if text.isascii():
         return False
     return any(ligature in text for ligature in LIGATURES) or not unicodedata.is_normalized("NFC", text)
+
+
+def _has_forum_tags(text: str) -> bool:
+    return "[" in text and "[/" in text and bool(FORUM_TAG.search(text))
 
 
 def _space(_tag: re.Match[str]) -> str:
@@ -155,12 +169,23 @@ class Decoded:
         return self.made_by.source.original_span(self._source_span(start)[0], self._source_span(end - 1)[1])
 
 
+def _without_markup(decoded: Decoded) -> Decoded:
+    """The text with a space for each HTML tag, forum tag and link target."""
+    if "<" in decoded.text and MARKUP.search(decoded.text):
+        decoded = decoded.substituted(TAG, _space)
+    if _has_forum_tags(decoded.text):
+        decoded = decoded.substituted(FORUM_TAG, _space)
+    if "]" in decoded.text:
+        decoded = decoded.substituted(LINK_TARGET, _space)
+    return decoded
+
+
 def decodings(text: str) -> list[Decoded]:
-    """Up to two versions of a text: without escapes, and then without HTML tags too, each only if that changes it.
+    """Up to two versions of a text: without escapes, and then without markup too, each only if that changes it.
 
     A search needs both, since an attribute of a tag may hold what is looked for.
     """
-    if "\\" not in text and "&" not in text and "<" not in text and not _has_rare_spellings(text):
+    if text.isascii() and not any(sign in text for sign in "\\&<]"):
         return []
     decoded = Decoded(text)
     if _has_fim_sentinel(text):
@@ -171,37 +196,46 @@ def decodings(text: str) -> list[Decoded]:
             decoded = decoded.substituted(BACKSLASH_ESCAPE, _escaped_character)
         if "&" in decoded.text:
             decoded = decoded.substituted(ENTITY, _entity_character)
+        if mojibake.is_garbled(decoded.text):
+            decoded = decoded.substituted(mojibake.GARBLED_CHARACTER, mojibake.repaired)
         if decoded is previous:
             break
+    if "\\" in decoded.text:
+        decoded = decoded.substituted(latex.COMMAND, latex.printed)
     if _has_rare_spellings(decoded.text):
         decoded = decoded.substituted(NOT_ASCII, _composed).substituted(LIGATURE, _ligature_letters)
     versions = [decoded] if decoded.made_by else []
-    if "<" in decoded.text and MARKUP.search(decoded.text):
-        untagged = decoded.substituted(TAG, _space)
-        if untagged is not decoded:
-            versions.append(untagged)
+    untagged = _without_markup(decoded)
+    if untagged is not decoded:
+        versions.append(untagged)
     return versions
+
+
+def _lines_with(pattern: re.Pattern[str], first_character: str, text: str) -> Iterator[tuple[int, int]]:
+    """The slice of each line that has a match of `pattern`. Every match must start with `first_character`."""
+    line_end = 0
+    while (first := text.find(first_character, line_end)) >= 0 and (match := pattern.search(text, first)):
+        line_start = max(text.rfind("\n", line_end, match.start()), line_end)
+        line_end = text.find("\n", match.end())
+        if line_end < 0:
+            line_end = len(text)
+        yield line_start, line_end
 
 
 def escaped_spans(text: str, margin: int) -> list[tuple[int, int]]:
     """The slices of a text that are worth decoding for a search. They are in order, and do not overlap.
 
-    A JSON string lies on one line, so backslash escapes give only their lines and `margin` characters around them: a
-    long program with a few of them is not searched twice. Anything else that `decodings` undoes gives the whole text.
+    Backslash escapes, LaTeX and links give only their lines and `margin` characters around them, so a long program with
+    a few of them is not searched twice. Anything else that `decodings` undoes gives the whole text.
     """
     is_html = ("&" in text and ENTITY.search(text)) or ("<" in text and MARKUP.search(text))
-    if is_html or _has_fim_sentinel(text) or _has_rare_spellings(text):
+    has_markup = is_html or _has_forum_tags(text) or _has_fim_sentinel(text)
+    if has_markup or _has_rare_spellings(text) or mojibake.is_garbled(text):
         return [(0, len(text))]
+    lines = [*_lines_with(ESCAPE_OR_COMMAND, "\\", text), *_lines_with(LINK_TARGET, "]", text)]
     spans: list[tuple[int, int]] = []
-    line_end = 0
-    while (backslash := text.find("\\", line_end)) >= 0:
-        escape = BACKSLASH_ESCAPE.search(text, backslash)
-        if not escape:
-            break
-        start = max(text.rfind("\n", line_end, escape.start()) - margin, 0)
-        line_end = text.find("\n", escape.end())
-        if line_end < 0:
-            line_end = len(text)
+    for line_start, line_end in sorted(lines):
+        start = max(line_start - margin, 0)
         if spans and start <= spans[-1][1]:
             start = spans.pop()[0]
         spans.append((start, min(line_end + margin, len(text))))
@@ -209,6 +243,6 @@ def escaped_spans(text: str, margin: int) -> list[tuple[int, int]]:
 
 
 def unescaped(text: str) -> str:
-    """The text with backslash escapes and HTML entities decoded, and a space for each HTML tag."""
+    """The last of a text's `decodings`, or the text itself if it has none."""
     versions = decodings(text)
     return versions[-1].text if versions else text

@@ -20,8 +20,12 @@ import numpy as np
 from lm_eval.api.samplers import FirstNSampler
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
+from data_prep.text.escapes import unescaped
 from evals.harness.items import CHOICE_LETTER, choices_of, fields_in_prompt, texts_in
 from midtrain_common.files import Json
+
+MATH_DELIMITER_OR_SPACE = re.compile(r"\$|\\[][(),;:! ]")
+STRAIGHT_QUOTES = str.maketrans("“”‘’", "\"\"''")
 
 
 @contextmanager
@@ -36,13 +40,15 @@ def keeping_rng_state() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def without_spaces(text: str) -> str:
-    return "".join(unicodedata.normalize("NFKC", text).split())
+def canonical(text: str) -> str:
+    """Returns a text without its white space, and with one spelling for its escapes, LaTeX and quotes."""
+    plain = MATH_DELIMITER_OR_SPACE.sub("", unescaped(text)).translate(STRAIGHT_QUOTES)
+    return "".join(unicodedata.normalize("NFKC", plain).split())
 
 
 def fold(text: str) -> str:
-    """Returns a text without its white space, letter case and sentence punctuation."""
-    return re.sub(r"[.,?:;。\"'“”‘’]", "", without_spaces(text).casefold())
+    """Returns the `canonical` text without its letter case and sentence punctuation."""
+    return re.sub(r"[.,?:;。\"']", "", canonical(text).casefold())
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,8 @@ class RenderedItem:
         lines = (str(target) if leaf.multiple_input else prompt).splitlines()
         lettered = [re.sub(CHOICE_LETTER, "", line) for line in lines if re.match(CHOICE_LETTER, line)]
         question = "".join(line for line in lines if not re.match(CHOICE_LETTER, line))
-        all_choices = sorted(without_spaces(str(choice)) for choice in (*choices, *lettered))
-        return RenderedItem(without_spaces(question), tuple(all_choices), str(target))
+        all_choices = sorted(canonical(str(choice)) for choice in (*choices, *lettered))
+        return RenderedItem(canonical(question), tuple(all_choices), str(target))
 
     def folded(self) -> "RenderedItem":
         return RenderedItem(fold(self.question), tuple(sorted(map(fold, self.choices))), fold(self.answer))

@@ -49,9 +49,21 @@ def test_tags_become_spaces_and_the_result_can_be_encoded(text, expected):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (r"$2 \times \frac{\theta}{\beta} \neq \text{one} \right)$", "$2×{θ}{β}≠{one})$"),
+        (r"\begin{array}{cc} \sin x \ne 0 \\ \color{red} y \to 1 \end{array}", r"\sinx≠0\\y→1"),
+        (r"if a:\n\textend(b)\n\to = 1\ne) none", "ifa:extend(b)o=1e)none"),
+    ],
+)
+def test_latex_is_read_as_it_is_printed_and_is_told_from_escapes(text, expected):
+    assert "".join(unescaped(text).split()) == expected
+
+
+@pytest.mark.parametrize(
     "text",
     [
-        r"$2 \times \frac{\theta}{\beta} \neq \text{one} \right)$",
+        "„Fuß“, « café\xa0», È così… a[i](x)",
         "if a<b and c>d, use vector<int> or <unk>",
         "AT&T; page?a=1&copy=2, &c. &notaword;",
         r"C:\users\xavier",

@@ -1,5 +1,6 @@
 """Items are found in text that is the same to a reader, and written in other characters or another order."""
 
+import json
 import unicodedata
 
 import pytest
@@ -42,6 +43,47 @@ def test_an_item_is_found_whichever_side_spells_it_otherwise(spelling):
         detector = Detector([BenchmarkItem("test", str(number), question) for number, question in enumerate(questions)])
         found = detector.scan([f"Earlier words.\n{text}" for text in texts])
         assert {text: [hit.item for hit in hits] for text, hits in found.items()} == {n: [n] for n in range(4)}
+
+
+def read_as(encoding, text):
+    return "".join(bytes([byte]).decode(encoding, "ignore") or chr(byte) for byte in text.encode())
+
+
+GARBLINGS = {
+    "latin-1": lambda text: read_as("latin-1", text),
+    "cp1252": lambda text: read_as("cp1252", text),
+    "twice": lambda text: read_as("cp1252", read_as("cp1252", text)),
+    "in json": lambda text: json.dumps(read_as("latin-1", text)),
+}
+
+
+@pytest.mark.parametrize("garbling", GARBLINGS)
+def test_an_item_is_found_in_mojibake(garbling):
+    questions = [*QUESTIONS[:3], TURKISH, "Why didn’t Ann’s brother buy the “blue” kite?"]
+    detector = Detector([BenchmarkItem("test", str(number), question) for number, question in enumerate(questions)])
+    found = detector.scan([GARBLINGS[garbling](question) for question in questions])
+    assert {text: [hit.item for hit in hits] for text, hits in found.items()} == {n: [n] for n in range(5)}
+
+
+FORMULAS = [
+    r"Find the least $x \ge \frac{\pi}{2}$ with $\sin(x) \cdot 3 \ne \frac{1}{4}$.",
+    r"Find the least \(x \geq \dfrac{\pi}{2}\) with \(\sin\left(x\right) \times 3 \quad\neq \tfrac14\).",
+    "Find the least x ≥ π/2 with sin(x) · 3 ≠ 1/4.",
+    r"Find the least [tex]x \ge {\pi \over 2}[/tex] with [tex]\displaystyle \sin(x) \cdot 3 \ne 1/4[/tex].",
+    "Find the [least](https://example.org/Least_(order)) x ≥ π/2 with [sin](/wiki/Sine)(x) · 3 ≠ 1/4.",
+]
+
+
+@pytest.mark.parametrize("question", FORMULAS)
+def test_an_item_is_found_however_its_formulas_and_links_are_written(question):
+    texts = [f"{'Earlier words. ' * 100}\n{text}" for text in (*FORMULAS, *map(json.dumps, FORMULAS))]
+    assert len(Detector([BenchmarkItem("test", "x", question)]).scan(texts)) == len(texts)
+
+
+def test_a_formula_of_few_words_is_found_by_its_symbols():
+    detector = Detector([BenchmarkItem("test", "x", r"Find $\frac{1}{2}+\left(\frac{3}{4}\right)^3$.")])
+    texts = [r"Find $\dfrac{1}{2} + (\dfrac{3}{4})^3$.", r"Find $\dfrac{1}{2} - (\dfrac{3}{4})^3$.", "Find 12,343."]
+    assert detector.scan(texts).keys() == {0}
 
 
 TURKISH = "Işıl kırmızı ışığın altında kaç dakika bekledi ve İzmir için hangi bileti aldı"

@@ -189,6 +189,24 @@ def test_no_prompt_holds_its_own_item_and_the_others_are_lm_evals(tmp_path, pool
     assert result["own_examples_removed"] == leaks > 0
 
 
+def test_an_example_that_respells_its_item_is_a_copy(tmp_path):
+    questions = {
+        r"Is $x \le \frac{1}{2}$?": r"Is \(x \leq \,\dfrac{1}{2}\)?",
+        "What's in Ann's box?": "What’s in Ann’s box?",
+        "Is the café open?": "Is the cafÃ© open?",
+        "Who sells R&D?": "Who sells R&amp;D?",
+    }
+    other = r"Is $x \ge \frac{1}{2}$?"
+    splits = {
+        "test": [{"q": question, "a": "yes"} for question in questions],
+        "train": [{"q": question, "a": "no"} for question in (*questions.values(), other)],
+    }
+    task = task_file(tmp_path, splits, **PLAIN, fewshot_split="train", num_fewshot=5)
+    prompts, _, _ = both_prompts(tasks_of(tmp_path, task))
+    for prompt, respelled in zip(prompts, questions.values(), strict=True):
+        assert respelled not in prompt and other in prompt and prompt.count("Q:") == 5
+
+
 def test_a_pool_with_nothing_to_spare_gives_one_example_fewer(tmp_path):
     keys = {"fewshot_split": "dev", "fewshot_config": {"sampler": "first_n"}, "num_fewshot": 2}
     ours, _, _ = both_prompts(tasks_of(tmp_path, task_file(tmp_path, {"test": ROWS, "dev": ROWS[:2]}, **PLAIN, **keys)))

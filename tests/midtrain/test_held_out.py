@@ -75,6 +75,27 @@ def test_another_source_loses_just_the_versions_of_what_is_held_out(tmp_path, by
         assert ids(workspace, name, "train") == {str(number) for number in range(40)} - held_out
 
 
+@pytest.mark.parametrize(
+    ("prompt", "respelled"),
+    [
+        (r"Is $(\frac{N}{7})^2 \le \frac{1}{3}$ true?", r"Is \(\left(\dfrac{N}{7}\right)^2 \leq \dfrac13\) true?"),
+        (r"Add $\frac{N}{7} + \frac{1}{3}$.", r"Add $\frac{N}{7} + \frac{1}{3}$."),
+        ("Où est passé le numéro N de la série ?", "OÃ¹ est passÃ© le numÃ©ro N de la sÃ©rie ?"),
+    ],
+)
+def test_another_answer_to_a_respelled_prompt_is_kept_out(tmp_path, bytes_tokenizer, prompt, respelled):
+    numbers = range(10, 50)
+    rows = {
+        "curated": [{"id": str(n), "q": prompt.replace("N", str(n)), "a": prose(n, 30)} for n in numbers],
+        "web": [{"id": str(n), "text": f"{prose(-n)}\n{respelled.replace('N', str(n))} So."} for n in numbers],
+    }
+    keys = {"curated": {"text": "{q}\n{a}"}}
+    workspace = prepare(tmp_path, bytes_tokenizer, rows, keys, data={"holdout_tokens": 1000})
+    held_out = ids(workspace, "curated", "heldout")
+    assert held_out - ids(workspace, "web", "heldout")
+    assert ids(workspace, "web", "train") == set(map(str, numbers)) - held_out - ids(workspace, "web", "heldout")
+
+
 def test_a_chapter_of_a_held_out_book_is_kept_out_and_named(tmp_path, bytes_tokenizer):
     books = [prose(number, 1500) for number in range(6)]
     pages = [f"{prose(1000 + n, 700)} {' '.join(book.split()[600:750])}" for n, book in enumerate(books)]
