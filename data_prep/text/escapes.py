@@ -42,8 +42,8 @@ LINK_TARGET = re.compile(
     r"""\]\((?:https?:|\.{0,2}/)(?:[^\s()]|\([^\s()]{0,200}+\)){0,2000}+(?: "[^"\n]{0,200}+")?\)"""
 )
 """The end of a link in Markdown, which a reader does not see."""
-FORUM_TAG = re.compile(r"\[/?(?:i?tex|i?math|latex)\]", re.IGNORECASE)
-"""The BBCode that forums put around a formula."""
+FORUM_TAG = re.compile(r"\[/?(?:i?tex|i?math|latex)\]|\$latex\b", re.IGNORECASE)
+"""What forums and WordPress mark a formula with."""
 NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 LIGATURES = "ﬀﬁﬂﬃﬄ"
 LIGATURE = re.compile(f"[{LIGATURES}]")
@@ -102,7 +102,8 @@ def _has_rare_spellings(text: str) -> bool:
 
 
 def _has_forum_tags(text: str) -> bool:
-    return "[" in text and "[/" in text and bool(FORUM_TAG.search(text))
+    may_have_tags = ("[" in text and "[/" in text) or ("$" in text and "$latex" in text)
+    return may_have_tags and bool(FORUM_TAG.search(text))
 
 
 def _space(_tag: re.Match[str]) -> str:
@@ -185,8 +186,6 @@ def decodings(text: str) -> list[Decoded]:
 
     A search needs both, since an attribute of a tag may hold what is looked for.
     """
-    if text.isascii() and not any(sign in text for sign in "\\&<]"):
-        return []
     decoded = Decoded(text)
     if _has_fim_sentinel(text):
         decoded = decoded.substituted(FIM_PIECES, _in_reading_order)
@@ -200,6 +199,8 @@ def decodings(text: str) -> list[Decoded]:
             decoded = decoded.substituted(mojibake.GARBLED_CHARACTER, mojibake.repaired)
         if decoded is previous:
             break
+    if latex.has_swallowed_escapes(decoded.text):
+        decoded = decoded.substituted(latex.SWALLOWED_ESCAPE, latex.restored_escape)
     if "\\" in decoded.text:
         decoded = decoded.substituted(latex.COMMAND, latex.printed)
     if _has_rare_spellings(decoded.text):
@@ -230,7 +231,7 @@ def escaped_spans(text: str, margin: int) -> list[tuple[int, int]]:
     """
     is_html = ("&" in text and ENTITY.search(text)) or ("<" in text and MARKUP.search(text))
     has_markup = is_html or _has_forum_tags(text) or _has_fim_sentinel(text)
-    if has_markup or _has_rare_spellings(text) or mojibake.is_garbled(text):
+    if has_markup or _has_rare_spellings(text) or mojibake.is_garbled(text) or latex.has_swallowed_escapes(text):
         return [(0, len(text))]
     lines = [*_lines_with(ESCAPE_OR_COMMAND, "\\", text), *_lines_with(LINK_TARGET, "]", text)]
     spans: list[tuple[int, int]] = []

@@ -25,7 +25,7 @@ COMMANDS_BY_SYMBOL = {
     "∈": "in", "∉": "notin", "⊂": "subset", "⊆": "subseteq", "∪": "cup", "∩": "cap", "∅": "emptyset varnothing",
     "∀": "forall", "∃": "exists", "∧": "land wedge", "∨": "lor vee", "→": "to rightarrow longrightarrow",
     "⇒": "implies Rightarrow Longrightarrow", "⇔": "iff Leftrightarrow Longleftrightarrow", "mod": "bmod pmod",
-    "l": "ell", "ε": "varepsilon", "φ": "varphi", "λ": "lambda", "Λ": "Lambda",
+    "tan": "tan", "l": "ell", "ε": "varepsilon", "φ": "varphi", "λ": "lambda", "Λ": "Lambda",
 }  # fmt: skip
 GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa mu xi pi rho sigma tau phi chi psi omega"
 """Without nu, which is more often a new line and a `u`, and without lambda, which Unicode spells otherwise."""
@@ -41,14 +41,26 @@ ANY_NAME = "|".join(
     f"{first}(?:{'|'.join(name[1:] for name in names)})"
     for first, names in groupby(sorted(PRINTED), key=lambda name: name[0])
 )
-# In a string literal, `\ne)` and `\to = 1` are a new line or a tab before a letter.
-NAME = rf"(?!(?:ne|to)(?:[.:)_]| ?=))(?:{ANY_NAME})(?![A-Za-z])"
+# In a string literal, `\ne)`, `\to = 1` and `\tan apple` are a new line or a tab before a word.
+NAME = rf"(?!(?:ne|to|tan)(?:[.:)_]| ?=)|tan [a-z]{{3}})(?:{ANY_NAME})(?![A-Za-z])"
 UNPRINTED_ARGUMENT = (
     r"begin\{(?:array|tabular)\}(?:\[[tbc]\])?\{[^{}]{0,80}\}"
     r"|(?:begin|end|[hv]space\*?|[hv]?phantom|color|textcolor|label)\{[^{}]{0,80}\}"
 )
 # JSON doubles the backslashes. A run of them is tried from its first one only, which keeps the time linear.
 COMMAND = re.compile(rf"\\(?<!\\\\)\\*+(?:{UNPRINTED_ARGUMENT}|(?P<name>{NAME}))")
+ESCAPE_OF_CONTROL = {"\b": r"\b", "\f": r"\f", "\r": r"\r", "\t": r"\t"}
+SWALLOWED_ESCAPE = re.compile(r"[\b\f](?=[a-z])|\t(?=imes|ext[{a-z]|heta|riangle|an\b)|\r(?=ight|floor|ceil|angle)")
+"""The control character that a command's start becomes if a model writes it into JSON with a single backslash."""
+SIGNS_OF_SWALLOWING = ("\frac", "\begin{", "\boxed{", "\binom", "\times", "\text{")
+
+
+def has_swallowed_escapes(text: str) -> bool:
+    return any(sign[0] in text and sign in text for sign in SIGNS_OF_SWALLOWING)
+
+
+def restored_escape(match: re.Match[str]) -> str:
+    return ESCAPE_OF_CONTROL[match[0]]
 
 
 def printed(match: re.Match[str]) -> str:

@@ -70,6 +70,7 @@ FORMULAS = [
     r"Find the least \(x \geq \dfrac{\pi}{2}\) with \(\sin\left(x\right) \times 3 \quad\neq \tfrac14\).",
     "Find the least x ≥ π/2 with sin(x) · 3 ≠ 1/4.",
     r"Find the least [tex]x \ge {\pi \over 2}[/tex] with [tex]\displaystyle \sin(x) \cdot 3 \ne 1/4[/tex].",
+    r"Find the least $latex x \ge \frac{\pi}{2}$ with $latex \sin(x) \cdot 3 \ne \frac{1}{4}$.",
     "Find the [least](https://example.org/Least_(order)) x ≥ π/2 with [sin](/wiki/Sine)(x) · 3 ≠ 1/4.",
 ]
 
@@ -78,6 +79,18 @@ FORMULAS = [
 def test_an_item_is_found_however_its_formulas_and_links_are_written(question):
     texts = [f"{'Earlier words. ' * 100}\n{text}" for text in (*FORMULAS, *map(json.dumps, FORMULAS))]
     assert len(Detector([BenchmarkItem("test", "x", question)]).scan(texts)) == len(texts)
+
+
+@pytest.mark.parametrize(
+    ("written", "damaged"),
+    [
+        (r"\frac{1}{2} \times \left(\tan x\right)", "\frac{1}{2} \times \\left(\tan x\right)"),
+        ("voilà\xa0tout", "voilÃ Â tout"),
+        (r"\tan x", "tan x"),
+    ],
+)
+def test_what_a_parser_did_to_a_text_is_undone(written, damaged):
+    assert unit_list(unescaped(damaged)) == unit_list(unescaped(written))
 
 
 def test_a_formula_of_few_words_is_found_by_its_symbols():
