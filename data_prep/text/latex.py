@@ -43,9 +43,10 @@ ANY_NAME = "|".join(
 )
 # In a string literal, `\ne)`, `\to = 1` and `\tan apple` are a new line or a tab before a word.
 NAME = rf"(?!(?:ne|to|tan)(?:[.:)_]| ?=)|tan [a-z]{{3}})(?:{ANY_NAME})(?![A-Za-z])"
+# An argument holds no words, so a brace that is never closed, as in a text cut short, takes none with it.
 UNPRINTED_ARGUMENT = (
-    r"begin\{(?:array|tabular)\}(?:\[[tbc]\])?\{[^{}]{0,80}\}"
-    r"|(?:begin|end|[hv]space\*?|[hv]?phantom|color|textcolor|label)\{[^{}]{0,80}\}"
+    r"begin\{(?:array|tabular)\}(?:\[[tbc]\])?\{[lcr|@ ]{0,80}\}"
+    r"|(?:begin|end|[hv]space\*?|[hv]?phantom|color|textcolor|label)\{[^{}\s]{0,40}\}"
 )
 # JSON doubles the backslashes. A run of them is tried from its first one only, which keeps the time linear.
 COMMAND = re.compile(rf"\\(?<!\\\\)\\*+(?:{UNPRINTED_ARGUMENT}|(?P<name>{NAME}))")

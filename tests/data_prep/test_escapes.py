@@ -53,6 +53,7 @@ def test_tags_become_spaces_and_the_result_can_be_encoded(text, expected):
     [
         (r"$2 \times \frac{\theta}{\beta} \neq \text{one} \right)$", "$2×{θ}{β}≠{one})$"),
         (r"\begin{array}{cc} \sin x \ne 0 \\ \color{red} y \to 1 \end{array}", r"\sinx≠0\\y→1"),
+        ("\\end{aligned\nmore words}", "\\end{alignedmorewords}"),
         (r"if a:\n\textend(b)\n\to = 1\ne) none", "ifa:extend(b)o=1e)none"),
     ],
 )
