@@ -59,7 +59,8 @@ def miniature_recipe(workspace: Workspace, folder: Path) -> Json:
     written = recipe.written
     scale = choose_scale(workspace)
     stand_ins = StandIns(workspace, folder / "inputs", scale)
-    miniature: Json = {}
+    # Keys that are not replaced below stay as written, so that a new kind of node is rehearsed too.
+    miniature: Json = {key: value for key, value in written.items() if key != "slurm"}
     if recipe.base:
         bases = {name: {"init": scale.model(workspace.base_named(name).architecture)} for name in recipe.all_bases}
         miniature["base"] = bases.pop(BASE)
