@@ -170,7 +170,7 @@ def test_a_classifiers_score_is_transformers_own(tmp_path, labels):
     assert [corpus.describe(n)["quality"] for n in range(3)] == pytest.approx(
         [e for e in expected if e > np.median(expected)], abs=1e-3
     )
-    assert corpus.manifest.quality["p100"] == pytest.approx(max(expected), abs=1e-2)
+    assert corpus.manifest.quality.p100 == pytest.approx(max(expected), abs=1e-2)
 
 
 def scored_rows(count):
