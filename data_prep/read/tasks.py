@@ -49,12 +49,7 @@ class Task(Protocol):
 
 
 RunPass = Callable[[Sequence[Task], str], None]
-"""run_pass(tasks, label): returns only when every task's output exists."""
-
-
-def do(task: Task) -> None:
-    """`Task.do` as a function that can be sent to a worker process."""
-    task.do()
+"""run_pass(tasks, label): runs the tasks whose output is missing, and returns when all outputs exist."""
 
 
 def estimate_tasks(files: Sequence[InputFile]) -> int:

@@ -23,7 +23,7 @@ def defined_transforms() -> Iterator[type[Transform]]:
 
 @functools.cache
 def transform_types() -> Mapping[type[SourceStep], type[Transform]]:
-    """Each config class's Transform. It is first called for a source that has steps, so others import none."""
+    """Each config class's Transform. The step modules are imported at the first call, so only if a source has steps."""
     by_config: dict[type[SourceStep], type[Transform]] = {}
     for transform_type in defined_transforms():
         first = by_config.setdefault(transform_type.config_type, transform_type)

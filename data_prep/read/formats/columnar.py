@@ -46,13 +46,14 @@ def open_parquet(file: InputFile) -> Iterator["ParquetFile"]:
         try:
             parquet = ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
         except pyarrow.ArrowInvalid:
+            # If the file is compressed and not named so, this raises the clearer error.
             file.check_compression()
             raise
         yield parquet
 
 
 def read_parquet(file: InputFile, row_groups: list[int] | None = None) -> Rows:
-    """The rows of the given row groups, or of all."""
+    """The rows of the given row groups, or of all. They are numbered from 1, and `FileSplit` shifts the numbers."""
     with open_parquet(file) as parquet:
         yield from rows_of(parquet.iter_batches(BATCH_ROWS, row_groups, use_threads=False))
 

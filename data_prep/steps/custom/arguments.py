@@ -1,5 +1,8 @@
 """Recovering the arguments of a call that a `python` step is making, and the paths among them.
 
+The files that a step reads are inputs of its source, which is built again when one changes. `CallWatcher` in `calls`
+uses this module to find those that the step hands to a library.
+
 Compiled code, such as pyarrow's, opens files without an audit event, so the step's calls into libraries are watched.
 `sys.monitoring` reports only a call's first argument. The others are evaluated again from the source, as far as that
 has no side effect. Rewriting the calls would be simpler, but would break numba, which compiles a function's own code.
@@ -33,21 +36,21 @@ PLAIN_VALUE = str | bytes | int | PurePath
 MAX_PATH_LENGTH = 1024
 MAX_ITEMS = 10_000
 SQL = re.compile(r"\s*(?:select|with|from|attach|create|copy|insert|update|replace|delete)\s", re.IGNORECASE)
-Span = tuple[int | None, ...]
+EndPosition = tuple[int | None, ...]
 
 
-def calls_by_span(tree: ast.AST) -> dict[Span, ast.Call]:
-    """The module's calls, by the line and column at which each ends. That is what tells those of a chain apart."""
+def calls_by_end(tree: ast.AST) -> dict[EndPosition, ast.Call]:
+    """The module's calls, by the line and column at which each ends. The calls in `a.b().c()` all start at one place."""
     return {(node.end_lineno, node.end_col_offset): node for node in ast.walk(tree) if isinstance(node, ast.Call)}
 
 
-def span_of(frame: FrameType, offset: int) -> Span:
+def end_position_of(frame: FrameType, offset: int) -> EndPosition:
     """The line and column at which the source of the instruction at that byte offset ends."""
     _, end_line, _, end_column = next(islice(frame.f_code.co_positions(), offset // 2, None))
     return end_line, end_column
 
 
-def is_python_builtin(function: Any) -> bool:
+def is_audited_stdlib(function: Any) -> bool:
     """Whether a callable is of Python's own library, where opening a file raises an audit event."""
     # A compiled method names no module, and then its class does.
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
@@ -69,7 +72,7 @@ class Evaluator:
         self.variables: ChainMap[str, Any] = ChainMap({}, frame.f_locals, frame.f_globals, vars(builtins))
 
     def arguments(self, call: ast.Call) -> list[Any]:
-        """The values of the call's positional and keyword arguments. A starred one is given whole."""
+        """The values of the call's positional and keyword arguments. `*args` gives one value, the whole sequence."""
         return [self.value(node) for node in (*call.args, *(keyword.value for keyword in call.keywords))]
 
     def value(self, node: ast.expr) -> Any:
@@ -79,7 +82,7 @@ class Evaluator:
             return UNKNOWN
 
     def _evaluate(self, node: ast.expr) -> Any:
-        """The value of a literal, a variable, or an operation that builds a string or path. Either branch counts."""
+        """The value of a literal, a variable, or an operation that builds a string or path. `x if c else y` and `x or y` give a tuple of both values."""
         match node:
             case ast.Constant(value):
                 return value
@@ -170,7 +173,7 @@ def path_candidates(value: Any, depth: int = 3) -> Iterator[str | os.PathLike]:
             yield value
     elif depth and isinstance(value, list | tuple | set | dict):
         items = value.values() if isinstance(value, dict) else value
-        # A long list is of one kind, and mostly a document's words or tokens.
+        # A long list is mostly a document's words or tokens, so it is searched only if its first item is like a path.
         if len(items) <= 16 or looks_like_path(next(iter(items))):
             for item in islice(items, MAX_ITEMS):
                 yield from path_candidates(item, depth - 1)

@@ -12,13 +12,13 @@ from typing import Any
 
 from data_prep.read.documents import Document
 from data_prep.steps.custom.arguments import (
+    EndPosition,
     Evaluator,
-    Span,
-    calls_by_span,
-    is_python_builtin,
+    calls_by_end,
+    end_position_of,
+    is_audited_stdlib,
     looks_like_path,
     path_candidates,
-    span_of,
 )
 from data_prep.steps.custom.observer import FileObserver
 from data_prep.steps.custom.source import existing_paths
@@ -44,13 +44,13 @@ class CallWatcher:
         self.observer = observer
         self.document: Document | None = None
         """The one that the step is being called with."""
-        self.calls_by_module: dict[str, dict[Span, ast.Call]] = {}
+        self.calls_by_module: dict[str, dict[EndPosition, ast.Call]] = {}
         self.call_sites: dict[CallSite, ast.Call | None] = {}
         self.calls_without_path = Counter[CallSite]()
         self.recorded: set[str] = set()
 
     def add_module(self, file: Path, tree: ast.Module) -> None:
-        self.calls_by_module[str(file)] = calls_by_span(tree)
+        self.calls_by_module[str(file)] = calls_by_end(tree)
 
     def on_call(self, frame: FrameType, offset: int, function: Any, first_argument: Any) -> bool:
         """Records the paths that the step's code is passing to a library. Returns whether to watch that call again."""
@@ -58,7 +58,7 @@ class CallWatcher:
             return True
         site = (frame.f_code, offset)
         if site not in self.call_sites:
-            self.call_sites[site] = self.calls_by_module[frame.f_code.co_filename].get(span_of(frame, offset))
+            self.call_sites[site] = self.calls_by_module[frame.f_code.co_filename].get(end_position_of(frame, offset))
         call = self.call_sites[site]
         if call is None or not self.observer.can_reach_files:
             return False
@@ -114,7 +114,7 @@ class CallWatcher:
             return None
         if isinstance(function, functools.partial):
             return self._library_function_name(function.func, first_argument)
-        if not is_python_builtin(function):
+        if not is_audited_stdlib(function):
             return str(name)
         if name not in APPLYING_FUNCTIONS:
             return None

@@ -185,7 +185,7 @@ def test_a_broken_matcher_fails_its_own_planted_items(monkeypatch):
 
 
 def test_a_detector_that_other_code_saved_is_made_again_under_the_same_name(tmp_path):
-    with tarfile.open(Path(__file__).parents[1] / "fixtures" / "format-1.tar.xz") as workdir:
+    with tarfile.open(Path(__file__).parents[2] / "fixtures" / "format-1.tar.xz") as workdir:
         released = next(workdir.extractfile(member).read() for member in workdir if member.name.endswith(".pickle"))
     benchmarks = Benchmarks(tuple(ITEMS[:1]), None, tmp_path)
     path = tmp_path / f"{benchmarks.key}.pickle"
