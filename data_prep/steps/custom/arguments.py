@@ -40,7 +40,7 @@ EndPosition = tuple[int | None, ...]
 
 
 def calls_by_end(tree: ast.AST) -> dict[EndPosition, ast.Call]:
-    """The module's calls, by the line and column at which each ends. The calls in `a.b().c()` all start at one place."""
+    """The module's calls, by the line and column at which each ends. Those in `a.b().c()` all start at one place."""
     return {(node.end_lineno, node.end_col_offset): node for node in ast.walk(tree) if isinstance(node, ast.Call)}
 
 
@@ -82,7 +82,10 @@ class Evaluator:
             return UNKNOWN
 
     def _evaluate(self, node: ast.expr) -> Any:
-        """The value of a literal, a variable, or an operation that builds a string or path. `x if c else y` and `x or y` give a tuple of both values."""
+        """The value of a literal, a variable, or an operation that builds a string or path.
+
+        `x if c else y` and `x or y` give a tuple of both values.
+        """
         match node:
             case ast.Constant(value):
                 return value
