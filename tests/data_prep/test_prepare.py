@@ -116,6 +116,7 @@ def test_finished_parts_are_not_redone(tmp_path, tokenizer, monkeypatch):
     assert built[:5] == ["00000", "00001", "00002", "00002", "00003"]
 
 
+@pytest.mark.slow
 def test_a_killed_parallel_prepare_ends_like_a_clean_one(tmp_path, tokenizer):
     for number in range(12):
         write_documents(tmp_path / f"in/{number}.jsonl", tagged_documents(number, 1500))

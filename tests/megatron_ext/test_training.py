@@ -28,6 +28,10 @@ LAYOUTS_ON_FOUR = [
     {"tensor": 2, "context": 2},
     {"pipeline": 2, "context": 2},
 ]
+# Llama has the tied head, and OLMo 3 the window and the norms, so the quick suite takes those two.
+QUICK_AND_SLOW_FAMILIES = [
+    pytest.param(family, marks=() if family in ("llama", "olmo3") else pytest.mark.slow) for family in FAMILIES
+]
 ORACLE_LAYOUTS = [
     *[(1, {}), (2, {"tensor": 2}), (2, {"pipeline": 2})],
     pytest.param(4, {"tensor": 2, "pipeline": 2}, marks=pytest.mark.slow),
@@ -101,7 +105,7 @@ def check_layout(new_project, curves, family, ranks, parallel):
 
 
 @pytest.mark.parametrize("parallel", LAYOUTS_ON_TWO, ids=str)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", QUICK_AND_SLOW_FAMILIES)
 def test_two_ranks_match_one(new_project, one_rank_curves, family, parallel):
     check_layout(new_project, one_rank_curves, family, 2, parallel)
 

@@ -152,7 +152,7 @@ def flat_gradient(model, loss):
     return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.parameters()))]).double()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_sft_probe_masks_prompts_and_is_the_same_for_every_model(lab, ranks):
     anneal = {"tokens": 256, "mix": {"pairs": 1, "web": 1}}
     lab.change(train={"micro_batch": 1}, data={"holdout_tokens": 60})
@@ -193,6 +193,7 @@ def test_an_integration_test_can_be_judged_after_sft(lab):
     assert both["gain"] == pytest.approx(0.75 * target["gain"] - 0.25 * guard["forgetting"])
 
 
+@pytest.mark.slow
 def test_a_proposal_keeps_to_its_limits_runs_and_is_never_overwritten(lab):
     design = {"anchor": "web", "candidates": ["useful", "useless"], "runs": 6, "for_tokens": 4096, "min_anchor": 0.3}
     lab.change(stages={"search": {"fit_mix": design, "tokens": 768}}, sources={"useful": {"max_epochs": 0.4}}).run()
@@ -243,6 +244,7 @@ def test_arms_go_to_slurm_like_any_stage(lab, monkeypatch):
     assert sum(line.strip().startswith("score-") for line in lines) == 7
 
 
+@pytest.mark.slow
 def test_an_arm_that_a_stage_starts_from_keeps_its_masters(lab):
     onward = {"from": "screen-useful", "tokens": 128, "mix": {"web": 1}, "lr": {"peak": 0}}
     lab.change(stages={"onward": onward, "screen": SCREEN | {"seeds": [1], "tokens": 256}}).run("onward")

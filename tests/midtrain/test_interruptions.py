@@ -33,7 +33,11 @@ def unbroken(tmp_path_factory, awkward, pools):
     return project
 
 
-@pytest.mark.parametrize("parallel", [{}, {"tensor": 2}, {"pipeline": 2}, {"context": 2}], ids=str)
+@pytest.mark.parametrize(
+    "parallel",
+    [{}, {"tensor": 2}, *(pytest.param({key: 2}, marks=pytest.mark.slow) for key in ("pipeline", "context"))],
+    ids=str,
+)
 def test_another_layout_resumes_with_the_same_batches(unbroken, project, parallel):
     stop(project.change(stages=EIGHT_STEPS), 3)
     stop(project.change(train={"parallel": parallel}), 5, ranks=2)
@@ -65,6 +69,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, project, dam
     assert (project.exported(), without_speed(project)) == (unbroken.exported(), without_speed(unbroken))
 
 
+@pytest.mark.slow
 def test_a_damaged_last_checkpoint_is_not_exported(unbroken, project):
     project.change(stages=EIGHT_STEPS).run()
     shutil.rmtree(project.stage() / "hf")

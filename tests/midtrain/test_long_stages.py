@@ -117,6 +117,7 @@ def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, cause
     assert (config["max_position_embeddings"], config["rope_scaling"]["original_max_position_embeddings"]) == (256, 32)
 
 
+@pytest.mark.slow
 def test_long_evaluations_reach_the_table_and_the_file(project):
     long = {
         "by_position": {"text": "web", "length": 128, "bins": 4, "cut_to": 32},

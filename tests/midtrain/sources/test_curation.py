@@ -174,6 +174,7 @@ def test_proximitys_formula():
     assert proximity.compare(a, b) == pytest.approx((0.4 * cosine + 0.3 * 0.5 + 0.3 / (1 + jsd), cosine, 0.5, jsd))
 
 
+@pytest.mark.slow
 def test_proximity_ranks_sources_and_mixes(project):
     rng = random.Random(0)
     for name, low in {"web": 0, "math": 400, "test": 400}.items():
