@@ -4,7 +4,7 @@ UV := .bootstrap/bin/uv
 # Most tests wait for processes to start, so two files run side by side, on a thread each.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install setup quickstart test lint test-slow test-lowest gpu benchmark docs constraints
+.PHONY: install setup quickstart test lint test-quick test-slow test-lowest gpu benchmark docs constraints
 
 # `install` is the product alone, and `setup` adds the development tools.
 install: .venv/.installed
@@ -32,7 +32,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# mypy uses one core, so the tests start beside it.
+test: setup
+	$(MAKE) --no-print-directory --jobs 2 lint test-quick
+
+test-quick: setup
 	$(PYTEST) -m "not slow and not gpu"
 
 test-slow: setup

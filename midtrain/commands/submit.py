@@ -14,7 +14,7 @@ from midtrain.runners.local import run_closing_nodes
 from midtrain.runners.slurm_plan import allocation_job_name, missing_jobs
 from midtrain.runners.submission import Submission, frozen_recipe
 from midtrain.workdir.changes import restarting
-from midtrain.workdir.offline import absent_data, stand_in_for_bases
+from midtrain.workdir.offline import absent_data, absent_weights, stand_in_for_bases
 from midtrain.workdir.workspace import CLAIM_TIMEOUT, Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import slurm_settings
@@ -68,6 +68,8 @@ def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
     queued = queue.queued(Journal(workspace.root)) if has_cluster else {}
     has_architectures, absences = stand_in_for_bases(workspace)
     absences += absent_data(workspace)
+    if not absences:
+        absences = absent_weights(workspace)
     scope = Scope(workspace, runs, offline=bool(absences))
     graph = build_graph(scope)
     if has_architectures:

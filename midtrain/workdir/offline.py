@@ -60,3 +60,10 @@ def absent_data(workspace: Workspace) -> list[str]:
     if recipe.tokenizer.path:
         notes.append(absence(partial(workspace.fetch, recipe.tokenizer.path)))
     return [note for note in notes if note]
+
+
+def absent_weights(workspace: Workspace) -> list[str]:
+    """Fetches the bases' weights, and returns a note if that fails. `plan` leaves a cache with only their configs."""
+    with workspace.locked(shared=True):
+        note = absence(workspace.fetch_bases)
+    return [note] if note else []

@@ -67,7 +67,7 @@ class Workspace:
         self._builds: dict[str, SourceBuild] = {}
         self._prepared: dict[str, Path] = {}
         """Shards found whole, by source. Finding that out looks at every file of a build, and every run asks."""
-        self._not_found: dict[str, NotFound] = {}
+        self._not_found: dict[tuple[str, bool], NotFound] = {}
 
     # Locks.
 
@@ -90,12 +90,12 @@ class Workspace:
 
     def fetch(self, location: str, weights: bool = False) -> Path:
         """The local path of a folder, a file or a hub id. A hub model's weights come only if `weights` is set."""
-        if location in self._not_found:
-            raise self._not_found[location]
+        if (location, weights) in self._not_found:
+            raise self._not_found[location, weights]
         try:
             path = fetch(location, weights, self.layout.hub_commits, pin=self.writable)
         except NotFound as error:
-            self._not_found[location] = error
+            self._not_found[location, weights] = error
             raise
         if is_hub_id(location):
             # The files of a hub snapshot are links into the folder two levels up.

@@ -219,7 +219,7 @@ def test_answers_are_really_sampled_and_repeatably(model, tmp_path):
 def test_answers_that_earlier_verifiers_judged_are_judged_again(tmp_path):
     measure = sampling_measure(tmp_path, [{"q": "w1", "a": "1, 2, 3"}], prompt="{q}", reference="{a}", k=1, samples=2)
     results = ScoreFiles(tmp_path, {})
-    released = SimpleNamespace(key={"temperature": 1})
+    released = SimpleNamespace(section="pass_at_k", key={"temperature": 1})
     results.put(released, {"score": 1.0, "responses": [["\\boxed{3}", "\\boxed{1, 2, 3}"]]})
     assert results.missing([measure]) and measure.run(None, results)["score"] == 0.5
 

@@ -117,6 +117,7 @@ def test_one_seed_and_several_bases(lab, tmp_path):
     assert load(lab.stage("screen-other-useful") / "hf").config.model_type == "llama"
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_its_parents_schedule_and_total(lab):
     trunk = {"tokens": 1024, "mix": {"web": 1}, "lr": {"warmup": "3 steps", "decay": "cosine"}}
     sweep = {"sweep": {"data": "useful", "starts": ["25%", "75%"], "shares": [0.25, "50%"]}, "from": "trunk"}

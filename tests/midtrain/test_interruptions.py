@@ -149,7 +149,9 @@ def long_run(project, steps):
 
 
 @pytest.mark.parametrize(
-    ("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGINT, os.killpg)], ids=["term", "ctrl-c"]
+    ("number", "send"),
+    [(signal.SIGTERM, os.kill), pytest.param(signal.SIGINT, os.killpg, marks=pytest.mark.slow)],
+    ids=["term", "ctrl-c"],
 )
 def test_a_signal_saves_and_stops(project, number, send):
     process = start(long_run(project, 5000), "--procs", "2")

@@ -55,6 +55,7 @@ def test_the_search_keeps_its_constraints_and_finds_a_planted_optimum():
     )
 
 
+@pytest.mark.slow
 def test_searched_factors_are_shared_by_seeds_and_served_as_trained(project):
     rope = {"type": "longrope", "factor": 4, "search": {"population": 24, "generations": 6, "samples": 2}}
     long_stage(project, rope=rope, seeds=[1, 2], lr={"peak": 0}).change(stages={"mean": {"soup": "anneal"}})
@@ -94,7 +95,11 @@ def test_plan_shows_padding_and_how_much_is_long(project):
 
 
 @pytest.mark.parametrize(
-    ("gate", "cause"), [({"short_loss": 0.05}, "above that of 'base'"), ({"retrieval": 1.0}, "finds 0% of needles")]
+    ("gate", "cause"),
+    [
+        ({"short_loss": 0.05}, "above that of 'base'"),
+        pytest.param({"retrieval": 1.0}, "finds 0% of needles", marks=pytest.mark.slow),
+    ],
 )
 def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, cause):
     later = {

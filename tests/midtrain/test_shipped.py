@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -8,7 +9,7 @@ from ruamel.yaml import YAML
 from typer.testing import CliRunner
 
 from midtrain.cli import app
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import MidtrainError, NotFound
 from recipes.loading.loader import SHIPPED, load_recipe
 from recipes.reference import json_schema
 from tests.support.corpus import write_jsonl
@@ -55,6 +56,19 @@ def test_a_shipped_recipe_fits_the_schema_and_passes_a_dry_run(name, tmp_path):
     jsonschema.validate(YAML(typ="safe").load(SHIPPED / f"{name}.yaml"), json_schema())
     midtrain("submit", name, "--dry-run")
     assert list(tmp_path.glob("runs/*/slurm/*-dry-run/train-*.sbatch"))
+
+
+def test_a_dry_run_needs_no_weights_where_only_the_config_is_cached(project, monkeypatch):
+    snapshot = Path(project.recipe["base"])
+
+    def download(name, _revision, patterns):
+        if any("safetensors" in pattern for pattern in patterns):
+            raise NotFound(f"'{name}' has no cached weights.")
+        return snapshot
+
+    monkeypatch.setattr("midtrain.workdir.hub.download", download)
+    printed = project.change(base="someone/model").command("submit", "--dry-run")
+    assert "train-anneal.sbatch" in printed and "has no cached weights" in printed
 
 
 def test_the_schema_knows_a_wrong_key():
