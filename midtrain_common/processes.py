@@ -98,7 +98,10 @@ class Reply(NamedTuple):
 
 
 class PipeReporter:
-    """The `Reporter` inside a worker. SIGTERM and SIGINT set its `stop_requested`, and do not end the process."""
+    """The `Reporter` inside a worker. SIGTERM and SIGINT set its `stop_requested`, and do not end the process.
+
+    `ProcessPool` sends neither signal. For the ranks, `RankPool.forwarding_stop_signals` passes the driver's on.
+    """
 
     def __init__(self) -> None:
         self.pipe: Connection | None = None

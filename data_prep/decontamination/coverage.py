@@ -2,6 +2,10 @@
 
 A statement's n-grams are weighted by their inverse document frequency in its benchmark, and the weights sum to 1. Its
 *coverage* in a text is the weight of those that stand there close together.
+
+An n-gram is of *units*: words, single digits, or single characters of an unspaced script. A benchmark's *template* is
+the wording that many of its items share, and a *stem* is a stock question such as "Which of these is true?". Neither
+is evidence of a leak. `Statement.role` says what a match of each statement counts for.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

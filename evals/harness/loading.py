@@ -171,7 +171,8 @@ def index_with_defaults(folder: str) -> dict[str, Any]:
 def find_entry(task: TaskConfig, folders: list[str] | None) -> tuple[Any, dict[str, Any]]:
     """Returns lm-eval's index entry for a task, and the entries by name among which its leaves are found.
 
-    Without `folders`, names are looked up among all of lm-eval's own tasks.
+    Without `folders`, names are looked up among all of lm-eval's own tasks, which is slow. Scoring passes the folders
+    in which the task's description found its YAML files, so that only those are indexed.
     """
     if not task.is_file:
         manager = task_manager(tuple(folders or ()), include_defaults=folders is None)

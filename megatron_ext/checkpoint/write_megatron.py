@@ -1,4 +1,8 @@
-"""Writing a Megatron distributed checkpoint from one process, a slab of rows at a time."""
+"""Writing a Megatron distributed checkpoint from one process, for `midtrain convert` and for soups.
+
+Each Megatron tensor (a mapping) is made of row ranges of Hugging Face tensors (its parts), as fused QKV is. A part is
+copied in slabs, which are ranges of rows small enough to bound the memory.
+"""
 
 import json
 import shutil

@@ -1,4 +1,9 @@
-"""The Slurm runner's second half: what runs inside a job. It builds the graph again, and looks its nodes up by name."""
+"""The Slurm runner's second half: what runs inside a job. It builds the graph again, and looks its nodes up by name.
+
+The first half is `slurm_plan`. A job's `kind` is `cpu`, `ranks`, or `allocation` for the one job in which
+`slurm/train.sbatch` runs a stage with all that it needs. `num_shares` is the size of the job's array, whose elements
+each do one share of a node's data tasks.
+"""
 
 import os
 import signal

@@ -41,21 +41,23 @@ class Capability(ConfigModel):
     loss: LossSets = []
     """Texts to measure a loss on: sources' names or sets of files. The capability's loss is the mean of theirs."""
     tasks: Annotated[list[TaskConfig], BeforeValidator(as_list)] = []
-    """lm-eval tasks, whose mean is the capability's score. A bare name or path is short for `{task: ...}`."""
+    """The lm-eval tasks whose mean is the capability's score. A bare name or path is short for `{task: ...}`."""
     suite: Suites = []
     """Names of shipped suites of lm-eval tasks, which are scored as if they stood under `tasks`."""
     pass_at_k: PassAtK | None = None
-    """pass@k on your own problems: answers are sampled, and checked by the math or the code verifier."""
+    """Measures pass@k on your own problems: answers are sampled, and checked by the math or the code verifier."""
     commands: Annotated[list[CommandConfig], BeforeValidator(as_list)] = []
     """External programs that each score an exported model and print the score as JSON."""
     limit: PositiveInt | None = None
-    """The number of items to score from the start of each set and task. All items are still kept out of training."""
+    """The most documents, items or problems that are scored, from the start of each set and task. All of them are still
+    kept out of training."""
     by_position: ByPosition | None = None
     """Loss by position in a long window, which shows whether the model uses distant context."""
     probes: Probes | None = None
     """Generated long-context retrieval tasks in the manner of RULER."""
     guard: Guard | None = None
-    """Limits on how much worse the capability may get, against a stage's parent or an experiment's control."""
+    """Limits on how much worse the capability may get, against a stage's parent or an experiment's control. They enter
+    verdicts, proposed mixes and the report, and stop no stage."""
 
     @property
     def all_tasks(self) -> list[TaskConfig]:
@@ -131,8 +133,8 @@ class Gate(ConfigModel):
     """What a long-context stage must achieve before any stage may start from it."""
 
     short_loss: NonNegativeFloat | None = None
-    """The largest allowed rise of any source's held-out loss, in nats per token, against the model before the first
-    stage that extended the context."""
+    """The largest allowed rise of any source's held-out loss, in nats per token, against the stage's nearest ancestor
+    that sets no `rope`."""
     retrieval: Fraction | None = None
     """The least share of 20 `needle` probes, at the stage's own `seq_len`, that the model must answer exactly."""
 

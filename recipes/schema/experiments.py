@@ -188,8 +188,8 @@ class VerdictDesign(ExperimentDesign):
     """The capabilities under `evals` that an arm should improve. Default: the capability named like the tested source
     or its bucket. Integration tests, and sweeps that find none, take all capabilities without a guard."""
     min_gain: NonNegativeFloat = 0.0
-    """The gain that a target's whole 95% interval must exceed for `keep`, in the metric's unit (nats per token for a
-    loss)."""
+    """The gain over the control that one target's whole 95% interval must exceed for `keep`, in the metric's unit (nats
+    per token for a loss). If every target's interval lies below it, the verdict is `drop`."""
 
     def default_capabilities(self, arm: Arm, recipe: "Recipe") -> list[str]:
         """Returns the capabilities that the arm should improve if `targets` names none."""
@@ -329,8 +329,8 @@ class FitMix(ExperimentDesign):
     for_tokens: PositiveCount
     """The token budget of the run that the mix is for. With a source's `max_epochs`, it caps that source's weight."""
     runs: Annotated[int, Field(le=MAX_ARMS)] | None = None
-    """The number of mixes to train, counting the uniform mix and not the anchor-only control. Default: three for each
-    candidate, plus four."""
+    """The number of mixes to train, counting the uniform mix and not the anchor-only control. It must be at least the
+    number of candidates plus four. Default: three for each candidate, plus four."""
     min_anchor: Annotated[Share, Field(lt=1)] = 0.4
     """The anchor's smallest share of the tokens, in the mixes that are tried and in the one that is proposed."""
     objective: dict[str, PositiveFloat] = {}

@@ -78,10 +78,10 @@ class LossSet(MeasureConfig):
     files: Locations = []
     """Paths or patterns of the files whose documents are scored, in place of `source`."""
     text: Template = "{text}"
-    """With `files`, the template that makes the scored text from a record's fields."""
+    """The template that makes the scored text from the fields of a record in `files`."""
     prompt: Template | None = None
-    """With `files`, the template of a prompt that is put directly before `text`. The model reads it, and its loss is
-    masked."""
+    """The template of a prompt that is put directly before `text`, for records in `files`. The model reads it, and its
+    loss is masked."""
 
     @property
     def template(self) -> str:
@@ -147,7 +147,8 @@ class Probes(MeasureConfig):
     """Generated long-context retrieval tasks in the manner of RULER."""
 
     lengths: Annotated[list[PositiveCount], BeforeValidator(as_list), Field(min_length=1)]
-    """The lengths of the probes, in tokens, with their answers. Every task is scored at each length."""
+    """The lengths that the probes are filled up to, in tokens, counting their answers. Every task is scored at each
+    length."""
     tasks: Annotated[list[ProbeTask], Field(min_length=1)] = [
         "needle",
         "multi_needle",
@@ -156,7 +157,8 @@ class Probes(MeasureConfig):
     ]
     """The kinds of probe to generate."""
     depths: Annotated[list[Fraction], Field(min_length=1)] = [0.0, 0.25, 0.5, 0.75, 1.0]
-    """The places in the prompt where the fact to retrieve is put: 0 is the prompt's start, and 1 its end."""
+    """The places in the prompt where the fact to retrieve is put: 0 is the prompt's start, and 1 its end.
+    `common_words` has no depth."""
     samples: Annotated[int, Field(ge=1, le=1000)] = 4
     """The number of probes for each combination of task, length and depth."""
 
@@ -177,16 +179,17 @@ class TaskConfig(MeasureConfig):
     files: Locations = []
     """Local files of items to score in place of the task's own dataset. They must have that dataset's fields."""
     fewshot_files: Locations = []
-    """With `files`, the local files that few-shot examples are drawn from."""
+    """The local files that few-shot examples are drawn from. It applies only with `files`."""
     num_fewshot: NonNegativeInt | None = None
     """The number of few-shot examples in each prompt. Default: the task's own."""
     metric: str | None = None
-    """The lm-eval metric that is the score, such as `acc_norm` or `exact_match,flexible-extract`. Default: the task's
-    first."""
+    """The lm-eval metric that is the score, such as `acc_norm` or `exact_match,flexible-extract`. One that is better
+    when lower is refused. Default: the task's first."""
     max_new_tokens: PositiveCount | None = None
     """The largest number of tokens to generate for each answer. Default: the task's own."""
     truncate: bool = False
-    """Whether a prompt that is too long for the model loses its start and is counted. Otherwise it stops the run."""
+    """Whether a prompt that is too long for the model is cut at its start. The result says how many were. If false,
+    such a prompt stops the run with an error."""
     settings: dict[str, Any] = {}
     """Any other keys of lm-eval's task format. They override those of the task."""
 
@@ -235,11 +238,11 @@ class PassAtK(MeasureConfig):
     prompt: Template
     """The template that makes the model's prompt from a problem's fields."""
     reference: Template | None = None
-    """For mathematics, the template of the right answer, or of a solution that ends in it."""
+    """The template of a mathematics problem's right answer, or of a solution that ends in it. Give this or `tests`."""
     tests: Template | None = None
-    """For Python, the template of the tests that an answer must pass. They run in the sandbox."""
+    """The template of the Python tests that an answer must pass. They run in the sandbox. Give this or `reference`."""
     code: Template = "{completion}"
-    """With `tests`, the template of the program under test. `{completion}` stands for the text that the model wrote."""
+    """The template of the program that `tests` are run on. `{completion}` stands for the text that the model wrote."""
     k: PositiveInt = 8
     """The k of pass@k: a problem counts as solved if one of k sampled answers is right."""
     samples: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -280,7 +283,8 @@ class CommandConfig(MeasureConfig):
     name: Name
     """The name of the command's score in tables and `evals.json`, and of its log file."""
     run: Annotated[list[str], BeforeValidator(split_command_line, json_schema_input_type=str | list[str])]
-    """The program and its arguments, as a list or one line. `{model}` becomes the export's folder. No shell runs it."""
+    """The program and its arguments, as a list or one line. It must hold `{model}`, which becomes the export's folder.
+    No shell runs it."""
     metric: str = "score"
     """The key, in the JSON object that the program prints, of the number that is its score."""
     higher_is_better: bool = True

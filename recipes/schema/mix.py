@@ -13,7 +13,10 @@ from recipes.schema.units import parse_percent, quantity_pattern
 
 @dataclass(frozen=True)
 class MixPoint:
-    """The weights at one point of a stage. Between two points, weights are interpolated linearly."""
+    """The weights at one point of a stage. Between two points, weights are interpolated linearly.
+
+    Before the first point and after the last, they are constant.
+    """
 
     at: float
     """The fraction of the stage's tokens that comes before this point."""

@@ -35,7 +35,7 @@ class Rope(ConfigModel):
     """The RoPE scaling method, as transformers names it. `default` leaves positions unscaled."""
     layers: Literal["full", "all"] = "full"
     """Which layers get the new RoPE. `full` changes the full-attention layers and leaves OLMo 3's sliding-window layers
-    as they are."""
+    as they are. `all` changes both kinds."""
     theta: Annotated[float, Field(gt=1)] | None = None
     """The base of the rotary frequencies (`rope_theta`). Default: the parent's."""
     factor: Annotated[float, Field(ge=1)] | None = None
@@ -53,10 +53,11 @@ class Rope(ConfigModel):
     """YaRN divides a frequency by the whole `factor` if it makes fewer than this many rotations within
     `original_length`."""
     low_freq_factor: PositiveFloat = 1.0
-    """With `type: llama3`, frequencies whose wavelength exceeds `original_length` divided by this are divided by the
-    whole `factor`."""
+    """Llama 3's scaling divides a frequency by the whole `factor` if its wavelength, in tokens, exceeds
+    `original_length` divided by this."""
     high_freq_factor: PositiveFloat = 4.0
-    """With `type: llama3`, frequencies whose wavelength is below `original_length` divided by this stay unscaled."""
+    """Llama 3's scaling leaves a frequency unscaled if its wavelength, in tokens, is below `original_length` divided by
+    this."""
     short_factor: list[PositiveFloat] | None = None
     """LongRoPE's divisor for each rotary frequency (`head_dim` / 2 of them), in documents of up to `original_length`
     tokens. Default: all ones."""

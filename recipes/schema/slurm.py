@@ -78,8 +78,8 @@ class Container(ConfigModel):
     image: Location
     """The container image, as a file's path or as a name that the runtime can pull."""
     mounts: Locations = []
-    """Further folders to mount in the container. The workdir, the current folder, the base and the tokenizer are always
-    mounted."""
+    """Further folders to mount in the container, each as `PATH` or `HOST:CONTAINER`. The workdir, the current folder,
+    the base and the tokenizer are always mounted."""
 
 
 class CpuJobs(ConfigModel):
@@ -125,8 +125,8 @@ class Slurm(ConfigModel):
     time: Time = "04:00:00"
     """The time limit of one allocation. A stage that needs longer saves a checkpoint and is requeued."""
     warning: Seconds | None = None
-    """How long before the time limit the ranks are told to save and stop. It must cover one step and two saves.
-    Default: a quarter of `time`, up to 10min."""
+    """How long before the time limit the ranks are told to save and stop. It must cover one step and two saves. Jobs
+    under `cpu` always take the default. Default: a quarter of `time`, up to 10min."""
     max_restarts: NonNegativeInt = 3
     """How many times in a row a job is restarted without making progress before it gives up."""
     directives: Directives = []
@@ -135,7 +135,8 @@ class Slurm(ConfigModel):
     cpu: CpuJobs = CpuJobs()
     """The resources of the jobs that need no GPU: data preparation, exports, and soups that are not `greedy`."""
     array_limit: PositiveInt = 1000
-    """The most tasks in one job array. The cluster's own limit applies too."""
+    """The most elements in one job array of data preparation. With fewer elements, each does more of the work. The
+    cluster's own limit applies too."""
     modules: Annotated[list[Text], BeforeValidator(as_list)] = []
     """The environment modules that are loaded before each task starts."""
     env: dict[Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name")], Text] = {}

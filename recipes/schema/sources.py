@@ -14,7 +14,8 @@ class SourceDescription(ConfigModel):
     """The keys that describe a source. None of them changes its shards."""
 
     bucket: str | None = None
-    """The name of a group of sources. A mix or an experiment can give one weight to the whole group."""
+    """The name of a group of sources. A mix or an experiment can give one weight to the whole group, which is split
+    among its sources by their training tokens."""
     max_epochs: PositiveFloat = 1.0
     """The most epochs of this source that a model may train on, counting the stages before it. A recipe that would read
     more is refused."""
@@ -123,24 +124,25 @@ class DataConfig(ConfigModel):
     """The settings that apply to all sources."""
 
     holdout_tokens: Count | None = None
-    """About how many tokens of each source are held out of training, to measure its loss on. 0 holds out none. Default:
-    1% of the source, up to 200K."""
+    """About how many tokens of each source are held out of training, to measure its loss on, but never over half of it.
+    0 holds out none. Default: 1% of the source, up to 200K."""
     licenses: Names | None = None
-    """The licences that are allowed, compared ignoring case. A source, or a `generate` step's model, under any other
-    is refused. Default: all are allowed."""
+    """The licences that are allowed, compared ignoring case. A source, or a `generate` step's model, under any other is
+    refused, and so is a source that gives no `license`. Default: all are allowed."""
     dedup: Literal["none", "exact", "near"] = "none"
     """Which copies are dropped within each source that does not set `dedup` itself: none, exact copies, or near-copies
     too."""
     dedup_across: Names = []
-    """Sources that are also deduplicated against each other. A shared document stays in the source that is listed
-    first."""
+    """Two or more sources that are deduplicated against each other. A shared document stays in the source that is
+    listed first. A later source loses near-copies too, unless its `dedup` is `exact`."""
     decontaminate: list[ProtectedSet] = []
     """Further benchmarks, SFT sets or RL sets to keep out of training data. Those under `evals` are kept out without
     being listed."""
     decontaminate_paraphrases: bool = False
     """Whether sources are also searched for reworded benchmark items, with `embedding_model`. This is slow."""
     embedding_model: Location = "sentence-transformers/all-MiniLM-L6-v2"
-    """The hub id or folder of the sentence-embedding model that `decontaminate_paraphrases` uses."""
+    """The hub id or folder of the sentence-embedding model that `decontaminate_paraphrases` uses. A text's embedding is
+    always the mean of its last hidden states."""
 
 
 class TokenizerConfig(ConfigModel):

@@ -68,9 +68,12 @@ class TrainStage(StageConfig, BaseStage):
     """The share of tokens that each source or bucket gets: one set of weights, or weights at points along the stage
     (`0%`, `100%`) with linear interpolation between them."""
     seeds: Seeds | None = None
-    """The stage runs once for each of these seeds. A seed changes only the order of the data."""
+    """The stage runs once for each of these seeds. A seed changes only the order of the data. If the parent has several
+    seeds, each run starts from the parent's run of the same seed. Default: the parent's seeds, or one run with seed
+    0."""
     rope: Rope | None = None
-    """A new rotary position embedding for this stage and its descendants. Default: the parent's."""
+    """A new rotary position embedding for this stage and its descendants. It replaces the parent's scaling, and does
+    not compound it. Default: the parent's."""
     gate: Gate | None = None
     """Thresholds that the stage's final model must meet before any other stage starts from it."""
     slurm: SlurmKeys = {}
@@ -120,11 +123,14 @@ class SoupStage(BaseStage):
     """The models whose weights are averaged: bases, stages, or points along a stage such as `STAGE@50%`. A stage with
     seeds stands for all of its runs. They must come to two or more models."""
     weights: list[PositiveFloat] | None = None
-    """The weight of each model in the average, in the order of `soup`. They are normalized. Default: equal."""
+    """The weight of each model in the average, in the order of `soup`. Each seed, and each checkpoint of `last` from
+    the newest back, takes one. They are normalized. Default: equal."""
     last: Annotated[int, Field(ge=2)] | None = None
-    """Average this many of each named stage's newest checkpoints, in place of its final model alone."""
+    """The number of each named stage's newest checkpoints that are averaged, counting its final model. That stage's
+    `save_every` must not be a duration."""
     select: Literal["all", "greedy"] = "all"
-    """Which models enter the average: `all`, or with `greedy` only those that lower the held-out loss."""
+    """Which models enter the average. `all` takes every one. `greedy` starts from the one with the lowest mean held-out
+    loss, and adds each next best that does not raise the average's loss."""
 
     @property
     def input_models(self) -> list[str]:
@@ -150,7 +156,8 @@ class ExperimentStage(StageConfig, BaseStage):
     parents: Distinct = Field([BASE], alias="from")
     """The models that the arms start from. Every arm runs from each of them."""
     seeds: Seeds | None = None
-    """Every arm runs once for each of these seeds, which change only the order of the data."""
+    """Every arm runs once for each of these seeds, which change only the order of the data. With one seed the noise is
+    unknown, so every verdict is `unclear`. Default: the parent's seeds, or one run with seed 0."""
     rope: Rope | None = None
     """A new rotary position embedding for every arm. Default: the parent's."""
     judge_after: str | None = None

@@ -33,7 +33,8 @@ class LearningRate(ConfigModel):
     """How the learning rate goes from `peak` to `final` after the warmup. `constant` stays at `peak`, and `wsd` stays
     there until the `cooldown`, over which it falls linearly."""
     final: NonNegativeFloat = 0.0
-    """The learning rate that the decay reaches at the stage's last step."""
+    """The learning rate that the decay reaches at the stage's last step. It is an absolute rate, and no fraction of
+    `peak`."""
     cooldown: StageSpan = Span(Fraction(1, 10), "share")
     """The length of the linear decay at the end of a stage with `decay: wsd`."""
 
@@ -76,7 +77,7 @@ class SkipStep(ConfigModel):
 
     window: Annotated[int, Field(ge=6)] = 128
     """The number of recent steps whose losses and gradient norms a step is compared with. Nothing is skipped until the
-    stage has recorded half as many."""
+    stage has taken about half as many."""
     sigma: PositiveFloat = 6.0
     """A step's update is skipped if its loss or gradient norm is more than this many standard deviations above the mean
     of the `window`."""
@@ -131,7 +132,8 @@ class ParallelConfig(ConfigModel):
     pipeline: PositiveInt = 1
     """The pipeline-parallel size. It must divide the number of layers."""
     context: PositiveInt = 1
-    """The context-parallel size. It must divide the number of query heads on one tensor-parallel rank."""
+    """The context-parallel size. It must divide the number of query heads on one tensor-parallel rank. Multiplied by
+    `tensor` if `sequence` is on, it must also divide `seq_len`."""
     sequence: bool = True
     """Whether sequence parallelism is on, so that tensor-parallel ranks also split the activations between layers. It
     has no effect with `tensor: 1`."""
@@ -168,8 +170,8 @@ class RuntimeConfig(ConfigModel):
     parallel: ParallelConfig = ParallelConfig()
     """How one copy of the model is spread over ranks. The remaining ranks are data-parallel."""
     micro_batch: PositiveInt = 1
-    """The number of sequences in one forward and backward pass of a data-parallel rank. It must divide the sequences of
-    a batch."""
+    """The number of sequences in one forward and backward pass of a data-parallel rank. Multiplied by the data-parallel
+    size, it must divide the sequences of a batch."""
     recompute: bool = False
     """Whether activations are recomputed in full: each layer keeps only its input, and recomputes the rest in the
     backward pass."""
@@ -226,7 +228,8 @@ class TrainConfig(RuntimeConfig):
     save_every: Interval = Span(Fraction(1800), "seconds")
     """The interval between checkpoints: in tokens, in steps, as a share of the stage, or in wall-clock time."""
     keep_checkpoints: PositiveInt = 2
-    """How many of a stage's newest checkpoints are kept, besides those that later stages and soups need."""
+    """How many of a run's newest checkpoints are kept, besides those that later stages and soups need. Except in an
+    integration test, an experiment's arm keeps none after its export unless another run needs them."""
     wandb: Wandb | None = None
     """Logs metrics to Weights & Biases too. It needs midtrain's `wandb` extra."""
 

@@ -49,7 +49,8 @@ class Generate(SourceStep):
     """The generating model's licence, as free text, since it may bind what the model writes. It is recorded, and must
     be in `data.licenses` if that is set."""
     budget: PositiveCount
-    """The most tokens to spend, prompts and replies together, over all runs."""
+    """The most tokens to spend, prompts and replies together, summed over restarts. The build stops with an error
+    before it would spend more. Each `model` and prompt has a sum of its own."""
     api_key_env: Annotated[str, AfterValidator(check_variable)] | None = None
     """The environment variable that holds the server's API key. Without it, no key is sent."""
     fields: dict[str, Template] = {}
@@ -67,7 +68,8 @@ class Generate(SourceStep):
     concurrency: Annotated[int, Field(ge=1, le=512)] = 16
     """The most requests in flight at one time, over all workers and nodes."""
     retries: Annotated[int, Field(ge=0, le=100)] = 8
-    """How often a request is tried again after a rate limit, a server's error or a broken connection."""
+    """How many times a request is tried again after a rate limit, a server's error or a broken connection. After that,
+    the build stops with an error."""
     timeout: Seconds = 600
     """How long to wait for the reply to one request before it is tried again."""
     cache: Location | None = None

@@ -21,7 +21,8 @@ class Prompt(ConfigModel):
     styles: list[str] = []
     """The values of `{style}`. A document's samples take them in turn, from a start that depends on its text."""
     sections: dict[str, Annotated[str, AfterValidator(check_pattern)]] = {}
-    """Tags that the reply must hold, as `<name>…</name>`, each with a pattern for its content. They become fields."""
+    """Tags that the reply must hold, as `<name>…</name>`, each with a regular expression that its whole content must
+    match. They become fields. A reply that lacks one is dropped."""
     text: Template = "{reply}"
     """A template for the new document's text. `{reply}` is the whole reply, and any section or field may be named."""
 

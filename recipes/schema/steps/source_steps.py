@@ -91,13 +91,15 @@ class AggregationTasks(SourceStep):
     REVISION = 1
 
     section: Annotated[PositiveCount, Field(ge=64)] = 8192
-    """The least length of a passage, in tokens. A shorter document passes unchanged."""
+    """The rough length of a passage, in tokens: a document is cut into as many passages as it has whole multiples of
+    this. A shorter document passes unchanged."""
     counts: Annotated[int, Field(ge=0)] = 5
-    """The number of questions after each passage that ask how often a word occurs in it."""
+    """The most questions after each passage that ask how often a word occurs in it."""
     evidence: Annotated[int, Field(ge=0)] = 1
-    """The number of questions after each passage that ask to quote every occurrence of a word."""
+    """The most questions after each passage that ask to quote every occurrence of a word."""
     places: PositiveInt = 3
-    """The number of times that the word of an `evidence` question occurs in its passage."""
+    """An `evidence` question is asked only about a word that occurs exactly this many times in its passage, at places
+    that lie far apart."""
 
 
 class Language(SourceStep):
@@ -151,7 +153,8 @@ class Classifier(SourceStep, ABC):
     label: str | None = None
     """The label of `model` whose probability is the score. A regression model needs none."""
     score: Template | None = None
-    """A template for a score that the record already holds, in place of `model`."""
+    """A template for a number that the record already holds, such as `"{score}"`. It is the document's score, in place
+    of `model`'s."""
 
     def models(self) -> list[str]:
         return [self.model] if self.model else []
@@ -227,16 +230,17 @@ class SampleByQuality(ByQuality):
     """Keeps a given share of each quality bucket."""
 
     keep: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2, max_length=100)] = [0, 0, 0, 0, 1]
-    """For each quality bucket, from worst to best, the share of it that is kept. Buckets hold equal amounts of text."""
+    """The share that is kept of each quality bucket, from worst to best. The list's length is the number of buckets,
+    which hold equal bytes of text."""
 
 
 class Upsample(ByQuality):
     """Drops the lowest-scoring documents, and repeats the others more often the higher they rank, as OLMo 3 did."""
 
     factor: PositiveFloat
-    """The size of the source after upsampling, as a multiple of its size before."""
+    """The expected bytes of text after upsampling, as a multiple of the bytes before this step dropped any."""
     drop_low: Share = 0.4
-    """The share of the source's text that is dropped, from the lowest score up."""
+    """The share of the bytes of text that is dropped, from the lowest score up, in each group of `within`."""
     max_repeats: Annotated[int, Field(ge=1, le=100)] = 7
     """The most copies of a document in the best of the 20 quality buckets."""
 
@@ -275,22 +279,24 @@ class SandboxedStep(SourceStep, ABC):
     code: Template | None = None
     """A template for the Python code that is run or checked. Default: the document's text."""
     time: Annotated[Seconds, Field(le=3600)] = 10
-    """How long one run of a document's code may take before the document is dropped."""
+    """The wall-clock time that one run of a document's code may take. A document whose code takes longer is dropped."""
     memory: PositiveCount = 1 << 30
     """The limit on the address space of each of the code's processes, in bytes."""
     output: PositiveCount = 1 << 20
-    """The most bytes that the code may print, or write to one file."""
+    """The limit, in bytes, on what the code prints and on each file that it writes. A document whose code prints this
+    much is dropped."""
 
 
 class RunCode(SandboxedStep):
-    """Runs each document's code, and sets the field `output` to the last line that it prints."""
+    """Runs each document's code, and sets the field `output` to its last printed line. Drops failing or silent code."""
 
 
 class VerifyCode(SandboxedStep):
     """Keeps Python code that compiles, passes lint, and passes its tests."""
 
     tests: Template | None = None
-    """A template for tests that run after the code. They must assert something, and fail on a stub of the code."""
+    """A template for tests that run after the code. They must assert something, and fail on a stub of the code. Without
+    tests no code is run, so `time`, `memory` and `output` have no effect."""
     lint: bool = True
     """Whether code is dropped for an undefined name or a format string with missing arguments."""
 
@@ -299,7 +305,8 @@ class Snippets(SourceStep):
     """Sets the fields `term`, a recurring word of the document, and `snippets`, excerpts around it."""
 
     count: Annotated[int, Field(ge=2, le=64)] = 8
-    """The number of excerpts, which are spread over the document."""
+    """The number of excerpts, which are spread over the document. A document in which no word gives this many without
+    overlap is dropped."""
     around: Annotated[int, Field(ge=1, le=500)] = 40
     """The number of words that an excerpt has on each side of the term."""
 
@@ -330,11 +337,12 @@ class VerifyTrace(SourceStep):
     max_tokens: PositiveCount = 32_768
     """A trace with more tokens than this is dropped."""
     max_loop: Share = 0.5
-    """A trace is dropped as looping if more than this share of its word 10-grams, or of those at its end, repeat."""
+    """A trace is dropped as looping if more than this share of its word 10-grams are repeats, in the whole trace or in
+    its last 2,000 characters."""
     tiers: tuple[PositiveCount, PositiveCount] = (1024, 4096)
     """The most tokens of an `easy` trace, and of a `medium` one. A longer trace is `hard`."""
     keep: Annotated[list[Literal["easy", "medium", "hard"]], BeforeValidator(as_list)] = ["easy", "medium", "hard"]
-    """The tiers of trace length that are kept."""
+    """The tiers of trace length, as `tiers` defines them, that are kept. Other traces are dropped."""
 
 
 class Python(SourceStep):

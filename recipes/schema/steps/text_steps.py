@@ -46,7 +46,7 @@ class RenderQa(SourceStep):
     MAKES_TEXT = True
 
     question: Template = "{question}"
-    """A template for the question, with which the rendered text begins."""
+    """A template for the question. The format may put a label such as `Q:` before it, and any choices follow it."""
     answer: Template = "{answer}"
     """A template for the answer. With `choices`, it names the right choice as `answer_is` says."""
     choices: str | None = None
