@@ -44,6 +44,18 @@ LINK_TARGET = re.compile(
 """The end of a link in Markdown, which a reader does not see."""
 FORUM_TAG = re.compile(r"\[/?(?:i?tex|i?math|latex)\]|\$latex\b", re.IGNORECASE)
 """What forums and WordPress mark a formula with."""
+DESCRIPTION = re.compile(
+    r"""<meta(?=[^>]{0,200}description)[^>]{0,200}?\scontent=(["'])(.*?)\1(?=\s*/?>|\s+[\w:-]+=)""",
+    re.IGNORECASE | re.DOTALL,
+)
+"""The tag with a page's summary, which on a site of questions is the question."""
+TERMINAL_CODE = re.compile(r"\x1b\[[0-9;]{0,40}+[mK]")
+CUE_TIME = r"(?:\d{1,2}:)?\d\d:\d\d[,.]\d{3}"
+SUBTITLE_CUE = re.compile(rf"(?m)^(?:\d{{1,6}}\r?\n)?{CUE_TIME} --> {CUE_TIME}.*")
+NUMBER_IN_MARGIN = r" {0,8}+([0-9]{1,6}+)(?:[\t→]| ?[|│]|:(?![0-9]))"
+LINE_NUMBER = re.compile(f"(?m)^{NUMBER_IN_MARGIN}")
+"""As `cat -n`, `grep -n` and the file viewers of coding agents write it."""
+THREE_NUMBERED_LINES = re.compile(rf"\n(?={NUMBER_IN_MARGIN}.*+\n{NUMBER_IN_MARGIN}.*+\n{NUMBER_IN_MARGIN})")
 NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 LIGATURES = "ﬀﬁﬂﬃﬄ"
 LIGATURE = re.compile(f"[{LIGATURES}]")
@@ -104,6 +116,26 @@ def _has_rare_spellings(text: str) -> bool:
 def _has_forum_tags(text: str) -> bool:
     may_have_tags = ("[" in text and "[/" in text) or ("$" in text and "$latex" in text)
     return may_have_tags and bool(FORUM_TAG.search(text))
+
+
+def _has_line_numbers(text: str) -> bool:
+    """Whether three lines in a row, after the first, are numbered in order."""
+    runs = (map(int, match.groups()) for match in THREE_NUMBERED_LINES.finditer(text))
+    return any(first + 1 == second == third - 1 for first, second, third in runs)
+
+
+def _has_subtitle_cues(text: str) -> bool:
+    return ">" in text and " --> " in text and bool(SUBTITLE_CUE.search(text))
+
+
+def _nothing(_code: re.Match[str]) -> str:
+    return ""
+
+
+def _tag_text(tag: re.Match[str]) -> str:
+    """What stays of a match of TAG: a page's description, or else a space."""
+    description = DESCRIPTION.match(tag[0])
+    return f" {description[2]} " if description else " "
 
 
 def _space(_tag: re.Match[str]) -> str:
@@ -171,9 +203,15 @@ class Decoded:
 
 
 def _without_markup(decoded: Decoded) -> Decoded:
-    """The text with a space for each HTML tag, forum tag and link target."""
+    """The text with a space for each HTML tag, forum tag, link target, line number and subtitle cue, and no colours."""
+    if "\x1b" in decoded.text:
+        decoded = decoded.substituted(TERMINAL_CODE, _nothing)
+    if _has_line_numbers(decoded.text):
+        decoded = decoded.substituted(LINE_NUMBER, _space)
+    if _has_subtitle_cues(decoded.text):
+        decoded = decoded.substituted(SUBTITLE_CUE, _space)
     if "<" in decoded.text and MARKUP.search(decoded.text):
-        decoded = decoded.substituted(TAG, _space)
+        decoded = decoded.substituted(TAG, _tag_text)
     if _has_forum_tags(decoded.text):
         decoded = decoded.substituted(FORUM_TAG, _space)
     if "]" in decoded.text:
@@ -230,7 +268,8 @@ def escaped_spans(text: str, margin: int) -> list[tuple[int, int]]:
     a few of them is not searched twice. Anything else that `decodings` undoes gives the whole text.
     """
     is_html = ("&" in text and ENTITY.search(text)) or ("<" in text and MARKUP.search(text))
-    has_markup = is_html or _has_forum_tags(text) or _has_fim_sentinel(text)
+    is_listing = "\x1b" in text or _has_line_numbers(text) or _has_subtitle_cues(text)
+    has_markup = is_html or is_listing or _has_forum_tags(text) or _has_fim_sentinel(text)
     if has_markup or _has_rare_spellings(text) or mojibake.is_garbled(text) or latex.has_swallowed_escapes(text):
         return [(0, len(text))]
     lines = [*_lines_with(ESCAPE_OR_COMMAND, "\\", text), *_lines_with(LINK_TARGET, "]", text)]
