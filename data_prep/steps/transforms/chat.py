@@ -18,6 +18,8 @@ TURN_START = re.compile(
     r"|<\|(system|user|assistant)\|>\n"
 )
 TURN_END = re.compile(r"<\|(?:im_end|eot_id|endoftext|end)\|>|<end_of_turn>")
+SENTENCE_GOES_ON = re.compile(r" \S|[.,;:!?)](?:\s|$)|[。，、；：！？]")
+"""The start of a text that continues the one before it: a single space, or closing punctuation."""
 SAME_ROLE = {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant"}
 # Hermes writes calls, results and tools as JSON between tags.
 TAGGED_JSON = re.compile(r"(?<=<tool_call>)[^<]+|(?<=<tool_response>)[^<]+|(?<=<tools>)[^<]+")
@@ -226,7 +228,7 @@ class ChatReader:
             else:
                 yield without_tagged_escapes(without_template(value, role))
         elif isinstance(value, list):
-            for inner in value:
+            for inner in self.with_sentences_joined(value):
                 yield from self.content(inner, role, in_list=True)
         elif isinstance(value, dict):
             if is_part(value) or self.is_other_part(filled_keys(value), in_list):
@@ -235,6 +237,26 @@ class ChatReader:
                 yield as_text(value)
         elif not is_empty(value):
             yield as_text(value)
+
+    def with_sentences_joined(self, parts: list[Any]) -> list[Any]:
+        """The parts, with each run of text parts that split one sentence as one. A reply with citations comes so."""
+        joined: list[Any] = []
+        for part in parts:
+            before = self.plain_text(joined[-1]) if joined else None
+            text = self.plain_text(part)
+            if before and text and (before.endswith(" ") or SENTENCE_GOES_ON.match(text)):
+                joined[-1] = {"type": "text", "text": before + text}
+            else:
+                joined.append(part)
+        return joined
+
+    def plain_text(self, value: Any) -> str | None:
+        """The text of a part of type `text` that holds nothing else to keep or refuse, and else None."""
+        if not isinstance(value, dict) or type_of(part := filled_keys(value)) != "text":
+            return None
+        others = part.keys() - {"type", "text", *self.ignored}
+        is_plain = all(is_metadata(key) and key not in self.kept for key in others)
+        return part["text"] if is_plain and isinstance(part.get("text"), str) else None
 
     def is_other_part(self, value: Json, in_list: bool) -> bool:
         """Whether an object of no known type is a part all the same, and not data such as a structured answer."""

@@ -333,3 +333,24 @@ def test_a_reply_may_spell_the_answers_number_otherwise(answer, reply):
     assert flattened([QUESTION, {"role": "assistant", "content": reply}], {"answer": answer}).endswith(reply)
     with pytest.raises(MidtrainError, match="the field 'answer' beside the messages"):
         flattened([QUESTION, {"role": "assistant", "content": "18.5 or 12.55"}], {"answer": answer})
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["The sky is ", "blue", "."], "The sky is blue."),
+        (["It rains", " all day", ", they say"], "It rains all day, they say"),
+        (["Read this file.", "def f():"], "Read this file.\n\ndef f():"),
+        (["The body:", "    return 1"], "The body:\n\n    return 1"),
+        (["The file:", ".gitignore"], "The file:\n\n.gitignore"),
+    ],
+)
+def test_parts_that_split_a_sentence_get_no_blank_line(texts, expected):
+    parts = [{"type": "text", "text": text, "citations": [{"cited_text": "x"}]} for text in texts]
+    assert flattened([{"role": "assistant", "content": parts}], ignore=["citations"]) == expected
+
+
+def test_joining_parts_hides_no_unknown_key():
+    parts = [{"type": "text", "text": "The sky is "}, {"type": "text", "text": "blue", "remark": "said in jest"}]
+    with pytest.raises(MidtrainError, match="'remark'"):
+        flattened([{"role": "assistant", "content": parts}])
