@@ -63,6 +63,12 @@ class Source(SourceDescription):
     indexed: Locations = []
     """The path prefixes of existing Megatron `.bin/.idx` shards, for a source that is already tokenized. Give this or
     `files`."""
+    max_tokens: PositiveCount | None = None
+    """About how many tokens of the source's `files` are prepared, drawn evenly from all of them. Raising it adds to
+    what is there. Default: all are prepared."""
+    max_bad_lines: Count = 0
+    """How many lines or rows of the source's `files` may be unreadable. They are dropped and listed. With more, the
+    source is refused."""
     text: Template = "{text}"
     """The template that makes a document's text from a record's fields. `{meta.title}` and `{turns[0]}` reach inside a
     field, and `{{` is a literal brace."""
@@ -102,6 +108,8 @@ class Source(SourceDescription):
             raise ValueError("give either 'files' or 'indexed'")
         if self.indexed and {"text", "prompt", "steps"} & self.model_fields_set:
             raise ValueError("'text', 'prompt' and 'steps' do not apply to an indexed source, which holds tokens")
+        if self.indexed and (self.max_tokens or self.max_bad_lines):
+            raise ValueError("'max_tokens' and 'max_bad_lines' apply to 'files', not to an indexed source")
         if self.prompt and any(step.MAKES_TEXT or step.MAKES_TOKENS for step in self.steps):
             raise ValueError("'prompt' does not go with flatten_chat, render_qa or fim, which make a text of their own")
         return self
