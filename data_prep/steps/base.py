@@ -42,6 +42,11 @@ class Transform[Config: SourceStep](ABC):
     def needs_whole_source(self) -> bool:
         return self.surveys or self.regroups
 
+    @property
+    def min_survey_count(self) -> int:
+        """A key whose count over the whole source is below this does not matter, and may be left out of the sum."""
+        return 1
+
     def survey(self, document: Document) -> Mapping[Hashable, int]:
         """The counts that one document adds to the survey."""
         return {}

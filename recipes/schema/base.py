@@ -106,6 +106,14 @@ class SourceStep(ConfigModel):
     """Whether it sets tokens that are not those of the text."""
     KEEPS_TOKENS: ClassVar[bool] = False
     """Whether it may follow a step that makes tokens."""
+    MB_PER_CPU_SECOND: ClassVar[float | None] = None
+    """Roughly how much text the step handles in a second of one core, with any survey, and beyond reading and
+    tokenizing. `benchmarks/speed/step_rows.py` measures it. None if it depends on a user's code or on a server."""
+
+    @property
+    def mb_per_cpu_second(self) -> float | None:
+        """MB_PER_CPU_SECOND, or None if with these settings the time goes to a model or to a document's own code."""
+        return None if self.models() else self.MB_PER_CPU_SECOND
 
     def definition(self) -> dict[str, Any]:
         """The settings that decide the step's output, without the paths of its files."""

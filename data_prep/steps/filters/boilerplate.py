@@ -35,6 +35,10 @@ class BoilerplateFilter(DocumentTransform[Boilerplate]):
     # Most lines are unique, and only the common ones matter.
     max_survey_keys = 1_000_000
 
+    @property
+    def min_survey_count(self) -> int:
+        return self.config.min_documents
+
     def survey(self, document: Document) -> Mapping[Hashable, int]:
         return dict.fromkeys([DOCUMENT_COUNT, *filter(None, map(line_hash, document.text.splitlines()))], 1)
 

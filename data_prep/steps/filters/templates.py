@@ -26,6 +26,10 @@ class TemplatesFilter(DocumentTransform[Templates]):
     # Most templates are unique, and only the common ones matter.
     max_survey_keys = 1_000_000
 
+    @property
+    def min_survey_count(self) -> int:
+        return self.config.max_documents + 1
+
     def survey(self, document: Document) -> Mapping[Hashable, int]:
         return {template_hash(document.text): 1}
 

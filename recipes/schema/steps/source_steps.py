@@ -32,6 +32,7 @@ class Length(SourceStep):
     """Keeps documents whose length in tokens is in a range."""
 
     KEEPS_TOKENS = True
+    MB_PER_CPU_SECOND = 500
 
     min: Count = 0
     """A document is kept only if it has more tokens than this, counting any BOS and its end-of-document token."""
@@ -47,6 +48,8 @@ class Length(SourceStep):
 
 class Sample(SourceStep):
     """Keeps a share of the documents, chosen by a hash of their text."""
+
+    MB_PER_CPU_SECOND = 300
 
     share: Annotated[Share, Field(gt=0)]
     """The share of the documents to keep."""
@@ -64,6 +67,8 @@ class Sample(SourceStep):
 class GzipRatio(SourceStep):
     """Drops the most and the least compressible documents of the source."""
 
+    MB_PER_CPU_SECOND = 15
+
     drop_low: Share = 0.2
     """The share of the documents that is dropped as the most compressible by gzip."""
     drop_high: Share = 0.2
@@ -79,6 +84,8 @@ class GzipRatio(SourceStep):
 class JoinRepository(SourceStep):
     """Joins the files of each code repository into one document, each file after those that it imports."""
 
+    MB_PER_CPU_SECOND = 8
+
     repo: Template = "{repo}"
     """A template for the name of a file's repository. All files of one repository become one document."""
     path: Template = "{path}"
@@ -89,6 +96,7 @@ class AggregationTasks(SourceStep):
     """Cuts a long document into passages, and adds to each questions whose answers need all of the passage."""
 
     REVISION = 1
+    MB_PER_CPU_SECOND = 2
 
     section: Annotated[PositiveCount, Field(ge=64)] = 8192
     """The rough length of a passage, in tokens: a document is cut into as many passages as it has whole multiples of
@@ -105,6 +113,8 @@ class AggregationTasks(SourceStep):
 class Language(SourceStep):
     """Drops prose in other languages than the listed ones."""
 
+    MB_PER_CPU_SECOND = 1.5
+
     keep: Annotated[Names, Field(min_length=1)]
     """The languages to keep, as ISO 639 codes such as `en`."""
     confidence: Annotated[float, Field(ge=0, le=1)] = 0.9
@@ -114,12 +124,16 @@ class Language(SourceStep):
 class Repetition(SourceStep):
     """Drops documents that mostly repeat themselves."""
 
+    MB_PER_CPU_SECOND = 14
+
     max_share: Share = 0.8
     """A document is dropped if more than this share of its word 10-grams occurred earlier in it."""
 
 
 class Boilerplate(SourceStep):
     """Removes lines of prose that many documents of the source have."""
+
+    MB_PER_CPU_SECOND = 8
 
     min_share: Share = 0.01
     """A line is removed only if at least this share of the source's documents has it."""
@@ -130,6 +144,8 @@ class Boilerplate(SourceStep):
 class Templates(SourceStep):
     """Thins out documents that differ only in their numbers and capitalized words."""
 
+    MB_PER_CPU_SECOND = 8
+
     max_documents: PositiveCount = 1000
     """Documents that differ only in numbers and capitalized words form a group. About this many of each are kept."""
 
@@ -138,6 +154,7 @@ class MaskPrivate(SourceStep):
     """Replaces personal data and secrets by placeholders such as MASKED_EMAIL."""
 
     REVISION = 1
+    MB_PER_CPU_SECOND = 3
 
     keep: Annotated[
         list[Literal["email", "phone", "card", "national_id", "ip", "secret"]], BeforeValidator(as_list)
@@ -164,6 +181,7 @@ class Unsafe(Classifier):
     """Drops documents that hold listed words, or that score too high."""
 
     FILE_KEYS = ("words",)
+    MB_PER_CPU_SECOND = 3
 
     words: Location | None = None
     """A file of unsafe words and phrases, one on each line. They are matched as whole words, ignoring case and
@@ -183,6 +201,8 @@ class Unsafe(Classifier):
 class Quality(Classifier):
     """Notes each document's score as `quality`, and drops those that score too low."""
 
+    MB_PER_CPU_SECOND = 300
+
     min: float | None = None
     """A document is dropped if its quality score is below this. Default: none is dropped."""
 
@@ -198,6 +218,7 @@ class Reliability(SourceStep):
 
     FILE_KEYS = ("block_file",)
     READS_TEXT = False
+    MB_PER_CPU_SECOND = 100
 
     url: Template = "{url}"
     """A template for the URL that a document came from."""
@@ -219,6 +240,7 @@ class ByQuality(SourceStep, ABC):
     """What steps share that sample documents by their rank in quality."""
 
     KEEPS_TOKENS = True
+    MB_PER_CPU_SECOND = 50
 
     score: Template = "{quality}"
     """A template for the number that documents are ranked by. The default is what the `quality` step notes."""
@@ -264,6 +286,7 @@ class VerifyMath(SourceStep):
 
     REVISION = 2
     READS_TEXT = False
+    MB_PER_CPU_SECOND = 0.3
 
     solution: Template = "{solution}"
     """A template for the solution whose final answer is checked."""
@@ -294,15 +317,23 @@ class RunCode(SandboxedStep):
 class VerifyCode(SandboxedStep):
     """Keeps Python code that compiles, passes lint, and passes its tests."""
 
+    MB_PER_CPU_SECOND = 0.5
+
     tests: Template | None = None
     """A template for tests that run after the code. They must assert something, and fail on a stub of the code. Without
     tests no code is run, so `time`, `memory` and `output` have no effect."""
     lint: bool = True
     """Whether code is dropped for an undefined name or a format string with missing arguments."""
 
+    @property
+    def mb_per_cpu_second(self) -> float | None:
+        return None if self.tests else self.MB_PER_CPU_SECOND
+
 
 class Snippets(SourceStep):
     """Sets the fields `term`, a recurring word of the document, and `snippets`, excerpts around it."""
+
+    MB_PER_CPU_SECOND = 3
 
     count: Annotated[int, Field(ge=2, le=64)] = 8
     """The number of excerpts, which are spread over the document. A document in which no word gives this many without
@@ -316,6 +347,7 @@ class VerifyQa(SourceStep):
 
     REVISION = 1
     READS_TEXT = False
+    MB_PER_CPU_SECOND = 3
 
     answer: Template = "{answer}"
     """A template for the answer that is looked for in the evidence."""
@@ -327,6 +359,7 @@ class VerifyTrace(SourceStep):
     """Keeps reasoning traces that have a fitting length, do not loop, and end in an answer."""
 
     REVISION = 2
+    MB_PER_CPU_SECOND = 1
 
     trace: Template | None = None
     """A template for the reasoning trace whose length, loops and answer are checked. Default: the document's text."""

@@ -13,6 +13,7 @@ class Fim(SourceStep):
 
     REVISION = 1
     MAKES_TOKENS = True
+    MB_PER_CPU_SECOND = 2
 
     share: Share = 0.5
     """The share of the documents that is rearranged for fill-in-the-middle."""
@@ -28,6 +29,7 @@ class FlattenChat(SourceStep):
     LATER_KEYS = frozenset({"keep", "ignore"})
     REVISION = 2
     MAKES_TEXT = True
+    MB_PER_CPU_SECOND = 5
 
     messages: str = "messages"
     """The field of the record that holds the list of messages."""
@@ -44,6 +46,7 @@ class RenderQa(SourceStep):
 
     REVISION = 1
     MAKES_TEXT = True
+    MB_PER_CPU_SECOND = 10
 
     question: Template = "{question}"
     """A template for the question. The format may put a label such as `Q:` before it, and any choices follow it."""
