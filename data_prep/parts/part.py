@@ -7,23 +7,25 @@ A document's *name* is a line of JSON with its id, its *place* in the input ("UR
 what source steps found out about it, such as a score.
 """
 
-import io
 import json
 from array import array
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from itertools import compress, islice
 from pathlib import Path
-from typing import ClassVar, NamedTuple, NotRequired, TypedDict, cast
+from typing import Any, ClassVar, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
-import pyarrow
 import xxhash
 
 from data_prep.parts.pipeline import Pipeline
 from data_prep.parts.prompts import NO_PROMPT, PromptFinder, has_blank_response, labelled_prompt
+from data_prep.parts.step_drops import STEP_DROPS as STEP_DROPS
+from data_prep.parts.step_drops import drop_writer, read_step_drops
+from data_prep.parts.texts import RELEASED_TEXTS, TEXTS, TextBatch, TextIndex, released_texts, text_writer
 from data_prep.read.documents import Document, DocumentOrDrop, Dropped
 from data_prep.shards import checksums
 from data_prep.shards.dataset import load_arrays
@@ -37,7 +39,7 @@ from data_prep.shards.indexed_dataset import (
     pretokenized_name,
     token_type,
 )
-from data_prep.steps.tokens import BATCH_CHARACTERS, prompt_tokens, tokenized
+from data_prep.steps.tokens import BATCH_CHARACTERS, in_batches, prompt_tokens, tokenized
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, file_digest, new_folder, read_json, write_json
@@ -48,10 +50,6 @@ SUMMARY = "summary.json"
 COLUMNS = "documents.npz"
 TOKENS = "tokens"
 """The prefix of the shard that holds all of its documents."""
-TEXTS = "texts.zst"
-"""Each document's text as UTF-8, after its size in 8 bytes."""
-STEP_DROPS = "dropped.jsonl"
-"""The documents that the reader or a source step dropped. They have no number."""
 PROMPT_SPANS = "prompt_spans.npy"
 """Where each document's prompt starts and ends in its text, [documents, 2]. It is absent if none has a prompt."""
 
@@ -73,6 +71,10 @@ class PartSummary(TypedDict):
     """The number of documents that do not end in the end-of-document token."""
     unknown: int
     """The number of tokens that are the tokenizer's unknown token."""
+    text_bytes: NotRequired[int]
+    """The size of the documents' texts as UTF-8. The first release and `indexed` sources record none."""
+    has_notes: NotRequired[bool]
+    """Whether any document has notes. The first release did not record it."""
 
 
 class PartColumns(NamedTuple):
@@ -106,9 +108,9 @@ class TokenizedPart:
         return self.output / TOKENS
 
     def texts(self) -> Iterator[str]:
-        with io.BufferedReader(pyarrow.input_stream(self.output / TEXTS), 1 << 20) as file:
-            while size := file.read(8):
-                yield file.read(int.from_bytes(size)).decode()
+        if not has_text_index(self):
+            return released_texts(self.output)
+        return (text for batch in utf8_batches(self) for text in batch.texts())
 
     def names(self) -> Iterator[str]:
         """Yields each document's id, place and notes, as a line of JSON."""
@@ -131,34 +133,46 @@ class TokenizeTask:
         hashes = array("Q")
         copies = array("i")
         prompt_spans = array("i")
-        dropped = Counter[str]()
         unknown_tokens = 0
+        has_notes = False
         with new_folder(self.output) as tmp_dir:
             with (
                 closing(ShardWriter(tmp_dir / TOKENS, token_type(tokenizer.size))) as shard,
-                beside(tmp_dir / TOKENS, NAMES).open("w") as names,
-                (tmp_dir / STEP_DROPS).open("w") as drops,
-                pyarrow.output_stream(tmp_dir / TEXTS, buffer_size=1 << 20) as texts,
+                beside(tmp_dir / TOKENS, NAMES).open("wb") as names,
+                drop_writer(tmp_dir) as drops,
+                text_writer(tmp_dir) as texts,
             ):
-                for item in tokenized(self.pipeline.items(tokenizer), tokenizer):
-                    if self.source.prompt and isinstance(item, Document):
-                        item = self._with_prompt_length(item, tokenizer)
-                    if isinstance(item, Dropped):
-                        dropped[item.reason] += 1
-                        print(json.dumps(asdict(item)), file=drops)
-                        continue
-                    prompt_length = item.notes["prompt_tokens"] if self.source.prompt else 0
-                    hashes.append(document_hash(shard.add(item.tokens), prompt_length))
-                    copies.append(item.copies)
-                    prompt_spans.extend(prompt_finder.span(item))
-                    unknown_tokens += tokenizer.count_unknown(item.tokens)
-                    print(json.dumps({"id": item.id, "place": item.place, **item.notes}), file=names)
-                    text = item.text.encode()
-                    texts.write(len(text).to_bytes(8) + text)
+                for batch in in_batches(tokenized(self.pipeline.items(tokenizer), tokenizer)):
+                    documents = []
+                    for item in batch:
+                        if self.source.prompt and isinstance(item, Document):
+                            item = self._with_prompt_length(item, tokenizer)
+                        if isinstance(item, Dropped):
+                            drops.add(item)
+                            continue
+                        prompt_length = item.notes["prompt_tokens"] if self.source.prompt else 0
+                        hashes.append(document_hash(shard.add(item.tokens), prompt_length))
+                        copies.append(item.copies)
+                        prompt_spans.extend(prompt_finder.span(item))
+                        unknown_tokens += tokenizer.count_unknown(item.tokens)
+                        has_notes |= bool(item.notes)
+                        documents.append(item)
+                    if documents:
+                        lines = (json.dumps({"id": item.id, "place": item.place, **item.notes}) for item in documents)
+                        names_size = names.write("\n".join([*lines, ""]).encode())
+                        texts.add(TextBatch.of([item.text for item in documents]), names_size)
             if any(prompt_spans):
                 np.save(tmp_dir / PROMPT_SPANS, np.reshape(prompt_spans, (-1, 2)))
             columns = PartColumns(np.array(hashes, np.uint64), np.array(shard.lengths), np.array(copies))
-            save_summary(tmp_dir, columns, dropped, without_eod=0, unknown=unknown_tokens)
+            save_summary(
+                tmp_dir,
+                columns,
+                dropped=drops.counts,
+                without_eod=0,
+                unknown=unknown_tokens,
+                text_bytes=texts.text_bytes,
+                has_notes=has_notes,
+            )
 
     def _with_prompt_length(self, document: Document, tokenizer: Tokenizer) -> DocumentOrDrop:
         """Returns the document with a note of its prompt's length, or drops it if it has no response to train on."""
@@ -210,7 +224,8 @@ class PretokenizedPart:
             )
         columns = PartColumns(np.array(hashes, np.uint64), np.array(lengths), np.ones(len(hashes), np.int32))
         with new_folder(self.output) as tmp_dir:
-            save_summary(tmp_dir, columns, {}, without_eod=last_tokens.total() - last_tokens[tokenizer.eod], unknown=0)
+            without_eod = last_tokens.total() - last_tokens[tokenizer.eod]
+            save_summary(tmp_dir, columns, dropped={}, without_eod=without_eod, unknown=0, has_notes=False)
 
     def texts(self) -> Iterator[str]:
         """Yields each document decoded, without its BOS and end-of-document tokens."""
@@ -228,19 +243,15 @@ class PretokenizedPart:
 Part = TokenizedPart | PretokenizedPart
 
 
-def save_summary(folder: Path, columns: PartColumns, dropped: dict[str, int], without_eod: int, unknown: int) -> None:
-    """Writes a part's last two files: its columns, and its summary with a digest of each file written before."""
+def save_summary(folder: Path, columns: PartColumns, **counts: Any) -> None:
+    """Writes a part's last two files: its columns, and its summary with a digest of each file written before.
+
+    `counts` are the keys of `PartSummary` that do not follow from the columns and the files.
+    """
     digests = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
     np.savez(folder / COLUMNS, allow_pickle=False, **columns._asdict())
-    summary = PartSummary(
-        documents=len(columns.hashes),
-        tokens=int(columns.lengths.sum()),
-        files=digests,
-        dropped=dropped,
-        without_eod=without_eod,
-        unknown=unknown,
-    )
-    write_json(folder / SUMMARY, dict(summary))
+    totals = {"documents": len(columns.hashes), "tokens": int(columns.lengths.sum())}
+    write_json(folder / SUMMARY, {**totals, "files": digests, **counts})
 
 
 def summary_of(part: Part) -> PartSummary:
@@ -260,14 +271,70 @@ def has_released_parts(cache: Path) -> bool:
     return any("files" not in read_json(path) for path in cache.glob(f"[0-9]*/{SUMMARY}"))
 
 
-def names_of(part: Part, numbers: Collection[int]) -> dict[int, Json]:
+def has_text_index(part: Part) -> bool:
+    """Returns whether the part can be read from the middle. The first release's and `indexed` ones cannot."""
+    return isinstance(part, TokenizedPart) and not (part.output / RELEASED_TEXTS).is_file()
+
+
+@contextmanager
+def reading_by_index(part: Part, path: Path) -> Iterator[TextIndex]:
+    """Gives the part's index of blocks, and explains any damage that reading `path` by it meets."""
+    try:
+        yield TextIndex(part.output, summary_of(part)["documents"])
+    except (ValueError, FileNotFoundError):
+        raise damaged_part(part, path) from None
+
+
+def utf8_batches(part: Part, numbers: Sequence[int] | None = None) -> Iterator[TextBatch]:
+    """Yields the part's texts in order. Given `numbers`, it may leave out batches that hold none of those documents."""
+    if has_text_index(part):
+        with reading_by_index(part, part.output / TEXTS) as index:
+            yield from index.batches(numbers)
+        return
+    first = 0
+    for texts in in_text_batches(islice(part.texts(), None if numbers is None else max(numbers, default=-1) + 1)):
+        yield TextBatch.of(texts, first)
+        first += len(texts)
+
+
+def texts_of(part: Part, numbers: Iterable[int]) -> Iterator[tuple[int, str]]:
+    """Yields the number and text of the documents with these numbers, each once and in the part's order."""
+    wanted = sorted(set(map(int, numbers)))
+    for batch in utf8_batches(part, wanted) if wanted else ():
+        for number in wanted[bisect_left(wanted, batch.first) : bisect_left(wanted, batch.first + batch.size)]:
+            yield number, batch.text(number - batch.first)
+
+
+def each_name(part: Part, numbers: Iterable[int]) -> Iterator[tuple[int, Json]]:
+    """Yields the number and name of the documents with these numbers, each once and in the part's order."""
+    wanted = set(map(int, numbers))
+    if wanted and has_text_index(part):
+        path = beside(part.prefix, NAMES)
+        with reading_by_index(part, path) as index:
+            lines = index.name_lines(path, list(wanted))
+            yield from ((number, json.loads(line)) for number, line in lines if number in wanted)
+    else:
+        first_lines = enumerate(islice(part.names(), max(wanted, default=-1) + 1))
+        yield from ((number, json.loads(line)) for number, line in first_lines if number in wanted)
+
+
+def names_of(part: Part, numbers: Iterable[int]) -> dict[int, Json]:
     """Returns the id, place and notes of the documents with these numbers."""
-    lines = islice(part.names(), max(numbers, default=-1) + 1)
-    return {number: json.loads(line) for number, line in enumerate(lines) if number in numbers}
+    return dict(each_name(part, numbers))
+
+
+def step_drops(part: Part) -> Iterator[Json]:
+    """Yields the `id`, `place`, `reason`, `evidence` and `text` of each document that the reader or a step dropped.
+
+    The text is None unless the document is among the part's first with that reason.
+    """
+    return read_step_drops(part.output)
 
 
 def notes_of(part: Part, mask: np.ndarray) -> Iterator[Json]:
     """Yields the id, place and notes of the documents that `mask` [documents] selects and that have notes."""
+    if not summary_of(part).get("has_notes", True):
+        return iter(())
     # A line with only an id and a place has two keys, and is not worth parsing.
     return (json.loads(line) for line in compress(part.names(), mask.tolist()) if line.count('": ') > 2)
 
@@ -310,13 +377,10 @@ def prompted_texts(part: Part, mask: np.ndarray | None = None) -> Iterator[Promp
 
     Where the part records no prompt, the text before a label such as `Answer:` is taken for it.
     """
-    if mask is None:
-        mask = np.ones(summary_of(part)["documents"], bool)
+    numbers = range(summary_of(part)["documents"]) if mask is None else np.flatnonzero(mask).tolist()
     spans_path = part.output / PROMPT_SPANS
     spans = np.load(spans_path) if spans_path.is_file() else None
-    numbers = range(np.flatnonzero(mask).max(initial=-1) + 1)
-    for number, line, text in compress(zip(numbers, part.names(), part.texts(), strict=False), mask.tolist()):
-        name = json.loads(line)
+    for (number, name), (_, text) in zip(each_name(part, numbers), texts_of(part, numbers), strict=True):
         span = NO_PROMPT if spans is None else tuple(spans[number].tolist())
         if span == NO_PROMPT and name.get("prompt_tokens"):
             span = (0, prompt_characters(part, number, name["prompt_tokens"]))

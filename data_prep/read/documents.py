@@ -18,6 +18,9 @@ from data_prep.read.readers import Entry, read_records
 from data_prep.read.values import as_valid_unicode, number_as_text, value_as_text
 from midtrain_common.errors import MidtrainError
 
+DROPPED_CHARACTERS = 20_000
+"""How much of a dropped document's text is kept."""
+
 
 @dataclass(frozen=True)
 class Document:
@@ -63,7 +66,7 @@ class Document:
         return random.Random(xxhash.xxh3_64_intdigest(f"{purpose}:{self.text}".encode()))
 
     def dropped(self, reason: str, evidence: str) -> "Dropped":
-        return Dropped(self.id, self.place, reason, evidence)
+        return Dropped(self.id, self.place, reason, evidence, self.text[:DROPPED_CHARACTERS])
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ class Dropped:
     """A short name under which drops are counted, such as "empty"."""
     evidence: str
     """What about this document led to the drop, for a person to read."""
+    text: str = field(default="", compare=False, repr=False)
+    """The start of its text at the time."""
 
 
 DocumentOrDrop = Document | Dropped
@@ -175,6 +180,11 @@ def to_document(entry: Entry, template: str | None) -> DocumentOrDrop:
     if text is None:
         return Dropped(document_id, entry.place, "empty", f"a field of {template!r} is null, or all are blank")
     return Document(document_id, entry.place, text, fields)
+
+
+def documents_of(entries: Iterable[Entry], template: str | None) -> Iterator[DocumentOrDrop]:
+    """The documents of one task's entries."""
+    return (to_document(entry, template) for entry in entries)
 
 
 def each_document(

@@ -9,6 +9,10 @@ MAX_CHARACTERS = 100_000_000
 """The longest document. A longer one is most likely a whole table, and would exhaust a worker's memory."""
 TOO_LONG = f"a document may have up to {MAX_CHARACTERS:,} characters, and this has more. Split it"
 NOT_UTF8 = "it holds zero bytes, as UTF-16 does. Save it as UTF-8, without them"
+BAD_LINE = "bad_line"
+"""The reason for dropping a record that cannot be read. A source allows up to `max_bad_lines` of them."""
+UNREADABLE_FILE = "unreadable_file"
+"""The reason that stands for the rest of a file that is cut short or damaged. No source allows it."""
 
 
 @dataclass(frozen=True)
