@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from data_prep.read.documents import Document, get_field, given_id, template_parts, to_document
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
 from midtrain_common.errors import MidtrainError, error_context
+from midtrain_common.files import read_json
 from recipes.schema.recipe import Recipe
 
 
@@ -106,6 +107,24 @@ def read_items(
     if not items:
         raise MidtrainError(f"{', '.join(patterns)} holds no items.")
     return items
+
+
+def described_items(benchmark: str, path: Path) -> Iterator[BenchmarkItem]:
+    """The items of an lm-eval task, from the file of its `TaskDescription`."""
+    description = read_json(path)
+    for name, parts, answer in description["items"]:
+        # Descriptions of the first release have no details.
+        details = description.get("details", {}).get(name, {})
+        yield BenchmarkItem(
+            benchmark,
+            name,
+            "\n\n".join(parts),
+            answer,
+            tuple(parts) if len(parts) > 1 else (),
+            tuple(details.get("variants", ())),
+            tuple(details.get("other_answers", ())),
+            details.get("has_choices", False),
+        )
 
 
 def question_and_answer(template: str) -> tuple[list[str], str | None]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from data_prep.decontamination.items import BenchmarkItem
+from data_prep.decontamination.item_sets import ItemSet, keyed_by_content
+from data_prep.decontamination.items import BenchmarkItem, described_items
 from data_prep.read.inputs import find_inputs
 from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, HarnessPool, LookUpJob
 from evals.harness.records import TaskDescription
@@ -103,18 +104,15 @@ class LmEvalTasks:
 
     def items(self) -> Iterator[BenchmarkItem]:
         """The items of every task, which decontamination keeps out of the training data."""
-        for capability, task, _ in self._listed:
-            description = self.describe(task)
-            for name, parts, answer in description["items"]:
-                # Descriptions of the first release have no details.
-                details = description.get("details", {}).get(name, {})
-                yield BenchmarkItem(
-                    f"{capability}/{task.label}",
-                    name,
-                    "\n\n".join(parts),
-                    answer,
-                    tuple(parts) if len(parts) > 1 else (),
-                    tuple(details.get("variants", ())),
-                    tuple(details.get("other_answers", ())),
-                    details.get("has_choices", False),
-                )
+        for item_set in self.item_sets(Layout(self.recipe.workdir).benchmark_indexes, may_write=False):
+            yield from item_set.read()
+
+    def item_sets(self, folder: Path, may_write: bool) -> Iterator[ItemSet]:
+        """The items of each task, which decontamination keeps out of the training data. See `keyed_by_content`."""
+        for capability, task, path in self._listed:
+            self.describe(task)
+            benchmark = f"{capability}/{task.label}"
+            read = partial(described_items, benchmark, path)
+            yield keyed_by_content(
+                read, [benchmark, file_stamps([str(path)])], f"evals.{capability}", folder, may_write
+            )

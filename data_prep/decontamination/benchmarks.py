@@ -1,0 +1,92 @@
+"""The two tasks of decontamination: building the index of some benchmarks, and scanning one part with it."""
+
+import functools
+import pickle
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from data_prep.decontamination.detector import Detector, evidence_of
+from data_prep.decontamination.item_sets import ItemSet
+from data_prep.parts.drop_list import write_drop_list
+from data_prep.parts.part import Part, text_batches
+from data_prep.shards.manifest import BenchmarkCoverage
+from midtrain_common.files import digest, file_stamps, new_folder, read_json, write_json
+from midtrain_common.locks import locked_file
+
+VERSION = 6
+"""Part of every index's key. Raise it when the index's files or a scan's hits change, so that both are made again."""
+
+
+@dataclass(frozen=True)
+class Benchmarks:
+    """The items that a source is scanned for, and the task that builds their index in `folder`."""
+
+    item_sets: tuple[ItemSet, ...]
+    embedding_model: str | None
+    folder: Path
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A digest of all that decides the hits of a scan."""
+        model_files = {}
+        if self.embedding_model and Path(self.embedding_model).is_dir():
+            model_files = file_stamps(map(str, sorted(Path(self.embedding_model).iterdir())))
+        return digest([VERSION, [item_set.key for item_set in self.item_sets], self.embedding_model, model_files])
+
+    @property
+    def index(self) -> Path:
+        """The folder of the index. It need not exist."""
+        return self.folder / f"index-{self.key}"
+
+    @property
+    def output(self) -> Path:
+        return self.index
+
+    def do(self) -> None:
+        # All sources have this task, and their jobs may run side by side.
+        with locked_file(self.folder / "locks" / self.key):
+            if not self.index.exists():
+                items = chain.from_iterable(item_set.read() for item_set in self.item_sets)
+                with new_folder(self.index) as tmp_dir:
+                    detector = Detector(list(items), self.embedding_model)
+                    (tmp_dir / "detector").write_bytes(pickle.dumps(detector))
+                    coverage = {name: counts.model_dump() for name, counts in detector.benchmark_coverage().items()}
+                    write_json(tmp_dir / "index.json", {"benchmarks": coverage})
+
+
+def benchmark_coverage(index: Path) -> dict[str, BenchmarkCoverage]:
+    """How many of each benchmark's items can be found, and how, by the benchmark's name."""
+    return {name: BenchmarkCoverage(**counts) for name, counts in read_json(index / "index.json")["benchmarks"].items()}
+
+
+@functools.lru_cache(maxsize=4)
+def tested_detector(index: Path) -> Detector:
+    """The detector of an index, after its self-test. A worker keeps it for all of its tasks."""
+    detector: Detector = pickle.loads((index / "detector").read_bytes())
+    detector.self_test()
+    return detector
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The task that scans one part. Its output lists the documents to drop, each with the evidence of its hits."""
+
+    part: Part
+    index: Path
+
+    @property
+    def output(self) -> Path:
+        key = self.index.name.removeprefix("index-")
+        return self.part.output.with_name(f"pass-scan-{key}-{self.part.output.name}")
+
+    def do(self) -> None:
+        detector = tested_detector(self.index)
+        findings = []
+        batch_start = 0
+        for texts in text_batches(self.part):
+            for index, hits in sorted(detector.scan(texts).items()):
+                evidence = [evidence_of(hit, detector.items[hit.item], texts[index]) for hit in hits]
+                findings.append({"number": batch_start + index, "reason": "contaminated", "evidence": evidence})
+            batch_start += len(texts)
+        write_drop_list(self.output, findings)
