@@ -33,6 +33,8 @@ class Checkpoint:
     """Whether Adam's `exp_avg` and `exp_avg_sq` are stored for every parameter."""
     record: CheckpointRecord = field(default_factory=lambda: CheckpointRecord())
     """Its `midtrain.json`. Empty unless midtrain wrote the folder."""
+    used_with: Path | None = None
+    """The folder of a tokenizer that takes the place of its own, such as one with another end-of-document token."""
 
     @property
     def tensor_folder(self) -> Path:
@@ -40,7 +42,7 @@ class Checkpoint:
 
     @property
     def tokenizer_folder(self) -> Path:
-        return self.path / TOKENIZER if self.kind == "megatron" else self.path
+        return self.used_with or (self.path / TOKENIZER if self.kind == "megatron" else self.path)
 
     @property
     def ancestors(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from data_prep.parts.source_parts import inputs_of
 from evals.suite import plan_remarks
 from midtrain.graph import preflight
 from midtrain.graph.build import build_graph
@@ -31,6 +30,7 @@ class Planner:
         workspace = self.workspace
         if scope.runs:
             self.has_base, self.remarks = stand_in_for_bases(workspace)
+        workspace.check_prepared_sources()
         scope.has_architectures = self.has_base
         graph = build_graph(scope)
         if self.has_base:
@@ -75,7 +75,7 @@ class Planner:
                 self.remarks.append(str(error))
                 continue
             try:
-                if sources_by_cause and absence(partial(inputs_of, build.source)):
+                if sources_by_cause and absence(partial(self.workspace.list_inputs, build.source)):
                     # Each such error would name another pattern, and a recipe may have dozens.
                     sources_by_cause.setdefault("no file matches.", []).append(name)
                 else:

@@ -193,6 +193,8 @@ def restarting(workspace: Workspace, stages: Sequence[str]) -> Iterator[None]:
     for folder in folders:
         aside.mkdir(parents=True, exist_ok=True)
         folder.rename(aside / folder.name)
+    if folders:
+        workspace.forget_started_runs()
     try:
         yield
     except BaseException:

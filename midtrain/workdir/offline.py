@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from data_prep.parts.source_parts import inputs_of
 from data_prep.read.inputs import find_inputs
 from megatron_ext.checkpoint.identify import random_checkpoint
 from midtrain.workdir.hub import is_hub_id, read_config
@@ -52,7 +51,7 @@ def absent_data(workspace: Workspace) -> list[str]:
     """Notes on the sources, benchmark files and tokenizer that are not on this machine."""
     recipe = workspace.recipe
     notes: list[str | None] = []
-    if sources := [name for name, source in recipe.sources.items() if absence(partial(inputs_of, source))]:
+    if sources := [name for name, source in recipe.sources.items() if absence(partial(workspace.list_inputs, source))]:
         notes.append(f"No files are here for {', '.join(sources)}.")
     benchmark_files = [benchmark.files for benchmark in recipe.data.decontaminate]
     benchmark_files += [texts.files for capability in recipe.evals.values() for texts in capability.texts]

@@ -43,8 +43,8 @@ def source_records(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, Sou
             origin=source.origin,
             synthetic=source.is_synthetic,
             generators=[
-                f"{generator.model} ({generator.license}), prompt {generator.record()['prompt']}"
-                for generator in source.generators
+                f"{generator['model']} ({generator['license']}), prompt {generator['prompt']}"
+                for generator in source.generator_records
             ],
             tokens=sequences * run.settings.seq_len,
             decontaminated={label: manifest.benchmark_overlap.get(label, 0) for label in manifest.benchmarks},

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Literal, NamedTuple
 
+from data_prep.build.builds import Builds
 from megatron_ext.checkpoint.record import find_missing
 from megatron_ext.checkpoint.stage_folder import last_metrics
 from midtrain.workdir.changes import (
@@ -55,6 +56,12 @@ def source_state(workspace: Workspace, name: str) -> SourceState:
 def older_document_note(workspace: Workspace, name: str) -> str | None:
     """A note if a prepared source's documents are not those that today's code makes, or that started runs read."""
     build = workspace.build(name)
+    other_build = build.source.prepared_build
+    if other_build and build.in_use and other_build != Builds(other_build.parent).pointed_at():
+        return (
+            f"'{name}' keeps the build that started stages began with, and {other_build.parent} has a newer one. "
+            "To read that, give the source another name."
+        )
     if build.done and build.history.has_lost_documents(build.shards):
         return (
             f"'{name}' was read again, and gave other documents than started stages read. Those stages keep "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import astuple
 from functools import cache, cached_property, partial
 from itertools import chain, islice
@@ -11,8 +11,9 @@ from pathlib import Path
 from data_prep.build.source import SourceBuild
 from data_prep.decontamination.detector import Benchmarks
 from data_prep.decontamination.items import protected_items
+from data_prep.parts.source_parts import inputs_of
 from data_prep.read.documents import read_texts
-from data_prep.read.inputs import find_inputs
+from data_prep.read.inputs import InputFile
 from data_prep.tokenization.tokenizer import (
     SAMPLE_TEXTS,
     TRAINED_EOD,
@@ -26,12 +27,14 @@ from midtrain.workdir.base_identity import identity_of_base
 from midtrain.workdir.hub import download, fetch, is_hub_id, read_config
 from midtrain.workdir.layout import Layout
 from midtrain.workdir.lm_eval_tasks import LmEvalTasks
+from midtrain.workdir.prepared_sources import folders_read, record_use, refuse_unusable, with_other_build
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from midtrain_common.files import Json, digest, new_folder, read_json
 from midtrain_common.locks import hold_lock
 from recipes.expand.run_graph import RunGraph
 from recipes.schema.base import BASE
 from recipes.schema.recipe import Recipe
+from recipes.schema.sources import Source
 
 CLAIM_TIMEOUT = 120
 """Seconds to wait for a claim by default: long enough for the tasks of a requeued job to be gone."""
@@ -49,11 +52,17 @@ class Workspace:
     """Finds a recipe's inputs and what has been built from them. It writes only inside `locked`."""
 
     def __init__(self, recipe: Recipe, submitted_shards: Mapping[str, Path] | None = None) -> None:
-        self.recipe = recipe
+        self.recipe = recipe.model_copy(update={"sources": dict(recipe.sources)})
+        """The recipe, in which each `prepared` source has its build and its description from the other workdir."""
         self.root = recipe.workdir
         self.layout = Layout(self.root)
-        self.runs = RunGraph(recipe)
-        self.tasks = LmEvalTasks(recipe)
+        self._prepared_as_written = {name: source for name, source in recipe.sources.items() if source.prepared}
+        self._find_other_builds()
+        self.runs = RunGraph(self.recipe)
+        self.tasks = LmEvalTasks(self.recipe)
+        self.list_inputs: Callable[[Source], list[InputFile]] = self._list_inputs_once
+        """Lists a source's input files. A Slurm job replaces it, so that a submission lists them only once."""
+        self._inputs: dict[tuple[str | None, ...], list[InputFile] | MidtrainError] = {}
         self.writable = False
         self.submitted_shards = dict(submitted_shards or {})
         """Inside a Slurm job: the shards that its submission settled on, by source. Their inputs are not looked at."""
@@ -128,6 +137,9 @@ class Workspace:
         for model in filter(is_hub_id, models):
             self.fetched.add(download(model, None, DATA_MODEL_FILES).parents[1])
         self.fetch_tasks()
+        for source in self.recipe.sources.values():
+            if source.prepared_build:
+                self.fetched |= folders_read(source.prepared_build)
 
     # Bases.
 
@@ -203,8 +215,10 @@ class Workspace:
         config = self.recipe.tokenizer
         sources = [self.recipe.sources[name] for name in config.train]
         if not all(source.files and source.template for source in sources):
-            raise MidtrainError("it is trained on a source's 'text', which an indexed, chat or QA source lacks.")
-        inputs = [(source.text, [astuple(file) for file in find_inputs(source.files)]) for source in sources]
+            raise MidtrainError(
+                "it is trained on a source's 'text', which an indexed, prepared, chat or QA source lacks."
+            )
+        inputs = [(source.text, [astuple(file) for file in self.list_inputs(source)]) for source in sources]
         return self.layout.tokenizer(f"trained-{digest([inputs, config.vocab, config.eod])}")
 
     def train_tokenizer(self) -> None:
@@ -232,7 +246,39 @@ class Workspace:
                 with new_folder(folder) as tmp_dir:
                     write(tmp_dir)
 
+    # Other workdirs' sources.
+
+    def _find_other_builds(self) -> None:
+        for name, written in self._prepared_as_written.items():
+            with error_context(f"sources.{name}"):
+                source = with_other_build(written, self.layout.source(name), self.builds_in_use(name))
+                if source.prepared_build and (objection := self.recipe.data.license_objection(source)):
+                    raise MidtrainError(objection)
+            self.recipe.sources[name] = source
+
+    def check_prepared_sources(self) -> None:
+        """Refuses a `prepared` source whose build is damaged or of another tokenizer. One that is absent passes."""
+        for name, source in self.recipe.sources.items():
+            if source.prepared_build:
+                fingerprint = None
+                # A tokenizer that is not at hand is reported elsewhere.
+                with suppress(MidtrainError):
+                    fingerprint = self.tokenizer.fingerprint
+                with error_context(f"sources.{name}"):
+                    refuse_unusable(source.prepared_build, fingerprint)
+
     # Sources.
+
+    def _list_inputs_once(self, source: Source) -> list[InputFile]:
+        key = (source.prepared, *source.files, None, *source.indexed)
+        if key not in self._inputs:
+            try:
+                self._inputs[key] = inputs_of(source)
+            except MidtrainError as error:
+                self._inputs[key] = error
+        if isinstance(listed := self._inputs[key], MidtrainError):
+            raise listed
+        return listed
 
     @cached_property
     def _benchmarks(self) -> dict[bool, Benchmarks]:
@@ -263,7 +309,7 @@ class Workspace:
                 tuple(map(self.build, self.recipe.earlier_sources(name))),
                 peers=lambda: list(map(self.build, self.recipe.sources)),
                 is_sft_data=name in self.recipe.sft_sources,
-                in_use=tuple(shards for shards in self._shards_in_use if shards.parent == folder),
+                in_use=self.builds_in_use(name),
                 may_write=self.writable,
             )
         return self._builds[name]
@@ -274,8 +320,22 @@ class Workspace:
         records = map(read_json, self.layout.stage_records())
         return sorted({self.root / folder for record in records for folder in record["shards"].values()})
 
+    def builds_in_use(self, name: str) -> tuple[Path, ...]:
+        """The builds of the named source that started runs read."""
+        return tuple(shards for shards in self._shards_in_use if shards.parent == self.layout.source(name))
+
+    def forget_started_runs(self) -> None:
+        """Drops all that follows from which builds started runs read. Call it after their work was moved."""
+        vars(self).pop("_shards_in_use", None)
+        self._builds.clear()
+        self._prepared.clear()
+        self._find_other_builds()
+
     def verify_sources(self) -> None:
         """Finds every source's input files, and looks for damage in its shards, which it marks for rebuilding."""
+        self.check_prepared_sources()
+        for name in self._prepared_as_written:
+            record_use(self.recipe.sources[name], self.layout.source(name))
         # Every build depends on all inputs, so they come first: an error then names the source at fault.
         for name in self.recipe.sources:
             build = self.build(name)

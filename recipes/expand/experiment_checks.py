@@ -21,7 +21,7 @@ def check_sft(recipe: Recipe, name: str, stage: SftStage) -> None:
     if not stage.sft.anchor_sources(recipe):
         raise MidtrainError(f"stages.{name}.sft: no source is an anchor. Name one under 'anchor'.")
     for source in recipe.members(list(stage.sft.data)):
-        if stage.mask_prompts and not recipe.sources[source].prompt:
+        if stage.mask_prompts and not recipe.sources[source].has_prompts:
             raise MidtrainError(
                 f"stages.{name}.sft: source '{source}' has no 'prompt' to mask. Give it one, or set mask_prompts: "
                 "false on this stage to train on all of its text."

@@ -112,6 +112,11 @@ class Recipe(ConfigModel):
         """The sources that SFT probes fine-tune on."""
         return self.members([name for stage in self.sft_stages.values() for name in stage.sft.data])
 
+    @property
+    def holds_out(self) -> bool:
+        """Whether any source may have held-out documents. A `prepared` one brings its own."""
+        return self.data.holdout_tokens != 0 or any(source.prepared for source in self.sources.values())
+
     def members(self, names: list[str]) -> list[str]:
         """Returns the sources that these names of sources and buckets stand for."""
         return [name for name, source in self.sources.items() if name in names or source.bucket in names]
@@ -155,19 +160,10 @@ class Recipe(ConfigModel):
 
     @model_validator(mode="after")
     def licenses_are_allowed(self) -> Self:
-        if self.data.licenses is None:
-            return self
-        allowed = {name.casefold() for name in self.data.licenses}
         for name, source in self.sources.items():
-            if (source.license or "").casefold() not in allowed:
-                raise ValueError(
-                    f"sources.{name}: its license, {source.license or 'not given'}, is not in data.licenses"
-                )
-            for step in source.generators:
-                if step.license.casefold() not in allowed:
-                    raise ValueError(
-                        f"sources.{name}: the license of {step.model}, {step.license}, is not in data.licenses"
-                    )
+            # A `prepared` source is checked once its manifest has been read.
+            if not source.prepared and (objection := self.data.license_objection(source)):
+                raise ValueError(f"sources.{name}: {objection}")
         return self
 
     @model_validator(mode="after")

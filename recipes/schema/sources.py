@@ -1,13 +1,18 @@
 """The sections that say where text comes from and how it becomes tokens: `sources`, `data` and `tokenizer`."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PrivateAttr, model_validator
 
+from midtrain_common.files import Json
 from recipes.schema.base import ConfigModel, Location, Locations, Names, Template
 from recipes.schema.steps.generation import Generate
 from recipes.schema.steps.source_steps import AnyStep, check_order
 from recipes.schema.units import Count, PositiveCount
+
+INHERITED_KEYS = ("license", "origin", "language", "domain", "synthetic", "instruction", "reasoning")
+"""The keys that a `prepared` source takes from the other workdir. They describe the text, and not a recipe's use."""
 
 
 class SourceDescription(ConfigModel):
@@ -59,16 +64,19 @@ class Source(SourceDescription):
 
     files: Locations = []
     """The source's input files: paths or globs, in which `**` crosses folders. `s3://`, `hf://` and other fsspec URLs
-    work too. Give this or `indexed`."""
+    work too. Give this, `indexed` or `prepared`."""
     indexed: Locations = []
-    """The path prefixes of existing Megatron `.bin/.idx` shards, for a source that is already tokenized. Give this or
-    `files`."""
+    """The path prefixes of existing Megatron `.bin/.idx` shards, for a source that is already tokenized. Give this,
+    `files` or `prepared`."""
+    prepared: Location | None = None
+    """Another workdir's source, such as `runs/other/data/web`. Its shards are read in place, and its licence and
+    held-out documents come with them. Give this, `files` or `indexed`."""
     max_tokens: PositiveCount | None = None
     """About how many tokens of the source's `files` are prepared, drawn evenly from all of them. Raising it adds to
     what is there. Default: all are prepared."""
     max_bad_lines: Count = 0
-    """How many lines or rows of the source's `files` may be unreadable. They are dropped and listed. With more, the
-    source is refused."""
+    """How many of the source's lines or rows may be unreadable, such as malformed JSON or text that is not UTF-8. They
+    are dropped as `bad_line`. With more, `prepare` lists them all and stops."""
     text: Template = "{text}"
     """The template that makes a document's text from a record's fields. `{meta.title}` and `{turns[0]}` reach inside a
     field, and `{{` is a literal brace."""
@@ -78,13 +86,42 @@ class Source(SourceDescription):
     steps: Annotated[list[AnyStep], AfterValidator(check_order)] = []
     """The filters, verifiers and transforms that each document goes through, in this order."""
     dedup: Literal["none", "exact", "near"] | None = None
-    """Which copies within this source are dropped: none, exact copies, or near-copies too. Default: `data.dedup`."""
+    """Which copies within this source are dropped: none, exact copies, or near-copies too. Default: `data.dedup`, or
+    `none` for a `prepared` source."""
     decontaminate: bool = True
     """Whether documents that hold benchmark items or SFT data are dropped from this source. Held-out documents are kept
     out of it in any case."""
     decontaminate_paraphrases: bool = True
     """Whether this source is searched for reworded benchmark items. It applies only if `data.decontaminate_paraphrases`
     is on."""
+    _prepared_manifest: Json = PrivateAttr({})
+
+    def as_prepared(self, build: Path, manifest: Json) -> "Source":
+        """Returns this `prepared` source with the other workdir's build, and with what that one's `manifest` states."""
+        inherited = {key: getattr(self, key) or manifest[key] for key in INHERITED_KEYS if key in manifest}
+        source = self.model_copy(update=inherited | {"prepared": str(build), "dedup": self.dedup or "none"})
+        source._prepared_manifest = manifest
+        return source
+
+    @property
+    def prepared_manifest(self) -> Json:
+        """What the other workdir states about a `prepared` source. It is empty until that has been found."""
+        return self._prepared_manifest
+
+    @property
+    def prepared_build(self) -> Path | None:
+        """The other workdir's build that a `prepared` source reads, once it has been found."""
+        return Path(self.prepared) if self.prepared and self._prepared_manifest else None
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether each document starts with a prompt. A `prepared` source that is not here is trusted to have them."""
+        return self._prepared_manifest.get("has_prompts", True) if self.prepared else bool(self.prompt)
+
+    @property
+    def generator_records(self) -> list[Json]:
+        """The model, licence and prompt of each `generate` step that the text went through, here or elsewhere."""
+        return self._prepared_manifest.get("generators") or [step.record() for step in self.generators]
 
     @property
     def generators(self) -> list[Generate]:
@@ -104,12 +141,15 @@ class Source(SourceDescription):
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:
-        if bool(self.files) == bool(self.indexed):
-            raise ValueError("give either 'files' or 'indexed'")
-        if self.indexed and {"text", "prompt", "steps"} & self.model_fields_set:
-            raise ValueError("'text', 'prompt' and 'steps' do not apply to an indexed source, which holds tokens")
-        if self.indexed and (self.max_tokens or self.max_bad_lines):
-            raise ValueError("'max_tokens' and 'max_bad_lines' apply to 'files', not to an indexed source")
+        if sum(map(bool, (self.files, self.indexed, self.prepared))) != 1:
+            raise ValueError("give either 'files' or 'indexed' or 'prepared'")
+        kind = "an indexed" if self.indexed else "a prepared"
+        if not self.files and {"text", "prompt", "steps"} & self.model_fields_set:
+            raise ValueError(f"'text', 'prompt' and 'steps' do not apply to {kind} source, which holds tokens")
+        if not self.files and (self.max_tokens or self.max_bad_lines):
+            raise ValueError(f"'max_tokens' and 'max_bad_lines' apply to 'files', not to {kind} source")
+        if self.prepared and "://" in self.prepared:
+            raise ValueError("a prepared source is read in place, so it must be on a file system")
         if self.prompt and any(step.MAKES_TEXT or step.MAKES_TOKENS for step in self.steps):
             raise ValueError("'prompt' does not go with flatten_chat, render_qa or fim, which make a text of their own")
         return self
@@ -133,7 +173,7 @@ class DataConfig(ConfigModel):
 
     holdout_tokens: Count | None = None
     """About how many tokens of each source are held out of training, to measure its loss on, but never over half of it.
-    0 holds out none. Default: 1% of the source, up to 200K."""
+    0 holds out none. A `prepared` source keeps its own. Default: 1% of the source, up to 200K."""
     licenses: Names | None = None
     """The licences that are allowed, compared ignoring case. A source, or a `generate` step's model, under any other is
     refused, and so is a source that gives no `license`. Default: all are allowed."""
@@ -151,6 +191,18 @@ class DataConfig(ConfigModel):
     embedding_model: Location = "sentence-transformers/all-MiniLM-L6-v2"
     """The hub id or folder of the sentence-embedding model that `decontaminate_paraphrases` uses. A text's embedding is
     always the mean of its last hidden states."""
+
+    def license_objection(self, source: Source) -> str | None:
+        """Returns why `licenses` does not allow a source, or None if it does."""
+        if self.licenses is None:
+            return None
+        allowed = {name.casefold() for name in self.licenses}
+        if (source.license or "").casefold() not in allowed:
+            return f"its license, {source.license or 'not given'}, is not in data.licenses"
+        for generator in source.generator_records:
+            if generator["license"].casefold() not in allowed:
+                return f"the license of {generator['model']}, {generator['license']}, is not in data.licenses"
+        return None
 
 
 class TokenizerConfig(ConfigModel):

@@ -7,10 +7,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from data_prep.parts.source_parts import inputs_of
+import numpy as np
+
 from data_prep.read import builtin
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
+from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import Shard
 from data_prep.tokenization.tokenizer import TRAINED_EOD, train_tokenizer
 from evals.measures.probe_tasks import ADJECTIVES, NOUNS
@@ -19,7 +21,7 @@ from midtrain.workdir.offline import absence
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, write_bytes
 from recipes.schema.base import SourceStep
-from recipes.schema.sources import Source
+from recipes.schema.sources import INHERITED_KEYS, Source
 from recipes.schema.steps.source_steps import AggregationTasks, Length
 from recipes.schema.steps.text_steps import Fim
 
@@ -87,11 +89,20 @@ class StandIns:
 
     def source(self, name: str, source: Source, written: Json) -> Json:
         """Returns the source's entry for the rehearsal's recipe. `written` is its entry in the real one."""
-        entry = {key: value for key, value in written.items() if key != "indexed"} | {"max_epochs": 10**6}
+        entry = {key: value for key, value in written.items() if key not in ("indexed", "prepared")}
+        entry["max_epochs"] = 10**6
+        if source.prepared:
+            entry |= source.model_dump(include=set(INHERITED_KEYS), exclude_none=True)
+            if not source.prepared_build and self.workspace.recipe.data.licenses:
+                # The licence of a source that is not here cannot be checked.
+                entry.setdefault("license", self.workspace.recipe.data.licenses[0])
         if not self._is_readable(source):
             return entry | self._generated_source(name, source, "sources that are not here")
         if source.generators:
             return entry | self._generated_source(name, source, "sources that call a server")
+        if source.prepared_build:
+            path = self._write_rows(f"sample-{name}", first_rows(self._prepared_rows(source.prepared_build)))
+            return entry | {"files": path} | ({"prompt": "{prompt}"} if source.has_prompts else {})
         rows = self._decoded_rows(source) if source.indexed else self._rows(source)
         steps = [self._step(*pair) for pair in zip(source.steps, written.get("steps", []), strict=True)]
         return entry | {"files": self._write_rows(f"sample-{name}", first_rows(rows)), "steps": steps}
@@ -139,29 +150,43 @@ class StandIns:
         return self._write_rows(f"{section}/generated-{name}", generate_rows(name, count, sentences, section))
 
     def _is_readable(self, source: Source) -> bool:
-        """Returns whether the source's files are here, and for an `indexed` one the tokenizer to decode them with."""
-        if absence(lambda: inputs_of(source)):
+        """Returns whether the source's files are here, and for one of tokens the tokenizer to decode them with."""
+        if absence(lambda: self.workspace.list_inputs(source)):
             return False
-        return not (source.indexed and absence(lambda: self.workspace.tokenizer))
+        return bool(source.files) or not absence(lambda: self.workspace.tokenizer)
 
     def _generated_source(self, name: str, source: Source, reason: str) -> Json:
         """Returns the keys that make a source read generated text. Each document starts with the label."""
-        templates = {"prompt": "{prompt}", "text": "{text}"} if source.prompt else {"text": "{prompt}{text}"}
+        templates = {"prompt": "{prompt}", "text": "{text}"} if source.has_prompts else {"text": "{prompt}{text}"}
         path = self._generate("sources", name, reason, count=24, sentences=15)
         return templates | {"files": path, "steps": [], "origin": LABEL.format(name), "synthetic": True}
 
     def _rows(self, source: Source) -> Iterator[Json]:
-        for file in inputs_of(source):
+        for file in self.workspace.list_inputs(source):
             for record in read_records(file):
                 yield record.fields()
 
     def _decoded_rows(self, source: Source) -> Iterator[Json]:
         """Yields an `indexed` source's documents as text, for the rehearsal's tokenizer to encode anew."""
-        tokenizer = self.workspace.tokenizer
-        index_files = [file for file in inputs_of(source) if file.suffix == ".idx"]
+        index_files = [file for file in self.workspace.list_inputs(source) if file.suffix == ".idx"]
         for file in index_files:
             for tokens in Shard.open(Path(file.url).with_suffix("")).each_document():
-                yield {"text": tokenizer.codec.decode([token for token in tokens.tolist() if token != tokenizer.eod])}
+                yield {"text": self._decode(tokens)}
+
+    def _prepared_rows(self, build: Path) -> Iterator[Json]:
+        """Yields the training documents of another workdir's build as text, each divided after its prompt."""
+        dataset = TokenizedDataset(build)
+        for block in range(len(dataset.block_tokens)):
+            documents = dataset.documents_in(np.array([block]))
+            for number, start, length in np.column_stack(
+                [documents.number, documents.start, documents.length]
+            ).tolist():
+                prompt, text = np.split(dataset.read(number, start, length), [dataset.prompt_length(number)])
+                yield {"prompt": self._decode(prompt), "text": self._decode(text)}
+
+    def _decode(self, tokens: np.ndarray) -> str:
+        tokenizer = self.workspace.tokenizer
+        return tokenizer.codec.decode([token for token in tokens.tolist() if token != tokenizer.eod])
 
     def _step(self, step: SourceStep, written: Any) -> Any:
         """Returns a source step as it is written, unless it depends on lengths that a sample may not have."""

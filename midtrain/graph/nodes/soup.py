@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from megatron_ext.checkpoint.identify import refuse_damaged
@@ -56,6 +57,9 @@ class SoupNode(RunNode[SoupRun]):
         run = self.spec
         scores = self.scope.scores
         checkpoints, lineage_record = self.begin()
+        # Each base's tokenizer has been found to agree with the recipe's. It may differ in its control tokens.
+        tokenizer_folder = self.workspace.tokenizer_folder
+        checkpoints = [replace(checkpoint, used_with=tokenizer_folder) for checkpoint in checkpoints]
         with error_context(f"stages.{run.stage}"):
             for checkpoint in checkpoints:
                 refuse_damaged(checkpoint)
@@ -66,7 +70,6 @@ class SoupNode(RunNode[SoupRun]):
         if run.is_greedy:
             losses = [statistics.fmean(ingredient["heldout_loss"].values()) for ingredient in ingredients]
             maker.select_greedily(losses, partial(Evaluator(scores, context.ranks).soup_loss, run.name))
-        tokenizer_folder = self.workspace.tokenizer_folder
         with activity(f"{run.name}: averaging"):
             soup, record = maker.average(ingredients)
             record.update(lineage_record)
