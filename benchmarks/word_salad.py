@@ -11,12 +11,13 @@ import random
 import re
 import sysconfig
 from collections.abc import Callable, Iterator
-from itertools import cycle, pairwise
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy
 
+from evals.stats.seams import is_shuffled_phrases
 from evals.stats.word_salad import MAX_SALAD_SHARE, shown_salad_shares
 from midtrain.experiments.word_salad import SAMPLE_BYTES
 
@@ -146,16 +147,25 @@ class SaladMaker:
     def word_pairs(self, text: str) -> str:
         return " ".join(self.shuffled(re.findall(r"\S+\s+\S+", text)))
 
-    def markov_chain(self, texts: list[str]) -> list[str]:
-        """Returns texts as long as these, in which each word is one that follows the word before it somewhere."""
-        successors: dict[str, list[str]] = {}
-        for word, successor in pairwise(" ".join([*texts, texts[0]]).split()):
-            successors.setdefault(word, []).append(successor)
+    def phrases(self, text: str, sizes: tuple[int, ...]) -> str:
+        """Shuffles phrases whose numbers of words are drawn from `sizes`."""
+        words = iter(text.split())
+        phrases = []
+        while phrase := list(islice(words, self.rng.choice(sizes))):
+            phrases.append(" ".join(phrase))
+        return " ".join(self.shuffled(phrases))
+
+    def markov_chain(self, texts: list[str], order: int = 1) -> list[str]:
+        """Returns texts as long as these, in which each word is one that follows the `order` before it somewhere."""
+        all_words = " ".join([*texts, *texts[:order]]).split()
+        successors: dict[tuple[str, ...], list[str]] = {}
+        for end in range(order, len(all_words)):
+            successors.setdefault(tuple(all_words[end - order : end]), []).append(all_words[end])
         chains = []
         for text in texts:
-            words = text.split()[:1]
-            for _ in text.split()[1:]:
-                words.append(self.rng.choice(successors[words[-1]]))
+            words = text.split()[:order]
+            for _ in text.split()[order:]:
+                words.append(self.rng.choice(successors[tuple(words[-order:])]))
             chains.append(" ".join(words))
         return chains
 
@@ -207,6 +217,15 @@ def salad_sources(real: dict[str, list[Document]]) -> Iterator[tuple[str, list[D
             yield f"under an undeclared prompt: {name}, {style}", as_documents(list(map("".join, documents)))
     for name in spaced_names:
         yield f"Markov chain: {name}", as_documents(make.markov_chain(list(map("".join, sample(real[name])))))
+    phrase_sizes = {"4": (4,), "5": (5,), "3 to 8": (3, 4, 5, 6, 7, 8), "8": (8,), "12": (12,)}
+    for name in (*spaced_names, *chinese_names):
+        texts = list(map("".join, sample(real[name])))
+        for label, sizes in phrase_sizes.items():
+            shuffle = make.pieces if name in chinese_names else make.phrases
+            unit = "characters" if name in chinese_names else "words"
+            yield f"phrases of {label} {unit}: {name}", as_documents([shuffle(text, sizes) for text in texts])
+        if name in spaced_names:
+            yield f"Markov chain of order 2: {name}", as_documents(make.markov_chain(texts, order=2))
 
 
 def shown_share(documents: list[Document]) -> float | None:
@@ -217,16 +236,24 @@ def shown_share(documents: list[Document]) -> float | None:
     return max((round(share, 3) for share in shares), default=None)
 
 
-def summarize(shares: dict[str, float | None]) -> dict:
-    flagged = [name for name, share in shares.items() if share is not None and share > MAX_SALAD_SHARE]
-    return {"sources": len(shares), "flagged": len(flagged), "shown_share": shares}
+def judge(documents: list[Document]) -> dict:
+    """Returns what the tests say of a source, and whether that flags it."""
+    share = shown_share(documents)
+    has_seams = is_shuffled_phrases(map("".join, documents))
+    if any(document.prompt for document in documents):
+        has_seams |= is_shuffled_phrases(document.response for document in documents)
+    return {"shown_share": share, "shuffled_phrases": has_seams, "flagged": has_seams or (share or 0) > MAX_SALAD_SHARE}
+
+
+def summarize(results: dict[str, dict]) -> dict:
+    return {"sources": len(results), "flagged": sum(row["flagged"] for row in results.values()), "results": results}
 
 
 if __name__ == "__main__":
     real = real_sources()
     sets = {
-        "real": {name: shown_share(sample(documents)) for name, documents in real.items()},
-        "real, small": {name: shown_share(sample(documents, SMALL_SAMPLE_BYTES)) for name, documents in real.items()},
-        "salad": {name: shown_share(sample(documents)) for name, documents in salad_sources(real)},
+        "real": {name: judge(sample(documents)) for name, documents in real.items()},
+        "real, small": {name: judge(sample(documents, SMALL_SAMPLE_BYTES)) for name, documents in real.items()},
+        "salad": {name: judge(sample(documents)) for name, documents in salad_sources(real)},
     }
-    print(json.dumps({name: summarize(shares) for name, shares in sets.items()}, indent=1, ensure_ascii=False))
+    print(json.dumps({name: summarize(results) for name, results in sets.items()}, indent=1, ensure_ascii=False))

@@ -9,7 +9,7 @@ Punctuation, numbers, each clause's first and last word, and fixed phrases are n
 lends its order to the salad inside it, nor counts against real text.
 
 Two kinds of salad have neighbours that do depend on each other. Text from a Markov chain of words is found in the same
-way, by triples. Text in a consistent but wrong order is found by comparing its pairs with those of real text.
+way, by longer runs. Text in a consistent but wrong order is found by comparing its pairs with those of real text.
 """
 
 import math
@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 UNSPACED_LETTERS = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"
 """The ranges of Thai, Lao, Tibetan, Myanmar, Khmer, Japanese and Chinese, which put no spaces between words."""
@@ -52,10 +53,11 @@ MARGIN = 3 * 0.645
 """Three standard deviations of one window's estimate in salad, where its rank among the shuffles is uniform."""
 MIN_VOCABULARY_FOR_STRIDES = 500
 """Text with fewer distinct units may be a formal language in which only neighbours depend on each other."""
-TRIPLES_WINDOW = 20
-"""The number of informative triples in a window."""
-MIN_MIDDLE_WORDS = 50
-"""If informative triples have fewer different middle words, those may be a template's, between independent blanks."""
+MARKOV_ORDERS = (1, 2)
+MARKOV_WINDOW = 20
+"""The number of informative runs of words in a window."""
+MIN_CONTEXTS = 50
+"""If informative runs have fewer different contexts, those may be a template's, between independent blanks."""
 
 ONE_WAY_RATIO = 3
 """Real text has a one-way pair of words at least twice, and over this many times as often as the other way round."""
@@ -218,40 +220,42 @@ def salad_share(clauses: list[str], view: View) -> SaladShare | None:
     return share_of_lost_windows(*score_slots(pairs, units.clause[slots] % FOLDS), view.window)
 
 
-def markov_share(clauses: list[str]) -> SaladShare | None:
-    """Returns the share of the clauses in which a word depends only on the one before, or None if it cannot be told.
+def markov_share(clauses: list[str], order: int) -> SaladShare | None:
+    """Returns the share of the clauses in which a word depends only on the `order` before it, if that can be told.
 
-    A slot is the middle of three words. A shuffle exchanges the third words among the slots with the same middle word,
-    which keeps every pair's count. It does so within each fold, so that no fold's words are counted in another.
+    A slot is a run: a first word, a context of `order` words, and a last word. A shuffle exchanges the last words
+    among the slots with the same context, which keeps the count of every shorter run. It does so within each fold, so
+    that no fold's words are counted in another.
     """
     units = read_units(clauses, VIEWS[0])
     size = len(units.is_word)
     if size < MIN_VOCABULARY_FOR_STRIDES:
         return None
-    is_word = units.is_word[units.ids]
-    slots = 1 + np.flatnonzero(is_word[:-2] & is_word[1:-1] & is_word[2:] & (units.clause[:-2] == units.clause[2:]))
-    if not len(slots):
+    runs = sliding_window_view(units.ids, order + 2)
+    is_slot = units.is_word[runs].all(1) & (units.clause[: len(runs)] == units.clause[order + 1 :])
+    if not is_slot.any():
         return None
-    middles = units.ids[slots]
+    runs = runs[is_slot]
+    fold = units.clause[np.flatnonzero(is_slot)] % FOLDS
+    _, contexts = np.unique(runs[:, 1:-1], axis=0, return_inverse=True)
     rng = np.random.default_rng(0)
-    thirds = np.tile(units.ids[slots + 1], (1 + SHUFFLES, 1))
-    fold = units.clause[slots] % FOLDS
-    group = middles * FOLDS + fold
-    for version in thirds[1:]:
-        version[np.argsort(group)] = thirds[0, np.argsort(group + rng.random(len(slots)))]
-    _, triples = np.unique((units.ids[slots - 1] * size + middles) * size + thirds, return_inverse=True)
-    scores, informative = score_slots(triples, fold)
-    # A triple that no shuffle changes, as inside a fixed phrase, says nothing.
-    informative *= (thirds[1:] != thirds[0]).mean(0)
-    if len(np.unique(middles[informative > 0])) < MIN_MIDDLE_WORDS:
+    last_words = np.tile(runs[:, -1], (1 + SHUFFLES, 1))
+    group = contexts * FOLDS + fold
+    for version in last_words[1:]:
+        version[np.argsort(group)] = last_words[0, np.argsort(group + rng.random(len(runs)))]
+    _, run_ids = np.unique((runs[:, 0] * len(runs) + contexts) * size + last_words, return_inverse=True)
+    scores, informative = score_slots(run_ids, fold)
+    # A run that no shuffle changes, as inside a fixed phrase, says nothing.
+    informative *= (last_words[1:] != last_words[0]).mean(0)
+    if len(np.unique(contexts[informative > 0])) < MIN_CONTEXTS:
         return None
-    return share_of_lost_windows(scores, informative, TRIPLES_WINDOW)
+    return share_of_lost_windows(scores, informative, MARKOV_WINDOW)
 
 
 def score_slots(ngrams: np.ndarray, fold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns each n-gram's score [versions, slots], and the share of shuffles in which a slot is informative [slots].
 
-    `ngrams` [versions, slots] are the ids of pairs or triples, as written and then shuffled. `fold` is [slots].
+    `ngrams` [versions, slots] are the ids of pairs or longer runs, as written and then shuffled. `fold` is [slots].
     """
     as_written = counts_in_other_folds(ngrams, ngrams[:1], fold)
     when_shuffled = counts_in_other_folds(ngrams, ngrams[1:], fold)
@@ -285,8 +289,10 @@ def shown_salad_shares(texts: Iterable[str]) -> Iterator[float]:
         for view in VIEWS:
             if share := salad_share(clauses, view):
                 yield share.lower_bound * share_of_text
-    if share := markov_share(distinct_clauses(documents)):
-        yield share.lower_bound
+    clauses = distinct_clauses(documents)
+    for order in MARKOV_ORDERS:
+        if share := markov_share(clauses, order):
+            yield share.lower_bound
 
 
 def is_salad(texts: Iterable[str]) -> bool:

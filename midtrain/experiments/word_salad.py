@@ -16,6 +16,7 @@ from evals.measures.loss import MeanLoss
 from evals.stats.intervals import compare
 from evals.stats.metric import Metric
 from evals.stats.records import Gain
+from evals.stats.seams import is_shuffled_phrases
 from evals.stats.verdicts import gain_of_arm
 from evals.stats.word_salad import is_out_of_order, is_salad, one_way_pairs
 from midtrain.experiments.base import LossesByModel
@@ -58,9 +59,11 @@ def sample_texts(dataset: TokenizedDataset, tokenizer: Tokenizer, skip_prompts: 
 
 def is_salad_source(dataset: TokenizedDataset, tokenizer: Tokenizer) -> bool:
     """Whether a source's documents are word salad, or what follows their prompts is, however long the prompts are."""
-    if dataset.manifest.has_prompts and is_salad(sample_texts(dataset, tokenizer, skip_prompts=True)):
-        return True
-    return is_salad(sample_texts(dataset, tokenizer, skip_prompts=False))
+    for skip_prompts in {False, dataset.manifest.has_prompts}:
+        texts = list(sample_texts(dataset, tokenizer, skip_prompts))
+        if is_salad(texts) or is_shuffled_phrases(texts):
+            return True
+    return False
 
 
 def is_out_of_order_source(dataset: TokenizedDataset, tokenizer: Tokenizer, one_way: set[tuple[str, str]]) -> bool:

@@ -9,7 +9,8 @@ import pytest
 from benchmarks import word_salad as benchmark
 from benchmarks.word_salad import SaladMaker
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
-from evals.stats.word_salad import MAX_SALAD_SHARE, is_salad
+from evals.stats.seams import is_shuffled_phrases
+from evals.stats.word_salad import is_salad
 from midtrain.experiments.word_salad import SaladSources, is_salad_source
 from recipes.schema.mix import MixPoint
 from tests.support.corpus import build, build_from, write_jsonl
@@ -40,13 +41,28 @@ def test_salad_is_found_however_it_is_dressed(kind):
     assert is_salad([SALADS[kind](make, text) for text in PROSE])
 
 
-def test_a_markov_chain_of_words_is_salad():
-    assert is_salad(SaladMaker().markov_chain(PROSE))
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_markov_chain_of_words_is_salad(order):
+    assert is_salad(SaladMaker().markov_chain(PROSE, order))
+
+
+@pytest.mark.parametrize("sizes", [(4,), (5,), (3, 4, 5, 6, 7)])
+def test_shuffled_phrases_are_found_by_their_seams(sizes, bpe, tmp_path):
+    make = SaladMaker()
+    rows = [{"text": make.phrases(text, sizes)} for text in PROSE]
+    assert not is_salad(row["text"] for row in rows)
+    assert is_salad_source(build(tmp_path / "data", bpe, files=str(write_jsonl(tmp_path / "in.jsonl", rows))), bpe)
+
+
+def test_a_little_salad_among_real_text_is_not_taken_for_shuffled_phrases():
+    make = SaladMaker()
+    assert not is_shuffled_phrases(text if index % 8 else make.words(text) for index, text in enumerate(PROSE))
 
 
 @pytest.mark.parametrize("count", [5, 20, 100, 500])
 def test_real_prose_is_no_salad_at_any_size(count):
     assert not is_salad(PROSE[:count])
+    assert not is_shuffled_phrases(PROSE[:count])
 
 
 def test_templates_and_tables_with_random_fillers_are_no_salad():
@@ -149,5 +165,5 @@ def test_a_small_real_source_is_no_salad_until_it_is_shuffled(file, template, co
 @pytest.mark.slow
 def test_of_many_real_sources_only_one_of_scrambled_adjectives_is_flagged(monkeypatch):
     monkeypatch.setenv("MIDTRAIN_DATA", str(DATA))
-    shares = {name: benchmark.shown_share(benchmark.sample(rows)) for name, rows in benchmark.real_sources().items()}
-    assert [name for name, share in shares.items() if (share or 0) > MAX_SALAD_SHARE] == ["templated: hyperbaton"]
+    results = {name: benchmark.judge(benchmark.sample(rows)) for name, rows in benchmark.real_sources().items()}
+    assert [name for name, result in results.items() if result["flagged"]] == ["templated: hyperbaton"]
