@@ -3,13 +3,15 @@
 import json
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from midtrain_common.files import remove_folder
 
 METRICS = "metrics.jsonl"
+METRICS_BLOCK_BYTES = 1 << 18
 
 
 class StepMetrics(TypedDict):
@@ -69,13 +71,47 @@ def prune(stage: Path, keep_last: int, needed: Collection[int]) -> None:
             remove_folder(checkpoint_path(stage, step))
 
 
-def metric_lines(stage: Path) -> list[str]:
-    """Returns the lines of `metrics.jsonl`, without a last one that a kill cut short."""
+def metric_lines_from_end(stage: Path) -> Iterator[tuple[int, bytes]]:
+    """Yields the lines of `metrics.jsonl`, the newest first, each with the offset at which the next line starts.
+
+    A last line that a kill cut short is left out. The file of a long run has gigabytes, so it is read only as needed.
+    """
     path = stage / METRICS
-    return path.read_text().split("\n")[:-1] if path.is_file() else []
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        unread_bytes = path.stat().st_size
+        pending = b""
+        while unread_bytes:
+            block_bytes = min(unread_bytes, METRICS_BLOCK_BYTES)
+            unread_bytes -= block_bytes
+            file.seek(unread_bytes)
+            pending = file.read(block_bytes) + pending
+            line_end = unread_bytes + len(pending)
+            lines = pending.splitlines(keepends=True)
+            # The block's first line may have begun in the block before it.
+            pending = lines.pop(0) if unread_bytes and lines else b""
+            for line in reversed(lines):
+                if line.endswith(b"\n"):
+                    yield line_end, line
+                line_end -= len(line)
+
+
+def recent_metrics(stage: Path, count: int | None, stride: int = 1) -> list[MetricsRow]:
+    """Returns every `stride`-th of the last `count` logged steps, or of all. They are in order, and end in the last."""
+    newest_first = islice(metric_lines_from_end(stage), 0, count, stride)
+    return [json.loads(line) for _, line in newest_first][::-1]
 
 
 def last_metrics(stage: Path) -> MetricsRow | None:
     """Returns the metrics of the last logged step, if there is one."""
-    lines = metric_lines(stage)
-    return json.loads(lines[-1]) if lines else None
+    return next(iter(recent_metrics(stage, 1)), None)
+
+
+def drop_metrics_after(stage: Path, step: int) -> None:
+    """Cuts `metrics.jsonl` back to the line of `step`, and creates it if it is missing."""
+    line_ends = (end for end, line in metric_lines_from_end(stage) if json.loads(line)["step"] <= step)
+    kept_bytes = next(line_ends, 0)
+    stage.mkdir(parents=True, exist_ok=True)
+    with (stage / METRICS).open("ab") as file:
+        file.truncate(kept_bytes)

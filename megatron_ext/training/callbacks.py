@@ -7,10 +7,10 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from megatron_ext.checkpoint.stage_folder import METRICS, MetricsRow, metric_lines
+from megatron_ext.checkpoint.stage_folder import METRICS, MetricsRow, drop_metrics_after
 from megatron_ext.job_specs import TrainJob
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import digest, write_bytes
+from midtrain_common.files import digest
 from midtrain_common.processes import Reporter
 from recipes.schema.training import Wandb
 
@@ -43,8 +43,7 @@ class JsonlLogger(Callback):
     """Appends each step to `metrics.jsonl`. It first drops the lines after the step that the run resumes from."""
 
     def __init__(self, stage_folder: Path, resumed_step: int) -> None:
-        kept_lines = [line for line in metric_lines(stage_folder) if json.loads(line)["step"] <= resumed_step]
-        write_bytes(stage_folder / METRICS, "".join(f"{line}\n" for line in kept_lines).encode())
+        drop_metrics_after(stage_folder, resumed_step)
         self.file = (stage_folder / METRICS).open("a", buffering=1)
 
     def on_step(self, metrics: MetricsRow) -> None:

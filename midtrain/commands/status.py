@@ -1,12 +1,11 @@
 """`midtrain status`: where each source and run stands. It only reads."""
 
 import contextlib
-import json
 import statistics
 from datetime import timedelta
 
 from data_prep.build.integrity import readable_manifest
-from megatron_ext.checkpoint.stage_folder import metric_lines, saved_steps
+from megatron_ext.checkpoint.stage_folder import recent_metrics, saved_steps
 from midtrain.console import echo, show_table
 from midtrain.experiments.criteria import is_outdated
 from midtrain.graph.build import Graph, build_graph
@@ -48,7 +47,7 @@ def show_sources(workspace: Workspace) -> None:
 def training_cells(workspace: Workspace, run: TrainRun, restarts: int) -> list[str]:
     """The cells of a training run's row, from "step" on."""
     folder = workspace.layout.stage(run.name)
-    recent = [json.loads(line) for line in metric_lines(folder)[-RECENT_STEPS:]]
+    recent = recent_metrics(folder, RECENT_STEPS)
     if not recent:
         return [f"0/{run.last_step}"]
     step = recent[-1]["step"]

@@ -1,6 +1,5 @@
 """Gathers what a workdir holds into the report's page. It decides nothing and writes nothing."""
 
-import json
 import math
 from itertools import pairwise
 
@@ -10,7 +9,7 @@ from data_prep.build.integrity import readable_manifest
 from data_prep.loader.mixture import ramps
 from evals.report.data import LineageRow, ReportData, SourceSummary, TrainingCurves
 from evals.report.page import render_report
-from megatron_ext.checkpoint.stage_folder import MetricsRow, metric_lines
+from megatron_ext.checkpoint.stage_folder import MetricsRow, last_metrics, recent_metrics
 from midtrain.experiments.decisions import waiting_experiments
 from midtrain.experiments.saved import read_decisions
 from midtrain.scoring.store import ScoreStore
@@ -67,13 +66,12 @@ def actual_mix(rows: list[MetricsRow]) -> PointsBySource:
 
 def training_curves(workspace: Workspace, run: TrainRun) -> TrainingCurves | None:
     """The run's curves, or None if it has taken no step."""
-    lines = metric_lines(workspace.layout.stage(run.name))
+    folder = workspace.layout.stage(run.name)
+    last_row = last_metrics(folder)
     record = read_stage_record(workspace, run.name)
-    if not lines or not record:
+    if not last_row or not record:
         return None
-    # Counted from the end, so that the last step is always among them.
-    stride = math.ceil(len(lines) / MAX_CURVE_POINTS)
-    rows: list[MetricsRow] = [json.loads(line) for line in reversed(lines[::-stride])]
+    rows = recent_metrics(folder, count=None, stride=math.ceil(last_row["step"] / MAX_CURVE_POINTS))
     losses: PointsBySource = {}
     for row in rows:
         for name, loss in row["loss_by_source"].items():

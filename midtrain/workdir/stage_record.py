@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from data_prep.build.builds import sound_copy_of
-from megatron_ext.checkpoint.stage_folder import metric_lines, saved_steps
+from megatron_ext.checkpoint.stage_folder import last_metrics, saved_steps
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, read_json, write_json
 from recipes.schema.mix import MixPoint
@@ -44,7 +44,7 @@ class StageRecord:
 def has_results(workspace: Workspace, name: str) -> bool:
     """Whether the named run has a checkpoint, an export, or the metrics of a step."""
     layout = workspace.layout
-    return bool(saved_steps(layout.stage(name)) or layout.export(name).is_dir() or metric_lines(layout.stage(name)))
+    return bool(saved_steps(layout.stage(name)) or layout.export(name).is_dir() or last_metrics(layout.stage(name)))
 
 
 def read_stage_record(workspace: Workspace, name: str) -> StageRecord | None:

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from megatron_ext.checkpoint.stage_folder import metric_lines, saved_steps
+from megatron_ext.checkpoint.stage_folder import recent_metrics, saved_steps
 from midtrain_common.errors import MidtrainError, Stopped
 from tests.support.project import Project
 
@@ -155,7 +155,7 @@ def long_run(project, steps):
 )
 def test_a_signal_saves_and_stops(project, number, send):
     process = start(long_run(project, 5000), "--procs", "2")
-    wait_for(process, lambda: metric_lines(project.stage()))
+    wait_for(process, lambda: recent_metrics(project.stage(), None))
     send(process.pid, number)
     words = process.communicate(timeout=120)[0]
     assert process.returncode == 130 and "Traceback" not in words, words
@@ -184,8 +184,8 @@ def test_twenty_kills_change_no_bit(new_project):
 
     for number in range(20):
         process = start(killed, "--procs", "2")
-        target = len(metric_lines(killed.stage())) + rng.randint(1, 4)
-        wait_for(process, lambda target=target: len(metric_lines(killed.stage())) >= target)
+        target = len(recent_metrics(killed.stage(), None)) + rng.randint(1, 4)
+        wait_for(process, lambda target=target: len(recent_metrics(killed.stage(), None)) >= target)
         if number % 2:
             wait_for(process, saving)
         time.sleep(rng.uniform(0, 0.1))

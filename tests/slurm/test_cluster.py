@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from data_prep.read import tasks
-from megatron_ext.checkpoint.stage_folder import metric_lines
+from megatron_ext.checkpoint.stage_folder import recent_metrics
 from midtrain_common.errors import MidtrainError
 from slurm import queue
 from slurm.journal import Journal
@@ -55,8 +55,8 @@ def wait_for_steps(project, restarts):
     path = project.stage() / "metrics.jsonl"
     started = time.time()
     until(lambda: path.is_file() and path.stat().st_mtime > started)
-    resumed = len(metric_lines(project.stage()))
-    until(lambda: len(metric_lines(project.stage())) > resumed + 1)
+    resumed = len(recent_metrics(project.stage(), None))
+    until(lambda: len(recent_metrics(project.stage(), None)) > resumed + 1)
 
 
 def test_the_quickstarts_graph_matches_a_local_run_and_is_queued_once(new_project):
@@ -69,7 +69,7 @@ def test_the_quickstarts_graph_matches_a_local_run_and_is_queued_once(new_projec
         project.change(stages={} if os.environ.get("MIDTRAIN_FULL_QUICKSTART") else budgets)
     assert "train-anneal-seed2" in submitted.command("submit")
     assert "Nothing to submit" in submitted.command("submit")
-    until(lambda: metric_lines(submitted.stage("pretrain")), 400)
+    until(lambda: recent_metrics(submitted.stage("pretrain"), None), 400)
     assert "node[1-2]" in queue.slurm("squeue", "--jobs", jobs(submitted)["train-pretrain"].id, "--format=%N")
     assert "Nothing to submit" in submitted.command("submit")
     assert drain(submitted, 1200).count(" done ") == 5
