@@ -194,11 +194,23 @@ def explain(
 
 
 @app.command()
-def sources(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def sources(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    blend: Annotated[
+        str | None, typer.Option(metavar="STAGE", help="Print this stage's mix for Megatron's --data-path.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Show the registry of the prepared sources."""
     from midtrain.commands.sources import show_sources
+    from midtrain.views.blend import blend_of, show_blend
 
-    show_sources(open_workspace(recipe, overrides), as_json)
+    workspace = open_workspace(recipe, overrides)
+    if blend is None:
+        show_sources(workspace, as_json)
+    else:
+        show_blend(blend_of(workspace, blend), as_json)
 
 
 @app.command()
