@@ -1,6 +1,7 @@
 """A stage's mix as Megatron's `--data-path` blend: a weight and a prefix for each training shard."""
 
 import json
+import os
 from itertools import pairwise
 from typing import TypedDict
 
@@ -52,13 +53,14 @@ def mean_shares(mix: list[MixPoint]) -> dict[str, float]:
 
 def weighted_shards(dataset: TokenizedDataset, share: float) -> list[tuple[float, str]]:
     """Returns a source's training shards, which divide its share by their tokens."""
-    if skipped := len(dataset.skipped):
-        raise MidtrainError(
-            f"its shards are read in place, and hold {skipped:,} documents that are held out or dropped. Megatron "
-            "would train on them, so there is no blend. Give its text under 'files', which writes shards without them."
-        )
     shards = [shard for shard in map(dataset.open_shard, dataset.manifest.train) if shard.tokens]
-    return [(share * shard.tokens / dataset.tokens, str(shard.prefix)) for shard in shards]
+    if sum(shard.tokens for shard in shards) != dataset.tokens:
+        raise MidtrainError(
+            f"its shards are read in place, and hold {len(dataset.skipped):,} documents that are held out or dropped. "
+            "Megatron would train on them, so there is no blend. Give its text under 'files', which writes shards "
+            "without them."
+        )
+    return [(share * shard.tokens / dataset.tokens, os.path.normpath(shard.prefix)) for shard in shards]
 
 
 def remarks_on(run: TrainRun, mix: list[MixPoint], has_prompts: list[str]) -> list[str]:

@@ -188,6 +188,9 @@ class DataConfig(ConfigModel):
     being listed."""
     decontaminate_paraphrases: bool = False
     """Whether sources are also searched for reworded benchmark items, with `embedding_model`. This is slow."""
+    task_bytes: PositiveCount | None = None
+    """About how many bytes of input make one task of `prepare`, and so one shard. It changes no document and no
+    batch. Default: `64Mi`."""
     embedding_model: Location = "sentence-transformers/all-MiniLM-L6-v2"
     """The hub id or folder of the sentence-embedding model that `decontaminate_paraphrases` uses. A text's embedding is
     always the mean of its last hidden states."""

@@ -12,7 +12,10 @@ from tests.support.corpus import FIRST_TAG, tagged_documents, words, write_docum
 def read_by_megatron(arguments):
     """Each shard's weight and documents, as stock Megatron parses and reads them."""
     prefixes, weights = get_blend_from_list(arguments)
-    return [(weight, [row.tolist() for row in IndexedDataset(prefix)]) for prefix, weight in zip(prefixes, weights, strict=True)]
+    return [
+        (weight, [row.tolist() for row in IndexedDataset(prefix)])
+        for prefix, weight in zip(prefixes, weights, strict=True)
+    ]
 
 
 def shares_by_tag(shards):
