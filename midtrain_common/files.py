@@ -53,17 +53,24 @@ def partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Writes a file atomically, and creates its folder."""
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a temporary path to write to, which becomes `path` when the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Jobs side by side may write the same file, so each has a temporary file of its own.
     tmp_path = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        tmp_path.write_bytes(content)
+        yield tmp_path
         sync(tmp_path)
         tmp_path.replace(path)
     finally:
         tmp_path.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a file atomically, and creates its folder."""
+    with new_file(path) as tmp_path:
+        tmp_path.write_bytes(content)
 
 
 def write_arrays(path: Path, **arrays: Any) -> None:
@@ -130,11 +137,12 @@ def publish(tmp_dir: Path, path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Deletes a folder. It is renamed first, so that a kill cannot leave half of it under its real name."""
+    """Deletes a folder, if it exists. It is renamed first, so that a kill cannot leave half of it under its name."""
     tmp_dir = partial_name(path)
     shutil.rmtree(tmp_dir, ignore_errors=True)
-    path.rename(tmp_dir)
-    shutil.rmtree(tmp_dir)
+    if path.exists():
+        path.rename(tmp_dir)
+        shutil.rmtree(tmp_dir)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 
 from data_prep.build.selection import PartSelection, holding_out, with_held_out_chosen
 from data_prep.parts.part import COLUMNS, columns_of
+from data_prep.parts.source_parts import numbered_folders
 from data_prep.shards.dataset import TokenizedDataset, load_arrays
 
 
@@ -24,7 +25,7 @@ def with_released_dedup(
     """Yields the selections under each near-dedup that the first release made of parts with the same documents."""
     for folder in sorted(source_folder.glob("parts-*/within-near")):
         drop_lists = duplicate_lists(folder, len(selections))
-        if drop_lists and all(has_same_documents(selection, folder.parent) for selection in selections):
+        if drop_lists and all(map(has_same_documents, selections, numbered_folders(folder.parent, len(selections)))):
             earlier = [
                 replace(selection, duplicates_within=(path,))
                 for selection, path in zip(selections, drop_lists, strict=True)
@@ -32,9 +33,9 @@ def with_released_dedup(
             yield with_held_out_chosen(earlier, holdout_tokens)
 
 
-def has_same_documents(selection: PartSelection, other_cache: Path) -> bool:
-    """Returns whether the part with the same number in another folder of parts has the same documents."""
-    path = other_cache / selection.part.output.name / COLUMNS
+def has_same_documents(selection: PartSelection, other_part: Path) -> bool:
+    """Returns whether another part's folder has the same documents."""
+    path = other_part / COLUMNS
     return path.is_file() and np.array_equal(load_arrays(path)["hashes"], columns_of(selection.part).hashes)
 
 

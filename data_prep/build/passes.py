@@ -1,44 +1,72 @@
 """Running a pass, and counting the work that is done.
 
 A pass is a list of independent tasks, all of which must be done before the next pass can be listed. One machine may run
-all of them, or each element of a Slurm array may run a share.
+all of them, or each element of a Slurm array may run a share. An element goes through a build from its start, past the
+passes that are whole, and stops after its share of the first that is not. So n arrays finish at least n passes.
 """
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from data_prep.parts.step_inputs import steps_progress
-from data_prep.read.tasks import Map, Task
+from data_prep.read.tasks import Map, Task, missing_paths
+from midtrain_common.files import digest
+from midtrain_common.locks import locked_file
 from recipes.schema.sources import Source
 
+Phase = Literal["read", "dedup", "match", "write"]
+"""The passes of a build fall into these phases, in this order. Arrays are named after them."""
 TASK_COUNTER = ".tasks-done"
 """A file in the source's folder that grows by one byte with each finished task."""
 
 
+class PassUnfinished(Exception):
+    """An element has done its share of a pass, and other elements have not."""
+
+
 @dataclass(frozen=True)
 class PassRunner:
-    """Runs every `num_shares`-th task of a pass, starting at task number `share`."""
+    """The `RunPass` that runs every `num_shares`-th task of a pass, starting at task number `share`."""
 
     source_folder: Path
+    locks: Path
+    """The folder of the workdir's locks."""
     map_tasks: Map
     share: int = 0
     num_shares: int = 1
 
-    def run_share(self, tasks: Sequence[Task], label: str) -> bool:
-        """Runs this share's missing tasks. Returns whether the whole pass is then done, other shares included."""
-        missing = [task for task in tasks[self.share :: self.num_shares] if not task.output.exists()]
-        self.map_tasks(partial(run_and_count, self.source_folder / TASK_COUNTER), missing, label)
-        return all(task.output.exists() for task in tasks)
+    def __call__(self, tasks: Sequence[Task], label: str) -> None:
+        """Runs this share's missing tasks. Raises `PassUnfinished` if those of other shares are not done by then.
 
-    def run_all(self, tasks: Sequence[Task], label: str) -> None:
-        """Runs all missing tasks, whichever share they belong to."""
-        PassRunner(self.source_folder, self.map_tasks).run_share(tasks, label)
+        A pass of one task is run by whichever element comes to it first, so it takes no array of its own.
+        """
+        missing = missing_paths(task.output for task in tasks)
+        if not missing:
+            return
+        is_shared = self.num_shares > 1 and len(tasks) > 1
+        own_tasks = tasks[self.share :: self.num_shares] if is_shared else tasks
+        run = partial(run_once, self.locks, self.source_folder / TASK_COUNTER)
+        self.map_tasks(run, [task for task in own_tasks if task.output in missing], label)
+        if is_shared and missing_paths(missing):
+            raise PassUnfinished
 
 
-def run_and_count(counter: Path, task: Task) -> None:
-    task.do()
+def run_once(locks: Path, counter: Path, task: Task) -> None:
+    """Runs a task and counts it. The jobs of several sources may come to one task at once: the others then wait."""
+    lock = locks / f"task-{digest(str(task.output))}"
+    with locked_file(lock):
+        # Opening the folder makes NFS forget that the output was missing.
+        with suppress(FileNotFoundError):
+            os.close(os.open(task.output.parent, os.O_RDONLY))
+        if not task.output.exists():
+            task.do()
+        # Whoever still waits for this lock, or makes it anew, finds the output.
+        lock.unlink(missing_ok=True)
     counter.parent.mkdir(parents=True, exist_ok=True)
     with counter.open("ab") as file:
         file.write(b".")

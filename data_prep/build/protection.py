@@ -1,7 +1,8 @@
 """Searching a source for the text that the recipe's sources protect: their held-out documents, and SFT data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,19 +10,22 @@ import numpy as np
 
 from data_prep.build.matches import Matches, labelled_documents
 from data_prep.build.selection import PartSelection
-from data_prep.decontamination.detector import Scan
+from data_prep.decontamination.benchmarks import Benchmarks, Scan
+from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.templates import Templates
-from data_prep.heldout.copies import find_copies
+from data_prep.heldout.copies import ListCopiesTask
 from data_prep.heldout.index import HeldOutDocument
 from data_prep.heldout.survey import SurveyTask
+from data_prep.heldout.weights import WeighTask
 from data_prep.parts.part import Part, PretokenizedPart, prompted_texts, summary_of
+from data_prep.parts.part_list import PartList
 from data_prep.parts.prompts import without_labels
-from data_prep.read.tasks import RunPass, Task
+from data_prep.read.tasks import RunPass
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import OpenFiles
 from data_prep.tokenization.tokenizer import TokenizerFile
-from midtrain_common.files import read_json, write_json
+from midtrain_common.files import digest, read_json, write_json
 
 SEARCH_LABEL = "looking for scored text"
 TEMPLATE_SAMPLE = 500
@@ -30,11 +34,11 @@ TEMPLATE_SAMPLE = 500
 
 @dataclass(frozen=True)
 class ProtectedText:
-    """The text of one source that the others must not train on. It is the result of a build's first phase."""
+    """The text of one source that the others must not train on. It is the result of a build's first half."""
 
     held_out: list[HeldOutDocument]
-    sft_detector: str | None = None
-    """For an SFT probe's data, the file name of the saved detector of all of its documents."""
+    sft_index: str | None = None
+    """For an SFT probe's data, the folder name of the index of all of its documents."""
 
     def save(self, path: Path) -> None:
         write_json(path, asdict(self))
@@ -43,7 +47,7 @@ class ProtectedText:
     def load(path: Path) -> "ProtectedText":
         content = read_json(path)
         held_out = [HeldOutDocument(**document) for document in content["held_out"]]
-        return ProtectedText(held_out, content.get("sft_detector"))
+        return ProtectedText(held_out, content.get("sft_index"))
 
 
 def without_template(prompt: str, templates: Templates) -> str:
@@ -71,15 +75,32 @@ def held_out_documents(source: str, selections: Sequence[PartSelection]) -> list
     return [replace(document, question=without_template(document.prompt, templates)) for document in documents]
 
 
-def sft_items(source: str, parts: Sequence[Part]) -> tuple[BenchmarkItem, ...]:
-    """Returns each document of an SFT probe's data as a benchmark item: its prompt and its response."""
-    items = []
+@dataclass(frozen=True)
+class ProtectTask:
+    """Writes a source's `ProtectedText`."""
+
+    output: Path
+    source: str
+    selections: Sequence[PartSelection]
+    sft_index: str | None
+
+    def do(self) -> None:
+        ProtectedText(held_out_documents(self.source, self.selections), self.sft_index).save(self.output)
+
+
+def sft_items(source: str, parts: Sequence[Part]) -> Iterator[BenchmarkItem]:
+    """Yields each document of an SFT probe's data as a benchmark item: its prompt and its response."""
     for part in parts:
         for document in prompted_texts(part):
             question = without_labels(document.prompt) if document.prompt else document.text
             answer = document.text[document.prompt_end :] if document.prompt else ""
-            items.append(BenchmarkItem(f"sft/{source}", document.id, question, answer, has_telling_signatures=False))
-    return tuple(items)
+            yield BenchmarkItem(f"sft/{source}", document.id, question, answer, has_telling_signatures=False)
+
+
+def sft_benchmarks(source: str, parts: PartList, indexes: Path) -> Benchmarks:
+    """Returns the task that indexes an SFT probe's data."""
+    items = ItemSet(digest([source, parts.digest]), partial(sft_items, source, parts.parts))
+    return Benchmarks((items,), None, indexes)
 
 
 class SearchDropLists(NamedTuple):
@@ -93,27 +114,34 @@ class SearchDropLists(NamedTuple):
 
 @dataclass(frozen=True)
 class Scanners:
-    """The saved detectors and the saved `HeldOutIndex` that a source is searched with."""
+    """The indexes of items and the saved `HeldOutIndex` that a source is searched with."""
 
-    detectors: tuple[Path, ...] = ()
+    indexes: tuple[Path, ...] = ()
     held_out_index: Path | None = None
 
-    def search_tasks(self, parts: Sequence[Part]) -> list[Task]:
-        """Returns the tasks of the pass that reads all of the text."""
-        scans = [Scan(part, detector) for detector in self.detectors for part in parts]
-        surveys = [SurveyTask(part, self.held_out_index) for part in parts] if self.held_out_index else []
-        return [*scans, *surveys]
+    def search(
+        self, parts: Sequence[Part], num_documents: int, folder: Path, run_pass: RunPass
+    ) -> list[SearchDropLists]:
+        """Runs all passes of the search over a source of `num_documents`, and returns each part's drop lists.
 
-    def search(self, parts: Sequence[Part], num_documents: int, run_pass: RunPass) -> list[SearchDropLists]:
-        """Runs all passes of the search over a source of `num_documents`, and returns each part's drop lists."""
-        run_pass(self.search_tasks(parts), SEARCH_LABEL)
-        copies = find_copies(parts, self.held_out_index, num_documents, run_pass) if self.held_out_index else []
+        What depends on all of the parts is written into `folder`.
+        """
+        scans = [Scan(part, index) for index in self.indexes for part in parts]
+        surveys = [SurveyTask(part, self.held_out_index) for part in parts] if self.held_out_index else []
+        run_pass([*scans, *surveys], SEARCH_LABEL)
+        copies = []
+        if self.held_out_index:
+            weights = folder / f"pass-{self.held_out_index.stem}-{digest(folder.name)}.pickle"
+            outputs = tuple(survey.output for survey in surveys)
+            run_pass([WeighTask(weights, self.held_out_index, outputs, num_documents)], "counting shared text")
+            copies = [ListCopiesTask(part, survey, weights) for part, survey in zip(parts, outputs, strict=True)]
+            run_pass(copies, "listing copies of held-out text")
         return [
             SearchDropLists(
-                items=tuple(Scan(part, detector).output for detector in self.detectors),
-                heldout_copies=(copies[index],) if copies else (),
+                items=tuple(Scan(part, index).output for index in self.indexes),
+                heldout_copies=(copies[number].output,) if copies else (),
             )
-            for index, part in enumerate(parts)
+            for number, part in enumerate(parts)
         ]
 
     def matches_in(self, build: TokenizedDataset, tokenizer: TokenizerFile, run_pass: RunPass) -> Matches:
@@ -126,7 +154,8 @@ class Scanners:
         *first_documents, num_documents = build.shard_starts
         rows = []
         tokens_before = 0
-        searched = zip(shards, first_documents, self.search(parts, num_documents, run_pass), strict=True)
+        drop_lists_by_shard = self.search(parts, num_documents, build.folder / "scans", run_pass)
+        searched = zip(shards, first_documents, drop_lists_by_shard, strict=True)
         for shard, first_document, drop_lists in searched:
             lengths = np.diff(shard.document_offsets(OpenFiles(), 0, shard.documents))
             lengths[np.isin(first_document + np.arange(shard.documents), build.skipped)] = 0

@@ -4,68 +4,55 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from data_prep.build import backups, integrity
 from data_prep.build.assemble import Outcome, assemble
 from data_prep.build.builds import Builds
 from data_prep.build.matches import matches_in_source, scanned_matches_path
-from data_prep.build.passes import PassRunner
-from data_prep.build.protection import SEARCH_LABEL, ProtectedText, Scanners, held_out_documents, sft_items
-from data_prep.build.selection import PartSelection, with_held_out_chosen
+from data_prep.build.passes import PassRunner, PassUnfinished, Phase
+from data_prep.build.phases import signature_method
+from data_prep.build.protection import ProtectedText, ProtectTask, Scanners, sft_benchmarks
+from data_prep.build.selection import PartSelection, holding_out, with_held_out_chosen
 from data_prep.build.source_history import SourceHistory, dedup_name
-from data_prep.decontamination import detector
-from data_prep.decontamination.detector import Benchmarks, Scan, load_detector
-from data_prep.dedup.candidates import SignatureTask
-from data_prep.dedup.search import find_duplicates
+from data_prep.decontamination.benchmarks import VERSION as DETECTOR_VERSION
+from data_prep.decontamination.benchmarks import Benchmarks, Scan, benchmark_coverage
+from data_prep.dedup.passes import DuplicateSearch, find_duplicates
+from data_prep.dedup.signatures import SignatureTask
 from data_prep.heldout import copies
-from data_prep.parts.part import Part, summary_of
-from data_prep.parts.pipeline import needs_whole_source
-from data_prep.parts.source_parts import SCRATCH, SourceParts, are_made, remove_scratch
+from data_prep.parts import prepared_part
+from data_prep.parts.bad_lines import refuse_bad_lines
+from data_prep.parts.part_list import PartList
+from data_prep.parts.source_parts import SourceParts, inputs_of
+from data_prep.read.formats.rows import BAD_LINE
 from data_prep.read.inputs import InputFile
-from data_prep.read.tasks import Map, Task, large_files, map_here
+from data_prep.read.tasks import Map, RunPass, Task, map_here
 from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import load_arrays
-from data_prep.shards.manifest import MATCHES, BenchmarkCoverage
+from data_prep.shards.manifest import MATCHES, BenchmarkCoverage, Manifest
 from data_prep.tokenization.tokenizer import Tokenizer
-from midtrain_common.files import digest, new_folder
+from midtrain_common.files import digest, new_folder, remove_folder
 from recipes.schema.sources import DataConfig, Source
-from recipes.schema.steps.source_steps import step_name
+
+BAD_LINES = "bad-lines.jsonl"
+"""In a source's folder: all of its bad lines, while they are more than it allows."""
 
 
-class ReadPass(NamedTuple):
-    """One pass of a build's first phase. Its tasks can be listed once the passes before it are done."""
+@dataclass(frozen=True)
+class OwnDocuments:
+    """The result of a build's first half: the source's parts, and which of their documents are kept so far."""
 
-    label: str
-    list_tasks: Callable[["SourceBuild"], Sequence[Task]]
-    makes_parts: bool = True
-    """Whether it is left out once all parts exist."""
-
-
-def read_passes(source: Source, inputs: Sequence[InputFile]) -> list[ReadPass]:
-    """Returns the passes that read, tokenize and scan a source, in order. `SourceBuild` runs exactly these."""
-
-    def spill_pass(step_index: int) -> ReadPass:
-        label = f"before {step_name(source.steps[step_index])}"
-        return ReadPass(label, lambda build: build.parts.spill_tasks(build.cache, step_index))
-
-    passes = []
-    if source.files and large_files(inputs):
-        passes.append(ReadPass("cutting", lambda build: build.parts.split_file_tasks(build.cache)))
-    passes += [spill_pass(index) for index, step in enumerate(source.steps) if needs_whole_source(step)]
-    passes.append(ReadPass("reading", lambda build: build.parts.tokenize_tasks(build.cache)))
-    passes.append(ReadPass("scanning", SourceBuild.scan_tasks, makes_parts=False))
-    return passes
+    parts: PartList
+    selections: list[PartSelection]
+    searches: list[DuplicateSearch]
 
 
 @dataclass(frozen=True)
 class SourceBuild:
     """Makes a source's build under one recipe. A build's shards are never rewritten, so a started stage keeps its own.
 
-    The first phase, which `protected` ends, reads, scans and deduplicates the source, and chooses its held-out
-    documents. The second, which `run` ends, begins when every source has done that. It searches for their held-out
-    documents and SFT data, and writes the shards. Both methods run whatever is missing; `read_share` and
-    `search_share` let several machines do the heavy passes beforehand.
+    The first half reads, scans and deduplicates the source, and chooses its held-out documents. The second begins when
+    every source has done that. It searches for their held-out documents and SFT data, and writes the shards. All work
+    is in passes. `end_first_half` and `run` do whatever is missing; `run_share` lets many machines do it beforehand.
     """
 
     folder: Path
@@ -81,6 +68,7 @@ class SourceBuild:
     in_use: tuple[Path, ...] = ()
     """The builds of this source that started stages read."""
     may_write: bool = True
+    list_inputs: Callable[[Source], list[InputFile]] = inputs_of
 
     @property
     def name(self) -> str:
@@ -92,8 +80,7 @@ class SourceBuild:
 
     @property
     def _signature_method(self) -> str:
-        """The dedup method against earlier sources, which applies even if `dedup` is `none`."""
-        return "exact" if self.dedup == "exact" else "near"
+        return signature_method(self.dedup)
 
     @property
     def indexes(self) -> Path:
@@ -102,7 +89,7 @@ class SourceBuild:
 
     @cached_property
     def parts(self) -> SourceParts:
-        return SourceParts(self.folder, self.source, self.tokenizer)
+        return SourceParts(self.folder, self.source, self.tokenizer, self.data.task_bytes, self.list_inputs)
 
     @cached_property
     def history(self) -> SourceHistory:
@@ -113,7 +100,7 @@ class SourceBuild:
 
     @property
     def cache(self) -> Path:
-        """The folder of the parts that this build is made from."""
+        """The folder that lists the parts that this build is made from."""
         return self.folder / self.history.caches.parts
 
     @property
@@ -121,12 +108,12 @@ class SourceBuild:
         return Builds(self.folder)
 
     @cached_property
-    def first_phase_key(self) -> str:
-        """A digest of all that the first phase depends on."""
+    def first_half_key(self) -> str:
+        """A digest of all that the first half depends on."""
         method = dedup_name(self._signature_method)
         earlier_parts = [(earlier.name, earlier.cache.name, method) for earlier in self.earlier_sources]
         benchmarks_key = self.benchmarks.key if self.benchmarks else None
-        sft_version = detector.VERSION if self.is_sft_data else None
+        sft_version = DETECTOR_VERSION if self.is_sft_data else None
         return digest(
             [self.history.definition, self.history.caches.to_json(), earlier_parts, benchmarks_key, sft_version]
         )
@@ -135,7 +122,11 @@ class SourceBuild:
     def _protected_peers(self) -> list["SourceBuild"]:
         """The sources whose held-out documents or SFT data this one is searched for."""
         peers = sorted(self.peers() if self.peers else [self], key=lambda peer: peer.name)
-        return [peer for peer in peers if self.data.holdout_tokens != 0 or self._avoids_all_of(peer)]
+        return [peer for peer in peers if peer._holds_out or self._avoids_all_of(peer)]
+
+    @property
+    def _holds_out(self) -> bool:
+        return self.data.holdout_tokens != 0 or bool(self.source.prepared)
 
     def _avoids_all_of(self, peer: "SourceBuild") -> bool:
         """Returns whether every document of `peer` is kept out of this source, as SFT data is."""
@@ -144,8 +135,8 @@ class SourceBuild:
     @cached_property
     def key(self) -> str:
         """A digest of all that the build depends on."""
-        peers = [(peer.name, peer.first_phase_key, self._avoids_all_of(peer)) for peer in self._protected_peers]
-        return digest([self.first_phase_key, peers, copies.VERSION])
+        peers = [(peer.name, peer.first_half_key, self._avoids_all_of(peer)) for peer in self._protected_peers]
+        return digest([self.first_half_key, peers, copies.VERSION])
 
     @property
     def shards(self) -> Path:
@@ -159,7 +150,11 @@ class SourceBuild:
 
     @property
     def _is_built(self) -> bool:
-        return (self.shards / MATCHES).is_file() and not self.damage
+        if not (self.shards / MATCHES).is_file() or self.damage:
+            return False
+        # `max_bad_lines` is in no key, so that raising it redoes nothing. It may have been lowered.
+        bad_lines = Manifest.read(self.shards).dropped.get(BAD_LINE, 0) if self.source.files else 0
+        return bad_lines <= self.source.max_bad_lines
 
     @property
     def done(self) -> bool:
@@ -188,160 +183,178 @@ class SourceBuild:
             except Damaged:
                 (self.shards / MATCHES).unlink()
 
-    # The first phase.
+    def run_share(self, phase: Phase, map_tasks: Map, share: int, num_shares: int) -> bool:
+        """Runs one machine's share of the first unfinished pass up to a phase's end. Returns whether all are done.
 
-    def read_share(self, map_tasks: Map, share: int, num_shares: int) -> bool:
-        """Runs one machine's share of the `read_passes`, and stops at the first that other machines have not finished.
-
-        Returns whether all of them are done. After every share has been run n times, the first n passes are.
+        After every share has been run n times, the first n passes are done.
         """
-        return self.done or self._run_passes(self._read_passes, PassRunner(self.folder, map_tasks, share, num_shares))
-
-    @property
-    def _read_passes(self) -> list[ReadPass]:
-        return read_passes(self.source, self.parts.inputs)
-
-    def _run_passes(self, passes: Sequence[ReadPass], runner: PassRunner) -> bool:
-        for read_pass in passes:
-            if read_pass.makes_parts and are_made(self.cache):
-                continue
-            if not runner.run_share(read_pass.list_tasks(self), read_pass.label):
-                return False
+        if self._is_built:
+            return True
+        runner = self._runner(map_tasks, share, num_shares)
+        try:
+            if phase == "read":
+                self._read(runner)
+            elif phase == "dedup":
+                self._first_half(runner)
+            else:
+                self._search(self._first_half(runner), runner)
+        except PassUnfinished:
+            return False
         return True
 
-    def _make_parts(self, map_tasks: Map) -> list[Part]:
-        passes = [read_pass for read_pass in self._read_passes if read_pass.makes_parts]
-        self._run_passes(passes, PassRunner(self.folder, map_tasks))
-        return self.parts.parts_in(self.cache)
+    def _runner(self, map_tasks: Map, share: int = 0, num_shares: int = 1) -> PassRunner:
+        return PassRunner(self.folder, self.indexes.with_name(".locks"), map_tasks, share, num_shares)
 
-    def _signature_tasks(self, parts: Sequence[Part], method: str) -> list[SignatureTask]:
-        return [SignatureTask(part, method, self.name) for part in parts]
+    # The first half.
 
-    def _benchmark_scans(self, parts: Sequence[Part]) -> list[Scan]:
-        if not self.benchmarks:
-            return []
-        saved_detector = self.benchmarks.saved()
-        return [Scan(part, saved_detector) for part in parts]
-
-    def scan_tasks(self) -> list[Task]:
-        """Returns the tasks that scan the parts for benchmark items, and that compute their signatures for dedup."""
-        parts = self.parts.parts_in(self.cache)
-        tasks: list[Task] = list(self._benchmark_scans(parts))
-        needs_own_dedup = self.dedup != "none" and not self.history.kept_duplicate_lists(len(parts))
+    def _read(self, runner: PassRunner) -> PartList:
+        """Makes the parts, scans them for benchmark items, and computes their signatures for dedup."""
+        indexing = [self.benchmarks] if self.benchmarks else []
+        if runner.share == 0:
+            # Early, so that the other elements need not wait for it.
+            runner(indexing, "indexing benchmarks")
+        parts = self.parts.make(self.cache, runner)
+        self._refuse_bad_lines(parts, runner)
+        runner(indexing, "indexing benchmarks")
+        tasks: list[Task] = [sft_benchmarks(self.name, parts, self.indexes)] if self.is_sft_data else []
+        tasks += self._benchmark_scans(parts)
+        needs_own_dedup = self.dedup != "none" and not self.history.kept_duplicate_lists(parts)
         if needs_own_dedup or self.name in self.data.dedup_across:
             tasks += self._signature_tasks(parts, self._signature_method)
-        return tasks
+        runner(tasks, "scanning")
+        return parts
 
-    def _duplicates_within(self, parts: Sequence[Part], runner: PassRunner) -> list[Path]:
-        """Returns each part's drop list of duplicates within the source, or no lists without dedup."""
-        if kept_lists := self.history.kept_duplicate_lists(len(parts)):
-            return kept_lists
-        if self.dedup == "none":
-            return []
+    def _refuse_bad_lines(self, parts: PartList, runner: PassRunner) -> None:
+        allowed = self.source.max_bad_lines
+        is_refused = any(part.unreadable_files for part in parts.stored)
+        is_refused |= sum(part.bad_lines for part in parts.stored) > allowed
+        if runner.share == 0:
+            pairs = zip(parts.parts, parts.stored, strict=True)
+            faulty = [part for part, stored in pairs if is_refused and (stored.bad_lines or stored.unreadable_files)]
+            refuse_bad_lines(faulty, allowed, self.folder / BAD_LINES)
+        elif is_refused:
+            # One element reads the lines and reports them for all.
+            raise PassUnfinished
+
+    def _signature_tasks(self, parts: PartList, method: str) -> list[SignatureTask]:
+        return [SignatureTask(part, method, self.name) for part in parts.parts]
+
+    def _benchmark_scans(self, parts: PartList) -> list[Scan]:
+        return [Scan(part, self.benchmarks.index) for part in parts.parts] if self.benchmarks else []
+
+    def _search_within(self, parts: PartList) -> DuplicateSearch | None:
+        if self.dedup == "none" or self.history.kept_duplicate_lists(parts):
+            return None
         signatures = self._signature_tasks(parts, self._signature_method)
-        return find_duplicates([], signatures, self.cache / self.history.newest_caches.copies, runner.run_all)
+        return DuplicateSearch(parts.folder / self.history.newest_caches.copies, signatures)
 
-    def _duplicates_across(self, parts: Sequence[Part], runner: PassRunner) -> list[Path]:
-        """Returns each part's drop list of duplicates in earlier sources, or no lists if there are no such sources."""
+    def _search_across(self, parts: PartList, run_pass: RunPass) -> DuplicateSearch | None:
+        """Returns the search for copies in earlier sources, after any passes that those still lack for it."""
         if not self.earlier_sources:
-            return []
+            return None
         method = self._signature_method
         earlier_signatures = []
+        earlier_digests = []
         for earlier in self.earlier_sources:
-            earlier_signatures += earlier._signature_tasks(earlier._make_parts(runner.map_tasks), method)
-        runner.run_all(earlier_signatures, "scanning")
-        key = digest([(earlier.name, earlier.cache.name) for earlier in self.earlier_sources])
-        folder = self.cache / f"across-{dedup_name(method)}-{key}"
-        return find_duplicates(earlier_signatures, self._signature_tasks(parts, method), folder, runner.run_all)
+            earlier_parts = earlier.parts.make(earlier.cache, run_pass)
+            earlier_signatures += earlier._signature_tasks(earlier_parts, method)
+            earlier_digests.append((earlier.name, earlier_parts.digest))
+        run_pass(earlier_signatures, "scanning earlier sources")
+        folder = parts.folder / f"across-{dedup_name(method)}-{digest(earlier_digests)}"
+        return DuplicateSearch(folder, self._signature_tasks(parts, method), earlier_signatures)
 
-    def _first_phase(self, map_tasks: Map) -> list[PartSelection]:
-        """Runs what is missing of the first phase, and returns each part's selection so far."""
-        runner = PassRunner(self.folder, map_tasks)
-        self._run_passes(self._read_passes, runner)
-        remove_scratch(self.cache)
-        self.history.record_contents(runner.run_all)
-        parts = self.parts.parts_in(self.cache)
-        within = self._duplicates_within(parts, runner)
-        contaminated = [scan.output for scan in self._benchmark_scans(parts)]
-        across = self._duplicates_across(parts, runner)
+    def _first_half(self, runner: PassRunner) -> OwnDocuments:
+        parts = self._read(runner)
+        self.history.record_contents(runner)
+        within = self._search_within(parts)
+        across = self._search_across(parts, runner)
+        searches = [search for search in (within, across) if search]
+        find_duplicates(searches, runner)
+        within_lists = within.drop_lists if within else self.history.kept_duplicate_lists(parts)
+        later_lists = [[scan.output for scan in self._benchmark_scans(parts)], across.drop_lists if across else []]
         selections = [
             PartSelection(
                 part,
-                duplicates_within=(within[index],) if within else (),
-                later_drop_lists=tuple(lists[index] for lists in (contaminated, across) if lists),
+                duplicates_within=(within_lists[index],) if within_lists else (),
+                later_drop_lists=tuple(lists[index] for lists in later_lists if lists),
             )
-            for index, part in enumerate(parts)
+            for index, part in enumerate(parts.parts)
         ]
-        return self.history.as_stages_began(with_held_out_chosen(selections, self.data.holdout_tokens))
+        if self.source.prepared:
+            selections = holding_out(selections, prepared_part.held_out_hashes(parts.parts))
+        else:
+            selections = self.history.as_stages_began(with_held_out_chosen(selections, self.data.holdout_tokens))
+        if self._holds_out or self.is_sft_data:
+            sft_index = sft_benchmarks(self.name, parts, self.indexes).index.name if self.is_sft_data else None
+            protect = ProtectTask(self._protected_path, self.name, selections, sft_index)
+            runner([protect], "collecting held-out documents")
+        return OwnDocuments(parts, selections, searches)
 
-    def protected(self, map_tasks: Map) -> ProtectedText:
-        """Ends the first phase, and returns the text of this source that the others are searched for."""
-        path = self.folder / "protected" / f"{self.first_phase_key}.json"
-        if path.is_file():
-            saved = ProtectedText.load(path)
-            if not saved.sft_detector or detector.is_loadable(self.indexes / saved.sft_detector):
-                return saved
-        selections = self._first_phase(map_tasks)
-        sft_detector = None
-        if self.is_sft_data:
-            items = sft_items(self.name, [selection.part for selection in selections])
-            sft_detector = Benchmarks(items, None, self.indexes).saved().name
-        protected = ProtectedText(held_out_documents(self.name, selections), sft_detector)
-        protected.save(path)
-        return protected
+    def end_first_half(self, map_tasks: Map) -> OwnDocuments:
+        """Runs what is missing of the first half, and deletes its scratch files."""
+        own = self._first_half(self._runner(map_tasks))
+        self.parts.remove_scratch(self.cache)
+        for search in own.searches:
+            search.remove_scratch()
+        return own
 
-    # The second phase.
+    @property
+    def _protected_path(self) -> Path:
+        return self.folder / "protected" / f"{self.first_half_key}.json"
 
-    def _scanners(self, map_tasks: Map) -> Scanners:
+    def _protected(self, map_tasks: Map) -> ProtectedText:
+        """Returns the text of this source that the others are searched for."""
+        saved = ProtectedText.load(self._protected_path) if self._protected_path.is_file() else None
+        if saved and (not saved.sft_index or (self.indexes / saved.sft_index).is_dir()):
+            return saved
+        self._first_half(self._runner(map_tasks))
+        return ProtectedText.load(self._protected_path)
+
+    # The second half.
+
+    def _scanners(self, runner: PassRunner) -> Scanners:
         held_out = []
-        detectors = []
+        indexes = []
         for peer in self._protected_peers:
-            protected = peer.protected(map_tasks)
+            protected = peer._protected(runner.map_tasks)
             held_out += protected.held_out
-            if protected.sft_detector and self._avoids_all_of(peer):
-                detectors.append(self.indexes / protected.sft_detector)
-        return Scanners(tuple(detectors), copies.saved_index(held_out, self.indexes) if held_out else None)
+            if protected.sft_index and self._avoids_all_of(peer):
+                indexes.append(self.indexes / protected.sft_index)
+        return Scanners(tuple(indexes), copies.saved_index(held_out, self.indexes) if held_out else None)
 
-    def search_share(self, map_tasks: Map, share: int, num_shares: int) -> bool:
-        """Runs one machine's share of the search for held-out and SFT text. Returns whether that pass is done."""
-        if self._is_built:
-            return True
-        runner = PassRunner(self.folder, map_tasks, share, num_shares)
-        if not self._run_passes(self._read_passes, runner):
-            return False
-        search_tasks = self._scanners(map_tasks).search_tasks(self.parts.parts_in(self.cache))
-        return runner.run_share(search_tasks, SEARCH_LABEL)
+    def _search(self, own: OwnDocuments, runner: PassRunner) -> tuple[list[PartSelection], Scanners]:
+        """Searches the source for protected text. Returns the final selections, and all that it was searched with."""
+        scanners = self._scanners(runner)
+        drop_lists = scanners.search(own.parts.parts, sum(own.parts.documents), own.parts.folder, runner)
+        selections = [
+            replace(selection, later_drop_lists=selection.later_drop_lists + items, heldout_copies=heldout_copies)
+            for selection, (items, heldout_copies) in zip(own.selections, drop_lists, strict=True)
+        ]
+        if self.benchmarks:
+            scanners = replace(scanners, indexes=(self.benchmarks.index, *scanners.indexes))
+        return selections, scanners
 
     def run(self, map_tasks: Map = map_here) -> Path:
         """Runs all that is missing, and returns the folder of the build."""
         if not self._is_built:
-            self.builds.refer(self.key, self._second_phase(map_tasks))
+            self.builds.refer(self.key, self._second_half(map_tasks))
         for build in self._restorable_builds():
             self._restore(build, map_tasks)
         self.builds.point_at(self.shards, self.source)
         return self.shards
 
-    def _second_phase(self, map_tasks: Map) -> Path:
+    def _second_half(self, map_tasks: Map) -> Path:
         """Returns the folder of the recipe's build: an earlier one with just the same documents, or else a new one."""
-        runner = PassRunner(self.folder, map_tasks)
-        selections = self._first_phase(map_tasks)
-        scanners = self._scanners(map_tasks)
-        parts = [selection.part for selection in selections]
-        drop_lists = scanners.search(parts, sum(summary_of(part)["documents"] for part in parts), runner.run_all)
-        selections = [
-            replace(selection, later_drop_lists=selection.later_drop_lists + items, heldout_copies=heldout_copies)
-            for selection, (items, heldout_copies) in zip(selections, drop_lists, strict=True)
-        ]
-        if self.benchmarks:
-            scanners = replace(scanners, detectors=(self.benchmarks.saved(), *scanners.detectors))
+        runner = self._runner(map_tasks)
+        selections, scanners = self._search(self.end_first_half(map_tasks), runner)
         benchmarks: dict[str, BenchmarkCoverage] = {}
-        for path in scanners.detectors:
-            benchmarks |= load_detector(path).benchmark_coverage()
+        for index in scanners.indexes:
+            benchmarks |= benchmark_coverage(index)
         outcome = Outcome.of(selections)
         self.history.upgrade_released_builds(selections, outcome, benchmarks)
         build = self._reusable_build(outcome, benchmarks) or self.builds.unused_folder(self.key)
         for earlier in self.history.incomparable_builds(outcome.own_hash):
-            matches = scanners.matches_in(earlier, self.tokenizer.file, runner.run_all)
+            matches = scanners.matches_in(earlier, self.tokenizer.file, runner)
             matches.save(scanned_matches_path(earlier.folder, build))
         if build.is_dir():
             matches_in_source(selections).save(build / MATCHES)
@@ -366,6 +379,7 @@ class SourceBuild:
         origin = {"benchmarks": benchmarks, "definition": self.history.definition, "made_from": self.history.caches}
         with new_folder(build) as tmp_dir:
             manifest = assemble(selections, tmp_dir, self.tokenizer.fingerprint, map_tasks).model_copy(update=origin)
+            manifest = prepared_part.inherit(manifest, self.source)
             integrity.seal(tmp_dir, manifest)
             backups.back_up(build, manifest, backups.later_drops_of(selections))
 
@@ -373,10 +387,11 @@ class SourceBuild:
         """Writes a sound copy of an earlier build, with that build's drops and not the recipe's."""
         manifest = integrity.readable_manifest(damaged)
         assert manifest
-        selections = backups.selections_of(damaged, manifest, self._first_phase(map_tasks), self.cache / SCRATCH)
+        scratch = self.cache / "scratch"
+        selections = backups.selections_of(damaged, manifest, self.end_first_half(map_tasks).selections, scratch)
         if selections:
             self._write_build(self.builds.unused_folder(damaged.name), selections, manifest.benchmarks, map_tasks)
-        remove_scratch(self.cache)
+        remove_folder(scratch)
 
 
 def item_counts(benchmarks: dict[str, BenchmarkCoverage]) -> dict[str, int]:

@@ -19,8 +19,9 @@ from data_prep.build.matches import are_comparable
 from data_prep.build.moved_inputs import inputs_before_a_move
 from data_prep.build.released_builds import released_names, upgrade
 from data_prep.build.selection import PartSelection, own_hash
-from data_prep.dedup.search import NEAR_REVISION
+from data_prep.dedup.passes import NEAR_REVISION
 from data_prep.parts.input_contents import CONTENTS, InputContents
+from data_prep.parts.part_list import PartList
 from data_prep.parts.source_parts import SourceParts
 from data_prep.read.tasks import RunPass
 from data_prep.shards.dataset import TokenizedDataset
@@ -165,11 +166,11 @@ class SourceHistory:
         if self.caches.parts != self.newest_caches.parts:
             self._contents.record(self.caches, run_pass)
 
-    def kept_duplicate_lists(self, num_parts: int) -> list[Path] | None:
+    def kept_duplicate_lists(self, parts: PartList) -> list[Path] | None:
         """Returns the drop lists of an older dedup, if the source keeps them and they are all there."""
         if self.caches.copies == self.newest_caches.copies:
             return None
-        return duplicate_lists(self.folder / self.caches.parts / self.caches.copies, num_parts)
+        return duplicate_lists(parts.folder / self.caches.copies, len(parts.parts))
 
     def as_stages_began(self, selections: list[PartSelection]) -> list[PartSelection]:
         """Returns the selections that started stages read, as far as they can be had after a move or a deletion.

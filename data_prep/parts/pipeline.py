@@ -1,23 +1,33 @@
-"""A source's steps, laid out as tasks. A step that needs the whole source costs one more pass over it."""
+"""`Pipeline`, one task's stream of documents, and the task that runs it before a step that needs the whole source."""
 
-import pickle
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from data_prep.parts.regroup import SPILL_FORMAT, SpilledGroup, spill
-from data_prep.read.documents import Document, DocumentOrDrop, to_document
+from data_prep.read.documents import Document, DocumentOrDrop, documents_of
+from data_prep.read.inputs import InputFile
 from data_prep.read.tasks import InputSplit
+from data_prep.spills.regroup import GroupByGroup, SpilledGroups, SpilledItems, spill_by_group, spill_in_order
+from data_prep.spills.survey import with_survey, write_counts
 from data_prep.steps.base import Transform
-from data_prep.steps.discovery import transform_for
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
+from midtrain_common.errors import MidtrainError
 from midtrain_common.files import new_folder
-from recipes.schema.base import SourceStep
-from recipes.schema.sources import Source
 
-SURVEY_COUNTS = "pass-counts"
+# The files that a `SpillTask` writes.
+ITEMS = "items"
+COUNTS = "counts"
+
+
+def refuse_changed(file: InputFile) -> None:
+    """Raises if a local file is not as it was listed, since what is made of it is stored under that size and time."""
+    path = Path(file.url)
+    if path.is_absolute() and path.is_file():
+        stat = path.stat()
+        if stat.st_size != file.size or (stat.st_mtime and str(stat.st_mtime) != file.version):
+            raise MidtrainError(f"{path} changed while the source was being built. Run or submit it again.")
 
 
 @dataclass(frozen=True)
@@ -28,15 +38,38 @@ class InputDocuments:
     template: str | None
 
     def items(self) -> Iterator[DocumentOrDrop]:
-        return (to_document(record, self.template) for record in self.split.records())
+        yield from documents_of(self.split.records(), self.template)
+        for file in self.split.files:
+            refuse_changed(file)
+
+
+class Step(Protocol):
+    """What a pipeline applies: a `Transform`, or a wrapper of one."""
+
+    def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]: ...
+
+
+@dataclass(frozen=True)
+class WholeSourceStep:
+    """A step whose passes over the whole source are done. Its survey is read by the worker, so it pickles small."""
+
+    transform: Transform
+    survey: Path | None
+
+    def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        transform = with_survey(self.transform, self.survey) if self.survey else self.transform
+        return (GroupByGroup(transform) if transform.regroups else transform).apply(items, tokenizer)
+
+
+Origin = InputDocuments | SpilledItems | SpilledGroups
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """One task's stream of documents: where they come from, and the transforms that they then go through."""
+    """One task's stream of documents: where they come from, and the steps that they then go through."""
 
-    origin: InputDocuments | SpilledGroup
-    transforms: tuple[Transform, ...] = ()
+    origin: Origin
+    transforms: tuple[Step, ...] = ()
 
     def items(self, tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
         items = self.origin.items()
@@ -47,86 +80,30 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class SpillTask:
-    """Writes a pipeline's items to disk, with their survey, before a step that needs the whole source.
-
-    The next pass reads them from there, so that no earlier step runs twice.
-    """
+    """Runs a pipeline before a step that needs the whole source, and writes the counts and items that it needs."""
 
     output: Path
     pipeline: Pipeline
     tokenizer: TokenizerFile
     next_transform: Transform
-    group_count: int
+    keeps_items: bool
 
     def do(self) -> None:
+        transform = self.next_transform
         counts = Counter[Any]()
 
         def surveyed_items() -> Iterator[DocumentOrDrop]:
             for item in self.pipeline.items(shared_tokenizer(self.tokenizer)):
                 if isinstance(item, Document):
-                    counts.update(self.next_transform.survey(item))
+                    counts.update(transform.survey(item))
                 yield item
 
         with new_folder(self.output) as tmp_dir:
-            spill(surveyed_items(), self.next_transform.group_key, self.group_count, tmp_dir)
-            (tmp_dir / SURVEY_COUNTS).write_bytes(pickle.dumps(counts))
-
-
-def needs_whole_source(step: SourceStep) -> bool:
-    """Whether the step adds a pass to its source's build."""
-    return transform_for(step).needs_whole_source
-
-
-def summed_survey(spills: Sequence[Path], max_keys: int | None) -> Counter[Any]:
-    """The sum of the spills' counts, cut down to the `max_keys` commonest whenever it has twice as many."""
-    counts = Counter[Any]()
-    for folder in spills:
-        counts.update(pickle.loads((folder / SURVEY_COUNTS).read_bytes()))
-        if max_keys and len(counts) > 2 * max_keys:
-            counts = Counter(dict(counts.most_common(max_keys)))
-    return counts
-
-
-def spill_folders(scratch: Path, step_index: int, task_count: int) -> tuple[Path, ...]:
-    """Where each task spills its items before that step."""
-    return tuple(scratch / f"spill{SPILL_FORMAT}-{step_index}-{task:05d}" for task in range(task_count))
-
-
-def pipelines_before(source: Source, splits: Sequence[InputSplit], scratch: Path, step_index: int) -> list[Pipeline]:
-    """One pipeline for each split, which gives the items that reach that step. All earlier spills must be written.
-
-    They start from the spills before the last earlier step that needs the whole source, or else from the input files.
-    """
-    transforms = tuple(map(transform_for, source.steps[:step_index]))
-    spilled = [index for index, transform in enumerate(transforms) if transform.needs_whole_source]
-    if not spilled:
-        return [Pipeline(InputDocuments(split, source.template), transforms) for split in splits]
-    start = spilled[-1]
-    first = transforms[start]
-    spills = spill_folders(scratch, start, len(splits))
-    if first.surveys:
-        first.finish_survey(summed_survey(spills, first.max_survey_keys))
-    if first.regroups:
-        origins = [SpilledGroup(spills, group) for group in range(len(spills))]
-    else:
-        origins = [SpilledGroup((folder,), 0) for folder in spills]
-    return [Pipeline(origin, transforms[start:]) for origin in origins]
-
-
-def spill_tasks(
-    source: Source, splits: Sequence[InputSplit], tokenizer: TokenizerFile, scratch: Path, step_index: int
-) -> list[SpillTask]:
-    """The tasks of the pass before a step that needs the whole source. All earlier spills must be written."""
-    transform = transform_for(source.steps[step_index])
-    group_count = len(splits) if transform.regroups else 1
-    folders = spill_folders(scratch, step_index, len(splits))
-    pipelines = pipelines_before(source, splits, scratch, step_index)
-    return [
-        SpillTask(folder, pipeline, tokenizer, transform, group_count)
-        for folder, pipeline in zip(folders, pipelines, strict=True)
-    ]
-
-
-def final_pipelines(source: Source, splits: Sequence[InputSplit], scratch: Path) -> list[Pipeline]:
-    """The pipelines of the source's last pass, which give its documents after all steps. All spills must be written."""
-    return pipelines_before(source, splits, scratch, len(source.steps))
+            if transform.regroups:
+                spill_by_group(surveyed_items(), transform.group_key, tmp_dir / ITEMS)
+            elif self.keeps_items:
+                spill_in_order(surveyed_items(), tmp_dir / ITEMS)
+            else:
+                deque(surveyed_items(), maxlen=0)
+            if transform.surveys:
+                write_counts(tmp_dir / COUNTS, counts)

@@ -1,32 +1,43 @@
 """A source's parts: its documents after its own steps, as text and tokens. They depend on no other source.
 
-They are cached in `data/SOURCE/parts-DIGEST/`, so that a new benchmark or source repeats no step and no tokenizing.
+They are cached in `data/SOURCE/parts/`, so that a new benchmark, source or file repeats no step and no tokenizing. A
+*version* of the source is its files and settings at one time. Its folder `parts-DIGEST/` lists its parts. The first
+release kept the parts themselves there, by number.
 """
 
-import shutil
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from functools import cached_property
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import repeat
 from pathlib import Path
 
+from data_prep.parts import draw
 from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart, TokenizeTask, has_released_parts
-from data_prep.parts.pipeline import final_pipelines, spill_tasks
+from data_prep.parts.part_list import PartList
+from data_prep.parts.prepared_part import other_build, prepared_inputs, prepared_parts
 from data_prep.parts.step_inputs import config_for_build, stated_definition, step_definition
+from data_prep.parts.store import STORE, PartStore, StoredPart, StorePartTask
+from data_prep.parts.streams import Feed, Stream, cut_again, is_slow, max_passes_before, stamps_of, without_output
 from data_prep.read import tasks
 from data_prep.read.inputs import InputFile, find_inputs
 from data_prep.read.readers import reader_revision
-from data_prep.read.splitting import SplitFileTask
+from data_prep.read.tasks import RunPass, Task, missing_paths
+from data_prep.shards.manifest import Manifest
+from data_prep.spills.regroup import REGROUP_REVISION
+from data_prep.steps.discovery import transform_for
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import digest, read_json, update_json
+from midtrain_common.files import digest, read_json, remove_folder, update_json
+from recipes.schema.base import SourceStep
 from recipes.schema.sources import Source
 
-TASKS = "tasks.json"
-"""In a folder of parts: how many parts the source has."""
-SCRATCH = "scratch"
-"""In a folder of parts: the spills and the splits of large files, until all parts exist."""
+LISTING = "parts.json"
+"""In a version's folder: its parts, and what else it uses of the store. It is written once they all exist."""
+RELEASED_TASKS = "tasks.json"
+"""In a folder of the first release's parts: how many the source has."""
 RELEASED_SCRATCH = "halts"
-"""The same folder of the first release. It holds pickles of classes that have since moved."""
+"""The first release's spills and splits. They are pickles of classes that have since moved."""
 PROMPT_REVISION = 2
 """The revision of the code that makes the documents of a source with a `prompt`."""
 
@@ -35,31 +46,66 @@ def inputs_of(source: Source) -> list[InputFile]:
     """Returns the source's input files. For an `indexed` source they are all .idx files, and then all .bin files."""
     if source.files:
         return find_inputs(source.files)
+    if source.prepared:
+        return prepared_inputs(source)
     prefixes = [prefix.removesuffix(".bin").removesuffix(".idx") for prefix in source.indexed]
     if remote := [prefix for prefix in prefixes if "://" in prefix]:
         raise MidtrainError(f"indexed files are read in place, so they must be on a file system: {remote[0]}")
     return find_inputs([prefix + suffix for suffix in (".idx", ".bin") for prefix in prefixes])
 
 
-def estimate_tasks(source: Source, inputs: Sequence[InputFile]) -> int:
-    """Returns about how many tasks each pass over these input files has, without reading them."""
-    if source.indexed:
+def stream_bytes(source: Source, inputs: Sequence[InputFile], task_bytes: int | None) -> int:
+    """Returns the most bytes of input that one task reads. A draw ignores `task_bytes`, which changes no result."""
+    return draw.stream_bytes(inputs) if source.max_tokens else task_bytes or tasks.TASK_BYTES
+
+
+def estimate_tasks(source: Source, inputs: Sequence[InputFile], task_bytes: int | None = None) -> int:
+    """Returns about how many tasks of full size each pass over these input files has, without reading them."""
+    if source.prepared and inputs:
+        return len(Manifest.read(other_build(source)).train)
+    if not source.files:
         return max(len(inputs) // 2, 1)
-    return tasks.estimate_tasks(inputs)
+    task_bytes = task_bytes or tasks.TASK_BYTES
+    num_tasks = tasks.count_splits(inputs, task_bytes)
+    if source.max_tokens and not any(transform_for(step).needs_whole_source for step in source.steps):
+        return min(num_tasks, math.ceil(source.max_tokens * draw.BYTES_PER_TOKEN / task_bytes))
+    return num_tasks
+
+
+def max_passes(source: Source, inputs: Sequence[InputFile], task_bytes: int | None) -> int:
+    """Returns how many passes of several tasks `SourceParts.make` has at most."""
+    if not source.files:
+        return 1
+    max_bytes = stream_bytes(source, inputs, task_bytes)
+    cuts = any(file.size > max_bytes for file in inputs)
+    num_tasks = tasks.count_splits(inputs, max_bytes)
+    transforms = [transform for transform in map(transform_for, source.steps) if transform.needs_whole_source]
+    before_steps = sum(cuts + max_passes_before(transform, num_tasks) for transform in transforms)
+    return before_steps + (cuts + (cuts + 1) * draw.MAX_ROUNDS if source.max_tokens else cuts + 1)
+
+
+def step_revisions(step: SourceStep) -> list[int]:
+    return [step.REVISION, REGROUP_REVISION] if transform_for(step).regroups else [step.REVISION]
 
 
 @dataclass(frozen=True)
 class SourceParts:
-    """Names a source's folder of parts, and lists the tasks that fill it."""
+    """Names the present version of a source, and runs the passes that make its parts."""
 
     folder: Path
     """The source's folder."""
     source: Source
     tokenizer: Tokenizer
+    task_bytes: int | None = None
+    list_inputs: Callable[[Source], list[InputFile]] = inputs_of
 
     @cached_property
     def inputs(self) -> list[InputFile]:
-        return inputs_of(self.source)
+        return self.list_inputs(self.source)
+
+    @property
+    def store(self) -> PartStore:
+        return PartStore(self.folder / STORE)
 
     @cached_property
     def definition(self) -> str:
@@ -86,12 +132,13 @@ class SourceParts:
 
     def _digest(self, steps: list[list], inputs: Sequence[InputFile]) -> str:
         tokenizer = [self.tokenizer.fingerprint, self.tokenizer.file.fast]
-        return digest([self.source.template, self.source.prompt, steps, list(map(astuple, inputs)), tokenizer])
+        max_tokens = [self.source.max_tokens] if self.source.max_tokens else []
+        return digest([self.source.template, self.source.prompt, steps, stamps_of(inputs), tokenizer, *max_tokens])
 
     @cached_property
     def revisions(self) -> list[int]:
         """The revisions of the code that makes these documents. All are 0 if it does what the first release did."""
-        revisions = [step.REVISION for step in self.source.steps]
+        revisions = [revision for step in self.source.steps for revision in step_revisions(step)]
         if self.source.files:
             revisions += [*sorted(set(map(reader_revision, self.inputs))), self.tokenizer.revision]
         if self.source.prompt:
@@ -100,7 +147,7 @@ class SourceParts:
 
     @cached_property
     def name(self) -> str:
-        """The name of the folder of the parts that today's code makes. It is the first release's, if those will do."""
+        """The name of the version's folder under today's code. It is the first release's, if its parts will do."""
         released_name = f"parts-{self.definition}"
         if any(self.revisions) or self._was_left_unfinished(self.folder / released_name):
             return f"parts-{digest([self.definition, self.revisions])}"
@@ -111,48 +158,135 @@ class SourceParts:
 
         Its scratch files cannot be read, and its parts may cover other splits than today's, so none of it is used.
         """
-        if self.source.indexed or are_made(cache):
+        if not self.source.files or released_part_folders(cache):
             return False
         return (cache / RELEASED_SCRATCH).is_dir() or has_released_parts(cache)
 
-    def split_file_tasks(self, cache: Path) -> list[SplitFileTask]:
-        """Returns the tasks that find where to split each large file."""
-        return [
-            SplitFileTask(cache / SCRATCH / f"split-{index:05d}", file, tasks.TASK_BYTES)
-            for index, file in enumerate(tasks.large_files(self.inputs))
-        ]
+    def finished(self, cache: Path) -> PartList | None:
+        """Returns the parts of the version whose folder is `cache`, if they all exist."""
+        if folders := self._released_folders(cache):
+            stored = [StoredPart.of(folder) for folder in folders]
+            return PartList(self._parts_in(folders), stored, cache.name, cache)
+        if not (cache / LISTING).is_file():
+            return None
+        listed = self._part_list([StoredPart(*row) for row in read_json(cache / LISTING)["parts"]])
+        return None if missing_paths(part.output for part in listed.parts) else listed
 
-    def spill_tasks(self, cache: Path, step_index: int) -> Sequence[tasks.Task]:
-        """Returns the tasks that take all documents as far as a step that needs the whole source."""
-        splits = self._input_splits(cache)
-        return spill_tasks(self._runnable_source, splits, self.tokenizer.file, cache / SCRATCH, step_index)
+    def make(self, cache: Path, run_pass: RunPass) -> PartList:
+        """Runs what is missing of the passes that make the parts, and lists those in the version's folder `cache`."""
+        if finished := self.finished(cache):
+            return finished
+        kept: Sequence[Path] = ()
+        if self.source.files:
+            stored, kept = self._tokenize(partial(self._store_streams, run_pass), run_pass)
+        else:
+            drafts = [replace(part, output=self.store.draft(part.output.name)) for part in self._parts_in_place]
+            keys = [part.output.name for part in self._parts_in_place]
+            stored = self._store(self._store_tasks(keys, keys, drafts), run_pass, "reading")
+        # Every element that comes this far writes the same.
+        update_json(cache / LISTING, {"parts": stored, "uses": [path.name for path in kept]})
+        return self._part_list(stored)
 
-    def tokenize_tasks(self, cache: Path) -> Sequence[tasks.Task]:
-        """Returns the tasks that run the remaining steps and write the parts, and records how many there are."""
-        if self.source.indexed:
-            return self._pretokenized_parts(cache)
-        pipelines = final_pipelines(self._runnable_source, self._input_splits(cache), cache / SCRATCH)
-        update_json(cache / TASKS, {"tasks": len(pipelines)})
-        return [
-            TokenizeTask(folder, self.tokenizer.file, pipeline, self.source)
-            for folder, pipeline in zip(part_folders(cache), pipelines, strict=True)
-        ]
+    def tasks_that_make(self, parts: Sequence[Part], run_pass: RunPass) -> list[TokenizeTask]:
+        """Returns a task that writes each of these existing parts again, after the passes that those tasks need."""
+        streams_by_name: dict[str, tuple[Feed, Stream]] = {}
 
-    def parts_in(self, cache: Path) -> list[Part]:
-        """Returns the parts in a folder of parts, in the order of the input."""
-        if self.source.indexed:
-            return list(self._pretokenized_parts(cache))
-        return [TokenizedPart(folder, self.tokenizer.file) for folder in part_folders(cache)]
+        def store_and_note(feed: Feed, streams: Sequence[Stream], label: str) -> list[StoredPart]:
+            stored = self._store_streams(run_pass, feed, streams, label)
+            streams_by_name.update({part.name: (feed, stream) for part, stream in zip(stored, streams, strict=True)})
+            return stored
 
-    def _pretokenized_parts(self, cache: Path) -> list[PretokenizedPart]:
-        prefixes = [Path(file.url).with_suffix("") for file in self.inputs if file.suffix == ".idx"]
-        return [
-            PretokenizedPart(cache / f"{index:05d}", self.tokenizer.file, prefix)
-            for index, prefix in enumerate(prefixes)
-        ]
+        self._tokenize(store_and_note, run_pass)
+        if lost := [part.output for part in parts if part.output.name not in streams_by_name]:
+            raise MidtrainError(f"{lost[0]} is damaged, and this midtrain makes other parts. Delete it and run again.")
+        wanted = [streams_by_name[part.output.name] for part in parts]
+        cut_again([stream for _, stream in wanted], run_pass)
+        return [self._tokenize_task(feed, stream) for feed, stream in wanted]
 
-    def _input_splits(self, cache: Path) -> list[tasks.InputSplit]:
-        return tasks.split(self.inputs, {task.file.url: task.pieces() for task in self.split_file_tasks(cache)})
+    def needed_paths(self, cache: Path) -> set[Path]:
+        """Returns the version's folder, and what it uses of the store. Unfinished, it may use all of it."""
+        if not (finished := self.finished(cache)):
+            return {cache, self.store.folder}
+        uses = read_json(cache / LISTING)["uses"] if (cache / LISTING).is_file() else []
+        paths = {cache, finished.folder, self.store.receipts_folder, *(self.store.folder / name for name in uses)}
+        return paths | {part.output for part in finished.parts}
+
+    def remove_scratch(self, cache: Path) -> None:
+        """Deletes what was needed only to make the parts."""
+        remove_folder(self.store.scratch)
+        remove_folder(cache / RELEASED_SCRATCH)
+
+    def _part_list(self, stored: list[StoredPart]) -> PartList:
+        names_digest = digest([part.name for part in stored])
+        parts = self._parts_in([self.store.folder / part.name for part in stored])
+        return PartList(parts, stored, names_digest, self.store.folder / f"whole-{names_digest}")
+
+    def _parts_in(self, folders: Sequence[Path]) -> list[Part]:
+        if self.source.files:
+            return [TokenizedPart(folder, self.tokenizer.file) for folder in folders]
+        return [replace(part, output=folder) for part, folder in zip(self._parts_in_place, folders, strict=True)]
+
+    def _released_folders(self, cache: Path) -> list[Path]:
+        if not self.source.indexed:
+            return released_part_folders(cache)
+        folders = numbered_folders(cache, len(self._parts_in_place))
+        return [] if missing_paths(folders) else folders
+
+    @cached_property
+    def _parts_in_place(self) -> Sequence[PretokenizedPart]:
+        """The parts of an `indexed` or `prepared` source, each with its key for the name of its output."""
+        if self.source.prepared:
+            return prepared_parts(other_build(self.source), self.store.folder, self.tokenizer.file)
+        files = {file.url: file for file in self.inputs}
+        parts = []
+        for prefix in (file.url.removesuffix(".idx") for file in self.inputs if file.suffix == ".idx"):
+            pair = [files[url] for url in (f"{prefix}.idx", f"{prefix}.bin") if url in files]
+            key = digest([stamps_of(pair), self.tokenizer.fingerprint])
+            parts.append(PretokenizedPart(self.store.folder / key, self.tokenizer.file, Path(prefix)))
+        return parts
+
+    def _tokenize(self, make_parts: draw.MakeParts, run_pass: RunPass) -> tuple[list[StoredPart], Sequence[Path]]:
+        """Takes a `files` source through its steps. Returns its parts, and what else of the store it should keep."""
+        source = self.source
+        tokenizer = [self.tokenizer.fingerprint, self.tokenizer.file.fast, self.tokenizer.revision]
+        key = digest([source.template, source.prompt, source.prompt and PROMPT_REVISION, tokenizer])
+        root = draw.pool_folder(self.inputs) if source.max_tokens else ""
+        max_bytes = stream_bytes(source, self.inputs, self.task_bytes)
+        feed = Feed.of_files(self.store, self.inputs, source.template, key, max_bytes, root)
+        for step, definition in zip(self._runnable_source.steps, self._step_definitions, strict=True):
+            transform = transform_for(step)
+            step_key = [definition, step_revisions(step)]
+            if transform.needs_whole_source:
+                feed = feed.past(transform, step_key, self.tokenizer.file, run_pass)
+            else:
+                feed = feed.then(transform, step_key, is_slow(transform))
+        if source.max_tokens:
+            return draw.draw(feed, source.max_tokens, make_parts, run_pass), feed.kept
+        return make_parts(feed, feed.streams(run_pass), "reading"), feed.kept
+
+    def _tokenize_task(self, feed: Feed, stream: Stream) -> TokenizeTask:
+        draft = self.store.draft(feed.key_of(stream))
+        return TokenizeTask(draft, self.tokenizer.file, feed.pipeline(stream), self.source)
+
+    def _store_streams(self, run_pass: RunPass, feed: Feed, streams: Sequence[Stream], label: str) -> list[StoredPart]:
+        store_tasks = self._store_tasks(
+            [feed.key_of(stream) for stream in streams],
+            [f"{self.tokenizer.fingerprint} {stream.name}" for stream in streams],
+            [self._tokenize_task(feed, stream) for stream in streams],
+        )
+        cut_again(without_output(streams, [task.output for task in store_tasks]), run_pass)
+        return self._store(store_tasks, run_pass, label)
+
+    def _store_tasks(self, keys: Sequence[str], origins: Sequence[str], drafts: Sequence[Task]) -> list[StorePartTask]:
+        store = self.store
+        known = store.parts_by_key()
+        outputs = (store.folder / known[key].name if key in known else store.done_marker(key) for key in keys)
+        return list(map(StorePartTask, outputs, repeat(store), keys, origins, drafts))
+
+    def _store(self, store_tasks: Sequence[StorePartTask], run_pass: RunPass, label: str) -> list[StoredPart]:
+        run_pass(store_tasks, label)
+        known = self.store.parts_by_key()
+        return [known[task.key] for task in store_tasks]
 
     @cached_property
     def _runnable_source(self) -> Source:
@@ -162,18 +296,12 @@ class SourceParts:
         )
 
 
-def part_folders(cache: Path) -> list[Path]:
-    """Returns the folders of a `files` source's parts, finished or not. There are none until its input is split."""
-    count = read_json(cache / TASKS)["tasks"] if (cache / TASKS).is_file() else 0
+def numbered_folders(cache: Path, count: int) -> list[Path]:
     return [cache / f"{index:05d}" for index in range(count)]
 
 
-def are_made(cache: Path) -> bool:
-    """Returns whether all parts of a `files` source exist."""
-    folders = part_folders(cache)
-    return bool(folders) and all(folder.is_dir() for folder in folders)
-
-
-def remove_scratch(cache: Path) -> None:
-    for name in (SCRATCH, RELEASED_SCRATCH):
-        shutil.rmtree(cache / name, ignore_errors=True)
+def released_part_folders(cache: Path) -> list[Path]:
+    """Returns the parts that the first release made of a `files` source in this folder, or none unless all exist."""
+    count = read_json(cache / RELEASED_TASKS)["tasks"] if (cache / RELEASED_TASKS).is_file() else 0
+    folders = numbered_folders(cache, count)
+    return [] if missing_paths(folders) else folders

@@ -70,8 +70,11 @@ class RunContext:
     """Every node of the graph."""
     pool: RankPool | None = None
     """The ranks. A node whose `resources` ask for them can count on them, unless it `is_light`."""
-    data_map: Callable[[str], Map] = lambda _subject: map_here
-    """Returns a `map` over the CPU workers, whose progress is shown under the given subject."""
+    data_map: Callable[[str, bool], Map] = lambda _subject, _only_in_workers: map_here
+    """Returns a `map` over the CPU workers, whose progress is shown under the given subject.
+
+    The flag says that no task may run in this process.
+    """
     share: int = 0
     """In a Slurm array: the index of this element, which does every `num_shares`-th task."""
     num_shares: int = 1
@@ -131,6 +134,8 @@ class Node(ABC):
         """The name of the lock that is held while it runs. Nodes that write the same files share one."""
         self.completed_by: str | None = None
         """A later node that stands for this one, if `is_done` cannot tell them apart."""
+        self.is_only_for_arrays = False
+        """Whether it is left out unless it runs as several elements, because another node then does its work."""
 
     @abstractmethod
     def is_done(self) -> bool:

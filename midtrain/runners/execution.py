@@ -39,9 +39,9 @@ class Execution:
                 self._reasons.append(str(reason))
 
     def _run_if_missing(self, node: Node) -> None:
-        if node.is_done():
-            return
         context = self.context
+        if (node.is_only_for_arrays and context.num_shares == 1) or node.is_done():
+            return
         claim = f"{node.claim}-{context.share}" if context.num_shares > 1 else node.claim
         timeout = math.inf if node.IS_CLOSING else context.claim_timeout
         with self.graph.scope.workspace.claim(claim, timeout):

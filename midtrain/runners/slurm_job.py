@@ -46,13 +46,13 @@ def nodes_of(graph: Graph, kind: JobKind, name: str) -> list[Node]:
 
 def report_progress(folder: Path, kind: JobKind, name: str) -> None:
     """`midtrain job-progress`: tells supervise.sh how far the job's nodes have come, before each start."""
-    nodes = nodes_of(Submission(folder).graph(), kind, name)
+    nodes = nodes_of(Submission(folder).graph(kind), kind, name)
     Attempt.current().report_progress(digest([node.progress() for node in nodes]))
 
 
 def run_nodes(submission: Submission, kind: JobKind, name: str, pool: RankPool | None, num_shares: int) -> None:
     """The work of a job's first task."""
-    graph = submission.graph()
+    graph = submission.graph(kind)
     with graph.scope.workspace.locked(shared=True):
         if kind == "allocation" and pool:
             run_graph(graph, pool)

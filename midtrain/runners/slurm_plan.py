@@ -25,7 +25,13 @@ def missing_jobs(
     # The nodes that are left to a job, or that wait for one.
     pending: set[str] = set()
     new_jobs: dict[str, None] = {}
+    left_out: set[str] = set()
     for node in graph:
+        if node.is_only_for_arrays and node.job not in queued and job_for(node, (), largest_array).array == 1:
+            left_out.add(node.name)
+            if any(need.name in pending for need in graph.needs_of(node)):
+                pending.add(node.name)
+            continue
         if node.IS_CLOSING:
             is_missing = node.job in nodes_by_job and not node.is_light()
         elif not any(need.name in pending for need in graph.needs_of(node)) and node.is_light():
@@ -44,19 +50,19 @@ def missing_jobs(
     to_come = {*queued, *new_jobs}
     jobs = []
     for name in new_jobs:
-        before = (job for node in nodes_by_job[name] for job in jobs_before(graph, node))
+        before = (job for node in nodes_by_job[name] for job in jobs_before(graph, node, left_out))
         after = tuple(dict.fromkeys(job for job in before if job != name and job in to_come))
         jobs.append(job_for(graph[name], after, largest_array))
     return in_order(jobs)
 
 
-def jobs_before(graph: Graph, node: Node) -> Iterator[str]:
-    """The jobs of the node's needs. A need that has no job stands for its own needs."""
+def jobs_before(graph: Graph, node: Node, left_out: Collection[str]) -> Iterator[str]:
+    """The jobs of the node's needs. A need that has no job, or is left out, stands for its own needs."""
     for need in graph.needs_of(node):
-        if need.job:
+        if need.job and need.name not in left_out:
             yield need.job
         else:
-            yield from jobs_before(graph, need)
+            yield from jobs_before(graph, need, left_out)
 
 
 def in_order(jobs: list[Job]) -> list[Job]:

@@ -1,26 +1,29 @@
 """A submission's folder under `slurm/`: its scripts, and copies of the recipe and the code as they were."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import fsspec
 
 from data_prep.parts.step_inputs import step_folders, submitted_settings
-from data_prep.read.inputs import find_inputs
+from data_prep.parts.streams import stamps_of
+from data_prep.read.inputs import InputFile, find_inputs
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.scope import Scope
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, digest, read_json, write_bytes, write_json
 from midtrain_common.installation import OWN_PACKAGES, ROOT
+from midtrain_common.locks import locked_file
 from midtrain_common.private_files import sets_slurm_env
 from recipes.loading.loader import parse_recipe
 from recipes.schema.base import SourceStep
 from recipes.schema.sources import Source
 from recipes.schema.steps.source_steps import step_name
 from slurm.environment import write_environment
-from slurm.job import Job
+from slurm.job import Job, JobKind
 from slurm.journal import Journal
 from slurm.script import ScriptContext, render
 
@@ -72,11 +75,22 @@ class Submission:
     def written_recipe(self) -> Json:
         return read_json(self.recipe_path)["recipe"]
 
-    def graph(self) -> Graph:
-        """The graph that was submitted."""
+    def _listed_once(self, list_inputs: Callable[[Source], list[InputFile]], source: Source) -> list[InputFile]:
+        """A source's input files as the first job that asked found them. No later job lists them again."""
+        path = self.folder / "inputs" / f"{digest([source.files, source.indexed, source.prepared])}.json"
+        if not path.is_file():
+            with locked_file(path.with_suffix(".lock")):
+                if not path.is_file():
+                    write_json(path, {"files": stamps_of(list_inputs(source))})
+        return [InputFile(*stamp) for stamp in read_json(path)["files"]]
+
+    def graph(self, kind: JobKind) -> Graph:
+        """The graph that was submitted, for a job of that kind."""
         saved = read_json(self.recipe_path)
         shards = {path.stem: Path(read_json(path)["folder"]) for path in self.folder.glob("shards/*.json")}
         workspace = Workspace(parse_recipe(saved["recipe"], expand=False), shards)
+        if kind != "allocation":
+            workspace.list_inputs = partial(self._listed_once, workspace.list_inputs)
         runs = [workspace.runs.by_name[name] for name in saved["runs"]]
         return build_graph(Scope(workspace, runs, saved["amend"]))
 
@@ -126,6 +140,9 @@ def written_settings(step: SourceStep, written_step: Json | str) -> Json:
 
 def with_copied_step_files(workspace: Workspace, source: Source, written: Json) -> Json:
     """A source as the recipe writes it, with its steps reading copies of their files and code."""
+    if source.prepared:
+        # Its jobs read the build that `submit` saw, also if the other workdir moves on.
+        return written | {"prepared": source.prepared}
     if not source.steps:
         return written
     steps = []

@@ -27,14 +27,17 @@ class DataWorkers(ProcessPool):
     def describe_death(self, index: int, exit_code: int | None) -> str:
         return "a worker died, perhaps for lack of memory. Try a lower --procs."
 
-    def map_for(self, subject: str) -> Map:
-        """A `map` over these workers that shows its progress under `subject`, such as a source's name."""
+    def map_for(self, subject: str, only_in_workers: bool = False) -> Map:
+        """A `map` over these workers that shows its progress under `subject`, such as a source's name.
+
+        A lone task, or all with one worker, run in this process unless `only_in_workers` is set.
+        """
 
         def map_tasks(function: Callable[[Any], Any], items: Sequence[Any], label: str) -> list[Any]:
             if not items:
                 return []
             with activity(f"{subject}: {label}") as reporter:
-                if self.count > 1 and len(items) > 1:
+                if only_in_workers or (self.count > 1 and len(items) > 1):
                     return self.map(function, items, reporter)
                 results = []
                 for item in items:

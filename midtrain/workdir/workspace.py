@@ -9,8 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from data_prep.build.source import SourceBuild
-from data_prep.decontamination.detector import Benchmarks
-from data_prep.decontamination.items import protected_items
+from data_prep.decontamination.benchmarks import Benchmarks
+from data_prep.decontamination.item_sets import file_item_sets
 from data_prep.parts.source_parts import inputs_of
 from data_prep.read.documents import read_texts
 from data_prep.read.inputs import InputFile
@@ -284,13 +284,13 @@ class Workspace:
     def _benchmarks(self) -> dict[bool, Benchmarks]:
         """The items that training data must not hold, keyed by whether paraphrases are searched for too."""
         self.fetch_tasks()
-        items = (*protected_items(self.recipe), *self.tasks.items())
-        if not items:
-            return {}
         folder = self.layout.benchmark_indexes
+        item_sets = (*file_item_sets(self.recipe, folder, self.writable), *self.tasks.item_sets(folder, self.writable))
+        if not item_sets:
+            return {}
         return {
-            True: Benchmarks(items, self.recipe.data.embedding_model, folder),
-            False: Benchmarks(items, None, folder),
+            True: Benchmarks(item_sets, self.recipe.data.embedding_model, folder),
+            False: Benchmarks(item_sets, None, folder),
         }
 
     def build(self, name: str) -> SourceBuild:
@@ -311,6 +311,7 @@ class Workspace:
                 is_sft_data=name in self.recipe.sft_sources,
                 in_use=self.builds_in_use(name),
                 may_write=self.writable,
+                list_inputs=self.list_inputs,
             )
         return self._builds[name]
 

@@ -4,20 +4,14 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
 
 import numpy as np
 import pytest
 
-from data_prep.build.passes import source_progress
-from data_prep.build.source import SourceBuild, read_passes
 from data_prep.parts import part as parts
-from data_prep.parts.source_parts import inputs_of
 from data_prep.read import tasks
 from data_prep.shards.indexed_dataset import ShardWriter, token_type
-from data_prep.shards.manifest import Manifest
 from midtrain_common.errors import MidtrainError
-from recipes.schema.sources import DataConfig, Source
 from tests.support.corpus import (
     EOD,
     build,
@@ -113,7 +107,7 @@ def test_finished_parts_are_not_redone(tmp_path, tokenizer, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path / "data", tokenizer, files=path)
     assert training_documents(build(tmp_path / "data", tokenizer, files=path)) == ENDED
-    assert built[:5] == ["00000", "00001", "00002", "00002", "00003"]
+    assert built[2] == built[3] and len(set(built)) == len(built) - 1 > 4
 
 
 @pytest.mark.slow
@@ -129,7 +123,7 @@ def test_a_killed_parallel_prepare_ends_like_a_clean_one(tmp_path, tokenizer):
         return subprocess.Popen(command, cwd=tmp_path, start_new_session=True)
 
     killed = prepare("killed", "3")
-    while killed.poll() is None and not list(tmp_path.glob("killed/data/a/parts-*/00001")):
+    while killed.poll() is None and len(list(tmp_path.glob("killed/data/a/parts/receipts/*"))) < 4:
         time.sleep(0.005)
     os.killpg(killed.pid, signal.SIGKILL)
     assert killed.wait() == -signal.SIGKILL
@@ -179,42 +173,6 @@ def test_a_prompt_with_a_blank_response_is_dropped(tmp_path, tokenizer, text):
     dataset = build(tmp_path / "data", tokenizer, files=str(path), prompt="{q} ", text=text)
     assert dataset.manifest.dropped == {"empty": 3}
     assert [dataset.describe(number)["id"] for number in range(2)] == ["0", "4"]
-
-
-@pytest.mark.parametrize(
-    ("task_bytes", "steps", "num_passes"), [(10**6, [], 2), (5000, [], 3), (5000, ["gzip_ratio", "boilerplate"], 5)]
-)
-def test_each_round_of_shares_finishes_a_pass_and_makes_progress(
-    tmp_path, tokenizer, monkeypatch, task_bytes, steps, num_passes
-):
-    monkeypatch.setattr(tasks, "TASK_BYTES", task_bytes)
-    for number in range(2):
-        write_documents(tmp_path / f"in/{number}.jsonl", tagged_documents(number, 100))
-    source = Source(files=f"{tmp_path}/in/*", steps=steps)
-    data = DataConfig(holdout_tokens=0, dedup="exact")
-    shared = SourceBuild(tmp_path / "shared", source, tokenizer, data)
-    assert len(read_passes(source, inputs_of(source))) == num_passes
-
-    def run_round():
-        """As on Slurm at its slowest: both shares list their tasks, and only then are the tasks run."""
-        queued = []
-        finished = [
-            shared.read_share(lambda run, items, _: queued.extend(partial(run, item) for item in items), share, 2)
-            for share in range(2)
-        ]
-        for run_task in queued:
-            run_task()
-        return finished
-
-    progress = [source_progress(source, shared.folder)]
-    for _ in range(num_passes):
-        assert run_round() == [False, False]
-        progress.append(source_progress(source, shared.folder))
-    assert run_round() == [True, True]
-    shards = shared.run()
-    progress.append(source_progress(source, shared.folder))
-    assert progress == sorted(set(progress))
-    assert Manifest.read(shards) == Manifest.read(SourceBuild(tmp_path / "alone", source, tokenizer, data).run())
 
 
 def test_a_training_rank_loads_nothing_of_the_builder():

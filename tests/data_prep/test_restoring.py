@@ -11,7 +11,8 @@ import pytest
 from data_prep.build.builds import sound_copy_of
 from data_prep.build.integrity import known_damage
 from data_prep.build.source import SourceBuild
-from data_prep.decontamination.detector import Benchmarks
+from data_prep.decontamination.benchmarks import Benchmarks
+from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.read import tasks
 from data_prep.shards.checksums import Damaged
@@ -34,7 +35,7 @@ def source_build(tmp_path, tokenizer, monkeypatch):
 
     def make(benchmark, in_use=()):
         items = tuple(BenchmarkItem("test", str(number), words(DOCUMENTS[number])) for number in benchmark)
-        benchmarks = Benchmarks(items, None, tmp_path / "benchmarks")
+        benchmarks = Benchmarks((ItemSet.of(items),), None, tmp_path / "benchmarks")
         data = DataConfig(holdout_tokens=100, dedup="exact")
         return SourceBuild(tmp_path / "data", source, tokenizer, data, benchmarks, in_use=tuple(in_use))
 
@@ -74,14 +75,14 @@ def test_prepare_finds_a_changed_list_and_builds_again(source_build, name):
     assert data_files(builder.run()) == before
 
 
-@pytest.mark.parametrize("pattern", ["pass-scan-*", "within-exact/pass-*", "pass-heldout-*-0*"])
+@pytest.mark.parametrize("pattern", ["pass-scan-*", "whole-*/within-exact/pass-*", "pass-heldout-*"])
 @pytest.mark.parametrize("kept_lines", [slice(0), slice(1, None)])
 def test_a_drop_list_that_lost_lines_is_refused_until_it_is_deleted(source_build, pattern, kept_lines):
     builder = source_build(LONG[:2])
     build = builder.run()
     before = data_files(build)
     shutil.rmtree(build)
-    drop_list = max(builder.cache.glob(pattern), key=lambda path: path.stat().st_size)
+    drop_list = max(builder.parts.store.folder.glob(pattern), key=lambda path: path.stat().st_size)
     drop_list.write_text("".join(drop_list.read_text().splitlines(keepends=True)[kept_lines]))
     with pytest.raises(Damaged, match=drop_list.name):
         builder.run()
@@ -93,7 +94,7 @@ DAMAGES = {
     "shard": lambda build: (build / "train-00001.bin").unlink(),
     "drops": lambda build: shutil.rmtree(build / "dropped"),
     "folder": shutil.rmtree,
-    "folder and parts": lambda build: [shutil.rmtree(path) for path in (build, *build.parent.glob("parts-*"))],
+    "folder and parts": lambda build: [shutil.rmtree(path) for path in (build, *build.parent.glob("parts*"))],
 }
 
 

@@ -105,4 +105,4 @@ def test_replies_count_as_progress_though_no_task_has_ended(project, progress_of
         with pytest.raises(MidtrainError, match="budget"):
             project.command("prepare", "--procs", 1)
         server.shutdown()
-    assert not list(project.work.glob("data/made/parts-*/0*")) and progress_of(script, "cpu") != before
+    assert not list(project.work.glob("data/made/parts/receipts/*")) and progress_of(script, "cpu") != before

@@ -1,18 +1,19 @@
 """The nodes that turn a recipe's sources into shards.
 
-A source is read in one or more passes. If the recipe holds documents out or has SFT data, each source then chooses
-its held-out documents, and is searched for those of all sources. Last, its shards are written.
+A source is read and deduplicated. If the recipe holds documents out or has SFT data, each source then chooses its
+held-out documents, and is searched for those of all sources. Last, its shards are written. Each pass has a node.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
-from data_prep.build.passes import source_progress
-from data_prep.build.source import SourceBuild, read_passes
-from data_prep.parts.source_parts import estimate_tasks, inputs_of
+from data_prep.build.passes import Phase, source_progress
+from data_prep.build.phases import plan_phases
+from data_prep.build.source import SourceBuild
 from data_prep.read.inputs import InputFile
 from data_prep.read.tasks import Map
 from data_prep.shards.manifest import Manifest
+from data_prep.steps.discovery import transform_for
 from midtrain.benchmark_notes import remarks_on_benchmarks
 from midtrain.console import echo
 from midtrain.graph.names import DATA, shards_of
@@ -24,6 +25,12 @@ from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_c
 
 TOKENIZER = "tokenizer"
 VERIFY = "verify"
+
+
+def map_for(scope: Scope, source: str, context: RunContext) -> Map:
+    """Returns the `map` of a source's tasks. The watch on what a `python` step opens would outlast it in the driver."""
+    is_watched = any(transform_for(step).has_unstated_inputs() for step in scope.recipe.sources[source].steps)
+    return context.data_map(source, is_watched)
 
 
 class TokenizerNode(Node):
@@ -71,7 +78,7 @@ class PreparedNode(BookkeepingNode):
         for name in self.scope.recipe.sources:
             with error_context(f"sources.{name}"):
                 # It builds nothing now. A source may be done with an earlier build, or have a new description.
-                self.workspace.build(name).run(context.data_map(name))
+                self.workspace.build(name).run(map_for(self.scope, name, context))
         replace_damaged_builds(self.workspace)
 
 
@@ -93,36 +100,34 @@ class SourceNode(Node):
     def run(self, context: RunContext) -> None:
         build = self.workspace.build(self.source)
         with error_context(f"sources.{self.source}"):
-            self.advance(build, context.data_map(self.source), context)
+            self.advance(build, map_for(self.scope, self.source, context), context)
 
     @abstractmethod
     def advance(self, build: SourceBuild, map_tasks: Map, context: RunContext) -> None:
         """Does this node's part of the build."""
 
 
-class ReadNode(SourceNode):
-    """One pass over the source: cutting large files, a step that needs all documents, tokenizing, or scanning."""
+class PassNode(SourceNode):
+    """A Slurm array that finishes one more pass of a phase. A single process goes on to the end of that phase."""
+
+    def __init__(self, scope: Scope, phase: Phase, number: int, source: str, needs: Sequence[str], tasks: int) -> None:
+        super().__init__(scope, f"{phase}{number}", source, needs, tasks)
+        self.phase = phase
+        self.is_only_for_arrays = (phase, number) != ("read", 1)
 
     def advance(self, build: SourceBuild, map_tasks: Map, context: RunContext) -> None:
-        build.read_share(map_tasks, context.share, context.num_shares)
+        build.run_share(self.phase, map_tasks, context.share, context.num_shares)
 
 
 class HoldoutNode(SourceNode):
-    """Removes the source's duplicates, and chooses its held-out documents."""
+    """Ends the first half of the source's build, after which its held-out documents are known."""
 
     def advance(self, build: SourceBuild, map_tasks: Map, context: RunContext) -> None:
-        build.protected(map_tasks)
-
-
-class MatchNode(SourceNode):
-    """Searches the source for every source's held-out documents and SFT data."""
-
-    def advance(self, build: SourceBuild, map_tasks: Map, context: RunContext) -> None:
-        build.search_share(map_tasks, context.share, context.num_shares)
+        build.end_first_half(map_tasks)
 
 
 class ShardsNode(SourceNode):
-    """Writes the source's shards, after doing whatever else its build still lacks."""
+    """Finishes the source's build, after doing whatever its passes still lack."""
 
     def advance(self, build: SourceBuild, map_tasks: Map, context: RunContext) -> None:
         previous_shards = build.builds.pointed_at()
@@ -163,7 +168,7 @@ def list_inputs(scope: Scope, name: str) -> list[InputFile]:
         return []
     try:
         with error_context(f"sources.{name}"):
-            return inputs_of(scope.recipe.sources[name])
+            return scope.workspace.list_inputs(scope.recipe.sources[name])
     except MidtrainError:
         if scope.offline:
             return []
@@ -175,22 +180,27 @@ def build_nodes(scope: Scope) -> Iterator[Node]:
     if recipe.tokenizer.train:
         yield TokenizerNode(scope, TOKENIZER)
     yield VerifyNode(scope, VERIFY, [TOKENIZER] if recipe.tokenizer.train else [])
-    is_searched = recipe.data.holdout_tokens != 0 or bool(recipe.sft_sources)
-    holdouts = [f"holdout-{name}" for name in recipe.sources]
-    for name, source in recipe.sources.items():
-        inputs = list_inputs(scope, name)
-        tasks = estimate_tasks(source, inputs)
-        last_pass = VERIFY
-        for number in range(1, len(read_passes(source, inputs)) + 1):
-            node = ReadNode(scope, f"read{number}", name, [last_pass], tasks)
+    is_searched = recipe.holds_out or bool(recipe.sft_sources)
+    phases = plan_phases(recipe, {name: list_inputs(scope, name) for name in recipe.sources})
+
+    def pass_nodes(name: str, phase: Phase, needs: list[str]) -> Generator[Node, None, list[str]]:
+        """Yields a phase's nodes, each after the one before. Returns what the node after them needs."""
+        for number in range(1, phases[name][phase].passes + 1):
+            node = PassNode(scope, phase, number, name, needs, phases[name][phase].tasks)
             yield node
-            last_pass = node.name
-        # A source is deduplicated against those before it in `dedup_across`.
-        earlier_sources = recipe.earlier_sources(name)
+            needs = [node.name]
+        return needs
+
+    read_by = {}
+    for name in recipe.sources:
+        read_by[name] = yield from pass_nodes(name, "read", [VERIFY])
+    for name in recipe.sources:
+        # A source is deduplicated against the parts of those before it in `dedup_across`.
+        needs = [node for source in (name, *recipe.earlier_sources(name)) for node in read_by[source]]
+        needs = yield from pass_nodes(name, "dedup", needs)
         if is_searched:
-            yield HoldoutNode(scope, "holdout", name, [last_pass, *(f"holdout-{other}" for other in earlier_sources)])
-            yield MatchNode(scope, "match", name, holdouts, tasks)
-            yield ShardsNode(scope, "shards", name, [f"match-{name}"])
-        else:
-            yield ShardsNode(scope, "shards", name, [last_pass, *map(shards_of, earlier_sources)])
+            yield HoldoutNode(scope, "holdout", name, needs)
+            needs = yield from pass_nodes(name, "match", [f"holdout-{source}" for source in recipe.sources])
+        needs = yield from pass_nodes(name, "write", needs)
+        yield ShardsNode(scope, "shards", name, needs)
     yield PreparedNode(scope, DATA, [shards_of(name) for name in recipe.sources])

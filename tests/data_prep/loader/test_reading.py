@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_prep.build.source import SourceBuild
-from data_prep.decontamination.detector import Benchmarks
+from data_prep.decontamination.benchmarks import Benchmarks
+from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.loader import epoch
 from data_prep.loader.sampler import SamplerState, SourceSampler
@@ -77,7 +78,7 @@ def books(tmp_path_factory, tokenizer):
     items = tuple(BenchmarkItem("test", str(n), words(documents[n][:9])) for n in (0, 7, 8, 29))
     builds = [
         SourceBuild(folder / "data", source, tokenizer, DataConfig(holdout_tokens=300), benchmarks)
-        for benchmarks in (None, Benchmarks(items, None, folder))
+        for benchmarks in (None, Benchmarks((ItemSet.of(items),), None, folder))
     ]
     return [TokenizedDataset(build.run()) for build in builds]
 

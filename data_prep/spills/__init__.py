@@ -1,0 +1,1 @@
+"""What a step that needs the whole source keeps on disk between passes: counts, and regrouped documents."""
