@@ -23,7 +23,7 @@ import numpy as np
 from data_prep.decontamination.detector import Detector
 from data_prep.decontamination.items import BenchmarkItem, read_items
 from data_prep.dedup import minhash
-from data_prep.dedup.candidates import MIN_AGREEMENT
+from data_prep.parts.texts import TextBatch
 from data_prep.read.documents import Document
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
@@ -245,12 +245,10 @@ def dedup() -> dict:
     for name, (units, gap) in {"english": (english, " "), "chinese": (chinese, "")}.items():
         for jaccard, count in ((0.9, 2000), (0.5, 100)):
             starts = [RNG.randrange(len(units) - 500) for _ in range(count)]
-            a, b = map(
-                minhash.near_signatures,
-                zip(*(edited_pair(units[at : at + 500], jaccard, gap) for at in starts), strict=True),
-            )
+            sides = zip(*(edited_pair(units[at : at + 500], jaccard, gap) for at in starts), strict=True)
+            a, b = (minhash.signatures_of(TextBatch.of(side))[0] for side in sides)
             compared = (minhash.band_keys(a) == minhash.band_keys(b)).any(1)
-            results[f"{name} at {jaccard}"] = np.mean(compared & ((a == b).mean(1) >= MIN_AGREEMENT))
+            results[f"{name} at {jaccard}"] = np.mean(compared & ((a == b).mean(1) >= minhash.MIN_AGREEMENT))
     return results
 
 

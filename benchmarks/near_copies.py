@@ -10,59 +10,20 @@ import re
 import sys
 import tempfile
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-from data_prep.dedup.candidates import SignatureTask
-from data_prep.dedup.search import find_duplicates
-from data_prep.parts.drop_list import read_drop_lists
-from data_prep.read.tasks import Task
+from benchmarks.listed_parts import originals_of, run_pass, search_of
+from data_prep.dedup.passes import find_duplicates
 from data_prep.text.normalize import NormalizedText
-from midtrain_common.files import write_json
-
-
-@dataclass(frozen=True)
-class ListedPart:
-    """As much of a part as dedup reads, so that nothing has to be tokenized."""
-
-    output: Path
-    first_id: int
-    strings: Sequence[str]
-
-    def texts(self) -> Iterator[str]:
-        return iter(self.strings)
-
-    def names(self) -> Iterator[str]:
-        return (json.dumps({"id": self.first_id + row}) for row in range(len(self.strings)))
-
-
-def run_pass(tasks: Sequence[Task], _label: str) -> None:
-    for task in tasks:
-        task.do()
 
 
 def dropped(texts: Sequence[str], earlier_source: Sequence[str] = (), part_size: int = 10_000) -> dict[int, int]:
     """By the index of each text that near-dedup drops, that of its original: in `earlier_source`, if one is given."""
-
-    def signed(source: str, strings: Sequence[str]) -> list[SignatureTask]:
-        starts = range(0, len(strings), part_size)
-        parts = [ListedPart(Path(scratch, source, str(n)), n, strings[n : n + part_size]) for n in starts]
-        for part in parts:
-            write_json(part.output / "summary.json", {"documents": len(part.strings)})
-        tasks = [SignatureTask(part, "near", source) for part in parts]
-        run_pass(tasks, "")
-        return tasks
-
     with tempfile.TemporaryDirectory() as scratch:
-        outputs = find_duplicates(
-            signed("earlier", earlier_source), signed("later", texts), Path(scratch, "copies"), run_pass
-        )
-        return {
-            n * part_size + row: int(finding["evidence"].split()[0])
-            for n, output in enumerate(outputs)
-            for row, finding in read_drop_lists([output]).items()
-        }
+        search = search_of(Path(scratch), texts, earlier_source, part_size)
+        find_duplicates([search], run_pass)
+        return originals_of(search)
 
 
 def rows(data: Path, name: str) -> list[dict]:

@@ -1,6 +1,7 @@
 """Exact and near-duplicate detection, within a source and across sources.
 
-`search` runs the passes. Signatures (`minhash`) give pairs of similar documents (`candidates`). For near-dedup, the
-texts of each pair (`candidate_texts`) are then aligned (`alignment`), to tell a copy from another question on the same
-passage (`differences`, `line_kinds`).
+`passes` lists the steps, each of which is done for every one of some `groups` of parts. The `signatures` of documents
+(`minhash`) give `pairs` that share a key, and the similar ones among them are `candidates`. Their `verdicts` come from
+aligning their `words` (`alignment`), to tell a copy from another question on the same passage (`differences`,
+`line_kinds`). Last, each copy is listed with its original (`originals`).
 """

@@ -40,11 +40,35 @@ def common_prefix_length(later: Array, earlier: Array) -> int:
 
 
 @kernel
+def anchor_slot(anchors: Array, first_starts: Array, anchor: np.uint64) -> int:
+    """The slot of an open-addressing table that holds an anchor, or else the free one in which it belongs."""
+    mask = len(anchors) - 1
+    slot = int(anchor * np.uint64(BASE) >> np.uint64(33)) & mask
+    while first_starts[slot] != NEW and anchors[slot] != anchor:
+        slot = (slot + 1) & mask
+    return slot
+
+
+@kernel
+def anchor_table(words: Array) -> tuple[Array, Array]:
+    """A table for `anchor_slot`: anchors [slots], and where each first starts [slots]. numba's dict is far slower."""
+    num_slots = 2
+    while num_slots < 2 * len(words):
+        num_slots *= 2
+    anchors = np.empty(num_slots, np.uint64)
+    first_starts = np.full(num_slots, NEW, np.int32)
+    for start in range(len(words) - ANCHOR_WORDS, -1, -1):
+        anchor = anchor_hash(words, start)
+        slot = anchor_slot(anchors, first_starts, anchor)
+        anchors[slot] = anchor
+        first_starts[slot] = start
+    return anchors, first_starts
+
+
+@kernel
 def common_runs(later: Array, earlier: Array) -> list[tuple[int, int, int]]:
     """Runs of ANCHOR_WORDS or more equal words, which may overlap: (length, start in `later`, start in `earlier`)."""
-    first_start_by_anchor = {}
-    for start in range(len(earlier) - ANCHOR_WORDS, -1, -1):
-        first_start_by_anchor[anchor_hash(earlier, start)] = start
+    anchors, first_starts = anchor_table(earlier)
     runs = [(0, 0, 0)][:0]  # An empty list whose type numba can infer.
     position = 0
     shift = 0  # How much further on the last run stood in `earlier` than in `later`.
@@ -52,9 +76,8 @@ def common_runs(later: Array, earlier: Array) -> list[tuple[int, int, int]]:
         # In repetitive text an anchor's first occurrence may be the wrong one, so going straight on is tried as well.
         start = position + shift
         length = common_prefix_length(later[position:], earlier[start:])
-        anchor = anchor_hash(later, position)
-        if anchor in first_start_by_anchor:
-            anchor_start = first_start_by_anchor[anchor]
+        anchor_start = int(first_starts[anchor_slot(anchors, first_starts, anchor_hash(later, position))])
+        if anchor_start != NEW:
             anchor_length = common_prefix_length(later[position:], earlier[anchor_start:])
             if anchor_length > length:
                 start = anchor_start

@@ -1,190 +1,173 @@
-"""Finding candidates: pairs of documents whose signatures are alike. Keys are compared from disk, a range at a time.
+"""Finding the candidates among pairs that share a key, and bringing each one's two texts together.
 
-A *row* is a document's index in its part. A *document* is its index in the `SignaturePool`, through all parts.
+The group of the later document sends its signature to the group of the earlier one. If the two agree, that replies with
+the earlier text, unless the later part's *memo* already has what an earlier search found by aligning them.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from data_prep.dedup import minhash
-from data_prep.parts.part import Part, text_batches
-from data_prep.shards.indexed_dataset import Ints
-from midtrain_common.files import new_folder
+from data_prep.dedup.groups import Group, numbers_in_part, part_indexes, records_of
+from data_prep.dedup.pairs import PAIRS, PART_DIGESTS, Flag, group_starts, has_flag
+from data_prep.dedup.signatures import MINHASHES, SignatureTask
+from data_prep.exchange.outbox import Channel, Outbox, received
+from data_prep.exchange.sorting import Chunks, Cursor, gathered, joined, sort, starts_group, with_whole_groups
+from data_prep.parts.part import Part, columns_of, texts_of
+from data_prep.shards.checksums import Damaged
+from data_prep.shards.dataset import load_arrays
+from data_prep.text.hashing import mix_bits
 
-PAIRS_AT_ONCE = 200_000
-MIN_AGREEMENT = 0.75
-"""The share of two signatures' values that must be equal. A Jaccard of 0.9 lies over five standard deviations above."""
-MAX_UNCROWDED = 3
-"""More documents with one key are a crowd, in which some pairs are never compared."""
-NEAR_SIGNATURES = "near1"
-"""The prefix of near signatures' folders. Change it with normalizing or hashing, since old ones will not match."""
+MEMO = np.dtype([("pair_key", "<u8"), ("flags", "u1"), ("own_keys", "<u8", 2)])
+"""What aligning a pair has shown. `pair_key` stands for its two texts, wherever their parts are in a search."""
+PAIR_FIELDS = [("later", "<u8"), ("earlier", "<u8"), *MEMO.descr]
+QUERIES = Channel(0, np.dtype([*PAIR_FIELDS, *MINHASHES.dtype.descr[1:]]))
+"""A pair with the signature of `later`, sent to the group of `earlier`."""
+CANDIDATES = Channel(0, np.dtype([*PAIR_FIELDS, ("dedup_id", "<u8"), ("address", "<u8"), ("size", "<u8")]))
+"""A similar pair with the dedup id of `earlier` and, if `needs_texts`, its text. It is sent to the group of `later`."""
+OWN_COPIES = Channel(2, np.dtype([("later", "<u8"), ("earlier", "<u8"), ("dedup_id", "<u8")]))
+"""The same as `COPIES`, but kept by the group of the copy."""
+BATCH_BYTES = 4 << 20
+"""A part is opened once for about so many bytes of records about its documents."""
+ROUNDS = ("bands", "crowds")
+"""Pairs are found and judged twice: by the bands of signatures, and then by the keys that crowded documents get."""
 
 
-def save_arrays(folder: Path, **arrays: np.ndarray) -> None:
-    """Writes a task's output: a folder that appears whole, with one file for each array."""
-    with new_folder(folder) as tmp_dir:
-        for name, array in arrays.items():
-            np.save(tmp_dir / f"pass-{name}.npy", array)
+def memo_path(group: Group, signed: SignatureTask, round_name: str) -> Path:
+    return signed.beside_part(f"{group.memo_name}-{round_name}")
 
 
-def load_array(folder: Path, name: str) -> np.ndarray:
-    """One array of `save_arrays`, mapped into memory."""
-    return np.load(folder / f"pass-{name}.npy", mmap_mode="r")
+def load_memo(group: Group, signed: SignatureTask) -> np.ndarray:
+    """A part's `MEMO` of both rounds, sorted. It only saves work, so one that is missing or damaged counts as empty."""
+    memos = [np.empty(0, MEMO)]
+    for round_name in ROUNDS:
+        try:
+            memos.append(load_arrays(memo_path(group, signed, round_name))["memo"])
+        except (FileNotFoundError, Damaged):
+            continue
+    return sort(joined(memos), ["pair_key", "flags"])
 
 
-def sorted_keys(keys: np.ndarray, rows: Ints) -> dict[str, np.ndarray]:
-    """The arrays that `CompareKeysTask` reads of a part: all `keys` in order, and the `rows` that they belong to.
+def pair_keys(pairs: np.ndarray, part_digests: np.ndarray) -> np.ndarray:
+    later, earlier = (
+        mix_bits(part_digests[part_indexes(documents)] + numbers_in_part(documents).view(np.uint64))
+        for documents in (pairs["later"], pairs["earlier"])
+    )
+    return mix_bits(mix_bits(later) + earlier)
 
-    The arguments are [documents, keys of each] and [documents].
+
+def distinct_pairs(chunks: Chunks) -> Iterator[np.ndarray]:
+    """Yields each of the sorted `PAIRS` once, with the flags of all its occurrences. No chunk parts a `later`."""
+    for pairs in with_whole_groups(chunks, "later"):
+        starts = np.flatnonzero(starts_group(pairs, ["later", "earlier"]))
+        distinct = pairs.take(starts)
+        distinct["flags"] = np.bitwise_or.reduceat(pairs["flags"], starts)
+        # Both of a crowded document's own keys may be the same.
+        yield distinct[distinct["later"] != distinct["earlier"]]
+
+
+def withdraw_after(queries: np.ndarray, question: Flag, answer: Flag) -> None:
+    """Takes a question off the pairs of a `later` that follow one where it has that answer. Only the first counts."""
+    is_answered = has_flag(queries, question) & has_flag(queries, answer)
+    answers_before = np.cumsum(is_answered) - is_answered
+    follows_answer = answers_before > answers_before[group_starts(starts_group(queries, ["later"]))]
+    queries["flags"][follows_answer] &= 0xFF ^ int(question)
+
+
+def queries_of(pairs: np.ndarray, memo: np.ndarray, part_digests: np.ndarray) -> np.ndarray:
+    """The `QUERIES` of sorted pairs, with what the memo knows but no signatures. Needless ones are left out."""
+    queries = records_of(QUERIES, later=pairs["later"], earlier=pairs["earlier"], flags=pairs["flags"])
+    queries["pair_key"] = pair_keys(pairs, part_digests)
+    if len(memo):
+        known = memo.take(memo["pair_key"].searchsorted(queries["pair_key"]), mode="clip")
+        is_known = known["pair_key"] == queries["pair_key"]
+        queries["flags"] |= known["flags"] * is_known
+        queries["own_keys"][is_known] = known["own_keys"][is_known]
+        withdraw_after(queries, Flag.ASKS_VERDICT, Flag.IS_COPY)
+        withdraw_after(queries, Flag.ASKS_KEYS, Flag.HAS_KEYS)
+    return queries[has_flag(queries, Flag.ASKS_VERDICT | Flag.ASKS_KEYS)]
+
+
+def send_queries(keys_step: str, pairs_step: str, verdicts_step: str | None, group: Group, outbox: Outbox) -> None:
+    """Sends each pair on with the later document's signature.
+
+    In the second round, `verdicts_step` is that of the first. Its copies are settled, and no more keys are made.
     """
-    order = np.argsort(keys, axis=None, kind="stable")
-    return {"keys": keys.ravel()[order], "rows": rows[order // keys.shape[1]]}
+    part_digests = np.concatenate(list(received(group.outboxes(keys_step), PART_DIGESTS)))
+    settled = Cursor(group.received_from_itself(OWN_COPIES, verdicts_step) if verdicts_step else (), "later")
+    all_pairs = distinct_pairs(group.sorted(group.received(PAIRS, pairs_step), "later", "earlier"))
+    for index, signed, chunks in group.by_part(all_pairs, "later"):
+        signatures = Cursor(group.signatures(MINHASHES, [index]), "document")
+        memo = None
+        for pairs in chunks:
+            if verdicts_step:
+                pairs = pairs[~settled.find(pairs["later"], OWN_COPIES.dtype)[1]]
+                pairs["flags"] &= int(Flag.ASKS_VERDICT)
+            if memo is None:
+                memo = load_memo(group, signed)
+            queries = queries_of(pairs, memo, part_digests)
+            own, _ = signatures.find(queries["later"], MINHASHES.dtype)
+            queries["text_hash"] = own["text_hash"]
+            queries["signature"] = own["signature"]
+            outbox.send(QUERIES, queries, group.group_of(queries["earlier"]))
 
 
-def distinct_pairs(pairs: Ints) -> Ints:
-    """The distinct rows of `pairs` [pairs, 2], sorted. It is several times as fast as `np.unique` along an axis."""
-    pairs = pairs[np.lexsort(pairs.T[::-1])]
-    return pairs[np.diff(pairs, axis=0, prepend=-1).any(1)]
+def needs_texts(candidates: np.ndarray) -> np.ndarray:
+    """[candidates] bool: whether something is asked that only aligning the pair can answer."""
+    lacks_verdict = has_flag(candidates, Flag.ASKS_VERDICT) & ~has_flag(candidates, Flag.HAS_VERDICT)
+    lacks_keys = has_flag(candidates, Flag.ASKS_KEYS) & ~has_flag(candidates, Flag.HAS_KEYS)
+    return (lacks_verdict | lacks_keys) & ~has_flag(candidates, Flag.IS_SAME_TEXT)
 
 
-def load_pairs(comparisons: Iterable[Path], name: str, start: int, end: int) -> Ints:
-    """[pairs, 2], distinct and sorted: those pairs of `CompareKeysTask` whose later document is in `start` to `end`."""
-    selected = []
-    for folder in comparisons:
-        saved = load_array(folder, name)
-        first, last = saved[0].searchsorted([start, end])
-        selected.append(np.array(saved[:, first:last]).T)
-    return distinct_pairs(np.concatenate(selected))
+def candidates_among(queries: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """The `CANDIDATES` among queries, given the `MINHASHES` [queries] of their earlier documents."""
+    num_equal = np.count_nonzero(queries["signature"] == earlier["signature"], axis=1)
+    candidates = records_of(CANDIDATES, **{field[0]: queries[field[0]] for field in PAIR_FIELDS})
+    is_same_text = (num_equal == minhash.NUM_HASHES) & (queries["text_hash"] == earlier["text_hash"])
+    candidates["flags"][is_same_text] |= int(Flag.IS_SAME_TEXT | Flag.HAS_VERDICT | Flag.IS_COPY)
+    return candidates[num_equal >= minhash.MIN_AGREEMENT * minhash.NUM_HASHES]
 
 
-@dataclass(frozen=True)
-class SignatureTask:
-    """The task that saves one part's `signatures`, and the `sorted_keys` of their bands."""
+def attach_for_each(
+    contents: Iterator[tuple[int, bytes]], earlier: np.ndarray, receivers: np.ndarray, outbox: Outbox
+) -> tuple[np.ndarray, np.ndarray]:
+    """Attaches what pairs need of their earlier documents, once for each receiver. Returns addresses and sizes [pairs].
 
-    part: Part
-    method: str
-    """`exact` or `near`."""
-    source: str
-    """The name of the part's source, for the evidence of a drop."""
-
-    @property
-    def output(self) -> Path:
-        prefix = NEAR_SIGNATURES if self.method == "near" else self.method
-        return self.part.output.with_name(f"{prefix}-{self.part.output.name}")
-
-    def do(self) -> None:
-        signatures_of = minhash.near_signatures if self.method == "near" else minhash.exact_signatures
-        # The empty batch gives the array its width in a part with no documents.
-        signatures = np.concatenate([signatures_of([]), *map(signatures_of, text_batches(self.part))])
-        keys = sorted_keys(minhash.band_keys(signatures), np.arange(len(signatures)))
-        save_arrays(self.output, signatures=signatures, **keys)
-
-
-@dataclass(frozen=True)
-class SignaturePool:
-    """The signatures of all parts of one search, in order of precedence: of two copies, the earlier is kept."""
-
-    tasks: tuple[SignatureTask, ...]
-    """One for each part, all done."""
-    starts: tuple[int, ...]
-    """[parts + 1]: the first document of each part, and then the number of documents."""
-    num_earlier_parts: int
-    """How many of the first parts are of earlier sources. If any are, only their documents can be originals."""
-
-    def part_of(self, documents: Ints) -> Ints:
-        return np.searchsorted(self.starts, documents, side="right") - 1
-
-    def signatures(self, documents: Ints) -> np.ndarray:
-        """[documents, values]: the signatures of these documents, read from disk in the order in which they lie."""
-        order = np.argsort(documents)
-        parts, counts = np.unique(self.part_of(documents), return_counts=True)
-        documents_by_part = np.split(documents[order], np.cumsum(counts)[:-1])
-        in_disk_order = [
-            load_array(self.tasks[part].output, "signatures")[part_documents - self.starts[part]]
-            for part, part_documents in zip(parts.tolist(), documents_by_part, strict=True)
-        ]
-        return np.concatenate(in_disk_order)[np.argsort(order)]
-
-    def similar_pairs(self, pairs: Ints) -> Ints:
-        """Those of `pairs` [pairs, 2] of two different documents whose signatures agree, distinct and sorted."""
-        pairs = distinct_pairs(pairs[pairs[:, 0] != pairs[:, 1]])
-        similar = [pairs[:0]]
-        for start in range(0, len(pairs), PAIRS_AT_ONCE):
-            batch = pairs[start : start + PAIRS_AT_ONCE]
-            agreement = (self.signatures(batch[:, 0]) == self.signatures(batch[:, 1])).mean(1)
-            similar.append(batch[agreement >= MIN_AGREEMENT])
-        return np.concatenate(similar)
-
-
-@dataclass(frozen=True)
-class CompareKeysTask:
-    """The task that finds the similar documents among those that share a key in one range. It saves, each sorted:
-
-    - `pairs` [2, pairs]: a document, and an earlier one that it may be a copy of;
-    - `crowded` [2, pairs]: a document in a crowd, which may be of an earlier source, and the first of that crowd;
-    - `documents` [documents]: all that either of those names.
+    `contents` gives each of `earlier` once, with its number in its part. The pairs are sorted by `earlier` and `later`.
     """
+    is_first = np.ones(len(earlier), bool)
+    is_first[1:] = (earlier[1:] != earlier[:-1]) | (receivers[1:] != receivers[:-1])
+    attached = []
+    number, content = -1, b""
+    for wanted, receiver in zip(numbers_in_part(earlier[is_first]).tolist(), receivers[is_first].tolist(), strict=True):
+        if wanted != number:
+            number, content = next(contents)
+        attached.append((outbox.attach(content, receiver), len(content)))
+    addresses, sizes = np.array(attached, np.uint64).reshape(-1, 2)[np.cumsum(is_first) - 1].T
+    return addresses, sizes
 
-    output: Path
-    pool: SignaturePool
-    key_folders: tuple[Path, ...]
-    """For each part, a folder with its `sorted_keys`."""
-    partition: int
-    """Which of `num_partitions` equal ranges of the 64-bit keys."""
-    num_partitions: int
 
-    def _shared_keys(self) -> tuple[np.ndarray, Ints]:
-        """The keys [entries] in the range that occur more than once, and their documents [entries], sorted by both."""
-        bounds = [
-            np.uint64(min(2**64 * partition // self.num_partitions, 2**64 - 1))
-            for partition in (self.partition, self.partition + 1)
-        ]
-        keys_by_part = []
-        documents_by_part = []
-        for folder, part_start in zip(self.key_folders, self.pool.starts, strict=False):
-            part_keys = load_array(folder, "keys")
-            in_range = slice(*np.searchsorted(part_keys, bounds))
-            keys_by_part.append(np.array(part_keys[in_range]))
-            documents_by_part.append(load_array(folder, "rows")[in_range] + part_start)
-        keys = np.concatenate(keys_by_part)
-        documents = np.concatenate(documents_by_part)
-        order = np.lexsort((documents, keys))
-        keys = keys[order]
-        documents = documents[order]
-        equals_next = keys[1:] == keys[:-1]
-        is_shared = np.zeros(len(keys), bool)
-        is_shared[1:] |= equals_next
-        is_shared[:-1] |= equals_next
-        return keys[is_shared], documents[is_shared]
+def encoded_texts(part: Part, documents: np.ndarray) -> Iterator[tuple[int, bytes]]:
+    return ((number, text.encode()) for number, text in texts_of(part, numbers_in_part(documents).tolist()))
 
-    def _pairs_with_a_shared_key(self) -> tuple[Ints, Ints]:
-        """`pairs` and `crowded`, each [pairs, 2], before their signatures are compared.
 
-        A group is the entries of one key. A document is paired with only two of its group, the first and the nearest
-        possible original before it, so that a million copies do not make a million squared pairs.
-        """
-        # All arrays are [entries].
-        keys, documents = self._shared_keys()
-        entries = np.arange(len(keys))
-        may_be_dropped = documents >= self.pool.starts[self.pool.num_earlier_parts]
-        may_be_original = ~may_be_dropped | (self.pool.num_earlier_parts == 0)
-        group_start = np.searchsorted(keys, keys)
-        group_end = np.searchsorted(keys, keys, side="right")
-        nearest_original = np.append(0, np.maximum.accumulate(np.where(may_be_original, entries, 0)))[:-1]
-        follows_original = (group_start < entries) & may_be_original[group_start]
-
-        is_paired = follows_original & may_be_dropped
-        pairs = [
-            np.column_stack([documents[is_paired], documents[original[is_paired]]])
-            for original in (group_start, nearest_original)
-        ]
-        is_crowded = follows_original & (group_end - group_start > MAX_UNCROWDED) & may_be_dropped[group_end - 1]
-        crowded = np.column_stack([documents[is_crowded], documents[group_start[is_crowded]]])
-        return np.concatenate(pairs), crowded
-
-    def do(self) -> None:
-        pairs, crowded = map(self.pool.similar_pairs, self._pairs_with_a_shared_key())
-        save_arrays(self.output, pairs=pairs.T.copy(), crowded=crowded.T.copy(), documents=np.union1d(pairs, crowded))
+def send_candidates(queries_step: str, group: Group, outbox: Outbox) -> None:
+    """Replies to the queries whose signatures agree with those of the group's documents."""
+    all_queries = group.sorted(group.received(QUERIES, queries_step), "earlier", "later")
+    for index, signed, chunks in group.by_part(all_queries, "earlier"):
+        signatures = Cursor(group.signatures(MINHASHES, [index]), "document")
+        similar = (candidates_among(chunk, signatures.find(chunk["earlier"], MINHASHES.dtype)[0]) for chunk in chunks)
+        dedup_ids = None
+        for candidates in gathered(similar, BATCH_BYTES):
+            if dedup_ids is None:
+                dedup_ids = columns_of(signed.part).hashes
+            candidates["dedup_id"] = dedup_ids[numbers_in_part(candidates["earlier"])]
+            receivers = group.group_of(candidates["later"])
+            is_needed = needs_texts(candidates)
+            earlier = candidates["earlier"][is_needed]
+            candidates["address"][is_needed], candidates["size"][is_needed] = attach_for_each(
+                encoded_texts(signed.part, earlier), earlier, receivers[is_needed], outbox
+            )
+            outbox.send(CANDIDATES, candidates, receivers)

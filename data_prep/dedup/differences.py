@@ -9,7 +9,6 @@ An *exchange* is a question or a labelled turn, such as "User: ...". A *cluster*
 
 import math
 import re
-from bisect import bisect_right
 from functools import cached_property
 from itertools import pairwise
 
@@ -58,16 +57,12 @@ class Edit:
         # The rest counts characters of the text.
         self.start = int(words.starts[first])
         self.end = int(words.ends[last])
-        line_index = bisect_right(words.line_starts, self.start) - 1
-        self.line_start = words.line_starts[line_index]
-        self.line_end = words.line_starts[line_index + 1]
+        line_index = int(words.line_starts.searchsorted(self.start, "right")) - 1
+        self.line_start, self.line_end = words.line_starts[line_index : line_index + 2].tolist()
+        self.words_in_line = int(words.first_words[line_index + 1] - words.first_words[line_index])
         self.context_start = max(self.line_start, self.start - CONTEXT_CHARACTERS)
         self.line = self.text[self.context_start : min(self.line_end, self.end + CONTEXT_CHARACTERS)].rstrip()
         """Its line, cut to the edit's surroundings, since a whole book may be one line."""
-
-    @cached_property
-    def words_in_line(self) -> int:
-        return int(self.words.starts.searchsorted(self.line_end) - self.words.starts.searchsorted(self.line_start))
 
     @property
     def is_in_short_line(self) -> bool:
@@ -83,8 +78,16 @@ class Edit:
         """Whether it changes what the text says, and not only a page's header, footer or date."""
         return not (self._is_in_header_or_footer() or self._is_date_of_page())
 
+    @cached_property
+    def _is_labelled_value(self) -> bool:
+        """Whether it lies at an edge in a field such as "Author: ...", which may be what a task asks for."""
+        if not self.is_at_edge or self.line_end > self.end + CONTEXT_CHARACTERS:
+            return False
+        window_start = max(self.start - CONTEXT_CHARACTERS, 0)
+        return line_kinds.is_in_field(self.text, window_start, self.start, self.line_end)
+
     def _is_in_header_or_footer(self) -> bool:
-        if not self.is_at_edge or line_kinds.ends_in_speaker(self.text, self.line_start):
+        if not self.is_at_edge or line_kinds.ends_in_speaker(self.text, self.line_start) or self._is_labelled_value:
             return False
         if self.is_in_short_line:
             line = self.line.lstrip()
@@ -124,7 +127,8 @@ class Edit:
 
     def is_in_request(self) -> bool:
         """Whether one word here can make the text another question. A short line at an edge may be an instruction."""
-        return (self.is_in_short_line and (self.is_at_edge or self._is_in_inner_turn())) or self.is_in_exchange()
+        may_be_instruction = self.is_in_short_line and (self.is_at_edge or self._is_in_inner_turn())
+        return may_be_instruction or self.is_in_exchange() or self._is_labelled_value
 
     def _is_in_inner_turn(self) -> bool:
         """Whether its line may be an unlabelled turn between shared texts, such as a prompt and a stock reply."""
@@ -220,23 +224,29 @@ def has_other_request(clusters: list[EditCluster], num_words: int) -> bool:
     return num_typos <= 1 or longest_untouched >= UNTOUCHED_SHARE * num_words
 
 
-def is_copy(later: Words, earlier: Words) -> bool:
-    """Whether `later` adds nothing to `earlier`. The two must already be known to be much alike."""
-    edits = edits_of(later, earlier)
-    largest = largest_content_edit(edits)
-    if largest is None:
-        return True
-    # This settles most pairs under one prompt, and spares a look at their other edits.
-    if largest.new_words >= min_passage_words(len(edits)) and largest.stands_apart():
-        return False
-    clusters = cluster_content_edits(edits)
-    return not (has_new_passage(clusters) or has_other_request(clusters, len(later.hashes)))
+class Comparison:
+    """How a text differs from an earlier one. The two must already be known to be much alike."""
 
+    def __init__(self, later: Words, earlier: Words) -> None:
+        self._later = later
+        self._earlier = earlier
+        self._edits = edits_of(later, earlier)
+        self._largest = largest_content_edit(self._edits)
 
-def distinguishing_keys(later: Words, earlier: Words, seed: int) -> tuple[int, int]:
-    """Two hashes, of which copies of `later` share at least one: of all its words, and of its largest edit."""
-    whole_text = xxhash.xxh3_64_intdigest(later.hashes.tobytes())
-    edit = largest_content_edit(edits_of(later, earlier))
-    if edit is None:
-        return whole_text, whole_text
-    return whole_text, xxhash.xxh3_64_intdigest(later.hashes[edit.first : edit.last + 1].tobytes(), seed)
+    def is_copy(self) -> bool:
+        """Whether the later text adds nothing to the earlier."""
+        if self._largest is None:
+            return True
+        # This settles most pairs under one prompt, and spares a look at their other edits.
+        if self._largest.new_words >= min_passage_words(len(self._edits)) and self._largest.stands_apart():
+            return False
+        clusters = cluster_content_edits(self._edits)
+        return not (has_new_passage(clusters) or has_other_request(clusters, len(self._later.hashes)))
+
+    def distinguishing_keys(self) -> tuple[int, int]:
+        """Two hashes, of which the later text's copies share one: of all its words, and of its largest edit."""
+        whole_text = xxhash.xxh3_64_intdigest(self._later.hashes.data)
+        if self._largest is None:
+            return whole_text, whole_text
+        edited = self._later.hashes[self._largest.first : self._largest.last + 1]
+        return whole_text, xxhash.xxh3_64_intdigest(edited.data, xxhash.xxh3_64_intdigest(self._earlier.hashes.data))

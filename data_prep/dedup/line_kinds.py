@@ -31,15 +31,23 @@ DAY = (
 TIME = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?(?:[ap]m|utc|gmt|z)\b)?"
 DATE = re.compile(rf"(?:{DAY})(?:(?:T|,? (?:at )?){TIME})?|{TIME}", re.IGNORECASE)
 
-# The stock phrases of headers and footers. Most must start a line: people also ask about cookies and authors.
+# The stock phrases of headers and footers. Most must start a line: people also ask about cookies. None says who wrote
+# the text or what it is about, since that may be a task's answer.
 NOTICE = re.compile(
     r"©|\bcopyright (?:\(c\) )?\d{4}|all rights reserved|版权所有|ICP备|责任编辑"
-    r"|^\W*(?:(?:posted|published|updated|retrieved|accessed|archived|downloaded|printed|crawled) (?:on|by|in|at|from)"
-    r"|this page (?:was|has been)|you are visitor|last (?:updated|modified|edited|reviewed)|(?:powered|written) by"
-    r"|filed under|share (?:this|on)|follow us"
+    r"|^\W*(?:(?:updated|retrieved|accessed|archived|downloaded|printed|crawled) (?:on|by|in|at|from)"
+    r"|(?:posted|published) (?:on|at)|this page (?:was|has been)|you are visitor"
+    r"|last (?:updated|modified|edited|reviewed)|powered by|share (?:this|on)|follow us"
     r"|(?:subscribe to|sign up for) (?:our|the) newsletter|skip to (?:main )?content"
-    r"|(?:we use|this (?:web)?site uses) cookies|(?:source|tags|author|url):|(?:来源|作者|发布时间|更新时间)[:：])",
+    r"|(?:we use|this (?:web)?site uses) cookies|(?:source|url|来源)[:：] ?(?:https?://|www\.)|(?:发布|更新)时间[:：])",
     re.IGNORECASE,
+)
+# A label and its value, as in "Tags: sea, whales" or "Written by Melville". It starts a line or a sentence.
+FIELD = re.compile(
+    r"(?:^|(?<=[.!?。！？\"”]))[^\w\n]*(?:(?P<label>[^\W\d]{1,20}(?: [^\W\d]{1,20}){0,2})[\"'*]{0,2} ?[:：](?!//)"
+    r"|(?i:(?:written|posted|published) (?:by|in)|filed under|tagged)\b|[Bb]y(?= [A-Z]))"
+    r"\s*(?P<value>[^\n]+)\s*\Z",
+    re.MULTILINE,
 )
 MENU_ITEM = re.compile(
     r"(?:\W*(?:home|menu|news|blog|search|about(?: us)?|contact(?: us)?|privacy(?: policy)?|log ?in|sign (?:in|up)"
@@ -67,6 +75,7 @@ FORMULA_OR_CALL = re.compile(r"[{}=+*^]|\w\(|\d ?[-/] ?\d")
 # Each Chinese or Japanese character counts as a word.
 WORD = re.compile(r"[\u3040-\u9fff]|[^\W\d\u3040-\u9fff]+")
 DIGITS = re.compile(r"\d+")
+DIGIT_FIRST = re.compile(r"\W*\d")
 MAX_NOTICE_CHARACTERS = 300
 MAX_WORDS_BESIDE_DATE = 6
 # A counter is a line such as "Views: 1,204".
@@ -89,6 +98,20 @@ def ends_in_speaker(text: str, end: int) -> bool:
     """Whether `text[:end]` ends with the label of a turn, so that what follows is that turn."""
     last_words = text[max(end - 30, 0) : end].rstrip(" \r\n:*")
     return any(label.end() >= len(last_words) for label in SPEAKER.finditer(f"{last_words}:"))
+
+
+def is_in_field(text: str, window_start: int, position: int, line_end: int) -> bool:
+    """Whether `position` lies in a `FIELD` that says something of the text, and is no date, address or counter."""
+    field = FIELD.search(text, window_start, line_end)
+    if not field or field.start() > position:
+        return False
+    label = field["label"] or ""
+    value = DATE.sub("", field["value"]).strip()
+    if NOTICE.search(f"{label}:") or ADDRESS_OR_TAGS.fullmatch(value):
+        return False
+    if COUNTED.search(label):
+        return bool(WORD.search(value)) and not DIGIT_FIRST.match(value)
+    return bool(WORD.search(value) or DIGITS.search(value))
 
 
 def is_menu(line: str) -> bool:

@@ -1,52 +1,52 @@
-"""Signatures of documents, and the keys of their bands, for locality-sensitive hashing.
+"""MinHash signatures of documents, and the keys of their bands, for locality-sensitive hashing.
 
-Two near signatures agree in about the share of their values that is the Jaccard similarity of the texts' shingles. A
+Two signatures agree in about the share of their values that is the Jaccard similarity of the texts' shingles. A
 signature is divided into bands, and only documents that agree in a whole band are ever compared.
 """
 
-from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
-import xxhash
 
+from data_prep.parts.texts import TextBatch
 from data_prep.shards.shuffle import noise
 from data_prep.text.hashing import mix_bits
 from data_prep.text.normalize import NormalizedText
 
 BAND_SIZE = 8
+"""So many values of a byte each, which makes a band one 64-bit number."""
 NUM_BANDS = 16
+NUM_HASHES = NUM_BANDS * BAND_SIZE
 SHINGLE_UNITS = 5
 MIN_UNITS = 24
 """A shorter text matches only one that differs in spacing alone: a changed sign or number would be its whole point."""
+MIN_AGREEMENT = 0.75
+"""The share of two signatures' values that must be equal. A Jaccard of 0.9 lies over five standard deviations above."""
 
 
-def exact_signatures(texts: Sequence[str]) -> np.ndarray:
-    """[texts, BAND_SIZE] uint16: a 128-bit hash of each text. CRLF, and space around the text, make no difference."""
-    digests = (xxhash.xxh3_128_digest(text.strip().replace("\r\n", "\n").encode()) for text in texts)
-    return np.frombuffer(b"".join(digests), np.uint16).reshape(-1, BAND_SIZE)
+@cache
+def multipliers() -> np.ndarray:
+    """[NUM_HASHES] uint32. Each is odd, so that multiplying by it permutes the shingles' hashes."""
+    return noise(np.arange(NUM_HASHES), "minhash").astype(np.uint32) | 1
 
 
-def near_signatures(texts: Sequence[str]) -> np.ndarray:
-    """[texts, NUM_BANDS * BAND_SIZE] uint16: each text's MinHash, or for a short text its exact hash in every band."""
-    from data_prep.text import hash_kernels
+def signatures_of(batch: TextBatch) -> tuple[np.ndarray, np.ndarray]:
+    """The signatures [long texts, NUM_HASHES] uint8 of the texts that have `MIN_UNITS`, and which those are [texts]."""
+    from data_prep.dedup import kernels
 
-    normalized = NormalizedText(texts)
+    normalized = NormalizedText(batch.texts())
     is_long = np.diff(normalized.text_unit_offsets) >= MIN_UNITS
-    signatures = np.empty((len(texts), NUM_BANDS * BAND_SIZE), np.uint16)
-    short_texts = [" ".join(texts[index].split()) for index in np.flatnonzero(~is_long).tolist()]
-    signatures[~is_long] = np.tile(exact_signatures(short_texts), NUM_BANDS)
-
     first_units, shingles = normalized.grams(SHINGLE_UNITS)
-    text_offsets = np.searchsorted(first_units, normalized.text_unit_offsets)
-    multipliers = noise(np.arange(NUM_BANDS * BAND_SIZE), "minhash").astype(np.uint32) | 1
-    minima = hash_kernels.min_hashes(shingles.astype(np.uint32), text_offsets, multipliers)
-    # The low bits of a minimum are as good as random, and take half the room.
-    signatures[is_long] = minima[is_long].astype(np.uint16)
-    return signatures
+    offsets = np.searchsorted(first_units, normalized.text_unit_offsets)
+    minima = kernels.min_hashes(shingles.astype(np.uint32), offsets[:-1][is_long], offsets[1:][is_long], multipliers())
+    return one_byte_each(minima), is_long
+
+
+def one_byte_each(minima: np.ndarray) -> np.ndarray:
+    """A hash of each uint32 in one byte. Chance then adds at most 1/256 to an agreement, for a quarter of the room."""
+    return (minima * np.uint32(0x9E3779B1) >> np.uint32(24)).astype(np.uint8)
 
 
 def band_keys(signatures: np.ndarray) -> np.ndarray:
-    """[documents, bands] uint64: a hash of each band of `signatures` [documents, bands * BAND_SIZE] and its index."""
-    num_bands = signatures.shape[1] // BAND_SIZE
-    halves = np.ascontiguousarray(signatures).view(np.uint64).reshape(len(signatures), num_bands, 2)
-    return mix_bits(mix_bits(halves[..., 0] + noise(np.arange(num_bands), "bands")) + halves[..., 1])
+    """[documents, NUM_BANDS] uint64: a hash of each band of `signatures` [documents, NUM_HASHES] and its index."""
+    return mix_bits(mix_bits(np.ascontiguousarray(signatures).view("<u8") + noise(np.arange(NUM_BANDS), "bands")))

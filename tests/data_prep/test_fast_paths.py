@@ -18,13 +18,11 @@ from hypothesis import strategies as st
 
 from data_prep.decontamination import code
 from data_prep.decontamination.lookup import Lookup
-from data_prep.dedup import minhash
 from data_prep.read import builtin, tasks
 from data_prep.read.formats import json_files
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
 from data_prep.read.splitting import SplitFileTask
-from data_prep.shards.shuffle import noise
 from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.fast_tokenizer import DIGITS_THEN_GPT2, FastEncoder
 from midtrain_common.errors import MidtrainError
@@ -44,21 +42,6 @@ def test_units_and_their_hashes(texts, size):
         assert getattr(fast, name).tolist() == getattr(plain, name).tolist()
     assert [array.tolist() for array in fast.grams(size)] == [array.tolist() for array in plain.grams(size)]
     assert list(map(ord, fast.canonical(0, len(fast.places)))) == plain.letters.tolist()
-
-
-def test_signatures_are_those_that_workdirs_hold():
-    signatures = minhash.near_signatures(["The 12 quiet lamps of Café 中文 were lit. " * 5])
-    assert minhash.band_keys(signatures)[0, :2].tolist() == [14117629689536210647, 4599207434051570903]
-
-
-def test_minhash_of_long_texts():
-    texts = [record["text"] for record in islice(builtin.python_docs(), 12)]
-    texts.append(" ".join(texts))
-    first, grams = (plain := PlainUnits(texts)).grams(minhash.SHINGLE_UNITS)
-    assert np.bincount(plain.owner).max() > 4096
-    products = grams.astype(np.uint32)[:, None] * (noise(np.arange(128), "minhash").astype(np.uint32) | 1)
-    expected = [products[plain.owner[first] == text].min(0).astype(np.uint16) for text in range(len(texts))]
-    assert np.array_equal(minhash.near_signatures(texts), expected)
 
 
 @given(*[st.lists(st.sampled_from([0, 1, 2**64 - 1, 2**63]) | st.integers(0, 2**64 - 1), max_size=40)] * 2)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from benchmarks import near_copies
 from benchmarks.near_copies import dropped
-from data_prep.dedup import alignment, differences, search
+from data_prep.dedup import alignment, differences
+from data_prep.exchange import sorting
 from tests.support.shared import DATA, needs_data
 
 
@@ -75,13 +76,29 @@ def chat(request):
         (f"{BODY}\nNumber: 17\nDivisors: 2", f"{BODY}\nNumber: 28\nDivisors: 6"),
         (f"{BODY}\n12 km\n12000 m", f"{BODY}\n7 kg\n7000 g"),
         (f'{BODY}\n<tool name="search" q="red cats"/>', f'{BODY}\n<tool name="weather" q="old Rome"/>'),
+        (f"{BODY}\nTags: sea, whales", f"{BODY}\nTags: law, money"),
+        (f"{BODY}\nTags: sea, whales, ships", f"{BODY}\nTags: sea, ships"),
+        (f"{BODY}\nTags: news | sport | home", f"{BODY}\nTags: news | crime | home"),
+        (f"{BODY}\nTags:\nnews", f"{BODY}\nTags:\nblog"),
+        (f"{BODY} Tags: sea", f"{BODY} Tags: law"),
+        (f"{BODY}\nAuthor: Jane Austen", f"{BODY}\nAuthor: Herman Melville"),
+        (f"{BODY}\n**Author:** Austen, 3 May 1811", f"{BODY}\n**Author:** Melville, 3 May 1811"),
+        (f"Author: Austen\n{BODY}", f"Author: Melville\n{BODY}"),
+        (json.dumps({"text": BODY, "author": "Austen"}), json.dumps({"text": BODY, "author": "Melville"})),
+        (f"{BODY}\nWritten by Austen", f"{BODY}\nWritten by Melville"),
+        (f"By Jane Austen\n{BODY}", f"By Herman Melville\n{BODY}"),
+        (f"{BODY}\nFiled under whales", f"{BODY}\nFiled under money"),
+        (f"{BODY}\nSource: Reuters", f"{BODY}\nSource: Xinhua"),
+        (f"{BODY}\n作者：鲁迅", f"{BODY}\n作者：老舍"),
+        (f"{BODY}\nCategory: Books » Novels » Old", f"{BODY}\nCategory: Books » Poems » Old"),
+        (f"{BODY}\nComment: 5 stars from me", f"{BODY}\nComment: 2 stars from me"),
     ],
     ids=lambda text: text.replace(BODY, "…").replace(MORE, "…")[-30:],
 )
 def test_another_question_is_kept_within_and_across_sources(first, second, monkeypatch):
     assert not dropped([first, second])
     assert not dropped([first], earlier_source=[second])
-    monkeypatch.setattr(search, "is_copy", lambda *_: True)
+    monkeypatch.setattr(differences.Comparison, "is_copy", lambda _: True)
     assert dropped([first, second]) == {1: 0}, "their signatures alone should not tell these apart"
 
 
@@ -106,6 +123,11 @@ def test_a_question_that_quotes_its_passage_is_kept_and_the_bare_passage_is_not(
         (BODY, f"The Evening Reader\nHome | World | Local sport\n{BODY}\nAbout us\nContact\n© The Reader Ltd."),
         (BODY, f"{BODY} Copyright 2021 Old Mill Press. All rights reserved."),
         (BODY, f"{BODY}\nhttps://example.org/story?id=12\nWe use cookies to improve this site."),
+        (f"{BODY}\nSource: https://a.org/one", f"{BODY}\nSource: https://b.org/two"),
+        (f"{BODY}\nAuthor: Austen\nUpdated: 3 May 2021", f"{BODY}\nAuthor: Austen\nUpdated: 9 June 2022"),
+        (f"{BODY}\nPosted by Ann on 3 May 2021", f"{BODY}\nPosted by Ann on 9 June 2022"),
+        (f"{BODY}\nFollow us: Mastodon", f"{BODY}\nFollow us: Facebook"),
+        (f"{BODY}\nViews: 17 Comments: 2", f"{BODY}\nViews: 19 Comments: 3"),
         (f"{BODY}\nViews: 17", f"{BODY}\nViews: 1,204"),
         (f"{BODY}\n阅读 17", f"{BODY}\n阅读 1204"),
         (BODY, f"Books » Novels » Old ones\n{BODY}"),
@@ -134,9 +156,9 @@ def exchanges(count):
     return [f"{BODY}\n\nPlease cancel order {n}.\n\nOrder {n} is cancelled." for n in range(count)]
 
 
-@pytest.mark.parametrize(("part_size", "keys"), [(1000, 4_000_000), (23, 700)])
-def test_copies_are_found_among_many_exchanges_under_one_prompt(part_size, keys, monkeypatch):
-    monkeypatch.setattr(search, "KEYS_IN_A_PARTITION", keys)
+@pytest.mark.parametrize(("part_size", "run_bytes"), [(1000, 1 << 20), (23, 2000)])
+def test_copies_are_found_among_many_exchanges_under_one_prompt(part_size, run_bytes, monkeypatch):
+    monkeypatch.setattr(sorting, "RUN_BYTES", run_bytes)
     texts = exchanges(100)
     copies = [texts[7], texts[30].upper(), with_typos(texts[55], 300), f"{texts[80]}\n© 2024 Help Desk"]
     assert dropped([*texts, *copies], part_size=part_size) == {100: 7, 101: 30, 102: 55, 103: 80}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from data_prep import proximity
-from data_prep.dedup import search as dedup
+from data_prep.exchange import sorting
 from data_prep.parts import part as parts
 from data_prep.read import tasks
 from data_prep.read.builtin import python_docs
@@ -58,7 +58,7 @@ def edited(units):
 @pytest.mark.parametrize("partitions", ["one", "many"])
 def test_near_copies_merge_in_any_script_and_short_texts_survive(texts, monkeypatch, partitions):
     if partitions == "many":
-        monkeypatch.setattr(dedup, "KEYS_IN_A_PARTITION", 500)
+        monkeypatch.setattr(sorting, "RUN_BYTES", 2000)
         monkeypatch.setattr(tasks, "TASK_BYTES", 20_000)
     originals = {f"o{n}": made_up(n, chinese=n % 2) for n in range(40)}
     short = {
