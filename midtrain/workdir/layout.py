@@ -33,6 +33,11 @@ class Layout:
     def lock(self, name: str) -> Path:
         return self.root / ".locks" / name
 
+    @property
+    def recipe_records(self) -> Path:
+        """The folder that says what each recipe file uses of the workdir."""
+        return self.root / ".recipes"
+
     def restarted(self, timestamp: str) -> Path:
         """The folder to which `--restart` moves the work of stages."""
         return self.root / "restarted" / timestamp

@@ -17,8 +17,8 @@ from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain.workdir.rope_factors import resolved_rope
 from midtrain.workdir.stage_record import StageRecord, read_stage_record
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import error_context
-from recipes.expand.runs import CheckpointRef, TrainRun
+from midtrain_common.errors import MidtrainError, error_context
+from recipes.expand.runs import CheckpointRef, Run, TrainRun
 from recipes.schema.mix import MixPoint
 
 
@@ -36,6 +36,7 @@ class Lineage:
         self.runs = workspace.runs.by_name
         self.architecture = cache(self._architecture)
         self.progress = cache(self._progress)
+        self.roots = cache(self._roots)
         self._records = records or {}
 
     def _architecture(self, name: str) -> Architecture:
@@ -49,6 +50,23 @@ class Lineage:
             if training and (rope := resolved_rope(self.workspace, training)):
                 return architecture.with_rope(rope, training.settings.seq_len)
         return architecture
+
+    def refuse_unrelated(self, soup: Run) -> None:
+        """Refuses a soup whose ingredients will share no ancestor. A base that midtrain did not make goes with any."""
+        # With one base all are related, and its weights need not be looked at.
+        if len(self.workspace.runs.bases) < 2 or self.workspace.stand_ins:
+            return
+        ancestries = [roots for origin in soup.origins if (roots := self.roots(origin.name))]
+        if ancestries and not set.intersection(*ancestries):
+            names = ", ".join(map(str, soup.origins))
+            raise MidtrainError(f"stages.{soup.stage}: {names} share no ancestor, so their mean would be no model.")
+
+    def _roots(self, name: str) -> set[str]:
+        """The identities of the model's ancestors that are no runs of this recipe."""
+        if not (run := self.runs.get(name)):
+            return set(self.workspace.base_named(name).ancestors)
+        inherited = {root for origin in run.origins for root in self.roots(origin.name)}
+        return inherited or {self.workspace.base_identity(origin.name) for origin in run.origins}
 
     def checkpoint(self, model: CheckpointRef) -> Checkpoint:
         """The model's checkpoint with fp32 main parameters, never its rounded export."""

@@ -20,6 +20,7 @@ from data_prep.tokenization.tokenizer import (
     Tokenizer,
     TokenizerFile,
     find_tokenizer,
+    shared_tokenizer,
     train_tokenizer,
 )
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, random_checkpoint
@@ -27,7 +28,8 @@ from midtrain.workdir.base_identity import identity_of_base
 from midtrain.workdir.hub import download, fetch, is_hub_id, read_config
 from midtrain.workdir.layout import Layout
 from midtrain.workdir.lm_eval_tasks import LmEvalTasks
-from midtrain.workdir.prepared_sources import folders_read, record_use, refuse_unusable, with_other_build
+from midtrain.workdir.sharing.prepared_sources import folders_read, record_use, refuse_unusable, with_other_build
+from midtrain.workdir.sharing.recipe_records import write_recipe_record
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from midtrain_common.files import Json, digest, new_folder, read_json
 from midtrain_common.locks import hold_lock
@@ -189,7 +191,7 @@ class Workspace:
         with error_context("tokenizer"):
             path = self._tokenizer_path(base_path)
             base_eod = base.architecture.eod if base else None
-            tokenizer = Tokenizer(TokenizerFile(path, config.eod, base_eod, config.fast))
+            tokenizer = shared_tokenizer(TokenizerFile(path, config.eod, base_eod, config.fast))
             if base_path and base_path != path:
                 base_tokenizer = Tokenizer(TokenizerFile(base_path, model_eod=0))
                 if not tokenizer.agrees_with(base_tokenizer, SAMPLE_TEXTS[:1]):
@@ -344,6 +346,7 @@ class Workspace:
                 _ = build.history.definition
         for name in self.recipe.sources:
             self.build(name).verify()
+        write_recipe_record(self.recipe, {name: self.build(name).key for name in self.recipe.sources})
         self._prepared.clear()
 
     def shards(self, name: str) -> Path:

@@ -35,7 +35,9 @@ def load_recipe(name: str, overrides: Sequence[str] = (), lenient: bool = False)
         given = apply_override(given, override)
     fallbacks = {variable: f"/unset/{variable}" for variable in VARIABLE.findall(str(given))} if lenient else {}
     given = expand_variables({"workdir": f"runs/{path.stem}", **given}, (), fallbacks)
-    return parse_recipe(given, expand=False)
+    recipe = parse_recipe(given, expand=False)
+    recipe._file = path.resolve()
+    return recipe
 
 
 def parse_recipe(given: Json, expand: bool = True) -> Recipe:

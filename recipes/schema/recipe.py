@@ -83,6 +83,12 @@ class Recipe(ConfigModel):
     remarks: list[str] = []
     """Notes of your own, which are printed at the top of the report."""
     _written: dict[str, Any] = PrivateAttr()
+    _file: Path | None = PrivateAttr(None)
+
+    @property
+    def file(self) -> Path | None:
+        """The file that the recipe was loaded from, if it was."""
+        return self._file
 
     @property
     def written(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ tokenizer: EleutherAI/pythia-160m
 
 sources:
   c4: {files: "data/c4/en/c4-train.*.json.gz", bucket: anchor}
-  starcoder: {files: "data/starcoderdata/**/*.parquet", text: "{content}", bucket: code}
+  starcoder: {files: "data/starcoderdata/**/*.parquet", text: "{content}", bucket: code, max_tokens: 105B}
   math-mix: {files: "data/math/*.jsonl*", bucket: math, max_epochs: 4}
   pycode: {files: "data/pycode/*.jsonl*", max_epochs: 4}
   gsm8k: {files: "data/gsm8k/main/train-*.parquet", prompt: "{question}\n", text: "{answer}", max_epochs: 4}

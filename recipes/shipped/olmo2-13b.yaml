@@ -3,6 +3,8 @@
 extends: olmo2-7b
 base: {path: allenai/OLMo-2-1124-13B@stage1-step596057-tokens5001B, shape: olmo2-13b}
 sources:
+  dclm: {max_tokens: 155B}
+  pes2o: {max_tokens: 20B}
   dolmino-math: {max_epochs: 7}
   flan: {max_epochs: 7}
   wiki: {max_epochs: 7}

@@ -5,7 +5,7 @@
 base: {path: allenai/OLMo-2-1124-7B, shape: olmo2-7b}
 
 sources:
-  web: {files: "data/web/*.jsonl*", bucket: anchor}
+  web: {files: "data/web/*.jsonl*", bucket: anchor, max_tokens: 40B}
   languages: {files: "data/multilingual/*.jsonl*", bucket: multilingual}
   books: {files: "data/long/*.jsonl*", steps: [length: {min: 8Ki}, gzip_ratio]}
 

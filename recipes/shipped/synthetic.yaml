@@ -4,7 +4,7 @@
 base: {path: allenai/OLMo-2-0425-1B, shape: olmo2-1b}
 
 sources:
-  web: {files: "data/web/*.jsonl*", bucket: anchor}
+  web: {files: "data/web/*.jsonl*", bucket: anchor, max_tokens: 120M}
   tinymath:                      # New problems, each with a program that is run and an explanation that agrees with it.
     files: "data/seeds/math.jsonl"
     text: "{question}"

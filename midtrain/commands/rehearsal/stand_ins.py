@@ -28,6 +28,8 @@ from recipes.schema.steps.text_steps import Fim
 SAMPLE_BYTES = 200_000
 MIN_SAMPLE_ROWS = 8
 MAX_SAMPLE_ROWS = 2000
+MAX_TOKENS = 20_000
+"""What a source's `max_tokens` is lowered to. A whole sample has more, so the draw is rehearsed too."""
 VOCAB_SIZE = 1024
 LABEL = "Generated stand-in for {}, not real data."
 VERBS = ("finds", "keeps", "moves", "needs", "paints", "sells", "watches")
@@ -91,6 +93,8 @@ class StandIns:
         """Returns the source's entry for the rehearsal's recipe. `written` is its entry in the real one."""
         entry = {key: value for key, value in written.items() if key not in ("indexed", "prepared")}
         entry["max_epochs"] = 10**6
+        if source.max_tokens:
+            entry["max_tokens"] = min(source.max_tokens, MAX_TOKENS)
         if source.prepared:
             entry |= source.model_dump(include=set(INHERITED_KEYS), exclude_none=True)
             if not source.prepared_build and self.workspace.recipe.data.licenses:

@@ -15,6 +15,7 @@ from midtrain.graph.node import Description, Node, Resources, RunContext
 from midtrain.graph.run_node import RunNode, nothing_held_out
 from midtrain.graph.scope import Scope
 from midtrain.scoring.evaluator import Evaluator
+from midtrain.workdir.hub import is_hub_id
 from midtrain_common.errors import error_context
 from midtrain_common.files import remove_folder
 from recipes.expand.runs import SoupRun
@@ -33,6 +34,10 @@ class SoupNode(RunNode[SoupRun]):
         # This refuses ingredients whose architectures differ.
         self.scope.lineage.architecture(self.spec.name)
         self.check_origins()
+        # A base's identity takes its weights, which a command that only checks does not download.
+        has_hub_base = any(base.path and is_hub_id(base.path) for base in self.scope.recipe.all_bases.values())
+        if not (self.scope.offline and has_hub_base):
+            self.scope.lineage.refuse_unrelated(self.spec)
         return []
 
     def check_data(self) -> None:
