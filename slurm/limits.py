@@ -21,6 +21,14 @@ def largest_array() -> int | None:
     return min((int(size or tasks) for size, tasks in limits), default=None)
 
 
+def most_elements() -> int | None:
+    """How many array elements one submission may have in all: half of the jobs that the cluster still has room for."""
+    if not (limit := re.search(r"^MaxJobCount\s*=\s*(\d+)", slurm("scontrol", "show", "config"), re.MULTILINE)):
+        return None
+    queued = slurm("squeue", "--all", "--array", "--noheader", "--format=%i").splitlines()
+    return max(int(limit[1]) - len(queued), 0) // 2
+
+
 def read_partitions() -> Partitions:
     lines = slurm("scontrol", "--all", "--oneliner", "show", "partition").splitlines()
     partitions = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]

@@ -1,7 +1,9 @@
 """The Slurm runner's first half: it turns the missing nodes of a graph into jobs, each after the jobs that it needs."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 from midtrain.graph.build import Graph
 from midtrain.graph.node import Node
@@ -15,7 +17,11 @@ def allocation_job_name(stage: str) -> str:
 
 
 def missing_jobs(
-    graph: Graph, queued: Collection[str], largest_array: int | None, run_here: Callable[[Node], None]
+    graph: Graph,
+    queued: Collection[str],
+    largest_array: int | None,
+    run_here: Callable[[Node], None],
+    most_elements: int | None = None,
 ) -> list[Job]:
     """The jobs that would finish the graph, besides the `queued` ones. Each comes after those that it waits for.
 
@@ -53,7 +59,18 @@ def missing_jobs(
         before = (job for node in nodes_by_job[name] for job in jobs_before(graph, node, left_out))
         after = tuple(dict.fromkeys(job for job in before if job != name and job in to_come))
         jobs.append(job_for(graph[name], after, largest_array))
-    return in_order(jobs)
+    return with_fewer_elements(in_order(jobs), most_elements)
+
+
+def with_fewer_elements(jobs: list[Job], most_elements: int | None) -> list[Job]:
+    """The jobs with their largest arrays cut down, as far as two elements, until all have `most_elements` together."""
+    if most_elements is None:
+        return jobs
+    sizes = [job.array for job in jobs if job.array]
+    limits = range(2, max(sizes, default=0) + 1)
+    num_fitting = bisect_right(limits, most_elements, key=lambda limit: sum(min(size, limit) for size in sizes))
+    limit = max(num_fitting + 1, 2)
+    return [replace(job, array=min(job.array, limit)) if job.array else job for job in jobs]
 
 
 def jobs_before(graph: Graph, node: Node, left_out: Collection[str]) -> Iterator[str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from data_prep.read import tasks
 from megatron_ext.checkpoint.stage_folder import recent_metrics
 from midtrain_common.errors import MidtrainError
 from slurm import queue
@@ -149,7 +148,7 @@ def test_failures_end_with_their_cause_and_leave_nothing_pending(new_project):
     assert "Gave up after 1 restarts without progress" in drain(crashing)
 
 
-def test_data_arrays_keep_to_the_limit_and_build_the_same_shards(new_project, tmp_path, monkeypatch):
+def test_data_arrays_keep_to_the_limit_and_build_the_same_shards(new_project, tmp_path):
     submitted = new_project()
     local = new_project()
     submitted.work = tmp_path / 'it\'s "100%" $(odd)'
@@ -157,11 +156,10 @@ def test_data_arrays_keep_to_the_limit_and_build_the_same_shards(new_project, tm
         sources = {"web": {"steps": ["gzip_ratio"]}, "math": None, "code": None}
         project.change(workdir=str(project.work), sources=sources, stages={"anneal": None})
     local.command("prepare")
-    with_faults(submitted, "small-tasks")
-    monkeypatch.setattr(tasks, "TASK_BYTES", 8000)
+    with_faults(submitted.change(data={"task_bytes": 8000}))
     submitted.command("submit", "--dry-run")
     scripts = sorted(submitted.work.glob("slurm/*-dry-run/*.sbatch"))
-    assert [path.stem for path in scripts] == ["read1-web", "read2-web", "read3-web", "read4-web", "shards-web"]
+    assert [path.stem for path in scripts] == [*(f"read{number}-web" for number in range(1, 6)), "shards-web"]
     assert "--array=0-2\n" in scripts[0].read_text()
     for script in scripts:
         queue.slurm("sbatch", str(script))

@@ -6,9 +6,10 @@ held-out documents, and is searched for those of all sources. Last, its shards a
 
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
 
 from data_prep.build.passes import Phase, source_progress
-from data_prep.build.phases import plan_phases
+from data_prep.build.phases import PhaseSize, plan_phases
 from data_prep.build.source import SourceBuild
 from data_prep.read.inputs import InputFile
 from data_prep.read.tasks import Map
@@ -110,10 +111,22 @@ class SourceNode(Node):
 class PassNode(SourceNode):
     """A Slurm array that finishes one more pass of a phase. A single process goes on to the end of that phase."""
 
-    def __init__(self, scope: Scope, phase: Phase, number: int, source: str, needs: Sequence[str], tasks: int) -> None:
-        super().__init__(scope, f"{phase}{number}", source, needs, tasks)
+    def __init__(
+        self, scope: Scope, phase: Phase, number: int, source: str, needs: Sequence[str], size: PhaseSize
+    ) -> None:
+        super().__init__(scope, f"{phase}{number}", source, needs, size.tasks)
         self.phase = phase
         self.is_only_for_arrays = (phase, number) != ("read", 1)
+        # The last pass of reading scans the parts.
+        self.makes_parts = phase == "read" and number < size.passes
+
+    def is_done(self) -> bool:
+        if super().is_done():
+            return True
+        with suppress(MidtrainError):
+            build = self.workspace.build(self.source)
+            return self.makes_parts and build.parts.finished(build.cache) is not None
+        return False
 
     def advance(self, build: SourceBuild, map_tasks: Map, context: RunContext) -> None:
         build.run_share(self.phase, map_tasks, context.share, context.num_shares)
@@ -164,7 +177,9 @@ def describe_manifest(manifest: Manifest) -> str:
 
 def list_inputs(scope: Scope, name: str) -> list[InputFile]:
     """The source's input files, which decide the number of its passes and tasks. Empty where they are not listed."""
-    if name in scope.workspace.submitted_shards:
+    settled = scope.workspace.submitted_shards
+    unsettled = [source for source in scope.recipe.sources if source not in settled]
+    if name in settled and not any(name in scope.recipe.earlier_sources(source) for source in unsettled):
         return []
     try:
         with error_context(f"sources.{name}"):
@@ -186,7 +201,7 @@ def build_nodes(scope: Scope) -> Iterator[Node]:
     def pass_nodes(name: str, phase: Phase, needs: list[str]) -> Generator[Node, None, list[str]]:
         """Yields a phase's nodes, each after the one before. Returns what the node after them needs."""
         for number in range(1, phases[name][phase].passes + 1):
-            node = PassNode(scope, phase, number, name, needs, phases[name][phase].tasks)
+            node = PassNode(scope, phase, number, name, needs, phases[name][phase])
             yield node
             needs = [node.name]
         return needs

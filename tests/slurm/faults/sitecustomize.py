@@ -41,7 +41,3 @@ def pread(*arguments):
 
 os.fsync = fsync
 os.pread = pread
-if (FAULTS / "small-tasks").exists():
-    from data_prep.read import tasks
-
-    tasks.TASK_BYTES = 8000
