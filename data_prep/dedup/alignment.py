@@ -177,3 +177,20 @@ def find_edits(later: Array, earlier: Array, later_starts_line: Array, earlier_s
             if match == NEW:
                 edits[count - 1, 2] += 1
     return edits[:count]
+
+
+@kernel
+def locate_edits(edits: Array, starts: Array, ends: Array, line_starts: Array, first_words: Array) -> Array:
+    """[edits, 8]: the rows of `find_edits`, with the further fields of an `Edit`. The other arrays are of `Words`."""
+    located = np.empty((len(edits), 8), np.int64)
+    line = 0
+    for index in range(len(edits)):
+        first, last, new_words = edits[index, 0], edits[index, 1], edits[index, 2]
+        while first_words[line + 1] <= first:
+            line += 1
+        words_in_line = first_words[line + 1] - first_words[line]
+        characters = (int(starts[first]), int(ends[last]), int(line_starts[line]), int(line_starts[line + 1]))
+        for column, count in enumerate((first, last, new_words, words_in_line)):
+            located[index, column] = count
+            located[index, column + 4] = characters[column]
+    return located

@@ -9,6 +9,7 @@ An *exchange* is a question or a labelled turn, such as "User: ...". A *cluster*
 
 import math
 import re
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
@@ -35,34 +36,44 @@ CONTEXT_CHARACTERS = 200
 """How much of the text on either side of an edit is looked at."""
 HEADER_CHARACTERS = 200
 """A line that ends within so many characters of a text's start may be a title."""
-DATE_CHARACTERS = 20
+MAX_DATE_CHARACTERS = 60
+YEAR_DISTANCE = 40
+"""No character of a date is further than this from the far end of its `YEAR_OR_TIME`."""
 UNTOUCHED_SHARE = 2 / 3
 """A stretch without edits that is this much of a text is a shared passage or prompt. Typos seldom leave one."""
-DIGIT = re.compile(r"\d")
+YEAR_OR_TIME = re.compile(r"\d(?:\d\d\d|:\d\d)")
 
 
+@dataclass
 class Edit:
-    """A place where a text differs from an earlier one: its words `first` to `last`, both included, all in one line.
+    """A place where a text differs from an earlier one: its words `first` to `last`, both included, all in one line."""
 
-    `new_words` of them are not in the earlier text. That is 0 where words were only left out.
-    """
+    text: str
+    num_words: int
+    """In the whole text."""
+    first: int
+    last: int
+    new_words: int
+    """How many of them are not in the earlier text. That is 0 where words were only left out."""
+    words_in_line: int
+    # The rest counts characters of the text.
+    start: int
+    end: int
+    line_start: int
+    line_end: int
 
-    def __init__(self, words: Words, first: int, last: int, new_words: int) -> None:
-        self.words = words
-        self.text = words.text
-        self.first = first
-        self.last = last
-        self.new_words = new_words
-        self.is_at_edge = first < EDGE_WORDS or last >= len(words.hashes) - EDGE_WORDS
-        # The rest counts characters of the text.
-        self.start = int(words.starts[first])
-        self.end = int(words.ends[last])
-        line_index = int(words.line_starts.searchsorted(self.start, "right")) - 1
-        self.line_start, self.line_end = words.line_starts[line_index : line_index + 2].tolist()
-        self.words_in_line = int(words.first_words[line_index + 1] - words.first_words[line_index])
-        self.context_start = max(self.line_start, self.start - CONTEXT_CHARACTERS)
-        self.line = self.text[self.context_start : min(self.line_end, self.end + CONTEXT_CHARACTERS)].rstrip()
+    def __post_init__(self) -> None:
+        self.is_at_edge = self.first < EDGE_WORDS or self.last >= self.num_words - EDGE_WORDS
+        self._is_content: bool | None = None
+
+    @property
+    def context_start(self) -> int:
+        return max(self.line_start, self.start - CONTEXT_CHARACTERS)
+
+    @cached_property
+    def line(self) -> str:
         """Its line, cut to the edit's surroundings, since a whole book may be one line."""
+        return self.text[self.context_start : min(self.line_end, self.end + CONTEXT_CHARACTERS)].rstrip()
 
     @property
     def is_in_short_line(self) -> bool:
@@ -73,12 +84,18 @@ class Edit:
         """The text just before the edit, also from earlier lines."""
         return self.text[max(self.start - CONTEXT_CHARACTERS, 0) : self.start]
 
-    @cached_property
+    @property
     def is_content(self) -> bool:
         """Whether it changes what the text says, and not only a page's header, footer or date."""
-        return not (self._is_in_header_or_footer() or self._is_date_of_page())
+        if self._is_content is None:
+            is_frame = self.is_at_edge and self._is_in_header_or_footer() and not self._is_answer()
+            self._is_content = not (is_frame or self._is_date_of_page())
+        return self._is_content
 
-    @cached_property
+    def _is_answer(self) -> bool:
+        """Whether its line follows the label of a turn, or is a labelled value."""
+        return line_kinds.ends_in_speaker(self.text, self.line_start) or self._is_labelled_value()
+
     def _is_labelled_value(self) -> bool:
         """Whether it lies at an edge in a field such as "Author: ...", which may be what a task asks for."""
         if not self.is_at_edge or self.line_end > self.end + CONTEXT_CHARACTERS:
@@ -87,8 +104,6 @@ class Edit:
         return line_kinds.is_in_field(self.text, window_start, self.start, self.line_end)
 
     def _is_in_header_or_footer(self) -> bool:
-        if not self.is_at_edge or line_kinds.ends_in_speaker(self.text, self.line_start) or self._is_labelled_value:
-            return False
         if self.is_in_short_line:
             line = self.line.lstrip()
             may_be_title = self.line_end <= HEADER_CHARACTERS
@@ -104,15 +119,16 @@ class Edit:
 
     def _is_date_of_page(self) -> bool:
         """Whether it lies in a date or a time that is no part of a question, a turn or a request."""
+        if self.end - self.start > MAX_DATE_CHARACTERS:
+            return False
+        # Most edits have no year or time nearby, which is much quicker to see than that they are in no date.
+        if not YEAR_OR_TIME.search(self.text, max(self.start - YEAR_DISTANCE, 0), self.end + YEAR_DISTANCE):
+            return False
         start = self.start - self.context_start
         end = self.end - self.context_start
-        if end - start > 3 * DATE_CHARACTERS:
-            return False
-        # Most edits have no digit nearby, which is much quicker to see than that they are in no date.
-        if not DIGIT.search(self.line, max(start - DATE_CHARACTERS, 0), end + DATE_CHARACTERS):
-            return False
-        is_date = any(date.start() <= start and end <= date.end() for date in line_kinds.DATE.finditer(self.line))
-        if not is_date or line_kinds.is_exchange(self.line) or line_kinds.SPEAKER.search(self.text_before):
+        dates = line_kinds.DATE.finditer(self.line, end - MAX_DATE_CHARACTERS, start + MAX_DATE_CHARACTERS)
+        is_date = any(date.start() <= start and end <= date.end() for date in dates)
+        if not is_date or line_kinds.is_exchange(self.line) or line_kinds.has_speaker(self.text_before):
             return False
         return not (self.is_in_short_line and line_kinds.is_request_or_call(self.line))
 
@@ -123,12 +139,12 @@ class Edit:
             return True
         if self.is_at_edge:
             return line_kinds.is_exchange(self.text_before) or line_kinds.is_exchange(self.line)
-        return bool(line_kinds.SPEAKER.search(self.text_before))
+        return line_kinds.has_speaker(self.text_before)
 
     def is_in_request(self) -> bool:
         """Whether one word here can make the text another question. A short line at an edge may be an instruction."""
         may_be_instruction = self.is_in_short_line and (self.is_at_edge or self._is_in_inner_turn())
-        return may_be_instruction or self.is_in_exchange() or self._is_labelled_value
+        return may_be_instruction or self.is_in_exchange() or self._is_labelled_value()
 
     def _is_in_inner_turn(self) -> bool:
         """Whether its line may be an unlabelled turn between shared texts, such as a prompt and a stock reply."""
@@ -166,7 +182,8 @@ def edits_of(later: Words, earlier: Words) -> list[Edit]:
     # A cut by length leaves half a word, which is no edit.
     if edits_only_last_word and is_cut_short(later, earlier):
         rows = rows[:-1]
-    return [Edit(later, *row) for row in rows.tolist()]
+    rows = alignment.locate_edits(rows, later.starts, later.ends, later.line_starts, later.first_words)
+    return [Edit(later.text, len(later.hashes), *row) for row in rows.tolist()]
 
 
 def is_cut_short(later: Words, earlier: Words) -> bool:
@@ -214,14 +231,20 @@ def has_other_request(clusters: list[EditCluster], num_words: int) -> bool:
     are_in_outer_sentence = edits[-1].last < SENTENCE_WORDS or edits[0].first >= num_words - SENTENCE_WORDS
     if count_new_words(edits) > 1 and are_in_outer_sentence:
         return True
-    outside_requests = [cluster for cluster in clusters if not any(edit.is_in_request() for edit in cluster)]
-    if len(outside_requests) == len(clusters):
-        return False
-    # A request was edited. If the rest has typos all over, that is just one more. But one edit elsewhere is allowed
-    # for, and any numbers: a prompt may name its user or its session.
-    num_typos = sum(not all(edit.is_number() for edit in cluster) for cluster in outside_requests)
     longest_untouched = max(end - start for start, end in pairwise([0, *(edit.first for edit in edits), num_words]))
-    return num_typos <= 1 or longest_untouched >= UNTOUCHED_SHARE * num_words
+    has_shared_passage = longest_untouched >= UNTOUCHED_SHARE * num_words
+    # If a request was edited and the rest has typos all over, that is just one more. But one edit elsewhere is allowed
+    # for, and any numbers: a prompt may name its user or its session.
+    has_edited_request = False
+    num_typos = 0
+    for cluster in clusters:
+        if any(edit.is_in_request() for edit in cluster):
+            has_edited_request = True
+        else:
+            num_typos += not all(edit.is_number() for edit in cluster)
+        if num_typos > 1 and not has_shared_passage:
+            return False
+    return has_edited_request
 
 
 class Comparison:

@@ -5,11 +5,17 @@ import re
 # Not the one in a URL's query.
 QUESTION_MARK = re.compile(r"[?？؟](?![\w%]+=)")
 SENTENCE_END = re.compile(r"[.!?。！？؟।][\"'”’)]?$")
-# The label of a turn, in plain text, in JSON or in a chat template.
+# The label of a turn in plain text, with its colon.
 SPEAKER = re.compile(
     r"(?:\b[QA]|(?i:\b(?:question|answer|user|human|customer|assistant|agent|instruction|input|output|response|query"
     r"|problem|solution|task))|问题?|答案?|回答|用户|助手)[\"'*]{0,2} ?[:：]"
-    r"|[\"']role[\"']|<\|\w+\|>|\[/?INST\]|<(?:user|assistant|question|answer)>|### (?:Instruction|Input|Response)"
+)
+MAX_SPEAKER_CHARACTERS = 15
+COLON = re.compile("[:：]")
+# The same in JSON or in a chat template.
+ROLE = re.compile(
+    r"\"role[\"']|'role[\"']|<\|\w+\|>|\[/?INST\]"
+    r"|<(?:user|assistant|question|answer)>|### (?:Instruction|Input|Response)"
 )
 # What people ask for without a question mark. No header or footer reads like this, but for the stock ones below.
 REQUEST = re.compile(
@@ -84,9 +90,15 @@ MAX_COUNTER_NUMBERS = 4
 MAX_TITLE_WORDS = 10
 
 
+def has_speaker(text: str) -> bool:
+    """Whether the text holds the label of a turn. Looking only before colons is ten times as fast as everywhere."""
+    ends = (colon.end() for colon in COLON.finditer(text))
+    return bool(ROLE.search(text)) or any(SPEAKER.search(text, end - MAX_SPEAKER_CHARACTERS, end) for end in ends)
+
+
 def is_exchange(text: str) -> bool:
     """Whether the text holds a question, or the label of a turn such as `User:`."""
-    return bool(QUESTION_MARK.search(text) or SPEAKER.search(text))
+    return bool(QUESTION_MARK.search(text)) or has_speaker(text)
 
 
 def is_request_or_call(line: str) -> bool:
@@ -97,7 +109,8 @@ def is_request_or_call(line: str) -> bool:
 def ends_in_speaker(text: str, end: int) -> bool:
     """Whether `text[:end]` ends with the label of a turn, so that what follows is that turn."""
     last_words = text[max(end - 30, 0) : end].rstrip(" \r\n:*")
-    return any(label.end() >= len(last_words) for label in SPEAKER.finditer(f"{last_words}:"))
+    labels = (*SPEAKER.finditer(f"{last_words}:"), *ROLE.finditer(last_words))
+    return any(label.end() >= len(last_words) for label in labels)
 
 
 def is_in_field(text: str, window_start: int, position: int, line_end: int) -> bool:

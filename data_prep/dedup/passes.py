@@ -4,7 +4,6 @@ Each step is one pass, with a task for each group of parts. A task reads what ea
 writes one outbox. No task reads a part of another group.
 """
 
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +14,8 @@ from data_prep.dedup import candidates, originals, pairs, verdicts
 from data_prep.dedup.groups import Group, divide, drop_list_path, scratch_of
 from data_prep.dedup.signatures import SignatureTask
 from data_prep.exchange.outbox import Outbox, new_outbox
-from data_prep.read.tasks import RunPass, Task
-from midtrain_common.files import partial_name, remove_folder
+from data_prep.read.tasks import RunPass, Task, missing_paths
+from midtrain_common.files import remove_folder
 
 NEAR_REVISION = 2
 """Raise it when near-dedup comes to other verdicts on the same documents, so that builds do not reuse the old ones."""
@@ -118,7 +117,7 @@ class DuplicateSearch:
     def passes(self) -> dict[str, list[Task]]:
         """The tasks of each pass, by its label. There are none once all drop lists are written."""
         drop_lists = self.drop_lists
-        if not (missing := set(drop_lists) - set(self.folder.glob("*"))):
+        if not (missing := missing_paths(drop_lists)):
             return {}
         method, name = self.source[0].method, self.source[0].source
         num_earlier = len(self.earlier_sources)
@@ -139,11 +138,7 @@ class DuplicateSearch:
 
     def remove_scratch(self) -> None:
         """Deletes all but the drop lists, once those are written."""
-        scratch = scratch_of(self.folder)
-        # A kill may have left it half deleted, under another name.
-        shutil.rmtree(partial_name(scratch), ignore_errors=True)
-        if scratch.is_dir():
-            remove_folder(scratch)
+        remove_folder(scratch_of(self.folder))
 
 
 def max_passes(method: str, num_parts: int) -> int:

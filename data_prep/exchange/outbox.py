@@ -8,7 +8,6 @@ receiver reads nothing of other slots, and need not know how many there are.
 import os
 import struct
 import tempfile
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ import numpy as np
 
 from data_prep.exchange.blocks import Block, append_block, read_block
 from data_prep.shards.checksums import Damaged
-from midtrain_common.files import sync
+from midtrain_common.files import new_file
 
 BUFFER_BYTES = 32 << 20
 """How much a sender holds before it writes, and how much of its attachments a receiver keeps in memory."""
@@ -112,17 +111,10 @@ class Outbox:
 @contextmanager
 def new_outbox(path: Path, sender: int = 0, num_receivers: int = 1) -> Iterator[Outbox]:
     """Yields an outbox that appears at `path` when the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tmp_path = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with tmp_path.open("wb") as file:
-            outbox = Outbox(file, sender, num_receivers)
-            yield outbox
-            outbox.finish()
-        sync(tmp_path)
-        tmp_path.replace(path)
-    finally:
-        tmp_path.unlink(missing_ok=True)
+    with new_file(path) as tmp_path, tmp_path.open("wb") as file:
+        outbox = Outbox(file, sender, num_receivers)
+        yield outbox
+        outbox.finish()
 
 
 def slot_contents(path: Path, slot: int) -> Iterator[bytes]:
