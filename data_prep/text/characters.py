@@ -2,6 +2,8 @@
 
 import functools
 import unicodedata
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,8 @@ UNSPACED_SCRIPTS = ((0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x340
 TABLE_SIZE = 0x20001
 """Entries in `FoldTable`. The last gives the kind of all higher code points, each of which folds to itself."""
 PAGE_SIZE = 256
+PLAIN_HAN = range(0x4E00, 0xA000)
+"""Whole pages of characters that fold to themselves."""
 
 
 def fold_case(text: str) -> str:
@@ -45,8 +49,16 @@ def fold(code: int) -> tuple[int, int]:
     return ord(character), SINGLE if is_single else LETTER
 
 
+def may_compose(code: int) -> bool:
+    """Whether a text with this character may change under NFC."""
+    character = chr(code)
+    # Besides marks, the vowels and finals of Hangul and the vowels of Kirat Rai join the character before them.
+    joins = unicodedata.category(character)[0] == "M" or 0x1161 <= code <= 0x11C2 or 0x16D67 <= code <= 0x16D68
+    return joins or code >= TABLE_SIZE - 1 or not unicodedata.is_normalized("NFC", character)
+
+
 class FoldTable:
-    """`fold` as arrays indexed by code point, for compiled code.
+    """`fold` and `may_compose` as arrays indexed by code point, for compiled code.
 
     It is filled a page at a time, as texts need them: filling all of it takes longer than most batches do.
     """
@@ -54,14 +66,31 @@ class FoldTable:
     def __init__(self) -> None:
         self.folded = np.zeros(TABLE_SIZE, np.uint32)
         self.kinds = np.zeros(TABLE_SIZE, np.uint8)
-        self._filled_pages: set[int] = set()
+        self.may_compose = np.zeros(TABLE_SIZE, bool)
+        self._is_filled = np.zeros(TABLE_SIZE // PAGE_SIZE + 1, bool)
+        self._fill_page(0)
 
-    def fill(self, is_page_used: np.ndarray) -> None:
-        """Fills page 0, and those that the mask `is_page_used` [pages] selects."""
-        for page in {0, *np.flatnonzero(is_page_used).tolist()} - self._filled_pages:
-            codes = range(page * PAGE_SIZE, min((page + 1) * PAGE_SIZE, TABLE_SIZE))
-            self.folded[codes], self.kinds[codes] = zip(*map(fold, codes), strict=True)
-            self._filled_pages.add(page)
+    def _fill_page(self, page: int) -> None:
+        codes = np.arange(page * PAGE_SIZE, min((page + 1) * PAGE_SIZE, TABLE_SIZE))
+        if codes[0] in PLAIN_HAN:
+            self.folded[codes], self.kinds[codes] = codes, SINGLE
+        else:
+            self.folded[codes], self.kinds[codes] = zip(*map(fold, codes.tolist()), strict=True)
+            self.may_compose[codes] = list(map(may_compose, codes.tolist()))
+        self._is_filled[page] = True
+
+    def fill(self, is_page_used: np.ndarray) -> bool:
+        """Fills the pages that the mask `is_page_used` [pages] selects. Returns whether any was missing."""
+        missing = np.flatnonzero(is_page_used & ~self._is_filled).tolist()
+        for page in missing:
+            self._fill_page(page)
+        return bool(missing)
+
+    def run(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a kernel that marks the pages it reads in its last argument; and again, if one was not filled."""
+        is_page_used = np.zeros_like(self._is_filled)
+        result = kernel(*arguments, is_page_used)
+        return kernel(*arguments, is_page_used) if self.fill(is_page_used) else result
 
 
 @functools.cache

@@ -1,22 +1,24 @@
 """Decoding text that stands inside JSON, a string literal or HTML, with a map back to where each character was.
 
-Other ways of writing the same text are undone too: mojibake, LaTeX's commands, decomposed characters, ligatures and
-fill-in-the-middle (FIM) order.
+Other ways of writing the same text are undone too: mojibake, LaTeX's commands, decomposed characters, ligatures,
+fractions and fill-in-the-middle (FIM) order.
 
 How often a text was escaped cannot be known, so every layer comes off at once. That also decodes a `\\n` which the
 author wrote, so the result is for comparing texts that were both treated this way, and never for training.
+
+This module decodes one text, and defines the result. `batch_decoding` gives the same for a corpus, far faster.
 """
 
 import bisect
 import html.entities
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from data_prep.text import latex, mojibake
+from data_prep.text import latex, mojibake, signs
 
 MAX_LAYERS = 4
 """How deep backslash escapes, HTML entities and mojibake are followed inside each other."""
@@ -59,6 +61,7 @@ THREE_NUMBERED_LINES = re.compile(rf"\n(?={NUMBER_IN_MARGIN}.*+\n{NUMBER_IN_MARG
 NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 LIGATURES = "ﬀﬁﬂﬃﬄ"
 LIGATURE = re.compile(f"[{LIGATURES}]")
+FRACTION = re.compile("[¼-¾⅐-⅞]")
 FIM_SENTINEL = re.compile(r"<[|｜]?fim[_▁-](prefix|middle|suffix|begin|hole|end)[|｜]?>")
 FIM_PIECES = re.compile(rf"(?s)(?:{FIM_SENTINEL.pattern}(?:[^<]++|(?!{FIM_SENTINEL.pattern})<)*+){{3}}")
 """Three sentinels, each with the text up to the next sentinel."""
@@ -94,6 +97,10 @@ def _ligature_letters(match: re.Match[str]) -> str:
     return unicodedata.normalize("NFKC", match[0])
 
 
+def _fraction_digits(match: re.Match[str]) -> str:
+    return f" {unicodedata.normalize('NFKC', match[0]).replace('⁄', '/')} "
+
+
 def _in_reading_order(match: re.Match[str]) -> str:
     """The text of a match of FIM_PIECES, in order and without sentinels. If one of the three is missing, it stays."""
     _, *parts = FIM_SENTINEL.split(match[0])
@@ -106,11 +113,24 @@ def _has_fim_sentinel(text: str) -> bool:
     return "<" in text and bool(FIM_SENTINEL.search(text))
 
 
+def _is_decomposed(text: str) -> bool:
+    return not unicodedata.is_normalized("NFC", text)
+
+
+def _has_ligatures(text: str) -> bool:
+    return not text.isascii() and any(ligature in text for ligature in LIGATURES)
+
+
+def _has_fractions(text: str) -> bool:
+    return not text.isascii() and bool(FRACTION.search(text))
+
+
 def _has_rare_spellings(text: str) -> bool:
-    """Whether the text has ligatures, or characters that are not composed as in NFC."""
-    if text.isascii():
-        return False
-    return any(ligature in text for ligature in LIGATURES) or not unicodedata.is_normalized("NFC", text)
+    return _is_decomposed(text) or _has_ligatures(text) or _has_fractions(text)
+
+
+def _has_html_tags(text: str) -> bool:
+    return "<" in text and bool(MARKUP.search(text))
 
 
 def _has_forum_tags(text: str) -> bool:
@@ -202,20 +222,46 @@ class Decoded:
         return self.made_by.source.original_span(self._source_span(start)[0], self._source_span(end - 1)[1])
 
 
-def _without_markup(decoded: Decoded) -> Decoded:
-    """The text with a space for each HTML tag, forum tag, link target, line number and subtitle cue, and no colours."""
-    if "\x1b" in decoded.text:
-        decoded = decoded.substituted(TERMINAL_CODE, _nothing)
-    if _has_line_numbers(decoded.text):
-        decoded = decoded.substituted(LINE_NUMBER, _space)
-    if _has_subtitle_cues(decoded.text):
-        decoded = decoded.substituted(SUBTITLE_CUE, _space)
-    if "<" in decoded.text and MARKUP.search(decoded.text):
-        decoded = decoded.substituted(TAG, _tag_text)
-    if _has_forum_tags(decoded.text):
-        decoded = decoded.substituted(FORUM_TAG, _space)
-    if "]" in decoded.text:
-        decoded = decoded.substituted(LINK_TARGET, _space)
+class Step(NamedTuple):
+    """One thing that decoding undoes: in a text that it `applies` to, each match of `pattern` is replaced."""
+
+    sign: int
+    """The bit of `signs` that every text has which this step changes."""
+    applies: Callable[[str], bool]
+    pattern: re.Pattern[str]
+    replace: Replace
+
+
+REORDERING = Step(signs.FIM, _has_fim_sentinel, FIM_PIECES, _in_reading_order)
+BACKSLASHES = Step(signs.BACKSLASH, lambda text: "\\" in text, BACKSLASH_ESCAPE, _escaped_character)
+COMMANDS = Step(signs.BACKSLASH, lambda text: "\\" in text, latex.COMMAND, latex.printed)
+LAYER = (
+    BACKSLASHES,
+    Step(signs.ENTITY, lambda text: "&" in text, ENTITY, _entity_character),
+    Step(signs.GARBLED, mojibake.is_garbled, mojibake.GARBLED_CHARACTER, mojibake.repaired),
+)
+"""The steps that are repeated while they change the text."""
+SPELLINGS = (
+    Step(signs.SWALLOWED_ESCAPE, latex.has_swallowed_escapes, latex.SWALLOWED_ESCAPE, latex.restored_escape),
+    COMMANDS,
+    Step(signs.DECOMPOSED, _is_decomposed, NOT_ASCII, _composed),
+    Step(signs.LIGATURE, _has_ligatures, LIGATURE, _ligature_letters),
+    Step(signs.FRACTION, _has_fractions, FRACTION, _fraction_digits),
+)
+MARKUPS = (
+    Step(signs.TERMINAL_CODE, lambda text: "\x1b" in text, TERMINAL_CODE, _nothing),
+    Step(signs.LINE_NUMBER, _has_line_numbers, LINE_NUMBER, _space),
+    Step(signs.SUBTITLE_CUE, _has_subtitle_cues, SUBTITLE_CUE, _space),
+    Step(signs.TAG, _has_html_tags, TAG, _tag_text),
+    Step(signs.FORUM_TAG, _has_forum_tags, FORUM_TAG, _space),
+    Step(signs.LINK, lambda text: "]" in text, LINK_TARGET, _space),
+)
+
+
+def _after(steps: Sequence[Step], decoded: Decoded) -> Decoded:
+    for step in steps:
+        if step.applies(decoded.text):
+            decoded = decoded.substituted(step.pattern, step.replace)
     return decoded
 
 
@@ -224,27 +270,15 @@ def decodings(text: str) -> list[Decoded]:
 
     A search needs both, since an attribute of a tag may hold what is looked for.
     """
-    decoded = Decoded(text)
-    if _has_fim_sentinel(text):
-        decoded = decoded.substituted(FIM_PIECES, _in_reading_order)
+    decoded = _after([REORDERING], Decoded(text))
     for _ in range(MAX_LAYERS):
         previous = decoded
-        if "\\" in decoded.text:
-            decoded = decoded.substituted(BACKSLASH_ESCAPE, _escaped_character)
-        if "&" in decoded.text:
-            decoded = decoded.substituted(ENTITY, _entity_character)
-        if mojibake.is_garbled(decoded.text):
-            decoded = decoded.substituted(mojibake.GARBLED_CHARACTER, mojibake.repaired)
+        decoded = _after(LAYER, decoded)
         if decoded is previous:
             break
-    if latex.has_swallowed_escapes(decoded.text):
-        decoded = decoded.substituted(latex.SWALLOWED_ESCAPE, latex.restored_escape)
-    if "\\" in decoded.text:
-        decoded = decoded.substituted(latex.COMMAND, latex.printed)
-    if _has_rare_spellings(decoded.text):
-        decoded = decoded.substituted(NOT_ASCII, _composed).substituted(LIGATURE, _ligature_letters)
+    decoded = _after(SPELLINGS, decoded)
     versions = [decoded] if decoded.made_by else []
-    untagged = _without_markup(decoded)
+    untagged = _after(MARKUPS, decoded)
     if untagged is not decoded:
         versions.append(untagged)
     return versions
@@ -267,7 +301,7 @@ def escaped_spans(text: str, margin: int) -> list[tuple[int, int]]:
     Backslash escapes, LaTeX and links give only their lines and `margin` characters around them, so a long program with
     a few of them is not searched twice. Anything else that `decodings` undoes gives the whole text.
     """
-    is_html = ("&" in text and ENTITY.search(text)) or ("<" in text and MARKUP.search(text))
+    is_html = ("&" in text and ENTITY.search(text)) or _has_html_tags(text)
     is_listing = "\x1b" in text or _has_line_numbers(text) or _has_subtitle_cues(text)
     has_markup = is_html or is_listing or _has_forum_tags(text) or _has_fim_sentinel(text)
     if has_markup or _has_rare_spellings(text) or mojibake.is_garbled(text) or latex.has_swallowed_escapes(text):

@@ -43,6 +43,8 @@ ANY_NAME = "|".join(
 )
 # In a string literal, `\ne)`, `\to = 1` and `\tan apple` are a new line or a tab before a word.
 NAME = rf"(?!(?:ne|to|tan)(?:[.:)_]| ?=)|tan [a-z]{{3}})(?:{ANY_NAME})(?![A-Za-z])"
+UNPRINTED_NAMES = "begin end hspace vspace phantom hphantom vphantom color textcolor label"
+"""The commands of UNPRINTED_ARGUMENT."""
 # An argument holds no words, so a brace that is never closed, as in a text cut short, takes none with it.
 UNPRINTED_ARGUMENT = (
     r"begin\{(?:array|tabular)\}(?:\[[tbc]\])?\{[lcr|@ ]{0,80}\}"

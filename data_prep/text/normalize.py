@@ -17,30 +17,52 @@ import numpy as np
 
 from data_prep.shards.indexed_dataset import Ints
 from data_prep.text import characters, hashing
+from data_prep.text.utf8 import Utf8Texts
 
 
 class NormalizedText:
     """A batch of texts as letters and units. Places, letters and units are each numbered through the whole batch."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
+    def __init__(self, texts: Sequence[str] | Utf8Texts) -> None:
         from data_prep.text import hash_kernels
 
         self._kernels = hash_kernels
-        self.codes = np.frombuffer("\n".join(texts).encode("utf-32-le", "surrogatepass"), np.uint32)
-        """[places]: the code points of the texts, with a line break between each two."""
+        self.utf8 = texts if isinstance(texts, Utf8Texts) else Utf8Texts.encoded(texts)
         self._table = characters.fold_table()
-        self._table.fill(hash_kernels.used_pages(self.codes))
-        places, self._prefix_sums, starts = hash_kernels.scan(self.codes, self._table.folded, self._table.kinds)
-        self.places: Ints = places
-        """[letters]: the place of each letter."""
-        self.starts: Ints = starts
+        scanned = self._table.run(hash_kernels.scan, *self.utf8, self._table.folded, self._table.kinds)
+        self.prefix_sums: np.ndarray = scanned[0]
+        """[letters + 1] uint64, as `hashing` defines them."""
+        self.starts: Ints = scanned[1]
         """[units + 1]: the first letter of each unit, and then the number of letters."""
-        self.text_char_offsets: Ints = np.cumsum([0, *(len(text) + 1 for text in texts)])
-        """[texts + 1]: the first place of each text, and then the end."""
-        self.text_letter_offsets: Ints = np.searchsorted(self.places, self.text_char_offsets.astype(np.uint32))
+        self.text_letter_offsets: Ints = scanned[2]
         """[texts + 1]: the first letter of each text, and then the end."""
-        self.text_unit_offsets: Ints = np.searchsorted(self.starts, self.text_letter_offsets)
+        self.text_unit_offsets: Ints = scanned[3]
         """[texts + 1]: the first unit of each text, and then the end."""
+
+    @staticmethod
+    def of_utf8(data: np.ndarray, offsets: Ints) -> "NormalizedText":
+        """The texts `data[offsets[n] : offsets[n + 1]]`, which are valid UTF-8."""
+        return NormalizedText(Utf8Texts.of(data, offsets))
+
+    @cached_property
+    def _characters(self) -> tuple[np.ndarray, Ints, Ints]:
+        """What only a batch with a match needs."""
+        return self._kernels.find_places(*self.utf8, self._table.kinds)
+
+    @property
+    def codes(self) -> np.ndarray:
+        """[places] uint32: the code points of the texts, with a line break between each two."""
+        return self._characters[0]
+
+    @property
+    def places(self) -> Ints:
+        """[letters]: the place of each letter."""
+        return self._characters[1]
+
+    @property
+    def text_char_offsets(self) -> Ints:
+        """[texts + 1]: the first place of each text, and then the end."""
+        return self._characters[2]
 
     @cached_property
     def owner(self) -> Ints:
@@ -53,17 +75,22 @@ class NormalizedText:
 
     def hashes(self, start: Ints, end: Ints) -> np.ndarray:
         """[runs] uint64: the hash of letters `start[n]` to `end[n]`. Equal runs have equal hashes, in any batch."""
-        return self._kernels.run_hashes(self._prefix_sums, hashing.inverse_powers(), start, end)
+        return self._kernels.run_hashes(self.prefix_sums, hashing.inverse_powers(), start, end)
 
     def text_hashes(self) -> np.ndarray:
         """[texts] uint64: the hash of all letters of each text."""
         return self.hashes(self.text_letter_offsets[:-1], self.text_letter_offsets[1:])
 
-    def grams(self, size: int) -> tuple[Ints, np.ndarray]:
-        """The first unit [ngrams] and the hash [ngrams] of every `size` consecutive units that lie within one text."""
+    def gram_hashes(self, size: int) -> tuple[np.ndarray, Ints]:
+        """The hash of every `size` consecutive units that lie within one text [ngrams], and offsets [texts + 1]."""
         return self._kernels.ngram_hashes(
-            self._prefix_sums, hashing.inverse_powers(), self.starts, self.text_unit_offsets, size
+            self.prefix_sums, hashing.inverse_powers(), self.starts, self.text_unit_offsets, size
         )
+
+    def grams(self, size: int) -> tuple[Ints, np.ndarray]:
+        """The first unit [ngrams] and the hash [ngrams] of each of the `gram_hashes`."""
+        hashes, offsets = self.gram_hashes(size)
+        return np.arange(len(hashes)) + np.repeat((self.text_unit_offsets - offsets)[:-1], np.diff(offsets)), hashes
 
     def span(self, text: int, start: int, end: int) -> tuple[int, int]:
         """Where letters `start` to `end` stand in the text number `text`, as a slice of its own characters."""

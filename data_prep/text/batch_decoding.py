@@ -1,0 +1,126 @@
+"""Decoding batches of UTF-8 texts as `escapes` decodes one, at a cost only where there is something to decode.
+
+One compiled pass finds each text's `signs`. A step then runs on the texts that have its sign.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from data_prep.shards.indexed_dataset import Ints
+from data_prep.text import escapes, signs
+from data_prep.text.characters import fold_table
+from data_prep.text.utf8 import Utf8Texts, concatenated
+
+
+def signs_of(texts: Utf8Texts) -> Ints:
+    """[texts]: the `signs` of each."""
+    from data_prep.text import decode_kernels
+
+    table = fold_table()
+    return table.run(decode_kernels.find_signs, *texts, table.may_compose)
+
+
+def _changed_by(step: escapes.Step, texts: Utf8Texts) -> tuple[Ints, Utf8Texts]:
+    """The indices of the texts that a step changes, and what it makes of them."""
+    from data_prep.text import decode_kernels
+
+    if step is escapes.BACKSLASHES or step is escapes.COMMANDS:
+        data, offsets, is_changed = decode_kernels.replace_backslashes(*texts, step is escapes.COMMANDS)
+        changed = np.flatnonzero(is_changed)
+        return changed, Utf8Texts.of(data, offsets).selected(changed)
+    results = {
+        index: result
+        for index, text in enumerate(texts.texts())
+        if step.applies(text) and (result := step.pattern.sub(step.replace, text)) != text
+    }
+    return np.array(list(results), np.int64), Utf8Texts.encoded(results.values())
+
+
+class Decoding:
+    """A batch on its way through the steps. A changed text is appended to the others, which are never copied."""
+
+    def __init__(self, texts: Utf8Texts, known_signs: Ints | None = None) -> None:
+        self.signs = signs_of(texts) if known_signs is None else known_signs.copy()
+        self._batches = [texts]
+        self._batch_of = np.zeros(texts.size, np.int64)
+        """[texts]: which of the batches has the latest version of each."""
+        self._index_in_batch = np.arange(texts.size)
+
+    def texts(self, indices: Ints) -> Utf8Texts:
+        """The latest versions of the texts at these indices."""
+        batch_of = self._batch_of[indices]
+        numbers = np.flatnonzero(np.bincount(batch_of, minlength=1)).tolist() or [0]
+        pieces = [
+            self._batches[number].selected(self._index_in_batch[indices[batch_of == number]]) for number in numbers
+        ]
+        if len(pieces) == 1:
+            return pieces[0]
+        return concatenated(pieces).selected(np.argsort(np.argsort(batch_of, kind="stable")))
+
+    def run(self, steps: Sequence[escapes.Step], is_active: np.ndarray | bool = True) -> np.ndarray:
+        """Runs steps on the texts that `is_active` [texts] selects. Returns which they changed [texts]."""
+        is_changed = np.zeros(len(self.signs), bool)
+        for step in steps:
+            indices = np.flatnonzero((self.signs & step.sign != 0) & is_active)
+            if len(indices):
+                changed, results = _changed_by(step, self.texts(indices))
+                if not len(changed):
+                    continue
+                indices = indices[changed]
+                self.signs[indices] = signs_of(results)
+                self._batch_of[indices] = len(self._batches)
+                self._index_in_batch[indices] = np.arange(len(indices))
+                self._batches.append(results)
+                is_changed[indices] = True
+        return is_changed
+
+    def remove_escapes(self) -> np.ndarray:
+        """Makes the first of `escapes.decodings`. Returns which texts changed [texts]."""
+        is_changed = self.run([escapes.REORDERING])
+        has_more_layers = np.ones_like(is_changed)
+        for _ in range(escapes.MAX_LAYERS):
+            has_more_layers = self.run(escapes.LAYER, has_more_layers)
+            is_changed |= has_more_layers
+        return is_changed | self.run(escapes.SPELLINGS)
+
+
+def unescaped_texts(texts: Utf8Texts) -> tuple[Utf8Texts, Ints]:
+    """`escapes.unescaped` of each text, and the `signs` [texts] that the results have."""
+    decoding = Decoding(texts)
+    changed = np.flatnonzero(decoding.remove_escapes() | decoding.run(escapes.MARKUPS))
+    return texts.replaced(changed, decoding.texts(changed)), decoding.signs
+
+
+def with_words_joined(texts: Utf8Texts, known_signs: Ints) -> tuple[Utf8Texts, Ints]:
+    """The texts with words joined that a hyphen and white space break, as in a PDF; and which changed, by index."""
+    from data_prep.text import decode_kernels
+
+    indices = np.flatnonzero(known_signs & signs.BROKEN_WORD)
+    if not len(indices):
+        return texts, indices
+    data, offsets, is_changed = decode_kernels.join_broken_words(*texts.selected(indices))
+    return texts.replaced(indices, Utf8Texts.of(data, offsets)), indices[is_changed]
+
+
+def decoded_pieces(data: np.ndarray, offsets: Ints, margin: int) -> tuple[np.ndarray, Ints, Ints]:
+    """The `escapes.decodings` of what is worth decoding for a search: UTF-8, offsets, and the text of each [pieces].
+
+    The pieces cover `escapes.escaped_spans`. A text with backslashes alone gives their lines, and any other all of it.
+    """
+    from data_prep.text import decode_kernels
+
+    texts = Utf8Texts.of(data, offsets)
+    found = signs_of(texts) & ~signs.BROKEN_WORD
+    is_cut = (found == signs.BACKSLASH) & (np.diff(texts.offsets) > 4 * margin)
+    cut = np.flatnonzero(is_cut)
+    whole = np.flatnonzero((found != 0) & ~is_cut)
+    long_texts = texts.selected(cut)
+    line_owners, starts, ends = decode_kernels.lines_with_backslashes(*long_texts, margin).T.copy()
+    owners = np.append(whole, cut[line_owners])
+    decoding = Decoding(concatenated([texts.selected(whole), long_texts.slices(starts, ends)]), found[owners])
+    unescaped = np.flatnonzero(decoding.remove_escapes())
+    first_versions = decoding.texts(unescaped)
+    untagged = np.flatnonzero(decoding.run(escapes.MARKUPS))
+    pieces = concatenated([first_versions, decoding.texts(untagged)])
+    return pieces.data, pieces.offsets, owners[np.append(unescaped, untagged)]
