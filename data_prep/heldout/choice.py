@@ -1,32 +1,99 @@
-"""Choosing a source's held-out documents by content, so that no seed, file order or sharding changes them."""
+"""Choosing a source's held-out documents by content, so that no seed, file order or sharding changes them.
+
+Documents are taken in the order of their hash until the amount is reached. One that would overshoot is passed over.
+"""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
+from data_prep.shards.indexed_dataset import Ints
+
 DEFAULT_SHARE = 0.01
 DEFAULT_MAX_TOKENS = 200_000
+MAX_OVERSHOOT = 1.25
+"""The held-out documents have at most this many times the tokens that were asked for."""
+MIN_FILL = 0.75
+"""If whole documents give less than this share of them, the start of a longer one makes up the rest."""
+MIN_LIMIT = 512
+"""A held-out part of this many tokens is never too large, however few were asked for."""
+
+
+class HeldOutChoice(NamedTuple):
+    """The documents that are kept out of training, each with all of its copies."""
+
+    hashes: np.ndarray
+    """[documents] uint64, sorted."""
+    cut: tuple[int, int] | None = None
+    """The hash of the one, if any, of which the held-out shard has only the start, and that start's tokens."""
+
+
+def may_be_chosen(hashes: np.ndarray, lengths: Ints, holdout_tokens: int | None) -> np.ndarray:
+    """Returns which of some documents [documents] may be chosen, whatever other documents their source has.
+
+    The choice among these is the choice among all, so this may be applied to each part, and again to their results.
+    A document is out once those before it that are no longer make up the amount: if it fits, so did they.
+    """
+    amount = DEFAULT_MAX_TOKENS if holdout_tokens is None else holdout_tokens
+    distinct, first = np.unique(hashes, return_index=True)
+    lengths = lengths[first].astype(np.int64)
+    waiting = np.flatnonzero(lengths > 1) if amount else np.empty(0, np.int64)
+    kept = waiting[:0]
+    while len(waiting):
+        count = int(np.searchsorted(np.cumsum(lengths[waiting]), amount)) + 1
+        kept = np.append(kept, waiting[:count])
+        waiting = waiting[count:]
+        ascending = np.sort(lengths[kept])
+        if len(waiting):
+            waiting = waiting[lengths[waiting] < ascending[np.searchsorted(np.cumsum(ascending), amount)]]
+    return np.isin(hashes, distinct[kept])
+
+
+def choose(
+    hashes: np.ndarray, lengths: Ints, source_tokens: int, holdout_tokens: int | None, as_released: bool = False
+) -> HeldOutChoice:
+    """Returns about `holdout_tokens`, but at most half of the source, from the documents that `may_be_chosen`.
+
+    Copies of a document share its hash, and each has a row. With `as_released`, any overshoot is allowed.
+    """
+    if holdout_tokens is None:
+        holdout_tokens = min(max(int(source_tokens * DEFAULT_SHARE), 1), DEFAULT_MAX_TOKENS)
+    half = source_tokens / 2
+    is_usable = (lengths > 1) & (lengths <= half)
+    hashes, first, copies = np.unique(hashes[is_usable], return_index=True, return_counts=True)
+    lengths = lengths[is_usable][first].astype(np.int64)
+
+    limit = np.inf if as_released else max(MAX_OVERSHOOT * holdout_tokens, MIN_LIMIT)
+    is_taken = np.zeros(len(hashes), bool)
+    total = 0
+    for index, length in enumerate(lengths.tolist()):
+        if total >= holdout_tokens:
+            break
+        if total + length <= limit:
+            is_taken[index] = True
+            total += length
+    order = np.flatnonzero(is_taken)
+    shortest_left = None
+    if total < MIN_FILL * holdout_tokens and not is_taken.all():
+        # All of that document is kept from training, since the rest of a book gives its start away.
+        shortest_left = np.flatnonzero(~is_taken)[np.argmin(lengths[~is_taken])]
+        order = np.append(order, shortest_left)
+    order = order[np.cumsum(lengths[order] * copies[order]) <= half]
+    if shortest_left is None or shortest_left not in order:
+        return HeldOutChoice(hashes[order])
+    tokens = min(max(holdout_tokens, MIN_LIMIT) - total, int(lengths[shortest_left]))
+    return HeldOutChoice(np.sort(hashes[order]), (int(hashes[shortest_left]), tokens))
 
 
 def choose_held_out(
     parts: Iterable[tuple[np.ndarray, np.ndarray]], source_tokens: int, holdout_tokens: int | None
 ) -> np.ndarray:
-    """Returns the lowest document hashes that make up `holdout_tokens`, but at most half of the source, sorted.
-
-    `parts` gives each part's hashes and lengths. Copies of a document share its hash, so they are all held out with it.
-    """
-    if holdout_tokens is None:
-        holdout_tokens = min(max(int(source_tokens * DEFAULT_SHARE), 1), DEFAULT_MAX_TOKENS)
+    """Returns the hashes that the first release chose, from each part's hashes and lengths."""
     hashes = np.empty(0, np.uint64)
     lengths = np.empty(0, np.int64)
-    copies = np.empty(0, np.int64)
     for part_hashes, part_lengths in parts:
-        usable = (part_lengths > 1) & (part_lengths <= source_tokens / 2)
-        hashes, first, group = np.unique(np.append(hashes, part_hashes[usable]), return_index=True, return_inverse=True)
-        lengths = np.append(lengths, part_lengths[usable])[first]
-        copies = np.bincount(group, np.append(copies, np.ones(usable.sum()))).astype(np.int64)
-        is_needed = np.cumsum(lengths) - lengths < holdout_tokens
-        hashes = hashes[is_needed]
-        lengths = lengths[is_needed]
-        copies = copies[is_needed]
-    return hashes[np.cumsum(lengths * copies) <= source_tokens / 2]
+        hashes, lengths = np.append(hashes, part_hashes), np.append(lengths, part_lengths)
+        is_candidate = may_be_chosen(hashes, lengths, holdout_tokens)
+        hashes, lengths = hashes[is_candidate], lengths[is_candidate]
+    return choose(hashes, lengths, source_tokens, holdout_tokens, as_released=True).hashes

@@ -33,6 +33,8 @@ from numba.core.runtime import rtsys
 from midtrain_common.files import write_bytes
 
 CHECKSUM_BYTES = 8
+SETTINGS: Any = numba.config
+"""What numba has read from its environment variables."""
 
 
 def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -40,7 +42,7 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     if function is None:
         return functools.partial(kernel, **options)
     dispatcher = numba.njit(nogil=True, **options)(function)
-    if not numba.config.DISABLE_JIT:
+    if not SETTINGS.DISABLE_JIT:
         dispatcher._cache = KernelCache(dispatcher)
         dispatcher.compile = functools.partial(_outside_main_thread, dispatcher.compile)
     return dispatcher
@@ -66,7 +68,8 @@ def inlined(function: Callable[..., Any]) -> Any:
 def helper(function: Callable[..., Any]) -> Any:
     """Decorates a helper of kernels that allocates nothing. It compiles faster than an `inlined` one, and spends no
     time on counting references to its arrays."""
-    return numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    options: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(forceinline=True, **options)(function)
 
 
 def _code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -112,10 +115,10 @@ class KernelCache(NullCache):
         """Where the code may be, from the preferred place on."""
         function = self._dispatcher.py_func
         processor = self._dispatcher.targetctx.codegen().magic_tuple()
-        versions = (sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK)
+        versions = (sys.version, numba.__version__, np.__version__, SETTINGS.BOUNDSCHECK)
         key = xxhash.xxh3_128_hexdigest(repr([_frozen_into(self._dispatcher), signature, processor, versions]).encode())
-        if numba.config.CACHE_DIR:
-            folders = [Path(numba.config.CACHE_DIR)]
+        if SETTINGS.CACHE_DIR:
+            folders = [Path(SETTINGS.CACHE_DIR)]
         else:
             user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
             folders = [Path(inspect.getfile(function)).with_name("__pycache__"), user_cache / "midtrain" / "kernels"]

@@ -27,6 +27,16 @@ ScanState = tuple[Any, Any, Any, Any, Any]
 """The numbers of letters and units so far, the prefix sum, the next letter's power, and the previous entry."""
 
 
+@kernel
+def used_pages(codes: Array) -> Array:
+    """[pages] bool: the pages of the fold table that the code points `codes` [characters] need."""
+    is_used = np.zeros(TABLE_SIZE // PAGE_SIZE + 1, np.bool_)
+    for code in codes:
+        if code >= PAGE_SIZE:
+            is_used[min(code, TABLE_SIZE - 1) // PAGE_SIZE] = True
+    return is_used
+
+
 @helper
 def add_character(state: ScanState, entry: Any, prefix_sums: Array, unit_starts: Array) -> ScanState:
     num_letters, num_units, total, power, previous = state
@@ -133,7 +143,7 @@ def run_hash(prefix_sums: Array, inverse_powers: Array, start: np.uint64, end: n
     low_bits = start & np.uint64((1 << POWER_BITS) - 1)
     high_bits = start >> np.uint64(POWER_BITS)
     shifted = (prefix_sums[end] - prefix_sums[start]) * inverse_powers[0, low_bits] * inverse_powers[1, high_bits]
-    return compiled_mix_bits(shifted)  # type: ignore[return-value]
+    return compiled_mix_bits(shifted)
 
 
 @kernel

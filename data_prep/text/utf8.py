@@ -25,7 +25,7 @@ class Utf8Texts(NamedTuple):
 
     @staticmethod
     def joined(texts: Sequence[bytes | np.ndarray]) -> "Utf8Texts":
-        data = np.frombuffer(b"".join(texts), np.uint8)  # type: ignore[arg-type]
+        data = np.frombuffer(b"".join(texts), np.uint8)
         return Utf8Texts(data, np.cumsum([0, *map(len, texts)]))
 
     @staticmethod
@@ -37,7 +37,7 @@ class Utf8Texts(NamedTuple):
         return len(self.offsets) - 1
 
     def text(self, index: int) -> str:
-        return str(self.data[self.offsets[index] : self.offsets[index + 1]], "utf-8", "surrogatepass")  # type: ignore
+        return str(self.data[self.offsets[index] : self.offsets[index + 1]], "utf-8", "surrogatepass")
 
     def texts(self) -> list[str]:
         return [self.text(index) for index in range(self.size)]
