@@ -115,10 +115,13 @@ class DuplicateSearch:
         return len(self.earlier_sources) + len(self.source) <= MAX_PARTS_IN_ONE_TASK
 
     def passes(self) -> dict[str, list[Task]]:
-        """The tasks of each pass, by its label. There are none once all drop lists are written."""
+        """The tasks of each pass, by its label.
+
+        Once all drop lists are written, the scratch may be gone, and only the last pass has tasks. It keeps them since
+        another search may still be in that pass, and the elements of an array share tasks by their place in the list.
+        """
         drop_lists = self.drop_lists
-        if not (missing := missing_paths(drop_lists)):
-            return {}
+        missing = missing_paths(drop_lists)
         method, name = self.source[0].method, self.source[0].source
         num_earlier = len(self.earlier_sources)
         memo_name = f"aligned{NEAR_REVISION}-" + (f"across-{name}" if num_earlier else "within")
@@ -129,6 +132,8 @@ class DuplicateSearch:
         # Exact copies all lead to the first, and so do copies of another source's documents.
         has_links = method == "near" and not num_earlier
         passes[LINKS] = [StepTask(Step(LINKS, partial(originals.follow_links, NAMES)), groups[0])] if has_links else []
+        if not missing:
+            passes = {label: [] for label in passes}
         passes[LISTS] = []
         for group in groups:
             if lists := [drop_lists[index - num_earlier] for index in group.parts if index >= num_earlier]:
@@ -149,13 +154,11 @@ def max_passes(method: str, num_parts: int) -> int:
 def find_duplicates(searches: Sequence[DuplicateSearch], run_pass: RunPass) -> None:
     """Writes the `drop_lists` of searches with one method, in the same passes. All their signatures must be done."""
     passes: dict[str, list[Task]] = {}
-    for index, search in enumerate(searches):
-        own_passes = search.passes()
-        if search.is_small and own_passes:
-            missing = [task for tasks in own_passes.values() for task in tasks if not task.output.exists()]
-            run_pass([SerialTask(tuple(missing))], f"finding copies ({index + 1})")
-            continue
-        for label, tasks in own_passes.items():
-            passes.setdefault(label, []).extend(tasks)
+    for search in searches:
+        if not search.is_small:
+            for label, tasks in search.passes().items():
+                passes.setdefault(label, []).extend(tasks)
+        elif missing := [task for tasks in search.passes().values() for task in tasks if not task.output.exists()]:
+            run_pass([SerialTask(tuple(missing))], f"finding copies {'across' if search.earlier_sources else 'within'}")
     for label, tasks in passes.items():
         run_pass(tasks, label)

@@ -80,6 +80,17 @@ def test_exact_dedup_within_and_across_sources_shares_its_passes(tmp_path):
     assert originals_of(across) == {3: 0, 43: 0, 83: 0}
     assert len(set(labels)) == len(labels) == passes.max_passes("exact", 13) == 4
 
+    def last_pass():
+        planned = {}
+        find_duplicates([within, across], lambda tasks, label: planned.update({label: tasks}))
+        return [task.group for task in list(planned.values())[-1]]
+
+    for path in (*within.drop_lists, *across.drop_lists):
+        path.unlink()
+    at_first = last_pass()
+    find_duplicates([within], run_pass)
+    assert last_pass() == at_first, "the elements of an array share tasks by their place in the list"
+
 
 def test_files_opened_and_tasks_pickled_are_linear_in_the_parts(tmp_path, monkeypatch):
     def cost(num_parts):
@@ -204,7 +215,7 @@ def test_a_search_that_is_stopped_after_every_task_gives_the_same_lists(tmp_path
             pickle.loads(pickle.dumps(task)).do()
             raise InterruptedError
 
-    while search.passes():
+    while not all(path.exists() for path in search.drop_lists):
         with pytest.raises(InterruptedError):
             find_duplicates([search], run_one)
     search.remove_scratch()
