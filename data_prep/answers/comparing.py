@@ -7,6 +7,7 @@ from fractions import Fraction
 from itertools import permutations
 from typing import Any
 
+from data_prep.answers.letter_order import letter_orders_agree
 from data_prep.answers.notation import exact_numbers
 from data_prep.answers.reading import TEXT, Answer, main_statement, read_answer
 from data_prep.answers.units import NO_UNITS, PERCENT, Units, units_agree
@@ -28,8 +29,9 @@ BARE_LIST = re.compile(r"(?!\\\{)[^()\[\]=]*,[^()\[\]=]*")
 FUNCTION_VALUE = re.compile(r"([a-zA-Z]\(-?\d+\)) ?=.*")
 PADDED_DIGITS = re.compile(r"(?<![\d.{])0\d{3,}")
 """A string of digits, such as a code or bits. A shorter one is a padded number, as AIME's 025 is."""
+VECTOR = r"\\(?:vec|hat|overrightarrow)\b"
 NOT_SCALAR_ALGEBRA = re.compile(
-    r"^0[xbo][\da-fA-F]+$|^\d+ *[Rr] *\d+$|\^\{?(?:T\b|\\top|\\dagger)|\\(?:vec|hat)\b.*\\times *\\(?:vec|hat)\b"
+    rf"^0[xbo][\da-fA-F]+$|^\d+ *[Rr] *\d+$|\^\{{?(?:T\b|\\top|\\dagger)|{VECTOR}.*\\times *{VECTOR}"
 )
 """What the parser would misread as a product or power of numbers: 0x1F, 7 R 2, a transpose, a cross product."""
 INEQUALITY = re.compile(r"[<>]|\\[lg]eq?\b")
@@ -136,10 +138,10 @@ def same_formula(given: str, reference: str) -> bool:
     # An option's label may have either case, but R and r are two variables.
     if all(re.fullmatch("[a-jA-J]", formula) for formula in both):
         return given.lower() == reference.lower()
-    # An order such as BCA, a sequence of bases or a Roman numeral would be read as a product.
-    if all(re.fullmatch("[A-Z]{3,}|[IVX]{2}", formula) for formula in both):
+    # A name such as AB, a sequence of bases or a Roman numeral would be read as a product.
+    if all(re.fullmatch("[A-Z]{2,}", formula) for formula in both):
         return False
-    if any(map(NOT_SCALAR_ALGEBRA.search, both)):
+    if any(map(NOT_SCALAR_ALGEBRA.search, both)) or not letter_orders_agree(given, reference):
         return re.sub("[ {}]", "", given) == re.sub("[ {}]", "", reference)
     if set(PADDED_DIGITS.findall(given)) != set(PADDED_DIGITS.findall(reference)):
         return False

@@ -36,6 +36,8 @@ CLOSE = "\ue001"
 WORD = rf"{OPEN}[^{CLOSE}]*{CLOSE}"
 POWER = r" *\^\{-?\d\}"
 PHRASE = re.compile(rf"(/? *{WORD}(?:{POWER})?(?:(?:[ /.-]|\\cdot|\\times(?= *{OPEN}))*{WORD}(?:{POWER})?)*)")
+BOLD_LETTER = r"\\(?:mathbf|boldsymbol|bm) ?\{([a-zA-Z])\}"
+BOLD_CROSS_PRODUCT = re.compile(rf"{BOLD_LETTER} ?\\times ?{BOLD_LETTER}")
 REASON = re.compile(
     r"(?<=[\d$)}]),? (?:because|since|which|as|when|where|i\.e\.)(?= )"
     r"|,? because(?= )| \((?=[a-z]{2,} )(?!or |and )"
@@ -198,6 +200,8 @@ def read_answer(stated: str) -> Answer:
     text = re.sub(r"\b([ap])\.m\b\.?", r"\1m", text, flags=re.IGNORECASE)
     text = main_statement(re.sub(" +", " ", SPACING.sub(" ", text)).strip())
     text = with_radians(text)
+    # Bold type is taken off below, and only it says that these are vectors.
+    text = BOLD_CROSS_PRODUCT.sub(r"\\vec{\1} \\times \\vec{\2}", text)
     # "min" is a minute only after its number.
     text = re.sub(r"((?:^|[,;]|\band) *(?:\\text\{ ?)?)[Mm]in\b", r"\1minimum", text)
     qualifiers = frozenset(QUALIFIERS.findall(TEXT.sub(r"\1", text).lower()))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from data_prep.sandbox.sandbox_runner import WITNESS
+from data_prep.sandbox.tallies import TallyChecker
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
@@ -124,12 +125,13 @@ def failure_text(node: ast.AST) -> str | None:
     return text if FAILURE_WORD.search(text) and not SUCCESS_WORD.search(text) else None
 
 
+def failing(text: str) -> ast.Call:
+    """A call that ends the tests, for the failure that the text tells of."""
+    return witness_call("fail", ast.Constant(f"its tests report {text[:150]!r}"))
+
+
 def fail_where_failure_is_printed(tree: ast.Module) -> None:
     """Makes each branch that only reports a failure, as `else: print("FAIL")` does, end the tests. In place."""
-
-    def failing(text: str) -> ast.Call:
-        return witness_call("fail", ast.Constant(f"its tests report {text[:150]!r}"))
-
     for node in list(ast.walk(tree)):
         branches = []
         if isinstance(node, ast.IfExp):
@@ -373,6 +375,7 @@ def instrument(tests: str) -> InstrumentedTests:
     """Rewrites and compiles the tests. Raises one of UNREADABLE if they do not compile."""
     tree = parse_quietly(tests)
     assert_bare_comparisons(tree)
+    TallyChecker(tree, filter(is_check, ast.walk(tree)), failing).rewrite()
     fail_where_failure_is_printed(tree)
     nodes = list(ast.walk(tree))
     imports = imported_modules(tree) - {"solution", "__main__"}

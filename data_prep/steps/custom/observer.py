@@ -1,7 +1,8 @@
 """Deciding, from what the hooks report of a running `python` step, which files it reads and which it writes.
 
-Python's own file functions raise audit events. Compiled code raises none, so a file also counts as read if the step
-names it in a literal or an option, passes it to a library (see `calls`), or holds it open. What it writes is no input.
+Python's own file functions raise audit events. Compiled code raises none, so the kernel reports what that opens (see
+`kernel_watch`). Not every kernel can, so a file also counts as read if the step names it in a literal or an option,
+passes it to a library (see `calls`), or holds it open. What it writes is no input.
 """
 
 import ast
@@ -16,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Literal
 
+from data_prep.steps.custom.kernel_watch import OpenedPath, kernel_watch
 from data_prep.steps.custom.open_files import open_files
 from data_prep.steps.custom.source import StepCode, existing_paths, is_installed, strings_in
 from data_prep.steps.records import InputChanged, InputRecords, Use, stamp_of
@@ -29,6 +31,10 @@ NOT_LIBRARIES = sys.stdlib_module_names | {*OWN_PACKAGES}
 VIRTUAL_FOLDERS = ("/proc/", "/sys/", "/dev/")
 SYSTEM_FOLDERS = ("/etc/", "/usr/", "/lib/", "/lib64/", "/bin/", "/var/", "/run/")
 """What a library reads there differs from node to node, and says nothing of the step."""
+BY_PRODUCT = re.compile(r"/__pycache__(?:/|$)|-(?:shm|journal)$")
+"""Bytecode, and what SQLite keeps beside a database while it is open."""
+PYTHON_PREFIXES = (sys.prefix, sys.base_prefix)
+SHARED_LIBRARY = re.compile(r"\.so(?:\.[\d.]+)?$")
 
 
 def strings_of(value: Any) -> list[str]:
@@ -82,6 +88,10 @@ class FileObserver:
         """Inputs that any later call may write to."""
         self.states_before_call: dict[Path, tuple] = {}
         """Inputs that the current call may write to. If it does, they are outputs."""
+        self.kernel_watch = kernel_watch() if records and self.can_reach_files else None
+        self.audited_names: set[str] = set()
+        """The paths of the current call's audit events. What else the kernel reports is compiled code's doing."""
+        self.compiled_reads: set[Path] = set()
 
     # Recording.
 
@@ -211,6 +221,8 @@ class FileObserver:
 
     def on_audit(self, event: str, arguments: tuple) -> None:
         """Records the path of one of AUDIT_EVENTS."""
+        if self.kernel_watch and event in ("open", "os.listdir", "os.scandir", "os.rename", "os.mkdir"):
+            self.audited_names.update(strings_of(arguments[1 if event == "os.rename" else 0] or "."))
         if self.is_paused():
             return
         path = arguments[0]
@@ -266,9 +278,16 @@ class FileObserver:
         is_sampled = self.step_calls.bit_count() <= 1 and self.can_reach_files
         self.open_before_call = open_files() if is_sampled else None
         self.step_calls += 1
+        if self.kernel_watch:
+            self.kernel_watch.start()
 
     def after_call(self) -> None:
         """Records the files that the call changed as written, and those that it left open as read."""
+        if self.kernel_watch:
+            for opened in self.kernel_watch.stop():
+                if opened.name not in self.audited_names:
+                    self._on_compiled_open(opened)
+            self.audited_names.clear()
         for path, state in self.states_before_call.items():
             if written_state(path) != state and not (path.is_dir() and self.is_too_wide(path)):
                 self.record(path, "written")
@@ -286,3 +305,36 @@ class FileObserver:
                 # SQLite opens a database for writing even to read it. Its statements tell which it does.
                 if is_writable and path not in self.databases:
                     self.open_for_update.add(path)
+
+    def _on_compiled_open(self, opened: OpenedPath) -> None:
+        """Records a path that compiled code, or a program that the step started, opened during the call."""
+        path = opened.path
+        access = opened.flags & os.O_ACCMODE
+        if (access == os.O_RDONLY and path in self.compiled_reads) or self._is_no_data(opened):
+            return
+        if opened.before is None and opened.flags & os.O_CREAT:
+            if path.exists():
+                self.record(path, "written")
+            else:
+                self.temporary_paths.add(path)
+        elif path.is_dir():
+            if opened.flags & os.O_DIRECTORY and access == os.O_RDONLY and not self.is_too_wide(path):
+                self.record(path, "listed")
+        elif access == os.O_WRONLY or (access == os.O_RDWR and opened.has_changed()):
+            self.record(path, "written")
+        elif opened.before is not None or self._is_in_project(path):
+            # A library looks for its settings in many places. Only in the project does a missing file count.
+            self.compiled_reads.add(path)
+            self.record(path, "read")
+
+    def _is_no_data(self, opened: OpenedPath) -> bool:
+        """Whether the path belongs to the machine, to Python or to a library's own workings."""
+        path = opened.path
+        if self.is_irrelevant(path) or self.is_system_file(path) or BY_PRODUCT.search(str(path)):
+            return True
+        if path.name.endswith("-wal") and not (opened.before and opened.before[0]):
+            return True
+        if SHARED_LIBRARY.search(path.name):
+            return opened.before is None or not self._is_in_project(path)
+        # Python may be installed at a folder such as /opt or a home, which holds the project too.
+        return any(path.is_relative_to(prefix) and not self.is_too_wide(Path(prefix)) for prefix in PYTHON_PREFIXES)

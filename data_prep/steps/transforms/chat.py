@@ -60,14 +60,29 @@ def role_of(message: Json) -> str:
     return SAME_ROLE.get(role, role)
 
 
-def parsed_message(message: Any) -> Any:
-    """The object that a message holds as JSON text or as a pair of role and content, or else the message as it is."""
-    match message:
-        case ["system" | "user" | "human" | "assistant" | "ai" | "gpt" | "tool" as role, content]:
-            return {"role": role, "content": content}
-    parsed = json_or_none(message) if isinstance(message, str) else None
-    is_message = isinstance(parsed, dict) and filled_keys(parsed).keys() & {*formats.ROLE_KEYS, "type"}
-    return parsed if is_message else message
+def message_in(text: str) -> Json | None:
+    """The message that a string holds as JSON text, or None."""
+    parsed = json_or_none(text) if text.lstrip().startswith("{") else None
+    return parsed if isinstance(parsed, dict) and filled_keys(parsed).keys() & {*formats.ROLE_KEYS, "type"} else None
+
+
+def parsed_messages(messages: list[Any]) -> list[Any]:
+    """The messages, with an object for each pair of role and content, and for each JSON text if all strings are such.
+
+    Where only some of the strings are JSON objects, someone has written those.
+    """
+    stored = {text: message_in(text) for text in messages if isinstance(text, str) and text.strip()}
+    is_stored = all(stored.values())
+    parsed = []
+    for message in messages:
+        match message:
+            case ["system" | "user" | "human" | "assistant" | "ai" | "gpt" | "tool" as role, content]:
+                parsed.append({"role": role, "content": content})
+            case str() if is_stored:
+                parsed.append(stored.get(message, message))
+            case _:
+                parsed.append(message)
+    return parsed
 
 
 def is_part(value: Any) -> bool:
@@ -83,11 +98,36 @@ def is_part(value: Any) -> bool:
 
 
 def is_stored_part(value: Any) -> bool:
-    """Whether an item of a JSON text is a part. The text may be an answer, so the test is narrow."""
+    """Whether an item of a JSON text has the form of a part. The text may be an answer, so the test is narrow."""
     if not is_part(value) or not (kind := type_of(part := filled_keys(value))):
         return False
     has_text_key = any(snake_case(key) in (*formats.CONTENT_KEYS, "encrypted_content") for key in value)
     return kind not in formats.TEXT_TYPES or (has_text_key and "name" not in part)
+
+
+def parts_in(value: Any) -> list[Json] | None:
+    """The typed parts that a string holds as a JSON list, or None."""
+    parts = json_or_none(value) if isinstance(value, str) and value.startswith("[") else None
+    return parts if parts and all(map(is_stored_part, parts)) else None
+
+
+def take_failure(part: Json) -> bool:
+    """Removes the keys by which a call or its result says how it ended, and returns whether it failed."""
+    # Under `error` may stand a flag, or else the error's text, which stays.
+    marks = {key: part[key] for key in formats.FAILURE_MARKS.keys() & part.keys()}
+    flags = {key: value for key, value in marks.items() if key != "error" or isinstance(value, bool)}
+    for key in flags:
+        del part[key]
+    is_flagged = any(str(value).lower() in formats.FAILURE_MARKS[key] for key, value in flags.items())
+    return is_flagged or ("error" in part and part["error"] not in formats.NO_VALUE)
+
+
+def as_failure(texts: Iterable[str]) -> str:
+    """The texts of a failed call's result, after a word that says so, unless they begin with it."""
+    text = join_texts(texts)
+    if re.match(r"\s*error\b", text, re.IGNORECASE):
+        return text
+    return f"Error: {text}" if text else "Error"
 
 
 def names_its_tool(value: Any) -> bool:
@@ -125,6 +165,8 @@ def without_tagged_escapes(text: str) -> str:
 
 def without_template(text: str, role: str) -> str:
     """A message's text without the header and end token that a chat template left. A token that it quotes stays."""
+    if "<" not in text:
+        return text
     start = TURN_START.match(text)
     is_wrapped = bool(start and role_of({"role": start[start.lastindex or 0]}) == role)
     if start and is_wrapped and not TURN_START.search(text, start.end()):
@@ -152,12 +194,11 @@ class ChatReader:
         self.ignored = [snake_case(name) for name in config.ignore]
 
     def message(self, message: Any) -> Iterator[str]:
-        """The texts of one message, which may be an object, a string, or an object as JSON text."""
-        message = parsed_message(message)
+        """The texts of one of `parsed_messages`."""
         if not isinstance(message, dict):
             yield from self.content(message, "")
-        elif self.config.system or role_of(filled_keys(message)) not in formats.SYSTEM_ROLES:
-            yield from self.part(message, role_of(filled_keys(message)))
+        elif (role := role_of(filled_keys(message))) not in formats.SYSTEM_ROLES or self.config.system:
+            yield from self.part(message, role)
 
     def part(self, raw_part: Json, role: str, is_call: bool = False) -> Iterator[str]:
         """The texts of a message or of one of its parts, since formats differ in which of the two holds a key.
@@ -181,11 +222,19 @@ class ChatReader:
         names_call = isinstance(part.get("function"), dict) or ("name" in part and part.keys() & {"arguments", "args"})
         is_call = is_call or bool(names_call) or kind.endswith(formats.CALL_TYPE_ENDINGS)
         call = self.take_call(part) if is_call else None
+        part |= {key: parts for key in formats.LIST_KEYS & part.keys() if (parts := parts_in(part[key]))}
         # Some servers give the same reasoning under two keys.
         reasoning = [part.pop(key) for key in formats.REASONING_KEYS if key in part]
         yield from dict.fromkeys(self.content([value for value in reasoning if not isinstance(value, bool)], ""))
         if call:
             yield call
+        if (is_call or role in formats.RESULT_ROLES) and take_failure(part):
+            yield as_failure(self.rest_of_part(part, role))
+        else:
+            yield from self.rest_of_part(part, role)
+
+    def rest_of_part(self, part: Json, role: str) -> Iterator[str]:
+        """The texts of a part from which its reasoning and its own call have been removed."""
         for key in formats.TEXT_KEYS:
             if key in part:
                 yield from self.body(part.pop(key), role, part)
@@ -221,12 +270,7 @@ class ChatReader:
     def content(self, value: Any, role: str, in_list: bool = False) -> Iterator[str]:
         """The texts of a message's content: a string, a list of parts, one part, or data, which is written as JSON."""
         if isinstance(value, str):
-            # A column has one type, so where some messages hold text, the others' parts are stored as JSON text.
-            parts = json_or_none(value) if value.startswith("[") else None
-            if parts and all(map(is_stored_part, parts)):
-                yield from self.content(parts, role)
-            else:
-                yield without_tagged_escapes(without_template(value, role))
+            yield without_tagged_escapes(without_template(value, role))
         elif isinstance(value, list):
             for inner in self.with_sentences_joined(value):
                 yield from self.content(inner, role, in_list=True)
@@ -311,7 +355,8 @@ class ChatReader:
         """The texts of results that each stand in an object beside the tool's name or the call's id."""
         for result in value if isinstance(value, list) else [value]:
             keys = filled_keys(result).keys() if isinstance(result, dict) else set()
-            if keys & formats.CONTENT_KEYS and all(key in formats.CONTENT_KEYS or is_metadata(key) for key in keys):
+            others = keys - formats.CONTENT_KEYS - formats.FAILURE_MARKS.keys()
+            if keys & formats.CONTENT_KEYS and all(map(is_metadata, others)):
                 yield from self.part(result, "tool")
             elif not is_empty(result):
                 yield as_text(result)

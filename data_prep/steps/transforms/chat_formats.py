@@ -28,6 +28,16 @@ WRAPPED_RESULT_KEYS = names(
 )
 CONTENT_KEYS = frozenset(REASONING_KEYS + TEXT_KEYS + TOOL_LIST_KEYS + CALL_KEYS + RESULT_KEYS + WRAPPED_RESULT_KEYS)
 
+# These hold a list by their format, so JSON text under them is no writing of the model's.
+LIST_KEYS = frozenset(names("parts contents reasoning_details thinking_blocks summary"))
+# How a tool's result says that the call failed: by one of these keys, with one of its values in lower case.
+FAILURE_MARKS = {
+    **dict.fromkeys(names("is_error error failed"), names("true")),
+    **dict.fromkeys(names("success ok"), names("false")),
+    "status": names("error failed failure"),
+    "outcome": names("outcome_failed outcome_deadline_exceeded"),
+}
+
 NAME_KEYS = names("name tool_name function_name")
 ARGUMENT_KEYS = names("arguments args input parameters action queries code")
 # Beside the messages, in the record itself.

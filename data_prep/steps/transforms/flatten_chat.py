@@ -14,10 +14,12 @@ from data_prep.steps.transforms.chat import (
     is_metadata,
     join_texts,
     messages_of,
-    parsed_message,
+    parsed_messages,
+    parts_in,
     role_of,
     snake_case,
 )
+from data_prep.steps.transforms.stored_parts import with_stored_parts
 from data_prep.steps.transforms.structured import as_text, json_or_none, value_in
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -126,7 +128,8 @@ class ChatRecord:
         self.config = config
         self.place = document.place
         self.reader = ChatReader(config, document.place)
-        self.messages = [parsed_message(message) for message in messages_of(document, config.messages)]
+        self.stored_messages = parsed_messages(messages_of(document, config.messages))
+        self.messages = with_stored_parts(self.stored_messages)
         self.message_texts = [text for message in self.messages for text in self.reader.message(message)]
         self.field_names = {snake_case(name) for name in document.fields} - {*self.reader.ignored}
         self.fields = fields_beside(document, config.messages)
@@ -173,6 +176,9 @@ class ChatRecord:
 
     def _texts_of(self, value: Any) -> Iterator[str]:
         """The texts of a field, which may hold messages of its own."""
+        if isinstance(value, str):
+            # Whether it is stored JSON text depends on the messages before it.
+            value = with_stored_parts([*self.stored_messages, value])[-1]
         for item in value if isinstance(value, list) else [value]:
             is_message = isinstance(item, dict) and filled_keys(item).keys() & {*formats.ROLE_KEYS}
             yield from self.reader.message(item) if is_message else self.reader.content(item, "")
@@ -196,9 +202,10 @@ class ChatRecord:
             return []
         texts: list[str] = []
         for value in (values[key] for key in formats.RECORD_SYSTEM_KEYS if key in values):
-            system_texts = (
-                self.reader.message(value) if isinstance(value, dict) else self.reader.content(value, "system")
-            )
+            if isinstance(value, dict):
+                system_texts = self.reader.message(value)
+            else:
+                system_texts = self.reader.content(parts_in(value) or value, "system")
             texts += (text for text in system_texts if not chat.lstrip().startswith(text.strip()))
         for value in (values[key] for key in formats.RECORD_TOOL_KEYS if key in values):
             is_text_list = isinstance(value, list) and all(isinstance(tool, str) for tool in value)

@@ -35,6 +35,23 @@ SUFFIX_OF_NO_SECRET = re.compile(
 PREFIX_OF_NO_SECRET = re.compile(
     r"(?i)(?:(?:next|page|continuation|request|change|hash|existing|pull)_?|::\w*|\barn:\S*)$"
 )
+IN_THOUSANDS = re.compile(r"(?P<lead>[1-9]\d{0,2})(?P<groups>(?: \d{3})+)")
+CALLING_CODE = re.compile(
+    r"2[07]|3[0-469]|4[013-9]|5[1-8]|6[0-6]|8[1246]|9[0-58]|2[1-69]\d|3[578]\d|42[013]|5[09]\d|6[7-9]\d|8[58]\d|9[679]\d"
+)
+"""The country codes of two and three digits."""
+PHONE_WORD = re.compile(
+    r"(?i)phone|\bt[eé]l|fax|mobil|m[oó]vil|\bcell|\bcall|\bring\b|dial|contact|whatsapp|电话|手机|тел"
+)
+CURRENCY = "[$€£¥₽₹]|(?:USD|EUR|GBP|CHF|RUB|CNY|JPY|INR|SEK|NOK|DKK|PLN|CZK|HUF)\\b"
+UNIT_AFTER = re.compile(
+    rf"(?:,\d\d?)? ?(?:{CURRENCY}|[%元人円]|(?:dollar|euro|pound|ro?uble|franc|ton|unit|byte|token|view|share)s?\b"
+    r"|(?:people|years|km|kg|kWh|Hz|kr|zł|Kč|руб)\b)"
+)
+QUANTITY_BEFORE = re.compile(
+    rf"(?:{CURRENCY}|\b(?i:(?:chang|increas|decreas|gr[eo]w|ris|ros|f[ae]ll|up|down|differ)\w* (?:by|of)"
+    r"|total|sum|balance|profit|revenue|income|sales|population|change|growth|gain)(?: (?:is|was|of))?:?) ?$"
+)
 
 
 def line_before(match: re.Match[str]) -> str:
@@ -169,12 +186,33 @@ def is_no_subtraction(match: re.Match[str]) -> bool:
     return not is_arithmetic or bool(re.search(r"(?i)phone|tel|fax|mobile|call|ssn|social", before))
 
 
+def is_quantity(match: re.Match[str]) -> bool:
+    """Whether a unit, a currency or a word such as "total" stands beside the value."""
+    return bool(UNIT_AFTER.match(text_after(match)) or QUANTITY_BEFORE.search(line_before(match)))
+
+
+def is_grouped_number(match: re.Match[str]) -> bool:
+    """Whether groups of three digits are a number, as in +12 500 000 000, and no phone, as in +34 612 345 678."""
+    value = match["value"]
+    if not (number := IN_THOUSANDS.fullmatch(value.removeprefix("+"))):
+        return False
+    is_round = value.endswith(" 000 000")
+    if is_quantity(match) or is_round:
+        return True
+    if PHONE_WORD.search(line_before(match)):
+        return False
+    groups = number["groups"].split()
+    has_phone_form = CALLING_CODE.fullmatch(number["lead"]) and len(groups) == 3 and not groups[0].startswith("0")
+    return not has_phone_form or groups[-1] == "000"
+
+
 def is_phone(match: re.Match[str]) -> bool:
     value = match["value"]
     is_date = re.match(r"(?:19|20)\d\d-[01]\d-[0-3]\d\b", value)
-    # A North American number has ten digits after its +1. With nine, it is a signed number in groups of three.
+    # A North American number has ten digits after its +1.
     min_digits = 11 if value.startswith("+1") else 10
-    return min_digits <= sum(map(str.isdigit, value)) <= 15 and not is_date and is_no_subtraction(match)
+    has_length = min_digits <= sum(map(str.isdigit, value)) <= 15
+    return has_length and not is_date and is_no_subtraction(match) and not is_grouped_number(match)
 
 
 def is_public_address(match: re.Match[str]) -> bool:
@@ -189,7 +227,9 @@ def is_public_address(match: re.Match[str]) -> bool:
     is_object_id = address.packed[0] <= 2 and re.search(r"(?i)(?<![a-z])oid|identifier", before)
     is_svg_path = re.search(r"\d[CcLlHhVvSs]-?\d*\.\d", before + text_after(match))
     is_network = address.packed[-1] == 0 or address.is_multicast
-    is_something_else = is_version or is_user_agent or is_object_id or is_svg_path or is_network
+    # Much of Europe writes a hundred billion as 112.150.200.125.
+    is_amount = re.fullmatch(r"\d+(?:\.\d{3}){3}", match["value"]) and is_quantity(match)
+    is_something_else = is_version or is_user_agent or is_object_id or is_svg_path or is_network or is_amount
     return address.is_global and sum(part > 31 for part in address.packed) > 1 and not is_something_else
 
 
@@ -197,6 +237,8 @@ class PrivatePattern(NamedTuple):
     """One shape of private data, and the kind that its placeholder names."""
 
     kind: str
+    hint: str
+    """An expression of RE2's that every text with a match has. RE2 is many times faster, but cannot look around."""
     expression: re.Pattern[str]
     """What its group `value` matches is masked."""
     confirm: Callable[[re.Match[str]], bool]
@@ -204,19 +246,40 @@ class PrivatePattern(NamedTuple):
 
 
 def pattern(
-    kind: str, before: str, value: str, after: str, confirm: Callable[[re.Match[str]], bool] = bool
+    kind: str,
+    before: str,
+    value: str,
+    after: str,
+    confirm: Callable[[re.Match[str]], bool] = bool,
+    *,
+    hint: str | None = None,
 ) -> PrivatePattern:
-    """A pattern for `value` between `before` and `after`, which are not masked."""
+    """A pattern for `value` between `before` and `after`, which are not masked. Its hint is by default `value`."""
     # ASCII, so that a Chinese character next to an address is no part of it.
-    return PrivatePattern(kind, re.compile(f"{before}(?P<value>{value}){after}", re.ASCII), confirm)
+    return PrivatePattern(kind, hint or value, re.compile(f"{before}(?P<value>{value}){after}", re.ASCII), confirm)
 
 
-SECRET_VALUE = r"[\w+/=!@#%^&*-]{10,2000}+"
+SECRET_CHARACTER = r"[\w+/=!@#%^&*-]"
+SECRET_VALUE = f"{SECRET_CHARACTER}{{10,2000}}+"
 END_OF_VALUE = r"(?![\w(\[]|\.\w|::|<\w)"
+ASSIGNED_HINT = rf"\w*[\"']? *(?::=|=>|[:=]) *[\"']?{SECRET_CHARACTER}{{10}}"
+PASSWORD_NAME = "(?i:password|passwd|secret)"
+TOKEN_NAME = "(?i:token|api[_-]?key|access_?key)"
 PATTERNS = [
-    pattern("secret", r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----", r"[\s\S]{16,20000}?", "-----END", is_private_key),
     pattern(
-        "secret", r"\b", r"(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35}|(?<!-)eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}", ""
+        "secret",
+        r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----",
+        r"[\s\S]{16,20000}?",
+        "-----END",
+        is_private_key,
+        hint="PRIVATE KEY",
+    ),
+    pattern(
+        "secret",
+        r"\b",
+        r"(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35}|(?<!-)eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
+        "",
+        hint=r"(?:AKIA|ASIA)[A-Z0-9]{8}|AIza|\.eyJ",
     ),
     pattern(
         "secret",
@@ -225,15 +288,54 @@ PATTERNS = [
         "",
         is_issued_key,
     ),
-    pattern("secret", r"://[^\s:/@]{1,64}:", r"[^\s:/@{}$%<>\[\]\"']{6,128}", "@", is_url_password),
-    pattern("secret", f"(?i:password|passwd|secret){ASSIGNED}", SECRET_VALUE, END_OF_VALUE, is_assigned_password),
-    pattern("secret", f"(?i:token|api[_-]?key|access_?key){ASSIGNED}", SECRET_VALUE, END_OF_VALUE, is_assigned_token),
-    pattern("secret", r"Bearer ", r"[\w+/=.~-]{20,400}+", "", lambda match: looks_random(match["value"])),
+    pattern(
+        "secret",
+        r"://[^\s:/@]{1,64}:",
+        r"[^\s:/@{}$%<>\[\]\"']{6,128}",
+        "@",
+        is_url_password,
+        hint=r"://[^\s:/@]+:[^\s:/@]+@",
+    ),
+    pattern(
+        "secret",
+        PASSWORD_NAME + ASSIGNED,
+        SECRET_VALUE,
+        END_OF_VALUE,
+        is_assigned_password,
+        hint=PASSWORD_NAME + ASSIGNED_HINT,
+    ),
+    pattern(
+        "secret", TOKEN_NAME + ASSIGNED, SECRET_VALUE, END_OF_VALUE, is_assigned_token, hint=TOKEN_NAME + ASSIGNED_HINT
+    ),
+    pattern(
+        "secret", "Bearer ", r"[\w+/=.~-]{20,400}+", "", lambda match: looks_random(match["value"]), hint="Bearer "
+    ),
     # In a string literal, the n of a \n before an address is no part of it.
-    pattern("email", r"(?<![\w.%+])(?:(?<=\\)[nrt])?", EMAIL, r"(?![\w(\[@]|\.\w|-\w)", is_email),
-    pattern("card", NUMBER_START, CARD, NUMBER_END, is_card),
-    pattern("national_id", NUMBER_START, r"(?!000|666|9)\d{3}-(?!00)\d\d-(?!0000)\d{4}", NUMBER_END, is_no_subtraction),
-    pattern("national_id", NUMBER_START, r"[1-8]\d{5}(?:19|20)\d\d[01]\d[0-3]\d{4}[\dxX]", NUMBER_END, is_chinese_id),
+    pattern(
+        "email",
+        r"(?<![\w.%+])(?:(?<=\\)[nrt])?",
+        EMAIL,
+        r"(?![\w(\[@]|\.\w|-\w)",
+        is_email,
+        hint=r"[\w.%+-]@[A-Za-z0-9-]+\.",
+    ),
+    pattern("card", NUMBER_START, CARD, NUMBER_END, is_card, hint=r"\d{4}[ -]?\d{4}\d?\d?[ -]?\d{4}"),
+    pattern(
+        "national_id",
+        NUMBER_START,
+        r"(?!000|666|9)\d{3}-(?!00)\d\d-(?!0000)\d{4}",
+        NUMBER_END,
+        is_no_subtraction,
+        hint=r"\d{3}-\d\d-\d{4}",
+    ),
+    pattern(
+        "national_id",
+        NUMBER_START,
+        r"[1-8]\d{5}(?:19|20)\d\d[01]\d[0-3]\d{4}[\dxX]",
+        NUMBER_END,
+        is_chinese_id,
+        hint=r"\d{17}",
+    ),
     pattern("phone", r"(?<![\w)+*/=^-])", r"\+[1-9]\d{0,2}(?:[ -]\(?\d{1,5}\)?){2,5}", NUMBER_END, is_phone),
     pattern(
         "phone",
@@ -242,6 +344,13 @@ PATTERNS = [
         NUMBER_END,
         is_no_subtraction,
     ),
-    pattern("phone", r"(?:电话|手机|(?i:\b(?:tel|phone|fax)\b))[^\d\n=$]{0,8}", r"\d[\d -]{8,16}\d", "", is_phone),
+    pattern(
+        "phone",
+        r"(?:电话|手机|(?i:\b(?:tel|phone|fax)\b))[^\d\n=$]{0,8}",
+        r"\d[\d -]{8,16}\d",
+        "",
+        is_phone,
+        hint=r"(?:电话|手机|(?i:tel|phone|fax))[^\d\n]{0,8}\d[\d -]{8}",
+    ),
     pattern("ip", r"(?<![\w.])", r"\d{1,3}(?:\.\d{1,3}){3}", r"(?!\w|\.\d)", is_public_address),
 ]

@@ -153,7 +153,7 @@ class Templates(SourceStep):
 class MaskPrivate(SourceStep):
     """Replaces personal data and secrets by placeholders such as MASKED_EMAIL."""
 
-    REVISION = 1
+    REVISION = 2
     MB_PER_CPU_SECOND = 3
 
     keep: Annotated[
@@ -284,7 +284,7 @@ class Upsample(ByQuality):
 class VerifyMath(SourceStep):
     """Keeps solutions whose final answer equals the reference's."""
 
-    REVISION = 2
+    REVISION = 3
     READS_TEXT = False
     MB_PER_CPU_SECOND = 0.3
 
@@ -317,6 +317,7 @@ class RunCode(SandboxedStep):
 class VerifyCode(SandboxedStep):
     """Keeps Python code that compiles, passes lint, and passes its tests."""
 
+    REVISION = 2
     MB_PER_CPU_SECOND = 0.5
 
     tests: Template | None = None
@@ -358,7 +359,7 @@ class VerifyQa(SourceStep):
 class VerifyTrace(SourceStep):
     """Keeps reasoning traces that have a fitting length, do not loop, and end in an answer."""
 
-    REVISION = 2
+    REVISION = 3
     MB_PER_CPU_SECOND = 1
 
     trace: Template | None = None

@@ -354,3 +354,55 @@ def test_joining_parts_hides_no_unknown_key():
     parts = [{"type": "text", "text": "The sky is "}, {"type": "text", "text": "blue", "remark": "said in jest"}]
     with pytest.raises(MidtrainError, match="'remark'"):
         flattened([{"role": "assistant", "content": parts}])
+
+
+TEXT_PARTS = json.dumps([{"type": "text", "text": "Hi"}])
+THINKING_PARTS = json.dumps([{"type": "thinking", "thinking": "Think"}, {"type": "text", "text": "Hi"}])
+
+
+@pytest.mark.parametrize(
+    ("ask", "reply", "written"),
+    [
+        ("Greet me", TEXT_PARTS, TEXT_PARTS),
+        ("Show content blocks as JSON", THINKING_PARTS, THINKING_PARTS),
+        ([{"type": "text", "text": "Greet me"}], THINKING_PARTS, THINKING_PARTS),
+        ("Greet me", [{"type": "text", "text": THINKING_PARTS}], THINKING_PARTS),
+        ("Greet me", THINKING_PARTS, "Think\n\nHi"),
+        (json.dumps([{"type": "text", "text": "Use JSON"}]), TEXT_PARTS, "Hi"),
+    ],
+)
+def test_the_chat_tells_whether_a_json_list_was_stored_or_written(ask, reply, written):
+    user = {"role": "user", "content": ask}
+    assert flattened([user, {"role": "assistant", "content": reply}]).partition("\n\n")[2] == written
+    assert flattened([user], {"response": reply}).partition("\n\n")[2] == written
+
+
+def test_a_stored_call_is_known_by_its_result():
+    call = json.dumps([{"type": "tool_use", "id": "1", "name": "f", "input": {}}])
+    messages = [["user", "Get JSON"], ["assistant", call], {"role": "tool", "tool_call_id": "1", "content": "42"}]
+    assert flattened(messages) == "Get JSON\n\nf({})\n\n42"
+
+
+def test_a_json_object_among_plain_strings_is_no_message():
+    reply = '{"role": "admin", "name": "Ann"}'
+    assert flattened(["Make a user", reply]) == f"Make a user\n\n{reply}"
+
+
+@pytest.mark.parametrize(
+    ("message", "text"),
+    [
+        ({"role": "user", "content": [{"type": "tool_result", "content": "404", "is_error": True}]}, "Error: 404"),
+        ({"role": "user", "content": [{"type": "tool_result", "content": "404", "is_error": False}]}, "404"),
+        (
+            {"content": [{"toolResult": {"content": [{"text": "404"}], "status": "error"}}]},
+            "Error: 404",
+        ),
+        ({"role": "tool", "content": "", "isError": True}, "Error"),
+        ({"role": "tool", "content": "Error: 404", "success": False}, "Error: 404"),
+        ({"role": "tool", "content": "404", "error": False, "status": "success"}, "404"),
+        ({"parts": [{"codeExecutionResult": {"outcome": "OUTCOME_FAILED", "output": "404"}}]}, "Error: 404"),
+        ({"type": "mcp_call", "name": "f", "arguments": "{}", "error": "404"}, "f({})\n\nError: 404"),
+    ],
+)
+def test_a_failed_call_says_so(message, text):
+    assert flattened([message]) == text
