@@ -1,5 +1,6 @@
 """Whether two final answers are equal. math-verify parses and compares the formulas, each taken whole."""
 
+import functools
 import logging
 import re
 from collections import Counter
@@ -39,6 +40,8 @@ TIMES = re.compile(r" *(?:\\times|\\cdot|[*x]) *")
 FACTOR = re.compile(r"(\d+(?:\.\d+)?)(?:\^\{(\d+)\})?")
 
 
+# A source has many solutions to each problem, and few different answers.
+@functools.lru_cache(maxsize=4096)
 def same_answer(given: str, reference: str) -> bool:
     """Whether two final answers agree in their option label, their qualifiers, and all values and units."""
     if given.split() == reference.split():

@@ -21,7 +21,9 @@ MARKER = re.compile(
 DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 LIST_ITEMS = re.compile(r"(?:\s*^ *(?:[-*•]|\(?[a-z\d]\)|\d\.) +\S.*){2,}", re.MULTILINE)
 BULLET = re.compile(r"^ *(?:[-*•]|\(?[a-z\d]\)|\d\.) +", re.MULTILINE)
-REMARK = re.compile(r"[^\d$\\]*\b(?:correct|right|consistent|reasonable|valid|verified|confirmed|same|in)\b[^\d$\\]*")
+REMARK = re.compile(
+    r"(?=[^\d$\\]*+\Z).*?\b(?:correct|right|consistent|reasonable|valid|verified|confirmed|same|in)\b", re.DOTALL
+)
 DENIAL = re.compile(r"\bnot\b|n't")
 # Between two boxes, these say that the later takes the earlier one's place.
 REPLACES = re.compile(
@@ -52,6 +54,8 @@ UNIT_TOKEN = re.compile(
 CONTROL_TOKEN_AT_END = re.compile(r"<\|\w+\|>\w*\s*\Z")
 LONGEST_BARE_ANSWER = 80
 LONGEST_RESTATEMENT = 40
+MAX_REMARKS = 50
+"""A text that speaks of its answer more often than this after giving it is stuck in a loop."""
 
 
 @dataclass(frozen=True)
@@ -107,10 +111,12 @@ def is_bare(text: str) -> bool:
 def marked_answer(text: str, every_box: bool) -> str | None:
     """The answer after the last marker, such as "answer is", or else in the last boxes. None if it is taken back."""
     boxes = find_boxes(text)
-    for marker in reversed(list(MARKER.finditer(text, boxes[-1].end if boxes else 0))):
+    for remarks, marker in enumerate(reversed(list(MARKER.finditer(text, boxes[-1].end if boxes else 0)))):
+        if remarks > MAX_REMARKS:
+            return None
         stated = statement_at(text, marker.end())
         # "This answer is correct" speaks of an earlier answer, and so does a long sentence after a box.
-        is_remark = REMARK.fullmatch(stated) and not DENIAL.search(stated)
+        is_remark = REMARK.match(stated) and not DENIAL.search(stated)
         is_long = len(stated) > LONGEST_RESTATEMENT
         follows_box = boxes and not REPLACES.search(text, boxes[-1].end, marker.end() + LONGEST_RESTATEMENT)
         if is_remark or (is_long and follows_box):

@@ -24,8 +24,6 @@ class Transform[Config: SourceStep](ABC):
     """The class in `recipes/schema` that holds the step's settings."""
     surveys: ClassVar[bool] = False
     """Whether it needs counts over the whole source first, through `survey` and `finish_survey`."""
-    max_survey_keys: ClassVar[int | None] = None
-    """If set, only about so many of the survey's commonest keys are kept, which bounds its memory."""
     regroups: ClassVar[bool] = False
     """Whether all documents with the same `group_key` must reach the same call of `apply`."""
 

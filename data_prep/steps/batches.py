@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 
-from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.base import Transform
 from data_prep.steps.tokens import in_batches
 from data_prep.tokenization.tokenizer import Tokenizer
@@ -18,6 +18,16 @@ def each_batch(
         documents = [item for item in batch if isinstance(item, Document)]
         results = iter(function(documents) if documents else ())
         yield from (next(results) if isinstance(item, Document) else item for item in batch)
+
+
+def readable(read: Callable[[Document], object], items: Iterable[DocumentOrDrop]) -> Iterator[DocumentOrDrop]:
+    """The items, with a drop for each document whose fields `read` finds bad. A batch would fail as a whole for one."""
+
+    def checked(document: Document) -> Document:
+        read(document)
+        return document
+
+    return each_document(checked, items)
 
 
 class BatchTransform[Config: SourceStep](Transform[Config]):

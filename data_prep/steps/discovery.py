@@ -14,6 +14,9 @@ from recipes.schema.base import SourceStep
 def defined_transforms() -> Iterator[type[Transform]]:
     """Imports every module of the package, and yields the Transform classes that set a `config_type`."""
     for module_info in pkgutil.walk_packages(data_prep.steps.__path__, f"{data_prep.steps.__name__}."):
+        # These load numba, which a command that only plans has no need of.
+        if module_info.name.endswith("_kernels"):
+            continue
         module = importlib.import_module(module_info.name)
         for value in vars(module).values():
             is_defined_here = isinstance(value, type) and value.__module__ == module.__name__

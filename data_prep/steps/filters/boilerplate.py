@@ -20,11 +20,15 @@ STRUCTURE = re.compile(
 """Matches lines that code, mathematics and Markdown rightly repeat."""
 
 
-def line_hash(line: str) -> int | None:
-    """The hash of a line of prose, or None for a line that is never removed."""
-    if len(line.encode()) < MIN_LINE_BYTES or STRUCTURE.search(line.rstrip()):
-        return None
-    return xxhash.xxh3_64_intdigest(line.strip().encode())
+def line_hash(line: str) -> int:
+    """The hash of a line, without the white space at its end."""
+    return xxhash.xxh3_64_intdigest(line.rstrip().encode())
+
+
+def is_candidate(line: str) -> bool:
+    """Whether a line is long enough to be removed, and is not indented."""
+    is_long = len(line) >= MIN_LINE_BYTES or (not line.isascii() and len(line.encode()) >= MIN_LINE_BYTES)
+    return is_long and (not line[0].isspace() or line.isspace())
 
 
 class BoilerplateFilter(DocumentTransform[Boilerplate]):
@@ -32,25 +36,27 @@ class BoilerplateFilter(DocumentTransform[Boilerplate]):
 
     config_type = Boilerplate
     surveys = True
-    # Most lines are unique, and only the common ones matter.
-    max_survey_keys = 1_000_000
 
     @property
     def min_survey_count(self) -> int:
         return self.config.min_documents
 
     def survey(self, document: Document) -> Mapping[Hashable, int]:
-        return dict.fromkeys([DOCUMENT_COUNT, *filter(None, map(line_hash, document.text.splitlines()))], 1)
+        return dict.fromkeys([DOCUMENT_COUNT, *map(line_hash, filter(is_candidate, document.text.splitlines()))], 1)
 
     def finish_survey(self, counts: Counter[int]) -> None:
         threshold = max(self.config.min_documents, self.config.min_share * counts[DOCUMENT_COUNT])
-        self.common_lines = frozenset(line for line, count in counts.items() if count >= threshold)
+        self.common_lines = frozenset(sorted(line for line, count in counts.items() if count >= threshold))
 
     def process(self, document: Document) -> DocumentOrDrop:
-        lines = document.text.splitlines(keepends=True)
-        kept = [line for line in lines if line_hash(line.splitlines()[0]) not in self.common_lines]
-        if len(kept) == len(lines):
+        # STRUCTURE is slow, so it is asked only about the few lines that are common.
+        candidates = filter(is_candidate, document.text.splitlines())
+        common = {line for line in candidates if line_hash(line) in self.common_lines}
+        removed = {line for line in common if not STRUCTURE.search(line.rstrip())}
+        if not removed:
             return document
+        lines = document.text.splitlines(keepends=True)
+        kept = [line for line in lines if line.splitlines()[0] not in removed]
         text = "".join(kept)
         if not text.strip():
             return document.dropped("boilerplate", "every line is common in the source")

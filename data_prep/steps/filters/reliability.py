@@ -1,21 +1,36 @@
 """The `reliability` step: allow and block lists of domains."""
 
+import functools
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.base import Transform
 from data_prep.steps.filters.list_files import read_list
+from data_prep.steps.records import stamp_of
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.steps.source_steps import Reliability
+
+PLAIN_ADDRESS = re.compile(r"https?://([a-z0-9][a-z0-9.-]*)(?:/|\Z)|([a-z0-9][a-z0-9.-]*)\Z")
+"""The common spellings of a URL and of a domain, for which `urlsplit` is not needed. It takes ten times as long."""
 
 
 def host_of(address: str) -> str:
     """The host of a URL or of a bare domain, in lower case and without a leading `*.`. Empty if it has none."""
+    if plain := PLAIN_ADDRESS.match(address):
+        return (plain[1] or plain[2]).rstrip(".")
     try:
         return (urlsplit(address if "//" in address else f"//{address}").hostname or "").strip("*.")
     except ValueError:
         return ""
+
+
+@functools.lru_cache(maxsize=2)
+def listed_hosts(path: str, _version: str) -> frozenset[str]:
+    """The hosts in a file. A block list has millions, so a worker reads it once for all of its tasks."""
+    return frozenset(map(host_of, read_list(path)))
 
 
 class ReliabilityFilter(Transform[Reliability]):
@@ -25,14 +40,16 @@ class ReliabilityFilter(Transform[Reliability]):
 
     def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
         allowed = set(map(host_of, self.config.allow or ()))
-        blocked = set(map(host_of, [*self.config.block, *read_list(self.config.block_file)]))
+        blocked = set(map(host_of, self.config.block))
+        path = self.config.block_file
+        blocked_by_file = listed_hosts(path, str(stamp_of(Path(path)))) if path else frozenset()
 
         def select(document: Document) -> DocumentOrDrop:
             host = host_of((document.fill(self.config.url) or "").strip())
             labels = host.split(".")
             domains = {".".join(labels[start:]) for start in range(len(labels))} - {""}
-            if domains & blocked:
-                return document.dropped("reliability", f"{min(domains & blocked)} is blocked")
+            if matches := (domains & blocked) | (domains & blocked_by_file):
+                return document.dropped("reliability", f"{min(matches)} is blocked")
             if allowed and not domains & allowed:
                 return document.dropped("reliability", f"{host or 'a missing address'} is not allowed")
             return document

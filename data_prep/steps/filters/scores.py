@@ -1,23 +1,30 @@
 """The `quality` and `unsafe` steps, which go by a score from a classifier or from a field of the record."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import Transform
+from data_prep.steps.batches import each_batch, readable
 from data_prep.steps.filters.list_files import read_list
-from data_prep.steps.tokens import in_batches
 from data_prep.text.classifier import classify
 from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from recipes.schema.steps.source_steps import Classifier, Quality, Unsafe
 
+FILTER_SIZE = 1 << 20
+
 
 def number_in(document: Document, template: str) -> float:
     """The finite number that the template gives for the document. True and False count as 1 and 0."""
+    # Most scores are a field's plain float, which need not be written and read again.
+    name = template.removeprefix("{").removesuffix("}")
+    value = document.notes.get(name, document.fields.get(name))
+    if type(value) is float and math.isfinite(value) and value:
+        return value
     text = document.fill(template)
     try:
         number = float({"True": "1", "False": "0"}.get(text or "", text or ""))
@@ -30,16 +37,16 @@ def number_in(document: Document, template: str) -> float:
     return number
 
 
-def with_scores(items: Iterable[DocumentOrDrop], config: Classifier) -> Iterator[tuple[DocumentOrDrop, float]]:
-    """Each item with its score. That is -inf for a drop, and where the config names neither a model nor a field."""
-    for batch in in_batches(items):
-        documents = [item for item in batch if isinstance(item, Document)]
-        if config.model and documents:
-            scores = iter(classify(config.model, config.label, [document.text for document in documents]))
-        else:
-            scores = (number_in(document, config.score) if config.score else -math.inf for document in documents)
-        for item in batch:
-            yield item, next(scores) if isinstance(item, Document) else -math.inf
+def scores_of(documents: list[Document], config: Classifier) -> list[float]:
+    """Each document's score. That is -inf where the config names neither a model nor a field."""
+    if config.model:
+        return classify(config.model, config.label, [document.text for document in documents])
+    return [number_in(document, config.score) if config.score else -math.inf for document in documents]
+
+
+def with_readable_scores(items: Iterable[DocumentOrDrop], config: Classifier) -> Iterable[DocumentOrDrop]:
+    template = config.score
+    return readable(lambda document: number_in(document, template), items) if template else items
 
 
 class QualityFilter(Transform[Quality]):
@@ -48,13 +55,14 @@ class QualityFilter(Transform[Quality]):
     config_type = Quality
 
     def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-        for item, score in with_scores(items, self.config):
-            if not isinstance(item, Document):
-                yield item
-            elif self.config.min is not None and score < self.config.min:
-                yield item.dropped("quality", f"score {score:g}")
+        return each_batch(self._select, with_readable_scores(items, self.config))
+
+    def _select(self, documents: list[Document]) -> Iterator[DocumentOrDrop]:
+        for document, score in zip(documents, scores_of(documents, self.config), strict=True):
+            if self.config.min is not None and score < self.config.min:
+                yield document.dropped("quality", f"score {score:g}")
             else:
-                yield item.with_notes(quality=score)
+                yield document.with_notes(quality=score)
 
 
 class WordList:
@@ -63,15 +71,29 @@ class WordList:
     def __init__(self, entries: list[str]) -> None:
         self.entries = entries
         normalized = NormalizedText(entries)
-        self.hashes = normalized.hashes(normalized.text_letter_offsets[:-1], normalized.text_letter_offsets[1:])
+        hashes = normalized.text_hashes()
         self.word_counts = set(np.diff(normalized.text_unit_offsets).tolist()) - {0}
+        self.indices_by_hash: dict[int, list[int]] = {}
+        for index, entry_hash in enumerate(hashes.tolist()):
+            self.indices_by_hash.setdefault(entry_hash, []).append(index)
+        self.may_be_listed = np.zeros(FILTER_SIZE, bool)
+        """By a hash's low bits. It rules out nearly all n-grams in one array operation."""
+        self.may_be_listed[hashes.view(np.int64) & (FILTER_SIZE - 1)] = True
 
-    def entries_in(self, text: str) -> list[str]:
+    def entries_in(self, texts: Sequence[str]) -> dict[int, list[str]]:
+        """For each of the texts that holds any entries, by its index, those entries in the list's order."""
         if not self.word_counts:
-            return []
-        normalized = NormalizedText([text])
-        ngrams = np.concatenate([normalized.grams(count)[1] for count in self.word_counts])
-        return [self.entries[index] for index in np.flatnonzero(np.isin(self.hashes, ngrams))]
+            return {}
+        normalized = NormalizedText(texts)
+        found: dict[int, set[int]] = {}
+        for count in self.word_counts:
+            first_units, ngrams = normalized.grams(count)
+            suspects = np.flatnonzero(self.may_be_listed.take(ngrams.view(np.int64) & (FILTER_SIZE - 1)))
+            owners = normalized.text_of_unit(first_units[suspects])
+            for owner, ngram in zip(owners.tolist(), ngrams[suspects].tolist(), strict=True):
+                if ngram in self.indices_by_hash:
+                    found.setdefault(owner, set()).update(self.indices_by_hash[ngram])
+        return {owner: [self.entries[index] for index in sorted(indices)] for owner, indices in found.items()}
 
 
 class UnsafeFilter(Transform[Unsafe]):
@@ -81,12 +103,16 @@ class UnsafeFilter(Transform[Unsafe]):
 
     def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
         word_list = WordList(read_list(self.config.words))
-        for item, score in with_scores(items, self.config):
-            if not isinstance(item, Document):
-                yield item
-            elif len(matches := word_list.entries_in(item.text)) > self.config.max_words:
-                yield item.dropped("unsafe", f"holds {', '.join(matches[:10])}")
+        return each_batch(
+            lambda documents: self._select(documents, word_list), with_readable_scores(items, self.config)
+        )
+
+    def _select(self, documents: list[Document], word_list: WordList) -> Iterator[DocumentOrDrop]:
+        entries = word_list.entries_in([document.text for document in documents])
+        for index, (document, score) in enumerate(zip(documents, scores_of(documents, self.config), strict=True)):
+            if len(matches := entries.get(index, [])) > self.config.max_words:
+                yield document.dropped("unsafe", f"holds {', '.join(matches[:10])}")
             elif score > self.config.max_score:
-                yield item.dropped("unsafe", f"score {score:g}")
+                yield document.dropped("unsafe", f"score {score:g}")
             else:
-                yield item
+                yield document

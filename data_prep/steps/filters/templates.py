@@ -1,6 +1,5 @@
 """The `templates` step: thinning out documents that were filled in from one form, such as weather reports."""
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
@@ -10,12 +9,12 @@ from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
 from recipes.schema.steps.source_steps import Templates
 
-NUMBER_OR_NAME = re.compile(r"\d[\d.,]*|\b[A-Z]\w*")
-
 
 def template_hash(text: str) -> int:
     """The hash of the text without its numbers and capitalized words."""
-    return xxhash.xxh3_64_intdigest(" ".join(NUMBER_OR_NAME.sub("#", text).split()).encode())
+    from data_prep.steps.scan_kernels import character_classes, codes_of, template_of
+
+    return xxhash.xxh3_64_intdigest(template_of(codes_of(text), character_classes()).data)
 
 
 class TemplatesFilter(DocumentTransform[Templates]):
@@ -23,8 +22,6 @@ class TemplatesFilter(DocumentTransform[Templates]):
 
     config_type = Templates
     surveys = True
-    # Most templates are unique, and only the common ones matter.
-    max_survey_keys = 1_000_000
 
     @property
     def min_survey_count(self) -> int:
@@ -38,7 +35,7 @@ class TemplatesFilter(DocumentTransform[Templates]):
         self.kept_shares = {template: limit / count for template, count in counts.items() if count > limit}
 
     def process(self, document: Document) -> DocumentOrDrop:
-        share = self.kept_shares.get(template_hash(document.text), 1.0)
-        if document.rng("template").random() < share:
+        share = self.kept_shares.get(template_hash(document.text)) if self.kept_shares else None
+        if share is None or document.rng("template").random() < share:
             return document
         return document.dropped("template", f"{share:.1%} of the documents of its template are kept")

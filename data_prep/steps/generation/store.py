@@ -3,12 +3,22 @@
 import json
 import mmap
 import os
+import re
+import struct
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import IO
 
 from midtrain_common.errors import MidtrainError
+from midtrain_common.files import write_bytes
 from midtrain_common.locks import locked_file
+
+INDEX_ENTRY = struct.Struct("16sQ")
+"""A key's bytes, and the offset at which its line starts in the file of replies."""
+LINE_START = re.compile(rb'\n\{"key": "([0-9a-f]{32})"')
+UNINDEXED_BYTES = 1 << 16
+"""A file's last replies are searched without an index, until they are larger than this."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +32,43 @@ class Reply:
     """What the prompt and the reply cost together, if the server says."""
 
 
+def last_offset(index: bytes) -> int:
+    """Where the last indexed line starts, or 0."""
+    return INDEX_ENTRY.unpack(index[-INDEX_ENTRY.size :])[1] if len(index) >= INDEX_ENTRY.size else 0
+
+
 class ReplyStore:
-    """Replies by their request's hash, as JSON lines in up to 4,096 files. A file for each would exhaust a quota."""
+    """Replies by their request's hash, as JSON lines in up to 4,096 files. A file for each would exhaust a quota.
+
+    A large file has an index beside it, so that a look-up does not read all of the replies so far. It may be deleted.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key[:3]}.jsonl"
+
+    def _index(self, key: str, replies: IO[bytes]) -> bytes:
+        """The index of the key's file. It is empty if there is none, or if its last entry is not of that file."""
+        with suppress(FileNotFoundError):
+            index = self._path(key).with_suffix(".index").read_bytes()
+            if len(index) % INDEX_ENTRY.size:
+                return b""
+            last_line = LINE_START.match(os.pread(replies.fileno(), 64, last_offset(index)))
+            if last_line and index[-INDEX_ENTRY.size :].startswith(bytes.fromhex(last_line[1].decode())):
+                return index
+        return b""
+
+    def _update_index(self, key: str, replies: IO[bytes]) -> None:
+        """Adds the file's last replies to its index, if they are many. The caller holds the file's lock."""
+        index = self._index(key, replies)
+        start = last_offset(index) + bool(index)
+        size = os.fstat(replies.fileno()).st_size
+        if size - start > UNINDEXED_BYTES:
+            lines = LINE_START.finditer(os.pread(replies.fileno(), size - start, start))
+            entries = (INDEX_ENTRY.pack(bytes.fromhex(line[1].decode()), start + line.start()) for line in lines)
+            write_bytes(self._path(key).with_suffix(".index"), index + b"".join(entries))
 
     def get(self, key: str) -> Reply | None:
         """The latest reply stored under the key, or None."""
@@ -39,7 +78,12 @@ class ReplyStore:
             self._path(key).open("rb") as file,
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines,
         ):
-            if (start := lines.rfind(f'\n{{"key": "{key}"'.encode())) >= 0:
+            line_start = f'\n{{"key": "{key}"'.encode()
+            index = self._index(key, file)
+            start = lines.rfind(line_start, last_offset(index))
+            if start < 0 and (entry := index.rfind(bytes.fromhex(key))) >= 0:
+                start = INDEX_ENTRY.unpack_from(index, entry)[1]
+            if start >= 0 and lines[start : start + len(line_start)] == line_start:
                 lines.seek(start + 1)
                 stored = json.loads(lines.readline())
                 return Reply(stored["text"], stored["finish"], stored["tokens"])
@@ -50,6 +94,8 @@ class ReplyStore:
             file.seek(0, os.SEEK_END)
             # The line break comes first, so that a line that was cut short cannot spoil this one.
             file.write(b"\n" + json.dumps({"key": key, **asdict(reply)}).encode())
+            file.flush()
+            self._update_index(key, file)
 
     def stored_bytes(self) -> int:
         """The size of all replies. It takes no lock and reads no file."""

@@ -20,6 +20,7 @@ TURN_START = re.compile(
 TURN_END = re.compile(r"<\|(?:im_end|eot_id|endoftext|end)\|>|<end_of_turn>")
 SENTENCE_GOES_ON = re.compile(r" \S|[.,;:!?)](?:\s|$)|[。，、；：！？]")
 """The start of a text that continues the one before it: a single space, or closing punctuation."""
+PLAIN_ROLES = ("user", "assistant", "system", "tool")
 SAME_ROLE = {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant"}
 # Hermes writes calls, results and tools as JSON between tags.
 TAGGED_JSON = re.compile(r"(?<=<tool_call>)[^<]+|(?<=<tool_response>)[^<]+|(?<=<tools>)[^<]+")
@@ -32,6 +33,8 @@ def snake_case(name: str) -> str:
 
 def is_empty(value: Any) -> bool:
     """Whether the value holds nothing. That includes NaN, which pandas writes for a missing value."""
+    if isinstance(value, str):
+        return not value
     return value is None or value in ("", [], {}) or (isinstance(value, float) and math.isnan(value))
 
 
@@ -55,6 +58,8 @@ def role_of(message: Json) -> str:
 
     Harmony names a tool's message for the tool, as in `functions.search`, which gives `functions`.
     """
+    if (role := message.get("role")) in PLAIN_ROLES:
+        return str(role)
     role = next((message[key] for key in (*formats.ROLE_KEYS, "type") if key in message), "")
     role = str(role.get("role", "") if isinstance(role, dict) else role).lower().split(".")[0]
     return SAME_ROLE.get(role, role)
@@ -73,7 +78,7 @@ def parsed_messages(messages: list[Any]) -> list[Any]:
     """
     stored = {text: message_in(text) for text in messages if isinstance(text, str) and text.strip()}
     is_stored = all(stored.values())
-    parsed = []
+    parsed: list[Any] = []
     for message in messages:
         match message:
             case ["system" | "user" | "human" | "assistant" | "ai" | "gpt" | "tool" as role, content]:
@@ -192,12 +197,22 @@ class ChatReader:
         self.place = place
         self.kept = [snake_case(name) for name in config.keep]
         self.ignored = [snake_case(name) for name in config.ignore]
+        self.reads_plain_keys = {"role", "content"}.isdisjoint(self.kept + self.ignored)
 
     def message(self, message: Any) -> Iterator[str]:
         """The texts of one of `parsed_messages`."""
         if not isinstance(message, dict):
             yield from self.content(message, "")
-        elif (role := role_of(filled_keys(message))) not in formats.SYSTEM_ROLES or self.config.system:
+            return
+        filled = filled_keys(message)
+        role = role_of(filled)
+        if role in formats.SYSTEM_ROLES and not self.config.system:
+            return
+        # Most messages are a role and a text, and need not be searched for every key that `part` knows.
+        is_plain = filled.keys() == {"role", "content"} and filled["role"] in ("user", "assistant", "system")
+        if is_plain and self.reads_plain_keys:
+            yield from self.content(filled["content"], role)
+        else:
             yield from self.part(message, role)
 
     def part(self, raw_part: Json, role: str, is_call: bool = False) -> Iterator[str]:
@@ -225,7 +240,8 @@ class ChatReader:
         part |= {key: parts for key in formats.LIST_KEYS & part.keys() if (parts := parts_in(part[key]))}
         # Some servers give the same reasoning under two keys.
         reasoning = [part.pop(key) for key in formats.REASONING_KEYS if key in part]
-        yield from dict.fromkeys(self.content([value for value in reasoning if not isinstance(value, bool)], ""))
+        if reasoning:
+            yield from dict.fromkeys(self.content([value for value in reasoning if not isinstance(value, bool)], ""))
         if call:
             yield call
         if (is_call or role in formats.RESULT_ROLES) and take_failure(part):
@@ -248,8 +264,11 @@ class ChatReader:
             if key in part:
                 yield from self.result(part.pop(key))
         for key in formats.WRAPPED_RESULT_KEYS:
-            yield from self.wrapped_results(part.pop(key, None))
-        yield from (as_text(part.pop(key)) for key in self.kept if key in part)
+            if key in part:
+                yield from self.wrapped_results(part.pop(key))
+        for key in self.kept:
+            if key in part:
+                yield as_text(part.pop(key))
         self.refuse_unknown_keys(part)
 
     def body(self, value: Any, role: str, message: Json) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Container, Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 from data_prep.read.documents import Document, DocumentOrDrop, fill
@@ -25,6 +26,7 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.steps.text_steps import FlattenChat
 
+REASONING_KEYS = frozenset(formats.REASONING_KEYS)
 PREAMBLE_KEYS = frozenset(formats.RECORD_SYSTEM_KEYS + formats.RECORD_TOOL_KEYS)
 CONVERSATION_WORDS = frozenset(
     formats.RECORD_PROMPT_WORDS
@@ -130,7 +132,8 @@ class ChatRecord:
         self.reader = ChatReader(config, document.place)
         self.stored_messages = parsed_messages(messages_of(document, config.messages))
         self.messages = with_stored_parts(self.stored_messages)
-        self.message_texts = [text for message in self.messages for text in self.reader.message(message)]
+        self.texts_by_message = [list(self.reader.message(message)) for message in self.messages]
+        self.message_texts = [text for texts in self.texts_by_message for text in texts]
         self.field_names = {snake_case(name) for name in document.fields} - {*self.reader.ignored}
         self.fields = fields_beside(document, config.messages)
         for name in self.reader.ignored:
@@ -138,8 +141,8 @@ class ChatRecord:
 
     def has_blank_reply(self) -> bool:
         """Whether a turn of the model's ends in a blank message, or the field that should hold the reply is blank."""
-        for message, following in zip(self.messages, [*self.messages[1:], {"role": "user"}], strict=True):
-            if is_reply(message) and not is_reply(following) and not join_texts(self._texts_after_reasoning(message)):
+        for index, (is_models, is_next_models) in enumerate(pairwise([*map(is_reply, self.messages), False])):
+            if is_models and not is_next_models and not any(map(str.strip, self._texts_after_reasoning(index))):
                 return True
         # A table gives every row the reply's column, also those rows whose messages end in their reply.
         if not self._ends_with_user():
@@ -147,10 +150,13 @@ class ChatRecord:
         names = [name for name in plain_names(formats.RECORD_REPLY_WORDS) if name in self.field_names]
         return bool(names) and not any(join_texts(self._texts_of(self.fields.get(name))) for name in names)
 
-    def _texts_after_reasoning(self, message: Any) -> Iterator[str]:
+    def _texts_after_reasoning(self, index: int) -> Iterable[str]:
         """The texts of a message without its reasoning. Of a pair of prompt and reply, those of the reply."""
+        message = self.messages[index]
         if isinstance(message, dict):
-            message = {key: value for key, value in filled_keys(message).items() if key not in formats.REASONING_KEYS}
+            if REASONING_KEYS.isdisjoint(map(snake_case, message)):
+                return self.texts_by_message[index]
+            message = {key: value for key, value in filled_keys(message).items() if key not in REASONING_KEYS}
         return self.reader.message(message[-1:] if isinstance(message, list) else message)
 
     def _ends_with_user(self) -> bool:
@@ -231,9 +237,13 @@ class ChatRecord:
         if not candidates:
             return
         comparable_text = comparable(text)
+        position = 0
         for name, part in candidates:
             comparable_part = comparable(part)
-            if comparable_part not in comparable_text and not self._is_rendering(comparable_part):
+            # A field that holds the messages again has them in order, so each is found just after the last.
+            if (found := comparable_text.find(comparable_part, position)) >= 0:
+                position = found
+            elif comparable_part not in comparable_text and not self._is_rendering(comparable_part):
                 raise self._lost_field_error(name, part, "message")
 
     def _refuse_lost_answers(self, appended: list[str]) -> None:
@@ -250,9 +260,9 @@ class ChatRecord:
                 raise self._lost_field_error(name, answer, "reply")
 
     def _reply_texts(self) -> Iterator[str]:
-        for message in self.messages:
+        for message, texts in zip(self.messages, self.texts_by_message, strict=True):
             if not isinstance(message, dict) or role_of(filled_keys(message)) not in ("user", *formats.SYSTEM_ROLES):
-                yield from self.reader.message(message)
+                yield from texts
 
     def _lost_field_error(self, name: str, part: str, searched: str) -> MidtrainError:
         return MidtrainError(

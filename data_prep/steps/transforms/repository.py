@@ -11,10 +11,14 @@ from midtrain_common.errors import MidtrainError
 from recipes.schema.steps.source_steps import JoinRepository
 
 # Patterns, not parsers: a corpus holds every version of a language, and files that parse in none.
-PYTHON_FROM = re.compile(r"^[ \t]*from[ \t]+([.\w]+)[ \t]+import[ \t]*(\([^()]*\)|.*)", re.MULTILINE)
-DOTTED_IMPORT = re.compile(r"^[ \t]*import[ \t]+(?:static[ \t]+)?(\w[\w., \t]*)", re.MULTILINE)
-QUOTED_PATH = re.compile(r"""(?:\bfrom|\bimport|\brequire(?:_relative)?|#[ \t]*include)[ \t(]*["'<]([\w@./-]+)["'>]""")
-RUST_MODULE = re.compile(r"^[ \t]*(?:pub(?:\(\w+\))?[ \t]+)?(?:mod[ \t]+|use[ \t]+crate::)(\w+)", re.MULTILINE)
+# Each starts with a literal, such as the line break before a statement, since `re` finds that much faster.
+PYTHON_FROM = re.compile(r"\n[ \t]*+from[ \t]+([.\w]+)[ \t]+import[ \t]*(\([^()]*\)|.*)")
+DOTTED_IMPORT = re.compile(r"\n[ \t]*+import[ \t]+(?:static[ \t]+)?(\w[\w., \t]*)")
+QUOTED_PATH = re.compile(
+    r"""(?:from(?<!\wfrom)|import(?<!\wimport)|require(?<!\wrequire)(?:_relative)?|#[ \t]*include)"""
+    r"""[ \t(]*["'<]([\w@./-]+)["'>]"""
+)
+RUST_MODULE = re.compile(r"\n[ \t]*+(?:pub(?:\(\w+\))?[ \t]+)?(?:mod[ \t]+|use[ \t]+crate::)(\w+)")
 PACKAGE_FILES = ("__init__", "index", "mod")
 
 
@@ -25,6 +29,7 @@ def names_in(listed: str) -> list[str]:
 
 def imports(text: str) -> Iterator[str]:
     """What the source code imports, as paths without a suffix. One that starts with a dot is relative to its folder."""
+    text = f"\n{text}"
     for module, names in PYTHON_FROM.findall(text):
         dots = len(module) - len(module.lstrip("."))
         folder = posixpath.join("./" * (dots > 0) + "../" * (dots - 1), module.lstrip(".").replace(".", "/"))

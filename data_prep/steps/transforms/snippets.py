@@ -19,17 +19,18 @@ class SnippetFinder(DocumentTransform[Snippets]):
 
     def process(self, document: Document) -> DocumentOrDrop:
         index = WordIndex(document.text)
-        terms = [word for word, positions in index.positions.items() if is_content_word(word) and self._fits(positions)]
-        if not terms:
-            return document.dropped("no_snippets", f"no word stands in {self.config.count} places that lie apart")
 
         def merit(word: str) -> tuple[bool, int, int, str]:
-            occurrences = len(index.positions[word])
-            is_topical = occurrences < len(index.words) / COMMON_WORD_INTERVAL
+            occurrences = index.counts[word]
+            is_topical = occurrences < index.size / COMMON_WORD_INTERVAL
             return is_topical, min(len(word), 9), occurrences, word
 
-        term = max(terms, key=merit)
-        excerpts = (index.excerpt(position, self.config.around) for position in self._spread(index.positions[term]))
+        frequent = (word for word, count in index.counts.items() if count >= self.config.count)
+        best_first = sorted(filter(is_content_word, frequent), key=merit, reverse=True)
+        term = next((word for word in best_first if self._fits(index.positions(word))), None)
+        if term is None:
+            return document.dropped("no_snippets", f"no word stands in {self.config.count} places that lie apart")
+        excerpts = (index.excerpt(position, self.config.around) for position in self._spread(index.positions(term)))
         snippets = "\n".join(f"- {excerpt}" for excerpt in excerpts)
         return replace(document, fields=document.fields | {"term": term, "snippets": snippets})
 
@@ -40,6 +41,4 @@ class SnippetFinder(DocumentTransform[Snippets]):
 
     def _fits(self, positions: list[int]) -> bool:
         """Whether a word at these positions gives `count` excerpts that do not overlap."""
-        if len(positions) < self.config.count:
-            return False
         return all(later - earlier > 2 * self.config.around for earlier, later in pairwise(self._spread(positions)))

@@ -29,12 +29,12 @@ def from_columns(value: Any, place: str) -> Any:
     """A Parquet or Arrow value as it was before it was stored.
 
     In a column, a struct gets a null for each key that only other rows have, and one row's 2.5 turns the other rows' 1
-    into 1.0.
+    into 1.0. Where no row has a fraction, the reader gives a subclass of float, which stays.
     """
     if isinstance(value, dict):
         is_map = isinstance(value, MapValue)
         return {key: from_columns(inner, place) for key, inner in value.items() if is_map or inner is not None}
-    if isinstance(value, float) and value.is_integer() and abs(value) <= LARGEST_EXACT_INTEGER:
+    if type(value) is float and value.is_integer() and abs(value) <= LARGEST_EXACT_INTEGER:
         return int(value)
     if isinstance(value, list):
         return [from_columns(inner, place) for inner in value]

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from data_prep.answers.comparing import same_answer
 from data_prep.answers.finding import final_answer
-from data_prep.read.documents import Document, DocumentOrDrop, each_document
+from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform, Transform
-from data_prep.steps.filters.repetition import repeated_share
+from data_prep.steps.batches import each_batch, readable
+from data_prep.steps.filters.repetition import repeated_shares
 from data_prep.text.normalize import find_units, unit_list
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.steps.source_steps import VerifyMath, VerifyQa, VerifyTrace
@@ -34,6 +35,8 @@ CHANGING_PREFIX = re.compile(rf"\b(?:non|anti|un|{TENS})-\Z", re.IGNORECASE)
 CHANGING_SUFFIX = re.compile(rf"['’]t\b|(?<=\d)(?:[²³]|(?<=\d{{3}}0)s\b)|(?<=ty)-(?:{DIGIT_WORDS})\b")
 """With one of these, a word or number is another: "non-toxic", "can't", "1990s", "twenty-five"."""
 TRACE_END_CHARACTERS = 2000
+WORD_GAP = re.compile("[ \\n。]")
+FIRST_WINDOW = 1000
 
 
 def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] | None:
@@ -43,8 +46,7 @@ def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] |
     if not solution or not (given := final_answer(solution)):
         return "no_answer", "it ends without a final answer"
     # A solution's boxes that stand far apart may be steps on the way, or parts of the answer.
-    readings = dict.fromkeys([given, final_answer(solution, every_box=True) or given])
-    if any(same_answer(reading, expected) for reading in readings):
+    if same_answer(given, expected) or same_answer(final_answer(solution, every_box=True) or given, expected):
         return None
     return "wrong_answer", f"{given[:80]!r}, not {expected[:80]!r}"
 
@@ -87,9 +89,21 @@ def is_spelled_alike(answer: str, evidence: str, start: int, end: int) -> bool:
     return is_same_when_joined or unit_list(answer) == unit_list(stated)
 
 
+def first_span(answer: str, evidence: str, position: int, limit: int) -> tuple[int, int] | None:
+    """`find_units` in evidence[position:limit], at a cost that follows the distance to the match, and not the limit."""
+    length = FIRST_WINDOW
+    while True:
+        # The window ends between two words, so that none is cut.
+        gap = WORD_GAP.search(evidence, position + length, limit)
+        span = find_units(answer, evidence[position : gap.end() if gap else limit])
+        if span or not gap:
+            return span
+        length = 4 * (gap.end() - position)
+
+
 def spans_of(answer: str, evidence: str, position: int, limit: int) -> Iterator[tuple[int, int]]:
     """The spans within evidence[position:limit] that hold the answer's words and signs."""
-    while span := find_units(answer, evidence[position:limit]):
+    while span := first_span(answer, evidence, position, limit):
         start = position + span[0]
         end = position + span[1]
         if has_signs(answer, evidence, start, end) and is_spelled_alike(answer, evidence, start, end):
@@ -144,16 +158,23 @@ class TraceVerifier(Transform[VerifyTrace]):
     config_type = VerifyTrace
 
     def apply(self, items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-        return each_document(lambda document: self._verify(document, tokenizer), items)
+        templates = (self.config.trace, self.config.reference)
+        items = readable(lambda document: list(map(document.fill, templates)), items)
+        return each_batch(lambda documents: self._verify_all(documents, tokenizer), items)
 
-    def _verify(self, document: Document, tokenizer: Tokenizer) -> DocumentOrDrop:
+    def _verify_all(self, documents: list[Document], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        traces = [document.fill(self.config.trace) or "" for document in documents]
+        lengths = [len(ids) - len(tokenizer.opening) - 1 for ids in tokenizer.encode_corpus(traces)]
+        # A trace that gets stuck does so at its end, however well it began.
+        endings = [trace[-TRACE_END_CHARACTERS:] for trace in traces]
+        shares = map(max, repeated_shares(traces), repeated_shares(endings))
+        return map(self._verify, documents, traces, lengths, shares)
+
+    def _verify(self, document: Document, trace: str, length: int, share: float) -> DocumentOrDrop:
+        """`length` is in tokens, and `share` is that of the repeats."""
         config = self.config
-        trace = document.fill(config.trace) or ""
-        length = len(tokenizer.codec.encode([trace])[0])
         if not config.min_tokens <= length <= config.max_tokens:
             return document.dropped("trace_length", f"{length} tokens")
-        # A trace that gets stuck does so at its end, however well it began.
-        share = max(repeated_share(trace), repeated_share(trace[-TRACE_END_CHARACTERS:]))
         if share > config.max_loop:
             return document.dropped("looping", f"{share:.0%} repeats")
         if trace.count("<think>") > trace.count("</think>") or not final_answer(trace):
