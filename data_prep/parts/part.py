@@ -11,10 +11,12 @@ import json
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Buffer, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import accumulate, chain, compress, islice, pairwise, repeat
+from json.encoder import encode_basestring_ascii as as_json_string
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NotRequired, TypedDict, cast
 
@@ -25,7 +27,7 @@ from data_prep.parts.pipeline import Pipeline
 from data_prep.parts.prompts import NO_PROMPT, PromptFinder, has_blank_response, labelled_prompt
 from data_prep.parts.step_drops import STEP_DROPS as STEP_DROPS
 from data_prep.parts.step_drops import drop_writer, read_step_drops
-from data_prep.parts.texts import RELEASED_TEXTS, TEXTS, TextBatch, TextIndex, released_texts, text_writer
+from data_prep.parts.texts import RELEASED_TEXTS, TEXTS, TextBatch, TextIndex, TextWriter, released_texts, text_writer
 from data_prep.read.documents import Document, DocumentOrDrop, Dropped
 from data_prep.shards import checksums
 from data_prep.shards.dataset import load_arrays
@@ -39,7 +41,7 @@ from data_prep.shards.indexed_dataset import (
     pretokenized_name,
     token_type,
 )
-from data_prep.steps.tokens import BATCH_CHARACTERS, in_batches, prompt_tokens, tokenized
+from data_prep.steps.tokens import BATCH_CHARACTERS, count_prompt_tokens, tokenized_batches
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, file_digest, new_folder, read_json, write_json
@@ -50,6 +52,7 @@ SUMMARY = "summary.json"
 COLUMNS = "documents.npz"
 TOKENS = "tokens"
 """The prefix of the shard that holds all of its documents."""
+MOVABLE_FILES = (f"{TOKENS}.bin", f"{TOKENS}.idx")
 PROMPT_SPANS = "prompt_spans.npy"
 """Where each document's prompt starts and ends in its text, [documents, 2]. It is absent if none has a prompt."""
 
@@ -88,7 +91,7 @@ class PartColumns(NamedTuple):
     """How often an epoch holds the document. It is over 1 after upsampling."""
 
 
-def document_hash(tokens: bytes, prompt_length: int = 0) -> int:
+def document_hash(tokens: Buffer, prompt_length: int = 0) -> int:
     """Returns the hash by which documents are held out and builds are compared. The prompt's length is its seed."""
     return xxhash.xxh3_64_intdigest(tokens, prompt_length)
 
@@ -114,8 +117,56 @@ class TokenizedPart:
 
     def names(self) -> Iterator[str]:
         """Yields each document's id, place and notes, as a line of JSON."""
-        with beside(self.prefix, NAMES).open() as lines:
-            yield from lines
+        if has_text_index(self):
+            for _, block in name_blocks(self):
+                yield from block.decode().splitlines(keepends=True)
+        else:
+            with beside(self.prefix, NAMES).open() as lines:
+                yield from lines
+
+
+def name_line(document: Document) -> str:
+    """Returns a document's name. It is ASCII."""
+    if document.notes:
+        return json.dumps({"id": document.id, "place": document.place, **document.notes}) + "\n"
+    # The same line, in a tenth of the time.
+    return f'{{"id": {as_json_string(document.id)}, "place": {as_json_string(document.place)}}}\n'
+
+
+class PartWriter:
+    """Writes a part's tokenized documents a batch at a time, and gathers its columns."""
+
+    def __init__(self, shard: ShardWriter, texts: TextWriter, source: Source, tokenizer: Tokenizer) -> None:
+        self._shard = shard
+        self._texts = texts
+        self._tokenizer = tokenizer
+        self._has_prompts = bool(source.prompt)
+        self._prompt_finder = PromptFinder(source)
+        self._hashes = array("Q")
+        self._copies = array("i")
+        self.prompt_spans = array("i")
+        self.unknown_tokens = 0
+        self.has_notes = False
+
+    def add(self, documents: list[Document]) -> None:
+        ids = [document.tokens for document in documents]
+        tokens = np.concatenate(ids, dtype=self._shard.dtype, casting="unsafe")
+        lengths = list(map(len, ids))
+        self._shard.data_file.write(tokens.data)
+        self._shard.lengths.extend(lengths)
+        self.unknown_tokens += self._tokenizer.count_unknown(tokens)
+        token_view = tokens.data
+        stored = [token_view[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
+        seeds = [document.notes["prompt_tokens"] for document in documents] if self._has_prompts else repeat(0)
+        self._hashes.extend(map(document_hash, stored, seeds))
+        self._copies.extend([document.copies for document in documents])
+        if self._prompt_finder.may_find:
+            self.prompt_spans.extend(chain.from_iterable(map(self._prompt_finder.span, documents)))
+        self.has_notes = self.has_notes or any(map(attrgetter("notes"), documents))
+        self._texts.add([document.text for document in documents], "".join(map(name_line, documents)).encode())
+
+    def columns(self) -> PartColumns:
+        return PartColumns(np.array(self._hashes, np.uint64), np.array(self._shard.lengths), np.array(self._copies))
 
 
 @dataclass(frozen=True)
@@ -129,58 +180,48 @@ class TokenizeTask:
 
     def do(self) -> None:
         tokenizer = shared_tokenizer(self.tokenizer)
-        prompt_finder = PromptFinder(self.source)
-        hashes = array("Q")
-        copies = array("i")
-        prompt_spans = array("i")
-        unknown_tokens = 0
-        has_notes = False
         with new_folder(self.output) as tmp_dir:
             with (
                 closing(ShardWriter(tmp_dir / TOKENS, token_type(tokenizer.size))) as shard,
-                beside(tmp_dir / TOKENS, NAMES).open("wb") as names,
                 drop_writer(tmp_dir) as drops,
                 text_writer(tmp_dir) as texts,
             ):
-                for batch in in_batches(tokenized(self.pipeline.items(tokenizer), tokenizer)):
+                writer = PartWriter(shard, texts, self.source, tokenizer)
+                for batch in tokenized_batches(self.pipeline.items(tokenizer), tokenizer):
                     documents = []
-                    for item in batch:
-                        if self.source.prompt and isinstance(item, Document):
-                            item = self._with_prompt_length(item, tokenizer)
+                    for item in self._with_prompt_lengths(batch, tokenizer) if self.source.prompt else batch:
                         if isinstance(item, Dropped):
                             drops.add(item)
-                            continue
-                        prompt_length = item.notes["prompt_tokens"] if self.source.prompt else 0
-                        hashes.append(document_hash(shard.add(item.tokens), prompt_length))
-                        copies.append(item.copies)
-                        prompt_spans.extend(prompt_finder.span(item))
-                        unknown_tokens += tokenizer.count_unknown(item.tokens)
-                        has_notes |= bool(item.notes)
-                        documents.append(item)
+                        else:
+                            documents.append(item)
                     if documents:
-                        lines = (json.dumps({"id": item.id, "place": item.place, **item.notes}) for item in documents)
-                        names_size = names.write("\n".join([*lines, ""]).encode())
-                        texts.add(TextBatch.of([item.text for item in documents]), names_size)
-            if any(prompt_spans):
-                np.save(tmp_dir / PROMPT_SPANS, np.reshape(prompt_spans, (-1, 2)))
-            columns = PartColumns(np.array(hashes, np.uint64), np.array(shard.lengths), np.array(copies))
+                        writer.add(documents)
+            if any(writer.prompt_spans):
+                np.save(tmp_dir / PROMPT_SPANS, np.reshape(writer.prompt_spans, (-1, 2)))
             save_summary(
                 tmp_dir,
-                columns,
+                writer.columns(),
                 dropped=drops.counts,
                 without_eod=0,
-                unknown=unknown_tokens,
+                unknown=writer.unknown_tokens,
                 text_bytes=texts.text_bytes,
-                has_notes=has_notes,
+                has_notes=writer.has_notes,
             )
 
-    def _with_prompt_length(self, document: Document, tokenizer: Tokenizer) -> DocumentOrDrop:
-        """Returns the document with a note of its prompt's length, or drops it if it has no response to train on."""
-        prompt_length = prompt_tokens(document, document.tokens, self.source.prompt, tokenizer)
-        only_eod_follows = prompt_length >= len(document.tokens) - 1
-        if only_eod_follows or has_blank_response(document, self.source):
-            return document.dropped("empty", f"{self.source.text!r} gives no response after the prompt")
-        return document.with_notes(prompt_tokens=prompt_length)
+    def _with_prompt_lengths(self, batch: list[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+        """Yields each document with a note of its prompt's length, or drops it if it has no response to train on."""
+        documents = [item for item in batch if isinstance(item, Document)]
+        prompt_lengths = iter(count_prompt_tokens(documents, self.source.prompt, tokenizer))
+        for item in batch:
+            if isinstance(item, Dropped):
+                yield item
+                continue
+            prompt_length = next(prompt_lengths)
+            only_eod_follows = prompt_length >= len(item.tokens) - 1
+            if only_eod_follows or has_blank_response(item, self.source):
+                yield item.dropped("empty", f"{self.source.text!r} gives no response after the prompt")
+            else:
+                yield item.with_notes(prompt_tokens=prompt_length)
 
 
 @dataclass(frozen=True)
@@ -277,18 +318,31 @@ def has_text_index(part: Part) -> bool:
 
 
 @contextmanager
-def reading_by_index(part: Part, path: Path) -> Iterator[TextIndex]:
-    """Gives the part's index of blocks, and explains any damage that reading `path` by it meets."""
+def reading_by_index(part: Part) -> Iterator[TextIndex]:
+    """Gives the part's index of blocks, and explains any damage that reading by it meets."""
     try:
         yield TextIndex(part.output, summary_of(part)["documents"])
     except (ValueError, FileNotFoundError):
-        raise damaged_part(part, path) from None
+        raise damaged_part(part, part.output / TEXTS) from None
+
+
+def name_blocks(part: Part, numbers: Sequence[int] | None = None) -> Iterator[tuple[int, bytes]]:
+    """`TextIndex.name_blocks`, of a part that has an index."""
+    with reading_by_index(part) as index:
+        yield from index.name_blocks(numbers)
+
+
+def name_bytes(part: Part) -> bytes:
+    """Returns the lines of all of the part's names."""
+    if has_text_index(part):
+        return b"".join(block for _, block in name_blocks(part))
+    return "".join(part.names()).encode()
 
 
 def utf8_batches(part: Part, numbers: Sequence[int] | None = None) -> Iterator[TextBatch]:
     """Yields the part's texts in order. Given `numbers`, it may leave out batches that hold none of those documents."""
     if has_text_index(part):
-        with reading_by_index(part, part.output / TEXTS) as index:
+        with reading_by_index(part) as index:
             yield from index.batches(numbers)
         return
     first = 0
@@ -308,14 +362,13 @@ def texts_of(part: Part, numbers: Iterable[int]) -> Iterator[tuple[int, str]]:
 def each_name(part: Part, numbers: Iterable[int]) -> Iterator[tuple[int, Json]]:
     """Yields the number and name of the documents with these numbers, each once and in the part's order."""
     wanted = set(map(int, numbers))
+    lines: Iterable[tuple[int, str | bytes]]
     if wanted and has_text_index(part):
-        path = beside(part.prefix, NAMES)
-        with reading_by_index(part, path) as index:
-            lines = index.name_lines(path, list(wanted))
-            yield from ((number, json.loads(line)) for number, line in lines if number in wanted)
+        blocks = name_blocks(part, list(wanted))
+        lines = chain.from_iterable(enumerate(block.splitlines(), first) for first, block in blocks)
     else:
-        first_lines = enumerate(islice(part.names(), max(wanted, default=-1) + 1))
-        yield from ((number, json.loads(line)) for number, line in first_lines if number in wanted)
+        lines = enumerate(islice(part.names(), max(wanted, default=-1) + 1))
+    return ((number, json.loads(line)) for number, line in lines if number in wanted)
 
 
 def names_of(part: Part, numbers: Iterable[int]) -> dict[int, Json]:
@@ -340,7 +393,11 @@ def notes_of(part: Part, mask: np.ndarray) -> Iterator[Json]:
 
 
 def damaged_part(part: Part, path: Path) -> checksums.Damaged:
-    return checksums.Damaged(f"{path} is damaged. Delete {part.output.parent} and run again.")
+    # The first release's parts are numbered, and one of them cannot be made again alone.
+    is_released = part.output.name.isdecimal() and len(part.output.name) == 5
+    return checksums.Damaged(
+        f"{path} is damaged. Delete {part.output.parent if is_released else part.output} and run again."
+    )
 
 
 def refuse_damaged(part: Part) -> None:
@@ -348,6 +405,9 @@ def refuse_damaged(part: Part) -> None:
     digests = summary_of(part).get("files")
     for name, expected in (digests or {}).items():
         path = part.output / name
+        # The tokens may have moved to the shards, and whoever reads them verifies them.
+        if name in MOVABLE_FILES and not path.is_file():
+            continue
         if not path.is_file() or file_digest(path) != expected:
             raise damaged_part(part, path)
     if digests is None and not part.IS_READ_IN_PLACE:
@@ -382,7 +442,7 @@ def prompted_texts(part: Part, mask: np.ndarray | None = None) -> Iterator[Promp
     spans = np.load(spans_path) if spans_path.is_file() else None
     for (number, name), (_, text) in zip(each_name(part, numbers), texts_of(part, numbers), strict=True):
         span = NO_PROMPT if spans is None else tuple(spans[number].tolist())
-        if span == NO_PROMPT and name.get("prompt_tokens"):
+        if span == NO_PROMPT and name.get("prompt_tokens") and not has_text_index(part):
             span = (0, prompt_characters(part, number, name["prompt_tokens"]))
         if span == NO_PROMPT:
             span = labelled_prompt(text)

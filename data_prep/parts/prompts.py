@@ -93,9 +93,14 @@ class PromptFinder:
                 self.chat = step
                 self.answer_fields = []
 
+    @property
+    def may_find(self) -> bool:
+        """Whether the source declares any prompt."""
+        return bool(self.prompt_template or self.chat or self.answer_fields)
+
     def span(self, document: Document) -> tuple[int, int]:
         """Returns the characters at which the prompt starts and ends, or `NO_PROMPT` if a step has rewritten it."""
-        if not (self.prompt_template or self.chat or self.answer_fields):
+        if not self.may_find:
             return NO_PROMPT
         with contextlib.suppress(MidtrainError, ValueError):
             if self.answer_fields:

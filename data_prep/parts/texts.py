@@ -1,6 +1,7 @@
-"""A part's texts on disk: compressed blocks of documents with an index, so that a document costs one block to read."""
+"""A part's texts and names on disk, in compressed blocks with an index, so that a document costs one block to read."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -12,13 +13,14 @@ import pyarrow
 import xxhash
 
 TEXTS = "texts.blocks"
-"""A zstd frame for each block. It holds each document's size as int32, and then the texts as UTF-8."""
+"""Two zstd frames for each block: each text's size as int32 and then the texts as UTF-8; and the lines of names."""
 TEXT_INDEX = "texts.index"
-"""An `INDEX_ROW` for each block."""
+"""An `INDEX_ROW` for each frame."""
 RELEASED_TEXTS = "texts.zst"
-"""The first release's file in place of both: one stream of each document's text, after its size in 8 bytes."""
-INDEX_ROW = np.dtype([(name, "<u8") for name in ("documents", "size", "stored_size", "checksum", "names_size")])
-"""A block's number of documents, its bytes before and after compression, and the bytes of its lines of names."""
+"""The first release's texts: one stream of each text after its size in 8 bytes. Its names lie beside its tokens."""
+INDEX_ROW = np.dtype([(name, "<u8") for name in ("documents", "size", "stored_size", "checksum")])
+"""A frame's number of documents, its bytes before and after compression, and a checksum of the latter."""
+TEXT_FRAME, NAME_FRAME = range(2)
 SIZE = np.dtype("<i4")
 
 
@@ -68,14 +70,16 @@ class TextWriter:
         self._codec = pyarrow.Codec("zstd", 1)
         self.text_bytes = 0
 
-    def add(self, batch: TextBatch, names_size: int) -> None:
-        """Appends a block, whose documents' lines in the file of names have `names_size` bytes."""
-        content = b"".join([np.diff(batch.offsets).astype(SIZE).data, batch.data.data])
-        frame = self._codec.compress(content)
-        self._blocks.write(frame)
-        row = (batch.size, len(content), len(frame), xxhash.xxh3_64_intdigest(frame), names_size)
-        self._index.write(np.array(row, INDEX_ROW).tobytes())
-        self.text_bytes += len(batch.data)
+    def add(self, texts: Sequence[str], name_lines: bytes) -> None:
+        """Appends a block of one or more documents."""
+        encoded = list(map(str.encode, texts))
+        sizes = np.fromiter(map(len, encoded), SIZE, len(encoded))
+        for content in (b"".join([sizes.data, *encoded]), name_lines):
+            frame = self._codec.compress(content)
+            self._blocks.write(frame)
+            row = (len(texts), len(content), len(frame), xxhash.xxh3_64_intdigest(frame))
+            self._index.write(np.array(row, INDEX_ROW).tobytes())
+        self.text_bytes += int(sizes.sum())
 
 
 @contextmanager
@@ -88,44 +92,40 @@ class TextIndex:
     """The index of a part's blocks. Its methods raise ValueError if the part's files are damaged."""
 
     def __init__(self, folder: Path, documents: int) -> None:
-        self._folder = folder
+        self._path = folder / TEXTS
         self._rows = np.frombuffer((folder / TEXT_INDEX).read_bytes(), INDEX_ROW)
-        self._firsts = offsets_of(self._rows["documents"])
-        if self._firsts[-1] != documents:
-            raise ValueError("the index has another number of documents than the part")
+        self._firsts = offsets_of(self._rows["documents"][TEXT_FRAME::2])
+        self._offsets = offsets_of(self._rows["stored_size"])
+        if self._firsts[-1] != documents or self._offsets[-1] != self._path.stat().st_size:
+            raise ValueError("the index does not describe the part")
 
-    def _blocks_of(self, numbers: Sequence[int] | None) -> Iterable[int]:
-        if numbers is None:
-            return range(len(self._rows))
-        return np.unique(np.searchsorted(self._firsts, numbers, side="right") - 1).tolist()
-
-    def _stored(self, path: Path, size_column: str, numbers: Sequence[int] | None) -> Iterator[tuple[int, bytes]]:
-        """Yields each block that holds one of the documents, or else every block, with its bytes in that file."""
-        offsets = offsets_of(self._rows[size_column]).tolist()
-        if offsets[-1] != path.stat().st_size:
-            raise ValueError("the file has another size than its index says")
-        with path.open("rb") as file:
-            for block in self._blocks_of(numbers):
-                file.seek(offsets[block])
-                yield block, file.read(offsets[block + 1] - offsets[block])
+    def _frames(self, kind: int, numbers: Sequence[int] | None) -> Iterator[tuple[int, int, bytes]]:
+        """Yields the first document, number of documents and content of each block that holds one of `numbers`."""
+        blocks: Iterable[int] = range(len(self._firsts) - 1)
+        if numbers is not None:
+            blocks = np.unique(np.searchsorted(self._firsts, numbers, side="right") - 1).tolist()
+        codec = pyarrow.Codec("zstd")
+        with self._path.open("rb", buffering=0) as file:
+            for block in blocks:
+                documents, size, stored_size, checksum = self._rows[2 * block + kind].tolist()
+                frame = os.pread(file.fileno(), stored_size, self._offsets[2 * block + kind])
+                if xxhash.xxh3_64_intdigest(frame) != checksum or size >= 2**31:
+                    raise ValueError("a block does not match its checksum")
+                try:
+                    content = codec.decompress(frame, size, asbytes=True)
+                except OSError as error:
+                    raise ValueError(str(error)) from None
+                yield int(self._firsts[block]), documents, content
 
     def batches(self, numbers: Sequence[int] | None = None) -> Iterator[TextBatch]:
-        """Yields the blocks that hold the documents with these numbers, or else all blocks."""
-        codec = pyarrow.Codec("zstd")
-        for block, frame in self._stored(self._folder / TEXTS, "stored_size", numbers):
-            documents, size, _, checksum, _ = self._rows[block].tolist()
-            if xxhash.xxh3_64_intdigest(frame) != checksum or size >= 2**31:
-                raise ValueError("a block does not match its checksum")
-            content = codec.decompress(frame, size, asbytes=True)
+        """Yields the texts of the blocks that hold the documents with these numbers, or else of all blocks."""
+        for first, documents, content in self._frames(TEXT_FRAME, numbers):
             sizes = np.frombuffer(content, SIZE, documents)
-            yield TextBatch(
-                int(self._firsts[block]), np.frombuffer(content, np.uint8)[sizes.nbytes :], offsets_of(sizes)
-            )
+            yield TextBatch(first, np.frombuffer(content, np.uint8)[sizes.nbytes :], offsets_of(sizes))
 
-    def name_lines(self, path: Path, numbers: Sequence[int]) -> Iterator[tuple[int, bytes]]:
-        """Yields the number and line of each document in the blocks that hold these, from the file of names."""
-        for block, lines in self._stored(path, "names_size", numbers):
-            yield from enumerate(lines.splitlines(), int(self._firsts[block]))
+    def name_blocks(self, numbers: Sequence[int] | None = None) -> Iterator[tuple[int, bytes]]:
+        """Yields the first document and the lines of names of the same blocks."""
+        return ((first, lines) for first, _, lines in self._frames(NAME_FRAME, numbers))
 
 
 def released_texts(folder: Path) -> Iterator[str]:

@@ -1,15 +1,14 @@
 """Decompressing input files. A file's name says how it is compressed, and its first bytes must agree."""
 
-import gzip
 import io
 import lzma
 import re
-import zlib
 from collections.abc import Buffer
 from typing import IO, Any, cast
 
 import pyarrow
 from backports import zstd
+from isal import igzip, isal_zlib
 
 COMPRESSION_BY_SUFFIX = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 MAGIC_BYTES = {
@@ -24,7 +23,7 @@ MAGIC_BYTES = {
 ZSTD_WINDOW_LOG = 31
 """The largest window accepted, which `zstd --long=31` writes. A frame takes only as much memory as its own window."""
 XZ_READ_BYTES = 1 << 16
-DECOMPRESSION_ERRORS = (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+DECOMPRESSION_ERRORS = (EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
 def detect_compression(head: bytes) -> str | None:
@@ -92,7 +91,7 @@ def decompressed(file: IO[bytes], compression: str) -> "io.BufferedReader[Any]":
     """A stream of the content of all of a file's frames. Reading it raises if a frame is damaged or ends early."""
     if compression == "gzip":
         # Unlike Arrow's reader, this one accepts the zero bytes with which some tools pad a file.
-        return cast("io.BufferedReader[Any]", gzip.GzipFile(fileobj=file, mode="rb"))
+        return cast("io.BufferedReader[Any]", igzip.IGzipFile(fileobj=file, mode="rb"))
     if compression == "zstd":
         options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: ZSTD_WINDOW_LOG}
         return cast("io.BufferedReader[Any]", zstd.ZstdFile(file, options=options))

@@ -7,24 +7,29 @@ import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
 
-from data_prep.read.formats.rows import MAX_CHARACTERS, TOO_LONG, Skipped, Unreadable
+from data_prep.read.formats.rows import BAD_LINE, MAX_CHARACTERS, TOO_LONG, BadRecord, Skipped, Unreadable
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import Entry, read_records
 from data_prep.read.values import as_valid_unicode, number_as_text, value_as_text
-from midtrain_common.errors import MidtrainError
 
 DROPPED_CHARACTERS = 20_000
 """How much of a dropped document's text is kept."""
+ID_SPELLINGS = frozenset(("id", "Id", "iD", "ID"))
+ENOUGH_FAULTS = 1000
+"""If so many records fail before one succeeds, the recipe or the file is wrong throughout, and reading on is no use."""
+FEWEST_FAULTS = 10
+"""A shorter file counts as wrong throughout if it has so many records, and all of them fail."""
 
 
-@dataclass(frozen=True)
+# Not frozen, which would make each one five times as slow to build.
+@dataclass(slots=True)
 class Document:
-    """One document on its way through a source's steps."""
+    """One document on its way through a source's steps. A step makes a changed copy, and never changes one."""
 
     id: str
     """The record's `id` field, or else "URL:NUMBER"."""
@@ -91,14 +96,15 @@ def get_member(container: Any, key: str, place: str) -> Any:
     if isinstance(container, list) and key.isdecimal():
         return container[int(key)] if int(key) < len(container) else None
     if not isinstance(container, dict):
-        raise MidtrainError(f"{place}: cannot take '{key}' from {str(container)[:60]!r}.")
+        raise BadRecord(place, f"cannot take '{key}' from {str(container)[:60]!r}.")
     if key in container:
         return container[key]
     matches = [name for name in container if name.lower() == key.lower()]
     if len(matches) != 1:
-        raise MidtrainError(
-            f"{place}: no field '{key}'. It has: {', '.join(container) or 'no fields'}. "
-            "Change the template to match, or take out any title above a header."
+        raise BadRecord(
+            place,
+            f"no field '{key}'. It has: {', '.join(container) or 'no fields'}. "
+            "Change the template to match, or take out any title above a header.",
         )
     return container[matches[0]]
 
@@ -111,7 +117,7 @@ def get_field(fields: dict[str, Any], name: str, place: str) -> Any:
         if value is None:
             return None
         if isinstance(value, Unreadable):
-            raise MidtrainError(f"{place}: cannot read '{name}': {value.cause}.")
+            raise BadRecord(place, f"cannot read '{name}': {value.cause}.")
     return value
 
 
@@ -126,9 +132,10 @@ def field_as_text(fields: dict[str, Any], name: str, place: str) -> str | None:
         is_all_null = bool(value) and not lines
         return None if is_all_null else "\n".join(lines)
     if isinstance(value, dict | list):
-        raise MidtrainError(
-            f"{place}: '{name}' is not text. Name a part of it, as in {{{name}.key}} or {{{name}[0]}}. "
-            "If it is a whole column, save the table as JSON Lines."
+        raise BadRecord(
+            place,
+            f"'{name}' is not text. Name a part of it, as in {{{name}.key}} or {{{name}[0]}}. "
+            "If it is a whole column, save the table as JSON Lines.",
         )
     return value_as_text(value)
 
@@ -139,8 +146,30 @@ def template_parts(template: str) -> list[tuple[str, str | None]]:
     return [(literal, name) for literal, name, _, _ in string.Formatter().parse(template)]
 
 
+@functools.lru_cache(maxsize=64)
+def only_field(template: str) -> str | None:
+    """The name of the field, if the template is one field and nothing else."""
+    parts = template_parts(template)
+    return parts[0][1] if len(parts) == 1 and not parts[0][0] and parts[0][1] else None
+
+
 def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
     """The template filled in, or None if one of its fields is null or all of them are blank."""
+    # Most templates are one field, which holds a string.
+    text = fields.get(only_field(template))  # type: ignore[arg-type]
+    if type(text) is not str:
+        text = joined_fields(template, fields, place)
+    elif text.isspace():
+        return None
+    if not text:
+        return None
+    if len(text) > MAX_CHARACTERS:
+        raise BadRecord(place, f"{TOO_LONG}.")
+    return text if text.isascii() else as_valid_unicode(text, place)
+
+
+def joined_fields(template: str, fields: dict[str, Any], place: str) -> str | None:
+    """`fill`, for any template, without its checks of the result."""
     pieces = []
     has_null = False
     is_blank = True
@@ -154,20 +183,20 @@ def fill(template: str, fields: dict[str, Any], place: str) -> str | None:
         elif value:
             pieces.append(value)
             is_blank = is_blank and value.isspace()
-    if is_blank or has_null:
-        return None
-    text = "".join(pieces)
-    if len(text) > MAX_CHARACTERS:
-        raise MidtrainError(f"{place}: {TOO_LONG}.")
-    return text if text.isascii() else as_valid_unicode(text, place)
+    return None if is_blank or has_null else "".join(pieces)
 
 
 def given_id(fields: dict[str, Any]) -> str | None:
     """The text of the record's `id` field, in any letter case, if it has one that is not empty."""
-    value = next((value for name, value in fields.items() if name.lower() == "id"), None)
-    if value is None or isinstance(value, Unreadable):
-        return None
-    return number_as_text(value) if isinstance(value, float | Decimal) else str(value)
+    for name in fields:
+        if name in ID_SPELLINGS:
+            value = fields[name]
+            if type(value) is str:
+                return value
+            if value is None or isinstance(value, Unreadable):
+                return None
+            return number_as_text(value) if isinstance(value, float | Decimal) else str(value)
+    return None
 
 
 def to_document(entry: Entry, template: str | None) -> DocumentOrDrop:
@@ -175,23 +204,78 @@ def to_document(entry: Entry, template: str | None) -> DocumentOrDrop:
     if isinstance(entry, Skipped):
         return Dropped(entry.place, entry.place, entry.reason, entry.evidence)
     fields = entry.fields()
+    place = entry.place
     document_id = given_id(fields) or f"{entry.url}:{entry.number}"
-    text = fill(template, fields, entry.place) if template else ""
+    text = fill(template, fields, place) if template else ""
     if text is None:
-        return Dropped(document_id, entry.place, "empty", f"a field of {template!r} is null, or all are blank")
-    return Document(document_id, entry.place, text, fields)
+        return Dropped(document_id, place, "empty", f"a field of {template!r} is null, or all are blank")
+    return Document(document_id, place, text, fields)
+
+
+class Faults:
+    """The faults of a file or a step that has had no success yet. Too many of them raise the first."""
+
+    def __init__(self, fewest: int) -> None:
+        self._fewest = fewest
+        self._errors: list[BadRecord] = []
+
+    def add(self, error: BadRecord) -> None:
+        self._errors.append(error)
+        if len(self._errors) >= ENOUGH_FAULTS:
+            raise self._errors[0] from None
+
+    def end(self) -> None:
+        """Says that there are no more records, and still no success."""
+        if len(self._errors) >= self._fewest:
+            raise self._errors[0] from None
 
 
 def documents_of(entries: Iterable[Entry], template: str | None) -> Iterator[DocumentOrDrop]:
-    """The documents of one task's entries."""
-    return (to_document(entry, template) for entry in entries)
+    """The documents of one task's entries. A bad record becomes a drop, unless its file is wrong throughout."""
+    url = None
+    faults = None
+    for entry in entries:
+        if isinstance(entry, Skipped):
+            yield to_document(entry, template)
+            continue
+        if entry.url != url:
+            if faults:
+                faults.end()
+            url = entry.url
+            # A split from the middle of a file may start in a run of bad lines.
+            faults = Faults(FEWEST_FAULTS) if entry.number < FEWEST_FAULTS else None
+        try:
+            item = to_document(entry, template)
+            faults = None
+        except BadRecord as error:
+            item = Dropped(f"{entry.url}:{entry.number}", entry.place, error.reason, error.cause)
+            if faults and error.reason == BAD_LINE:
+                faults.add(error)
+        yield item
+    if faults:
+        faults.end()
 
 
 def each_document(
     function: Callable[[Document], DocumentOrDrop], items: Iterable[DocumentOrDrop]
 ) -> Iterator[DocumentOrDrop]:
-    """Lazily applies a function to each document of a stream, and passes the drops through."""
-    return (function(item) if isinstance(item, Document) else item for item in items)
+    """Lazily applies a function to each document of a stream, and passes the drops through.
+
+    A document for which it raises `BadRecord` is dropped as a bad line, unless it does so for all.
+    """
+    faults: Faults | None = Faults(fewest=1)
+    for item in items:
+        if isinstance(item, Document):
+            try:
+                item = function(item)
+                faults = None
+            except BadRecord as error:
+                if faults:
+                    faults.add(error)
+                item = cast(Document, item).dropped(error.reason, error.cause)
+        yield item
+    if faults:
+        faults.end()
 
 
 def read_documents(patterns: Sequence[str], template: str) -> Iterator[Document]:

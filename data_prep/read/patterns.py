@@ -123,7 +123,7 @@ def is_stale(folder: Path) -> bool:
 
     Such folders hold the same documents again, and also those that a later benchmark removed.
     """
-    if UNFINISHED_NAME.fullmatch(folder.name):
+    if UNFINISHED_NAME.fullmatch(folder.name) or (folder.name == "parts" and (folder / "receipts").is_dir()):
         return True
     if not is_build(folder):
         return False

@@ -4,8 +4,8 @@ import csv
 import json
 import tarfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from gzip import BadGzipFile
 from typing import Any, Literal
 
 import pyarrow
@@ -16,15 +16,23 @@ from data_prep.read.formats.columnar import read_arrow, read_parquet
 from data_prep.read.formats.delimited import read_delimited
 from data_prep.read.formats.json_files import read_json, read_json_lines
 from data_prep.read.formats.plain_text import TEXT_SUFFIXES, read_plain_text
-from data_prep.read.formats.rows import NOT_UTF8, Parse, Rows, Skipped
+from data_prep.read.formats.rows import NOT_UTF8, UNREADABLE_FILE, BadRecord, LostRows, Parse, Rows, Skipped
 from data_prep.read.formats.tars import read_webdataset
 from data_prep.read.inputs import InputFile
 from midtrain_common.errors import MidtrainError
 
-READ_ERRORS = (OSError, ValueError, RecursionError, csv.Error, tarfile.TarError, pyarrow.ArrowException)
+READ_ERRORS = (
+    OSError,
+    ValueError,
+    RecursionError,
+    csv.Error,
+    tarfile.TarError,
+    pyarrow.ArrowException,
+    *DECOMPRESSION_ERRORS,
+)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Record:
     """One row of a file. It is parsed on request, so that an error can name its place."""
 
@@ -44,11 +52,13 @@ class Record:
         try:
             fields = self.parse()
         except json.JSONDecodeError as error:
-            raise MidtrainError(f"{self.place}: malformed: {why_malformed(error)}.") from None
+            raise BadRecord(self.place, f"malformed: {why_malformed(error)}.") from None
+        except LostRows as error:
+            raise BadRecord(self.place, f"malformed: {error}.", UNREADABLE_FILE) from None
         except (ValueError, RecursionError) as error:
-            raise MidtrainError(f"{self.place}: malformed: {error}.") from None
+            raise BadRecord(self.place, f"malformed: {error}.") from None
         if not isinstance(fields, dict):
-            raise MidtrainError(f"{self.place}: expected an object with fields, found {str(fields)[:60]!r}.")
+            raise BadRecord(self.place, f"expected an object with fields, found {str(fields)[:60]!r}.")
         return fields
 
 
@@ -102,43 +112,58 @@ def reader_revision(file: InputFile) -> int:
 
 
 def read_entries(file: InputFile) -> Iterator[Entry]:
-    """All records of a file, and all that it holds besides."""
+    """All records of a file, and all that it holds besides. If it is damaged, the last entry says so."""
     if file.url.startswith(builtin.PREFIX):
-        for number, fields in enumerate(builtin.documents(file.url), 1):
-            yield Record(file.url, "item", number, fields.copy)
-        return
-    file_format = format_of(file)
+        records = enumerate(builtin.documents(file.url), 1)
+        return (Record(file.url, "item", number, fields.copy) for number, fields in records)
     if file.compression and not file.size:
-        raise MidtrainError(f"{file.url} has no bytes, which no compressed file does. Did its download fail?")
-    yield from rows_as_entries(file, file_format.read(file))
+        return iter(
+            [
+                Skipped(
+                    file.url, UNREADABLE_FILE, "it has no bytes, which no compressed file does. Did its download fail?"
+                )
+            ]
+        )
+    return rows_as_entries(file, format_of(file).read(file))
 
 
 def read_records(file: InputFile) -> Iterator[Record]:
-    """The records of a file alone, for callers that keep no count of dropped documents."""
-    return (entry for entry in read_entries(file) if isinstance(entry, Record))
+    """The records of a file alone, for callers that keep no count of dropped documents. Raises if it is damaged."""
+    for entry in read_entries(file):
+        if isinstance(entry, Record):
+            yield entry
+        elif entry.reason == UNREADABLE_FILE:
+            raise MidtrainError(f"{entry.place}: {entry.evidence}")
 
 
 def rows_as_entries(file: InputFile, rows: Rows, first_number: int = 1) -> Iterator[Entry]:
     """The rows with their places in the file. The row that `rows` numbers 1 is the file's `first_number`."""
+    url = file.url
     unit = format_of(file).unit
-    number = first_number - 1
-    with explaining_errors(file, lambda: f"after {unit} {number}" if number else f"at {unit} 1"):
+    number = numbers_before = first_number - 1
+    try:
         for row in rows:
             if isinstance(row, Skipped):
                 yield row
             else:
-                row_number, parse = row
-                number = first_number - 1 + row_number
-                yield Record(file.url, unit, number, parse)
+                number = numbers_before + row[0]
+                yield Record(url, unit, number, row[1])
+    except READ_ERRORS as error:
+        yield Skipped(url, UNREADABLE_FILE, why_unreadable(file, number, error))
 
 
-@contextmanager
-def explaining_errors(file: InputFile, position: Callable[[], str]) -> Iterator[None]:
-    """Turns the libraries' errors into a MidtrainError with the file, and the `position` that reading had reached."""
-    try:
-        yield
-    except (*READ_ERRORS, *DECOMPRESSION_ERRORS) as error:
-        cause = str(error).strip()
-        if isinstance(error, csv.Error):
-            cause += ". A cell that starts with a quote must be quoted whole, with inner quotes doubled"
-        raise MidtrainError(f"{file.url}: unreadable {position()}: {cause}") from None
+def why_unreadable(file: InputFile, last_number: int, error: BaseException) -> str:
+    """What is wrong with a file whose reading raised one of `READ_ERRORS` after that line or row.
+
+    It raises if the fault lies with the machine or the network, since a later attempt may succeed.
+    """
+    unit = format_of(file).unit
+    position = f"after {unit} {last_number}" if last_number else f"at {unit} 1"
+    cause = f"unreadable {position}: {str(error).strip()}"
+    if isinstance(error, csv.Error):
+        cause += ". A cell that starts with a quote must be quoted whole, with inner quotes doubled"
+    # Arrow and gzip raise an OSError with no number for damaged content.
+    is_of_system = isinstance(error, OSError) and (error.errno or type(error) not in (OSError, BadGzipFile))
+    if is_of_system or isinstance(error, MemoryError):
+        raise MidtrainError(f"{file.url}: {cause}") from None
+    return cause

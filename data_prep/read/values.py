@@ -5,7 +5,9 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from midtrain_common.errors import MidtrainError
+import msgspec
+
+from data_prep.read.formats.rows import BadRecord
 
 # Readers decode with errors="surrogateescape", which turns each byte that is not UTF-8 into U+DC80 to U+DCFF.
 ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
@@ -45,14 +47,15 @@ def as_valid_unicode(text: str, place: str) -> str:
     Surrogates that were encoded as if they were characters are joined into pairs, and a lone one becomes U+FFFD.
     """
     try:
-        text.encode()
+        # This encodes the text as `text.encode()` would, and Python keeps the result for whatever encodes it next.
+        msgspec.Raw(text)
     except UnicodeEncodeError:
         pass
     else:
         return text
     if invalid := ESCAPED_BYTE.search(ENCODED_SURROGATE.sub("???", text)):
         context = text[max(invalid.start() - 20, 0) : invalid.end() + 20]
-        raise MidtrainError(f"{place}: not valid UTF-8 near {context!a}. Save the file as UTF-8.")
+        raise BadRecord(place, f"not valid UTF-8 near {context!a}. Save the file as UTF-8.")
     text = ENCODED_SURROGATE.sub(
         lambda match: match[0].encode(errors="surrogateescape").decode(errors="surrogatepass"), text
     )

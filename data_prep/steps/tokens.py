@@ -1,6 +1,8 @@
 """Tokenizing a stream of documents in batches, and counting the tokens of a document's prompt."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -28,37 +30,59 @@ def in_batches(items: Iterable[DocumentOrDrop]) -> Iterator[list[DocumentOrDrop]
     yield batch
 
 
-def tokenized(items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
-    """The items, with token ids on every document. One that has only its BOS and EOD tokens is dropped."""
+def tokenized_batches(items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[list[DocumentOrDrop]]:
+    """The items in batches, with token ids on every document. One that has only its BOS and EOD tokens is dropped."""
+    framing = len(tokenizer.opening) + 1
     for batch in in_batches(items):
-        texts = [item.text for item in batch if isinstance(item, Document) and item.ids is None]
-        encoded = iter(tokenizer.encode_corpus(texts))
-        for item in batch:
-            if not isinstance(item, Document) or item.ids is not None:
-                yield item
-            elif len(ids := next(encoded)) > len(tokenizer.opening) + 1:
+        pending = [(index, item) for index, item in enumerate(batch) if isinstance(item, Document) and item.ids is None]
+        for (index, item), ids in zip(
+            pending, tokenizer.encode_corpus([item.text for _, item in pending]), strict=True
+        ):
+            if len(ids) > framing:
                 # Not by dataclasses.replace, which is slower, and every document of every source passes here.
-                yield Document(item.id, item.place, item.text, item.fields, ids, item.notes, item.copies)
+                batch[index] = Document(item.id, item.place, item.text, item.fields, ids, item.notes, item.copies)
             else:
-                yield item.dropped("empty", "the tokenizer makes no token of it")
+                batch[index] = item.dropped("empty", "the tokenizer makes no token of it")
+        yield batch
+
+
+def tokenized(items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
+    """The items of `tokenized_batches`, one by one."""
+    return chain.from_iterable(tokenized_batches(items, tokenizer))
+
+
+def count_prompt_tokens(documents: Sequence[Document], template: str | None, tokenizer: Tokenizer) -> list[int]:
+    """How many of each tokenized document's first ids are its prompt.
+
+    A token that runs on into the response is not counted.
+    """
+    if not template:
+        return [0] * len(documents)
+    prompts = [document.fill(template) or "" for document in documents]
+    counts = []
+    for document, prompt, prompt_ids in zip(documents, prompts, tokenizer.encode_corpus(prompts), strict=True):
+        if not document.text.startswith(prompt):
+            raise MidtrainError(f"{document.place}: a step changed its prompt, so the prompt's end is unknown.")
+        counts.append(shared_length(prompt_ids[:-1], document.tokens))
+    # White space at the end of a text may be stripped, or split otherwise than before a word.
+    doubtful = [
+        index
+        for index, (document, prompt, count) in enumerate(zip(documents, prompts, counts, strict=True))
+        if prompt[-1:].isspace() and not tokenizer.codec.decode(document.tokens[count : count + 1].tolist()).strip()
+    ]
+    for index, ids in zip(doubtful, tokenizer.encode_corpus([f"{prompts[index]}a" for index in doubtful]), strict=True):
+        before_word = ids[: max(len(ids) - 2, len(tokenizer.opening))]
+        counts[index] = max(counts[index], shared_length(before_word, documents[index].tokens))
+    return counts
 
 
 def prompt_tokens(document: Document, ids: Ids, template: str | None, tokenizer: Tokenizer) -> int:
-    """How many of the document's first `ids` are its prompt. A token that runs on into the response is not counted."""
-    if not template:
-        return 0
-    prompt = document.fill(template) or ""
-    if not document.text.startswith(prompt):
-        raise MidtrainError(f"{document.place}: a step changed its prompt, so the prompt's end is unknown.")
-    count = shared_length([*tokenizer.opening, *tokenizer.codec.encode([prompt])[0]], ids)
-    # White space at the end of a text may be stripped, or split otherwise than before a word.
-    if prompt[-1:].isspace() and not tokenizer.codec.decode([int(token) for token in ids[count : count + 1]]).strip():
-        before_word = tokenizer.codec.encode([f"{prompt}a"])[0][:-1]
-        return max(count, shared_length([*tokenizer.opening, *before_word], ids))
-    return count
+    """`count_prompt_tokens` of one document with these ids."""
+    return count_prompt_tokens([replace(document, ids=np.asarray(ids))], template, tokenizer)[0]
 
 
 def shared_length(first: Ids, second: Ids) -> int:
     """The length of the common prefix of two token sequences."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((position for position, (left, right) in pairs if left != right), min(len(first), len(second)))
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length

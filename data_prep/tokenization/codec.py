@@ -54,6 +54,10 @@ class Codec(ABC):
     def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, as a piece that follows other text: no space is added or stripped at its start."""
 
+    def has_start_rules(self) -> bool:
+        """Whether `encode_continuations` may differ from `encode`."""
+        return True
+
     def fast_encoder(self) -> FastEncoder | None:
         """A faster encoder with the same ids as `encode`, if there is one."""
         return None

@@ -1,94 +1,145 @@
-"""Byte-level BPE by the `fastokens` library, checked against Hugging Face's `tokenizers`, which is the reference."""
+"""Byte-level BPE by a fast library, with the ids of Hugging Face's `tokenizers`, which is the reference.
+
+Each library splits text by its own version of Unicode's tables. So the first time that a character comes up, both
+split it in several contexts, and if they disagree, every text with that character goes to the reference.
+"""
 
 import json
+import unicodedata
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
 
-import fastokens
 import numpy as np
+import tokenizers
+from tokenizers import pre_tokenizers
 
+from data_prep.tokenization.fast_libraries import LIBRARIES, Definition, FastEncode, Library
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 
-DIGITS_THEN_GPT2 = [
-    {"type": "Digits", "individual_digits": True},
-    {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True},
-]
-"""A common pair of pre-tokenizers: single digits are split off, and then GPT-2's pattern splits the rest."""
-MERGED_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?=\p{N})|\s+(?!\S)|\s+"
-"""The same splits in one pattern, which is three times as fast. Spaces before a digit end their piece."""
 TRIAL_TEXTS = (
     "In 2024,  12345.678\n\n9 + Ⅷ²",
     "\t's  x\r\n \n",
     "It's 中文。 naïve e\u0301 😀\x04\u00a0\u2028",
     "<|endoftext|> <s>",
 )
-"""fastokens is used only for a tokenizer with which it gives the reference's ids for all of these."""
-SAMPLE_CHARACTERS = 400
-DISPUTED_SPACE = "\u180e"
-"""The Mongolian vowel separator. The two libraries disagree on whether it is white space."""
+"""A library is used only for a tokenizer with which it gives the reference's ids for all of these."""
+SAMPLE_CHARACTERS = 128
+NEIGHBOURS = "aA1!'ĠĊ"
+"""One character of each class that splitting rules tell apart. The last two are how space and newline are spelled."""
+CONTEXTS = "a{0}a 1{0}1!{0}! {0}Aa\n{0}\na'{0}a  {0}  "
+UNTRIED, AGREED, DISPUTED = range(3)
 Encode = Callable[[Sequence[str]], list[list[int]]]
 
 
-def with_merged_pattern(definition: Json) -> Json:
-    """The content of a tokenizer.json, with MERGED_PATTERN in place of DIGITS_THEN_GPT2 if it has those."""
-    if definition["pre_tokenizer"].get("pretokenizers") != DIGITS_THEN_GPT2:
-        return definition
-    split = {"type": "Split", "pattern": {"Regex": MERGED_PATTERN}, "behavior": "Isolated", "invert": False}
-    byte_level = DIGITS_THEN_GPT2[1] | {"use_regex": False}
-    return definition | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]}}
+def boundary_definition(pre_tokenizer: Json) -> Definition:
+    """A tokenizer that merges any byte with one of `NEIGHBOURS`, so that its ids show where a text was split."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pairs = (pair for byte in alphabet for neighbour in NEIGHBOURS for pair in ((neighbour, byte), (byte, neighbour)))
+    merges = list(dict.fromkeys(pairs))
+    vocab = {token: token_id for token_id, token in enumerate([*alphabet, *map("".join, merges)])}
+    model = {"type": "BPE", "vocab": vocab, "merges": merges}
+    return {"version": "1.0", "added_tokens": [], "normalizer": None, "pre_tokenizer": pre_tokenizer, "model": model}
+
+
+def is_settled_letter(character: str) -> bool:
+    """Whether it has been a letter without case since 2002. Trying each Chinese or Korean character would be slow."""
+    return unicodedata.ucd_3_2_0.category(character) == unicodedata.category(character) == "Lo"
+
+
+def may_normalize_otherwise(character: str) -> bool:
+    """Whether two versions of Unicode may compose or reorder it otherwise. None does so to a new symbol or number."""
+    return unicodedata.ucd_3_2_0.category(character) == "Cn" and unicodedata.category(character)[0] not in "SPN"
+
+
+def non_ascii_code_points(texts: Sequence[str]) -> np.ndarray:
+    content = np.frombuffer(b"".join([text.encode() for text in texts if not text.isascii()]), np.uint8)
+    return np.frombuffer(content[content > 127].tobytes().decode().encode("utf-32-le"), "<u4")
+
+
+class CharacterTrials:
+    """Knows the characters that a library treats otherwise than the reference, under one tokenizer's rules."""
+
+    def __init__(self, library: Library, definition: Definition) -> None:
+        boundaries = boundary_definition(definition["pre_tokenizer"])
+        self._reference = tokenizers.Tokenizer.from_str(json.dumps(boundaries))
+        self._encode = library(boundaries)
+        self._normalizes = definition["normalizer"] is not None
+        self._verdicts = np.full(0x110000, UNTRIED, np.uint8)
+
+    def is_disputed(self, character: str) -> bool:
+        if self._normalizes and may_normalize_otherwise(character):
+            return True
+        return not is_settled_letter(character) and self.splits_otherwise(character)
+
+    def splits_otherwise(self, character: str) -> bool:
+        text = CONTEXTS.format(character)
+        return self._encode([text])[0].tolist() != self._reference.encode(text).ids
+
+    def any_disputed(self, texts: Sequence[str]) -> bool:
+        """Whether the texts hold a disputed character outside ASCII."""
+        code_points = non_ascii_code_points(texts)
+        doubtful = code_points[self._verdicts.take(code_points) != AGREED]
+        if not len(doubtful):
+            return False
+        for code_point in np.unique(doubtful[self._verdicts[doubtful] == UNTRIED]).tolist():
+            self._verdicts[code_point] = DISPUTED if self.is_disputed(chr(code_point)) else AGREED
+        return bool((self._verdicts[doubtful] == DISPUTED).any())
 
 
 class FastEncoder:
-    """A `fastokens.Tokenizer`, with the `reference` function whose ids it must give."""
+    """A library's `encode`, with the `reference` function whose ids it must give."""
 
-    def __init__(self, tokenizer: Any, reference: Encode) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, encode: FastEncode, trials: CharacterTrials, reference: Encode) -> None:
+        self.library_encode = encode
+        self.trials = trials
         self.reference = reference
 
     @staticmethod
-    def load(text: str, reference: Encode) -> "FastEncoder | None":
-        """The encoder of a tokenizer.json's text, or None if fastokens cannot load it or gives other ids."""
-        definition = json.loads(text)
+    def load(
+        definition: Definition, reference: Encode, libraries: Sequence[Library] = LIBRARIES
+    ) -> "FastEncoder | None":
+        """The encoder of the first library that loads the tokenizer and passes the trials, if any does."""
         if definition["model"]["type"] != "BPE" or "ByteLevel" not in json.dumps(definition["pre_tokenizer"]):
             return None
         with_added = [f"a {token['content']}b{token['content']} c" for token in definition["added_tokens"][:256]]
-        try:
-            tokenizer = fastokens.Tokenizer.from_json_str(json.dumps(with_merged_pattern(definition)))
-            encoder = FastEncoder(tokenizer, reference)
-            return None if encoder._first_disagreement([*TRIAL_TEXTS, *with_added]) else encoder
-        except ValueError:
-            return None
+        for library in libraries:
+            try:
+                encoder = FastEncoder(library(definition), CharacterTrials(library, definition), reference)
+            except ValueError:
+                continue
+            splits_ascii_alike = not any(encoder.trials.splits_otherwise(chr(code)) for code in range(128))
+            if splits_ascii_alike and encoder._first_disagreement([*TRIAL_TEXTS, *with_added]) is None:
+                return encoder
+        return None
 
-    def _encode_unchecked(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """`encode` without the check of a sample. A text that fastokens is known to get wrong goes to the reference."""
-        # fastokens raises for a text with a byte that the vocabulary lacks, which the reference passes over.
-        with suppress(ValueError):
-            if not any(DISPUTED_SPACE in text for text in texts):
-                ids, offsets = self.tokenizer.encode_batch_flat(list(texts), split_special_tokens=True)
-                return np.frombuffer(ids, "<i4"), np.frombuffer(offsets, "<i8")
-        if len(texts) > 1:
-            ids_by_text = [self._encode_unchecked([text])[0] for text in texts]
-        else:
-            ids_by_text = [np.array(ids, "<i4") for ids in self.reference(texts)]
-        return np.concatenate(ids_by_text), np.cumsum([0, *map(len, ids_by_text)])
+    def _encode_unchecked(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """`encode` without the check of a sample. Halving the batch finds the texts that need the reference."""
+        if not self.trials.any_disputed(texts):
+            try:
+                return self.library_encode(texts)
+            except ValueError:
+                # fastokens raises for a text with a byte that the vocabulary lacks, which the reference passes over.
+                pass
+        if len(texts) == 1:
+            return [np.array(self.reference(texts)[0], np.uint32)]
+        middle = len(texts) // 2
+        return self._encode_unchecked(texts[:middle]) + self._encode_unchecked(texts[middle:])
 
     def _first_disagreement(self, texts: Sequence[str]) -> str | None:
         """The first of the texts for which the two libraries give different ids."""
-        ids, offsets = self._encode_unchecked(texts)
-        encodings = zip(texts, np.split(ids, offsets[1:-1]), self.reference(texts), strict=True)
+        encodings = zip(texts, self._encode_unchecked(texts), self.reference(texts), strict=True)
         return next((text for text, fast_ids, reference_ids in encodings if fast_ids.tolist() != reference_ids), None)
 
-    def encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of all texts end to end [tokens], and where each text's start, with the total last [texts + 1].
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The ids of each of one or more texts, as uint32.
 
-        Pieces of three of the texts are encoded by the reference too, and a difference raises.
+        A piece of one text is encoded by the reference too, and a difference raises.
         """
-        sample = [texts[0], texts[-1], next((text for text in texts if not text.isascii()), "")]
-        if disputed := self._first_disagreement([text[len(text) // 2 :][:SAMPLE_CHARACTERS] for text in sample]):
+        text = next((text for text in texts if not text.isascii()), texts[0])
+        sample = text[len(text) // 2 : len(text) // 2 + SAMPLE_CHARACTERS]
+        if self._first_disagreement([sample]) is not None:
             raise MidtrainError(
-                f"the fast tokenizer splits {disputed!r} otherwise than Hugging Face's. Set tokenizer.fast to false, "
+                f"the fast tokenizer splits {sample!r} otherwise than Hugging Face's. Set tokenizer.fast to false, "
                 "and please report this."
             )
         return self._encode_unchecked(texts)

@@ -1,11 +1,14 @@
 """The codec of a Hugging Face tokenizer.json. A "definition" is the parsed content of such a file."""
 
+import gc
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 from tokenizers import AddedToken, models
 
@@ -23,6 +26,45 @@ def load(text: str) -> tokenizers.Tokenizer:
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True
     return tokenizer
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """A definition has a list for each merge, and collecting garbage while it is made takes longer than making it."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def definition_of(tokenizer: tokenizers.Tokenizer) -> Json:
+    return msgspec.json.decode(tokenizer.to_str())
+
+
+def with_special_tokens(tokenizer: tokenizers.Tokenizer, tokens: Collection[str]) -> tokenizers.Tokenizer:
+    """A tokenizer that shares this one's model, and in which these of its added tokens are special too."""
+    changed = tokenizers.Tokenizer(tokenizer.model)
+    changed.normalizer = tokenizer.normalizer
+    changed.pre_tokenizer = tokenizer.pre_tokenizer
+    changed.encode_special_tokens = True
+    # Loading a file gives its added tokens their ids in the same way.
+    added = added_tokens_as_json(tokenizer.get_added_tokens_decoder()).values()
+    changed.add_tokens(
+        [AddedToken(**token | {"special": token["special"] or token["content"] in tokens}) for token in added]
+    )
+    return changed
+
+
+def id_count(tokenizer: tokenizers.Tokenizer) -> int:
+    """The highest id plus 1."""
+    count = tokenizer.get_vocab_size(with_added_tokens=False)
+    # Listing the vocabulary is slower, and needed only if its ids have gaps.
+    if None in map(tokenizer.model.id_to_token, range(count)):
+        return max(tokenizer.get_vocab().values()) + 1
+    return max(count - 1, *tokenizer.get_added_tokens_decoder(), 0) + 1
 
 
 def encode_with(tokenizer: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
@@ -75,7 +117,7 @@ class JsonCodec(Codec):
     def __init__(self, path: Path, listed_tokens: Mapping[int, AddedToken]) -> None:
         self.path = path
         self.stored = load(path.read_text(encoding="utf-8-sig"))
-        self.stored_size = max(self.stored.get_vocab().values()) + 1
+        self.stored_size = id_count(self.stored)
         self.listed_special = {token.content for token in listed_tokens.values() if token.special}
         self.vocabulary = self.stored
         self.size = self.stored_size
@@ -88,10 +130,10 @@ class JsonCodec(Codec):
         if appended:
             self.vocabulary = load(self.stored.to_str())
             self.vocabulary.add_tokens(appended)
-            self.size = max(self.vocabulary.get_vocab().values()) + 1
+            self.size = id_count(self.vocabulary)
         model = self.stored.model
         if isinstance(model, models.Unigram):
-            self.unknown = json.loads(self.stored.to_str())["model"].get("unk_id")
+            self.unknown = definition_of(self.stored)["model"].get("unk_id")
         else:
             self.unknown = self.token_id(model.unk_token) if model.unk_token else None
 
@@ -153,20 +195,21 @@ class JsonCodec(Codec):
 
     @cached_property
     def encoder(self) -> tokenizers.Tokenizer:
-        if not (self.unflagged or self.given_by_model):
-            return self.vocabulary
-        definition = json.loads(self.vocabulary.to_str())
-        for added in definition["added_tokens"]:
-            added["special"] |= added["content"] in self.unflagged
-        if self.given_by_model:
-            hide_from_model(definition, self.given_by_model)
+        flagged = with_special_tokens(self.vocabulary, self.unflagged) if self.unflagged else self.vocabulary
+        if not self.given_by_model:
+            return flagged
+        definition = definition_of(flagged)
+        hide_from_model(definition, self.given_by_model)
         return load(json.dumps(definition))
 
     @cached_property
     def _continuation_encoder(self) -> tokenizers.Tokenizer:
-        definition = json.loads(self.encoder.to_str())
+        definition = definition_of(self.encoder)
         changed = definition | {key: without_start_rules(definition[key]) for key in ("normalizer", "pre_tokenizer")}
         return self.encoder if changed == definition else load(json.dumps(changed))
+
+    def has_start_rules(self) -> bool:
+        return self._continuation_encoder is not self.encoder
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return encode_with(self.encoder, texts)
@@ -174,14 +217,15 @@ class JsonCodec(Codec):
     def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
         return encode_with(self._continuation_encoder, texts)
 
+    @without_garbage_collection()
     def fast_encoder(self) -> FastEncoder | None:
-        return FastEncoder.load(self.encoder.to_str(), self.encode)
+        return FastEncoder.load(definition_of(self.encoder), self.encode)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode(list(ids), skip_special_tokens=False)
 
     def token_sizes(self) -> list[int] | None:
-        definition = json.loads(self.stored.to_str())
+        definition = definition_of(self.stored)
         components = [definition[key] for key in ("normalizer", "pre_tokenizer", "decoder")]
         components_text = json.dumps(components, ensure_ascii=False)
         is_byte_level = '"ByteLevel"' in components_text
@@ -194,8 +238,9 @@ class JsonCodec(Codec):
             for token_id, token in enumerate(tokens)
         ]
 
+    @without_garbage_collection()
     def content_digest(self) -> str:
-        definition = json.loads(self.stored.to_str())
+        definition = definition_of(self.stored)
         return digest([definition[key] for key in ("model", "normalizer", "pre_tokenizer", "added_tokens")])
 
     def export_settings(self) -> Json:

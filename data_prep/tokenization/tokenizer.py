@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +22,12 @@ from data_prep.tokenization.json_codec import JsonCodec
 from data_prep.tokenization.sentencepiece_codec import SentencePieceCodec
 from data_prep.tokenization.tokenizer_settings import CONVERTED, named_tokens, read_added_tokens, read_settings
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json, digest
+from midtrain_common.files import Json, digest, file_stamps
 
 FILE_NAMES = ("tokenizer.json", "tokenizer.model")
 CHAT_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 """Where transformers keeps the default chat template, and named ones such as `tool_use`."""
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *CHAT_TEMPLATES)
 MAX_UNKNOWN_SHARE = 0.2
 TRAINED_EOD = "<|endoftext|>"
 """The EOD of a tokenizer that a recipe trains, unless it names another."""
@@ -47,7 +48,7 @@ class TokenizerFile:
     model_eod: int | None = None
     """The base's `eos_token_id`, which is EOD if neither the recipe nor the tokenizer names one."""
     fast: bool = True
-    """Whether fastokens may be used."""
+    """Whether a faster library than Hugging Face's may be used."""
 
 
 def find_tokenizer(location: Path) -> Path | None:
@@ -122,13 +123,20 @@ class Tokenizer:
         """The same ids as `encode_documents`, as int32 arrays, by the fastest means that gives them."""
         if not texts or not self._fast_encoder:
             return [np.array(ids, np.int32) for ids in self.encode_documents(texts)]
-        ids, offsets = self._fast_encoder.encode(texts)
-        # One call inserts the prefix at the start of every text, and EOD at its end.
-        added_ids = [*self.opening, self.eod]
-        positions = np.column_stack([*(offsets[:-1] for _ in self.opening), offsets[1:]])  # [texts, added ids]
-        document_ids = np.insert(ids, positions.ravel(), added_ids * len(texts))
-        document_offsets = offsets + len(added_ids) * np.arange(len(offsets))
-        return [document_ids[start:end] for start, end in pairwise(document_offsets.tolist())]
+        encoded = self._fast_encoder.encode(texts)
+        # One call joins all texts, with an EOD and the next prefix between each two.
+        pieces = [np.array([self.eod, *self.opening], np.uint32)] * (2 * len(texts) + 1)
+        pieces[1::2] = encoded
+        ids = np.concatenate(pieces).view(np.int32)
+        framing = len(self.opening) + 1
+        offsets = accumulate([len(text_ids) + framing for text_ids in encoded], initial=1)
+        return [ids[start:end] for start, end in pairwise(offsets)]
+
+    def encode_corpus_continuations(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The same ids as `codec.encode_continuations`, as int32 arrays, by the fastest means that gives them."""
+        if not texts or not self._fast_encoder or self.codec.has_start_rules():
+            return [np.array(ids, np.int32) for ids in self.codec.encode_continuations(texts)]
+        return [ids.view(np.int32) for ids in self._fast_encoder.encode(texts)]
 
     def agrees_with(self, other: "Tokenizer", texts: Sequence[str] = SAMPLE_TEXTS) -> bool:
         """Whether both give ordinary text the same ids. They may differ in control tokens, and one may have more."""
@@ -229,14 +237,15 @@ class Tokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(self.settings, indent=2) + "\n")
 
 
-def shared_tokenizer(file: TokenizerFile) -> Tokenizer:
-    """The file's tokenizer, which a worker loads once for all of its tasks, and whose cache of words so stays warm."""
-    return _load_cached(file, file.path.stat().st_mtime_ns)
+def shared_tokenizer(file: TokenizerFile, controls: Sequence[str] = ()) -> Tokenizer:
+    """The file's tokenizer, which a process loads once for all of its tasks, and whose cache of words so stays warm."""
+    beside_it = (path for pattern in SETTINGS_FILES for path in file.path.parent.glob(pattern))
+    return _load_cached(file, tuple(controls), digest(file_stamps(map(str, [file.path, *beside_it]))))
 
 
-@lru_cache(maxsize=1)
-def _load_cached(file: TokenizerFile, _version: int) -> Tokenizer:
-    return Tokenizer(file)
+@lru_cache(maxsize=2)
+def _load_cached(file: TokenizerFile, controls: tuple[str, ...], _version: str) -> Tokenizer:
+    return Tokenizer(file, controls)
 
 
 def refuse_unknown(num_unknown: int, num_tokens: int) -> None:

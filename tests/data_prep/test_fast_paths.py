@@ -12,8 +12,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep.decontamination import code
@@ -24,7 +23,6 @@ from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
 from data_prep.read.splitting import SplitFileTask
 from data_prep.text.normalize import NormalizedText
-from data_prep.tokenization.fast_tokenizer import DIGITS_THEN_GPT2, FastEncoder
 from midtrain_common.errors import MidtrainError
 from tests.support.corpus import build, tagged_documents, training_documents, write_documents, write_jsonl
 from tests.support.plain_text import PlainUnits
@@ -70,46 +68,6 @@ def test_the_outline_never_hides_a_function_of_equal_structure():
     assert compared > 100
 
 
-@pytest.fixture(scope="module", params=["digits apart", "gpt2"])
-def encoders(request):
-    reference = tokenizers.Tokenizer(tokenizers.models.BPE())
-    reference.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, special_tokens=["<|end|>"])
-    reference.train_from_iterator(
-        [*(record["text"] for record in islice(builtin.python_docs(), 9)), "  1  11 中é" * 99], trainer
-    )
-    config = json.loads(reference.to_str())
-    if request.param == "digits apart":
-        config["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": DIGITS_THEN_GPT2}
-    reference = tokenizers.Tokenizer.from_str(json.dumps(config))
-    reference.encode_special_tokens = True
-
-    def plain(texts):
-        return [encoding.ids for encoding in reference.encode_batch(list(texts), add_special_tokens=False)]
-
-    return FastEncoder.load(json.dumps(config), plain), plain
-
-
-@settings(max_examples=300)
-@given(texts=TEXTS)
-def test_the_fast_tokenizer(encoders, texts):
-    ids, edges = encoders[0].encode(texts)
-    assert [text_ids.tolist() for text_ids in np.split(ids, edges[1:-1])] == encoders[1](texts)
-
-
-def test_a_character_on_which_the_libraries_disagree(encoders):
-    texts = ["the end", "a  \u180e the \u180e\u180e 1"]
-    ids, edges = encoders[0].encode(texts)
-    assert [text_ids.tolist() for text_ids in np.split(ids, edges[1:-1])] == encoders[1](texts)
-
-
-def test_a_fast_tokenizer_that_strays_stops_the_build(encoders):
-    astray = FastEncoder(encoders[0].tokenizer, lambda texts: [[0] for _ in texts])
-    with pytest.raises(MidtrainError, match=r"Set tokenizer\.fast to false"):
-        astray.encode(["some text"])
-
-
 def saved(rows, kind):
     lines = [json.dumps(row, ensure_ascii=False) for row in rows]
     if kind == "csv":
@@ -145,5 +103,5 @@ def test_a_file_in_pieces_gives_the_documents_of_the_whole(tmp_path, tokenizer, 
 def test_a_document_past_the_limit_is_refused(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(json_files, "MAX_CHARACTERS", 100)
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": "w1"}, {"text": "w1 " * 50}])
-    with pytest.raises(MidtrainError, match=r"after line 1.*may have up to"):
+    with pytest.raises(MidtrainError, match=r"line 2.*may have up to"):
         build(tmp_path / "data", tokenizer, files=str(path))

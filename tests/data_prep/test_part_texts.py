@@ -1,5 +1,7 @@
 """Reading a part's texts, names and drops, whole and by number."""
 
+import json
+
 import numpy as np
 import pyarrow
 import pytest
@@ -37,6 +39,7 @@ def part(tmp_path, tokenizer, monkeypatch):
 @pytest.mark.parametrize("is_released", [False, True])
 def test_texts_and_names_whole_and_by_number(part, is_released):
     if is_released:
+        (part.output / "tokens.names.jsonl").write_bytes(parts.name_bytes(part))
         (part.output / texts.TEXTS).unlink()
         (part.output / texts.TEXT_INDEX).unlink()
         with pyarrow.output_stream(part.output / texts.RELEASED_TEXTS) as file:
@@ -46,6 +49,7 @@ def test_texts_and_names_whole_and_by_number(part, is_released):
     assert [batch.first for batch in batches] == np.cumsum([0, *(batch.size for batch in batches[:-1])]).tolist()
     assert list(parts.texts_of(part, NUMBERS)) == [(number, TEXTS[number]) for number in sorted(set(NUMBERS))]
     ids = {number: name["id"] for number, name in parts.names_of(part, NUMBERS).items()}
+    assert [json.loads(line)["id"] for line in part.names()] == [f"é{number}" for number in range(200)]
     assert ids == {number: f"é{number}" for number in NUMBERS}
 
 

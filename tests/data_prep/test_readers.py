@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import subprocess
 import sys
 import tarfile
@@ -174,9 +175,10 @@ def assert_refused_whole_and_in_pieces(path, content, words):
     path.write_bytes(content)
     (file,) = find_inputs([str(path)])
     with pytest.raises(MidtrainError, match=words):
-        list(read_entries(file))
-    with pytest.raises(MidtrainError, match=words):
-        SplitFileTask(path.with_name("cut"), file, 10).do()
+        list(read_records(file))
+    (cut := SplitFileTask(path.with_name("cut"), file, 10)).do()
+    (fault,) = (entry for piece in cut.pieces() for entry in piece.records())
+    assert fault.reason == "unreadable_file" and re.search(words, fault.evidence)
 
 
 @pytest.mark.parametrize("compression", COMPRESSORS)

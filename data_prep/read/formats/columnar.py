@@ -1,17 +1,19 @@
 """Parquet and Arrow files. Their values become the Python values that the same rows would give as JSON."""
 
+import functools
 import io
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow
 from pyarrow import types
 
-from data_prep.read.formats.rows import MapValue, Rows, Unreadable, already_parsed
+from data_prep.read.formats.rows import MapValue, Rows, Unreadable, WrittenFloat, already_parsed
 from data_prep.read.inputs import InputFile
 
 if TYPE_CHECKING:
@@ -28,6 +30,10 @@ LIST_ARRAYS = (
     pyarrow.ListViewArray,
     pyarrow.LargeListViewArray,
 )
+Leaf = tuple[str, ...]
+"""The names of the fields that lead to a nested column. Lists have none."""
+HasFraction = Callable[[Leaf], bool]
+"""Says whether a column of floats holds a fraction anywhere in its file."""
 
 
 def refuse_compressed(file: InputFile) -> None:
@@ -55,17 +61,66 @@ def open_parquet(file: InputFile) -> Iterator["ParquetFile"]:
 def read_parquet(file: InputFile, row_groups: list[int] | None = None) -> Rows:
     """The rows of the given row groups, or of all. They are numbered from 1, and `FileSplit` shifts the numbers."""
     with open_parquet(file) as parquet:
-        yield from rows_of(parquet.iter_batches(BATCH_ROWS, row_groups, use_threads=False))
+        has_fraction = fraction_finder(functools.partial(parquet_floats, file))
+        yield from rows_of(parquet.iter_batches(BATCH_ROWS, row_groups, use_threads=False), has_fraction)
+
+
+def parquet_floats(file: InputFile, name: str) -> Iterator[pyarrow.RecordBatch]:
+    """All rows of one column of a Parquet file, with only those of its nested columns that may hold floats."""
+    with open_parquet(file) as parquet:
+        leaves = map(parquet.schema.column, range(len(parquet.schema)))
+        # Half floats are stored as two bytes, and a map cannot be read without its keys.
+        paths = [
+            leaf.path
+            for leaf in leaves
+            if leaf.path.startswith(f"{name}.")
+            and (leaf.physical_type in ("FLOAT", "DOUBLE", "FIXED_LEN_BYTE_ARRAY") or leaf.name == "key")
+        ]
+        yield from parquet.iter_batches(columns=paths, use_threads=False)
 
 
 def read_arrow(file: InputFile) -> Rows:
     """The rows of Arrow's stream format, in which `datasets` saves, or of its file format, also called Feather."""
+    return rows_of(arrow_batches(file), fraction_finder(lambda _: arrow_batches(file)))
+
+
+def arrow_batches(file: InputFile) -> Iterator[pyarrow.RecordBatch]:
     with file.open_checked() as stream:
-        if stream.peek(1).startswith(ARROW_FILE_MAGIC):
+        is_file_format = stream.peek(1).startswith(ARROW_FILE_MAGIC)
+        if is_file_format:
             refuse_compressed(file)
-            yield from rows_of(file_batches(stream))
-        else:
-            yield from rows_of(stream_batches(stream))
+        yield from file_batches(stream) if is_file_format else stream_batches(stream)
+
+
+def fraction_finder(batches_with: Callable[[str], Iterator[pyarrow.RecordBatch]]) -> HasFraction:
+    """The `HasFraction` of a file, given a function that reads all of it for a top-level column. It reads on demand."""
+
+    @functools.cache
+    def has_fraction(leaf: Leaf) -> bool:
+        for batch in batches_with(leaf[0]):
+            batch.validate()
+            for array in arrays_at(batch.to_struct_array(), leaf):
+                magnitudes = np.abs(array.to_numpy(zero_copy_only=False))
+                if np.any(np.floor(magnitudes) < magnitudes):
+                    return True
+        return False
+
+    return has_fraction
+
+
+def arrays_at(array: pyarrow.Array, leaf: Leaf) -> Iterator[pyarrow.Array]:
+    """The floats that these names lead to."""
+    array = without_encoding(array)
+    if types.is_map(array.type):
+        yield from arrays_at(array.view(pyarrow.list_(array.type.field(0))), leaf)
+    elif isinstance(array, LIST_ARRAYS):
+        yield from arrays_at(array.flatten(), leaf)
+    elif types.is_struct(array.type):
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            if (field.name,) == leaf[:1]:
+                yield from arrays_at(child, leaf[1:])
+    elif types.is_floating(array.type):
+        yield array
 
 
 def file_batches(file: IO[bytes]) -> Iterator[pyarrow.RecordBatch]:
@@ -91,50 +146,65 @@ def stream_batches(file: "io.BufferedReader[Any]") -> Iterator[pyarrow.RecordBat
             return
 
 
-def rows_of(batches: Iterable[pyarrow.RecordBatch]) -> Rows:
+def rows_of(batches: Iterable[pyarrow.RecordBatch], has_fraction: HasFraction) -> Rows:
     numbers = itertools.count(1)
     for batch in batches:
         # Arrow trusts a file's offsets, and damaged ones would crash the process.
         batch.validate()
         for start in range(0, batch.num_rows, BATCH_ROWS):
             rows = batch.slice(start, BATCH_ROWS)
-            for fields in zip_columns(rows.schema.names, rows.columns):
+            for fields in zip_columns(rows.schema.names, rows.columns, (), has_fraction):
                 yield next(numbers), already_parsed(fields)
 
 
-def zip_columns(names: list[str], columns: list[pyarrow.Array]) -> list[dict[str, Any]]:
+def zip_columns(
+    names: list[str], columns: list[pyarrow.Array], parent: Leaf, has_fraction: HasFraction
+) -> list[dict[str, Any]]:
     """Columns of equal length as one dict for each row."""
     name_counts = Counter(names)
     values = [
-        to_python(column) if name_counts[name] == 1 else [Unreadable("two columns have that name")] * len(column)
+        to_python(column, (*parent, name), has_fraction)
+        if name_counts[name] == 1
+        else [Unreadable("two columns have that name")] * len(column)
         for name, column in zip(names, columns, strict=True)
     ]
     return [dict(zip(names, row, strict=True)) for row in zip(*values, strict=True)]
 
 
-def to_python(array: pyarrow.Array) -> list[Any]:
-    """An array's values as Python's. One that cannot be converted, at any depth, becomes `Unreadable` by itself."""
+def without_encoding(array: pyarrow.Array) -> pyarrow.Array:
+    """The array as a plain one, if it is a dictionary, is run-end encoded, or is an extension of a nested type."""
     dtype = array.type
     if types.is_dictionary(dtype):
-        return to_python(array.dictionary_decode())
+        return without_encoding(array.dictionary_decode())
     if types.is_run_end_encoded(dtype):
         from pyarrow.compute import run_end_decode
 
-        return to_python(run_end_decode(array))
+        return without_encoding(run_end_decode(array))
     if isinstance(dtype, pyarrow.BaseExtensionType) and types.is_nested(dtype.storage_type):
-        return to_python(array.storage)
+        return without_encoding(array.storage)
+    return array
+
+
+def to_python(array: pyarrow.Array, leaf: Leaf, has_fraction: HasFraction) -> list[Any]:
+    """An array's values as Python's. One that cannot be converted, at any depth, becomes `Unreadable` by itself."""
+    array = without_encoding(array)
+    dtype = array.type
     if types.is_struct(dtype) and dtype.num_fields:
-        rows = zip_columns([field.name for field in dtype], array.flatten())
+        rows = zip_columns([field.name for field in dtype], array.flatten(), leaf, has_fraction)
         return [None if is_null else row for row, is_null in zip(rows, array.is_null().to_pylist(), strict=True)]
     if types.is_map(dtype):
-        entry_lists = to_python(array.view(pyarrow.list_(dtype.field(0))))
+        entry_lists = to_python(array.view(pyarrow.list_(dtype.field(0))), leaf, has_fraction)
         return [None if entries is None else map_as_dict(entries) for entries in entry_lists]
     if isinstance(array, LIST_ARRAYS):
-        items = iter(to_python(array.flatten()))
+        items = iter(to_python(array.flatten(), leaf, has_fraction))
         lengths = array.value_lengths().to_pylist()
         return [None if length is None else list(itertools.islice(items, length)) for length in lengths]
     if types.is_floating(dtype):
-        return [None if number is None or math.isnan(number) else number for number in floats_as_written(array)]
+        numbers = [None if number is None or math.isnan(number) else number for number in floats_as_written(array)]
+        are_whole = (number is None or math.isinf(number) or number.is_integer() for number in numbers)
+        if len(leaf) > 1 and array.null_count < len(array) and all(are_whole) and not has_fraction(leaf):
+            return [None if number is None else WrittenFloat(number) for number in numbers]
+        return numbers
     try:
         values = array.to_pylist()
     except CONVERSION_ERRORS:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from data_prep.read.formats.rows import MAX_CHARACTERS, NOT_UTF8, Rows, Skipped, as_text
+from data_prep.read.formats.rows import CUT_SHORT, MAX_CHARACTERS, NOT_UTF8, LostRows, Rows, Skipped, as_text, failing
 from data_prep.read.inputs import InputFile
 
 
@@ -33,8 +33,9 @@ def read_delimited(file: InputFile) -> Rows:
         delimiter = max("\t,;|" if file.suffix == ".tsv" else ",;\t|", key=header_line.count)
         is_quoted = delimiter != "\t" or header_line.startswith('"') or uses_quoting(lines, header_line.count("\t"))
     with open_at_header(file) as (header_number, _, lines):
+        last_line = ""
         rows = csv.reader(
-            lines,
+            (last_line := line for line in lines),
             delimiter=delimiter,
             quotechar='"' if is_quoted else None,
             skipinitialspace=has_space_after_delimiter(header_line, delimiter),
@@ -50,6 +51,8 @@ def read_delimited(file: InputFile) -> Rows:
             cells = [cell.strip().removeprefix("\ufeff") for cell in row]
             if cells == header:
                 yield Skipped(f"{file.url}, line {line_number}", "header", "the line repeats the header")
+            elif any(cells) and len(row) < len(header) and not last_line.endswith("\n"):
+                yield line_number, failing(LostRows(f"{len(row)} cells under {len(header)} names, and {CUT_SHORT}"))
             elif any(cells):
                 yield line_number, partial(name_cells, header, row)
             elif len(row) == len(header):

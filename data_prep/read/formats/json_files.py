@@ -1,5 +1,6 @@
 """JSON Lines and `.json` files, and the one JSON parser that all formats use."""
 
+import io
 import itertools
 import json
 import re
@@ -7,9 +8,24 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import IO, Any
 
-from data_prep.read.formats.rows import MAX_CHARACTERS, NOT_UTF8, TOO_LONG, Rows, already_parsed, as_text
+import msgspec
+
+from data_prep.read.formats.rows import (
+    CUT_SHORT,
+    MAX_CHARACTERS,
+    NOT_UTF8,
+    TOO_LONG,
+    LostRows,
+    Parse,
+    Rows,
+    already_parsed,
+    as_text,
+)
 from data_prep.read.inputs import InputFile
 
+FAST_DECODER = msgspec.json.Decoder()
+"""It gives the same values as `DECODER`, but refuses NaN, half a surrogate pair and bytes that are not UTF-8."""
+FAST_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
 # NaN is how Python writes pandas' missing value.
 DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -20,13 +36,92 @@ SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 CHUNK_CHARACTERS = 1 << 20
 LONGEST_TOKEN = 16
 """If the buffer ends inside a literal or an escape, the parser's error lies at most this far before that end."""
+BLOCK_BYTES = 1 << 20
+LOST_BLOCK = "\0" * 64
+"""What a file system leaves of data that was never written."""
+LINES_TO_TELL_FORMAT = 10
 
 
 def parse_json(text: str) -> Any:
     """The value of a JSON text. NaN is None, and half a surrogate pair, as of an emoji cut in two, is U+FFFD."""
+    try:
+        return FAST_DECODER.decode(text)
+    except FAST_ERRORS:
+        return parse_odd_json(text)
+
+
+def parse_odd_json(text: str) -> Any:
+    """`parse_json` by Python's own parser, which takes more, and says where a text is malformed."""
     if SURROGATE_ESCAPE.search(text):
         text = ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text)
     return DECODER.decode(text)
+
+
+def may_be_cut(error: json.JSONDecodeError) -> bool:
+    """Whether the text might have been well formed, had it gone on."""
+    return error.msg.startswith("Unterminated") or error.pos > len(error.doc) - LONGEST_TOKEN
+
+
+def line_as_text(line: bytes) -> str:
+    """A line without a byte-order mark. Raises ValueError if it is too long."""
+    # Decoding a line that `lines_of` has cut would only cost memory.
+    if len(line) > 4 * MAX_CHARACTERS or len(text := line.decode(errors="surrogateescape")) > MAX_CHARACTERS:
+        raise ValueError(TOO_LONG)
+    return text.removeprefix("\ufeff")
+
+
+def parse_line(line: bytes) -> Any:
+    """The value of one line of JSON Lines, with its line end. It is `parse_json` without the cost of decoding."""
+    if len(line) <= MAX_CHARACTERS:
+        try:
+            return FAST_DECODER.decode(line)
+        except FAST_ERRORS:
+            pass
+    text = line_as_text(line)
+    try:
+        return parse_odd_json(text)
+    except json.JSONDecodeError as error:
+        if LOST_BLOCK in text:
+            raise LostRows("it holds a run of zero bytes, where a part of the file was lost") from None
+        # What is left of a literal such as `true` holds no closing brace.
+        fails_at_end = may_be_cut(error) and (error.msg.startswith("Unterminated") or "}" not in text[error.pos :])
+        if fails_at_end and text.startswith("{") and not text.endswith("\n"):
+            raise LostRows(CUT_SHORT) from None
+        raise
+
+
+def is_blank(line: bytes) -> bool:
+    return not line.decode(errors="surrogateescape").removeprefix("\ufeff").strip()
+
+
+def lines_of(stream: IO[bytes]) -> Iterator[bytes]:
+    """A stream's lines, each with LF for its line end, which may be LF, CRLF or a CR alone.
+
+    Of a line that is longer than any document can be, only the start is held.
+    """
+    unfinished: list[bytes] = []
+    unfinished_bytes = 0
+    follows_cr = False
+    # `read` would lose what it had decompressed if it met damage before it had a whole block.
+    read = getattr(stream, "read1", stream.read)
+    while block := read(BLOCK_BYTES):
+        if follows_cr:
+            block = block.removeprefix(b"\n")
+        follows_cr = block.endswith(b"\r")
+        if b"\r" in block:
+            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        lines = io.BytesIO(block).readlines()
+        rest = b"" if block.endswith(b"\n") or not lines else lines.pop()
+        if lines and unfinished:
+            lines[0] = b"".join([*unfinished, lines[0]])
+            unfinished = []
+            unfinished_bytes = 0
+        if rest and unfinished_bytes <= 4 * MAX_CHARACTERS:
+            unfinished.append(rest)
+            unfinished_bytes += len(rest)
+        yield from lines
+    if unfinished:
+        yield b"".join(unfinished)
 
 
 def read_json_lines(file: InputFile) -> Rows:
@@ -36,13 +131,10 @@ def read_json_lines(file: InputFile) -> Rows:
 
 def json_lines(stream: IO[bytes], max_lines: int | None = None) -> Rows:
     """A row for each line that is not blank, among the stream's next `max_lines` or all of them."""
-    lines = iter(partial(as_text(stream).readline, MAX_CHARACTERS + 1), "")
-    for number, line in enumerate(itertools.islice(lines, max_lines), 1):
-        if len(line) > MAX_CHARACTERS:
-            raise ValueError(TOO_LONG)
-        line = line.removeprefix("\ufeff")
-        if line and not line.isspace():
-            yield number, partial(parse_json, line)
+    opening_brace = ord("{")
+    for number, line in enumerate(itertools.islice(lines_of(stream), max_lines), 1):
+        if line[0] == opening_brace or not is_blank(line):
+            yield number, partial(parse_line, line)
 
 
 class JsonStream:
@@ -100,12 +192,11 @@ class JsonStream:
                 value, end = DECODER.raw_decode(self.buffer, self.position)
                 break
             except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - LONGEST_TOKEN
-                if not (may_be_cut and self._read_more()):
+                if not (may_be_cut(error) and self._read_more()):
                     raise self._malformed(error.msg, error.pos) from None
         start = self.position
         self.position = end
-        return parse_json(self.buffer[start:end]) if SURROGATE_ESCAPE.search(self.buffer, start, end) else value
+        return parse_odd_json(self.buffer[start:end]) if SURROGATE_ESCAPE.search(self.buffer, start, end) else value
 
     def array_items(self) -> Iterator[Any]:
         """Takes the items of the array whose opening bracket was just taken, and then its closing bracket."""
@@ -119,17 +210,68 @@ class JsonStream:
 
 
 def read_json(file: InputFile) -> Rows:
+    is_lines = has_an_object_a_line(file)
     with file.open_checked() as stream:
-        for number, item in enumerate(json_items(JsonStream(as_text(stream))), 1):
-            yield number, already_parsed(item)
+        if is_lines:
+            yield from enumerate(items_by_line(lines_of(stream)), 1)
+        else:
+            yield from enumerate(map(already_parsed, json_items(JsonStream(as_text(stream)))), 1)
 
 
-def json_items(stream: JsonStream) -> Iterator[Any]:
+def object_in(line: bytes) -> dict[str, Any] | None:
+    """The object that fills the line, if one does."""
+    try:
+        return parse_line(line) if line.startswith((b"{", b"\xef\xbb\xbf{")) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def has_an_object_a_line(file: InputFile) -> bool:
+    """Whether a `.json` file starts as JSON Lines does. Such a file is read faster, and on past a malformed line."""
+    with file.open_checked() as stream:
+        if not stream.peek(1).removeprefix(b"\xef\xbb\xbf").startswith(b"{"):
+            return False
+        objects = (line for line in itertools.islice(lines_of(stream), LINES_TO_TELL_FORMAT) if object_in(line))
+        return len(list(itertools.islice(objects, 2))) == 2
+
+
+def items_by_line(lines: Iterable[bytes]) -> Iterator[Parse]:
+    """The items of a `.json` file in which most lines are one object."""
+    others: list[bytes] = []
+    others_bytes = 0
+    for line in lines:
+        fields = object_in(line)
+        if fields is None:
+            others.append(line)
+            others_bytes += len(line)
+        if others and (fields is not None or others_bytes > MAX_CHARACTERS):
+            yield from items_among(others)
+            others = []
+            others_bytes = 0
+        if fields is not None:
+            yield already_parsed(fields)
+    yield from items_among(others)
+
+
+def items_among(lines: list[bytes]) -> Iterator[Parse]:
+    """The items of consecutive lines, none of which is one object. They may span lines, share one, or be malformed."""
+    try:
+        items = list(json_items(JsonStream(io.StringIO(line_as_text(b"".join(lines)))), may_be_table=False))
+    except (ValueError, RecursionError):
+        if len(lines) == 1:
+            yield partial(parse_line, lines[0])
+        else:
+            yield from (parse for line in lines for parse in items_among([line]))
+    else:
+        yield from map(already_parsed, items)
+
+
+def json_items(stream: JsonStream, may_be_table: bool = True) -> Iterator[Any]:
     """The records of a `.json` file: the items of arrays, objects one after another, or the rows of one table.
 
     Objects one after another are common, since much JSON Lines data is named .json.
     """
-    is_first = True
+    is_first = may_be_table
     while stream.peek():
         if stream.take("["):
             yield from stream.array_items()

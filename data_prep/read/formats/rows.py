@@ -3,16 +3,37 @@
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from functools import partial
+from typing import IO, Any, NoReturn
+
+from midtrain_common.errors import MidtrainError
 
 MAX_CHARACTERS = 100_000_000
 """The longest document. A longer one is most likely a whole table, and would exhaust a worker's memory."""
 TOO_LONG = f"a document may have up to {MAX_CHARACTERS:,} characters, and this has more. Split it"
 NOT_UTF8 = "it holds zero bytes, as UTF-16 does. Save it as UTF-8, without them"
+CUT_SHORT = "the file ends in the middle of this line, so it is cut short"
 BAD_LINE = "bad_line"
 """The reason for dropping a record that cannot be read. A source allows up to `max_bad_lines` of them."""
 UNREADABLE_FILE = "unreadable_file"
 """The reason that stands for the rest of a file that is cut short or damaged. No source allows it."""
+
+
+class BadRecord(MidtrainError):
+    """A fault in one record, or in the rest of a file. The build of a source collects these and goes on."""
+
+    def __init__(self, place: str, cause: str, reason: str = BAD_LINE) -> None:
+        super().__init__(f"{place}: {cause}")
+        self.place = place
+        self.cause = cause
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BadRecord, (self.place, self.cause, self.reason)
+
+
+class LostRows(ValueError):
+    """A row is malformed in a way that shows an unknown number of others to be missing."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +56,13 @@ class MapValue(dict[str, Any]):
     """A map in a Parquet or Arrow file. Unlike a struct, it has only the keys that its own row was written with."""
 
 
+class WrittenFloat(float):
+    """A whole number inside an object of a Parquet or Arrow file, in a column that holds no fraction.
+
+    So it was written as a float, and is not an integer that another row's fraction made into one.
+    """
+
+
 Parse = Callable[[], Any]
 """A function that returns one row's fields, or raises ValueError."""
 Rows = Iterator[tuple[int, Parse] | Skipped]
@@ -44,6 +72,15 @@ Rows = Iterator[tuple[int, Parse] | Skipped]
 def already_parsed(fields: Any) -> Parse:
     """The `Parse` of a row whose fields are at hand."""
     return lambda: fields
+
+
+def failing(error: Exception) -> Parse:
+    """The `Parse` of a row that is known to be malformed."""
+    return partial(throw, error)
+
+
+def throw(error: Exception) -> NoReturn:
+    raise error
 
 
 def as_text(file: IO[bytes]) -> IO[str]:

@@ -1,0 +1,149 @@
+"""The libraries that encode byte-level BPE faster than Hugging Face's `tokenizers`, and what each needs to do so."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+import psutil
+
+from midtrain_common.files import Json
+
+Definition = dict[str, Any]
+"""The content of a tokenizer.json, as `tokenizers` writes it."""
+FastEncode = Callable[[Sequence[str]], list[np.ndarray]]
+"""Gives each text's ids as uint32. A quoted special token is text."""
+Library = Callable[[Definition], FastEncode]
+"""Loads a tokenizer, or raises ValueError if the library does not support it."""
+
+DIGITS_THEN_GPT2 = [
+    {"type": "Digits", "individual_digits": True},
+    {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True},
+]
+"""A common pair of pre-tokenizers: single digits are split off, and then GPT-2's pattern splits the rest."""
+MERGED_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?=\p{N})|\s+(?!\S)|\s+"
+"""The same splits in one pattern, which is three times as fast. Spaces before a digit end their piece."""
+NO_BYTE = re.compile("[^!-~¡-¬®-Ń]")
+"""A character that stands for no byte in a byte-level vocabulary."""
+CACHE_BYTES = 72 << 20
+"""How far a process may grow before gigatoken is loaded anew. Its cache of words has no bound of its own."""
+
+
+def with_merged_pattern(definition: Definition) -> Definition:
+    """The definition, with MERGED_PATTERN in place of DIGITS_THEN_GPT2 if it has those."""
+    if definition["pre_tokenizer"].get("pretokenizers") != DIGITS_THEN_GPT2:
+        return definition
+    split = {"type": "Split", "pattern": {"Regex": MERGED_PATTERN}, "behavior": "Isolated", "invert": False}
+    byte_level = DIGITS_THEN_GPT2[1] | {"use_regex": False}
+    return definition | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]}}
+
+
+class Fastokens:
+    """The `FastEncode` of fastokens, which takes any pattern."""
+
+    def __init__(self, definition: Definition) -> None:
+        import fastokens
+
+        self._tokenizer = fastokens.Tokenizer.from_json_str(
+            msgspec.json.encode(with_merged_pattern(definition)).decode()
+        )
+
+    def __call__(self, texts: Sequence[str]) -> list[np.ndarray]:
+        id_bytes, offsets = self._tokenizer.encode_batch_flat(list(texts), split_special_tokens=True)
+        ids = np.frombuffer(id_bytes, "<u4")
+        return [ids[start:end] for start, end in pairwise(np.frombuffer(offsets, "<i8").tolist())]
+
+
+def splits_by_patterns_alone(pre_tokenizer: Json) -> bool:
+    """Whether each match of a pattern is a piece, and nothing else splits a text or adds to it.
+
+    gigatoken reads only the patterns of a pre-tokenizer, and takes the rest for granted.
+    """
+    *splits, last = pre_tokenizer["pretokenizers"] if pre_tokenizer["type"] == "Sequence" else [pre_tokenizer]
+    # Keeping only the matches is the same, with a single pattern that matches all of a text.
+    behaviours = [("Isolated", False), ("Removed", True)] if len(splits) == 1 else [("Isolated", False)]
+    return (
+        last["type"] == "ByteLevel"
+        and not last["add_prefix_space"]
+        and last["use_regex"] == (not splits)
+        and all(split["type"] == "Split" and "Regex" in split["pattern"] for split in splits)
+        and all((split["behavior"], split["invert"]) in behaviours for split in splits)
+    )
+
+
+def may_hide(special: str, ordinary: str) -> bool:
+    """Whether a text can hold an ordinary token that starts inside a special one.
+
+    The reference then passes over both, and a library that knows only the ordinary token would not.
+    """
+    return any(
+        special[start:].startswith(ordinary) or ordinary.startswith(special[start:]) for start in range(len(special))
+    )
+
+
+def has_plain_added_tokens(definition: Definition) -> bool:
+    """Whether each added token that a text may give is simply looked for in the text as it is."""
+    specials = [token["content"] for token in definition["added_tokens"] if token["special"]]
+    ordinary = [token for token in definition["added_tokens"] if not token["special"]]
+    normalized_flags = {token["normalized"] for token in ordinary}
+    return (
+        not any(token["single_word"] or token["lstrip"] or token["rstrip"] for token in ordinary)
+        and normalized_flags in ([set(), {False}] if definition["normalizer"] else [set(), {False}, {True}])
+        and not any(may_hide(special, token["content"]) for special in specials for token in ordinary)
+    )
+
+
+def for_gigatoken(definition: Definition) -> Definition:
+    """The definition, changed so that gigatoken reads it as the reference does. Raises ValueError if none will do."""
+    model = definition["model"]
+    unread_keys = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+    if any(map(model.get, unread_keys)) or not splits_by_patterns_alone(definition["pre_tokenizer"]):
+        raise ValueError(f"gigatoken would not follow {json.dumps(definition['pre_tokenizer'])} or the model's options")
+    if not has_plain_added_tokens(definition):
+        raise ValueError("gigatoken would match the added tokens otherwise")
+    vocab = model["vocab"]
+    # The reference's model never gives a token that is not spelled in bytes. gigatoken would take it for its UTF-8.
+    if NO_BYTE.search("".join(vocab)):
+        vocab = {token: token_id for token, token_id in vocab.items() if not NO_BYTE.search(token)}
+    # If the merges are in the order of their tokens' ids, gigatoken ranks them by those, so that two merges for one
+    # token tie. With the first one again at the end, it ranks them by their place, as the reference does.
+    merges = model["merges"]
+    if len(set(map("".join, merges))) < len(merges):
+        merges = [*merges, merges[0]]
+    ordinary = [token for token in definition["added_tokens"] if not token["special"]]
+    return definition | {"added_tokens": ordinary, "model": model | {"vocab": vocab, "merges": merges}}
+
+
+class Gigatoken:
+    """The `FastEncode` of gigatoken, which is the fastest, and knows only the patterns of common tokenizers."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._json = msgspec.json.encode(for_gigatoken(definition))
+        self._load()
+
+    def _load(self) -> None:
+        import gigatoken
+
+        self._tokenizer: Any = None
+        try:
+            self._tokenizer = gigatoken.Tokenizer.from_json(self._json).backend
+        except RuntimeError as error:
+            raise ValueError(str(error)) from None
+        self._memory_limit = psutil.Process().memory_info().rss + CACHE_BYTES
+        self._unwatched_characters = 0
+
+    def __call__(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self._unwatched_characters > CACHE_BYTES >> 7:
+            self._unwatched_characters = 0
+            if psutil.Process().memory_info().rss > self._memory_limit:
+                self._load()
+        self._unwatched_characters += sum(map(len, texts))
+        # Not by encode_batch, which imports awkward and pandas, and holds a second cache.
+        return list(map(self._tokenizer.encode, texts))
+
+
+LIBRARIES: tuple[Library, ...] = (Gigatoken, Fastokens)
+"""The fastest first."""
