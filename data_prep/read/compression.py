@@ -23,7 +23,8 @@ MAGIC_BYTES = {
 ZSTD_WINDOW_LOG = 31
 """The largest window accepted, which `zstd --long=31` writes. A frame takes only as much memory as its own window."""
 XZ_READ_BYTES = 1 << 16
-DECOMPRESSION_ERRORS = (EOFError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
+GZIP_ERROR = cast("type[Exception]", isal_zlib.error)
+DECOMPRESSION_ERRORS = (EOFError, GZIP_ERROR, lzma.LZMAError, zstd.ZstdError)
 
 
 def detect_compression(head: bytes) -> str | None:

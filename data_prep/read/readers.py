@@ -21,7 +21,7 @@ from data_prep.read.formats.tars import read_webdataset
 from data_prep.read.inputs import InputFile
 from midtrain_common.errors import MidtrainError
 
-READ_ERRORS: tuple[type[Exception], ...] = (
+READ_ERRORS = (
     OSError,
     ValueError,
     RecursionError,
