@@ -14,11 +14,11 @@ import numpy as np
 from data_prep.exchange.blocks import Block, append_block, read_block
 
 Chunks = Iterable[np.ndarray]
-RUN_BYTES = 32 << 20
+RUN_BYTES = 16 << 20
 """About how much is sorted in memory at once."""
-CHUNK_BYTES = 256 << 10
+CHUNK_BYTES = 128 << 10
 """The most that a sorted chunk, or a block of a run on disk, holds."""
-MAX_MERGED_RUNS = 64
+MAX_MERGED_RUNS = 128
 
 
 def joined(chunks: Sequence[np.ndarray]) -> np.ndarray:
