@@ -6,12 +6,11 @@ runs of words are found by hashing, and matched longest first.
 Import this module inside the function that needs it: numba takes a while to load.
 """
 
-import numba
 import numpy as np
 
+from data_prep.text.compiled import helper, kernel
 from data_prep.text.hashing import BASE
 
-kernel = numba.njit(cache=True, nogil=True)
 Array = np.ndarray
 
 NEW = -1
@@ -22,24 +21,25 @@ MAX_OMISSION_WORDS = 8
 """When more words are missing from its start or its end, a text was cut short, which is no edit."""
 
 
-@kernel
+@helper
 def anchor_hash(words: Array, start: int) -> np.uint64:
     """A hash of the ANCHOR_WORDS words from `start` on."""
     value = np.uint64(0)
-    for position in range(start, start + ANCHOR_WORDS):
-        value = value * np.uint64(BASE) + words[position]
+    for offset in range(ANCHOR_WORDS):
+        value = value * np.uint64(BASE) + words[np.uint64(start + offset)]
     return value
 
 
-@kernel
+@helper
 def common_prefix_length(later: Array, earlier: Array) -> int:
-    length = 0
-    while length < min(len(later), len(earlier)) and later[length] == earlier[length]:
-        length += 1
-    return length
+    shorter = min(len(later), len(earlier))
+    for position in range(shorter):
+        if later[position] != earlier[position]:
+            return position
+    return shorter
 
 
-@kernel
+@helper
 def anchor_slot(anchors: Array, first_starts: Array, anchor: np.uint64) -> int:
     """The slot of an open-addressing table that holds an anchor, or else the free one in which it belongs."""
     mask = len(anchors) - 1

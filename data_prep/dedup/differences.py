@@ -119,9 +119,9 @@ class Edit:
 
     def _is_date_of_page(self) -> bool:
         """Whether it lies in a date or a time that is no part of a question, a turn or a request."""
-        if self.end - self.start > MAX_DATE_CHARACTERS:
+        # The first tests only spare most edits the slow search for a whole date.
+        if self.end - self.start > MAX_DATE_CHARACTERS or not line_kinds.DATE_WORD.match(self.text, self.start):
             return False
-        # Most edits have no year or time nearby, which is much quicker to see than that they are in no date.
         if not YEAR_OR_TIME.search(self.text, max(self.start - YEAR_DISTANCE, 0), self.end + YEAR_DISTANCE):
             return False
         start = self.start - self.context_start

@@ -3,13 +3,12 @@
 Import this module inside the function that needs it: numba takes a while to load.
 """
 
-import numba
 import numpy as np
 
-from data_prep.text.characters import GAP, INVISIBLE, LETTER, SINGLE, TABLE_SIZE
+from data_prep.text.characters import INVISIBLE, LETTER, PAGE_SIZE, TABLE_SIZE
+from data_prep.text.compiled import helper, kernel
 from data_prep.text.hashing import BASE
 
-kernel = numba.njit(cache=True, nogil=True)
 Array = np.ndarray
 
 SIGNS = tuple(map(ord, "+-*/^<>=×÷−"))
@@ -38,34 +37,46 @@ def min_hashes(shingles: Array, starts: Array, ends: Array, multipliers: Array) 
 
 
 @kernel
-def split_words(codes: Array, folded: Array, kinds: Array) -> tuple[Array, Array, Array]:
-    """The `hashes`, `starts` and `ends` of `Words`, from the code points `codes` and the fold table's two arrays."""
-    hashes = np.empty(len(codes), np.uint64)
-    starts = np.empty(len(codes), np.int32)
-    ends = np.empty(len(codes), np.int32)
-    word = -1
-    previous_kind = GAP
-    follows_digit = False
-    for place, code in enumerate(codes):
-        entry = min(code, TABLE_SIZE - 1)
+def split_words(codes: Array, folded: Array, kinds: Array, is_page_used: Array) -> tuple[Array, ...]:
+    """The arrays of `Words`, from the code points `codes` and the fold table. It is for `FoldTable.run`."""
+    # Entry 0 takes what comes before the first word. Each character writes its word's entries, since a branch on its
+    # kind would be mispredicted at every word.
+    hashes = np.empty(len(codes) + 2, np.uint64)
+    starts = np.empty(len(codes) + 2, np.int32)
+    ends = np.empty(len(codes) + 2, np.int32)
+    one = np.uint64(1)
+    word = word_hash = np.uint64(0)
+    end = 0
+    in_word = in_number = False
+    for place in range(len(codes)):
+        code = codes[place]
+        entry = np.uint64(min(code, TABLE_SIZE - 1))
+        is_page_used[entry // np.uint64(PAGE_SIZE)] = True
         kind = kinds[entry]
-        is_digit = ZERO <= code <= NINE
-        if kind >= LETTER:
-            if (kind == SINGLE or previous_kind != LETTER) and not (is_digit and follows_digit):
-                word += 1
-                starts[word] = place
-                hashes[word] = 0
-            hashes[word] = (hashes[word] + np.uint64(folded[entry] if code < TABLE_SIZE else code)) * np.uint64(BASE)
-            ends[word] = place + 1
-        follows_digit = is_digit
-        if kind != INVISIBLE:
-            previous_kind = kind
-    count = word + 1
-    add_signs(codes, hashes[:count], starts, ends)
-    return hashes[:count].copy(), starts[:count].copy(), ends[:count].copy()
+        if kind == INVISIBLE:
+            in_number = False
+            continue
+        is_letter = kind >= LETTER
+        is_digit = (code >= ZERO) & (code <= NINE)
+        starts_word = is_letter & ~(in_word & (kind == LETTER)) & ~(in_number & is_digit)
+        starts[word + one] = place
+        word += np.uint64(starts_word)
+        letter = np.uint64(folded[entry] if code < TABLE_SIZE else code)
+        longer_hash = (word_hash * np.uint64(not starts_word) + letter) * np.uint64(BASE)
+        word_hash = longer_hash if is_letter else word_hash
+        end = place + 1 if is_letter else end
+        hashes[word] = word_hash
+        ends[word] = end
+        in_word = kind == LETTER
+        in_number = is_digit
+    words = slice(1, np.int64(word) + 1)
+    hashes, starts, ends = hashes[words].copy(), starts[words].copy(), ends[words].copy()
+    add_signs(codes, hashes, starts, ends)
+    line_starts, first_words, starts_line = split_lines(codes, kinds, starts)
+    return hashes, starts, ends, line_starts, first_words, starts_line
 
 
-@kernel
+@helper
 def add_signs(codes: Array, hashes: Array, starts: Array, ends: Array) -> None:
     """Adds a sign in the two characters before a number or a lone letter to its hash, so that x + y is not x - y."""
     for word in range(len(hashes)):
@@ -82,7 +93,7 @@ def add_signs(codes: Array, hashes: Array, starts: Array, ends: Array) -> None:
             hashes[word] += np.uint64(codes[end])
 
 
-@kernel
+@helper
 def wraps_sentence(codes: Array, kinds: Array, place: int) -> bool:
     """Whether the line break at `place` comes after a word or a comma, and before a small letter."""
     before = place - 2 if place and codes[place - 1] == RETURN else place - 1
@@ -94,14 +105,20 @@ def wraps_sentence(codes: Array, kinds: Array, place: int) -> bool:
 @kernel
 def split_lines(codes: Array, kinds: Array, word_starts: Array) -> tuple[Array, Array, Array]:
     """The `line_starts`, `first_words` and `starts_line` of `Words`."""
-    breaks = [
-        place + 1 for place, code in enumerate(codes) if code == NEWLINE and not wraps_sentence(codes, kinds, place)
-    ]
-    line_starts = np.empty(len(breaks) + 2, np.int32)
-    line_starts[0], line_starts[-1] = 0, len(codes)
-    for line, start in enumerate(breaks):
-        line_starts[line + 1] = start
-    first_words = np.searchsorted(word_starts, line_starts)
+    line_starts = np.empty(np.count_nonzero(codes == NEWLINE) + 2, np.int32)
+    line_starts[0] = 0
+    num_lines = 1
+    for place in range(len(codes)):
+        if codes[place] == NEWLINE and not wraps_sentence(codes, kinds, place):
+            line_starts[num_lines] = place + 1
+            num_lines += 1
+    line_starts[num_lines] = len(codes)
+    first_words = np.empty(num_lines + 1, np.int64)
     starts_line = np.zeros(len(word_starts) + 1, np.bool_)
-    starts_line[first_words] = True
-    return line_starts, first_words, starts_line
+    word = 0
+    for line in range(num_lines + 1):
+        while word < len(word_starts) and word_starts[word] < line_starts[line]:
+            word += 1
+        first_words[line] = word
+        starts_line[word] = True
+    return line_starts[: num_lines + 1], first_words, starts_line

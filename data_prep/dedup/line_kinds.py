@@ -28,14 +28,16 @@ REQUEST = re.compile(
 CALL = re.compile(r"\w\(\{|\w\(\w+=|[\"']arguments[\"']")
 
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
-WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6},? )?"
+WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}"
 ORDINAL = r"\d\d?(?:st|nd|rd|th)?"
 DAY = (
-    rf"\b{WEEKDAY}(?:{ORDINAL} {MONTH},? \d{{4}}|{MONTH} (?:{ORDINAL}, ?|{ORDINAL} )?\d{{4}})"
+    rf"\b(?:{WEEKDAY},? )?(?:{ORDINAL} {MONTH},? \d{{4}}|{MONTH} (?:{ORDINAL}, ?|{ORDINAL} )?\d{{4}})"
     r"|\d{4} ?[-/.年] ?\d\d? ?[-/.月] ?\d\d?(?: ?日)?|\b\d\d?[-/.]\d\d?[-/.]\d{4}"
 )
 TIME = r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?(?:[ap]m|utc|gmt|z)\b)?"
 DATE = re.compile(rf"(?:{DAY})(?:(?:T|,? (?:at )?){TIME})?|{TIME}", re.IGNORECASE)
+# How each word of a date starts.
+DATE_WORD = re.compile(rf"[\d年月日]|{MONTH}|{WEEKDAY}|(?:st|nd|rd|th|at|[ap]m|utc|gmt|[tz])(?![a-z])", re.IGNORECASE)
 
 # The stock phrases of headers and footers. Most must start a line: people also ask about cookies. None says who wrote
 # the text or what it is about, since that may be a task's answer.
@@ -141,8 +143,11 @@ def is_header_or_footer(line: str) -> bool:
         return False
     if NOTICE.search(line) or is_menu(line) or ADDRESS_OR_TAGS.fullmatch(line):
         return True
+    # What remains is a date line or a counter.
+    if not DIGITS.search(line) or SENTENCE_END.search(line):
+        return False
     without_dates, num_dates = DATE.subn("", line)
-    if SENTENCE_END.search(line) or FORMULA_OR_CALL.search(without_dates) or is_request_or_call(line):
+    if FORMULA_OR_CALL.search(without_dates) or is_request_or_call(line):
         return False
     num_words = len(WORD.findall(without_dates))
     # Such as "cancel order 12", which someone typed.

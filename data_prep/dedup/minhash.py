@@ -34,10 +34,9 @@ def signatures_of(batch: TextBatch) -> tuple[np.ndarray, np.ndarray]:
     """The signatures [long texts, NUM_HASHES] uint8 of the texts that have `MIN_UNITS`, and which those are [texts]."""
     from data_prep.dedup import kernels
 
-    normalized = NormalizedText(batch.texts())
+    normalized = NormalizedText.of_utf8(batch.data, batch.offsets)
     is_long = np.diff(normalized.text_unit_offsets) >= MIN_UNITS
-    first_units, shingles = normalized.grams(SHINGLE_UNITS)
-    offsets = np.searchsorted(first_units, normalized.text_unit_offsets)
+    shingles, offsets = normalized.gram_hashes(SHINGLE_UNITS)
     minima = kernels.min_hashes(shingles.astype(np.uint32), offsets[:-1][is_long], offsets[1:][is_long], multipliers())
     return one_byte_each(minima), is_long
 

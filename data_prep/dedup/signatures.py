@@ -38,9 +38,9 @@ def exact_records(batch: TextBatch) -> np.ndarray:
 def near_records(batch: TextBatch) -> tuple[np.ndarray, np.ndarray]:
     """`HASHES` of the short texts, in which spacing makes no difference, and `MINHASHES` of the others."""
     signatures, is_long = minhash.signatures_of(batch)
-    content = batch.data.tobytes()
+    content = batch.data.data
     spans = np.column_stack([batch.offsets[:-1], batch.offsets[1:]])
-    short_texts = [" ".join(content[start:end].decode().split()) for start, end in spans[~is_long].tolist()]
+    short_texts = [" ".join(str(content[start:end], "utf-8").split()) for start, end in spans[~is_long].tolist()]
     records = np.empty(int(is_long.sum()), MINHASHES.dtype)
     records["document"] = batch.first + np.flatnonzero(is_long)
     records["text_hash"] = [xxhash.xxh3_64_intdigest(content[start:end]) for start, end in spans[is_long].tolist()]

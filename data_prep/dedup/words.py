@@ -30,10 +30,7 @@ class Words(NamedTuple):
 
 def words_of(text: str) -> Words:
     from data_prep.dedup import kernels
-    from data_prep.text import hash_kernels
 
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     table = characters.fold_table()
-    table.fill(hash_kernels.used_pages(codes))
-    hashes, starts, ends = kernels.split_words(codes, table.folded, table.kinds)
-    return Words(text, hashes, starts, ends, *kernels.split_lines(codes, table.kinds, starts))
+    return Words(text, *table.run(kernels.split_words, codes, table.folded, table.kinds))
