@@ -30,6 +30,8 @@ from data_prep.sandbox.code_judging import fault_under_tests
 from data_prep.steps.discovery import transform_for
 from data_prep.steps.verifiers.verify_answers import math_fault
 from data_prep.steps.verifiers.verify_code import static_fault
+from data_prep.text.escapes import unescaped
+from data_prep.text.normalize import unit_list
 from midtrain.commands.proximity import measure_proximity
 from midtrain.runners.local import prepare_sources
 from midtrain.workdir.workspace import Workspace
@@ -105,7 +107,7 @@ def decontamination() -> dict:
     }
     results: dict = {}
     for name, benchmark in sets.items():
-        detector = Detector(benchmark)
+        detector = Detector.of(benchmark)
         corpus = "textbook_d2l_zh" if name == "xquad_zh" else "chapters_en"
         forms = {
             "verbatim": lambda item: f"{item.question}\n{item.answer}",
@@ -119,12 +121,12 @@ def decontamination() -> dict:
             "in JSON twice": lambda item: json.dumps(json.dumps({"question": item.question})),
             "in HTML": lambda item: as_html(item.question),
         }
-        protected = sorted(detector.protected)
+        protected = detector.protected.tolist()
         results[name] = {"too short": 1 - len(protected) / len(benchmark)}
         for form, write in forms.items():
             leaks = {index: buried(write(benchmark[index]), corpus, 2500) for index in protected}
             results[name][form] = items_found(detector, leaks)
-    detector = Detector([item for benchmark in sets.values() for item in benchmark])
+    detector = Detector.of([item for benchmark in sets.values() for item in benchmark])
     clean = {
         "gsm8k train": texts("benchmarks/gsm8k_train", "{question}\n{answer}"),
         "mbpp": texts("benchmarks/mbpp", "{text}\n{code}"),
@@ -150,8 +152,8 @@ def stems() -> dict:
         "bbh": (["input"], "{target}"),
     }
     for name, (question, answer) in fields.items():
-        benchmark = read_items(name, [f"{DATA}/benchmarks/{name}.jsonl.gz"], question, answer)
-        detector = Detector(benchmark)
+        benchmark = list(read_items(name, [f"{DATA}/benchmarks/{name}.jsonl.gz"], question, answer))
+        detector = Detector.of(benchmark)
         asked = {index: (item.parts or [item.question])[-1] for index, item in enumerate(benchmark)}
         answered = {index: f"{text}\n{lettered(benchmark[index])}" for index, text in asked.items()}
         results[name] = {"alone": items_found(detector, asked), "with its answer": items_found(detector, answered)}
@@ -178,7 +180,7 @@ def templates() -> dict:
         return f"{system}\n\nSolve this problem, and show each step of your work.\n{question}\nEnd with the number."
 
     benchmark = items("gsm8k_test", "{question}", "{answer}")[:500]
-    detector = Detector([replace(item, question=prompt(item.question)) for item in benchmark])
+    detector = Detector.of([replace(item, question=prompt(item.question)) for item in benchmark])
     rewrapped = {number: f"[INST] {item.question} [/INST]" for number, item in enumerate(benchmark)}
     others = [prompt(question) for question in texts("benchmarks/gsm8k_train", "{question}")[:500]]
     return {
@@ -187,9 +189,73 @@ def templates() -> dict:
     }
 
 
+def formulas() -> dict:
+    """MATH's questions of under 8 words that count alone, in other spellings; and other problems flagged."""
+    benchmark = items("math_test_rest", "{problem}", "{solution}")
+    detector = Detector.of(benchmark)
+    short = {
+        index: benchmark[index].question
+        for index in detector.protected.tolist()
+        if len(unit_list(unescaped(benchmark[index].question))) < 8
+    }
+
+    def other_latex(text: str) -> str:
+        text = re.sub(r"\$+([^$]+)\$+", r"\\( \1 \\)", text).replace("\\frac", "\\dfrac").replace("\\cdot ", "\\times ")
+        return re.sub(r"\^(\w)", r"^{\1}", text).replace("\\left", "").replace("\\right", "")
+
+    def unicode(text: str) -> str:
+        text = re.sub(r"\\d?frac\{([^{}]+)\}\{([^{}]+)\}", r"(\1)/(\2)", text).replace("$", "")
+        text = re.sub(r"\^([23])(?!\d)", lambda power: "²³"[int(power[1]) - 2], text)
+        return unescaped(text).replace("{", "(").replace("}", ")").replace("-", "−")
+
+    return {
+        "questions": len(short),
+        "other LaTeX": items_found(detector, {index: other_latex(text) for index, text in short.items()}),
+        "Unicode": items_found(detector, {index: unicode(text) for index, text in short.items()}),
+        "MATH-500 flagged": flagged(detector, texts("benchmarks/math500", "{problem}\n{solution}")),
+    }
+
+
+def lost_bytes() -> dict:
+    """The share of Chinese XQuAD's questions that are found in mojibake that lost bytes, and of other such text."""
+    benchmark = items("xquad_zh", "{question}", "{answers[0][text]}")
+    detector = Detector.of(benchmark)
+    garblings = {
+        "cp1252, dropped": lambda text: text.encode().decode("cp1252", "ignore"),
+        "cp1252, replaced": lambda text: text.encode().decode("cp1252", "replace"),
+        "cp1252, dropped, in JSON": lambda text: json.dumps(text.encode().decode("cp1252", "ignore")),
+        "latin-1, dropped": lambda text: re.sub("[\x80-\x9f]", "", text.encode().decode("latin-1")),
+    }
+    leaks = {
+        index: buried(benchmark[index].question, "textbook_d2l_zh", 100, "：") for index in detector.protected.tolist()
+    }
+    return {
+        name: {
+            "found": items_found(detector, {index: garble(text) for index, text in leaks.items()}),
+            "textbook flagged": flagged(detector, list(map(garble, long_texts("textbook_d2l_zh")))),
+        }
+        for name, garble in garblings.items()
+    }
+
+
+def quotations() -> dict:
+    """A quarter of each corpus is scored: its quotations that are found, and the other documents that are flagged."""
+    results = {}
+    for corpus in ("wikitext2_articles", "textbook_d2l_en", "wikipedia_multilingual"):
+        scored = [text for text in long_texts(corpus)[::4] if len(text) > 2000]
+        detector = Detector.of(BenchmarkItem(corpus, "", text) for text in scored)
+        others = [text for index, text in enumerate(long_texts(corpus)) if index % 4]
+        results[corpus] = {"others flagged": flagged(detector, others)}
+        for length in (300, 400, 600, 1000):
+            starts = [(text, RNG.randrange(len(text) - length)) for text in scored for _ in range(5)]
+            quoting = [buried(text[start : start + length], "chapters_en", 1000) for text, start in starts]
+            results[corpus][f"{length} characters"] = flagged(detector, quoting)
+    return results
+
+
 def paraphrases() -> dict:
     """The share of GSM8K's reworded test questions that are found, and of its training set that is dropped."""
-    detector = Detector(items("gsm8k_test", "{question}", "{answer}"), "sentence-transformers/all-MiniLM-L6-v2")
+    detector = Detector.of(items("gsm8k_test", "{question}", "{answer}"), "sentence-transformers/all-MiniLM-L6-v2")
     reworded = texts("benchmarks/paraphrased/gsm8k")
     return {
         "found": flagged(detector, reworded),
@@ -319,6 +385,18 @@ def proximity() -> dict:
 
 
 if __name__ == "__main__":
-    functions = (decontamination, stems, templates, paraphrases, verifiers, dedup, harm, proximity)
+    functions = (
+        decontamination,
+        stems,
+        templates,
+        formulas,
+        lost_bytes,
+        quotations,
+        paraphrases,
+        verifiers,
+        dedup,
+        harm,
+        proximity,
+    )
     measures = {function.__name__: function for function in functions}
     print(json.dumps({name: measures[name]() for name in sys.argv[2:] or measures}))

@@ -1,17 +1,19 @@
 """The two tasks of decontamination: building the index of some benchmarks, and scanning one part with it."""
 
 import functools
-import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from data_prep.decontamination.detector import Detector, evidence_of
+from data_prep.decontamination.detector import Detector
+from data_prep.decontamination.indexing import SUMMARY, coverage_in, write_index
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.parts.drop_list import write_drop_list
-from data_prep.parts.part import Part, text_batches
+from data_prep.parts.part import Part, utf8_batches
 from data_prep.shards.manifest import BenchmarkCoverage
-from midtrain_common.files import digest, file_stamps, new_folder, read_json, write_json
+from data_prep.text.utf8 import Utf8Texts
+from midtrain_common.files import Json, digest, file_stamps, new_folder, read_json
 from midtrain_common.locks import locked_file
 
 VERSION = 6
@@ -49,21 +51,18 @@ class Benchmarks:
             if not self.index.exists():
                 items = chain.from_iterable(item_set.read() for item_set in self.item_sets)
                 with new_folder(self.index) as tmp_dir:
-                    detector = Detector(list(items), self.embedding_model)
-                    (tmp_dir / "detector").write_bytes(pickle.dumps(detector))
-                    coverage = {name: counts.model_dump() for name, counts in detector.benchmark_coverage().items()}
-                    write_json(tmp_dir / "index.json", {"benchmarks": coverage})
+                    write_index(items, self.embedding_model, tmp_dir)
 
 
 def benchmark_coverage(index: Path) -> dict[str, BenchmarkCoverage]:
     """How many of each benchmark's items can be found, and how, by the benchmark's name."""
-    return {name: BenchmarkCoverage(**counts) for name, counts in read_json(index / "index.json")["benchmarks"].items()}
+    return coverage_in(read_json(index / SUMMARY))
 
 
 @functools.lru_cache(maxsize=4)
 def tested_detector(index: Path) -> Detector:
     """The detector of an index, after its self-test. A worker keeps it for all of its tasks."""
-    detector: Detector = pickle.loads((index / "detector").read_bytes())
+    detector = Detector(index)
     detector.self_test()
     return detector
 
@@ -81,12 +80,12 @@ class Scan:
         return self.part.output.with_name(f"pass-scan-{key}-{self.part.output.name}")
 
     def do(self) -> None:
+        write_drop_list(self.output, self._findings())
+
+    def _findings(self) -> Iterator[Json]:
         detector = tested_detector(self.index)
-        findings = []
-        batch_start = 0
-        for texts in text_batches(self.part):
-            for index, hits in sorted(detector.scan(texts).items()):
-                evidence = [evidence_of(hit, detector.items[hit.item], texts[index]) for hit in hits]
-                findings.append({"number": batch_start + index, "reason": "contaminated", "evidence": evidence})
-            batch_start += len(texts)
-        write_drop_list(self.output, findings)
+        for batch in utf8_batches(self.part):
+            for index, hits in sorted(detector.scan_batch(Utf8Texts.of(batch.data, batch.offsets)).items()):
+                text = batch.text(index)
+                evidence = [detector.evidence_of(hit, text) for hit in hits]
+                yield {"number": batch.first + index, "reason": "contaminated", "evidence": evidence}

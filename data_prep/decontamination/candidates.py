@@ -3,11 +3,13 @@
 Each is a `Candidate`. `statements` then decides, from the whole benchmark, what each of them counts for.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from data_prep.decontamination.formulas import count_operators, with_braces
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.stems import is_stem, names_nothing
 from data_prep.decontamination.templates import DividedText, Templates
@@ -24,7 +26,7 @@ MIN_ANSWER_UNITS = 30
 MIN_ANSWER_LINE_UNITS = 5
 """After its question, one line of an answer is enough from this length. Of shorter lines it takes the first two."""
 PASSAGE_CHARACTERS = 1500
-Role = Literal["question", "answer", "with_answer", "symbols", "support"]
+Role = Literal["question", "answer", "with_answer", "symbols", "formula", "support"]
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,17 @@ class Statement:
     - `question`, `answer`: a leak;
     - `with_answer`: a leak if one of `answers` follows it;
     - `symbols`: a leak if its punctuation matches too, since only that tells it from other items' questions;
+    - `formula`: a leak if its numbers and operators match too, since it has too few words;
     - `support`: nothing alone, but a partial match of this answer confirms a partial match of its question.
     """
     answers: tuple[str, ...] = ()
     """Of a question: the texts of which one must follow, if it cannot count alone."""
+    is_garbled: bool = False
+    """Whether its texts are mojibake that lost bytes. It is then only matched whole."""
+    has_passages: bool = False
+    """Whether it is so long that other statements hold its passages. It is then only matched whole too."""
+    passage_of: int | None = None
+    """Of a passage: a number that it shares with the item's other passages of the same text."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Candidate:
     has_own_symbols: bool = False
     """Whether all that is its own, outside the template, is punctuation and symbols."""
     is_formula: bool = False
-    """Whether it had the length to count alone until its LaTeX was decoded. It then counts with its symbols."""
+    """Whether it has the length to count alone only with its operators, or had it until its LaTeX was decoded."""
 
 
 def leading_units(text: str) -> int:
@@ -66,10 +75,15 @@ def leading_units(text: str) -> int:
     return len(unit_list(text[:200]))
 
 
+def is_long(text: str) -> bool:
+    """Whether a text is also matched in passages, since it may leak in part."""
+    return len(text) > 2 * PASSAGE_CHARACTERS
+
+
 def passages(text: str) -> list[str]:
-    """A long text in pieces of about PASSAGE_CHARACTERS, since it may leak in part. A shorter text gives none."""
-    if len(text) <= 2 * PASSAGE_CHARACTERS:
-        return []
+    """A long text in pieces of about PASSAGE_CHARACTERS. A shorter text is one piece."""
+    if not is_long(text):
+        return [text]
     pieces = []
     start = 0
     while start < len(text):
@@ -77,18 +91,25 @@ def passages(text: str) -> list[str]:
         end = max(text.find(" ", shortest_end, shortest_end + 50), shortest_end)
         pieces.append(text[start:end])
         start = end
+    if len(unit_list(pieces[-1])) < MIN_ANSWER_UNITS:
+        pieces[-2:] = [pieces[-2] + pieces[-1]]
     return pieces
 
 
-def spellings(text: str) -> list[str]:
-    """The text itself, and then the other ways to write it that normalizing a document would not undo."""
-    # Documents are scanned without their escapes too, which also decodes those that the item itself has. But where
-    # most of an item is tags, they are what it is about.
-    versions = [decoded.text for decoded in decodings(text) if 2 * len(decoded.text) > len(text) or "<" not in text]
+@functools.lru_cache(maxsize=16)
+def respellings(text: str) -> tuple[str, ...]:
+    """The other ways to write a text that normalizing a document would not undo."""
+    # Documents are scanned without their escapes too, which also decodes those that the item itself has.
+    versions = [decoded.text for decoded in decodings(with_braces(text))]
     # The capital of some letters is two letters: Straße is STRASSE.
     if not text.isascii() and len(capitals := text.upper()) != len(text):
         versions.append(capitals)
-    return [text, *versions]
+    return tuple(versions)
+
+
+def spellings(text: str) -> list[str]:
+    """The text itself, and then its respellings. But where most of an item is tags, they are what it is about."""
+    return [text, *(version for version in respellings(text) if 2 * len(version) > len(text) or "<" not in text)]
 
 
 def own_stretches(question: DividedText) -> Iterator[tuple[str, int]]:
@@ -105,15 +126,17 @@ def own_stretches(question: DividedText) -> Iterator[tuple[str, int]]:
 
 
 def question_candidates(item_index: int, item: BenchmarkItem, question: DividedText) -> Iterator[Candidate]:
-    """The whole question, each of its fields and variants, its stretches outside the template, and its passages."""
+    """The whole question, each of its fields and variants, and its stretches outside the template."""
     item_answers = (item.answer, *item.other_answers)
+    own_text = "\n".join(question.own)
 
     def candidate(
         text: str, answers: tuple[str, ...], passage: str = "", min_units: int = MIN_QUESTION_UNITS
     ) -> Candidate:
-        return Candidate(Statement(item_index, text, "question", answers), min_units, is_stem(text, passage))
+        has_passages = is_long(own_text) and is_long(text) and text not in item.variants
+        statement = Statement(item_index, text, "question", answers, has_passages=has_passages)
+        return Candidate(statement, min_units, is_stem(text, passage))
 
-    own_text = "\n".join(question.own)
     has_own_symbols = len(own_text) > 1 and not re.search(r"\w", own_text)
     yield replace(candidate(item.question, item_answers), has_own_symbols=has_own_symbols)
 
@@ -122,7 +145,7 @@ def question_candidates(item_index: int, item: BenchmarkItem, question: DividedT
         if later_parts := item.parts[index + 1 :]:
             # What follows this field is the later ones, which may be its choices, and only then the answer.
             answers = ("\n".join([*later_parts, item.answer]),) if field.is_stem or index == 0 else ()
-            field = replace(field, statement=Statement(item_index, part, "question", answers))
+            field = replace(field, statement=replace(field.statement, answers=answers))
         yield field
 
     for variant in item.variants:
@@ -138,15 +161,10 @@ def question_candidates(item_index: int, item: BenchmarkItem, question: DividedT
         if len(question.own) > 1:
             yield candidate(own_text, ())
 
-    for passage in passages(own_text):
-        yield Candidate(Statement(item_index, passage, "question"), MIN_ANSWER_UNITS)
 
-
-def answer_candidates(
-    item_index: int, item: BenchmarkItem, templates: Templates, own_question: str
-) -> Iterator[Candidate]:
-    """The whole answer, and the passages of a long one. `own_question` is the question without its template."""
-    whole_answer = Statement(item_index, item.answer, "answer")
+def answer_candidates(item_index: int, item: BenchmarkItem, own_question: str) -> Iterator[Candidate]:
+    """The whole answer, and what stands in for a missing question. `own_question` is that without its template."""
+    whole_answer = Statement(item_index, item.answer, "answer", has_passages=is_long(item.answer))
     if leading_units(own_question) >= MIN_UNITS_WITH_ANSWER:
         yield Candidate(whole_answer, MIN_ANSWER_UNITS)
     else:
@@ -158,18 +176,27 @@ def answer_candidates(
             # Letters may stand between the choices, so the first stands in for a question that the rest follow.
             first_choice, _, other_choices = item.answer.partition("\n")
             yield Candidate(Statement(item_index, first_choice, "question", (other_choices,)), MIN_ANSWER_UNITS)
-    if len(item.answer) > 2 * PASSAGE_CHARACTERS:
-        own_answer = "\n".join(templates.divide(item.answer).own)
-        for passage in passages(own_answer) or [own_answer]:
-            yield Candidate(Statement(item_index, passage, "answer"), MIN_ANSWER_UNITS)
+
+
+def passage_candidates(item_index: int, own_texts: dict[Role, str]) -> Iterator[Candidate]:
+    """The passages of an item's long question and answer, which are given by role and without their template."""
+    versions = ((role, version) for role, text in own_texts.items() for version in (text, *respellings(text)))
+    for number, (role, version) in enumerate(versions):
+        for passage in passages(version):
+            yield Candidate(Statement(item_index, passage, role, passage_of=number), MIN_ANSWER_UNITS)
 
 
 def is_short_formula(candidate: Candidate, spelling: str) -> bool:
-    """Whether a question with LaTeX is long enough to count alone as it is written, but not in this spelling."""
+    """Whether a question is too short in this spelling, but not if its operators or LaTeX commands count as words."""
     written = candidate.statement
-    if written.role != "question" or not latex.COMMAND.search(written.text):
+    if written.role != "question" or len(spelling) > PASSAGE_CHARACTERS:
         return False
-    return leading_units(spelling) < candidate.min_units <= leading_units(written.text)
+    num_units = leading_units(spelling)
+    if num_units >= candidate.min_units:
+        return False
+    if latex.COMMAND.search(written.text) and leading_units(written.text) >= candidate.min_units:
+        return True
+    return num_units + count_operators(spelling) >= candidate.min_units
 
 
 def item_candidates(
@@ -177,16 +204,23 @@ def item_candidates(
 ) -> Iterator[Candidate]:
     """All candidates of an item, in each of their spellings. `question` is `templates.divide(item.question)`."""
     candidates = list(question_candidates(item_index, item, question))
+    own_question = "\n".join(question.own)
     if item.answer:
-        candidates += answer_candidates(item_index, item, templates, "\n".join(question.own))
+        candidates += answer_candidates(item_index, item, own_question)
     for candidate in candidates:
         statement = candidate.statement
         answers = tuple(spelling for answer in statement.answers for spelling in spellings(answer))
         for text in spellings(statement.text):
-            if text is statement.text and answers == statement.answers:
-                yield candidate
-            else:
+            respelled = candidate
+            if text is not statement.text or answers != statement.answers:
                 respelled = replace(candidate, statement=replace(statement, text=text, answers=answers))
-                yield respelled
-                if is_short_formula(candidate, text):
-                    yield replace(respelled, is_formula=True)
+            yield respelled
+            if is_short_formula(candidate, text):
+                yield replace(respelled, is_formula=True)
+
+    long_texts: dict[Role, str] = {}
+    if is_long(own_question):
+        long_texts["question"] = own_question
+    if is_long(item.answer):
+        long_texts["answer"] = "\n".join(templates.divide(item.answer).own)
+    yield from passage_candidates(item_index, long_texts)

@@ -7,9 +7,8 @@ from pathlib import Path, PurePosixPath
 from data_prep.read.documents import Document, get_field, given_id, template_parts, to_document
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
-from midtrain_common.errors import MidtrainError, error_context
+from midtrain_common.errors import MidtrainError
 from midtrain_common.files import read_json
-from recipes.schema.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -93,9 +92,9 @@ def make_item(
 
 def read_items(
     benchmark: str, patterns: list[str], question_fields: list[str], answer_template: str | None
-) -> list[BenchmarkItem]:
+) -> Iterator[BenchmarkItem]:
     """An item for each record of the files that has any text in its question or its answer."""
-    items = []
+    has_items = False
     for file in find_inputs(patterns):
         for record in read_records(file):
             document = to_document(record, None)
@@ -103,10 +102,10 @@ def read_items(
             name = given_id(document.fields) or f"{PurePosixPath(record.url).name}:{record.number}"
             item = make_item(benchmark, name, document, question_fields, answer_template)
             if item.question or item.answer:
-                items.append(item)
-    if not items:
+                has_items = True
+                yield item
+    if not has_items:
         raise MidtrainError(f"{', '.join(patterns)} holds no items.")
-    return items
 
 
 def described_items(benchmark: str, path: Path) -> Iterator[BenchmarkItem]:
@@ -133,18 +132,3 @@ def question_and_answer(template: str) -> tuple[list[str], str | None]:
     if not earlier_fields:
         return [last_field], None
     return earlier_fields, f"{{{last_field}}}"
-
-
-def protected_items(recipe: Recipe) -> Iterator[BenchmarkItem]:
-    """The items of every file that the recipe scores or lists under `data.decontaminate`. lm-eval's are not here."""
-    for index, listed in enumerate(recipe.data.decontaminate):
-        with error_context(f"data.decontaminate.{index}"):
-            yield from read_items(listed.name, listed.files, fields_in(listed.question), listed.answer)
-    for name, capability in recipe.evals.items():
-        for texts in (texts for texts in capability.texts if texts.files):
-            with error_context(f"evals.{name}"):
-                file_stem = PurePosixPath(find_inputs(texts.files)[0].url).name.split(".")[0]
-                yield from read_items(f"{name}/{file_stem}", texts.files, *question_and_answer(texts.template))
-        if sampled := capability.pass_at_k:
-            with error_context(f"evals.{name}.pass_at_k"):
-                yield from read_items(f"{name}/pass_at_k", sampled.files, fields_in(sampled.prompt), sampled.reference)

@@ -4,9 +4,10 @@ A text counts for less the shorter it is, and the more of its benchmark's items 
 """
 
 import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,15 @@ from data_prep.decontamination.candidates import (
     MIN_QUESTION_UNITS,
     MIN_UNITS_WITH_ANSWER,
     Candidate,
-    Role,
     Statement,
     item_candidates,
     leading_units,
 )
+from data_prep.decontamination.counting import count_holders, paired, text_hash
 from data_prep.decontamination.items import BenchmarkItem
+from data_prep.decontamination.lost_bytes import garbled_statements
 from data_prep.decontamination.stems import names_nothing, points_elsewhere
+from data_prep.decontamination.storage import Spool
 from data_prep.decontamination.templates import MIN_SHARING, Templates
 from data_prep.text.normalize import NormalizedText
 
@@ -29,43 +32,47 @@ MIN_DISTINCT_UNITS = 4
 """A text with fewer different units, such as a row of ones and zeros, never counts alone."""
 STOCK_PHRASE_UNITS = 20
 """A shorter text is a stock phrase as soon as MIN_SHARING different items have it."""
+ItemBatch = dict[int, BenchmarkItem]
+"""Some items of one benchmark, by their indices."""
 
 
-@dataclass(frozen=True)
-class Analysis:
-    """What the matchers need to know of the items of all benchmarks."""
+class AnalysedItem(NamedTuple):
+    """What the matchers need to know of an item."""
 
-    statements: list[Statement] = field(default_factory=list)
-    own_questions: dict[int, str] = field(default_factory=dict)
-    """By item index, its question without its benchmark's template."""
-    identities: dict[int, str] = field(default_factory=dict)
-    """By item index, its `Templates.identity`."""
+    number: int
+    """Its index among the items of all benchmarks."""
+    item: BenchmarkItem
+    own_question: str
+    """Its question without its benchmark's template."""
+    identity: int
+    """Its `Templates.identity`."""
+    statements: list[Statement]
 
 
-class TextCounts:
-    """How many of one benchmark's items have each text. Exact copies of an item count once."""
+class Sharing(NamedTuple):
+    """How many of one benchmark's items have a text. Exact copies of an item count once."""
 
-    def __init__(self, holders: Sequence[tuple[int, BenchmarkItem]], templates: Templates) -> None:
-        """`holders` has a pair of a text's hash and an item for each text of each item."""
-        self.template_threshold = templates.threshold
-        distinct = {(text_hash, templates.identity(item), item.answer) for text_hash, item in holders}
-        distinct_questions = {(text_hash, identity) for text_hash, identity, _ in distinct}
-        self.items = Counter(text_hash for text_hash, _, _ in distinct)
-        self.questions = Counter(text_hash for text_hash, _ in distinct_questions)
-        """Unlike in `items`, one question with several answers counts once."""
-        self.items_by_answer = Counter((text_hash, answer) for text_hash, _, answer in distinct)
+    items: int
+    questions: int
+    """Unlike in `items`, one question with several answers counts once."""
+    items_with_this_answer: int
 
-    def is_template(self, text_hash: int) -> bool:
-        return self.questions[text_hash] >= self.template_threshold
 
-    def is_stock_phrase(self, text_hash: int, statement: Statement, item: BenchmarkItem) -> bool:
-        """Whether so many items have a short text that it identifies none of them."""
-        if self.questions[text_hash] >= MIN_SHARING:
-            return True
-        # One question with several answers is a stem if they are choices or labels, and not if they are responses.
-        return self.items[text_hash] >= MIN_SHARING and (
-            item.has_choices or leading_units(item.answer) < MIN_QUESTION_UNITS or points_elsewhere(statement.text)
-        )
+def count_sharing(holders: np.ndarray) -> np.ndarray:
+    """[rows, 3]: the `Sharing` of each of `holders` [rows, 3], the hashes of a text, an identity and an answer."""
+    texts, identities, answers = holders.T
+    items = count_holders(texts, paired(identities, answers))
+    return np.stack([items, count_holders(texts, identities), count_holders(paired(texts, answers), identities)], 1)
+
+
+def is_stock_phrase(statement: Statement, item: BenchmarkItem, sharing: Sharing) -> bool:
+    """Whether so many items have a short text that it identifies none of them."""
+    if sharing.questions >= MIN_SHARING:
+        return True
+    # One question with several answers is a stem if they are choices or labels, and not if they are responses.
+    return sharing.items >= MIN_SHARING and (
+        item.has_choices or leading_units(item.answer) < MIN_QUESTION_UNITS or points_elsewhere(statement.text)
+    )
 
 
 def confirming_answers(statement: Statement, is_stock: bool, item: BenchmarkItem) -> tuple[str, ...]:
@@ -85,19 +92,19 @@ def confirming_answers(statement: Statement, is_stock: bool, item: BenchmarkItem
 
 
 def to_statement(
-    candidate: Candidate, unit_hashes: np.ndarray, text_hash: int, item: BenchmarkItem, counts: TextCounts
+    candidate: Candidate, unit_hashes: np.ndarray, item: BenchmarkItem, sharing: Sharing, template_threshold: float
 ) -> Statement | None:
     """The candidate's statement with its final role, or None if it counts for nothing.
 
-    `unit_hashes` [units] are the hashes of its units, and `text_hash` is that of all its letters.
+    `unit_hashes` [units] are the hashes of its units.
     """
     statement = candidate.statement
     num_units = len(unit_hashes)
-    is_template = counts.is_template(text_hash)
+    is_template = sharing.questions >= template_threshold
     is_stock = (
         candidate.is_stem
         or is_template
-        or (num_units < STOCK_PHRASE_UNITS and counts.is_stock_phrase(text_hash, statement, item))
+        or (num_units < STOCK_PHRASE_UNITS and is_stock_phrase(statement, item, sharing))
     )
     if num_units >= candidate.min_units and len(set(unit_hashes.tolist())) >= MIN_DISTINCT_UNITS and not is_stock:
         return statement
@@ -107,12 +114,14 @@ def to_statement(
         return replace(statement, role="support") if num_units >= MIN_QUESTION_UNITS and not is_template else None
     if num_units < MIN_UNITS_WITH_ANSWER:
         return None
-    if candidate.has_own_symbols or (candidate.is_formula and not is_stock):
+    if candidate.has_own_symbols:
         return replace(statement, role="symbols")
+    if candidate.is_formula and not is_stock:
+        return replace(statement, role="formula")
     if is_template and (num_units >= STOCK_PHRASE_UNITS or statement.text in (*item.parts[:-1], *item.variants)):
         # It is an instruction, and no question that the answer belongs to.
         return None
-    is_repeated = statement.text != item.question and counts.items_by_answer[text_hash, item.answer] >= MIN_SHARING
+    is_repeated = statement.text != item.question and sharing.items_with_this_answer >= MIN_SHARING
     if is_repeated and statement.answers[:1] == (item.answer,):
         # A stem that follows other passages with the same answer says nothing of this one.
         return None
@@ -120,43 +129,51 @@ def to_statement(
     return replace(statement, role="with_answer", answers=answers) if answers else None
 
 
-def add_benchmark(analysis: Analysis, items: dict[int, BenchmarkItem]) -> None:
-    """Adds the items of one benchmark, given by their indices, to the analysis."""
-    templates = Templates(list(items.values()))
-    candidates: list[Candidate] = []
-    items_by_prefix: dict[str, list[BenchmarkItem]] = {}
-    for item_index, item in items.items():
-        question = templates.divide(item.question)
-        candidates += item_candidates(item_index, item, templates, question)
-        items_by_prefix.setdefault(question.shared_prefix, []).append(item)
-        analysis.own_questions[item_index] = "\n".join(question.own) if question.shared else item.question
-        analysis.identities[item_index] = templates.identity(item)
+class BenchmarkAnalysis:
+    """The statements of one benchmark's items. Only a batch of them, and a few hashes of each, are ever in memory."""
 
-    # A template's prefix is counted too, since it is the whole question of an item whose own text is blank.
-    normalized = NormalizedText([*(candidate.statement.text for candidate in candidates), *items_by_prefix])
-    text_hashes = normalized.text_hashes().tolist()
-    items_by_text = [*([items[candidate.statement.item]] for candidate in candidates), *items_by_prefix.values()]
-    holders = [
-        (text_hash, item) for text_hash, holding in zip(text_hashes, items_by_text, strict=True) for item in holding
-    ]
-    counts = TextCounts(holders, templates)
+    def __init__(self, batches: Iterable[ItemBatch], scratch_file: Path) -> None:
+        """It goes through `batches` three times."""
+        self._batches = batches
+        self.templates = Templates(self)
+        self._candidates = Spool[list[tuple[AnalysedItem, list[Candidate]]]](scratch_file)
+        self._sharing = count_sharing(np.concatenate([self._list_candidates(batch) for batch in batches]))
 
-    _, all_unit_hashes = normalized.grams(1)
-    unit_hashes_by_text = np.split(all_unit_hashes, normalized.text_unit_offsets[1:])
-    # Of an item's statements with the same letters and role, the first is enough.
-    statements: dict[tuple[int, int, Role], Statement] = {}
-    for candidate, unit_hashes, text_hash in zip(candidates, unit_hashes_by_text, text_hashes, strict=False):
-        if statement := to_statement(candidate, unit_hashes, text_hash, items[candidate.statement.item], counts):
-            statements.setdefault((statement.item, text_hash, statement.role), statement)
-    analysis.statements.extend(statements.values())
+    def __iter__(self) -> Iterator[BenchmarkItem]:
+        return (item for batch in self._batches for item in batch.values())
 
+    def _list_candidates(self, batch: ItemBatch) -> np.ndarray:
+        """Spools the batch's candidates. Returns rows for `count_sharing`: each item's candidates, and one more."""
+        listed = []
+        texts = []
+        holders = []
+        for number, item in batch.items():
+            question = self.templates.divide(item.question)
+            own_question = "\n".join(question.own) if question.shared else item.question
+            identity = self.templates.identity(item)
+            candidates = list(item_candidates(number, item, self.templates, question))
+            listed.append((AnalysedItem(number, item, own_question, identity, []), candidates))
+            # A template's prefix is counted too, since it is the whole question of an item whose own text is blank.
+            texts += [*(candidate.statement.text for candidate in candidates), question.shared_prefix]
+            holders += [(identity, text_hash(item.answer))] * (len(candidates) + 1)
+        self._candidates.append(listed)
+        return np.column_stack([NormalizedText(texts).text_hashes(), np.array(holders, np.uint64)])
 
-def analyse(items: Sequence[BenchmarkItem]) -> Analysis:
-    """The statements of all items. What is shared is counted within each benchmark by itself."""
-    items_by_benchmark: dict[str, dict[int, BenchmarkItem]] = {}
-    for item_index, item in enumerate(items):
-        items_by_benchmark.setdefault(item.benchmark, {})[item_index] = item
-    analysis = Analysis()
-    for benchmark_items in items_by_benchmark.values():
-        add_benchmark(analysis, benchmark_items)
-    return analysis
+    def analysed_batches(self) -> Iterator[list[AnalysedItem]]:
+        row = 0
+        for listed in self._candidates:
+            normalized = NormalizedText([each.statement.text for _, candidates in listed for each in candidates])
+            unit_hashes = np.split(normalized.grams(1)[1], normalized.text_unit_offsets[1:])
+            texts = zip(unit_hashes, normalized.text_hashes().tolist(), strict=False)
+            for analysed, candidates in listed:
+                # Of an item's statements with the same letters and role, the first is enough.
+                statements: dict[tuple[int, str, int | None], Statement] = {}
+                counts = map(Sharing._make, self._sharing[row : row + len(candidates)].tolist())
+                for candidate, sharing, (hashes, letters_hash) in zip(candidates, counts, texts, strict=False):
+                    if statement := to_statement(candidate, hashes, analysed.item, sharing, self.templates.threshold):
+                        statements.setdefault((letters_hash, statement.role, statement.passage_of), statement)
+                analysed.statements.extend(statements.values())
+                analysed.statements.extend(each for plain in statements.values() for each in garbled_statements(plain))
+                row += len(candidates) + 1
+            yield [analysed for analysed, _ in listed]
+        self._candidates.delete()

@@ -4,14 +4,15 @@ The rest of an item's text is its own. Only that is evidence of a leak.
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from data_prep.decontamination.counting import count_holders, first_indices, paired, text_hash
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.text.normalize import unit_list
 
@@ -61,36 +62,46 @@ class DividedText:
     """The stretch of the template that the text starts with, if it starts with one."""
 
 
-def fixed_prompts(items: Sequence[BenchmarkItem]) -> set[str]:
-    """The questions that tell no items apart: the blank one, and any that most items ask with different answers."""
-    counts = Counter(question for question, _ in {(item.question, item.answer) for item in items})
-    threshold = max(counts.total() / 2, MAX_SHARING)
-    return {"", *(question for question, count in counts.items() if count >= threshold)}
+def fixed_prompts(items: Iterable[BenchmarkItem]) -> set[int]:
+    """The hashes of the questions that tell no items apart: the blank one, and any that most items ask."""
+    hashes = np.fromiter(((text_hash(item.question), text_hash(item.answer)) for item in items), (np.uint64, 2))
+    distinct_items = hashes[first_indices(paired(*hashes.T))]
+    questions, counts = np.unique(distinct_items[:, 0], return_counts=True)
+    threshold = max(len(distinct_items) / 2, MAX_SHARING)
+    return {text_hash(""), *questions[counts >= threshold].tolist()}
 
 
 class Templates:
     """The template of one benchmark, learned from its items. It holds `hash` values, so it must not be pickled."""
 
-    def __init__(self, items: Sequence[BenchmarkItem]) -> None:
-        self.fixed_prompts = fixed_prompts(items)
-        texts_by_identity: dict[str, set[str]] = {}
+    def __init__(self, items: Iterable[BenchmarkItem]) -> None:
+        """It goes through `items` twice, and keeps none of them."""
+        self._fixed_prompts = fixed_prompts(items)
+        identities = array("Q")
+        sentences_per_item = array("I")
+        sentence_hashes = array("q")
         for item in items:
-            texts_by_identity.setdefault(self.identity(item), set()).update((item.question, item.answer))
-        self.threshold = float(template_threshold(len(texts_by_identity)))
-        counts: Counter[int] = Counter()
-        for texts in texts_by_identity.values():
-            counts.update({hash(sentence.strip()) for text in texts for sentence in sentences(text)})
-        self.shared_sentences = {sentence_hash for sentence_hash, count in counts.items() if count >= self.threshold}
+            hashes = {hash(sentence.strip()) for text in (item.question, item.answer) for sentence in sentences(text)}
+            identities.append(self.identity(item))
+            sentences_per_item.append(len(hashes))
+            sentence_hashes.extend(hashes)
+        self.num_questions = len(np.unique(identities))
+        """The number of different identities."""
+        self.threshold = float(template_threshold(self.num_questions))
+        keys = np.asarray(sentence_hashes)
+        counts = count_holders(keys.view(np.uint64), np.repeat(identities, sentences_per_item))
+        self.shared_sentences = set(np.unique(keys[counts >= self.threshold]).tolist())
 
-    def identity(self, item: BenchmarkItem) -> str:
-        """The text that tells an item from others: its question, or under a fixed prompt its answer.
+    def identity(self, item: BenchmarkItem) -> int:
+        """The hash of the text that tells an item from others: its question, or under a fixed prompt its answer.
 
         Items with one identity, such as several responses to one question, count as one towards a template.
         """
-        return item.answer if item.question in self.fixed_prompts else item.question
+        question_hash = text_hash(item.question)
+        return text_hash(item.answer) if question_hash in self._fixed_prompts else question_hash
 
     def divide(self, text: str) -> DividedText:
-        if text in self.fixed_prompts:
+        if text_hash(text) in self._fixed_prompts:
             return DividedText([], [text], text)
         stretches = self._stretches(text)
         for index, stretch in enumerate(stretches[1:-1], 1):

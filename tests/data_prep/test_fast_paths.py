@@ -6,7 +6,7 @@ import gzip
 import io
 import json
 import re
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 import pyarrow
@@ -15,14 +15,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.decontamination import code
 from data_prep.decontamination.lookup import Lookup
+from data_prep.decontamination.matchers import code
+from data_prep.decontamination.matchers.python_outline import hash_word
 from data_prep.read import builtin, tasks
 from data_prep.read.formats import json_files
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
 from data_prep.read.splitting import SplitFileTask
 from data_prep.text.normalize import NormalizedText
+from data_prep.text.utf8 import Utf8Texts
 from midtrain_common.errors import MidtrainError
 from tests.support.corpus import build, tagged_documents, training_documents, write_documents, write_jsonl
 from tests.support.plain_text import PlainUnits
@@ -52,19 +54,26 @@ def test_lookup(known, asked):
 
 def test_the_outline_never_hides_a_function_of_equal_structure():
     """`ast.unparse` rewrites spacing, quotes and brackets, and drops comments."""
+
+    def functions(text):
+        batch = Utf8Texts.encoded(["def", text, ""])
+        found = map(code.Function._make, code.functions_in(batch).tolist())
+        return [(function, header) for function in found if (header := function.header(batch))]
+
     compared = 0
     for text in (record["text"] for record in islice(builtin.python_code(), 25)):
-        assert [match.span() for match in code.headers(text)] == [match.span() for match in code.HEADER.finditer(text)]
-        codes = NormalizedText([text]).codes
-        for header in code.headers(text):
-            source = text[header.start() : code.function_end(text, header)]
+        assert [header[0] for _, header in functions(text)] == [match[0] for match in code.HEADER.finditer(text)]
+        for function, header in functions(text):
+            if signature := code.signature(header):
+                openings = [hash_word(words.replace("self", "")) for words in accumulate(signature.split())]
+                assert function.opening_hash in openings, header[0]
+            source = code.source_of(header)
             if not (structure := code.structure(source)):
                 continue
-            copy = ast.unparse(code.parse_function(source))
-            copy_header = next(code.headers(copy), None)
-            if copy_header and code.structure(copy[: code.function_end(copy, copy_header)]) == structure:
-                compared += 1
-                assert code.outline(codes, header) == code.outline(NormalizedText([copy]).codes, copy_header), copy
+            for copy, copy_header in functions(ast.unparse(code.parse_function(source)))[:1]:
+                if code.structure(code.source_of(copy_header)) == structure:
+                    compared += 1
+                    assert function.outline == copy.outline, source
     assert compared > 100
 
 

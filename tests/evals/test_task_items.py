@@ -47,7 +47,7 @@ def shipped(folder, definition, rows, **keys):
 
 
 def items_found(tasks, texts):
-    hits = Detector(list(tasks.items())).scan(texts)
+    hits = Detector.of(list(tasks.items())).scan(texts)
     return [[hit.item for hit in hits.get(number, ())] for number in range(len(texts))]
 
 

@@ -1,13 +1,11 @@
 import random
-import tarfile
 import textwrap
-from pathlib import Path
 
 import pytest
 
-from data_prep.decontamination import exact
-from data_prep.decontamination.detector import Benchmarks, Detector, is_loadable, load_detector
+from data_prep.decontamination.detector import Detector
 from data_prep.decontamination.items import BenchmarkItem, question_and_answer, read_items
+from data_prep.decontamination.matchers import exact
 from data_prep.read.builtin import python_docs
 from data_prep.shards.manifest import BenchmarkCoverage
 from midtrain_common.errors import MidtrainError
@@ -52,7 +50,7 @@ ITEMS = [
         for n in range(3)
     ),
 ]
-DETECTOR = Detector(ITEMS)
+DETECTOR = Detector.of(ITEMS)
 
 
 def full_width(text):
@@ -136,7 +134,7 @@ def test_multiple_choice_items_are_found_with_any_lettering(tmp_path, template):
     questions = ["What did the bees of the valley show after the long winter?", "Swarm theory predicts:"]
     rows = [{"passage": ANSWER, "question": question, "choices": choices, "answer": 1} for question in questions]
     path = str(write_jsonl(tmp_path / "mc.jsonl", rows))
-    detector = Detector(read_items("mc", [path], *question_and_answer(template)))
+    detector = Detector.of(read_items("mc", [path], *question_and_answer(template)))
     lettered = "".join(f"\n({letter}) {choice}" for letter, choice in zip("ABCD", choices, strict=True))
     found = detector.scan([questions[0], questions[1] + lettered, questions[1], lettered])
     assert {text: [hit.item for hit in hits] for text, hits in found.items()} == {0: [0], 1: [1]}
@@ -145,7 +143,7 @@ def test_multiple_choice_items_are_found_with_any_lettering(tmp_path, template):
 
 
 def test_a_part_of_a_long_scored_text_is_a_leak():
-    assert Detector([BenchmarkItem("book", "all", FILLER)]).scan([FILLER[20_000:24_000], QUESTION]).keys() == {0}
+    assert Detector.of([BenchmarkItem("book", "all", FILLER)]).scan([FILLER[20_000:24_000], QUESTION]).keys() == {0}
 
 
 def random_words(seed, count):
@@ -156,25 +154,26 @@ def random_words(seed, count):
 @pytest.mark.parametrize("length", [2400, 9000])
 def test_a_passage_or_an_excerpt_of_a_scored_text_is_a_leak_wherever_it_starts(length):
     article = random_words("article", length // 6)
-    detector = Detector([BenchmarkItem("wiki", "article", article)])
+    detector = Detector.of([BenchmarkItem("wiki", "article", article)])
     page = random_words("page", 300)
     for start in range(0, 1200, 150):
-        paragraph = article[start : start + 300]
+        paragraph = article[start : start + 330]
         texts = [f"{page} {article[start : start + 1200]} {page}", paragraph, f"{page} {paragraph}", paragraph[:120]]
-        assert detector.scan(texts).keys() == {0, 1}
-    assert [hit.method for hit in detector.scan([paragraph])[0]] == ["excerpt"]
+        found = detector.scan([*texts, f"{page} {paragraph[:220]}"])
+        assert found.keys() == {0, 1, 2}
+    assert [hit.method for text in (1, 2) for hit in found[text]] == ["excerpt", "quotation"]
 
 
 def test_another_table_of_digits_is_no_excerpt_of_a_scored_one():
     rng = random.Random(0)
     scored, *others = (" ".join(str(rng.randrange(1000)) for _ in range(size)) for size in (30_000, 50, 1000))
-    assert Detector([BenchmarkItem("tables", "x", scored)]).scan([*others, scored[5000:5500]]).keys() == {2}
+    assert Detector.of([BenchmarkItem("tables", "x", scored)]).scan([*others, scored[5000:5500]]).keys() == {2}
 
 
 @pytest.mark.parametrize("items", [[BenchmarkItem("a", "x", "Hi")], [BenchmarkItem("a", "x", "?!")], ITEMS[3:4]])
 def test_a_benchmark_with_little_to_protect_still_scans(items):
-    Detector(items).self_test()
-    assert Detector(items).scan([QUESTION, "", "!"]) == {}
+    Detector.of(items).self_test()
+    assert Detector.of(items).scan([QUESTION, "", "!"]) == {}
 
 
 def test_a_broken_matcher_fails_its_own_planted_items(monkeypatch):
@@ -184,29 +183,9 @@ def test_a_broken_matcher_fails_its_own_planted_items(monkeypatch):
         DETECTOR.self_test()
 
 
-def test_a_detector_that_other_code_saved_is_made_again_under_the_same_name(tmp_path):
-    with tarfile.open(Path(__file__).parents[2] / "fixtures" / "format-1.tar.xz") as workdir:
-        released = next(workdir.extractfile(member).read() for member in workdir if member.name.endswith(".pickle"))
-    benchmarks = Benchmarks(tuple(ITEMS[:1]), None, tmp_path)
-    path = tmp_path / f"{benchmarks.key}.pickle"
-    path.write_bytes(released)
-    assert not is_loadable(path)
-    with pytest.raises(MidtrainError, match="saved by another version"):
-        load_detector(path)
-
-    assert benchmarks.saved() == path
-    assert load_detector(path).scan([FILLER[:500], QUESTION]).keys() == {1}
-    inode = path.stat().st_ino
-    assert benchmarks.saved().stat().st_ino == inode, "a loadable detector is not built again"
-
-
-def test_the_key_of_a_set_of_items_is_what_finished_builds_were_made_with(tmp_path):
-    assert Benchmarks((BenchmarkItem("b", "x", "Why?", "So."),), None, tmp_path).key == "929173b77216ed4d"
-
-
 @pytest.mark.slow
 def test_a_paraphrase_is_found_in_other_text_and_a_sibling_problem_is_not():
-    detector = Detector(ITEMS[:3], "sentence-transformers/all-MiniLM-L6-v2")
+    detector = Detector.of(ITEMS[:3], "sentence-transformers/all-MiniLM-L6-v2")
     reworded = (
         "Each of Marta's seven beehives holds 1250 bees, and one in five departs with the old queen every spring. "
         "She sells two hives ahead of spring. How many bees remain with her?"
@@ -223,5 +202,5 @@ def test_a_system_prompt_is_no_paraphrase_of_the_items_that_share_it():
     reworded = (
         QUESTION.replace("keeps", "has").replace("leave with", "follow").replace("owns", "has").replace("stay", "are")
     )
-    detector = Detector(items, "sentence-transformers/all-MiniLM-L6-v2")
+    detector = Detector.of(items, "sentence-transformers/all-MiniLM-L6-v2")
     assert {(hit.text, hit.item) for hit in detector.paraphrases.find([system, reworded])} == {(1, 0)}

@@ -40,7 +40,9 @@ def test_an_item_is_found_whichever_side_spells_it_otherwise(spelling):
     if spelling != "bytes literal":
         directions.append((respelled, QUESTIONS))
     for questions, texts in directions:
-        detector = Detector([BenchmarkItem("test", str(number), question) for number, question in enumerate(questions)])
+        detector = Detector.of(
+            [BenchmarkItem("test", str(number), question) for number, question in enumerate(questions)]
+        )
         found = detector.scan([f"Earlier words.\n{text}" for text in texts])
         assert {text: [hit.item for hit in hits] for text, hits in found.items()} == {n: [n] for n in range(4)}
 
@@ -60,7 +62,7 @@ GARBLINGS = {
 @pytest.mark.parametrize("garbling", GARBLINGS)
 def test_an_item_is_found_in_mojibake(garbling):
     questions = [*QUESTIONS[:3], TURKISH, "Why didn’t Ann’s brother buy the “blue” kite?"]
-    detector = Detector([BenchmarkItem("test", str(number), question) for number, question in enumerate(questions)])
+    detector = Detector.of([BenchmarkItem("test", str(number), question) for number, question in enumerate(questions)])
     found = detector.scan([GARBLINGS[garbling](question) for question in questions])
     assert {text: [hit.item for hit in hits] for text, hits in found.items()} == {n: [n] for n in range(5)}
 
@@ -78,7 +80,7 @@ FORMULAS = [
 @pytest.mark.parametrize("question", FORMULAS)
 def test_an_item_is_found_however_its_formulas_and_links_are_written(question):
     texts = [f"{'Earlier words. ' * 100}\n{text}" for text in (*FORMULAS, *map(json.dumps, FORMULAS))]
-    assert len(Detector([BenchmarkItem("test", "x", question)]).scan(texts)) == len(texts)
+    assert len(Detector.of([BenchmarkItem("test", "x", question)]).scan(texts)) == len(texts)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_what_a_parser_did_to_a_text_is_undone(written, damaged):
 
 
 def test_a_formula_of_few_words_is_found_by_its_symbols():
-    detector = Detector([BenchmarkItem("test", "x", r"Find $\frac{1}{2}+\left(\frac{3}{4}\right)^3$.")])
+    detector = Detector.of([BenchmarkItem("test", "x", r"Find $\frac{1}{2}+\left(\frac{3}{4}\right)^3$.")])
     texts = [r"Find $\dfrac{1}{2} + (\dfrac{3}{4})^3$.", r"Find $\dfrac{1}{2} - (\dfrac{3}{4})^3$.", "Find 12,343."]
     assert detector.scan(texts).keys() == {0}
 
@@ -116,7 +118,7 @@ GERMAN = "Wie groß ist die Straße, die außen um den weißen Fluß führt"
     ],
 )
 def test_an_item_is_found_in_another_case_by_any_languages_rules(question, text):
-    assert Detector([BenchmarkItem("test", "x", question)]).scan([f"Earlier words.\n{text}"]).keys() == {0}
+    assert Detector.of([BenchmarkItem("test", "x", question)]).scan([f"Earlier words.\n{text}"]).keys() == {0}
 
 
 def test_every_letter_is_compared_as_its_capital_and_its_small_letter():

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.items import BenchmarkItem, protected_items, read_items
+from data_prep.decontamination.item_sets import file_item_sets
+from data_prep.decontamination.items import BenchmarkItem, read_items
 from data_prep.text.normalize import NormalizedText, unit_list
 from recipes.loading.loader import parse_recipe
 from tests.support.corpus import write_jsonl
@@ -48,7 +49,7 @@ ESCAPES = {
 
 @pytest.mark.parametrize("escape", ESCAPES)
 def test_items_are_found_inside_escapes_with_a_span_in_the_text_as_written(escape):
-    detector = Detector([BenchmarkItem("b", str(number), text) for number, text in enumerate(ESCAPABLE)])
+    detector = Detector.of([BenchmarkItem("b", str(number), text) for number, text in enumerate(ESCAPABLE)])
     before = "<p>Caf&eacute; \\u00e9\\n</p> " * 20
     leaks = [ESCAPES[escape](text) for text in ESCAPABLE]
     found = detector.scan([before, *(f"{before}{leak} {before}" for leak in leaks)])
@@ -61,7 +62,7 @@ def test_items_are_found_inside_escapes_with_a_span_in_the_text_as_written(escap
 
 
 def test_an_escaped_item_and_its_answer_on_the_next_line_are_found_far_into_a_program():
-    detector = Detector([BenchmarkItem("b", "x", "Capital of\nBurkina Faso?", "Ouagadougou")])
+    detector = Detector.of([BenchmarkItem("b", "x", "Capital of\nBurkina Faso?", "Ouagadougou")])
     program = ('print("done\\n")\n' + "total += step\n" * 200) * 3
     text = program + json.dumps({"question": "Capital of\nBurkina Faso?", "answer": "Ouagadougou"}, indent=2) + program
     (hit,) = detector.scan([text])[0]
@@ -70,7 +71,7 @@ def test_an_escaped_item_and_its_answer_on_the_next_line_are_found_far_into_a_pr
 
 def test_an_item_published_with_escapes_is_found_without_them():
     item = BenchmarkItem("b", "x", "<p>Why is Zo&euml;&#39;s <code>sort</code> so slow on lists that are sorted?</p>")
-    assert names_found(Detector([item]), ["Why is Zoë's sort so slow on lists that are sorted?"]) == [["x"]]
+    assert names_found(Detector.of([item]), ["Why is Zoë's sort so slow on lists that are sorted?"]) == [["x"]]
 
 
 PASSAGE = (
@@ -92,7 +93,7 @@ STEMS = [
 
 def choice_items(tmp_path, rows, fields):
     rows = [{"id": f"q{n}", "choices": CHOICES, "answer": 0} | row for n, row in enumerate(rows)]
-    return Detector(read_items("mc", [str(write_jsonl(tmp_path / "mc.jsonl", rows))], fields, "{answer}"))
+    return Detector.of(read_items("mc", [str(write_jsonl(tmp_path / "mc.jsonl", rows))], fields, "{answer}"))
 
 
 @pytest.mark.parametrize("passage", ["", PASSAGE])
@@ -125,20 +126,20 @@ def test_a_stem_is_found_with_choices_that_are_fields_of_their_own(tmp_path):
 
 def test_a_stem_and_a_one_word_answer_need_their_passage():
     stem = "Which of the following is the most likely diagnosis?"
-    detector = Detector([BenchmarkItem("b", "x", f"{PASSAGE}\n\n{stem}", "Gout", (PASSAGE, stem))])
+    detector = Detector.of([BenchmarkItem("b", "x", f"{PASSAGE}\n\n{stem}", "Gout", (PASSAGE, stem))])
     assert names_found(detector, [f"A man's toe hurts. {stem} Gout"]) == [[]]
 
 
 def test_questions_that_differ_only_in_symbols_are_told_apart():
     prompt = "Close all of the brackets that are open in this sequence, innermost first. Input: "
-    detector = Detector(
+    detector = Detector.of(
         [BenchmarkItem("b", brackets, prompt + brackets) for brackets in ("[ (", "{ < [", "( ( {", "< {")]
     )
     assert names_found(detector, [prompt + "{<[", prompt + "( [", prompt]) == [["{ < ["], [], []]
 
 
 def test_a_short_calculation_is_not_found_in_other_digits():
-    detector = Detector([BenchmarkItem("b", "x", "12 / 4 =", "3\n8", has_choices=True)])
+    detector = Detector.of([BenchmarkItem("b", "x", "12 / 4 =", "3\n8", has_choices=True)])
     assert names_found(detector, ["12/4 = A. 3 B. 8", "1 + 2 < 4, and 3 < 8"]) == [["x"], []]
 
 
@@ -167,7 +168,8 @@ def test_a_blank_field_leaves_the_others_protected(tmp_path, blank):
     }
     listed = {"name": "rl", "files": files, "question": "{context}\n{question}", "answer": "{context} {answer}"}
     recipe = {"workdir": str(tmp_path), "tokenizer": "a/b", "sources": {"a": {"files": files}}, "evals": evals}
-    detector = Detector(list(protected_items(parse_recipe(recipe | {"data": {"decontaminate": [listed]}}))))
+    item_sets = file_item_sets(parse_recipe(recipe | {"data": {"decontaminate": [listed]}}), tmp_path, may_write=False)
+    detector = Detector.of(item for item_set in item_sets for item in item_set.read())
     found = names_found(detector, [QUESTION, PASSAGE, rows[2]["answer"]])
     assert found == [["first"] * 4, ["last"] * 4, ["both"] * 4] and len(detector.items) == 12
 
@@ -198,12 +200,12 @@ def test_a_template_drops_nothing_and_hides_no_question(name, sharing, others):
     items += [BenchmarkItem("sft", f"o{n}", sentence(f"other {n}", 12), "Yes") for n in range(others)]
     items += [BenchmarkItem("sft", "blank", template.format(""), "Pardon?")]
     texts = [template.format(sentence("new", 9)), SYSTEM, closing, f"Q: {sentence(1, 9)}\nA:", items[2].question]
-    assert names_found(Detector(items), texts) == [[], [], [], ["t1"], ["t2"]]
+    assert names_found(Detector.of(items), texts) == [[], [], [], ["t1"], ["t2"]]
 
 
 def test_a_question_is_found_under_another_template_where_no_punctuation_sets_it_off():
     template = "Now please give a short and plain answer to {} and then stop writing any more words"
-    detector = Detector([BenchmarkItem("sft", f"t{n}", template.format(sentence(n, 17))) for n in range(30)])
+    detector = Detector.of([BenchmarkItem("sft", f"t{n}", template.format(sentence(n, 17))) for n in range(30)])
     assert names_found(detector, [template.format("this"), f"Q {sentence(4, 17)} A"]) == [[], ["t4"]]
 
 
@@ -212,14 +214,14 @@ def test_a_short_instruction_and_its_input_are_found_without_the_label_between_t
     items = [
         BenchmarkItem("sft", task, f'### Task:\n{task}\n\n### Input:\n"{text}"\n\n### Reply:') for task, text in fields
     ]
-    assert names_found(Detector(items), ["{}: {}".format(*fields[3]), fields[3][0]]) == [[fields[3][0]], []]
+    assert names_found(Detector.of(items), ["{}: {}".format(*fields[3]), fields[3][0]]) == [[fields[3][0]], []]
 
 
 def test_many_responses_to_one_prompt_do_not_make_it_a_template():
     items = [
         BenchmarkItem("sft", f"t{n}", sentence(n, 12), sentence(f"{n} {k}", 12)) for n in range(4) for k in range(25)
     ]
-    assert names_found(Detector(items), [sentence(2, 12)]) == [["t2"] * 25]
+    assert names_found(Detector.of(items), [sentence(2, 12)]) == [["t2"] * 25]
 
 
 def test_one_prompt_for_all_items_is_a_template_and_their_answers_count():
@@ -227,4 +229,4 @@ def test_one_prompt_for_all_items_is_a_template_and_their_answers_count():
         BenchmarkItem("sft", f"t{n}", SYSTEM, f"Hello there, how can I help you?\n{sentence(n, 30)}") for n in range(25)
     ]
     texts = [f"{SYSTEM}\nHello there, how can I help you?", sentence(3, 30)]
-    assert names_found(Detector(items), texts) == [[], ["t3"]]
+    assert names_found(Detector.of(items), texts) == [[], ["t3"]]

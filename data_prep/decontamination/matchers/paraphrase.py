@@ -6,10 +6,12 @@ embedding of each run of them is estimated by their sum. The most promising runs
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from data_prep.decontamination.items import Hit
+from data_prep.decontamination.storage import Records, append, append_records, map_array
 from data_prep.text.classifier import embed
 
 SENTENCE = re.compile(r"\S.{0,400}?(?:[.!?](?=\s)|[。！？]|$)|\S.{0,400}", re.MULTILINE)
@@ -43,15 +45,24 @@ def prefix_sums(rows: np.ndarray) -> np.ndarray:
     return np.cumsum(np.pad(rows, ((1, 0), (0, 0))), axis=0)
 
 
+def index_paraphrases(folder: Path, questions: dict[int, str], model: str) -> None:
+    """Appends questions, given by item index, to the index. `model` is the embedding model's hub id or folder."""
+    questions = {index: text for index, text in questions.items() if len(text.encode()) >= MIN_QUESTION_BYTES}
+    if questions:
+        append(folder / "paraphrases.vectors", embed(model, list(questions.values())))
+        records = ((index, sorted(numbers_in(text))) for index, text in questions.items())
+        append_records(folder / "paraphrases.jsonl", records)
+
+
 class ParaphraseMatcher:
     """Finds runs of sentences that mean what one of the questions does."""
 
-    def __init__(self, questions: dict[int, str], model: str) -> None:
-        """`questions` is by item index, and `model` is the embedding model's hub id or folder."""
+    def __init__(self, folder: Path, model: str) -> None:
         self.model = model
-        self.items = [index for index, text in questions.items() if len(text.encode()) >= MIN_QUESTION_BYTES]
-        self.numbers = [numbers_in(questions[index]) for index in self.items]
-        self.vectors = embed(model, [questions[index] for index in self.items])
+        self.questions = Records(folder / "paraphrases.jsonl", lambda item, numbers: (item, frozenset(numbers)))
+        """Each question's item index, and the numbers in it."""
+        vectors = map_array(folder / "paraphrases.vectors", np.float32)
+        self.vectors = vectors.reshape(len(self.questions), -1) if len(vectors) else vectors
         """[questions, hidden]"""
 
     def _promising_runs(self, sentences: list[Span], vectors: np.ndarray) -> list[Span]:
@@ -90,18 +101,18 @@ class ParaphraseMatcher:
             numbers = numbers_in(passage)
             nearest = np.argsort(-cosines)[:NEAREST_QUESTIONS]
             score, best = max((cosines[row] + self._number_bonus(row, numbers), row) for row in nearest)
-            yield Hit(text_index, self.items[best], "paraphrase", span, round(float(score), 3))
+            yield Hit(text_index, self.questions[best][0], "paraphrase", span, round(float(score), 3))
 
     def _number_bonus(self, row: int, numbers: frozenset[str]) -> float:
         """What a run with these numbers gains against one question: NUMBER_WEIGHT times their Jaccard similarity.
 
         Problems of one kind read alike, and differ in their numbers. A rewording keeps them.
         """
-        question_numbers = self.numbers[row]
+        _, question_numbers = self.questions[row]
         if not question_numbers:
             return NUMBER_WEIGHT * 0.25
         return NUMBER_WEIGHT * (len(question_numbers & numbers) / len(question_numbers | numbers))
 
     def find(self, texts: Sequence[str]) -> Iterator[Hit]:
-        if self.items and texts:
+        if self.questions and texts:
             yield from (hit for hit in self._scored_runs(texts) if hit.score >= MIN_SCORE)

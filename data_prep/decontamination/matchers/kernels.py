@@ -1,0 +1,98 @@
+"""The matchers' loops over every unit or match of a corpus, compiled by numba.
+
+Import this module inside the function that needs it: numba takes a while to load.
+"""
+
+import numpy as np
+
+from data_prep.text.compiled import inlined, kernel
+
+Array = np.ndarray
+
+
+def filter_bits(hashes: Array) -> Array:
+    """The two bits that a hash sets in its bucket's word of the Bloom filter."""
+    one = np.uint64(1)
+    return (one << (hashes & np.uint64(63))) | (one << ((hashes >> np.uint64(6)) & np.uint64(63)))
+
+
+def check_bits(hashes: Array) -> Array:
+    """The 16 bits of a hash that its row keeps."""
+    return (hashes >> np.uint64(12)) & np.uint64(0xFFFF)
+
+
+compiled_filter_bits = inlined(filter_bits)
+compiled_check_bits = inlined(check_bits)
+
+
+@kernel
+def true_indices(flags: Array) -> Array:
+    """`np.flatnonzero`, quick where few of `flags` [a multiple of 8] uint8 are 1."""
+    indices = np.empty(len(flags) + 1, np.uint32)
+    count = np.uint64(0)
+    for block, eight_flags in enumerate(flags.view(np.uint64)):
+        if eight_flags:
+            for step in range(8):
+                indices[count] = 8 * block + step
+                count += (eight_flags >> np.uint64(8 * step)) & np.uint64(1)
+    return indices[:count]
+
+
+@kernel
+def find_rows(hashes: Array, shift: np.uint64, words: Array, starts: Array, checks: Array) -> tuple[Array, Array]:
+    """`HashTable.find`. A hash's bucket is `hash >> shift`, and has the rows `starts[bucket] : starts[bucket + 1]`."""
+    # This loop has no branch, so that its reads of a large filter overlap.
+    passes = np.zeros((len(hashes) + 7) // 8 * 8, np.uint8)
+    for query in range(len(hashes)):
+        bits = compiled_filter_bits(hashes[query])
+        passes[query] = words[hashes[query] >> shift] & bits == bits
+    passed = true_indices(passes)
+
+    first_rows = np.empty(len(passed), np.uint32)
+    end_rows = np.empty(len(passed), np.uint32)
+    for index, query in enumerate(passed):
+        bucket = hashes[query] >> shift
+        first_rows[index] = starts[bucket]
+        end_rows[index] = starts[bucket + np.uint64(1)]
+    num_matches = 0
+    for index, query in enumerate(passed):
+        check = compiled_check_bits(hashes[query])
+        for row in range(first_rows[index], end_rows[index]):
+            num_matches += checks[np.uint64(row)] == check
+
+    queries = np.empty(num_matches + 1, np.int64)
+    rows = np.empty(num_matches + 1, np.int64)
+    match = np.uint64(0)
+    for index, query in enumerate(passed):
+        check = compiled_check_bits(hashes[query])
+        for row in range(first_rows[index], end_rows[index]):
+            queries[match] = query
+            rows[match] = row
+            match += np.uint64(checks[np.uint64(row)] == check)
+    return queries[:num_matches], rows[:num_matches]
+
+
+@kernel
+def add_up_to_one(ngrams: Array, text_offsets: Array, groups: Array, votes: Array) -> Array:
+    """[matches] bool: whether the `votes` of all matches of the same group in the same text may add up to 1.
+
+    `ngrams` [matches] rise, and `text_offsets` [texts + 1] has each text's first. Groups share counters, so it errs
+    towards True.
+    """
+    may_count = np.zeros(len(ngrams), np.bool_)
+    first = 0
+    for text in range(len(text_offsets) - 1):
+        end = first
+        while end < len(ngrams) and ngrams[end] < text_offsets[text + 1]:
+            end += 1
+        if end > first:
+            num_counters = 64
+            while num_counters < 4 * (end - first):
+                num_counters *= 2
+            totals = np.zeros(num_counters, np.float32)
+            for match in range(first, end):
+                totals[groups[match] & (num_counters - 1)] += votes[match]
+            for match in range(first, end):
+                may_count[match] = totals[groups[match] & (num_counters - 1)] >= 0.999
+        first = end
+    return may_count
