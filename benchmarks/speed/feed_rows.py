@@ -12,7 +12,7 @@ from benchmarks.models import OLMO2_1B
 from benchmarks.speed import data_rows, process
 from benchmarks.speed.corpus import real_texts, rounds
 from benchmarks.speed.feed import SHARDS, SOURCES, TOKENS, WEIGHTS
-from data_prep.shards.blocks import ShardDocuments, save_blocks
+from data_prep.shards.blocks import ShardDocuments, block_openers, save_blocks
 from data_prep.shards.indexed_dataset import Shard, ShardWriter
 from data_prep.shards.manifest import BLOCKS, Manifest
 
@@ -30,7 +30,8 @@ def write_trillion_tokens(folder: Path) -> None:
         writer.data_file.truncate(4 * lengths.sum())
     numbers = np.arange(len(lengths))
     shards = [ShardDocuments(numbers.astype(np.uint64), lengths, numbers + n * len(lengths)) for n in range(num_shards)]
-    tokens = save_blocks(lambda: shards, folder / BLOCKS)
+    tokens = int(lengths.sum()) * num_shards
+    save_blocks(block_openers(shards, tokens), tokens, len(lengths) * num_shards, folder / BLOCKS)
     prefixes = list(map(str, range(num_shards)))
     unmeasured = {key: {} for key in ("dropped", "languages", "tiers", "edits", "benchmark_overlap", "benchmarks")}
     for name in WEIGHTS:
@@ -71,7 +72,7 @@ def batches(scratch: Path, data: Path) -> dict:
     folder = next(scratch.glob(f"run/data/text/*/{BLOCKS}")).parent
     rows = {}
     with closing(ShardWriter(folder / "joined", np.dtype(np.uint16))) as joined:
-        for shard in (Shard.open(path.with_suffix("")) for path in sorted(folder.glob("train-*.idx"))):
+        for shard in (Shard.open(path.with_suffix("")) for path in sorted(folder.parent.glob("shards/train-*.idx"))):
             joined.copy(shard, np.ones(shard.documents, bool))
     for seq_len in (8192, 65_536):
         sides = {

@@ -6,28 +6,27 @@ each build's manifest and later drops are kept outside its folder. With the sour
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
-
+from data_prep.assembly.later_drops import LaterDrops, later_drops_writer, with_later_drops
+from data_prep.assembly.outcome import SCRATCH, outcome_of
+from data_prep.assembly.selection import PartSelection
+from data_prep.assembly.store import link_or_copy
 from data_prep.build.builds import sound_copy_of
 from data_prep.build.integrity import known_damage, manifest_backup, readable_manifest
-from data_prep.build.selection import PartSelection, training_shards
-from data_prep.parts.drop_list import Drop, read_drop_lists, write_drop_list
+from data_prep.parts.drop_list import drop_in
 from data_prep.parts.part import summary_of
-from data_prep.shards.blocks import training_hash
+from data_prep.parts.part_list import PartList
+from data_prep.read.tasks import RunPass
 from data_prep.shards.manifest import DROPPED, Manifest
-from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json, write_bytes, write_json
-
-LaterDrops = dict[int, Drop]
-"""A build's later drops, by document number through all parts of the source."""
+from midtrain_common.files import Json, new_folder, remove_folder, write_bytes, write_json
 
 
 def drops_backup(build: Path) -> Path:
+    """Returns the folder of a build's later drops."""
     return manifest_backup(build).with_suffix(".drops")
 
 
@@ -41,22 +40,27 @@ def first_numbers(selections: Sequence[PartSelection]) -> list[int]:
     return [0, *accumulate(summary_of(selection.part)["documents"] for selection in selections)]
 
 
-def later_drops_of(selections: Sequence[PartSelection]) -> LaterDrops:
-    later_drops: LaterDrops = {}
-    for selection, first in zip(selections, first_numbers(selections), strict=False):
-        duplicates = read_drop_lists(selection.duplicates_within)
-        later_drops |= {first + number: drop for number, drop in selection.drops().items() if number not in duplicates}
-    return later_drops
-
-
-def write_drops(path: Path, drops: dict[int, Drop]) -> None:
-    write_drop_list(path, ({"number": number, **drops[number]} for number in sorted(drops)))
+def back_up_files(build: Path, manifest: Manifest, later_drops: Mapping[int, Path]) -> None:
+    """Keeps a build's manifest, and its files of later drops, given by the number that each counts from."""
+    remove_folder(drops_backup(build))
+    with new_folder(drops_backup(build)) as folder:
+        for first, path in later_drops.items():
+            link_or_copy(path, folder / str(first))
+    write_json(manifest_backup(build), manifest.to_json())
+    lost_marker(build).unlink(missing_ok=True)
 
 
 def back_up(build: Path, manifest: Manifest, later_drops: LaterDrops) -> None:
-    write_drops(drops_backup(build), later_drops)
-    write_json(manifest_backup(build), manifest.to_json())
-    lost_marker(build).unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        back_up_files(build, manifest, {0: saved(later_drops, Path(folder)) / "0"})
+
+
+def saved(later_drops: LaterDrops, folder: Path) -> Path:
+    """Writes drops, by number through the source, into a folder of later drops, and returns that."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with later_drops_writer(folder / "0") as append:
+        append(0, later_drops)
+    return folder
 
 
 def listed_later_drops(build: Path) -> Iterator[Json]:
@@ -74,11 +78,7 @@ def later_drops_by_place(build: Path, selections: Sequence[PartSelection]) -> La
     """Returns the later drops that a build lists, for one of the first release that was damaged before its backup."""
     rows = {(row["id"], row["place"]): row for row in listed_later_drops(build)}
     names = (json.loads(line) for selection in selections for line in selection.part.names())
-    return {
-        number: Drop(reason=row["reason"], evidence=row["evidence"])
-        for number, name in enumerate(names)
-        if (row := rows.get((name["id"], name["place"])))
-    }
+    return {number: drop_in(row) for number, name in enumerate(names) if (row := rows.get((name["id"], name["place"])))}
 
 
 def can_be_restored(build: Path, own_hash: str) -> bool:
@@ -90,36 +90,26 @@ def can_be_restored(build: Path, own_hash: str) -> bool:
 
 
 def selections_of(
-    build: Path, manifest: Manifest, selections: Sequence[PartSelection], scratch: Path
+    build: Path, manifest: Manifest, selections: Sequence[PartSelection], parts: PartList, run_pass: RunPass
 ) -> list[PartSelection] | None:
-    """Returns the source's selections with a damaged build's later drops, which are written to `scratch`.
+    """Returns the source's selections with a damaged build's later drops. Only the serial job may call it.
 
     If no record gives that build's very documents, it marks the build as lost and returns None.
     """
-    for read_drops in (lambda: read_drop_lists([drops_backup(build)]), lambda: later_drops_by_place(build, selections)):
-        with contextlib.suppress(MidtrainError, OSError, ValueError, KeyError):
-            restored = with_later_drops(selections, read_drops(), scratch)
-            if give_documents_of(restored, manifest):
-                return restored
+    scratch = parts.folder / SCRATCH / f"restored-{build.name}"
+
+    def records() -> Iterator[Path]:
+        yield drops_backup(build)
+        later_drops: LaterDrops = {}
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            later_drops = later_drops_by_place(build, selections)
+        yield saved(later_drops, scratch / "by-place")
+
+    for attempt, record in enumerate(records()):
+        restored = with_later_drops(selections, parts.documents, record, scratch / str(attempt), run_pass)
+        outcome = outcome_of(restored, parts.folder, run_pass)
+        heldout_tokens = outcome.totals.sums["heldout_tokens"]
+        if (outcome.content_hash, heldout_tokens) == (manifest.content_hash, manifest.heldout_tokens):
+            return restored
     write_bytes(lost_marker(build), b"")
     return None
-
-
-def give_documents_of(selections: Sequence[PartSelection], manifest: Manifest) -> bool:
-    """Returns whether the selections give a manifest's training documents, and as many held-out tokens."""
-    all_columns = (selection.columns() for selection in selections)
-    heldout_tokens = sum(int(columns.lengths[columns.is_held_out].sum()) for columns in all_columns)
-    content_hash = training_hash(training_shards(selections))
-    return content_hash == manifest.content_hash and heldout_tokens == manifest.heldout_tokens
-
-
-def with_later_drops(selections: Sequence[PartSelection], drops: LaterDrops, scratch: Path) -> list[PartSelection]:
-    starts = first_numbers(selections)
-    numbers = np.array(sorted(drops), np.int64)
-    numbers_by_part = np.split(numbers, numbers.searchsorted(starts[1:]))
-    restored = []
-    for selection, first, part_numbers in zip(selections, starts, numbers_by_part, strict=False):
-        path = scratch / f"restored-{selection.part.output.name}"
-        write_drops(path, {number - first: drops[number] for number in part_numbers.tolist()})
-        restored.append(replace(selection, later_drop_lists=(path,), heldout_copies=()))
-    return restored

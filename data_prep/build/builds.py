@@ -1,6 +1,7 @@
 """The builds in a source's folder: which one a key stands for, and which one was prepared last."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,9 +61,9 @@ class Builds:
         """
         content = source.model_dump(include=set(SourceDescription.model_fields)) | read_json(build / MANIFEST)
         content["synthetic"] = source.is_synthetic
-        content["generators"] = [generator.record() for generator in source.generators]
+        content["generators"] = source.generator_records
         for side in ("train", "heldout"):
-            content[side] = [str(build.name / Path(prefix)) for prefix in content[side]]
+            content[side] = [os.path.normpath(build.name / Path(prefix)) for prefix in content[side]]
         with contextlib.suppress(MidtrainError):
             if self.pointed_at() == build and read_json(self.folder / MANIFEST) == content:
                 return

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.build.selection import PartSelection, holding_out, with_held_out_chosen
+from data_prep.assembly.held_out import with_held_out_chosen
+from data_prep.assembly.selection import PartSelection, holding_out
 from data_prep.parts.part import COLUMNS, columns_of
 from data_prep.parts.source_parts import numbered_folders
+from data_prep.read.tasks import RunPass
 from data_prep.shards.dataset import TokenizedDataset, load_arrays
 
 
@@ -20,7 +22,11 @@ def duplicate_lists(folder: Path, num_parts: int) -> list[Path] | None:
 
 
 def with_released_dedup(
-    selections: Sequence[PartSelection], source_folder: Path, holdout_tokens: int | None
+    selections: Sequence[PartSelection],
+    source_folder: Path,
+    holdout_tokens: int | None,
+    parts_folder: Path,
+    run_pass: RunPass,
 ) -> Iterator[list[PartSelection]]:
     """Yields the selections under each near-dedup that the first release made of parts with the same documents."""
     for folder in sorted(source_folder.glob("parts-*/within-near")):
@@ -30,7 +36,7 @@ def with_released_dedup(
                 replace(selection, duplicates_within=(path,))
                 for selection, path in zip(selections, drop_lists, strict=True)
             ]
-            yield with_held_out_chosen(earlier, holdout_tokens)
+            yield with_held_out_chosen(earlier, holdout_tokens, parts_folder, run_pass, as_released=True)
 
 
 def has_same_documents(selection: PartSelection, other_part: Path) -> bool:

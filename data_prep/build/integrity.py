@@ -4,42 +4,55 @@ A build is sound until it is known to be damaged. Training verifies what it read
 """
 
 import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import batched, chain, islice
 from pathlib import Path
 
+from data_prep.assembly.store import Stamp, entry_of, stamp
+from data_prep.read.tasks import names_in
 from data_prep.shards import checksums
-from data_prep.shards.dataset import load_arrays
-from data_prep.shards.manifest import DAMAGE, DROPPED, DROPPED_SUMS, MANIFEST, STAMPS, Manifest
+from data_prep.shards.dataset import load_arrays, shard_prefix
+from data_prep.shards.indexed_dataset import ORIGIN, SUMMED, Shard
+from data_prep.shards.manifest import DAMAGE, DROPPED, MANIFEST, STAMPS, Manifest
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import read_foreign_json, read_json, update_json, write_json
+from midtrain_common.files import FORMAT, Json, file_digest, read_foreign_json, read_json, write_bytes, write_json
 
 BACKUPS = "backups"
 """The folder, beside a source's builds, of what it takes to make each of them again."""
+MAX_SIZES_TO_CHECK = 1000
+"""Of how many files `known_damage` checks the size, since it is asked often. `verify` checks them all."""
+THREADS = 32
+"""How many files `verify` looks at at once. On a shared file system each look is mostly waiting."""
 
 
 def manifest_backup(build: Path) -> Path:
     return build.parent / BACKUPS / f"{build.name}.json"
 
 
-def stamp(path: Path) -> list[int]:
-    """Returns a file's size and modification time."""
-    stat = path.stat()
-    return [stat.st_size, stat.st_mtime_ns]
+def seal(
+    build: Path, manifest: Manifest, stamps: Mapping[str, Stamp] | None = None, linked: Sequence[str] = ()
+) -> None:
+    """Finishes a build: writes a stamp for each file, and last the manifest.
 
-
-def seal(build: Path, manifest: Manifest) -> None:
-    """Finishes a build: writes checksums for its lists of drops, a stamp for each file, and last the manifest."""
-    (build / DROPPED_SUMS).mkdir(exist_ok=True)
-    for path in build.glob(f"{DROPPED}/*.jsonl"):
-        checksums.write_sums(path, build / DROPPED_SUMS / path.name)
-    paths = [*build.iterdir(), *build.glob(f"{DROPPED}/*.jsonl"), *build.glob(f"{DROPPED_SUMS}/*")]
-    stamps = {
-        str(path.relative_to(build)): stamp(path)
-        for path in sorted(paths)
+    `stamps` are those that tasks have taken, by path from the build's folder. `linked` is as in `Written`.
+    """
+    stamps = stamps or {}
+    own_stamps = {}
+    for name in sorted([*names_in(build), *(f"{DROPPED}/{name}" for name in names_in(build / DROPPED))]):
         # Lists of matches are written anew when the benchmarks change.
-        if path.is_file() and path.name not in (MANIFEST, STAMPS) and not path.name.startswith(("matches", "."))
-    }
-    write_json(build / STAMPS, {"files": stamps, "manifest": manifest.to_json()})
+        is_stamped = name not in stamps and name not in (MANIFEST, STAMPS) and not name.startswith(("matches", "."))
+        if is_stamped and (path := build / name).is_file():
+            own_stamps[name] = stamp(path) + ([file_digest(path)] if name.startswith(DROPPED) else [])
+    write_stamps(build, {"files": own_stamps | dict(stamps), "linked": linked, "manifest": manifest.to_json()})
     manifest.write(build)
+
+
+def write_stamps(build: Path, record: Json) -> None:
+    # Not by `write_json`, whose indents cost seconds in a build of many files.
+    write_bytes(build / STAMPS, json.dumps({"format": FORMAT, **record}).encode())
 
 
 def readable_manifest(folder: Path) -> Manifest | None:
@@ -56,6 +69,21 @@ def readable_manifest(folder: Path) -> Manifest | None:
     return None
 
 
+def stamps_now(build: Path, names: Sequence[str]) -> list[Stamp | None]:
+    """Returns the size and time of each of a build's files, or None for one that is missing."""
+    stamps: list[Stamp | None] = []
+    for name in names:
+        try:
+            stamps.append(stamp(f"{build}/{name}"))
+        except (FileNotFoundError, NotADirectoryError):
+            stamps.append(None)
+    return stamps
+
+
+def wrong_size(build: Path, name: str) -> str:
+    return f"{os.path.normpath(build / name)} is missing or has the wrong size."
+
+
 def known_damage(build: Path) -> str | None:
     """Returns a sentence on a file that is missing, has the wrong size or has failed `verify`. It reads no shard."""
     if (build / DAMAGE).is_file():
@@ -64,16 +92,25 @@ def known_damage(build: Path) -> str | None:
         return f"{build / MANIFEST} is missing."
     try:
         content = read_foreign_json(build / MANIFEST)
-        stamps = read_foreign_json(build / STAMPS) if (build / STAMPS).is_file() else {}
+        record = read_foreign_json(build / STAMPS) if (build / STAMPS).is_file() else {}
     except MidtrainError as error:
         return f"{error}."
     content.pop("format", None)
     # A released build whose upgrade was cut short has its stamps already, and still its old manifest.
-    if "has_checksums" in content and stamps.get("manifest", content) != content:
+    if "has_checksums" in content and record.get("manifest", content) != content:
         return f"{build / MANIFEST} has changed since it was written."
-    for name, (size, _) in stamps.get("files", {}).items():
-        if not (build / name).is_file() or (build / name).stat().st_size != size:
-            return f"{build / name} is missing or has the wrong size."
+    files = record.get("files", {})
+    names = list(islice(files, MAX_SIZES_TO_CHECK))
+    for name, now in zip(names, stamps_now(build, names), strict=True):
+        if not now or now[0] != files[name][0]:
+            return wrong_size(build, name)
+    listings: dict[str, set[str]] = {}
+    for name in islice(files, MAX_SIZES_TO_CHECK, None):
+        folder, _, file_name = name.rpartition("/")
+        if folder not in listings:
+            listings[folder] = names_in(build / folder)
+        if file_name not in listings[folder]:
+            return wrong_size(build, name)
     return None
 
 
@@ -81,13 +118,23 @@ def mark_damaged(build: Path, damage: str) -> None:
     write_json(build / DAMAGE, {"damage": damage})
 
 
-def with_its_checksums(build: Path, name: str) -> tuple[Path, Path]:
-    """Returns a file of a build and the file of its checksums, given the name of either."""
-    path = Path(name)
-    if path.parent.name in (DROPPED, DROPPED_SUMS):
-        return build / DROPPED / path.name, build / DROPPED_SUMS / path.name
-    name = name.removesuffix(checksums.SUFFIX)
-    return build / name, build / (name + checksums.SUFFIX)
+def is_whole(build: Path, name: str, recorded: Stamp) -> bool:
+    """Reads one of a build's files, or for a file of checksums all that it covers, and returns whether it is right."""
+    folder, _, file_name = name.rpartition("/")
+    suffix = file_name.removeprefix(entry_of(name))
+    try:
+        if recorded[2:]:
+            return file_digest(build / name) == recorded[2]
+        if suffix == ".npz":
+            load_arrays(build / name)
+        elif suffix == ORIGIN:
+            read_json(build / name)
+        elif suffix in (*SUMMED, checksums.SUFFIX) and not file_name.startswith("indexed-"):
+            prefix = shard_prefix(build, os.path.join(folder, entry_of(name)))  # noqa: PTH118
+            Shard.open(prefix, prefix).verify(*([suffix] if suffix in SUMMED else SUMMED))
+    except MidtrainError:
+        return False
+    return True
 
 
 def verify(build: Path) -> None:
@@ -95,17 +142,17 @@ def verify(build: Path) -> None:
     if known_damage(build) or not (build / STAMPS).is_file():
         return
     record = read_json(build / STAMPS)
-    stamps = {name: stamp(build / name) for name in record["files"]}
-    for name in stamps:
-        if stamps[name] == record["files"][name]:
-            continue
-        path, sums_path = with_its_checksums(build, name)
-        try:
-            if path.suffix == ".npz":
-                load_arrays(path)
-            elif path.is_file() and sums_path.is_file():
-                checksums.verify_file(path, sums_path)
-        except MidtrainError:
-            mark_damaged(build, f"{path} has changed since it was written.")
+    files = record["files"]
+    with ThreadPoolExecutor(THREADS) as pool:
+        stamps = chain.from_iterable(pool.map(lambda names: stamps_now(build, names), batched(files, 256)))
+        changed = {name: now for name, now in zip(files, stamps, strict=True) if now != files[name][:2]}
+    for name, now in changed.items():
+        if not now or now[0] != files[name][0]:
+            mark_damaged(build, wrong_size(build, name))
             return
-    update_json(build / STAMPS, record | {"files": stamps})
+        if not is_whole(build, name, files[name]):
+            mark_damaged(build, f"{os.path.normpath(build / name)} has changed since it was written.")
+            return
+        files[name][:2] = now
+    if changed:
+        write_stamps(build, record)

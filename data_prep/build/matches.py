@@ -4,28 +4,17 @@ A stage that began before a benchmark was added still reads its earlier build. T
 to skip, and which it has already trained on.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from data_prep.build.selection import PartSelection, source_positions
-from data_prep.parts.drop_list import Drop, hits_of, read_drop_lists
 from data_prep.shards.dataset import TokenizedDataset, load_arrays
 from data_prep.shards.indexed_dataset import Ints
 from data_prep.shards.manifest import MATCHES
 from midtrain_common.errors import NotBuiltYet
 from midtrain_common.files import write_arrays
-
-
-def held_out_label(source: str) -> str:
-    return f"held-out text of {source}"
-
-
-def labels_of(drop: Drop) -> set[str]:
-    """Returns the names of the benchmarks and held-out sets that a dropped document matches. A duplicate has none."""
-    return {hit.get("benchmark") or held_out_label(hit["source"]) for hit in hits_of(drop)}
 
 
 @dataclass(frozen=True)
@@ -58,25 +47,6 @@ class Matches:
     @staticmethod
     def load(path: Path) -> "Matches":
         return Matches(**load_arrays(path))
-
-
-def labelled_documents(drop_lists: Iterable[Path]) -> Iterator[tuple[int, str]]:
-    """Yields pairs of a document's number and a label that it matches, from every list that names it."""
-    for path in drop_lists:
-        for number, drop in read_drop_lists([path]).items():
-            for label in sorted(labels_of(drop)):
-                yield number, label
-
-
-def matches_in_source(selections: Sequence[PartSelection]) -> Matches:
-    """Returns a source's matches by source position, which is the same in all of its builds."""
-    rows = []
-    first_copy_starts: dict[Path, Ints] = {}
-    for _, selection, starts, ends in source_positions(selections):
-        if labelled := list(labelled_documents([*selection.later_drop_lists, *selection.heldout_copies])):
-            document_ids = first_copy_starts.setdefault(selection.part.output, starts)
-            rows += [(starts[number], ends[number], document_ids[number], label) for number, label in labelled]
-    return Matches.of(rows)
 
 
 def are_comparable(earlier: TokenizedDataset, own_hash: str) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from data_prep.assembly import assemble
 from data_prep.build.passes import Phase
 from data_prep.dedup import passes as dedup
 from data_prep.parts import source_parts
@@ -41,9 +42,12 @@ def plan_phases(recipe: Recipe, inputs: Mapping[str, Sequence[InputFile]]) -> di
         return {
             # The last of these scans the parts.
             "read": PhaseSize(source_parts.max_passes(source, inputs[name], task_bytes) + 1, num_parts[name]),
-            "dedup": PhaseSize(dedup_passes, math.ceil(compared_parts / QUICK_TASKS_PER_CORE)),
+            "dedup": PhaseSize(
+                dedup_passes + assemble.num_choice_passes(4 * num_parts[name]),
+                math.ceil(compared_parts / QUICK_TASKS_PER_CORE),
+            ),
             "match": PhaseSize(2, quick_tasks),
-            "write": PhaseSize(0, quick_tasks),
+            "write": PhaseSize(assemble.num_passes(4 * num_parts[name]), quick_tasks),
         }
 
     return {name: phases_of(name) for name in recipe.sources}

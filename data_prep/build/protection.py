@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.build.matches import Matches, labelled_documents
-from data_prep.build.selection import PartSelection
+from data_prep.assembly.selection import PartSelection
+from data_prep.build.matches import Matches
 from data_prep.decontamination.benchmarks import Benchmarks, Scan
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
@@ -18,6 +18,7 @@ from data_prep.heldout.copies import ListCopiesTask
 from data_prep.heldout.index import HeldOutDocument
 from data_prep.heldout.survey import SurveyTask
 from data_prep.heldout.weights import WeighTask
+from data_prep.parts.drop_list import labelled_documents
 from data_prep.parts.part import Part, PretokenizedPart, prompted_texts, summary_of
 from data_prep.parts.part_list import PartList
 from data_prep.parts.prompts import without_labels
@@ -61,7 +62,7 @@ def without_template(prompt: str, templates: Templates) -> str:
 def held_out_documents(source: str, selections: Sequence[PartSelection]) -> list[HeldOutDocument]:
     """Returns a source's held-out documents, one for each distinct text."""
     by_text: dict[str, HeldOutDocument] = {}
-    for selection in selections:
+    for selection in (selection for selection in selections if selection.may_hold_out):
         for document in prompted_texts(selection.part, selection.columns().is_held_out):
             by_text.setdefault(document.text, HeldOutDocument(source, document.id, document.text, document.prompt))
     documents = list(by_text.values())

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from data_prep.build.backups import LaterDrops, back_up, first_numbers, listed_later_drops
+from data_prep.assembly.later_drops import LaterDrops
+from data_prep.assembly.selection import PartSelection, source_positions
+from data_prep.build.backups import back_up, first_numbers, listed_later_drops
 from data_prep.build.integrity import mark_damaged, seal
-from data_prep.build.selection import PartSelection, source_positions
 from data_prep.parts.drop_list import Drop
 from data_prep.parts.part import SUMMARY, document_hash, has_released_parts
 from data_prep.parts.source_parts import SourceParts

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+from data_prep.assembly.assemble import Assembly, remove_scratch
+from data_prep.assembly.held_out import with_held_out_chosen
+from data_prep.assembly.outcome import Outcome
+from data_prep.assembly.selection import PartSelection, holding_out
 from data_prep.build import backups, integrity
-from data_prep.build.assemble import Outcome, assemble
 from data_prep.build.builds import Builds
-from data_prep.build.matches import matches_in_source, scanned_matches_path
+from data_prep.build.finish import finish_build
+from data_prep.build.matches import scanned_matches_path
 from data_prep.build.passes import PassRunner, PassUnfinished, Phase
 from data_prep.build.phases import signature_method
 from data_prep.build.protection import ProtectedText, ProtectTask, Scanners, sft_benchmarks
-from data_prep.build.selection import PartSelection, holding_out, with_held_out_chosen
 from data_prep.build.source_history import SourceHistory, dedup_name
 from data_prep.decontamination.benchmarks import VERSION as DETECTOR_VERSION
 from data_prep.decontamination.benchmarks import Benchmarks, Scan, benchmark_coverage
@@ -21,6 +24,7 @@ from data_prep.dedup.signatures import SignatureTask
 from data_prep.heldout import copies
 from data_prep.parts import prepared_part
 from data_prep.parts.bad_lines import refuse_bad_lines
+from data_prep.parts.part import has_released_parts
 from data_prep.parts.part_list import PartList
 from data_prep.parts.source_parts import SourceParts, inputs_of
 from data_prep.read.formats.rows import BAD_LINE
@@ -30,7 +34,7 @@ from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import load_arrays
 from data_prep.shards.manifest import MATCHES, BenchmarkCoverage, Manifest
 from data_prep.tokenization.tokenizer import Tokenizer
-from midtrain_common.files import digest, new_folder, remove_folder
+from midtrain_common.files import digest
 from recipes.schema.sources import DataConfig, Source
 
 BAD_LINES = "bad-lines.jsonl"
@@ -196,8 +200,10 @@ class SourceBuild:
                 self._read(runner)
             elif phase == "dedup":
                 self._first_half(runner)
-            else:
+            elif phase == "match":
                 self._search(self._first_half(runner), runner)
+            else:
+                self._write(self._first_half(runner), runner)
         except PassUnfinished:
             return False
         return True
@@ -283,7 +289,9 @@ class SourceBuild:
         if self.source.prepared:
             selections = holding_out(selections, prepared_part.held_out_hashes(parts.parts))
         else:
-            selections = self.history.as_stages_began(with_held_out_chosen(selections, self.data.holdout_tokens))
+            as_released = has_released_parts(parts.folder)
+            selections = with_held_out_chosen(selections, self.data.holdout_tokens, parts.folder, runner, as_released)
+            selections = self.history.as_stages_began(selections, parts.folder, runner)
         if self._holds_out or self.is_sft_data:
             sft_index = sft_benchmarks(self.name, parts, self.indexes).index.name if self.is_sft_data else None
             protect = ProtectTask(self._protected_path, self.name, selections, sft_index)
@@ -334,32 +342,47 @@ class SourceBuild:
             scanners = replace(scanners, indexes=(self.benchmarks.index, *scanners.indexes))
         return selections, scanners
 
+    def _write(self, own: OwnDocuments, runner: PassRunner) -> tuple[Assembly, Scanners]:
+        """Writes the shards that the source's store lacks, unless an earlier build may do for the recipe."""
+        selections, scanners = self._search(own, runner)
+        assembly = self._assembly(selections, own.parts, runner)
+        outcome = assembly.outcome
+        # Whether a released build will do is known once the serial job has upgraded it.
+        is_released = any(not each.has_checksums and outcome.describes(each) for _, each in self.builds.sound())
+        if not is_released and not self._reusable_build(outcome, coverage_of(scanners)):
+            assembly.write()
+        return assembly, scanners
+
+    def _assembly(self, selections: list[PartSelection], parts: PartList, runner: PassRunner) -> Assembly:
+        remake = partial(self.parts.tasks_that_make, run_pass=runner)
+        return Assembly(selections, self.folder, parts.folder, self.tokenizer.fingerprint, runner, remake)
+
     def run(self, map_tasks: Map = map_here) -> Path:
         """Runs all that is missing, and returns the folder of the build."""
         if not self._is_built:
             self.builds.refer(self.key, self._second_half(map_tasks))
         for build in self._restorable_builds():
             self._restore(build, map_tasks)
+        if parts := self.parts.finished(self.cache):
+            remove_scratch(parts.folder)
         self.builds.point_at(self.shards, self.source)
         return self.shards
 
     def _second_half(self, map_tasks: Map) -> Path:
         """Returns the folder of the recipe's build: an earlier one with just the same documents, or else a new one."""
         runner = self._runner(map_tasks)
-        selections, scanners = self._search(self.end_first_half(map_tasks), runner)
-        benchmarks: dict[str, BenchmarkCoverage] = {}
-        for index in scanners.indexes:
-            benchmarks |= benchmark_coverage(index)
-        outcome = Outcome.of(selections)
-        self.history.upgrade_released_builds(selections, outcome, benchmarks)
+        assembly, scanners = self._write(self.end_first_half(map_tasks), runner)
+        benchmarks = coverage_of(scanners)
+        outcome = assembly.outcome
+        self.history.upgrade_released_builds(assembly.selections, outcome, benchmarks)
         build = self._reusable_build(outcome, benchmarks) or self.builds.unused_folder(self.key)
         for earlier in self.history.incomparable_builds(outcome.own_hash):
             matches = scanners.matches_in(earlier, self.tokenizer.file, runner)
             matches.save(scanned_matches_path(earlier.folder, build))
         if build.is_dir():
-            matches_in_source(selections).save(build / MATCHES)
+            assembly.save_matches(build)
         else:
-            self._write_build(build, selections, benchmarks, map_tasks)
+            self._write_build(build, assembly, benchmarks)
         return build
 
     def _reusable_build(self, outcome: Outcome, benchmarks: dict[str, BenchmarkCoverage]) -> Path | None:
@@ -373,25 +396,26 @@ class SourceBuild:
         ]
         return min(reusable, key=lambda build: build not in self.in_use, default=None)
 
-    def _write_build(
-        self, build: Path, selections: list[PartSelection], benchmarks: dict[str, BenchmarkCoverage], map_tasks: Map
-    ) -> None:
+    def _write_build(self, build: Path, assembly: Assembly, benchmarks: dict[str, BenchmarkCoverage]) -> None:
         origin = {"benchmarks": benchmarks, "definition": self.history.definition, "made_from": self.history.caches}
-        with new_folder(build) as tmp_dir:
-            manifest = assemble(selections, tmp_dir, self.tokenizer.fingerprint, map_tasks).model_copy(update=origin)
-            manifest = prepared_part.inherit(manifest, self.source)
-            integrity.seal(tmp_dir, manifest)
-            backups.back_up(build, manifest, backups.later_drops_of(selections))
+        finish_build(assembly, build, lambda draft: prepared_part.inherit(draft.model_copy(update=origin), self.source))
 
     def _restore(self, damaged: Path, map_tasks: Map) -> None:
-        """Writes a sound copy of an earlier build, with that build's drops and not the recipe's."""
+        """Mends an earlier build, or writes a sound copy of it, with that build's drops and not the recipe's."""
         manifest = integrity.readable_manifest(damaged)
         assert manifest
-        scratch = self.cache / "scratch"
-        selections = backups.selections_of(damaged, manifest, self.end_first_half(map_tasks).selections, scratch)
-        if selections:
-            self._write_build(self.builds.unused_folder(damaged.name), selections, manifest.benchmarks, map_tasks)
-        remove_folder(scratch)
+        runner = self._runner(map_tasks)
+        own = self.end_first_half(map_tasks)
+        if selections := backups.selections_of(damaged, manifest, own.selections, own.parts, runner):
+            assembly = self._assembly(selections, own.parts, runner)
+            assembly.write()
+            if integrity.known_damage(damaged):
+                self._write_build(self.builds.unused_folder(damaged.name), assembly, manifest.benchmarks)
+
+
+def coverage_of(scanners: Scanners) -> dict[str, BenchmarkCoverage]:
+    """Returns the benchmarks that a source is searched for."""
+    return {name: coverage for index in scanners.indexes for name, coverage in benchmark_coverage(index).items()}
 
 
 def item_counts(benchmarks: dict[str, BenchmarkCoverage]) -> dict[str, int]:

@@ -11,14 +11,14 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from data_prep.build.assemble import Outcome
+from data_prep.assembly.outcome import Outcome, own_hash
+from data_prep.assembly.selection import PartSelection
 from data_prep.build.builds import Builds
 from data_prep.build.earlier_selection import duplicate_lists, with_held_out_of, with_released_dedup
 from data_prep.build.integrity import known_damage, readable_manifest
 from data_prep.build.matches import are_comparable
 from data_prep.build.moved_inputs import inputs_before_a_move
 from data_prep.build.released_builds import released_names, upgrade
-from data_prep.build.selection import PartSelection, own_hash
 from data_prep.dedup.passes import NEAR_REVISION
 from data_prep.parts.input_contents import CONTENTS, InputContents
 from data_prep.parts.part_list import PartList
@@ -172,12 +172,12 @@ class SourceHistory:
             return None
         return duplicate_lists(parts.folder / self.caches.copies, len(parts.parts))
 
-    def as_stages_began(self, selections: list[PartSelection]) -> list[PartSelection]:
+    def as_stages_began(self, selections: list[PartSelection], folder: Path, run_pass: RunPass) -> list[PartSelection]:
         """Returns the selections that started stages read, as far as they can be had after a move or a deletion.
 
         Failing that, at least the same documents are held out.
         """
-        if not self.in_use or own_hash(selections) in self._own_hashes_in_use:
+        if not self.in_use or own_hash(selections, folder, run_pass) in self._own_hashes_in_use:
             return selections
         with_same_held_out = [
             with_held_out_of(selections, TokenizedDataset(build))
@@ -185,10 +185,12 @@ class SourceHistory:
             if self.made_from(build) and not known_damage(build)
         ]
         with_same_dedup = (
-            with_released_dedup(selections, self.folder, self.holdout_tokens) if self.dedup == "near" else ()
+            with_released_dedup(selections, self.folder, self.holdout_tokens, folder, run_pass)
+            if self.dedup == "near"
+            else ()
         )
         for candidate in chain(with_same_dedup, with_same_held_out):
-            if own_hash(candidate) in self._own_hashes_in_use:
+            if own_hash(candidate, folder, run_pass) in self._own_hashes_in_use:
                 return candidate
         return with_same_held_out[0] if with_same_held_out else selections
 

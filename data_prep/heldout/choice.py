@@ -3,7 +3,6 @@
 Documents are taken in the order of their hash until the amount is reached. One that would overshoot is passed over.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -84,16 +83,3 @@ def choose(
         return HeldOutChoice(hashes[order])
     tokens = min(max(holdout_tokens, MIN_LIMIT) - total, int(lengths[shortest_left]))
     return HeldOutChoice(np.sort(hashes[order]), (int(hashes[shortest_left]), tokens))
-
-
-def choose_held_out(
-    parts: Iterable[tuple[np.ndarray, np.ndarray]], source_tokens: int, holdout_tokens: int | None
-) -> np.ndarray:
-    """Returns the hashes that the first release chose, from each part's hashes and lengths."""
-    hashes = np.empty(0, np.uint64)
-    lengths = np.empty(0, np.int64)
-    for part_hashes, part_lengths in parts:
-        hashes, lengths = np.append(hashes, part_hashes), np.append(lengths, part_lengths)
-        is_candidate = may_be_chosen(hashes, lengths, holdout_tokens)
-        hashes, lengths = hashes[is_candidate], lengths[is_candidate]
-    return choose(hashes, lengths, source_tokens, holdout_tokens, as_released=True).hashes

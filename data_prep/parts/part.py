@@ -246,7 +246,7 @@ class PretokenizedPart:
         lengths = array("i")
         last_tokens = Counter[int]()
         dtype = token_type(tokenizer.size)
-        has_checksums = beside(self.prefix, ".bin" + checksums.SUFFIX).is_file()
+        has_checksums = beside(self.prefix, checksums.SUFFIX).is_file()
         shard = Shard.open(self.prefix, self.prefix if has_checksums else None)
         for number, tokens in enumerate(shard.each_document()):
             if len(tokens) and not 0 <= tokens.min() <= tokens.max() < tokenizer.size:
@@ -405,10 +405,8 @@ def refuse_damaged(part: Part) -> None:
     digests = summary_of(part).get("files")
     for name, expected in (digests or {}).items():
         path = part.output / name
-        # The tokens may have moved to the shards, and whoever reads them verifies them.
-        if name in MOVABLE_FILES and not path.is_file():
-            continue
-        if not path.is_file() or file_digest(path) != expected:
+        # The tokens may have moved to the shards, and `PartTokens` verifies them wherever they lie.
+        if name not in MOVABLE_FILES and (not path.is_file() or file_digest(path) != expected):
             raise damaged_part(part, path)
     if digests is None and not part.IS_READ_IN_PLACE:
         # The first release's parts have no digests of their files, but they have a hash of each document.

@@ -4,7 +4,6 @@ Each training shard, together with the shards of its upsampled copies, is one pa
 are searched like any other parts, and training skips what is found. Nothing is written into the other workdir.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,8 +23,8 @@ from data_prep.parts.part import (
 )
 from data_prep.read.inputs import InputFile
 from data_prep.shards.checksums import Damaged
-from data_prep.shards.dataset import TokenizedDataset, load_arrays, sums_prefix
-from data_prep.shards.indexed_dataset import NAMES, PROMPTS, Ints, OpenFiles, Shard, beside, token_type
+from data_prep.shards.dataset import TokenizedDataset, load_arrays, shard_prefix, sums_prefix
+from data_prep.shards.indexed_dataset import PROMPTS, Ints, OpenFiles, Shard, beside, token_type
 from data_prep.shards.manifest import MANIFEST, Manifest
 from data_prep.tokenization.tokenizer import TokenizerFile, shared_tokenizer
 from midtrain_common.errors import NotFound
@@ -34,8 +33,6 @@ from recipes.schema.sources import Source
 
 COPY_NUMBERS = "copy_numbers.npz"
 """In a part: for each shard of upsampled copies, which of the part's documents its rows are."""
-SPANS = ".spans.npy"
-COPY_SUFFIX = re.compile(r"-copy\d+$")
 
 
 class ListedShard(NamedTuple):
@@ -83,8 +80,8 @@ class PreparedPart(PretokenizedPart):
             copies[skipped[(skipped >= 0) & (skipped < len(copies))]] = 0
         with new_folder(self.output) as tmp_dir:
             np.savez(tmp_dir / COPY_NUMBERS, *copy_numbers)
-            if beside(self.prefix, SPANS).is_file():
-                np.save(tmp_dir / PROMPT_SPANS, np.load(beside(self.prefix, SPANS)) * (copies > 0)[:, None])
+            if (spans := first.open().prompt_spans()) is not None:
+                np.save(tmp_dir / PROMPT_SPANS, spans * (copies > 0)[:, None])
             save_summary(
                 tmp_dir,
                 PartColumns(hashes, lengths, copies.astype(np.int32)),
@@ -138,7 +135,7 @@ class PreparedPart(PretokenizedPart):
 
     def names(self) -> Iterator[str]:
         """Yields each document's id, place and notes as the other workdir has them, as a line of JSON."""
-        if not beside(self.prefix, NAMES).is_file():
+        if not self.shards[0].open().has_names:
             return super().names()
         return (line.decode().rstrip("\n") + "\n" for line in self.shards[0].open().name_lines())
 
@@ -167,7 +164,7 @@ def prepared_parts(build: Path, folder: Path, tokenizer: TokenizerFile) -> list[
 
     def listed(prefix: str, first_document: int = 0) -> ListedShard:
         return ListedShard(
-            build / prefix, sums_prefix(build, prefix) if manifest.has_checksums else None, first_document
+            shard_prefix(build, prefix), sums_prefix(build, prefix) if manifest.has_checksums else None, first_document
         )
 
     def part(shards: Sequence[ListedShard], is_held_out: bool) -> PreparedPart:
@@ -176,11 +173,10 @@ def prepared_parts(build: Path, folder: Path, tokenizer: TokenizerFile) -> list[
         key = digest([[str(shard.prefix) for shard in shards], is_held_out, skips, manifest.tokenizer])
         return PreparedPart(folder / key, tokenizer, shards[0].prefix, build, tuple(shards), is_held_out)
 
-    by_first_copy: dict[str, list[ListedShard]] = {}
-    for prefix, first_document in zip(manifest.train, dataset.shard_starts, strict=False):
-        by_first_copy.setdefault(COPY_SUFFIX.sub("", prefix), []).append(listed(prefix, first_document))
+    first_documents = dict(zip(manifest.train, dataset.shard_starts, strict=False))
+    by_part = [[listed(prefix, first_documents[prefix]) for prefix in shards] for shards in dataset.shards_by_part()]
     held_out = [part([listed(prefix)], is_held_out=True) for prefix in manifest.heldout]
-    return held_out + [part(shards, is_held_out=False) for shards in by_first_copy.values()]
+    return held_out + [part(shards, is_held_out=False) for shards in by_part]
 
 
 def held_out_hashes(parts: Sequence[Part]) -> np.ndarray:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
+from data_prep.shards.manifest import DROPPED, MANIFEST, STORE
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import read_foreign_json
 
@@ -72,7 +73,7 @@ def match_paths(folder: str, parts: list[str]) -> Iterator[str]:
     elif later_parts:
         paths = [entry.path for entry in matching_subfolders(folder, part)]
     else:
-        paths = [entry.path for entry in matching_entries(folder, part) if not entry.is_dir()]
+        paths = matching_files(folder, part)
     for path in paths:
         if not later_parts:
             yield path
@@ -126,18 +127,47 @@ def is_stale(folder: Path) -> bool:
     if UNFINISHED_NAME.fullmatch(folder.name) or (folder.name == "parts" and (folder / "receipts").is_dir()):
         return True
     if not is_build(folder):
-        return False
+        return is_store(folder)
     manifest_path = folder.with_name("manifest.json")
     if manifest_path.is_file():
-        manifest = read_foreign_json(manifest_path)
-        prefixes = [*manifest.get("train", ()), *manifest.get("heldout", ())]
-        return not any(prefix.startswith(f"{folder.name}/") for prefix in prefixes)
+        is_linked = folder.with_name(DROPPED).resolve().parent == folder.resolve()
+        return not is_linked and not any(
+            prefix.startswith(f"{folder.name}/") for prefix in listed_shards(manifest_path)
+        )
     if sum(map(is_build, folder.parent.iterdir())) > 1:
         raise MidtrainError(
             f"{folder.parent} holds several builds, and no manifest.json that says which is current. "
             "Prepare that source again, or name one build's folder."
         )
     return False
+
+
+def listed_shards(manifest_path: Path) -> set[str]:
+    manifest = read_foreign_json(manifest_path)
+    return {*manifest.get("train", ()), *manifest.get("heldout", ())}
+
+
+def is_store(folder: Path) -> bool:
+    """Whether the folder holds the shards that a source's builds share."""
+    return folder.name == STORE and any(map(is_build, folder.parent.iterdir()))
+
+
+def matching_files(folder: str, part: str) -> list[str]:
+    """The files of a folder that match. A build counts as holding its shards, and a store only the current ones."""
+    real_folder = Path(f"{folder}/").resolve()
+    if is_store(real_folder):
+        current = real_folder.with_name(MANIFEST)
+        return stored_files(real_folder, listed_shards(current), part) if current.is_file() else []
+    paths = [entry.path for entry in matching_entries(folder, part) if not entry.is_dir()]
+    if is_build(real_folder) and (real_folder / MANIFEST).is_file() and real_folder.with_name(STORE).is_dir():
+        paths += stored_files(real_folder.with_name(STORE), listed_shards(real_folder / MANIFEST), part)
+    return paths
+
+
+def stored_files(store: Path, prefixes: set[str], part: str) -> list[str]:
+    """The matching files in a store that belong to shards which a manifest lists by these prefixes."""
+    names = {prefix.removeprefix("../").removeprefix(f"{STORE}/") for prefix in prefixes}
+    return [entry.path for entry in matching_entries(str(store), part) if entry.name.partition(".")[0] in names]
 
 
 def without_repeats(paths: list[str]) -> list[str]:

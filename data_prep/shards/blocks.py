@@ -4,12 +4,14 @@ A block is a run of whole documents. Blocks have about equal numbers of tokens, 
 order of training does not depend on how the input was divided among files.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
+
+from data_prep.shards.column_files import Columns, ColumnWriter
 
 MAX_BLOCKS = 1 << 16
 
@@ -24,46 +26,47 @@ class ShardDocuments(NamedTuple):
     """The documents' numbers before any was dropped, by which two builds of one source can be compared."""
 
 
-def training_hash(shards: Iterable[ShardDocuments]) -> str:
-    """Returns a manifest's `content_hash`: a hash of the training documents in order, however shards divide them."""
-    state = xxhash.xxh3_64()
-    for shard in shards:
-        state.update(shard.hashes[shard.lengths > 0].tobytes())
-    return state.hexdigest()
+def block_size(total_tokens: int) -> int:
+    return total_tokens // MAX_BLOCKS + 1
 
 
-def save_blocks(list_shards: Callable[[], Iterable[ShardDocuments]], path: Path) -> int:
-    """Writes the table of blocks, and returns the number of training tokens.
+def block_openers(
+    shards: Iterable[ShardDocuments], total_tokens: int, tokens_before: int = 0, documents_before: int = 0
+) -> Iterator[Columns]:
+    """Yields what `save_blocks` needs of each of some consecutive shards, whatever lies before and after them.
 
-    `list_shards` is called twice, so that only one shard's columns are in memory at a time. The table holds
-    `first_document` and `first_original` [blocks + 1], `tokens` [blocks], and the numbers of the `skipped` documents.
+    That is the documents which may open a block, a shard's first among them, and the documents that are skipped.
     """
-    total_tokens = sum(int(shard.lengths.sum()) for shard in list_shards())
-    block_tokens = total_tokens // MAX_BLOCKS + 1
-    first_documents, first_tokens, first_originals, skipped = ([np.empty(0, np.int64)] for _ in range(4))
-    documents_before = 0
-    tokens_before = 0
-    last_block = -1
-    originals_end = 0
-    for shard in list_shards():
+    for shard in shards:
         trained = np.flatnonzero(shard.lengths)
         starts = tokens_before + np.cumsum(shard.lengths) - shard.lengths
-        blocks = starts[trained] // block_tokens
-        block_openers = trained[np.diff(blocks, prepend=last_block) > 0]
-        first_documents.append(documents_before + block_openers)
-        first_tokens.append(starts[block_openers])
-        first_originals.append(shard.originals[block_openers])
-        skipped.append(documents_before + np.flatnonzero(shard.lengths == 0))
-        if len(trained):
-            last_block = int(blocks[-1])
-            originals_end = int(shard.originals[trained[-1]]) + 1
+        openers = trained[np.diff(starts[trained] // block_size(total_tokens), prepend=-1) > 0]
+        yield {
+            "document": documents_before + openers,
+            "token": starts[openers],
+            "original": shard.originals[openers],
+            "last_original": shard.originals[trained[-1:]],
+            "skipped": documents_before + np.flatnonzero(shard.lengths == 0),
+        }
         documents_before += len(shard.lengths)
         tokens_before += int(shard.lengths.sum())
-    np.savez(
-        path,
-        first_document=np.concatenate([*first_documents, [documents_before]]),
-        first_original=np.concatenate([*first_originals, [originals_end]]),
-        tokens=np.diff(np.concatenate([*first_tokens, [total_tokens]])),
-        skipped=np.concatenate(skipped),
-    )
-    return total_tokens
+
+
+def save_blocks(all_openers: Iterable[Columns], total_tokens: int, total_documents: int, path: Path) -> None:
+    """Writes the table of blocks, given the `block_openers` of all shards in order.
+
+    The table holds `first_document` and `first_original` [blocks + 1], `tokens` [blocks], and the numbers of the
+    `skipped` documents.
+    """
+    chunks = []
+    with closing(ColumnWriter(path)) as table:
+        for chunk in all_openers:
+            table.append(skipped=chunk.pop("skipped"))
+            chunks.append(chunk)
+        openers = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        is_first = np.diff(openers["token"] // block_size(total_tokens), prepend=-1) > 0
+        table.append(
+            first_document=np.append(openers["document"][is_first], total_documents),
+            first_original=np.append(openers["original"][is_first], openers["last_original"][-1] + 1),
+            tokens=np.diff(openers["token"][is_first], append=total_tokens),
+        )

@@ -1,7 +1,13 @@
-"""Checksums of a build's files. Each 4 KiB page has one, so that a read verifies no more than it needs."""
+"""Checksums of a shard's files. Each 4 KiB page has one, so that a read verifies no more than it needs.
 
-from collections.abc import Iterator
+One file holds those of all of a shard's files: first the size of each file, and then the checksums of each in turn.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
@@ -12,6 +18,8 @@ PAGE = 4096
 SUM_BYTES = 8
 SUFFIX = ".sums"
 PAGES_AT_ONCE = 256
+ABSENT = -1
+"""The size that is recorded for a file that the shard does not have."""
 
 
 class Damaged(MidtrainError):
@@ -23,6 +31,17 @@ class Damaged(MidtrainError):
         return Damaged(f"{path} is damaged. Delete it and run again, and it is rebuilt.")
 
 
+class ShardFile(NamedTuple):
+    """One file of a shard, and where its checksums are. Paths are strings, which a dict finds faster."""
+
+    path: str
+    sums: str | None = None
+    """The file of its checksums. Without one, nothing is verified."""
+    sums_offset: int = 0
+    size: int = ABSENT
+    """Its size when the checksums were written."""
+
+
 def page_sums(content: bytes) -> bytes:
     """Returns the checksums of the pages of `content`, end to end."""
     if 0 < len(content) <= PAGE:
@@ -31,37 +50,58 @@ def page_sums(content: bytes) -> bytes:
     return b"".join([xxhash.xxh3_64_digest(view[start : start + PAGE]) for start in range(0, len(content), PAGE)])
 
 
-def write_sums(path: Path, sums_path: Path) -> None:
-    with path.open("rb") as file, sums_path.open("wb") as sums:
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
         while chunk := file.read(PAGE * PAGES_AT_ONCE):
-            sums.write(page_sums(chunk))
-
-
-def mismatch(path: Path, sums_path: Path) -> Damaged:
-    """Returns the error for a file that fails its checksums. One outside the build cannot be rebuilt."""
-    remedy = "Delete it and run again, and it is rebuilt" if path.is_relative_to(sums_path.parent) else "Restore it"
-    return Damaged(f"{path} is damaged: it does not match its checksums. {remedy}.")
-
-
-def verified_chunks(path: Path, sums_path: Path) -> Iterator[bytes]:
-    """Yields a file's content in chunks, each verified first."""
-    with path.open("rb") as file, sums_path.open("rb") as sums:
-        while chunk := file.read(PAGE * PAGES_AT_ONCE):
-            if page_sums(chunk) != sums.read(SUM_BYTES * PAGES_AT_ONCE):
-                raise mismatch(path, sums_path)
             yield chunk
-        if sums.read(1):
-            raise mismatch(path, sums_path)
 
 
-def verified_lines(path: Path, sums_path: Path) -> Iterator[bytes]:
-    """Yields the lines of a file that ends in a newline, each verified first, without their newlines."""
-    unfinished = b""
-    for chunk in verified_chunks(path, sums_path):
-        *lines, unfinished = (unfinished + chunk).split(b"\n")
-        yield from lines
+def sums_of(paths: Sequence[Path]) -> bytes:
+    """Returns the content of the file of checksums for these files, of which some may be absent."""
+    sizes = [path.stat().st_size if path.is_file() else ABSENT for path in paths]
+    sums = (page_sums(chunk) for path, size in zip(paths, sizes, strict=True) if size > 0 for chunk in chunks_of(path))
+    return b"".join([struct.pack(f"<{len(sizes)}q", *sizes), *sums])
 
 
-def verify_file(path: Path, sums_path: Path) -> None:
-    for _ in verified_chunks(path, sums_path):
+def summed_files(paths: Sequence[str], sums_path: Path) -> list[ShardFile]:
+    """Returns the files, each with the place of its checksums in what `sums_of` gave for them."""
+    header = struct.Struct(f"<{len(paths)}q")
+    try:
+        with sums_path.open("rb", buffering=0) as sums:
+            sizes = header.unpack(sums.read(header.size))
+            sums_size = sums.seek(0, 2)
+    except (FileNotFoundError, struct.error):
+        raise Damaged.rebuildable(sums_path) from None
+    *offsets, end = accumulate((-(-size // PAGE) * SUM_BYTES for size in sizes), initial=header.size)
+    if end != sums_size or min(sizes) < ABSENT:
+        raise Damaged.rebuildable(sums_path)
+    return [ShardFile(path, str(sums_path), *place) for path, *place in zip(paths, offsets, sizes, strict=True)]
+
+
+def mismatch(file: ShardFile) -> Damaged:
+    """Returns the error for a file that fails its checksums. One that midtrain did not write cannot be rebuilt."""
+    is_ours = file.sums and Path(file.path).parent == Path(file.sums).parent
+    remedy = "Delete it and run again, and it is rebuilt" if is_ours else "Restore it"
+    return Damaged(f"{file.path} is damaged: it does not match its checksums. {remedy}.")
+
+
+def verified_chunks(file: ShardFile) -> Iterator[bytes]:
+    """Yields a file's content in chunks, each verified first if the file has checksums."""
+    path = Path(file.path)
+    if not file.sums:
+        yield from chunks_of(path)
+        return
+    if not path.is_file() or path.stat().st_size != file.size:
+        raise mismatch(file)
+    with Path(file.sums).open("rb") as sums:
+        sums.seek(file.sums_offset)
+        for chunk in chunks_of(path):
+            actual = page_sums(chunk)
+            if actual != sums.read(len(actual)):
+                raise mismatch(file)
+            yield chunk
+
+
+def verify_file(file: ShardFile) -> None:
+    for _ in verified_chunks(file):
         pass

@@ -1,6 +1,5 @@
 """A build as training reads it: documents numbered in one order across its shards, and grouped into blocks."""
 
-import zipfile
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.shards.checksums import Damaged
+from data_prep.shards.column_files import joined_chunks
 from data_prep.shards.indexed_dataset import Ints, OpenFiles, Shard, narrowed
 from data_prep.shards.manifest import BLOCKS, KEPT, Manifest
 from data_prep.shards.spans import Spans
@@ -45,11 +44,7 @@ class Documents:
 
 def load_arrays(path: Path) -> dict[str, np.ndarray]:
     """Returns the arrays of an .npz file. Its zip checksums are verified as it is read."""
-    try:
-        with np.load(path) as saved:
-            return dict(saved)
-    except (zipfile.BadZipFile, ValueError, EOFError):
-        raise Damaged.rebuildable(path) from None
+    return joined_chunks(path)
 
 
 def sums_prefix(folder: Path, listed_prefix: str) -> Path:
@@ -59,6 +54,13 @@ def sums_prefix(folder: Path, listed_prefix: str) -> Path:
     """
     if Path(listed_prefix).is_absolute():
         return folder / f"indexed-{digest(listed_prefix)}"
+    return shard_prefix(folder, listed_prefix)
+
+
+def shard_prefix(folder: Path, listed_prefix: str) -> Path:
+    """Returns the prefix of a shard that the manifest in `folder` lists. Most lie in the store beside that folder."""
+    if listed_prefix.startswith("../"):
+        return (folder.resolve() if folder.is_symlink() else folder).parent / listed_prefix.removeprefix("../")
     return folder / listed_prefix
 
 
@@ -106,18 +108,32 @@ class TokenizedDataset:
 
     @cached_property
     def kept(self) -> Spans:
-        """The source positions of the training tokens: where they lay before any document was dropped.
+        """The source positions of the training tokens: where they lay before any drop from outside the source.
 
         A build that does not record them counts as the whole source, and is compared with no other build.
         """
         if self.has_source_positions:
-            return Spans(**load_arrays(self.folder / KEPT))
+            return Spans.of(**load_arrays(self.folder / KEPT))
         return Spans.of([0], [self.tokens])
 
     def open_shard(self, listed_prefix: str) -> Shard:
         """Opens a shard that the manifest lists under `train` or `heldout`."""
         sums = sums_prefix(self.folder, listed_prefix) if self.manifest.has_checksums else None
-        return Shard.open(self.folder / listed_prefix, sums)
+        return Shard.open(shard_prefix(self.folder, listed_prefix), sums)
+
+    def shards_by_part(self) -> list[list[str]]:
+        """Returns the training shards of first copies, each followed by the shards of its documents' further copies."""
+        train = self.manifest.train
+        if not self.manifest.copy_of:
+            # The first release tells copies by their names.
+            by_name: dict[str, list[str]] = {}
+            for prefix in train:
+                by_name.setdefault(prefix if "/" in prefix else prefix.partition("-copy")[0], []).append(prefix)
+            return list(by_name.values())
+        groups = [[prefix] for prefix in train[: -len(self.manifest.copy_of)]]
+        for first, prefix in zip(self.manifest.copy_of, train[len(groups) :], strict=True):
+            groups[first].append(prefix)
+        return groups
 
     def _shard(self, index: int) -> Shard:
         if index not in self._shards:
@@ -141,7 +157,8 @@ class TokenizedDataset:
                 first = stop
         number, start, length = (narrowed(np.concatenate(column)) for column in zip(*runs, strict=True))
         if len(self.skipped):
-            is_trained = ~np.isin(number, self.skipped)
+            following = self.skipped.searchsorted(number)
+            is_trained = self.skipped[following.clip(max=len(self.skipped) - 1)] != number
             number, start, length = (column[is_trained] for column in (number, start, length))
         # A document's offset among these blocks' tokens is moved to where its block lies among all blocks.
         position = np.cumsum(length, dtype=np.int64) - length

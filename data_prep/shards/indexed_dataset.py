@@ -4,6 +4,7 @@ After its header, the .idx file has three tables: each sequence's length (int32)
 .bin file (int64), and each document's first sequence followed by the number of sequences (int64).
 """
 
+import io
 import json
 import os
 import struct
@@ -12,17 +13,17 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
+from backports import zstd
 from numpy.typing import ArrayLike, NDArray
 
 from data_prep.shards import checksums
-from data_prep.shards.checksums import PAGE, SUM_BYTES, Damaged
+from data_prep.shards.checksums import PAGE, SUM_BYTES, Damaged, ShardFile
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json
+from midtrain_common.files import Json, write_bytes
 
 Ints = NDArray[np.integer]
 MAGIC = b"MMIDIDX\x00\x00"
@@ -37,10 +38,16 @@ COPY_BYTES = 1 << 20
 # The suffixes of the files that midtrain keeps beside a shard.
 NAMES = ".names.jsonl"
 """A line for each document, with its id, its place in the input, and the notes of source steps."""
+COMPRESSED_NAMES = NAMES + ".zst"
+"""The same lines, compressed. A part and a shard of the first release have `NAMES` instead."""
+SPANS = ".spans.npy"
+"""Where each document's prompt starts and ends in its text, [documents, 2], if a source step or field marks one."""
 PROMPTS = ".prompts"
 """Each document's prompt length in tokens, as int32. Only a source with a `prompt` has it."""
 ORIGIN = ".midtrain.json"
 """The tokenizer's fingerprint, which is checked if the shard is later given as an `indexed` source."""
+SUMMED = (".bin", ".idx", PROMPTS, SPANS, NAMES, COMPRESSED_NAMES)
+"""The files that have checksums, in the order in which they are stored."""
 
 
 def beside(prefix: Path, suffix: str) -> Path:
@@ -96,20 +103,31 @@ class ShardWriter:
 
     def close(self) -> None:
         self.data_file.close()
-        lengths = np.array(self.lengths, dtype=INT32)
-        pointers = (np.cumsum(lengths, dtype=INT64) - lengths) * self.dtype.itemsize
-        dtype_code = next(code for code, name in DTYPE_CODES.items() if name == self.dtype.name)
-        with beside(self.prefix, ".idx").open("wb") as index:
-            index.write(HEADER.pack(MAGIC, 1, dtype_code, len(lengths), len(lengths) + 1))
-            for table in (lengths, pointers, np.arange(len(lengths) + 1, dtype=INT64)):
-                index.write(table.tobytes())
+        write_index(self.prefix, np.array(self.lengths), self.dtype)
 
 
-class ShardFile(NamedTuple):
-    """One file of a shard, and the file of its checksums. Both are strings, which a dict finds faster than paths."""
+def write_index(prefix: Path, lengths: Ints, dtype: np.dtype) -> None:
+    """Writes the .idx file of a shard in which each document is one sequence."""
+    pointers = (np.cumsum(lengths, dtype=INT64) - lengths) * dtype.itemsize
+    dtype_code = next(code for code, name in DTYPE_CODES.items() if name == dtype.name)
+    with beside(prefix, ".idx").open("wb") as index:
+        index.write(HEADER.pack(MAGIC, 1, dtype_code, len(lengths), len(lengths) + 1))
+        for table in (lengths.astype(INT32), pointers.astype(INT64), np.arange(len(lengths) + 1, dtype=INT64)):
+            index.write(table.tobytes())
 
-    path: str
-    sums: str | None
+
+def shard_files(prefix: Path, sums_prefix: Path | None) -> dict[str, ShardFile]:
+    """Returns the files that a shard may have, by suffix, each with the place of its checksums."""
+    paths = [f"{prefix}{suffix}" for suffix in SUMMED]
+    files = (
+        checksums.summed_files(paths, beside(sums_prefix, checksums.SUFFIX)) if sums_prefix else map(ShardFile, paths)
+    )
+    return dict(zip(SUMMED, files, strict=True))
+
+
+def shard_sums(prefix: Path) -> bytes:
+    """Returns the content of a shard's file of checksums."""
+    return checksums.sums_of([beside(prefix, suffix) for suffix in SUMMED])
 
 
 class OpenFiles:
@@ -138,9 +156,9 @@ class OpenFiles:
         if len(content) < end:
             raise Damaged(f"{file.path} ends early. It was cut short or changed after it was prepared.")
         if file.sums:
-            expected = self._read_bytes(file.sums, first_page * SUM_BYTES, num_pages * SUM_BYTES)
+            expected = self._read_bytes(file.sums, file.sums_offset + first_page * SUM_BYTES, num_pages * SUM_BYTES)
             if checksums.page_sums(content) != expected:
-                raise checksums.mismatch(Path(file.path), Path(file.sums))
+                raise checksums.mismatch(file)
         return np.frombuffer(content, dtype, count, offset_in_page)
 
     def close(self) -> None:
@@ -161,7 +179,7 @@ class Shard:
     documents: int
     tokens: int
     sums_prefix: Path | None = None
-    """The prefix of the files of its checksums. Without one, nothing is verified."""
+    """The prefix of the file of its checksums. Without one, nothing is verified."""
 
     @classmethod
     def open(cls, prefix: Path, sums_prefix: Path | None = None) -> "Shard":
@@ -191,50 +209,46 @@ class Shard:
             )
         return cls(prefix, dtype, sequences, max(entries - 1, 0), size // dtype.itemsize, sums_prefix)
 
-    def _file(self, suffix: str) -> ShardFile:
-        sums = str(beside(self.sums_prefix, suffix + checksums.SUFFIX)) if self.sums_prefix else None
-        return ShardFile(str(beside(self.prefix, suffix)), sums)
-
     @cached_property
-    def index_file(self) -> ShardFile:
-        return self._file(".idx")
+    def _files(self) -> dict[str, ShardFile]:
+        return shard_files(self.prefix, self.sums_prefix)
 
-    @cached_property
-    def data_file(self) -> ShardFile:
-        return self._file(".bin")
-
-    @cached_property
-    def prompts_file(self) -> ShardFile:
-        return self._file(PROMPTS)
+    def _has(self, suffix: str) -> bool:
+        """Returns whether the shard has such a file, or had one when its checksums were written."""
+        file = self._files[suffix]
+        return file.size != checksums.ABSENT if file.sums else Path(file.path).is_file()
 
     def write_checksums(self) -> None:
-        for path, sums in (self.data_file, self.index_file, self.prompts_file, self._file(NAMES)):
-            if sums and Path(path).is_file():
-                checksums.write_sums(Path(path), Path(sums))
+        assert self.sums_prefix
+        write_bytes(beside(self.sums_prefix, checksums.SUFFIX), shard_sums(self.prefix))
+
+    def verify(self, *suffixes: str) -> None:
+        """Reads the files with these suffixes, or else all, against their checksums."""
+        for suffix in suffixes or SUMMED:
+            if self.sums_prefix and self._has(suffix):
+                checksums.verify_file(self._files[suffix])
 
     def prompt_lengths(self, files: OpenFiles, first: int, count: int) -> Ints:
         """Returns the prompt lengths [count] of the documents from `first` on."""
-        return files.read(self.prompts_file, INT32, 4 * first, count)
+        return files.read(self._files[PROMPTS], INT32, 4 * first, count)
 
     def document_offsets(self, files: OpenFiles, first: int, stop: int) -> Ints:
         """Returns the token offsets [stop - first + 1] of documents `first` to `stop - 1`, and of their end."""
         document_table = HEADER.size + 12 * self.sequences
-        sequences = files.read(self.index_file, INT64, document_table + 8 * first, stop - first + 1)
+        sequences = files.read(self._files[".idx"], INT64, document_table + 8 * first, stop - first + 1)
         low = int(sequences[0])
         high = min(int(sequences[-1]) + 1, self.sequences)
         pointer_table = HEADER.size + 4 * self.sequences
-        pointers = files.read(self.index_file, INT64, pointer_table + 8 * low, high - low)
+        pointers = files.read(self._files[".idx"], INT64, pointer_table + 8 * low, high - low)
         return np.append(pointers // self.dtype.itemsize, self.tokens)[sequences - low]
 
     def read(self, files: OpenFiles, start: int, length: int) -> NDArray:
         """Returns the token ids [length] from token offset `start` on."""
-        return files.read(self.data_file, self.dtype, start * self.dtype.itemsize, length)
+        return files.read(self._files[".bin"], self.dtype, start * self.dtype.itemsize, length)
 
     def each_document(self) -> Iterator[NDArray]:
         """Yields each document's token ids, after verifying the whole shard."""
-        for path, sums in (self.data_file, self.index_file):
-            if sums:
-                checksums.verify_file(Path(path), Path(sums))
+        self.verify(".bin", ".idx")
         if not self.documents:
             return
         lengths = np.diff(self.document_offsets(OpenFiles(), 0, self.documents))
@@ -242,21 +256,28 @@ class Shard:
             for length in lengths.tolist():
                 yield np.frombuffer(file.read(length * self.dtype.itemsize), self.dtype)
 
-    def name_lines(self) -> Iterator[bytes]:
-        """Yields the lines of the file of names, verified if it has checksums."""
-        path, sums = self._file(NAMES)
-        if sums and Path(sums).is_file():
-            yield from checksums.verified_lines(Path(path), Path(sums))
-        else:
-            with Path(path).open("rb") as lines:
-                yield from lines
+    def _content(self, suffix: str) -> bytes:
+        return b"".join(checksums.verified_chunks(self._files[suffix]))
+
+    def prompt_spans(self) -> Ints | None:
+        """Returns where each document's prompt starts and ends in its text, [documents, 2], if that is recorded."""
+        return np.load(io.BytesIO(self._content(SPANS))) if self._has(SPANS) else None
+
+    @property
+    def has_names(self) -> bool:
+        return self._has(COMPRESSED_NAMES) or self._has(NAMES)
+
+    def name_lines(self) -> list[bytes]:
+        """Returns each document's line of the file of names, verified if it has checksums."""
+        if self._has(COMPRESSED_NAMES):
+            return zstd.decompress(self._content(COMPRESSED_NAMES)).splitlines()
+        return self._content(NAMES).splitlines()
 
     def describe(self, row: int) -> Json:
         """Returns a document's id, its place in the input, and the notes of source steps."""
-        path = beside(self.prefix, NAMES)
-        if not path.is_file():
+        if not self.has_names:
             return pretokenized_name(self.prefix, row)
         try:
-            return json.loads(next(islice(self.name_lines(), row, None), b""))
-        except ValueError:
-            raise Damaged.rebuildable(path) from None
+            return json.loads(self.name_lines()[row])
+        except (ValueError, IndexError):
+            raise Damaged.rebuildable(beside(self.prefix, NAMES)) from None

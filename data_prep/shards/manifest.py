@@ -1,6 +1,7 @@
 """A build's `manifest.json` as a type, and the names of the other files in a build's folder.
 
-A build is one folder under `data/SOURCE/`. It holds the source's Megatron shards under one recipe, and these files.
+A build is one folder under `data/SOURCE/`. It lists the source's Megatron shards under one recipe, which lie in the
+store beside it, and it holds these files. A build of the first release holds its shards too.
 """
 
 from pathlib import Path
@@ -11,12 +12,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from data_prep.shards.checksums import Damaged
 from midtrain_common.files import Json, read_json, write_json
 
+STORE = "shards"
+"""The folder, beside a source's builds, of the files that they share."""
 MANIFEST = "manifest.json"
 """The `Manifest`. The source's own folder has one too: that of the build that was prepared last."""
 BLOCKS = "blocks.npz"
 """The table of the blocks of training documents, which are the unit of shuffling."""
 KEPT = "kept.npz"
-"""Where the training tokens lay in the source before any document was dropped."""
+"""Where the training tokens lay in the source before benchmarks and other sources caused any drop."""
 MATCHES = "matches.npz"
 """Where the dropped documents that match scored text lay in the source."""
 STAMPS = "files.json"
@@ -25,8 +28,8 @@ DAMAGE = "damage.json"
 """Present only in a build that has failed verification. It says why."""
 DROPPED = "dropped"
 """The folder of JSON Lines files that list each dropped document with its reason."""
-DROPPED_SUMS = "dropped-sums"
-"""The folder of those files' checksums."""
+DROPPED_COUNTS = "dropped-counts.json"
+"""The number of documents in each of those files, by reason. The first release wrote none."""
 PACKED = "packed"
 """The folder in which the loader caches how many sequences best-fit packing makes of each window."""
 
@@ -63,6 +66,19 @@ class BenchmarkCoverage(ManifestModel):
     """Items that cannot be matched at all."""
     short_answers: int
     """Items whose answer is too short or too common to be matched alone."""
+
+
+class RepeatedPrefix(ManifestModel):
+    """The opening that takes up most of a source by being repeated, such as a system prompt."""
+
+    share: float
+    """Of the training tokens, without upsampled copies."""
+    documents: int
+    """The number of training documents that start with it."""
+    tokens: int
+    """Its length."""
+    text: str
+    """The start of its text."""
 
 
 class CacheNames(ManifestModel):
@@ -117,6 +133,8 @@ class Manifest(ManifestModel):
     """The number of documents in each training shard."""
     train: list[str]
     """The training shards' prefixes: relative to the manifest's folder, or absolute for an `indexed` source."""
+    copy_of: list[int] = []
+    """For each shard of upsampled copies, which come last in `train`: the index of the shard of first copies."""
     heldout: list[str]
     """The held-out shards' prefixes."""
     benchmarks: dict[str, BenchmarkCoverage]
@@ -125,6 +143,10 @@ class Manifest(ManifestModel):
     """A digest of the source's input files and settings. The first release did not record it."""
     made_from: CacheNames | None = None
     """The first release did not record it."""
+    repeated_prefix: RepeatedPrefix | None = None
+    """None if no prefix makes up a notable share, and in the first release's builds."""
+    prepared_from: str | None = None
+    """For a `prepared` source, the folder of the other workdir's build."""
 
     @staticmethod
     def read(folder: Path) -> "Manifest":

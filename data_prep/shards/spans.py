@@ -1,9 +1,9 @@
 """Sets of token positions, and how often each position has been read. Both are run-length encoded.
 
-A position is a token's offset when documents are laid end to end. A *source position* counts all of a source's
-documents, held-out and contaminated ones too, so it is the same in every build. A *build position* counts only one
-build's training tokens. With `kept`, a build's source positions, `kept.rank` maps the first to the second, and
-`kept.select` maps back. So a run can go on from what its parent read of another build.
+A position is a token's offset when documents are laid end to end. A *source position* counts all that a source would
+train on by itself, also what benchmarks and other sources remove, so it is the same in every build. A *build position*
+counts only one build's training tokens. With `kept`, a build's source positions, `kept.rank` maps the first to the
+second, and `kept.select` maps back. So a run can go on from what its parent read of another build.
 """
 
 from collections.abc import Callable, Sequence

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from data_prep.build.matches import held_out_label
+from data_prep.parts.drop_list import held_out_label
 from data_prep.shards.dataset import TokenizedDataset
 from evals.stats.intervals import Gains, compare
 from evals.stats.metric import Metric

@@ -1,5 +1,6 @@
 """Damage to lists is noticed, any build in use can be made again, and what the first release left is taken up."""
 
+import fnmatch
 import json
 import os
 import shutil
@@ -42,34 +43,41 @@ def source_build(tmp_path, tokenizer, monkeypatch):
     return make
 
 
-def replace_in(path, old, new, keep_time=False):
+def change_a_byte(path, keep_time=False):
     stat = path.stat()
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new, 1))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns + (0 if keep_time else 1)))
 
 
 def data_files(build):
-    paths = (*build.glob("train-*"), *build.glob("heldout-*"), *build.glob("dropped/*"))
-    return {path.relative_to(build): path.read_bytes() for path in paths if path.suffix != ".sums"}
+    return {name: (build / name).read_bytes() for name in files_of(build, "*") if not name.endswith(".json")}
+
+
+def files_of(build, pattern):
+    return fnmatch.filter(json.loads((build / "files.json").read_text())["files"], pattern)
 
 
 def test_a_changed_id_is_found_as_it_is_read(source_build):
     build = source_build(LONG[:1]).run()
-    replace_in(build / "train-00000.names.jsonl", '"doc', '"dog', keep_time=True)
-    with pytest.raises(Damaged, match=r"names\.jsonl is damaged"):
+    change_a_byte(build / files_of(build, "*/train-*.names.*")[0], keep_time=True)
+    with pytest.raises(Damaged, match=r"names\.jsonl\.zst is damaged"):
         TokenizedDataset(build).describe(0)
 
 
-@pytest.mark.parametrize("name", ["train-00000.names.jsonl", "heldout-*.names.jsonl", "dropped/00000.jsonl"])
-def test_prepare_finds_a_changed_list_and_builds_again(source_build, name):
+@pytest.mark.parametrize(
+    "pattern", ["*/train-*.bin", "*/train-*.sums", "*/train-*.names.*", "*/heldout-*.names.*", "dropped/00000.jsonl"]
+)
+def test_prepare_finds_a_changed_list_and_builds_again(source_build, pattern):
     builder = source_build(LONG[:1])
     build = builder.run()
     before = data_files(build)
-    next(build.glob(name)).touch()
+    path = build / files_of(build, pattern)[0]
+    path.touch()
     builder.verify()
     assert builder.done
-    replace_in(next(build.glob(name)), '"doc', '"dog')
+    change_a_byte(path)
     builder.verify()
     assert list(builder.damaged_builds()) == [build]
     assert data_files(builder.run()) == before
@@ -91,7 +99,7 @@ def test_a_drop_list_that_lost_lines_is_refused_until_it_is_deleted(source_build
 
 
 DAMAGES = {
-    "shard": lambda build: (build / "train-00001.bin").unlink(),
+    "shard": lambda build: [(build / name).unlink() for name in files_of(build, "*.bin")],
     "drops": lambda build: shutil.rmtree(build / "dropped"),
     "folder": shutil.rmtree,
     "folder and parts": lambda build: [shutil.rmtree(path) for path in (build, *build.parent.glob("parts*"))],
@@ -107,7 +115,7 @@ def test_a_build_from_before_a_benchmark_is_made_again(source_build, damage):
     current = builder.run()
     assert Manifest.read(current).content_hash != manifest.content_hash
     DAMAGES[damage](earlier)
-    assert not builder.done and list(builder.damaged_builds()) == [earlier]
+    assert not builder.done and earlier in builder.damaged_builds()
     assert builder.run() == current and builder.done
     assert data_files(sound_copy_of(earlier)) == files
     assert Manifest.read(sound_copy_of(earlier)) == manifest
@@ -118,7 +126,7 @@ def test_a_build_with_no_record_of_its_drops_is_tried_once_and_not_replaced(sour
     builder = source_build(LONG[:6], in_use=[earlier])
     builder.run()
     shutil.rmtree(earlier / "dropped")
-    (earlier.parent / "backups" / f"{earlier.name}.drops").write_text("")
+    (earlier.parent / "backups" / f"{earlier.name}.drops" / "0").write_text("")
     builder.run()
     assert builder.done and sound_copy_of(earlier) == earlier and known_damage(earlier)
 

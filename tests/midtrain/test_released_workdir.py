@@ -9,6 +9,7 @@ import pytest
 
 from data_prep.parts import part as parts
 from data_prep.parts.drop_list import write_drop_list
+from data_prep.shards.indexed_dataset import Shard
 from data_prep.steps.transforms import private
 from midtrain.workdir import changes
 from midtrain.workdir.stage_record import with_new_keys
@@ -127,7 +128,7 @@ def mended_step(monkeypatch):
 def held_out_ids(project, source):
     folder = project.work / "data" / source
     prefixes = json.loads((folder / "manifest.json").read_text())["heldout"]
-    lines = [line for prefix in prefixes for line in (folder / f"{prefix}.names.jsonl").read_text().splitlines()]
+    lines = [line for prefix in prefixes for line in Shard.open(folder / prefix).name_lines()]
     return [json.loads(line)["id"] for line in lines]
 
 

@@ -10,10 +10,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from data_prep.shards.checksums import PAGE
-from data_prep.shards.dataset import TokenizedDataset
+from data_prep.shards.dataset import TokenizedDataset, shard_prefix
+from data_prep.shards.indexed_dataset import beside
+from data_prep.shards.manifest import Manifest
 from midtrain_common.errors import MidtrainError, Stopped
 from tests.support.corpus import build, build_from, tagged_documents, training_documents, write_documents
 from tests.support.models import save_awkward
+
+
+def shard_file(build, suffix, side="train"):
+    return beside(shard_prefix(build, Manifest.read(build).to_json()[side][0]), suffix)
 
 
 def flip_a_bit(path, offset):
@@ -25,33 +31,31 @@ def flip_a_bit(path, offset):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.mark.parametrize(
-    ("name", "offset"), [("train-00000.bin", PAGE + 7), ("train-00000.bin", -1), ("train-00000.idx", 2000)]
-)
-def test_a_flipped_bit_is_found_as_it_is_read(tmp_path, tokenizer, name, offset):
+@pytest.mark.parametrize(("suffix", "offset"), [(".bin", PAGE + 7), (".bin", -1), (".idx", 2000)])
+def test_a_flipped_bit_is_found_as_it_is_read(tmp_path, tokenizer, suffix, offset):
     folder = build_from(tmp_path, tokenizer, tagged_documents(0, 300)).folder
-    flip_a_bit(folder / name, offset)
-    with pytest.raises(MidtrainError, match=f"{name} is damaged.*Delete it"):
+    flip_a_bit(shard_file(folder, suffix), offset)
+    with pytest.raises(MidtrainError, match=f"{suffix} is damaged.*Delete it"):
         training_documents(TokenizedDataset(folder))
 
 
 def test_held_out_and_indexed_shards_are_checked_too(tmp_path, tokenizer):
     ours = build_from(tmp_path, tokenizer, tagged_documents(0, 300), holdout=200)
-    adopted = build(tmp_path / "other", tokenizer, indexed=str(ours.folder / "train-00000"))
-    for name in ("heldout-00000.bin", "train-00000.bin"):
-        flip_a_bit(ours.folder / name, 8)
-    with pytest.raises(MidtrainError, match=r"heldout-00000\.bin is damaged"):
+    adopted = build(tmp_path / "other", tokenizer, indexed=str(shard_file(ours.folder, "")))
+    for side in ("heldout", "train"):
+        flip_a_bit(shard_file(ours.folder, ".bin", side), 8)
+    with pytest.raises(MidtrainError, match=r"heldout-\w+\.bin is damaged"):
         list(ours.held_out())
-    with pytest.raises(MidtrainError, match=r"train-00000\.bin is damaged.*Restore it"):
+    with pytest.raises(MidtrainError, match=r"train-\w+\.bin is damaged.*Restore it"):
         training_documents(adopted)
-    with pytest.raises(MidtrainError, match=r"train-00000\.bin is damaged"):
-        build(tmp_path / "third", tokenizer, indexed=str(ours.folder / "train-00000"))
+    with pytest.raises(MidtrainError, match=r"train-\w+\.bin is damaged"):
+        build(tmp_path / "third", tokenizer, indexed=str(shard_file(ours.folder, "")))
 
 
 def test_a_damaged_cache_is_not_copied_into_shards(tmp_path, tokenizer):
     build_from(tmp_path, tokenizer, tagged_documents(0, 300))
-    flip_a_bit(next(tmp_path.glob("data/parts-*/00000/tokens.bin")), 8)
-    with pytest.raises(MidtrainError, match=r"tokens\.bin is damaged"):
+    flip_a_bit(next(tmp_path.glob("data/parts/*/tokens.names*")), 12)
+    with pytest.raises(MidtrainError, match=r"tokens\.names\S* is damaged"):
         build(tmp_path / "data", tokenizer, 200, files=str(tmp_path / "in.jsonl"))
 
 
@@ -61,7 +65,7 @@ def test_damaged_shards_are_rebuilt_and_a_stage_goes_on_with_them(new_project):
     unbroken.run()
     with pytest.raises(Stopped):
         project.run(stop_after=2)
-    cut, zeroed = (next(project.work.glob(f"data/{name}/*/train-00000.bin")) for name in ("web", "math"))
+    cut, zeroed = (next(project.work.glob(f"data/{name}/*/train-*.bin")) for name in ("web", "math"))
     os.truncate(cut, 100)
     zeroed.write_bytes(bytes(zeroed.stat().st_size))
     next(project.work.glob("data/code/*/blocks.npz")).unlink()
@@ -125,7 +129,7 @@ def change_a_count(path):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("train-00000.bin", Path.unlink),
+        ("blocks.npz", Path.unlink),
         ("manifest.json", Path.unlink),
         ("manifest.json", change_a_count),
         ("manifest.json", lambda path: path.write_text("")),

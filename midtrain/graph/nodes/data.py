@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 
+from data_prep.build.integrity import known_damage
 from data_prep.build.passes import Phase, source_progress
 from data_prep.build.phases import PhaseSize, plan_phases
 from data_prep.build.source import SourceBuild
@@ -144,9 +145,13 @@ class ShardsNode(SourceNode):
 
     def advance(self, build: SourceBuild, map_tasks: Map, context: RunContext) -> None:
         previous_shards = build.builds.pointed_at()
-        for folder, damage in build.damaged_builds().items():
-            echo(f"{self.source}: {damage} It is built again, and {folder} may be deleted.")
+        damaged = build.damaged_builds()
+        for damage in damaged.values():
+            echo(f"{self.source}: {damage} It is built again.")
         shards = build.run(map_tasks)
+        # A build that only lacked a shard is whole again.
+        for folder in filter(known_damage, damaged):
+            echo(f"{self.source}: {folder} may be deleted.")
         context.on_shards(self.source, shards)
         if shards == previous_shards:
             echo(f"{self.source}: its shards stay as they are.")

@@ -38,9 +38,9 @@ def prepare(folder, tokenizer, rows, keys=None, **recipe):
 
 
 def ids(workspace, source, side):
-    folder = workspace.shards(source)
-    files = [folder / f"{prefix}.names.jsonl" for prefix in TokenizedDataset(folder).manifest.to_json()[side]]
-    return {json.loads(line)["id"] for file in files for line in file.read_text().splitlines()}
+    dataset = TokenizedDataset(workspace.shards(source))
+    shards = map(dataset.open_shard, dataset.manifest.to_json()[side])
+    return {json.loads(line)["id"] for shard in shards for line in shard.name_lines()}
 
 
 def prose(seed, count=120):

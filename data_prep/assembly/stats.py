@@ -1,12 +1,12 @@
-"""The statistics of a source that go into its manifest."""
+"""The statistics of a source's kept documents that go into its manifest."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from data_prep.parts.drop_list import Drop, hits_of
 from data_prep.shards.manifest import Distribution
 from midtrain_common.files import Json
 
@@ -17,44 +17,45 @@ EDIT_NOTES = ("masked", "boilerplate_lines")
 
 @dataclass
 class SourceStats:
-    """Counts of documents, which add up over parts."""
+    """Counts of kept documents, which add up over parts."""
 
     lengths: Counter[int] = field(default_factory=Counter)
-    """Kept documents, by length in tokens."""
+    """By length in tokens."""
     qualities: Counter[float] = field(default_factory=Counter)
-    """Kept documents, by quality score to four digits."""
+    """By quality score to four digits."""
     languages: Counter[str] = field(default_factory=Counter)
     tiers: Counter[str] = field(default_factory=Counter)
     edits: Counter[str] = field(default_factory=Counter)
-    """Edits to kept documents, by kind."""
-    dropped: Counter[str] = field(default_factory=Counter)
-    """Dropped documents, by reason."""
-    benchmark_overlap: Counter[str] = field(default_factory=Counter)
-    """Documents dropped as contaminated, by benchmark."""
+    """The number of edits, by kind."""
 
-    def add_kept(self, lengths: np.ndarray, notes: Iterable[Json]) -> None:
-        """Counts kept documents. `notes` are those of the documents that have any."""
-        self.lengths.update(lengths.tolist())
+    def add_lengths(self, lengths: np.ndarray) -> None:
+        values, counts = np.unique(lengths, return_counts=True)
+        self.lengths.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+
+    def add_notes(self, notes: Iterable[Json]) -> None:
         for note in notes:
             if "quality" in note:
                 self.qualities[float(f"{note['quality']:.4g}")] += 1
             if "language" in note:
-                self.languages[note["language"]] += 1
+                self.languages[label_of(note["language"])] += 1
             if "tier" in note:
-                self.tiers[note["tier"]] += 1
+                self.tiers[label_of(note["tier"])] += 1
             for kind in EDIT_NOTES:
                 if note.get(kind):
                     self.edits[kind] += note[kind]
 
-    def add_drops(self, drops: Iterable[Drop]) -> None:
-        for drop in drops:
-            self.dropped[drop["reason"]] += 1
-            if drop["reason"] == "contaminated":
-                self.benchmark_overlap.update({hit["benchmark"] for hit in hits_of(drop)})
+    def to_json(self) -> Json:
+        """Returns each count's keys and values as two lists, since JSON's own keys cannot be numbers."""
+        return {name: [list(counts), list(counts.values())] for name, counts in vars(self).items()}
 
-    def add(self, other: "SourceStats") -> None:
-        for name, counts in vars(other).items():
-            vars(self)[name].update(counts)
+    def add_json(self, content: Json) -> None:
+        for name, (keys, counts) in content.items():
+            vars(self)[name].update(dict(zip(keys, counts, strict=True)))
+
+
+def label_of(value: object) -> str:
+    """Returns a label as the manifest has it. A `python` step may give labels that are numbers."""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def distribution(counts: Counter) -> Distribution | None:
