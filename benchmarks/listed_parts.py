@@ -11,9 +11,8 @@ from data_prep.dedup.passes import DuplicateSearch
 from data_prep.dedup.signatures import SignatureTask
 from data_prep.parts.drop_list import read_drop_lists
 from data_prep.parts.part import COLUMNS, SUMMARY, TokenizedPart, in_text_batches, summary_of
-from data_prep.parts.texts import TextBatch, text_writer
+from data_prep.parts.texts import text_writer
 from data_prep.read.tasks import Task
-from data_prep.shards.indexed_dataset import NAMES, beside
 from midtrain_common.files import write_arrays, write_json
 
 
@@ -29,10 +28,10 @@ def listed_part(folder: Path, texts: Sequence[str], first_id: int) -> TokenizedP
     if part.output.exists():
         return part
     part.output.mkdir(parents=True)
-    with text_writer(part.output) as writer, beside(part.prefix, NAMES).open("w") as names:
+    with text_writer(part.output) as writer:
         for batch in in_text_batches(texts):
             lines = "".join(json.dumps({"id": first_id + number}) + "\n" for number in range(len(batch)))
-            writer.add(TextBatch.of(batch), names.write(lines))
+            writer.add(batch, lines.encode())
             first_id += len(batch)
     ones = np.ones(len(texts), np.int32)
     write_arrays(part.output / COLUMNS, hashes=hashes, lengths=ones, copies=ones)
