@@ -13,7 +13,7 @@ import uuid
 from collections import Counter
 from pathlib import Path
 
-from data_prep.steps.transforms.private import mask
+from data_prep.steps.transforms.private import hinted_patterns, mask
 
 SUFFIXES = {".py", ".pyi", ".pyx", ".c", ".h", ".hpp", ".cuh", ".js", ".ts", ".sh", ".pm", ".yaml", ".json"}
 
@@ -26,7 +26,7 @@ def changes_in_code(folder: Path, every: int, show: bool) -> dict:
     size = 0
     for path in paths:
         text = path.read_text(errors="replace")
-        result, counts = mask(text)
+        result, counts = mask(text, hinted=hinted_patterns([text]).get(0, ()))
         size += len(text)
         masked += counts
         changed.update([*counts, "any"] if counts else [])
