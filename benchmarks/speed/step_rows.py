@@ -1,9 +1,10 @@
 """The benchmark of source steps: what each adds to the CPU time of `midtrain prepare`, on several kinds of input."""
 
+import functools
 import json
 import random
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain, cycle
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,9 @@ import numpy
 from benchmarks.speed import process
 from data_prep.read.documents import read_documents, read_texts
 
-MEGABYTES = 40
+MEGABYTES = 60
+SMALL_SHARE = 0.002
+COMPILED_STEPS = ("language", "repetition", "templates", "unsafe", "snippets")
 LONG_DOCUMENT_CHARACTERS = 2_000_000
 TEXT_KINDS = ("prose", "code", "tiny", "long")
 KEEP_ALL = "def keep(text, fields):\n    return True\n"
@@ -54,11 +57,11 @@ def cases(folder: Path) -> dict[str, Case]:
         "snippets": Case({"snippets": {}}, ("long",)),
         "flatten_chat": Case({"flatten_chat": {"ignore": ["text"]}}, ("chats",)),
         "render_qa": Case({"render_qa": {"answer": "{solution}"}}, ("problems",)),
-        "verify_math": Case({"verify_math": {}}, ("problems",), share=0.25),
+        "verify_math": Case({"verify_math": {}}, ("problems",), share=0.1),
         "verify_trace": Case({"verify_trace": {}}, ("problems",), share=0.25),
         "verify_qa": Case({"verify_qa": {"evidence": "{text}"}}, ("passages",), share=0.25),
-        "verify_code": Case({"verify_code": {}}, ("code",), share=0.25),
-        "verify_code with tests": Case({"verify_code": {"tests": "{tests}"}}, ("programs",), share=0.001),
+        "verify_code": Case({"verify_code": {}}, ("code",), share=0.1),
+        "verify_code with tests": Case({"verify_code": {"tests": "{tests}"}}, ("programs",), share=0.0005),
     }
 
 
@@ -141,7 +144,7 @@ def cpu_seconds(scratch: Path, data: Path, file: Path, steps: list[dict]) -> flo
     source = {"files": str(file), "steps": steps}
     recipe = {
         "workdir": str(scratch / "run"),
-        "tokenizer": str(data / "tokenizers" / "dolma2.json"),
+        "tokenizer": {"path": str(data / "tokenizers" / "dolma2.json"), "eod": "<|endoftext|>"},
         "data": {"holdout_tokens": 0},
         "sources": {"text": source},
     }
@@ -150,26 +153,44 @@ def cpu_seconds(scratch: Path, data: Path, file: Path, steps: list[dict]) -> flo
     return process.midtrain("prepare", scratch / "recipe.yaml", "--procs", 1, one_thread=True)["cpu_seconds"]
 
 
-def source_steps(scratch: Path, data: Path, megabytes: float = MEGABYTES, only: tuple[str, ...] = ()) -> dict:
+def source_steps(scratch: Path, data: Path, megabytes: float = MEGABYTES, only: Collection[str] = ()) -> dict:
     """Returns each step's MB of text per CPU-second on each kind of input, beyond plain reading and tokenizing.
 
-    A step's loading is included. None stands for a cost under a tenth of the plain build's, which noise would hide.
+    What a step adds on a few documents is its `loading_seconds`, which a worker pays once, and is taken off. A rate of
+    None is one at which the step costs under a twentieth of the plain build, which noise hides. `only` names the steps
+    and the kinds to measure.
     """
     scratch.mkdir(parents=True, exist_ok=True)
     kinds = input_kinds(data)
-    plain: dict[Path, tuple[float, float]] = {}
+    all_cases = cases(scratch)
+
+    @functools.cache
+    def plain(kind: str, share: float) -> tuple[Path, float, float]:
+        """An input file, its megabytes, and the CPU time of a build without steps."""
+        file = scratch / f"{kind}-{share}.jsonl"
+        size = write_input(file, kinds[kind](), megabytes * share)
+        return file, size, cpu_seconds(scratch, data, file, [])
+
+    def added_seconds(step: dict, kind: str, share: float) -> float:
+        file, _, plain_seconds = plain(kind, share)
+        return cpu_seconds(scratch, data, file, [step]) - plain_seconds
+
+    # numba compiles its kernels once for each installation, which is not timed.
+    warm_up = scratch / "warm-up.jsonl"
+    write_input(warm_up, kinds["prose"](), 0.02)
+    cpu_seconds(scratch, data, warm_up, [all_cases[name].step for name in COMPILED_STEPS])
     rows: dict[str, dict] = {}
-    for name, case in cases(scratch).items():
-        for kind in case.kinds:
-            if only and not {name, kind} <= {*only}:
-                continue
-            file = scratch / f"{kind}-{case.share}.jsonl"
-            if file not in plain:
-                size = write_input(file, kinds[kind](), megabytes * case.share)
-                plain[file] = (size, cpu_seconds(scratch, data, file, []))
-            size, plain_seconds = plain[file]
-            extra = cpu_seconds(scratch, data, file, [case.step]) - plain_seconds
-            rows.setdefault(name, {})[kind] = size / extra if extra > plain_seconds / 10 else None
+    for name, case in all_cases.items():
+        measured = [kind for kind in case.kinds if not only or (name in only and kind in only)]
+        if not measured:
+            continue
+        small_kind = "prose" if case.kinds == ("long",) else measured[0]
+        loading = max(added_seconds(case.step, small_kind, case.share * SMALL_SHARE), 0)
+        rows[name] = {"loading_seconds": loading}
+        for kind in measured:
+            _, size, plain_seconds = plain(kind, case.share)
+            seconds = added_seconds(case.step, kind, case.share) - loading
+            rows[name][kind] = size / seconds if seconds > plain_seconds / 20 else None
             if case.share == 1:
-                rows.setdefault("reading and tokenizing", {})[kind] = size / plain_seconds
+                rows.setdefault("plain build, with its start", {})[kind] = size / plain_seconds
     return rows

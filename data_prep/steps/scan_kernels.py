@@ -7,10 +7,10 @@ points [characters], and `classes` is `character_classes()`.
 import functools
 import sys
 
-import numba
 import numpy as np
 
-kernel = numba.njit(cache=True, nogil=True)
+from data_prep.text.compiled import kernel
+
 Array = np.ndarray
 
 # The bits of `character_classes`.

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.read.formats.rows import BadRecord
 from data_prep.steps.base import Transform
 from data_prep.steps.batches import each_batch, readable
 from data_prep.steps.filters.list_files import read_list
 from data_prep.text.classifier import classify
 from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.tokenizer import Tokenizer
-from midtrain_common.errors import MidtrainError
 from recipes.schema.steps.source_steps import Classifier, Quality, Unsafe
 
 FILTER_SIZE = 1 << 20
@@ -31,9 +31,7 @@ def number_in(document: Document, template: str) -> float:
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise MidtrainError(
-            f"{document.place}: {template} should be a number with a decimal point or none, and is {text!r}."
-        )
+        raise BadRecord(document.place, f"{template} should be a number with a decimal point or none, and is {text!r}.")
     return number
 
 

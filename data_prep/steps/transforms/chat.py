@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from data_prep.read.documents import Document
+from data_prep.read.formats.rows import BadRecord
 from data_prep.steps.transforms import chat_formats as formats
 from data_prep.steps.transforms.structured import as_text, json_or_none, list_in, value_in, without_escapes
 from midtrain_common.errors import MidtrainError
@@ -341,7 +342,7 @@ class ChatReader:
         elif isinstance(value, str) and isinstance(parsed := json_or_none(value), dict | list):
             yield from self.calls(parsed)
         elif isinstance(value, str) and value.startswith(("[{'", "{'")):
-            raise MidtrainError(f"{self.place}: a tool call is written as Python prints it. Save it as JSON.")
+            raise BadRecord(self.place, "a tool call is written as Python prints it. Save it as JSON.")
         elif not is_empty(value) and value not in formats.NO_VALUE:
             yield as_text(value)
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from data_prep.read.documents import Document, DocumentOrDrop, fill
+from data_prep.read.formats.rows import BadRecord
 from data_prep.steps.base import DocumentTransform
 from data_prep.steps.transforms import chat_formats as formats
 from data_prep.steps.transforms.chat import (
@@ -320,7 +321,7 @@ class ChatFlattener(DocumentTransform[FlattenChat]):
                 return document.dropped("blank_reply", "a reply has no text and no tool call")
             chat = record.text()
         except RecursionError:
-            raise MidtrainError(f"{document.place}: its messages are nested too deeply.") from None
+            raise BadRecord(document.place, "its messages are nested too deeply.") from None
         # A template's checks of encoding and length apply to this text too.
         text = fill("{chat}", {"chat": chat}, document.place)
         return document.with_text(text) if text else document.dropped("empty", "no message has text")

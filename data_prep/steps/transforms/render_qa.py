@@ -4,6 +4,7 @@ import re
 import string
 
 from data_prep.read.documents import Document, DocumentOrDrop, value_as_text
+from data_prep.read.formats.rows import BadRecord
 from data_prep.steps.base import DocumentTransform
 from data_prep.steps.transforms.structured import list_in
 from midtrain_common.errors import MidtrainError
@@ -31,7 +32,7 @@ def choices_in(document: Document, name: str) -> list[str]:
     """The choices that the field lists, as texts. A missing one is empty."""
     choices = list_in(document, name)
     if any(isinstance(choice, dict | list) for choice in choices):
-        raise MidtrainError(f"{document.place}: each of '{name}' should be a text, and not a list or an object.")
+        raise BadRecord(document.place, f"each of '{name}' should be a text, and not a list or an object.")
     return [trimmed(value_as_text(choice) or "") for choice in choices]
 
 
@@ -50,7 +51,7 @@ def correct_choice(answer: str, choices: list[str], answer_is: str | None, place
         names = [choice.strip().lower() for choice in choices]
     answer = answer.strip()
     if answer.lower() not in names:
-        raise MidtrainError(f"{place}: the answer {answer[:40]!r} is not the {answer_is} of a choice.")
+        raise BadRecord(place, f"the answer {answer[:40]!r} is not the {answer_is} of a choice.")
     return names.index(answer.lower())
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from data_prep.read.documents import Document, get_field
 from data_prep.read.formats.json_files import parse_json
-from data_prep.read.formats.rows import MapValue, Unreadable
-from midtrain_common.errors import MidtrainError
+from data_prep.read.formats.rows import BadRecord, MapValue, Unreadable
 
 # Only Parquet and Arrow files count their records in rows.
 COLUMNAR_PLACE = re.compile(r", row \d+$")
@@ -39,7 +38,7 @@ def from_columns(value: Any, place: str) -> Any:
     if isinstance(value, list):
         return [from_columns(inner, place) for inner in value]
     if isinstance(value, Unreadable):
-        raise MidtrainError(f"{place}: cannot read a value: {value.cause}.")
+        raise BadRecord(place, f"cannot read a value: {value.cause}.")
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
@@ -55,7 +54,7 @@ def list_in(document: Document, name: str) -> list[Any]:
     while isinstance(value, str):
         value = json_or_none(value)
     if not isinstance(value, list):
-        raise MidtrainError(f"{document.place}: '{name}' should be a list, or a list written as JSON.")
+        raise BadRecord(document.place, f"'{name}' should be a list, or a list written as JSON.")
     return value
 
 

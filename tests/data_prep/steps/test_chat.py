@@ -213,6 +213,13 @@ def test_nothing_of_parquet_leaks_in(tmp_path):
     assert texts_of_file(tmp_path / "maps.parquet", "{id}") == ['f({"city": "Oslo", "unit": null})']
 
 
+def test_a_float_that_was_written_whole_stays_a_float(tmp_path):
+    calls = [{"name": "f", "args": {"scale": 2.0, "days": 3}}, {"name": "f", "args": {"scale": 1.0, "days": 0.5}}]
+    rows = [{"id": "a", "messages": [{"tool_calls": [call]}]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert texts_of_file(tmp_path / "a.parquet", "{id}") == [f"f({json.dumps(call['args'])})" for call in calls]
+
+
 @needs_data
 def test_real_traces_lose_nothing():
     path = DATA / "corpus/tau_bench_airline_traces.jsonl.gz"

@@ -118,7 +118,8 @@ def test_a_passage_keeps_the_indent_of_its_first_line():
 
 
 def rendered(fields, **settings):
-    return next(apply_step([Document("a", "here", "", {"question": "Which?", **fields})], RenderQa(**settings)))
+    [result] = apply_step([Document("a", "here", "", {"question": "Which?", **fields})], RenderQa(**settings))
+    return result
 
 
 def test_an_answer_keeps_its_indent():
