@@ -23,12 +23,13 @@ def tokenizer() -> Path:
     return fetch("HuggingFaceTB/SmolLM2-135M", weights=False) / "tokenizer.json"
 
 
-def prepare(folder: Path, data: Path, step: str, procs: int = 1) -> dict:
-    """Runs `midtrain prepare` with one of `STEPS`, or `held_out`, turned on. Returns its cost and its drops.
+def olmo_tokenizer(data: Path) -> Path:
+    return data / "tokenizers" / "dolma2.json"
 
-    After `tokenize`, the others start from the tokenized parts, and end with the kept documents' shards.
-    """
-    items = [
+
+def benchmark_items(data: Path) -> list[dict]:
+    """Returns the recipe's `data.decontaminate` for `PROTECTED`."""
+    return [
         {
             "name": name,
             "files": f"{data}/benchmarks/{name}.jsonl.gz",
@@ -37,10 +38,17 @@ def prepare(folder: Path, data: Path, step: str, procs: int = 1) -> dict:
         }
         for name, (question, answer) in PROTECTED.items()
     ]
+
+
+def prepare(folder: Path, data: Path, step: str, procs: int = 1) -> dict:
+    """Runs `midtrain prepare` with one of `STEPS`, or `held_out`, turned on. Returns its cost and its drops.
+
+    After `tokenize`, the others start from the tokenized parts, and end with the kept documents' shards.
+    """
     settings_by_step = {
         "tokenize": {},
         "dedup": {"dedup": "near"},
-        "decontaminate": {"decontaminate": items},
+        "decontaminate": {"decontaminate": benchmark_items(data)},
         "held_out": {"holdout_tokens": 200_000},
     }
     recipe = {
