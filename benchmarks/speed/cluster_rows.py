@@ -135,7 +135,7 @@ class ClusterBuild:
 
 
 def moments_to_kill(costs: dict[str, dict]) -> dict[str, float]:
-    """Returns KILLS jobs from the first to the last, among the longer half, each with a time part of the way through."""
+    """Returns KILLS jobs from the first to the last, among the longer half, each with a time within its run."""
     longer = sorted(costs, key=lambda name: -costs[name]["longest_cpu_seconds"])[: max(len(costs) // 2, KILLS)]
     in_order = [name for name in costs if name in longer]
     chosen = [in_order[round(index * (len(in_order) - 1) / (KILLS - 1))] for index in range(KILLS)]
@@ -143,7 +143,7 @@ def moments_to_kill(costs: dict[str, dict]) -> dict[str, float]:
 
 
 def killed_and_unbroken(scratch: Path, data: Path, num_files: int = FILES) -> dict:
-    """Returns the figures of a tenth of the files, of all, and of all with kills, and whether the last two are equal."""
+    """Returns the figures of a tenth of the files, of all, and of all with kills, and whether the last two agree."""
     # The first tenth of the files is a pool of its own, since a copy's original is in an earlier file.
     paths = (
         scratch / "in" / SOURCES[index % 2] / f"{index * 10 // num_files}-{index}.jsonl" for index in range(num_files)

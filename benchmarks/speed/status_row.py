@@ -13,7 +13,7 @@ SOURCES = 30
 def long_run(scratch: Path, _data: Path) -> dict:
     """Trains the quickstart's first stage briefly, and then repeats its last line of metrics, widened to SOURCES."""
     recipe = scratch / "recipe.yaml"
-    stages = {"pretrain": {"tokens": "40Ki"}, "anneal": None, "soup": None, "long": None}
+    stages = {"pretrain": {"tokens": "40Ki"}, "anneal": None, "merged": None, "long": None}
     recipe.write_text(json.dumps({"extends": "quickstart", "workdir": str(scratch / "run"), "stages": stages}))
     process.midtrain("run", recipe)
     folder = scratch / "run" / "stages" / "pretrain"
