@@ -1,9 +1,12 @@
 """The entry point of `midtrain` and `python -m midtrain`, which makes sure that our packages' names mean our code."""
 
+import gc
 import sys
 from pathlib import Path
 
 from midtrain_common.installation import ROOT, misplaced_package
+
+GC_THRESHOLD = 50_000
 
 
 def search_current_folder_last() -> None:
@@ -23,6 +26,8 @@ def main() -> None:
     # Imported only now, because it imports the other packages.
     from midtrain import cli
 
+    # Imports make objects that live as long as the process. By default the collector scans them again and again.
+    gc.set_threshold(GC_THRESHOLD)
     cli.main()
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 from evals.stats.metric import Metric
 from midtrain_common.errors import MidtrainError
@@ -77,6 +76,9 @@ def gains_in(values: np.ndarray, layout: Metric, comparisons: int) -> Gains:
     # Satterthwaite's degrees of freedom, and Bonferroni's share of the risk.
     inverse_dof = (seed_variance / variance) ** 2 / seed_dof + (item_variance / variance) ** 2 / max(items - 1, 1)
     dof = 1 / np.maximum(inverse_dof, 1e-6)
+    # Imported late, since every command and every data job loads this module.
+    from scipy.special import stdtrit
+
     margin = stdtrit(dof, 1 - (1 - CONFIDENCE) / 2 / comparisons) * np.sqrt(variance)
     return Gains(gain, margin, seed_sd=run_variance**0.5, item_se=np.sqrt(item_variance))
 

@@ -1,7 +1,8 @@
 """The fp64 mean of bf16 tensors, rounded once, in one compiled pass. Import it late: numba takes a while to load."""
 
-import numba
 import numpy as np
+
+from data_prep.text.compiled import kernel
 
 BLOCK_ELEMENTS = 2048
 EXTRA_BITS = 45
@@ -11,7 +12,7 @@ SUBNORMAL_ROUNDER = 1.5 * 2.0 ** (52 - 133)
 """Adding this and taking it away rounds an fp64 to a multiple of 2**-133, the smallest bf16."""
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel(error_model="numpy")
 def bf16_mean(parts: tuple[np.ndarray, ...], shares: np.ndarray, divisor: float, out: np.ndarray) -> None:
     """Writes `sum(share * part) / divisor` to `out`. It and each part are flat uint16 arrays of bf16 bits.
 

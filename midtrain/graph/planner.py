@@ -1,12 +1,18 @@
 """What a recipe will do, as far as can be known now. It works before the base or the data is here."""
 
+import contextlib
 from functools import partial
 
+import numpy as np
+
+from data_prep.shards.indexed_dataset import token_type
+from data_prep.shards.manifest import Manifest
 from evals.suite import plan_remarks
 from midtrain.graph import preflight
 from midtrain.graph.build import build_graph
+from midtrain.graph.data_estimates import prepare_cost
 from midtrain.graph.scope import Scope
-from midtrain.views.plan_table import Plan
+from midtrain.views.plan_table import Plan, PrepareCost
 from midtrain.workdir.changes import changed_settings
 from midtrain.workdir.offline import absence, stand_in_for_bases
 from midtrain.workdir.staleness import older_document_note
@@ -53,9 +59,36 @@ class Planner:
         return Plan(
             workdir=str(workspace.root),
             steps=[description.entry for description in descriptions if description.entry],
-            shard_bytes=sum(path.stat().st_size for name in prepared for path in workspace.shards(name).iterdir()),
+            prepare=self._prepare_costs(),
+            shard_bytes=sum(map(self._shard_bytes, prepared)),
             remarks=list(dict.fromkeys(self.remarks)),
         )
+
+    def _bytes_per_token(self) -> int:
+        """Returns the size of a token in a shard. A tokenizer that is not here yet is taken for a large one."""
+        try:
+            return token_type(self.workspace.tokenizer.size).itemsize
+        except MidtrainError:
+            return np.dtype(np.int32).itemsize
+
+    def _shard_bytes(self, name: str) -> int:
+        """Returns the bytes of a prepared source's tokens in this workdir."""
+        manifest = Manifest.read(self.workspace.shards(name))
+        tokens = manifest.tokens if self.scope.recipe.sources[name].files else manifest.heldout_tokens
+        return tokens * self._bytes_per_token()
+
+    def _prepare_costs(self) -> dict[str, PrepareCost]:
+        recipe = self.scope.recipe
+        costs = {}
+        for name, source in recipe.sources.items():
+            if name in self.scope.readable_sources or source.prepared:
+                continue
+            # A source whose files are not here has a remark instead.
+            with contextlib.suppress(MidtrainError):
+                inputs = self.workspace.list_inputs(source)
+                has_benchmarks = source.decontaminate and bool(recipe.evals or recipe.data.decontaminate)
+                costs[name] = prepare_cost(recipe, name, inputs, has_benchmarks, self._bytes_per_token())
+        return costs
 
     def _remark_on_changed_settings(self) -> None:
         for run in self.scope.runs:

@@ -72,7 +72,8 @@ def checked_epochs(lineage: Lineage, run: TrainRun, config: DataLoaderConfig) ->
     sources = lineage.recipe.sources
     problems = [
         f"stages.{run.stage}: it reads {count:.4g} epochs of '{name}', counting any earlier stages, and "
-        f"sources.{name}.max_epochs is {sources[name].max_epochs:g}. Raise that, lower the weight, or add data."
+        f"sources.{name}.max_epochs is {sources[name].max_epochs:g}. Raise that, lower the weight, or "
+        f"{'raise its max_tokens' if sources[name].max_tokens else 'add data'}."
         for name, count in epochs.items()
         if name in sources and count > sources[name].max_epochs
     ]

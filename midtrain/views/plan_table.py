@@ -9,12 +9,24 @@ from recipes.schema.units import short_count
 GB = 1e9
 
 
+class PrepareCost(TypedDict):
+    """What preparing one source is estimated to cost. `disk` is the peak, in bytes."""
+
+    text_bytes: int
+    cpu_hours: float
+    disk: int
+    not_counted: list[str]
+    """The steps and searches whose speed cannot be known beforehand, and is left out of `cpu_hours`."""
+
+
 class Plan(TypedDict):
     """The output of `plan --json`."""
 
     workdir: str
     steps: list[Json]
     """One entry for each run, from `Node.describe`, with `name`, `state`, `from` and `kind`, and its kind's keys."""
+    prepare: dict[str, PrepareCost]
+    """For each source that is not prepared yet, and whose files are here."""
     shard_bytes: int
     remarks: list[str]
 
@@ -43,14 +55,38 @@ def source_row(entry: Json, name: str) -> list[str]:
     return [*row, f"{source['epochs']:.3g}", f"{source['padding']:.1%}"]
 
 
-def cost_row(name: str, cost: Json) -> list[str]:
-    def cell(key: str, unit: float = 1) -> str:
-        if not cost.get(key):
-            return ""
-        amount = cost[key] / unit
-        return f"{amount:,.0f}" if amount >= 100 else f"{amount:.2g}"
+def amount_cell(value: float | None, unit: float = 1) -> str:
+    if not value:
+        return ""
+    amount = value / unit
+    return f"{amount:,.0f}" if amount >= 10 else f"{max(amount, 0.001):.2g}"
 
-    return [name, cell("gpus"), cell("memory_per_gpu", GB), cell("gpu_hours"), cell("disk", GB)]
+
+def cost_row(name: str, cost: Json) -> list[str]:
+    units = {"gpus": 1, "memory_per_gpu": GB, "gpu_hours": 1, "disk": GB}
+    return [name, *(amount_cell(cost.get(key), unit) for key, unit in units.items())]
+
+
+def show_prepare_costs(costs: dict[str, PrepareCost]) -> None:
+    if not costs:
+        return
+    total = PrepareCost(
+        text_bytes=sum(cost["text_bytes"] for cost in costs.values()),
+        cpu_hours=sum(cost["cpu_hours"] for cost in costs.values()),
+        disk=sum(cost["disk"] for cost in costs.values()),
+        not_counted=[],
+    )
+    rows = (
+        [
+            name,
+            amount_cell(cost["text_bytes"], GB),
+            amount_cell(cost["cpu_hours"]),
+            amount_cell(cost["disk"], GB),
+            ", ".join(cost["not_counted"]),
+        ]
+        for name, cost in (costs | {"(all)": total}).items()
+    )
+    show_table("Estimated cost of prepare", ["source", "GB of text", "CPU-hours", "GB of disk", "not counted"], rows)
 
 
 def show_costs(plan: Plan) -> None:
@@ -70,6 +106,7 @@ def show_plan(plan: Plan) -> None:
     rows = [source_row(entry, name) for entry in entries for name in entry.get("sources", ())]
     header = ["stage", "source", "share", "tokens", "epochs", "padding"]
     show_table("Data (epochs count the stages before too)", header, rows, 2)
+    show_prepare_costs(plan["prepare"])
     show_costs(plan)
     for entry in entries:
         if context := entry.get("context"):
