@@ -26,6 +26,7 @@ from data_prep.parts.token_store import PartTokens, TokensLost
 from data_prep.read.tasks import RunPass, Task
 from data_prep.shards.blocks import block_openers, save_blocks
 from data_prep.shards.column_files import Columns, ColumnWriter, each_chunk
+from data_prep.shards.indexed_dataset import token_type
 from data_prep.shards.manifest import BLOCKS, DROPPED, DROPPED_COUNTS, KEPT, MATCHES, STORE, Manifest, RepeatedPrefix
 from data_prep.tokenization.tokenizer import refuse_unknown, shared_tokenizer
 from midtrain_common.errors import MidtrainError
@@ -282,6 +283,7 @@ class Assembly:
         totals = self.outcome.totals
         pieces = [piece for part in parts for piece in part["train"]]
         train = sorted((copy, index, *shard) for index, piece in enumerate(pieces) for copy, *shard in piece)
+        first = self.selections[0].part
         repeated_prefix = None
         if prefix_counts:
             counted = prefix_counts[0] | {"documents": sum(counts["documents"] for counts in prefix_counts)}
@@ -313,6 +315,7 @@ class Assembly:
             copy_of=[index for copy, index, *_ in train if copy],
             heldout=[prefix for part in parts for prefix in part["heldout"]],
             benchmarks={},
+            token_type=token_type(shared_tokenizer(first.tokenizer).size).name if first.IS_READ_IN_PLACE else None,
             repeated_prefix=repeated_prefix,
         )
 

@@ -15,6 +15,7 @@ from data_prep.assembly import store
 from data_prep.assembly.prefixes import save_sample
 from data_prep.assembly.selection import PartSelection, SelectedColumns, in_place_shards
 from data_prep.assembly.stats import SourceStats
+from data_prep.assembly.trace import dedup_id_of
 from data_prep.parts.drop_list import ROWS_AT_ONCE, parsed_lines
 from data_prep.parts.part import PROMPT_SPANS, Part, columns_of, each_name, name_bytes, refuse_damaged, summary_of
 from data_prep.parts.step_drops import STEP_DROPS
@@ -218,10 +219,16 @@ class PartWriter:
             first_copies.append((store.entry_of(piece[0][1]), numbers))
         tokens.hand_over(first_copies, shard_tokens, self.scratch)
 
-    def _names(self, numbers: Ints) -> bytes:
-        if self.part.IS_READ_IN_PLACE:
-            return "".join(json.dumps(name) + "\n" for _, name in each_name(self.part, numbers)).encode()
-        return b"".join(map(self._lines.__getitem__, numbers.tolist()))
+    def _names(self, numbers: Ints, lengths: Ints) -> bytes:
+        """Returns a shard's lines of names. A document that it holds only the start of has its dedup id there."""
+        cut = set(numbers[lengths < self._columns.lengths[numbers]].tolist())
+        if not cut and not self.part.IS_READ_IN_PLACE:
+            return b"".join(map(self._lines.__getitem__, numbers.tolist()))
+        names = (
+            name | {"dedup_id": dedup_id_of(int(self._columns.hashes[number]))} if number in cut else name
+            for number, name in each_name(self.part, numbers)
+        )
+        return "".join(json.dumps(name) + "\n" for name in names).encode()
 
     def _shard(self, kind: str, numbers: Ints, tokens: PartTokens, lengths: Ints | None = None) -> str:
         """Makes sure that the store has a shard of these documents, and returns its prefix as a manifest lists it.
@@ -229,7 +236,7 @@ class PartWriter:
         It holds the first `lengths` tokens of each, or else all.
         """
         lengths = self._columns.lengths[numbers] if lengths is None else lengths
-        names = self._names(numbers)
+        names = self._names(numbers, lengths)
         spans = None if self._spans is None else self._spans[numbers]
         key = xxhash.xxh3_128(self.destination.tokenizer_fingerprint.encode() + self._columns.hashes[numbers].tobytes())
         key.update(lengths.tobytes())

@@ -143,6 +143,8 @@ class Manifest(ManifestModel):
     """A digest of the source's input files and settings. The first release did not record it."""
     made_from: CacheNames | None = None
     """The first release did not record it."""
+    token_type: str | None = None
+    """For shards that are read in place, which may have another: the dtype in which their tokens were hashed."""
     repeated_prefix: RepeatedPrefix | None = None
     """None if no prefix makes up a notable share, and in the first release's builds."""
     prepared_from: str | None = None

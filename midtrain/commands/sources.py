@@ -12,7 +12,16 @@ from midtrain_common.files import Json
 from recipes.schema.sources import Source, SourceDescription
 
 # The keys of a manifest that say where its files are and how they were made, and not what they hold.
-BOOKKEEPING = {"train", "heldout", "train_documents", "definition", "made_from", "has_checksums"}
+BOOKKEEPING = {
+    "train",
+    "heldout",
+    "train_documents",
+    "definition",
+    "made_from",
+    "has_checksums",
+    "copy_of",
+    "token_type",
+}
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ def test_held_out_and_indexed_shards_are_checked_too(tmp_path, tokenizer):
 
 def test_a_damaged_cache_is_not_copied_into_shards(tmp_path, tokenizer):
     build_from(tmp_path, tokenizer, tagged_documents(0, 300))
-    flip_a_bit(next(tmp_path.glob("data/parts/*/tokens.names*")), 12)
-    with pytest.raises(MidtrainError, match=r"tokens\.names\S* is damaged"):
+    flip_a_bit(next(tmp_path.glob("data/parts/*/texts.blocks")), 12)
+    with pytest.raises(MidtrainError, match=r"texts\.blocks is damaged"):
         build(tmp_path / "data", tokenizer, 200, files=str(tmp_path / "in.jsonl"))
 
 
