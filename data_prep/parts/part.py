@@ -41,7 +41,7 @@ from data_prep.shards.indexed_dataset import (
     pretokenized_name,
     token_type,
 )
-from data_prep.steps.tokens import BATCH_CHARACTERS, count_prompt_tokens, tokenized_batches
+from data_prep.steps.tokens import BATCH_CHARACTERS, count_prompt_tokens, in_batches, tokenized_batches
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, file_digest, new_folder, read_json, write_json
@@ -194,8 +194,8 @@ class TokenizeTask:
                             drops.add(item)
                         else:
                             documents.append(item)
-                    if documents:
-                        writer.add(documents)
+                    for block in filter(None, in_batches(documents)):
+                        writer.add(block)
             if any(writer.prompt_spans):
                 np.save(tmp_dir / PROMPT_SPANS, np.reshape(writer.prompt_spans, (-1, 2)))
             save_summary(
@@ -271,9 +271,11 @@ class PretokenizedPart:
     def texts(self) -> Iterator[str]:
         """Yields each document decoded, without its BOS and end-of-document tokens."""
         tokenizer = shared_tokenizer(self.tokenizer)
-        framing = {*tokenizer.opening, tokenizer.eod}
-        for tokens in Shard.open(self.prefix).each_document():
-            yield tokenizer.codec.decode([token for token in tokens.tolist() if token not in framing])
+        is_text = np.ones(tokenizer.size, bool)
+        is_text[[*tokenizer.opening, tokenizer.eod]] = False
+        return tokenizer.codec.decode_corpus(
+            tokens[is_text[tokens]] for tokens in Shard.open(self.prefix).each_document()
+        )
 
     def names(self) -> Iterator[str]:
         """Yields each document's id and place, as a line of JSON."""

@@ -2,11 +2,12 @@
 
 import glob
 import io
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, Any
 
 import fsspec
@@ -37,15 +38,15 @@ class InputFile:
     @property
     def compression(self) -> str | None:
         """The compression that the name gives: gzip for part.jsonl.gz."""
-        return COMPRESSION_BY_SUFFIX.get(PurePosixPath(self.url).suffix.lower())
+        return COMPRESSION_BY_SUFFIX.get(split_suffix(self.url)[1])
 
     @property
     def suffix(self) -> str:
         """The format's suffix, in lower case: .jsonl for part.JSONL.gz."""
-        path = PurePosixPath(self.url.lower())
-        if path.suffix == ".tgz":
+        stem, suffix = split_suffix(self.url)
+        if suffix == ".tgz":
             return ".tar"
-        return (path.with_suffix("") if self.compression else path).suffix
+        return split_suffix(stem)[1] if suffix in COMPRESSION_BY_SUFFIX else suffix
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -71,6 +72,12 @@ class InputFile:
         """Makes the check of `open_checked` alone, to find out why a file did not open."""
         with self.open_checked():
             pass
+
+
+def split_suffix(url: str) -> tuple[str, str]:
+    """The URL without its last suffix, and that in lower case. pathlib would cost more than reading a small file."""
+    stem, suffix = posixpath.splitext(url)
+    return stem, suffix.lower()
 
 
 def locate(url: str) -> tuple[fsspec.AbstractFileSystem, str]:

@@ -11,19 +11,22 @@ from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 
 BATCH_CHARACTERS = 1 << 19
+ENCODED_CHARACTERS = 1 << 21
+"""How much text is tokenized at once. The tokenizer's tables stay in the processor's cache for that long."""
 ITEM_CHARACTERS = 100
 """What any item adds to its batch's size, so that a batch of drops or tiny documents is bounded too."""
 Ids = Sequence[int] | np.ndarray
 
 
-def in_batches(items: Iterable[DocumentOrDrop]) -> Iterator[list[DocumentOrDrop]]:
-    """The items in order, in lists of about BATCH_CHARACTERS of text. The last list may be empty."""
+def in_batches[Item: DocumentOrDrop](items: Iterable[Item], characters: int | None = None) -> Iterator[list[Item]]:
+    """The items in order, in lists of about so many characters, or BATCH_CHARACTERS. The last list may be empty."""
+    limit = characters or BATCH_CHARACTERS
     batch = []
     size = 0
     for item in items:
         batch.append(item)
         size += ITEM_CHARACTERS + (len(item.text) if isinstance(item, Document) else 0)
-        if size >= BATCH_CHARACTERS:
+        if size >= limit:
             yield batch
             batch = []
             size = 0
@@ -33,7 +36,7 @@ def in_batches(items: Iterable[DocumentOrDrop]) -> Iterator[list[DocumentOrDrop]
 def tokenized_batches(items: Iterable[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[list[DocumentOrDrop]]:
     """The items in batches, with token ids on every document. One that has only its BOS and EOD tokens is dropped."""
     framing = len(tokenizer.opening) + 1
-    for batch in in_batches(items):
+    for batch in in_batches(items, ENCODED_CHARACTERS):
         pending = [(index, item) for index, item in enumerate(batch) if isinstance(item, Document) and item.ids is None]
         for (index, item), ids in zip(
             pending, tokenizer.encode_corpus([item.text for _, item in pending]), strict=True

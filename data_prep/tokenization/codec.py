@@ -2,8 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from data_prep.tokenization.fast_tokenizer import FastEncoder
 from midtrain_common.files import Json
@@ -64,6 +66,10 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def decode_corpus(self, documents: Iterable[np.ndarray]) -> Iterator[str]:
+        """`decode` of each of many documents, by the fastest means that gives the same texts."""
+        return (self.decode(ids.tolist()) for ids in documents)
 
     @abstractmethod
     def token_sizes(self) -> list[int] | None:

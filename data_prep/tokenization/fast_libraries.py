@@ -28,8 +28,16 @@ MERGED_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+
 """The same splits in one pattern, which is three times as fast. Spaces before a digit end their piece."""
 NO_BYTE = re.compile("[^!-~¡-¬®-Ń]")
 """A character that stands for no byte in a byte-level vocabulary."""
+UNPRINTABLE_BYTES = [byte for byte in range(256) if NO_BYTE.match(chr(byte))]
+BYTE_BY_STAND_IN = dict(enumerate(UNPRINTABLE_BYTES, 256))
+"""A printable byte is spelled as itself, and the others as U+0100 and the characters after it."""
 CACHE_BYTES = 72 << 20
 """How far a process may grow before gigatoken is loaded anew. Its cache of words has no bound of its own."""
+
+
+def token_bytes(token: str) -> bytes:
+    """The bytes that a byte-level token stands for. One that is not spelled in bytes stands for its own text."""
+    return token.encode() if NO_BYTE.search(token) else token.translate(BYTE_BY_STAND_IN).encode("latin-1")
 
 
 def with_merged_pattern(definition: Definition) -> Definition:

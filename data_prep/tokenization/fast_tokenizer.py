@@ -5,6 +5,7 @@ split it in several contexts, and if they disagree, every text with that charact
 """
 
 import json
+import random
 import unicodedata
 from collections.abc import Callable, Sequence
 
@@ -27,6 +28,7 @@ SAMPLE_CHARACTERS = 128
 NEIGHBOURS = "aA1!'ĠĊ"
 """One character of each class that splitting rules tell apart. The last two are how space and newline are spelled."""
 CONTEXTS = "a{0}a 1{0}1!{0}! {0}Aa\n{0}\na'{0}a  {0}  "
+MIXED_PIECES = (*"aA1!/' \t\r\n", "1111", "  ", "'s", "'LL")
 UNTRIED, AGREED, DISPUTED = range(3)
 Encode = Callable[[Sequence[str]], list[list[int]]]
 
@@ -72,8 +74,16 @@ class CharacterTrials:
         return not is_settled_letter(character) and self.splits_otherwise(character)
 
     def splits_otherwise(self, character: str) -> bool:
-        text = CONTEXTS.format(character)
-        return self._encode([text])[0].tolist() != self._reference.encode(text).ids
+        return not self._splits_alike(CONTEXTS.format(character))
+
+    def _splits_alike(self, text: str) -> bool:
+        return self._encode([text])[0].tolist() == self._reference.encode(text).ids
+
+    def splits_ascii_alike(self) -> bool:
+        """Whether the two agree on each ASCII character, and on mixtures that show how they read the pattern itself."""
+        rng = random.Random(0)
+        mixtures = ("".join(rng.choices(MIXED_PIECES, k=20)) for _ in range(200))
+        return all(map(self._splits_alike, [*mixtures, *(CONTEXTS.format(chr(code)) for code in range(128))]))
 
     def any_disputed(self, texts: Sequence[str]) -> bool:
         """Whether the texts hold a disputed character outside ASCII."""
@@ -107,8 +117,7 @@ class FastEncoder:
                 encoder = FastEncoder(library(definition), CharacterTrials(library, definition), reference)
             except ValueError:
                 continue
-            splits_ascii_alike = not any(encoder.trials.splits_otherwise(chr(code)) for code in range(128))
-            if splits_ascii_alike and encoder._first_disagreement([*TRIAL_TEXTS, *with_added]) is None:
+            if encoder.trials.splits_ascii_alike() and encoder._first_disagreement([*TRIAL_TEXTS, *with_added]) is None:
                 return encoder
         return None
 

@@ -2,17 +2,19 @@
 
 import gc
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import tokenizers
-from tokenizers import AddedToken, models
+from tokenizers import AddedToken, decoders, models
 
 from data_prep.tokenization.codec import Codec, piece_size, prefix_post_processor
+from data_prep.tokenization.fast_libraries import token_bytes
 from data_prep.tokenization.fast_tokenizer import FastEncoder
 from data_prep.tokenization.tokenizer_settings import CONVERTED, added_tokens_as_json, looks_like_control
 from midtrain_common.files import Json, digest
@@ -223,6 +225,16 @@ class JsonCodec(Codec):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode(list(ids), skip_special_tokens=False)
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray:
+        """[size]: the `bytes` of each id of a byte-level tokenizer."""
+        return np.array([token_bytes(self.token(token_id) or "") for token_id in range(self.size)], object)
+
+    def decode_corpus(self, documents: Iterable[np.ndarray]) -> Iterator[str]:
+        if not isinstance(self.vocabulary.decoder, decoders.ByteLevel):
+            return super().decode_corpus(documents)
+        return (b"".join(self._token_bytes[ids].tolist()).decode(errors="replace") for ids in documents)
 
     def token_sizes(self) -> list[int] | None:
         definition = definition_of(self.stored)

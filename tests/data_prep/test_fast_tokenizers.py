@@ -4,6 +4,7 @@ import json
 import unicodedata
 from itertools import islice
 
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -13,7 +14,7 @@ from data_prep.read import builtin
 from data_prep.tokenization import fast_libraries
 from data_prep.tokenization.fast_libraries import DIGITS_THEN_GPT2, Fastokens, Gigatoken
 from data_prep.tokenization.fast_tokenizer import FastEncoder, boundary_definition, is_settled_letter
-from data_prep.tokenization.json_codec import definition_of, encode_with, load
+from data_prep.tokenization.json_codec import JsonCodec, definition_of, encode_with, load
 from midtrain_common.errors import MidtrainError
 
 OLMO_PATTERN = (
@@ -142,6 +143,16 @@ def test_gigatoken_is_loaded_anew_when_the_process_has_grown(trained, monkeypatc
     expected = encode(["the end " * 2000])[0].tolist()
     ballast = b"x" * (40 << 20)
     assert encode(["the end " * 2000])[0].tolist() == expected and encode._tokenizer is not first and ballast
+
+
+def test_decoding_by_a_table_gives_the_references_texts(trained, tmp_path):
+    reference = load(json.dumps(trained))
+    reference.decoder = tokenizers.decoders.ByteLevel()
+    reference.add_tokens(["  ", "é中", "Ġé"])
+    reference.save(str(tmp_path / "tokenizer.json"))
+    codec = JsonCodec(tmp_path / "tokenizer.json", {})
+    documents = [np.arange(codec.size), *np.random.default_rng(0).integers(0, 256, (300, 9)), np.zeros(0, int)]
+    assert list(codec.decode_corpus(documents)) == [reference.decode(ids.tolist()) for ids in documents]
 
 
 def test_a_fast_tokenizer_that_strays_stops_the_build(trained):

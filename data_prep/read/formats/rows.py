@@ -92,3 +92,9 @@ def as_text(file: IO[bytes]) -> IO[str]:
     # The default of 8 KB makes long lines slow.
     text._CHUNK_SIZE = 1 << 18  # type: ignore[attr-defined]
     return text
+
+
+def bytes_as_text(content: bytes) -> str:
+    """All that `as_text` gives of these bytes."""
+    text = content.decode(errors="surrogateescape").removeprefix("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text

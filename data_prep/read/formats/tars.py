@@ -1,7 +1,7 @@
 """Tar archives of WebDataset samples. Neighbouring members that share a name up to its first dot are one sample."""
 
 import functools
-import io
+import re
 import sys
 import tarfile
 from collections.abc import Iterator
@@ -13,8 +13,11 @@ from typing import Any, NoReturn, Self
 
 from data_prep.read.formats.json_files import parse_json
 from data_prep.read.formats.plain_text import TEXT_SUFFIXES
-from data_prep.read.formats.rows import MAX_CHARACTERS, TOO_LONG, Rows, Skipped, as_text
+from data_prep.read.formats.rows import MAX_CHARACTERS, TOO_LONG, Rows, Skipped, bytes_as_text
 from data_prep.read.inputs import InputFile
+
+HIDDEN = re.compile(r"(?:\A|/)\.(?!\.(?:/|\Z))")
+"""A part of a path that starts with a dot, and is not `..`."""
 
 
 @functools.cache
@@ -103,36 +106,49 @@ def sample_members(file: InputFile, skipped: list[Skipped]) -> Iterator[dict[str
     """
     with open_tar(file) as archive:
         while member := archive.next():
-            path = PurePosixPath(member.name)
+            # tarfile would keep every member's header until the end.
+            archive.members.clear()  # type: ignore[attr-defined]
             if member.isdir():
                 continue
+            path = without_idle_parts(member.name)
             if reason := why_skipped(member, path):
                 skipped.append(Skipped(f"{file.url}, member {path}", "tar_member", reason))
             elif member.size > 4 * MAX_CHARACTERS:
                 raise ValueError(f"{member.name}: {TOO_LONG}")
-            elif content := archive.extractfile(member):
-                yield {"fname": str(path), "data": content.read(), "__url__": file.url}
+            else:
+                yield {"fname": path, "data": content_of(member, archive), "__url__": file.url}
 
 
-def why_skipped(member: tarfile.TarInfo, path: PurePosixPath) -> str | None:
+def without_idle_parts(name: str) -> str:
+    """A member's name without `./` and doubled slashes. Few names have any, and making a path is slow."""
+    return str(PurePosixPath(name)) if "./" in name or "//" in name or name.endswith(("/", ".")) else name
+
+
+def content_of(member: tarfile.TarInfo, archive: Any) -> bytes:
+    """The bytes of the regular file whose header was just read. `extractfile` costs more than a small one's reading."""
+    content = archive.extractfile(member).read() if member.issparse() else archive.fileobj.read(member.size)
+    if len(content) < member.size:
+        raise tarfile.ReadError("the archive is cut short")
+    return content
+
+
+def why_skipped(member: tarfile.TarInfo, path: str) -> str | None:
     """The reason why a member belongs to no sample, or None if it belongs to one."""
     if not member.isfile():
         return f"it is a link to {member.linkname}" if member.linkname else "it is no regular file"
-    if any(part.startswith(".") and part != ".." for part in path.parts):
+    if HIDDEN.search(path):
         return "it is hidden"
-    extension = tar_iterators().base_plus_ext(str(path))[1]
+    extension = tar_iterators().base_plus_ext(path)[1]
     if not extension:
         return "its name has no extension, which would name its field"
-    if any(name.startswith("__") and name.endswith("__") for name in (path.parts[0], extension)):
+    if "__" in path and any(name.startswith("__") and name.endswith("__") for name in (path.split("/")[0], extension)):
         return "WebDataset keeps such names for metadata"
     return None
 
 
 def sample_fields(key: str, content_by_extension: dict[str, bytes]) -> dict[str, Any]:
     """A sample's fields: `id`, the keys of its JSON member, each member by its extension, and `text`."""
-    members: dict[str, Any] = {
-        extension: as_text(io.BytesIO(content)).read() for extension, content in content_by_extension.items()
-    }
+    members: dict[str, Any] = {extension: bytes_as_text(content) for extension, content in content_by_extension.items()}
     fields: dict[str, Any] = {"id": key}
     if "json" in members:
         members["json"] = parse_json(members["json"])
