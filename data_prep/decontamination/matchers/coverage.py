@@ -133,22 +133,19 @@ class CoverageMatcher:
 
         hashes, offsets = normalized.gram_hashes(NGRAM_UNITS)
         queries, rows = self._table.find(hashes)
-        ngrams = self._table.rows.take(rows)
-        statements = self._statements.take(ngrams["statement"])
-        idf = statements["max_idf"] - np.log(ngrams["questions"], dtype=np.float64)
-        weights = idf * statements["weight_per_idf"]
-        chains = statements["chain"].copy()
+        chains, weights = kernels.weigh(rows, self._table.rows, self._statements)
         # Most statements are met by a stray n-gram or two, and could not count even if those stood together.
-        votes = np.maximum(weights / MIN_COVERAGE_OF_BOTH, 1 / MIN_STRETCH_NGRAMS)
-        kept = np.flatnonzero(kernels.add_up_to_one(queries, offsets, chains, votes))
-        texts = np.searchsorted(offsets, queries[kept], side="right") - 1
+        kept = kernels.may_count(queries, offsets, chains, weights, MIN_COVERAGE_OF_BOTH, MIN_STRETCH_NGRAMS)
+        texts = offsets.searchsorted(queries[kept], side="right") - 1
         units = queries[kept] - offsets[texts] + normalized.text_unit_offsets[texts]
-        return Matches(units, rows[kept], ngrams["statement"][kept], chains[kept], weights[kept])
+        return Matches(units, rows[kept], self._table.rows["statement"][rows[kept]], chains[kept], weights[kept])
 
     def _clusters(self, normalized: NormalizedText, matches: Matches, are_stretches: bool) -> Iterator[Cluster]:
         """The runs of matches with no long gap that may count: those of a statement, or the stretches of a chain."""
+        if not len(matches.units):
+            return
         groups = (matches.chains if are_stretches else matches.statements).astype(np.int64)
-        order = np.lexsort((matches.units, groups))
+        order = np.argsort(groups << 32 | matches.units)
         matches = matches.take(order)
         text_indices = normalized.text_of_unit(matches.units)
         starts_cluster = (

@@ -4,6 +4,7 @@ Each statement has an *anchor*: a short run of its letters that starts at a unit
 of a text is looked up among the anchors. Only where one matches is the hash of the whole statement compared.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -86,17 +87,21 @@ class ExactMatcher:
     """Finds statements of which a text has all letters, in a row."""
 
     def __init__(self, folder: Path, statements: Records[Statement]) -> None:
-        self._statements = statements
+        self._statement = functools.lru_cache(maxsize=1024)(statements.__getitem__)
         tables = {letters: HashTable(folder / f"anchors-{letters}", ANCHOR) for letters in ANCHOR_LETTERS}
         self._tables = {letters: table for letters, table in tables.items() if len(table.rows)}
 
     def find(self, texts: ScannedTexts) -> Iterator[Hit]:
         normalized = texts.normalized
         text_letter_offsets = normalized.text_letter_offsets
+        may_have_symbols = functools.cache(lambda question, index: may_have_its_symbols(question, texts.text(index)))
         for letters, table in self._tables.items():
             last_start = text_letter_offsets[-1] - letters
             unit_starts = normalized.starts[: np.searchsorted(normalized.starts, last_start, side="right")]
             units, rows = table.find(normalized.hashes(unit_starts, unit_starts + letters))
+
+            if not len(units):
+                continue
 
             # [matches of an anchor]: the letters that its statement would have to cover, and in which text.
             text_indices = normalized.text_of_unit(units)
@@ -110,7 +115,10 @@ class ExactMatcher:
 
             for match in in_text[is_whole].tolist():
                 text_index = int(text_indices[match])
-                statement = self._statements[anchors["statement"][match]]
+                statement = self._statement(int(anchors["statement"][match]))
+                # Any table has the digits of such a question, and finding a span costs a pass over the text.
+                if is_bare_calculation(statement) and not may_have_symbols(statement.text, text_index):
+                    continue
                 span = texts.span(text_index, starts[match], ends[match])
                 if method := method_of_match(statement, texts.text(text_index), span):
                     yield Hit(text_index, statement.item, method, span)
@@ -140,21 +148,33 @@ def method_of_match(statement: Statement, text: str, span: tuple[int, int]) -> s
     if statement.role == "formula":
         is_same = has_its_symbols(statement.text, text, span) or has_its_formula(statement.text, text, span)
         return "canonical" if is_same and not goes_on(statement.text, text[span[1] : span[1] + 20]) else None
-    # The role is `with_answer`. A few digits stand in any calculation, so a question of nothing else is known by its
-    # operators.
-    has_words = re.search(r"[^\W\d_]", statement.text)
-    if not has_words and not has_its_symbols(statement.text, text, span):
+    # The role is `with_answer`.
+    if is_bare_calculation(statement) and not has_its_symbols(statement.text, text, span):
         return None
     stands_in = has_its_bytes if statement.is_garbled else find_units
     is_answered = any(answer_follows(answer, text, span[1], stands_in) for answer in statement.answers)
     return "question_and_answer" if is_answered else None
 
 
+def is_bare_calculation(statement: Statement) -> bool:
+    """Whether it is a short question of digits alone. Those stand in any calculation, so its operators must match."""
+    return statement.role == "with_answer" and not re.search(r"[^\W\d_]", statement.text)
+
+
+def symbols_of(question: str) -> str:
+    return "".join(fold_case(question).split()).rstrip("=?.")
+
+
+def may_have_its_symbols(question: str, text: str) -> bool:
+    """Whether `has_its_symbols` may hold anywhere in the text, for a question without letters."""
+    return bool(re.search(r"\s*+".join(map(re.escape, symbols_of(question))), text))
+
+
 def has_its_symbols(question: str, text: str, span: tuple[int, int]) -> bool:
     """Whether the question stands around `span` of the text, with nothing changed but case and spacing."""
     start, end = span
     around = text[max(start - 2 * len(question), 0) : end + 2 * len(question)]
-    return "".join(fold_case(question).split()).rstrip("=?.") in "".join(fold_case(around).split())
+    return symbols_of(question) in "".join(fold_case(around).split())
 
 
 def answer_follows(answer: str, text: str, question_end: int, stands_in: Callable[[str, str], object]) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from data_prep.text.compiled import inlined, kernel
 
 Array = np.ndarray
+LOGARITHMS = np.log(np.arange(256).clip(1))
 
 
 def filter_bits(hashes: Array) -> Array:
@@ -54,14 +55,9 @@ def find_rows(hashes: Array, shift: np.uint64, words: Array, starts: Array, chec
         bucket = hashes[query] >> shift
         first_rows[index] = starts[bucket]
         end_rows[index] = starts[bucket + np.uint64(1)]
-    num_matches = 0
-    for index, query in enumerate(passed):
-        check = compiled_check_bits(hashes[query])
-        for row in range(first_rows[index], end_rows[index]):
-            num_matches += checks[np.uint64(row)] == check
-
-    queries = np.empty(num_matches + 1, np.int64)
-    rows = np.empty(num_matches + 1, np.int64)
+    most_matches = np.int64((end_rows - first_rows).sum())
+    queries = np.empty(most_matches + 1, np.uint32)
+    rows = np.empty(most_matches + 1, np.uint32)
     match = np.uint64(0)
     for index, query in enumerate(passed):
         check = compiled_check_bits(hashes[query])
@@ -69,17 +65,34 @@ def find_rows(hashes: Array, shift: np.uint64, words: Array, starts: Array, chec
             queries[match] = query
             rows[match] = row
             match += np.uint64(checks[np.uint64(row)] == check)
-    return queries[:num_matches], rows[:num_matches]
+    return queries[:match], rows[:match]
 
 
 @kernel
-def add_up_to_one(ngrams: Array, text_offsets: Array, groups: Array, votes: Array) -> Array:
-    """[matches] bool: whether the `votes` of all matches of the same group in the same text may add up to 1.
+def weigh(rows: Array, table: Array, statements: Array) -> tuple[Array, Array]:
+    """The chain [rows] and the weight [rows] of these `rows` of a `table` of NGRAM. `statements` is of STATEMENT."""
+    chains = np.empty(len(rows), np.int64)
+    weights = np.empty(len(rows))
+    for index, row in enumerate(rows):
+        ngram = table[np.uint64(row)]
+        statement = statements[ngram.statement]
+        chains[index] = statement.chain
+        weights[index] = (statement.max_idf - LOGARITHMS[ngram.questions]) * statement.weight_per_idf
+    return chains, weights
 
-    `ngrams` [matches] rise, and `text_offsets` [texts + 1] has each text's first. Groups share counters, so it errs
-    towards True.
+
+@kernel
+def may_count(
+    ngrams: Array, text_offsets: Array, chains: Array, weights: Array, min_weight: float, min_matches: int
+) -> Array:
+    """The indices of the matches whose chain may have `min_weight` or `min_matches` in their text.
+
+    `ngrams` [matches] rise, and `text_offsets` [texts + 1] has each text's first. Chains share counters, so it errs
+    towards keeping a match.
     """
-    may_count = np.zeros(len(ngrams), np.bool_)
+    is_kept = np.zeros((len(ngrams) + 7) // 8 * 8, np.uint8)
+    counters = np.empty(8 * len(ngrams) + 64, np.float32)
+    min_vote = min_weight / min_matches
     first = 0
     for text in range(len(text_offsets) - 1):
         end = first
@@ -89,10 +102,11 @@ def add_up_to_one(ngrams: Array, text_offsets: Array, groups: Array, votes: Arra
             num_counters = 64
             while num_counters < 4 * (end - first):
                 num_counters *= 2
-            totals = np.zeros(num_counters, np.float32)
+            counters[:num_counters] = 0
+            mask = np.uint64(num_counters - 1)
             for match in range(first, end):
-                totals[groups[match] & (num_counters - 1)] += votes[match]
+                counters[np.uint64(chains[match]) & mask] += max(weights[match], min_vote)
             for match in range(first, end):
-                may_count[match] = totals[groups[match] & (num_counters - 1)] >= 0.999
+                is_kept[match] = counters[np.uint64(chains[match]) & mask] >= 0.999 * min_weight
         first = end
-    return may_count
+    return true_indices(is_kept)

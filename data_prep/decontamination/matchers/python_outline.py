@@ -4,6 +4,8 @@ Functions of equal structure (see `code`) have equal outlines, and an outline co
 It reads UTF-8. Import this module inside the function that needs it: numba takes a while to load.
 """
 
+from itertools import count
+
 import numpy as np
 
 from data_prep.text.compiled import helper, inlined, kernel
@@ -12,7 +14,7 @@ Array = np.ndarray
 MAX_BODY_CHARACTERS = 6000
 MAX_FUNCTION_BYTES = 4 * MAX_BODY_CHARACTERS
 """The most that a function's parameters, and then its body, take."""
-BLOCK_BYTES = 64
+BLOCK_BYTES = 128
 
 
 def extend_word_hash(word_hash: int, code: int) -> int:
@@ -31,13 +33,17 @@ def hash_word(word: str) -> int:
 
 
 SELF = hash_word("self")
-KEYWORDS = np.array(
-    [
-        (hash_word(word), hash_word(word.removeprefix("el")) * 1009)
-        for word in ("for", "while", "return", "if", "elif", "in", "and", "or", "not", "lambda")
-    ]
-)
-"""[keywords, 2]: each one's hash, and what it adds to the outline. `elif` counts as the `if` that it is in the tree."""
+KEYWORDS = ("for", "while", "return", "if", "elif", "in", "and", "or", "not", "lambda")
+KEYWORD_SLOTS = next(size for size in count(1) if len({hash_word(word) % size for word in KEYWORDS}) == len(KEYWORDS))
+KEYWORD_TABLE = np.zeros((KEYWORD_SLOTS, 2), np.int64)
+"""By a keyword's slot: its hash, and what it adds to the outline. `elif` counts as the `if` that it is in the tree."""
+KEYWORD_TABLE[[hash_word(word) % KEYWORD_SLOTS for word in KEYWORDS]] = [
+    (hash_word(word), hash_word(word.removeprefix("el")) * 1009) for word in KEYWORDS
+]
+IS_WORD_BYTE = np.array([code > 127 or chr(code).isalnum() or chr(code) == "_" for code in range(256)])
+OPERATOR_WEIGHTS = np.array([code**4 * (chr(code) in "=+%<") for code in range(256)])
+ENDS_GAP = IS_WORD_BYTE | np.array([chr(code) in "\n\"'#" for code in range(256)])
+"""The bytes that need more than their OPERATOR_WEIGHTS."""
 
 
 @helper
@@ -49,8 +55,14 @@ def end_of_string(codes: Array, start: int) -> int:
     index = start + quotes_to_close
     quotes_in_a_row = 0
     while index < len(codes) and quotes_in_a_row < quotes_to_close:
-        quotes_in_a_row = quotes_in_a_row + 1 if codes[index] == quote else 0
-        index += 2 if codes[index] == ord("\\") else 1
+        code = codes[np.uint64(index)]
+        index += 1
+        if code == quote:
+            quotes_in_a_row += 1
+        else:
+            quotes_in_a_row = 0
+            if code == ord("\\"):
+                index += 1
     return index
 
 
@@ -64,12 +76,6 @@ def leaves_the_block(codes: Array, line_start: int, indent: int) -> bool:
 
 
 @helper
-def is_word_character(code: int) -> bool:
-    # Setting bit 5 turns an ASCII capital into its small letter.
-    return ord("a") <= code | 32 <= ord("z") or code == ord("_") or code > 127 or ord("0") <= code <= ord("9")
-
-
-@helper
 def outline(codes: Array, indent: int) -> tuple[int, int]:
     """A sum over the keywords, method calls and some operators of a function's body, outside strings and comments.
 
@@ -78,28 +84,30 @@ def outline(codes: Array, indent: int) -> tuple[int, int]:
     """
     total = 0
     index = 0
-    while index < len(codes) and not (codes[index] == ord("\n") and leaves_the_block(codes, index + 1, indent)):
-        start = index
-        word_hash = 0
-        while index < len(codes) and is_word_character(codes[index]):
-            word_hash = compiled_extend_word_hash(word_hash, codes[index])
+    while index < len(codes):
+        code = codes[np.uint64(index)]
+        if not ENDS_GAP[code]:
+            total += OPERATOR_WEIGHTS[code]
             index += 1
-        if index > start:
-            is_method = start > 0 and codes[start - 1] == ord(".") and index < len(codes) and codes[index] == ord("(")
-            if is_method:
+        elif IS_WORD_BYTE[code]:
+            follows_dot = index > 0 and codes[np.uint64(index - 1)] == ord(".")
+            word_hash = 0
+            while index < len(codes) and IS_WORD_BYTE[codes[np.uint64(index)]]:
+                word_hash = compiled_extend_word_hash(word_hash, codes[np.uint64(index)])
+                index += 1
+            if follows_dot and index < len(codes) and codes[index] == ord("("):
                 total += word_hash
-            for keyword in range(len(KEYWORDS)):
-                total += KEYWORDS[keyword, 1] * (word_hash == KEYWORDS[keyword, 0])
-        elif codes[index] == ord('"') or codes[index] == ord("'"):
-            index = end_of_string(codes, index)
-        elif codes[index] == ord("#"):
-            while index < len(codes) and codes[index] != ord("\n"):
+            slot = np.uint64(word_hash) % np.uint64(KEYWORD_SLOTS)
+            total += KEYWORD_TABLE[slot, 1] * (word_hash == KEYWORD_TABLE[slot, 0])
+        elif code == ord("\n"):
+            if leaves_the_block(codes, index + 1, indent):
+                break
+            index += 1
+        elif code == ord("#"):
+            while index < len(codes) and codes[np.uint64(index)] != ord("\n"):
                 index += 1
         else:
-            code = int(codes[index])
-            if code == ord("=") or code == ord("+") or code == ord("%") or code == ord("<"):
-                total += code**4
-            index += 1
+            index = end_of_string(codes, index)
     return total, index
 
 
@@ -111,10 +119,10 @@ def is_blank(code: int) -> bool:
 @helper
 def next_word(codes: Array, index: int) -> tuple[int, int]:
     """Where the first word from `index` on starts and ends."""
-    while index < len(codes) and not is_word_character(codes[index]):
+    while index < len(codes) and not IS_WORD_BYTE[codes[index]]:
         index += 1
     start = index
-    while index < len(codes) and is_word_character(codes[index]):
+    while index < len(codes) and IS_WORD_BYTE[codes[index]]:
         index += 1
     return start, index
 
@@ -132,6 +140,7 @@ def opening_hash(header: Array) -> int:
         start, end = next_word(header, end)
         letters_before = num_letters
         for code in header[start:end]:
+            # Setting bit 5 turns an ASCII capital into its small letter.
             if ord("a") <= code | 32 <= ord("z"):
                 letters[num_letters] = code | 32
                 num_letters += 1
@@ -164,11 +173,11 @@ def end_of_parameters(codes: Array, index: int) -> int:
 
 
 @helper
-def bytes_of_characters(codes: Array, count: int) -> int:
-    """How many bytes the first `count` characters take."""
+def bytes_of_characters(codes: Array, characters: int) -> int:
+    """How many bytes the first so many characters take."""
     for index in range(len(codes)):
-        count -= codes[index] & 0xC0 != 0x80
-        if count < 0:
+        characters -= codes[index] & 0xC0 != 0x80
+        if characters < 0:
             return index
     return len(codes)
 
