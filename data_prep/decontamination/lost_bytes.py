@@ -6,13 +6,13 @@ part of common Chinese and Cyrillic characters. So the index also holds each suc
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
-from data_prep.decontamination.candidates import PASSAGE_CHARACTERS, Statement, leading_units
+from data_prep.decontamination.candidates import Statement, is_long, leading_units
 from data_prep.text.mojibake import UNDEFINED_BYTES, lossy_spellings
 
 MAX_SHORT_CHARACTERS = 400
-"""A longer statement is still found by its n-grams if few of its characters are garbled."""
+CHARACTERS_PER_LOST_BYTE = 200
+"""A longer statement that loses fewer bytes is still found by its n-grams."""
 MIN_REPAIRED_UNITS = 6
 FIRST_TO_LAST_LETTER = re.compile(r"\w(?:.*\w)?", re.DOTALL)
 LOST_BYTES = {"cp1252": UNDEFINED_BYTES, "latin-1": bytes(range(0x80, 0xA0))}
@@ -28,33 +28,33 @@ def as_utf8(text: str) -> bytes:
 
 def garbled(text: str, encoding: str) -> str:
     """The text, misread in `encoding`. With `?` or U+FFFD for each lost byte it would have the same letters."""
-    return "\n".join(as_utf8(line).translate(None, LOST_BYTES[encoding]).decode(encoding) for line in text.split("\n"))
+    return as_utf8(text).translate(None, LOST_BYTES[encoding]).decode(encoding)
 
 
-def loses_bytes(text: str, encoding: str) -> bool:
+def is_hidden_by(encoding: str, text: str) -> bool:
+    """Whether the text loses so many bytes in this encoding that it is no longer found."""
     content = as_utf8(text)
-    return len(content.translate(None, LOST_BYTES[encoding])) < len(content)
+    num_lost = len(content) - len(content.translate(None, LOST_BYTES[encoding]))
+    return num_lost > (len(text) / CHARACTERS_PER_LOST_BYTE if len(text) > MAX_SHORT_CHARACTERS else 0)
 
 
 def garbled_statements(statement: Statement) -> Iterator[Statement]:
-    """The statement in each encoding that loses any of its bytes."""
-    text = statement.text
-    answers = statement.answers if statement.role == "with_answer" else ()
-    if statement.role not in ("question", "answer", "with_answer") or all(map(str.isascii, (text, *answers))):
+    """The statement in each encoding that would hide it."""
+    item, text, role = statement.item, statement.text, statement.role
+    answers = statement.answers if role == "with_answer" else ()
+    if role not in ("question", "answer", "with_answer") or is_long(text) or all(map(str.isascii, (text, *answers))):
         return
-    is_short = len(text) <= MAX_SHORT_CHARACTERS
-    if not is_short and (len(text) > 2 * PASSAGE_CHARACTERS or len(as_utf8(text)) < 1.02 * len(text)):
-        return
-    statement = Statement(statement.item, text, statement.role, is_garbled=True)
     for encoding, lost in LOST_BYTES.items():
-        if any(loses_bytes(each, encoding) for each in (text, *answers)):
-            garbled_text = as_utf8(text).translate(None, lost).decode(encoding)
-            yield replace(statement, text=garbled_text, answers=tuple(garbled(answer, encoding) for answer in answers))
-    if statement.role != "with_answer":
-        # Inside JSON or HTML, garbled text is only seen after decoding, which repairs the characters that are whole.
-        for repaired in lossy_spellings(text):
-            if leading_units(repaired) >= MIN_REPAIRED_UNITS:
-                yield replace(statement, text=repaired)
+        if not any(is_hidden_by(encoding, each) for each in (text, *answers)):
+            continue
+        # The lines of an answer are matched one by one.
+        garbled_answers = tuple("\n".join(garbled(line, encoding) for line in each.split("\n")) for each in answers)
+        yield Statement(item, garbled(text, encoding), role, garbled_answers, is_garbled=True)
+        if lost == UNDEFINED_BYTES and not answers:
+            # Inside JSON or HTML, it is only seen after decoding, which repairs the characters that are whole.
+            for repaired in lossy_spellings(text):
+                if leading_units(repaired) >= MIN_REPAIRED_UNITS:
+                    yield Statement(item, repaired, role, is_garbled=True)
 
 
 def has_its_bytes(garbled_text: str, text: str) -> bool:

@@ -106,7 +106,7 @@ def to_statement(
         or is_template
         or (num_units < STOCK_PHRASE_UNITS and is_stock_phrase(statement, item, sharing))
     )
-    if num_units >= candidate.min_units and len(set(unit_hashes.tolist())) >= MIN_DISTINCT_UNITS and not is_stock:
+    if num_units >= candidate.min_units and not is_stock and len(set(unit_hashes.tolist())) >= MIN_DISTINCT_UNITS:
         return statement
 
     # It cannot count alone.

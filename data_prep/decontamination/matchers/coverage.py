@@ -74,17 +74,28 @@ class Cluster(NamedTuple):
 
 def whole_hits(clusters: Iterable[Cluster], texts: ScannedTexts) -> Iterator[Hit]:
     """The hits of clusters that cover most of a question or an answer, or much of both."""
-    sides_by_text_and_item: dict[tuple[int, int], set[bool]] = {}
+    by_text_and_item: dict[tuple[int, int], list[Cluster]] = {}
     for cluster in clusters:
-        span = cluster.span(texts)
-        if is_stem(texts.text(cluster.text_index)[slice(*span)]):
-            continue
-        statement = cluster.statement
-        sides = sides_by_text_and_item.setdefault((cluster.text_index, int(statement["item"])), set())
-        sides.add(bool(statement["is_answer"]))
-        has_both_sides = len(sides) == 2
-        if has_both_sides or (cluster.coverage >= MIN_COVERAGE_ALONE and statement["counts_alone"]):
-            yield cluster.hit("answer" if statement["is_answer"] and not has_both_sides else "ngrams", span)
+        by_text_and_item.setdefault((cluster.text_index, int(cluster.statement["item"])), []).append(cluster)
+    for own_clusters in by_text_and_item.values():
+        # Spans are slow to find, so stems are looked for only where there would be a hit.
+        if first_hit(own_clusters):
+            text = texts.text(own_clusters[0].text_index)
+            if found := first_hit(each for each in own_clusters if not is_stem(text[slice(*each.span(texts))])):
+                cluster, method = found
+                yield cluster.hit(method, cluster.span(texts))
+
+
+def first_hit(clusters: Iterable[Cluster]) -> tuple[Cluster, str] | None:
+    """The cluster with which those of one item in one text become a hit, and the method."""
+    sides = set()
+    for cluster in clusters:
+        sides.add(bool(cluster.statement["is_answer"]))
+        if len(sides) == 2:
+            return cluster, "ngrams"
+        if cluster.coverage >= MIN_COVERAGE_ALONE and cluster.statement["counts_alone"]:
+            return cluster, "answer" if cluster.statement["is_answer"] else "ngrams"
+    return None
 
 
 def partial_hits(stretches: Iterable[Cluster], texts: ScannedTexts) -> Iterator[Hit]:

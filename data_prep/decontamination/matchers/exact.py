@@ -8,6 +8,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,8 @@ ANCHOR_LETTERS = (3, 8, 20)
 ANSWER_WITHIN_CHARACTERS = 400
 """How soon after a question its answer must come."""
 MAX_ANSWER_LINES = 12
-GARBLED_CHARACTERS_COMPARED = 200
+MAX_GARBLED_COMPARED = 300
+"""A longer garbled statement has so many letters that they tell it from any other text."""
 RUN = np.dtype([("hash", "<u8"), ("statement", "<u4"), ("offset", "<u4")])
 """A run of a statement's letters that could be its anchor. `offset` of its letters come before the run."""
 ANCHOR = np.dtype([("check", "<u2"), ("statement", "<u4"), ("offset", "<u4"), ("letters", "<u4"), ("hash", "<u8")])
@@ -127,9 +129,7 @@ class ExactMatcher:
 def as_stored(statement: Statement) -> tuple[int, str, str, tuple[str, ...], bool]:
     """The first fields of a statement, without the texts that `method_of_match` does not need."""
     text = statement.text
-    if statement.is_garbled:
-        text = text[:GARBLED_CHARACTERS_COMPARED]
-    elif statement.role in ("answer", "support"):
+    if len(text) > MAX_GARBLED_COMPARED if statement.is_garbled else statement.role in ("answer", "support"):
         text = ""
     answers = statement.answers if statement.role == "with_answer" else ()
     return statement.item, text, statement.role, answers, statement.is_garbled
@@ -158,7 +158,7 @@ def method_of_match(statement: Statement, text: str, span: tuple[int, int]) -> s
 
 def is_bare_calculation(statement: Statement) -> bool:
     """Whether it is a short question of digits alone. Those stand in any calculation, so its operators must match."""
-    return statement.role == "with_answer" and not re.search(r"[^\W\d_]", statement.text)
+    return statement.role == "with_answer" and not statement.is_garbled and not re.search(r"[^\W\d_]", statement.text)
 
 
 def symbols_of(question: str) -> str:
@@ -177,17 +177,38 @@ def has_its_symbols(question: str, text: str, span: tuple[int, int]) -> bool:
     return symbols_of(question) in "".join(fold_case(around).split())
 
 
+class AnswerLine(NamedTuple):
+    """The first 100 characters of a line of an answer."""
+
+    text: str
+    letters: str
+    is_distinctive: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def lines_of(answer: str) -> tuple[list[AnswerLine], int]:
+    """The lines that are looked for, and within how many characters of the question."""
+    lines = [line for line in answer.strip().splitlines()[:MAX_ANSWER_LINES] if re.search(r"\w", line)]
+    heads = []
+    for line in lines:
+        head = line if len(line) <= 100 else line[:100].rsplit(" ", 1)[0]
+        units = unit_list(head)
+        heads.append(AnswerLine(head, "".join(units), len(units) >= MIN_ANSWER_LINE_UNITS and not names_nothing(head)))
+    return heads, ANSWER_WITHIN_CHARACTERS + sum(map(len, lines[:-1]))
+
+
 def answer_follows(answer: str, text: str, question_end: int, stands_in: Callable[[str, str], object]) -> bool:
     """Whether one distinctive line of the answer, or its first two lines, stand soon after `question_end` in the text.
 
-    Lines are matched one by one, by their first 100 characters, since choices may be lettered and in another order.
+    Lines are matched one by one, since choices may be lettered and in another order.
     """
-    lines = [line for line in answer.strip().splitlines()[:MAX_ANSWER_LINES] if re.search(r"\w", line)]
-    heads = [line if len(line) <= 100 else line[:100].rsplit(" ", 1)[0] for line in lines]
-    following = text[question_end : question_end + ANSWER_WITHIN_CHARACTERS + sum(map(len, lines[:-1]))]
+    lines, within = lines_of(answer)
+    following = text[question_end : question_end + within]
     following_letters = "".join(unit_list(following))
+    enough = [*([line] for line in lines if line.is_distinctive), lines[:2]] if lines else []
     # The test of letters is only a cheap filter before `stands_in`.
-    present = [head for head in heads if "".join(unit_list(head)) in following_letters and stands_in(head, following)]
-    if any(len(unit_list(head)) >= MIN_ANSWER_LINE_UNITS and not names_nothing(head) for head in present):
-        return True
-    return bool(heads) and present[:2] == heads[:2]
+    return any(
+        all(line.letters in following_letters for line in needed)
+        and all(stands_in(line.text, following) for line in needed)
+        for needed in enough
+    )
