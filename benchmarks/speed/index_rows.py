@@ -33,7 +33,7 @@ def prepare(folder: Path, data: Path, texts: list[str], num_items: int) -> dict:
     protected = {"name": "sft", "files": str(folder / "items.jsonl"), "answer": "{answer}"}
     recipe = {
         "workdir": str(folder / "run"),
-        "tokenizer": str(data / "tokenizers" / "dolma2.json"),
+        "tokenizer": {"path": str(data / "tokenizers" / "dolma2.json"), "eod": "<|endoftext|>"},
         "data": {"holdout_tokens": 0, "dedup": "none", "decontaminate": [protected]},
         "sources": {"text": {"files": str(folder / "text.jsonl")}},
     }
