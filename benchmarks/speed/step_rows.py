@@ -16,7 +16,7 @@ from data_prep.read.documents import read_documents, read_texts
 
 MEGABYTES = 60
 SMALL_SHARE = 0.002
-COMPILED_STEPS = ("language", "repetition", "templates", "unsafe", "snippets")
+COMPILED_STEPS = ("language", "repetition", "templates", "unsafe", "aggregation_tasks")
 LONG_DOCUMENT_CHARACTERS = 2_000_000
 TEXT_KINDS = ("prose", "code", "tiny", "long")
 KEEP_ALL = "def keep(text, fields):\n    return True\n"
@@ -177,20 +177,21 @@ def source_steps(scratch: Path, data: Path, megabytes: float = MEGABYTES, only: 
 
     # numba compiles its kernels once for each installation, which is not timed.
     warm_up = scratch / "warm-up.jsonl"
-    write_input(warm_up, kinds["prose"](), 0.02)
+    write_input(warm_up, kinds["long"](), 1)
     cpu_seconds(scratch, data, warm_up, [all_cases[name].step for name in COMPILED_STEPS])
     rows: dict[str, dict] = {}
     for name, case in all_cases.items():
         measured = [kind for kind in case.kinds if not only or (name in only and kind in only)]
         if not measured:
             continue
-        small_kind = "prose" if case.kinds == ("long",) else measured[0]
-        loading = max(added_seconds(case.step, small_kind, case.share * SMALL_SHARE), 0)
+        small_input = (measured[0], case.share * SMALL_SHARE)
+        loading = max(added_seconds(case.step, *small_input), 0)
+        _, small_size, _ = plain(*small_input)
         rows[name] = {"loading_seconds": loading}
         for kind in measured:
             _, size, plain_seconds = plain(kind, case.share)
             seconds = added_seconds(case.step, kind, case.share) - loading
-            rows[name][kind] = size / seconds if seconds > plain_seconds / 20 else None
+            rows[name][kind] = (size - small_size) / seconds if seconds > plain_seconds / 20 else None
             if case.share == 1:
                 rows.setdefault("plain build, with its start", {})[kind] = size / plain_seconds
     return rows

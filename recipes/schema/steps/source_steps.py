@@ -49,7 +49,7 @@ class Length(SourceStep):
 class Sample(SourceStep):
     """Keeps a share of the documents, chosen by a hash of their text."""
 
-    MB_PER_CPU_SECOND = 300
+    MB_PER_CPU_SECOND = 200
 
     share: Annotated[Share, Field(gt=0)]
     """The share of the documents to keep."""
@@ -84,7 +84,7 @@ class GzipRatio(SourceStep):
 class JoinRepository(SourceStep):
     """Joins the files of each code repository into one document, each file after those that it imports."""
 
-    MB_PER_CPU_SECOND = 8
+    MB_PER_CPU_SECOND = 20
 
     repo: Template = "{repo}"
     """A template for the name of a file's repository. All files of one repository become one document."""
@@ -96,7 +96,7 @@ class AggregationTasks(SourceStep):
     """Cuts a long document into passages, and adds to each questions whose answers need all of the passage."""
 
     REVISION = 1
-    MB_PER_CPU_SECOND = 2
+    MB_PER_CPU_SECOND = 12
 
     section: Annotated[PositiveCount, Field(ge=64)] = 8192
     """The rough length of a passage, in tokens: a document is cut into as many passages as it has whole multiples of
@@ -113,7 +113,7 @@ class AggregationTasks(SourceStep):
 class Language(SourceStep):
     """Drops prose in other languages than the listed ones."""
 
-    MB_PER_CPU_SECOND = 1.5
+    MB_PER_CPU_SECOND = 10
 
     keep: Annotated[Names, Field(min_length=1)]
     """The languages to keep, as ISO 639 codes such as `en`."""
@@ -124,7 +124,7 @@ class Language(SourceStep):
 class Repetition(SourceStep):
     """Drops documents that mostly repeat themselves."""
 
-    MB_PER_CPU_SECOND = 14
+    MB_PER_CPU_SECOND = 80
 
     max_share: Share = 0.8
     """A document is dropped if more than this share of its word 10-grams occurred earlier in it."""
@@ -133,7 +133,7 @@ class Repetition(SourceStep):
 class Boilerplate(SourceStep):
     """Removes lines of prose that many documents of the source have."""
 
-    MB_PER_CPU_SECOND = 8
+    MB_PER_CPU_SECOND = 35
 
     min_share: Share = 0.01
     """A line is removed only if at least this share of the source's documents has it."""
@@ -144,7 +144,7 @@ class Boilerplate(SourceStep):
 class Templates(SourceStep):
     """Thins out documents that differ only in their numbers and capitalized words."""
 
-    MB_PER_CPU_SECOND = 8
+    MB_PER_CPU_SECOND = 80
 
     max_documents: PositiveCount = 1000
     """Documents that differ only in numbers and capitalized words form a group. About this many of each are kept."""
@@ -154,7 +154,7 @@ class MaskPrivate(SourceStep):
     """Replaces personal data and secrets by placeholders such as MASKED_EMAIL."""
 
     REVISION = 2
-    MB_PER_CPU_SECOND = 3
+    MB_PER_CPU_SECOND = 50
 
     keep: Annotated[
         list[Literal["email", "phone", "card", "national_id", "ip", "secret"]], BeforeValidator(as_list)
@@ -181,7 +181,7 @@ class Unsafe(Classifier):
     """Drops documents that hold listed words, or that score too high."""
 
     FILE_KEYS = ("words",)
-    MB_PER_CPU_SECOND = 3
+    MB_PER_CPU_SECOND = 40
 
     words: Location | None = None
     """A file of unsafe words and phrases, one on each line. They are matched as whole words, ignoring case and
@@ -201,7 +201,7 @@ class Unsafe(Classifier):
 class Quality(Classifier):
     """Notes each document's score as `quality`, and drops those that score too low."""
 
-    MB_PER_CPU_SECOND = 300
+    MB_PER_CPU_SECOND = 200
 
     min: float | None = None
     """A document is dropped if its quality score is below this. Default: none is dropped."""
@@ -218,7 +218,7 @@ class Reliability(SourceStep):
 
     FILE_KEYS = ("block_file",)
     READS_TEXT = False
-    MB_PER_CPU_SECOND = 100
+    MB_PER_CPU_SECOND = 150
 
     url: Template = "{url}"
     """A template for the URL that a document came from."""
@@ -318,7 +318,7 @@ class VerifyCode(SandboxedStep):
     """Keeps Python code that compiles, passes lint, and passes its tests."""
 
     REVISION = 2
-    MB_PER_CPU_SECOND = 0.5
+    MB_PER_CPU_SECOND = 1
 
     tests: Template | None = None
     """A template for tests that run after the code. They must assert something, and fail on a stub of the code. Without
@@ -334,7 +334,7 @@ class VerifyCode(SandboxedStep):
 class Snippets(SourceStep):
     """Sets the fields `term`, a recurring word of the document, and `snippets`, excerpts around it."""
 
-    MB_PER_CPU_SECOND = 3
+    MB_PER_CPU_SECOND = 50
 
     count: Annotated[int, Field(ge=2, le=64)] = 8
     """The number of excerpts, which are spread over the document. A document in which no word gives this many without
@@ -360,7 +360,7 @@ class VerifyTrace(SourceStep):
     """Keeps reasoning traces that have a fitting length, do not loop, and end in an answer."""
 
     REVISION = 3
-    MB_PER_CPU_SECOND = 1
+    MB_PER_CPU_SECOND = 5
 
     trace: Template | None = None
     """A template for the reasoning trace whose length, loops and answer are checked. Default: the document's text."""
@@ -377,6 +377,10 @@ class VerifyTrace(SourceStep):
     """The most tokens of an `easy` trace, and of a `medium` one. A longer trace is `hard`."""
     keep: Annotated[list[Literal["easy", "medium", "hard"]], BeforeValidator(as_list)] = ["easy", "medium", "hard"]
     """The tiers of trace length, as `tiers` defines them, that are kept. Other traces are dropped."""
+
+    @property
+    def mb_per_cpu_second(self) -> float | None:
+        return VerifyMath.MB_PER_CPU_SECOND if self.reference else self.MB_PER_CPU_SECOND
 
 
 class Python(SourceStep):

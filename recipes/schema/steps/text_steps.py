@@ -13,7 +13,7 @@ class Fim(SourceStep):
 
     REVISION = 1
     MAKES_TOKENS = True
-    MB_PER_CPU_SECOND = 2
+    MB_PER_CPU_SECOND = 35
 
     share: Share = 0.5
     """The share of the documents that is rearranged for fill-in-the-middle."""
@@ -29,7 +29,7 @@ class FlattenChat(SourceStep):
     LATER_KEYS = frozenset({"keep", "ignore"})
     REVISION = 3
     MAKES_TEXT = True
-    MB_PER_CPU_SECOND = 5
+    MB_PER_CPU_SECOND = 10
 
     messages: str = "messages"
     """The field of the record that holds the list of messages."""
@@ -46,7 +46,7 @@ class RenderQa(SourceStep):
 
     REVISION = 1
     MAKES_TEXT = True
-    MB_PER_CPU_SECOND = 10
+    MB_PER_CPU_SECOND = 15
 
     question: Template = "{question}"
     """A template for the question. The format may put a label such as `Q:` before it, and any choices follow it."""
