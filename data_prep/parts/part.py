@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Buffer, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import accumulate, chain, compress, islice, pairwise, repeat
+from itertools import accumulate, chain, islice, pairwise, repeat
 from json.encoder import encode_basestring_ascii as as_json_string
 from operator import attrgetter
 from pathlib import Path
@@ -270,12 +270,25 @@ class PretokenizedPart:
 
     def texts(self) -> Iterator[str]:
         """Yields each document decoded, without its BOS and end-of-document tokens."""
+        return self._decoded(Shard.open(self.prefix).each_document())
+
+    def texts_at(self, numbers: Sequence[int]) -> Iterator[str]:
+        """Yields the `texts` of these documents, and reads no others. One that no epoch holds has no text."""
+        shard = Shard.open(self.prefix)
+        copies = columns_of(self).copies if (self.output / COLUMNS).is_file() else None
+        with closing(OpenFiles()) as files:
+
+            def tokens_of(number: int) -> np.ndarray:
+                start, end = shard.document_offsets(files, number, number + 1).tolist()
+                return shard.read(files, start, end - start if copies is None or copies[number] else 0)
+
+            yield from self._decoded(map(tokens_of, numbers))
+
+    def _decoded(self, documents: Iterable[np.ndarray]) -> Iterator[str]:
         tokenizer = shared_tokenizer(self.tokenizer)
         is_text = np.ones(tokenizer.size, bool)
         is_text[[*tokenizer.opening, tokenizer.eod]] = False
-        return tokenizer.codec.decode_corpus(
-            tokens[is_text[tokens]] for tokens in Shard.open(self.prefix).each_document()
-        )
+        return tokenizer.codec.decode_corpus(tokens[is_text[tokens]] for tokens in documents)
 
     def names(self) -> Iterator[str]:
         """Yields each document's id and place, as a line of JSON."""
@@ -356,6 +369,9 @@ def utf8_batches(part: Part, numbers: Sequence[int] | None = None) -> Iterator[T
 def texts_of(part: Part, numbers: Iterable[int]) -> Iterator[tuple[int, str]]:
     """Yields the number and text of the documents with these numbers, each once and in the part's order."""
     wanted = sorted(set(map(int, numbers)))
+    if isinstance(part, PretokenizedPart):
+        yield from zip(wanted, part.texts_at(wanted), strict=False)
+        return
     for batch in utf8_batches(part, wanted) if wanted else ():
         for number in wanted[bisect_left(wanted, batch.first) : bisect_left(wanted, batch.first + batch.size)]:
             yield number, batch.text(number - batch.first)
@@ -364,6 +380,8 @@ def texts_of(part: Part, numbers: Iterable[int]) -> Iterator[tuple[int, str]]:
 def each_name(part: Part, numbers: Iterable[int]) -> Iterator[tuple[int, Json]]:
     """Yields the number and name of the documents with these numbers, each once and in the part's order."""
     wanted = set(map(int, numbers))
+    if type(part) is PretokenizedPart:
+        return ((number, pretokenized_name(part.prefix, number)) for number in sorted(wanted))
     lines: Iterable[tuple[int, str | bytes]]
     if wanted and has_text_index(part):
         blocks = name_blocks(part, list(wanted))
@@ -384,14 +402,6 @@ def step_drops(part: Part) -> Iterator[Json]:
     The text is None unless the document is among the part's first with that reason.
     """
     return read_step_drops(part.output)
-
-
-def notes_of(part: Part, mask: np.ndarray) -> Iterator[Json]:
-    """Yields the id, place and notes of the documents that `mask` [documents] selects and that have notes."""
-    if not summary_of(part).get("has_notes", True):
-        return iter(())
-    # A line with only an id and a place has two keys, and is not worth parsing.
-    return (json.loads(line) for line in compress(part.names(), mask.tolist()) if line.count('": ') > 2)
 
 
 def damaged_part(part: Part, path: Path) -> checksums.Damaged:
@@ -474,7 +484,3 @@ def in_text_batches(texts: Iterable[str]) -> Iterator[list[str]]:
             size = 0
     if batch:
         yield batch
-
-
-def text_batches(part: Part) -> Iterator[list[str]]:
-    return in_text_batches(part.texts())

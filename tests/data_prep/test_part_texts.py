@@ -53,6 +53,15 @@ def test_texts_and_names_whole_and_by_number(part, is_released):
     assert ids == {number: f"é{number}" for number in NUMBERS}
 
 
+def test_an_indexed_shards_documents_by_number(part, tmp_path):
+    indexed = parts.PretokenizedPart(tmp_path / "indexed", part.tokenizer, part.prefix)
+    indexed.do()
+    all_texts, all_names = list(indexed.texts()), list(map(json.loads, indexed.names()))
+    assert list(parts.texts_of(indexed, NUMBERS)) == [(number, all_texts[number]) for number in sorted(set(NUMBERS))]
+    assert parts.names_of(indexed, NUMBERS) == {number: all_names[number] for number in NUMBERS}
+    assert all_texts[57].startswith("w57")
+
+
 def test_one_document_costs_one_block(part):
     assert len(list(parts.utf8_batches(part))) > 10
     assert len(list(parts.utf8_batches(part, [57]))) == 1
