@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from data_prep.parts.step_inputs import steps_progress
 from data_prep.read.tasks import Map, Task, missing_paths
 from midtrain_common.files import digest
@@ -56,6 +58,14 @@ class PassRunner:
             raise PassUnfinished
 
 
+def keep_freed_memory() -> None:
+    """Has glibc reuse a batch's temporary arrays. It would unmap each, and every page of the next would then fault.
+
+    Freeing one large block raises the size up to which it does so.
+    """
+    np.empty(30 << 20, np.uint8)
+
+
 def run_once(locks: Path, counter: Path, task: Task) -> None:
     """Runs a task and counts it. The jobs of several sources may come to one task at once: the others then wait."""
     lock = locks / f"task-{digest(str(task.output))}"
@@ -64,6 +74,7 @@ def run_once(locks: Path, counter: Path, task: Task) -> None:
         with suppress(FileNotFoundError):
             os.close(os.open(task.output.parent, os.O_RDONLY))
         if not task.output.exists():
+            keep_freed_memory()
             task.do()
         # Whoever still waits for this lock, or makes it anew, finds the output.
         lock.unlink(missing_ok=True)

@@ -38,6 +38,8 @@ def plan_phases(recipe: Recipe, inputs: Mapping[str, Sequence[InputFile]]) -> di
         if method != "none" or earlier_sources:
             # Earlier sources may lack signatures of this source's method. Cutting may give more parts than estimated.
             dedup_passes = bool(earlier_sources) + dedup.max_passes(signature_method(method), 4 * compared_parts)
+        # One pass collects the held-out documents.
+        dedup_passes += recipe.holds_out
         quick_tasks = math.ceil(num_parts[name] / QUICK_TASKS_PER_CORE)
         return {
             # The last of these scans the parts.

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.assembly.selection import PartSelection
+from data_prep.assembly.selection import PartSelection, in_groups
 from data_prep.build.matches import Matches
 from data_prep.decontamination.benchmarks import Benchmarks, Scan
 from data_prep.decontamination.item_sets import ItemSet
@@ -19,7 +20,7 @@ from data_prep.heldout.index import HeldOutDocument
 from data_prep.heldout.survey import SurveyTask
 from data_prep.heldout.weights import WeighTask
 from data_prep.parts.drop_list import labelled_documents
-from data_prep.parts.part import Part, PretokenizedPart, prompted_texts, summary_of
+from data_prep.parts.part import Part, PretokenizedPart, prompted_texts
 from data_prep.parts.part_list import PartList
 from data_prep.parts.prompts import without_labels
 from data_prep.read.tasks import RunPass
@@ -29,6 +30,8 @@ from data_prep.tokenization.tokenizer import TokenizerFile
 from midtrain_common.files import digest, read_json, write_json
 
 SEARCH_LABEL = "looking for scored text"
+COLLECTED = "collected"
+"""The scratch folder of `CollectTask`."""
 TEMPLATE_SAMPLE = 500
 """How many of a source's first documents are used, with the held-out ones, to find what all its prompts share."""
 
@@ -59,34 +62,70 @@ def without_template(prompt: str, templates: Templates) -> str:
     return prompt[prompt.index(unshared[0]) : prompt.rindex(unshared[-1]) + len(unshared[-1])]
 
 
-def held_out_documents(source: str, selections: Sequence[PartSelection]) -> list[HeldOutDocument]:
-    """Returns a source's held-out documents, one for each distinct text."""
-    by_text: dict[str, HeldOutDocument] = {}
-    for selection in (selection for selection in selections if selection.may_hold_out):
-        for document in prompted_texts(selection.part, selection.columns().is_held_out):
-            by_text.setdefault(document.text, HeldOutDocument(source, document.id, document.text, document.prompt))
-    documents = list(by_text.values())
-    prompts = {document.prompt for document in documents if document.prompt}
-    if not prompts:
-        return documents
-    first_part = selections[0].part
-    is_sampled = np.arange(summary_of(first_part)["documents"]) < TEMPLATE_SAMPLE
-    prompts |= {document.prompt for document in prompted_texts(first_part, is_sampled)}
-    templates = Templates([BenchmarkItem(source, "", prompt) for prompt in prompts])
-    return [replace(document, question=without_template(document.prompt, templates)) for document in documents]
-
-
 @dataclass(frozen=True)
-class ProtectTask:
-    """Writes a source's `ProtectedText`."""
+class CollectTask:
+    """Saves the held-out documents of some parts."""
 
     output: Path
     source: str
     selections: Sequence[PartSelection]
-    sft_index: str | None
 
     def do(self) -> None:
-        ProtectedText(held_out_documents(self.source, self.selections), self.sft_index).save(self.output)
+        documents = [
+            HeldOutDocument(self.source, document.id, document.text, document.prompt)
+            for selection in self.selections
+            for document in prompted_texts(selection.part, selection.columns().is_held_out)
+        ]
+        ProtectedText(documents).save(self.output)
+
+
+@dataclass(frozen=True)
+class ProtectTask:
+    """Writes a source's `ProtectedText`, with one held-out document for each distinct text."""
+
+    output: Path
+    source: str
+    collected: Sequence[Path]
+    parts: PartList
+    sft_index: str | None
+
+    def _first_prompts(self) -> Iterator[str]:
+        firsts = accumulate(self.parts.documents, initial=0)
+        for part, count, first in zip(self.parts.parts, self.parts.documents, firsts, strict=False):
+            if first >= TEMPLATE_SAMPLE:
+                return
+            is_sampled = first + np.arange(count) < TEMPLATE_SAMPLE
+            yield from (document.prompt for document in prompted_texts(part, is_sampled))
+
+    def do(self) -> None:
+        by_text: dict[str, HeldOutDocument] = {}
+        for path in self.collected:
+            for document in ProtectedText.load(path).held_out:
+                by_text.setdefault(document.text, document)
+        documents = list(by_text.values())
+        if prompts := {document.prompt for document in documents if document.prompt}:
+            prompts.update(self._first_prompts())
+            templates = Templates([BenchmarkItem(self.source, "", prompt) for prompt in sorted(prompts)])
+            documents = [replace(each, question=without_template(each.prompt, templates)) for each in documents]
+        ProtectedText(documents, self.sft_index).save(self.output)
+
+
+def save_protected(
+    path: Path,
+    source: str,
+    selections: Sequence[PartSelection],
+    parts: PartList,
+    sft_index: str | None,
+    run_pass: RunPass,
+) -> None:
+    """Writes a source's `ProtectedText` unless it exists, after one pass over the parts that hold anything out."""
+    if path.is_file():
+        return
+    groups = in_groups([selection for selection in selections if selection.may_hold_out])
+    folder = parts.folder / COLLECTED
+    tasks = [CollectTask(folder / f"{path.stem}-{index}.json", source, group) for index, group in enumerate(groups)]
+    run_pass(tasks, "collecting held-out documents")
+    run_pass([ProtectTask(path, source, [task.output for task in tasks], parts, sft_index)], "saving them")
 
 
 def sft_items(source: str, parts: Sequence[Part]) -> Iterator[BenchmarkItem]:

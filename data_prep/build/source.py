@@ -15,7 +15,7 @@ from data_prep.build.finish import finish_build
 from data_prep.build.matches import scanned_matches_path
 from data_prep.build.passes import PassRunner, PassUnfinished, Phase
 from data_prep.build.phases import signature_method
-from data_prep.build.protection import ProtectedText, ProtectTask, Scanners, sft_benchmarks
+from data_prep.build.protection import COLLECTED, ProtectedText, Scanners, save_protected, sft_benchmarks
 from data_prep.build.source_history import SourceHistory, dedup_name
 from data_prep.decontamination.benchmarks import VERSION as DETECTOR_VERSION
 from data_prep.decontamination.benchmarks import Benchmarks, Scan, benchmark_coverage
@@ -34,7 +34,7 @@ from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import load_arrays
 from data_prep.shards.manifest import MATCHES, BenchmarkCoverage, Manifest
 from data_prep.tokenization.tokenizer import Tokenizer
-from midtrain_common.files import digest
+from midtrain_common.files import digest, remove_folder
 from recipes.schema.sources import DataConfig, Source
 
 BAD_LINES = "bad-lines.jsonl"
@@ -291,17 +291,17 @@ class SourceBuild:
         else:
             as_released = has_released_parts(parts.folder)
             selections = with_held_out_chosen(selections, self.data.holdout_tokens, parts.folder, runner, as_released)
-            selections = self.history.as_stages_began(selections, parts.folder, runner)
+            selections = self.history.as_stages_began(selections, parts, runner)
         if self._holds_out or self.is_sft_data:
             sft_index = sft_benchmarks(self.name, parts, self.indexes).index.name if self.is_sft_data else None
-            protect = ProtectTask(self._protected_path, self.name, selections, sft_index)
-            runner([protect], "collecting held-out documents")
+            save_protected(self._protected_path, self.name, selections, parts, sft_index, runner)
         return OwnDocuments(parts, selections, searches)
 
     def end_first_half(self, map_tasks: Map) -> OwnDocuments:
         """Runs what is missing of the first half, and deletes its scratch files."""
         own = self._first_half(self._runner(map_tasks))
         self.parts.remove_scratch(self.cache)
+        remove_folder(own.parts.folder / COLLECTED)
         for search in own.searches:
             search.remove_scratch()
         return own
@@ -365,6 +365,7 @@ class SourceBuild:
             self._restore(build, map_tasks)
         if parts := self.parts.finished(self.cache):
             remove_scratch(parts.folder)
+            self.parts.remove_scratch(self.cache)
         self.builds.point_at(self.shards, self.source)
         return self.shards
 

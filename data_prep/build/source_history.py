@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+from data_prep.assembly.held_out import with_held_out_chosen
 from data_prep.assembly.outcome import Outcome, own_hash
 from data_prep.assembly.selection import PartSelection
 from data_prep.build.builds import Builds
@@ -172,27 +173,30 @@ class SourceHistory:
             return None
         return duplicate_lists(parts.folder / self.caches.copies, len(parts.parts))
 
-    def as_stages_began(self, selections: list[PartSelection], folder: Path, run_pass: RunPass) -> list[PartSelection]:
+    def as_stages_began(
+        self, selections: list[PartSelection], parts: PartList, run_pass: RunPass
+    ) -> list[PartSelection]:
         """Returns the selections that started stages read, as far as they can be had after a move or a deletion.
 
         Failing that, at least the same documents are held out.
         """
-        if not self.in_use or own_hash(selections, folder, run_pass) in self._own_hashes_in_use:
+
+        def is_in_use(candidate: list[PartSelection]) -> bool:
+            return own_hash(candidate, parts.folder, run_pass) in self._own_hashes_in_use
+
+        if not self.in_use or is_in_use(selections):
             return selections
+        with_same_dedup = with_released_dedup(selections, parts, self.folder, run_pass) if self.dedup == "near" else ()
+        for each in chain(with_same_dedup, [selections]):
+            candidate = with_held_out_chosen(each, self.holdout_tokens, parts.folder, run_pass, as_released=True)
+            if is_in_use(candidate):
+                return candidate
         with_same_held_out = [
-            with_held_out_of(selections, TokenizedDataset(build))
+            with_held_out_of(selections, parts, build, run_pass)
             for build in self.in_use
             if self.made_from(build) and not known_damage(build)
         ]
-        with_same_dedup = (
-            with_released_dedup(selections, self.folder, self.holdout_tokens, folder, run_pass)
-            if self.dedup == "near"
-            else ()
-        )
-        for candidate in chain(with_same_dedup, with_same_held_out):
-            if own_hash(candidate, folder, run_pass) in self._own_hashes_in_use:
-                return candidate
-        return with_same_held_out[0] if with_same_held_out else selections
+        return next(chain(filter(is_in_use, with_same_held_out), with_same_held_out), selections)
 
     def upgrade_released_builds(
         self, selections: Sequence[PartSelection], outcome: Outcome, benchmarks: dict[str, BenchmarkCoverage]

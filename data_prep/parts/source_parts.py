@@ -17,7 +17,7 @@ from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart, Tokenize
 from data_prep.parts.part_list import PartList
 from data_prep.parts.prepared_part import other_build, prepared_inputs, prepared_parts
 from data_prep.parts.step_inputs import config_for_build, stated_definition, step_definition
-from data_prep.parts.store import STORE, PartStore, StoredPart, StorePartTask
+from data_prep.parts.store import STORE, PartStore, StoredPart, StorePartTask, digest_of
 from data_prep.parts.streams import Feed, Stream, cut_again, is_slow, max_passes_before, stamps_of, without_output
 from data_prep.read import tasks
 from data_prep.read.inputs import InputFile, find_inputs
@@ -167,9 +167,9 @@ class SourceParts:
         if folders := self._released_folders(cache):
             stored = [StoredPart.of(folder) for folder in folders]
             return PartList(self._parts_in(folders), stored, cache.name, cache)
-        if not (cache / LISTING).is_file():
+        if not (stored := listed_parts(cache)):
             return None
-        listed = self._part_list([StoredPart(*row) for row in read_json(cache / LISTING)["parts"]])
+        listed = self._part_list(stored)
         return None if missing_paths(part.output for part in listed.parts) else listed
 
     def make(self, cache: Path, run_pass: RunPass) -> PartList:
@@ -203,23 +203,14 @@ class SourceParts:
         cut_again([stream for _, stream in wanted], run_pass)
         return [self._tokenize_task(feed, stream) for feed, stream in wanted]
 
-    def needed_paths(self, cache: Path) -> set[Path]:
-        """Returns the version's folder, and what it uses of the store. Unfinished, it may use all of it."""
-        if not (finished := self.finished(cache)):
-            return {cache, self.store.folder}
-        uses = read_json(cache / LISTING)["uses"] if (cache / LISTING).is_file() else []
-        paths = {cache, finished.folder, self.store.receipts_folder, *(self.store.folder / name for name in uses)}
-        return paths | {part.output for part in finished.parts}
-
     def remove_scratch(self, cache: Path) -> None:
         """Deletes what was needed only to make the parts."""
         remove_folder(self.store.scratch)
         remove_folder(cache / RELEASED_SCRATCH)
 
     def _part_list(self, stored: list[StoredPart]) -> PartList:
-        names_digest = digest([part.name for part in stored])
         parts = self._parts_in([self.store.folder / part.name for part in stored])
-        return PartList(parts, stored, names_digest, self.store.folder / f"whole-{names_digest}")
+        return PartList(parts, stored, digest_of(stored), self.store.folder_of_whole(stored))
 
     def _parts_in(self, folders: Sequence[Path]) -> list[Part]:
         if self.source.files:
@@ -294,6 +285,26 @@ class SourceParts:
         return self.source.model_copy(
             update={"steps": [config_for_build(step, self.folder) for step in self.source.steps]}
         )
+
+
+def listed_parts(cache: Path) -> list[StoredPart]:
+    """Returns the parts that a version's folder lists, which may have been deleted since. Unfinished, it lists none."""
+    return [StoredPart(*row) for row in read_json(cache / LISTING)["parts"]] if (cache / LISTING).is_file() else []
+
+
+def listed_part_folders(cache: Path) -> list[Path]:
+    """Returns the folders of a version's parts in order, or none unless all exist."""
+    folders = [cache.with_name(STORE) / part.name for part in listed_parts(cache)] or released_part_folders(cache)
+    return [] if missing_paths(folders) else folders
+
+
+def paths_of_version(cache: Path) -> set[Path]:
+    """Returns a version's folder, and what it uses of the store but for the files beside its parts."""
+    if not (stored := listed_parts(cache)):
+        return {cache}
+    store = PartStore(cache.with_name(STORE))
+    names = [*(part.name for part in stored), *read_json(cache / LISTING)["uses"]]
+    return {cache, store.folder_of_whole(stored), store.receipts_folder, *(store.folder / name for name in names)}
 
 
 def numbered_folders(cache: Path, count: int) -> list[Path]:

@@ -8,6 +8,7 @@ their folder then tells an array's element the results of all tasks, where files
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,10 @@ class StoredPart(NamedTuple):
         return StoredPart(folder.name, summary["documents"], summary["tokens"], *faults)
 
 
+def digest_of(parts: Sequence[StoredPart]) -> str:
+    return digest([part.name for part in parts])
+
+
 @dataclass(frozen=True)
 class PartStore:
     """The folder of a source's parts."""
@@ -50,6 +55,10 @@ class PartStore:
     @property
     def receipts_folder(self) -> Path:
         return self.folder / "receipts"
+
+    def folder_of_whole(self, parts: Sequence[StoredPart]) -> Path:
+        """Returns the folder for what depends on all of these parts."""
+        return self.folder / f"whole-{digest_of(parts)}"
 
     def done_marker(self, key: str) -> Path:
         """Returns the path that exists once a key has a receipt, whose own name is not known beforehand."""

@@ -1,8 +1,9 @@
 """Cost follows the change: what is redone after files change, and that the result is that of a first build."""
 
+import contextlib
+import itertools
 import json
 import os
-import pickle
 import random
 import shutil
 from collections import Counter
@@ -10,9 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from data_prep.assembly.selection import PartSelection
+from data_prep.build.earlier_selection import with_released_dedup
+from data_prep.build.passes import PassRunner
 from data_prep.build.source import SourceBuild
+from data_prep.parts.drop_list import write_drop_list
+from data_prep.parts.part import names_of
 from data_prep.read.inputs import InputFile, find_inputs
-from data_prep.read.tasks import group_files
+from data_prep.read.tasks import group_files, map_here
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.spills import shuffle
 from midtrain_common.errors import MidtrainError
@@ -42,12 +48,9 @@ class Folder:
 
     def prepare(self, work="work"):
         self.tasks = Counter()
-        self.largest_task = 0
 
         def counting(function, tasks, label):
             self.tasks[label] += len(tasks)
-            if label != "writing shards":
-                self.largest_task = max([self.largest_task, *(len(pickle.dumps(task)) for task in tasks[1:])])
             return [function(task) for task in tasks]
 
         return TokenizedDataset(self.builder(work).run(counting))
@@ -227,3 +230,67 @@ def test_a_draw_is_never_empty_and_ends_with_the_pool(folder, max_tokens, count)
     folder.write("a", 0, 40)
     folder.source["max_tokens"] = max_tokens
     assert len(numbers(folder.prepare())) in count
+
+
+def test_released_duplicates_are_carried_to_parts_that_are_grouped_otherwise(folder):
+    folder.write("a", 0, 100)
+
+    def parts_of(task_bytes):
+        folder.data["task_bytes"] = task_bytes
+        builder = folder.builder(str(task_bytes))
+        builder.run_share("read", map_here, 0, 1)
+        return builder.parts.finished(builder.cache)
+
+    def dropped_ids(selections):
+        return [name["id"] for each in selections for name in names_of(each.part, each.drops()).values()]
+
+    old, new = parts_of(4000), parts_of(1500)
+    released = []
+    for index, part in enumerate(old.parts):
+        shutil.copytree(part.output, folder.path / f"parts-0/{index:05d}")
+        rows = [{"number": number, "reason": "duplicate", "evidence": ""} for number in (0, old.documents[index] - 1)]
+        write_drop_list(path := folder.path / f"parts-0/within-near/pass-{index:05d}", rows)
+        released.append(PartSelection(part, (path,)))
+
+    def carried(parts):
+        runner = PassRunner(folder.path, folder.path / "locks", map_here)
+        return list(with_released_dedup(list(map(PartSelection, parts.parts)), parts, folder.path, runner))
+
+    assert dropped_ids(*carried(new)) == dropped_ids(released) and len(old.parts) > 1
+    folder.write("a", 1, 100)
+    assert carried(parts_of(1500)) == []
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{"steps": ["gzip_ratio"]}, {"max_tokens": 500}])
+def test_a_build_that_is_stopped_at_every_few_renames_ends_like_an_unbroken_one(folder, monkeypatch, keys):
+    folder.source |= keys
+    folder.data |= {"holdout_tokens": 50, "dedup": "exact"}
+    folder.write("large", 0, 80)
+    folder.write("small", 70, 20)
+    unbroken = folder.prepare("unbroken")
+    stops = 0
+    for allowed in itertools.count():
+        calls = itertools.count()
+
+        def stopping(real, limit=allowed // 2, calls=calls):
+            def call(*arguments, **options):
+                if next(calls) >= limit:
+                    raise Killed
+                return real(*arguments, **options)
+
+            return call
+
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            # After the stop nothing is tidied up, as after a kill.
+            for name in ("rename", "replace", "utime", "unlink", "rmdir"):
+                patch.setattr(os, name, stopping(getattr(os, name)))
+            dataset = folder.prepare()
+            break
+        stops += 1
+    assert stops > 20 and dataset.manifest == unbroken.manifest
+    assert training_documents(dataset) == training_documents(unbroken)

@@ -9,6 +9,7 @@ import pytest
 
 from data_prep.parts import part as parts
 from data_prep.parts.drop_list import write_drop_list
+from data_prep.read.documents import each_document
 from data_prep.shards.indexed_dataset import Shard
 from data_prep.steps.transforms import private
 from midtrain.workdir import changes
@@ -115,13 +116,12 @@ def test_a_new_stage_reads_what_the_released_ones_left_and_matches_are_skipped(r
 def mended_step(monkeypatch):
     """Today's `mask_private` gives every document of `math` another text than the release did."""
 
-    real = private.PrivateDataMasker.process
+    real = private.PrivateDataMasker.apply
 
-    def mended(masker, document):
-        masked = real(masker, document)
-        return masked.with_text(f"{masked.text} w7")
+    def mended(masker, items, tokenizer):
+        return each_document(lambda masked: masked.with_text(f"{masked.text} w7"), real(masker, items, tokenizer))
 
-    monkeypatch.setattr(private.PrivateDataMasker, "process", mended)
+    monkeypatch.setattr(private.PrivateDataMasker, "apply", mended)
     monkeypatch.setattr("midtrain.runners.local.cpu_count", lambda: 1)
 
 
@@ -162,14 +162,15 @@ def test_files_moved_before_the_upgrade_get_a_message_that_names_the_cause(relea
 
 
 @pytest.mark.slow
-def test_the_released_near_copies_hold_for_touched_files(released, monkeypatch):
-    def drop_the_first(earlier_sources, signs, folder, run_pass):
-        write_drop_list(path := folder / "pass-00000", [{"number": 0, "reason": "duplicate", "evidence": ""}])
-        return [path]
+@pytest.mark.parametrize("task_bytes", [None, 3000])
+def test_the_released_near_copies_hold_for_touched_files(released, monkeypatch, task_bytes):
+    def drop_the_first(searches, run_pass):
+        for path in (path for search in searches for path in search.drop_lists):
+            write_drop_list(path, [{"number": 0, "reason": "duplicate", "evidence": ""}])
 
     monkeypatch.setattr("data_prep.build.source.find_duplicates", drop_the_first)
     Path("web.jsonl").touch()
-    released.command("prepare", "--procs", 1)
+    released.change(data={"task_bytes": task_bytes}).command("prepare", "--procs", 1)
     assert "has changed since it began" not in released.command("status")
 
 
