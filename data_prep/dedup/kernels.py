@@ -25,14 +25,16 @@ def min_hashes(shingles: Array, starts: Array, ends: Array, multipliers: Array) 
     """
     minima = np.full((len(starts), len(multipliers)), 0xFFFFFFFF, np.uint32)
     for text in range(len(starts)):
-        # A block stays in the L1 cache for all multipliers.
-        for start in range(starts[text], ends[text], 4096):
-            block = shingles[start : min(start + 4096, ends[text])]
-            for column, multiplier in enumerate(multipliers):
-                minimum = minima[text, column]
-                for index in range(len(block)):
-                    minimum = min(minimum, np.uint32(block[index] * multiplier))
-                minima[text, column] = minimum
+        row = minima[text]
+        last = ends[text] - 1
+        # The inner loop is vectorized. Four shingles at once spare it loads and stores. The last may repeat.
+        for start in range(starts[text], ends[text], 4):
+            first, second = np.uint32(shingles[start]), np.uint32(shingles[min(start + 1, last)])
+            third, fourth = np.uint32(shingles[min(start + 2, last)]), np.uint32(shingles[min(start + 3, last)])
+            for column in range(len(multipliers)):
+                factor = multipliers[column]
+                least = min(np.uint32(first * factor), np.uint32(second * factor))
+                row[column] = min(row[column], least, np.uint32(third * factor), np.uint32(fourth * factor))
     return minima
 
 

@@ -37,7 +37,7 @@ def signatures_of(batch: TextBatch) -> tuple[np.ndarray, np.ndarray]:
     normalized = NormalizedText.of_utf8(batch.data, batch.offsets)
     is_long = np.diff(normalized.text_unit_offsets) >= MIN_UNITS
     shingles, offsets = normalized.gram_hashes(SHINGLE_UNITS)
-    minima = kernels.min_hashes(shingles.astype(np.uint32), offsets[:-1][is_long], offsets[1:][is_long], multipliers())
+    minima = kernels.min_hashes(shingles, offsets[:-1][is_long], offsets[1:][is_long], multipliers())
     return one_byte_each(minima), is_long
 
 

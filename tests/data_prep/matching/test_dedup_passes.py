@@ -232,10 +232,10 @@ def test_signatures_are_those_that_workdirs_hold():
 
 def test_minhash_is_the_least_product_of_each_multiplier():
     texts = [record["text"] for record in islice(builtin.python_docs(), 12)]
-    texts += ["too short", " ".join(texts), ""]
+    texts += ["too short", " ".join(texts), "", *(" ".join(prose(n, 3).split()[n:]) for n in range(4))]
     multipliers = noise(np.arange(128), "minhash").astype(np.uint32) | 1
     shingles = [NormalizedText([text]).grams(5)[1].astype(np.uint32) for text in texts if len(unit_list(text)) >= 24]
-    assert max(map(len, shingles)) > 4096
+    assert {len(each) % 4 for each in shingles} == {0, 1, 2, 3}
     expected = [minhash.one_byte_each((each[:, None] * multipliers).min(0)) for each in shingles]
     assert np.array_equal(minhash.signatures_of(TextBatch.of(texts))[0], expected)
 

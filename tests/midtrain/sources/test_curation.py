@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from data_prep import proximity
+from data_prep.assembly.trace import sample_kept
 from data_prep.exchange import sorting
 from data_prep.parts import part as parts
 from data_prep.read import tasks
@@ -92,6 +93,16 @@ def test_across_sources_the_earlier_keeps_and_no_cluster_straddles_the_split(tex
     }
     assert manifest(project, "b")["heldout_tokens"] and not drops(project, "b")
     assert manifest(project, "a")["documents_kept"] == 20
+
+
+def test_all_copies_have_the_dedup_id_of_the_document_that_is_kept(texts):
+    page = "".join(made_up(0, chinese=False))
+    later = {"first": f"{page}\nViews: 1", "second": f"{page}\nViews: 2"}
+    earlier = {"kept": page, "copy": page.upper()}
+    project = texts({"dedup": "near", "dedup_across": ["b", "a"]}, a=later | {"own": "Its own text."}, b=earlier)
+    dropped = drops(project, "a") | drops(project, "b")
+    [kept] = sample_kept(open_workspace(str(project.path), []).build("b").shards, 5, 0)
+    assert {key: drop["dedup_id"] for key, drop in dropped.items()} == dict.fromkeys([*later, "copy"], kept.dedup_id)
 
 
 def leak(project, source="web", count=3):
