@@ -7,6 +7,7 @@ from typing import NamedTuple
 from data_prep.assembly import assemble
 from data_prep.build.passes import Phase
 from data_prep.dedup import passes as dedup
+from data_prep.heldout import search as held_out_search
 from data_prep.parts import source_parts
 from data_prep.read.inputs import InputFile
 from recipes.schema.recipe import Recipe
@@ -48,7 +49,7 @@ def plan_phases(recipe: Recipe, inputs: Mapping[str, Sequence[InputFile]]) -> di
                 dedup_passes + assemble.num_choice_passes(4 * num_parts[name]),
                 math.ceil(compared_parts / QUICK_TASKS_PER_CORE),
             ),
-            "match": PhaseSize(2, quick_tasks),
+            "match": PhaseSize(held_out_search.num_passes(4 * num_parts[name]), quick_tasks),
             "write": PhaseSize(assemble.num_passes(4 * num_parts[name]), quick_tasks),
         }
 

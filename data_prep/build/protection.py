@@ -15,10 +15,8 @@ from data_prep.decontamination.benchmarks import Benchmarks, Scan
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.templates import Templates
-from data_prep.heldout.copies import ListCopiesTask
-from data_prep.heldout.index import HeldOutDocument
-from data_prep.heldout.survey import SurveyTask
-from data_prep.heldout.weights import WeighTask
+from data_prep.heldout.documents import HeldOutDocument
+from data_prep.heldout.search import find_copies, survey_tasks
 from data_prep.parts.drop_list import labelled_documents
 from data_prep.parts.part import Part, PretokenizedPart, prompted_texts
 from data_prep.parts.part_list import PartList
@@ -167,19 +165,13 @@ class Scanners:
         What depends on all of the parts is written into `folder`.
         """
         scans = [Scan(part, index) for index in self.indexes for part in parts]
-        surveys = [SurveyTask(part, self.held_out_index) for part in parts] if self.held_out_index else []
+        surveys = survey_tasks(parts, self.held_out_index) if self.held_out_index else []
         run_pass([*scans, *surveys], SEARCH_LABEL)
-        copies = []
-        if self.held_out_index:
-            weights = folder / f"pass-{self.held_out_index.stem}-{digest(folder.name)}.pickle"
-            outputs = tuple(survey.output for survey in surveys)
-            run_pass([WeighTask(weights, self.held_out_index, outputs, num_documents)], "counting shared text")
-            copies = [ListCopiesTask(part, survey, weights) for part, survey in zip(parts, outputs, strict=True)]
-            run_pass(copies, "listing copies of held-out text")
+        copies = find_copies(parts, self.held_out_index, num_documents, folder, run_pass) if self.held_out_index else []
         return [
             SearchDropLists(
                 items=tuple(Scan(part, index).output for index in self.indexes),
-                heldout_copies=(copies[number].output,) if copies else (),
+                heldout_copies=(copies[number],) if copies else (),
             )
             for number, part in enumerate(parts)
         ]

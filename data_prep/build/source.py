@@ -21,7 +21,7 @@ from data_prep.decontamination.benchmarks import VERSION as DETECTOR_VERSION
 from data_prep.decontamination.benchmarks import Benchmarks, Scan, benchmark_coverage
 from data_prep.dedup.passes import DuplicateSearch, find_duplicates
 from data_prep.dedup.signatures import SignatureTask
-from data_prep.heldout import copies
+from data_prep.heldout import search as held_out_search
 from data_prep.parts import prepared_part
 from data_prep.parts.bad_lines import refuse_bad_lines
 from data_prep.parts.part import has_released_parts
@@ -140,7 +140,7 @@ class SourceBuild:
     def key(self) -> str:
         """A digest of all that the build depends on."""
         peers = [(peer.name, peer.first_half_key, self._avoids_all_of(peer)) for peer in self._protected_peers]
-        return digest([self.first_half_key, peers, copies.VERSION])
+        return digest([self.first_half_key, peers, held_out_search.VERSION])
 
     @property
     def shards(self) -> Path:
@@ -328,7 +328,11 @@ class SourceBuild:
             held_out += protected.held_out
             if protected.sft_index and self._avoids_all_of(peer):
                 indexes.append(self.indexes / protected.sft_index)
-        return Scanners(tuple(indexes), copies.saved_index(held_out, self.indexes) if held_out else None)
+        if not held_out:
+            return Scanners(tuple(indexes))
+        indexing = held_out_search.IndexTask(tuple(held_out), self.indexes)
+        runner([indexing], "indexing held-out text")
+        return Scanners(tuple(indexes), indexing.output)
 
     def _search(self, own: OwnDocuments, runner: PassRunner) -> tuple[list[PartSelection], Scanners]:
         """Searches the source for protected text. Returns the final selections, and all that it was searched with."""

@@ -28,16 +28,27 @@ class HeldOutChoice(NamedTuple):
     """The hash of the one, if any, of which the held-out shard has only the start, and that start's tokens."""
 
 
-def may_be_chosen(hashes: np.ndarray, lengths: Ints, holdout_tokens: int | None) -> np.ndarray:
+def amount_of(holdout_tokens: int | None, source_tokens: int) -> int:
+    """Returns how many tokens a source is to hold out."""
+    default = min(max(int(source_tokens * DEFAULT_SHARE), 1), DEFAULT_MAX_TOKENS)
+    return default if holdout_tokens is None else holdout_tokens
+
+
+def may_be_chosen(
+    hashes: np.ndarray, lengths: Ints, holdout_tokens: int | None, min_source_tokens: int = 0
+) -> np.ndarray:
     """Returns which of some documents [documents] may be chosen, whatever other documents their source has.
 
     The choice among these is the choice among all, so this may be applied to each part, and again to their results.
-    A document is out once those before it that are no longer make up the amount: if it fits, so did they.
+    A document is out once those before it that are no longer make up the amount: if it fits, so did they. Far fewer
+    stay if the source is known to have `min_source_tokens`, since short documents are then sure to fit.
     """
     amount = DEFAULT_MAX_TOKENS if holdout_tokens is None else holdout_tokens
     distinct, first = np.unique(hashes, return_index=True)
     lengths = lengths[first].astype(np.int64)
-    waiting = np.flatnonzero(lengths > 1) if amount else np.empty(0, np.int64)
+    sure_to_fit = min((MAX_OVERSHOOT - 1) * amount_of(holdout_tokens, min_source_tokens), min_source_tokens / 2)
+    sure_tokens = lengths * ((lengths > 1) & (lengths <= sure_to_fit))
+    waiting = np.flatnonzero((lengths > 1) & (np.cumsum(sure_tokens) - sure_tokens < amount))
     kept = waiting[:0]
     while len(waiting):
         count = int(np.searchsorted(np.cumsum(lengths[waiting]), amount)) + 1
@@ -56,8 +67,7 @@ def choose(
 
     Copies of a document share its hash, and each has a row. With `as_released`, any overshoot is allowed.
     """
-    if holdout_tokens is None:
-        holdout_tokens = min(max(int(source_tokens * DEFAULT_SHARE), 1), DEFAULT_MAX_TOKENS)
+    holdout_tokens = amount_of(holdout_tokens, source_tokens)
     half = source_tokens / 2
     is_usable = (lengths > 1) & (lengths <= half)
     hashes, first, copies = np.unique(hashes[is_usable], return_index=True, return_counts=True)

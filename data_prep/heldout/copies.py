@@ -3,29 +3,27 @@
 Excerpts count as copies, and so do other responses to a held-out prompt.
 """
 
-import inspect
-import pickle
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
-from itertools import chain, islice
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.decontamination.lookup import Lookup
-from data_prep.heldout.index import GRAM, PHRASE, HeldOutDocument, HeldOutIndex
-from data_prep.heldout.survey import Survey, SurveyTask, run_sizes
-from data_prep.heldout.weights import TEMPLATE, GramWeights, WeighTask, load_weights
+from data_prep.heldout.index import HeldOutIndex, load_index
+from data_prep.heldout.lookup import Lookup
+from data_prep.heldout.prompts import EDITED, NEAR, WHOLE
+from data_prep.heldout.sketch import sketch_blocks
+from data_prep.heldout.survey import Survey
+from data_prep.heldout.weights import TEMPLATE, GramWeights, load_weights, run_sizes
+from data_prep.heldout.words import GRAM, PHRASE, SearchedText, selected_batches
 from data_prep.parts.drop_list import write_drop_list
-from data_prep.parts.part import Part, in_text_batches
-from data_prep.read.tasks import RunPass
-from data_prep.text.escapes import unescaped
+from data_prep.parts.part import Part
+from data_prep.shards.indexed_dataset import Ints
 from data_prep.text.normalize import NormalizedText
-from midtrain_common.files import Json, digest, file_digest, write_bytes
+from midtrain_common.files import Json
 
-VERSION = 5
-"""Part of every build's key. Raise it when the matching changes."""
 REASON = "heldout_copy"
 LONG_OVERLAP = 25
 """The number of shared grams from which the lower share is enough. Short texts of one pattern share half by chance."""
@@ -38,9 +36,11 @@ MAX_PASSAGE_GAP = 10
 MIN_QUESTION_SHARE = 0.75
 """The share of a held-out question's words that an edited copy of it keeps."""
 MIN_QUESTION_WORDS = 16
-"""The fewest words that it keeps. In a shorter question, one other word makes another question."""
+"""The fewest words that it keeps. Shorter questions are left to `PromptMatcher`, which looks at what was edited."""
 MAX_QUESTION_GAP = 20
 """The most words from one gram of an edited question to the next."""
+GRAMS_PER_PHRASE = 8
+"""A text is compared with a held-out document if they share a phrase for every so many grams that a match needs."""
 
 
 class HeldOutMatch(NamedTuple):
@@ -49,18 +49,6 @@ class HeldOutMatch(NamedTuple):
     document: int
     held_out: int
     method: str
-
-
-def saved_index(documents: Sequence[HeldOutDocument], folder: Path) -> Path:
-    """Returns the path of the pickled `HeldOutIndex` of these documents, and builds it if it is missing.
-
-    The name covers the code of the pickled classes, so that no other version's index or weights are ever loaded.
-    """
-    code = [(cls.__module__, file_digest(Path(inspect.getfile(cls)))) for cls in (HeldOutIndex, GramWeights, Lookup)]
-    path = folder / f"heldout-{digest([VERSION, code, list(map(astuple, documents))])}.pickle"
-    if not path.is_file():
-        write_bytes(path, pickle.dumps(HeldOutIndex(documents)))
-    return path
 
 
 def edited_questions(normalized: NormalizedText, weights: GramWeights) -> Iterator[HeldOutMatch]:
@@ -86,7 +74,7 @@ def edited_questions(normalized: NormalizedText, weights: GramWeights) -> Iterat
 
 def near_copies(normalized: NormalizedText, weights: GramWeights) -> Iterator[HeldOutMatch]:
     """Yields the texts that share much with a held-out document. A match's `document` is an index in the batch."""
-    num_held_out = len(weights.names)
+    num_held_out = len(weights.totals)
     num_texts = len(normalized.text_unit_offsets) - 1
     gram_starts, grams = normalized.grams(GRAM)
     # A hit is a gram of a text that has a row in the table.
@@ -124,46 +112,70 @@ def near_copies(normalized: NormalizedText, weights: GramWeights) -> Iterator[He
             yield HeldOutMatch(text_index, held_out_number, method)
 
 
+def sharing_enough(part: Part, has_gram: np.ndarray, weights: GramWeights) -> Iterator[Ints]:
+    """Yields the documents whose sketch has enough phrases of one held-out document for a match to be likely.
+
+    `has_gram` [distinct grams] says which grams the part's survey found.
+    """
+    rows = np.flatnonzero(has_gram[weights.phrase_grams].all(axis=1))
+    if not len(rows):
+        return
+    table = Lookup(weights.phrase_signatures[rows])
+    needed_by_held_out = np.minimum(MIN_SHARE_IF_LONG * weights.totals, PASSAGE_GRAMS)
+    needed_by_question = np.where(weights.has_own_question, MIN_SHARE_IF_LONG * weights.question_words, np.inf)
+    needed = np.minimum(needed_by_held_out, needed_by_question)
+    for block in sketch_blocks(part):
+        texts, _, hit_rows = table.find_windows(block.symbols, block.offsets, PHRASE)
+        pairs, phrases = np.unique(texts * len(needed) + weights.phrase_owners[rows[hit_rows]], return_counts=True)
+        text, held_out = np.divmod(pairs, len(needed))
+        # How much of a text is the source's template is not known until it is read.
+        needed_by_text = 0 if weights.has_template else MIN_SHARE_IF_LONG * (np.diff(block.offsets)[text] - GRAM)
+        yield block.first + text[phrases * GRAMS_PER_PHRASE >= np.minimum(needed[held_out], needed_by_text)]
+
+
 @dataclass(frozen=True)
 class ListCopiesTask:
-    """Writes one part's drop list of copies of held-out documents. It compares only what the part's survey marked."""
+    """Writes one part's drop list of copies of held-out documents. It reads only the few texts that may be one."""
 
+    output: Path
     part: Part
     survey: Path
+    index: Path
     weights: Path
 
-    @property
-    def output(self) -> Path:
-        return self.part.output.with_name(f"{self.weights.stem}-{self.part.output.name}")
-
-    def _matches(self, weights: GramWeights) -> Iterator[HeldOutMatch]:
-        survey = Survey.load(self.survey)
-        for number, held_out in survey.copies.tolist():
+    def _matches(self, index: HeldOutIndex, weights: GramWeights) -> Iterator[HeldOutMatch]:
+        found = Survey.load(self.survey).in_terms_of(index)
+        for number, held_out in found.copies.tolist():
             yield HeldOutMatch(number, held_out, "copy")
-        for number, held_out in survey.same_words.tolist():
+        for number, held_out in found.same_words.tolist():
             if not weights.is_symbolic[held_out]:
                 yield HeldOutMatch(number, held_out, "copy")
-        yield from self._near_copies(survey.suspects.tolist(), weights)
-        for number, prompt in survey.prompts.tolist():
-            if not weights.is_stock_prompt[prompt]:
-                yield HeldOutMatch(number, weights.prompt_owners[prompt], "same_prompt")
 
-    def _near_copies(self, suspects: list[int], weights: GramWeights) -> Iterator[HeldOutMatch]:
-        suspect_set = set(suspects)
-        texts = islice(self.part.texts(), max(suspects, default=-1) + 1)
-        batch_start = 0
-        for batch in in_text_batches(unescaped(text) for number, text in enumerate(texts) if number in suspect_set):
-            normalized = NormalizedText(batch)
-            for match in chain(near_copies(normalized, weights), edited_questions(normalized, weights)):
-                yield match._replace(document=suspects[batch_start + match.document])
-            batch_start += len(batch)
+        numbers, prompts, likeness = found.prompts.T
+        is_evidence = weights.is_evidence[prompts, likeness]
+        has_gram = np.zeros(len(index.gram_table), bool)
+        has_gram[found.grams] = True
+        suspects = [numbers[is_evidence & (likeness == NEAR)], *sharing_enough(self.part, has_gram, weights)]
+        yield from self._near_copies(np.unique(np.concatenate(suspects)), weights)
+        for kind in (WHOLE, EDITED):
+            for number, prompt, _ in found.prompts[is_evidence & (likeness == kind)].tolist():
+                yield HeldOutMatch(number, int(index.prompts.owners[prompt]), "same_prompt")
+
+    def _near_copies(self, suspects: Ints, weights: GramWeights) -> Iterator[HeldOutMatch]:
+        for numbers, texts in selected_batches(self.part, suspects):
+            searched = SearchedText(texts)
+            # A hyphen at the end of a line may belong to the word, so such a text is also compared as it is written.
+            as_written = NormalizedText(searched.decoded.selected(searched.joined))
+            for normalized, own_numbers in ((searched.normalized, numbers), (as_written, numbers[searched.joined])):
+                for match in chain(near_copies(normalized, weights), edited_questions(normalized, weights)):
+                    yield match._replace(document=int(own_numbers[match.document]))
 
     def do(self) -> None:
-        weights = load_weights(self.weights)
+        index = load_index(self.index)
         # A document's evidence is its first match in each source.
         evidence: dict[int, dict[str, Json]] = {}
-        for match in self._matches(weights):
-            source, document_id = weights.names[match.held_out]
+        for match in self._matches(index, load_weights(self.weights)):
+            source, document_id = index.names[match.held_out]
             hit = {"source": source, "document": document_id, "method": match.method}
             evidence.setdefault(match.document, {}).setdefault(source, hit)
         rows = (
@@ -171,13 +183,3 @@ class ListCopiesTask:
             for number in sorted(evidence)
         )
         write_drop_list(self.output, rows)
-
-
-def find_copies(parts: Sequence[Part], index: Path, num_documents: int, run_pass: RunPass) -> list[Path]:
-    """Returns a drop list for each part of a source of `num_documents`. Every part's `SurveyTask` must be done."""
-    surveys = [SurveyTask(part, index).output for part in parts]
-    weights = parts[0].output.with_name(f"pass-{index.name}")
-    run_pass([WeighTask(weights, index, tuple(surveys), num_documents)], "counting shared text")
-    tasks = [ListCopiesTask(part, survey, weights) for part, survey in zip(parts, surveys, strict=True)]
-    run_pass(tasks, "listing copies of held-out text")
-    return [task.output for task in tasks]

@@ -5,16 +5,21 @@ source show what is shared in that way. A document's own text is what few of tha
 """
 
 import functools
-import pickle
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from data_prep.decontamination.lookup import Lookup
-from data_prep.heldout.index import GRAM, PHRASE, HeldOutIndex, load_index
-from data_prep.heldout.survey import Survey, run_sizes
-from midtrain_common.files import write_bytes
+from data_prep.heldout.files import load_mapped, save_mapped
+from data_prep.heldout.index import HeldOutIndex, load_index
+from data_prep.heldout.lookup import Lookup
+from data_prep.heldout.prompts import EDITED, LIKENESSES, NEAR, WHOLE
+from data_prep.heldout.survey import Survey
+from data_prep.heldout.words import GRAM, PHRASE
+from data_prep.shards.dataset import load_arrays
+from data_prep.shards.indexed_dataset import Ints
+from midtrain_common.files import write_arrays
 
 RARE = 20
 """Text is rare if at most this many of the source's documents have it."""
@@ -24,6 +29,8 @@ STOCK_PROMPT_SHARE = 0.25
 """A prompt that over this share of the documents have is a stock instruction, and no question with many responses."""
 MAX_RESPONSES = 1000
 """So is a prompt that more documents than this have."""
+MAX_EDITED_PROMPTS = 3
+"""A short question that a source has in more edited wordings than this is a pattern, filled in with other words."""
 MIN_DOCUMENTS_FOR_SHARE = 8
 """A share counts only if it is at least this many documents."""
 MIN_OWN_RUN = 12
@@ -36,39 +43,87 @@ TEMPLATE = -1
 """The owner of a gram that is part of the source's template."""
 
 
+def run_sizes(starts_run: np.ndarray, weights: np.ndarray | None = None) -> Ints:
+    """Returns, for each element, the length or total weight of its run. `starts_run` marks each run's first element."""
+    run_ids = np.cumsum(starts_run)
+    return np.bincount(run_ids, weights)[run_ids].astype(np.int64)
+
+
 @dataclass(frozen=True)
 class SourceCounts:
     """The sum of a source's surveys: how many of its documents have each entry of the `HeldOutIndex`."""
 
-    documents: int
-    """The number of all of its documents."""
-    grams: np.ndarray
+    grams: Ints
     """[distinct grams]"""
-    prompts: np.ndarray
-    """[prompts]"""
-    wordings: np.ndarray
+    prompts: Ints
+    """[prompts * LIKENESSES]"""
+    wordings: Ints
     """[wordings]. Only documents with other symbols than any held-out one count."""
+    edits: np.ndarray
+    """[n, 2] uint64: a prompt and the hash of an edited wording of it, for up to MAX_EDITED_PROMPTS + 1 of each."""
 
-    def exceed_share(self, counts: np.ndarray, share: float) -> np.ndarray:
-        """Returns whether each count is over that share of the documents."""
-        return (counts > share * self.documents) & (counts >= MIN_DOCUMENTS_FOR_SHARE)
+    @staticmethod
+    def sum(index: HeldOutIndex, terms: Iterable[dict[str, np.ndarray]]) -> "SourceCounts":
+        """Adds up terms in the form of `sparse`."""
+        sizes = {"grams": len(index.gram_table), "wordings": len(index.wording_table)}
+        sizes["prompts"] = len(index.prompts.owners) * LIKENESSES
+        totals = {name: np.zeros(size, np.int64) for name, size in sizes.items()}
+        edits = np.empty((0, 2), np.uint64)
+        for term in terms:
+            for name, total in totals.items():
+                np.add.at(total, term[name], term[f"{name}_counts"])
+            if len(term["edits"]):
+                edits = np.unique(np.concatenate([edits, term["edits"]]), axis=0)
+                edits = edits[np.arange(len(edits)) - np.searchsorted(edits[:, 0], edits[:, 0]) <= MAX_EDITED_PROMPTS]
+        return SourceCounts(**totals, edits=edits)
+
+    def sparse(self) -> dict[str, np.ndarray]:
+        """The entries that are not 0, and their counts."""
+        arrays = {"edits": self.edits}
+        for name, total in {"grams": self.grams, "prompts": self.prompts, "wordings": self.wordings}.items():
+            arrays |= {name: np.flatnonzero(total), f"{name}_counts": total[total != 0]}
+        return arrays
+
+
+def survey_terms(index: HeldOutIndex, surveys: Iterable[Path]) -> Iterator[dict[str, np.ndarray]]:
+    """Yields each survey as a term of `SourceCounts.sum`."""
+    for survey in map(Survey.load, surveys):
+        found = survey.in_terms_of(index)
+        _, prompts, likeness = found.prompts.T
+        wordings = index.wording_ids[found.same_words[:, 1]]
+        is_edited = likeness == EDITED
+        yield {
+            "grams": found.grams,
+            "grams_counts": survey.documents_with_gram,
+            "prompts": prompts * LIKENESSES + likeness,
+            "prompts_counts": np.ones_like(prompts),
+            "wordings": wordings,
+            "wordings_counts": np.ones_like(wordings),
+            "edits": np.column_stack([prompts[is_edited].astype(np.uint64), survey.prompts[is_edited, 3]]),
+        }
+
+
+def exceed_share(counts: Ints, share: float, num_documents: int) -> np.ndarray:
+    """Returns whether each count is over that share of a source's documents."""
+    return (counts > share * num_documents) & (counts >= MIN_DOCUMENTS_FOR_SHARE)
 
 
 class GramWeights:
     """The grams that count for each held-out document: those of its own text, or all if it has none."""
 
-    def __init__(self, index: HeldOutIndex, counts: SourceCounts) -> None:
-        self.names = index.names
+    def __init__(self, index: HeldOutIndex, counts: SourceCounts, num_documents: int) -> None:
         num_held_out = len(index.names)
         self.is_symbolic = counts.wordings[index.wording_ids] > RARE
         """For each held-out document, whether its symbols set it apart and its words do not, as with mazes."""
-        is_template = counts.exceed_share(counts.grams, TEMPLATE_SHARE)
+        is_template = exceed_share(counts.grams, TEMPLATE_SHARE, num_documents)
+        self.has_template = bool(is_template.any())
         is_body = ~is_template[index.gram_ids] & ~self.is_symbolic[index.gram_owners]
         is_rare = is_body & (counts.grams[index.gram_ids] <= RARE)
         self.has_own_text = has_own_text(index, is_rare, is_body)
 
         is_counted = np.where(self.has_own_text[index.gram_owners], is_rare, is_body)
-        pairs = np.unique(index.gram_ids[is_counted].astype(np.int64) * num_held_out + index.gram_owners[is_counted])
+        keys = index.gram_ids[is_counted].astype(np.int64) * num_held_out + index.gram_owners[is_counted]
+        pairs, pair_ids = np.unique(keys, return_inverse=True)
         gram_ids, owners = np.divmod(pairs, num_held_out)
         is_among_first_owners = np.arange(len(gram_ids)) - np.searchsorted(gram_ids, gram_ids) < MAX_OWNERS
         self.totals = np.bincount(owners[is_among_first_owners], minlength=num_held_out)
@@ -78,6 +133,15 @@ class GramWeights:
         self.owners = np.append(owners[occurs], np.full(is_template.sum(), TEMPLATE))
         """For each row of `table`, the held-out document that its gram counts for, or `TEMPLATE`."""
 
+        is_counted[is_counted] = occurs[pair_ids]
+        phrase_grams = index.phrase_starts[:, None] + np.arange(PHRASE - GRAM + 1)
+        has_occurred = (counts.grams > 0)[index.gram_ids]
+        phrases = np.flatnonzero(is_counted[phrase_grams].any(axis=1) & has_occurred[phrase_grams].all(axis=1))
+        self.phrase_grams = index.gram_ids[phrase_grams[phrases]]
+        """[phrases, grams]: the grams of each phrase that the source may have, and that has a gram which counts."""
+        self.phrase_signatures = index.phrase_signatures[phrases]
+        self.phrase_owners = index.gram_owners[index.phrase_starts[phrases]]
+
         question_grams, question_owners = np.divmod(index.question_grams, num_held_out)
         self.question_words = np.bincount(question_owners, minlength=num_held_out) + GRAM - 1
         """For each held-out document, the number of words that its question's distinct grams span."""
@@ -85,15 +149,17 @@ class GramWeights:
         self.question_table = Lookup(index.distinct_grams[question_grams[is_own]])
         self.question_owners = question_owners[is_own]
         """For each row of `question_table`, the held-out document whose question has that gram as own text."""
+        self.has_own_question = np.bincount(self.question_owners, minlength=num_held_out) > 0
 
-        self.prompt_owners = index.prompts.owners
-        max_documents = np.where(index.prompts.is_fragment, RARE, MAX_RESPONSES)
-        self.is_stock_prompt = (
-            counts.exceed_share(counts.prompts, STOCK_PROMPT_SHARE)
-            | (counts.prompts > max_documents)
-            | self.is_symbolic[self.prompt_owners]
-        )
-        """For each held-out prompt, whether it is too common in this source to drop any document."""
+        prompts = index.prompts
+        documents = counts.prompts.reshape(-1, LIKENESSES)
+        max_documents = np.where(prompts.is_fragment, RARE, MAX_RESPONSES)
+        is_stock = exceed_share(documents, STOCK_PROMPT_SHARE, num_documents) | (documents > max_documents[:, None])
+        self.is_evidence = ~is_stock & ~is_stock[:, [WHOLE]] & ~self.is_symbolic[prompts.owners, None]
+        """[prompts, LIKENESSES]: whether it is rare enough in this source to have a held-out prompt in that way."""
+        edited_wordings = np.bincount(counts.edits[:, 0].astype(np.int64), minlength=len(documents))
+        self.is_evidence[:, EDITED] &= edited_wordings <= MAX_EDITED_PROMPTS
+        self.is_evidence[:, NEAR] &= self.has_own_question[prompts.owners]
 
 
 def has_own_text(index: HeldOutIndex, is_rare: np.ndarray, is_body: np.ndarray) -> np.ndarray:
@@ -112,30 +178,37 @@ def has_own_text(index: HeldOutIndex, is_rare: np.ndarray, is_body: np.ndarray) 
 
 
 @dataclass(frozen=True)
-class WeighTask:
-    """Adds up the surveys of a source's parts, and saves its `GramWeights`."""
+class SumTask:
+    """Adds up the surveys of some of a source's parts."""
 
     output: Path
     index: Path
     surveys: tuple[Path, ...]
+
+    def do(self) -> None:
+        index = load_index(self.index)
+        write_arrays(self.output, **SourceCounts.sum(index, survey_terms(index, self.surveys)).sparse())
+
+
+@dataclass(frozen=True)
+class WeighTask:
+    """Adds up a source's `surveys`, or else the `sums` of them, and saves its `GramWeights`."""
+
+    output: Path
+    index: Path
+    surveys: tuple[Path, ...]
+    sums: tuple[Path, ...]
     num_documents: int
 
     def do(self) -> None:
         index = load_index(self.index)
-        counts = SourceCounts(
-            self.num_documents,
-            grams=np.zeros(len(index.distinct_grams), np.int64),
-            prompts=np.zeros(len(index.prompts.owners), np.int64),
-            wordings=np.zeros(len(index.first_with_wording), np.int64),
+        counts = SourceCounts.sum(
+            index, map(load_arrays, self.sums) if self.sums else survey_terms(index, self.surveys)
         )
-        for survey in map(Survey.load, self.surveys):
-            counts.grams[survey.grams] += survey.documents_with_gram
-            np.add.at(counts.prompts, survey.prompts[:, 1], 1)
-            np.add.at(counts.wordings, index.wording_ids[survey.same_words[:, 1]], 1)
-        write_bytes(self.output, pickle.dumps(GramWeights(index, counts)))
+        save_mapped(self.output, GramWeights(index, counts, self.num_documents))
 
 
 @functools.lru_cache(maxsize=1)
 def load_weights(path: Path) -> GramWeights:
     """Returns saved weights. A worker keeps them for all of its tasks."""
-    return pickle.loads(path.read_bytes())
+    return load_mapped(path)

@@ -47,12 +47,12 @@ def test_the_choice_among_each_parts_candidates_is_the_choice_among_all(as_relea
         amount = [None, 0, 1, 3000, 50_000][seed % 5]
         kept = rows[:0]
         for part in np.array_split(rows, 7):
-            kept = np.append(kept, part[may_be_chosen(hashes[part], lengths[part], amount)])
-        kept = kept[may_be_chosen(hashes[kept], lengths[kept], amount)]
+            kept = np.append(kept, part[may_be_chosen(hashes[part], lengths[part], amount, lengths[part].sum())])
+        kept = kept[may_be_chosen(hashes[kept], lengths[kept], amount, lengths[rows].sum())]
         whole, merged = (choose(hashes[r], lengths[r], lengths[rows].sum(), amount, as_released) for r in (rows, kept))
         assert (whole.hashes.tolist(), whole.cut) == (merged.hashes.tolist(), merged.cut)
 
 
 def test_a_large_source_has_few_candidates():
     hashes, lengths = source(np.random.default_rng(0).lognormal(6.5, 1, 200_000).astype(int))
-    assert may_be_chosen(hashes, lengths, None).sum() < 10_000
+    assert may_be_chosen(hashes, lengths, None, lengths.sum()).sum() < 300

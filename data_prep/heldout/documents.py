@@ -1,0 +1,98 @@
+"""A held-out document as text, with the other spellings of it and the forms of its prompt that are searched for."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from data_prep.decontamination.stems import is_stem, points_elsewhere
+from data_prep.heldout.words import PHRASE
+from data_prep.parts.prompts import is_greeting, without_labels
+from data_prep.text.escapes import unescaped
+from data_prep.text.mojibake import lossy_spellings
+from data_prep.text.normalize import unit_list
+
+SENTENCE = 3
+"""The fewest words of a sentence. A prompt with fewer matches only if it has the opening line to itself."""
+INNER_LABEL = re.compile(r"(?<=\n)[#* ]*\w+(?: \w+)?[* ]*[:：]")
+"""A label such as `### Input:` between two fields of a prompt."""
+HYPHEN_BEFORE_SPACE = re.compile(r"(?<=[^\W\d])[-\xad‐]\s+(?=[^\W\d])")
+MIN_LOST_SHARE = 0.005
+"""A text that loses fewer of its characters is found as a near-copy, and needs no spelling without them."""
+MIN_WORDS_LEFT = 5
+"""What has fewer words after losing some is no longer known by them."""
+
+
+@dataclass(frozen=True)
+class HeldOutDocument:
+    """A held-out document as text. `prompt` is empty if it has none."""
+
+    source: str
+    id: str
+    text: str
+    prompt: str = ""
+    question: str = ""
+    """The prompt without the instructions that its source puts around every prompt."""
+
+
+def spellings(document: HeldOutDocument) -> Iterator[HeldOutDocument]:
+    """Yields the document, and then the versions of it that decoding a copy may give in its place."""
+    yield document
+    fields = (document.text, document.prompt, document.question)
+    if HYPHEN_BEFORE_SPACE.search(document.prompt):
+        # Such words are joined for the search, but the hyphen may be one that a copy has too, as in "well-known".
+        text, prompt, question = (HYPHEN_BEFORE_SPACE.sub(" ", field) for field in fields)
+        yield replace(document, text=text, prompt=prompt, question=question)
+    for lossy in lossy_spellings("".join(fields)):
+        text, rest = lossy[: len(document.text)], lossy[len(document.text) :]
+        prompt, question = rest[: len(document.prompt)], rest[len(document.prompt) :]
+        if opening_words(prompt) < MIN_WORDS_LEFT:
+            prompt = question = ""
+        loses_much = text.count("\ufffd") >= MIN_LOST_SHARE * len(text) or prompt not in ("", document.prompt)
+        if loses_much and opening_words(text) >= MIN_WORDS_LEFT:
+            yield replace(document, text=text, prompt=prompt, question=question)
+
+
+def opening_words(text: str) -> int:
+    """Returns the number of words in a text's first 200 characters, which is enough to tell whether it is short."""
+    return len(unit_list(text[:200]))
+
+
+def is_question(line: str) -> bool:
+    return line.rstrip().endswith(("?", "？"))
+
+
+def opening_question(text: str) -> str:
+    """Returns a text's first line if it is a question, longer than "Did you know?", and more follows. Else ""."""
+    line, _, rest = text.strip().partition("\n")
+    return line if rest and is_question(line) and opening_words(line) > SENTENCE else ""
+
+
+def prompt_of(document: HeldOutDocument) -> str:
+    """Returns a document's prompt without escapes and labels, or "" if it has none."""
+    return without_labels(unescaped(document.prompt or opening_question(document.text)))
+
+
+def question_of(document: HeldOutDocument) -> str:
+    """Returns `prompt_of` the document, without its source's instructions."""
+    return without_labels(unescaped(document.question)) or prompt_of(document)
+
+
+def prompt_forms(document: HeldOutDocument) -> dict[str, bool]:
+    """Returns the texts that would ask the same elsewhere, each with whether it may be only a fragment."""
+    prompt = prompt_of(document)
+    question = question_of(document)
+    # A passage, a hint or a rare instruction may accompany the question here, and not elsewhere.
+    first_line = question.partition("\n")[0]
+    last_line = question.rpartition("\n")[2]
+    last_paragraph = question.rpartition("\n\n")[2]
+    forms = dict.fromkeys([last_paragraph, *filter(is_question, (first_line, last_line))], True)
+    for text in (INNER_LABEL.sub("", question), question):
+        forms[text] = opening_words(text) < PHRASE
+    forms[prompt] = False
+    # Stock words alone can make a real request, as in "What is the best way to learn Python?".
+    is_request = bool(document.prompt) and not points_elsewhere(prompt) and opening_words(prompt) >= SENTENCE
+    return {
+        text: is_fragment
+        for text, is_fragment in forms.items()
+        if text and not is_greeting(text) and ((is_request and not is_fragment) or not is_stem(text))
+    }
