@@ -13,7 +13,7 @@ import numpy as np
 
 from data_prep.heldout.index import HeldOutIndex, load_index
 from data_prep.heldout.lookup import Lookup
-from data_prep.heldout.prompts import EDITED, NEAR, WHOLE
+from data_prep.heldout.prompts import EDITED, NEAR, REWORDED, WHOLE
 from data_prep.heldout.sketch import sketch_blocks
 from data_prep.heldout.survey import Survey
 from data_prep.heldout.weights import TEMPLATE, GramWeights, load_weights, run_sizes
@@ -157,7 +157,7 @@ class ListCopiesTask:
         has_gram[found.grams] = True
         suspects = [numbers[is_evidence & (likeness == NEAR)], *sharing_enough(self.part, has_gram, weights)]
         yield from self._near_copies(np.unique(np.concatenate(suspects)), weights)
-        for kind in (WHOLE, EDITED):
+        for kind in (WHOLE, EDITED, REWORDED):
             for number, prompt, _ in found.prompts[is_evidence & (likeness == kind)].tolist():
                 yield HeldOutMatch(number, int(index.prompts.owners[prompt]), "same_prompt")
 

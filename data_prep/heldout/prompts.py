@@ -23,10 +23,12 @@ from data_prep.text.utf8 import Utf8Texts
 WHOLE = 0
 """It has all of the prompt's letters."""
 EDITED = 1
-"""It asks the same short question, with a small edit."""
-NEAR = 2
+"""It is the same short question, with a typo or a word put in."""
+REWORDED = 2
+"""It is that with a word replaced or left out."""
+NEAR = 3
 """It is nearly a stretch of a long question, which makes the text worth comparing with all of that."""
-LIKENESSES = 3
+LIKENESSES = 4
 
 PROBE_WORDS = 21
 """A prompt is looked for by a probe of at most this many of its words."""
@@ -48,10 +50,10 @@ Found = tuple[int, int, int, int]
 """A text's index, a prompt's key, the likeness, and for an edited prompt the hash of its new wording or else 0."""
 
 
-def is_same_question(question: str, edited: str) -> bool:
-    """Returns whether a text that is a few edits from a question asks the same: it keeps its numbers and names."""
+def likeness_of(question: str, edited: str) -> int | None:
+    """Returns how like a question a text is that is a few edits from it. With other numbers or names, it is not."""
     if NUMBER_OR_OPERATOR.findall(OUTSIDE_WORDS.sub("", question)) != NUMBER_OR_OPERATOR.findall(edited):
-        return False
+        return None
     words, new_words = unit_list(question), unit_list(edited)
     capitalized = [word for word in INNER_WORD.findall(question) if word[0].isupper() and word != "I"]
     names = set(unit_list(" ".join(capitalized + VARIABLE.findall(question))))
@@ -60,9 +62,11 @@ def is_same_question(question: str, edited: str) -> bool:
         old, new = "".join(words[start:end]), "".join(new_words[new_start:new_end])
         if old != new and difflib.SequenceMatcher(None, old, new).ratio() < MIN_TYPO_LIKENESS:
             if names.intersection(words[start:end]):
-                return False
+                return None
             lost_words += end - start
-    return lost_words <= (1 - MIN_KEPT_SHARE) * len(words)
+    if lost_words > (1 - MIN_KEPT_SHARE) * len(words):
+        return None
+    return REWORDED if lost_words else EDITED
 
 
 def probe_of(seed_counts: Ints, num_words: int) -> tuple[int, int, int, list[int]]:
@@ -98,11 +102,11 @@ class PromptMatcher:
                 # A line may end at a hyphen, and the word is then joined.
                 for spelling in dict.fromkeys([text, INNER_HYPHEN.sub("", text)]):
                     rows.append((spelling, number, is_fragment, is_question, commands))
-        texts, owners, is_fragment, is_question, commands = zip(*rows, strict=True) if rows else [()] * 5
+        texts, owners, fragments, questions, num_commands = zip(*rows, strict=True) if rows else [()] * 5
         self.owners = np.array(owners, np.int64)
         """For each prompt, the number of its held-out document."""
-        self.is_fragment = np.array(is_fragment, bool)
-        self.is_question = np.array(is_question, bool)
+        self.is_fragment = np.array(fragments, bool)
+        self.is_question = np.array(questions, bool)
         """Whether it is its document's whole question, without its source's instructions."""
         searched = SearchedText(Utf8Texts.encoded(texts), is_decoded=True)
         self.texts = searched.utf8
@@ -114,7 +118,7 @@ class PromptMatcher:
         is_short = (self.num_words > 0) & (self.num_words < PHRASE)
         self.short_prompts = np.flatnonzero(is_short)[np.unique(self.hashes[is_short], return_index=True)[1]]
         self.short_table = Lookup(self.hashes[self.short_prompts])
-        is_long = (self.num_words >= GRAM) & (self.num_words + np.array(commands, np.int64) >= PHRASE)
+        is_long = (self.num_words >= GRAM) & (self.num_words + np.array(num_commands, np.int64) >= PHRASE)
         word_keys = self.hashes[is_long] + self.num_words[is_long].astype(np.uint64)
         long_prompts = np.flatnonzero(is_long)[np.unique(word_keys, return_index=True)[1]]
         self.keys = np.zeros(len(texts), np.uint64)
@@ -177,9 +181,9 @@ class PromptMatcher:
         if self.num_words[prompt] <= PROBE_WORDS:
             for start, end in sorted({(int(hits.starts[hit]), int(hits.ends[hit])) for hit in near}):
                 edited = searched.words_as_written(index, start, end)
-                if is_same_question(self.texts.text(prompt), edited):
+                if likeness := likeness_of(self.texts.text(prompt), edited):
                     wording = xxhash.xxh3_64_intdigest("".join(unit_list(edited)).encode())
-                    yield index, int(self.keys[prompt]), EDITED, wording
+                    yield index, int(self.keys[prompt]), likeness, wording
                     return
         if self.num_words[prompt] >= SEED * (MAX_EDITS + 1):
             yield index, int(self.keys[prompt]), NEAR, 0

@@ -14,7 +14,7 @@ import numpy as np
 from data_prep.heldout.files import load_mapped, save_mapped
 from data_prep.heldout.index import HeldOutIndex, load_index
 from data_prep.heldout.lookup import Lookup
-from data_prep.heldout.prompts import EDITED, LIKENESSES, NEAR, WHOLE
+from data_prep.heldout.prompts import LIKENESSES, NEAR, REWORDED, WHOLE
 from data_prep.heldout.survey import Survey
 from data_prep.heldout.words import GRAM, PHRASE
 from data_prep.shards.dataset import load_arrays
@@ -29,8 +29,8 @@ STOCK_PROMPT_SHARE = 0.25
 """A prompt that over this share of the documents have is a stock instruction, and no question with many responses."""
 MAX_RESPONSES = 1000
 """So is a prompt that more documents than this have."""
-MAX_EDITED_PROMPTS = 3
-"""A short question that a source has in more edited wordings than this is a pattern, filled in with other words."""
+MAX_LOOKALIKES = 3
+"""A short question is a pattern if a source has more rewordings of it, or more other documents with its phrases."""
 MIN_DOCUMENTS_FOR_SHARE = 8
 """A share counts only if it is at least this many documents."""
 MIN_OWN_RUN = 12
@@ -59,8 +59,8 @@ class SourceCounts:
     """[prompts * LIKENESSES]"""
     wordings: Ints
     """[wordings]. Only documents with other symbols than any held-out one count."""
-    edits: np.ndarray
-    """[n, 2] uint64: a prompt and the hash of an edited wording of it, for up to MAX_EDITED_PROMPTS + 1 of each."""
+    rewordings: np.ndarray
+    """[n, 2] uint64: a prompt and the hash of a rewording of it, for up to MAX_LOOKALIKES + 1 of each."""
 
     @staticmethod
     def sum(index: HeldOutIndex, terms: Iterable[dict[str, np.ndarray]]) -> "SourceCounts":
@@ -68,18 +68,20 @@ class SourceCounts:
         sizes = {"grams": len(index.gram_table), "wordings": len(index.wording_table)}
         sizes["prompts"] = len(index.prompts.owners) * LIKENESSES
         totals = {name: np.zeros(size, np.int64) for name, size in sizes.items()}
-        edits = np.empty((0, 2), np.uint64)
+        rewordings = np.empty((0, 2), np.uint64)
         for term in terms:
             for name, total in totals.items():
                 np.add.at(total, term[name], term[f"{name}_counts"])
-            if len(term["edits"]):
-                edits = np.unique(np.concatenate([edits, term["edits"]]), axis=0)
-                edits = edits[np.arange(len(edits)) - np.searchsorted(edits[:, 0], edits[:, 0]) <= MAX_EDITED_PROMPTS]
-        return SourceCounts(**totals, edits=edits)
+            if len(term["rewordings"]):
+                rewordings = np.unique(np.concatenate([rewordings, term["rewordings"]]), axis=0)
+                rewordings = rewordings[
+                    np.arange(len(rewordings)) - np.searchsorted(rewordings[:, 0], rewordings[:, 0]) <= MAX_LOOKALIKES
+                ]
+        return SourceCounts(**totals, rewordings=rewordings)
 
     def sparse(self) -> dict[str, np.ndarray]:
         """The entries that are not 0, and their counts."""
-        arrays = {"edits": self.edits}
+        arrays = {"rewordings": self.rewordings}
         for name, total in {"grams": self.grams, "prompts": self.prompts, "wordings": self.wordings}.items():
             arrays |= {name: np.flatnonzero(total), f"{name}_counts": total[total != 0]}
         return arrays
@@ -90,16 +92,18 @@ def survey_terms(index: HeldOutIndex, surveys: Iterable[Path]) -> Iterator[dict[
     for survey in map(Survey.load, surveys):
         found = survey.in_terms_of(index)
         _, prompts, likeness = found.prompts.T
+        # A formula may be found both as a short prompt and as a long one.
+        _, distinct_prompts, distinct_likeness = np.unique(found.prompts, axis=0).T
         wordings = index.wording_ids[found.same_words[:, 1]]
-        is_edited = likeness == EDITED
+        is_reworded = likeness == REWORDED
         yield {
             "grams": found.grams,
             "grams_counts": survey.documents_with_gram,
-            "prompts": prompts * LIKENESSES + likeness,
-            "prompts_counts": np.ones_like(prompts),
+            "prompts": distinct_prompts * LIKENESSES + distinct_likeness,
+            "prompts_counts": np.ones_like(distinct_prompts),
             "wordings": wordings,
             "wordings_counts": np.ones_like(wordings),
-            "edits": np.column_stack([prompts[is_edited].astype(np.uint64), survey.prompts[is_edited, 3]]),
+            "rewordings": np.column_stack([prompts[is_reworded].astype(np.uint64), survey.prompts[is_reworded, 3]]),
         }
 
 
@@ -157,8 +161,12 @@ class GramWeights:
         is_stock = exceed_share(documents, STOCK_PROMPT_SHARE, num_documents) | (documents > max_documents[:, None])
         self.is_evidence = ~is_stock & ~is_stock[:, [WHOLE]] & ~self.is_symbolic[prompts.owners, None]
         """[prompts, LIKENESSES]: whether it is rare enough in this source to have a held-out prompt in that way."""
-        edited_wordings = np.bincount(counts.edits[:, 0].astype(np.int64), minlength=len(documents))
-        self.is_evidence[:, EDITED] &= edited_wordings <= MAX_EDITED_PROMPTS
+        # In a pattern that the source fills in many times, one other word makes another question.
+        commonest_gram = np.zeros(num_held_out, np.int64)
+        np.maximum.at(commonest_gram, question_owners, counts.grams[question_grams])
+        others_with_gram = commonest_gram[prompts.owners] - documents.sum(axis=1)
+        num_rewordings = np.bincount(counts.rewordings[:, 0].astype(np.int64), minlength=len(documents))
+        self.is_evidence[:, REWORDED] &= np.maximum(others_with_gram, num_rewordings) <= MAX_LOOKALIKES
         self.is_evidence[:, NEAR] &= self.has_own_question[prompts.owners]
 
 

@@ -3,6 +3,7 @@
 One compiled pass finds each text's `signs`. A step then runs on the texts that have its sign.
 """
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,9 @@ from data_prep.shards.indexed_dataset import Ints
 from data_prep.text import escapes, signs
 from data_prep.text.characters import fold_table
 from data_prep.text.utf8 import Utf8Texts, concatenated
+
+NOT_ASCII_WORDS = re.compile(r"[^\x00-\x7f][^A-Za-z<=>]*")
+"""It composes to the same as `escapes.NOT_ASCII` in far fewer matches: no other ASCII character takes a mark."""
 
 
 def signs_of(texts: Utf8Texts) -> Ints:
@@ -29,10 +33,11 @@ def _changed_by(step: escapes.Step, texts: Utf8Texts) -> tuple[Ints, Utf8Texts]:
         data, offsets, is_changed = decode_kernels.replace_backslashes(*texts, step is escapes.COMMANDS)
         changed = np.flatnonzero(is_changed)
         return changed, Utf8Texts.of(data, offsets).selected(changed)
+    pattern = NOT_ASCII_WORDS if step.pattern is escapes.NOT_ASCII else step.pattern
     results = {
         index: result
         for index, text in enumerate(texts.texts())
-        if step.applies(text) and (result := step.pattern.sub(step.replace, text)) != text
+        if step.applies(text) and (result := pattern.sub(step.replace, text)) != text
     }
     return np.array(list(results), np.int64), Utf8Texts.encoded(results.values())
 
@@ -106,17 +111,18 @@ def with_words_joined(texts: Utf8Texts, known_signs: Ints) -> tuple[Utf8Texts, I
 def decoded_pieces(data: np.ndarray, offsets: Ints, margin: int) -> tuple[np.ndarray, Ints, Ints]:
     """The `escapes.decodings` of what is worth decoding for a search: UTF-8, offsets, and the text of each [pieces].
 
-    The pieces cover `escapes.escaped_spans`. A text with backslashes alone gives their lines, and any other all of it.
+    A long text with only backslashes, entities and links gives their lines and `margin` characters around them. Any
+    other gives all of it.
     """
     from data_prep.text import decode_kernels
 
     texts = Utf8Texts.of(data, offsets)
     found = signs_of(texts) & ~signs.BROKEN_WORD
-    is_cut = (found == signs.BACKSLASH) & (np.diff(texts.offsets) > 4 * margin)
+    is_cut = (found != 0) & (found & ~decode_kernels.LOCAL_SIGNS == 0) & (np.diff(texts.offsets) > 4 * margin)
     cut = np.flatnonzero(is_cut)
     whole = np.flatnonzero((found != 0) & ~is_cut)
     long_texts = texts.selected(cut)
-    line_owners, starts, ends = decode_kernels.lines_with_backslashes(*long_texts, margin).T.copy()
+    line_owners, starts, ends = decode_kernels.lines_with_local_signs(*long_texts, margin).T.copy()
     owners = np.append(whole, cut[line_owners])
     decoding = Decoding(concatenated([texts.selected(whole), long_texts.slices(starts, ends)]), found[owners])
     unescaped = np.flatnonzero(decoding.remove_escapes())

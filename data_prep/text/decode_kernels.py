@@ -4,13 +4,17 @@ Each kernel takes a batch's `data` and `offsets`. It must agree with the pattern
 """
 
 import string
+from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe import numbers
 
 from data_prep.text import latex, mojibake, signs
 from data_prep.text.characters import PAGE_SIZE, TABLE_SIZE
 from data_prep.text.compiled import helper, kernel
-from data_prep.text.utf8_kernels import Array, character_at, copy_bytes, put_character
+from data_prep.text.utf8_kernels import HIGH_BITS, Array, character_at, copy_bytes, put_character, word_at
+
+trailing_zeros: Any = numbers.trailing_zeros
 
 
 def byte_set(characters: str, and_not_ascii: bool = False) -> Array:
@@ -29,8 +33,6 @@ IS_LETTER = byte_set(string.ascii_letters)
 MAY_BE_LETTER = byte_set(string.ascii_letters, and_not_ascii=True)
 IS_DIGIT = byte_set(string.digits)
 IS_BLANK = byte_set(" \t\r\n")
-MAY_START_SIGN = byte_set("\b\t\n\f\x1b$&-/<\\]", and_not_ascii=True)
-MAY_END_LINE_NUMBER = byte_set("\t|:", and_not_ascii=True)
 IS_COLUMN_TYPE = byte_set("lcr|@ ")
 IS_ROW_ALIGNMENT = byte_set("tbc")
 ENDS_VARIABLE = byte_set(".:)_=")
@@ -42,6 +44,11 @@ IS_CONTINUATION = np.isin(
 )
 ESCAPED_BYTES = np.zeros(256, np.uint8)
 ESCAPED_BYTES[list(b"nrt\"'/")] = list(b"\n\r\t\"'/")
+EACH_BYTE = 0x0101010101010101
+"""Times a byte, it gives the `word_at` of eight such bytes."""
+HAS_BACKSLASH = 2
+LOCAL_SIGNS = signs.BACKSLASH | signs.ENTITY | signs.LINK
+"""The signs of what is decoded the same whatever the other lines hold."""
 FIM, BAR_FIM, COMMENT, ARROW = map(packed, ("fim", "|fim", "!--", "--> "))
 IMES, EXT, LATEX, HTTP, ARRAY, TABULAR = map(packed, ("imes", "ext{", "latex", "http", "{array}", "tabular"))
 
@@ -99,21 +106,20 @@ def signs_of_ascii(data: Array, at: int, start: int, end: int) -> int:
     """The signs that the byte at `at` gives, in the text from `start` to `end`."""
     byte = data[at]
     following = byte_at(data, at + 1, end)
-    if byte == ord("\n"):
-        digits = skip_byte(data, at + 1, end, ord(" "))
-        after = skip(data, digits, end, IS_DIGIT)
-        if after == digits:
-            return 0
-        return signs.LINE_NUMBER * MAY_END_LINE_NUMBER[byte_at(data, skip_byte(data, after, end, ord(" ")), end)]
+    if IS_DIGIT[byte]:
+        line = at
+        while line > start and at - line < 16 and (IS_DIGIT[data[line]] or data[line] == ord(" ")):
+            line -= 1
+        return signs.LINE_NUMBER * (data[line] == ord("\n"))
     if byte == ord("\\"):
         return signs.BACKSLASH
     if byte == ord("-"):
-        is_broken = IS_BLANK[following] and at > start and MAY_BE_LETTER[data[at - 1]]
+        is_broken = IS_BLANK[following] and at > start + 1 and MAY_BE_LETTER[data[at - 1]]
         return signs.SUBTITLE_CUE * reads(data, at, end, ARROW) | signs.BROKEN_WORD * is_broken
     if byte == ord("$"):
         return signs.FORUM_TAG * reads(data, at + 1, end, LATEX)
-    if byte == ord("/"):
-        return signs.FORUM_TAG * (at > start and data[at - 1] == ord("["))
+    if byte == ord("["):
+        return signs.FORUM_TAG * (following == ord("/"))
     if byte == ord("<"):
         return signs_after_bracket(data, at + 1, end)
     if byte == ord("]"):
@@ -128,7 +134,9 @@ def signs_of_ascii(data: Array, at: int, start: int, end: int) -> int:
         return signs.ENTITY * (following == ord("#") or (after > at + 2 and byte_at(data, after, end) == ord(";")))
     if byte == ord("\t"):
         return signs.SWALLOWED_ESCAPE * (reads(data, at + 1, end, IMES) or reads(data, at + 1, end, EXT))
-    return signs.TERMINAL_CODE if byte == 0x1B else signs.SWALLOWED_ESCAPE * IS_LETTER[following]
+    if byte in (0x08, 0x0C):
+        return signs.SWALLOWED_ESCAPE * IS_LETTER[following]
+    return signs.TERMINAL_CODE * (byte == 0x1B)
 
 
 @helper
@@ -142,36 +150,89 @@ def may_be_garbled(data: Array, lead: int, at: int, end: int) -> bool:
     return is_continued and (lead <= 0xC5 or lead == 0xE2 or byte_at(data, at + size, end) >= 0x80)
 
 
+@helper
+def may_be_sign(byte: int, second: int, third: int) -> bool:
+    """Whether a byte other than a backslash may start a sign. With no branch in it, a loop over it is vectorized."""
+    is_margin = (second == ord("\t")) | (second == ord("|")) | (second == ord(":")) | (second == 0xE2)
+    is_margin |= (second == ord(" ")) & ((third == ord("|")) | (third == 0xE2))
+    is_ascii_sign = (
+        (byte >= ord("0")) & (byte <= ord("9")) & is_margin
+        | (byte == ord("-")) & ((second <= ord(" ")) | (third == ord(">")))
+        | (byte == ord("$")) & (second == ord("l"))
+        | (byte == ord("[")) & (second == ord("/"))
+        | (byte == ord("]")) & (second == ord("("))
+        | (byte == ord("\t")) & ((second == ord("i")) | (second == ord("e")))
+        | (byte == ord("<")) | (byte == ord("&")) | (byte == 0x08) | (byte == 0x0C) | (byte == 0x1B)
+    )  # fmt: skip
+    # Most Latin, Cyrillic, Han and Hangul letters, and most punctuation, are no sign.
+    is_plain = (
+        (byte == 0xC3) & (second != 0x82) & (third < 0x80)
+        | (byte >= 0xC4) & (byte <= 0xCB) | (byte == 0xD0) | (byte == 0xD1)
+        | (byte >= 0xE4) & (byte <= 0xE9) | (byte == 0xEB) | (byte == 0xEC)
+        | (byte == 0xE2) & (second == 0x80) & (third > 0x90)
+        | (byte == 0xE3) & (second == 0x80) & (third < 0xA0)
+        | (byte == 0xEF) & (second == 0xBC)
+    )  # fmt: skip
+    return is_ascii_sign | (byte >= 0xC0) & (is_plain ^ True)
+
+
+@helper
+def mark_bytes(data: Array, marks: Array) -> None:
+    """Sets `marks` [bytes] to 1 where a byte `may_be_sign`, and to HAS_BACKSLASH at a backslash."""
+    for index in range(len(data) - 2):
+        at = np.uint64(index)
+        is_marked = may_be_sign(data[at], data[at + np.uint64(1)], data[at + np.uint64(2)])
+        marks[at] = np.uint8(is_marked) | np.uint8(HAS_BACKSLASH * (data[at] == ord("\\")))
+    for index in range(max(len(data) - 2, 0), len(data)):
+        is_marked = may_be_sign(data[index], byte_at(data, index + 1, len(data)), 0)
+        marks[index] = np.uint8(is_marked) | np.uint8(HAS_BACKSLASH * (data[index] == ord("\\")))
+
+
+@helper
+def next_mark(marks: Array, at: int, end: int, bits: int) -> int:
+    """The first byte from `at` on whose mark has one of these bits, or else `end`."""
+    while at + 8 <= end:
+        found = word_at(marks, at) & bits * EACH_BYTE
+        if found:
+            return at + (trailing_zeros(found) >> 3)
+        at += 8
+    while at < end and not marks[np.uint64(at)] & bits:
+        at += 1
+    return at
+
+
+@helper
+def signs_of_character(data: Array, at: int, end: int, may_compose: Array, is_page_used: Array) -> int:
+    """The signs that the character at `at`, which is not ASCII, gives."""
+    code, size = character_at(data, at)
+    entry = min(code, TABLE_SIZE - 1)
+    is_page_used[entry // PAGE_SIZE] = True
+    if 0xC2 <= code <= 0xF4:
+        return signs.GARBLED * may_be_garbled(data, code, at + size, end)
+    if 0xBC <= code <= 0xBE or 0x2150 <= code <= 0x215E:
+        return signs.FRACTION
+    if 0xFB00 <= code <= 0xFB04:
+        return signs.LIGATURE
+    return signs.BROKEN_WORD if code in (0xAD, 0x2010) else signs.DECOMPOSED * may_compose[entry]
+
+
 @kernel
 def find_signs(data: Array, offsets: Array, may_compose: Array, is_page_used: Array) -> Array:
     """[texts]: the `signs` of each text. The last two arguments are those of `FoldTable`."""
     found = np.empty(len(offsets) - 1, np.int64)
+    marks = np.empty(len(data), np.uint8)
+    mark_bytes(data, marks)
     for text in range(len(found)):
         start = offsets[text]
         end = offsets[text + 1]
         bits = 0
-        at = start
+        at = next_mark(marks, start, end, 1 | HAS_BACKSLASH)
         while at < end:
-            byte = data[np.uint64(at)]
-            if not MAY_START_SIGN[byte]:
-                at += 1
-            elif byte < 0x80:
+            if data[at] < 0x80:
                 bits |= signs_of_ascii(data, at, start, end)
-                at += 1
             else:
-                code, size = character_at(data, at)
-                at += size
-                entry = np.uint64(min(code, TABLE_SIZE - 1))
-                is_page_used[entry // np.uint64(PAGE_SIZE)] = True
-                bits |= signs.DECOMPOSED * may_compose[entry]
-                if 0xC2 <= code <= 0xF4:
-                    bits |= signs.GARBLED * may_be_garbled(data, code, at, end)
-                elif 0xBC <= code <= 0xBE or 0x2150 <= code <= 0x215E:
-                    bits |= signs.FRACTION
-                elif 0xFB00 <= code <= 0xFB04:
-                    bits |= signs.LIGATURE
-                elif code == 0xAD or code == 0x2010:
-                    bits |= signs.BROKEN_WORD
+                bits |= signs_of_character(data, at, end, may_compose, is_page_used)
+            at = next_mark(marks, at + 1, end, 1 if bits & signs.BACKSLASH else 1 | HAS_BACKSLASH)
         found[text] = bits
     return found
 
@@ -344,6 +405,28 @@ def put_escape(data: Array, at: int, end: int, out: Array, size: int) -> tuple[i
     return after, put_character(out, size, 0xFFFD if 0xD800 <= code <= 0xDFFF else code)
 
 
+@helper
+def copy_until(stop: int, data: Array, at: int, end: int, out: Array, size: int) -> tuple[int, int]:
+    """Copies bytes up to the first `stop`, eight at a time where it can. Returns where that is, and the new size."""
+    while at + 8 <= end:
+        word = word_at(data, at)
+        for index in range(8):
+            out[np.uint64(size) + np.uint64(index)] = word >> 8 * index
+        # The lowest bit of `stops` is the high bit of the first byte that equals `stop`.
+        differences = word ^ stop * EACH_BYTE
+        stops = (differences - EACH_BYTE) & ~differences & HIGH_BITS
+        if stops:
+            before = trailing_zeros(stops) >> 3
+            return at + before, size + before
+        at += 8
+        size += 8
+    while at < end and data[np.uint64(at)] != stop:
+        out[np.uint64(size)] = data[np.uint64(at)]
+        at += 1
+        size += 1
+    return at, size
+
+
 @kernel
 def replace_backslashes(data: Array, offsets: Array, of_latex: bool) -> tuple[Array, Array, Array]:
     """The texts without one layer of backslash escapes, or without LaTeX's commands; and which changed [texts]."""
@@ -357,12 +440,9 @@ def replace_backslashes(data: Array, offsets: Array, of_latex: bool) -> tuple[Ar
         at = offsets[text]
         end = offsets[text + 1]
         while at < end:
-            byte = data[np.uint64(at)]
-            if byte != ord("\\"):
-                out[np.uint64(size)] = byte
-                size += 1
-                at += 1
-                continue
+            at, size = copy_until(ord("\\"), data, at, end, out, size)
+            if at == end:
+                break
             name = skip_byte(data, at, end, ord("\\"))
             after, size = (
                 put_command(data, name, end, out, size) if of_latex else put_escape(data, name, end, out, size)
@@ -377,9 +457,11 @@ def replace_backslashes(data: Array, offsets: Array, of_latex: bool) -> tuple[Ar
 
 
 @kernel
-def lines_with_backslashes(data: Array, offsets: Array, margin: int) -> Array:
-    """[slices, 3]: the text, first byte and end of each stretch of lines with a backslash, with `margin` characters
-    around it. Stretches that would overlap are one."""
+def lines_with_local_signs(data: Array, offsets: Array, margin: int) -> Array:
+    """[slices, 3]: the text, first byte and end of each stretch of lines with one of the LOCAL_SIGNS, and of `margin`
+    characters around it. Stretches that would overlap are one."""
+    marks = np.empty(len(data), np.uint8)
+    mark_bytes(data, marks)
     slices = np.empty((len(offsets) + (offsets[-1] - offsets[0]) // max(margin, 1), 3), np.int64)
     count = 0
     for text in range(len(offsets) - 1):
@@ -387,8 +469,8 @@ def lines_with_backslashes(data: Array, offsets: Array, margin: int) -> Array:
         at = offsets[text]
         covered = at
         while at < end:
-            if data[np.uint64(at)] != ord("\\"):
-                at += 1
+            if not signs_of_ascii(data, at, offsets[text], end) & LOCAL_SIGNS:
+                at = next_mark(marks, at + 1, end, 1 | HAS_BACKSLASH)
                 continue
             first = at
             while first > covered and data[first] != ord("\n"):

@@ -27,16 +27,6 @@ ScanState = tuple[Any, Any, Any, Any, Any]
 """The numbers of letters and units so far, the prefix sum, the next letter's power, and the previous entry."""
 
 
-@kernel
-def used_pages(codes: Array) -> Array:
-    """[pages] bool: the pages of the fold table that the code points `codes` [characters] need."""
-    is_used = np.zeros(TABLE_SIZE // PAGE_SIZE + 1, np.bool_)
-    for code in codes:
-        if code >= PAGE_SIZE:
-            is_used[min(code, TABLE_SIZE - 1) // PAGE_SIZE] = True
-    return is_used
-
-
 @helper
 def add_character(state: ScanState, entry: Any, prefix_sums: Array, unit_starts: Array) -> ScanState:
     num_letters, num_units, total, power, previous = state
@@ -172,45 +162,3 @@ def ngram_hashes(
             count += 1
     offsets[-1] = count
     return hashes[:count], offsets
-
-
-@kernel
-def find_hashes(queries: Array, bit_filter: Array, bucket_starts: Array, sorted_hashes: Array) -> Array:
-    """[2, matches]: the index in `queries` and the index in `sorted_hashes` of every pair of equal hashes.
-
-    `decontamination.lookup.Lookup` makes the last three arguments, and describes them.
-    """
-    matches = [(0, 0)][:0]  # An empty list whose type numba can infer.
-    filter_mask = np.uint64(8 * len(bit_filter) - 1)
-    bucket_shift = np.uint64(64 - round(np.log2(len(bucket_starts) - 1)))
-    for query in range(len(queries)):
-        value = queries[query]
-        bit = value & filter_mask
-        if bit_filter[bit >> np.uint64(3)] >> (bit & np.uint64(7)) & 1:
-            bucket = np.int64(value >> bucket_shift)
-            for index in range(bucket_starts[bucket], bucket_starts[bucket + 1]):
-                if sorted_hashes[index] == value:
-                    matches.append((query, index))
-    result = np.empty((2, len(matches)), np.int64)
-    for column, match in enumerate(matches):
-        result[0, column], result[1, column] = match
-    return result
-
-
-@kernel
-def min_hashes(shingles: Array, offsets: Array, multipliers: Array) -> Array:
-    """[texts, multipliers] uint32: the least product, modulo 2**32, of a multiplier and any of a text's shingles.
-
-    Text n has `shingles[offsets[n] : offsets[n + 1]]`. An odd multiplier is one of MinHash's permutations.
-    """
-    minima = np.full((len(offsets) - 1, len(multipliers)), 0xFFFFFFFF, np.uint32)
-    for text in range(len(offsets) - 1):
-        # A block stays in the L1 cache for all multipliers.
-        for start in range(offsets[text], offsets[text + 1], 4096):
-            block = shingles[start : min(start + 4096, offsets[text + 1])]
-            for column, multiplier in enumerate(multipliers):
-                minimum = minima[text, column]
-                for index in range(len(block)):
-                    minimum = min(minimum, np.uint32(block[index] * multiplier))
-                minima[text, column] = minimum
-    return minima

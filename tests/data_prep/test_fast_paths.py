@@ -15,9 +15,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.decontamination.lookup import Lookup
 from data_prep.decontamination.matchers import code
 from data_prep.decontamination.matchers.python_outline import hash_word
+from data_prep.heldout.lookup import Lookup
 from data_prep.read import builtin, tasks
 from data_prep.read.formats import json_files
 from data_prep.read.inputs import find_inputs
