@@ -15,7 +15,6 @@ SENTENCE = 3
 """The fewest words of a sentence. A prompt with fewer matches only if it has the opening line to itself."""
 INNER_LABEL = re.compile(r"(?<=\n)[#* ]*\w+(?: \w+)?[* ]*[:：]")
 """A label such as `### Input:` between two fields of a prompt."""
-HYPHEN_BEFORE_SPACE = re.compile(r"(?<=[^\W\d])[-\xad‐]\s+(?=[^\W\d])")
 MIN_LOST_SHARE = 0.005
 """A text that loses fewer of its characters is found as a near-copy, and needs no spelling without them."""
 MIN_WORDS_LEFT = 5
@@ -38,10 +37,6 @@ def spellings(document: HeldOutDocument) -> Iterator[HeldOutDocument]:
     """Yields the document, and then the versions of it that decoding a copy may give in its place."""
     yield document
     fields = (document.text, document.prompt, document.question)
-    if HYPHEN_BEFORE_SPACE.search(document.prompt):
-        # Such words are joined for the search, but the hyphen may be one that a copy has too, as in "well-known".
-        text, prompt, question = (HYPHEN_BEFORE_SPACE.sub(" ", field) for field in fields)
-        yield replace(document, text=text, prompt=prompt, question=question)
     for lossy in lossy_spellings("".join(fields)):
         text, rest = lossy[: len(document.text)], lossy[len(document.text) :]
         prompt, question = rest[: len(document.prompt)], rest[len(document.prompt) :]

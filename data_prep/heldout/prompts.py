@@ -42,6 +42,9 @@ MIN_TYPO_LIKENESS = 0.75
 SENTENCE_GOES_ON = re.compile(r"[^\S\n]*\w")
 LINE_GOES_ON = re.compile(r"[^\w\n]*\w")
 INNER_HYPHEN = re.compile(r"(?<=[^\W\d]{2})[-‐](?=[^\W\d]{2})")
+HYPHEN_BEFORE_SPACE = re.compile(r"(?<=[^\W\d]{2})[-\xad‐]\s+(?=[^\W\d]{2})")
+MAX_HYPHENATED_CHARACTERS = 400
+"""In a longer prompt, a word that is joined on one side only is one edit among few."""
 NUMBER_OR_OPERATOR = re.compile(r"\d+|[+*/^<>=×÷−≤≥]|(?<![^\W\d]{2})-")
 OUTSIDE_WORDS = re.compile(r"^\W+|(?<=\w)\W+$")
 INNER_WORD = re.compile(r"(?<=[\w,] )\w+")
@@ -67,6 +70,17 @@ def likeness_of(question: str, edited: str) -> int | None:
     if lost_words > (1 - MIN_KEPT_SHARE) * len(words):
         return None
     return REWORDED if lost_words else EDITED
+
+
+def hyphenations(prompt: str) -> list[str]:
+    """Returns a prompt, and for a short one the other words that it may have where a line ends at a hyphen.
+
+    A word is joined there, though the hyphen may belong to it, as in "well-known". The prompt or its copy may be so.
+    """
+    if len(prompt) > MAX_HYPHENATED_CHARACTERS:
+        return [prompt]
+    parted = [f"{prompt[: end.start()]} {prompt[end.end() :]}" for end in HYPHEN_BEFORE_SPACE.finditer(prompt)]
+    return list(dict.fromkeys([prompt, INNER_HYPHEN.sub("", prompt), *parted]))
 
 
 def probe_of(seed_counts: Ints, num_words: int) -> tuple[int, int, int, list[int]]:
@@ -99,8 +113,7 @@ class PromptMatcher:
                 # LaTeX's commands are no words, but they do tell a formula from a phrase that texts share by chance.
                 commands = 0 if is_fragment else len(latex.COMMAND.findall(document.prompt))
                 is_question = text == question and not is_stem(text)
-                # A line may end at a hyphen, and the word is then joined.
-                for spelling in dict.fromkeys([text, INNER_HYPHEN.sub("", text)]):
+                for spelling in hyphenations(text):
                     rows.append((spelling, number, is_fragment, is_question, commands))
         texts, owners, fragments, questions, num_commands = zip(*rows, strict=True) if rows else [()] * 5
         self.owners = np.array(owners, np.int64)

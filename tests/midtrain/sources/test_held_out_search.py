@@ -1,7 +1,6 @@
 """The search for held-out text: the forms that it sees through, and its cost when the held-out set changes."""
 
 import functools
-import json
 import random
 import shutil
 
@@ -14,8 +13,9 @@ from data_prep.heldout.index import load_index
 from data_prep.heldout.probes import SEED, Probes
 from data_prep.heldout.sketch import sketch_symbols
 from data_prep.parts.drop_list import read_drop_lists
-from data_prep.parts.part import PROMPT_SPANS, TokenizedPart
-from data_prep.parts.texts import TextBatch, text_writer
+from data_prep.parts.part import PROMPT_SPANS, SUMMARY, TokenizedPart, summary_of
+from data_prep.parts.texts import text_writer
+from midtrain_common.files import write_json
 from tests.midtrain.sources.test_held_out import prose
 
 
@@ -23,8 +23,8 @@ def make_part(folder, texts, prompt_spans=None):
     folder.mkdir(parents=True)
     with text_writer(folder) as writer:
         for first in range(0, len(texts), 16):
-            writer.add(TextBatch.of(texts[first : first + 16]), 0)
-    (folder / "summary.json").write_text(json.dumps({"documents": len(texts)}))
+            writer.add(texts[first : first + 16], b"")
+    write_json(folder / SUMMARY, {"documents": len(texts)})
     if prompt_spans:
         np.save(folder / PROMPT_SPANS, prompt_spans)
     return TokenizedPart(folder, None)
@@ -40,7 +40,7 @@ def searched(folder, parts, held_out):
     """Returns the index's path, and the methods by which each part's documents are dropped."""
     indexing = search.IndexTask(tuple(held_out), folder)
     run_pass([indexing], "")
-    documents = sum(json.loads((part.output / "summary.json").read_text())["documents"] for part in parts)
+    documents = sum(summary_of(part)["documents"] for part in parts)
     lists = search.find_copies(parts, indexing.output, documents, folder, run_pass)
     drops = [{n: drop["evidence"][0]["method"] for n, drop in read_drop_lists([path]).items()} for path in lists]
     return indexing.output, drops
@@ -152,7 +152,7 @@ def corpus():
     system = prose("system", 30)
     prompts = [f"{prose(f'q{n}', [2, 5, 9, 14, 40][n % 5])}?" for n in range(30)]
     candidates = [HeldOutDocument("a", f"p{n}", f"{system} {prose(n)}") for n in range(30)] + list(map(asking, prompts))
-    texts = [(f"{system} {prose(f'other{n}')}", 0, 0) for n in range(600)]
+    texts = [(f"{system * (n % 8 == 0)} {prose(f'other{n}')}", 0, 0) for n in range(1200)]
     for n, prompt in enumerate(prompts):
         excerpt = " ".join(prose(n).split()[20:60])
         edited = prompt.replace(" ", " please ", 1)
@@ -186,7 +186,8 @@ def test_after_a_change_few_texts_are_read_and_the_result_is_that_of_a_fresh_sea
         held_out = [candidates[0], *rng.sample(candidates[1:], 12)]
         texts_read.clear()
         index, drops = searched(tmp_path / "kept", parts, held_out)
-        assert (sum(texts_read) < 0.1 * sum(len(text) for text, *_ in texts)) == (change > 0)
+        # An eighth of the texts have the system prompt, and the sketch hardly tells apart what follows it.
+        assert (sum(texts_read) < 0.2 * sum(len(text) for text, *_ in texts)) == (change > 0)
         fresh_parts = make_parts(tmp_path / "fresh", texts, 3)
         assert any(drops) and drops == searched(tmp_path / "fresh", fresh_parts, held_out)[1]
         for part, fresh in zip(parts, fresh_parts, strict=True):
@@ -201,5 +202,5 @@ def test_surveys_that_are_summed_in_groups_give_the_same_drops(tmp_path, monkeyp
     monkeypatch.setattr(search, "SURVEYS_PER_SUM", 2)
     index, drops = searched(tmp_path / "tree", make_parts(tmp_path / "tree", texts, 5), candidates)
     assert drops == expected and len(list((tmp_path / "tree" / index.stem).glob("sum-*"))) == 3
-    assert {method for part in drops for method in part.values()} == {"copy", "excerpt", "same_prompt"}
+    assert {method for part in drops for method in part.values()} == {"copy", "near_copy", "excerpt", "same_prompt"}
     assert not load_index(index).gram_ids.flags.owndata
