@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
 from data_prep.decontamination.detector import Detector
 from data_prep.decontamination.indexing import SUMMARY, coverage_in, write_index
 from data_prep.decontamination.item_sets import ItemSet
@@ -64,8 +62,6 @@ def benchmark_coverage(index: Path) -> dict[str, BenchmarkCoverage]:
 @functools.lru_cache(maxsize=4)
 def tested_detector(index: Path) -> Detector:
     """The detector of an index, after its self-test. A worker keeps it for all of its tasks."""
-    # Once it has freed so large a block, glibc reuses the memory of a batch's arrays, and does not map them anew.
-    np.empty(30 << 20, np.uint8)
     detector = Detector(index)
     detector.self_test()
     return detector

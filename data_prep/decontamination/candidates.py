@@ -5,8 +5,10 @@ Each is a `Candidate`. `statements` then decides, from the whole benchmark, what
 
 import functools
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Literal
 
 from data_prep.decontamination.formulas import count_operators, with_braces
@@ -26,6 +28,7 @@ MIN_ANSWER_UNITS = 30
 MIN_ANSWER_LINE_UNITS = 5
 """After its question, one line of an answer is enough from this length. Of shorter lines it takes the first two."""
 PASSAGE_CHARACTERS = 1500
+PASSAGE_OVERLAP = 40
 Role = Literal["question", "answer", "with_answer", "symbols", "formula", "support"]
 
 
@@ -51,8 +54,7 @@ class Statement:
     """Whether its texts are mojibake that lost bytes. It is then only matched whole."""
     has_passages: bool = False
     """Whether it is so long that other statements hold its passages. It is then only matched whole too."""
-    passage_of: int | None = None
-    """Of a passage: a number that it shares with the item's other passages of the same text."""
+    is_passage: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,36 +82,45 @@ def is_long(text: str) -> bool:
     return len(text) > 2 * PASSAGE_CHARACTERS
 
 
-def passages(text: str) -> list[str]:
-    """A long text in pieces of about PASSAGE_CHARACTERS. A shorter text is one piece."""
-    if not is_long(text):
-        return [text]
-    pieces = []
+def passages(text: str, own: list[str]) -> Iterator[str]:
+    """A text in slices that each have about PASSAGE_CHARACTERS of its `own` stretches, and any template between those.
+
+    They overlap, so that every n-gram lies whole in one.
+    """
+    own_text = "".join(own)
+    own_offsets = [0, *accumulate(map(len, own))]
+    places: list[int] = []
+    for index, stretch in enumerate(own):
+        places.append(text.index(stretch, places[-1] + len(own[index - 1]) if places else 0))
+
+    def place_of(own_offset: int) -> int:
+        index = bisect_right(own_offsets, own_offset) - 1
+        return places[index] + own_offset - own_offsets[index]
+
+    def next_space(own_offset: int) -> int:
+        return max(own_text.find(" ", own_offset, own_offset + 50), own_offset)
+
     start = 0
-    while start < len(text):
-        shortest_end = start + PASSAGE_CHARACTERS
-        end = max(text.find(" ", shortest_end, shortest_end + 50), shortest_end)
-        pieces.append(text[start:end])
-        start = end
-    if len(unit_list(pieces[-1])) < MIN_ANSWER_UNITS:
-        pieces[-2:] = [pieces[-2] + pieces[-1]]
-    return pieces
+    while start < len(own_text):
+        cut = next_space(start + PASSAGE_CHARACTERS)
+        if not is_long(own_text) or len(unit_list(own_text[cut : cut + PASSAGE_CHARACTERS])) < MIN_ANSWER_UNITS:
+            cut = min(len(own_text), start + 2 * PASSAGE_CHARACTERS)
+        end = min(next_space(cut + PASSAGE_OVERLAP), len(own_text))
+        yield text[place_of(start) : place_of(end - 1) + 1]
+        start = cut
 
 
 @functools.lru_cache(maxsize=16)
-def respellings(text: str) -> tuple[str, ...]:
-    """The other ways to write a text that normalizing a document would not undo."""
-    # Documents are scanned without their escapes too, which also decodes those that the item itself has.
+def spellings(text: str) -> tuple[str, ...]:
+    """The text itself, and then the other ways to write it that normalizing a document would not undo."""
+    # Documents are scanned without their escapes too, which also decodes those that the item itself has. But where
+    # most of an item is tags, they are what it is about.
     versions = [decoded.text for decoded in decodings(with_braces(text))]
+    versions = [version for version in versions if 2 * len(version) > len(text) or "<" not in text]
     # The capital of some letters is two letters: Straße is STRASSE.
     if not text.isascii() and len(capitals := text.upper()) != len(text):
         versions.append(capitals)
-    return tuple(versions)
-
-
-def spellings(text: str) -> list[str]:
-    """The text itself, and then its respellings. But where most of an item is tags, they are what it is about."""
-    return [text, *(version for version in respellings(text) if 2 * len(version) > len(text) or "<" not in text)]
+    return text, *versions
 
 
 def own_stretches(question: DividedText) -> Iterator[tuple[str, int]]:
@@ -178,12 +189,9 @@ def answer_candidates(item_index: int, item: BenchmarkItem, own_question: str) -
             yield Candidate(Statement(item_index, first_choice, "question", (other_choices,)), MIN_ANSWER_UNITS)
 
 
-def passage_candidates(item_index: int, own_texts: dict[Role, str]) -> Iterator[Candidate]:
-    """The passages of an item's long question and answer, which are given by role and without their template."""
-    versions = ((role, version) for role, text in own_texts.items() for version in (text, *respellings(text)))
-    for number, (role, version) in enumerate(versions):
-        for passage in passages(version):
-            yield Candidate(Statement(item_index, passage, role, passage_of=number), MIN_ANSWER_UNITS)
+def passage_candidates(item_index: int, role: Role, text: str, divided: DividedText) -> Iterator[Candidate]:
+    for passage in passages(text, divided.own):
+        yield Candidate(Statement(item_index, passage, role, is_passage=True), MIN_ANSWER_UNITS)
 
 
 def is_short_formula(candidate: Candidate, spelling: str) -> bool:
@@ -207,20 +215,17 @@ def item_candidates(
     own_question = "\n".join(question.own)
     if item.answer:
         candidates += answer_candidates(item_index, item, own_question)
+    if is_long(own_question):
+        candidates += passage_candidates(item_index, "question", item.question, question)
+    if is_long(item.answer):
+        candidates += passage_candidates(item_index, "answer", item.answer, templates.divide(item.answer))
     for candidate in candidates:
         statement = candidate.statement
         answers = tuple(spelling for answer in statement.answers for spelling in spellings(answer))
         for text in spellings(statement.text):
             respelled = candidate
-            if text is not statement.text or answers != statement.answers:
+            if text != statement.text or answers != statement.answers:
                 respelled = replace(candidate, statement=replace(statement, text=text, answers=answers))
             yield respelled
             if is_short_formula(candidate, text):
                 yield replace(respelled, is_formula=True)
-
-    long_texts: dict[Role, str] = {}
-    if is_long(own_question):
-        long_texts["question"] = own_question
-    if is_long(item.answer):
-        long_texts["answer"] = "\n".join(templates.divide(item.answer).own)
-    yield from passage_candidates(item_index, long_texts)

@@ -167,11 +167,11 @@ class BenchmarkAnalysis:
             texts = zip(unit_hashes, normalized.text_hashes().tolist(), strict=False)
             for analysed, candidates in listed:
                 # Of an item's statements with the same letters and role, the first is enough.
-                statements: dict[tuple[int, str, int | None], Statement] = {}
+                statements: dict[tuple[int, str, bool], Statement] = {}
                 counts = map(Sharing._make, self._sharing[row : row + len(candidates)].tolist())
                 for candidate, sharing, (hashes, letters_hash) in zip(candidates, counts, texts, strict=False):
                     if statement := to_statement(candidate, hashes, analysed.item, sharing, self.templates.threshold):
-                        statements.setdefault((letters_hash, statement.role, statement.passage_of), statement)
+                        statements.setdefault((letters_hash, statement.role, statement.is_passage), statement)
                 analysed.statements.extend(statements.values())
                 analysed.statements.extend(each for plain in statements.values() for each in garbled_statements(plain))
                 row += len(candidates) + 1

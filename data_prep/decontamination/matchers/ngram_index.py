@@ -95,11 +95,11 @@ class NgramIndexer:
             longest_text = text_hash(
                 max(*analysed.item.parts or [analysed.own_question], analysed.item.answer, key=len)
             )
-            chains: dict[int, int] = {}
+            chains: dict[bool, int] = {}
             for statement in analysed.statements:
                 number = first_number + len(statements)
-                chain = number if statement.passage_of is None else chains.setdefault(statement.passage_of, number)
                 is_answer = statement.role in ("answer", "support")
+                chain = chains.setdefault(is_answer, number) if statement.is_passage else number
                 counts_alone = statement.role in ("question", "answer")
                 statements.append((np.log(size + 1), 0.0, chain, analysed.number, is_answer, counts_alone))
                 holders.append((benchmark, size, analysed.identity, longest_text, not statement.has_passages))

@@ -97,3 +97,9 @@ def test_what_two_scored_files_share_is_boilerplate_and_a_passage_with_two_quest
     for question in (words("first", 10), words("second", 10)):
         items.append(BenchmarkItem("b", "question", f"{passage}\n\n{question}", "yes", (passage, question)))
     assert Detector.of(items).scan(quoting(header, passage[:400])).keys() == {1}
+
+
+def test_a_long_text_is_quoted_with_the_template_that_stands_inside_it():
+    texts = [" <sep> ".join(words(item + n, 4) for n in map(str, range(200))) for item in "abcd"]
+    detector = Detector.of(BenchmarkItem("b", "x", text) for text in texts)
+    assert len(detector.scan(quoting(*(texts[0][start : start + 400] for start in range(0, 5000, 100))))) == 50
