@@ -310,9 +310,12 @@ class SourceBuild:
     def _protected_path(self) -> Path:
         return self.folder / "protected" / f"{self.first_half_key}.json"
 
+    def _saved_protected(self) -> ProtectedText | None:
+        return ProtectedText.load(self._protected_path) if self._protected_path.is_file() else None
+
     def _protected(self, map_tasks: Map) -> ProtectedText:
         """Returns the text of this source that the others are searched for."""
-        saved = ProtectedText.load(self._protected_path) if self._protected_path.is_file() else None
+        saved = self._saved_protected()
         if saved and (not saved.sft_index or (self.indexes / saved.sft_index).is_dir()):
             return saved
         self._first_half(self._runner(map_tasks))
@@ -320,23 +323,34 @@ class SourceBuild:
 
     # The second half.
 
-    def _scanners(self, runner: PassRunner) -> Scanners:
+    def _scanners(self, protected: Callable[["SourceBuild"], ProtectedText], run_pass: RunPass) -> Scanners:
         held_out = []
         indexes = []
         for peer in self._protected_peers:
-            protected = peer._protected(runner.map_tasks)
-            held_out += protected.held_out
-            if protected.sft_index and self._avoids_all_of(peer):
-                indexes.append(self.indexes / protected.sft_index)
+            text = protected(peer)
+            held_out += text.held_out
+            if text.sft_index and self._avoids_all_of(peer):
+                indexes.append(self.indexes / text.sft_index)
         if not held_out:
             return Scanners(tuple(indexes))
         indexing = held_out_search.IndexTask(tuple(held_out), self.indexes)
-        runner([indexing], "indexing held-out text")
+        run_pass([indexing], "indexing held-out text")
         return Scanners(tuple(indexes), indexing.output)
+
+    def indexes_used(self) -> set[Path]:
+        """Returns the indexes that a finished build was searched with, and that of its own SFT data. It only reads."""
+
+        def saved(peer: SourceBuild) -> ProtectedText:
+            return peer._saved_protected() or ProtectedText([])
+
+        scanners = self._scanners(saved, lambda _tasks, _label: None)
+        sft_index = saved(self).sft_index
+        paths = [self.benchmarks.index if self.benchmarks else None, self.indexes / sft_index if sft_index else None]
+        return {path for path in (*paths, *scanners.indexes, scanners.held_out_index) if path}
 
     def _search(self, own: OwnDocuments, runner: PassRunner) -> tuple[list[PartSelection], Scanners]:
         """Searches the source for protected text. Returns the final selections, and all that it was searched with."""
-        scanners = self._scanners(runner)
+        scanners = self._scanners(lambda peer: peer._protected(runner.map_tasks), runner)
         drop_lists = scanners.search(own.parts.parts, sum(own.parts.documents), own.parts.folder, runner)
         selections = [
             replace(selection, later_drop_lists=selection.later_drop_lists + items, heldout_copies=heldout_copies)

@@ -17,6 +17,7 @@ from data_prep.build.passes import PassRunner
 from data_prep.build.source import SourceBuild
 from data_prep.parts.drop_list import write_drop_list
 from data_prep.parts.part import names_of
+from data_prep.parts.source_parts import paths_of_version
 from data_prep.read.inputs import InputFile, find_inputs
 from data_prep.read.tasks import group_files, map_here
 from data_prep.shards.dataset import TokenizedDataset
@@ -259,6 +260,19 @@ def test_released_duplicates_are_carried_to_parts_that_are_grouped_otherwise(fol
     assert dropped_ids(*carried(new)) == dropped_ids(released) and len(old.parts) > 1
     folder.write("a", 1, 100)
     assert carried(parts_of(1500)) == []
+
+
+def test_a_build_names_the_indexes_and_the_parts_that_it_uses(folder):
+    folder.data["holdout_tokens"] = 50
+    used = []
+    for first in (0, 200):
+        folder.write("a", first, 20)
+        folder.prepare()
+        builder = folder.builder()
+        used.append(builder.indexes_used() | paths_of_version(builder.cache))
+    store = builder.parts.store
+    stored = {*builder.indexes.glob("heldout-*"), *store.folder.glob("[0-9a-f]" * 16), *store.folder.glob("whole-*")}
+    assert len(stored) == 6 and [len(stored & paths) for paths in used] == [3, 3] and stored < used[0] | used[1]
 
 
 class Killed(BaseException):
