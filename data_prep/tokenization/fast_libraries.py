@@ -116,13 +116,8 @@ def for_gigatoken(definition: Definition) -> Definition:
     # The reference's model never gives a token that is not spelled in bytes. gigatoken would take it for its UTF-8.
     if NO_BYTE.search("".join(vocab)):
         vocab = {token: token_id for token, token_id in vocab.items() if not NO_BYTE.search(token)}
-    # If the merges are in the order of their tokens' ids, gigatoken ranks them by those, so that two merges for one
-    # token tie. With the first one again at the end, it ranks them by their place, as the reference does.
-    merges = model["merges"]
-    if len(set(map("".join, merges))) < len(merges):
-        merges = [*merges, merges[0]]
     ordinary = [token for token in definition["added_tokens"] if not token["special"]]
-    return definition | {"added_tokens": ordinary, "model": model | {"vocab": vocab, "merges": merges}}
+    return definition | {"added_tokens": ordinary, "model": model | {"vocab": vocab}}
 
 
 class Gigatoken:

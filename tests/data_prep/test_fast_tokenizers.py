@@ -123,7 +123,8 @@ def test_gigatoken_is_not_given_what_it_would_misread(trained, changes, added):
         Gigatoken(definition_of(reference))
 
 
-def test_two_merges_for_one_token_keep_their_ranks():
+def test_a_token_may_have_two_merges():
+    """As in Llama 3's vocabulary."""
     merges = [("a", "b"), ("b", "a"), ("a", "ba"), ("ab", "a"), ("c", "d"), ("d", "c"), ("cd", "c"), ("c", "dc")]
     definition = boundary_definition(GPT2)
     tokens = dict.fromkeys([*list(definition["model"]["vocab"])[:256], *map("".join, merges)])
