@@ -22,7 +22,7 @@ def test_plan_estimates_each_source_until_it_is_prepared(project):
         }
     )
     costs = project.json("plan")["prepare"]
-    assert set(costs) == {"web", "math", "deduplicated", "capped", "packed"}
+    assert set(costs) == {"web", "math", "code", "deduplicated", "capped", "packed"}
     assert costs["web"]["cpu_hours"] * 3600 == pytest.approx(megabytes / TOKENIZING_RATE)
     extra_hours = costs["deduplicated"]["cpu_hours"] - costs["web"]["cpu_hours"]
     assert extra_hours * 3600 == pytest.approx(megabytes / DEDUP_RATES["near"])
