@@ -40,5 +40,5 @@ def test_plan_estimates_each_source_until_it_is_prepared(project):
 
 def test_a_step_of_unknown_speed_is_named_and_not_guessed(project):
     (project.folder / "mine.py").write_text("def keep(document):\n    return document\n")
-    project.change(sources={"web": {"steps": [{"python": f"{project.folder}/mine.py:keep"}]}})
+    project.change(sources={"web": {"steps": [{"python": {"file": f"{project.folder}/mine.py", "function": "keep"}}]}})
     assert project.json("plan")["prepare"]["web"]["not_counted"] == ["python"]
