@@ -5,7 +5,7 @@ import random
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, cast
 
@@ -53,11 +53,12 @@ class Document:
 
     def with_text(self, text: str) -> "Document":
         """A copy with another text, and so without token ids."""
-        return replace(self, text=text, ids=None)
+        # Not by dataclasses.replace, which is several times as slow.
+        return Document(self.id, self.place, text, self.fields, None, self.notes, self.copies)
 
     def with_notes(self, **notes: Any) -> "Document":
         """A copy with these notes added."""
-        return replace(self, notes=self.notes | notes)
+        return Document(self.id, self.place, self.text, self.fields, self.ids, self.notes | notes, self.copies)
 
     def fill(self, template: str | None) -> str | None:
         """The template filled in from the fields and notes, as by `fill`. With no template, the document's text."""
