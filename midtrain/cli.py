@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -46,7 +47,7 @@ def open_workspace(recipe: str, overrides: list[str] | None, lenient: bool = Fal
     return Workspace(load_recipe(recipe, overrides or (), lenient))
 
 
-def show[Result](result: Result, as_json: bool, show_tables: Callable[[Result], None]) -> None:
+def print_result[Result](result: Result, as_json: bool, show_tables: Callable[[Result], None]) -> None:
     if as_json:
         print(json.dumps(result, indent=1))
     else:
@@ -74,7 +75,7 @@ def plan(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -
     from midtrain.graph.planner import Planner
     from midtrain.views.plan_table import show_plan
 
-    show(Planner(open_workspace(recipe, overrides)).make(), as_json, show_plan)
+    print_result(Planner(open_workspace(recipe, overrides)).make(), as_json, show_plan)
 
 
 @app.command()
@@ -190,7 +191,7 @@ def explain(
     """Show the documents in one step's batch."""
     from midtrain.commands.explain import explain, show_batch
 
-    show(explain(open_workspace(recipe, overrides), stage, step), as_json, show_batch)
+    print_result(explain(open_workspace(recipe, overrides), stage, step), as_json, show_batch)
 
 
 @app.command()
@@ -214,11 +215,46 @@ def sources(
 
 
 @app.command()
+def show(
+    recipe: Recipe,
+    source: str,
+    reason: Annotated[str | None, typer.Argument(help="With --dropped: only those dropped for this reason.")] = None,
+    overrides: Overrides = None,
+    dropped: Annotated[bool, typer.Option("--dropped", help="Show dropped documents.")] = False,
+    held_out: Annotated[bool, typer.Option("--held-out", help="Show held-out documents.")] = False,
+    document_id: Annotated[str | None, typer.Option("--id", help="Show the document with this id or dedup id.")] = None,
+    count: Annotated[int, typer.Option(min=1, max=100_000, help="How many to sample.")] = 5,
+    seed: Annotated[int, typer.Option(min=0, help="Another seed gives another sample.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Print documents as the model will read them, or as they were dropped."""
+    from midtrain.commands.show import Request, find_documents
+    from midtrain.views.documents import show_documents
+
+    request = Request(source, dropped, reason, held_out, document_id, count, seed)
+    documents = find_documents(open_workspace(recipe, overrides), request)
+    print_result(documents, as_json, partial(show_documents, whole=document_id is not None))
+
+
+@app.command()
+def clean(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete it.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List what no stage or recipe needs any more, with its size."""
+    from midtrain.commands.cleaning.clean import clean
+
+    clean(open_workspace(recipe, overrides), yes, as_json)
+
+
+@app.command()
 def proximity(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show how close each prepared source and each mix is to each capability."""
     from midtrain.commands.proximity import measure_proximity, show_proximity
 
-    show(measure_proximity(open_workspace(recipe, overrides)), as_json, show_proximity)
+    print_result(measure_proximity(open_workspace(recipe, overrides)), as_json, show_proximity)
 
 
 @app.command()

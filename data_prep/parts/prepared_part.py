@@ -86,7 +86,7 @@ class PreparedPart(PretokenizedPart):
                 tmp_dir,
                 PartColumns(hashes, lengths, copies.astype(np.int32)),
                 dropped={},
-                without_eod=int(np.sum((last_tokens != tokenizer.eod) & (copies > 0))),
+                without_eod=0 if self.is_held_out else int(np.sum((last_tokens != tokenizer.eod) & (copies > 0))),
                 unknown=0,
                 shard=str(self.prefix),
             )
@@ -173,7 +173,8 @@ def prepared_parts(build: Path, folder: Path, tokenizer: TokenizerFile) -> list[
         key = digest([[str(shard.prefix) for shard in shards], is_held_out, skips, manifest.tokenizer])
         return PreparedPart(folder / key, tokenizer, shards[0].prefix, build, tuple(shards), is_held_out)
 
-    first_documents = dict(zip(manifest.train, dataset.shard_starts, strict=False))
+    # In reverse, since a shard is listed again where all of its documents have a further copy.
+    first_documents = dict(reversed(list(zip(manifest.train, dataset.shard_starts, strict=False))))
     by_part = [[listed(prefix, first_documents[prefix]) for prefix in shards] for shards in dataset.shards_by_part()]
     held_out = [part([listed(prefix)], is_held_out=True) for prefix in manifest.heldout]
     return held_out + [part(shards, is_held_out=False) for shards in by_part]

@@ -44,7 +44,10 @@ def submit(workspace: Workspace, stages: Sequence[str], restart: Sequence[str], 
             preflight.check_recipe(scope, graph)
             workspace.fetch_all()
             execution = Execution(graph, RunContext(graph.nodes, claim_timeout=CLAIM_TIMEOUT))
-            if jobs := missing_jobs(graph, queued, limits.largest_array(), lambda node: execution.run([node])):
+            jobs = missing_jobs(
+                graph, queued, limits.largest_array(), lambda node: execution.run([node]), limits.most_elements()
+            )
+            if jobs:
                 submission = Submission.new(workspace)
                 scripts = submission.write(scope, jobs)
                 submission.save_prepared_shards(workspace)
@@ -80,7 +83,8 @@ def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
         if workspace.has_all_data():
             preflight.check_data(graph)
             preflight.check_workdir(scope, graph.nodes)
-    jobs = missing_jobs(graph, queued, limits.largest_array() if has_cluster else None, lambda _node: None)
+    largest_array, most_elements = (limits.largest_array(), limits.most_elements()) if has_cluster else (None, None)
+    jobs = missing_jobs(graph, queued, largest_array, lambda _node: None, most_elements)
     note_older_recipes(workspace, queued)
     if not jobs:
         echo(nothing_to_submit(queued))

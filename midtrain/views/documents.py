@@ -127,6 +127,8 @@ def body(document: ShownDocument, whole: bool) -> Iterator[Text]:
 
 def show_documents(documents: list[ShownDocument], whole: bool) -> None:
     terminal = console()
+    if not documents:
+        terminal.print("The source has no such documents.")
     for document in documents:
         for line in heading(document):
             terminal.print(Text(line, "bold"), soft_wrap=True)

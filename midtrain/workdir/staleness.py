@@ -35,7 +35,7 @@ def source_state(workspace: Workspace, name: str) -> SourceState:
         return SourceState("to do")
     try:
         build = workspace.build(name)
-        if build.done:
+        if workspace.is_done(build):
             return SourceState("prepared")
         if damage := build.damage:
             return SourceState("damaged", f"{damage} `prepare` builds it again.")
@@ -62,7 +62,7 @@ def older_document_note(workspace: Workspace, name: str) -> str | None:
             f"'{name}' keeps the build that started stages began with, and {other_build.parent} has a newer one. "
             "To read that, give the source another name."
         )
-    if build.done and build.history.has_lost_documents(build.shards):
+    if workspace.is_done(build) and build.history.has_lost_documents(build.shards):
         return (
             f"'{name}' was read again, and gave other documents than started stages read. Those stages keep "
             "theirs, and the same ones are held out. A new stage reads the new documents, from a new epoch."

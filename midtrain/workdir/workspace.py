@@ -364,14 +364,19 @@ class Workspace:
         """
         _ = build.history.definition
         try:
-            if build.done:
-                self._prepared[build.name] = build.shards
+            if self.is_done(build):
                 return build.shards
         except NotFound:
             raise NotBuiltYet("it is prepared together with another source, whose files are not here.") from None
         if not self.writable and (released := build.history.released_shards()):
             return released
         raise NotBuiltYet(f"{build.damage or 'it is not prepared yet.'} Run `midtrain prepare` first.")
+
+    def is_done(self, build: SourceBuild) -> bool:
+        """`build.done`, which is found out only once if it is true."""
+        if build.name not in self._prepared and build.done:
+            self._prepared[build.name] = build.shards
+        return build.name in self._prepared
 
     def is_prepared(self, name: str) -> bool:
         """Whether the named source has whole shards under the present recipe, with nothing left to check."""

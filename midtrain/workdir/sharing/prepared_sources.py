@@ -31,8 +31,8 @@ def origin_record(folder: Path, other_build: Path) -> Path:
 def builds_begun_with(other_folder: Path, in_use: Iterable[Path]) -> Iterator[Path]:
     """Yields the builds in the other source's folder that started stages read, also if that folder was moved."""
     for manifest in filter(None, map(readable_manifest, in_use)):
-        if prepared_from := manifest.to_json().get("prepared_from"):
-            build = sound_copy_of(other_folder / Path(prepared_from).name)
+        if manifest.prepared_from:
+            build = sound_copy_of(other_folder / Path(manifest.prepared_from).name)
             if build.is_dir():
                 yield build
 
