@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass, field
 from functools import reduce
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -25,17 +26,35 @@ class SamplerState:
     tokens: int = 0
     """The number of tokens read, repeats included."""
     counts: ReadCounts = field(default_factory=ReadCounts)
-    """How often each token was read. Positions are from before any drop, so they hold for every build of the source."""
+    """How often each token was read: by position in `build`, or without one by source position."""
     blocks: BlockProgress | None = None
     """The same by block. Only stages that the first release started have it."""
+    build: tuple[Path, str] | None = None
+    """The folder and `content_hash` of the build that was read, while the whole lineage has read the same documents.
+
+    Source positions hold for every build, but they have an edge at each dropped document, which may be millions.
+    """
+
+    def is_of(self, content_hash: str) -> bool:
+        """Returns whether `counts` are by position in the builds that have this hash."""
+        return self.build[1] == content_hash if self.build else not self.counts.counts.any()
+
+    @property
+    def source_counts(self) -> ReadCounts:
+        """How often each source position was read."""
+        return self.counts.selected(TokenizedDataset(self.build[0]).kept) if self.build else self.counts
 
     @staticmethod
     def merged(ingredients: list["SamplerState"]) -> "SamplerState":
         """Returns a soup's state: it has seen what any ingredient saw, but no more often than one of them did."""
-        counts = reduce(lambda a, b: a.combined(b, np.maximum), (state.counts for state in ingredients))
+        build = ingredients[0].build
+        if not (build and all(state.is_of(build[1]) for state in ingredients)):
+            build = None
+        all_counts = (state.counts if build else state.source_counts for state in ingredients)
+        counts = reduce(lambda a, b: a.combined(b, np.maximum), all_counts)
         blocks = [state.blocks for state in ingredients if state.blocks]
         tokens = max(state.tokens for state in ingredients)
-        return SamplerState(tokens, counts, BlockProgress.merged(blocks) if blocks else None)
+        return SamplerState(tokens, counts, BlockProgress.merged(blocks) if blocks else None, build)
 
 
 class SourceSampler:
@@ -65,8 +84,10 @@ class SourceSampler:
             self._block_epochs = self.before.blocks.for_blocks(dataset.block_originals).epochs
         elif released_order:
             self._block_epochs = np.zeros(len(dataset.block_originals) - 1)
-        elif before:
-            self._partial_epochs = before.counts.levels(dataset.kept)[:-1]
+        elif self.before.is_of(dataset.manifest.content_hash):
+            self._partial_epochs = self.before.counts.levels(Spans.of([0], [dataset.tokens]))[:-1]
+        else:
+            self._partial_epochs = self.before.source_counts.levels(dataset.kept)[:-1]
         # The key names neither the stage nor its mix, so that the arms of an experiment read a source in one order.
         self._key = [dataset.manifest.content_hash, seed, self.before.tokens]
         self._window_sizes_path = dataset.folder / PACKED / f"{digest([self._key, seq_len, self._lineage_hash()])}.json"
@@ -152,13 +173,19 @@ class SourceSampler:
         """Returns what the lineage has read after the stage's first `count` sequences of this source."""
         reads = self._reads(count)
         dataset = self.dataset
-        counts = sum((ReadCounts.of(dataset.kept.select(spans), times) for spans, times in reads), self.before.counts)
+        counts = sum((ReadCounts.of(spans, times) for spans, times in reads), ReadCounts())
+        build = None
+        if self.before.is_of(dataset.manifest.content_hash):
+            counts += self.before.counts
+            build = (dataset.folder, dataset.manifest.content_hash)
+        else:
+            counts = counts.selected(dataset.kept) + self.before.source_counts
         tokens = self.before.tokens + sum(spans.tokens * times for spans, times in reads)
         if self._block_epochs is None:
-            return SamplerState(tokens, counts)
+            return SamplerState(tokens, counts, build=build)
         tokens_by_block = sum(np.diff(spans.rank(dataset.block_edges)) * times for spans, times in reads)
         epochs = (self._block_epochs + tokens_by_block / dataset.block_tokens).round(9)
-        return SamplerState(tokens, counts, BlockProgress(epochs, dataset.block_originals))
+        return SamplerState(tokens, counts, BlockProgress(epochs, dataset.block_originals), build)
 
     def _load_window_sizes(self) -> list[list[int]]:
         """Returns the cached window sizes. A damaged cache is ignored: a wrong size would skip or repeat sequences."""

@@ -93,7 +93,7 @@ class Spans:
 
 @dataclass(frozen=True)
 class ReadCounts:
-    """How often a lineage has read each source position: `counts[n]` times from `edges[n]` up to the next edge."""
+    """How often a lineage has read each position: `counts[n]` times from `edges[n]` up to the next edge."""
 
     edges: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
     counts: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
@@ -117,6 +117,13 @@ class ReadCounts:
 
     def __add__(self, other: "ReadCounts") -> "ReadCounts":
         return self.combined(other, np.add)
+
+    def selected(self, kept: Spans) -> "ReadCounts":
+        """Returns counts by a build's positions as counts by source position. `kept` is the build's."""
+        ends = np.append(self.edges[1:], kept.tokens)
+        by_count = {count: self.counts == count for count in np.unique(self.counts).tolist() if count}
+        spans = {count: kept.select(Spans.of(self.edges[rows], ends[rows])) for count, rows in by_count.items()}
+        return sum((ReadCounts.of(each, count) for count, each in spans.items()), ReadCounts())
 
     def levels(self, within: Spans) -> list[Spans]:
         """Returns a build's tokens grouped by how often they were read, from the least read to the most.

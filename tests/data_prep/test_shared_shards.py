@@ -19,6 +19,7 @@ from data_prep.build.source import SourceBuild
 from data_prep.decontamination.benchmarks import Benchmarks
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
+from data_prep.loader.sampler import SamplerState, SourceSampler
 from data_prep.read.inputs import find_inputs
 from data_prep.shards import blocks, column_files
 from data_prep.shards.dataset import TokenizedDataset, load_arrays, shard_prefix
@@ -252,6 +253,25 @@ def test_the_tables_and_hashes_of_many_parts_are_the_plain_ones(workdir, monkeyp
     assert all(np.array_equal(tables[0][name], tables[1][name]) for name in tables[1])
     for first, *copies in ([dataset.open_shard(each) for each in shards] for shards in dataset.shards_by_part()):
         assert all(set(copy.name_lines()) <= set(first.name_lines()) for copy in copies)
+
+
+def test_a_lineage_maps_what_it_read_only_when_the_build_changes(workdir, monkeypatch):
+    first = workdir.write("a", DOCUMENTS).prepare(LONG[:20])
+    second = workdir.prepare(LONG[10:30])
+    reads = Counter()
+
+    def stage(dataset, before, sequences):
+        sampler = SourceSampler(dataset, 64, "concat", 0, before)
+        for piece in (piece for index in range(sequences) for piece in sampler.sequence(index)):
+            name = dataset.describe(piece.document)["id"]
+            reads.update((name, offset) for offset in range(piece.offset, piece.offset + piece.length))
+        return sampler.progress(sequences)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TokenizedDataset, "kept", property(lambda _: pytest.fail("the source positions were read")))
+        state = SamplerState.merged([stage(first, stage(first, None, 20), 20)] * 2)
+    state = stage(first, SamplerState.merged([state, stage(second, state, 30)]), 30)
+    assert state.tokens == reads.total() == 100 * 64 and max(reads.values()) == 1
 
 
 def test_clean_is_told_what_no_build_and_no_part_needs(workdir):
