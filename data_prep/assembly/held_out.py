@@ -17,10 +17,10 @@ CANDIDATES = "held-out-candidates"
 """The folder of this pass's outputs, which are small, and are read whenever the source's selections are needed."""
 
 
-def candidates_among(tables: Sequence[Columns], holdout_tokens: int | None) -> Columns:
+def candidates_among(tables: Sequence[Columns], holdout_tokens: int | None, tokens_so_far: int) -> Columns:
     """Returns the rows that may be chosen, whatever other documents the source has."""
     rows = {name: np.concatenate([table[name] for table in tables]) for name in ("hashes", "lengths", "parts")}
-    is_candidate = may_be_chosen(rows["hashes"], rows["lengths"], holdout_tokens)
+    is_candidate = may_be_chosen(rows["hashes"], rows["lengths"], holdout_tokens, tokens_so_far)
     return {name: column[is_candidate] for name, column in rows.items()}
 
 
@@ -41,8 +41,29 @@ class CandidatesTask:
             is_own = copies > 0
             tokens += int(lengths[is_own].sum())
             own = {"hashes": hashes[is_own], "lengths": lengths[is_own], "parts": np.full(is_own.sum(), index)}
-            tables = [candidates_among([*tables, own], self.holdout_tokens)]
+            tables = [candidates_among([*tables, own], self.holdout_tokens, tokens)]
         write_arrays(self.output, tokens=tokens, **tables[0])
+
+
+@dataclass(frozen=True)
+class ChooseTask:
+    """Chooses among all groups' candidates, and notes which parts hold the chosen documents."""
+
+    output: Path
+    candidates: tuple[Path, ...]
+    holdout_tokens: int | None
+    as_released: bool
+
+    def do(self) -> None:
+        tables: list[Columns] = []
+        tokens = 0
+        for table in map(load_arrays, self.candidates):
+            tokens += int(table["tokens"])
+            tables = [candidates_among([*tables, table], self.holdout_tokens, tokens)]
+        (rows,) = tables
+        hashes, cut = choose(rows["hashes"], rows["lengths"], tokens, self.holdout_tokens, self.as_released)
+        parts = np.unique(rows["parts"][np.isin(rows["hashes"], hashes)])
+        write_arrays(self.output, hashes=hashes, cut=np.array(cut or (), np.uint64), parts=parts)
 
 
 def with_held_out_chosen(
@@ -65,16 +86,15 @@ def with_held_out_chosen(
         CandidatesTask(folder / CANDIDATES / f"{name}-{index:05d}.npz", group, index * GROUP_PARTS, holdout_tokens)
         for index, group in enumerate(in_groups(own))
     ]
-    run_pass(tasks, "choosing held-out documents")
-    tables: list[Columns] = []
-    source_tokens = 0
-    for table in (load_arrays(task.output) for task in tasks):
-        source_tokens += int(table["tokens"])
-        tables = [candidates_among([*tables, table], holdout_tokens)]
-    (rows,) = tables
-    chosen, cut = choose(rows["hashes"], rows["lengths"], source_tokens, holdout_tokens, as_released)
-    holders = set(rows["parts"][np.isin(rows["hashes"], chosen)].tolist())
+    choice = folder / CANDIDATES / f"{name}-{'released' if as_released else 'chosen'}.npz"
+    if not choice.is_file():
+        run_pass(tasks, "choosing held-out documents")
+        candidates = tuple(task.output for task in tasks)
+        run_pass([ChooseTask(choice, candidates, holdout_tokens, as_released)], "settling the held-out documents")
+    chosen = load_arrays(choice)
+    cut = tuple(chosen["cut"].tolist()) or None
+    holders = set(chosen["parts"].tolist())
     return [
-        replace(selection, held_out_hashes=chosen, may_hold_out=index in holders, cut=cut)
+        replace(selection, held_out_hashes=chosen["hashes"], may_hold_out=index in holders, cut=cut)
         for index, selection in enumerate(selections)
     ]

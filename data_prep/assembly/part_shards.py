@@ -129,9 +129,11 @@ class PartWriter:
     def write(self, stats: SourceStats) -> Written:
         """Writes what is missing, and adds the part's kept documents to `stats`."""
         columns = self._columns
+        self.destination.store.mkdir(exist_ok=True)
         try:
             prompt_lengths = self._count(stats)
         except ValueError:
+            # A name that cannot be parsed is damage, and this says where.
             refuse_damaged(self.part)
             raise
         self.written.has_prompts = prompt_lengths is not None

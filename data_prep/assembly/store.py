@@ -60,7 +60,6 @@ def add_shard(draft: Path, prefix: Path) -> None:
     sums = beside(draft, checksums.SUFFIX)
     sums.write_bytes(shard_sums(draft))
     time = sums.stat().st_mtime_ns
-    prefix.parent.mkdir(exist_ok=True)
     for suffix in (*SUMMED, ORIGIN, checksums.SUFFIX):
         if (path := beside(draft, suffix)).is_file():
             os.utime(path, ns=(time, time))

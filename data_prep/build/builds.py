@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -43,11 +43,15 @@ class Builds:
         names = (digest([key, attempt]) if attempt else key for attempt in count())
         return next(self.folder / name for name in names if not (self.folder / name).exists())
 
-    def sound(self) -> Iterator[tuple[Path, Manifest]]:
-        """Yields each build that is not known to be damaged, with its manifest."""
-        for path in sorted(self.folder.glob(f"[!.]*/{MANIFEST}")):
-            if not known_damage(path.parent):
-                yield path.parent, Manifest.read(path.parent)
+    def sound(self, is_wanted: Callable[[Path, Manifest], object] = lambda *_: True) -> Iterator[tuple[Path, Manifest]]:
+        """Yields each wanted build that is not known to be damaged, with its manifest. Only those are looked over."""
+        for build in (path.parent for path in sorted(self.folder.glob(f"[!.]*/{MANIFEST}"))):
+            try:
+                manifest = Manifest.read(build)
+            except MidtrainError:
+                continue
+            if is_wanted(build, manifest) and not known_damage(build):
+                yield build, manifest
 
     def pointed_at(self) -> Path | None:
         """Returns the build that was prepared last."""
@@ -77,7 +81,6 @@ class Builds:
 def sound_copy_of(build: Path) -> Path:
     """Returns a sound build with the same documents as a damaged one. If there is none, or no damage, it is `build`."""
     if known_damage(build) and (manifest := readable_manifest(build)):
-        for other, other_manifest in Builds(build.parent).sound():
-            if other_manifest.has_same_documents(manifest):
-                return other
+        for other, _ in Builds(build.parent).sound(lambda _, other: other.has_same_documents(manifest)):
+            return other
     return build

@@ -366,7 +366,7 @@ class SourceBuild:
         assembly = self._assembly(selections, own.parts, runner)
         outcome = assembly.outcome
         # Whether a released build will do is known once the serial job has upgraded it.
-        is_released = any(not each.has_checksums and outcome.describes(each) for _, each in self.builds.sound())
+        is_released = any(self.builds.sound(lambda _, each: not each.has_checksums and outcome.describes(each)))
         if not is_released and not self._reusable_build(outcome, coverage_of(scanners)):
             assembly.write()
         return assembly, scanners
@@ -408,9 +408,8 @@ class SourceBuild:
         """Returns a sound build whose manifest would be the new one's. One that is in use is preferred."""
         reusable = [
             build
-            for build, manifest in self.builds.sound()
-            if outcome.describes(manifest)
-            and item_counts(manifest.benchmarks) == item_counts(benchmarks)
+            for build, manifest in self.builds.sound(lambda _, manifest: outcome.describes(manifest))
+            if item_counts(manifest.benchmarks) == item_counts(benchmarks)
             and self.history.made_from(build) == self.history.caches
         ]
         return min(reusable, key=lambda build: build not in self.in_use, default=None)

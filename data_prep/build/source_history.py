@@ -85,8 +85,8 @@ class SourceHistory:
         recorded = self._contents.recorded_caches(self.may_write)
         if recorded and any(manifest.made_from == recorded for manifest in self._manifests_in_use):
             return recorded
-        for build, manifest in self.builds.sound():
-            if manifest.own_hash in self._own_hashes_in_use and (caches := self.made_from(build)):
+        for build, _ in self.builds.sound(lambda _, manifest: manifest.own_hash in self._own_hashes_in_use):
+            if caches := self.made_from(build):
                 return caches
         return self.newest_caches
 
@@ -145,8 +145,7 @@ class SourceHistory:
             return True
         manifest = readable_manifest(build)
         return manifest is not None and any(
-            other_manifest.own_hash == manifest.own_hash and self.made_from(other)
-            for other, other_manifest in self.builds.sound()
+            self.made_from(other) for other, _ in self.builds.sound(lambda _, each: each.own_hash == manifest.own_hash)
         )
 
     def has_lost_documents(self, current: Path) -> bool:
@@ -202,9 +201,9 @@ class SourceHistory:
         self, selections: Sequence[PartSelection], outcome: Outcome, benchmarks: dict[str, BenchmarkCoverage]
     ) -> None:
         """Upgrades the first release's builds that are in use, or of the same own documents as `selections`."""
-        for build, manifest in list(self.builds.sound()):
+        for build, manifest in list(self.builds.sound(lambda _, manifest: not manifest.has_checksums)):
             has_same_own_documents = manifest.own_hash == outcome.own_hash
-            if manifest.has_checksums or not (build in self.in_use or has_same_own_documents):
+            if not (build in self.in_use or has_same_own_documents):
                 continue
             if made_from := self.made_from(build):
                 manifest = manifest.model_copy(update={"definition": self.definition, "made_from": made_from})
@@ -217,8 +216,7 @@ class SourceHistory:
         """Returns the builds of this source that stages go on reading, but that share no positions with the current."""
         return [
             TokenizedDataset(build)
-            for build, manifest in self.builds.sound()
-            if build in self.in_use
-            and (self.made_from(build) or manifest.own_hash == current_own_hash)
+            for build, manifest in self.builds.sound(lambda build, _: build in self.in_use)
+            if (self.made_from(build) or manifest.own_hash == current_own_hash)
             and not are_comparable(TokenizedDataset(build), current_own_hash)
         ]

@@ -113,6 +113,13 @@ def test_a_part_with_no_drop_gives_its_own_file_to_its_shard(workdir):
     assert not own_file.exists()
 
 
+def test_a_first_part_with_no_document_has_no_shard(workdir):
+    workdir.data["task_bytes"] = 1000
+    (workdir.write("b", DOCUMENTS[:5]).path / "in/a.jsonl").write_text("\n" * 990)
+    dataset = workdir.prepare()
+    assert training_documents(dataset) == ended(DOCUMENTS[:5]) and len(workdir.parts()) > len(dataset.manifest.train)
+
+
 def zero(path):
     path.write_bytes(bytes(path.stat().st_size))
 
