@@ -83,7 +83,7 @@ def test_prepare_finds_a_changed_list_and_builds_again(source_build, pattern):
     assert data_files(builder.run()) == before
 
 
-@pytest.mark.parametrize("pattern", ["pass-scan-*", "whole-*/within-exact/pass-*", "pass-heldout-*"])
+@pytest.mark.parametrize("pattern", ["pass-scan-*", "whole-*/within-exact/pass-*", "whole-*/heldout-*/copies-*"])
 @pytest.mark.parametrize("kept_lines", [slice(0), slice(1, None)])
 def test_a_drop_list_that_lost_lines_is_refused_until_it_is_deleted(source_build, pattern, kept_lines):
     builder = source_build(LONG[:2])
