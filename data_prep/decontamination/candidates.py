@@ -199,12 +199,10 @@ def is_short_formula(candidate: Candidate, spelling: str) -> bool:
     written = candidate.statement
     if written.role != "question" or len(spelling) > PASSAGE_CHARACTERS:
         return False
-    num_units = leading_units(spelling)
-    if num_units >= candidate.min_units:
+    if leading_units(spelling) >= candidate.min_units:
         return False
-    if latex.COMMAND.search(written.text) and leading_units(written.text) >= candidate.min_units:
-        return True
-    return num_units + count_operators(spelling) >= candidate.min_units
+    versions = (spelling, written.text) if latex.COMMAND.search(written.text) else (spelling,)
+    return any(leading_units(text) + count_operators(text) >= candidate.min_units for text in versions)
 
 
 def item_candidates(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from data_prep.decontamination.item_sets import ItemSet, keyed_by_content
-from data_prep.decontamination.items import BenchmarkItem, described_items
+from data_prep.decontamination.items import described_items
 from data_prep.read.inputs import find_inputs
 from evals.harness.jobs import DESCRIPTION_VERSION, DescribeJob, HarnessPool, LookUpJob
 from evals.harness.records import TaskDescription
@@ -101,11 +101,6 @@ class LmEvalTasks:
         if not (description := self._read_description(self._description_path(task))):
             raise NotBuiltYet(f"task '{task.label}' is not fetched yet. Run `midtrain prepare` first.")
         return description
-
-    def items(self) -> Iterator[BenchmarkItem]:
-        """The items of every task, which decontamination keeps out of the training data."""
-        for item_set in self.item_sets(Layout(self.recipe.workdir).benchmark_indexes, may_write=False):
-            yield from item_set.read()
 
     def item_sets(self, folder: Path, may_write: bool) -> Iterator[ItemSet]:
         """The items of each task, which decontamination keeps out of the training data. See `keyed_by_content`."""

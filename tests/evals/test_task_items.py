@@ -47,7 +47,8 @@ def shipped(folder, definition, rows, **keys):
 
 
 def items_found(tasks, texts):
-    hits = Detector.of(list(tasks.items())).scan(texts)
+    item_sets = tasks.item_sets(tasks.folder, may_write=False)
+    hits = Detector.of(item for item_set in item_sets for item in item_set.read()).scan(texts)
     return [[hit.item for hit in hits.get(number, ())] for number in range(len(texts))]
 
 

@@ -35,6 +35,11 @@ def test_a_short_formula_is_found_alone_in_any_spelling_and_another_formula_is_n
     assert detector.scan(texts).keys() == set(range(len(spellings)))
 
 
+def test_a_formula_that_counts_alone_as_it_is_written_does_so_in_a_shorter_spelling():
+    detector = Detector.of([BenchmarkItem("math", "x", r"Find $\frac{1}{3} - \frac{2}{9}$.")])
+    assert detector.scan(["Find 1/3 − 2/9.", "Find 13 - 29."]).keys() == {0}
+
+
 @pytest.mark.parametrize("question", ["12 / 4 + 3 - 1 =", "Name Ann's well-known ex-wife!", "What is 2 + 2?"])
 def test_a_bare_calculation_or_a_hyphenated_phrase_does_not_count_alone(question):
     assert Detector.of([BenchmarkItem("quiz", "x", question, "5")]).scan([question]) == {}
