@@ -37,6 +37,7 @@ def load_recipe(name: str, overrides: Sequence[str] = (), lenient: bool = False)
     given = expand_variables({"workdir": f"runs/{path.stem}", **given}, (), fallbacks)
     recipe = parse_recipe(given, expand=False)
     recipe._file = path.resolve()
+    recipe._overrides = tuple(overrides)
     return recipe
 
 

@@ -84,11 +84,17 @@ class Recipe(ConfigModel):
     """Notes of your own, which are printed at the top of the report."""
     _written: dict[str, Any] = PrivateAttr()
     _file: Path | None = PrivateAttr(None)
+    _overrides: tuple[str, ...] = PrivateAttr(())
 
     @property
     def file(self) -> Path | None:
         """The file that the recipe was loaded from, if it was."""
         return self._file
+
+    @property
+    def overrides(self) -> tuple[str, ...]:
+        """The `--set` options that the file was loaded with."""
+        return self._overrides
 
     @property
     def written(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from midtrain.commands.cleaning.source_folders import SourceFolder
 from midtrain.workdir.sharing.recipe_records import RecipeRecord, named_paths, own_record_path, read_recipe_records
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import read_json
+from midtrain_common.files import digest, read_json
 
 TIMESTAMP = r"\d{8}-\d{6}(-\d{6})?"
 INDEX = re.compile(rf"(?P<kind>index-|heldout-)?(?P<key>{INDEX_KEY})(\.\w+)?")
@@ -38,7 +38,11 @@ class Inventory:
         self.workspace = workspace
         self.layout = workspace.layout
         self.other_recipes = read_recipe_records(self.layout)
-        self.own_record = self.other_recipes.pop(own_record_path(workspace.recipe) or Path(), None)
+        self.own_path = own_record_path(workspace.recipe) or Path()
+        self.own_record = self.other_recipes.get(self.own_path)
+        # The same file with other options counts as another recipe, until the next `prepare` replaces its record.
+        if self.own_record and self.own_record.overrides == digest(workspace.recipe.overrides):
+            del self.other_recipes[self.own_path]
         named = named_paths(workspace.recipe)
         named += [path for record in self.other_recipes.values() for path in record.named_paths]
         self.leftovers = Leftovers(workspace.root, {workspace.root / path for path in named})
@@ -101,6 +105,8 @@ class Inventory:
 
     def _remark_on(self, path: Path, record: RecipeRecord) -> None:
         remark = f"What the recipe {record.file} uses is kept. If it no longer shares this workdir, delete {path}."
+        if path == self.own_path:
+            remark = "The recipe was last prepared with other --set options, and what it used then is kept."
         if remark not in self.leftovers.remarks:
             self.leftovers.remarks.append(remark)
 

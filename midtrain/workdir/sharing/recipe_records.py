@@ -19,6 +19,8 @@ class RecipeRecord(NamedTuple):
 
     file: str
     """Its path from the workdir, which stays the same if both are moved, or the name of a shipped recipe."""
+    overrides: str
+    """A digest of the `--set` options, which may hold secrets."""
     keys: dict[str, str]
     """The key of each source's build."""
     former_sources: list[str]
@@ -68,7 +70,8 @@ def read_recipe_records(layout: Layout) -> dict[Path, RecipeRecord]:
 def write_recipe_record(recipe: Recipe, keys: Mapping[str, str]) -> None:
     if not recipe.file or not (path := own_record_path(recipe)):
         return
-    earlier = RecipeRecord(**read_json(path)) if path.is_file() else RecipeRecord("", {}, [], [])
+    earlier = RecipeRecord(**read_json(path)) if path.is_file() else RecipeRecord("", "", {}, [], [])
     former_sources = sorted({*earlier.keys, *earlier.former_sources} - keys.keys())
-    record = RecipeRecord(file_name(recipe.file, recipe.workdir), dict(keys), former_sources, named_paths(recipe))
+    file = file_name(recipe.file, recipe.workdir)
+    record = RecipeRecord(file, digest(recipe.overrides), dict(keys), former_sources, named_paths(recipe))
     update_json(path, record._asdict())

@@ -170,6 +170,11 @@ def test_a_changed_source_keeps_its_parts_and_a_removed_one_goes(project):
     assert "Nothing to do" in prepare(project)
 
 
+def test_options_that_leave_a_source_out_do_not_cost_it(project):
+    listed = project.json("clean", "--set", "sources.math=null", "--set", "stages=null")
+    assert listed["paths"] == [] and "other --set options" in " ".join(listed["remarks"])
+
+
 def test_nothing_is_deleted_beside_a_running_command_or_a_queued_job(project, monkeypatch):
     old = move_on(project)
     with open_workspace(str(project.path), None).locked(shared=True):

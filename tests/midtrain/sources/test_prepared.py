@@ -1,10 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from data_prep.shards.dataset import TokenizedDataset
 from midtrain.cli import open_workspace
+from midtrain.commands.rehearsal.stand_ins import MAX_TOKENS
+from midtrain.runners.submission import Submission
 from midtrain_common.errors import MidtrainError, Stopped
 from tests.support.corpus import (
     tagged_documents,
@@ -169,11 +172,17 @@ def test_an_absent_or_damaged_workdir_is_named(new_project, other):
 
 
 @pytest.mark.slow
-def test_before_a_stage_starts_it_follows_the_other_workdir(new_project, other):
+def test_before_a_stage_starts_it_follows_the_other_workdir_but_a_job_does_not(new_project, other, monkeypatch):
+    monkeypatch.setattr("slurm.queue.answers", lambda: False)
     project = reader_of(new_project, other)
     prepare(project)
+    project.command("submit", "--dry-run")
+    (submission,) = project.work.glob("slurm/*-dry-run")
+    first_build = dataset(other).folder
     write_documents(other.folder / "web.jsonl", tagged_documents(7, 100))
     prepare(other)
+    in_job = Submission(submission).graph("cpu").scope.recipe.sources["web"]
+    assert (in_job.prepared_build, in_job.license) == (first_build, "ODC-By")
     prepare(project)
     assert trained(project) == trained(other) and trained(project)[0][0] == 907
 
@@ -196,3 +205,18 @@ def test_a_started_stage_keeps_its_build_until_it_is_restarted(new_project, othe
     assert "ODC-By" in card and "theirs" in card and str(other.work) not in card
     project.run("--restart", "anneal")
     assert trained(project) == trained(other) and "MIT" in (project.stage() / "hf/README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_rehearsal_samples_it_and_scales_max_tokens(new_project, other, monkeypatch):
+    project = reader_of(new_project, other).change(sources={"math": {"max_tokens": "30B"}})
+    write_documents(project.folder / "math.jsonl", tagged_documents(1, 2000))
+    del project.recipe["stages"]
+    monkeypatch.chdir(project.folder)
+    project.run("--rehearse")
+    web, math = (
+        json.loads(Path(f"runs/rehearsals/work/data/{name}/manifest.json").read_text()) for name in ("web", "math")
+    )
+    assert web["license"] == "ODC-By" and web["documents_in"] == len(trained(other))
+    assert math["tokens"] == pytest.approx(MAX_TOKENS, rel=0.1)
+    assert not (other.work / "data/web/.users").exists()
