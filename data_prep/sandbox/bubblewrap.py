@@ -8,6 +8,7 @@ import os
 import resource
 import secrets
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
@@ -187,6 +188,17 @@ def start_sandbox_as(
         return process
 
 
+def setuid_advice() -> str:
+    """What to add to the error of a sandbox that does not start. It is empty unless bubblewrap is setuid."""
+    bwrap = bwrap_command()[0]
+    if not Path(bwrap).stat().st_mode & stat.S_ISUID:
+        return ""
+    return (
+        f"\n{bwrap} is setuid. In that mode it cannot limit scratch space, and after a `python` step it gains no"
+        " privilege. Put a bwrap that is not setuid first on PATH, on a machine that allows user namespaces."
+    )
+
+
 class Sandbox:
     """Runs code, and perhaps its tests, each time in a new sandbox. Making one raises if isolation fails here."""
 
@@ -194,7 +206,9 @@ class Sandbox:
         self.limits = limits
         self.user = unprivileged_user()
         if failure := self.run(SELF_CHECK, "", seconds=60):
-            raise MidtrainError(f"code cannot be isolated within its limits here, so none is run: {failure}")
+            raise MidtrainError(
+                f"code cannot be isolated within its limits here, so none is run: {failure}{setuid_advice()}"
+            )
 
     def run(self, code: str, tests: str, seconds: int | None = None) -> str | None:
         """Why the code or its tests failed, or None."""

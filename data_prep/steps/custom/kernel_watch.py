@@ -16,12 +16,14 @@ import socket
 import struct
 import subprocess
 import sys
+from itertools import chain, starmap
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
 from data_prep.sandbox import seccomp
 from data_prep.steps.custom import supervisor
+from midtrain_common.errors import MidtrainError
 
 OLDEST_LINUX = (5, 9)
 """An older kernel does not tell the supervisor when its worker is gone."""
@@ -31,6 +33,7 @@ SET_MODE_FILTER = 1
 ALL_THREADS = 1 | 16
 KEEP_SPECULATION = 4
 NEW_LISTENER = 8
+IGNORE_SIGNALS_ONCE_RECEIVED = 32
 NOTIFY = 0x7FC00000
 PR_SET_NO_NEW_PRIVS = 38
 PR_SET_PTRACER = 0x59616D61
@@ -64,7 +67,12 @@ class KernelWatch:
         self.shared[supervisor.IS_WATCHING] = 1
 
     def stop(self) -> list[OpenedPath]:
-        """What was opened since `start`. If nothing was, this makes no system call."""
+        """What was opened since `start`. If nothing was, this does not wait for the supervisor."""
+        if self.process.poll() is not None:
+            # The step may have caught the errors of its own opens, so its result is not to be trusted.
+            raise MidtrainError(
+                "the helper process that watches this step's files was killed, so this worker can open none. Run again."
+            )
         self.shared[supervisor.IS_WATCHING] = 0
         if not self.shared[supervisor.HAS_NEWS]:
             return []
@@ -96,20 +104,48 @@ def filter_program() -> bytes:
     )
 
 
-def install_filter(supervisor_id: int) -> int | None:
-    """Installs the filter in all threads. Returns the descriptor that gets its reports, or None if it is refused."""
-    # PyDLL keeps the GIL, so that no other thread waits in an `open` with it before the supervisor can answer.
+def install_filter(connection: socket.socket, flags: int) -> bool:
+    """Installs the filter in all threads, and sends the supervisor the descriptor that gets its reports.
+
+    Returns False if the kernel refuses. Between the two calls, an `open` by a thread that holds the GIL, by a signal
+    handler or by a finalizer would wait forever. So no bytecode runs there: iterators make both calls, and PyDLL
+    keeps the GIL.
+    """
     libc = ctypes.PyDLL(None)
     word = ctypes.c_ulong
-    # The supervisor reads each path from our memory, which Yama allows a child only if we name it.
-    libc.prctl(PR_SET_PTRACER, word(supervisor_id), word(0), word(0), word(0))
-    libc.prctl(PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0))
     program = filter_program()
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // len(seccomp.instruction(0, 0)), ctypes.addressof(instructions))
+    install = (word(SECCOMP_CALLS[platform.machine()]), word(SET_MODE_FILTER), word(flags), header)
+
+    # A struct cmsghdr with one descriptor, in a struct msghdr with one byte.
+    control = (ctypes.c_int * 5)(socket.CMSG_LEN(4), 0, socket.SOL_SOCKET, socket.SCM_RIGHTS, -1)
+    byte = ctypes.create_string_buffer(1)
+    pieces = (word * 2)(ctypes.addressof(byte), 1)
+    message = (word * 7)(0, 0, ctypes.addressof(pieces), 1, ctypes.addressof(control), ctypes.sizeof(control), 0)
+    send = (connection.fileno(), message, int(socket.MSG_NOSIGNAL))
+
+    store_listener = map(control.__setitem__, [-1], starmap(libc.syscall, [install]))
+    list(chain(store_listener, starmap(libc.sendmsg, [send])))
+    if control[-1] < 0:
+        return False
+    # With no copy of it here, the supervisor's death makes an `open` fail, and not hang.
+    os.close(control[-1])
+    return True
+
+
+def hand_over_opens(connection: socket.socket, supervisor_id: int) -> bool:
+    """Puts this process under the supervisor. Returns False if that did not start, or the kernel refuses."""
+    if not connection.recv(1):
+        return False
+    word = ctypes.c_ulong
+    prctl = ctypes.CDLL(None).prctl
+    # The supervisor reads each path from our memory, which Yama allows a child only if we name it.
+    prctl(PR_SET_PTRACER, word(supervisor_id), word(0), word(0), word(0))
+    prctl(PR_SET_NO_NEW_PRIVS, word(1), word(0), word(0), word(0))
     flags = ALL_THREADS | KEEP_SPECULATION | NEW_LISTENER
-    listener = libc.syscall(word(SECCOMP_CALLS[platform.machine()]), word(SET_MODE_FILTER), word(flags), header)
-    return listener if listener >= 0 else None
+    # Linux before 5.19 lacks the further flag, which makes it rarer that a signal fails an `open` with EINTR.
+    return install_filter(connection, flags | IGNORE_SIGNALS_ONCE_RECEIVED) or install_filter(connection, flags)
 
 
 def is_supported() -> bool:
@@ -134,11 +170,9 @@ def kernel_watch() -> KernelWatch | None:
             pass_fds=descriptors,
             start_new_session=True,
         )
-        listener = install_filter(process.pid)
-        socket.send_fds(ours, [b"."], [] if listener is None else [listener])
-        if listener is None:
+        theirs.close()
+        if not hand_over_opens(ours, process.pid):
+            process.kill()
             process.wait()
             return None
-        # With no copy of it here, the supervisor's death makes an `open` fail, and not hang.
-        os.close(listener)
         return KernelWatch(process, Connection(ours.detach()), mmap.mmap(memory.fileno(), supervisor.SHARED_BYTES))

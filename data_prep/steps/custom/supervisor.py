@@ -14,6 +14,7 @@ import signal
 import socket
 import struct
 import sys
+import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -83,7 +84,7 @@ def size_and_time(path: bytes) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def answer(listener: int, shared: mmap.mmap, news: dict) -> None:
+def answer(listener: int, shared: mmap.mmap, news: dict, lock: threading.Lock) -> None:
     """Lets one waiting call go on. While the worker watches, it first adds the call's path to the news."""
     notification = bytearray(NOTIFICATION.size)
     fcntl.ioctl(listener, RECEIVE, notification)
@@ -94,42 +95,48 @@ def answer(listener: int, shared: mmap.mmap, news: dict) -> None:
         with suppress(OSError, OverflowError):
             name, path = named_path(thread, call, arguments)
             flags = call.implied_flags if call.flags is None else arguments[call.flags]
-            news.setdefault((name, path, flags), size_and_time(path))
-            shared[HAS_NEWS] = 1
+            before = size_and_time(path)
+            with lock:
+                news.setdefault((name, path, flags), before)
+                shared[HAS_NEWS] = 1
     fcntl.ioctl(listener, SEND, RESPONSE.pack(identifier, 0, 0, CONTINUE))
 
 
+def send_news(connection: Connection, shared: mmap.mmap, news: dict, lock: threading.Lock) -> None:
+    """Sends the news each time that the worker asks.
+
+    It has a thread of its own, since a worker cannot take a long message while one of its threads waits with the GIL.
+    """
+    with suppress(EOFError, OSError):
+        while True:
+            connection.recv_bytes()
+            with lock:
+                shared[HAS_NEWS] = 0
+                message = marshal.dumps(news)
+                news.clear()
+            connection.send_bytes(message)
+
+
 def serve(worker: socket.socket, shared: mmap.mmap) -> None:
-    """Answers the kernel, and sends the news when the worker asks, until no watched process is left."""
+    """Tells the worker that it is ready, and then answers the kernel until no watched process is left."""
+    news: dict = {}
+    lock = threading.Lock()
+    worker.send(b".")
     _, descriptors, _, _ = socket.recv_fds(worker, 1, 1)
     if not descriptors:
         return
     (listener,) = descriptors
     connection = Connection(worker.detach())
+    threading.Thread(target=send_news, args=(connection, shared, news, lock), daemon=True).start()
     events = select.poll()
     events.register(listener, select.POLLIN)
-    events.register(connection, select.POLLIN)
-    news: dict = {}
-    while True:
-        for descriptor, event in events.poll():
-            if descriptor != listener:
-                try:
-                    connection.recv_bytes()
-                    shared[HAS_NEWS] = 0
-                    connection.send_bytes(marshal.dumps(news))
-                    news.clear()
-                except (EOFError, OSError):
-                    events.unregister(connection)
-            elif event & select.POLLHUP:
-                return
-            else:
-                # The caller may have been killed or interrupted meanwhile.
-                with suppress(FileNotFoundError, InterruptedError):
-                    answer(listener, shared, news)
+    while not any(event & select.POLLHUP for _, event in events.poll()):
+        # The caller may have been killed or interrupted meanwhile.
+        with suppress(FileNotFoundError, InterruptedError):
+            answer(listener, shared, news, lock)
 
 
 if __name__ == "__main__":
     # A worker that is asked to stop still opens files, which would fail without this process.
-    for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(stop_signal, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     serve(socket.socket(fileno=int(sys.argv[1])), mmap.mmap(int(sys.argv[2]), SHARED_BYTES))
