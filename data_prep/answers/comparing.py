@@ -9,7 +9,7 @@ from itertools import permutations
 from typing import Any
 
 from data_prep.answers.letter_order import letter_orders_agree
-from data_prep.answers.notation import exact_numbers
+from data_prep.answers.notation import exact_numbers, with_decimal_points
 from data_prep.answers.reading import TEXT, Answer, main_statement, read_answer
 from data_prep.answers.units import NO_UNITS, PERCENT, Units, units_agree
 from data_prep.answers.wording import same_word_order, words_conflict
@@ -57,7 +57,21 @@ def same_answer(given: str, reference: str) -> bool:
             return False
         if not (given_value and reference_value):
             return True
-    return same_content(read_answer(given_value or given), read_answer(reference_value or reference))
+    return same_however_read(given_value or given, reference_value or reference)
+
+
+def same_however_read(given: str, reference: str) -> bool:
+    """Whether two answers are equal, given that 3,5 may be one number or two.
+
+    An answer without such a comma tells which the other is. If both have one, they must be equal in both readings.
+    """
+    as_lists = (given, reference)
+    as_decimals = (with_decimal_points(given), with_decimal_points(reference))
+    verdicts = (same_content(*map(read_answer, reading)) for reading in dict.fromkeys((as_lists, as_decimals)))
+    if given != as_decimals[0] and reference != as_decimals[1]:
+        return all(verdicts)
+    # As a decimal, the list 2,0 would equal one of its values.
+    return next(verdicts) if re.search(r"\d,0(?!\d)", f"{given} {reference}") else any(verdicts)
 
 
 def same_content(given: Answer, reference: Answer) -> bool:

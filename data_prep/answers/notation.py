@@ -55,6 +55,13 @@ TRIGONOMETRIC_CALL = re.compile(
     r"((?<![a-zA-Z])(?:sin|cos|tan|cot|sec|csc)(?:\^\{?\d\}?)? *)"
     rf"({ANGLE.pattern}|{GROUP}|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
 )
+THOUSANDS = re.compile(
+    r"(?<![\d.])(?<!\d,)(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)"
+    # India's groups of two. Without a leading zero in one of them they may be a list, as 5,25,125 is.
+    r"|[1-9]\d?(?=(?:,\d\d)*,0)(?:,\d\d)+,\d{3})(?!,?\d)"
+)
+DECIMAL_COMMA = re.compile(r"(?<![\da-zA-Z./^_])(?<!\d,|_\{)(\d{1,3}(?:[. ]\d{3})+|\d+),(\d+)(?![.,]?\d|/\d)")
+"""A comma that may be a decimal comma, as in 3,5 and 1.000,5. It may also divide two values."""
 EXACT_DIGITS = 11
 """A decimal with more significant digits is taken for a rounded value, and a shorter one for an exact value."""
 
@@ -100,16 +107,26 @@ def with_radians(text: str) -> str:
     return TRIGONOMETRIC_CALL.sub(lambda call: call[1] + ANGLE.sub(r"(\\frac{\1 \\pi}{180})", call[2]), text)
 
 
+def is_in_brackets(match: re.Match) -> bool:
+    before = match.string[: match.start()]
+    return sum(map(before.count, ("(", "[", "\\{"))) > sum(map(before.count, (")", "]", "\\}")))
+
+
 def without_separators(text: str) -> str:
     """The text without separators of thousands. Within brackets, a plain comma separates values, and stays."""
     text = re.sub(r"(?<=\d)(?:\{,\}|, ?\\! *|\\,)(?=\d{3}(?!\d))", "", text).replace("{,}", ".")
+    return THOUSANDS.sub(lambda match: match[0] if is_in_brackets(match) else re.sub("[, ]", "", match[0]), text)
 
-    def joined(match: re.Match) -> str:
-        before = text[: match.start()]
-        depth = sum(map(before.count, ("(", "[", "\\{"))) - sum(map(before.count, (")", "]", "\\}")))
-        return match[0] if depth > 0 else re.sub("[, ]", "", match[0])
 
-    return re.sub(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!,?\d)", joined, text)
+def with_decimal_points(text: str) -> str:
+    """The text with a point for each comma that may be a decimal comma."""
+
+    def pointed(match: re.Match) -> str:
+        if is_in_brackets(match) or THOUSANDS.fullmatch(match[0]):
+            return match[0]
+        return f"{re.sub('[. ]', '', match[1])}.{match[2]}"
+
+    return DECIMAL_COMMA.sub(pointed, text)
 
 
 def as_fraction(numerator: object, denominator: object) -> str:

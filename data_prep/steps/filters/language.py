@@ -13,7 +13,8 @@ from midtrain_common.errors import MidtrainError, suggest
 from recipes.schema.steps.source_steps import Language
 
 SAMPLE_CHARACTERS = 4000
-"""Only so much of a document's start is looked at."""
+"""So much of a document is looked at. In a longer one, it is divided among windows from its start to its end."""
+NUM_WINDOWS = 8
 MIN_PROSE_BYTES = 80
 MIN_LINE_BYTES = 30
 MIN_BYTES_PER_SYMBOL = 25
@@ -25,12 +26,25 @@ CHINESE_VARIETIES = frozenset({"yue", "wuu", "lzh"})
 """The identifier tells these from `zh`, which is meant to cover them."""
 
 
+def sample_of(text: str) -> str:
+    """The text, or else evenly spaced windows of it, each on lines of its own."""
+    if len(text) <= SAMPLE_CHARACTERS:
+        return text
+    width = SAMPLE_CHARACTERS // NUM_WINDOWS
+    windows = []
+    for number in range(NUM_WINDOWS):
+        start = number * (len(text) - width) // (NUM_WINDOWS - 1)
+        # Without its start, a line of code or a formula may look like prose.
+        start = text.rfind("\n", max(start - width, 0), start) + 1 or start
+        windows.append(text[start : start + width])
+    return "\n".join(windows)
+
+
 def prose_of(text: str) -> str:
-    """The long lines at the text's start that are mostly letters, without their formulas."""
+    """The text's long lines that are mostly letters, without their formulas."""
     from data_prep.steps.scan_kernels import character_classes, codes_of, prose_lines, text_of
 
-    sample = codes_of(text[:SAMPLE_CHARACTERS])
-    return text_of(prose_lines(sample, character_classes(), MIN_LINE_BYTES, MIN_BYTES_PER_SYMBOL))
+    return text_of(prose_lines(codes_of(text), character_classes(), MIN_LINE_BYTES, MIN_BYTES_PER_SYMBOL))
 
 
 class LanguageFilter(Transform[Language]):
@@ -52,7 +66,8 @@ class LanguageFilter(Transform[Language]):
 
     def _select(self, document: Document, kept_columns: np.ndarray) -> DocumentOrDrop:
         # Most tiny documents need not be looked at.
-        prose = "" if document.text.isascii() and len(document.text) < MIN_PROSE_BYTES else prose_of(document.text)
+        text = document.text
+        prose = "" if text.isascii() and len(text) < MIN_PROSE_BYTES else prose_of(sample_of(text))
         if len(prose.encode()) < MIN_PROSE_BYTES:
             return document
         probabilities = language_identifier().probabilities(prose)

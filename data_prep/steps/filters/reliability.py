@@ -15,22 +15,32 @@ from recipes.schema.steps.source_steps import Reliability
 
 PLAIN_ADDRESS = re.compile(r"https?://([a-z0-9][a-z0-9.-]*)(?:/|\Z)|([a-z0-9][a-z0-9.-]*)\Z")
 """The common spellings of a URL and of a domain, for which `urlsplit` is not needed. It takes ten times as long."""
+SCHEME = re.compile(r"(?:https?|ftp):/+|(?:[a-z][a-z0-9+.-]*:)?//", re.IGNORECASE)
+AROUND_LISTED_HOST = re.compile(r"^(?:0\.0\.0\.0|127\.0\.0\.1)\s+|\s+#.*|^\|\||\^$")
+"""What a hosts file or an ad blocker's list has on a line beside the domain."""
 
 
 def host_of(address: str) -> str:
-    """The host of a URL or of a bare domain, in lower case and without a leading `*.`. Empty if it has none."""
+    """The host of a URL, with or without a scheme, in lower-case ASCII and without a leading `*.`. It may be empty."""
     if plain := PLAIN_ADDRESS.match(address):
         return (plain[1] or plain[2]).rstrip(".")
+    # A browser takes a backslash for a slash.
+    address = address.replace("\\", "/")
+    scheme = SCHEME.match(address)
     try:
-        return (urlsplit(address if "//" in address else f"//{address}").hostname or "").strip("*.")
+        host = (urlsplit(f"//{address[scheme.end() if scheme else 0 :]}").hostname or "").strip("*.")
     except ValueError:
         return ""
+    try:
+        return host if host.isascii() else host.encode("idna").decode()
+    except UnicodeError:
+        return host
 
 
 @functools.lru_cache(maxsize=2)
 def listed_hosts(path: str, _version: str) -> frozenset[str]:
     """The hosts in a file. A block list has millions, so a worker reads it once for all of its tasks."""
-    return frozenset(map(host_of, read_list(path)))
+    return frozenset(host_of(name) for line in read_list(path) for name in AROUND_LISTED_HOST.sub("", line).split())
 
 
 class ReliabilityFilter(Transform[Reliability]):

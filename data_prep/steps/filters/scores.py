@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +12,16 @@ from data_prep.read.formats.rows import BadRecord
 from data_prep.steps.base import Transform
 from data_prep.steps.batches import each_batch, readable
 from data_prep.steps.filters.list_files import read_list
-from data_prep.text.classifier import classify
+from data_prep.text.classifier import CLASSIFIER, MAX_TOKENS, classify, load_model
 from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.steps.source_steps import Classifier, Quality, Unsafe
 
 FILTER_SIZE = 1 << 20
+MAX_CHARACTERS_PER_TOKEN = 8
+"""A text with more characters than this for each token of a window is halved without being tokenized."""
+MAX_OVERLAP = 100
+"""The characters by which a window reaches past a cut, so that a sentence at the cut is whole in one of the two."""
 
 
 def number_in(document: Document, template: str) -> float:
@@ -40,6 +46,28 @@ def scores_of(documents: list[Document], config: Classifier) -> list[float]:
     if config.model:
         return classify(config.model, config.label, [document.text for document in documents])
     return [number_in(document, config.score) if config.score else -math.inf for document in documents]
+
+
+def windows_of(text: str, model_tokenizer: Any) -> list[str]:
+    """Overlapping pieces that cover the text, each of which the classifier reads to its end."""
+    max_tokens = min(model_tokenizer.model_max_length, MAX_TOKENS)
+    may_fit = len(text) <= MAX_CHARACTERS_PER_TOKEN * max_tokens
+    if len(text) < 2 or (may_fit and len(model_tokenizer(text, verbose=False)["input_ids"]) <= max_tokens):
+        return [text]
+    middle = len(text) // 2
+    overlap = min(len(text) // 8, MAX_OVERLAP)
+    halves = (text[: middle + overlap], text[middle - overlap :])
+    return [window for half in halves for window in windows_of(half, model_tokenizer)]
+
+
+def highest_scores(documents: list[Document], config: Classifier) -> list[float]:
+    """As `scores_of`, but a model reads all of each document, and its highest score for any window counts."""
+    if not config.model:
+        return scores_of(documents, config)
+    model_tokenizer, _ = load_model(config.model, CLASSIFIER)
+    windows = [windows_of(document.text, model_tokenizer) for document in documents]
+    scores = iter(classify(config.model, config.label, [window for own in windows for window in own]))
+    return [max(islice(scores, len(own))) for own in windows]
 
 
 def with_readable_scores(items: Iterable[DocumentOrDrop], config: Classifier) -> Iterable[DocumentOrDrop]:
@@ -107,7 +135,8 @@ class UnsafeFilter(Transform[Unsafe]):
 
     def _select(self, documents: list[Document], word_list: WordList) -> Iterator[DocumentOrDrop]:
         entries = word_list.entries_in([document.text for document in documents])
-        for index, (document, score) in enumerate(zip(documents, scores_of(documents, self.config), strict=True)):
+        scores = highest_scores(documents, self.config)
+        for index, (document, score) in enumerate(zip(documents, scores, strict=True)):
             if len(matches := entries.get(index, [])) > self.config.max_words:
                 yield document.dropped("unsafe", f"holds {', '.join(matches[:10])}")
             elif score > self.config.max_score:

@@ -13,8 +13,16 @@ from data_prep.text.normalize import find_units, unit_list
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.steps.source_steps import VerifyMath, VerifyQa, VerifyTrace
 
-# A hyphen after a letter or digit joins, as in "1914-18", and is no sign.
-NUMBER = re.compile(r"(?:(?<![\w)%])[-−][$€£]?)?(?:(?<![\w.])\.)?\d+(?:,\d{3}(?!\d))*(?:[./:]\d+)*")
+THOUSANDS_SEPARATOR = re.compile(r"[, \xa0\u2009\u202f](?=\d{3}(?!\d))")
+NUMBER = re.compile(
+    # A hyphen after a letter or digit joins, as in "1914-18", and is no sign.
+    r"(?:(?<![\w)%])[-−][$€£]?)?(?:(?<![\w.])\.)?"
+    rf"(?:\d{{1,3}}(?:{THOUSANDS_SEPARATOR.pattern}\d{{3}})+|\d+)"
+    # Decimals, after a point or a comma. A year after a comma ends a date.
+    r"(?:[./:]\d+|,\d{1,3}(?!\d))*"
+    # A fraction, a factor of ten to some power, and an exponent.
+    r"(?: ?[¼-¾⅐-⅞]| \d/\d(?!\d))?(?: ?[×x*·] ?10(?=[\^⁻⁰¹²³⁴-⁹]))?(?:(?:\^[{(]?|[eE])[-−+]?\d+|⁻?[⁰¹²³⁴-⁹]+)?"
+)
 SCALE = re.compile(r" (?:hundred|thousand|[mb]illion|trillion)\b| ?[万亿]")
 SIGNS = {
     r"\w\+\+": r"\+\+",
@@ -57,7 +65,8 @@ def numbers_in(text: str, start: int, end: int) -> list[str]:
     for match in NUMBER.finditer(text, max(start - 40, 0), end + 40):
         if match.end() > start and match.start() < end:
             scale = SCALE.match(text, match.end())
-            numbers.append(re.sub("[,$€£ ]", "", match[0] + (scale[0] if scale else "")).replace("−", "-"))
+            number = THOUSANDS_SEPARATOR.sub("", match[0]) + (scale[0] if scale else "")
+            numbers.append(re.sub("[$€£ ]", "", number).replace("−", "-"))
     return numbers
 
 
@@ -114,7 +123,7 @@ def spans_of(answer: str, evidence: str, position: int, limit: int) -> Iterator[
 def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
     """The span of the evidence that holds the answer as whole words and whole numbers, or None.
 
-    So 5 is not in "-5", "3.5" or "5 million".
+    So 5 is not in "-5", "3.5", "5½" or "5 million".
     """
     wanted = numbers_in(answer, 0, len(answer))
     if not wanted:

@@ -113,6 +113,7 @@ class AggregationTasks(SourceStep):
 class Language(SourceStep):
     """Drops prose in other languages than the listed ones."""
 
+    REVISION = 1
     MB_PER_CPU_SECOND = 10
 
     keep: Annotated[Names, Field(min_length=1)]
@@ -180,6 +181,7 @@ class Classifier(SourceStep, ABC):
 class Unsafe(Classifier):
     """Drops documents that hold listed words, or that score too high."""
 
+    REVISION = 1
     FILE_KEYS = ("words",)
     MB_PER_CPU_SECOND = 40
 
@@ -189,7 +191,8 @@ class Unsafe(Classifier):
     max_words: Annotated[int, Field(ge=0)] = 2
     """A document is dropped if it holds more than this many different entries of `words`."""
     max_score: float = 0.5
-    """A document is dropped if its score, from `model` or `score`, is above this."""
+    """A document is dropped if its score, from `model` or `score`, is above this. A model scores a long
+    document in windows, and the highest score counts."""
 
     @model_validator(mode="after")
     def has_a_judge(self) -> Self:
@@ -216,6 +219,7 @@ class Quality(Classifier):
 class Reliability(SourceStep):
     """Keeps or drops documents by the domain of their URL."""
 
+    REVISION = 1
     FILE_KEYS = ("block_file",)
     READS_TEXT = False
     MB_PER_CPU_SECOND = 150
@@ -227,7 +231,7 @@ class Reliability(SourceStep):
     block: Names = []
     """Documents from these domains and their subdomains are dropped."""
     block_file: Location | None = None
-    """A file of further domains to block, one on each line."""
+    """A file of further domains to block, one on each line. It may be a hosts file."""
 
     @model_validator(mode="after")
     def has_a_list(self) -> Self:
@@ -284,7 +288,7 @@ class Upsample(ByQuality):
 class VerifyMath(SourceStep):
     """Keeps solutions whose final answer equals the reference's."""
 
-    REVISION = 3
+    REVISION = 4
     READS_TEXT = False
     MB_PER_CPU_SECOND = 0.3
 
@@ -346,7 +350,7 @@ class Snippets(SourceStep):
 class VerifyQa(SourceStep):
     """Keeps questions whose answer stands in their evidence."""
 
-    REVISION = 1
+    REVISION = 2
     READS_TEXT = False
     MB_PER_CPU_SECOND = 3
 
@@ -359,7 +363,7 @@ class VerifyQa(SourceStep):
 class VerifyTrace(SourceStep):
     """Keeps reasoning traces that have a fitting length, do not loop, and end in an answer."""
 
-    REVISION = 3
+    REVISION = 4
     MB_PER_CPU_SECOND = 5
 
     trace: Template | None = None

@@ -44,7 +44,7 @@ def test_prose_is_found_as_by_regular_expressions():
         lines = [" ".join(line.split()) for line in lines]
         limits = [max(30, 25 * len(re.findall(r"[;{}\[\]=<>()*+/^|]", line))) for line in lines]
         kept = [line for line, limit in zip(lines, limits, strict=True) if len(line.encode()) > limit]
-        assert prose_of(text) == " ".join(kept)
+        assert prose_of(text[:4000]) == " ".join(kept)
 
 
 def test_the_probabilities_of_languages_are_py3langid_s():
@@ -102,7 +102,8 @@ def test_no_text_that_a_pattern_matches_lacks_its_hint():
 
 def test_a_plain_address_has_the_host_that_urlsplit_gives():
     for address in random_texts(["https://", "a", "b.org", ".", "/", ":80", "@", "A", "\n", "*"], 2000, 6):
-        assert host_of(address) == (urlsplit(address if "//" in address else f"//{address}").hostname or "").strip("*.")
+        url = re.sub("^(?:https:/+|(?:[aA][a-zA.]*:|b[a-zA.]*:)?//)?", "//", address)
+        assert host_of(address) == (urlsplit(url).hostname or "").strip("*.")
 
 
 def test_near_misses_of_an_answer_are_searched_once(monkeypatch):
