@@ -6,6 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from midtrain_common.errors import MidtrainError
 
 FORMAT = 1
 """The version that `write_json` stores in each file, and that `read_json` requires."""
+DELETING_THREADS = 32
 Json = dict[str, Any]
 
 
@@ -142,6 +144,10 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(tmp_dir, ignore_errors=True)
     if path.exists():
         path.rename(tmp_dir)
+        # On a shared file system each deletion waits for the server, and scratch may hold a file for each task.
+        if not tmp_dir.is_symlink():
+            with ThreadPoolExecutor(DELETING_THREADS) as pool:
+                list(pool.map(Path.unlink, (folder / name for folder, _, names in tmp_dir.walk() for name in names)))
         shutil.rmtree(tmp_dir)
 
 

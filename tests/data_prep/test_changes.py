@@ -140,7 +140,7 @@ def form(number):
     return f"w1 w2 {number} w3"
 
 
-@pytest.mark.parametrize("is_slow", [False, True])
+@pytest.mark.parametrize("is_slow", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_survey_counts_only_new_files_and_parts_stay_if_it_comes_out_the_same(folder, monkeypatch, is_slow):
     monkeypatch.setattr(Length, "MB_PER_CPU_SECOND", 1 if is_slow else 100)
     monkeypatch.setattr(shuffle, "MAX_RUNS_UNMERGED", 2)
@@ -166,6 +166,7 @@ def test_a_survey_counts_only_new_files_and_parts_stay_if_it_comes_out_the_same(
     folder.assert_as_first_build(dataset)
 
 
+@pytest.mark.slow
 def test_regrouping_gives_one_order_however_many_tasks_there_are(folder, monkeypatch):
     folder.source["steps"] = ["join_repository"]
     folder.data["task_bytes"] = 600
@@ -194,7 +195,7 @@ def numbers(dataset):
 POOL_TOKENS = sum(len(ids) + 1 for ids in DOCUMENTS)
 
 
-@pytest.mark.parametrize("num_files", [1, 3, 100])
+@pytest.mark.parametrize("num_files", [1, *(pytest.param(count, marks=pytest.mark.slow) for count in (3, 100))])
 def test_a_draw_is_even_and_about_the_size_and_grows(folder, num_files):
     for first in range(0, 1500, 1500 // num_files):
         folder.write(first, first, 1500 // num_files)

@@ -126,6 +126,7 @@ def test_arrays_shrink_until_the_cluster_has_room_for_all(jobs_here):
         assert room - 6 < sum(job.array or 0 for job in jobs_here.jobs(most_elements=room)) <= room
 
 
+@pytest.mark.slow
 def test_parts_that_exist_get_no_arrays(jobs_here):
     jobs_here.recipe["data"]["holdout_tokens"] = 0
     prepare_sources(jobs_here.workspace(), 1)
