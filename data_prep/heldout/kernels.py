@@ -16,69 +16,106 @@ UNREACHED = -100
 
 
 @helper
-def may_have(bit_filter: Array, shift: np.uint64, key: np.uint64) -> bool:
-    bit = key >> shift
-    return bit_filter[bit >> np.uint64(3)] >> (bit & np.uint64(7)) & 1 != 0
+def filter_bits(key: np.uint64) -> np.uint64:
+    """The two bits that a key sets in its word of a `Lookup`'s filter."""
+    one = np.uint64(1)
+    return one << (key >> np.uint64(24) & np.uint64(63)) | one << (key >> np.uint64(30) & np.uint64(63))
 
 
 @helper
-def next_key(key: np.uint64, entering: np.uint64, leaving: np.uint64, power: np.uint64) -> np.uint64:
-    """The key of a window of symbols once it has moved on by one. `power` is BASE to the window's size."""
-    return (key + (np.uint64(entering) - np.uint64(leaving) * power)) * np.uint64(BASE)
+def may_have(key_filter: Array, shift: np.uint64, key: np.uint64) -> bool:
+    bits = filter_bits(key)
+    return key_filter[key >> shift] & bits == bits
 
 
 @kernel
-def window_keys(symbols: Array, size: int, power: np.uint64) -> Array:
+def make_filter(keys: Array, shift: np.uint64) -> Array:
+    """[2 ** (64 - shift)] uint64: a word for each value of a key's high bits, with the `filter_bits` of those keys."""
+    key_filter = np.zeros(1 << 64 - np.int64(shift), np.uint64)
+    for key in keys:
+        key_filter[key >> shift] |= filter_bits(key)
+    return key_filter
+
+
+@helper
+def rotated(value: np.uint64, bits: int) -> np.uint64:
+    return np.uint64(value) << np.uint64(bits & 63) | np.uint64(value) >> np.uint64(-bits & 63)
+
+
+@helper
+def moved_on(window: np.uint64, entering: np.uint64, leaving: np.uint64, size: int) -> np.uint64:
+    """A window of `size` symbols, one symbol later. It is their XOR, each rotated by 4 bits more than the next.
+
+    Its key is that times BASE. A sketch's symbols do not overlap in it.
+    """
+    return rotated(window, 4) ^ (np.uint64(entering) ^ rotated(leaving, 4 * size))
+
+
+@kernel
+def window_keys(symbols: Array, size: int) -> Array:
     """[symbols] uint64: the key of the `size` symbols that start at each. The last few mean nothing."""
     keys = np.zeros(len(symbols), np.uint64)
-    key = np.uint64(0)
+    window = np.uint64(0)
     for at in range(len(symbols)):
-        key = next_key(key, symbols[at], np.uint64(symbols[at - size]) if at >= size else np.uint64(0), power)
-        keys[max(at - size + 1, 0)] = key
+        window = moved_on(window, symbols[at], np.uint64(symbols[at - size]) if at >= size else np.uint64(0), size)
+        keys[max(at - size + 1, 0)] = window * np.uint64(BASE)
     return keys
 
 
+@helper
+def next_passing(
+    symbols: Array, at: int, window: np.uint64, size: int, key_filter: Array, shift: np.uint64
+) -> tuple[int, np.uint64]:
+    """Moves a window that starts at `at` on until the filter lets it through. Returns its start, or else the number of
+    windows, and the window. This loop is by itself so that all it needs stays in registers."""
+    for start in range(at + 1, len(symbols) - size + 1):
+        window = moved_on(window, symbols[np.uint64(start + size - 1)], symbols[np.uint64(start - 1)], size)
+        if may_have(key_filter, shift, window * np.uint64(BASE)):
+            return start, window
+    return len(symbols) - size + 1, window
+
+
 @kernel
-def filter_windows(
-    symbols: Array, offsets: Array, size: int, power: np.uint64, bit_filter: Array, shift: np.uint64
-) -> tuple[Array, Array, Array]:
-    """The text, the first symbol and the key [n] of each window of a text that a `Lookup`'s filter lets through."""
-    texts = np.empty(len(symbols), np.int64)
+def filter_windows(symbols: Array, size: int, key_filter: Array, shift: np.uint64) -> tuple[Array, Array]:
+    """The first symbol and the key [n] of the first window, and of each other that a `Lookup`'s filter lets through."""
     starts = np.empty(len(symbols), np.int64)
     keys = np.empty(len(symbols), np.uint64)
+    window = np.uint64(0)
+    for at in range(min(size, len(symbols))):
+        window = moved_on(window, symbols[at], np.uint64(0), size)
     count = 0
-    for text in range(len(offsets) - 1):
-        key = np.uint64(0)
-        leaving = np.uint64(0)
-        for at in range(offsets[text], min(offsets[text] + size - 1, offsets[text + 1])):
-            key = next_key(key, symbols[at], leaving, power)
-        for start in range(offsets[text], offsets[text + 1] - size + 1):
-            key = next_key(key, symbols[np.uint64(start + size - 1)], leaving, power)
-            leaving = np.uint64(symbols[np.uint64(start)])
-            if may_have(bit_filter, shift, key):
-                texts[count] = text
-                starts[count] = start
-                keys[count] = key
-                count += 1
-    return texts[:count], starts[:count], keys[:count]
+    start = 0
+    while start + size <= len(symbols):
+        starts[count] = start
+        keys[count] = window * np.uint64(BASE)
+        count += 1
+        start, window = next_passing(symbols, start, window, size, key_filter, shift)
+    return starts[:count], keys[:count]
 
 
 @kernel
 def find_keys(
-    queries: Array, bit_filter: Array, shift: np.uint64, bucket_starts: Array, bucket_shift: np.uint64, keys: Array
-) -> tuple[Array, Array]:
-    """For each query, where its run of equal ones among a `Lookup`'s sorted keys starts, and its length [queries]."""
-    firsts = np.zeros(len(queries), np.int64)
-    counts = np.zeros(len(queries), np.int64)
+    queries: Array, key_filter: Array, shift: np.uint64, bucket_starts: Array, bucket_shift: np.uint64, keys: Array
+) -> tuple[Array, Array, Array]:
+    """The queries that are among a `Lookup`'s sorted keys, where the run of each starts there, and its length."""
+    found = np.empty(len(queries), np.int64)
+    firsts = np.empty(len(queries), np.int64)
+    counts = np.empty(len(queries), np.int64)
+    size = 0
     for query in range(len(queries)):
         key = queries[query]
-        if may_have(bit_filter, shift, key):
+        if may_have(key_filter, shift, key):
             bucket = np.int64(key >> bucket_shift)
-            for index in range(bucket_starts[bucket + 1] - 1, bucket_starts[bucket] - 1, -1):
-                if keys[index] == key:
-                    firsts[query] = index
-                    counts[query] += 1
-    return firsts, counts
+            first = np.int64(bucket_starts[bucket])
+            while first < bucket_starts[bucket + 1] and keys[first] != key:
+                first += 1
+            end = first
+            while end < bucket_starts[bucket + 1] and keys[end] == key:
+                end += 1
+            if end > first:
+                found[size], firsts[size], counts[size] = query, first, end - first
+                size += 1
+    return found[:size], firsts[:size], counts[:size]
 
 
 @kernel

@@ -22,6 +22,7 @@ from data_prep.heldout.words import GRAM, PHRASE, symbol_hash
 from data_prep.parts.part import Part
 from data_prep.shards.dataset import load_arrays
 from data_prep.shards.indexed_dataset import Ints
+from data_prep.text.hashing import BASE
 from midtrain_common.files import write_arrays
 
 MAX_EARLIER_INDEXES = 8
@@ -157,7 +158,7 @@ class Difference:
                 Probes(symbols, prompts.probes.bounds[is_own_seed], prompts.probes.max_edits[is_own_seed])
             )
         self.phrase_table = Lookup(np.unique(np.concatenate(signatures)))
-        self.key_table = Lookup(short_keys(np.concatenate(hashes)).astype(np.uint64) << np.uint64(32))
+        self.key_table = Lookup(short_keys(np.concatenate(hashes)) * np.uint64(BASE))
 
     def documents_in(self, part: Part) -> Ints:
         """Returns the sorted numbers of the documents that may have any of it."""
@@ -167,7 +168,7 @@ class Difference:
             is_found[self.phrase_table.find_windows(block.symbols, block.offsets, PHRASE)[0]] = True
             for probes in self.probes:
                 is_found[probes.find(block.symbols, block.offsets).texts] = True
-            key_hits, _ = self.key_table.find(block.keys.astype(np.uint64) << np.uint64(32))
+            key_hits, _ = self.key_table.find(block.keys * np.uint64(BASE))
             is_found[np.searchsorted(np.cumsum(block.key_counts, dtype=np.int64), key_hits, side="right")] = True
             numbers.append(block.first + np.flatnonzero(is_found))
         return np.concatenate(numbers)

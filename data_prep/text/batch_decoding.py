@@ -11,7 +11,7 @@ import numpy as np
 from data_prep.shards.indexed_dataset import Ints
 from data_prep.text import escapes, signs
 from data_prep.text.characters import fold_table
-from data_prep.text.utf8 import Utf8Texts, concatenated
+from data_prep.text.utf8 import Utf8Texts, concatenated, gathered
 
 NOT_ASCII_WORDS = re.compile(r"[^\x00-\x7f][^A-Za-z<=>]*")
 """It composes to the same as `escapes.NOT_ASCII` in far fewer matches: no other ASCII character takes a mark."""
@@ -55,18 +55,20 @@ class Decoding:
     def texts(self, indices: Ints) -> Utf8Texts:
         """The latest versions of the texts at these indices."""
         batch_of = self._batch_of[indices]
-        numbers = np.flatnonzero(np.bincount(batch_of, minlength=1)).tolist() or [0]
-        pieces = [
-            self._batches[number].selected(self._index_in_batch[indices[batch_of == number]]) for number in numbers
-        ]
-        if len(pieces) == 1:
-            return pieces[0]
-        return concatenated(pieces).selected(np.argsort(np.argsort(batch_of, kind="stable")))
+        sources = []
+        for number, (data, offsets) in enumerate(self._batches):
+            (places,) = (batch_of == number).nonzero()
+            own = self._index_in_batch[indices[places]]
+            sources.append((data, offsets[own], offsets[own + 1], places))
+        return gathered(sources)
 
     def run(self, steps: Sequence[escapes.Step], is_active: np.ndarray | bool = True) -> np.ndarray:
         """Runs steps on the texts that `is_active` [texts] selects. Returns which they changed [texts]."""
         is_changed = np.zeros(len(self.signs), bool)
+        any_signs = np.bitwise_or.reduce(self.signs)
         for step in steps:
+            if not any_signs & step.sign:
+                continue
             indices = np.flatnonzero((self.signs & step.sign != 0) & is_active)
             if len(indices):
                 changed, results = _changed_by(step, self.texts(indices))
@@ -78,6 +80,7 @@ class Decoding:
                 self._index_in_batch[indices] = np.arange(len(indices))
                 self._batches.append(results)
                 is_changed[indices] = True
+                any_signs = np.bitwise_or.reduce(self.signs)
         return is_changed
 
     def remove_escapes(self) -> np.ndarray:
@@ -86,6 +89,8 @@ class Decoding:
         has_more_layers = np.ones_like(is_changed)
         for _ in range(escapes.MAX_LAYERS):
             has_more_layers = self.run(escapes.LAYER, has_more_layers)
+            if not has_more_layers.any():
+                break
             is_changed |= has_more_layers
         return is_changed | self.run(escapes.SPELLINGS)
 
@@ -93,8 +98,8 @@ class Decoding:
 def unescaped_texts(texts: Utf8Texts) -> tuple[Utf8Texts, Ints]:
     """`escapes.unescaped` of each text, and the `signs` [texts] that the results have."""
     decoding = Decoding(texts)
-    changed = np.flatnonzero(decoding.remove_escapes() | decoding.run(escapes.MARKUPS))
-    return texts.replaced(changed, decoding.texts(changed)), decoding.signs
+    is_changed = decoding.remove_escapes() | decoding.run(escapes.MARKUPS)
+    return decoding.texts(np.arange(texts.size)) if is_changed.any() else texts, decoding.signs
 
 
 def with_words_joined(texts: Utf8Texts, known_signs: Ints) -> tuple[Utf8Texts, Ints]:

@@ -22,8 +22,11 @@ UNSPACED_SCRIPTS = ((0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x340
 TABLE_SIZE = 0x20001
 """Entries in `FoldTable`. The last gives the kind of all higher code points, each of which folds to itself."""
 PAGE_SIZE = 256
-PLAIN_HAN = range(0x4E00, 0xA000)
-"""Whole pages of characters that fold to themselves."""
+PLAIN_PAGES = {
+    **dict.fromkeys([*range(0x34, 0x4D), *range(0x4E, 0xA0)], SINGLE),
+    **dict.fromkeys(range(0xAC, 0xD7), LETTER),
+}
+"""The pages of Han and Hangul, whose characters fold to themselves, each with their one kind."""
 
 
 def fold_case(text: str) -> str:
@@ -72,8 +75,8 @@ class FoldTable:
 
     def _fill_page(self, page: int) -> None:
         codes = np.arange(page * PAGE_SIZE, min((page + 1) * PAGE_SIZE, TABLE_SIZE))
-        if codes[0] in PLAIN_HAN:
-            self.folded[codes], self.kinds[codes] = codes, SINGLE
+        if page in PLAIN_PAGES:
+            self.folded[codes], self.kinds[codes] = codes, PLAIN_PAGES[page]
         else:
             self.folded[codes], self.kinds[codes] = zip(*map(fold, codes.tolist()), strict=True)
             self.may_compose[codes] = list(map(may_compose, codes.tolist()))

@@ -44,9 +44,7 @@ class Utf8Texts(NamedTuple):
 
     def slices(self, starts: Ints, ends: Ints) -> "Utf8Texts":
         """A batch with a text for each of these slices of `data`."""
-        from data_prep.text import utf8_kernels
-
-        return Utf8Texts.of(*utf8_kernels.gather(self.data, starts, ends))
+        return gathered([(self.data, starts, ends, np.arange(len(starts)))])
 
     def selected(self, indices: Ints) -> "Utf8Texts":
         return self.slices(self.offsets[indices], self.offsets[indices + 1])
@@ -55,9 +53,24 @@ class Utf8Texts(NamedTuple):
         """The batch with the texts of `others` in place of those at `indices`, which are distinct and sorted."""
         if len(indices) in (0, self.size):
             return others if len(indices) else self
-        order = np.arange(self.size)
-        order[indices] = self.size + np.arange(len(indices))
-        return concatenated([self, others]).selected(order)
+        kept = np.delete(np.arange(self.size), indices)
+        own = (self.data, self.offsets[kept], self.offsets[kept + 1], kept)
+        return gathered([own, (others.data, others.offsets[:-1], others.offsets[1:], indices)])
+
+
+def gathered(sources: Sequence[tuple[np.ndarray, Ints, Ints, Ints]]) -> Utf8Texts:
+    """A batch of slices of several arrays. A source is an array, its slices' starts and ends, and their new indices."""
+    from data_prep.text import utf8_kernels
+
+    offsets = np.zeros(sum(len(source[1]) for source in sources) + 1, np.int64)
+    for _, starts, ends, indices in sources:
+        offsets[indices + 1] = ends - starts
+    offsets.cumsum(out=offsets)
+    out = np.empty(offsets[-1], np.uint8)
+    for data, starts, ends, indices in sources:
+        utf8_kernels.copy_slices(data, starts, ends, out, offsets[indices])
+    out.flags.writeable = False
+    return Utf8Texts(out, offsets)
 
 
 def concatenated(batches: Sequence[Utf8Texts]) -> Utf8Texts:

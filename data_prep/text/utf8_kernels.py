@@ -54,13 +54,6 @@ def copy_bytes(data: Array, start: int, end: int, out: Array, at: int) -> int:
 
 
 @kernel
-def gather(data: Array, starts: Array, ends: Array) -> tuple[Array, Array]:
-    """These slices of `data` end to end, and their offsets [slices + 1]."""
-    offsets = np.empty(len(starts) + 1, np.int64)
-    offsets[0] = 0
+def copy_slices(data: Array, starts: Array, ends: Array, out: Array, out_starts: Array) -> None:
     for index in range(len(starts)):
-        offsets[index + 1] = offsets[index] + ends[index] - starts[index]
-    out = np.empty(offsets[-1], np.uint8)
-    for index in range(len(starts)):
-        copy_bytes(data, starts[index], ends[index], out, offsets[index])
-    return out, offsets
+        copy_bytes(data, starts[index], ends[index], out, out_starts[index])

@@ -78,7 +78,9 @@ def test_every_character_that_nfc_may_change_or_join_is_a_sign():
     joining = {int(pair[1], 16) for pair in pairs if len(pair) == 2 and pair[0][0] != "<"}
     reordered = {code for code in range(sys.maxunicode) if unicodedata.combining(chr(code))}
     assert all(map(characters.may_compose, joining | reordered))
-    assert all(characters.fold(code) == (code, characters.SINGLE) for code in characters.PLAIN_HAN)
+    for page, kind in characters.PLAIN_PAGES.items():
+        codes = range(page * characters.PAGE_SIZE, (page + 1) * characters.PAGE_SIZE)
+        assert all(characters.fold(code) == (code, kind) and not characters.may_compose(code) for code in codes)
 
 
 def plain_hash(letters):
