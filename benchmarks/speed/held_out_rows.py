@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.listed_parts import listed_part, run_pass
-from benchmarks.speed.corpus import real_texts, rounds
+from benchmarks.speed.corpus import read_texts, real_texts, rounds
 from data_prep.heldout.documents import HeldOutDocument
 from data_prep.heldout.files import sketch_path
 from data_prep.heldout.search import IndexTask, find_copies
@@ -66,11 +66,11 @@ def held_out_search(scratch: Path, data: Path, num_rounds: int = 4) -> dict:
     texts = list(islice(rounds(real), num_rounds * len(real)))
     megabytes = sum(len(text.encode()) for text in texts) / 1e6
     own = held_out_among("text", texts[:: len(texts) // 2000], HELD_OUT_CHARACTERS)
-    reversed_texts = [" ".join(text.split(" ")[::-1]) for text in real[:2000]]
+    unseen = list(read_texts([f"{data}/benchmarks/mmlu_test.jsonl.gz"], "{question}\n{choices}"))[::7]
     held_out = {
         "first": own,
-        "after_a_document": [*own[1:], *held_out_among("text", reversed_texts, 4000)],
-        "after_a_source": [*own[1:], *held_out_among("other", reversed_texts, HELD_OUT_CHARACTERS)],
+        "after_a_document": [*own[1:], *held_out_among("text", unseen, 4000)],
+        "after_a_source": [*own[1:], *held_out_among("other", unseen, HELD_OUT_CHARACTERS)],
     }
 
     def searches(source: list[str]) -> dict:

@@ -1,6 +1,6 @@
 """The search's loops, compiled by numba. Import this module inside the function that needs it.
 
-A *symbol* stands for a word: it is the word's hash, or in a sketch four bits of that. Texts are runs of an array of
+A *symbol* stands for a word: it is the word's hash, or in a sketch five bits of that. Texts are runs of an array of
 symbols. Equal words have equal symbols, so what a loop finds among hashes it also finds in their sketch.
 """
 
@@ -11,6 +11,7 @@ from data_prep.text.compiled import helper, kernel
 from data_prep.text.hashing import BASE
 from data_prep.text.utf8_kernels import Array, character_at
 
+ROTATION = 5
 MAX_EDITS = 3
 UNREACHED = -100
 
@@ -44,11 +45,11 @@ def rotated(value: np.uint64, bits: int) -> np.uint64:
 
 @helper
 def moved_on(window: np.uint64, entering: np.uint64, leaving: np.uint64, size: int) -> np.uint64:
-    """A window of `size` symbols, one symbol later. It is their XOR, each rotated by 4 bits more than the next.
+    """A window of `size` symbols, one symbol later. It is their XOR, each rotated by ROTATION more than the next.
 
     Its key is that times BASE. A sketch's symbols do not overlap in it.
     """
-    return rotated(window, 4) ^ (np.uint64(entering) ^ rotated(leaving, 4 * size))
+    return rotated(window, ROTATION) ^ (np.uint64(entering) ^ rotated(leaving, ROTATION * size))
 
 
 @kernel

@@ -1,6 +1,6 @@
-"""A part's sketch: four bits of each word's hash, and 32 of a few hashes of each document. It lies beside the part.
+"""A part's sketch: five bits of each word's hash, and 32 of a few hashes of each document. It lies beside the part.
 
-Eight words in a row have 32 bits, which few others share. So the sketch shows which documents may have a phrase or a
+Eight words in a row have 40 bits, which few others share. So the sketch shows which documents may have a phrase or a
 prompt, at a small share of the cost of reading them. It never hides one that has.
 """
 
@@ -23,15 +23,16 @@ from midtrain_common.files import new_file
 
 BLOCK_WORDS = 1 << 19
 """A sketch is stored and searched in blocks of about this many words."""
-COLUMNS = ("symbols", "word_counts", "keys", "key_counts")
-"""The arrays of a block: two symbols in each byte, then [documents], `short_keys` by document, and [documents]."""
+COLUMNS = ("low_bits", "high_bits", "word_counts", "keys", "key_counts")
+"""The arrays of a block: the symbols' low four bits in pairs, their packed fifth bits, each document's number of words,
+the documents' `short_keys`, and each one's number of those."""
 MAX_SHORT_PROMPT_CHARACTERS = 120
 """A document's prompt that is longer, with its labels, is not compared with the short held-out prompts."""
 
 
 def sketch_symbols(words: np.ndarray) -> np.ndarray:
     """[words] uint8: what a sketch keeps of words' hashes."""
-    return words.astype(np.uint8) & 15
+    return words.astype(np.uint8) & 31
 
 
 def short_keys(hashes: np.ndarray) -> np.ndarray:
@@ -62,7 +63,7 @@ class PartBatch:
         return indices[few_words], SearchedText(prompts, is_decoded=True).wordings
 
     def sketched(self) -> list[np.ndarray]:
-        """Its `COLUMNS`, with one symbol in a byte."""
+        """Its symbols, and then the last three `COLUMNS`."""
         searched = self.searched
         texts = np.concatenate([np.arange(len(self.numbers)), searched.openings.texts, self.short_prompts[0]])
         hashes = np.concatenate([searched.wordings, searched.openings.hashes, self.short_prompts[1]])
@@ -80,9 +81,10 @@ def part_batches(part: Part, numbers: Ints | None = None) -> Iterator[PartBatch]
 
 def _write_block(archive: zipfile.ZipFile, batches: list[list[np.ndarray]]) -> None:
     symbols, word_counts, keys, key_counts = map(np.concatenate, zip(*batches, strict=True))
-    pairs = np.append(symbols, np.zeros(len(symbols) % 2, np.uint8)).view("<u2")
+    pairs = np.append(symbols & 15, np.zeros(len(symbols) % 2, np.uint8)).view("<u2")
     word_counts = word_counts.astype(np.min_scalar_type(word_counts.max()))
-    arrays = ((pairs | pairs >> 4).astype(np.uint8), word_counts, keys, key_counts.astype(np.uint8))
+    planes = (pairs | pairs >> 4).astype(np.uint8), np.packbits(symbols & 16)
+    arrays = (*planes, word_counts, keys, key_counts.astype(np.uint8))
     block = len(archive.filelist) // len(COLUMNS)
     for name, array in zip(COLUMNS, arrays, strict=True):
         with archive.open(f"{name}{block}.npy", "w") as file:
@@ -126,9 +128,10 @@ def sketch_blocks(part: Part) -> Iterator[SketchBlock]:
     try:
         with np.load(path) as saved:
             for block in range(len(saved.files) // len(COLUMNS)):
-                packed, word_counts, keys, key_counts = (saved[f"{name}{block}"] for name in COLUMNS)
-                pairs = packed.astype("<u2")
+                low_bits, high_bits, word_counts, keys, key_counts = (saved[f"{name}{block}"] for name in COLUMNS)
+                pairs = low_bits.astype("<u2")
                 symbols = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+                symbols |= np.unpackbits(high_bits, count=len(symbols)) * 16
                 yield SketchBlock(
                     first, symbols, np.append(0, np.cumsum(word_counts, dtype=np.int64)), keys, key_counts
                 )
