@@ -124,8 +124,14 @@ def match_words(later: Array, earlier: Array) -> Array:
     prefix = common_prefix_length(later, earlier)
     suffix = common_prefix_length(later[prefix:][::-1], earlier[prefix:][::-1])
     middle = match_middle(later[prefix : len(later) - suffix], earlier[prefix : len(earlier) - suffix])
-    middle = np.where(middle == NEW, NEW, middle + prefix)
-    return np.concatenate((np.arange(prefix), middle, np.arange(len(earlier) - suffix, len(earlier))))
+    matches = np.empty(len(later), np.int64)
+    for position in range(prefix):
+        matches[position] = position
+    for position, match in enumerate(middle):
+        matches[prefix + position] = NEW if match == NEW else prefix + match
+    for distance in range(1, suffix + 1):
+        matches[len(later) - distance] = len(earlier) - distance
+    return matches
 
 
 @kernel

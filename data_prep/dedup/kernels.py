@@ -1,6 +1,7 @@
 """The loops of dedup that run over every shingle or character, compiled by numba.
 
-Import this module inside the function that needs it: numba takes a while to load.
+Import this module inside the function that needs it: numba takes a while to load. These kernels call none of
+numpy's mathematics, such as `np.where`, for which numba would import SciPy as well.
 """
 
 import numpy as np
@@ -107,7 +108,10 @@ def wraps_sentence(codes: Array, kinds: Array, place: int) -> bool:
 @kernel
 def split_lines(codes: Array, kinds: Array, word_starts: Array) -> tuple[Array, Array, Array]:
     """The `line_starts`, `first_words` and `starts_line` of `Words`."""
-    line_starts = np.empty(np.count_nonzero(codes == NEWLINE) + 2, np.int32)
+    num_breaks = 0
+    for place in range(len(codes)):
+        num_breaks += codes[place] == NEWLINE
+    line_starts = np.empty(num_breaks + 2, np.int32)
     line_starts[0] = 0
     num_lines = 1
     for place in range(len(codes)):

@@ -1,6 +1,6 @@
 """Pairing documents that share a key. Each key goes to one group, which sorts all that it gets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntFlag
 
 import numpy as np
@@ -67,17 +67,22 @@ def group_starts(is_start: np.ndarray) -> np.ndarray:
     return np.flatnonzero(is_start)[np.cumsum(is_start) - 1]
 
 
+def with_firsts(chunks: Chunks, fields: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields each chunk of records that are sorted by `fields`, and for each record the first that has its values."""
+    last_first: list[np.ndarray] = []
+    for chunk in chunks:
+        records = joined([*last_first, chunk])
+        firsts = records.take(group_starts(starts_group(records, fields)))
+        yield chunk, firsts[len(last_first) :]
+        last_first = [firsts[-1:]]
+
+
 def equal_pairs(group: Group, hashes: Chunks) -> Iterator[np.ndarray]:
     """Yields `COPIES` from sorted `HASHES`: each document with the first that has its hash."""
-    last_first = np.empty(0, HASHES.dtype)
-    for chunk in hashes:
-        records = joined([last_first, chunk])
-        starts = group_starts(starts_group(records, ["high", "low"]))
-        later = records["document"]
-        earlier = later[starts]
+    for records, firsts in with_firsts(hashes, ["high", "low"]):
+        later, earlier = records["document"], firsts["document"]
         is_copy = (later != earlier) & group.may_be_dropped(later) & group.may_be_original(earlier)
         yield records_of(COPIES, later=later[is_copy], earlier=earlier[is_copy])
-        last_first = records[starts[-1:]]
 
 
 def pairs_among(group: Group, records: np.ndarray, num_done: int) -> np.ndarray:

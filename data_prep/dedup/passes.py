@@ -4,7 +4,7 @@ Each step is one pass, with a task for each group of parts. A task reads what ea
 writes one outbox. No task reads a part of another group.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -80,11 +80,25 @@ class ListCopiesTask:
         originals.write_drop_lists(NAMES, LINKS if self.has_links else None, self.group)
 
 
+def last_missing_lists(
+    groups: Sequence[Group], drop_lists: Sequence[Path], missing: set[Path]
+) -> Iterator[tuple[Path, Group]]:
+    """Yields each group that writes drop lists, after the last of them that is missing, or else the last of all."""
+    for group in groups:
+        num_earlier = group.num_earlier_parts
+        if lists := [drop_lists[index - num_earlier] for index in group.parts if index >= num_earlier]:
+            yield next((path for path in reversed(lists) if path in missing), lists[-1]), group
+
+
 @dataclass(frozen=True)
 class SerialTask:
     """The task that does all passes of small searches, one task after another."""
 
     tasks: tuple[Task, ...]
+
+    @staticmethod
+    def of_missing(passes: dict[str, list[Task]]) -> "SerialTask":
+        return SerialTask(tuple(task for tasks in passes.values() for task in tasks if not task.output.exists()))
 
     @property
     def output(self) -> Path:
@@ -134,11 +148,10 @@ class DuplicateSearch:
         passes[LINKS] = [StepTask(Step(LINKS, partial(originals.follow_links, NAMES)), groups[0])] if has_links else []
         if not missing:
             passes = {label: [] for label in passes}
-        passes[LISTS] = []
-        for group in groups:
-            if lists := [drop_lists[index - num_earlier] for index in group.parts if index >= num_earlier]:
-                last_missing = next((path for path in reversed(lists) if path in missing), lists[-1])
-                passes[LISTS].append(ListCopiesTask(last_missing, group, has_links))
+        passes[LISTS] = [
+            ListCopiesTask(output, group, has_links)
+            for output, group in last_missing_lists(groups, drop_lists, missing)
+        ]
         return passes
 
     def remove_scratch(self) -> None:
@@ -158,7 +171,7 @@ def find_duplicates(searches: Sequence[DuplicateSearch], run_pass: RunPass) -> N
         if not search.is_small:
             for label, tasks in search.passes().items():
                 passes.setdefault(label, []).extend(tasks)
-        elif missing := [task for tasks in search.passes().values() for task in tasks if not task.output.exists()]:
-            run_pass([SerialTask(tuple(missing))], f"finding copies {'across' if search.earlier_sources else 'within'}")
+        elif (serial := SerialTask.of_missing(search.passes())).tasks:
+            run_pass([serial], f"finding copies {'across' if search.earlier_sources else 'within'}")
     for label, tasks in passes.items():
         run_pass(tasks, label)

@@ -35,15 +35,18 @@ def exact_records(batch: TextBatch) -> np.ndarray:
     return hash_records(texts, batch.first + np.arange(batch.size))
 
 
+def utf8_of(batch: TextBatch, is_wanted: np.ndarray) -> Iterator[memoryview]:
+    spans = map(slice, batch.offsets[:-1][is_wanted].tolist(), batch.offsets[1:][is_wanted].tolist())
+    return map(batch.data.data.__getitem__, spans)
+
+
 def near_records(batch: TextBatch) -> tuple[np.ndarray, np.ndarray]:
     """`HASHES` of the short texts, in which spacing makes no difference, and `MINHASHES` of the others."""
     signatures, is_long = minhash.signatures_of(batch)
-    content = batch.data.data
-    spans = np.column_stack([batch.offsets[:-1], batch.offsets[1:]])
-    short_texts = [" ".join(str(content[start:end], "utf-8").split()) for start, end in spans[~is_long].tolist()]
+    short_texts = [" ".join(str(text, "utf-8").split()) for text in utf8_of(batch, ~is_long)]
     records = np.empty(int(is_long.sum()), MINHASHES.dtype)
     records["document"] = batch.first + np.flatnonzero(is_long)
-    records["text_hash"] = [xxhash.xxh3_64_intdigest(content[start:end]) for start, end in spans[is_long].tolist()]
+    records["text_hash"] = np.fromiter(map(xxhash.xxh3_64_intdigest, utf8_of(batch, is_long)), np.uint64)
     records["signature"] = signatures
     return hash_records(short_texts, batch.first + np.flatnonzero(~is_long)), records
 

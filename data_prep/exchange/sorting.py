@@ -35,16 +35,30 @@ def starts_group(records: np.ndarray, fields: Sequence[str]) -> np.ndarray:
     return differs
 
 
+def has_equal_neighbour(values: np.ndarray) -> np.ndarray:
+    """[values] bool"""
+    equals_next = values[1:] == values[:-1]
+    is_tied = np.zeros(len(values), bool)
+    is_tied[:-1] = equals_next
+    is_tied[1:] |= equals_next
+    return is_tied
+
+
 def sort(records: np.ndarray, fields: Sequence[str]) -> np.ndarray:
-    """The records in the order of `fields`. Only ties in the first field take the slow sort by several."""
-    order = np.argsort(np.ascontiguousarray(records[fields[0]]))
-    if len(fields) > 1:
-        leading = records[fields[0]][order]
-        equals_next = leading[1:] == leading[:-1]
-        is_tied = np.append(equals_next, False)
-        is_tied[1:] |= equals_next
-        tied = order[is_tied[: len(order)]]
-        order[is_tied[: len(order)]] = tied[np.lexsort([records[field][tied] for field in reversed(fields)])]
+    """The records in the order of `fields`, of which the first is a uint64.
+
+    numpy sorts numbers several times as fast as it finds their order. So each record's index takes the place of the
+    lowest bits of its first field, and only the ties that this leaves take the slow sort by whole fields.
+    """
+    index_bits = len(records).bit_length()
+    leading = records[fields[0]]
+    unused_bits = 64 - int(leading.max(initial=1)).bit_length()
+    packed = leading >> max(index_bits - unused_bits, 0) << index_bits | np.arange(len(records), dtype=np.uint64)
+    packed.sort()
+    order = (packed & (1 << index_bits) - 1).view(np.int64)
+    is_tied = has_equal_neighbour(packed >> index_bits)
+    tied = order[is_tied]
+    order[is_tied] = tied[np.lexsort([records[field][tied] for field in reversed(fields)])]
     return records.take(order)
 
 

@@ -88,6 +88,13 @@ def test_sorting(tmp_path, monkeypatch, count, num_keys, run_bytes):
     assert not list(tmp_path.iterdir())
 
 
+def test_sorting_minds_the_lowest_bits_of_large_keys():
+    rng = np.random.default_rng(0)
+    unsorted = records(rng, 900, 5000)
+    unsorted["key"] += rng.integers(4, size=900, dtype=np.uint64) << 62
+    assert sorting.sort(unsorted, ["key", "value"]).tolist() == sorted(unsorted.tolist())
+
+
 @pytest.mark.parametrize("num_keys", [1, 10**9])
 def test_sorting_holds_little_of_what_it_sorts(tmp_path, monkeypatch, num_keys):
     monkeypatch.setattr(sorting, "RUN_BYTES", 100_000)
