@@ -7,11 +7,12 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.listed_parts import listed_part, run_pass
-from benchmarks.speed.corpus import read_texts, real_texts, rounds
+from benchmarks.speed.corpus import real_texts, rounds
 from data_prep.heldout.documents import HeldOutDocument
 from data_prep.heldout.files import sketch_path
 from data_prep.heldout.search import IndexTask, find_copies
 from data_prep.parts.part import in_text_batches
+from data_prep.read.documents import read_texts
 from data_prep.text.batch_decoding import unescaped_texts
 from data_prep.text.normalize import NormalizedText
 from data_prep.text.utf8 import Utf8Texts

@@ -136,7 +136,7 @@ def test_a_probe_is_found_just_where_few_enough_edits_give_it_and_so_is_its_sket
     rng = random.Random(0)
     seed = range(101, 101 + SEED)
     for _ in range(300):
-        left, right, before, after = (tuple(rng.choices([1, 2, 17], k=rng.randrange(7))) for _ in range(4))
+        left, right, before, after = (tuple(rng.choices([1, 2, 33], k=rng.randrange(7))) for _ in range(4))
         budget = rng.randrange(4)
         probe, text = (np.array([*a, *seed, *b], np.uint64) for a, b in ((left, right), (before, after)))
         where = np.array([[0, len(left), len(probe)]]), np.array([budget])
