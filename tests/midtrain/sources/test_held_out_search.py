@@ -155,7 +155,7 @@ def corpus():
     texts = [(f"{system * (n % 8 == 0)} {prose(f'other{n}')}", 0, 0) for n in range(1200)]
     for n, prompt in enumerate(prompts):
         excerpt = " ".join(prose(n).split()[20:60])
-        edited = prompt.replace(" ", " please ", 1)
+        edited = f"{prompt[:24]}please {prompt[24:]}"  # Of nine words, this leaves no phrase whole.
         texts += [(text, 0, 0) for text in (candidates[n].text.upper(), excerpt, f"Q: {prompt}\nNo.", f"So. {edited}")]
         texts.append((f"{system}\n{prompt}\nYes.", len(system) + 1, len(system) + 1 + len(prompt)))
     random.Random(0).shuffle(texts)
