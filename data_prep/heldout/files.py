@@ -3,7 +3,6 @@
 import functools
 import mmap
 import pickle
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,6 @@ from data_prep.shards.checksums import Damaged
 from midtrain_common.files import digest, file_digest, new_file
 
 SOURCES = ("heldout/*.py", "text/*.py", "parts/prompts.py", "decontamination/stems.py")
-CACHE_NAME = re.compile(r"heldout-[0-9a-f]{8}-[0-9a-f]{16}(\.index)?|(shared|sketch)-[0-9a-f]{8}-.+\.npz")
-"""An index, a source's folder of results, and a survey or a sketch beside a part."""
 ALIGNMENT = 64
 SIZE_BYTES = 8
 

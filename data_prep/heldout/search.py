@@ -9,15 +9,13 @@ from pathlib import Path
 from data_prep.heldout import files
 from data_prep.heldout.copies import ListCopiesTask
 from data_prep.heldout.documents import HeldOutDocument
-from data_prep.heldout.files import CACHE_NAME, save_mapped
+from data_prep.heldout.files import save_mapped
 from data_prep.heldout.index import HeldOutIndex
 from data_prep.heldout.survey import SurveyTask
 from data_prep.heldout.weights import SumTask, WeighTask
 from data_prep.parts.part import Part
 from data_prep.read.tasks import RunPass
 from midtrain_common.files import digest
-
-__all__ = ["CACHE_NAME", "VERSION", "IndexTask", "find_copies", "needed_paths", "num_passes", "survey_tasks"]
 
 VERSION = 6
 """Part of every build's key. Raise it when the matching changes."""
@@ -69,9 +67,3 @@ def find_copies(parts: Sequence[Part], index: Path, num_documents: int, folder: 
     ]
     run_pass(listing, "listing copies of held-out text")
     return [task.output for task in listing]
-
-
-def needed_paths(parts: Sequence[Part], index: Path, folder: Path) -> set[Path]:
-    """Returns the files and folders of a finished search. The next search starts from them."""
-    beside_parts = {path for part in parts for path in (files.survey_path(part, index), files.sketch_path(part))}
-    return {index, folder / index.stem, *beside_parts}
