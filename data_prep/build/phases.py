@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from data_prep.assembly import assemble
 from data_prep.build.passes import Phase
+from data_prep.dedup import kept_ids
 from data_prep.dedup import passes as dedup
 from data_prep.heldout import search as held_out_search
 from data_prep.parts import source_parts
@@ -41,6 +42,7 @@ def plan_phases(recipe: Recipe, inputs: Mapping[str, Sequence[InputFile]]) -> di
             dedup_passes = bool(earlier_sources) + dedup.max_passes(signature_method(method), 4 * compared_parts)
         # One pass collects the held-out documents.
         dedup_passes += recipe.holds_out
+        id_passes = kept_ids.max_passes(4 * compared_parts) if earlier_sources else 0
         quick_tasks = math.ceil(num_parts[name] / QUICK_TASKS_PER_CORE)
         return {
             # The last of these scans the parts.
@@ -50,7 +52,7 @@ def plan_phases(recipe: Recipe, inputs: Mapping[str, Sequence[InputFile]]) -> di
                 math.ceil(compared_parts / QUICK_TASKS_PER_CORE),
             ),
             "match": PhaseSize(held_out_search.num_passes(4 * num_parts[name]), quick_tasks),
-            "write": PhaseSize(assemble.num_passes(4 * num_parts[name]), quick_tasks),
+            "write": PhaseSize(id_passes + assemble.num_passes(4 * num_parts[name]), quick_tasks),
         }
 
     return {name: phases_of(name) for name in recipe.sources}

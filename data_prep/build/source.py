@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from data_prep.assembly.assemble import Assembly, remove_scratch
 from data_prep.assembly.held_out import with_held_out_chosen
@@ -19,6 +20,7 @@ from data_prep.build.protection import COLLECTED, ProtectedText, Scanners, save_
 from data_prep.build.source_history import SourceHistory, dedup_name
 from data_prep.decontamination.benchmarks import VERSION as DETECTOR_VERSION
 from data_prep.decontamination.benchmarks import Benchmarks, Scan, benchmark_coverage
+from data_prep.dedup.kept_ids import KeptIds
 from data_prep.dedup.passes import DuplicateSearch, find_duplicates
 from data_prep.dedup.signatures import SignatureTask
 from data_prep.heldout import search as held_out_search
@@ -29,7 +31,7 @@ from data_prep.parts.part_list import PartList
 from data_prep.parts.source_parts import SourceParts, inputs_of
 from data_prep.read.formats.rows import BAD_LINE
 from data_prep.read.inputs import InputFile
-from data_prep.read.tasks import Map, RunPass, Task, map_here
+from data_prep.read.tasks import Map, RunPass, Task, map_here, missing_paths
 from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import load_arrays
 from data_prep.shards.manifest import MATCHES, BenchmarkCoverage, Manifest
@@ -39,6 +41,14 @@ from recipes.schema.sources import DataConfig, Source
 
 BAD_LINES = "bad-lines.jsonl"
 """In a source's folder: all of its bad lines, while they are more than it allows."""
+
+
+class Duplicates(NamedTuple):
+    """A source's drop lists of duplicates. Of each kind it has one for each part, or none."""
+
+    within: list[Path]
+    across: list[Path]
+    searches: list[DuplicateSearch]
 
 
 @dataclass(frozen=True)
@@ -269,15 +279,22 @@ class SourceBuild:
         folder = parts.folder / f"across-{dedup_name(method)}-{digest(earlier_digests)}"
         return DuplicateSearch(folder, self._signature_tasks(parts, method), earlier_signatures)
 
+    def _duplicates(self, parts: PartList, run_pass: RunPass) -> Duplicates:
+        """Runs what is missing of the searches within the source and across sources."""
+        within = self._search_within(parts)
+        across = self._search_across(parts, run_pass)
+        searches = [search for search in (within, across) if search]
+        if any(missing_paths(search.drop_lists) for search in searches):
+            run_pass(self._signature_tasks(parts, self._signature_method), "scanning")
+            find_duplicates(searches, run_pass)
+        within_lists = within.drop_lists if within else self.history.kept_duplicate_lists(parts)
+        return Duplicates(within_lists or [], across.drop_lists if across else [], searches)
+
     def _first_half(self, runner: PassRunner) -> OwnDocuments:
         parts = self._read(runner)
         self.history.record_contents(runner)
-        within = self._search_within(parts)
-        across = self._search_across(parts, runner)
-        searches = [search for search in (within, across) if search]
-        find_duplicates(searches, runner)
-        within_lists = within.drop_lists if within else self.history.kept_duplicate_lists(parts)
-        later_lists = [[scan.output for scan in self._benchmark_scans(parts)], across.drop_lists if across else []]
+        within_lists, across_lists, searches = self._duplicates(parts, runner)
+        later_lists = [[scan.output for scan in self._benchmark_scans(parts)], across_lists]
         selections = [
             PartSelection(
                 part,
@@ -360,9 +377,23 @@ class SourceBuild:
             scanners = replace(scanners, indexes=(self.benchmarks.index, *scanners.indexes))
         return selections, scanners
 
+    def _kept_ids(self, own: OwnDocuments, runner: PassRunner) -> KeptIds:
+        lists = []
+        for source in (*self.earlier_sources, self):
+            parts = source.parts.make(source.cache, runner)
+            within, across, _ = source._duplicates(parts, runner)
+            lists += [[each[index] for each in (within, across) if each] for index in range(len(parts.parts))]
+        return KeptIds(own.searches[-1], lists)
+
     def _write(self, own: OwnDocuments, runner: PassRunner) -> tuple[Assembly, Scanners]:
         """Writes the shards that the source's store lacks, unless an earlier build may do for the recipe."""
         selections, scanners = self._search(own, runner)
+        if self.earlier_sources:
+            id_lists = self._kept_ids(own, runner).drop_lists(runner)
+            selections = [
+                replace(selection, later_drop_lists=(*selection.later_drop_lists, path))
+                for selection, path in zip(selections, id_lists, strict=True)
+            ]
         assembly = self._assembly(selections, own.parts, runner)
         outcome = assembly.outcome
         # Whether a released build will do is known once the serial job has upgraded it.
@@ -390,7 +421,10 @@ class SourceBuild:
     def _second_half(self, map_tasks: Map) -> Path:
         """Returns the folder of the recipe's build: an earlier one with just the same documents, or else a new one."""
         runner = self._runner(map_tasks)
-        assembly, scanners = self._write(self.end_first_half(map_tasks), runner)
+        own = self.end_first_half(map_tasks)
+        assembly, scanners = self._write(own, runner)
+        if self.earlier_sources:
+            self._kept_ids(own, runner).remove_scratch()
         benchmarks = coverage_of(scanners)
         outcome = assembly.outcome
         self.history.upgrade_released_builds(assembly.selections, outcome, benchmarks)

@@ -119,6 +119,12 @@ def test_a_source_that_fits_one_element_has_few_jobs(jobs_here):
     }
 
 
+def test_a_source_is_written_after_those_before_it_in_dedup_across(jobs_here):
+    jobs_here.recipe["data"] = {"dedup_across": ["b", "a"], "holdout_tokens": 0}
+    after = {job.name: job.after for job in jobs_here.jobs()}
+    assert "shards-b" in after["shards-a"] and list(after).index("shards-b") < list(after).index("shards-a")
+
+
 def test_arrays_shrink_until_the_cluster_has_room_for_all(jobs_here):
     jobs_here.recipe["slurm"]["array_limit"] = 1000
     wanted = sum(job.array or 0 for job in jobs_here.jobs())

@@ -221,6 +221,9 @@ def build_nodes(scope: Scope) -> Iterator[Node]:
         if is_searched:
             yield HoldoutNode(scope, "holdout", name, needs)
             needs = yield from pass_nodes(name, "match", [f"holdout-{source}" for source in recipe.sources])
+        else:
+            # Its dedup ids are followed through the earlier sources' drop lists, which their last jobs may write.
+            needs = [*needs, *map(shards_of, recipe.earlier_sources(name))]
         needs = yield from pass_nodes(name, "write", needs)
         yield ShardsNode(scope, "shards", name, needs)
     yield PreparedNode(scope, DATA, [shards_of(name) for name in recipe.sources])
