@@ -187,6 +187,13 @@ def joined_fields(template: str, fields: dict[str, Any], place: str) -> str | No
     return None if is_blank or has_null else "".join(pieces)
 
 
+def names_a_float(template: str, fields: dict[str, Any], place: str) -> bool:
+    for _, name in template_parts(template):
+        if name and type(fields.get(name)) is not str and type(get_field(fields, name, place)) is float:
+            return True
+    return False
+
+
 def given_id(fields: dict[str, Any]) -> str | None:
     """The text of the record's `id` field, in any letter case, if it has one that is not empty."""
     for name in fields:
@@ -204,8 +211,10 @@ def to_document(entry: Entry, template: str | None) -> DocumentOrDrop:
     """The document of one entry of a file. With no template its text is empty, for a step to fill in."""
     if isinstance(entry, Skipped):
         return Dropped(entry.place, entry.place, entry.reason, entry.evidence)
-    fields = entry.fields()
+    fields = entry.fields(exact=not template)
     place = entry.place
+    if template and names_a_float(template, fields, place):
+        fields = entry.fields(exact=True)
     document_id = given_id(fields) or f"{entry.url}:{entry.number}"
     text = fill(template, fields, place) if template else ""
     if text is None:

@@ -16,7 +16,16 @@ from data_prep.read.formats.columnar import read_arrow, read_parquet
 from data_prep.read.formats.delimited import read_delimited
 from data_prep.read.formats.json_files import read_json, read_json_lines
 from data_prep.read.formats.plain_text import TEXT_SUFFIXES, read_plain_text
-from data_prep.read.formats.rows import NOT_UTF8, UNREADABLE_FILE, BadRecord, LostRows, Parse, Rows, Skipped
+from data_prep.read.formats.rows import (
+    NOT_UTF8,
+    UNREADABLE_FILE,
+    BadRecord,
+    LostRows,
+    Parse,
+    RoundingParse,
+    Rows,
+    Skipped,
+)
 from data_prep.read.formats.tars import read_webdataset
 from data_prep.read.inputs import InputFile
 from midtrain_common.errors import MidtrainError
@@ -47,10 +56,10 @@ class Record:
     def place(self) -> str:
         return f"{self.url}, {self.unit} {self.number}"
 
-    def fields(self) -> dict[str, Any]:
-        """The row's values by name. Raises if the row is malformed or is no object."""
+    def fields(self, exact: bool = False) -> dict[str, Any]:
+        """The row's values by name. Raises if the row is malformed or is no object. For `exact` see `RoundingParse`."""
         try:
-            fields = self.parse()
+            fields = self.parse(exact=True) if exact and isinstance(self.parse, RoundingParse) else self.parse()
         except json.JSONDecodeError as error:
             raise BadRecord(self.place, f"malformed: {why_malformed(error)}.") from None
         except LostRows as error:

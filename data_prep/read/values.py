@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from data_prep.read.formats.rows import BadRecord
+from data_prep.read.formats.rows import BadRecord, LongFloat
 
 # Readers decode with errors="surrogateescape", which turns each byte that is not UTF-8 into U+DC80 to U+DCFF.
 ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
@@ -20,6 +20,8 @@ def number_as_text(number: float | Decimal) -> str | None:
 
     42.0 gives "42", since a column of integers becomes one of floats as soon as it has a gap or a fraction.
     """
+    if isinstance(number, LongFloat):
+        return number.written
     if not math.isfinite(number):
         return None
     # A whole decimal is how a column holds an integer of over 64 bits, all of whose digits JSON would give.

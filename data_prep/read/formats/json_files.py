@@ -3,9 +3,10 @@
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
-from functools import partial
+from decimal import Decimal
 from typing import IO, Any
 
 import msgspec
@@ -15,19 +16,36 @@ from data_prep.read.formats.rows import (
     MAX_CHARACTERS,
     NOT_UTF8,
     TOO_LONG,
+    LongFloat,
     LostRows,
     Parse,
+    RoundingParse,
     Rows,
     already_parsed,
     as_text,
 )
 from data_prep.read.inputs import InputFile
 
-FAST_DECODER = msgspec.json.Decoder()
+EXACT_CHARACTERS = 16
+"""A number of so few characters has at most 15 digits, all of which a double holds."""
+
+
+def parse_float(written: str) -> float:
+    """The value of a JSON number that is no integer."""
+    number = float(written)
+    if len(written) <= EXACT_CHARACTERS or repr(number) == written or not number or math.isinf(number):
+        return number
+    # C writes the double 0.1 with 17 digits, as 0.10000000000000001.
+    is_double = Decimal(written) in (Decimal(repr(number)), Decimal(f"{number:.17g}"))
+    return number if is_double else LongFloat(written)
+
+
+ROUNDING_DECODER = msgspec.json.Decoder()
+FAST_DECODER = msgspec.json.Decoder(float_hook=parse_float)
 """It gives the same values as `DECODER`, but refuses NaN, half a surrogate pair and bytes that are not UTF-8."""
 FAST_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
 # NaN is how Python writes pandas' missing value.
-DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
+DECODER = json.JSONDecoder(parse_float=parse_float, parse_constant=lambda word: None if word == "NaN" else float(word))
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 # An escaped backslash, a whole surrogate pair, or (in group 1) half of a pair.
 ESCAPE = re.compile(r"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
@@ -70,11 +88,11 @@ def line_as_text(line: bytes) -> str:
     return text.removeprefix("\ufeff")
 
 
-def parse_line(line: bytes) -> Any:
-    """The value of one line of JSON Lines, with its line end. It is `parse_json` without the cost of decoding."""
+def parse_line(line: bytes, exact: bool = False) -> Any:
+    """The value of one line of JSON Lines, with its line end. See `RoundingParse` for `exact`."""
     if len(line) <= MAX_CHARACTERS:
         try:
-            return FAST_DECODER.decode(line)
+            return (FAST_DECODER if exact else ROUNDING_DECODER).decode(line)
         except FAST_ERRORS:
             pass
     text = line_as_text(line)
@@ -134,7 +152,7 @@ def json_lines(stream: IO[bytes], max_lines: int | None = None) -> Rows:
     opening_brace = ord("{")
     for number, line in enumerate(itertools.islice(lines_of(stream), max_lines), 1):
         if line[0] == opening_brace or not is_blank(line):
-            yield number, partial(parse_line, line)
+            yield number, RoundingParse(parse_line, line)
 
 
 class JsonStream:
@@ -249,8 +267,12 @@ def items_by_line(lines: Iterable[bytes]) -> Iterator[Parse]:
             others = []
             others_bytes = 0
         if fields is not None:
-            yield already_parsed(fields)
+            yield RoundingParse(parse_line_again, line, fields)
     yield from items_among(others)
+
+
+def parse_line_again(line: bytes, rounded: dict[str, Any], exact: bool = False) -> Any:
+    return parse_line(line, exact=True) if exact else rounded
 
 
 def items_among(lines: list[bytes]) -> Iterator[Parse]:
@@ -259,7 +281,7 @@ def items_among(lines: list[bytes]) -> Iterator[Parse]:
         items = list(json_items(JsonStream(io.StringIO(line_as_text(b"".join(lines)))), may_be_table=False))
     except (ValueError, RecursionError):
         if len(lines) == 1:
-            yield partial(parse_line, lines[0])
+            yield RoundingParse(parse_line, lines[0])
         else:
             yield from (parse for line in lines for parse in items_among([line]))
     else:

@@ -63,10 +63,28 @@ class WrittenFloat(float):
     """
 
 
+class LongFloat(float):
+    """A JSON number with digits that a double does not hold. Its text is what was `written`."""
+
+    written: str
+
+    def __new__(cls, written: str) -> "LongFloat":
+        number = super().__new__(cls, written)
+        number.written = written
+        return number
+
+
 Parse = Callable[[], Any]
 """A function that returns one row's fields, or raises ValueError."""
 Rows = Iterator[tuple[int, Parse] | Skipped]
 """What a reader yields: each row's number, from 1, with the function that parses it; and whatever is no row."""
+
+
+class RoundingParse(partial[Any]):
+    """A `Parse` that rounds fractions to doubles. With `exact=True` it gives a `LongFloat` where that loses digits.
+
+    Looking at the digits takes many times as long as parsing them, so it is done only for a row whose text needs it.
+    """
 
 
 def already_parsed(fields: Any) -> Parse:

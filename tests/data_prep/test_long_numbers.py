@@ -1,0 +1,35 @@
+import json
+import pickle
+
+import pytest
+
+from data_prep.read.documents import read_documents, read_texts
+from data_prep.read.formats import json_files
+
+TEXT_BY_NUMBER = {
+    "3.14159265358979323846": "3.14159265358979323846",
+    "9007199254740993.0": "9007199254740993.0",
+    "0.10000000000000000001": "0.10000000000000000001",
+    "0.30000000000000004": "0.30000000000000004",
+    "0.10000000000000001": "0.1",
+    "42.0000000000000000000": "42",
+    "2.50": "2.5",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "separator"), [("a.jsonl", "%s", "\n"), ("a.json", "%s", "\n"), ("a.json", "[%s]", ",")]
+)
+@pytest.mark.parametrize("template", ["{v}", "{in.list[0]}"])
+def test_a_json_number_keeps_the_digits_that_a_double_lacks(tmp_path, name, layout, separator, template):
+    rows = (f'{{"v": {number}, "in": {{"list": [{number}]}}}}' for number in TEXT_BY_NUMBER)
+    (tmp_path / name).write_text(layout % separator.join(rows))
+    documents = pickle.loads(pickle.dumps(list(read_documents([str(tmp_path / name)], template))))
+    assert [document.text for document in documents] == list(TEXT_BY_NUMBER.values())
+    assert [document.fill(template) for document in documents] == list(TEXT_BY_NUMBER.values())
+
+
+def test_the_digits_of_numbers_that_the_text_does_not_use_are_not_looked_at(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "FAST_DECODER", None)
+    (tmp_path / "a.jsonl").write_text(json.dumps({"a": "one", "b": {"c": "two"}, "embedding": [1 / 3] * 9}))
+    assert list(read_texts([str(tmp_path / "a.jsonl")], "{a} {b.c}")) == ["one two"]
