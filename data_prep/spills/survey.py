@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow
-import pyarrow.compute
 import xxhash
 
 from data_prep.read.tasks import RunPass
@@ -45,7 +44,7 @@ def added_up(rows: pyarrow.Table, min_count: int = 0) -> pyarrow.Table:
     """Returns one row for each key whose sum is at least `min_count`."""
     sums = rows.group_by(HASH, use_threads=False).aggregate([("key", "first"), ("count", "sum")])
     sums = pyarrow.table([sums[HASH], sums["key_first"], sums["count_sum"]], schema=SCHEMA)
-    return sums.filter(pyarrow.compute.field("count") >= min_count)
+    return sums.filter(sums["count"].to_numpy() >= min_count)
 
 
 @dataclass(frozen=True)

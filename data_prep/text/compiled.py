@@ -45,6 +45,8 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     if not SETTINGS.DISABLE_JIT:
         dispatcher._cache = KernelCache(dispatcher)
         dispatcher.compile = functools.partial(_outside_main_thread, dispatcher.compile)
+        # The hook imports each installed package that extends numba, such as awkward. Compiling does that anyway.
+        dispatcher._compilation_chain_init_hook = lambda: None
     return dispatcher
 
 
