@@ -41,6 +41,8 @@ class ProtectedText:
     held_out: list[HeldOutDocument]
     sft_index: str | None = None
     """For an SFT probe's data, the folder name of the index of all of its documents."""
+    made_from: str | None = None
+    """A digest of the parts that it was taken from. A step that draws at random makes deleted parts again otherwise."""
 
     def save(self, path: Path) -> None:
         write_json(path, asdict(self))
@@ -49,7 +51,7 @@ class ProtectedText:
     def load(path: Path) -> "ProtectedText":
         content = read_json(path)
         held_out = [HeldOutDocument(**document) for document in content["held_out"]]
-        return ProtectedText(held_out, content.get("sft_index"))
+        return ProtectedText(held_out, content.get("sft_index"), content.get("made_from"))
 
 
 def without_template(prompt: str, templates: Templates) -> str:
@@ -86,6 +88,7 @@ class ProtectTask:
     collected: Sequence[Path]
     parts: PartList
     sft_index: str | None
+    made_from: str
 
     def _first_prompts(self) -> Iterator[str]:
         firsts = accumulate(self.parts.documents, initial=0)
@@ -105,7 +108,7 @@ class ProtectTask:
             prompts.update(self._first_prompts())
             templates = Templates([BenchmarkItem(self.source, "", prompt) for prompt in sorted(prompts)])
             documents = [replace(each, question=without_template(each.prompt, templates)) for each in documents]
-        ProtectedText(documents, self.sft_index).save(self.output)
+        ProtectedText(documents, self.sft_index, self.made_from).save(self.output)
 
 
 def save_protected(
@@ -114,6 +117,7 @@ def save_protected(
     selections: Sequence[PartSelection],
     parts: PartList,
     sft_index: str | None,
+    made_from: str,
     run_pass: RunPass,
 ) -> None:
     """Writes a source's `ProtectedText` unless it exists, after one pass over the parts that hold anything out."""
@@ -121,9 +125,10 @@ def save_protected(
         return
     groups = in_groups([selection for selection in selections if selection.may_hold_out])
     folder = parts.folder / COLLECTED
-    tasks = [CollectTask(folder / f"{path.stem}-{index}.json", source, group) for index, group in enumerate(groups)]
+    name = digest([path.stem, made_from])
+    tasks = [CollectTask(folder / f"{name}-{index}.json", source, group) for index, group in enumerate(groups)]
     run_pass(tasks, "collecting held-out documents")
-    run_pass([ProtectTask(path, source, [task.output for task in tasks], parts, sft_index)], "saving them")
+    run_pass([ProtectTask(path, source, [task.output for task in tasks], parts, sft_index, made_from)], "saving them")
 
 
 def sft_items(source: str, parts: Sequence[Part]) -> Iterator[BenchmarkItem]:

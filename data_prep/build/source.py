@@ -35,6 +35,7 @@ from data_prep.read.tasks import Map, RunPass, Task, map_here, missing_paths
 from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import load_arrays
 from data_prep.shards.manifest import MATCHES, BenchmarkCoverage, Manifest
+from data_prep.tokenization.identity import TokenizerIdentity
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.files import digest, remove_folder
 from recipes.schema.sources import DataConfig, Source
@@ -58,6 +59,8 @@ class OwnDocuments:
     parts: PartList
     selections: list[PartSelection]
     searches: list[DuplicateSearch]
+    made_from: str
+    """A digest of its parts, and of those of the earlier sources that it was deduplicated against."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class SourceBuild:
 
     folder: Path
     source: Source
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | TokenizerIdentity
     data: DataConfig
     benchmarks: Benchmarks | None = None
     earlier_sources: tuple["SourceBuild", ...] = ()
@@ -309,14 +312,18 @@ class SourceBuild:
             as_released = has_released_parts(parts.folder)
             selections = with_held_out_chosen(selections, self.data.holdout_tokens, parts.folder, runner, as_released)
             selections = self.history.as_stages_began(selections, parts, runner)
+        made_from = digest([parts.digest, searches[-1].folder.name if self.earlier_sources else None])
         if self._holds_out or self.is_sft_data:
             sft_index = sft_benchmarks(self.name, parts, self.indexes).index.name if self.is_sft_data else None
-            save_protected(self._protected_path, self.name, selections, parts, sft_index, runner)
-        return OwnDocuments(parts, selections, searches)
+            save_protected(self._protected_path, self.name, selections, parts, sft_index, made_from, runner)
+        return OwnDocuments(parts, selections, searches, made_from)
 
     def end_first_half(self, map_tasks: Map) -> OwnDocuments:
         """Runs what is missing of the first half, and deletes its scratch files."""
         own = self._first_half(self._runner(map_tasks))
+        if (saved := self._saved_protected()) and saved.made_from != own.made_from:
+            self._protected_path.unlink()
+            own = self._first_half(self._runner(map_tasks))
         self.parts.remove_scratch(self.cache)
         remove_folder(own.parts.folder / COLLECTED)
         for search in own.searches:

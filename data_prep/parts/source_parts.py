@@ -26,6 +26,7 @@ from data_prep.read.tasks import RunPass, Task, missing_paths
 from data_prep.shards.manifest import Manifest
 from data_prep.spills.regroup import REGROUP_REVISION
 from data_prep.steps.discovery import transform_for
+from data_prep.tokenization.identity import TokenizerIdentity
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, read_json, remove_folder, update_json
@@ -95,7 +96,7 @@ class SourceParts:
     folder: Path
     """The source's folder."""
     source: Source
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | TokenizerIdentity
     task_bytes: int | None = None
     list_inputs: Callable[[Source], list[InputFile]] = inputs_of
 

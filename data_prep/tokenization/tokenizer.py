@@ -50,6 +50,11 @@ class TokenizerFile:
     fast: bool = True
     """Whether a faster library than Hugging Face's may be used."""
 
+    def paths(self) -> list[Path]:
+        """The file, and those beside it that have its settings."""
+        beside_it = (path for pattern in SETTINGS_FILES for path in self.path.parent.glob(pattern))
+        return [self.path, *sorted(filter(Path.is_file, beside_it))]
+
 
 def find_tokenizer(location: Path) -> Path | None:
     """The tokenizer file that `location` is, or that it holds.
@@ -239,8 +244,7 @@ class Tokenizer:
 
 def shared_tokenizer(file: TokenizerFile, controls: Sequence[str] = ()) -> Tokenizer:
     """The file's tokenizer, which a process loads once for all of its tasks, and whose cache of words so stays warm."""
-    beside_it = (path for pattern in SETTINGS_FILES for path in file.path.parent.glob(pattern))
-    return _load_cached(file, tuple(controls), digest(file_stamps(map(str, [file.path, *beside_it]))))
+    return _load_cached(file, tuple(controls), digest(file_stamps(map(str, file.paths()))))
 
 
 @lru_cache(maxsize=2)

@@ -59,6 +59,10 @@ class Layout:
     def dropped_documents(self, source: str) -> Path:
         return self.source(source) / DROPPED
 
+    @property
+    def tokenizer_identity(self) -> Path:
+        return self.root / "tokenizer" / "identity.json"
+
     def tokenizer(self, key: str) -> Path:
         return self.root / "tokenizer" / key
 

@@ -14,6 +14,7 @@ from data_prep.decontamination.item_sets import file_item_sets
 from data_prep.parts.source_parts import inputs_of
 from data_prep.read.documents import read_texts
 from data_prep.read.inputs import InputFile
+from data_prep.tokenization.identity import TokenizerIdentity, inputs_digest, saved_identity
 from data_prep.tokenization.tokenizer import (
     SAMPLE_TEXTS,
     TRAINED_EOD,
@@ -181,8 +182,8 @@ class Workspace:
     # The tokenizer.
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        """The recipe's tokenizer. Raises `NotBuiltYet` if it is one to be trained, and has not been."""
+    def _tokenizer_inputs(self) -> tuple[list[TokenizerFile], str]:
+        """The recipe's tokenizer and then the base's, if that is another; and their digest before they are loaded."""
         config = self.recipe.tokenizer
         if BASE in self.stand_ins and not (config.path or config.train):
             raise NotFound("tokenizer: it is the base's, which is not here.")
@@ -191,12 +192,27 @@ class Workspace:
         with error_context("tokenizer"):
             path = self._tokenizer_path(base_path)
             base_eod = base.architecture.eod if base else None
-            tokenizer = shared_tokenizer(TokenizerFile(path, config.eod, base_eod, config.fast))
+            files = [TokenizerFile(path, config.eod, base_eod, config.fast)]
             if base_path and base_path != path:
-                base_tokenizer = Tokenizer(TokenizerFile(base_path, model_eod=0))
-                if not tokenizer.agrees_with(base_tokenizer, SAMPLE_TEXTS[:1]):
-                    raise MidtrainError(f"it gives other ids than the base's own, {base_path}. Leave the key out.")
+                files.append(TokenizerFile(base_path, model_eod=0))
+            return files, inputs_digest(files)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The recipe's tokenizer. Raises `NotBuiltYet` if it is one to be trained, and has not been."""
+        (file, *base_files), _ = self._tokenizer_inputs
+        with error_context("tokenizer"):
+            tokenizer = shared_tokenizer(file)
+            for base_file in base_files:
+                if not tokenizer.agrees_with(Tokenizer(base_file), SAMPLE_TEXTS[:1]):
+                    raise MidtrainError(f"it gives other ids than the base's own, {base_file.path}. Leave the key out.")
         return tokenizer
+
+    @cached_property
+    def tokenizer_identity(self) -> TokenizerIdentity:
+        """What builds need to know of `tokenizer`. That is loaded and checked only if its files have changed."""
+        files, inputs = self._tokenizer_inputs
+        return saved_identity(self.layout.tokenizer_identity, files[0], inputs, lambda: self.tokenizer, self.writable)
 
     def _tokenizer_path(self, base_path: Path | None) -> Path:
         config = self.recipe.tokenizer
@@ -265,7 +281,7 @@ class Workspace:
                 fingerprint = None
                 # A tokenizer that is not at hand is reported elsewhere.
                 with suppress(MidtrainError):
-                    fingerprint = self.tokenizer.fingerprint
+                    fingerprint = self.tokenizer_identity.fingerprint
                 with error_context(f"sources.{name}"):
                     refuse_unusable(source.prepared_build, fingerprint)
 
@@ -305,7 +321,7 @@ class Workspace:
             self._builds[name] = SourceBuild(
                 folder,
                 source,
-                self.tokenizer,
+                self.tokenizer_identity,
                 self.recipe.data,
                 benchmarks,
                 tuple(map(self.build, self.recipe.earlier_sources(name))),

@@ -40,7 +40,7 @@ class TokenizerNode(Node):
 
     def is_done(self) -> bool:
         try:
-            _ = self.workspace.tokenizer
+            _ = self.workspace.tokenizer_identity
         except (NotBuiltYet, NotFound):
             return False
         return True
