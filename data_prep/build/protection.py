@@ -11,7 +11,7 @@ import numpy as np
 
 from data_prep.assembly.selection import PartSelection, in_groups
 from data_prep.build.matches import Matches
-from data_prep.decontamination.benchmarks import Benchmarks, Scan
+from data_prep.decontamination.benchmarks import Benchmarks, Scan, verify_indexes_of
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.templates import Templates
@@ -170,6 +170,7 @@ class Scanners:
         What depends on all of the parts is written into `folder`.
         """
         scans = [Scan(part, index) for index in self.indexes for part in parts]
+        verify_indexes_of(scans)
         surveys = survey_tasks(parts, self.held_out_index) if self.held_out_index else []
         run_pass([*scans, *surveys], SEARCH_LABEL)
         copies = find_copies(parts, self.held_out_index, num_documents, folder, run_pass) if self.held_out_index else []

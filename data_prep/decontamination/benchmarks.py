@@ -1,13 +1,13 @@
 """The two tasks of decontamination: building the index of some benchmarks, and scanning one part with it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.indexing import SUMMARY, coverage_in, write_index
+from data_prep.decontamination.indexing import SUMMARY, coverage_in, verify_index, write_index
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.parts.drop_list import write_drop_list
 from data_prep.parts.part import Part, utf8_batches
@@ -16,7 +16,7 @@ from data_prep.text.utf8 import Utf8Texts
 from midtrain_common.files import Json, digest, file_stamps, new_folder, read_json
 from midtrain_common.locks import locked_file
 
-VERSION = 6
+VERSION = 7
 """Part of every index's key. Raise it when the index's files or a scan's hits change, so that both are made again."""
 
 
@@ -89,3 +89,18 @@ class Scan:
                 text = batch.text(index)
                 evidence = [detector.evidence_of(hit, text) for hit in hits]
                 yield {"number": batch.first + index, "reason": "contaminated", "evidence": evidence}
+
+
+@functools.cache
+def verify_once(index: Path, _stamps: str) -> None:
+    """All sources of a job share an index. It is read again only if its files have other stamps."""
+    verify_index(index)
+
+
+def verify_indexes_of(scans: Iterable[Scan]) -> None:
+    """Verifies the indexes of the scans that are yet to run. A job does so before its workers, which read little."""
+    needed: set[Path] = set()
+    for scan in scans:
+        if scan.index not in needed and not scan.output.exists():
+            needed.add(scan.index)
+            verify_once(scan.index, digest(file_stamps(map(str, sorted(scan.index.iterdir())))))

@@ -20,13 +20,17 @@ from data_prep.decontamination.matchers.paraphrase import index_paraphrases
 from data_prep.decontamination.statements import AnalysedItem, BenchmarkAnalysis, ItemBatch
 from data_prep.decontamination.stems import is_stem
 from data_prep.decontamination.storage import Spool, append, append_records
+from data_prep.shards.checksums import Damaged, sums_of
 from data_prep.shards.manifest import BenchmarkCoverage
 from data_prep.text.normalize import NormalizedText
-from midtrain_common.files import Json, write_json
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json, read_json, write_json
 
 # The files of an index, besides those of the matchers.
 SUMMARY = "index.json"
 """Each benchmark's `BenchmarkCoverage`, the statements that the self-test plants, and the size of every other file."""
+CHECKSUMS = "index.sums"
+"""Of the SUMMARY and the files that it lists."""
 ITEM_NAMES = "items.jsonl"
 STATEMENTS = "statements.jsonl"
 PROTECTED = "protected"
@@ -159,3 +163,18 @@ def write_index(items: Iterable[BenchmarkItem], embedding_model: str | None, fol
     write_json(
         folder / SUMMARY, summary | {"sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())}}
     )
+    (folder / CHECKSUMS).write_bytes(checksums_of(folder))
+
+
+def checksums_of(index: Path) -> bytes:
+    return sums_of([index / name for name in (SUMMARY, *read_json(index / SUMMARY)["sizes"])])
+
+
+def verify_index(index: Path) -> None:
+    """Reads all of an index, and raises unless it is as it was written."""
+    try:
+        is_sound = checksums_of(index) == (index / CHECKSUMS).read_bytes()
+    except (FileNotFoundError, KeyError, ValueError, MidtrainError):
+        is_sound = False
+    if not is_sound:
+        raise Damaged.rebuildable(index)

@@ -6,8 +6,10 @@ import pickle
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from data_prep.parts.part import Part
-from data_prep.shards.checksums import Damaged
+from data_prep.shards.checksums import SUM_BYTES, Damaged
 from midtrain_common.files import digest, file_digest, new_file
 
 SOURCES = ("heldout/*.py", "text/*.py", "parts/prompts.py", "decontamination/stems.py")
@@ -42,16 +44,19 @@ def sketch_path(part: Part) -> Path:
 def save_mapped(path: Path, value: object) -> None:
     """Saves an object so that its arrays are mapped when it is loaded, and all workers of a node share one copy.
 
-    The file has the arrays' bytes, then a pickle of all else with the arrays' places, and then that pickle's size.
+    The file has the arrays' bytes, a pickle of all else with the arrays' places, that pickle's size, and a checksum.
     """
     buffers: list[pickle.PickleBuffer] = []
     skeleton = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    with new_file(path) as tmp_path, tmp_path.open("wb") as file:
+    with new_file(path) as tmp_path, tmp_path.open("w+b") as file:
         places = []
         for buffer in buffers:
             file.write(bytes(-file.tell() % ALIGNMENT))
             places.append((file.tell(), file.write(buffer.raw())))
         file.write(file.write(pickle.dumps((places, skeleton))).to_bytes(SIZE_BYTES))
+        file.flush()
+        with mmap.mmap(file.fileno(), 0) as content:
+            file.write(xxhash.xxh3_64_digest(memoryview(content)))
 
 
 def load_mapped(path: Path) -> Any:
@@ -59,7 +64,10 @@ def load_mapped(path: Path) -> Any:
         with path.open("rb") as file:
             # A private mapping is shared until it is written to, and gives arrays of the type that kernels expect.
             content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        places, skeleton = pickle.loads(content[-SIZE_BYTES - int.from_bytes(content[-SIZE_BYTES:]) : -SIZE_BYTES])
-        return pickle.loads(skeleton, buffers=[content[start : start + size] for start, size in places])
-    except (ValueError, EOFError, pickle.UnpicklingError):
+    except ValueError:
         raise Damaged.rebuildable(path) from None
+    content, checksum = content[:-SUM_BYTES], content[-SUM_BYTES:]
+    if xxhash.xxh3_64_digest(content) != checksum:
+        raise Damaged.rebuildable(path)
+    places, skeleton = pickle.loads(content[-SIZE_BYTES - int.from_bytes(content[-SIZE_BYTES:]) : -SIZE_BYTES])
+    return pickle.loads(skeleton, buffers=[content[start : start + size] for start, size in places])
