@@ -8,14 +8,13 @@ import re
 from collections.abc import Iterator
 
 from data_prep.decontamination.candidates import Statement, is_long, leading_units
-from data_prep.text.mojibake import UNDEFINED_BYTES, lossy_spellings
+from data_prep.text.mojibake import LOST_BYTES, UNDEFINED_BYTES, lossy_spellings, misread
 
 MAX_SHORT_CHARACTERS = 400
 CHARACTERS_PER_LOST_BYTE = 200
 """A longer statement that loses fewer bytes is still found by its n-grams."""
 MIN_REPAIRED_UNITS = 6
 FIRST_TO_LAST_LETTER = re.compile(r"\w(?:.*\w)?", re.DOTALL)
-LOST_BYTES = {"cp1252": UNDEFINED_BYTES, "latin-1": bytes(range(0x80, 0xA0))}
 NO_SURVIVOR = re.compile("[^¡-¬®-ÿ]+")
 """All but the characters that both encodings have for the same byte, and that no cleaning removes."""
 
@@ -28,7 +27,7 @@ def as_utf8(text: str) -> bytes:
 
 def garbled(text: str, encoding: str) -> str:
     """The text, misread in `encoding`. With `?` or U+FFFD for each lost byte it would have the same letters."""
-    return as_utf8(text).translate(None, LOST_BYTES[encoding]).decode(encoding)
+    return misread(as_utf8(text), encoding)
 
 
 def is_hidden_by(encoding: str, text: str) -> bool:
@@ -51,7 +50,7 @@ def garbled_statements(statement: Statement) -> Iterator[Statement]:
         garbled_answers = tuple("\n".join(garbled(line, encoding) for line in each.split("\n")) for each in answers)
         yield Statement(item, garbled(text, encoding), role, garbled_answers, is_garbled=True)
         if lost == UNDEFINED_BYTES and not answers:
-            # Inside JSON or HTML, it is only seen after decoding, which repairs the characters that are whole.
+            # Between HTML tags, it is only seen after decoding, which repairs the characters that are whole.
             for repaired in lossy_spellings(text):
                 if leading_units(repaired) >= MIN_REPAIRED_UNITS:
                     yield Statement(item, repaired, role, is_garbled=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from data_prep.decontamination.stems import is_stem, points_elsewhere
 from data_prep.heldout.words import PHRASE
 from data_prep.parts.prompts import is_greeting, without_labels
-from data_prep.text.escapes import unescaped
-from data_prep.text.mojibake import lossy_spellings
+from data_prep.text.escapes import has_bare_line_numbers, unescaped
+from data_prep.text.mojibake import lossy_spellings, misread
 from data_prep.text.normalize import unit_list
 
 SENTENCE = 3
@@ -17,6 +17,8 @@ INNER_LABEL = re.compile(r"(?<=\n)[#* ]*\w+(?: \w+)?[* ]*[:：]")
 """A label such as `### Input:` between two fields of a prompt."""
 MIN_LOST_SHARE = 0.005
 """A text that loses fewer of its characters is found as a near-copy, and needs no spelling without them."""
+MIN_CONTROL_SHARE = 0.04
+"""The same for the bytes that Latin-1 loses. It is higher, since a curly quote alone has two."""
 MIN_WORDS_LEFT = 5
 """What has fewer words after losing some is no longer known by them."""
 
@@ -36,6 +38,14 @@ class HeldOutDocument:
 def spellings(document: HeldOutDocument) -> Iterator[HeldOutDocument]:
     """Yields the document, and then the versions of it that decoding a copy may give in its place."""
     yield document
+    if has_bare_line_numbers(document.text):
+        # They may be a table's first column, which a copy with other line breaks keeps.
+        yield replace(document, text=" ".join(document.text.split()))
+    content = document.text.encode(errors="ignore")
+    garbled = misread(content, "latin-1")
+    loses_bytes = len(content) - len(garbled) > MIN_CONTROL_SHARE * len(document.text)
+    if loses_bytes and opening_words(unescaped(garbled[:600])) >= PHRASE:
+        yield HeldOutDocument(document.source, document.id, garbled)
     fields = (document.text, document.prompt, document.question)
     for lossy in lossy_spellings("".join(fields)):
         text, rest = lossy[: len(document.text)], lossy[len(document.text) :]

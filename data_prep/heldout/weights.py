@@ -177,12 +177,15 @@ def has_own_text(index: HeldOutIndex, is_rare: np.ndarray, is_body: np.ndarray) 
     """
     starts_run = (np.diff(index.gram_owners, prepend=-1) != 0) | np.diff(is_rare, prepend=False)
     is_in_own_run = is_rare & (run_sizes(starts_run, weights=~index.opens_with_digit) >= MIN_OWN_RUN)
-    own_grams, rare_grams, body_grams = (
-        np.bincount(index.gram_owners[mask], minlength=len(index.names)) for mask in (is_in_own_run, is_rare, is_body)
+    own_grams, rare_grams, body_grams, common_grams, worded_grams = (
+        np.bincount(index.gram_owners[mask], minlength=len(index.names))
+        for mask in (is_in_own_run, is_rare, is_body, ~is_rare, ~index.opens_with_digit)
     )
     has_own_runs = (own_grams > 0) & (own_grams >= MIN_OWN_SHARE * body_grams)
+    # A sentence may be too short for such a run. If all of it is rare, it is no edit of anything.
+    is_own_sentence = (common_grams == 0) & (worded_grams > PHRASE - GRAM)
     # However short an exchange is beside its system prompt or passage, it is no edit of another exchange.
-    return np.where(index.has_prompt, rare_grams > PHRASE - GRAM, has_own_runs)
+    return np.where(index.has_prompt, rare_grams > PHRASE - GRAM, has_own_runs | is_own_sentence)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ class Decoding:
 
     def __init__(self, texts: Utf8Texts, known_signs: Ints | None = None) -> None:
         self.signs = signs_of(texts) if known_signs is None else known_signs.copy()
+        self.is_repaired = np.zeros(texts.size, bool)
+        """[texts]: whether `escapes.REPAIR` has changed each."""
         self._batches = [texts]
         self._batch_of = np.zeros(texts.size, np.int64)
         """[texts]: which of the batches has the latest version of each."""
@@ -80,19 +82,24 @@ class Decoding:
                 self._index_in_batch[indices] = np.arange(len(indices))
                 self._batches.append(results)
                 is_changed[indices] = True
+                self.is_repaired[indices] |= step is escapes.REPAIR
                 any_signs = np.bitwise_or.reduce(self.signs)
         return is_changed
 
-    def remove_escapes(self) -> np.ndarray:
-        """Makes the first of `escapes.decodings`. Returns which texts changed [texts]."""
-        is_changed = self.run([escapes.REORDERING])
+    def run_layers(self, steps: Sequence[escapes.Step]) -> np.ndarray:
+        """Repeats steps on each text while they change it. Returns which they changed [texts]."""
+        is_changed = np.zeros(len(self.signs), bool)
         has_more_layers = np.ones_like(is_changed)
         for _ in range(escapes.MAX_LAYERS):
-            has_more_layers = self.run(escapes.LAYER, has_more_layers)
+            has_more_layers = self.run(steps, has_more_layers)
             if not has_more_layers.any():
                 break
             is_changed |= has_more_layers
-        return is_changed | self.run(escapes.SPELLINGS)
+        return is_changed
+
+    def remove_escapes(self) -> np.ndarray:
+        """Makes the one of `escapes.decodings` that still has its markup. Returns which texts changed [texts]."""
+        return self.run([escapes.REORDERING]) | self.run_layers(escapes.LAYER) | self.run(escapes.SPELLINGS)
 
 
 def unescaped_texts(texts: Utf8Texts) -> tuple[Utf8Texts, Ints]:
@@ -116,8 +123,8 @@ def with_words_joined(texts: Utf8Texts, known_signs: Ints) -> tuple[Utf8Texts, I
 def decoded_pieces(data: np.ndarray, offsets: Ints, margin: int) -> tuple[np.ndarray, Ints, Ints]:
     """The `escapes.decodings` of what is worth decoding for a search: UTF-8, offsets, and the text of each [pieces].
 
-    A long text with only backslashes, entities and links gives their lines and `margin` characters around them. Any
-    other gives all of it.
+    A long text with only `LOCAL_SIGNS` gives their lines and `margin` characters around them. Any other gives all
+    of it.
     """
     from data_prep.text import decode_kernels
 
@@ -129,9 +136,15 @@ def decoded_pieces(data: np.ndarray, offsets: Ints, margin: int) -> tuple[np.nda
     long_texts = texts.selected(cut)
     line_owners, starts, ends = decode_kernels.lines_with_local_signs(*long_texts, margin).T.copy()
     owners = np.append(whole, cut[line_owners])
-    decoding = Decoding(concatenated([texts.selected(whole), long_texts.slices(starts, ends)]), found[owners])
+    written = concatenated([texts.selected(whole), long_texts.slices(starts, ends)])
+    decoding = Decoding(written, found[owners])
     unescaped = np.flatnonzero(decoding.remove_escapes())
     first_versions = decoding.texts(unescaped)
     untagged = np.flatnonzero(decoding.run(escapes.MARKUPS))
-    pieces = concatenated([first_versions, decoding.texts(untagged)])
-    return pieces.data, pieces.offsets, owners[np.append(unescaped, untagged)]
+    versions = [(unescaped, first_versions), (untagged, decoding.texts(untagged))]
+    if len(garbled := np.flatnonzero(decoding.is_repaired)):
+        unrepaired = Decoding(written.selected(garbled))
+        escaped = np.flatnonzero(unrepaired.run_layers(escapes.ESCAPES))
+        versions.insert(0, (garbled[escaped], unrepaired.texts(escaped)))
+    pieces = concatenated([version for _, version in versions])
+    return pieces.data, pieces.offsets, owners[np.concatenate([indices for indices, _ in versions])]

@@ -36,6 +36,10 @@ IS_BLANK = byte_set(" \t\r\n")
 IS_COLUMN_TYPE = byte_set("lcr|@ ")
 IS_ROW_ALIGNMENT = byte_set("tbc")
 ENDS_VARIABLE = byte_set(".:)_=")
+IS_INDENT = byte_set(" \t")
+IS_QUOTE = byte_set("\"'")
+IS_STRING_PREFIX = byte_set("bfru")
+PRECEDES_CITATION = byte_set(".,;:", and_not_ascii=True)
 HEX_VALUES = np.array([int(chr(byte), 16) if chr(byte) in string.hexdigits else -1 for byte in range(256)])
 IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])
 """By code point. The last entry stands for all higher ones."""
@@ -47,7 +51,7 @@ ESCAPED_BYTES[list(b"nrt\"'/")] = list(b"\n\r\t\"'/")
 EACH_BYTE = 0x0101010101010101
 """Times a byte, it gives the `word_at` of eight such bytes."""
 HAS_BACKSLASH = 2
-LOCAL_SIGNS = signs.BACKSLASH | signs.ENTITY | signs.LINK
+LOCAL_SIGNS = signs.BACKSLASH | signs.ENTITY | signs.LINK | signs.CITATION | signs.STRING_PREFIX
 """The signs of what is decoded the same whatever the other lines hold."""
 FIM, BAR_FIM, COMMENT, ARROW = map(packed, ("fim", "|fim", "!--", "--> "))
 IMES, EXT, LATEX, HTTP, ARRAY, TABULAR = map(packed, ("imes", "ext{", "latex", "http", "{array}", "tabular"))
@@ -102,24 +106,53 @@ def signs_after_bracket(data: Array, at: int, end: int) -> int:
 
 
 @helper
+def may_be_margin(data: Array, at: int, start: int, end: int) -> bool:
+    """Whether the digit at `at` may end a line number, or the year in the prefix of a log's line."""
+    line = at
+    while line > start and at - line < 16 and (IS_DIGIT[data[line]] or data[line] == ord(" ")):
+        line -= 1
+    if line > start and data[line] == ord("["):
+        line -= 1
+    if data[line] != ord("\n"):
+        return False
+    following = byte_at(data, at + 1, end)
+    third = byte_at(data, at + 2, end)
+    if following == ord("-"):
+        return byte_at(data, at + 10, end) == ord(":")
+    if following != ord(" ") or third == ord("|") or third == 0xE2:
+        return True
+    # Many a line starts with a number and a space, but few do twice in a row.
+    while at < end and data[np.uint64(at)] != ord("\n"):
+        at += 1
+    return IS_DIGIT[byte_at(data, skip(data, at + 1, end, IS_INDENT), end)]
+
+
+@helper
 def signs_of_ascii(data: Array, at: int, start: int, end: int) -> int:
     """The signs that the byte at `at` gives, in the text from `start` to `end`."""
     byte = data[at]
     following = byte_at(data, at + 1, end)
     if IS_DIGIT[byte]:
-        line = at
-        while line > start and at - line < 16 and (IS_DIGIT[data[line]] or data[line] == ord(" ")):
-            line -= 1
-        return signs.LINE_NUMBER * (data[line] == ord("\n"))
+        return signs.LINE_NUMBER * may_be_margin(data, at, start, end)
     if byte == ord("\\"):
-        return signs.BACKSLASH
+        is_continued = following == ord("\n") and at > start and data[at - 1] >= 0x80
+        return signs.BACKSLASH | signs.CONTINUED_WORD * is_continued
+    if byte == ord("="):
+        is_byte = ord("C") <= following <= ord("F") and byte_at(data, at + 3, end) == ord("=")
+        is_equals_sign = following == ord("3") and byte_at(data, at + 2, end) == ord("D")
+        return signs.QUOTED_PRINTABLE * (is_byte or is_equals_sign)
+    if IS_QUOTE[byte] and following == ord("\n"):
+        prefix = skip(data, at + 2, end, IS_INDENT)
+        quote = skip(data, prefix, end, IS_STRING_PREFIX)
+        return signs.STRING_PREFIX * (quote > prefix and IS_QUOTE[byte_at(data, quote, end)])
     if byte == ord("-"):
         is_broken = IS_BLANK[following] and at > start + 1 and MAY_BE_LETTER[data[at - 1]]
         return signs.SUBTITLE_CUE * reads(data, at, end, ARROW) | signs.BROKEN_WORD * is_broken
     if byte == ord("$"):
         return signs.FORUM_TAG * reads(data, at + 1, end, LATEX)
     if byte == ord("["):
-        return signs.FORUM_TAG * (following == ord("/"))
+        is_citation = IS_DIGIT[following] and at > start and PRECEDES_CITATION[data[at - 1]]
+        return signs.FORUM_TAG * (following == ord("/")) | signs.CITATION * is_citation
     if byte == ord("<"):
         return signs_after_bracket(data, at + 1, end)
     if byte == ord("]"):
@@ -152,14 +185,16 @@ def may_be_garbled(data: Array, lead: int, at: int, end: int) -> bool:
 
 @helper
 def may_be_sign(byte: int, second: int, third: int) -> bool:
-    """Whether a byte other than a backslash may start a sign. With no branch in it, a loop over it is vectorized."""
+    """Whether a byte may start a sign other than BACKSLASH. With no branch in it, a loop over it is vectorized."""
     is_margin = (second == ord("\t")) | (second == ord("|")) | (second == ord(":")) | (second == 0xE2)
-    is_margin |= (second == ord(" ")) & ((third == ord("|")) | (third == 0xE2))
+    is_margin |= (second == ord(" ")) | (second == ord("-"))
     is_ascii_sign = (
         (byte >= ord("0")) & (byte <= ord("9")) & is_margin
         | (byte == ord("-")) & ((second <= ord(" ")) | (third == ord(">")))
         | (byte == ord("$")) & (second == ord("l"))
-        | (byte == ord("[")) & (second == ord("/"))
+        | (byte == ord("[")) & (second >= ord("/")) & (second <= ord("9"))
+        | (byte == ord("=")) & (second >= ord("3")) & (second <= ord("F"))
+        | ((byte == ord('"')) | (byte == ord("'")) | (byte == ord("\\"))) & (second == ord("\n"))
         | (byte == ord("]")) & (second == ord("("))
         | (byte == ord("\t")) & ((second == ord("i")) | (second == ord("e")))
         | (byte == ord("<")) | (byte == ord("&")) | (byte == 0x08) | (byte == 0x0C) | (byte == 0x1B)

@@ -11,6 +11,7 @@ This module decodes one text, and defines the result. `batch_decoding` gives the
 
 import bisect
 import html.entities
+import quopri
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -51,6 +52,22 @@ DESCRIPTION = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 """The tag with a page's summary, which on a site of questions is the question."""
+TEXT_ATTRIBUTE = re.compile(
+    r"""\s(?:alt|title|content|value|placeholder|aria-label|data-[\w-]++)\s*+=\s*+(["'])(.*?)\1""",
+    re.IGNORECASE | re.DOTALL,
+)
+SENTENCE_OR_FORMULA = re.compile(r"(?:\S++\s++){6}\S|(?:[^\u0e00-\u0eff\u3040-\u9fff]*+.){8}|\$.+\$$|\\[\[(]")
+"""The start of an attribute that is text of its page: seven words, eight characters of a script without spaces, or
+the LaTeX of a formula's picture. A shorter label would only interrupt the sentence that its tag stands in."""
+CITATION = re.compile(r"\[(?<=[.,;:。，]\[)[0-9]{1,3}\](?:\[[0-9]{1,3}\])*+")
+"""Wikipedia's marks of footnotes."""
+STRING_PREFIX = re.compile(r"""\n(?<=["']\n)[ \t]*+[bfru]{1,2}(?=["'])""")
+"""The `f` or `r` of a Python string that goes on from the line before."""
+CONTINUED_WORD = re.compile(r"\\(?<=[^\x00-\x7f]\\)\n[ \t]*+")
+"""Where YAML folds a line of escaped characters, which it does inside words."""
+QUOTED_PRINTABLE = re.compile(r"(?:=[0-9A-F]{2}|=\r?\n)++")
+SURELY_QUOTED_PRINTABLE = re.compile(r"=(?:[C-F][0-9A-F]=[89AB][0-9A-F]|3D(?![A-Za-z]{2}))")
+"""A character of several bytes, or an equals sign, as e-mail encodes them."""
 TERMINAL_CODE = re.compile(r"\x1b\[[0-9;]{0,40}+[mK]")
 CUE_TIME = r"(?:\d{1,2}:)?\d\d:\d\d[,.]\d{3}"
 SUBTITLE_CUE = re.compile(rf"(?m)^(?:\d{{1,6}}\r?\n)?{CUE_TIME} --> {CUE_TIME}.*")
@@ -58,6 +75,12 @@ NUMBER_IN_MARGIN = r" {0,8}+([0-9]{1,6}+)(?:[\t→]| ?[|│]|:(?![0-9]))"
 LINE_NUMBER = re.compile(f"(?m)^{NUMBER_IN_MARGIN}")
 """As `cat -n`, `grep -n` and the file viewers of coding agents write it."""
 THREE_NUMBERED_LINES = re.compile(rf"\n(?={NUMBER_IN_MARGIN}.*+\n{NUMBER_IN_MARGIN}.*+\n{NUMBER_IN_MARGIN})")
+LEADING_NUMBER = re.compile(r"(?m)^ {0,8}+([0-9]{1,6}+)(?= |\r?$)")
+"""A line number with only a space after it, as editors and printed listings have it, or any other number there."""
+THREE_LEADING_NUMBERS = re.compile(r"\n(?= {0,8}+([0-9]{1,6}+) .*+\n {0,8}+([0-9]{1,6}+) .*+\n {0,8}+([0-9]{1,6}+) )")
+TIME_OF_DAY = r"\[?[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]++)?Z?\]?"
+LOG_PREFIX = re.compile(rf"(?m)^{TIME_OF_DAY}(?:[ |:\[-]++(?:DEBUG|INFO|WARN(?:ING)?|ERROR)\b)?(?=[ :\]])")
+TWO_LOG_LINES = re.compile(rf"\n{TIME_OF_DAY} .*+\n{TIME_OF_DAY} ")
 NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 LIGATURES = "ﬀﬁﬂﬃﬄ"
 LIGATURE = re.compile(f"[{LIGATURES}]")
@@ -138,10 +161,45 @@ def _has_forum_tags(text: str) -> bool:
     return may_have_tags and bool(FORUM_TAG.search(text))
 
 
-def _has_line_numbers(text: str) -> bool:
+def _counts_up(three_lines: re.Pattern[str], text: str) -> bool:
     """Whether three lines in a row, after the first, are numbered in order."""
-    runs = (map(int, match.groups()) for match in THREE_NUMBERED_LINES.finditer(text))
+    runs = (map(int, match.groups()) for match in three_lines.finditer(text))
     return any(first + 1 == second == third - 1 for first, second, third in runs)
+
+
+def _has_line_numbers(text: str) -> bool:
+    return _counts_up(THREE_NUMBERED_LINES, text)
+
+
+def has_bare_line_numbers(text: str) -> bool:
+    return _counts_up(THREE_LEADING_NUMBERS, text)
+
+
+def _unless_line_number(number: re.Match[str]) -> str:
+    """A match of LEADING_NUMBER, or a space if it counts on from the line before or to the line after."""
+    text = number.string
+    previous_line = text.rfind("\n", 0, max(number.start() - 1, 0)) + 1
+    next_line = text.find("\n", number.end()) + 1 or len(text)
+    for line, step in ((previous_line, -1), (next_line, 1)):
+        if (neighbour := LEADING_NUMBER.match(text, line)) and int(neighbour[1]) == int(number[1]) + step:
+            return " "
+    return number[0]
+
+
+def _is_log(text: str) -> bool:
+    return bool(TWO_LOG_LINES.search(text))
+
+
+def _is_quoted_printable(text: str) -> bool:
+    return bool(SURELY_QUOTED_PRINTABLE.search(text))
+
+
+def _unquoted(match: re.Match[str]) -> str:
+    """The characters of a match of QUOTED_PRINTABLE. One that is no UTF-8 stays."""
+    try:
+        return quopri.decodestring(match[0].encode()).decode()
+    except UnicodeDecodeError:
+        return match[0]
 
 
 def _has_subtitle_cues(text: str) -> bool:
@@ -153,9 +211,13 @@ def _nothing(_code: re.Match[str]) -> str:
 
 
 def _tag_text(tag: re.Match[str]) -> str:
-    """What stays of a match of TAG: a page's description, or else a space."""
-    description = DESCRIPTION.match(tag[0])
-    return f" {description[2]} " if description else " "
+    """What stays of a match of TAG: a page's description, or else the attributes that are text, between spaces."""
+    if "=" not in tag[0]:
+        return " "
+    if description := DESCRIPTION.match(tag[0]):
+        return f" {description[2]} "
+    values = dict.fromkeys(value for _, value in TEXT_ATTRIBUTE.findall(tag[0]))
+    return " ".join(["", *filter(SENTENCE_OR_FORMULA.match, values), ""])
 
 
 def _space(_tag: re.Match[str]) -> str:
@@ -191,6 +253,10 @@ class Decoded:
         """The result of one more substitution, or this same object if that changes nothing."""
         text = pattern.sub(replace, self.text)
         return self if text == self.text else Decoded(text, Substitution(self, pattern, replace))
+
+    def was_made_with(self, pattern: re.Pattern[str]) -> bool:
+        made_by = self.made_by
+        return made_by is not None and (made_by.pattern is pattern or made_by.source.was_made_with(pattern))
 
     @cached_property
     def _replacements(self) -> list[Replacement]:
@@ -235,14 +301,17 @@ class Step(NamedTuple):
 REORDERING = Step(signs.FIM, _has_fim_sentinel, FIM_PIECES, _in_reading_order)
 BACKSLASHES = Step(signs.BACKSLASH, lambda text: "\\" in text, BACKSLASH_ESCAPE, _escaped_character)
 COMMANDS = Step(signs.BACKSLASH, lambda text: "\\" in text, latex.COMMAND, latex.printed)
-LAYER = (
+ESCAPES = (
+    Step(signs.QUOTED_PRINTABLE, _is_quoted_printable, QUOTED_PRINTABLE, _unquoted),
     BACKSLASHES,
     Step(signs.ENTITY, lambda text: "&" in text, ENTITY, _entity_character),
-    Step(signs.GARBLED, mojibake.is_garbled, mojibake.GARBLED_CHARACTER, mojibake.repaired),
 )
+REPAIR = Step(signs.GARBLED, mojibake.is_garbled, mojibake.GARBLED_CHARACTER, mojibake.repaired)
+LAYER = (*ESCAPES, REPAIR)
 """The steps that are repeated while they change the text."""
 SPELLINGS = (
     Step(signs.SWALLOWED_ESCAPE, latex.has_swallowed_escapes, latex.SWALLOWED_ESCAPE, latex.restored_escape),
+    Step(signs.CONTINUED_WORD, lambda text: "\\\n" in text, CONTINUED_WORD, _nothing),
     COMMANDS,
     Step(signs.DECOMPOSED, _is_decomposed, NOT_ASCII, _composed),
     Step(signs.LIGATURE, _has_ligatures, LIGATURE, _ligature_letters),
@@ -251,10 +320,14 @@ SPELLINGS = (
 MARKUPS = (
     Step(signs.TERMINAL_CODE, lambda text: "\x1b" in text, TERMINAL_CODE, _nothing),
     Step(signs.LINE_NUMBER, _has_line_numbers, LINE_NUMBER, _space),
+    Step(signs.LINE_NUMBER, has_bare_line_numbers, LEADING_NUMBER, _unless_line_number),
+    Step(signs.LINE_NUMBER, _is_log, LOG_PREFIX, _space),
     Step(signs.SUBTITLE_CUE, _has_subtitle_cues, SUBTITLE_CUE, _space),
     Step(signs.TAG, _has_html_tags, TAG, _tag_text),
     Step(signs.FORUM_TAG, _has_forum_tags, FORUM_TAG, _space),
     Step(signs.LINK, lambda text: "]" in text, LINK_TARGET, _space),
+    Step(signs.CITATION, lambda text: "]" in text, CITATION, _space),
+    Step(signs.STRING_PREFIX, lambda text: "\n" in text, STRING_PREFIX, _space),
 )
 
 
@@ -265,19 +338,28 @@ def _after(steps: Sequence[Step], decoded: Decoded) -> Decoded:
     return decoded
 
 
-def decodings(text: str) -> list[Decoded]:
-    """Up to two versions of a text: without escapes, and then without markup too, each only if that changes it.
-
-    A search needs both, since an attribute of a tag may hold what is looked for.
-    """
-    decoded = _after([REORDERING], Decoded(text))
+def _after_layers(steps: Sequence[Step], decoded: Decoded) -> Decoded:
     for _ in range(MAX_LAYERS):
         previous = decoded
-        decoded = _after(LAYER, decoded)
+        decoded = _after(steps, decoded)
         if decoded is previous:
             break
+    return decoded
+
+
+def decodings(text: str) -> list[Decoded]:
+    """The versions of a text: without escapes, and then without markup too, each only if that changes it.
+
+    A search needs both, since an attribute of a tag may hold what is looked for. Mojibake with escapes first gives a
+    third, which is not repaired: where it lost bytes, it is known only by what is left of them.
+    """
+    decoded = _after_layers(LAYER, _after([REORDERING], Decoded(text)))
+    versions = []
+    if decoded.was_made_with(REPAIR.pattern) and (unrepaired := _after_layers(ESCAPES, Decoded(text))).made_by:
+        versions.append(unrepaired)
     decoded = _after(SPELLINGS, decoded)
-    versions = [decoded] if decoded.made_by else []
+    if decoded.made_by:
+        versions.append(decoded)
     untagged = _after(MARKUPS, decoded)
     if untagged is not decoded:
         versions.append(untagged)
@@ -298,15 +380,18 @@ def _lines_with(pattern: re.Pattern[str], first_character: str, text: str) -> It
 def escaped_spans(text: str, margin: int) -> list[tuple[int, int]]:
     """The slices of a text that are worth decoding for a search. They are in order, and do not overlap.
 
-    Backslash escapes, LaTeX and links give only their lines and `margin` characters around them, so a long program with
-    a few of them is not searched twice. Anything else that `decodings` undoes gives the whole text.
+    Backslash escapes, LaTeX, links, citations and strings' prefixes give only their lines and `margin` characters
+    around them, so a long program with a few of them is not searched twice. Anything else that `decodings` undoes
+    gives the whole text.
     """
     is_html = ("&" in text and ENTITY.search(text)) or _has_html_tags(text)
-    is_listing = "\x1b" in text or _has_line_numbers(text) or _has_subtitle_cues(text)
-    has_markup = is_html or is_listing or _has_forum_tags(text) or _has_fim_sentinel(text)
+    is_listing = "\x1b" in text or _has_line_numbers(text) or has_bare_line_numbers(text) or _has_subtitle_cues(text)
+    is_folded = _is_quoted_printable(text) or CONTINUED_WORD.search(text)
+    has_markup = is_html or is_listing or is_folded or _is_log(text) or _has_forum_tags(text) or _has_fim_sentinel(text)
     if has_markup or _has_rare_spellings(text) or mojibake.is_garbled(text) or latex.has_swallowed_escapes(text):
         return [(0, len(text))]
     lines = [*_lines_with(ESCAPE_OR_COMMAND, "\\", text), *_lines_with(LINK_TARGET, "]", text)]
+    lines += [*_lines_with(CITATION, "[", text), *_lines_with(STRING_PREFIX, "\n", text)]
     spans: list[tuple[int, int]] = []
     for line_start, line_end in sorted(lines):
         start = max(line_start - margin, 0)

@@ -24,7 +24,14 @@ SURE_SIGN = re.compile(rf"[Â-ô](?:(?<=[Â-Åâ]){CONTINUATION}|{CONTINUATION}{
 UNDEFINED_BYTES = b"\x81\x8d\x8f\x90\x9d"
 LOSSES = (UNDEFINED_BYTES, UNDEFINED_BYTES + b"\xa0")
 """The sets of bytes that garbling loses: those that Windows-1252 lacks, and with them the no-break space."""
+LOST_BYTES = {"cp1252": UNDEFINED_BYTES, "latin-1": bytes(range(0x80, 0xA0))}
+"""By encoding: the bytes that it lacks, or reads as control characters, which cleaning removes."""
 FIRST_NOT_LATIN = "\u0370"
+
+
+def misread(content: bytes, encoding: str) -> str:
+    """UTF-8 as it is read in one of the encodings of LOST_BYTES, without those bytes."""
+    return content.translate(None, LOST_BYTES[encoding]).decode(encoding)
 
 
 def is_garbled(text: str) -> bool:

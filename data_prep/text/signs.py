@@ -16,3 +16,7 @@ FORUM_TAG = 1 << 12
 LINK = 1 << 13
 BROKEN_WORD = 1 << 14
 """A hyphen before white space, as at the end of a line in a PDF."""
+QUOTED_PRINTABLE = 1 << 15
+CONTINUED_WORD = 1 << 16
+CITATION = 1 << 17
+STRING_PREFIX = 1 << 18
