@@ -63,7 +63,7 @@ class ClusterBuild:
         python.chmod(0o755)
         recipe = {
             "workdir": str(self.workdir),
-            "tokenizer": str(olmo_tokenizer(data)),
+            "tokenizer": {"path": str(olmo_tokenizer(data)), "eod": "<|endoftext|>"},
             "sources": {source: {"files": f"{scratch}/in/{source}/{pattern}", "steps": STEPS} for source in SOURCES},
             "data": {
                 "dedup": "near",
