@@ -21,7 +21,7 @@ from benchmarks.speed.data_rows import benchmark_items, olmo_tokenizer
 from benchmarks.speed.pool import write_files
 from data_prep.shards.indexed_dataset import beside
 from data_prep.shards.manifest import DROPPED, Manifest
-from midtrain_common.files import digest, file_digest, read_json
+from midtrain_common.files import digest, file_digest
 from slurm import queue
 from slurm.journal import Journal
 
@@ -78,11 +78,14 @@ class ClusterBuild:
         self.recipe.write_text(json.dumps(recipe))
 
     def run(self, kill_after: dict[str, float]) -> list[str]:
-        """Submits, and waits for the end. Each named job gets SIGKILL after that many seconds. Returns those killed."""
+        """Submits, and waits for the end. Each named job is killed after that many seconds. Returns those killed.
+
+        By turns, a job crashes and is requeued, or all jobs are cancelled and the recipe is submitted again.
+        """
         process.midtrain("submit", self.recipe)
         deadline = time.monotonic() + TIMEOUT
         started: dict[str, float] = {}
-        killed = []
+        killed: list[str] = []
         while jobs := queue.queued(self.journal):
             now = time.monotonic()
             if now > deadline or any(job.reason == "DependencyNeverSatisfied" for job in jobs.values()):
@@ -90,16 +93,25 @@ class ClusterBuild:
             for name, job in jobs.items():
                 is_due = job.state == "RUNNING" and name in kill_after and name not in killed
                 if is_due and now - started.setdefault(name, now) >= kill_after[name]:
-                    queue.slurm("scancel", "--signal=KILL", job.id)
+                    self.kill(job, cancel_all=len(killed) % 2 == 1)
                     killed.append(name)
+                    break
             time.sleep(POLL_SECONDS)
         return killed
+
+    def kill(self, job: queue.QueuedJob, cancel_all: bool) -> None:
+        if cancel_all:
+            process.midtrain("cancel", self.recipe)
+            process.midtrain("submit", self.recipe)
+        else:
+            # Nothing handles this signal, so it ends the job's processes as SIGKILL does. That would cancel the job.
+            queue.slurm("scancel", "--signal=USR2", job.id)
 
     def costs_by_job(self) -> dict[str, dict]:
         """Returns each job's CPU-seconds over all elements, its peak and its longest run, in the order of ending."""
         costs: dict[str, dict] = {}
         for path in sorted(self.usage.iterdir(), key=lambda path: path.stat().st_mtime):
-            used = read_json(path)
+            used = json.loads(path.read_text())
             name = path.name.rpartition(" ")[0].removesuffix(self.journal.mark)
             cost = costs.setdefault(name, {"cpu_seconds": 0, "peak_mb": 0, "longest_cpu_seconds": 0})
             cost["cpu_seconds"] += used["cpu_seconds"]
@@ -153,8 +165,7 @@ def killed_and_unbroken(scratch: Path, data: Path, num_files: int = FILES) -> di
         for name, pattern in {"tenth": "0-*", "unbroken": "*", "killed": "*"}.items():
             build = ClusterBuild(scratch, data, name, pattern)
             kills = build.run(moments_to_kill(rows["unbroken"]["jobs"]) if name == "killed" else {})
-            restarts = {job: attempt.restarts for job in kills if (attempt := build.journal.latest(job))}
-            rows[name] = build.figures() | {"restarts_of_killed_jobs": restarts}
+            rows[name] = build.figures() | {"killed_jobs": kills}
             print(f"{name}: {json.dumps(rows[name])}", file=sys.stderr, flush=True)
             shutil.rmtree(build.folder)
     return rows | {
