@@ -27,9 +27,10 @@ def error_context(key: str) -> Iterator[None]:
     try:
         yield
     except MidtrainError as error:
-        if str(error).startswith(key):
-            raise error from None
-        raise type(error)(f"{key}: {error}") from None
+        if not str(error).startswith(key):
+            # Changed in place, since a subclass may take other arguments than a message.
+            error.args = (f"{key}: {error}",)
+        raise error from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

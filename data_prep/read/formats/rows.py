@@ -29,7 +29,7 @@ class BadRecord(MidtrainError):
         self.reason = reason
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BadRecord, (self.place, self.cause, self.reason)
+        return BadRecord, (self.place, self.cause, self.reason), {"args": self.args}
 
 
 class LostRows(ValueError):
