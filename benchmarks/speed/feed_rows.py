@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.models import OLMO2_1B
-from benchmarks.speed import data_rows, process
+from benchmarks.speed import process
 from benchmarks.speed.corpus import real_texts, rounds
 from benchmarks.speed.feed import SHARDS, SOURCES, TOKENS, WEIGHTS
+from benchmarks.speed.prepare import data_rows
 from data_prep.shards.blocks import ShardDocuments, block_openers, save_blocks
 from data_prep.shards.indexed_dataset import Shard, ShardWriter
 from data_prep.shards.manifest import BLOCKS, Manifest

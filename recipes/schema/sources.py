@@ -223,7 +223,7 @@ class TokenizerConfig(ConfigModel):
     """The token that is appended to every document to end it. Default: the tokenizer's `eos_token`, or else the
     base's."""
     fast: bool = True
-    """Whether a byte-level BPE tokenizer runs through the faster fastokens library. A sample of every batch is checked
+    """Whether a byte-level BPE tokenizer runs through a faster library, gigatoken or fastokens, which is checked
     against `tokenizers`."""
 
     @model_validator(mode="after")

@@ -52,7 +52,7 @@ def write_recipe(folder: Path, data: Path, num_tasks: int) -> Path:
 
 def measured(*arguments: object) -> dict:
     """Returns the cost of one job in a process of its own, with its operations on files."""
-    result = process.run(sys.executable, "-m", "benchmarks.speed.serial_rows", *arguments, one_thread=True)
+    result = process.run(sys.executable, "-m", "benchmarks.speed.prepare.serial_rows", *arguments, one_thread=True)
     return {key: result[key] for key in ("cpu_seconds", "peak_mb")} | json.loads(result["output"].splitlines()[-1])
 
 

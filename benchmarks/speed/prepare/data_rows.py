@@ -14,7 +14,7 @@ from data_prep.shards.manifest import Manifest
 from midtrain.workdir.hub import fetch
 
 MEGABYTES = 200
-PEER = Path(__file__).parents[1] / "peers" / "run_datatrove.py"
+PEER = Path(__file__).parents[2] / "peers" / "run_datatrove.py"
 PROTECTED = {"gsm8k_test": ("question", "answer"), "humaneval": ("prompt", "canonical_solution")}
 STEPS = ("tokenize", "dedup", "decontaminate")
 
@@ -85,26 +85,34 @@ def same_ids(folder: Path) -> bool:
     return filecmp.cmp(folder / "ours.bin", next((folder / "tokenize").glob("*.bin")), shallow=False)
 
 
-def beside_datatrove(scratch: Path, data: Path) -> dict:
-    """Returns the cost of each of `STEPS` in midtrain and in datatrove, on the same text and one thread."""
+def with_rate(cost: dict, megabytes: float) -> dict:
+    return cost | {"megabytes": megabytes, "mb_per_cpu_second": megabytes / cost["cpu_seconds"]}
+
+
+def beside_datatrove(scratch: Path, data: Path, megabytes: float = 1000, peer_megabytes: float = 50) -> dict:
+    """Returns the cost of each of `STEPS` in midtrain and in datatrove, on one thread, and the ratio of their rates.
+
+    datatrove would take an hour for the whole input, so it gets the first `peer_megabytes`. midtrain runs on both.
+    """
     compile_kernels(scratch, data)
-    size = with_input(scratch, rounds(real_texts(data)), MEGABYTES)
-    rows = {}
+    texts = real_texts(data)
+    size = with_input(scratch, rounds(texts), peer_megabytes)
+    rows: dict[str, dict] = {}
     protected = [f"{data}/benchmarks/{name}.jsonl.gz,{','.join(fields)}" for name, fields in PROTECTED.items()]
     for step, arguments in zip(STEPS, ([tokenizer()], [], protected), strict=True):
         ours = prepare(scratch, data, step)
         peer = process.cost(
             process.PEERS / "python", PEER, step, scratch / "in", scratch / step, *arguments, one_thread=True
         )
-        sides = {
-            name: cost | {"mb_per_cpu_second": size / cost["cpu_seconds"]}
-            for name, cost in (("midtrain", ours), ("datatrove", peer))
-        }
-        rows[step] = sides | {"ratio": peer["cpu_seconds"] / ours["cpu_seconds"]}
+        rows[step] = {"midtrain, small": with_rate(ours, size), "datatrove": with_rate(peer, size)}
         if step == "tokenize":
             rows[step]["same_ids"] = same_ids(scratch)
-    held_out = prepare(scratch, data, "held_out")
-    rows["held_out"] = {"midtrain": held_out | {"mb_per_cpu_second": size / held_out["cpu_seconds"]}}
+    size = with_input(scratch, rounds(texts), megabytes)
+    for step in STEPS:
+        ours = with_rate(prepare(scratch, data, step), size)
+        ratio = ours["mb_per_cpu_second"] / rows[step]["datatrove"]["mb_per_cpu_second"]
+        rows[step] |= {"midtrain": ours, "ratio": ratio}
+    rows["held_out"] = {"midtrain": with_rate(prepare(scratch, data, "held_out"), size)}
     return rows
 
 

@@ -17,15 +17,15 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.speed import process
-from benchmarks.speed.data_rows import benchmark_items, olmo_tokenizer
-from benchmarks.speed.pool import write_files
+from benchmarks.speed.prepare.data_rows import benchmark_items, olmo_tokenizer
+from benchmarks.speed.prepare.pool import write_files
 from data_prep.shards.indexed_dataset import beside
 from data_prep.shards.manifest import DROPPED, Manifest
 from midtrain_common.files import digest, file_digest
 from slurm import queue
 from slurm.journal import Journal
 
-LOCAL_SLURM = Path(__file__).parents[2] / "tests" / "slurm" / "local-slurm"
+LOCAL_SLURM = Path(__file__).parents[3] / "tests" / "slurm" / "local-slurm"
 FILES = 3000
 FILE_BYTES = 3_333_333
 SOURCES = ("first", "second")

@@ -27,7 +27,7 @@ from benchmarks.speed.corpus import real_texts, rounds, write_jsonl
 from data_prep.shards.indexed_dataset import Shard
 from data_prep.shards.manifest import Manifest
 
-SCRIPT = Path(__file__).parents[1] / "peers" / "run_gigatoken.py"
+SCRIPT = Path(__file__).parents[2] / "peers" / "run_gigatoken.py"
 EOD = "<|endoftext|>"
 Rows = list[dict[str, str]]
 
