@@ -1,6 +1,6 @@
 """The benchmark row on Slurm: a whole `prepare` of many tasks on the tests' two-node cluster. It needs root.
 
-It builds 1 GB and 10 GB, and then the 10 GB once more while jobs are killed.
+It builds 1 GB and 10 GB with `prepare`, and then the 10 GB once more with `submit`, while jobs are killed.
 """
 
 import json
@@ -17,8 +17,9 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.speed import process
-from benchmarks.speed.prepare.data_rows import benchmark_items, olmo_tokenizer
+from benchmarks.speed.prepare.data_rows import benchmark_items, compile_kernels, olmo_tokenizer
 from benchmarks.speed.prepare.pool import write_files
+from data_prep.build.passes import TASK_COUNTER
 from data_prep.shards.indexed_dataset import beside
 from data_prep.shards.manifest import DROPPED, Manifest
 from midtrain_common.files import digest, file_digest
@@ -30,8 +31,21 @@ FILES = 3000
 FILE_BYTES = 3_333_333
 SOURCES = ("first", "second")
 STEPS = [{"length": {"min": 32}}, "repetition"]
-KILLS = 10
-POLL_SECONDS = 0.3
+KILLED_JOBS = {
+    "read1-first": 300,
+    "read1-second": 900,
+    "read2-first": 400,
+    "read2-second": 900,
+    "dedup1-first": 10,
+    "dedup3-second": 10,
+    "dedup4-first": 10,
+    "match1-first": 300,
+    "match1-second": 900,
+    "write2-first": 3,
+    "write2-second": 10,
+}
+"""By job: after how many of its tasks it is killed."""
+POLL_SECONDS = 0.2
 TIMEOUT = 2 * 3600
 
 
@@ -48,8 +62,8 @@ def cluster() -> Iterator[None]:
             subprocess.run([LOCAL_SLURM, "stop", folder], check=True, timeout=60)
 
 
-class ClusterBuild:
-    """One workdir, prepared by `submit` from the input files that match `pattern` in each source's folder."""
+class PoolBuild:
+    """One workdir, prepared from the input files that match `pattern` in each source's folder."""
 
     def __init__(self, scratch: Path, data: Path, name: str, pattern: str) -> None:
         self.folder = scratch / name
@@ -77,22 +91,28 @@ class ClusterBuild:
         self.recipe = self.folder / "recipe.yaml"
         self.recipe.write_text(json.dumps(recipe))
 
-    def run(self, kill_after: dict[str, float]) -> list[str]:
-        """Submits, and waits for the end. Each named job is killed after that many seconds. Returns those killed.
+    def tasks_done(self, job: str) -> int:
+        """Returns how many tasks the job's source has finished."""
+        counter = self.workdir / "data" / job.partition("-")[2] / TASK_COUNTER
+        return counter.stat().st_size if counter.is_file() else 0
+
+    def submit_and_kill(self) -> list[str]:
+        """Submits, and waits for the end. Each of `KILLED_JOBS` is killed amid its tasks. Returns those that were.
 
         By turns, a job crashes and is requeued, or all jobs are cancelled and the recipe is submitted again.
         """
         process.midtrain("submit", self.recipe)
         deadline = time.monotonic() + TIMEOUT
-        started: dict[str, float] = {}
+        done_at_start: dict[str, int] = {}
         killed: list[str] = []
         while jobs := queue.queued(self.journal):
-            now = time.monotonic()
-            if now > deadline or any(job.reason == "DependencyNeverSatisfied" for job in jobs.values()):
+            if time.monotonic() > deadline or any(job.reason == "DependencyNeverSatisfied" for job in jobs.values()):
                 sys.exit(process.run(sys.executable, "-m", "midtrain", "status", self.recipe)["output"])
             for name, job in jobs.items():
-                is_due = job.state == "RUNNING" and name in kill_after and name not in killed
-                if is_due and now - started.setdefault(name, now) >= kill_after[name]:
+                if job.state != "RUNNING" or name not in KILLED_JOBS or name in killed:
+                    continue
+                done = self.tasks_done(name)
+                if done - done_at_start.setdefault(name, done) >= KILLED_JOBS[name]:
                     self.kill(job, cancel_all=len(killed) % 2 == 1)
                     killed.append(name)
                     break
@@ -120,8 +140,7 @@ class ClusterBuild:
         return costs
 
     def figures(self) -> dict:
-        """Returns the build's cost, its size, and a digest of each source's manifest, shards and dropped documents."""
-        costs = self.costs_by_job()
+        """Returns the build's size, and a digest of each source's manifest, shards and dropped documents."""
         paths = list((self.workdir / "data").rglob("*"))
         sources = {}
         for source in SOURCES:
@@ -138,36 +157,43 @@ class ClusterBuild:
                 "digest": digest([manifest.to_json(), list(map(file_digest, files))]),
             }
         return {
-            "cpu_seconds": sum(cost["cpu_seconds"] for cost in costs.values()),
             "files_and_folders": len(paths),
-            "disk_mb": sum(path.lstat().st_blocks for path in paths) * 512 / 1e6,
+            "disk_mb": sum({status.st_ino: status.st_blocks for status in map(Path.lstat, paths)}.values()) * 512 / 1e6,
             "sources": sources,
-            "jobs": costs,
         }
 
 
-def moments_to_kill(costs: dict[str, dict]) -> dict[str, float]:
-    """Returns KILLS jobs from the first to the last, among the longer half, each with a time within its run."""
-    longer = sorted(costs, key=lambda name: -costs[name]["longest_cpu_seconds"])[: max(len(costs) // 2, KILLS)]
-    in_order = [name for name in costs if name in longer]
-    chosen = [in_order[round(index * (len(in_order) - 1) / (KILLS - 1))] for index in range(KILLS)]
-    return {name: 0.6 * costs[name]["longest_cpu_seconds"] for name in chosen}
+def write_pool(scratch: Path, data: Path) -> float:
+    """Writes the input files, and returns their megabytes. The names of the first tenth start with `0-`.
+
+    That tenth is a pool of its own, since a copy's original is in an earlier file.
+    """
+    paths = (scratch / "in" / SOURCES[index % 2] / f"{index * 10 // FILES}-{index}.jsonl" for index in range(FILES))
+    return sum(write_files(data, paths, FILE_BYTES))
 
 
-def killed_and_unbroken(scratch: Path, data: Path, num_files: int = FILES) -> dict:
-    """Returns the figures of a tenth of the files, of all, and of all with kills, and whether the last two agree."""
-    # The first tenth of the files is a pool of its own, since a copy's original is in an earlier file.
-    paths = (
-        scratch / "in" / SOURCES[index % 2] / f"{index * 10 // num_files}-{index}.jsonl" for index in range(num_files)
-    )
-    rows: dict = {"input_mb": sum(write_files(data, paths, FILE_BYTES))}
+def unbroken(scratch: Path, data: Path, name: str, pattern: str) -> dict:
+    build = PoolBuild(scratch, data, name, pattern)
+    figures = process.midtrain("prepare", build.recipe, "--procs", 2, one_thread=True) | build.figures()
+    shutil.rmtree(build.folder)
+    return figures
+
+
+def killed(scratch: Path, data: Path) -> dict:
+    build = PoolBuild(scratch, data, "killed", "*")
     with cluster():
-        for name, pattern in {"tenth": "0-*", "unbroken": "*", "killed": "*"}.items():
-            build = ClusterBuild(scratch, data, name, pattern)
-            kills = build.run(moments_to_kill(rows["unbroken"]["jobs"]) if name == "killed" else {})
-            rows[name] = build.figures() | {"killed_jobs": kills}
-            print(f"{name}: {json.dumps(rows[name])}", file=sys.stderr, flush=True)
-            shutil.rmtree(build.folder)
+        killed_jobs = build.submit_and_kill()
+    return build.figures() | {"killed_jobs": killed_jobs, "jobs": build.costs_by_job()}
+
+
+def killed_and_unbroken(scratch: Path, data: Path) -> dict:
+    """Returns the figures of a tenth of the files, of all, and of all with kills, and whether the last two agree."""
+    compile_kernels(scratch, data)
+    shutil.rmtree(scratch / "in")
+    rows: dict = {"input_mb": write_pool(scratch, data)}
+    rows["tenth"] = unbroken(scratch, data, "tenth", "0-*")
+    rows["unbroken"] = unbroken(scratch, data, "unbroken", "*")
+    rows["killed"] = killed(scratch, data)
     return rows | {
         "equal": rows["killed"]["sources"] == rows["unbroken"]["sources"],
         "cost_ratio": rows["unbroken"]["cpu_seconds"] / rows["tenth"]["cpu_seconds"],

@@ -1,4 +1,4 @@
-"""What the passes of near-dedup cost as a source grows: python -m benchmarks.speed.prepare.dedup_rows FOLDER runs one case."""
+"""What the passes of near-dedup cost as a source grows. Run as a module with a folder, it does one case."""
 
 import json
 import random
