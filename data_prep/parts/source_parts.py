@@ -244,7 +244,8 @@ class SourceParts:
         key = digest([source.template, source.prompt, source.prompt and PROMPT_REVISION, tokenizer])
         root = draw.pool_folder(self.inputs) if source.max_tokens else ""
         max_bytes = stream_bytes(source, self.inputs, self.task_bytes)
-        feed = Feed.of_files(self.store, self.inputs, source.template, key, max_bytes, root)
+        group_bytes = max_bytes if source.max_tokens else tasks.group_bytes(self.inputs, max_bytes)
+        feed = Feed.of_files(self.store, self.inputs, source.template, key, max_bytes, group_bytes, root)
         for step, definition in zip(self._runnable_source.steps, self._step_definitions, strict=True):
             transform = transform_for(step)
             step_key = [definition, step_revisions(step)]

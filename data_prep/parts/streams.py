@@ -87,11 +87,20 @@ class Feed:
 
     @staticmethod
     def of_files(
-        store: PartStore, files: Sequence[InputFile], template: str | None, key: str, max_bytes: int, root: str
+        store: PartStore,
+        files: Sequence[InputFile],
+        template: str | None,
+        key: str,
+        max_bytes: int,
+        group_bytes: int,
+        root: str,
     ) -> "Feed":
-        """Returns the feed before any step, in streams of up to `max_bytes`, named without the folder `root`."""
+        """Returns the feed before any step, in streams of up to `max_bytes`, named without the folder `root`.
+
+        Small files are grouped up to `group_bytes`.
+        """
         units: list[Stream | LargeFile] = []
-        for group in group_files(files, max_bytes, root):
+        for group in group_files(files, group_bytes, root):
             name = group[0].url.removeprefix(root) if group else ""
             size = sum(file.size for file in group)
             files_key = digest([stamps_of(group), list(map(reader_revision, group))])

@@ -20,6 +20,9 @@ from data_prep.read.splitting import SplitFileTask
 
 TASK_BYTES = 64 << 20
 """About how many stored bytes of input one task reads, unless `data.task_bytes` says otherwise."""
+MIN_GROUPS = 4
+"""A small source's files make at least about this many groups, so that one changed file redoes little of it."""
+MIN_GROUP_BYTES = 1 << 18
 MAX_PATHS_TO_STAT = 16
 """Of more paths in one folder, it is quicker to list the folder than to ask for each."""
 Map = Callable[[Callable[[Any], Any], Sequence[Any], str], list[Any]]
@@ -97,9 +100,15 @@ def missing_paths(paths: Iterable[Path]) -> set[Path]:
     return missing
 
 
+def group_bytes(files: Sequence[InputFile], max_bytes: int) -> int:
+    """The most bytes in a group of small files. It is a power of four, so that an added file seldom changes it."""
+    wanted = max(sum(file.size for file in files) // MIN_GROUPS, MIN_GROUP_BYTES)
+    return min(1 << ((wanted.bit_length() - 1) & ~1), max_bytes)
+
+
 def count_splits(files: Sequence[InputFile], max_bytes: int) -> int:
     """About how many splits of up to `max_bytes` the files make, from their sizes alone."""
-    sizes = (sum(file.size for file in group) for group in group_files(files, max_bytes))
+    sizes = (sum(file.size for file in group) for group in group_files(files, group_bytes(files, max_bytes)))
     return sum(max(math.ceil(size / max_bytes), 1) for size in sizes)
 
 
