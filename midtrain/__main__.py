@@ -1,5 +1,6 @@
 """The entry point of `midtrain` and `python -m midtrain`, which makes sure that our packages' names mean our code."""
 
+import atexit
 import gc
 import sys
 from pathlib import Path
@@ -28,6 +29,8 @@ def main() -> None:
 
     # Imports make objects that live as long as the process. By default the collector scans them again and again.
     gc.set_threshold(GC_THRESHOLD)
+    # The last collection would free tokenizers and compiled code piece by piece, just before the system frees it all.
+    atexit.register(gc.freeze)
     cli.main()
 
 

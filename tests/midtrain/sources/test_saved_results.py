@@ -7,6 +7,8 @@ import pytest
 
 from data_prep.tokenization import tokenizer
 from midtrain.cli import open_workspace
+from midtrain.graph.build import build_graph
+from midtrain.graph.scope import Scope
 from tests.support.corpus import write_word_tokenizer
 
 
@@ -23,6 +25,10 @@ def test_a_prepare_with_nothing_to_do_loads_no_tokenizer(project, monkeypatch):
     tokenizer._load_cached.cache_clear()
     monkeypatch.setattr(tokenizer, "load_codec", None)
     assert "Nothing to do" in prepare(project)
+    # Nor does `job-progress`.
+    workspace = workspace_of(project)
+    graph = build_graph(Scope(workspace, workspace.runs.needed_for([])))
+    assert graph["shards-web"].progress() > 0
 
 
 @pytest.mark.parametrize("change", ["vocabulary", "settings", "eod", "damage"])
