@@ -2,14 +2,17 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 import psutil
+from tokenizers import pre_tokenizers
 
+from data_prep.tokenization.tokenizer_settings import TOKEN_FLAGS
 from midtrain_common.files import Json
 
 Definition = dict[str, Any]
@@ -148,5 +151,53 @@ class Gigatoken:
         return list(map(self._tokenizer.encode, texts))
 
 
-LIBRARIES: tuple[Library, ...] = (Gigatoken, Fastokens)
+class GigatokenWithDigits:
+    """The `FastEncode` of gigatoken for DIGITS_THEN_GPT2, which it does not know.
+
+    An added token splits a text just as `Digits` does, so each numeric character becomes one. Outside ASCII it gets
+    a spare id, which is then replaced by the model's tokens for it. So does a byte that the vocabulary lacks, since
+    gigatoken needs all 256, but a text with such a byte raises ValueError.
+    """
+
+    def __init__(self, definition: Definition) -> None:
+        has_ordinary_added = not all(token["special"] for token in definition["added_tokens"])
+        is_supported = definition["pre_tokenizer"].get("pretokenizers") == DIGITS_THEN_GPT2
+        if not is_supported or has_ordinary_added or definition["normalizer"]:
+            raise ValueError("digits cannot be added tokens of this tokenizer")
+        vocab = definition["model"]["vocab"]
+        self._first_spare = max(vocab.values()) + 1
+        lacking_bytes = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - vocab.keys())
+        spare_ids = count(self._first_spare)
+        model = definition["model"] | {"vocab": vocab | {byte: next(spare_ids) for byte in lacking_bytes}}
+        gpt2 = definition | {"pre_tokenizer": DIGITS_THEN_GPT2[1], "added_tokens": [], "model": model}
+        # Planes 2 and above have no numbers.
+        numerics = [each for each in map(chr, range(0x20000)) if unicodedata.category(each)[0] == "N"]
+        self._spellings: dict[int, np.ndarray] = {}
+        added = []
+        for character, ids in zip(numerics, Gigatoken(gpt2)(numerics), strict=True):
+            if character.isascii() and ids.tolist() == [vocab.get(character)]:
+                token_id = vocab[character]
+            else:
+                token_id = next(spare_ids)
+                self._spellings[token_id] = ids
+            added.append({"id": token_id, "content": character, **dict.fromkeys(TOKEN_FLAGS, False)})
+        self._encode = Gigatoken(gpt2 | {"added_tokens": added})
+
+    def _spelled_out(self, ids: np.ndarray) -> np.ndarray:
+        places = (ids >= self._first_spare).nonzero()[0].tolist()
+        if not places:
+            return ids
+        pieces = [ids[: places[0]]]
+        for place, end in pairwise([*places, len(ids)]):
+            pieces += [self._spellings.get(ids[place], ids[place : place + 1]), ids[place + 1 : end]]
+        ids = np.concatenate(pieces)
+        if ids.max() >= self._first_spare:
+            raise ValueError("the vocabulary lacks a byte of the text")
+        return ids
+
+    def __call__(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return list(map(self._spelled_out, self._encode(texts)))
+
+
+LIBRARIES: tuple[Library, ...] = (Gigatoken, GigatokenWithDigits, Fastokens)
 """The fastest first."""

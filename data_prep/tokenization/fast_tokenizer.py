@@ -127,7 +127,7 @@ class FastEncoder:
             try:
                 return self.library_encode(texts)
             except ValueError:
-                # fastokens raises for a text with a byte that the vocabulary lacks, which the reference passes over.
+                # The libraries raise for a text with a byte that the vocabulary lacks, which the reference passes over.
                 pass
         if len(texts) == 1:
             return [np.array(self.reference(texts)[0], np.uint32)]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from data_prep.read import builtin
 from data_prep.tokenization import fast_libraries
-from data_prep.tokenization.fast_libraries import DIGITS_THEN_GPT2, Fastokens, Gigatoken
+from data_prep.tokenization.fast_libraries import DIGITS_THEN_GPT2, Fastokens, Gigatoken, GigatokenWithDigits
 from data_prep.tokenization.fast_tokenizer import FastEncoder, boundary_definition, is_settled_letter
 from data_prep.tokenization.json_codec import JsonCodec, definition_of, encode_with, load
 from midtrain_common.errors import MidtrainError
@@ -66,6 +66,7 @@ RULES = {
     "gpt2": (Gigatoken, {"pre_tokenizer": GPT2}),
     "gpt2 by fastokens": (Fastokens, {"pre_tokenizer": GPT2}),
     "digits apart": (Fastokens, {"pre_tokenizer": sequence(*DIGITS_THEN_GPT2)}),
+    "digits as added tokens": (GigatokenWithDigits, {"pre_tokenizer": sequence(*DIGITS_THEN_GPT2)}),
     "olmo": (Gigatoken, {"pre_tokenizer": sequence(SPLIT, BYTES)}),
     "olmo with NFC": (Gigatoken, {"pre_tokenizer": sequence(SPLIT, BYTES), "normalizer": {"type": "NFC"}}),
 }
@@ -78,7 +79,7 @@ def encoders(request, trained):
     """The vocabulary `boundaries` shows splits that a trained one has no merge across."""
     library, rules = RULES[request.param[0]]
     definition = trained if request.param[1] == "trained" else boundary_definition(GPT2)
-    added = [tokenizers.AddedToken("||a||", normalized=False)]
+    added = [] if library is GigatokenWithDigits else [tokenizers.AddedToken("||a||", normalized=False)]
     return encoder_and_reference(definition | rules, added, libraries=[library])
 
 
@@ -121,6 +122,20 @@ def test_gigatoken_is_not_given_what_it_would_misread(trained, changes, added):
     reference.add_tokens(added)
     with pytest.raises(ValueError, match="gigatoken would"):
         Gigatoken(definition_of(reference))
+
+
+def test_digits_as_added_tokens_with_every_number_and_with_bytes_that_the_vocabulary_lacks():
+    definition = boundary_definition(sequence(*DIGITS_THEN_GPT2))
+    # These stand for the byte 4, and for the last byte of "²".
+    lacking = {"Ą", "²"}
+    model = definition["model"]
+    model["vocab"] = {token: token_id for token, token_id in model["vocab"].items() if lacking.isdisjoint(token)}
+    model["merges"] = [pair for pair in model["merges"] if lacking.isdisjoint(pair)]
+    encoder, plain = encoder_and_reference(definition, libraries=[GigatokenWithDigits])
+    numbers = [each for each in map(chr, range(0x110000)) if unicodedata.category(each)[0] == "N"]
+    assert_same_ids(encoder, plain, ["a\x04a 1", *(f"{each}a  {each}{each}1 !{each}" for each in numbers)])
+    # Without the reference's help.
+    assert [ids.tolist() for ids in encoder.library_encode(["a ½ 12Ⅷ"])] == plain(["a ½ 12Ⅷ"])
 
 
 def test_a_token_may_have_two_merges():
