@@ -143,6 +143,11 @@ class PreparedPart(PretokenizedPart):
 def other_build(source: Source) -> Path:
     """Returns the folder of the build that a `prepared` source reads."""
     if not source.prepared_build or not (source.prepared_build / MANIFEST).is_file():
+        folder = Path(source.prepared or "")
+        if not folder.exists() and (folder.parent / MANIFEST).is_file():
+            raise NotFound(
+                f"{folder.parent} has no build {folder.name}. `midtrain clean` in that workdir may have deleted it."
+            )
         raise NotFound(f"{source.prepared} holds no prepared source. Name a folder such as runs/other/data/web.")
     return source.prepared_build
 

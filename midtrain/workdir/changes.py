@@ -12,6 +12,7 @@ from data_prep.shards.manifest import Manifest
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.console import echo
 from midtrain.workdir.lineage import Lineage, is_same_source
+from midtrain.workdir.sharing.prepared_sources import lost_origin
 from midtrain.workdir.stage_record import (
     StageRecord,
     differences,
@@ -98,7 +99,9 @@ def data_changes(workspace: Workspace, old: StageRecord, new: StageRecord) -> li
             old_dataset = TokenizedDataset(old_shards)
             tokens = f"{old_dataset.tokens:,} tokens, now {TokenizedDataset(new_shards).tokens:,}"
             change = f"sources.{name}: its training documents changed ({tokens})"
-            if old_dataset.manifest.definition is None and workspace.build(name).history.has_mended_parts:
+            if loss := lost_origin(workspace.recipe.sources[name], old_shards):
+                change = f"sources.{name}: {loss}"
+            elif old_dataset.manifest.definition is None and workspace.build(name).history.has_mended_parts:
                 change += (
                     ". If its files were only moved or touched, the cause is that midtrain 0.1.0 read them otherwise. "
                     "Then run that version's `prepare` once, and this command again"

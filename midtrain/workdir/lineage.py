@@ -15,6 +15,7 @@ from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain.workdir.rope_factors import resolved_rope
+from midtrain.workdir.sharing.prepared_sources import refuse_lost_shards
 from midtrain.workdir.stage_record import StageRecord, read_stage_record
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, error_context
@@ -118,6 +119,9 @@ class Lineage:
         if not record:
             return self.recipe_loader_config(run)
         shards = {name: self.workspace.root / folder for name, folder in record.shards.items()}
+        for name, folder in shards.items():
+            with error_context(f"stages.{run.stage}: sources.{name}"):
+                refuse_lost_shards(self.recipe.sources.get(name), folder)
         stage_folder = self.workspace.layout.stage(run.name)
         skips = {
             name: {step: Spans(**load_arrays(stage_folder / file)) for step, file in files.items()}

@@ -14,7 +14,8 @@ from midtrain.workdir.changes import (
     identity_of,
     is_finished,
 )
-from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.lineage import Lineage, is_same_source
+from midtrain.workdir.sharing.prepared_sources import lost_origin
 from midtrain.workdir.stage_record import StageRecord, differences, has_results, mix_as_json, read_stage_record
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
@@ -57,6 +58,10 @@ def older_document_note(workspace: Workspace, name: str) -> str | None:
     """A note if a prepared source's documents are not those that today's code makes, or that started runs read."""
     build = workspace.build(name)
     other_build = build.source.prepared_build
+    for shards in build.in_use:
+        loss = lost_origin(build.source, shards)
+        if loss and workspace.is_done(build) and not is_same_source(shards, build.shards):
+            return f"'{name}' now has other documents than started stages read, which cannot go on: {loss}."
     if other_build and build.in_use and other_build != Builds(other_build.parent).pointed_at():
         return (
             f"'{name}' keeps the build that started stages began with, and {other_build.parent} has a newer one. "
@@ -113,10 +118,11 @@ def definition_changes(lineage: Lineage, run: Run) -> list[str]:
 def changes_without_data(lineage: Lineage, run: Run, record: StageRecord) -> list[str]:
     """The differences that can be told while the data is not prepared, and documents cannot be compared."""
     workspace = lineage.workspace
-    changes = [
-        f"sources.{name}: its files or settings changed (`prepare` shows whether its documents did)"
-        for name in changed_inputs(workspace, record)
-    ]
+    changes = []
+    for name in changed_inputs(workspace, record):
+        loss = lost_origin(workspace.recipe.sources[name], workspace.root / record.shards[name])
+        cause = loss or "its files or settings changed (`prepare` shows whether its documents did)"
+        changes.append(f"sources.{name}: {cause}")
     changes += [
         f"sources.{name}: the shards that it was reading are gone"
         for name, folder in record.shards.items()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from data_prep.build.builds import Builds, sound_copy_of
 from data_prep.build.integrity import known_damage, readable_manifest
+from data_prep.shards.indexed_dataset import beside
 from data_prep.shards.manifest import BLOCKS, MANIFEST, Manifest
 from midtrain.console import echo
 from midtrain_common.errors import MidtrainError
@@ -35,6 +36,28 @@ def builds_begun_with(other_folder: Path, in_use: Iterable[Path]) -> Iterator[Pa
             build = sound_copy_of(other_folder / Path(manifest.prepared_from).name)
             if build.is_dir():
                 yield build
+
+
+def lost_origin(source: Source | None, shards: Path) -> str | None:
+    """Returns a message if the build `shards` was made of another workdir's build that no longer exists."""
+    manifest = readable_manifest(shards)
+    if not (source and source.prepared_build and manifest and manifest.prepared_from):
+        return None
+    origin = Path(manifest.prepared_from)
+    if origin.is_dir() or (source.prepared_build.parent / origin.name).is_dir():
+        return None
+    return (
+        f"the build that it was reading, {origin}, was deleted, as by `midtrain clean` in that workdir. "
+        "Preparing the same files and recipe there brings its documents back"
+    )
+
+
+def refuse_lost_shards(source: Source | None, shards: Path) -> None:
+    """Refuses the build `shards` if shards that it reads in place were deleted with the other workdir's build."""
+    if (loss := lost_origin(source, shards)) and not all(
+        beside(Path(prefix), ".idx").is_file() for prefix in Manifest.read(shards).train
+    ):
+        raise MidtrainError(f"{loss}. Or use `run --restart` to begin the stage again on the newest build.")
 
 
 def with_other_build(source: Source, folder: Path, in_use: Iterable[Path]) -> Source:
@@ -126,7 +149,16 @@ class User(NamedTuple):
 
 def users_of(folder: Path) -> list[User]:
     """Returns the `prepared` sources that have read builds of the source in `folder`."""
-    records = {path: read_json(path) for path in sorted(folder.glob(f"{USERS}/[!.]*.json"))}
+    try:
+        # `glob` would take a folder that is closed to us for an empty one.
+        paths = sorted((folder / USERS).iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise MidtrainError(
+            f"{folder / USERS} cannot be read ({error.strerror}), so it is not known which builds other workdirs use."
+        ) from None
+    records = {path: read_json(path) for path in paths if path.match("[!.]*.json")}
     return [User(path, folder / record["build"], Path(record["record"])) for path, record in records.items()]
 
 
