@@ -13,7 +13,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Buffer, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, chain, islice, pairwise, repeat
 from json.encoder import encode_basestring_ascii as as_json_string
 from operator import attrgetter
@@ -42,6 +42,7 @@ from data_prep.shards.indexed_dataset import (
     token_type,
 )
 from data_prep.steps.tokens import BATCH_CHARACTERS, count_prompt_tokens, in_batches, tokenized_batches
+from data_prep.tokenization.fim_order import in_text_order
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, file_digest, new_folder, read_json, write_json
@@ -233,6 +234,8 @@ class PretokenizedPart:
     tokenizer: TokenizerFile
     prefix: Path
     """The path of the user's shard, without `.bin` or `.idx`."""
+    fim_tokens: tuple[str, str, str] | None = field(default=None, kw_only=True)
+    """The fill-in-the-middle sentinels that the shard was made with, if they are known."""
 
     def do(self) -> None:
         tokenizer = shared_tokenizer(self.tokenizer)
@@ -269,7 +272,7 @@ class PretokenizedPart:
             save_summary(tmp_dir, columns, dropped={}, without_eod=without_eod, unknown=0, has_notes=False)
 
     def texts(self) -> Iterator[str]:
-        """Yields each document decoded, without its BOS and end-of-document tokens."""
+        """Yields each document decoded in the order of its text, without its BOS and end-of-document tokens."""
         return self._decoded(Shard.open(self.prefix).each_document())
 
     def texts_at(self, numbers: Sequence[int]) -> Iterator[str]:
@@ -288,7 +291,8 @@ class PretokenizedPart:
         tokenizer = shared_tokenizer(self.tokenizer)
         is_text = np.ones(tokenizer.size, bool)
         is_text[[*tokenizer.opening, tokenizer.eod]] = False
-        return tokenizer.codec.decode_corpus(tokens[is_text[tokens]] for tokens in documents)
+        text_tokens = (tokens[is_text[tokens]] for tokens in documents)
+        return tokenizer.codec.decode_corpus(in_text_order(text_tokens, tokenizer, self.fim_tokens))
 
     def names(self) -> Iterator[str]:
         """Yields each document's id and place, as a line of JSON."""

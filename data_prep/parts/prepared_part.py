@@ -30,6 +30,7 @@ from data_prep.tokenization.tokenizer import TokenizerFile, shared_tokenizer
 from midtrain_common.errors import NotFound
 from midtrain_common.files import digest, new_folder
 from recipes.schema.sources import Source
+from recipes.schema.steps.text_steps import Fim
 
 COPY_NUMBERS = "copy_numbers.npz"
 """In a part: for each shard of upsampled copies, which of the part's documents its rows are."""
@@ -166,6 +167,7 @@ def prepared_parts(build: Path, folder: Path, tokenizer: TokenizerFile) -> list[
     """
     dataset = TokenizedDataset(build)
     manifest = dataset.manifest
+    decoding = (manifest.tokenizer, manifest.fim_tokens)
 
     def listed(prefix: str, first_document: int = 0) -> ListedShard:
         return ListedShard(
@@ -175,8 +177,10 @@ def prepared_parts(build: Path, folder: Path, tokenizer: TokenizerFile) -> list[
     def part(shards: Sequence[ListedShard], is_held_out: bool) -> PreparedPart:
         # Only the build says which documents it skips, in a shard that it reads in place itself.
         skips = manifest.content_hash if len(dataset.skipped) else None
-        key = digest([[str(shard.prefix) for shard in shards], is_held_out, skips, manifest.tokenizer])
-        return PreparedPart(folder / key, tokenizer, shards[0].prefix, build, tuple(shards), is_held_out)
+        key = digest([[str(shard.prefix) for shard in shards], is_held_out, skips, *decoding])
+        return PreparedPart(
+            folder / key, tokenizer, shards[0].prefix, build, tuple(shards), is_held_out, fim_tokens=manifest.fim_tokens
+        )
 
     # In reverse, since a shard is listed again where all of its documents have a further copy.
     first_documents = dict(reversed(list(zip(manifest.train, dataset.shard_starts, strict=False))))
@@ -192,9 +196,13 @@ def held_out_hashes(parts: Sequence[Part]) -> np.ndarray:
 
 
 def inherit(manifest: Manifest, source: Source) -> Manifest:
-    """Returns a build's manifest, which for a `prepared` source also counts what the other workdir dropped."""
+    """Returns a build's manifest with what passes from a source to its readers.
+
+    That is its `fim` sentinels, and for a `prepared` source the counts of what the other workdir dropped.
+    """
     if not source.prepared:
-        return manifest
+        fim_tokens = next((step.tokens for step in source.steps if isinstance(step, Fim)), None)
+        return manifest.model_copy(update={"fim_tokens": fim_tokens})
     build = other_build(source)
     other = Manifest.read(build)
     return manifest.model_copy(
@@ -205,5 +213,6 @@ def inherit(manifest: Manifest, source: Source) -> Manifest:
             "benchmark_overlap": dict(Counter(other.benchmark_overlap) + Counter(manifest.benchmark_overlap)),
             "benchmarks": other.benchmarks | manifest.benchmarks,
             "unknown_tokens": other.unknown_tokens,
+            "fim_tokens": other.fim_tokens,
         }
     )

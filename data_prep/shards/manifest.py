@@ -149,6 +149,8 @@ class Manifest(ManifestModel):
     """None if no prefix makes up a notable share, and in the first release's builds."""
     prepared_from: str | None = None
     """For a `prepared` source, the folder of the other workdir's build."""
+    fim_tokens: tuple[str, str, str] | None = None
+    """The sentinels of the `fim` step that rearranged its documents. The first release did not record them."""
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
