@@ -15,7 +15,7 @@ from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain.workdir.rope_factors import resolved_rope
-from midtrain.workdir.sharing.prepared_sources import refuse_lost_shards
+from midtrain.workdir.sharing.prepared_sources import has_all_shards, lost_origin
 from midtrain.workdir.stage_record import StageRecord, read_stage_record
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, error_context
@@ -118,10 +118,7 @@ class Lineage:
         record = self._records.get(run.name) or read_stage_record(self.workspace, run.name)
         if not record:
             return self.recipe_loader_config(run)
-        shards = {name: self.workspace.root / folder for name, folder in record.shards.items()}
-        for name, folder in shards.items():
-            with error_context(f"stages.{run.stage}: sources.{name}"):
-                refuse_lost_shards(self.recipe.sources.get(name), folder)
+        shards = {name: self._readable(run, name, folder) for name, folder in record.shards.items()}
         stage_folder = self.workspace.layout.stage(run.name)
         skips = {
             name: {step: Spans(**load_arrays(stage_folder / file)) for step, file in files.items()}
@@ -129,6 +126,20 @@ class Lineage:
         }
         config = self._loader_config(run, record.mixes, shards)
         return replace(config, skips=skips, released_order=record.released_order)
+
+    def _readable(self, run: TrainRun, name: str, recorded: str) -> Path:
+        """A started run's build, or one of the same documents if another workdir has deleted that one's shards."""
+        shards = self.workspace.root / recorded
+        loss = lost_origin(self.recipe.sources.get(name), shards)
+        if not loss or has_all_shards(shards):
+            return shards
+        if self.workspace.is_prepared(name):
+            present = self.workspace.shards(name)
+            if Manifest.read(present).has_same_documents(Manifest.read(shards)):
+                return present
+        raise MidtrainError(
+            f"sources.{name}: {loss}. Or use `run --restart {run.stage}` to begin again on the newest build."
+        )
 
     def recipe_loader_config(self, run: TrainRun) -> DataLoaderConfig:
         """The config of the data loader that the run would get if it started now."""

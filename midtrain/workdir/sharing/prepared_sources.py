@@ -48,16 +48,13 @@ def lost_origin(source: Source | None, shards: Path) -> str | None:
         return None
     return (
         f"the build that it was reading, {origin}, was deleted, as by `midtrain clean` in that workdir. "
-        "Preparing the same files and recipe there brings its documents back"
+        "Preparing the same files there brings its documents back"
     )
 
 
-def refuse_lost_shards(source: Source | None, shards: Path) -> None:
-    """Refuses the build `shards` if shards that it reads in place were deleted with the other workdir's build."""
-    if (loss := lost_origin(source, shards)) and not all(
-        beside(Path(prefix), ".idx").is_file() for prefix in Manifest.read(shards).train
-    ):
-        raise MidtrainError(f"{loss}. Or use `run --restart` to begin the stage again on the newest build.")
+def has_all_shards(build: Path) -> bool:
+    """Returns whether the training shards that a build reads in place are still there."""
+    return all(beside(Path(prefix), ".idx").is_file() for prefix in Manifest.read(build).train)
 
 
 def with_other_build(source: Source, folder: Path, in_use: Iterable[Path]) -> Source:

@@ -51,7 +51,10 @@ def test_a_stage_whose_build_was_deleted_is_refused_until_the_documents_are_back
     assert project.curve() == curve
 
     write_documents(other.folder / "web.jsonl", other.documents["web"])
-    prepare(other)
+    # The same documents come back in other shards.
+    prepare(other.change(data={"task_bytes": 12_000}))
+    prepare(project)
+    assert project.json("plan")["steps"]
     project.run()
     assert project.curve() == unbroken.curve()
 
