@@ -39,10 +39,12 @@ KILLED_JOBS = {
     "dedup1-first": 10,
     "dedup3-second": 10,
     "dedup4-first": 10,
+    "dedup6-second": 5,
     "match1-first": 300,
     "match1-second": 900,
     "write2-first": 3,
     "write2-second": 10,
+    "write5-second": 3,
 }
 """By job: after how many of its tasks it is killed."""
 POLL_SECONDS = 0.2
