@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.listed_parts import originals_of, run_pass, search_of
+from benchmarks.speed.prepare.listed_parts import originals_of, run_pass, search_of
 from data_prep.dedup.passes import find_duplicates
 from data_prep.text.normalize import NormalizedText
 

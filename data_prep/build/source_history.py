@@ -21,9 +21,9 @@ from data_prep.build.matches import are_comparable
 from data_prep.build.moved_inputs import inputs_before_a_move
 from data_prep.build.released_builds import released_names, upgrade
 from data_prep.dedup.passes import NEAR_REVISION
-from data_prep.parts.input_contents import CONTENTS, InputContents
 from data_prep.parts.part_list import PartList
 from data_prep.parts.source_parts import SourceParts
+from data_prep.read.input_contents import CONTENTS, InputContents
 from data_prep.read.tasks import RunPass
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.manifest import BenchmarkCoverage, CacheNames, Manifest

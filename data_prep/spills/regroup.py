@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow
 import xxhash
-import zstandard
+from backports import zstd
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.spills.shuffle import HASH, HashRange, write_run
@@ -49,12 +49,12 @@ def group_hash(item: DocumentOrDrop, group_key: Callable[[Document], str]) -> in
 
 def spill_by_group(items: Iterable[DocumentOrDrop], group_key: Callable[[Document], str], path: Path) -> None:
     """Writes the items as a run for `shuffle`."""
-    compressor = zstandard.ZstdCompressor(level=1)
+    compressor = zstd.ZstdCompressor(level=1)
     hashes = []
     pickles = []
     for item in items:
         hashes.append(group_hash(item, group_key))
-        pickles.append(compressor.compress(pickle.dumps(item)))
+        pickles.append(compressor.compress(pickle.dumps(item), compressor.FLUSH_FRAME))
     schema = pyarrow.schema({HASH: pyarrow.uint64(), ITEM: pyarrow.large_binary()})
     rows = pyarrow.table([hashes, pickles], schema=schema)
     pickles.clear()
@@ -68,9 +68,8 @@ class SpilledGroups:
     hash_range: HashRange
 
     def items(self) -> Iterator[DocumentOrDrop]:
-        decompressor = zstandard.ZstdDecompressor()
         for compressed in self.hash_range.rows().sort_by(HASH)[ITEM]:
-            yield pickle.loads(decompressor.decompress(compressed.as_py()))
+            yield pickle.loads(zstd.decompress(compressed.as_py()))
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from data_prep.parts.prepared_part import other_build
 from data_prep.read.inputs import InputFile
 from data_prep.read.splitting import COMPRESSION_RATIO
+from data_prep.shards.manifest import Manifest
 from midtrain.views.plan_table import PrepareCost
 from recipes.schema.recipe import Recipe
 from recipes.schema.steps.source_steps import step_name
@@ -36,9 +38,11 @@ def text_bytes_in(file: InputFile) -> int:
 def prepare_cost(
     recipe: Recipe, name: str, inputs: Sequence[InputFile], has_benchmarks: bool, bytes_per_token: int
 ) -> PrepareCost:
-    """Returns the cost of building a source of `files` or `indexed` shards from nothing, if no step drops any text."""
+    """Returns the cost of building a source from nothing, if no step drops any text."""
     source = recipe.sources[name]
-    if source.indexed:
+    if source.prepared:
+        text_bytes = Manifest.read(other_build(source)).tokens * TEXT_BYTES_PER_TOKEN
+    elif source.indexed:
         text_bytes = sum(file.size for file in inputs) // STORED_BYTES_PER_TOKEN * TEXT_BYTES_PER_TOKEN
     else:
         text_bytes = sum(map(text_bytes_in, inputs))
@@ -55,7 +59,7 @@ def prepare_cost(
         scan_rates.append(HELD_OUT_RATE)
     rates: list[float] = [*scan_rates, *(step.mb_per_cpu_second for step in source.steps if step.mb_per_cpu_second)]
     disk_per_byte = DEDUP_DISK.get(dedup, 0)
-    if source.indexed:
+    if not source.files:
         rates += [DECODING_RATE] * len(scan_rates)
     else:
         rates.append(TOKENIZING_RATE)

@@ -81,7 +81,7 @@ class Planner:
         recipe = self.scope.recipe
         costs = {}
         for name, source in recipe.sources.items():
-            if name in self.scope.readable_sources or source.prepared:
+            if name in self.scope.readable_sources:
                 continue
             # A source whose files are not here has a remark instead.
             with contextlib.suppress(MidtrainError):

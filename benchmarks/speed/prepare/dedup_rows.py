@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import batched, islice
 from pathlib import Path
 
-from benchmarks.listed_parts import listed_part, run_pass
 from benchmarks.speed import process
 from benchmarks.speed.corpus import real_texts
+from benchmarks.speed.prepare.listed_parts import listed_part, run_pass
 from data_prep.dedup.passes import DuplicateSearch, find_duplicates
 from data_prep.dedup.signatures import SignatureTask
 from data_prep.parts.part import TokenizedPart

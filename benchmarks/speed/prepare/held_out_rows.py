@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 
-from benchmarks.listed_parts import listed_part, run_pass
 from benchmarks.speed.corpus import real_texts, rounds
+from benchmarks.speed.prepare.listed_parts import listed_part, run_pass
 from data_prep.heldout.documents import HeldOutDocument
 from data_prep.heldout.files import sketch_path
 from data_prep.heldout.search import IndexTask, find_copies

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.listed_parts import originals_of, run_pass, search_of, text_hash
+from benchmarks.speed.prepare.listed_parts import originals_of, run_pass, search_of, text_hash
 from data_prep.dedup import differences, groups, minhash, originals, pairs, passes
 from data_prep.dedup.passes import find_duplicates
 from data_prep.dedup.words import words_of

@@ -3,7 +3,7 @@ from itertools import accumulate
 
 import pytest
 
-from benchmarks.listed_parts import run_pass, search_of, text_hash
+from benchmarks.speed.prepare.listed_parts import run_pass, search_of, text_hash
 from data_prep.dedup.kept_ids import KeptIds
 from data_prep.exchange import sorting
 from data_prep.parts.drop_list import read_drop_lists, write_drop_list
