@@ -16,7 +16,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from string import ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase
 
 import numpy as np
 
@@ -170,6 +170,38 @@ def lettered(item: BenchmarkItem) -> str:
     return "\n".join(
         f"({letter}) {line}" for letter, line in zip(ascii_uppercase, item.answer.split("\n"), strict=False)
     )
+
+
+def typos() -> dict:
+    """Items that are found with a typo in the question, and siblings from the set's other half that this drops."""
+
+    def misspelled(question: str) -> str:
+        words = list(re.finditer("[a-z]{4,}", question))
+        if not words:
+            return question
+        at = RNG.randrange(*RNG.choice(words).span())
+        slip = RNG.choice(["", 2 * question[at], RNG.choice(ascii_lowercase)])
+        return question[:at] + slip + question[at + 1 :]
+
+    mmlu = read_items("mmlu", [f"{DATA}/benchmarks/mmlu_test.jsonl.gz"], ["question", "choices"], "{answer}")
+    sets = {
+        "mmlu": list(mmlu),
+        "mbpp": items("mbpp", "{text}", "{code}"),
+        "gsm8k": items("gsm8k_test", "{question}", "{answer}"),
+    }
+    results = {}
+    for name, benchmark in sets.items():
+        scored = benchmark[::2]
+        detector = Detector.of(scored)
+        alone = {index: misspelled(item.question) for index, item in enumerate(scored)}
+        answered = {index: f"{question}\n{lettered(scored[index])}" for index, question in alone.items()}
+        siblings = detector.scan([f"{item.question}\n{lettered(item)}" for item in benchmark[1::2]])
+        results[name] = {
+            "alone": items_found(detector, {index: alone[index] for index in detector.protected.tolist()}),
+            "with its answer": items_found(detector, answered),
+            "siblings dropped as typos": sum(all(hit.method == "typos" for hit in hits) for hits in siblings.values()),
+        }
+    return results
 
 
 def templates() -> dict:
@@ -388,6 +420,7 @@ if __name__ == "__main__":
     functions = (
         decontamination,
         stems,
+        typos,
         templates,
         formulas,
         lost_bytes,

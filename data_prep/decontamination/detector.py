@@ -17,6 +17,7 @@ from data_prep.decontamination.matchers.coverage import CoverageMatcher
 from data_prep.decontamination.matchers.exact import ExactMatcher
 from data_prep.decontamination.matchers.paraphrase import ParaphraseMatcher
 from data_prep.decontamination.matchers.scanned_texts import ScannedTexts
+from data_prep.decontamination.matchers.typos import TypoMatcher
 from data_prep.decontamination.storage import Records, map_array
 from data_prep.shards.checksums import Damaged
 from data_prep.shards.manifest import BenchmarkCoverage
@@ -62,7 +63,12 @@ class Detector:
         self.protected = map_array(index / PROTECTED, np.uint32)
         """The indices of the items whose question, or that one's last field, counts alone."""
         self._statements = Records(index / STATEMENTS, Statement)
-        self._matchers = (ExactMatcher(index, self._statements), CoverageMatcher(index), CodeMatcher(index))
+        self._matchers = (
+            ExactMatcher(index, self._statements),
+            CoverageMatcher(index),
+            CodeMatcher(index),
+            TypoMatcher(index),
+        )
         model = self._summary["embedding_model"]
         self.paraphrases = ParaphraseMatcher(index, model) if model else None
 

@@ -13,10 +13,12 @@ import numpy as np
 
 from data_prep.decontamination.candidates import Statement, is_long
 from data_prep.decontamination.items import BenchmarkItem
+from data_prep.decontamination.matchers.anchors import AnchorIndexer
 from data_prep.decontamination.matchers.code import CodeIndexer
-from data_prep.decontamination.matchers.exact import ExactIndexer, as_stored
+from data_prep.decontamination.matchers.exact import STATEMENT_ANCHORS, as_stored
 from data_prep.decontamination.matchers.ngram_index import NgramIndexer
 from data_prep.decontamination.matchers.paraphrase import index_paraphrases
+from data_prep.decontamination.matchers.typos import TypoIndexer
 from data_prep.decontamination.statements import AnalysedItem, BenchmarkAnalysis, ItemBatch
 from data_prep.decontamination.stems import is_stem
 from data_prep.decontamination.storage import Spool, append, append_records
@@ -96,7 +98,8 @@ class StatementIndexer:
     def __init__(self, folder: Path, scratch: Path, expected_units: int, embedding_model: str | None) -> None:
         self._folder = folder
         self._embedding_model = embedding_model
-        self._exact = ExactIndexer(folder, scratch, expected_units)
+        self._exact = AnchorIndexer(folder / STATEMENT_ANCHORS, scratch, expected_units)
+        self._typos = TypoIndexer(folder, scratch, expected_units)
         self._ngrams = NgramIndexer(folder, scratch, expected_units)
         self._num_statements = 0
         self._coverage: dict[str, Counter[str]] = {}
@@ -114,7 +117,13 @@ class StatementIndexer:
             first_number = self._num_statements
             self._num_statements += len(statements)
             normalized = NormalizedText([statement.text for statement in statements])
-            self._exact.add(statements, np.arange(first_number, self._num_statements), normalized)
+            self._exact.add(
+                np.arange(first_number, self._num_statements),
+                normalized,
+                is_garbled=np.array([statement.is_garbled for statement in statements]),
+                is_sought=np.array([statement.role != "support" for statement in statements]),
+            )
+            self._typos.add(statements, normalized)
             self._ngrams.add(batch, first_number, normalized, benchmark_number, analysis.templates.num_questions)
             append_records(self._folder / STATEMENTS, map(as_stored, statements))
             append(self._folder / PROTECTED, np.array([each.number for each in batch if is_protected(each)], np.uint32))
@@ -135,6 +144,7 @@ class StatementIndexer:
     def finish(self) -> Json:
         """Writes the matchers' tables, and returns its part of the SUMMARY."""
         self._exact.finish()
+        self._typos.finish()
         self._ngrams.finish()
         return {"benchmarks": self._coverage, "planted": self._planted, "embedding_model": self._embedding_model}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from data_prep.decontamination.stems import is_stem, points_elsewhere
 from data_prep.heldout.words import PHRASE
 from data_prep.parts.prompts import is_greeting, without_labels
-from data_prep.text.escapes import has_bare_line_numbers, unescaped
+from data_prep.text.escapes import has_line_numbers, unescaped
 from data_prep.text.mojibake import lossy_spellings, misread
 from data_prep.text.normalize import unit_list
 
@@ -38,7 +38,7 @@ class HeldOutDocument:
 def spellings(document: HeldOutDocument) -> Iterator[HeldOutDocument]:
     """Yields the document, and then the versions of it that decoding a copy may give in its place."""
     yield document
-    if has_bare_line_numbers(document.text):
+    if has_line_numbers(document.text):
         # They may be a table's first column, which a copy with other line breaks keeps.
         yield replace(document, text=" ".join(document.text.split()))
     content = document.text.encode(errors="ignore")

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import xxhash
 
+from data_prep.decontamination.edits import changed_words, keeps_numbers_and_operators
 from data_prep.decontamination.stems import is_stem
 from data_prep.heldout.documents import SENTENCE, HeldOutDocument, prompt_forms, question_of
 from data_prep.heldout.lookup import Lookup, window_keys
@@ -45,8 +46,6 @@ INNER_HYPHEN = re.compile(r"(?<=[^\W\d]{2})[-‐](?=[^\W\d]{2})")
 HYPHEN_BEFORE_SPACE = re.compile(r"(?<=[^\W\d]{2})[-\xad‐]\s+(?=[^\W\d]{2})")
 MAX_HYPHENATED_CHARACTERS = 400
 """In a longer prompt, a word that is joined on one side only is one edit among few."""
-NUMBER_OR_OPERATOR = re.compile(r"\d+|[+*/^<>=×÷−≤≥]|(?<![^\W\d]{2})-")
-OUTSIDE_WORDS = re.compile(r"^\W+|(?<=\w)\W+$")
 INNER_WORD = re.compile(r"(?<=[\w,] )\w+")
 VARIABLE = re.compile(r"(?<!['’])\b[b-z]\b")
 Found = tuple[int, int, int, int]
@@ -55,18 +54,17 @@ Found = tuple[int, int, int, int]
 
 def likeness_of(question: str, edited: str) -> int | None:
     """Returns how like a question a text is that is a few edits from it. With other numbers or names, it is not."""
-    if NUMBER_OR_OPERATOR.findall(OUTSIDE_WORDS.sub("", question)) != NUMBER_OR_OPERATOR.findall(edited):
+    if not keeps_numbers_and_operators(question, edited):
         return None
-    words, new_words = unit_list(question), unit_list(edited)
+    words = unit_list(question)
     capitalized = [word for word in INNER_WORD.findall(question) if word[0].isupper() and word != "I"]
     names = set(unit_list(" ".join(capitalized + VARIABLE.findall(question))))
     lost_words = 0
-    for _, start, end, new_start, new_end in difflib.SequenceMatcher(None, words, new_words, False).get_opcodes():
-        old, new = "".join(words[start:end]), "".join(new_words[new_start:new_end])
-        if old != new and difflib.SequenceMatcher(None, old, new).ratio() < MIN_TYPO_LIKENESS:
-            if names.intersection(words[start:end]):
+    for old, new in changed_words(words, unit_list(edited)):
+        if difflib.SequenceMatcher(None, "".join(old), "".join(new)).ratio() < MIN_TYPO_LIKENESS:
+            if names.intersection(old):
                 return None
-            lost_words += end - start
+            lost_words += len(old)
     if lost_words > (1 - MIN_KEPT_SHARE) * len(words):
         return None
     return REWORDED if lost_words else EDITED

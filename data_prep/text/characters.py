@@ -102,6 +102,14 @@ def fold_table() -> FoldTable:
     return FoldTable()
 
 
+def without_invisibles(text: str) -> str:
+    """The text without soft hyphens, zero-width spaces and the like."""
+    for character in () if text.isascii() else set(text):
+        if unicodedata.category(character) == "Cf":
+            text = text.replace(character, "")
+    return text
+
+
 class TranslationTable(dict[int, str]):
     """`fold` as a table for `str.translate`, which then gives the folded text with spaces between its units."""
 

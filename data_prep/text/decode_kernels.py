@@ -51,7 +51,7 @@ ESCAPED_BYTES[list(b"nrt\"'/")] = list(b"\n\r\t\"'/")
 EACH_BYTE = 0x0101010101010101
 """Times a byte, it gives the `word_at` of eight such bytes."""
 HAS_BACKSLASH = 2
-LOCAL_SIGNS = signs.BACKSLASH | signs.ENTITY | signs.LINK | signs.CITATION | signs.STRING_PREFIX
+LOCAL_SIGNS = signs.BACKSLASH | signs.ENTITY | signs.LINK | signs.CITATION | signs.STRING_PREFIX | signs.PERCENT_ENCODED
 """The signs of what is decoded the same whatever the other lines hold."""
 FIM, BAR_FIM, COMMENT, ARROW = map(packed, ("fim", "|fim", "!--", "--> "))
 IMES, EXT, LATEX, HTTP, ARRAY, TABULAR = map(packed, ("imes", "ext{", "latex", "http", "{array}", "tabular"))
@@ -114,6 +114,7 @@ def may_be_margin(data: Array, at: int, start: int, end: int) -> bool:
     if line > start and data[line] == ord("["):
         line -= 1
     if data[line] != ord("\n"):
+        # Each of them takes two lines, so the sign is left to the second.
         return False
     following = byte_at(data, at + 1, end)
     third = byte_at(data, at + 2, end)
@@ -121,10 +122,13 @@ def may_be_margin(data: Array, at: int, start: int, end: int) -> bool:
         return byte_at(data, at + 10, end) == ord(":")
     if following != ord(" ") or third == ord("|") or third == 0xE2:
         return True
-    # Many a line starts with a number and a space, but few do twice in a row.
-    while at < end and data[np.uint64(at)] != ord("\n"):
-        at += 1
-    return IS_DIGIT[byte_at(data, skip(data, at + 1, end, IS_INDENT), end)]
+    # Many a line starts with a number and a space, but few do after another such line.
+    line -= 1
+    while line >= start and data[line] != ord("\n"):
+        line -= 1
+    number = skip(data, line + 1, end, IS_INDENT)
+    after = skip(data, number, end, IS_DIGIT)
+    return after > number and byte_at(data, after, end) == ord(" ")
 
 
 @helper
@@ -148,6 +152,8 @@ def signs_of_ascii(data: Array, at: int, start: int, end: int) -> int:
     if byte == ord("-"):
         is_broken = IS_BLANK[following] and at > start + 1 and MAY_BE_LETTER[data[at - 1]]
         return signs.SUBTITLE_CUE * reads(data, at, end, ARROW) | signs.BROKEN_WORD * is_broken
+    if byte == ord("%"):
+        return signs.PERCENT_ENCODED * (HEX_VALUES[following] >= 2 and HEX_VALUES[byte_at(data, at + 2, end)] >= 0)
     if byte == ord("$"):
         return signs.FORUM_TAG * reads(data, at + 1, end, LATEX)
     if byte == ord("["):
@@ -192,6 +198,7 @@ def may_be_sign(byte: int, second: int, third: int) -> bool:
         (byte >= ord("0")) & (byte <= ord("9")) & is_margin
         | (byte == ord("-")) & ((second <= ord(" ")) | (third == ord(">")))
         | (byte == ord("$")) & (second == ord("l"))
+        | (byte == ord("%")) & (second >= ord("2"))
         | (byte == ord("[")) & (second >= ord("/")) & (second <= ord("9"))
         | (byte == ord("=")) & (second >= ord("3")) & (second <= ord("F"))
         | ((byte == ord('"')) | (byte == ord("'")) | (byte == ord("\\"))) & (second == ord("\n"))

@@ -1,4 +1,4 @@
-"""Decoding text that stands inside JSON, a string literal or HTML, with a map back to where each character was.
+"""Decoding text that stands inside JSON, a string literal, HTML or a URL, with a map back to where each character was.
 
 Other ways of writing the same text are undone too: mojibake, LaTeX's commands, decomposed characters, ligatures,
 fractions and fill-in-the-middle (FIM) order.
@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from data_prep.text import latex, mojibake, signs
 
@@ -42,7 +43,8 @@ TAG = re.compile(rf"<(?:/?[A-Za-z][\w:-]*+(?:{ATTRIBUTE}){{0,40}}+\s*+/?|!--[^<>
 # Without one of these, what looks like a tag is a type's parameter, an inequality or a placeholder.
 MARKUP = re.compile(r"<(?:/[a-z][\w:-]*+>|[a-z]++ ?/>|(?:[bh]r|wbr|p|li|t[dr])>|(?:img|br|p) \w+=|!--)", re.IGNORECASE)
 LINK_TARGET = re.compile(
-    r"""\]\((?:https?:|\.{0,2}/)(?:[^\s()]|\([^\s()]{0,200}+\)){0,2000}+(?: "[^"\n]{0,200}+")?\)"""
+    r"""\]\((?:https?:|\.{0,2}/)(?:[^\s()]|\([^\s()]{0,200}+\)){0,2000}+(?: "[^"\n]{0,200}+")?\)""",
+    re.ASCII,
 )
 """The end of a link in Markdown, which a reader does not see."""
 FORUM_TAG = re.compile(r"\[/?(?:i?tex|i?math|latex)\]|\$latex\b", re.IGNORECASE)
@@ -68,16 +70,22 @@ CONTINUED_WORD = re.compile(r"\\(?<=[^\x00-\x7f]\\)\n[ \t]*+")
 QUOTED_PRINTABLE = re.compile(r"(?:=[0-9A-F]{2}|=\r?\n)++")
 SURELY_QUOTED_PRINTABLE = re.compile(r"=(?:[C-F][0-9A-F]=[89AB][0-9A-F]|3D(?![A-Za-z]{2}))")
 """A character of several bytes, or an equals sign, as e-mail encodes them."""
+PERCENT_ESCAPE = re.compile(f"%[2-9a-fA-F]{HEX}")
+PERCENT_ENCODED = re.compile(rf"""(?<![^\s"<>])[^\s"<>]*?{PERCENT_ESCAPE.pattern}[^\s"<>]*+""")
+"""What may be a URL with escapes, or a part of one."""
+QUERY_SPACE = re.compile(r"(?<=[A-Za-z])\+(?=[A-Za-z]{2})")
+MIN_PERCENT_ESCAPES = 3
+"""With fewer escapes and spaces, it may be a remainder such as `n%60`, or a format such as `%2d:%2d`."""
 TERMINAL_CODE = re.compile(r"\x1b\[[0-9;]{0,40}+[mK]")
 CUE_TIME = r"(?:\d{1,2}:)?\d\d:\d\d[,.]\d{3}"
 SUBTITLE_CUE = re.compile(rf"(?m)^(?:\d{{1,6}}\r?\n)?{CUE_TIME} --> {CUE_TIME}.*")
 NUMBER_IN_MARGIN = r" {0,8}+([0-9]{1,6}+)(?:[\t→]| ?[|│]|:(?![0-9]))"
 LINE_NUMBER = re.compile(f"(?m)^{NUMBER_IN_MARGIN}")
 """As `cat -n`, `grep -n` and the file viewers of coding agents write it."""
-THREE_NUMBERED_LINES = re.compile(rf"\n(?={NUMBER_IN_MARGIN}.*+\n{NUMBER_IN_MARGIN}.*+\n{NUMBER_IN_MARGIN})")
+TWO_NUMBERED_LINES = re.compile(rf"\n(?={NUMBER_IN_MARGIN}.*+\n{NUMBER_IN_MARGIN})")
 LEADING_NUMBER = re.compile(r"(?m)^ {0,8}+([0-9]{1,6}+)(?= |\r?$)")
 """A line number with only a space after it, as editors and printed listings have it, or any other number there."""
-THREE_LEADING_NUMBERS = re.compile(r"\n(?= {0,8}+([0-9]{1,6}+) .*+\n {0,8}+([0-9]{1,6}+) .*+\n {0,8}+([0-9]{1,6}+) )")
+TWO_LEADING_NUMBERS = re.compile(r"\n(?= {0,8}+([0-9]{1,6}+) .*+\n {0,8}+([0-9]{1,6}+) )")
 TIME_OF_DAY = r"\[?[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]++)?Z?\]?"
 LOG_PREFIX = re.compile(rf"(?m)^{TIME_OF_DAY}(?:[ |:\[-]++(?:DEBUG|INFO|WARN(?:ING)?|ERROR)\b)?(?=[ :\]])")
 TWO_LOG_LINES = re.compile(rf"\n{TIME_OF_DAY} .*+\n{TIME_OF_DAY} ")
@@ -161,18 +169,21 @@ def _has_forum_tags(text: str) -> bool:
     return may_have_tags and bool(FORUM_TAG.search(text))
 
 
-def _counts_up(three_lines: re.Pattern[str], text: str) -> bool:
-    """Whether three lines in a row, after the first, are numbered in order."""
-    runs = (map(int, match.groups()) for match in three_lines.finditer(text))
-    return any(first + 1 == second == third - 1 for first, second, third in runs)
+def _counts_up(two_lines: re.Pattern[str], text: str) -> bool:
+    """Whether two lines in a row are numbered in order."""
+    return any(int(match[1]) + 1 == int(match[2]) for match in two_lines.finditer(f"\n{text}"))
 
 
-def _has_line_numbers(text: str) -> bool:
-    return _counts_up(THREE_NUMBERED_LINES, text)
+def _has_numbers_in_margin(text: str) -> bool:
+    return _counts_up(TWO_NUMBERED_LINES, text)
 
 
-def has_bare_line_numbers(text: str) -> bool:
-    return _counts_up(THREE_LEADING_NUMBERS, text)
+def _has_bare_line_numbers(text: str) -> bool:
+    return _counts_up(TWO_LEADING_NUMBERS, text)
+
+
+def has_line_numbers(text: str) -> bool:
+    return _has_numbers_in_margin(text) or _has_bare_line_numbers(text)
 
 
 def _unless_line_number(number: re.Match[str]) -> str:
@@ -187,7 +198,7 @@ def _unless_line_number(number: re.Match[str]) -> str:
 
 
 def _is_log(text: str) -> bool:
-    return bool(TWO_LOG_LINES.search(text))
+    return bool(TWO_LOG_LINES.search(f"\n{text}"))
 
 
 def _is_quoted_printable(text: str) -> bool:
@@ -200,6 +211,17 @@ def _unquoted(match: re.Match[str]) -> str:
         return quopri.decodestring(match[0].encode()).decode()
     except UnicodeDecodeError:
         return match[0]
+
+
+def _percent_decoded(url: re.Match[str]) -> str:
+    """The text of a match of PERCENT_ENCODED. A link or a tag around it stays one."""
+    text = url[0]
+    if len(PERCENT_ESCAPE.findall(text)) + len(QUERY_SPACE.findall(text)) < MIN_PERCENT_ESCAPES:
+        return text
+    text = unquote(text if "%20" in text else text.replace("+", " "))
+    if "](" in url[0]:
+        return re.sub(r"\s", "\N{THIN SPACE}", text)
+    return text.replace('"', "”") if url.string.endswith('="', 0, url.start()) else text
 
 
 def _has_subtitle_cues(text: str) -> bool:
@@ -302,6 +324,7 @@ REORDERING = Step(signs.FIM, _has_fim_sentinel, FIM_PIECES, _in_reading_order)
 BACKSLASHES = Step(signs.BACKSLASH, lambda text: "\\" in text, BACKSLASH_ESCAPE, _escaped_character)
 COMMANDS = Step(signs.BACKSLASH, lambda text: "\\" in text, latex.COMMAND, latex.printed)
 ESCAPES = (
+    Step(signs.PERCENT_ENCODED, lambda text: "%" in text, PERCENT_ENCODED, _percent_decoded),
     Step(signs.QUOTED_PRINTABLE, _is_quoted_printable, QUOTED_PRINTABLE, _unquoted),
     BACKSLASHES,
     Step(signs.ENTITY, lambda text: "&" in text, ENTITY, _entity_character),
@@ -319,8 +342,8 @@ SPELLINGS = (
 )
 MARKUPS = (
     Step(signs.TERMINAL_CODE, lambda text: "\x1b" in text, TERMINAL_CODE, _nothing),
-    Step(signs.LINE_NUMBER, _has_line_numbers, LINE_NUMBER, _space),
-    Step(signs.LINE_NUMBER, has_bare_line_numbers, LEADING_NUMBER, _unless_line_number),
+    Step(signs.LINE_NUMBER, _has_numbers_in_margin, LINE_NUMBER, _space),
+    Step(signs.LINE_NUMBER, _has_bare_line_numbers, LEADING_NUMBER, _unless_line_number),
     Step(signs.LINE_NUMBER, _is_log, LOG_PREFIX, _space),
     Step(signs.SUBTITLE_CUE, _has_subtitle_cues, SUBTITLE_CUE, _space),
     Step(signs.TAG, _has_html_tags, TAG, _tag_text),
@@ -380,18 +403,19 @@ def _lines_with(pattern: re.Pattern[str], first_character: str, text: str) -> It
 def escaped_spans(text: str, margin: int) -> list[tuple[int, int]]:
     """The slices of a text that are worth decoding for a search. They are in order, and do not overlap.
 
-    Backslash escapes, LaTeX, links, citations and strings' prefixes give only their lines and `margin` characters
-    around them, so a long program with a few of them is not searched twice. Anything else that `decodings` undoes
-    gives the whole text.
+    Backslash and percent escapes, LaTeX, links, citations and strings' prefixes give only their lines and `margin`
+    characters around them, so a long program with a few of them is not searched twice. Anything else that `decodings`
+    undoes gives the whole text.
     """
     is_html = ("&" in text and ENTITY.search(text)) or _has_html_tags(text)
-    is_listing = "\x1b" in text or _has_line_numbers(text) or has_bare_line_numbers(text) or _has_subtitle_cues(text)
+    is_listing = "\x1b" in text or has_line_numbers(text) or _has_subtitle_cues(text)
     is_folded = _is_quoted_printable(text) or CONTINUED_WORD.search(text)
     has_markup = is_html or is_listing or is_folded or _is_log(text) or _has_forum_tags(text) or _has_fim_sentinel(text)
     if has_markup or _has_rare_spellings(text) or mojibake.is_garbled(text) or latex.has_swallowed_escapes(text):
         return [(0, len(text))]
     lines = [*_lines_with(ESCAPE_OR_COMMAND, "\\", text), *_lines_with(LINK_TARGET, "]", text)]
     lines += [*_lines_with(CITATION, "[", text), *_lines_with(STRING_PREFIX, "\n", text)]
+    lines += _lines_with(PERCENT_ESCAPE, "%", text)
     spans: list[tuple[int, int]] = []
     for line_start, line_end in sorted(lines):
         start = max(line_start - margin, 0)

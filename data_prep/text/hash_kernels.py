@@ -128,12 +128,17 @@ def find_places(data: Array, offsets: Array, kinds: Array) -> tuple[Array, Array
 
 
 @inlined
-def run_hash(prefix_sums: Array, inverse_powers: Array, start: np.uint64, end: np.uint64) -> np.uint64:
-    """The hash of letters `start` to `end`, as `hashing` defines it."""
+def run_sum(prefix_sums: Array, inverse_powers: Array, start: np.uint64, end: np.uint64) -> np.uint64:
+    """The hash of letters `start` to `end` before its bits are mixed. That of one letter is its code point."""
     low_bits = start & np.uint64((1 << POWER_BITS) - 1)
     high_bits = start >> np.uint64(POWER_BITS)
-    shifted = (prefix_sums[end] - prefix_sums[start]) * inverse_powers[0, low_bits] * inverse_powers[1, high_bits]
-    return compiled_mix_bits(shifted)
+    return (prefix_sums[end] - prefix_sums[start]) * inverse_powers[0, low_bits] * inverse_powers[1, high_bits]
+
+
+@inlined
+def run_hash(prefix_sums: Array, inverse_powers: Array, start: np.uint64, end: np.uint64) -> np.uint64:
+    """The hash of letters `start` to `end`, as `hashing` defines it."""
+    return compiled_mix_bits(run_sum(prefix_sums, inverse_powers, start, end))
 
 
 @kernel

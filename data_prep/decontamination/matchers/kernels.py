@@ -5,10 +5,14 @@ Import this module inside the function that needs it: numba takes a while to loa
 
 import numpy as np
 
-from data_prep.text.compiled import inlined, kernel
+from data_prep.text.compiled import helper, inlined, kernel
+from data_prep.text.hash_kernels import run_sum
 
 Array = np.ndarray
 LOGARITHMS = np.log(np.arange(256).clip(1))
+SLIPS = np.array([(1, 0), (1, 1), (0, 1), (2, 2), (2, 1), (1, 2)])
+"""How many letters a typo may take up in a statement, and in a text."""
+MAX_LOOKAHEAD = 8
 
 
 def filter_bits(hashes: Array) -> Array:
@@ -110,3 +114,79 @@ def may_count(
                 is_kept[match] = counters[np.uint64(chains[match]) & mask] >= 0.999 * min_weight
         first = end
     return true_indices(is_kept)
+
+
+@helper
+def letter_byte(prefix_sums: Array, inverse_powers: Array, letter: int) -> int:
+    """A letter of a `NormalizedText` as a byte: itself if it is ASCII, and else one that no ASCII letter has."""
+    code = int(np.int64(run_sum(prefix_sums, inverse_powers, np.uint64(letter), np.uint64(letter + 1))))
+    return min(code, 0x80 | code & 0x7F)
+
+
+@kernel
+def letter_bytes(prefix_sums: Array, inverse_powers: Array) -> Array:
+    """[letters]: the `letter_byte` of each."""
+    letters = np.empty(len(prefix_sums) - 1, np.uint8)
+    for letter in range(len(letters)):
+        letters[letter] = letter_byte(prefix_sums, inverse_powers, letter)
+    return letters
+
+
+@helper
+def walk(
+    sums: Array, powers: Array, first: int, step: int, room: int, letters: Array, max_typos: int
+) -> tuple[int, int]:
+    """Follows `letters` in a text from its letter `first` on, by `step` and for at most `room` letters.
+
+    Returns the typos, or more than `max_typos`, and how many of the text's letters it passed. Of the SLIPS, a mismatch
+    is taken for the one after which most letters agree.
+    """
+    typos = own = passed = 0
+    while own < len(letters) and typos <= max_typos:
+        if passed < room and letters[own] == letter_byte(sums, powers, first + step * passed):
+            own += 1
+            passed += 1
+            continue
+        best = most_agreeing = 0
+        for slip in range(len(SLIPS)):
+            at, text_at = own + SLIPS[slip, 0], passed + SLIPS[slip, 1]
+            is_swap = SLIPS[slip, 0] == SLIPS[slip, 1] == 2
+            if is_swap and (text_at > room or letters[own] != letter_byte(sums, powers, first + step * (passed + 1))):
+                continue
+            agreeing = 0
+            while agreeing < MAX_LOOKAHEAD and at < len(letters) and text_at < room:
+                if letters[at] != letter_byte(sums, powers, first + step * text_at):
+                    break
+                agreeing, at, text_at = agreeing + 1, at + 1, text_at + 1
+            if at == len(letters) and text_at <= room:
+                agreeing = MAX_LOOKAHEAD
+            if agreeing > most_agreeing:
+                best, most_agreeing = slip, agreeing
+        # Questions that differ in a digit are many, and are turned away here.
+        is_number = ord("0") <= letters[own] <= ord("9") and SLIPS[best, 0] > 0
+        typos += max_typos + 1 if is_number or not most_agreeing else 1
+        own += SLIPS[best, 0]
+        passed += SLIPS[best, 1]
+    return typos, passed
+
+
+@kernel
+def misspelled_spans(sums: Array, powers: Array, bounds: Array, pieces: Array, letters: Array) -> Array:
+    """[pieces, 3]: the first letter, the end and the typos of the statement of each of `pieces` in a text, or zeros.
+
+    `sums` are the texts' `prefix_sums`, and `powers` the `inverse_powers`. `bounds` [pieces, 4] has the text's first
+    letter, the piece's, its end, and the text's. `pieces` are of `typos.PIECE`, and point into `letters`.
+    """
+    spans = np.zeros((len(pieces), 3), np.int64)
+    for index, piece in enumerate(pieces):
+        start, at, rest, end = bounds[index, 0], bounds[index, 1], bounds[index, 2], bounds[index, 3]
+        own = letters[piece.first_letter : piece.first_letter + piece.letters]
+        allowed = np.int64(piece.typos)
+        typos_before, before = walk(sums, powers, at - 1, -1, at - start, own[: piece.offset][::-1], allowed)
+        following = own[piece.offset + rest - at :]
+        typos_after, after = walk(sums, powers, rest, 1, end - rest, following, allowed - typos_before)
+        if typos_before + typos_after <= allowed:
+            spans[index, 0] = at - before
+            spans[index, 1] = rest + after
+            spans[index, 2] = typos_before + typos_after
+    return spans

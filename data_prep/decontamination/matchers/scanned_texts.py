@@ -1,5 +1,7 @@
 """A batch of texts as the matchers see it: bytes and hashes for all, and strings and spans for the few that match."""
 
+import numpy as np
+
 from data_prep.text.normalize import NormalizedText
 from data_prep.text.utf8 import Utf8Texts
 
@@ -12,6 +14,15 @@ class ScannedTexts:
         self.normalized = NormalizedText(batch)
         self._texts: dict[int, str] = {}
         self._normalized_alone: dict[int, NormalizedText] = {}
+        self._run_hashes: dict[int, np.ndarray] = {}
+
+    def run_hashes(self, letters: int) -> np.ndarray:
+        """The hash of so many letters from each unit on, but for the last units of the batch, which have fewer."""
+        if letters not in self._run_hashes:
+            starts = self.normalized.starts
+            starts = starts[: np.searchsorted(starts, self.normalized.text_letter_offsets[-1] - letters, side="right")]
+            self._run_hashes[letters] = self.normalized.hashes(starts, starts + letters)
+        return self._run_hashes[letters]
 
     def text(self, index: int) -> str:
         if index not in self._texts:

@@ -26,7 +26,7 @@ OTHER = """
     <wbr> <br <unk> <b/> </div> a= <!-- --> [ ] [/ tex] [math] [/math] $ $latex ]( ](http: ](../a) ](/b)
     <fim_prefix> <fim_suffix> <fim_middle> <|fim_prefix|> <｜fim▁begin｜> <｜fim▁hole｜> <｜fim▁end｜> Ã © Â â
     € ™ Ð Ñ ä ¸ é » \ufffd e\u0301 \u0958 \u1100 \u1161 \u212b ﬁ ½ ⅔ 字 \U00020bb7 \ud800
-    \u200b \xad - │ → | [0m rac imes ext{ ight = =3D =C3=A9 =D0 =B0 , 。 [12] " ' f" rb'
+    \u200b \xad - │ → | [0m rac imes ext{ ight %20 %C3%A9 %2520 %5Cn % a+bc+de = =3D =C3=A9 =D0 =B0 , 。 [12] " ' f" rb'
 """
 PIECES = [
     *BACKSLASHED.split(),
@@ -37,6 +37,10 @@ PIECES = [
         "\n7→a\n8 │b\n9|c",
         "\n1 a\n 2 b\n3 c",
         "\n[2024-03-01 12:00:00] a\n2024-03-01T12:00:01.5Z b",
+        "1 a\n",
+        "2 b\n",
+        "1\ta\n2\tb",
+        "2024-03-01 12:00:00 a\n",
         "'\n",
         "\\\n",
         "\n00:01,000 --> 00:02,000\n",

@@ -3,6 +3,7 @@
 import json
 import quopri
 import textwrap
+from urllib.parse import quote, urlencode
 
 import pytest
 import yaml
@@ -12,6 +13,7 @@ from data_prep.decontamination.items import BenchmarkItem
 from data_prep.heldout.documents import HeldOutDocument
 from data_prep.text.batch_decoding import signs_of
 from data_prep.text.escapes import unescaped
+from data_prep.text.normalize import unit_list
 from data_prep.text.utf8 import Utf8Texts
 from tests.midtrain.sources.test_held_out_search import dropped
 
@@ -41,6 +43,9 @@ WRAPPERS = {
     "raw strings": by_line('    r"{line} "'),
     "citations": lambda text: text.replace(",", ",[12]").replace(".", ".[3][4]"),
     "e-mail": lambda text: quopri.encodestring(text.encode()).decode(),
+    "a URL": lambda text: f"https://example.org/search?q={quote(text)}&page=2",
+    "a form": lambda text: f"POST /ask {urlencode({'q': text})}",
+    "a URL in a URL": lambda text: f"/login?next={quote(quote(text))}",
     "YAML": lambda text: yaml.dump({"text": text}, width=40),
     "a picture": lambda text: f'<p><img src="a.png" alt="{text}"></p>',
     "an attribute": lambda text: f"<div class='card' data-question='{text}'></div>",
@@ -79,6 +84,41 @@ def test_a_held_out_table_is_found_with_its_rows_on_one_line(tmp_path):
 def test_a_held_out_sentence_is_found_inside_pages_unless_it_is_a_saying(tmp_path, num_pages, num_dropped):
     sentence = "The captain, who counts badly, asks his daughter for help."
     assert len(dropped(tmp_path, HeldOutDocument("web", "a", sentence), [sentence] * num_pages)) == num_dropped
+
+
+@pytest.mark.parametrize("link", ["[real](/a%20b%20c%20d)", '<a href="/?q=%22a%20b%22">real</a>'])
+def test_a_link_with_percent_escapes_is_still_removed(link):
+    assert unit_list(unescaped(f"Solve for {link} x")) == ["solve", "for", "real", "x"]
+
+
+def test_an_item_is_found_in_the_target_of_a_link():
+    assert Detector.of([BenchmarkItem("quiz", "ferry", ENGLISH)]).scan([f"[Ask](/?{urlencode({'q': ENGLISH})})"])
+
+
+@pytest.mark.parametrize("text", ["m = n%60+1", "'%2d:%2d' % time", "50%-60% of them"])
+def test_other_percent_signs_stay(text):
+    assert unescaped(text) == text
+
+
+@pytest.mark.parametrize("layout", ["{n:3} {line}", "{n}\t{line}", "2024-03-01 12:00:0{n},120 INFO {line}"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_listing_of_few_lines_is_recognised(tmp_path, layout, count):
+    question = "Which ferry takes the nine goats from the island to the mainland?"
+    lines = textwrap.wrap(question, {2: 36, 3: 25}[count])
+    assert len(lines) == count
+    listing = "\n".join(layout.format(n=n, line=line) for n, line in enumerate(lines, 1))
+    assert len(Detector.of([BenchmarkItem("quiz", "ferry", question)]).scan([listing, f"Output:\n{listing}"])) == 2
+    assert dropped(tmp_path, HeldOutDocument("web", "ferry", question), [listing]) == [listing]
+
+
+def test_symbols_are_compared_without_what_a_reader_does_not_see():
+    def asked(brackets):
+        return f"Finish this sequence, so that every bracket is properly closed. Input: {' '.join(brackets)}"
+
+    detector = Detector.of([BenchmarkItem("dyck", str(n), asked("[{" + "(" * n), "]") for n in range(1, 9)])
+    edits = [("seq", "seq\xad"), (" ", " \u200b"), ("[", "\\["), (".", " . ")]
+    assert len(detector.scan([asked("[{((").replace(*edit) for edit in edits])) == len(edits)
+    assert not detector.scan([asked("[<((").replace(*edit) for edit in edits])
 
 
 def test_a_formula_is_read_from_its_picture_but_a_label_is_not():

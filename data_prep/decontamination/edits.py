@@ -1,0 +1,38 @@
+"""Comparing a question with a text that is a few edits from it, to tell a misspelled copy from a sibling."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from data_prep.text.characters import without_invisibles
+
+NUMBER_OR_OPERATOR = re.compile(r"\d+|[+*/^<>=×÷−≤≥]|(?<![^\W\d]{2})-")
+OUTSIDE_WORDS = re.compile(r"^\W+|(?<=\w)\W+$")
+LOOKALIKES = {frozenset(pair.split()) for pair in ("m rn", "m nn", "m in", "d cl", "w vv", "h li", "u ii", "n ri")}
+"""Letters that OCR reads as two, and the reverse."""
+
+
+def keeps_numbers_and_operators(question: str, edited: str) -> bool:
+    """Whether `edited`, which is cut from its first word to its last, has those of the question."""
+    asked = OUTSIDE_WORDS.sub("", without_invisibles(question))
+    return NUMBER_OR_OPERATOR.findall(asked) == NUMBER_OR_OPERATOR.findall(without_invisibles(edited))
+
+
+def changed_words(words: list[str], new_words: list[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Each run of words whose letters were changed, with what stands in its place. Either may be empty."""
+    for _, start, end, new_start, new_end in difflib.SequenceMatcher(None, words, new_words, False).get_opcodes():
+        old, new = words[start:end], new_words[new_start:new_end]
+        if "".join(old) != "".join(new):
+            yield old, new
+
+
+def is_one_slip(old: str, new: str) -> bool:
+    """Whether one letter was left out, put in, replaced, swapped with the next, or read as one of its LOOKALIKES."""
+    while old and new and old[0] == new[0]:
+        old, new = old[1:], new[1:]
+    while old and new and old[-1] == new[-1]:
+        old, new = old[:-1], new[:-1]
+    if any(map(str.isnumeric, old + new)):
+        return False
+    is_swap = len(old) == 2 and old == new[::-1]
+    return max(len(old), len(new)) == 1 or is_swap or frozenset((old, new)) in LOOKALIKES
