@@ -200,7 +200,9 @@ def test_damage_to_a_released_held_out_shard_is_found(released):
     whole = shard.read_bytes()
     shard.write_bytes(bytes(len(whole)))
     released.command("prepare", "--procs", 1)
-    assert (released.work / "data/web/dropped").resolve().with_name(shard.name).read_bytes() == whole
+    source = released.work / "data/web"
+    held_out = json.loads((source / "manifest.json").read_text())["heldout"]
+    assert b"".join((source / f"{prefix}.bin").read_bytes() for prefix in held_out) == whole
 
 
 @pytest.mark.slow
