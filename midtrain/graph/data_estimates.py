@@ -16,17 +16,16 @@ PARQUET_RATIO = 2
 STORED_BYTES_PER_TOKEN = 3
 """The size of a token in an `indexed` source, between the two that it may have."""
 
-# Each phase's megabytes of text per CPU-second.
-TOKENIZING_RATE = 40
-DECODING_RATE = 10
-"""Each scan of tokens that are read in place decodes them first."""
-DEDUP_RATES = {"exact": 150, "near": 60}
-DECONTAMINATION_RATE = 80
-HELD_OUT_RATE = 150
+# Each phase's megabytes of text per CPU-second, rounded down.
+TOKENIZING_RATE = 30
+DEDUP_RATE = 40
+"""Of near-dedup. Exact dedup costs less."""
+DECONTAMINATION_RATE = 40
+HELD_OUT_RATE = 40
 
 # Each phase's bytes of disk for a byte of text.
 TEXT_DISK = 0.45
-DEDUP_DISK = {"exact": 0.05, "near": 0.5}
+DEDUP_DISK = {"exact": 0.2, "near": 0.5}
 
 
 def text_bytes_in(file: InputFile) -> int:
@@ -52,7 +51,7 @@ def prepare_cost(
     dedup = source.dedup or recipe.data.dedup
     if dedup == "none" and name in recipe.data.dedup_across:
         dedup = "near"
-    scan_rates = [DEDUP_RATES[dedup]] if dedup != "none" else []
+    scan_rates = [DEDUP_RATE] if dedup != "none" else []
     if has_benchmarks:
         scan_rates.append(DECONTAMINATION_RATE)
     if recipe.holds_out:
@@ -60,7 +59,8 @@ def prepare_cost(
     rates: list[float] = [*scan_rates, *(step.mb_per_cpu_second for step in source.steps if step.mb_per_cpu_second)]
     disk_per_byte = DEDUP_DISK.get(dedup, 0)
     if not source.files:
-        rates += [DECODING_RATE] * len(scan_rates)
+        # Each scan decodes the tokens first, which is taken to cost as much as tokenizing.
+        rates += [TOKENIZING_RATE] * len(scan_rates)
     else:
         rates.append(TOKENIZING_RATE)
         disk_per_byte += TEXT_DISK + bytes_per_token / TEXT_BYTES_PER_TOKEN

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from midtrain.graph.data_estimates import DEDUP_RATES, TOKENIZING_RATE
+from midtrain.graph.data_estimates import DEDUP_RATE, TOKENIZING_RATE
 
 
 def test_plan_estimates_each_source_until_it_is_prepared(project):
@@ -25,7 +25,7 @@ def test_plan_estimates_each_source_until_it_is_prepared(project):
     assert set(costs) == {"web", "math", "code", "deduplicated", "capped", "packed"}
     assert costs["web"]["cpu_hours"] * 3600 == pytest.approx(megabytes / TOKENIZING_RATE)
     extra_hours = costs["deduplicated"]["cpu_hours"] - costs["web"]["cpu_hours"]
-    assert extra_hours * 3600 == pytest.approx(megabytes / DEDUP_RATES["near"])
+    assert extra_hours * 3600 == pytest.approx(megabytes / DEDUP_RATE)
     assert costs["deduplicated"]["disk"] > costs["web"]["disk"] > costs["capped"]["disk"]
     assert costs["capped"]["text_bytes"] == 400
     assert costs["packed"]["text_bytes"] > packed.stat().st_size
