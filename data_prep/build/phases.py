@@ -28,7 +28,7 @@ def plan_phases(recipe: Recipe, inputs: Mapping[str, Sequence[InputFile]]) -> di
     """Returns the size of each phase of each source, given the sources' input files."""
     task_bytes = recipe.data.task_bytes
     num_parts = {
-        name: source_parts.estimate_tasks(source, inputs[name], task_bytes) for name, source in recipe.sources.items()
+        name: source_parts.estimate_parts(source, inputs[name], task_bytes) for name, source in recipe.sources.items()
     }
 
     def phases_of(name: str) -> dict[Phase, PhaseSize]:
@@ -43,10 +43,11 @@ def plan_phases(recipe: Recipe, inputs: Mapping[str, Sequence[InputFile]]) -> di
         # One pass collects the held-out documents.
         dedup_passes += recipe.holds_out
         id_passes = kept_ids.max_passes(4 * compared_parts) if earlier_sources else 0
+        reading_tasks = source_parts.estimate_tasks(source, inputs[name], task_bytes)
         quick_tasks = math.ceil(num_parts[name] / QUICK_TASKS_PER_CORE)
         return {
             # The last of these scans the parts.
-            "read": PhaseSize(source_parts.max_passes(source, inputs[name], task_bytes) + 1, num_parts[name]),
+            "read": PhaseSize(source_parts.max_passes(source, inputs[name], task_bytes) + 1, reading_tasks),
             "dedup": PhaseSize(
                 dedup_passes + assemble.num_choice_passes(4 * num_parts[name]),
                 math.ceil(compared_parts / QUICK_TASKS_PER_CORE),

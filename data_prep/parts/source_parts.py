@@ -73,6 +73,11 @@ def estimate_tasks(source: Source, inputs: Sequence[InputFile], task_bytes: int 
     return num_tasks
 
 
+def estimate_parts(source: Source, inputs: Sequence[InputFile], task_bytes: int | None) -> int:
+    """Returns about how many parts the source has. A draw for `max_tokens` may make them smaller than a full task."""
+    return estimate_tasks(source, inputs, stream_bytes(source, inputs, task_bytes))
+
+
 def max_passes(source: Source, inputs: Sequence[InputFile], task_bytes: int | None) -> int:
     """Returns how many passes of several tasks `SourceParts.make` has at most."""
     if not source.files:
