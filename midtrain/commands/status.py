@@ -10,7 +10,7 @@ from midtrain.console import echo, show_table
 from midtrain.experiments.criteria import is_outdated
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.names import checkpoints_of, export_of
-from midtrain.graph.nodes.score import gate_nodes
+from midtrain.graph.nodes.gate import gate_nodes
 from midtrain.graph.scope import Scope
 from midtrain.graph.setups import passed_jobs
 from midtrain.runners.slurm_plan import allocation_job_name

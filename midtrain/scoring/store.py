@@ -53,6 +53,10 @@ class ScoreStore:
             return False
         return True
 
+    def can_look_up(self) -> bool:
+        """Whether stored scores can be looked up, and no data job still to come could change which ones count."""
+        return not self.workspace.stand_ins and self.workspace.has_all_data() and self.is_readable()
+
     def has_all_scores(self, model: CheckpointRef) -> bool:
         return not self.suite.missing(self.results(model))
 
