@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich import box
@@ -10,8 +10,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from midtrain.table_layout import lay_out
+
 SECONDS_BETWEEN_LINES = 20
 UNLIMITED_WIDTH = 10_000
+MOST_COLUMNS = 5
 
 
 def console(stderr: bool = False) -> Console:
@@ -26,14 +29,28 @@ def echo(message: str) -> None:
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> None:
-    """Prints a table. Its first `text_columns` columns are aligned left, and the rest, for numbers, right."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for index, name in enumerate(header):
-        table.add_column(name, justify="left" if index < text_columns else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    echo(f"\n{title}")
-    console().print(table)
+    """Prints a table that fits the terminal. Its first `text_columns` columns hold text, and the rest numbers."""
+    output = console()
+    for index, block in enumerate(lay_out(header, list(rows), text_columns, output.width)):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for column, width in block:
+            table.add_column(
+                column.heading, justify="left" if column.is_text else "right", overflow="fold", width=width
+            )
+        for row in zip(*(column.cells for column, _ in block), strict=True):
+            table.add_row(*row)
+        output.print(f"\n{title}, continued" if index else f"\n{title}")
+        output.print(table)
+
+
+def show_grid(title: str, cells: Mapping[str, Mapping[str, str]]) -> None:
+    """Prints figures that are given by row and by column. With more columns than a line holds, it is transposed."""
+    if not (headings := list(dict.fromkeys(heading for row in cells.values() for heading in row))):
+        return
+    lines = [["", *headings], *([name, *(row.get(heading, "") for heading in headings)] for name, row in cells.items())]
+    if len(headings) > max(len(cells), MOST_COLUMNS):
+        lines = [list(column) for column in zip(*lines, strict=True)]
+    show_table(title, lines[0], lines[1:])
 
 
 class Activity:

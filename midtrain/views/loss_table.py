@@ -3,7 +3,7 @@
 from evals.report.score_tables import detail_tables, score_columns
 from evals.report.words import number
 from evals.score_files import ModelScores, read_model_scores
-from midtrain.console import show_table
+from midtrain.console import show_grid, show_table
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef
 
@@ -30,24 +30,26 @@ def show_held_out(workspace: Workspace, scores: dict[CheckpointRef, ModelScores]
     losses = {model: losses_in(model_scores) for model, model_scores in scores.items()}
 
     def cell(model: CheckpointRef, column: str) -> str:
-        if (loss := losses[model].get(column)) is None:
-            return ""
+        loss = losses[model][column]
         baseline = workspace.runs.began_from(model.name)
         before = losses.get(baseline, {}).get(column) if baseline else None
         return f"{loss:.3f} {NO_CHANGE}" if before is None else f"{loss:.3f} ({loss - before:+.3f})"
 
-    if columns := list(dict.fromkeys(column for by_column in losses.values() for column in by_column)):
-        rows = ([str(model), *(cell(model, column) for column in columns)] for model in scores)
-        show_table("Held-out loss, in nats per token (and the change from where the stage began)", ["", *columns], rows)
+    cells = {str(model): {column: cell(model, column) for column in losses[model]} for model in scores}
+    show_grid("Held-out loss, in nats per token (and the change from where the stage began)", cells)
 
 
 def show_capabilities(scores: dict[CheckpointRef, ModelScores]) -> None:
     """Shows the scores that are not losses, which the table of held-out losses has."""
-    cells = {model: score_columns(model_scores) for model, model_scores in scores.items()}
-    headings = dict.fromkeys(heading for by_heading in cells.values() for heading in by_heading)
-    if columns := [heading for heading in headings if not heading.endswith(" loss")]:
-        rows = ([str(model), *(number(cells[model].get(column)) for column in columns)] for model in scores)
-        show_table("Capabilities", ["", *columns], rows)
+    cells = {
+        str(model): {
+            heading: number(value)
+            for heading, value in score_columns(model_scores).items()
+            if not heading.endswith(" loss")
+        }
+        for model, model_scores in scores.items()
+    }
+    show_grid("Capabilities", cells)
 
 
 def show_losses(workspace: Workspace) -> None:
