@@ -33,7 +33,7 @@ NAMES_SHOWN = 3
 
 def submit(workspace: Workspace, stages: Sequence[str], restart: Sequence[str], amend: bool) -> None:
     """Queues the jobs that the named stages still need, or that all stages need if none is named."""
-    scope = Scope(workspace, workspace.runs.needed_for(stages), amend)
+    scope = Scope.for_stages(workspace, stages, amend)
     scope.slurm(None)
     journal = Journal(workspace.root)
     with workspace.locked(shared=True), workspace.claim("submit"):
@@ -73,7 +73,6 @@ def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
 
     It changes no source and no stage. It works without a cluster, and without the base or the data.
     """
-    runs = workspace.runs.needed_for(stages)
     slurm_settings(workspace.recipe)
     has_cluster = queue.answers()
     queued = queue.queued(Journal(workspace.root)) if has_cluster else {}
@@ -81,7 +80,7 @@ def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
     absences += absent_data(workspace)
     if not absences:
         absences = absent_weights(workspace)
-    scope = Scope(workspace, runs, offline=bool(absences))
+    scope = Scope.for_stages(workspace, stages, offline=bool(absences))
     scope.has_architectures = has_architectures
     graph = build_graph(scope)
     if has_architectures:
@@ -127,7 +126,7 @@ def refuse_while_queued(workspace: Workspace, stages: Sequence[str], queued: dic
     graph = build_graph(Scope(workspace, workspace.runs.needed_for([]), offline=True))
     jobs = {node.job for node in graph if node.run_name in names}
     jobs |= {allocation_job_name(name) for run in runs for name in (run.name, run.group, run.stage)}
-    if busy := [name for name in queued if name in jobs]:
+    if busy := [name for name in queued if name in jobs or name.partition("@")[0] in jobs]:
         raise MidtrainError(f"{option}: {', '.join(busy)} are in the queue. Run `midtrain cancel` first.")
 
 
@@ -166,7 +165,7 @@ def script_for_allocation(workspace: Workspace, stage: str) -> Path:
     """The script that runs a stage inside the present allocation. A requeued job gets the one that it began with."""
     if not (job_id := os.environ.get("SLURM_JOB_ID")):
         raise MidtrainError("This is for slurm/train.sbatch, under sbatch.")
-    scope = Scope(workspace, workspace.runs.needed_for([stage]))
+    scope = Scope.for_stages(workspace, [stage])
     job = Job(allocation_job_name(stage), "allocation", scope.slurm(None))
     if job.slurm.gpus_per_node and job.slurm.gpu_request != "none" and not os.environ.get("SLURM_GPUS_ON_NODE"):
         raise MidtrainError(

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Iterable, Iterator
 
+from midtrain.graph.names import checkpoints_of, export_of
 from midtrain.graph.node import Node
 from midtrain.graph.scope import Scope
 
@@ -40,6 +41,14 @@ class Graph:
     def up_to(self, name: str) -> list[Node]:
         """The named node and all that it needs, directly or not, in order."""
         return self._with_needs([self[name]])
+
+    def without(self, names: Iterable[str]) -> "Graph":
+        """The graph without the named nodes, and without all that need them."""
+        left_out = {self[name].name for name in names}
+        for node in self:
+            if any(need.name in left_out for need in self.needs_of(node)):
+                left_out.add(node.name)
+        return Graph(self.scope, (node for node in self if node.name not in left_out)) if left_out else self
 
     @property
     def closing_nodes(self) -> list[Node]:
@@ -82,4 +91,5 @@ def build_graph(scope: Scope) -> Graph:
         nodes += importlib.import_module(f"{NODES_PACKAGE}.{module.name}").build_nodes(scope)
     # All that concerns one run is done before the next run starts, so that results come early.
     positions: dict[str | None, int] = {run.name: position for position, run in enumerate(scope.runs)}
-    return Graph(scope, sorted(nodes, key=lambda node: positions.get(node.run_name, -1)))
+    graph = Graph(scope, sorted(nodes, key=lambda node: positions.get(node.run_name, -1)))
+    return graph.without([product(name) for name in scope.stop_steps for product in (checkpoints_of, export_of)])

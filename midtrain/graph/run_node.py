@@ -9,7 +9,8 @@ from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.graph.node import Node, Resources
 from midtrain.graph.scope import Scope
-from midtrain.workdir.changes import changed_settings, check_or_amend, is_finished, new_stage_record
+from midtrain.workdir.branching.kept import refuse_unkept
+from midtrain.workdir.changes import check_or_amend, is_finished, new_stage_record
 from midtrain.workdir.provenance import provenance_of
 from midtrain.workdir.stage_record import write_stage_record
 from midtrain.workdir.staleness import run_state
@@ -56,6 +57,8 @@ class RunNode[Kind: Run](Node):
         if not stage_record:
             stage_record = new_stage_record(lineage, self.spec)
             write_stage_record(self.workspace, self.spec.name, stage_record)
+        # A job may also start after its parent's job has passed the step.
+        self.check_origins()
         open_origin = lineage.served if self.spec.starts_from_export else lineage.checkpoint
         origins = [open_origin(origin) for origin in self.spec.origins]
         ancestors = {identity for origin in origins for identity in origin.ancestors}
@@ -81,17 +84,7 @@ class RunNode[Kind: Run](Node):
         if is_finished(self.workspace, self.spec) or saved_steps(self.folder) or self.spec.starts_from_export:
             return
         for origin in self.spec.origins:
-            parent = self.scope.lineage.runs.get(origin.name)
-            # A changed parent has an error of its own, and its step numbers are those of other settings.
-            if not parent or changed_settings(self.scope.lineage, parent):
-                continue
-            saved = saved_steps(self.scope.layout.stage(parent.name))
-            wanted = origin.step or parent.last_step
-            if wanted not in saved and (is_finished(self.workspace, parent) or max(saved, default=0) > wanted):
-                raise MidtrainError(
-                    f"stages.{self.spec.stage} needs step {wanted} of '{parent.name}', which has passed it and keeps "
-                    f"steps {saved}. Start from one of those, or use --restart {parent.name}."
-                )
+            refuse_unkept(self.scope.lineage, origin, f"stages.{self.spec.stage}")
 
     def plan_entry(self) -> Json:
         """The keys of an entry in `plan --json` that every kind of run has."""

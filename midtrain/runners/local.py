@@ -65,11 +65,10 @@ def run_recipe(
     workspace: Workspace, stages: Sequence[str], rank_count: int | None, restart: Sequence[str], amend: bool
 ) -> None:
     """`midtrain run`: makes the named stages and all that they need, or every stage if none is named."""
-    runs = workspace.runs.needed_for(stages)
-    if not runs:
+    if not workspace.runs.needed_for(stages):
         raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards.")
     download_arrays(workspace)
-    graph = build_graph(Scope(workspace, runs, amend))
+    graph = build_graph(Scope.for_stages(workspace, stages, amend))
     with closing(open_pool(graph, rank_count)) as pool, workspace.locked():
         run_graph(graph, pool, restart)
 

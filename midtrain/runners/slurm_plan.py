@@ -4,9 +4,11 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from midtrain.graph.build import Graph
 from midtrain.graph.node import Node
+from midtrain.runners.queued_training import join_queued_training
 from recipes.schema.slurm import Slurm
 from slurm.job import Job
 
@@ -27,6 +29,7 @@ def missing_jobs(
 
     A light node that waits for no job gets none: `run_here` is called with it, before any later node is looked at.
     """
+    earlier_training = join_queued_training(graph, queued)
     nodes_by_job = graph.nodes_by_job()
     # The nodes that are left to a job, or that wait for one.
     pending: set[str] = set()
@@ -56,7 +59,8 @@ def missing_jobs(
     to_come = {*queued, *new_jobs}
     jobs = []
     for name in new_jobs:
-        before = (job for node in nodes_by_job[name] for job in jobs_before(graph, node, left_out))
+        needed = (job for node in nodes_by_job[name] for job in jobs_before(graph, node, left_out))
+        before = chain(needed, earlier_training.get(name, ()))
         after = tuple(dict.fromkeys(job for job in before if job != name and job in to_come))
         jobs.append(job_for(graph[name], after, largest_array))
     return with_fewer_elements(in_order(jobs), most_elements)
@@ -74,11 +78,14 @@ def with_fewer_elements(jobs: list[Job], most_elements: int | None) -> list[Job]
 
 
 def jobs_before(graph: Graph, node: Node, left_out: Collection[str]) -> Iterator[str]:
-    """The jobs of the node's needs. A need that has no job, or is left out, stands for its own needs."""
+    """The jobs of the node's needs. A need that has no job, or is left out, stands for its own needs.
+
+    One that has no job and is done stands for nothing: a saved checkpoint waits no longer for the job of its run.
+    """
     for need in graph.needs_of(node):
         if need.job and need.name not in left_out:
             yield need.job
-        else:
+        elif need.job or not need.is_done():
             yield from jobs_before(graph, need, left_out)
 
 

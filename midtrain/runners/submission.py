@@ -54,7 +54,8 @@ class Submission:
         for package in OWN_PACKAGES:
             shutil.copytree(ROOT / package, self.folder / "code" / package, dirs_exist_ok=True)
         runs = [run.name for run in scope.runs]
-        write_json(self.recipe_path, {"recipe": frozen_recipe(workspace), "runs": runs, "amend": scope.amend})
+        request = {"runs": runs, "stop_steps": scope.stop_steps, "amend": scope.amend}
+        write_json(self.recipe_path, {"recipe": frozen_recipe(workspace), **request})
         if is_private:
             self.recipe_path.chmod(0o600)
         journal = Journal(workspace.root)
@@ -101,7 +102,7 @@ class Submission:
         if kind != "allocation":
             workspace.list_inputs = partial(self._listed_once, workspace.list_inputs)
         runs = [workspace.runs.by_name[name] for name in saved["runs"]]
-        return build_graph(Scope(workspace, runs, saved["amend"]))
+        return build_graph(Scope(workspace, runs, saved["amend"], stop_steps=saved["stop_steps"]))
 
 
 def local_copies(workspace: Workspace, pattern: str) -> list[str]:

@@ -111,6 +111,10 @@ class Layout:
     def model_card(self, name: str) -> Path:
         return self.export(name) / "README.md"
 
+    def needed_steps(self, name: str) -> Path:
+        """The folder of marks on the run's steps that other stages need. `--restart` leaves it where it is."""
+        return self.root / "needed" / name
+
     def skip_list(self, name: str, key: str) -> Path:
         """A list of the documents that a run leaves out because they match scored text."""
         return self.stage(name) / "skips" / f"{key}.npz"

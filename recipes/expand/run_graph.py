@@ -1,7 +1,7 @@
 """Expands a recipe's stages into runs, and answers questions about how those runs depend on each other."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from midtrain_common.errors import MidtrainError, error_context, suggest
 from recipes.expand.experiment_checks import check_experiment, check_sft
 from recipes.expand.runs import CheckpointRef, Experiment, Run, SoupRun, TrainRun, as_name, sft_name
-from recipes.schema.experiments import Arm
+from recipes.schema.experiments import Arm, step_number
 from recipes.schema.mix import parse_point
 from recipes.schema.recipe import Recipe
 from recipes.schema.stages import Branch, ExperimentStage, SftStage, SoupStage, Stage, SweepStage, TrainStage
@@ -28,6 +28,8 @@ class RunGraph:
         self.training: dict[str, TrainRun] = {}
         """The runs that read data and take optimizer steps, by name."""
         self.experiments: dict[str, Experiment] = {}
+        self._readers: dict[str, list[tuple[CheckpointRef, Run]]] = {}
+        """By the name of a base or a run: each of its models that a run starts from, with that run."""
         expanders: dict[type[Stage], Callable[[str, Any], Sequence[Run]]] = {
             TrainStage: self._expand_training,
             SoupStage: self._expand_soup,
@@ -47,6 +49,8 @@ class RunGraph:
 
     def _add(self, run: Run) -> None:
         self.by_name[run.name] = run
+        for origin in run.origins:
+            self._readers.setdefault(origin.name, []).append((origin, run))
         if isinstance(run, TrainRun):
             self.training[run.name] = run
         if len(self.by_name) > MAX_RUNS:
@@ -60,21 +64,36 @@ class RunGraph:
             raise MidtrainError(f"{key}: there is no stage '{name}'. {suggest(name, known)}")
         return runs
 
-    def needed_for(self, names: Sequence[str]) -> list[Run]:
-        """The named runs with their ancestors, or all runs if no name is given.
-
-        The name of an experiment also stands for the other runs that its decision reads.
-        """
+    def _asked_for(self, names: Sequence[str]) -> set[str]:
+        """The named runs, or all if none is named. An experiment also stands for the runs that its decision reads."""
         wanted = {run.name for name in names for run in self.named(name)} or set(self.by_name)
         for name in names:
             if experiment := self.experiments.get(name):
                 wanted.update(map(experiment.judged, experiment.all_runs))
                 for prerequisite in experiment.settings.design.prerequisites():
-                    wanted.update(run.name for run in self.needed_for([prerequisite]))
+                    wanted |= self._asked_for([prerequisite])
+        return wanted
+
+    def needed_for(self, names: Sequence[str]) -> list[Run]:
+        """The named runs with their ancestors, or all runs if no name is given."""
+        wanted = self._asked_for(names)
         for run in reversed(self.by_name.values()):
             if run.name in wanted:
                 wanted.update(origin.name for origin in run.origins)
         return [run for run in self.by_name.values() if run.name in wanted]
+
+    def stop_steps(self, names: Sequence[str], also_whole: Collection[str] = ()) -> dict[str, int]:
+        """The ancestors that the named runs need only part of the way, each with the last step that is needed.
+
+        The runs in `also_whole` count as needed to their end.
+        """
+        origins = [origin for run in self.needed_for(names) for origin in run.origins]
+        whole = {*self._asked_for(names), *also_whole, *(origin.name for origin in origins if not origin.step)}
+        steps: dict[str, int] = {}
+        for origin in origins:
+            if origin.step and origin.name not in whole:
+                steps[origin.name] = max(origin.step, steps.get(origin.name, 0))
+        return {name: step for name, step in steps.items() if step < self.by_name[name].last_step}
 
     def with_descendants(self, names: Iterable[str]) -> list[Run]:
         """The named runs, and all that start from them directly or indirectly."""
@@ -86,16 +105,20 @@ class RunGraph:
 
     def checkpoints_needed(self, name: str) -> set[int]:
         """The optimizer steps along the named run at which other runs start from it."""
-        origins = [origin for run in self.by_name.values() for origin in run.origins]
-        return {origin.step for origin in origins if origin.name == name and origin.step}
+        return {origin.step for origin, _ in self._readers.get(name, ()) if origin.step}
+
+    def readers_of(self, name: str) -> list[tuple[int, Run]]:
+        """The runs that load a checkpoint of the named run, each with that checkpoint's step."""
+        last_step = self.by_name[name].last_step
+        readers = self._readers.get(name, ())
+        return [(origin.step or last_step, run) for origin, run in readers if not run.starts_from_export]
 
     def keeps_checkpoints(self, run: TrainRun) -> bool:
         """Whether the run keeps its checkpoints once it is exported. Most arms do only if another run needs them."""
         experiment = self.experiments.get(run.stage)
         if not run.is_arm or (experiment and experiment.settings.design.KEEPS_CHECKPOINTS):
             return True
-        readers = (other for other in self.by_name.values() if not other.starts_from_export)
-        return any(origin.name == run.name for reader in readers for origin in reader.origins)
+        return bool(self.readers_of(run.name))
 
     def began_from(self, name: str) -> CheckpointRef | None:
         """The model that the named run's scores are compared with. None for a base."""
@@ -106,35 +129,50 @@ class RunGraph:
         """Whether the name is that of a run in an experiment."""
         return name in self.by_name and self.by_name[name].is_arm
 
+    def resolve(self, reference: str, key: str = "model") -> list[CheckpointRef]:
+        """The models that a base's name, `STAGE`, `STAGE@50%` or `STAGE@step-N` stands for, one for each seed.
+
+        `key` says in an error where the reference stood. Whether a checkpoint is on disk is not looked at.
+        """
+        return list(self._resolve(reference, key).values())
+
     def _resolve(self, reference: str, key: str) -> dict[int | None, CheckpointRef]:
         """The models that a reference such as `anneal@50%` stands for: one for each seed, or one under None."""
         if reference in self.bases:
             return {None: CheckpointRef(reference)}
-        name, at_sign, percent = reference.partition("@")
+        name, at_sign, point = reference.partition("@")
+        if name in self.bases:
+            raise MidtrainError(f"{key}: '{name}' is a base, which has no point along the way. Leave out @{point}.")
         runs = self.named(name, key)
         if len({run.group for run in runs}) > 1:
             raise MidtrainError(f"{key}: '{name}' makes several models. Name one, such as '{runs[-1].group}'.")
         models: dict[int | None, CheckpointRef] = {}
         for run in runs:
             seed = None if run.name in (name, run.group) else run.seed
-            models[seed] = CheckpointRef(run.name, self._step_at(run, percent, key) if at_sign else None)
+            models[seed] = CheckpointRef(run.name, self._step_at(run, point, key) if at_sign else None)
         return models
 
-    def _step_at(self, run: Run, percent: str, key: str) -> int | None:
-        """The optimizer step at a percentage of a run, or None if that is its last."""
-        if not (training := self.training.get(run.name)):
+    def _step_at(self, run: Run, point: str, key: str) -> int | None:
+        """The optimizer step at a point of a run, such as `50%` or `step-60`. None stands for the run's end.
+
+        A step that is given by its number stays that step, also if it is the last and the run is lengthened later.
+        """
+        number = step_number(point)
+        if not isinstance(run, TrainRun):
+            if number == run.last_step:
+                return None
             raise MidtrainError(
-                f"{key}: '{run.name}' is a {run.label}, which has no point along the way. Leave out @{percent}."
+                f"{key}: '{run.name}' is a {run.label}, which has no point along the way. Leave out @{point}."
             )
         try:
-            step = math.ceil(parse_percent(percent) * training.last_step)
+            step = math.ceil(parse_percent(point) * run.last_step) if number is None else number
         except ValueError as error:
-            raise MidtrainError(f"{key}: {error}.") from None
+            raise MidtrainError(f"{key}: {error}, nor a step such as step-60.") from None
         if step == 0:
-            raise MidtrainError(
-                f"{key}: at 0% nothing is trained yet. Start from '{training.settings.parent}' instead."
-            )
-        return None if step == training.last_step else step
+            raise MidtrainError(f"{key}: at {point} nothing is trained yet. Start from '{run.parent}' instead.")
+        if step > run.last_step:
+            raise MidtrainError(f"{key}: '{run.name}' ends at step {run.last_step}, so it has no step {step}.")
+        return None if number is None and step == run.last_step else step
 
     def _expand_training(self, name: str, stage: TrainStage) -> list[TrainRun]:
         return self._seeded_runs(name, name, stage)
@@ -235,7 +273,7 @@ class RunGraph:
             if experiment := self.experiments.get(reference):
                 is_arm_by_parent |= {CheckpointRef(run.name): True for run in experiment.all_runs}
             else:
-                models = self._resolve(reference, f"stages.{name}.from").values()
+                models = self.resolve(reference, f"stages.{name}.from")
                 is_arm_by_parent = dict.fromkeys(models, False) | is_arm_by_parent
         return [
             TrainRun(
@@ -252,14 +290,15 @@ class RunGraph:
 
     def _expand_soup(self, name: str, stage: SoupStage) -> list[SoupRun]:
         key = f"stages.{name}.soup"
-        origins = [model for reference in stage.soup for model in self._resolve(reference, key).values()]
+        origins = [model for reference in stage.soup for model in self.resolve(reference, key)]
         if stage.last:
             last_key = f"stages.{name}.last"
             origins = [saved for origin in origins for saved in self._last_saves(origin, stage.last, last_key)]
         listed = ", ".join(map(str, origins))
         if stage.weights and len(stage.weights) != len(origins):
             raise MidtrainError(f"stages.{name}.weights: give one for each of {listed}.")
-        if len(set(origins)) < max(len(origins), 2):
+        ends = {name: run.last_step for name, run in self.training.items()}
+        if len({(origin.name, origin.step or ends.get(origin.name)) for origin in origins}) < max(len(origins), 2):
             raise MidtrainError(f"{key}: a soup takes two or more models, each once, not {listed}.")
         return [SoupRun(name=name, stage=name, group=name, origins=tuple(origins), settings=stage)]
 

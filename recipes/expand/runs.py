@@ -11,7 +11,10 @@ from recipes.schema.experiments import Arm, Sft
 from recipes.schema.stages import ExperimentStage, SoupStage, SweepStage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
-NOT_DEFINING = {*RuntimeConfig.model_fields, "save_every", "keep_checkpoints", "wandb", "gate", "slurm"} - {"precision"}
+NOT_DEFINING = {
+    *RuntimeConfig.model_fields,
+    *("save_every", "keep_checkpoints", "eval_every", "divergence", "profile", "wandb", "gate", "slurm"),
+} - {"precision"}
 """The keys of a training stage that alter no result."""
 STORED_RESOLVED = {"tokens", "followed", "lr", "parent", "seeds", "mix"}
 """The keys of a training stage that its record holds in another form than the recipe's."""

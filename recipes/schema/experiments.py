@@ -55,6 +55,12 @@ def check_distinct[Item](items: list[Item]) -> list[Item]:
     return items
 
 
+def step_number(point: str) -> int | None:
+    """Returns the N of a point along a stage that is written `step-N`, and None for any other text."""
+    match = re.fullmatch(r"step-([0-9]{1,18})", point)
+    return int(match[1]) if match else None
+
+
 def parse_start(value: Any) -> str:
     """Returns a sweep's branching point, such as `20%`, without white space."""
     if not 0 < parse_percent(value) < 1:

@@ -63,7 +63,8 @@ class TrainStage(StageConfig, BaseStage):
     SELECTING_KEYS = ("mix",)
 
     parent: str = Field(BASE, alias="from")
-    """The model that training starts from: a base, a stage, or a point along a stage such as `STAGE@50%`."""
+    """The model that training starts from: a base, a stage, or a checkpoint along a stage such as `STAGE@50%` or
+    `STAGE@step-600`."""
     mix: Mix
     """The share of tokens that each source or bucket gets: one set of weights, or weights at points along the stage
     (`0%`, `100%`) with linear interpolation between them."""
@@ -120,8 +121,8 @@ class SoupStage(BaseStage):
     SELECTING_KEYS = ("soup",)
 
     soup: Annotated[Names, Field(min_length=1)]
-    """The models whose weights are averaged: bases, stages, or points along a stage such as `STAGE@50%`. A stage with
-    seeds stands for all of its runs. They must come to two or more models."""
+    """The models whose weights are averaged: bases, stages, or checkpoints along a stage such as `STAGE@50%` and
+    `STAGE@step-600`. A stage with seeds stands for all of its runs. They must come to two or more models."""
     weights: list[PositiveFloat] | None = None
     """The weight of each model in the average, in the order of `soup`. Each seed, and each checkpoint of `last` from
     the newest back, takes one. They are normalized. Default: equal."""
@@ -154,7 +155,8 @@ class ExperimentStage(StageConfig, BaseStage):
     fit_mix: FitMix | None = None
     """Makes the stage a search for a mix: short runs on varied mixes are fitted, and the best mix is proposed."""
     parents: Distinct = Field([BASE], alias="from")
-    """The models that the arms start from. Every arm runs from each of them."""
+    """The models that the arms start from. Each is written like a training stage's `from`, and every arm runs from
+    each of them."""
     seeds: Seeds | None = None
     """Every arm runs once for each of these seeds, which change only the order of the data. With one seed the noise is
     unknown, so every verdict is `unclear`. Default: the parent's seeds, or one run with seed 0."""

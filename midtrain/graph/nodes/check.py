@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from midtrain.console import echo
 from midtrain.graph import preflight
-from midtrain.graph.names import CHECK, DATA
+from midtrain.graph.names import CHECK, DATA, KEEP
 from midtrain.graph.node import Node, RunContext
 from midtrain.graph.scope import Scope
 from midtrain.workdir.changes import is_finished
@@ -45,4 +45,4 @@ class CheckNode(Node):
 
 def build_nodes(scope: Scope) -> Iterator[Node]:
     if scope.runs:
-        yield CheckNode(scope, CHECK, [DATA])
+        yield CheckNode(scope, CHECK, [KEEP, DATA])

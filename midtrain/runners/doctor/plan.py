@@ -9,7 +9,7 @@ from pathlib import Path
 from evals.suite import capabilities_running_code
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.graph.build import Graph
-from midtrain.graph.names import scores_of
+from midtrain.graph.names import scores_of, training_up_to
 from midtrain.graph.setups import (
     DOCTOR,
     Setup,
@@ -168,7 +168,8 @@ class DoctorPlan:
     def _trial_job(self, setup: Setup) -> tuple[str, Job, Orders]:
         run = setup.runs[0]
         slurm = self.scope.slurm(run.stage)
-        self.graph[f"train-{run.name}"].resources.check_ranks(slurm.ranks)
+        last_model = CheckpointRef(run.name, self.scope.stop_steps.get(run.name))
+        self.graph[training_up_to(last_model)].resources.check_ranks(slurm.ranks)
         nodes = trial_nodes(self.scope, run)
         parameters = self.scope.lineage.architecture(run.name).parameters
         job = Job(setup.job, "ranks", trial_settings(slurm, nodes, parameters), is_doctor=True)

@@ -1,0 +1,47 @@
+"""Which checkpoints along a run are kept, which are still to come, and which it has passed for good."""
+
+from megatron_ext.checkpoint.stage_folder import checkpoint_path, saved_steps
+from midtrain.workdir.changes import changed_settings, is_finished, last_saved_step
+from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.workspace import Workspace
+from midtrain_common.errors import MidtrainError
+from recipes.expand.runs import CheckpointRef
+
+
+def step_of(workspace: Workspace, model: CheckpointRef) -> int:
+    """The optimizer step that names the checkpoint of a run's model."""
+    return model.step or workspace.runs.by_name[model.name].last_step
+
+
+def is_kept(workspace: Workspace, model: CheckpointRef) -> bool:
+    """Whether the checkpoint of a run's model is on disk."""
+    return checkpoint_path(workspace.layout.stage(model.name), step_of(workspace, model)).is_dir()
+
+
+def is_reached(workspace: Workspace, model: CheckpointRef) -> bool:
+    """Whether the model's run has saved that step or a later one, and so will not take it again."""
+    run = workspace.runs.by_name[model.name]
+    return is_finished(workspace, run) or last_saved_step(workspace, run) >= step_of(workspace, model)
+
+
+def kept_in_words(workspace: Workspace, name: str) -> str:
+    """A sentence that lists the named run's checkpoints, each with its share of the run."""
+    last_step = workspace.runs.by_name[name].last_step
+    if not (steps := saved_steps(workspace.layout.stage(name))):
+        return "It keeps no checkpoint."
+    shares = (f" ({100 * step / last_step:.3g}%)" if last_step else "" for step in steps)
+    return f"It keeps {', '.join(f'{name}@step-{step}{share}' for step, share in zip(steps, shares, strict=True))}."
+
+
+def refuse_unkept(lineage: Lineage, model: CheckpointRef, key: str) -> None:
+    """Refuses a checkpoint that its run has passed and not kept. `key` names what needs it, such as `stages.decay`."""
+    workspace = lineage.workspace
+    run = lineage.runs.get(model.name)
+    if not run or is_kept(workspace, model) or not is_reached(workspace, model):
+        return
+    # A changed run has an error of its own, and its step numbers are those of other settings.
+    if not changed_settings(lineage, run):
+        raise MidtrainError(
+            f"{key} needs step {step_of(workspace, model)} of '{run.name}', which has passed it. "
+            f"{kept_in_words(workspace, run.name)} Name one that it keeps, or use --restart {run.name}."
+        )

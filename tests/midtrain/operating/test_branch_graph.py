@@ -1,0 +1,188 @@
+"""What a branch from a checkpoint makes of the graph and the queue, on stage folders that are written by hand."""
+
+import pytest
+
+from megatron_ext.checkpoint.needed_steps import read_needed_steps
+from midtrain.graph.build import build_graph
+from midtrain.graph.names import KEEP
+from midtrain.graph.node import RunContext
+from midtrain.graph.scope import Scope
+from midtrain.runners.slurm_plan import missing_jobs
+from midtrain.runners.submission import Submission
+from midtrain.workdir.workspace import Workspace
+from midtrain_common.errors import MidtrainError
+from recipes.expand.run_graph import RunGraph
+from recipes.loading.loader import merge, parse_recipe
+
+MODEL = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+
+
+class Workdir:
+    """A stage of 100 steps, and a branch from its step 60."""
+
+    def __init__(self, folder):
+        (folder / "web.jsonl").write_text('{"text": "a"}\n')
+        self.root = folder / "work"
+        self.written = {
+            "workdir": str(self.root),
+            "base": {"init": MODEL | {"num_attention_heads": 2, "vocab_size": 300}},
+            "tokenizer": {"train": "web", "vocab": 300},
+            "sources": {"web": {"files": str(folder / "web.jsonl")}},
+            "train": {"seq_len": 8, "batch_tokens": 64, "lr": {"peak": 1e-3, "warmup": 0}},
+            "slurm": {"nodes": 1, "gpus_per_node": 1},
+            "stages": {
+                "main": {"tokens": 6400, "mix": {"web": 1}},
+                "decay": {"from": "main@step-60", "tokens": 640, "mix": {"web": 1}},
+            },
+        }
+
+    def change(self, **stages):
+        self.written = merge(self.written, {"stages": stages})
+        return self
+
+    def save(self, *steps, name="main"):
+        for step in steps:
+            (self.root / "stages" / name / "checkpoints" / f"step-{step}").mkdir(parents=True)
+
+    def finish(self):
+        (self.root / "stages" / "main" / "hf").mkdir(parents=True)
+
+    def runs(self):
+        return RunGraph(parse_recipe(self.written))
+
+    def graph(self, *stages):
+        return build_graph(Scope.for_stages(Workspace(parse_recipe(self.written)), stages, offline=True))
+
+    def jobs(self, *stages, queued=()):
+        """The new jobs that work on a stage's model, each with those of that kind that it waits for."""
+
+        def is_shown(name):
+            return name.startswith(("train-", "export-", "score-")) and name != "score-base"
+
+        jobs = missing_jobs(self.graph(*stages), queued, None, lambda _node: None)
+        return {job.name: list(filter(is_shown, job.after)) for job in jobs if is_shown(job.name)}
+
+    def mark(self):
+        graph = self.graph()
+        graph[KEEP].run(RunContext(graph.nodes))
+        return read_needed_steps(self.root / "needed" / "main")
+
+
+BRANCH_ALONE = {"train-decay": [], "export-decay": ["train-decay"], "score-decay": ["export-decay"]}
+
+
+@pytest.fixture
+def work(tmp_path):
+    return Workdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("reference", "models"),
+    [
+        ("seeded@step-7", ["seeded-seed1@step-7", "seeded-seed2@step-7"]),
+        ("seeded-seed2@step-7", ["seeded-seed2@step-7"]),
+        ("main@25%", ["main@step-25"]),
+        ("main@100%", ["main"]),
+        ("main@step-100", ["main@step-100"]),
+        ("both@step-0", ["both"]),
+        ("trial-b@step-3", ["trial-b@step-3"]),
+        ("base", ["base"]),
+    ],
+)
+def test_a_checkpoint_is_found_by_the_name_that_tables_print(work, reference, models):
+    work.written["evals"] = {"general": {"loss": "web"}}
+    work.change(
+        seeded={"tokens": 640, "mix": {"web": 1}, "seeds": [1, 2]},
+        both={"soup": ["main@step-10", "seeded@step-5"]},
+        trial={"tokens": 640, "integration": {"mixes": {"a": {"web": 1}, "b": {"web": 1}}}},
+    )
+    assert list(map(str, work.runs().resolve(reference))) == models
+
+
+@pytest.mark.parametrize(
+    ("stage", "words"),
+    [
+        ({"from": "main@step-101"}, "'main' ends at step 100"),
+        ({"from": "main@step-0"}, "Start from 'base'"),
+        ({"from": "main@60"}, "such as step-60"),
+        ({"from": "base@step-3"}, "is a base"),
+    ],
+)
+def test_a_step_that_no_run_takes_is_refused(work, stage, words):
+    with pytest.raises(MidtrainError, match=words):
+        work.change(decay=stage).runs()
+
+
+def test_a_soup_does_not_take_the_end_under_two_names(work):
+    with pytest.raises(MidtrainError, match="each once"):
+        work.change(both={"soup": ["main", "main@step-100"]}).runs()
+
+
+@pytest.mark.parametrize("queued", [(), ("train-main", "export-main", "score-main")])
+def test_a_branch_from_a_kept_step_waits_for_nothing_of_its_parent(work, queued):
+    work.change(main={"gate": {"short_loss": 0.1}}).save(60, 70)
+    assert work.jobs("decay", queued=queued) == BRANCH_ALONE
+
+
+def test_with_the_whole_recipe_it_runs_beside_its_parent(work):
+    work.save(60, 70)
+    jobs = work.jobs()
+    assert jobs["train-main"] == [] and jobs["train-decay"] == []
+
+
+def test_a_parent_is_trained_only_as_far_as_the_last_branch(work):
+    work.change(early={"from": "main@step-20", "tokens": 64, "mix": {"web": 1}}, late={"soup": ["main", "decay"]})
+    work.save(20, 30)
+    jobs = work.jobs("decay", "early")
+    assert [name for name in jobs if "main" in name] == ["train-main@step-60"]
+    assert (jobs["train-decay"], jobs["train-early"]) == (["train-main@step-60"], [])
+    assert work.jobs("late")["train-decay"] == ["train-main"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "queued", "job", "after"),
+    [
+        ("decay", "train-main", "train-decay", "train-main"),
+        ("decay", "train-main@step-80", "train-decay", "train-main@step-80"),
+        ("decay", "train-main@step-40", "train-main@step-60", "train-main@step-40"),
+        ("main", "train-main@step-60", "train-main", "train-main@step-60"),
+    ],
+)
+def test_one_job_at_a_time_trains_the_parent(work, stage, queued, job, after):
+    jobs = work.jobs(stage, queued=[queued])
+    assert jobs[job] == [after]
+    assert [name for name in jobs if name.startswith("train-main")] == ([job] if "main" in job else [])
+
+
+def test_a_gate_holds_a_branch_from_the_middle_if_the_parent_gets_to_its_end(work):
+    work.change(main={"gate": {"short_loss": 0.1}}).save(60, 70)
+    assert "gate-main" in work.graph()["train-decay"].needs
+    assert "gate-main" not in work.graph("decay")
+    work.finish()
+    assert "gate-main" in work.graph("decay")["train-decay"].needs
+
+
+def test_a_job_builds_the_graph_that_was_submitted(work):
+    scope = work.graph("decay").scope
+    submission = Submission.new(scope.workspace)
+    submission.folder.mkdir(parents=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shutil.copytree", lambda *_, **__: None)
+        submission.write(scope, [])
+    jobs = submission.graph("ranks").nodes_by_job()
+    assert "train-main@step-60" in jobs and "train-main" not in jobs
+
+
+def test_a_step_that_was_passed_is_refused_with_those_that_are_kept(work):
+    work.save(50, 70)
+    with pytest.raises(MidtrainError, match=r"needs step 60 .* keeps main@step-50 \(50%\), main@step-70 \(70%\)"):
+        work.graph()["train-decay"].check_origins()
+
+
+def test_marks_follow_the_recipe_until_the_branch_has_started(work):
+    assert work.mark() == {60}
+    assert work.change(decay={"from": "main@step-70"}).mark() == {70}
+    work.save(1, name="decay")
+    assert work.change(decay={"from": "main@step-80"}).mark() == {70, 80}
+    del work.written["stages"]["decay"]
+    assert work.mark() == {70, 80}
