@@ -37,7 +37,9 @@ from midtrain.commands.proximity import measure_proximity
 from midtrain.runners.local import prepare_sources
 from midtrain.workdir.workspace import Workspace
 from recipes.loading.loader import parse_recipe
-from recipes.schema.steps import source_steps
+from recipes.schema.steps.filters import Boilerplate, Language, Repetition
+from recipes.schema.steps.source_steps import step_name
+from recipes.schema.steps.transforms import MaskPrivate
 
 DATA = Path(sys.argv[1])
 RNG = random.Random(0)
@@ -370,10 +372,10 @@ def harm() -> dict:
     for name, (language, corpus) in corpora.items():
         documents = [Document("", "", text, {}) for text in corpus]
         configs = [
-            source_steps.Language(keep=language),
-            source_steps.Repetition(),
-            source_steps.Boilerplate(),
-            source_steps.MaskPrivate(),
+            Language(keep=language),
+            Repetition(),
+            Boilerplate(),
+            MaskPrivate(),
         ]
         results[name] = {}
         for config in configs:
@@ -382,7 +384,7 @@ def harm() -> dict:
                 transform.finish_survey(Counter(key for document in documents for key in transform.survey(document)))
             pairs = zip(transform.apply(documents, tokenizer), documents, strict=True)
             changed = [not isinstance(item, Document) or item.text != document.text for item, document in pairs]
-            results[name][source_steps.step_name(config)] = np.mean(changed)
+            results[name][step_name(config)] = np.mean(changed)
     return results
 
 

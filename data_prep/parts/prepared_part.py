@@ -30,7 +30,7 @@ from data_prep.tokenization.tokenizer import TokenizerFile, shared_tokenizer
 from midtrain_common.errors import NotFound
 from midtrain_common.files import digest, new_folder
 from recipes.schema.sources import Source
-from recipes.schema.steps.text_steps import Fim
+from recipes.schema.steps.transforms import Fim
 
 COPY_NUMBERS = "copy_numbers.npz"
 """In a part: for each shard of upsampled copies, which of the part's documents its rows are."""

@@ -8,7 +8,7 @@ from data_prep.steps.transforms.chat import ChatReader, filled_keys, join_texts,
 from data_prep.text.normalize import unit_list
 from midtrain_common.errors import MidtrainError
 from recipes.schema.sources import Source
-from recipes.schema.steps.text_steps import FlattenChat, RenderQa
+from recipes.schema.steps.transforms import FlattenChat, RenderQa
 
 NO_PROMPT = (0, 0)
 """The span of a document that has no prompt."""

@@ -22,7 +22,7 @@ from evals.measures.base import (
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json, digest
 from recipes.schema.measures import PassAtK
-from recipes.schema.steps.source_steps import VerifyCode, VerifyMath
+from recipes.schema.steps.verifiers import VerifyCode, VerifyMath
 
 VERIFIER_REVISION = VerifyMath.REVISION + VerifyCode.REVISION
 

@@ -20,7 +20,7 @@ from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import slurm_settings
 from recipes.schema.recipe import Recipe
-from recipes.schema.steps.source_steps import SandboxedStep, VerifyCode
+from recipes.schema.steps.verifiers import SandboxedStep, VerifyCode
 
 FINDS_VLLM = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
 IMAGE_FILE = re.compile(r"[./].*|[^:#]*\.(sqsh|squashfs|sif)")

@@ -24,7 +24,7 @@ from data_prep.shards.dataset import TokenizedDataset
 from data_prep.spills import shuffle
 from midtrain_common.errors import MidtrainError
 from recipes.schema.sources import DataConfig, Source
-from recipes.schema.steps.source_steps import Length
+from recipes.schema.steps.filters import Length
 from tests.support.corpus import tagged_documents, training_documents, words, write_documents, write_jsonl
 
 DOCUMENTS = tagged_documents(0, 1500, longest=20)

@@ -16,7 +16,7 @@ from data_prep.read.formats import json_files
 from data_prep.read.formats.rows import as_text
 from data_prep.read.inputs import find_inputs
 from data_prep.read.readers import read_records
-from recipes.schema.steps.text_steps import FlattenChat
+from recipes.schema.steps.transforms import FlattenChat
 from tests.data_prep.applying import apply_step
 from tests.data_prep.test_readers import as_arrow, as_parquet
 

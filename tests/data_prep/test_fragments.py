@@ -15,7 +15,7 @@ from evals.measures.loss import MeanLoss
 from evals.measures.probes import ProbeSet
 from evals.measures.texts import Texts
 from recipes.schema.evals import Probes
-from recipes.schema.steps.text_steps import Fim
+from recipes.schema.steps.transforms import Fim
 from tests.data_prep.applying import apply_step
 from tests.support.tokenizer_kinds import KINDS, LOSSLESS, SENTINELS, make_tokenizer
 

@@ -17,7 +17,7 @@ from data_prep.tokenization.fim_order import BETWEEN_READINGS, TextOrderDecoder,
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
 from midtrain_common.errors import MidtrainError
 from recipes.schema.sources import DataConfig, Source
-from recipes.schema.steps.source_steps import MaskPrivate
+from recipes.schema.steps.transforms import MaskPrivate
 from tests.data_prep.applying import apply_step
 from tests.support.corpus import build, training_documents, write_jsonl
 from tests.support.shared import DATA, needs_data

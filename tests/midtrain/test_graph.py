@@ -13,7 +13,7 @@ from midtrain.runners.submission import frozen_recipe
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import parse_recipe
-from recipes.schema.steps.source_steps import Unsafe
+from recipes.schema.steps.filters import Unsafe
 from recipes.schema.training import RuntimeConfig
 
 TENSOR_4 = RuntimeConfig(parallel={"tensor": 4})

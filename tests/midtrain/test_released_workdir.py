@@ -15,7 +15,7 @@ from data_prep.steps.transforms import private
 from midtrain.workdir import changes
 from midtrain.workdir.stage_record import with_new_keys
 from midtrain_common.errors import MidtrainError
-from recipes.schema.steps.text_steps import FlattenChat
+from recipes.schema.steps.transforms import FlattenChat
 from tests.support.corpus import write_documents
 
 ARCHIVE = Path(__file__).parents[1] / "fixtures" / "format-1.tar.xz"

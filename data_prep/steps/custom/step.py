@@ -16,7 +16,7 @@ from data_prep.steps.records import InputChanged, InputRecords
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.steps.source_steps import Python
+from recipes.schema.steps.custom import Python
 
 
 class PythonFunction(Transform[Python]):

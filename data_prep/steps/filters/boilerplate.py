@@ -8,7 +8,7 @@ import xxhash
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
-from recipes.schema.steps.source_steps import Boilerplate
+from recipes.schema.steps.filters import Boilerplate
 
 DOCUMENT_COUNT = 0
 """The survey's key for the number of documents. All other keys are hashes of lines."""

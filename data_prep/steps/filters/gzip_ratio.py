@@ -8,7 +8,7 @@ import numpy as np
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
-from recipes.schema.steps.source_steps import GzipRatio
+from recipes.schema.steps.filters import GzipRatio
 
 RATIO_SCALE = 100_000
 """A ratio is an integer in units of 1 / RATIO_SCALE, so that a histogram of ratios is exact."""

@@ -10,7 +10,7 @@ from data_prep.steps.base import Transform
 from data_prep.steps.filters.language_identifier import language_identifier
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError, suggest
-from recipes.schema.steps.source_steps import Language
+from recipes.schema.steps.filters import Language
 
 SAMPLE_CHARACTERS = 4000
 """So much of a document is looked at. In a longer one, it is divided among windows from its start to its end."""

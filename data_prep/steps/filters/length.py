@@ -6,7 +6,7 @@ from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.steps.base import Transform
 from data_prep.steps.tokens import tokenized
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.steps.source_steps import Length
+from recipes.schema.steps.filters import Length
 
 
 class LengthFilter(Transform[Length]):

@@ -10,7 +10,7 @@ import numpy as np
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
 from data_prep.steps.filters.scores import number_in
-from recipes.schema.steps.source_steps import ByQuality, SampleByQuality, Upsample
+from recipes.schema.steps.filters import ByQuality, SampleByQuality, Upsample
 
 CURVE_BUCKETS = 20
 GroupAndScore = tuple[str, float]

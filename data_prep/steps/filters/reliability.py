@@ -11,7 +11,7 @@ from data_prep.steps.base import Transform
 from data_prep.steps.filters.list_files import read_list
 from data_prep.steps.records import stamp_of
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.steps.source_steps import Reliability
+from recipes.schema.steps.filters import Reliability
 
 PLAIN_ADDRESS = re.compile(r"https?://([a-z0-9][a-z0-9.-]*)(?:/|\Z)|([a-z0-9][a-z0-9.-]*)\Z")
 """The common spellings of a URL and of a domain, for which `urlsplit` is not needed. It takes ten times as long."""

@@ -8,7 +8,7 @@ import numpy as np
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.batches import BatchTransform
 from data_prep.text.normalize import NormalizedText
-from recipes.schema.steps.source_steps import Repetition
+from recipes.schema.steps.filters import Repetition
 
 NGRAM_WORDS = 10
 

@@ -2,7 +2,7 @@
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
-from recipes.schema.steps.source_steps import Sample
+from recipes.schema.steps.filters import Sample
 
 
 class SampleFilter(DocumentTransform[Sample]):

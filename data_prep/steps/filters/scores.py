@@ -15,7 +15,7 @@ from data_prep.steps.filters.list_files import read_list
 from data_prep.text.classifier import CLASSIFIER, MAX_TOKENS, classify, load_model
 from data_prep.text.normalize import NormalizedText
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.steps.source_steps import Classifier, Quality, Unsafe
+from recipes.schema.steps.filters import Classifier, Quality, Unsafe
 
 FILTER_SIZE = 1 << 20
 MAX_CHARACTERS_PER_TOKEN = 8

@@ -7,7 +7,7 @@ import xxhash
 
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
-from recipes.schema.steps.source_steps import Templates
+from recipes.schema.steps.filters import Templates
 
 
 def template_hash(text: str) -> int:

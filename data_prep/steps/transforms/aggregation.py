@@ -10,7 +10,7 @@ from data_prep.steps.base import Transform
 from data_prep.steps.tokens import tokenized
 from data_prep.steps.transforms.word_index import WordIndex, is_content_word
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.steps.source_steps import AggregationTasks
+from recipes.schema.steps.transforms import AggregationTasks
 
 QUOTED_WORDS_AROUND = 5
 BREAKS = ("\n\n", "\n", " ", "。")

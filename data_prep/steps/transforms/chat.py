@@ -12,7 +12,7 @@ from data_prep.steps.transforms import chat_formats as formats
 from data_prep.steps.transforms.structured import as_text, json_or_none, list_in, value_in, without_escapes
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.steps.text_steps import FlattenChat
+from recipes.schema.steps.transforms import FlattenChat
 
 TURN_START = re.compile(
     r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n{0,2}|<start_of_turn>(\w+)\n"

@@ -11,7 +11,7 @@ from data_prep.steps.base import Transform
 from data_prep.steps.batches import each_batch
 from data_prep.tokenization.tokenizer import Tokenizer, shared_tokenizer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.steps.text_steps import Fim
+from recipes.schema.steps.transforms import Fim
 
 CHARACTERS_AROUND_CUT = 24
 MAX_DRAWS = 100

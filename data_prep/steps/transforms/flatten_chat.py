@@ -25,7 +25,7 @@ from data_prep.steps.transforms.stored_parts import with_stored_parts
 from data_prep.steps.transforms.structured import as_text, json_or_none, value_in
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
-from recipes.schema.steps.text_steps import FlattenChat
+from recipes.schema.steps.transforms import FlattenChat
 
 REASONING_KEYS = frozenset(formats.REASONING_KEYS)
 PREAMBLE_KEYS = frozenset(formats.RECORD_SYSTEM_KEYS + formats.RECORD_TOOL_KEYS)

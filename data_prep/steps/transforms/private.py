@@ -15,7 +15,7 @@ from data_prep.steps.batches import each_batch
 from data_prep.steps.transforms.private_patterns import PATTERNS
 from data_prep.tokenization.fim_order import USUAL_SENTINELS, in_text_order, marker_pattern, markers_of, readings_of
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.steps.source_steps import MaskPrivate
+from recipes.schema.steps.transforms import MaskPrivate
 
 ALL_PATTERNS = range(len(PATTERNS))
 

@@ -8,7 +8,7 @@ from data_prep.read.formats.rows import BadRecord
 from data_prep.steps.base import DocumentTransform
 from data_prep.steps.transforms.structured import list_in
 from midtrain_common.errors import MidtrainError
-from recipes.schema.steps.text_steps import RenderQa
+from recipes.schema.steps.transforms import RenderQa
 
 QA_FORMATS = (
     "Question: {question}\nAnswer: {answer}",

@@ -8,7 +8,7 @@ from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import Transform
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.steps.source_steps import JoinRepository
+from recipes.schema.steps.transforms import JoinRepository
 
 # Patterns, not parsers: a corpus holds every version of a language, and files that parse in none.
 # Each starts with a literal, such as the line break before a statement, since `re` finds that much faster.

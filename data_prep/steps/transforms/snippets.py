@@ -6,7 +6,7 @@ from itertools import pairwise
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform
 from data_prep.steps.transforms.word_index import WordIndex, is_content_word
-from recipes.schema.steps.source_steps import Snippets
+from recipes.schema.steps.transforms import Snippets
 
 COMMON_WORD_INTERVAL = 200
 """A word that is one in so many of a text's words is common in the language, and not the text's topic."""

@@ -7,7 +7,7 @@ from data_prep.read.documents import Document, DocumentOrDrop, each_document
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.steps.base import Transform
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.steps.source_steps import RunCode
+from recipes.schema.steps.verifiers import RunCode
 
 
 class CodeRunner(Transform[RunCode]):

@@ -14,7 +14,7 @@ from data_prep.steps.batches import each_batch, readable
 from data_prep.steps.filters.repetition import repeated_shares
 from data_prep.text.normalize import find_units, unit_list
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.steps.source_steps import VerifyMath, VerifyQa, VerifyTrace
+from recipes.schema.steps.verifiers import VerifyMath, VerifyQa, VerifyTrace
 
 THOUSANDS_SEPARATOR = re.compile(r"[, \xa0\u2009\u202f](?=\d{3}(?!\d))")
 NUMBER = re.compile(

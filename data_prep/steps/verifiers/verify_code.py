@@ -14,7 +14,7 @@ from data_prep.sandbox.stored_tests import as_source
 from data_prep.steps.base import Transform
 from data_prep.tokenization.fim_order import BETWEEN_READINGS, in_text_order
 from data_prep.tokenization.tokenizer import Tokenizer
-from recipes.schema.steps.source_steps import VerifyCode
+from recipes.schema.steps.verifiers import VerifyCode
 
 # The messages of pyflakes that mean an error at run time. The others are matters of style.
 LINT_FAULTS = (

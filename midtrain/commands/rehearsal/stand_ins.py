@@ -22,8 +22,8 @@ from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, write_bytes
 from recipes.schema.base import SourceStep
 from recipes.schema.sources import INHERITED_KEYS, Source
-from recipes.schema.steps.source_steps import AggregationTasks, Length
-from recipes.schema.steps.text_steps import Fim
+from recipes.schema.steps.filters import Length
+from recipes.schema.steps.transforms import AggregationTasks, Fim
 
 SAMPLE_BYTES = 200_000
 MIN_SAMPLE_ROWS = 8

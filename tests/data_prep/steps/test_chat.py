@@ -6,7 +6,7 @@ import pytest
 
 from data_prep.read.documents import Document, read_documents
 from midtrain_common.errors import MidtrainError
-from recipes.schema.steps.text_steps import FlattenChat
+from recipes.schema.steps.transforms import FlattenChat
 from tests.data_prep.applying import apply_step
 from tests.support.shared import DATA, needs_data
 

@@ -7,7 +7,7 @@ import pytest
 from data_prep.read.documents import Document
 from data_prep.steps.transforms.flatten_chat import ChatRecord
 from midtrain_common.errors import MidtrainError
-from recipes.schema.steps.text_steps import FlattenChat
+from recipes.schema.steps.transforms import FlattenChat
 
 MESSAGES = [{"role": "user", "content": "What is 6 x 7?"}, {"role": "assistant", "content": "42"}]
 CHAT = "What is 6 x 7?\n\n42"

@@ -28,7 +28,7 @@ TRANSFORM = """
 from pathlib import Path
 
 from data_prep.steps.base import DocumentTransform
-from recipes.schema.steps.source_steps import RareStart
+from recipes.schema.steps.custom import RareStart
 
 
 class RareStartFilter(DocumentTransform[RareStart]):
@@ -63,7 +63,7 @@ def test_every_step_of_the_schema_has_one_transform():
 def test_a_new_step_builds_a_source_through_a_recipe(tmp_path, tokenizer):
     for package in OWN_PACKAGES:
         shutil.copytree(ROOT / package, tmp_path / package)
-    schema = tmp_path / "recipes/schema/steps/source_steps.py"
+    schema = tmp_path / "recipes/schema/steps/custom.py"
     schema.write_text(schema.read_text().replace("class Python(", f"{CONFIG}class Python("))
     (tmp_path / "data_prep/steps/filters/rare_start.py").write_text(TRANSFORM)
 

@@ -5,7 +5,7 @@ import pytest
 from data_prep.answers.finding import final_answer
 from data_prep.read.documents import Document
 from midtrain_common.errors import MidtrainError
-from recipes.schema.steps.text_steps import FlattenChat, RenderQa
+from recipes.schema.steps.transforms import FlattenChat, RenderQa
 from tests.data_prep.applying import apply_step
 
 

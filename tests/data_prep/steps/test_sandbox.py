@@ -9,7 +9,7 @@ import pytest
 from data_prep.read.documents import Document
 from data_prep.sandbox.bubblewrap import MAX_PROCESSES, Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
-from recipes.schema.steps.source_steps import VerifyCode
+from recipes.schema.steps.verifiers import VerifyCode
 from tests.data_prep.applying import apply_step
 from tests.support.shared import DATA, needs_data
 

@@ -10,7 +10,8 @@ from data_prep.parts.step_inputs import config_for_build, step_definition, submi
 from data_prep.read.documents import Document
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import file_digest
-from recipes.schema.steps.source_steps import Python, Quality, Unsafe
+from recipes.schema.steps.custom import Python
+from recipes.schema.steps.filters import Quality, Unsafe
 from tests.data_prep.applying import apply_step
 
 SOURCE = Path("work/data/web")

@@ -12,8 +12,7 @@ from data_prep.steps.transforms.aggregation import with_tasks
 from data_prep.steps.transforms.repository import import_order
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, train_tokenizer
 from midtrain_common.errors import MidtrainError
-from recipes.schema.steps.source_steps import AggregationTasks
-from recipes.schema.steps.text_steps import RenderQa
+from recipes.schema.steps.transforms import AggregationTasks, RenderQa
 from tests.data_prep.applying import apply_step
 from tests.support.corpus import build, training_documents, words, write_documents, write_jsonl
 

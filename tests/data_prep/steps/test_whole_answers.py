@@ -7,7 +7,7 @@ import pytest
 
 from data_prep.read.documents import Document
 from data_prep.steps.verifiers.verify_answers import find_answer, math_fault
-from recipes.schema.steps.source_steps import VerifyCode
+from recipes.schema.steps.verifiers import VerifyCode
 from tests.data_prep.applying import apply_step
 
 RIGHT = "def add(a, b):\n    return a + b\n"

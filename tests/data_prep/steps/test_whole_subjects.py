@@ -9,7 +9,7 @@ from data_prep.read.documents import Document
 from data_prep.steps.filters import scores
 from data_prep.steps.filters.language import NUM_WINDOWS, SAMPLE_CHARACTERS, sample_of
 from data_prep.steps.verifiers.verify_answers import find_answer, math_fault
-from recipes.schema.steps.source_steps import Language, Quality, Reliability, Unsafe
+from recipes.schema.steps.filters import Language, Quality, Reliability, Unsafe
 from tests.data_prep.applying import apply_step
 
 ENGLISH = "The committee met on a rainy morning, and agreed after a long debate to repair the old bridge.\n"
