@@ -6,9 +6,10 @@ passes that are whole, and stops after its share of the first that is not. So n 
 """
 
 import os
+import random
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -56,6 +57,15 @@ class PassRunner:
         self.map_tasks(run, [task for task in own_tasks if task.output in missing], label)
         if is_shared and missing_paths(missing):
             raise PassUnfinished
+
+    def whole(self, tasks: Sequence[Task], label: str) -> None:
+        """Runs this share's tasks, and then the others or waits for them. So the pass takes no array of its own."""
+        try:
+            self(tasks, label)
+        except PassUnfinished:
+            # Each element goes its own way through the rest, so that they seldom wait for the same task.
+            rest = random.Random(self.share).sample(tasks, len(tasks))
+            replace(self, share=0, num_shares=1)(rest, label)
 
 
 def keep_freed_memory() -> None:

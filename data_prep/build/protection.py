@@ -14,7 +14,7 @@ from data_prep.build.matches import Matches
 from data_prep.decontamination.benchmarks import Benchmarks, Scan, verify_indexes_of
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
-from data_prep.decontamination.templates import Templates
+from data_prep.decontamination.templates import Templates, hash_items
 from data_prep.heldout.documents import HeldOutDocument
 from data_prep.heldout.search import find_copies, survey_tasks
 from data_prep.parts.drop_list import labelled_documents
@@ -109,7 +109,7 @@ class ProtectTask:
         documents = list(by_text.values())
         if prompts := {document.prompt for document in documents if document.prompt}:
             prompts.update(self._first_prompts())
-            templates = Templates([BenchmarkItem(self.source, "", prompt) for prompt in sorted(prompts)])
+            templates = Templates([hash_items([BenchmarkItem(self.source, "", prompt) for prompt in sorted(prompts)])])
             documents = [replace(each, question=without_template(each.prompt, templates)) for each in documents]
         ProtectedText(documents, self.sft_index, self.made_from).save(self.output)
 
@@ -144,7 +144,7 @@ def sft_items(source: str, parts: Sequence[Part]) -> Iterator[BenchmarkItem]:
 
 
 def sft_benchmarks(source: str, parts: PartList, indexes: Path) -> Benchmarks:
-    """Returns the task that indexes an SFT probe's data."""
+    """Returns an SFT probe's data as items to protect."""
     items = ItemSet(digest([source, parts.digest]), partial(sft_items, source, parts.parts))
     return Benchmarks((items,), None, indexes)
 

@@ -231,17 +231,18 @@ class SourceBuild:
 
     def _read(self, runner: PassRunner) -> PartList:
         """Makes the parts, scans them for benchmark items, and computes their signatures for dedup."""
-        indexing = [self.benchmarks] if self.benchmarks else []
-        if runner.share == 0:
+        if self.benchmarks and runner.share == 0:
             # Early, so that the other elements need not wait for it.
-            runner(indexing, "indexing benchmarks")
+            self.benchmarks.indexing.begin(runner)
         parts = self.parts.make(self.cache, runner)
         self._refuse_bad_lines(parts, runner)
         if self.source.special_tokens != [] and not self.source.infill_markers_as_text:
             refuse_unnamed_markers(parts, self.source.special_tokens or ())
-        runner(indexing, "indexing benchmarks")
-        tasks: list[Task] = [sft_benchmarks(self.name, parts, self.indexes)] if self.is_sft_data else []
-        tasks += self._benchmark_scans(parts)
+        if self.benchmarks:
+            self.benchmarks.indexing.run(runner.whole)
+        if self.is_sft_data:
+            sft_benchmarks(self.name, parts, self.indexes).indexing.run(runner.whole)
+        tasks: list[Task] = [*self._benchmark_scans(parts)]
         needs_own_dedup = self.dedup != "none" and not self.history.kept_duplicate_lists(parts)
         if needs_own_dedup or self.name in self.data.dedup_across:
             tasks += self._signature_tasks(parts, self._signature_method)

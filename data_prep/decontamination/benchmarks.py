@@ -1,20 +1,19 @@
-"""The two tasks of decontamination: building the index of some benchmarks, and scanning one part with it."""
+"""The benchmarks that a source is searched for, and the task that scans one part with their index."""
 
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from data_prep.decontamination.detector import Detector
-from data_prep.decontamination.indexing import SUMMARY, coverage_in, verify_index, write_index
+from data_prep.decontamination.index_passes import IndexBuild
+from data_prep.decontamination.indexing import SUMMARY, coverage_in, verify_index
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.parts.drop_list import write_drop_list
 from data_prep.parts.part import Part, utf8_batches
 from data_prep.shards.manifest import BenchmarkCoverage
 from data_prep.text.utf8 import Utf8Texts
-from midtrain_common.files import Json, digest, file_stamps, new_folder, read_json
-from midtrain_common.locks import locked_file
+from midtrain_common.files import Json, digest, file_stamps, read_json
 
 VERSION = 9
 """Part of every index's key. Raise it when the index's files or a scan's hits change, so that both are made again."""
@@ -22,7 +21,7 @@ VERSION = 9
 
 @dataclass(frozen=True)
 class Benchmarks:
-    """The items that a source is scanned for, and the task that builds their index in `folder`."""
+    """The items that a source is scanned for, whose index lies in `folder`."""
 
     item_sets: tuple[ItemSet, ...]
     embedding_model: str | None
@@ -42,16 +41,8 @@ class Benchmarks:
         return self.folder / f"index-{self.key}"
 
     @property
-    def output(self) -> Path:
-        return self.index
-
-    def do(self) -> None:
-        # All sources have this task, and their jobs may run side by side.
-        with locked_file(self.folder / "locks" / self.key):
-            if not self.index.exists():
-                items = chain.from_iterable(item_set.read() for item_set in self.item_sets)
-                with new_folder(self.index) as tmp_dir:
-                    write_index(items, self.embedding_model, tmp_dir)
+    def indexing(self) -> IndexBuild:
+        return IndexBuild(self.item_sets, self.embedding_model, self.index)
 
 
 def benchmark_coverage(index: Path) -> dict[str, BenchmarkCoverage]:

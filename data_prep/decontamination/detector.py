@@ -10,7 +10,8 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from data_prep.decontamination.candidates import Statement
-from data_prep.decontamination.indexing import ITEM_NAMES, PROTECTED, STATEMENTS, SUMMARY, coverage_in, write_index
+from data_prep.decontamination.index_rows import PROTECTED, STATEMENTS
+from data_prep.decontamination.indexing import ITEM_NAMES, SUMMARY, coverage_in, write_index
 from data_prep.decontamination.items import BenchmarkItem, Hit
 from data_prep.decontamination.matchers.code import CodeMatcher
 from data_prep.decontamination.matchers.coverage import CoverageMatcher

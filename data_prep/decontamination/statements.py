@@ -4,9 +4,8 @@ A text counts for less the shorter it is, and the more of its benchmark's items 
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,6 @@ from data_prep.decontamination.counting import count_holders, paired, text_hash
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.lost_bytes import garbled_statements
 from data_prep.decontamination.stems import names_nothing, points_elsewhere
-from data_prep.decontamination.storage import Spool
 from data_prep.decontamination.templates import MIN_SHARING, Templates
 from data_prep.text.normalize import NormalizedText
 
@@ -58,11 +56,12 @@ class Sharing(NamedTuple):
     items_with_this_answer: int
 
 
-def count_sharing(holders: np.ndarray) -> np.ndarray:
-    """[rows, 3]: the `Sharing` of each of `holders` [rows, 3], the hashes of a text, an identity and an answer."""
-    texts, identities, answers = holders.T
+def count_sharing(holders: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """For each batch of a benchmark, the `Sharing` [rows, 3] of each of its `ListedBatch.holders` [rows, 3]."""
+    texts, identities, answers = np.concatenate(holders).T
     items = count_holders(texts, paired(identities, answers))
-    return np.stack([items, count_holders(texts, identities), count_holders(paired(texts, answers), identities)], 1)
+    counts = np.stack([items, count_holders(texts, identities), count_holders(paired(texts, answers), identities)], 1)
+    return np.split(counts, np.cumsum([len(batch) for batch in holders[:-1]], dtype=np.int64))
 
 
 def is_stock_phrase(statement: Statement, item: BenchmarkItem, sharing: Sharing) -> bool:
@@ -129,51 +128,44 @@ def to_statement(
     return replace(statement, role="with_answer", answers=answers) if answers else None
 
 
-class BenchmarkAnalysis:
-    """The statements of one benchmark's items. Only a batch of them, and a few hashes of each, are ever in memory."""
+class ListedBatch(NamedTuple):
+    """A batch of items with their candidates, which have yet to be counted over the whole benchmark."""
 
-    def __init__(self, batches: Iterable[ItemBatch], scratch_file: Path) -> None:
-        """It goes through `batches` three times."""
-        self._batches = batches
-        self.templates = Templates(self)
-        self._candidates = Spool[list[tuple[AnalysedItem, list[Candidate]]]](scratch_file)
-        self._sharing = count_sharing(np.concatenate([self._list_candidates(batch) for batch in batches]))
+    items: list[tuple[AnalysedItem, list[Candidate]]]
+    holders: np.ndarray
+    """[rows, 3]: the hashes of a text, an identity and an answer, for each item's candidates and one more text."""
 
-    def __iter__(self) -> Iterator[BenchmarkItem]:
-        return (item for batch in self._batches for item in batch.values())
 
-    def _list_candidates(self, batch: ItemBatch) -> np.ndarray:
-        """Spools the batch's candidates. Returns rows for `count_sharing`: each item's candidates, and one more."""
-        listed = []
-        texts = []
-        holders = []
-        for number, item in batch.items():
-            question = self.templates.divide(item.question)
-            own_question = "\n".join(question.own) if question.shared else item.question
-            identity = self.templates.identity(item)
-            candidates = list(item_candidates(number, item, self.templates, question))
-            listed.append((AnalysedItem(number, item, own_question, identity, []), candidates))
-            # A template's prefix is counted too, since it is the whole question of an item whose own text is blank.
-            texts += [*(candidate.statement.text for candidate in candidates), question.shared_prefix]
-            holders += [(identity, text_hash(item.answer))] * (len(candidates) + 1)
-        self._candidates.append(listed)
-        return np.column_stack([NormalizedText(texts).text_hashes(), np.array(holders, np.uint64)])
+def list_candidates(batch: ItemBatch, templates: Templates) -> ListedBatch:
+    listed = []
+    texts = []
+    holders = []
+    for number, item in batch.items():
+        question = templates.divide(item.question)
+        own_question = "\n".join(question.own) if question.shared else item.question
+        identity = templates.identity(item)
+        candidates = list(item_candidates(number, item, templates, question))
+        listed.append((AnalysedItem(number, item, own_question, identity, []), candidates))
+        # A template's prefix is counted too, since it is the whole question of an item whose own text is blank.
+        texts += [*(candidate.statement.text for candidate in candidates), question.shared_prefix]
+        holders += [(identity, text_hash(item.answer))] * (len(candidates) + 1)
+    return ListedBatch(listed, np.column_stack([NormalizedText(texts).text_hashes(), np.array(holders, np.uint64)]))
 
-    def analysed_batches(self) -> Iterator[list[AnalysedItem]]:
-        row = 0
-        for listed in self._candidates:
-            normalized = NormalizedText([each.statement.text for _, candidates in listed for each in candidates])
-            unit_hashes = np.split(normalized.grams(1)[1], normalized.text_unit_offsets[1:])
-            texts = zip(unit_hashes, normalized.text_hashes().tolist(), strict=False)
-            for analysed, candidates in listed:
-                # Of an item's statements with the same letters and role, the first is enough.
-                statements: dict[tuple[int, str, bool], Statement] = {}
-                counts = map(Sharing._make, self._sharing[row : row + len(candidates)].tolist())
-                for candidate, sharing, (hashes, letters_hash) in zip(candidates, counts, texts, strict=False):
-                    if statement := to_statement(candidate, hashes, analysed.item, sharing, self.templates.threshold):
-                        statements.setdefault((letters_hash, statement.role, statement.is_passage), statement)
-                analysed.statements.extend(statements.values())
-                analysed.statements.extend(each for plain in statements.values() for each in garbled_statements(plain))
-                row += len(candidates) + 1
-            yield [analysed for analysed, _ in listed]
-        self._candidates.delete()
+
+def analyse(batch: ListedBatch, sharing: np.ndarray, template_threshold: float) -> list[AnalysedItem]:
+    """The batch's items with their statements. `sharing` [rows, 3] is its part of what `count_sharing` gives."""
+    normalized = NormalizedText([each.statement.text for _, candidates in batch.items for each in candidates])
+    unit_hashes = np.split(normalized.grams(1)[1], normalized.text_unit_offsets[1:])
+    texts = zip(unit_hashes, normalized.text_hashes().tolist(), strict=False)
+    row = 0
+    for analysed, candidates in batch.items:
+        # Of an item's statements with the same letters and role, the first is enough.
+        statements: dict[tuple[int, str, bool], Statement] = {}
+        counts = map(Sharing._make, sharing[row : row + len(candidates)].tolist())
+        for candidate, count, (hashes, letters_hash) in zip(candidates, counts, texts, strict=False):
+            if statement := to_statement(candidate, hashes, analysed.item, count, template_threshold):
+                statements.setdefault((letters_hash, statement.role, statement.is_passage), statement)
+        analysed.statements.extend(statements.values())
+        analysed.statements.extend(each for plain in statements.values() for each in garbled_statements(plain))
+        row += len(candidates) + 1
+    return [analysed for analysed, _ in batch.items]

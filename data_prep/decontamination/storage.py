@@ -1,7 +1,6 @@
 """The files of an index, which are flat arrays that every worker maps, and the scratch files of building one."""
 
 import json
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,6 +33,14 @@ def rows_of(dtype: np.dtype, **columns: np.ndarray) -> np.ndarray:
     return rows
 
 
+def shifted(rows: np.ndarray, **amounts: int) -> np.ndarray:
+    """A copy of a structured array, with these amounts added to the fields of those names."""
+    rows = rows.copy()
+    for name, amount in amounts.items():
+        rows[name] += amount
+    return rows
+
+
 def append_records(path: Path, records: Iterable[Sequence[Any]]) -> None:
     """Appends JSON arrays to a file that `Records` reads."""
     lines = [json.dumps(record, ensure_ascii=False).encode(errors="surrogatepass") + b"\n" for record in records]
@@ -58,24 +65,6 @@ class Records[Record]:
         return self._make(*json.loads(line.tobytes()))
 
 
-class Spool[Batch]:
-    """A list of batches in a scratch file, which can be gone through several times."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def append(self, batch: Batch) -> None:
-        append(self._path, pickle.dumps(batch))
-
-    def __iter__(self) -> Iterator[Batch]:
-        with self._path.open("rb") as file:
-            while file.peek(1):
-                yield pickle.load(file)
-
-    def delete(self) -> None:
-        self._path.unlink()
-
-
 class HashPartitions:
     """Rows with a field `hash`, in a scratch file for each value of its top bits, so that one file fits in memory."""
 
@@ -89,9 +78,9 @@ class HashPartitions:
         # Each flush opens every file, so a larger index flushes more rows at a time.
         self._max_buffered_rows = min(max(expected_rows // 32, ROWS_PER_PARTITION), MAX_BUFFERED_ROWS)
 
-    def add(self, **columns: np.ndarray) -> None:
-        self._buffer.append(rows_of(self._dtype, **columns))
-        self._buffered_rows += len(self._buffer[-1])
+    def add(self, rows: np.ndarray) -> None:
+        self._buffer.append(rows)
+        self._buffered_rows += len(rows)
         if self._buffered_rows >= self._max_buffered_rows:
             self._flush()
 

@@ -4,15 +4,14 @@ The rest of an item's text is its own. Only that is evidence of a leak.
 """
 
 import re
-from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from data_prep.decontamination.counting import count_holders, first_indices, paired, text_hash
+from data_prep.decontamination.counting import count_holders, first_indices, paired, text_hash, text_hashes
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.text.normalize import unit_list
 
@@ -62,35 +61,51 @@ class DividedText:
     """The stretch of the template that the text starts with, if it starts with one."""
 
 
-def fixed_prompts(items: Iterable[BenchmarkItem]) -> set[int]:
+class ItemHashes(NamedTuple):
+    """All that `Templates` needs of some items."""
+
+    questions: np.ndarray
+    """[items]"""
+    answers: np.ndarray
+    """[items]"""
+    sentences: np.ndarray
+    """The different sentences of each item in turn."""
+    sentences_per_item: np.ndarray
+
+
+def hash_items(items: Collection[BenchmarkItem]) -> ItemHashes:
+    own_sentences = [
+        {sentence.strip() for text in (item.question, item.answer) for sentence in sentences(text)} for item in items
+    ]
+    return ItemHashes(
+        text_hashes(item.question for item in items),
+        text_hashes(item.answer for item in items),
+        text_hashes(sentence for own in own_sentences for sentence in own),
+        np.array([len(own) for own in own_sentences], np.uint32),
+    )
+
+
+def fixed_prompts(hashes: ItemHashes) -> set[int]:
     """The hashes of the questions that tell no items apart: the blank one, and any that most items ask."""
-    hashes = np.fromiter(((text_hash(item.question), text_hash(item.answer)) for item in items), (np.uint64, 2))
-    distinct_items = hashes[first_indices(paired(*hashes.T))]
-    questions, counts = np.unique(distinct_items[:, 0], return_counts=True)
+    distinct_items = first_indices(paired(hashes.questions, hashes.answers))
+    questions, counts = np.unique(hashes.questions[distinct_items], return_counts=True)
     threshold = max(len(distinct_items) / 2, MAX_SHARING)
     return {text_hash(""), *questions[counts >= threshold].tolist()}
 
 
 class Templates:
-    """The template of one benchmark, learned from its items. It holds `hash` values, so it must not be pickled."""
+    """The template of one benchmark, learned from the hashes of all batches of its items."""
 
-    def __init__(self, items: Iterable[BenchmarkItem]) -> None:
-        """It goes through `items` twice, and keeps none of them."""
-        self._fixed_prompts = fixed_prompts(items)
-        identities = array("Q")
-        sentences_per_item = array("I")
-        sentence_hashes = array("q")
-        for item in items:
-            hashes = {hash(sentence.strip()) for text in (item.question, item.answer) for sentence in sentences(text)}
-            identities.append(self.identity(item))
-            sentences_per_item.append(len(hashes))
-            sentence_hashes.extend(hashes)
+    def __init__(self, batches: Sequence[ItemHashes]) -> None:
+        hashes = ItemHashes(*map(np.concatenate, zip(*batches, strict=True)))
+        self._fixed_prompts = fixed_prompts(hashes)
+        is_fixed = np.isin(hashes.questions, np.fromiter(self._fixed_prompts, np.uint64))
+        identities = np.where(is_fixed, hashes.answers, hashes.questions)
         self.num_questions = len(np.unique(identities))
         """The number of different identities."""
         self.threshold = float(template_threshold(self.num_questions))
-        keys = np.asarray(sentence_hashes)
-        counts = count_holders(keys.view(np.uint64), np.repeat(identities, sentences_per_item))
-        self.shared_sentences = set(np.unique(keys[counts >= self.threshold]).tolist())
+        counts = count_holders(hashes.sentences, np.repeat(identities, hashes.sentences_per_item))
+        self.shared_sentences = set(np.unique(hashes.sentences[counts >= self.threshold]).tolist())
 
     def identity(self, item: BenchmarkItem) -> int:
         """The hash of the text that tells an item from others: its question, or under a fixed prompt its answer.
@@ -122,7 +137,7 @@ class Templates:
         """The text in stretches, shared and not by turns. White space goes with the sentence before it."""
         runs: list[tuple[bool, list[str]]] = []
         for sentence in sentences(text.strip()):
-            is_shared = hash(sentence.strip()) in self.shared_sentences
+            is_shared = text_hash(sentence.strip()) in self.shared_sentences
             if not runs or (runs[-1][0] != is_shared and not sentence.isspace()):
                 runs.append((is_shared, []))
             runs[-1][1].append(sentence)

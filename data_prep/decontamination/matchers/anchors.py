@@ -13,7 +13,7 @@ import numpy as np
 from data_prep.decontamination.counting import count_holders
 from data_prep.decontamination.matchers.hash_table import HashTable, write_table
 from data_prep.decontamination.matchers.scanned_texts import ScannedTexts
-from data_prep.decontamination.storage import HashPartitions, rows_of
+from data_prep.decontamination.storage import HashPartitions, rows_of, shifted
 from data_prep.shards.indexed_dataset import Ints
 from data_prep.text.normalize import NormalizedText
 
@@ -25,6 +25,39 @@ ANCHOR = np.dtype([("check", "<u2"), ("phrase", "<u4"), ("offset", "<u4"), ("let
 """A row of a table of anchors. `letters` and `hash` are of the whole phrase."""
 
 
+class PhraseRuns(NamedTuple):
+    """Some phrases, numbered from 0, with the runs that could be their anchors."""
+
+    anchors: np.ndarray
+    """[phrases] ANCHOR, without their offsets."""
+    anchor_letters: np.ndarray
+    """[phrases]: the length of each one's anchor, or 0 if it gets none."""
+    runs: np.ndarray
+    """[runs] RUN"""
+
+
+def phrase_runs(
+    normalized: NormalizedText, is_garbled: np.ndarray | bool = False, is_sought: np.ndarray | bool = True
+) -> PhraseRuns:
+    """The runs of the phrases in `normalized`. The other arguments are [phrases], or hold for all."""
+    first_letters = normalized.text_letter_offsets[:-1]
+    lengths = np.diff(normalized.text_letter_offsets)
+    # In mojibake, the punctuation before a phrase ends in a letter, so its first unit may not start one.
+    first_unit_letters = np.append(np.diff(normalized.starts), 0)[normalized.text_unit_offsets[:-1]]
+    skipped = np.where(is_garbled & (lengths - first_unit_letters >= ANCHOR_LETTERS[0]), first_unit_letters, 0)
+    letters = np.array([0, *ANCHOR_LETTERS])[np.searchsorted(ANCHOR_LETTERS, lengths - skipped, side="right")]
+    letters *= is_sought
+    anchors = rows_of(ANCHOR, phrase=np.arange(len(lengths)), letters=lengths, hash=normalized.text_hashes())
+
+    owners = normalized.owner  # [units]
+    offsets = normalized.starts[:-1] - first_letters[owners]
+    fits = (letters[owners] > 0) & (offsets >= skipped[owners]) & (offsets + letters[owners] <= lengths[owners])
+    owners = owners[fits]  # [runs]
+    starts = normalized.starts[:-1][fits]
+    hashes = normalized.hashes(starts, starts + letters[owners])
+    return PhraseRuns(anchors, letters.astype(np.uint8), rows_of(RUN, hash=hashes, phrase=owners, offset=offsets[fits]))
+
+
 class AnchorIndexer:
     """Gives each phrase an anchor: of its runs, the first that is rarest among those of all phrases."""
 
@@ -33,32 +66,14 @@ class AnchorIndexer:
         self._runs = HashPartitions(scratch / prefix.name, RUN, expected_units)
         self._anchors = [np.empty(0, ANCHOR)]
         self._anchor_letters = [np.empty(0, np.uint8)]
+        self._num_phrases = 0
 
-    def add(
-        self,
-        numbers: Ints,
-        normalized: NormalizedText,
-        is_garbled: np.ndarray | bool = False,
-        is_sought: np.ndarray | bool = True,
-    ) -> None:
-        """Adds the next phrases, which are numbered from 0. The other arguments are [phrases], or hold for all."""
-        first_letters = normalized.text_letter_offsets[:-1]
-        lengths = np.diff(normalized.text_letter_offsets)
-        # In mojibake, the punctuation before a phrase ends in a letter, so its first unit may not start one.
-        first_unit_letters = np.append(np.diff(normalized.starts), 0)[normalized.text_unit_offsets[:-1]]
-        skipped = np.where(is_garbled & (lengths - first_unit_letters >= ANCHOR_LETTERS[0]), first_unit_letters, 0)
-        letters = np.array([0, *ANCHOR_LETTERS])[np.searchsorted(ANCHOR_LETTERS, lengths - skipped, side="right")]
-        letters *= is_sought
-        self._anchors.append(rows_of(ANCHOR, phrase=numbers, letters=lengths, hash=normalized.text_hashes()))
-        self._anchor_letters.append(letters.astype(np.uint8))
-
-        owners = normalized.owner  # [units]
-        offsets = normalized.starts[:-1] - first_letters[owners]
-        fits = (letters[owners] > 0) & (offsets >= skipped[owners]) & (offsets + letters[owners] <= lengths[owners])
-        owners = owners[fits]  # [runs]
-        starts = normalized.starts[:-1][fits]
-        hashes = normalized.hashes(starts, starts + letters[owners])
-        self._runs.add(hash=hashes, phrase=numbers[owners], offset=offsets[fits])
+    def add(self, phrases: PhraseRuns) -> None:
+        """Adds the next phrases, and numbers them on from those before."""
+        self._anchors.append(shifted(phrases.anchors, phrase=self._num_phrases))
+        self._anchor_letters.append(phrases.anchor_letters)
+        self._runs.add(shifted(phrases.runs, phrase=self._num_phrases))
+        self._num_phrases += len(phrases.anchors)
 
     def finish(self, max_equal: int | None = None) -> None:
         """Writes the tables. A phrase that was added over `max_equal` times is left out."""

@@ -10,7 +10,8 @@ import re
 import textwrap
 import warnings
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -127,27 +128,25 @@ def source_of(header: re.Match[str]) -> str:
     return header.string[header.start() : function_end(header.string, header)]
 
 
-class CodeIndexer:
-    """Writes the fingerprints of the items' functions, and what two cheap tests let through.
+@dataclass
+class FunctionRows:
+    """The fingerprints of some items' functions, and what two cheap tests let through.
 
     The tests spare working out the fingerprints of nearly all functions in a corpus.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._fingerprints = array("Q")
-        self._items = array("I")
-        self._outlines = array("q")
-        self._openings = array("q", [0])
-        """The hash of each signature's first word, its first two, and so on."""
+    fingerprints: list[int] = field(default_factory=list)
+    items: list[int] = field(default_factory=list)
+    """The index of each fingerprint's item."""
+    outlines: list[int] = field(default_factory=list)
+    openings: list[int] = field(default_factory=list)
+    """The hash of each signature's first word, its first two, and so on."""
 
-    def add(self, items: Mapping[int, BenchmarkItem]) -> None:
-        """Adds items, given by their indices."""
-        for index, item in items.items():
-            if "def" in item.question or "def" in item.answer:
-                for fingerprint in sorted(set(self._learn(item))):
-                    self._fingerprints.append(text_hash(fingerprint))
-                    self._items.append(index)
+    def add(self, index: int, item: BenchmarkItem) -> None:
+        if "def" in item.question or "def" in item.answer:
+            for fingerprint in sorted(set(self._learn(item))):
+                self.fingerprints.append(text_hash(fingerprint))
+                self.items.append(index)
 
     def _learn(self, item: BenchmarkItem) -> Iterator[str]:
         """Yields the fingerprints of an item's functions, and lets them through the cheap tests."""
@@ -163,22 +162,32 @@ class CodeIndexer:
             # The names of unit tests, such as `test_returns_none_for_empty_input`, recur in every project.
             is_test = words_in(header["name"])[:1] == ["test"] and header["name"] not in item.question
             if item.has_telling_signatures and not is_test and (fingerprint := signature(header)):
-                self._openings.extend(hash_word(words.replace("self", "")) for words in accumulate(fingerprint.split()))
+                self.openings.extend(hash_word(words.replace("self", "")) for words in accumulate(fingerprint.split()))
                 yield fingerprint
             if fingerprint := structure(source):
-                self._outlines.append(function.outline)
+                self.outlines.append(function.outline)
                 yield fingerprint
 
-    def finish(self) -> None:
-        fingerprints = np.asarray(self._fingerprints)
-        items = np.asarray(self._items)
-        # A helper that several items share belongs to none of them.
-        kept = np.flatnonzero(count_holders(fingerprints, items) < MIN_SHARING)
-        kept = kept[np.argsort(fingerprints[kept], kind="stable")]
-        append(self._folder / "code.fingerprints", fingerprints[kept])
-        append(self._folder / "code.items", items[kept])
-        append(self._folder / "code.outlines", np.unique(self._outlines))
-        append(self._folder / "code.openings", np.unique(self._openings))
+
+def write_code_tables(batches: Iterable[FunctionRows], folder: Path) -> None:
+    all_fingerprints = array("Q")
+    all_items = array("I")
+    outlines = array("q")
+    openings = array("q", [0])
+    for batch in batches:
+        all_fingerprints.extend(batch.fingerprints)
+        all_items.extend(batch.items)
+        outlines.extend(batch.outlines)
+        openings.extend(batch.openings)
+    fingerprints = np.asarray(all_fingerprints)
+    items = np.asarray(all_items)
+    # A helper that several items share belongs to none of them.
+    kept = np.flatnonzero(count_holders(fingerprints, items) < MIN_SHARING)
+    kept = kept[np.argsort(fingerprints[kept], kind="stable")]
+    append(folder / "code.fingerprints", fingerprints[kept])
+    append(folder / "code.items", items[kept])
+    append(folder / "code.outlines", np.unique(outlines))
+    append(folder / "code.openings", np.unique(openings))
 
 
 def are_in(values: np.ndarray, sorted_values: np.ndarray) -> np.ndarray:

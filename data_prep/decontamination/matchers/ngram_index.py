@@ -7,13 +7,14 @@ memory holds two bytes for each position, and one partition.
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from data_prep.decontamination.counting import count_holders, first_indices, paired, text_hash
 from data_prep.decontamination.matchers.hash_table import write_table
 from data_prep.decontamination.statements import AnalysedItem
-from data_prep.decontamination.storage import HashPartitions, append, rows_of
+from data_prep.decontamination.storage import HashPartitions, append, rows_of, shifted
 from data_prep.decontamination.templates import MAX_SHARING, template_threshold
 from data_prep.parts.texts import offsets_of
 from data_prep.shards.indexed_dataset import Ints
@@ -69,54 +70,71 @@ def touches_template(is_common: np.ndarray, statements: Ints) -> np.ndarray:
     return touches
 
 
+class NgramRows(NamedTuple):
+    """The n-grams of a batch of statements, which are numbered from 0."""
+
+    statements: np.ndarray
+    """[statements] STATEMENT, without their weights."""
+    holders: np.ndarray
+    """[statements] HOLDER"""
+    sizes: Ints
+    """[statements]: the number of n-grams of each."""
+    hashes: np.ndarray
+    """[ngrams]"""
+
+
+def ngram_rows(items: Sequence[AnalysedItem], normalized: NormalizedText, benchmark: int, size: int) -> NgramRows:
+    """The n-grams of some items of the benchmark number `benchmark`, which has `size` different questions.
+
+    `normalized` holds the texts of their statements.
+    """
+    statements: list[tuple[float, float, int, int, bool, bool]] = []
+    holders = []
+    is_garbled = []
+    for analysed in items:
+        # The questions on one passage share that, and are no sign that it is boilerplate.
+        longest_text = text_hash(max(*analysed.item.parts or [analysed.own_question], analysed.item.answer, key=len))
+        chains: dict[bool, int] = {}
+        for statement in analysed.statements:
+            number = len(statements)
+            is_answer = statement.role in ("answer", "support")
+            chain = chains.setdefault(is_answer, number) if statement.is_passage else number
+            counts_alone = statement.role in ("question", "answer")
+            statements.append((np.log(size + 1), 0.0, chain, analysed.number, is_answer, counts_alone))
+            holders.append((benchmark, size, analysed.identity, longest_text, not statement.has_passages))
+            is_garbled.append(statement.is_garbled)
+    first_units, hashes = normalized.grams(NGRAM_UNITS)
+    owners = normalized.owner[first_units]
+    is_counted = ~np.array(is_garbled, bool)[owners]
+    sizes = np.bincount(owners[is_counted], minlength=len(statements))
+    return NgramRows(np.array(statements, STATEMENT), np.array(holders, HOLDER), sizes, hashes[is_counted])
+
+
 class NgramIndexer:
     """Takes the statements in batches, and then writes their table."""
 
     def __init__(self, folder: Path, scratch: Path, expected_units: int) -> None:
         self._folder = folder
         self._occurrences = HashPartitions(scratch / "ngrams", OCCURRENCE, expected_units)
+        self._num_statements = 0
         self._num_positions = 0
         self._statements = [np.empty(0, STATEMENT)]
         self._holders = [np.empty(0, HOLDER)]
-        self._sizes = [np.empty(0, np.int64)]
+        self._sizes: list[Ints] = [np.empty(0, np.int64)]
 
-    def add(
-        self, items: Sequence[AnalysedItem], first_number: int, normalized: NormalizedText, benchmark: int, size: int
-    ) -> None:
-        """Adds the next statements, which are numbered from `first_number`, with their normalized texts.
-
-        They are those of some items of the benchmark number `benchmark`, which has `size` different questions.
-        """
-        statements: list[tuple[float, float, int, int, bool, bool]] = []
-        holders = []
-        is_garbled = []
-        for analysed in items:
-            # The questions on one passage share that, and are no sign that it is boilerplate.
-            longest_text = text_hash(
-                max(*analysed.item.parts or [analysed.own_question], analysed.item.answer, key=len)
-            )
-            chains: dict[bool, int] = {}
-            for statement in analysed.statements:
-                number = first_number + len(statements)
-                is_answer = statement.role in ("answer", "support")
-                chain = chains.setdefault(is_answer, number) if statement.is_passage else number
-                counts_alone = statement.role in ("question", "answer")
-                statements.append((np.log(size + 1), 0.0, chain, analysed.number, is_answer, counts_alone))
-                holders.append((benchmark, size, analysed.identity, longest_text, not statement.has_passages))
-                is_garbled.append(statement.is_garbled)
-        first_units, hashes = normalized.grams(NGRAM_UNITS)
-        owners = normalized.owner[first_units]
-        is_counted = ~np.array(is_garbled, bool)[owners]
-        hashes = hashes[is_counted]
-        if self._num_positions + len(hashes) > MAX_POSITIONS:
+    def add(self, batch: NgramRows) -> None:
+        """Adds the next statements, and numbers them on from those before."""
+        positions = self._num_positions + np.arange(len(batch.hashes))
+        self._num_positions += len(positions)
+        if self._num_positions > MAX_POSITIONS:
             raise MidtrainError(
                 f"the items to protect have over {MAX_POSITIONS:,} words, the most that an index holds."
             )
-        self._occurrences.add(hash=hashes, position=self._num_positions + np.arange(len(hashes)))
-        self._num_positions += len(hashes)
-        self._statements.append(np.array(statements, STATEMENT))
-        self._holders.append(np.array(holders, HOLDER))
-        self._sizes.append(np.bincount(owners[is_counted], minlength=len(statements)))
+        self._occurrences.add(rows_of(OCCURRENCE, hash=batch.hashes, position=positions))
+        self._statements.append(shifted(batch.statements, chain=self._num_statements))
+        self._holders.append(batch.holders)
+        self._sizes.append(batch.sizes)
+        self._num_statements += len(batch.statements)
 
     def finish(self) -> None:
         statements = np.concatenate(self._statements)

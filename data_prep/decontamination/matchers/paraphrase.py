@@ -7,6 +7,7 @@ embedding of each run of them is estimated by their sum. The most promising runs
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,13 +46,25 @@ def prefix_sums(rows: np.ndarray) -> np.ndarray:
     return np.cumsum(np.pad(rows, ((1, 0), (0, 0))), axis=0)
 
 
-def index_paraphrases(folder: Path, questions: dict[int, str], model: str) -> None:
-    """Appends questions, given by item index, to the index. `model` is the embedding model's hub id or folder."""
+class EmbeddedQuestions(NamedTuple):
+    vectors: np.ndarray
+    """[questions, hidden]"""
+    records: list[tuple[int, list[str]]]
+    """Each question's item index, and the numbers in it."""
+
+
+def embed_questions(questions: dict[int, str], model: str) -> EmbeddedQuestions | None:
+    """Embeds questions, given by item index, if any is long enough. `model` is a hub id or a folder."""
     questions = {index: text for index, text in questions.items() if len(text.encode()) >= MIN_QUESTION_BYTES}
-    if questions:
-        append(folder / "paraphrases.vectors", embed(model, list(questions.values())))
-        records = ((index, sorted(numbers_in(text))) for index, text in questions.items())
-        append_records(folder / "paraphrases.jsonl", records)
+    if not questions:
+        return None
+    records = [(index, sorted(numbers_in(text))) for index, text in questions.items()]
+    return EmbeddedQuestions(embed(model, list(questions.values())), records)
+
+
+def append_questions(folder: Path, questions: EmbeddedQuestions) -> None:
+    append(folder / "paraphrases.vectors", questions.vectors)
+    append_records(folder / "paraphrases.jsonl", questions.records)
 
 
 class ParaphraseMatcher:

@@ -8,9 +8,10 @@ A slip that makes another word ("alkane", "alkene") may make a sibling question,
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,11 +23,11 @@ from data_prep.decontamination.edits import (
     without_misread_digits,
 )
 from data_prep.decontamination.items import Hit
-from data_prep.decontamination.matchers.anchors import ANCHOR_LETTERS, AnchorIndexer, Anchors
+from data_prep.decontamination.matchers.anchors import ANCHOR_LETTERS, AnchorIndexer, Anchors, PhraseRuns, phrase_runs
 from data_prep.decontamination.matchers.code import are_in
 from data_prep.decontamination.matchers.exact import answer_follows
 from data_prep.decontamination.matchers.scanned_texts import ScannedTexts
-from data_prep.decontamination.storage import Records, append, append_records, map_array
+from data_prep.decontamination.storage import Records, append, append_records, map_array, shifted
 from data_prep.text.hashing import inverse_powers
 from data_prep.text.normalize import NormalizedText, find_units, unit_list
 
@@ -69,49 +70,59 @@ def pieces_of(units: list[str]) -> Iterator[tuple[int, str]]:
             yield offsets[start], " ".join(units[start:end])
 
 
-class TypoIndexer:
+class TypoRows(NamedTuple):
+    """What the matcher keeps of a batch of statements. The short ones and their letters are numbered from 0."""
+
+    words: np.ndarray
+    """The different hashes of the units of all statements."""
+    records: list[tuple[int, str, str, list[str]]]
+    letters: bytes
+    pieces: np.ndarray
+    """[pieces] PIECE"""
+    piece_runs: PhraseRuns
+
+
+def typo_rows(statements: Sequence[Statement], normalized: NormalizedText) -> TypoRows:
+    """`normalized` holds the statements' texts."""
+    from data_prep.decontamination.matchers import kernels
+
+    letters = kernels.letter_bytes(normalized.prefix_sums, inverse_powers())
+    records: list[tuple[int, str, str, list[str]]] = []
+    kept_letters = bytearray()
+    rows = []
+    pieces = []
+    for statement, (start, end) in zip(statements, pairwise(normalized.text_letter_offsets.tolist()), strict=True):
+        is_sought = statement.role in ("question", "answer", "with_answer") and not statement.is_garbled
+        if not is_sought or not MIN_PIECE_LETTERS < end - start <= MAX_LETTERS:
+            continue
+        for offset, piece in pieces_of(unit_list(statement.text)):
+            rows.append((len(records), len(kept_letters), offset, end - start, allowed_typos(end - start)))
+            pieces.append(piece)
+        answers = [answer[:MAX_ANSWER_CHARACTERS] for answer in statement.answers]
+        records.append((statement.item, statement.text, statement.role, answers))
+        kept_letters += letters[start:end].tobytes()
+    words = np.unique(normalized.gram_hashes(1)[0])
+    return TypoRows(words, records, bytes(kept_letters), np.array(rows, PIECE), phrase_runs(NormalizedText(pieces)))
+
+
+def write_typo_tables(batches: Iterable[TypoRows], folder: Path, scratch: Path, expected_units: int) -> None:
     """Writes the short statements with their letters, and the anchors of their pieces."""
-
-    def __init__(self, folder: Path, scratch: Path, expected_units: int) -> None:
-        self._folder = folder
-        self._anchors = AnchorIndexer(folder / ANCHORS, scratch, expected_units)
-        self._words = [np.empty(0, np.uint64)]
-        self._num_statements = 0
-        self._num_pieces = 0
-        self._num_letters = 0
-
-    def add(self, statements: Sequence[Statement], normalized: NormalizedText) -> None:
-        """Adds the next statements, with their normalized texts."""
-        from data_prep.decontamination.matchers import kernels
-
-        self._words.append(np.unique(normalized.gram_hashes(1)[0]))
-        if sum(map(len, self._words[1:])) > len(self._words[0]):
-            self._words = [np.unique(np.concatenate(self._words))]
-        letters = kernels.letter_bytes(normalized.prefix_sums, inverse_powers())
-        records, own_letters, rows, pieces = [], [], [], []
-        for statement, (start, end) in zip(statements, pairwise(normalized.text_letter_offsets.tolist()), strict=True):
-            is_sought = statement.role in ("question", "answer", "with_answer") and not statement.is_garbled
-            if not is_sought or not MIN_PIECE_LETTERS < end - start <= MAX_LETTERS:
-                continue
-            for offset, piece in pieces_of(unit_list(statement.text)):
-                rows.append((self._num_statements, self._num_letters, offset, end - start, allowed_typos(end - start)))
-                pieces.append(piece)
-            answers = [answer[:MAX_ANSWER_CHARACTERS] for answer in statement.answers]
-            records.append((statement.item, statement.text, statement.role, answers))
-            own_letters.append(letters[start:end])
-            self._num_statements += 1
-            self._num_letters += end - start
-        if records:
-            append_records(self._folder / STATEMENTS, records)
-            append(self._folder / LETTERS, np.concatenate(own_letters))
-        if pieces:
-            append(self._folder / PIECES, np.array(rows, PIECE))
-            self._anchors.add(self._num_pieces + np.arange(len(pieces)), NormalizedText(pieces))
-            self._num_pieces += len(pieces)
-
-    def finish(self) -> None:
-        self._anchors.finish(MAX_EQUAL_PIECES)
-        append(self._folder / WORDS, np.unique(np.concatenate(self._words)))
+    anchors = AnchorIndexer(folder / ANCHORS, scratch, expected_units)
+    words = [np.empty(0, np.uint64)]
+    num_statements = 0
+    num_letters = 0
+    for batch in batches:
+        words.append(batch.words)
+        if sum(map(len, words[1:])) > len(words[0]):
+            words = [np.unique(np.concatenate(words))]
+        append_records(folder / STATEMENTS, batch.records)
+        append(folder / LETTERS, batch.letters)
+        append(folder / PIECES, shifted(batch.pieces, statement=num_statements, first_letter=num_letters))
+        anchors.add(batch.piece_runs)
+        num_statements += len(batch.records)
+        num_letters += len(batch.letters)
+    anchors.finish(MAX_EQUAL_PIECES)
+    append(folder / WORDS, np.unique(np.concatenate(words)))
 
 
 def slips_in(question: str, written: str) -> list[tuple[str, str]] | None:

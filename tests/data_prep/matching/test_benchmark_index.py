@@ -5,11 +5,12 @@ import pickle
 import random
 import tracemalloc
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 
-from data_prep.decontamination import indexing, storage
+from data_prep.decontamination import index_passes, indexing, storage
 from data_prep.decontamination.benchmarks import Benchmarks, benchmark_coverage
 from data_prep.decontamination.counting import count_holders
 from data_prep.decontamination.detector import Detector
@@ -20,6 +21,7 @@ from data_prep.decontamination.matchers.hash_table import HashTable, write_table
 from data_prep.shards.checksums import Damaged
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import parse_recipe
+from tests.midtrain.sources.test_held_out_search import run_pass
 from tests.support.corpus import write_jsonl
 
 WORDS = ["".join(random.Random(seed).choices("abcdefghiklmnoprstu", k=5)) for seed in range(3000)]
@@ -82,12 +84,14 @@ def peak_bytes(function, *arguments):
 
 
 @pytest.mark.slow
-def test_building_takes_little_memory_for_each_item_and_opening_takes_none(tmp_path):
+def test_building_takes_little_memory_for_each_item_and_opening_takes_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(index_passes, "CHUNK_CHARACTERS", 200_000)
     Detector.of(sft_items(5)).self_test()
     building, opening, sizes = [], [], []
     for count in (1000, 4000):
-        (folder := tmp_path / str(count)).mkdir()
-        building.append(peak_bytes(indexing.write_index, sft_items(count), None, folder))
+        folder = tmp_path / str(count)
+        build = index_passes.IndexBuild((ItemSet("key", partial(sft_items, count)),), None, folder)
+        building.append(peak_bytes(build.run, run_pass))
         opening.append(peak_bytes(lambda index: Detector(index).self_test(), folder))
         sizes.append(sum(path.stat().st_size for path in folder.iterdir()))
     added_bytes = 3000 * 1200
@@ -121,15 +125,15 @@ def test_the_key_follows_the_items_and_only_the_first_process_reads_them(tmp_pat
     write_questions(tmp_path, 301)
     assert benchmarks_of(tmp_path).key != key
     with pytest.raises(MidtrainError, match=r"data\.decontaminate\.0: its items changed"):
-        benchmarks.do()
+        benchmarks.indexing.run(run_pass)
     assert not benchmarks.index.exists()
 
 
 def test_an_index_is_built_once_and_one_that_was_cut_short_is_refused(tmp_path):
     reads = []
     benchmarks = Benchmarks((ItemSet("key", lambda: reads.append(1) or sft_items(3)),), None, tmp_path)
-    benchmarks.do()
-    benchmarks.do()
+    benchmarks.indexing.run(run_pass)
+    benchmarks.indexing.run(run_pass)
     assert len(reads) == 1 and benchmark_coverage(benchmarks.index)["sft"].items == 3
     os.truncate(benchmarks.index / "ngrams.rows", 100)
     with pytest.raises(Damaged, match="Delete it"):
@@ -142,6 +146,6 @@ def test_the_tests_of_a_code_problem_are_protected_but_not_their_names(tmp_path)
     path = write_jsonl(tmp_path / "code.jsonl", [{"prompt": "def middle(xs):\n", "test": tests, "name": "middle"}])
     sampled = {"files": str(path), "prompt": "{prompt}", "tests": "{test}\ncheck({name})"}
     benchmarks = benchmarks_of(tmp_path, evals={"code": {"pass_at_k": sampled}})
-    benchmarks.do()
+    benchmarks.indexing.run(run_pass)
     texts = [tests, tests.removeprefix(header), f"{header}    assert parse('') is None\n"]
     assert Detector(benchmarks.index).scan(texts).keys() == {0, 1}

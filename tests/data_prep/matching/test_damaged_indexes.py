@@ -17,7 +17,7 @@ from tests.midtrain.sources.test_held_out_search import make_part, run_pass
 @pytest.fixture
 def index(tmp_path):
     task = benchmarks.Benchmarks((ItemSet("key", lambda: sft_items(20)),), None, tmp_path)
-    task.do()
+    task.indexing.run(run_pass)
     return task.index
 
 
