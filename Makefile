@@ -1,8 +1,9 @@
 # Needs only Python 3 and make. uv finds or fetches Python 3.12.
 BIN := .venv/bin
 UV := .bootstrap/bin/uv
-# Most tests wait for processes to start, so two files run side by side, on a thread each.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Files of tests run side by side, on a thread each.
+WORKERS := 2
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
 .PHONY: install setup quickstart test lint test-quick test-slow test-lowest test-image
 .PHONY: readers apptainer gpu benchmark docs constraints
@@ -49,6 +50,8 @@ readers: $(patsubst tests/readers/%.txt,.readers/%/.installed,$(wildcard tests/r
 	    --target $(@D) --requirement $<
 	touch $@
 
+# These often wait for Slurm or for a time limit, so a third worker keeps two cores busy.
+test-slow: WORKERS := 3
 test-slow: setup readers
 	$(PYTEST) -m "slow and not gpu" --no-loadscope-reorder
 

@@ -21,6 +21,8 @@ os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.
 os.environ["MIDTRAIN_DOWNLOADS"] = str(Path(tempfile.gettempdir()) / f"midtrain-tests-{uuid.uuid4().hex}")
 # A dead server or a full disk would otherwise be waited for.
 os.environ["MIDTRAIN_RETRY_SECONDS"] = "0"
+# No test cuts the power, and waiting for the disk would be most of the time of many.
+os.fsync = lambda _descriptor: None
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)

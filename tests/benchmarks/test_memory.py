@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,10 @@ pytestmark = pytest.mark.slow
 
 def peaks(name):
     command = [sys.executable, Path(__file__).parents[2] / "benchmarks/memory.py", name]
-    peak_gb = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=800).stdout)[name]
+    # Its models are too large for a temporary folder that lies in memory.
+    on_disk = os.environ | {"TMPDIR": "/var/tmp"}
+    output = subprocess.run(command, env=on_disk, stdout=subprocess.PIPE, check=True, timeout=800).stdout
+    peak_gb = json.loads(output)[name]
     print(f"GB: {peak_gb}")
     return peak_gb
 

@@ -75,7 +75,6 @@ class Workdir:
 @pytest.fixture
 def workdir(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(part_shards, "MIN_SHARD_TOKENS", 1024)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     return Workdir(tmp_path, tokenizer)
 
 

@@ -22,11 +22,6 @@ from data_prep.text.normalize import NormalizedText, unit_list
 from tests.data_prep.matching.test_near_copies import exchanges, prose, with_typos
 
 
-@pytest.fixture(autouse=True)
-def no_flushing(monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda _: None)
-
-
 def scattered_copies(count, seed=0):
     """Pages and short lines, a fifth of them copies of any earlier one. Returns them, and each copy's original."""
     rng = random.Random(seed)

@@ -11,7 +11,6 @@ from data_prep.parts.drop_list import read_drop_lists, write_drop_list
 
 @pytest.mark.parametrize("part_size", [7, 60])
 def test_ids_lead_to_the_kept_document_through_any_searches(tmp_path, monkeypatch, part_size):
-    monkeypatch.setattr("os.fsync", lambda _: None)
     monkeypatch.setattr(sorting, "CHUNK_BYTES", 100)
     rng = random.Random(0)
     texts, original = [], {}
