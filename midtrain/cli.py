@@ -328,14 +328,19 @@ def soup(
     architecture: Architecture = None,
     tokenizer: Tokenizer = None,
     precision: Precision = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="A recipe whose models may be named, as STAGE or STAGE@step-N.")
+    ] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Average checkpoints of any format and layout."""
     use_site_without_recipe()
+    workspace = open_workspace(recipe, overrides, lenient=True) if recipe else None
     from midtrain.checkpoint_io import OutputOptions
     from midtrain.commands.soup import SoupOptions, soup
 
     choice = SoupOptions(weights, last, greedy, score, text.replace("\\n", "\n"))
-    soup(checkpoints, choice, OutputOptions(out, to, precision, tokenizer, architecture))
+    soup(checkpoints, choice, OutputOptions(out, to, precision, tokenizer, architecture), workspace)
 
 
 @app.command()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from evals.measures.display import Points
 from evals.stats.records import Interval, Verdict
+from recipes.schema.experiments import start_order
 from recipes.schema.units import short_count
 
 WIDTH = 460
@@ -179,11 +180,11 @@ class HeatMap:
 
     title: str
     cells: dict[tuple[str, float], HeatCell]
-    """By the arm's start, such as "20%", and its share of that source."""
+    """By the arm's start, such as "20%" or "step-600", and its share of that source."""
 
     @property
     def starts(self) -> list[str]:
-        return sorted({start for start, _ in self.cells}, key=lambda start: float(start.removesuffix("%")))
+        return sorted({start for start, _ in self.cells}, key=start_order)
 
     @property
     def shares(self) -> list[float]:

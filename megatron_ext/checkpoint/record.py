@@ -1,6 +1,6 @@
 """`midtrain.json`: what one of midtrain's checkpoints or exports says about itself, and how damage to it is found."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NotRequired, TypedDict, cast
 
@@ -13,7 +13,7 @@ from midtrain_common.files import Json, digest, file_digest, read_json, write_js
 RECORD = "midtrain.json"
 TOKENIZER = "tokenizer"
 """The subfolder in which a Megatron checkpoint keeps its tokenizer."""
-LINEAGE_KEYS = ("stage", "ancestors", "ingredients", "bases", "history", "stopped_at")
+LINEAGE_KEYS = ("stage", "ancestors", "ingredients", "bases", "history", "stopped_at", "reading")
 
 FileList = dict[str, tuple[int, str | None]]
 """Each file's size in bytes and its checksum, by its path within the folder."""
@@ -69,6 +69,35 @@ class Ingredient(TypedDict, total=False):
     """Only in soups of the first release."""
 
 
+class Read(TypedDict):
+    """One stage's reading of one source. Given the same documents, it says exactly which tokens were read."""
+
+    name: str
+    """The source's name in that stage's recipe."""
+    own_hash: str
+    content_hash: str
+    """These two are those of the manifest of the build that was read."""
+    after: list[str]
+    """The digests of the earlier reads that it went on from."""
+    seq_len: int
+    packing: str
+    seed: int
+    released_order: bool
+    left_out: list[list[int]]
+    """The ranges of sequences that rewinds passed over."""
+    sequences: int
+
+
+class Reading(TypedDict):
+    """What a model and its ancestors have read, so that a stage of another workdir can go on with unread data."""
+
+    own: list[Read]
+    earlier: list[Read]
+    """Each comes after those that it went on from."""
+    unknown: list[str]
+    """The sources of ancestors that were written before midtrain recorded this."""
+
+
 class CheckpointRecord(TypedDict, total=False):
     """The content of `midtrain.json`. Which keys it has depends on what wrote the folder."""
 
@@ -80,6 +109,7 @@ class CheckpointRecord(TypedDict, total=False):
     history: list[HistoryEntry]
     stopped_at: int
     """The step, if it is not the stage's last."""
+    reading: Reading
 
     # Of a soup.
     ingredients: list[Ingredient]
@@ -120,6 +150,27 @@ def without_folder(ingredient: Ingredient) -> Ingredient:
     if public.pop("path", None) is not None:
         public["name"] = Path(public["name"]).name
     return public
+
+
+def inherited_reading(records: Iterable[CheckpointRecord]) -> Reading:
+    """Returns the reading of a model that descends from all of these, and has read nothing itself."""
+    reads: dict[str, Read] = {}
+    unknown: set[str] = set()
+    for record in records:
+        if reading := record.get("reading"):
+            reads |= {digest(read): read for read in [*reading["earlier"], *reading["own"]]}
+            unknown.update(reading["unknown"])
+        else:
+            unknown.update(name for entry in record.get("history", []) for name in entry.get("sources", {}))
+    return Reading(own=[], earlier=list(reads.values()), unknown=sorted(unknown))
+
+
+def reading_after(record: CheckpointRecord, sequences: Mapping[str, int]) -> CheckpointRecord:
+    """Returns the `reading` of a stage's record as it is once the stage has read that many sequences of each source."""
+    if not (reading := record.get("reading")):
+        return {}
+    own: list[Read] = [{**read, "sequences": sequences[read["name"]]} for read in reading["own"]]
+    return {"reading": {**reading, "own": own}}
 
 
 def describe_files(folder: Path, paths: Iterable[Path]) -> FileList:

@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.formats.megatron_names import RowRange, StateKind
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.model_card import merge_provenance
 from megatron_ext.checkpoint.reader import CheckpointReader, open_reader, round_once
-from megatron_ext.checkpoint.record import CheckpointRecord, Ingredient
+from megatron_ext.checkpoint.record import CheckpointRecord, Ingredient, inherited_reading
 from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain_common.errors import MidtrainError
 
@@ -76,8 +76,9 @@ class Soup(CheckpointReader):
             for checkpoint, share, note in zip(self.checkpoints, self.shares, notes, strict=True)
         ]
         ancestors = sorted({ancestor for checkpoint in self.checkpoints for ancestor in checkpoint.ancestors})
-        inherited = merge_provenance([checkpoint.record for checkpoint in self.checkpoints])
-        return {"ingredients": ingredients, "ancestors": ancestors, **inherited}
+        records = [checkpoint.record for checkpoint in self.checkpoints]
+        reading = inherited_reading(records)
+        return {"ingredients": ingredients, "ancestors": ancestors, "reading": reading, **merge_provenance(records)}
 
 
 def greedy_shares(

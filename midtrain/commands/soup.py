@@ -1,4 +1,4 @@
-"""`midtrain soup`: averages checkpoints without a recipe or a workdir."""
+"""`midtrain soup`: averages checkpoints outside the graph, into a folder of the user's."""
 
 import math
 import re
@@ -14,14 +14,18 @@ from evals.measures.loss import MeanLoss
 from evals.measures.texts import Texts
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import CheckpointRecord, Ingredient
+from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from megatron_ext.job_specs import SoupSpec
 from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.averaging import SoupMaker
 from midtrain.checkpoint_io import OutputOptions, choose_tokenizer, open_checkpoints, stored_precision, write_checkpoint
 from midtrain.console import show_table
 from midtrain.scoring.evaluator import scorer
+from midtrain.workdir.branching.kept import is_kept, kept_in_words, step_of
 from midtrain.workdir.hub import is_hub_id
+from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
+from recipes.expand.run_graph import stage_of
 from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import validate
 from recipes.schema.measures import LossSet
@@ -45,17 +49,46 @@ class SoupOptions:
     """The template that makes a text of each record in those files."""
 
 
-def last_checkpoints(run_folder: Path, count: int) -> list[str]:
+def last_checkpoints(run_folder: Path, count: int, up_to: float = math.inf) -> list[str]:
     """The newest checkpoints of a midtrain stage or of a Megatron-LM, OLMo-core or Hugging Face run, newest first."""
     folder = run_folder / "checkpoints" if (run_folder / "checkpoints").is_dir() else run_folder
     numbered = [
         (int(match[1]), str(path))
         for path in folder.glob("*")
-        if (match := re.fullmatch(r"(?:step|iter|checkpoint)[-_]?(\d+)", path.name))
+        if (match := re.fullmatch(r"(?:step|iter|checkpoint)[-_]?(\d+)", path.name)) and int(match[1]) <= up_to
     ]
     if len(numbered) < count:
         raise MidtrainError(f"--last: {folder} holds {len(numbered)} checkpoints, not {count}.")
     return [path for _, path in sorted(numbered, reverse=True)[:count]]
+
+
+def folders_in_workdir(workspace: Workspace, reference: str, last: int | None) -> list[str]:
+    """The checkpoints that a name from the recipe stands for, with `last` the newest up to each.
+
+    Anything but such a name is returned as it is.
+    """
+    if base := workspace.recipe.all_bases.get(reference):
+        if not base.path or last:
+            raise MidtrainError(f"'{reference}' has {'no earlier checkpoints' if base.path else 'random weights'}.")
+        return [base.path]
+    if "/" in reference or (Path(reference).exists() and not stage_of(workspace.recipe, reference)):
+        return last_checkpoints(Path(reference), last) if last else [reference]
+    folders = []
+    for model in workspace.runs.resolve(reference, "soup"):
+        stage = workspace.layout.stage(model.name)
+        if last and not model.step:
+            folders += last_checkpoints(stage, last)
+        elif is_kept(workspace, model):
+            step = step_of(workspace, model)
+            folders += last_checkpoints(stage, last, step) if last else [str(checkpoint_path(stage, step))]
+        elif not model.step and workspace.layout.export(model.name).is_dir():
+            folders.append(str(workspace.layout.export(model.name)))
+        else:
+            raise MidtrainError(
+                f"'{model.name}' has no checkpoint of step {step_of(workspace, model)}. "
+                f"{kept_in_words(workspace, model.name)}"
+            )
+    return folders
 
 
 def public_name(location: str, checkpoint: Checkpoint) -> str:
@@ -110,10 +143,15 @@ def show_ingredients(locations: list[str], folder: Path, record: CheckpointRecor
     show_table("Ingredients, then the soup", header, rows)
 
 
-def soup(locations: list[str], choice: SoupOptions, output: OutputOptions) -> None:
+def soup(locations: list[str], choice: SoupOptions, output: OutputOptions, workspace: Workspace | None = None) -> None:
+    """Averages the checkpoints at those locations. With a workspace, they may also be models of its recipe."""
     if choice.greedy and not choice.score:
         raise MidtrainError("--greedy needs held-out text to choose by. Give --score FILES.")
-    if choice.last:
+    if workspace:
+        locations = [path for name in locations for path in folders_in_workdir(workspace, name, choice.last)]
+    elif names := [name for name in locations if re.fullmatch(r"[^/]+@step-\d+", name) and not Path(name).exists()]:
+        raise MidtrainError(f"'{names[0]}' is a checkpoint of which recipe? Give --recipe, or the checkpoint's folder.")
+    elif choice.last:
         locations = [path for folder in locations for path in last_checkpoints(Path(folder), choice.last)]
     checkpoints = open_checkpoints(locations, output)
     if len(checkpoints) < 2:

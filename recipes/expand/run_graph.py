@@ -10,7 +10,7 @@ from midtrain_common.errors import MidtrainError, error_context, suggest
 from recipes.expand.experiment_checks import check_experiment, check_sft
 from recipes.expand.runs import CheckpointRef, Experiment, Run, SoupRun, TrainRun, as_name, sft_name
 from recipes.schema.experiments import Arm, step_number
-from recipes.schema.mix import parse_point
+from recipes.schema.mix import parse_point, rest_of
 from recipes.schema.recipe import Recipe
 from recipes.schema.stages import Branch, ExperimentStage, SftStage, SoupStage, Stage, SweepStage, TrainStage
 from recipes.schema.units import parse_percent
@@ -240,18 +240,25 @@ class RunGraph:
         if not trunk:
             raise MidtrainError(f"{key}: a sweep branches from a whole training stage, and '{parent}' is none.")
         settings = trunk.settings
-        with error_context(f"stages.{name}"):
-            arms = stage.sweep.arms(settings.mix)
-            self.recipe.refuse_overlap(list(settings.mix[0].weights), stage.sweep.data)
         branches: list[tuple[Arm, TrainStage]] = []
-        for arm in arms:
+        for arm in stage.sweep.arms(settings.mix):
             assert arm.start
-            if not (steps_taken := self._step_at(trunk, arm.start, key)):
+            steps_taken = self._step_at(trunk, arm.start, f"stages.{name}.sweep") or settings.steps
+            if steps_taken == settings.steps:
                 raise MidtrainError(f"stages.{name}.sweep: at {arm.start}, '{parent}' has no step left.")
+            start = steps_taken / settings.steps
+            anchor = {source for point in rest_of(settings.mix, start) for source in point.weights}
+            if lost := anchor - {*self.recipe.sources, *self.recipe.buckets}:
+                raise MidtrainError(
+                    f"stages.{name}: '{parent}' read '{min(lost)}' after {arm.start}, so its branches do too. "
+                    "Put that source back into the recipe."
+                )
+            with error_context(f"stages.{name}"):
+                self.recipe.refuse_overlap(sorted(anchor), stage.sweep.data)
             branch = Branch.like(
                 settings,
                 parent=f"{parent}@{arm.start}",
-                mix=arm.mix,
+                mix=rest_of(arm.mix, start),
                 seeds=stage.seeds,
                 tokens=(settings.steps - steps_taken) * settings.batch_tokens,
                 followed=settings.schedule.model_copy(update={"taken": settings.schedule.taken + steps_taken}),

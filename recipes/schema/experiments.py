@@ -8,7 +8,7 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -20,12 +20,13 @@ from pydantic import (
     PlainValidator,
     PositiveFloat,
     PositiveInt,
+    WithJsonSchema,
     model_validator,
 )
 
 from midtrain_common.errors import MidtrainError, suggest
 from midtrain_common.files import digest
-from recipes.schema.base import ConfigModel, Name, Names, as_list
+from recipes.schema.base import TYPE_NAME, ConfigModel, Name, Names, as_list
 from recipes.schema.mix import Mix, MixPoint, parse_point
 from recipes.schema.units import PercentText, PositiveCount, Share, parse_percent
 
@@ -62,17 +63,29 @@ def step_number(point: str) -> int | None:
 
 
 def parse_start(value: Any) -> str:
-    """Returns a sweep's branching point, such as `20%`, without white space."""
-    if not 0 < parse_percent(value) < 1:
+    """Returns a sweep's branching point, such as `20%` or `step-600`, without white space."""
+    if (step := step_number(str(value))) is not None:
+        return f"step-{step}"
+    try:
+        share = parse_percent(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, nor a step such as step-60") from None
+    if not 0 < share < 1:
         raise ValueError("a branch starts after 0% and before 100%")
     return re.sub(r"\s", "", value)
+
+
+def start_order(start: str) -> float:
+    """Returns the number of a sweep's branching point, by which points of one form are sorted."""
+    return float(start.removeprefix("step-").removesuffix("%"))
 
 
 Weights = Annotated[
     dict[str, float], PlainValidator(parse_weights, json_schema_input_type=str | dict[str, NonNegativeFloat])
 ]
 Distinct = Annotated[Names, Field(min_length=1, max_length=MAX_ARMS), AfterValidator(check_distinct)]
-Start = Annotated[str, BeforeValidator(parse_start, json_schema_input_type=PercentText)]
+StepText = Annotated[str, WithJsonSchema({TYPE_NAME: "`step-N`", "type": "string", "pattern": "^step-[0-9]+$"})]
+Start = Annotated[str, BeforeValidator(parse_start, json_schema_input_type=PercentText | StepText)]
 
 
 @dataclass(frozen=True)
@@ -86,7 +99,7 @@ class Arm:
     share: float | None = None
     """The share of the tokens that `data` has."""
     start: str | None = None
-    """In a sweep, the point of the parent stage at which the arm branches off, such as `20%`."""
+    """In a sweep, the point of the parent stage at which the arm branches off, such as `20%` or `step-600`."""
     candidate_shares: dict[str, float] = field(default_factory=dict)
     """In a `fit_mix`, each candidate's share of the tokens."""
 
@@ -282,7 +295,8 @@ class Sweep(VerdictDesign):
     data: Distinct
     """The specialized sources or buckets. Each gets its own grid of `starts` by `shares`."""
     starts: Annotated[list[Start], BeforeValidator(as_list), Field(min_length=1), AfterValidator(check_distinct)]
-    """The points of the parent stage at which branches start, as percentages of its tokens, such as `20%`."""
+    """The points of the parent stage at which branches start: all as percentages of its tokens, such as `20%`, or all
+    as steps, such as `step-600`. If the parent has passed one, it must have kept that checkpoint."""
     shares: Annotated[
         list[Annotated[Share, Field(gt=0, lt=1)]],
         BeforeValidator(as_list),
@@ -300,22 +314,30 @@ class Sweep(VerdictDesign):
             raise ValueError(f"data x starts x shares makes over {MAX_ARMS} arms")
         return self
 
+    @model_validator(mode="after")
+    def starts_have_one_form(self) -> Self:
+        if len({start.endswith("%") for start in [*self.starts, self.pure_from] if start}) > 1:
+            raise ValueError("write 'starts' and 'pure_from' all as percentages, or all as steps")
+        return self
+
     def names(self) -> list[str]:
         return self.data
 
     def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
         """Returns the control, the grid, and a branch of each specialized source alone.
 
-        The anchor is the parent's mix, because any other would differ between early and late branches.
+        The anchor is the parent's mix, because any other would differ between early and late branches. Each arm's mix
+        spans the whole parent, and the branch takes what follows its start.
         """
-        if len(parent_mix) > 1:
-            raise MidtrainError("a sweep takes its parent's mix for the anchor, so that mix must be constant.")
-        starts = sorted(self.starts, key=parse_percent)
+        starts = sorted(self.starts, key=start_order)
 
         def branch(data: str, start: str, share: float) -> Arm:
             suffix = f"share{100 * share:g}" if share < 1 else "pure"
-            mix = mix_with_anchor(parent_mix[0].weights, {data: share})
-            return Arm(f"{data}-at{start.removesuffix('%')}-{suffix}", mix, data=data, share=share, start=start)
+            points = [mix_with_anchor(point.weights, {data: share})[0] for point in parent_mix]
+            if len(parent_mix) > 1:
+                points = [replace(old, weights=new.weights) for old, new in zip(parent_mix, points, strict=True)]
+            place = f"at{start.removesuffix('%')}" if start.endswith("%") else start.replace("-", "")
+            return Arm(f"{data}-{place}-{suffix}", tuple(points), data=data, share=share, start=start)
 
         grid = [branch(*cell) for cell in product(self.data, starts, sorted(self.shares))]
         pure = [branch(data, self.pure_from or starts[-1], 1.0) for data in self.data]

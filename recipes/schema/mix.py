@@ -2,7 +2,8 @@
 
 import math
 import reprlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pydantic import PlainValidator, WithJsonSchema
@@ -53,6 +54,29 @@ def parse_mix(given: Any) -> tuple[MixPoint, ...]:
     if len({point.at for point in points}) < len(points):
         raise ValueError("two points have the same percentage")
     return tuple(sorted(points, key=lambda point: point.at))
+
+
+def point_at(mix: Sequence[MixPoint], at: float) -> MixPoint:
+    """Returns the point that a mix passes at that fraction of its stage. Where the mix jumps, it is the later one."""
+    passed = [point for point in mix if point.at <= at]
+    if not passed:
+        return MixPoint(at, mix[0].weights)
+    left = passed[-1]
+    if left.hold or left.at == at or len(passed) == len(mix):
+        return replace(left, at=at)
+    right = mix[len(passed)]
+    x = (at - left.at) / (right.at - left.at)
+    names = sorted({*left.weights, *right.weights})
+    return MixPoint(at, {name: (1 - x) * left.weights.get(name, 0) + x * right.weights.get(name, 0) for name in names})
+
+
+def rest_of(mix: Sequence[MixPoint], start: float) -> tuple[MixPoint, ...]:
+    """Returns what is left of a mix from that fraction of its stage on, as the mix of a stage of its own."""
+    if len(mix) == 1:
+        return tuple(mix)
+    first = replace(point_at(mix, start), at=0.0)
+    later = [replace(point, at=(point.at - start) / (1 - start)) for point in mix if point.at > start]
+    return (first, *later) if any(point.weights != first.weights for point in later) else (first,)
 
 
 WEIGHTS_SCHEMA = {

@@ -7,6 +7,7 @@ import pytest
 from midtrain.commands.rehearsal.miniature import scaled_stages
 from midtrain.commands.rehearsal.scale import Scale
 from midtrain_common.errors import MidtrainError
+from recipes.expand.run_graph import RunGraph
 from recipes.loading.loader import load_recipe
 
 NAMES = ["v1.5", "1.5", "2024", "a.mix", "code", "text", "prompt", "mix", "rope", "mixes", "sft", "data", "files"]
@@ -125,6 +126,6 @@ def test_only_templates_keep_their_dollar_signs(load):
 @pytest.mark.parametrize("name", ["1.5", "mix", "slurm"])
 def test_in_a_rehearsal(load, name):
     recipe = load(name, "stages.trial=null", "stages.NAME.slurm.env.TOKEN=canary")
-    stage = scaled_stages(recipe, Scale(512, 6))["stages"][name]
+    stage = scaled_stages(RunGraph(recipe), Scale(512, 6))["stages"][name]
     assert (stage["mix"], stage["lr"]["decay"], stage["seq_len"]) == ({"web": 1, "math": 1}, "cosine", 128)
     assert "slurm" not in stage

@@ -9,10 +9,10 @@ from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.expand.run_graph import RunGraph
+from recipes.expand.step_shares import with_shares_for_steps
 from recipes.loading.loader import parse_recipe
 from recipes.loading.overrides import merge
 from recipes.schema.base import BASE
-from recipes.schema.recipe import Recipe
 from recipes.schema.training import StageConfig
 
 STEP_COUNTS = (6, 12, 25, 50, 100, 1000)
@@ -23,8 +23,9 @@ DISCLAIMER = (
 )
 
 
-def scaled_stages(recipe: Recipe, scale: Scale) -> Json:
+def scaled_stages(runs: RunGraph, scale: Scale) -> Json:
     """Returns the miniature's `stages` and `train` sections."""
+    recipe = runs.recipe
     saves_every_step = any(stage.averages_recent_checkpoints for stage in recipe.stages.values())
     stages = {}
     for name, stage in recipe.stages.items():
@@ -35,7 +36,7 @@ def scaled_stages(recipe: Recipe, scale: Scale) -> Json:
             if any(parent in recipe.all_bases for parent in stage.input_models):
                 # The miniature bases have random weights, which come without Adam's moments.
                 overrides["optimizer"] = {"state": "fresh"}
-        stages[name] = merge(recipe.written["stages"][name], overrides, ("stages", name))
+        stages[name] = merge(with_shares_for_steps(runs, name), overrides, ("stages", name))
     return {"stages": stages, "train": merge(recipe.written.get("train", {}), TRAIN_OVERRIDES)}
 
 
@@ -46,7 +47,7 @@ def choose_scale(workspace: Workspace) -> Scale:
     for steps in STEP_COUNTS[:-1]:
         scale = Scale(original_length, steps)
         try:
-            RunGraph(parse_recipe(recipe.written | scaled_stages(recipe, scale), expand=False))
+            RunGraph(parse_recipe(recipe.written | scaled_stages(workspace.runs, scale), expand=False))
         except MidtrainError:
             continue
         return scale
@@ -75,7 +76,7 @@ def miniature_recipe(workspace: Workspace, folder: Path) -> Json:
         "evals": {name: stand_in_capability(name, capability, stand_ins) for name, capability in recipe.evals.items()},
         # Prompts keep their real lengths, which exceed the miniature's context.
         "lm_eval": {"args": {"max_length": 16_384}},
-        **scaled_stages(recipe, scale),
+        **scaled_stages(workspace.runs, scale),
     }
     replacements = [f"{reason}: {', '.join(names)}." for reason, names in stand_ins.replaced.items()]
     miniature["remarks"] = [DISCLAIMER, *replacements]

@@ -1,8 +1,13 @@
 """What a branch from a checkpoint makes of the graph and the queue, on stage folders that are written by hand."""
 
+from collections import Counter
+
 import pytest
 
+from data_prep.loader.mixture import Mixture
 from megatron_ext.checkpoint.needed_steps import read_needed_steps
+from midtrain.commands.rehearsal.miniature import scaled_stages
+from midtrain.commands.rehearsal.scale import Scale
 from midtrain.graph.build import build_graph
 from midtrain.graph.names import KEEP
 from midtrain.graph.node import RunContext
@@ -186,3 +191,49 @@ def test_marks_follow_the_recipe_until_the_branch_has_started(work):
     assert work.change(decay={"from": "main@step-80"}).mark() == {70, 80}
     del work.written["stages"]["decay"]
     assert work.mark() == {70, 80}
+
+
+def sequences_by_step(run):
+    """How many sequences each source has given after each of the run's steps, from step 0 on."""
+    batch = run.settings.batch_sequences
+    mixture = Mixture({0: run.settings.mix}, run.last_step * batch)
+    return [Counter(mixture.counts(step * batch)) for step in range(run.last_step + 1)]
+
+
+@pytest.mark.parametrize("start", [10, 20, 35, 70])
+def test_a_sweeps_branches_follow_the_rest_of_a_moving_mix(work, start):
+    work.written["sources"] |= dict.fromkeys(("math", "code"), work.written["sources"]["web"])
+    work.written["evals"] = {"code": {"loss": "code"}}
+    work.written["stages"]["main"]["mix"] = {
+        "20%": {"web": 1},
+        "50%": {"web": 1, "math": 1, "hold": True},
+        "80%": {"math": 1},
+    }
+    sweep = {"data": "code", "starts": [f"step-{start}"], "shares": ["25%"]}
+    runs = work.change(timing={"from": "main", "sweep": sweep}).runs().training
+    parent = sequences_by_step(runs["main"])
+    for name, share in (("timing-control", 0), (f"timing-code-step{start}-share25", 0.25)):
+        assert (str(runs[name].parent), runs[name].last_step) == (f"main@step-{start}", 100 - start)
+        for step, counts in enumerate(sequences_by_step(runs[name])):
+            rest = {source: parent[start + step][source] - parent[start][source] for source in ("web", "math")}
+            expected = {source: (1 - share) * count for source, count in rest.items()} | {"code": share * 8 * step}
+            assert {source: counts[source] for source in expected} == pytest.approx(expected, abs=1.5)
+    assert runs["timing-control"].settings.schedule.at(1) == runs["main"].settings.schedule.at(start + 1)
+
+
+@pytest.mark.parametrize(
+    ("starts", "words"), [(["step-100"], "no step left"), (["step-5", "50%"], "all as steps"), (["5"], "step-60")]
+)
+def test_a_sweeps_starts_are_checked(work, starts, words):
+    work.written["sources"]["code"] = work.written["sources"]["web"]
+    with pytest.raises(MidtrainError, match=words):
+        work.change(timing={"from": "main", "sweep": {"data": "code", "starts": starts, "shares": 0.5}}).runs()
+
+
+def test_a_rehearsal_takes_steps_as_shares_of_its_shorter_stages(work):
+    work.written["sources"]["code"] = work.written["sources"]["web"]
+    work.written["evals"] = {"code": {"loss": "code"}}
+    sweep = {"data": "code", "starts": ["step-25", "step-75"], "shares": 0.5}
+    runs = work.change(both={"soup": ["main@step-50", "decay"]}, timing={"from": "main", "sweep": sweep}).runs()
+    small = RunGraph(parse_recipe(work.written | scaled_stages(runs, Scale(512, 20)), expand=False))
+    assert small.checkpoints_needed("main") == {5, 10, 12, 15}
