@@ -23,8 +23,10 @@ from evals.measures.loss import MeanLoss
 from evals.measures.texts import Texts
 from evals.score_files import ModelScores, read_model_scores
 from evals.stats.metric import Metric
+from megatron_ext.curves.eval_rows import EvalRow
+from megatron_ext.curves.losses import LossSuite
 from midtrain_common.errors import error_context
-from midtrain_common.files import Json
+from midtrain_common.files import Json, digest
 from recipes.schema.evals import Capability
 from recipes.schema.measures import MeasureConfig, TaskConfig
 from recipes.schema.recipe import Recipe
@@ -124,6 +126,35 @@ class Suite:
             "capabilities": {name: measures.summary(results) for name, measures in self.capabilities.items()},
             "model": results.model,
         }
+
+    def losses(self, precision: str) -> LossSuite:
+        """Returns the held-out and capability losses, for the training job to score in this precision."""
+        measure_by_key: dict[str, MeanLoss] = {}
+
+        def keys_of(measures: Mapping[str, Any]) -> dict[str, str]:
+            keys = {label: digest([measure.key, precision]) for label, measure in measures.items()}
+            for label, key in keys.items():
+                measure_by_key.setdefault(key, measures[label])
+            return keys
+
+        capabilities = {
+            name: keys_of(entry.by_kind[MeanLoss])
+            for name, entry in self.capabilities.items()
+            if MeanLoss in entry.by_kind
+        }
+        held_out = keys_of(self.held_out)
+        return LossSuite({key: measure.packed() for key, measure in measure_by_key.items()}, held_out, capabilities)
+
+    def task_row(self, results: ScoreFiles, step: int, tokens: int) -> EvalRow:
+        """Returns a checkpoint's row of `evals.jsonl` for those of its stored results that have a `score`."""
+        row = EvalRow(step=step, tokens=tokens, heldout_loss={}, capabilities={}, keys={})
+        for name, entry in self.capabilities.items():
+            for kind, by_label in entry.by_kind.items():
+                for label, (score, measure) in kind.curve_scores(by_label, results).items():
+                    row["capabilities"].setdefault(name, {}).setdefault(kind.section, {})[label] = score
+                    key = digest([measure.key, results.model["precision"]])
+                    row["keys"][f"capabilities/{name}/{kind.section}/{label}"] = key
+        return row
 
     def is_scored(self, results: ScoreFiles, evals_path: Path) -> bool:
         """Whether a model has every result, and its `evals.json` sums up exactly those."""

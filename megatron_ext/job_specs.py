@@ -9,14 +9,29 @@ from data_prep.loader.data_loader import DataLoaderConfig
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.curves.losses import LossSuite
 from midtrain_common.errors import MidtrainError
 from recipes.schema.rope import Rope
 from recipes.schema.training import RuntimeConfig
+from recipes.schema.units import Span
+
+
+@dataclass(frozen=True)
+class LiveEvals:
+    """What a `TrainJob` scores along the way, and how often."""
+
+    suite: LossSuite
+    interval: Span
+    runtime: RuntimeConfig
+    """That of a `ScoreJob` on the stage's checkpoints. Its precision applies, in the stage's own layout."""
 
 
 @dataclass(frozen=True)
 class TrainJob:
-    """Trains one stage to its last step, resuming from its newest checkpoint if it has one."""
+    """Trains one stage to its last step, resuming from its newest checkpoint if it has one.
+
+    The result is None, or a `Diverged` for the sender to raise.
+    """
 
     function: ClassVar[str] = "megatron_ext.training.loop:train"
     name: str
@@ -36,6 +51,15 @@ class TrainJob:
     """A folder that is copied into each checkpoint."""
     record: CheckpointRecord
     """The lineage that each checkpoint's record starts from."""
+    stop_step: int | None = None
+    """The step after which it saves and returns, if only a branch needs the stage."""
+    evals: LiveEvals | None = None
+    settings_digest: str = ""
+    """Goes into the record of a divergence, so that a later command can tell whether the user has changed anything."""
+
+    @property
+    def last_step(self) -> int:
+        return self.stop_step or self.loader_config.settings.steps
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,10 @@ class NotBuiltYet(MidtrainError):
     """A read-only command needs something that `prepare` has not built yet."""
 
 
+class Diverged(MidtrainError):
+    """A stage's loss is not finite, or stays far above its trend."""
+
+
 class Stopped(BaseException):
     """The run was asked to stop. Like KeyboardInterrupt, it passes through `except Exception`."""
 

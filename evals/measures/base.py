@@ -136,6 +136,13 @@ class Measure[Config: MeasureConfig, Result: Mapping[str, Any]](ABC):
         return {cls.section: measure.brief(results)}
 
     @classmethod
+    def curve_scores(cls, measures: Mapping[str, Self], results: "ScoreFiles") -> dict[str, tuple[float, Self]]:
+        """Returns what a checkpoint's stored results add to `evals.jsonl`: by label, a score and its measure."""
+        stored = {label: measure for label, measure in measures.items() if not results.missing([measure])}
+        briefs = {label: measure.brief(results) for label, measure in stored.items()}
+        return {label: (brief["score"], stored[label]) for label, brief in briefs.items() if "score" in brief}
+
+    @classmethod
     def columns(cls, summary: Json) -> dict[str, float]:
         """Returns one model's cells in the table of scores, by heading, from its capability in `evals.json`."""
         return {cls.section: summary[cls.section]["score"]}

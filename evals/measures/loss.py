@@ -1,19 +1,16 @@
 """`loss`: the mean cross-entropy over a set of documents, in nats per token and in bits per byte."""
 
-import math
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, TypedDict
+from typing import Self
 
 import numpy as np
 
-from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_batches
+from data_prep.loader.batch import PackedBatch, scoring_batches
 from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.base import (
     ABSENT_BENCHMARKS,
-    CROSS_ENTROPY,
     STAND_IN_ITEMS,
     MeasureContext,
     ScoreFiles,
@@ -22,6 +19,7 @@ from evals.measures.base import (
 )
 from evals.measures.texts import Texts, tokens_digest
 from evals.measures.word_order import share_moved, with_words_shuffled
+from megatron_ext.curves.losses import PackedSet, SetLoss, bits_per_byte, capability_losses, set_loss
 from midtrain_common.files import Json
 from recipes.schema.measures import LossSet
 
@@ -29,16 +27,8 @@ MIN_SHARE_MOVED = 0.25
 """A set in which shuffling moves fewer of the tokens, such as one of single words, has too little order to test."""
 
 
-class LossResult(TypedDict):
-    loss: float
-    """In nats per predicted token."""
+class LossResult(SetLoss):
     bits_per_byte: float
-    tokens: int
-    """The number of predicted tokens."""
-    items: list[float]
-    """Each document's mean loss."""
-    weights: list[float]
-    """Each document's number of predicted tokens."""
 
 
 @dataclass(frozen=True)
@@ -74,31 +64,18 @@ class MeanLoss(TrainerMeasure[LossSet, LossResult]):
             total += self.tokenizer.count_bytes(ids, is_predicted)
         return total
 
-    def bits_per_byte(self, loss: float, tokens: int) -> float:
-        """Converts a mean loss in nats over the set's `tokens` predicted tokens."""
-        return loss * tokens / math.log(2) / max(self.scored_bytes, 1)
+    def packed(self) -> PackedSet:
+        """Returns the set as the training job takes it, to score it along the way."""
+        return PackedSet(self.rows(), len(self.texts.documents), self.scored_bytes)
 
     def summarize(self, rows: list[PackedBatch], scores: list[np.ndarray]) -> LossResult:
-        # In scoring rows, a token's source id is the index of its document.
-        document_ids = np.concatenate([row.source_ids for row in rows])
-        is_predicted = np.concatenate([row.labels != IGNORE_INDEX for row in rows])
-        token_losses = np.concatenate([row_scores[CROSS_ENTROPY] for row_scores in scores])
-        counts = np.bincount(document_ids, is_predicted, len(self.texts.documents))
-        nats = np.bincount(document_ids, token_losses, len(self.texts.documents))
-        loss = nats.sum() / counts.sum()
-        tokens = int(counts.sum())
-        return {
-            "loss": loss,
-            "bits_per_byte": self.bits_per_byte(loss, tokens),
-            "tokens": tokens,
-            "items": (nats / counts.clip(min=1)).tolist(),
-            "weights": counts.tolist(),
-        }
+        result = set_loss(rows, scores, len(self.texts.documents))
+        return {**result, "bits_per_byte": bits_per_byte(result["loss"], result["tokens"], self.scored_bytes)}
 
     def brief(self, results: ScoreFiles) -> Json:
         """Bits per byte is computed anew, because a stored result may hold one from an earlier way to count bytes."""
         brief = super().brief(results)
-        return brief | {"bits_per_byte": self.bits_per_byte(brief["loss"], brief["tokens"])}
+        return brief | {"bits_per_byte": bits_per_byte(brief["loss"], brief["tokens"], self.scored_bytes)}
 
     @cached_property
     def word_order_contrast(self) -> "tuple[MeanLoss, MeanLoss] | None":
@@ -114,12 +91,7 @@ class MeanLoss(TrainerMeasure[LossSet, LossResult]):
     @classmethod
     def summary(cls, measures: Mapping[str, Self], results: ScoreFiles) -> Json:
         sets = {label: measure.brief(results) for label, measure in measures.items()}
-        return {
-            "loss": statistics.fmean(brief["loss"] for brief in sets.values()),
-            "bits_per_byte": statistics.fmean(brief["bits_per_byte"] for brief in sets.values()),
-            "loss_by_set": {label: brief["loss"] for label, brief in sets.items()},
-            "sets": sets,
-        }
+        return capability_losses(sets) | {"sets": sets}
 
     @classmethod
     def columns(cls, summary: Json) -> dict[str, float]:

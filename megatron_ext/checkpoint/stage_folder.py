@@ -1,4 +1,4 @@
-"""The checkpoints and the metrics file in one stage's folder."""
+"""The checkpoints and the logs of steps in one stage's folder."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from typing import NotRequired, TypedDict
 from midtrain_common.files import remove_folder
 
 METRICS = "metrics.jsonl"
+SPIKES = "spikes.jsonl"
 METRICS_BLOCK_BYTES = 1 << 18
 
 
@@ -71,12 +72,11 @@ def prune(stage: Path, keep_last: int, needed: Collection[int]) -> None:
             remove_folder(checkpoint_path(stage, step))
 
 
-def metric_lines_from_end(stage: Path) -> Iterator[tuple[int, bytes]]:
-    """Yields the lines of `metrics.jsonl`, the newest first, each with the offset at which the next line starts.
+def lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Yields the lines of a log of steps, the newest first, each with the offset at which the next line starts.
 
     A last line that a kill cut short is left out. The file of a long run has gigabytes, so it is read only as needed.
     """
-    path = stage / METRICS
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -97,9 +97,20 @@ def metric_lines_from_end(stage: Path) -> Iterator[tuple[int, bytes]]:
                 line_end -= len(line)
 
 
+def metrics_from_end(stage: Path) -> Iterator[MetricsRow]:
+    """Yields the logged steps, the newest first."""
+    return (json.loads(line) for _, line in lines_from_end(stage / METRICS))
+
+
+def metrics_from_start(stage: Path) -> Iterator[MetricsRow]:
+    """Yields all logged steps, in order."""
+    with (stage / METRICS).open("rb") as file:
+        yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+
 def recent_metrics(stage: Path, count: int | None, stride: int = 1) -> list[MetricsRow]:
     """Returns every `stride`-th of the last `count` logged steps, or of all. They are in order, and end in the last."""
-    newest_first = islice(metric_lines_from_end(stage), 0, count, stride)
+    newest_first = islice(lines_from_end(stage / METRICS), 0, count, stride)
     return [json.loads(line) for _, line in newest_first][::-1]
 
 
@@ -108,10 +119,10 @@ def last_metrics(stage: Path) -> MetricsRow | None:
     return next(iter(recent_metrics(stage, 1)), None)
 
 
-def drop_metrics_after(stage: Path, step: int) -> None:
-    """Cuts `metrics.jsonl` back to the line of `step`, and creates it if it is missing."""
-    line_ends = (end for end, line in metric_lines_from_end(stage) if json.loads(line)["step"] <= step)
+def drop_metrics_after(stage: Path, step: int, name: str = METRICS) -> None:
+    """Cuts `metrics.jsonl`, or another log of steps, back to the line of `step`, and creates it if it is missing."""
+    line_ends = (end for end, line in lines_from_end(stage / name) if json.loads(line)["step"] <= step)
     kept_bytes = next(line_ends, 0)
     stage.mkdir(parents=True, exist_ok=True)
-    with (stage / METRICS).open("ab") as file:
+    with (stage / name).open("ab") as file:
         file.truncate(kept_bytes)

@@ -8,10 +8,10 @@ from data_prep.loader.batch import IGNORE_INDEX
 from megatron_ext.config.sizes import FULL_ATTENTION
 from megatron_ext.job_specs import SearchJob, SearchResult
 from megatron_ext.jobs.longrope import Factors, evolve, from_hundredths, max_candidates, to_hundredths
-from megatron_ext.jobs.scoring import score_sequences
 from megatron_ext.model.checksums import open_verified
 from megatron_ext.model.gpt import PackedGPTModel
 from megatron_ext.model.parallel import model_parallel
+from megatron_ext.model.scoring import score_sequences
 from megatron_ext.model.sharding import load_weights
 from megatron_ext.ops.rope import yarn_ramp
 from midtrain_common.files import read_json, write_json

@@ -51,6 +51,10 @@ class ParallelState:
         dist.all_reduce(tensor)
         return tensor
 
+    def on_any_rank(self, *flags: bool) -> list[bool]:
+        """Returns for each flag whether it is true on any rank."""
+        return self.all_reduce(torch.tensor(flags, device=current_device()).int()).bool().tolist()
+
 
 @contextmanager
 def model_parallel(runtime: RuntimeConfig) -> Iterator[ParallelState]:

@@ -1,23 +1,25 @@
-"""The training loop's callbacks: `metrics.jsonl`, TensorBoard, Weights & Biases, and progress."""
+"""The training loop's callbacks: the stage's logs, TensorBoard, Weights & Biases, and progress."""
 
 import json
 import os
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from torch.utils.tensorboard import SummaryWriter
-
-from megatron_ext.checkpoint.stage_folder import METRICS, MetricsRow, drop_metrics_after
+from megatron_ext.checkpoint.stage_folder import (
+    METRICS,
+    SPIKES,
+    MetricsRow,
+    drop_metrics_after,
+    metrics_from_start,
+    recent_metrics,
+)
+from megatron_ext.curves.dashboards import TENSORBOARD, TensorBoardRun, WandbRun, wandb_run_id
+from megatron_ext.curves.eval_rows import EvalRow, add_eval_row, drop_eval_rows_after, flattened, scalars_of
+from megatron_ext.curves.spikes import MEMORY_STEPS, SpikeFinder
 from megatron_ext.job_specs import TrainJob
 from midtrain_common.files import digest, write_bytes
 from midtrain_common.processes import Reporter
 from recipes.schema.training import Wandb
-
-WANDB_FINISH_SECONDS = 60
-"""How long the ranks wait for the last uploads. Without a limit, a job that is told to stop would miss its requeue."""
 
 
 class Callback:
@@ -26,6 +28,9 @@ class Callback:
     def on_step(self, metrics: MetricsRow) -> None:
         """Called after each optimizer step, also a skipped one, and before that step's checkpoint is begun."""
 
+    def on_eval(self, row: EvalRow) -> None:
+        """Called on rank 0 with the losses that were scored after a step."""
+
     def on_save(self, step: int) -> None:
         """Called just before the checkpoint of `step` is begun. A run may resume from there, so flush now."""
 
@@ -33,26 +38,15 @@ class Callback:
         """Called once, when the loop ends for any reason: its last step, a stop or an error."""
 
 
-def scalars(metrics: MetricsRow) -> dict[str, float]:
-    """Returns the metrics as one flat dict, with keys such as `loss_by_source/web`."""
-    flat: dict[str, float] = {}
-    for key, value in metrics.items():
-        if isinstance(value, dict):
-            flat |= {f"{key}/{source}": number for source, number in value.items()}
-        elif isinstance(value, int | float):
-            flat[key] = float(value)
-    return flat
+class StepLog(Callback):
+    """A file of JSON lines that each have a `step`. It first drops those after the step that the run resumes from."""
 
+    def __init__(self, stage_folder: Path, name: str, resumed_step: int) -> None:
+        drop_metrics_after(stage_folder, resumed_step, name)
+        self.file = (stage_folder / name).open("a", buffering=1)
 
-class JsonlLogger(Callback):
-    """Appends each step to `metrics.jsonl`. It first drops the lines after the step that the run resumes from."""
-
-    def __init__(self, stage_folder: Path, resumed_step: int) -> None:
-        drop_metrics_after(stage_folder, resumed_step)
-        self.file = (stage_folder / METRICS).open("a", buffering=1)
-
-    def on_step(self, metrics: MetricsRow) -> None:
-        print(json.dumps(metrics), file=self.file)
+    def append(self, line: Mapping[str, object]) -> None:
+        print(json.dumps(line), file=self.file)
 
     def on_save(self, step: int) -> None:
         os.fsync(self.file.fileno())
@@ -61,81 +55,89 @@ class JsonlLogger(Callback):
         self.file.close()
 
 
-class TensorBoardLogger(Callback):
-    """Writes each step's scalars for TensorBoard, which hides those logged after the step that the run resumes from."""
+class MetricsLogger(StepLog):
+    """Appends each step to `metrics.jsonl`."""
 
     def __init__(self, stage_folder: Path, resumed_step: int) -> None:
-        self.writer = SummaryWriter(str(stage_folder / "tensorboard"), purge_step=resumed_step + 1)
+        super().__init__(stage_folder, METRICS, resumed_step)
 
     def on_step(self, metrics: MetricsRow) -> None:
-        for key, value in scalars(metrics).items():
-            if key != "step":
-                self.writer.add_scalar(key, value, metrics["step"])
+        self.append(metrics)
+
+
+class SpikeLogger(StepLog):
+    """Appends spikes and skipped steps to `spikes.jsonl`. If that is missing, it is made from `metrics.jsonl`."""
+
+    def __init__(self, stage_folder: Path, resumed_step: int) -> None:
+        self.finder = SpikeFinder()
+        if (stage_folder / SPIKES).is_file():
+            for metrics in recent_metrics(stage_folder, MEMORY_STEPS):
+                self.finder.add(metrics)
+        else:
+            odd_steps = filter(None, map(self.finder.add, metrics_from_start(stage_folder)))
+            write_bytes(stage_folder / SPIKES, "".join(json.dumps(odd_step) + "\n" for odd_step in odd_steps).encode())
+        super().__init__(stage_folder, SPIKES, resumed_step)
+
+    def on_step(self, metrics: MetricsRow) -> None:
+        if odd_step := self.finder.add(metrics):
+            self.append(odd_step)
+
+
+class EvalLogger(Callback):
+    """Adds scores to `evals.jsonl`. It first drops the rows after the step that the run resumes from."""
+
+    def __init__(self, stage_folder: Path, resumed_step: int) -> None:
+        self.stage_folder = stage_folder
+        drop_eval_rows_after(stage_folder, resumed_step)
+
+    def on_eval(self, row: EvalRow) -> None:
+        add_eval_row(self.stage_folder, row)
+
+
+class DashboardLogger[Run: (TensorBoardRun, WandbRun)](Callback):
+    """Logs each step's metrics and the scores along the way as scalars."""
+
+    def __init__(self, stage_folder: Path, run: Run) -> None:
+        self.stage_folder = stage_folder
+        self.run: Run = run
+
+    def on_step(self, metrics: MetricsRow) -> None:
+        self.run.log(dict(flattened(metrics)))
+
+    def on_eval(self, row: EvalRow) -> None:
+        self.run.log(scalars_of(self.stage_folder, row))
+
+    def on_close(self) -> None:
+        self.run.close()
+
+
+class TensorBoardLogger(DashboardLogger[TensorBoardRun]):
+    """Logs to TensorBoard, which hides what was logged after the step that the run resumes from."""
+
+    def __init__(self, stage_folder: Path, resumed_step: int) -> None:
+        super().__init__(stage_folder, TensorBoardRun(stage_folder / TENSORBOARD, resumed_step + 1))
+
+    def on_eval(self, row: EvalRow) -> None:
+        super().on_eval(row)
+        self.run.flush()
 
     def on_save(self, step: int) -> None:
-        self.writer.flush()
-
-    def on_close(self) -> None:
-        self.writer.close()
+        self.run.flush()
 
 
-def wandb_run_id(job: TrainJob, resumed_step: int) -> str:
-    """The id of the stage's run in Weights & Biases. It is kept in the folder that `--restart` moves aside."""
-    path = job.folder / "wandb" / "run-id"
-    if not path.is_file():
-        # The first release kept no such file, and its stages go on under the id that it derived.
-        run_id = digest([str(job.folder), job.record["ancestors"]]) if resumed_step else uuid.uuid4().hex
-        write_bytes(path, run_id.encode())
-    return path.read_text()
+def training_run_id(job: TrainJob, resumed_step: int) -> str:
+    """The id of the stage's run in Weights & Biases."""
+    # The first release stored no id, and its stages go on under the one that it derived.
+    released_id = digest([str(job.folder), job.record["ancestors"]]) if resumed_step else None
+    return wandb_run_id(job.folder, "run-id", released_id)
 
 
-class WandbLogger(Callback):
-    """Logs each step to Weights & Biases. A resumed stage continues the same run there.
-
-    No fault of theirs stops training. If the service cannot be used at the start, the run is logged offline.
-    """
+class WandbLogger(DashboardLogger[WandbRun]):
+    """Logs to Weights & Biases. A resumed stage continues the same run there."""
 
     def __init__(self, job: TrainJob, config: Wandb, resumed_step: int, reporter: Reporter) -> None:
-        import wandb
-
-        self.reporter = reporter
-        self.run: wandb.Run | None = None
-        init = partial(
-            wandb.init,
-            project=config.project,
-            entity=config.entity,
-            name=job.name,
-            id=wandb_run_id(job, resumed_step),
-            dir=job.folder,
-            settings=wandb.Settings(finish_timeout=WANDB_FINISH_SECONDS),
-        )
-        with self._reporting_errors(f"The stage is logged to {job.folder / 'wandb'}, for `wandb sync` to upload"):
-            self.run = init(resume="allow")
-        with self._reporting_errors("The stage is not logged there"):
-            if not self.run:
-                # The failed attempt holds on to the run's id.
-                wandb.teardown()
-                self.run = init(mode="offline")
-            # wandb's own step counter only goes up, and a resumed run repeats a few steps.
-            self.run.define_metric("*", step_metric="step")
-
-    @contextmanager
-    def _reporting_errors(self, consequence: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Those of its helper process and its sockets come through as well as its own.
-            self.run = None
-            self.reporter.echo(f"Note: Weights & Biases failed ({error}). {consequence}. {METRICS} has every step.")
-
-    def on_step(self, metrics: MetricsRow) -> None:
-        if self.run:
-            with self._reporting_errors("It gets no further steps"):
-                self.run.log(scalars(metrics))
-
-    def on_close(self) -> None:
-        if self.run:
-            with self._reporting_errors("It may lack the last steps"):
-                self.run.finish()
+        run_id = training_run_id(job, resumed_step)
+        super().__init__(job.folder, WandbRun(job.folder, job.name, run_id, config, reporter.echo))
 
 
 class ProgressReporter(Callback):
@@ -156,8 +158,11 @@ def default_callbacks(job: TrainJob, rank: int, resumed_step: int, reporter: Rep
     """Yields the callbacks that a rank runs during a stage, in the order in which they are called."""
     config = job.loader_config.settings
     if rank == 0:
-        yield JsonlLogger(job.folder, resumed_step)
+        yield MetricsLogger(job.folder, resumed_step)
+        yield SpikeLogger(job.folder, resumed_step)
         yield TensorBoardLogger(job.folder, resumed_step)
         if config.wandb:
             yield WandbLogger(job, config.wandb, resumed_step, reporter)
-        yield ProgressReporter(reporter, config.steps)
+        # After the dashboards, since a step that has its row is not scored again.
+        yield EvalLogger(job.folder, resumed_step)
+        yield ProgressReporter(reporter, job.last_step)

@@ -5,7 +5,7 @@ way to that format first gathers all of the optimizer's state on every rank.
 """
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -75,10 +75,14 @@ class PendingSave:
 
 
 class Checkpointer:
-    """Saves a stage's checkpoints, one at a time. All ranks must call `begin` and `finish` together."""
+    """Saves a stage's checkpoints, one at a time. All ranks must call `begin` and `finish` together.
 
-    def __init__(self, job: TrainJob, trainer: Trainer) -> None:
+    `steps_to_keep` gives the checkpoints that pruning spares, besides the newest.
+    """
+
+    def __init__(self, job: TrainJob, trainer: Trainer, steps_to_keep: Callable[[], Collection[int]] = set) -> None:
         self.job = job
+        self.steps_to_keep = steps_to_keep
         self.config = job.loader_config.settings
         self.trainer = trainer
         self.parallel = trainer.parallel
@@ -153,4 +157,4 @@ class Checkpointer:
         record = pending.record | describe_model(self.job.architecture)
         write_record(tmp_dir, record | {"files": tensor_files | other_files})
         publish(tmp_dir, path)
-        prune(self.job.folder, self.config.keep_checkpoints, self.job.needed_steps)
+        prune(self.job.folder, self.config.keep_checkpoints, self.steps_to_keep())

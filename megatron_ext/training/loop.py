@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,22 +13,29 @@ from data_prep.loader.data_loader import DataLoader
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, saved_steps
+from megatron_ext.curves.divergence import Rise, rewind_command
 from megatron_ext.job_specs import TrainJob
-from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
+from megatron_ext.model.parallel import ParallelState, model_parallel
 from megatron_ext.ops.skip_step import SpikeGuard
 from megatron_ext.throughput import current_gpu_name, throughput
 from megatron_ext.training.callbacks import Callback, default_callbacks
 from megatron_ext.training.checkpointer import Checkpointer
+from megatron_ext.training.divergence_guard import DivergenceGuard
 from megatron_ext.training.kernel_check import check_kernels
+from megatron_ext.training.live_scoring import LiveScorer, ScoringAbandoned
 from megatron_ext.training.resume import find_resume_checkpoint, remove_partial_checkpoints, verify_parent
 from megatron_ext.training.step import train_step
+from megatron_ext.training.timing import RankTimer, tracing
 from megatron_ext.training.trainer import Trainer
-from midtrain_common.errors import MidtrainError, Stopped
+from midtrain_common.errors import Diverged, Stopped
 from midtrain_common.processes import Reporter
 
 
-def train(job: TrainJob, reporter: Reporter) -> None:
-    """Runs a `TrainJob` on this rank. It returns once the last step's checkpoint is on disk."""
+def train(job: TrainJob, reporter: Reporter) -> Diverged | None:
+    """Runs a `TrainJob` on this rank. It returns None once the last step's checkpoint is on disk.
+
+    It returns a divergence for the driver to raise. An error on the ranks would end a Slurm job before it can report.
+    """
     config = job.loader_config.settings
     with model_parallel(config) as parallel:
         if parallel.rank == 0:
@@ -36,32 +43,46 @@ def train(job: TrainJob, reporter: Reporter) -> None:
         resumed = find_resume_checkpoint(job, parallel, reporter)
         if not resumed:
             verify_parent(job, parallel)
-        elif resumed.record["step"] == config.steps:
-            return
+        elif resumed.record["step"] >= job.last_step:
+            return None
         if torch.cuda.is_available():
             reporter.echo(check_kernels(job.architecture, config, parallel))
+        if config.profile and (absent := config.profile.ranks_beyond(parallel.world_size)):
+            reporter.echo(f"Note: profile.ranks names {absent}, and the ranks are 0 to {parallel.world_size - 1}.")
         trainer = Trainer(job.architecture, config, config.optimizer, parallel)
         reader = open_reader(resumed or job.parent)
         trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_optimizer_state)
         if reader.note and job.keep_optimizer_state:
             reporter.echo(reader.note)
         loop = TrainLoop(job, trainer, reporter, resumed.record if resumed else {})
-        loop.run(default_callbacks(job, parallel.rank, loop.resumed_step, reporter))
+        try:
+            loop.run(default_callbacks(job, parallel.rank, loop.resumed_step, reporter))
+        except Diverged as diverged:
+            # Without its traceback, which would keep the model in memory.
+            return Diverged(str(diverged))
+        return None
 
 
-def prefetch(data_loader: DataLoader, steps: range, parallel: ParallelState) -> Iterator[tuple[int, list[PackedBatch]]]:
-    """Yields each step with this rank's micro-batches, while a thread reads those of the next step."""
+def prefetch(
+    data_loader: DataLoader, steps: range, parallel: ParallelState, on_wait: Callable[[int, float], None]
+) -> Iterator[tuple[int, list[PackedBatch]]]:
+    """Yields each step with this rank's micro-batches, while a thread reads those of the next step.
+
+    `on_wait` is told each step, and the seconds that its micro-batches were waited for.
+    """
     with ThreadPoolExecutor(1) as thread:
         upcoming = thread.submit(data_loader.micro_batches, steps[0], parallel.dp_rank, parallel.dp_size)
         for step in steps:
+            start = time.monotonic()
             micro_batches = upcoming.result()
+            on_wait(step, time.monotonic() - start)
             if step < steps[-1]:
                 upcoming = thread.submit(data_loader.micro_batches, step + 1, parallel.dp_rank, parallel.dp_size)
             yield step, micro_batches
 
 
 class TrainLoop:
-    """Takes a stage's remaining steps, saves its checkpoints, and stops when asked. Steps count from 1.
+    """Takes a stage's remaining steps, scores and saves along the way, and stops when it must. Steps count from 1.
 
     `resumed` is the record of the stage's own checkpoint that the trainer holds, and empty at the stage's start.
     """
@@ -73,28 +94,51 @@ class TrainLoop:
         self.parallel = trainer.parallel
         self.reporter = reporter
         self.data_loader = DataLoader(job.loader_config)
-        self.checkpointer = Checkpointer(job, trainer)
+        self.checkpointer = Checkpointer(job, trainer, self._steps_to_keep)
         self.resumed_step = resumed.get("step", 0)
         self.spike_guard = SpikeGuard(self.config.optimizer.skip_step, resumed.get("spike_history", ()))
+        self.scorer = LiveScorer(job, job.evals, trainer, reporter) if job.evals else None
+        self.timer = RankTimer(job, trainer.model, reporter, self.resumed_step + 1)
+        self.divergence_guard: DivergenceGuard | None = None
+        """Only rank 0 has one."""
         self.callbacks: list[Callback] = []
         self.last_step_time = 0.0
         self.last_save_time = 0.0
 
     def run(self, callbacks: Iterable[Callback]) -> None:
-        """Trains to the last step, or raises `Stopped` after saving. Every callback is closed, however it ends."""
+        """Trains to the last step, or raises `Stopped` or `Diverged`. Every callback is closed, however it ends."""
         with ExitStack() as cleanup:
             for callback in callbacks:
                 cleanup.callback(callback.on_close)
                 self.callbacks.append(callback)
+            self._catch_up()
             self.last_step_time = time.monotonic()
             self.last_save_time = self.last_step_time
-            steps = range(self.resumed_step + 1, self.config.steps + 1)
-            for step, micro_batches in prefetch(self.data_loader, steps, self.parallel):
-                metrics = self._metrics_row(step, self._train_step(step, micro_batches))
+            steps = range(self.resumed_step + 1, self.job.last_step + 1)
+            for step, micro_batches in prefetch(self.data_loader, steps, self.parallel, self.timer.add_data_wait):
+                is_traced = self.config.profile is not None and self.config.profile.traces(step)
+                # The profiler slows its ranks down, so a traced step is not used to compare them.
+                with (
+                    tracing(self.job, step, self.parallel.rank, self.reporter) if is_traced else self.timer.timing(step)
+                ):
+                    metrics = self._metrics_row(step, self._train_step(step, micro_batches))
                 for callback in self.callbacks:
                     callback.on_step(metrics)
-                self._save_or_stop(step)
+                self._between_steps(metrics)
+                if is_traced:
+                    # Writing the trace is no part of the next step.
+                    self.last_step_time = time.monotonic()
             self.checkpointer.finish()
+
+    def _catch_up(self) -> None:
+        """Takes up the logs, which the callbacks have cut back, and scores the resumed step if a stop prevented it."""
+        if self.parallel.rank == 0:
+            self.divergence_guard = DivergenceGuard(self.job, self.resumed_step)
+            if self.scorer:
+                self.scorer.catch_up()
+        (should_score,) = self.parallel.on_any_rank(self._scoring_is_due(self.resumed_step))
+        if should_score and not self._score(self.resumed_step):
+            raise self._stopped(self.resumed_step)
 
     def _train_step(self, step: int, micro_batches: list[PackedBatch]) -> StepMetrics:
         lr = self.config.schedule.at(step)
@@ -104,12 +148,13 @@ class TrainLoop:
         grad_norm = metrics["grad_norm"]
         if not math.isfinite(loss + grad_norm):
             self.checkpointer.finish()
-            last_saved = max(saved_steps(self.job.folder), default=None)
-            what_is_kept = f", and the checkpoint of step {last_saved} is kept" if last_saved else ""
-            raise MidtrainError(
+            saved = saved_steps(self.job.folder)
+            what_is_kept = f", and the checkpoint of step {saved[-1]} is kept" if saved else ""
+            raise Diverged(
                 f"{self.job.name}: at step {step} the loss is {loss} and the gradient norm {grad_norm}. "
                 f"That update was not made{what_is_kept}. "
-                f"`midtrain explain RECIPE {self.job.name} --step {step}` shows the batch."
+                f"`midtrain explain RECIPE {self.job.name} --step {step}` shows the batch. If the hardware was at "
+                f"fault, run again. Otherwise `{rewind_command(self.job.name, step, step, saved)}` leaves it out."
             )
         # A batch that is all padding has a loss of zero, which would widen the thresholds for a whole window.
         if metrics["loss_by_source"] or metrics["filtered_tokens"]:
@@ -121,6 +166,8 @@ class TrainLoop:
         now = time.monotonic()
         seconds = now - self.last_step_time
         self.last_step_time = now
+        if self.scorer:
+            self.scorer.unscored_seconds += seconds
         return {
             "step": step,
             "tokens": step * self.config.batch_tokens,
@@ -129,27 +176,78 @@ class TrainLoop:
             **throughput(self.config, metrics["flops"] / self.parallel.world_size, seconds, current_gpu_name()),
         }
 
+    def _between_steps(self, metrics: MetricsRow) -> None:
+        """Scores, begins a checkpoint and stops, as far as each is due, and finishes a save that all have written."""
+        step = metrics["step"]
+        # A stage that has taken its last step has nothing left to burn.
+        rise = self.divergence_guard.check(metrics) if self.divergence_guard and step < self.config.steps else None
+        # Signals, clocks and disks differ between ranks. Each of these counts if it is true on any rank.
+        should_stop, has_diverged, should_score, should_save, is_writing = self.parallel.on_any_rank(
+            self.reporter.stop_requested,
+            rise is not None,
+            self._scoring_is_due(step),
+            self._save_is_due(step),
+            self.checkpointer.is_writing,
+        )
+        # A step's row is written before its checkpoint is begun, so a kill cannot leave the checkpoint without it.
+        if should_score and not self._score(step):
+            should_stop = True
+        self.timer.report(step, is_last=should_stop or has_diverged or step == self.job.last_step)
+        if has_diverged:
+            raise self._save_diverged(step, rise)
+        if should_stop or should_save:
+            self._begin_save(step)
+        if should_stop:
+            self.checkpointer.finish()
+            raise self._stopped(step)
+        if not should_save and not is_writing:
+            self.checkpointer.finish()
+
+    def _scoring_is_due(self, step: int) -> bool:
+        return self.parallel.rank == 0 and self.scorer is not None and self.scorer.is_due(step)
+
+    def _score(self, step: int) -> bool:
+        """Scores the model. Returns False if it gave way to a stop, and the job that resumes will then do it."""
+        assert self.scorer
+        start = time.monotonic()
+        try:
+            # No job resumes from the last step.
+            row = self.scorer.score(step, may_abandon=step < self.job.last_step)
+        except ScoringAbandoned:
+            return False
+        if row:
+            for callback in self.callbacks:
+                callback.on_eval(row)
+        # The next step's speed is that of training alone.
+        self.last_step_time += time.monotonic() - start
+        return True
+
     def _save_is_due(self, step: int) -> bool:
         interval = self.config.save_every
-        if step == self.config.steps or step in self.job.needed_steps:
+        if step == self.job.last_step or step in self.job.needed_steps:
             return True
         if interval.unit == "seconds":
             return time.monotonic() - self.last_save_time >= interval.amount
         return step % self.config.steps_in(interval) == 0
 
-    def _save_or_stop(self, step: int) -> None:
-        """Begins a checkpoint if one is due or a stop was requested, and finishes one that all ranks have written."""
-        # Signals, clocks and disks differ between ranks. Each of these counts if it is true on any rank.
-        local_flags = [self.reporter.stop_requested, self._save_is_due(step), self.checkpointer.is_writing]
-        flags = self.parallel.all_reduce(torch.tensor(local_flags, device=current_device()).int())
-        should_stop, should_save, is_writing = flags.tolist()
-        if should_stop or should_save:
-            for callback in self.callbacks:
-                callback.on_save(step)
-            self.checkpointer.begin(step, list(self.spike_guard.history))
-            self.last_save_time = time.monotonic()
-        if should_stop:
-            self.checkpointer.finish()
-            raise Stopped(f"Stopped '{self.job.name}' with step {step} saved. Run again to go on.")
-        if not should_save and not is_writing:
-            self.checkpointer.finish()
+    def _begin_save(self, step: int) -> None:
+        for callback in self.callbacks:
+            callback.on_save(step)
+        self.checkpointer.begin(step, list(self.spike_guard.history))
+        self.last_save_time = time.monotonic()
+
+    def _steps_to_keep(self) -> set[int]:
+        """The checkpoints that must not be pruned. Rank 0 asks each time that it prunes."""
+        assert self.divergence_guard
+        return self.divergence_guard.steps_to_keep() | self.job.needed_steps
+
+    def _save_diverged(self, step: int, rise: Rise | None) -> Diverged:
+        """Records the rise, which only rank 0 knows, and saves. Returns the error that ends the job."""
+        self.checkpointer.finish()
+        message = self.divergence_guard.record(step, rise).message if self.divergence_guard and rise else ""
+        self._begin_save(step)
+        self.checkpointer.finish()
+        return Diverged(message)
+
+    def _stopped(self, step: int) -> Stopped:
+        return Stopped(f"Stopped '{self.job.name}' with step {step} saved. Run again to go on.")

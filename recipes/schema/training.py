@@ -4,10 +4,18 @@ import math
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from recipes.schema.base import ConfigModel
-from recipes.schema.units import Interval, PositiveCount, Seconds, Span, StageSpan
+from recipes.schema.base import ConfigModel, as_list
+from recipes.schema.units import EvalInterval, Interval, PositiveCount, Seconds, Span, StageSpan, StepRange
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -81,6 +89,33 @@ class SkipStep(ConfigModel):
     sigma: PositiveFloat = 6.0
     """A step's update is skipped if its loss or gradient norm is more than this many standard deviations above the mean
     of the `window`."""
+
+
+class Divergence(ConfigModel):
+    """When a stage's loss counts as having diverged."""
+
+    steps: PositiveInt = 50
+    """For how many steps the loss must stay far above its trend before the stage saves and stops."""
+    rise: PositiveFloat = 0.5
+    """How many nats above its trend a loss counts as diverged. Four times as many are allowed above the loss of an
+    earlier, lower learning rate, as in a warmup."""
+
+
+class Profile(ConfigModel):
+    """The steps of which torch's profiler records a trace."""
+
+    SHORTHAND_KEY = "steps"
+
+    steps: Annotated[list[StepRange], BeforeValidator(as_list)]
+    """The optimizer steps to trace, such as `100-102`. Each gives one file for each traced rank."""
+    ranks: Annotated[list[NonNegativeInt], BeforeValidator(as_list)] = [0]
+    """The ranks that record a trace."""
+
+    def traces(self, step: int) -> bool:
+        return any(step in steps for steps in self.steps)
+
+    def ranks_beyond(self, world_size: int) -> list[int]:
+        return [rank for rank in self.ranks if rank >= world_size]
 
 
 class InstanceFilter(ConfigModel):
@@ -230,6 +265,13 @@ class TrainConfig(RuntimeConfig):
     keep_checkpoints: PositiveInt = 2
     """How many of a run's newest checkpoints are kept, besides those that later stages and soups need. Except in an
     integration test, an experiment's arm keeps none after its export unless another run needs them."""
+    eval_every: EvalInterval = "auto"
+    """The interval at which the training job scores the held-out losses and the capabilities' `loss` sets, written like
+    `save_every`. `auto` takes one that costs under 2% of the stage's time, and `false` turns it off."""
+    divergence: Annotated[Divergence | None, BeforeValidator(parse_switch)] = Divergence()
+    """A stage whose loss stays far above its trend saves and stops. `false` lets it go on."""
+    profile: Profile | None = None
+    """Records a trace of chosen steps with torch's profiler, in the stage's `traces` folder."""
     wandb: Wandb | None = None
     """Logs metrics to Weights & Biases too. It needs midtrain's `wandb` extra."""
 
@@ -286,8 +328,8 @@ class StageConfig(TrainConfig):
                 "K and M are powers of ten, Ki and Mi of two"
             )
         spans = {"lr.warmup": self.lr.warmup, "lr.cooldown": self.lr.cooldown, "save_every": self.save_every}
-        for key, span in spans.items():
-            if span and span.unit == "tokens" and 0 < span.amount < self.batch_tokens:
+        for key, span in (spans | {"eval_every": self.eval_every}).items():
+            if isinstance(span, Span) and span.unit == "tokens" and 0 < span.amount < self.batch_tokens:
                 raise ValueError(
                     f"{key} counts tokens, and {span.amount} is less than one batch. "
                     f"For steps, write '{span.amount} steps'"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, GetJsonSchemaHandler, PlainValidator
+from pydantic import BeforeValidator, Field, GetJsonSchemaHandler, PlainValidator, WithJsonSchema
 from pydantic_core import CoreSchema
 
 from recipes.schema.base import TYPE_NAME
@@ -14,6 +14,7 @@ from recipes.schema.base import TYPE_NAME
 NUMBER = r"(\d[\d_]*\.?\d*(?:[eE]\+?\d{1,2})?|\.\d+)"
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20}
 STEP_UNITS = ("step", "steps")
+STEP_RANGE = r"^\s*(\d+)\s*(?:-\s*(\d+)\s*)?$"
 TIME_UNITS = {"s": 1, "min": 60, "h": 3600}
 
 
@@ -95,6 +96,26 @@ def parse_interval(value: Any) -> Span:
     return span
 
 
+def parse_eval_interval(value: Any) -> Span | Literal["auto"] | None:
+    """Returns an interval, `auto` for that word or `true`, and None for `false`."""
+    if value is False:
+        return None
+    if value is True or value == "auto":
+        return "auto"
+    try:
+        return parse_interval(value)
+    except ValueError as error:
+        raise ValueError(f"{error}. It may also be auto or false") from None
+
+
+def parse_step_range(value: Any) -> range:
+    """Returns the steps of `A-B`, both included, or of a single number."""
+    match = re.fullmatch(STEP_RANGE, str(value))
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise ValueError(f"'{value}' is neither a step (100) nor a range of steps (100-102). Steps count from 1")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
 def parse_seconds(value: Any) -> int:
     number, unit = split_unit(value)
     if number is None or unit not in TIME_UNITS or number * TIME_UNITS[unit] < 1:
@@ -153,6 +174,15 @@ Seconds = Annotated[int, BeforeValidator(parse_seconds), Quantity("duration", tu
 StageSpan = Annotated[Span, PlainValidator(parse_span), Quantity("span", SPAN_UNITS, "integer")]
 Interval = Annotated[
     Span, PlainValidator(parse_interval), Quantity("span or duration", (*SPAN_UNITS, *TIME_UNITS), "integer")
+]
+EvalInterval = Annotated[
+    Span | Literal["auto"] | None,
+    PlainValidator(parse_eval_interval, json_schema_input_type=Interval | Literal["auto"] | bool),
+]
+StepRange = Annotated[
+    range,
+    PlainValidator(parse_step_range),
+    WithJsonSchema({TYPE_NAME: "step or `A-B`", "type": ["integer", "string"], "pattern": STEP_RANGE, "minimum": 1}),
 ]
 PercentText = Annotated[str, Quantity("percentage", ("%",))]
 """For the `json_schema_input_type` of a validator that takes only percentages."""

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from megatron_ext.training.callbacks import WandbLogger, wandb_run_id
+from megatron_ext.training.callbacks import WandbLogger, training_run_id
 from midtrain_common.files import digest
 from recipes.schema.training import Wandb
 
@@ -18,13 +18,13 @@ def job(tmp_path):
 
 
 def test_a_resumed_stage_keeps_its_run_and_a_restarted_one_gets_another(job):
-    first = wandb_run_id(job, 0)
-    assert wandb_run_id(job, 0) == wandb_run_id(job, 5) == first
+    first = training_run_id(job, 0)
+    assert training_run_id(job, 0) == training_run_id(job, 5) == first
     shutil.rmtree(job.folder)
-    assert wandb_run_id(job, 0) != first
+    assert training_run_id(job, 0) != first
     shutil.rmtree(job.folder)
     # A stage that the first release began.
-    assert wandb_run_id(job, 5) == digest([str(job.folder), ["base"]])
+    assert training_run_id(job, 5) == digest([str(job.folder), ["base"]])
 
 
 @pytest.mark.slow

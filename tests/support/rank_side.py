@@ -6,6 +6,7 @@ import dataclasses
 import errno
 import functools
 import pkgutil
+import time
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -21,6 +22,7 @@ from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_mega
 from data_prep.loader.batch import make_batch
 from megatron_ext.checkpoint.reader import RandomInitReader, StateDictReader, open_reader
 from megatron_ext.config import families
+from megatron_ext.model import scoring
 from megatron_ext.model.backends import kernels
 from megatron_ext.model.gpt import LMHead, PackedGPTModel, transformer_config
 from megatron_ext.model.packed_seq import make_packed_seq_info
@@ -345,4 +347,40 @@ def scale_a_weight(factor):
     return scale
 
 
-FAULTS = {"full disk": fill_the_disk, "nan": scale_a_weight(float("nan")), "spike": scale_a_weight(8.0)}
+def ruin_the_model(train_loop):
+    """Unlike `scale_a_weight`, it changes the main parameters, so the loss stays high."""
+    for shard in train_loop.trainer.optimizer_shards:
+        if "final_layernorm" in shard.param_shard.mapping.key:
+            shard.state["param"].mul_(8)
+    train_loop.trainer.copy_main_params_to_model()
+
+
+def slow_the_last_rank(train_loop):
+    if train_loop.parallel.rank == train_loop.parallel.world_size - 1:
+        real_forward = kernels.TorchAttention.forward
+
+        def forward(*arguments):
+            time.sleep(0.05)
+            return real_forward(*arguments)
+
+        mock.patch.object(kernels.TorchAttention, "forward", forward).start()
+
+
+def stop_during_scoring(train_loop):
+    real_round = scoring.score_round
+
+    def score_round(model, sequences):
+        train_loop.reporter.stop_requested = model.parallel.rank == model.parallel.world_size - 1
+        return real_round(model, sequences)
+
+    mock.patch.object(scoring, "score_round", score_round).start()
+
+
+FAULTS = {
+    "full disk": fill_the_disk,
+    "nan": scale_a_weight(float("nan")),
+    "spike": scale_a_weight(8.0),
+    "ruin": ruin_the_model,
+    "slow rank": slow_the_last_rank,
+    "stop during scoring": stop_during_scoring,
+}

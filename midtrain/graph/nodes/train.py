@@ -1,6 +1,7 @@
 """The nodes of a training run: the search for LongRoPE factors if it needs one, the training, and the export."""
 
 from collections.abc import Iterator
+from fractions import Fraction
 from itertools import islice, zip_longest
 
 import numpy as np
@@ -11,7 +12,9 @@ from megatron_ext.checkpoint.generation_config import with_tokenizer_ids
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import find_damage
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
-from megatron_ext.job_specs import CosineJob, SearchJob, TrainJob
+from megatron_ext.curves.divergence import read_divergence
+from megatron_ext.curves.interval import MIN_STEPS, default_interval
+from megatron_ext.job_specs import CosineJob, LiveEvals, SearchJob, TrainJob
 from midtrain.console import activity, echo
 from midtrain.graph.names import CHECK, checkpoints_of, export_of, ready_to_load
 from midtrain.graph.node import Description, Node, Resources, RunContext
@@ -23,10 +26,11 @@ from midtrain.workdir.changes import check_or_amend, is_finished
 from midtrain.workdir.exposure import skip_matches
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.rope_factors import find_factors, search_key
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Diverged, MidtrainError
 from midtrain_common.files import digest, read_json, remove_folder, write_json
 from recipes.expand.runs import CheckpointRef, TrainRun
 from recipes.schema.experiments import Sft
+from recipes.schema.units import Span
 
 SEQUENCES_SCANNED = 512
 """How many of a run's first sequences the LongRoPE search chooses its samples from."""
@@ -114,6 +118,8 @@ class TrainNode(RunNode[TrainRun]):
             needs.append(self.search.name)
         resources = training_resources(run)
         super().__init__(scope, "train", run, needs, provides=[checkpoints_of(run.name)], resources=resources)
+        self.stop_step: int | None = None
+        """The step after which it saves and ends, if only a branch needs the run."""
 
     def is_done(self) -> bool:
         return super().is_done() or self.spec.last_step in saved_steps(self.folder)
@@ -145,6 +151,10 @@ class TrainNode(RunNode[TrainRun]):
             self.search.run(context)
         lineage = self.scope.lineage
         (parent,), record = self.begin()
+        settings_digest = self._settings_digest()
+        divergence = read_divergence(self.folder)
+        if divergence and divergence.settings == settings_digest:
+            raise Diverged(f"{divergence.message}\nNothing has changed since, so no step was taken.")
         skip_matches(lineage, run)
         if run.sft and not saved_steps(self.folder):
             self._measure_gradient_cosine(context, run.sft, parent)
@@ -159,11 +169,43 @@ class TrainNode(RunNode[TrainRun]):
             needed_steps=frozenset(self.workspace.runs.checkpoints_needed(run.name)),
             tokenizer=tokenizer_folder,
             record=record,
+            stop_step=self.stop_step,
+            evals=self._live_evals(),
+            settings_digest=settings_digest,
         )
         with activity(run.name) as reporter, context.ranks.forwarding_stop_signals(echo):
-            context.ranks.run(job, reporter)
+            if diverged := context.ranks.run(job, reporter):
+                raise diverged
         if metrics := last_metrics(self.folder):
             echo(f"{run.name}: trained {metrics['step']:,} steps, to a loss of {metrics['loss']:.3f}.")
+
+    def _settings_digest(self) -> str:
+        """A digest of what a user may change to make a diverged stage go on: an amendment, or `divergence`."""
+        stage_record = read_json(self.scope.layout.stage_record(self.spec.name))
+        # These two follow from the data, and change without an amendment.
+        amendable = {key: value for key, value in stage_record.items() if key not in ("shards", "skips")}
+        return digest([amendable, self.spec.settings.model_dump(include={"divergence"})])
+
+    def _live_evals(self) -> LiveEvals | None:
+        """What the job scores along the way. None if there is nothing, or if the stage is too short to afford it."""
+        settings = self.spec.settings
+        interval = settings.eval_every
+        if interval is None or (interval == "auto" and settings.steps < MIN_STEPS):
+            return None
+        runtime = self.scope.recipe.train.for_scoring()
+        suite = self.scope.scores.suite.losses(runtime.precision)
+        if not suite.sets:
+            if interval != "auto":
+                echo(f"Note: {self.spec.name}: eval_every has nothing to score: no held-out text, and no `loss` set.")
+            return None
+        if interval == "auto":
+            steps = default_interval(settings, (len(sequence.tokens) for sequence in suite.sequences))
+            if steps > settings.steps:
+                echo(f"{self.spec.name}: scoring along the way would take too much of its time. eval_every forces it.")
+                return None
+            interval = Span(Fraction(steps), "steps")
+            echo(f"{self.spec.name}: its losses are scored every {steps:,} steps.")
+        return LiveEvals(suite, interval, runtime)
 
     def _held_out_anchors(self, sft: Sft) -> list[str]:
         """The SFT probe's anchor sources that have held-out text."""
