@@ -51,6 +51,8 @@ class TrainJob:
     """A folder that is copied into each checkpoint."""
     record: CheckpointRecord
     """The lineage that each checkpoint's record starts from."""
+    needs_folder: Path | None = None
+    """Where later commands mark more such steps while the job runs."""
     stop_step: int | None = None
     """The step after which it saves and returns, if only a branch needs the stage."""
     evals: LiveEvals | None = None

@@ -10,6 +10,7 @@ import torch
 
 from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoader
+from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, saved_steps
@@ -222,9 +223,12 @@ class TrainLoop:
         self.last_step_time += time.monotonic() - start
         return True
 
+    def _needed_steps(self) -> frozenset[int]:
+        return self.job.needed_steps | read_needed_steps(self.job.needs_folder)
+
     def _save_is_due(self, step: int) -> bool:
         interval = self.config.save_every
-        if step == self.job.last_step or step in self.job.needed_steps:
+        if step == self.job.last_step or (self.parallel.rank == 0 and step in self._needed_steps()):
             return True
         if interval.unit == "seconds":
             return time.monotonic() - self.last_save_time >= interval.amount
@@ -239,7 +243,7 @@ class TrainLoop:
     def _steps_to_keep(self) -> set[int]:
         """The checkpoints that must not be pruned. Rank 0 asks each time that it prunes."""
         assert self.divergence_guard
-        return self.divergence_guard.steps_to_keep() | self.job.needed_steps
+        return self.divergence_guard.steps_to_keep() | self._needed_steps()
 
     def _save_diverged(self, step: int, rise: Rise | None) -> Diverged:
         """Records the rise, which only rank 0 knows, and saves. Returns the error that ends the job."""

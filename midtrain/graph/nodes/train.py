@@ -10,6 +10,7 @@ from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_batches
 from data_prep.loader.data_loader import DataLoader
 from megatron_ext.checkpoint.generation_config import with_tokenizer_ids
 from megatron_ext.checkpoint.identify import Checkpoint
+from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.record import find_damage
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
 from megatron_ext.curves.divergence import read_divergence
@@ -169,6 +170,7 @@ class TrainNode(RunNode[TrainRun]):
             needed_steps=frozenset(self.workspace.runs.checkpoints_needed(run.name)),
             tokenizer=tokenizer_folder,
             record=record,
+            needs_folder=self.scope.layout.needed_steps(run.name),
             stop_step=self.stop_step,
             evals=self._live_evals(),
             settings_digest=settings_digest,
@@ -257,7 +259,8 @@ class ExportNode(RunNode[TrainRun]):
             self.add_generation_config(reader)
             record = self.checkpoint_record(checkpoint.record["ancestors"])
             export(reader, self.scope.layout.export(run.name), run.precision, self.workspace.tokenizer_folder, record)
-        if not self.workspace.runs.keeps_checkpoints(run):
+        is_marked = read_needed_steps(self.scope.layout.needed_steps(run.name))
+        if not (self.workspace.runs.keeps_checkpoints(run) or is_marked):
             remove_folder(final_checkpoint.parent)
 
 
