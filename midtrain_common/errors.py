@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class MidtrainError(Exception):
@@ -11,6 +12,15 @@ class MidtrainError(Exception):
 
 class NotFound(MidtrainError):
     """A file or a model that this machine cannot find. Another, such as the cluster, may have it."""
+
+
+class Damaged(MidtrainError):
+    """A file is no longer what was written."""
+
+    @staticmethod
+    def rebuildable(path: Path) -> "Damaged":
+        """Returns the error for a file that is written again once it is missing."""
+        return Damaged(f"{path} is damaged. Delete it and run again, and it is rebuilt.")
 
 
 class NotBuiltYet(MidtrainError):

@@ -13,11 +13,13 @@ from typing import Any
 
 import xxhash
 
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
 from midtrain_common.faults import is_passing
 
 FORMAT = 1
 """The version that `write_json` stores in each file, and that `read_json` requires."""
+CHECKSUM = "file_checksum"
+"""The last key of those files. Its value is a checksum of all bytes before it."""
 DELETING_THREADS = 32
 Json = dict[str, Any]
 
@@ -92,40 +94,68 @@ def update_bytes(path: Path, content: bytes) -> None:
         write_bytes(path, content)
 
 
+def json_bytes(content: Json, indent: int | None = 1) -> bytes:
+    """Returns one of midtrain's own JSON files: the format's version, the content, and a checksum of both."""
+    body = json.dumps({"format": FORMAT, **content}, indent=indent).removesuffix("}").rstrip().encode()
+    return body + f',\n "{CHECKSUM}": "{xxhash.xxh3_64_hexdigest(body)}"\n}}\n'.encode()
+
+
 def write_json(path: Path, content: Json) -> None:
-    """Writes one of midtrain's own JSON files atomically, with the format's version."""
-    write_bytes(path, (json.dumps({"format": FORMAT, **content}, indent=1) + "\n").encode())
+    """Writes one of midtrain's own JSON files atomically."""
+    write_bytes(path, json_bytes(content))
 
 
 def update_json(path: Path, content: Json) -> bool:
-    """Writes such a file only if that changes it, and returns whether it did."""
-    changed = not path.is_file() or read_json(path) != json.loads(json.dumps(content))
-    if changed:
-        write_json(path, content)
-    return changed
+    """Writes such a file only if that changes or mends it, and returns whether it did."""
+    with suppress(Damaged):
+        if path.is_file() and read_json(path) == json.loads(json.dumps(content)):
+            return False
+    write_json(path, content)
+    return True
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        # Callers take a MidtrainError to mean that the file is absent or damaged.
+        if is_passing(error):
+            error.filename = str(path)
+            raise
+        raise MidtrainError(f"Cannot read {path}: {error}") from error
 
 
 def read_foreign_json(path: Path) -> Json:
     """Returns the JSON object in a file that has no format version, such as a Hugging Face config."""
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        # Callers take a MidtrainError to mean that the file is absent or damaged.
-        if isinstance(error, OSError) and is_passing(error):
-            error.filename = str(path)
-            raise
+        content = json.loads(read_bytes(path).decode("utf-8-sig"))
+    except ValueError as error:
         raise MidtrainError(f"Cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise MidtrainError(f"{path} should hold a JSON object.")
     return content
 
 
-def read_json(path: Path) -> Json:
-    """Returns the content of a file that `write_json` wrote, without its format version."""
-    content = read_foreign_json(path)
+def parse_json(text: bytes, path: Path) -> Json:
+    """Returns the content that `json_bytes` was given. A file of the first release has no checksum to check."""
+    try:
+        content = json.loads(text)
+    except ValueError:
+        raise Damaged.rebuildable(path) from None
+    if not isinstance(content, dict):
+        raise Damaged.rebuildable(path)
+    checksum = xxhash.xxh3_64_hexdigest(text.rpartition(b",\n")[0])
+    # A checksum under another key is one whose key is damaged.
+    if content.pop(CHECKSUM, checksum) != checksum or checksum in content.values():
+        raise Damaged.rebuildable(path)
     if (version := content.pop("format", None)) != FORMAT:
         raise MidtrainError(f"{path} has format {version}, and this midtrain reads format {FORMAT}. Upgrade midtrain.")
     return content
+
+
+def read_json(path: Path) -> Json:
+    """Returns the content of a file that `write_json` wrote. Raises `Damaged` if it has changed since."""
+    return parse_json(read_bytes(path), path)
 
 
 def fresh_folder(path: Path) -> Path:

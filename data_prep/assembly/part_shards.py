@@ -35,6 +35,7 @@ from data_prep.shards.indexed_dataset import (
 )
 from data_prep.shards.manifest import DROPPED, STORE
 from data_prep.shards.shuffle import noise
+from midtrain_common.errors import Damaged
 from midtrain_common.files import FORMAT, Json, digest, write_bytes
 
 MIN_SHARDS = 32
@@ -270,7 +271,7 @@ class PartWriter:
             store.add_shard(draft, prefix)
             stamps = store.sound_stamps(prefix)
         if not stamps:
-            raise checksums.Damaged.rebuildable(beside(prefix, ".bin"))
+            raise Damaged.rebuildable(beside(prefix, ".bin"))
         self.written.stamps |= {f"../{STORE}/{name}": stamp for name, stamp in stamps.items()}
         return f"../{STORE}/{prefix.name}"
 

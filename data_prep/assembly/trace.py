@@ -17,10 +17,10 @@ import numpy as np
 
 from data_prep.parts.drop_list import parsed_lines
 from data_prep.parts.part import Part, columns_of, document_hash, each_name, name_bytes, step_drops, texts_of
-from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import Shard
 from data_prep.shards.manifest import DROPPED, DROPPED_COUNTS
+from midtrain_common.errors import Damaged
 from midtrain_common.files import Json, read_json
 
 DEDUP_ID = re.compile(r"[0-9a-f]{16}")

@@ -4,7 +4,6 @@ A build is sound until it is known to be damaged. Training verifies what it read
 """
 
 import contextlib
-import json
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +17,9 @@ from data_prep.shards.dataset import load_arrays, shard_prefix
 from data_prep.shards.indexed_dataset import ORIGIN, SUMMED, Shard
 from data_prep.shards.manifest import DAMAGE, DROPPED, MANIFEST, STAMPS, Manifest
 from data_prep.shards.skip_table import SKIPPED, SkipTable
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
 from midtrain_common.faults import suppress_unless_passing
-from midtrain_common.files import FORMAT, Json, file_digest, read_foreign_json, read_json, write_bytes, write_json
+from midtrain_common.files import Json, file_digest, json_bytes, read_json, write_bytes, write_json
 
 BACKUPS = "backups"
 """The folder, beside a source's builds, of what it takes to make each of them again."""
@@ -53,8 +52,8 @@ def seal(
 
 
 def write_stamps(build: Path, record: Json) -> None:
-    # Not by `write_json`, whose indents cost seconds in a build of many files.
-    write_bytes(build / STAMPS, json.dumps({"format": FORMAT, **record}).encode())
+    # Indents would cost seconds in a build of many files.
+    write_bytes(build / STAMPS, json_bytes(record, indent=None))
 
 
 def readable_manifest(folder: Path) -> Manifest | None:
@@ -92,12 +91,14 @@ def known_damage(build: Path) -> str | None:
         return read_json(build / DAMAGE)["damage"]
     if not (build / MANIFEST).is_file():
         return f"{build / MANIFEST} is missing."
-    try:
-        content = read_foreign_json(build / MANIFEST)
-        record = read_foreign_json(build / STAMPS) if (build / STAMPS).is_file() else {}
-    except MidtrainError as error:
-        return f"{error}."
-    content.pop("format", None)
+    saved: dict[str, Json] = {STAMPS: {}}
+    for name in (MANIFEST, STAMPS):
+        try:
+            if (build / name).is_file():
+                saved[name] = read_json(build / name)
+        except Damaged:
+            return f"{build / name} has changed since it was written."
+    content, record = saved[MANIFEST], saved[STAMPS]
     # A released build whose upgrade was cut short has its stamps already, and still its old manifest.
     if "has_checksums" in content and record.get("manifest", content) != content:
         return f"{build / MANIFEST} has changed since it was written."

@@ -32,11 +32,11 @@ from data_prep.parts.source_parts import SourceParts, inputs_of
 from data_prep.read.formats.rows import BAD_LINE
 from data_prep.read.inputs import InputFile
 from data_prep.read.tasks import Map, RunPass, Task, map_here, missing_paths
-from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import load_arrays
 from data_prep.shards.manifest import MATCHES, BenchmarkCoverage, Manifest
 from data_prep.tokenization.identity import TokenizerIdentity
 from data_prep.tokenization.tokenizer import Tokenizer
+from midtrain_common.errors import Damaged
 from midtrain_common.faults import is_passing
 from midtrain_common.files import digest, read_json, remove_folder, write_json
 from recipes.schema.sources import DataConfig, Source

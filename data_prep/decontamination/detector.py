@@ -20,12 +20,11 @@ from data_prep.decontamination.matchers.paraphrase import ParaphraseMatcher
 from data_prep.decontamination.matchers.scanned_texts import ScannedTexts
 from data_prep.decontamination.matchers.typos import TypoMatcher
 from data_prep.decontamination.storage import Records, map_array
-from data_prep.shards.checksums import Damaged
 from data_prep.shards.manifest import BenchmarkCoverage
 from data_prep.text.batch_decoding import decoded_pieces
 from data_prep.text.escapes import decodings, escaped_spans
 from data_prep.text.utf8 import Utf8Texts
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
 from midtrain_common.files import read_json
 
 ESCAPE_MARGIN = 600

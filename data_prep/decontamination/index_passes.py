@@ -30,7 +30,7 @@ from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.statements import ItemBatch, count_sharing, list_candidates
 from data_prep.decontamination.templates import Templates, hash_items
 from data_prep.read.tasks import RunPass
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 from midtrain_common.files import Json, file_digest, new_folder, partial_name
 
 CHUNK_CHARACTERS = 1 << 22

@@ -11,9 +11,9 @@ from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.statements import ItemBatch, count_sharing, list_candidates
 from data_prep.decontamination.storage import append_records
 from data_prep.decontamination.templates import Templates, hash_items
-from data_prep.shards.checksums import Damaged, sums_of
+from data_prep.shards.checksums import sums_of
 from data_prep.shards.manifest import BenchmarkCoverage
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
 from midtrain_common.files import Json, read_json, write_json
 
 # The files of an index, besides those of the matchers.

@@ -16,9 +16,9 @@ from data_prep.dedup.signatures import MINHASHES, SignatureTask
 from data_prep.exchange.outbox import Channel, Outbox, received
 from data_prep.exchange.sorting import Chunks, Cursor, gathered, joined, sort, starts_group, with_whole_groups
 from data_prep.parts.part import Part, columns_of, texts_of
-from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import load_arrays
 from data_prep.text.hashing import mix_bits
+from midtrain_common.errors import Damaged
 
 MEMO = np.dtype([("pair_key", "<u8"), ("flags", "u1"), ("own_keys", "<u8", 2)])
 """What aligning a pair has shown. `pair_key` stands for its two texts, wherever their parts are in a search."""

@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 import pyarrow
 import xxhash
 
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 
 
 class Block(NamedTuple):

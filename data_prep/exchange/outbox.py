@@ -17,7 +17,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from data_prep.exchange.blocks import Block, append_block, read_block
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 from midtrain_common.files import new_file
 
 BUFFER_BYTES = 32 << 20

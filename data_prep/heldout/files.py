@@ -9,7 +9,8 @@ from typing import Any
 import xxhash
 
 from data_prep.parts.part import Part
-from data_prep.shards.checksums import SUM_BYTES, Damaged
+from data_prep.shards.checksums import SUM_BYTES
+from midtrain_common.errors import Damaged
 from midtrain_common.files import digest, file_digest, new_file
 
 SOURCES = ("heldout/*.py", "text/*.py", "parts/prompts.py", "decontamination/stems.py")

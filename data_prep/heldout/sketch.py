@@ -16,9 +16,9 @@ from data_prep.heldout.files import sketch_path
 from data_prep.heldout.words import MAX_LABEL_WORDS, PHRASE, SearchedText, selected_batches
 from data_prep.parts.part import PROMPT_SPANS, Part
 from data_prep.parts.prompts import without_labels
-from data_prep.shards.checksums import Damaged
 from data_prep.shards.indexed_dataset import Ints
 from data_prep.text.utf8 import Utf8Texts
+from midtrain_common.errors import Damaged
 from midtrain_common.files import new_file
 
 BLOCK_WORDS = 1 << 19

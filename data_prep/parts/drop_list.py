@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from data_prep.parts.part import has_released_parts
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 from midtrain_common.files import Json, write_bytes
 
 RELEASED_DEDUP_FOLDER = re.compile(r"(within|across)-(near|exact)(-\w+)?")

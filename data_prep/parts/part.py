@@ -44,7 +44,7 @@ from data_prep.steps.tokens import BATCH_CHARACTERS, count_prompt_tokens, in_bat
 from data_prep.tokenization.fim_order import TextOrderDecoder, in_text_order
 from data_prep.tokenization.infill_markers import InfillCounter
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
 from midtrain_common.files import Json, file_digest, new_folder, read_json, write_json
 from recipes.schema.sources import Source
 
@@ -327,13 +327,16 @@ def save_summary(folder: Path, columns: PartColumns, **counts: Any) -> None:
 
 
 def summary_of(part: Part) -> PartSummary:
-    return cast(PartSummary, read_json(part.output / SUMMARY))
+    try:
+        return cast(PartSummary, read_json(part.output / SUMMARY))
+    except Damaged:
+        raise damaged_part(part, part.output / SUMMARY) from None
 
 
 def columns_of(part: Part) -> PartColumns:
     try:
         saved = load_arrays(part.output / COLUMNS)
-    except checksums.Damaged:
+    except Damaged:
         raise damaged_part(part, part.output / COLUMNS) from None
     return PartColumns(saved["hashes"], saved["lengths"].astype(np.int64), saved["copies"].astype(np.int64))
 
@@ -421,12 +424,10 @@ def step_drops(part: Part) -> Iterator[Json]:
     return read_step_drops(part.output)
 
 
-def damaged_part(part: Part, path: Path) -> checksums.Damaged:
+def damaged_part(part: Part, path: Path) -> Damaged:
     # The first release's parts are numbered, and one of them cannot be made again alone.
     is_released = part.output.name.isdecimal() and len(part.output.name) == 5
-    return checksums.Damaged(
-        f"{path} is damaged. Delete {part.output.parent if is_released else part.output} and run again."
-    )
+    return Damaged(f"{path} is damaged. Delete {part.output.parent if is_released else part.output} and run again.")
 
 
 def refuse_damaged(part: Part) -> None:

@@ -22,12 +22,11 @@ from data_prep.parts.part import (
     save_summary,
 )
 from data_prep.read.inputs import InputFile
-from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import TokenizedDataset, load_arrays, shard_prefix, sums_prefix
 from data_prep.shards.indexed_dataset import PROMPTS, Ints, OpenFiles, Shard, beside, token_type
 from data_prep.shards.manifest import MANIFEST, Manifest
 from data_prep.tokenization.tokenizer import TokenizerFile, shared_tokenizer
-from midtrain_common.errors import NotFound
+from midtrain_common.errors import Damaged, NotFound
 from midtrain_common.files import digest, new_folder
 from recipes.schema.sources import Source
 from recipes.schema.steps.transforms import Fim

@@ -18,9 +18,10 @@ from typing import NamedTuple
 import numpy as np
 
 from data_prep.parts.part import Part, PartColumns, document_hash, summary_of, texts_of
-from data_prep.shards.checksums import Damaged, ShardFile
+from data_prep.shards.checksums import ShardFile
 from data_prep.shards.indexed_dataset import Ints, OpenFiles, Shard, beside, token_type
 from data_prep.tokenization.tokenizer import shared_tokenizer
+from midtrain_common.errors import Damaged
 from midtrain_common.faults import suppress_unless_passing
 from midtrain_common.files import file_digest, sync
 

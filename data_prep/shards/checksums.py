@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged
 
 PAGE = 4096
 """The number of bytes that one checksum covers."""
@@ -21,15 +21,6 @@ SUFFIX = ".sums"
 PAGES_AT_ONCE = 256
 ABSENT = -1
 """The size that is recorded for a file that the shard does not have."""
-
-
-class Damaged(MidtrainError):
-    """A file is no longer what was written."""
-
-    @staticmethod
-    def rebuildable(path: Path) -> "Damaged":
-        """Returns the error for a file that `prepare` writes again once it is missing."""
-        return Damaged(f"{path} is damaged. Delete it and run again, and it is rebuilt.")
 
 
 class ShardFile(NamedTuple):

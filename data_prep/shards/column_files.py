@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 
 CHUNK_BYTES = 1 << 22
 Columns = dict[str, np.ndarray]

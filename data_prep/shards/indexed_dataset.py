@@ -23,8 +23,8 @@ from backports import zstd
 from numpy.typing import ArrayLike, NDArray
 
 from data_prep.shards import checksums
-from data_prep.shards.checksums import PAGE, SUM_BYTES, Damaged, ShardFile
-from midtrain_common.errors import MidtrainError
+from data_prep.shards.checksums import PAGE, SUM_BYTES, ShardFile
+from midtrain_common.errors import Damaged, MidtrainError
 from midtrain_common.files import Json, read_json, write_bytes, write_json
 
 Ints = NDArray[np.integer]

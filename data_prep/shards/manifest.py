@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 from midtrain_common.files import Json, read_json, write_json
 
 STORE = "shards"

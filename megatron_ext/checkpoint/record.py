@@ -1,14 +1,16 @@
 """`midtrain.json`: what one of midtrain's checkpoints or exports says about itself, and how damage to it is found."""
 
+import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NotRequired, TypedDict, cast
 
 from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.config.architecture import Architecture
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
 from midtrain_common.faults import is_passing
-from midtrain_common.files import Json, digest, file_digest, read_json, write_json
+from midtrain_common.files import FORMAT, Json, digest, file_digest, read_json, write_bytes
 
 RECORD = "midtrain.json"
 TOKENIZER = "tokenizer"
@@ -188,15 +190,17 @@ def write_record(folder: Path, record: CheckpointRecord) -> None:
     """Writes the record with no local path in it, and with a digest of itself."""
     # The generation settings are left alone, since a stop string may look like a path.
     public = {key: value if key == "generation_config" else without_local_paths(value) for key, value in record.items()}
-    write_json(folder / RECORD, {**public, "digest": digest(public)})
+    # Not by `write_json`, since the first release would take its checksum for an edit.
+    write_bytes(folder / RECORD, json.dumps({"format": FORMAT, **public, "digest": digest(public)}, indent=1).encode())
 
 
 def read_record(folder: Path) -> CheckpointRecord:
     """Reads a folder's record, and refuses one that does not match its digest."""
-    record = read_json(folder / RECORD)
-    if record.pop("digest", None) != digest(record):
-        raise MidtrainError(f"{folder / RECORD} is damaged or was edited.")
-    return cast(CheckpointRecord, record)
+    with suppress(Damaged):
+        record = read_json(folder / RECORD)
+        if record.pop("digest", None) == digest(record):
+            return cast(CheckpointRecord, record)
+    raise Damaged(f"{folder / RECORD} is damaged or was edited.")
 
 
 def listed_files(folder: Path) -> FileList:

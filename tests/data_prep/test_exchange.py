@@ -7,7 +7,7 @@ import pytest
 from data_prep.exchange import outbox as outboxes
 from data_prep.exchange import sorting
 from data_prep.exchange.outbox import Attachments, Channel, new_outbox, received
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 
 RECORDS = Channel(1, np.dtype([("key", "<u8"), ("value", "<u8"), ("flag", "u1")]))
 

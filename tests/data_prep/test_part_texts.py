@@ -11,9 +11,9 @@ from data_prep.parts import step_drops, texts
 from data_prep.parts.pipeline import InputDocuments, Pipeline
 from data_prep.read.inputs import find_inputs
 from data_prep.read.tasks import FileGroup
-from data_prep.shards.checksums import Damaged
 from data_prep.steps import tokens
 from data_prep.steps.discovery import transform_for
+from midtrain_common.errors import Damaged
 from recipes.schema.sources import Source
 from tests.support.corpus import write_jsonl
 

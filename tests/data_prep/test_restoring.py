@@ -16,10 +16,10 @@ from data_prep.decontamination.benchmarks import Benchmarks
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.read import tasks
-from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.manifest import Manifest
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
+from midtrain_common.errors import Damaged
 from recipes.schema.sources import DataConfig, Source
 from tests.support.corpus import tagged_documents, training_documents, words, write_documents
 

@@ -14,11 +14,10 @@ from data_prep.build.source import SourceBuild
 from data_prep.parts.array_parts import IndexArrayTask
 from data_prep.parts.source_parts import decoded_texts, inputs_of
 from data_prep.read import token_arrays
-from data_prep.shards.checksums import Damaged
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.skip_table import SKIPPED
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
 from recipes.schema.sources import DataConfig, Source
 from tests.support.corpus import (
     EOD,

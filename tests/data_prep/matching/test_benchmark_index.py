@@ -18,8 +18,7 @@ from data_prep.decontamination.item_sets import ItemSet, file_item_sets
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.decontamination.matchers import ngram_index
 from data_prep.decontamination.matchers.hash_table import HashTable, write_table
-from data_prep.shards.checksums import Damaged
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
 from recipes.loading.loader import parse_recipe
 from tests.midtrain.sources.test_held_out_search import run_pass
 from tests.support.corpus import write_jsonl

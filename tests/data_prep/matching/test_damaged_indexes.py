@@ -9,7 +9,7 @@ from data_prep.decontamination.item_sets import ItemSet
 from data_prep.heldout.documents import HeldOutDocument
 from data_prep.heldout.files import load_mapped
 from data_prep.heldout.search import IndexTask
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 from tests.data_prep.matching.test_benchmark_index import sft_items, words
 from tests.midtrain.sources.test_held_out_search import make_part, run_pass
 

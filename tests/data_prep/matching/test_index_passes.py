@@ -11,7 +11,7 @@ from data_prep.decontamination.index_passes import IndexBuild
 from data_prep.decontamination.item_sets import ItemSet
 from data_prep.decontamination.items import BenchmarkItem
 from data_prep.read.tasks import map_here
-from data_prep.shards.checksums import Damaged
+from midtrain_common.errors import Damaged
 from tests.data_prep.matching.test_benchmark_index import words
 from tests.data_prep.matching.test_damaged_indexes import flip_a_bit
 from tests.midtrain.sources.test_held_out_search import run_pass
