@@ -1,0 +1,95 @@
+"""Which fault a seed stands for. Seeds take turns, so that 200 reach every kind of node and every kind of file."""
+
+import random
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+KILLS = {"driver killed": "driver", "rank killed": "rank", "worker killed": "worker"}
+PREEMPTED = "preempted"
+DISK_FULL = "disk full"
+DAMAGES = ("truncated", "zeroed", "bit flipped")
+FAULTS = (*KILLS, PREEMPTED, DISK_FULL, *DAMAGES)
+TURNS = "ifififtifmifififtifm"
+"""Of each 20 seeds: an interruption, damage to a file, damage in the middle of a node, or either on two ranks."""
+
+
+class Fault(NamedTuple):
+    seed: int
+    kind: str
+    ranks: int
+    node: int
+    """The number of a node of the unbroken run. For damage to `path`, it is the one that wrote the file."""
+    path: str | None = None
+    """The file to damage. With none, the node is killed, and then one that it has written so far is damaged."""
+
+
+def kind_of_file(path):
+    """The path without digests, numbers and the names of sources and stages. An index's tables are one kind."""
+    path = re.sub(r"^(data|stages)/[^/]+", r"\1/*", path)
+    path = re.sub(r"\d+", "N", re.sub(r"[0-9a-f]{8,}", "H", path))
+    path = re.sub(r"^(benchmarks/index-H)/(?!index\.).*", r"\1/*", path)
+    return re.sub(r"/shards/(train|heldout)-", "/shards/", re.sub(r"^\.locks/.*", ".locks/*", path))
+
+
+def moments_for(kind, moments):
+    """The moments at which a kind of fault can come."""
+    if kind in KILLS:
+        return [moment for moment in moments if moment.role.startswith(KILLS[kind])]
+    if kind == DISK_FULL:
+        return [moment for moment in moments if moment.event == "write" and not moment.subject.startswith(".locks")]
+    return moments
+
+
+def interruptions(unbroken):
+    """The nodes that each kind of interruption can come in, by both kinds."""
+    nodes = defaultdict(list)
+    for number, node in enumerate(unbroken.nodes):
+        for kind in (*KILLS, PREEMPTED, DISK_FULL):
+            if moments_for(kind, node.moments):
+                nodes[node.kind, kind].append(number)
+    return nodes
+
+
+def written_files(unbroken):
+    """Each file that has content, with the node that wrote it, by its kind."""
+    files = defaultdict(list)
+    for number in range(len(unbroken.nodes)):
+        for path in sorted(unbroken.written_by(number)):
+            if unbroken.state_before(number + 1)[path].content:
+                files[kind_of_file(path)].append((number, path))
+    return files
+
+
+def in_turn(choices, turn):
+    order = sorted(choices)
+    random.Random(0).shuffle(order)
+    return order[turn % len(order)]
+
+
+def ranks_of(seed):
+    return 2 if TURNS[seed % len(TURNS)] == "t" else 1
+
+
+def fault_of(seed, unbroken):
+    """`unbroken` is the run on `ranks_of(seed)` ranks."""
+    rng = random.Random(seed)
+    rounds, place = divmod(seed, len(TURNS))
+    letter = TURNS[place]
+    turn = rounds * TURNS.count(letter) + TURNS[:place].count(letter)
+    if letter == "f":
+        files = written_files(unbroken)
+        return Fault(seed, DAMAGES[turn % len(DAMAGES)], 1, *rng.choice(files[in_turn(files, turn)]))
+    if letter == "i":
+        nodes = interruptions(unbroken)
+        node_kind, kind = in_turn(nodes, turn)
+        numbers = nodes[node_kind, kind]
+        # A longer node is likelier to be hit.
+        (number,) = rng.choices(numbers, [len(unbroken.nodes[number].moments) ** 2 for number in numbers])
+        return Fault(seed, kind, 1, number)
+    if letter == "m":
+        numbers = {node.kind: number for number, node in reversed(list(enumerate(unbroken.nodes)))}
+        kinds = ("TrainNode", "ScoreNode", "TrainNode", "SearchNode", "ShardsNode", "PassNode")
+        return Fault(seed, DAMAGES[turn % len(DAMAGES)], 1, numbers[kinds[turn % len(kinds)]])
+    kind = ("rank killed", PREEMPTED, DISK_FULL, "driver killed", rng.choice(DAMAGES))[turn % 5]
+    return Fault(seed, kind, 2, unbroken.numbers["score-anneal" if turn % 4 == 3 else "train-anneal"])
