@@ -1,4 +1,4 @@
-"""Files that may hold the values of `slurm.env`, such as tokens. Only their owner can read them."""
+"""Files that may hold the values of `slurm.env` or the `notify` command, such as tokens. Only their owner can read them."""
 
 import os
 import tempfile
@@ -25,7 +25,7 @@ def sets_slurm_env(written: Json) -> bool:
 
 def write_recipe(path: Path, content: bytes, written: Json) -> None:
     """Writes a file that repeats the recipe `written`: privately if that recipe may hold secrets."""
-    if sets_slurm_env(written):
+    if sets_slurm_env(written) or written.get("notify"):
         write_private(path, content)
     else:
         write_bytes(path, content)

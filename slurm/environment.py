@@ -20,9 +20,14 @@ def write_environment(job: Job, submission: Path, defaults: Mapping[str, str]) -
     gpus = 0 if job.kind == "cpu" else job.slurm.gpus_per_node
     variables = {**defaults, **job.slurm.env, GPUS_VARIABLE: str(gpus)}
     variables["PYTHONPATH"] = ":".join(filter(None, [str(submission / "code"), variables.get("PYTHONPATH")]))
+    write_variables(environment_path(job, submission), variables)
+
+
+def write_variables(path: Path, variables: Mapping[str, str]) -> None:
+    """Writes a shell file that exports the variables, and that only its owner can read."""
     # A shell that inherits tracing would print the values to the job's log.
     lines = ["set +xv", *(f"export {name}={shlex.quote(value)}" for name, value in variables.items())]
-    write_private(environment_path(job, submission), "".join(f"{line}\n" for line in lines).encode())
+    write_private(path, "".join(f"{line}\n" for line in lines).encode())
 
 
 def with_environment(job: Job, submission: Path) -> list[str]:

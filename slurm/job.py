@@ -19,5 +19,7 @@ class Job:
     """The names of the jobs that must succeed first."""
     array: int | None = None
     """The number of elements, if it is a job array."""
+    run_name: str | None = None
+    """The run or base that it works on, which the `notify` command is told if it fails."""
     is_doctor: bool = False
     """Whether it checks the set-up, with `midtrain job-doctor`, and runs no node."""

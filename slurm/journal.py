@@ -7,7 +7,9 @@ from typing import Literal
 
 from midtrain_common.files import digest, write_bytes
 
-FileKind = Literal["log", "starts", "progress", "stop", "paused", "failure", "fatal", "outage", "done"]
+FileKind = Literal[
+    "log", "starts", "progress", "stop", "paused", "failure", "fatal", "diverged", "held", "outage", "done"
+]
 """The suffixes of an attempt's files. supervise.sh says what each means."""
 ATTEMPT_FILES = "[0-9]*.*"
 OUTAGE_STATUS = 75

@@ -187,6 +187,10 @@ def render(job: Job, context: ScriptContext) -> str:
     if job.array:
         # Where the queue has too little room, sbatch is given fewer elements than the script asks for.
         supervise.append(f'--shares="${{SLURM_ARRAY_TASK_COUNT:-{job.array}}}"')
+    if job.run_name:
+        lines.append(f"export MIDTRAIN_STAGE={shlex.quote(job.run_name)}")
+    if job.kind == "allocation":
+        lines.append("notify_meanwhile")
     lines += [
         "",
         "ask_progress() {",

@@ -6,11 +6,54 @@
 #   .paused    the command did so
 #   .failure   why it failed
 #   .fatal     trying again would not help
+#   .diverged  it failed because the loss diverged
+#   .held      it failed because a gate did, which is an event of its own
 #   .outage    the cause was a passing fault of storage or the network, as it is after status 75
 #   .progress  a word that changes whenever the job's nodes have advanced
 #   .starts    one line for each start, with the progress at that time
 #   .excused   the same line for each start that ended in an outage
 #   .done      it succeeded; holds the number of elements in its array
+
+code=$(dirname "${BASH_SOURCE[0]}")
+is_requeued=
+teller=
+
+# notify [KEY EVENT STAGE MESSAGE]
+# Tells the user's command, if the submission has one, of the events that jobs have left, and of this one.
+notify() {
+    [[ -r $code/../../notify.env ]] || return 0
+    # shellcheck source=/dev/null
+    (source "$code/../../notify.env" && exec bash "$code/notify.sh" "$@")
+}
+
+# Tells of events as they come, in the background. One allocation may see several stages end.
+notify_meanwhile() {
+    [[ -r $code/../../notify.env ]] || return 0
+    # With a trap, it ends between two calls and not within one.
+    (trap exit TERM && while sleep 5 && kill -0 $$; do notify; done) &
+    teller=$!
+}
+
+# notify_end STATUS
+# Tells of what this job has done, now that it has ended for good. It never risks the time limit for that: a job that
+# Slurm ends has failed, and those that wait for it are cancelled. What is left is told by the next job.
+notify_end() {
+    local event=failed name cause
+    [[ -z $teller ]] || kill "$teller"
+    [[ $1 != 0 || ! -e $MIDTRAIN_JOURNAL.stop ]] || return 0
+    if [[ $1 == 0 || -e $MIDTRAIN_JOURNAL.held ]]; then
+        notify &
+    else
+        [[ ! -e $MIDTRAIN_JOURNAL.diverged ]] || event=diverged
+        name=$(basename "$(dirname "$MIDTRAIN_JOURNAL")")
+        cause=$(cat "$MIDTRAIN_JOURNAL.failure" 2>/dev/null)
+        # The elements of an array fail as one.
+        notify "job-${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}" $event "${MIDTRAIN_STAGE-}" \
+            "$name failed: ${cause:-status $1}"$'\n'"Its log is $MIDTRAIN_JOURNAL.log" &
+    fi
+    # The warning of the time limit cuts this short.
+    wait $! ${teller:+"$teller"}
+}
 
 # Runs one of Slurm's commands, and again for five minutes if the controller does not answer.
 patiently() {
@@ -30,6 +73,7 @@ requeue() {
     # A requeue sends TERM to this script and its commands, and only a pending job takes the setting.
     trap '' TERM
     patiently requeue_if_running "$job" || return
+    is_requeued=yes
     [[ -z ${1-} ]] || scontrol update "JobId=$job" "$1"
 }
 
@@ -62,10 +106,17 @@ count_in() {
 # supervise JOURNAL_FOLDER MAX_RESTARTS MAX_OUTAGE_RESTARTS COMMAND...
 # The script that calls it defines ask_progress, which has the job's nodes write .progress.
 supervise() {
+    local status=0
+    start_once "$@" || status=$?
+    [[ $is_requeued ]] || notify_end "$status"
+    return "$status"
+}
+
+start_once() {
     local max_restarts=$2 max_outages=$3 progress=unknown step status hosts
     export MIDTRAIN_JOURNAL=$1/$SLURM_JOB_ID
     shift 3
-    rm -f "$MIDTRAIN_JOURNAL".{stop,paused,fatal,outage,done}
+    rm -f "$MIDTRAIN_JOURNAL".{stop,paused,fatal,diverged,held,outage,done}
     trap 'touch "$MIDTRAIN_JOURNAL.stop"' USR1
     trap : TERM
     # After `sbatch --export=NONE`, srun would pass none of these variables on.
@@ -127,6 +178,7 @@ feed() {
         requeue
     elif ((status)); then
         echo "The feeder ended with status $status. Submit again for the jobs that it has not queued." >"$journal.failure"
+        MIDTRAIN_JOURNAL=$journal notify_end "$status"
         return "$status"
     elif [[ $setting ]]; then
         requeue "$setting"

@@ -7,6 +7,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.checkpoint.record import CheckpointRecord, HistoryEntry, SourceRecord
 
+SCORES_START = "<!-- midtrain keeps the scores between these marks up to date -->"
+SCORES_END = "<!-- end of scores -->"
+SCORES_SECTION = re.compile(f"{SCORES_START}\r?\n(.*?){SCORES_END}", re.DOTALL)
+
+
+def scores_section(card: str) -> str | None:
+    """Returns what stands between the marks of a card's scores, or None if it has no such marks."""
+    return match[1] if (match := SCORES_SECTION.search(card)) else None
+
+
+def with_scores_section(card: str, section: str) -> str:
+    return SCORES_SECTION.sub(lambda _: f"{SCORES_START}\n{section}{SCORES_END}", card, count=1)
+
 
 def escape_markdown(text: object) -> str:
     """Returns the text on one line, escaped so that Markdown shows it as it is."""
@@ -59,8 +72,8 @@ def stage_section(stage: HistoryEntry) -> Iterator[str]:
     yield from contamination_notices(stage)
 
 
-def model_card(record: CheckpointRecord) -> str:
-    """Returns the Markdown of the card, with the Hugging Face hub's front matter."""
+def model_card(record: CheckpointRecord, has_scores_section: bool = True) -> str:
+    """Returns the Markdown of the card, with the Hugging Face hub's front matter, and an empty place for scores."""
     record = without_local_paths(record)
     history = record.get("history", [])
     bases = record.get("bases", [])
@@ -74,6 +87,8 @@ def model_card(record: CheckpointRecord) -> str:
             f"Trained with midtrain from {base_names}. This card does not cover "
             "what that was trained on, or its licence. Licences below are as the recipe states them."
         )
+    if has_scores_section:
+        lines += ["", SCORES_START, SCORES_END, ""]
     if "ingredients" in record:
         rows = [[ingredient["name"], f"{ingredient['weight']:.3f}"] for ingredient in record["ingredients"]]
         lines += ["", "## Ingredients", "", *markdown_table(["Checkpoint", "Weight"], rows)]

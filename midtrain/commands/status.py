@@ -7,10 +7,10 @@ from datetime import timedelta
 from data_prep.build.integrity import readable_manifest
 from megatron_ext.checkpoint.stage_folder import recent_metrics, saved_steps
 from midtrain.console import echo, show_table
-from midtrain.experiments.criteria import is_outdated
+from midtrain.experiments.gates import gate_states
+from midtrain.experiments.saved import outdated_decisions
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.names import checkpoints_of, export_of
-from midtrain.graph.nodes.gate import gate_nodes
 from midtrain.graph.scope import Scope
 from midtrain.graph.setups import passed_jobs
 from midtrain.runners.slurm_plan import allocation_job_name
@@ -107,11 +107,9 @@ def show_runs(graph: Graph, queued: dict[str, QueuedJob]) -> None:
 
 
 def show_failed_gates(scope: Scope) -> None:
-    for gate in gate_nodes(scope):
-        # A gate cannot be judged while its run's inputs are out of reach, which the tables above show.
-        with contextlib.suppress(MidtrainError):
-            if gate.is_measured() and (message := gate.why_failed()):
-                echo(message)
+    for gate in gate_states(scope.scores).values():
+        if gate.message:
+            echo(gate.message)
 
 
 def show_doctor_jobs(scope: Scope) -> None:
@@ -143,9 +141,6 @@ def show_status(workspace: Workspace) -> None:
     show_jobs(Journal(workspace.root), queued)
     show_losses(workspace)
     show_outdated_scores(scope)
-    if is_outdated(workspace):
-        echo(
-            "\nThe evaluations or experiments have changed since guards and verdicts were drawn. `run` draws them anew."
-        )
-    else:
-        show_decisions(workspace)
+    show_decisions(workspace)
+    for name, reason in outdated_decisions(scope.scores).items():
+        echo(f"Outdated: {name}: {reason}")

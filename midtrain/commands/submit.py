@@ -6,12 +6,14 @@ from pathlib import Path
 
 from midtrain.console import echo, show_table
 from midtrain.graph import preflight
-from midtrain.graph.build import build_graph
+from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.node import RunContext
 from midtrain.graph.scope import Scope
 from midtrain.runners.doctor.plan import DoctorPlan
 from midtrain.runners.execution import Execution
 from midtrain.runners.local import run_closing_nodes
+from midtrain.runners.notify import LocalNotifier
+from midtrain.runners.queued_gates import gates_unknown_to_jobs
 from midtrain.runners.slurm_plan import allocation_job_name, missing_jobs
 from midtrain.runners.submission import Submission, frozen_recipe
 from midtrain.scoring.prerequisites import missing_images
@@ -42,12 +44,16 @@ def submit(workspace: Workspace, stages: Sequence[str], restart: Sequence[str], 
         refuse_while_queued(workspace, restart, queued, "--restart")
         if amend:
             refuse_while_queued(workspace, [run.name for run in scope.runs], queued, "--amend")
+        notifier = LocalNotifier(workspace)
+        renew_notify(workspace, queued)
+        if messages := gates_unknown_to_jobs(workspace, queued):
+            raise MidtrainError("\n".join(messages))
         graph = build_graph(scope)
         scripts = {}
         with restarting(workspace, restart):
             preflight.check_recipe(scope, graph)
             workspace.fetch_all()
-            execution = Execution(graph, RunContext(graph.nodes, claim_timeout=CLAIM_TIMEOUT))
+            execution = Execution(graph, RunContext(graph.nodes, claim_timeout=CLAIM_TIMEOUT), notifier)
             jobs = missing_jobs(
                 graph, queued, limits.largest_array(), lambda node: execution.run([node]), limits.most_elements()
             )
@@ -64,8 +70,28 @@ def submit(workspace: Workspace, stages: Sequence[str], restart: Sequence[str], 
             for note in missing_images(workspace.recipe):
                 echo(f"Note: {note}")
         else:
-            echo(nothing_to_submit(queued))
-            echo(f"The report is {run_closing_nodes(graph)}")
+            echo(nothing_to_submit(queued, execution.is_held_back))
+        if not scripts or execution.is_held_back:
+            echo(f"The report is {run_closing_nodes(graph, notifier)}")
+        forget_mended_gates(graph, queued, journal)
+    notifier.send_left_over()
+    execution.raise_if_held_back()
+
+
+def renew_notify(workspace: Workspace, queued: dict[str, QueuedJob]) -> None:
+    """Gives the present `notify` to this user's queued jobs, which may have days to run."""
+    for submission in map(Submission, {job.script.parent for job in queued.values()}):
+        if submission.recipe_path.is_file() and submission.recipe_path.stat().st_uid == os.getuid():
+            submission.write_notify(workspace)
+
+
+def forget_mended_gates(graph: Graph, queued: dict[str, QueuedJob], journal: Journal) -> None:
+    """Files away the failure of a job whose gate has been relaxed since, which `status` would go on showing."""
+    for name, nodes in graph.nodes_by_job().items():
+        attempt = journal.latest(name)
+        is_held = attempt and attempt.file("held").exists()
+        if is_held and name not in queued and not any(node.why_held_back() for node in nodes):
+            journal.begin(name)
 
 
 def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
@@ -96,8 +122,11 @@ def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
     doctor = DoctorPlan(graph, queued)
     jobs = doctor.in_front_of(jobs)
     note_older_recipes(workspace, queued)
+    failed_gates = [reason for node in graph if (reason := node.why_held_back())]
+    for note in (*gates_unknown_to_jobs(workspace, queued), *failed_gates):
+        echo(f"Note: {note}")
     if not jobs:
-        echo(nothing_to_submit(queued))
+        echo(nothing_to_submit(queued, bool(failed_gates)))
         return
     submission = Submission.new(workspace, "-dry-run")
     scripts = submission.write(scope, jobs)
@@ -111,7 +140,9 @@ def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
         echo("Note: Until that is mended, these scripts cannot run, and `submit` refuses.")
 
 
-def nothing_to_submit(queued: dict[str, QueuedJob]) -> str:
+def nothing_to_submit(queued: dict[str, QueuedJob], is_held_back: bool) -> str:
+    if is_held_back:
+        return "Nothing to submit: a gate has failed, and all that does not wait for it is done or queued."
     if queued:
         return f"Nothing to submit: {len(queued)} jobs are queued, and the rest is done."
     return "Nothing to submit: every step is done."
@@ -166,7 +197,7 @@ def script_for_allocation(workspace: Workspace, stage: str) -> Path:
     if not (job_id := os.environ.get("SLURM_JOB_ID")):
         raise MidtrainError("This is for slurm/train.sbatch, under sbatch.")
     scope = Scope.for_stages(workspace, [stage])
-    job = Job(allocation_job_name(stage), "allocation", scope.slurm(None))
+    job = Job(allocation_job_name(stage), "allocation", scope.slurm(None), run_name=stage)
     if job.slurm.gpus_per_node and job.slurm.gpu_request != "none" and not os.environ.get("SLURM_GPUS_ON_NODE"):
         raise MidtrainError(
             "This allocation has no GPUs. Give sbatch --gpus-per-node. If the cluster does not schedule GPUs, set "

@@ -5,13 +5,23 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from evals.measures.loss import MeanLoss
+from midtrain.experiments.criteria import changed_sections, why_changed
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import error_context
-from midtrain_common.files import Json, read_foreign_json, update_bytes
+from midtrain_common.errors import MidtrainError, error_context
+from midtrain_common.faults import suppress_unless_passing
+from midtrain_common.files import Json, read_foreign_json, update_bytes, write_json
 from recipes.expand.runs import CheckpointRef
 
 LossesByModel = dict[CheckpointRef, list[MeanLoss]]
+
+
+def outdated_path(path: Path) -> Path:
+    """Returns where a decision's file is kept for display while the scores do not bear it out, with the reason.
+
+    It leaves its own name, so that nothing which reads that can act on it.
+    """
+    return path.with_suffix(".outdated.json")
 
 
 class Decision[Result](ABC):
@@ -66,7 +76,7 @@ class Decision[Result](ABC):
                 return False
             if self.waiting_for(scores):
                 return not self.path.is_file()
-            return self.is_saved(self.decide(scores))
+            return not outdated_path(self.path).is_file() and self.is_saved(self.decide(scores))
 
     def is_saved(self, result: Result) -> bool:
         """Whether the file holds this result."""
@@ -75,12 +85,21 @@ class Decision[Result](ABC):
         return json.dumps(saved, sort_keys=True) == json.dumps(self.file_content(result), sort_keys=True)
 
     def write(self, scores: ScoreStore) -> None:
-        """Decides and saves the result. If a score is missing or stale, it removes the file."""
+        """Decides and saves the result. If a score is missing or stale, it sets the file aside as outdated."""
         with error_context(f"stages.{self.name}"):
-            if self.waiting_for(scores):
-                self.path.unlink(missing_ok=True)
+            if reason := self.waiting_for(scores):
+                self._set_aside(reason)
             else:
                 self.save(self.decide(scores))
+                outdated_path(self.path).unlink(missing_ok=True)
+
+    def _set_aside(self, waiting_for: str) -> None:
+        # A file that is absent or damaged has nothing to show.
+        with suppress_unless_passing(MidtrainError):
+            content = read_foreign_json(self.path)
+            reason = why_changed(self.workspace, self.name, changed_sections(self.workspace)) or waiting_for
+            write_json(outdated_path(self.path), {"reason": reason, "decision": content})
+        self.path.unlink(missing_ok=True)
 
     def save(self, result: Result) -> None:
         """Writes the file, unless it already holds the result."""

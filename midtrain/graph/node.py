@@ -109,6 +109,8 @@ class Node(ABC):
     """Whether the closing nodes run after it in its Slurm job."""
     IS_CLOSING: ClassVar[bool] = False
     """Whether it sums up whatever is finished so far. Closing nodes come last, also after a `HeldBack`."""
+    IS_GATE: ClassVar[bool] = False
+    """Whether it may raise `HeldBack`. All that comes after it then waits for it, also behind a node that is done."""
 
     def __init__(
         self,
@@ -153,6 +155,10 @@ class Node(ABC):
     def is_light(self) -> bool:
         """Whether what is left is only bookkeeping, which needs no ranks and which `submit` does on the login node."""
         return False
+
+    def why_held_back(self) -> str | None:
+        """The message of the `HeldBack` that `run` would raise, if that is known already. Then no job follows it."""
+        return None
 
     def progress(self) -> object:
         """A JSON value that changes with each piece of work that a restart would keep.

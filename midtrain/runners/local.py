@@ -12,6 +12,7 @@ from midtrain.graph.names import CHECK
 from midtrain.graph.node import RunContext
 from midtrain.graph.scope import Scope
 from midtrain.runners.execution import Execution
+from midtrain.runners.notify import LocalNotifier, Notifier
 from midtrain.runners.workers import DataWorkers
 from midtrain.views.decision_table import show_decisions
 from midtrain.views.loss_table import show_losses
@@ -31,11 +32,11 @@ def open_pool(graph: Graph, rank_count: int | None) -> RankPool:
     return RankPool(count)
 
 
-def run_graph(graph: Graph, pool: RankPool, restart: Sequence[str] = ()) -> None:
+def run_graph(graph: Graph, pool: RankPool, notifier: Notifier, restart: Sequence[str] = ()) -> None:
     """Runs all that is missing of a graph, and shows the results. The caller holds the workdir's lock."""
     workspace = graph.scope.workspace
     workers = DataWorkers(cpu_count())
-    execution = Execution(graph, RunContext(graph.nodes, pool, workers.map_for))
+    execution = Execution(graph, RunContext(graph.nodes, pool, workers.map_for), notifier)
     with closing(workers):
         # Until every check has passed, a restart can still be undone.
         with restarting(workspace, restart):
@@ -45,7 +46,7 @@ def run_graph(graph: Graph, pool: RankPool, restart: Sequence[str] = ()) -> None
         # Training needs their memory. A later node that has data tasks starts them again.
         workers.close()
         execution.run(graph)
-    if not execution.has_worked:
+    if not execution.has_worked and not execution.is_held_back:
         echo("Nothing to do: every step is done.")
     show_losses(workspace)
     show_decisions(workspace)
@@ -70,7 +71,9 @@ def run_recipe(
     download_arrays(workspace)
     graph = build_graph(Scope.for_stages(workspace, stages, amend))
     with closing(open_pool(graph, rank_count)) as pool, workspace.locked():
-        run_graph(graph, pool, restart)
+        notifier = LocalNotifier(workspace)
+        notifier.send_left_over()
+        run_graph(graph, pool, notifier, restart)
 
 
 def prepare_sources(workspace: Workspace, processes: int | None) -> None:
@@ -78,14 +81,14 @@ def prepare_sources(workspace: Workspace, processes: int | None) -> None:
     download_arrays(workspace)
     graph = build_graph(Scope(workspace, runs=[]))
     with workspace.locked(), closing(DataWorkers(processes or cpu_count())) as workers:
-        execution = Execution(graph, RunContext(graph.nodes, data_map=workers.map_for))
+        execution = Execution(graph, RunContext(graph.nodes, data_map=workers.map_for), LocalNotifier(workspace))
         execution.run(node for node in graph if not node.IS_CLOSING)
     if not execution.has_worked:
         echo("Nothing to do: every source is prepared.")
     execution.raise_if_held_back()
 
 
-def run_closing_nodes(graph: Graph) -> Path:
+def run_closing_nodes(graph: Graph, notifier: Notifier | None = None) -> Path:
     """Makes the decisions that the stored scores allow, and then writes the report. Returns the report's path."""
-    Execution(graph, RunContext(graph.nodes)).run(graph.closing_nodes)
+    Execution(graph, RunContext(graph.nodes), notifier).run(graph.closing_nodes)
     return graph.scope.layout.report

@@ -18,13 +18,14 @@ from megatron_ext.launch.local import RankPool, gpu_count
 from megatron_ext.launch.slurm import SlurmRank, SlurmRankPool, follow
 from midtrain.console import echo
 from midtrain.graph.build import Graph
-from midtrain.graph.node import Node, RunContext
+from midtrain.graph.node import HeldBack, Node, RunContext
 from midtrain.runners.execution import Execution
 from midtrain.runners.local import run_graph
+from midtrain.runners.notify import JobNotifier
 from midtrain.runners.submission import Submission
 from midtrain.runners.workers import DataWorkers
 from midtrain.workdir.workspace import CLAIM_TIMEOUT
-from midtrain_common.errors import MidtrainError, Stopped
+from midtrain_common.errors import Diverged, MidtrainError, Stopped
 from midtrain_common.faults import is_passing
 from midtrain_common.files import digest
 from midtrain_common.processes import WorkerDied, cpu_count
@@ -55,9 +56,10 @@ def report_progress(folder: Path, kind: JobKind, name: str) -> None:
 def run_nodes(submission: Submission, kind: JobKind, name: str, pool: RankPool | None, num_shares: int) -> None:
     """The work of a job's first task."""
     graph = submission.graph(kind)
+    notifier = JobNotifier(graph.scope.workspace, submission.notify_path)
     with graph.scope.workspace.locked(shared=True):
         if kind == "allocation" and pool:
-            run_graph(graph, pool)
+            run_graph(graph, pool, notifier)
             return
         nodes = [node for node in nodes_of(graph, kind, name) if not node.IS_CLOSING]
         if any(node.AFFECTS_REPORT for node in nodes):
@@ -73,7 +75,7 @@ def run_nodes(submission: Submission, kind: JobKind, name: str, pool: RankPool |
                 claim_timeout=CLAIM_TIMEOUT,
                 on_shards=submission.save_shards,
             )
-            execution = Execution(graph, context)
+            execution = Execution(graph, context, notifier)
             execution.run(nodes)
         execution.raise_if_held_back()
 
@@ -122,6 +124,8 @@ def record_failure(attempt: Attempt, task: SlurmRank, error: BaseException) -> i
             attempt.fail_for_now(cause)
         else:
             attempt.fail(cause, is_fatal)
+        if isinstance(error, Diverged | HeldBack):
+            attempt.file("diverged" if isinstance(error, Diverged) else "held").touch()
     with suppress(OSError):
         print(f"Error: {cause}" if is_fatal or is_outage else traceback.format_exc(), file=sys.stderr, flush=True)
     return OUTAGE_STATUS if is_outage else 1

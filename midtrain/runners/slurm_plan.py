@@ -28,6 +28,7 @@ def missing_jobs(
     """The jobs that would finish the graph, besides the `queued` ones. Each comes after those that it waits for.
 
     A light node that waits for no job gets none: `run_here` is called with it, before any later node is looked at.
+    Nor does a gate that is known to fail, or anything after it.
     """
     earlier_training = join_queued_training(graph, queued)
     nodes_by_job = graph.nodes_by_job()
@@ -35,7 +36,21 @@ def missing_jobs(
     pending: set[str] = set()
     new_jobs: dict[str, None] = {}
     left_out: set[str] = set()
+    held_back: set[str] = set()
+    # For each node, the pending gates that it comes after, however many nodes lie between.
+    gates_before: dict[str, set[str]] = {}
     for node in graph:
+        needs = graph.needs_of(node)
+        gates_before[node.name] = {need.name for need in needs if need.IS_GATE and need.name in pending}.union(
+            *(gates_before[need.name] for need in needs)
+        )
+        if any(need.name in held_back for need in needs):
+            held_back.add(node.name)
+            continue
+        if node.why_held_back():
+            run_here(node)
+            held_back.add(node.name)
+            continue
         if node.is_only_for_arrays and node.job not in queued and job_for(node, (), largest_array).array == 1:
             left_out.add(node.name)
             if any(need.name in pending for need in graph.needs_of(node)):
@@ -62,6 +77,11 @@ def missing_jobs(
         needed = (job for node in nodes_by_job[name] for job in jobs_before(graph, node, left_out))
         before = chain(needed, earlier_training.get(name, ()))
         after = tuple(dict.fromkeys(job for job in before if job != name and job in to_come))
+        # A job waits for a gate through the jobs before it, unless those are done, as when the gate was added late.
+        gates = {gate for node in nodes_by_job[name] for gate in gates_before[node.name]}
+        awaited = {gate for job in after for node in nodes_by_job.get(job, ()) for gate in gates_before[node.name]}
+        gate_jobs = {graph[gate].job for gate in gates - awaited}
+        after += tuple(sorted(job for job in to_come - {name, *after} if job in gate_jobs))
         jobs.append(job_for(graph[name], after, largest_array))
     return with_fewer_elements(in_order(jobs), most_elements)
 
@@ -113,12 +133,12 @@ def job_for(node: Node, after: tuple[str, ...], largest_array: int | None) -> Jo
         if not resources.stage:
             slurm = with_fewest_nodes(slurm, resources.runtime.parallel.ranks, resources.nodes or 1)
         resources.check_ranks(slurm.ranks)
-        return Job(node.name, "ranks", slurm, after)
+        return Job(node.name, "ranks", slurm, after, run_name=node.run_name)
     array = None
     if resources.tasks:
         limit = min(slurm.array_limit, largest_array or slurm.array_limit)
         array = min(math.ceil(resources.tasks / slurm.cpu.cpus), limit)
-    return Job(node.name, "cpu", slurm, after, array)
+    return Job(node.name, "cpu", slurm, after, array, node.run_name)
 
 
 def with_fewest_nodes(slurm: Slurm, model_ranks: int, at_least: int = 1) -> Slurm:

@@ -13,18 +13,19 @@ from data_prep.remote.settings import variables as download_variables
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.scope import Scope
 from midtrain.runners.mounted_paths import mounted_paths
+from midtrain.runners.notify import notify_variables
 from midtrain.workdir.fetching.remote_files import remote_patterns
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import Json, digest, read_json, write_bytes, write_json
 from midtrain_common.installation import OWN_PACKAGES, ROOT
 from midtrain_common.locks import locked_file
 from midtrain_common.private_files import sets_slurm_env
-from recipes.loading.loader import parse_recipe
+from recipes.loading.loader import notify_settings, parse_recipe
 from recipes.schema.base import SourceStep
 from recipes.schema.sources import Source
 from recipes.schema.steps.source_steps import step_name
 from slurm.context import ScriptContext
-from slurm.environment import write_environment
+from slurm.environment import write_environment, write_variables
 from slurm.job import Job, JobKind
 from slurm.journal import Journal
 from slurm.script import render
@@ -36,6 +37,8 @@ class Submission:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.recipe_path = folder / "recipe.json"
+        self.notify_path = folder / "notify.env"
+        """The private file with the `notify` command, if there is one. supervise.sh names it too."""
 
     @staticmethod
     def new(workspace: Workspace, suffix: str = "") -> "Submission":
@@ -58,6 +61,7 @@ class Submission:
         write_json(self.recipe_path, {"recipe": frozen_recipe(workspace), **request})
         if is_private:
             self.recipe_path.chmod(0o600)
+        self.write_notify(workspace)
         journal = Journal(workspace.root)
         mounts = mounted_paths(workspace) if any(job.slurm.container for job in jobs) else ()
         context = ScriptContext(journal, self.folder, Path.cwd(), mounts)
@@ -73,6 +77,13 @@ class Submission:
             journal.folder_of(job.name).mkdir(parents=True, exist_ok=True)
             write_bytes(self.script_path(job.name), render(job, context).encode())
         return {self.script_path(job.name): job for job in jobs}
+
+    def write_notify(self, workspace: Workspace) -> None:
+        """Sets whom its jobs tell of events, also those that are running."""
+        if notify := notify_settings(workspace.recipe):
+            write_variables(self.notify_path, notify_variables(workspace, notify))
+        else:
+            self.notify_path.unlink(missing_ok=True)
 
     def save_shards(self, source: str, shards: Path) -> None:
         """Settles a source's shards, so that later jobs need not list its inputs, which may be remote or changed."""
@@ -159,7 +170,8 @@ def with_copied_step_files(workspace: Workspace, source: Source, written: Json) 
 def frozen_recipe(workspace: Workspace) -> Json:
     """The recipe as jobs get it. It names copies of the files that could change or be out of a compute node's reach."""
     recipe = workspace.recipe
-    written = recipe.written
+    # `notify` may hold a secret, and has a file of its own.
+    written = {key: value for key, value in recipe.written.items() if key != "notify"}
     # Capabilities and sources are taken one by one, since a user's name for one, such as `files`, is no key.
     return written | {
         "workdir": str(workspace.root),

@@ -30,6 +30,11 @@ class Layout:
         """The digest of the settings under which verdicts were drawn."""
         return self.root / "criteria.json"
 
+    @property
+    def events(self) -> Path:
+        """The folder that says which events the `notify` command has been told of. slurm/notify.sh names it too."""
+        return self.root / "events"
+
     def lock(self, name: str) -> Path:
         return self.root / ".locks" / name
 

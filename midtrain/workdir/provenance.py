@@ -113,8 +113,11 @@ def update_cards(lineage: Lineage, exposed: Sequence[str]) -> None:
         new_record["history"] = history
         path = workspace.layout.model_card(run.name)
         card = path.read_text(encoding="utf-8") if path.is_file() else None
-        if card is None or card == model_card.model_card(old_record):
+        scores = model_card.scores_section(card or "")
+        if card is None:
             card = model_card.model_card(new_record)
+        elif model_card.with_scores_section(card, "") == model_card.model_card(old_record, scores is not None):
+            card = model_card.with_scores_section(model_card.model_card(new_record, scores is not None), scores or "")
         else:
             # The user has edited it, and none of that may be lost.
             card += "".join(f"\n### {model_card.escape_markdown(name)}\n{line}\n" for name, line in new_lines)

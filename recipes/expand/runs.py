@@ -183,6 +183,10 @@ class SoupRun(Run):
         return 0
 
     @property
+    def gate(self) -> Gate | None:
+        return self.settings.gate
+
+    @property
     def is_greedy(self) -> bool:
         return self.settings.select == "greedy"
 
@@ -196,7 +200,7 @@ class SoupRun(Run):
         return baseline_of(self.origins[0].name) or self.origins[0]
 
     def definition(self, has_optimizer_state: HasOptimizerState, without_defaults: bool) -> Json:
-        settings = self.settings.model_dump(exclude={"soup"}, exclude_defaults=without_defaults)
+        settings = self.settings.model_dump(exclude={"soup", "gate"}, exclude_defaults=without_defaults)
         return {"soup": [str(origin) for origin in self.origins], **settings}
 
 

@@ -13,7 +13,7 @@ from recipes.loading.overrides import apply_override, merge, with_names_as_text
 from recipes.loading.validation import require_mapping, validate
 from recipes.loading.variables import VARIABLE, expand_variables
 from recipes.schema.recipe import Recipe
-from recipes.schema.site import SiteDownloads
+from recipes.schema.site import Notify, SiteDownloads, SiteNotify
 from recipes.schema.slurm import Slurm
 from recipes.schema.stages import STAGE_KINDS, Stage
 from recipes.schema.training import RuntimeConfig, StageConfig, TrainConfig
@@ -119,14 +119,15 @@ def slurm_settings(recipe: Recipe, stage: str | None = None) -> Slurm:
     return validate(Slurm, settings, key)
 
 
-def site_sections(site: str) -> tuple[Json, Json]:
-    """Returns a site file's keys for Slurm, and those for downloads, as they are written."""
+def site_sections(site: str) -> tuple[Json, Json, Notify | None]:
+    """Returns a site file's keys for Slurm and those for downloads, as they are written, and its checked `notify`."""
     path = Path(site).expanduser()
     if not path.is_file():
         raise MidtrainError(f"slurm.site: there is no file {site}.")
     settings = require_mapping(site, read_yaml(path, site, position=("slurm",)))
     for_downloads = {key: settings.pop(key) for key in SiteDownloads.recipe_keys() if key in settings}
-    return settings, for_downloads
+    notify = validate(SiteNotify, {"notify": settings.pop("notify", None)}, site).notify
+    return settings, for_downloads, notify
 
 
 def read_site_file(site: str) -> Json:
@@ -136,14 +137,28 @@ def read_site_file(site: str) -> Json:
     return settings
 
 
-def site_downloads(recipe: Recipe | None) -> SiteDownloads:
-    """Returns the site file's settings for downloads. The file that a recipe names may exist only on the cluster."""
+def site_file_here(recipe: Recipe | None) -> str | None:
+    """Returns the site file, if this machine has it. The file that a recipe names may exist only on the cluster."""
     named = str(recipe.slurm.get("site") or "") if recipe else ""
     if all(variable in os.environ for variable in VARIABLE.findall(named)):
         site = expand_variables(named) or os.environ.get(SITE_VARIABLE)
         if site and Path(site).expanduser().is_file():
-            return validate(SiteDownloads, expand_variables(site_sections(site)[1], (site,)), site)
+            return site
+    return None
+
+
+def site_downloads(recipe: Recipe | None) -> SiteDownloads:
+    """Returns the site file's settings for downloads."""
+    if site := site_file_here(recipe):
+        return validate(SiteDownloads, expand_variables(site_sections(site)[1], (site,)), site)
     return SiteDownloads()
+
+
+def notify_settings(recipe: Recipe) -> Notify | None:
+    """Returns the recipe's `notify`, which may be `false`, or else the site file's."""
+    if "notify" in recipe.model_fields_set or not (site := site_file_here(recipe)):
+        return recipe.notify
+    return site_sections(site)[2]
 
 
 def locate(name: str, folder: Path) -> Path:

@@ -40,8 +40,9 @@ REPLACED_WHOLE = [*MIXES, *WEIGHTS, *positions("stages.*.rope")]
 # Where `key: PATH` is short for `key: {path: PATH}`.
 PATH_SHORTHANDS = positions("base", "bases.*", "tokenizer")
 SLURM = positions("slurm", "stages.*.slurm")
-# `slurm` is expanded only when it is used, since its variables may exist only on the cluster. An API key never is.
-NOT_EXPANDED = [*SLURM, *positions("sources.*.steps.generate.api_key_env")]
+# `slurm` is expanded only when it is used, since its variables may exist only on the cluster. An API key never is,
+# and the shell expands `notify`.
+NOT_EXPANDED = [*SLURM, *positions("sources.*.steps.generate.api_key_env", "notify")]
 
 
 def is_at(position: Position, patterns: Sequence[Position]) -> bool:

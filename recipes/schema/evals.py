@@ -1,11 +1,13 @@
 """An entry of the recipe's `evals`, which groups measurements into a capability, and a stage's `gate`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt, model_validator
 
-from recipes.schema.base import ConfigModel, as_list
+from midtrain_common.errors import suggest
+from recipes.schema.base import ConfigModel, Names, as_list
 from recipes.schema.measures import (
     ByPosition,
     CommandConfig,
@@ -57,7 +59,7 @@ class Capability(ConfigModel):
     """Generated long-context retrieval tasks in the manner of RULER."""
     guard: Guard | None = None
     """Limits on how much worse the capability may get, against a stage's parent or an experiment's control. They enter
-    verdicts, proposed mixes and the report, and stop no stage."""
+    verdicts, proposed mixes and the report, and stop a stage only through a `gate`."""
 
     @property
     def all_tasks(self) -> list[TaskConfig]:
@@ -129,17 +131,103 @@ class Capability(ConfigModel):
         return self
 
 
-class Gate(ConfigModel):
-    """What a long-context stage must achieve before any stage may start from it."""
+class Threshold(ConfigModel):
+    """Limits on one score of a stage's final model: an entry of a gate's `scores`."""
 
+    capability: str | None = None
+    """The entry of `evals` whose score is limited. Give this or `heldout`."""
+    metric: str | None = None
+    """Which of the capability's metrics is limited: `loss`, `score`, `pass_at_k`, `probes`, `long_loss` or a command's
+    name. Default: its only one, or that of `measure`."""
+    measure: str | None = None
+    """The name of one task or loss set of the capability, which is limited in place of their mean."""
+    heldout: str | None = None
+    """The source whose held-out loss is limited, or a bucket, for each of its sources. Give this or `capability`."""
+    min: float | None = None
+    """The lowest value that passes."""
+    max: float | None = None
+    """The highest value that passes."""
+    min_gain: float | None = None
+    """The least improvement on the model that the stage began from: a rise of a score, or a fall of a loss."""
+    tolerance: NonNegativeFloat | None = None
+    """The largest allowed worsening against the model that the stage began from."""
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether it needs the scores of the model that the stage began from."""
+        return self.min_gain is not None or self.tolerance is not None
+
+    def configs(self, evals: Mapping[str, Capability]) -> list[MeasureConfig]:
+        """Returns the capability's measurements whose mean is limited. Raises ValueError for a name that fits none."""
+        if self.capability not in evals:
+            raise ValueError(f"there is no capability '{self.capability}'. {suggest(str(self.capability), evals)}")
+        configs = evals[self.capability].measure_configs
+        for key, given, name_of in (
+            ("metric", self.metric, attrgetter("metric_name")),
+            ("measure", self.measure, attrgetter("label")),
+        ):
+            known = dict.fromkeys(map(name_of, configs))
+            if given and given not in known:
+                raise ValueError(f"'{self.capability}' has no {key} '{given}'. {suggest(given, known)}")
+            configs = [config for config in configs if not given or name_of(config) == given]
+        if len(metrics := dict.fromkeys(config.metric_name for config in configs)) > 1:
+            raise ValueError(f"'{self.capability}' has several metrics. Give 'metric', one of {', '.join(metrics)}")
+        if self.measure and len(configs) > 1:
+            raise ValueError(f"'{self.capability}' has several sets called '{self.measure}'. Rename their files")
+        return configs
+
+    @model_validator(mode="after")
+    def limits_one_score(self) -> Self:
+        if bool(self.capability) == bool(self.heldout):
+            raise ValueError("give one of 'capability' and 'heldout'")
+        if self.heldout and (self.metric or self.measure):
+            raise ValueError("'metric' and 'measure' apply only with 'capability'")
+        if self.min is None and self.max is None and not self.is_relative:
+            raise ValueError("give 'min', 'max', 'min_gain' or 'tolerance'")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("'min' is above 'max', so no model could pass")
+        return self
+
+
+class Gate(ConfigModel):
+    """What a stage's final model must achieve before any stage may start from it."""
+
+    guards: bool | Names = False
+    """The capabilities whose `guard` must hold, or `true` for all that have one."""
+    scores: Annotated[list[Threshold], BeforeValidator(as_list)] = []
+    """Limits on scores, each on a capability, on one of its measures, or on a source's held-out loss."""
     short_loss: NonNegativeFloat | None = None
     """The largest allowed rise of any source's held-out loss, in nats per token, against the stage's nearest ancestor
     that sets no `rope`."""
     retrieval: Fraction | None = None
-    """The least share of 20 `needle` probes, at the stage's own `seq_len`, that the model must answer exactly."""
+    """The least share of 20 `needle` probes that the model must answer exactly, at the stage's own `seq_len` or a
+    soup's context length."""
+
+    def guarded(self, evals: Mapping[str, Capability]) -> list[str]:
+        """Returns the capabilities whose guards must hold."""
+        if isinstance(self.guards, list):
+            return self.guards
+        return [name for name, capability in evals.items() if self.guards and capability.guard]
+
+    def check_names(self, key: str, evals: Mapping[str, Capability], data_names: Collection[str]) -> None:
+        """Raises ValueError for a guard, score or source that the recipe lacks. `key` is where the gate stands."""
+        with_guards = [name for name, capability in evals.items() if capability.guard]
+        if self.guards and not with_guards:
+            raise ValueError(f"{key}.guards: nothing under evals has a guard. Add one, or set {key} to null")
+        for name in self.guarded(evals):
+            if name not in with_guards:
+                raise ValueError(f"{key}.guards: no capability '{name}' has a guard. {suggest(name, with_guards)}")
+        for threshold in self.scores:
+            if not (source := threshold.heldout):
+                try:
+                    threshold.configs(evals)
+                except ValueError as error:
+                    raise ValueError(f"{key}.scores: {error}") from None
+            elif source not in data_names:
+                raise ValueError(f"{key}.scores: there is no source '{source}'. {suggest(source, data_names)}")
 
     @model_validator(mode="after")
     def demands_something(self) -> Self:
-        if self.short_loss is None and self.retrieval is None:
-            raise ValueError("give 'short_loss', 'retrieval' or both")
+        if not (self.guards or self.scores) and self.short_loss is None and self.retrieval is None:
+            raise ValueError("give 'guards', 'scores', 'short_loss' or 'retrieval'")
         return self

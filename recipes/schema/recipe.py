@@ -10,6 +10,7 @@ from midtrain_common.errors import MidtrainError, suggest
 from recipes.schema.base import BASE, ConfigModel, Location, Name
 from recipes.schema.evals import Capability
 from recipes.schema.measures import HarnessConfig
+from recipes.schema.site import NotifyOrOff
 from recipes.schema.slurm import SlurmKeys
 from recipes.schema.sources import DataConfig, Source, TokenizerConfig
 from recipes.schema.stages import SftStage, Stage, TrainStage
@@ -80,6 +81,9 @@ class Recipe(ConfigModel):
     """How lm-eval runs the tasks and suites under `evals`."""
     slurm: SlurmKeys = {}
     """The resources and environment of the jobs that `submit` queues. `run` ignores it."""
+    notify: NotifyOrOff = None
+    """A command that is told when a stage ends, fails or diverges, or breaks a guard or a gate. `false` tells no one.
+    Default: the site file's `notify`."""
     remarks: list[str] = []
     """Notes of your own, which are printed at the top of the report."""
     _written: dict[str, Any] = PrivateAttr()
@@ -204,6 +208,8 @@ class Recipe(ConfigModel):
         for name, stage in self.stages.items():
             for key, data_names in stage.data_names.items():
                 check_known(f"stages.{name}.{key}", data_names, sources_and_buckets)
+            if gate := getattr(stage, "gate", None):
+                gate.check_names(f"stages.{name}.gate", self.evals, sources_and_buckets)
             if stage.judging_stage and stage.judging_stage not in self.sft_stages:
                 raise ValueError(
                     f"stages.{name}.judge_after: there is no stage '{stage.judging_stage}' with the key 'sft'"

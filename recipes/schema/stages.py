@@ -132,6 +132,8 @@ class SoupStage(BaseStage):
     select: Literal["all", "greedy"] = "all"
     """Which models enter the average. `all` takes every one. `greedy` starts from the one with the lowest mean held-out
     loss, and adds each next best that does not raise the average's loss."""
+    gate: Gate | None = None
+    """Thresholds that the average must meet before any other stage starts from it."""
 
     @property
     def input_models(self) -> list[str]:

@@ -11,6 +11,7 @@ train: {batch_tokens: 4Mi, instance_filter: true, parallel: {tensor: 8}}
 stages:
   midtrain:
     seeds: [1, 2]
+    gate: null
     mix:
       tinymath-mind: 0.9
       tinymath-pot: 0.24
@@ -32,7 +33,9 @@ stages:
       olmocr-hq: 5.0
       stem-crawl: 5.0
       common-crawl-hq: 22.5
-  merged: {soup: [midtrain]}
+  merged:
+    soup: [midtrain]
+    gate: {guards: true, scores: [{capability: math, min_gain: 0}]}   # Ours, as in olmo3-7b.
   long:
     from: merged
     tokens: 100B

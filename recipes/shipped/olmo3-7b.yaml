@@ -45,6 +45,9 @@ stages:
       olmocr-hq: 5.0
       stem-crawl: 5.0
       common-crawl-hq: 22.5
+    gate:                        # Ours: `long` waits until this stage has kept its web loss, and has not lost in math.
+      guards: true
+      scores: [{capability: math, min_gain: 0}]
   long:
     from: midtrain
     tokens: 50B

@@ -1,7 +1,7 @@
 # Phi-3.5's method (arXiv 2404.14219, section 4) on OLMo 2 7B: mid-training on multilingual and long text, under LongRoPE
 # from 4K to 128K, with a mixed context window. The search has LongRoPE's published settings, and Phi's own factors would
 # not fit another model. Microsoft released neither data nor mix: bring your own.
-# Ours: the base, the two stages, and every budget, rate and share.
+# Ours: the base, the two stages, and every budget, rate, share and threshold.
 base: {path: allenai/OLMo-2-1124-7B, shape: olmo2-7b}
 
 sources:
@@ -21,6 +21,8 @@ stages:
     mix:
       0%: {web: 0.9, languages: 0.1}
       20%: {web: 0.6, languages: 0.4}
+    gate:                        # Twice the guard's tolerance, since this stage ends at its peak rate.
+      scores: [{heldout: languages, min_gain: 0}, {heldout: web, tolerance: 0.1}]
   long:
     from: languages
     tokens: 10B

@@ -171,6 +171,17 @@ def test_a_job_is_queued_for_any_of_its_nodes_after_the_needs_of_all(lab):
     assert lab.dependencies() == expected
 
 
+def test_a_job_waits_for_a_gate_also_behind_a_node_that_is_done(lab):
+    gate = lab.add("gate", attributes={"IS_GATE": True})
+    lab.add("child", "gate", done=True)
+    lab.add("grandchild", "child")
+    lab.add("export", "grandchild")
+    lab.add("unrelated")
+    assert lab.dependencies() == [("gate", ""), ("grandchild", "gate"), ("export", "grandchild"), ("unrelated", "")]
+    gate.why_held_back = lambda: "too short"
+    assert lab.dependencies() == [("unrelated", "")] and lab.log == ["gate"]
+
+
 def test_passes_are_not_queued_again_while_the_job_that_completes_them_is(lab):
     lab.add("read", attributes={"completed_by": "shards"})
     lab.add("shards", "read")

@@ -98,7 +98,7 @@ def test_plan_shows_padding_and_how_much_is_long(project):
     ("gate", "cause"),
     [
         ({"short_loss": 0.05}, "above that of 'base'"),
-        pytest.param({"retrieval": 1.0}, "finds 0% of needles", marks=pytest.mark.slow),
+        pytest.param({"retrieval": 1.0}, "needles that it finds is 0,", marks=pytest.mark.slow),
     ],
 )
 def test_a_gate_holds_back_what_follows_until_it_is_relaxed(project, gate, cause):

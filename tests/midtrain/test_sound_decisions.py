@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from midtrain.cli import open_workspace
-from midtrain.experiments.criteria import criteria_digest, stated_keys
+from midtrain.experiments.criteria import criteria_digests, stated_keys
 from midtrain.experiments.proposer import Proposer
 from recipes.schema.evals import Capability
 from tests.midtrain.test_experiments import SCREEN, phrases, read, with_candidates
@@ -113,7 +113,7 @@ def test_a_proposal_has_no_salad_and_needs_fits_that_are_trusted(lab, monkeypatc
 
 def test_criteria_follow_what_the_recipe_states_and_no_new_key(lab):
     def criteria(**changes):
-        return criteria_digest(open_workspace(str(lab.change(**changes).path), []))
+        return criteria_digests(open_workspace(str(lab.change(**changes).path), []))
 
     mixes = {"a": {"web": 1}, "b": {"useful": 1}}
     first = criteria(stages={"trial": {"integration": {"mixes": mixes}, "tokens": 128}})

@@ -13,14 +13,40 @@ from recipes.expand.step_shares import with_shares_for_steps
 from recipes.loading.loader import parse_recipe
 from recipes.loading.overrides import merge
 from recipes.schema.base import BASE
+from recipes.schema.evals import Gate
+from recipes.schema.recipe import Recipe
 from recipes.schema.training import StageConfig
 
 STEP_COUNTS = (6, 12, 25, 50, 100, 1000)
 """The lengths of a training stage that are tried, in optimizer steps."""
+ANY_CHANGE = 1e30
+"""A tolerance that every model keeps."""
 DISCLAIMER = (
     "This is a rehearsal: a tiny model with random weights and a small tokenizer, a few steps on one rank, and a "
     "sample of each source. Its scores and verdicts mean nothing."
 )
+
+
+def passable_gate(gate: Gate, recipe: Recipe) -> Json:
+    """Returns the keys to merge over a gate so that the same kinds of score are read, and any model passes."""
+    subjects: list[Json] = [
+        {"capability": name, "metric": metric}
+        for name in gate.guarded(recipe.evals)
+        for metric in recipe.evals[name].metric_names()
+    ]
+    for threshold in gate.scores:
+        if threshold.heldout:
+            subjects.append({"heldout": threshold.heldout})
+        else:
+            # The stand-in of a single measure has another name.
+            metric = threshold.configs(recipe.evals)[0].metric_name
+            subjects.append({"capability": threshold.capability, "metric": metric})
+    return {
+        "guards": None,
+        "scores": [subject | {"tolerance": ANY_CHANGE} for subject in subjects],
+        "short_loss": None if gate.short_loss is None else ANY_CHANGE,
+        "retrieval": None if gate.retrieval is None else 0,
+    }
 
 
 def scaled_stages(runs: RunGraph, scale: Scale) -> Json:
@@ -31,6 +57,8 @@ def scaled_stages(runs: RunGraph, scale: Scale) -> Json:
     for name, stage in recipe.stages.items():
         # A rehearsal uses no cluster, and `slurm.env` may hold secrets.
         overrides = scale.stage_overrides(stage) | {"slurm": None}
+        if gate := getattr(stage, "gate", None):
+            overrides["gate"] = passable_gate(gate, recipe)
         if isinstance(stage, StageConfig):
             overrides["save_every"] = "1 step" if saves_every_step else "100%"
             if any(parent in recipe.all_bases for parent in stage.input_models):
@@ -68,6 +96,7 @@ def miniature_recipe(workspace: Workspace, folder: Path) -> Json:
         miniature["bases"] = bases
     miniature |= {
         "workdir": str(folder),
+        "notify": False,
         "tokenizer": stand_ins.tokenizer(),
         "sources": {
             name: stand_ins.source(name, source, written["sources"][name]) for name, source in recipe.sources.items()

@@ -23,8 +23,6 @@ TRAIN_OVERRIDES: Json = {
     "micro_batch": 1,
     "wandb": None,
 }
-PASSABLE_GATE = {"short_loss": 1000, "retrieval": 0}
-"""Thresholds that any model meets, so that a gate is measured as usual and stops nothing."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,6 @@ class Scale:
         overrides = self._size_overrides(stage, self.steps)
         if stage.rope:
             overrides["rope"] = self._rope(stage.rope)
-        if stage.gate:
-            overrides["gate"] = {key: PASSABLE_GATE[key] for key in stage.gate.model_dump(exclude_none=True)}
         return overrides
 
     @stage_overrides.register

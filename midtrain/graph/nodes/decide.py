@@ -1,4 +1,4 @@
-"""The closing nodes: guards, verdicts, proposals and SFT probes, and then the report that shows them."""
+"""The closing nodes: guards, verdicts, proposals and SFT probes, and then the cards and the report."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +10,7 @@ from midtrain.graph.names import scores_of
 from midtrain.graph.node import Node, RunContext
 from midtrain.graph.scope import Scope
 from midtrain.scoring.evaluator import Evaluator
+from midtrain.views.card_scores import update_card
 from midtrain.views.report import report_page
 from midtrain_common.files import update_bytes
 from recipes.expand.runs import CheckpointRef
@@ -30,7 +31,7 @@ class ClosingNode(Node):
 
 
 class DecisionNode(ClosingNode):
-    """Writes one decision once its models are scored, and removes a file that the scores no longer bear out."""
+    """Writes one decision once its models are scored, and sets aside a file that the scores no longer bear out."""
 
     def __init__(self, scope: Scope, decision: Decision) -> None:
         super().__init__(scope, f"{decision.path.stem}-{decision.name}")
@@ -68,6 +69,17 @@ class CriteriaNode(ClosingNode):
         write_criteria(self.workspace)
 
 
+class CardsNode(ClosingNode):
+    """Writes each finished run's scores into its model card."""
+
+    def is_done(self) -> bool:
+        return not self.scope.scores.can_look_up()
+
+    def run(self, context: RunContext) -> None:
+        for name in self.workspace.runs.by_name:
+            update_card(self.scope.scores, name)
+
+
 class ReportNode(ClosingNode):
     """Writes `report.html` from what the workdir holds."""
 
@@ -86,4 +98,5 @@ def build_nodes(scope: Scope) -> Iterator[Node]:
     decisions = [DecisionNode(scope, decision) for decision in all_decisions(scope.workspace)]
     yield from decisions
     yield CriteriaNode(scope, "criteria", [node.name for node in decisions])
+    yield CardsNode(scope, "cards")
     yield ReportNode(scope, "report", ["criteria"])

@@ -59,6 +59,6 @@ def baseline_to_score(scope: Scope, run: Run) -> list[CheckpointRef]:
 def build_nodes(scope: Scope) -> Iterator[Node]:
     models = [model for run in scope.runs for model in (*baseline_to_score(scope, run), CheckpointRef(run.name))]
     models += [origin for soup in scope.runs_of(SoupRun) for origin in soup.origins]
-    models += [gate.reference for gate in gate_nodes(scope)]
+    models += [model for gate in gate_nodes(scope) for model in gate.references]
     for model in dict.fromkeys(models):
         yield ScoreNode(scope, model)
