@@ -1,4 +1,4 @@
-"""Files that may hold the values of `slurm.env` or the `notify` command, such as tokens. Only their owner can read them."""
+"""Files that may hold secrets: the values of `slurm.env`, or the `notify` command. Only their owner can read them."""
 
 import os
 import tempfile
