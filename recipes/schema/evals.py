@@ -159,7 +159,7 @@ class Threshold(ConfigModel):
 
     def configs(self, evals: Mapping[str, Capability]) -> list[MeasureConfig]:
         """Returns the capability's measurements whose mean is limited. Raises ValueError for a name that fits none."""
-        if self.capability not in evals:
+        if self.capability is None or self.capability not in evals:
             raise ValueError(f"there is no capability '{self.capability}'. {suggest(str(self.capability), evals)}")
         configs = evals[self.capability].measure_configs
         for key, given, name_of in (
