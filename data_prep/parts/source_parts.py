@@ -14,12 +14,13 @@ from pathlib import Path
 
 from data_prep.parts import draw
 from data_prep.parts.array_parts import IndexArrayTask, array_part, ranges_of
-from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart, TokenizeTask, has_released_parts
+from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart, has_released_parts
 from data_prep.parts.part_list import PartList
 from data_prep.parts.prepared_part import other_build, prepared_inputs, prepared_parts
 from data_prep.parts.step_inputs import config_for_build, stated_definition, step_definition
 from data_prep.parts.store import STORE, PartStore, StoredPart, StorePartTask, digest_of
 from data_prep.parts.streams import Feed, Stream, cut_again, is_slow, max_passes_before, stamps_of, without_output
+from data_prep.parts.tokenize_task import TokenizeTask
 from data_prep.read import tasks
 from data_prep.read.documents import words_of
 from data_prep.read.inputs import InputFile, find_inputs, input_patterns, on_disk

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from data_prep.parts.part import TokenizeTask
+from data_prep.parts.tokenize_task import TokenizeTask
 from data_prep.read import documents, readers, tasks
 from data_prep.read.inputs import InputFile, find_inputs
 from midtrain_common.errors import MidtrainError

@@ -9,6 +9,7 @@ import pytest
 from data_prep.parts import part as parts
 from data_prep.parts import step_drops, texts
 from data_prep.parts.pipeline import InputDocuments, Pipeline
+from data_prep.parts.tokenize_task import TokenizeTask
 from data_prep.read.inputs import find_inputs
 from data_prep.read.tasks import FileGroup
 from data_prep.steps import tokens
@@ -26,7 +27,7 @@ def make_part(folder, tokenizer, steps=()):
     source = Source(files=str(path), steps=list(steps))
     origin = InputDocuments(FileGroup(tuple(find_inputs(source.files))), source.template)
     pipeline = Pipeline(origin, tuple(map(transform_for, source.steps)))
-    parts.TokenizeTask(folder / "part", tokenizer.file, pipeline, source).do()
+    TokenizeTask(folder / "part", tokenizer.file, pipeline, source).do()
     return parts.TokenizedPart(folder / "part", tokenizer.file)
 
 

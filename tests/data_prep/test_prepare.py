@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from data_prep.parts import part as parts
+from data_prep.parts.tokenize_task import TokenizeTask
 from data_prep.read import tasks
 from data_prep.shards.indexed_dataset import ShardWriter, token_type
 from midtrain_common.errors import MidtrainError
@@ -93,7 +93,7 @@ def test_at_most_half_of_a_source_is_held_out(tmp_path, tokenizer):
 
 def test_finished_parts_are_not_redone(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BYTES", 5000)
-    real = parts.TokenizeTask.do
+    real = TokenizeTask.do
     built = []
 
     def build_three(part):
@@ -102,7 +102,7 @@ def test_finished_parts_are_not_redone(tmp_path, tokenizer, monkeypatch):
             raise KeyboardInterrupt
         real(part)
 
-    monkeypatch.setattr(parts.TokenizeTask, "do", build_three)
+    monkeypatch.setattr(TokenizeTask, "do", build_three)
     path = str(write_documents(tmp_path / "in.jsonl", DOCUMENTS))
     with pytest.raises(KeyboardInterrupt):
         build(tmp_path / "data", tokenizer, files=path)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from data_prep.parts.part import TokenizeTask
+from data_prep.parts.tokenize_task import TokenizeTask
 from tests.midtrain.test_released_workdir import assert_finished_with_the_released_losses, released  # noqa: F401
 
 pytestmark = pytest.mark.slow

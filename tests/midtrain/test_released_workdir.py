@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from data_prep.parts import part as parts
 from data_prep.parts.drop_list import write_drop_list
+from data_prep.parts.tokenize_task import TokenizeTask
 from data_prep.read.documents import each_document
 from data_prep.shards.indexed_dataset import Shard
 from data_prep.steps.transforms import private
@@ -71,7 +71,7 @@ def test_commands_that_only_read_work_on_it_as_it_is(released):
 
 
 def test_nothing_is_redone_and_the_stopped_stage_ends_with_the_released_losses(released, monkeypatch):
-    monkeypatch.setattr(parts.TokenizeTask, "do", lambda part: pytest.fail(f"{part.output} is tokenized again"))
+    monkeypatch.setattr(TokenizeTask, "do", lambda part: pytest.fail(f"{part.output} is tokenized again"))
     data = ("data/*/*/*.bin", "data/*/parts-*/*/*.bin")
     models = [f"stages/{name}/{file}" for name in FINISHED for file in ("hf/*", "metrics.jsonl", "stage.json")]
     before = stamps(released, *data, *models)
@@ -168,7 +168,7 @@ def test_the_released_near_copies_hold_for_touched_files(released, monkeypatch, 
         for path in (path for search in searches for path in search.drop_lists):
             write_drop_list(path, [{"number": 0, "reason": "duplicate", "evidence": ""}])
 
-    monkeypatch.setattr("data_prep.build.source.find_duplicates", drop_the_first)
+    monkeypatch.setattr("data_prep.build.first_half.find_duplicates", drop_the_first)
     Path("web.jsonl").touch()
     released.change(data={"task_bytes": task_bytes}).command("prepare", "--procs", 1)
     assert "has changed since it began" not in released.command("status")

@@ -8,7 +8,7 @@ import pytest
 from data_prep import proximity
 from data_prep.assembly.trace import sample_kept
 from data_prep.exchange import sorting
-from data_prep.parts import part as parts
+from data_prep.parts.tokenize_task import TokenizeTask
 from data_prep.read import tasks
 from data_prep.read.builtin import python_docs
 from data_prep.shards.dataset import TokenizedDataset
@@ -146,9 +146,9 @@ def test_indexed_sources_are_scanned_unless_they_opt_out(new_project):
 
 def test_a_change_redoes_only_what_depends_on_it(project, monkeypatch):
     project.change(data={"dedup_across": ["web", "math"]}).command("prepare", "--procs", 1)
-    real = parts.TokenizeTask.do
+    real = TokenizeTask.do
     read = []
-    monkeypatch.setattr(parts.TokenizeTask, "do", lambda part: read.append(part.output.parts[-3]) or real(part))
+    monkeypatch.setattr(TokenizeTask, "do", lambda part: read.append(part.output.parts[-3]) or real(part))
     write_documents(project.folder / "web.jsonl", tagged_documents(0, 150))
     built = [line.split(":")[0] for line in project.command("prepare", "--procs", 1).splitlines()]
     leak(project, "code")
