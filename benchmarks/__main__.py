@@ -36,6 +36,7 @@ ON_CPUS = {
     "draw": draw_rows.draws,
     "dedup": dedup_rows.dedup_at_scale,
     "index": index_rows.large_index,
+    "index-tasks": index_rows.index_tasks,
     "serial": serial_rows.serial_part,
     "scale": data_rows.scale,
     "start": feed_rows.start,

@@ -80,7 +80,7 @@ def serial_jobs(scratch: Path, data: Path, num_tasks: int) -> dict:
     return rows | {"prepare again": measured(recipe), "jobs": len(jobs)}
 
 
-def serial_part(scratch: Path, data: Path, sizes: Sequence[int] = (1000, 3000)) -> dict:
+def serial_part(scratch: Path, data: Path, sizes: Sequence[int] = (3000, 30_000)) -> dict:
     """Returns `serial_jobs` for each of these numbers of tasks."""
     return {f"{num_tasks:,} tasks": serial_jobs(scratch, data, num_tasks) for num_tasks in sizes}
 
