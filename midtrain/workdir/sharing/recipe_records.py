@@ -12,6 +12,8 @@ from recipes.loading.loader import SHIPPED
 from recipes.schema.recipe import Recipe
 
 WILDCARD = re.compile(r"[*?\[{]")
+UNRECORDED_KEYS = ("workdir", "notify")
+"""`notify` may hold a secret, which would pass for a path in the workdir if that is the current folder."""
 
 
 class RecipeRecord(NamedTuple):
@@ -41,7 +43,7 @@ def named_paths(recipe: Recipe) -> list[str]:
     """Returns the paths inside the workdir that any value of the recipe names. A pattern names its fixed folder."""
     root = recipe.workdir.resolve()
     paths = set()
-    for text in strings_in({key: value for key, value in recipe.written.items() if key != "workdir"}):
+    for text in strings_in({key: value for key, value in recipe.written.items() if key not in UNRECORDED_KEYS}):
         fixed, *rest = WILDCARD.split(text, maxsplit=1)
         if "/" not in text or "\0" in text:
             continue
