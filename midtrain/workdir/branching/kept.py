@@ -21,7 +21,8 @@ def is_kept(workspace: Workspace, model: CheckpointRef) -> bool:
 def is_reached(workspace: Workspace, model: CheckpointRef) -> bool:
     """Whether the model's run has saved that step or a later one, and so will not take it again."""
     run = workspace.runs.by_name[model.name]
-    return is_finished(workspace, run) or last_saved_step(workspace, run) >= step_of(workspace, model)
+    # A soup's only step is 0, which is also the last saved step of a run that has saved nothing.
+    return is_finished(workspace, run) or last_saved_step(workspace, run) >= max(step_of(workspace, model), 1)
 
 
 def kept_in_words(workspace: Workspace, name: str) -> str:
