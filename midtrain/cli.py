@@ -31,7 +31,7 @@ Ranks = Annotated[
 ]
 Stages = Annotated[list[str] | None, typer.Argument(help="Only these, and what they need.")]
 Restart = Annotated[list[str] | None, typer.Option(metavar="STAGE", help="Move its and its descendants' work aside.")]
-Amend = Annotated[bool, typer.Option("--amend", help="Take a changed mix for the steps still to come.")]
+Amend = Annotated[bool, typer.Option("--amend", help="Take a changed mix, tokens or lr for the steps still to come.")]
 Out = Annotated[Path, typer.Option(help="A new folder.")]
 Architecture = Annotated[str | None, typer.Option(help="A Hugging Face config, for Megatron-LM checkpoints.")]
 Tokenizer = Annotated[str | None, typer.Option(help="A tokenizer to include. Default: the checkpoint's.")]
@@ -229,6 +229,25 @@ def explain(
     from midtrain.commands.explain import explain, show_batch
 
     print_result(explain(open_workspace(recipe, overrides), stage, step), as_json, show_batch)
+
+
+@app.command()
+def rewind(
+    recipe: Recipe,
+    stage: str,
+    step: Annotated[int, typer.Option(min=0, help="A kept checkpoint, or 0 for the stage's start.")],
+    skip_steps: Annotated[
+        list[str] | None, typer.Option(metavar="A-B", help="Leave out the batches of these steps. It may be repeated.")
+    ] = None,
+    with_descendants: Annotated[
+        bool, typer.Option("--with-descendants", help="Also move aside what started from the abandoned steps.")
+    ] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Go back to a checkpoint, and move the later steps aside."""
+    from midtrain.commands.rewind import rewind
+
+    rewind(open_workspace(recipe, overrides), stage, step, skip_steps or [], with_descendants)
 
 
 @app.command()

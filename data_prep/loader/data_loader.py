@@ -13,7 +13,7 @@ import numpy as np
 from data_prep.loader.batch import PackedBatch, is_repetitive, make_batch, mask_prompts, with_loss_masked
 from data_prep.loader.epoch import DocumentSpan
 from data_prep.loader.mixture import Mixture
-from data_prep.loader.sampler import SamplerState, SourceSampler
+from data_prep.loader.sampler import LeftOut, SamplerState, SourceSampler
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import OpenFiles
 from data_prep.shards.spans import Spans
@@ -40,6 +40,10 @@ class DataLoaderConfig:
     """
     released_order: bool = False
     """Whether the first release started the stage, which then keeps that release's order."""
+    mix_lengths: dict[int, int] = field(default_factory=dict)
+    """For each of `mixes`, the steps that its percentages are of. Default: the stage's."""
+    left_out: dict[str, LeftOut] = field(default_factory=dict)
+    """The sequences of each source that rewinds have left out. The source's next ones take their place."""
 
 
 class DataLoader:
@@ -48,8 +52,7 @@ class DataLoader:
     def __init__(self, config: DataLoaderConfig) -> None:
         self.settings = config.settings
         self.global_batch_size = self.settings.batch_sequences
-        mixes = {step * self.global_batch_size: mix for step, mix in config.mixes.items()}
-        self.mixture = Mixture(mixes, self.settings.steps * self.global_batch_size)
+        self.mixture = Mixture.of_steps(config.mixes, self.settings.steps, config.mix_lengths, self.global_batch_size)
         self.sources = self.mixture.sources
         files = OpenFiles()
         self.samplers = {
@@ -60,12 +63,14 @@ class DataLoader:
                 config.seed,
                 config.before.get(source),
                 config.released_order,
+                config.left_out.get(source, ()),
             )
             for source in self.sources
         }
         self._skips = {
             source: [(self.counts(step)[source], spans) for step, spans in spans_by_step.items()]
             for source, spans_by_step in config.skips.items()
+            if source in self.sources
         }
         """For each source, pairs of the index of a sequence and the positions that are skipped from it on."""
 
@@ -74,7 +79,7 @@ class DataLoader:
         return self.mixture.counts(step * self.global_batch_size)
 
     def draws(self, step: int) -> list[tuple[str, int]]:
-        """Returns the step's sequences, each as its source and its index in that source's order."""
+        """Returns the step's sequences, each as its source and its index among those that the source gives."""
         before = self.counts(step - 1)
         after = self.counts(step)
         return [(source, index) for source in self.sources for index in range(before[source], after[source])]

@@ -126,14 +126,26 @@ class RampSchedule:
 class Mixture:
     """The blend of a stage of `total` sequences. `mixes` maps a position to the mix that is in force from there on.
 
-    It has the recipe's first mix at position 0, and one more for each `--amend`.
+    It has the recipe's first mix at position 0, and one more for each `--amend` that changed it. If the stage had
+    another length when a mix was stated, `stated_totals` has that length under the mix's position.
     """
 
-    def __init__(self, mixes: Mapping[int, Sequence[MixPoint]], total: int) -> None:
+    def __init__(
+        self, mixes: Mapping[int, Sequence[MixPoint]], total: int, stated_totals: Mapping[int, int] | None = None
+    ) -> None:
         self.sources = sorted({name for points in mixes.values() for point in points for name in point.weights})
         self._schedules: list[RampSchedule] = []
         for start, end in pairwise([*sorted(mixes), total]):
-            self._add_schedules(ramps(mixes[start], self.sources, total), start, end)
+            stated_total = (stated_totals or {}).get(start, total)
+            self._add_schedules(ramps(mixes[start], self.sources, stated_total), start, end)
+
+    @staticmethod
+    def of_steps(
+        mixes: Mapping[int, Sequence[MixPoint]], steps: int, stated_steps: Mapping[int, int], batch_size: int
+    ) -> "Mixture":
+        """Returns the blend whose positions and lengths are given in steps of `batch_size` sequences."""
+        stated_totals = {start * batch_size: length * batch_size for start, length in stated_steps.items()}
+        return Mixture({start * batch_size: mix for start, mix in mixes.items()}, steps * batch_size, stated_totals)
 
     def _add_schedules(self, curve: list[Ramp], start: int, end: int) -> None:
         target = self._counts(start).astype(float)

@@ -1,6 +1,7 @@
 """The order in which a stage reads one source, epoch after epoch, and what it leaves unread for later stages."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
@@ -17,6 +18,24 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, read_json, write_json
 
 MAX_CACHED_EPOCHS = 2
+
+LeftOut = Sequence[tuple[int, int]]
+"""Sequences that a stage passes over, as sorted and disjoint half-open ranges of places in a source's order."""
+
+
+def place_in_order(index: int, left_out: LeftOut) -> int:
+    """Returns the place in a source's order of the stage's `index`-th sequence of it."""
+    for start, end in left_out:
+        if index >= start:
+            index += end - start
+    return index
+
+
+def places_of(start: int, end: int, left_out: LeftOut) -> Spans:
+    """Returns the stretch of a source's order that holds the stage's sequences from `start` up to `end`."""
+    if start == end:
+        return Spans.of()
+    return Spans.of([place_in_order(start, left_out)], [place_in_order(end - 1, left_out) + 1])
 
 
 @dataclass(frozen=True)
@@ -57,10 +76,15 @@ class SamplerState:
         return SamplerState(tokens, counts, BlockProgress.merged(blocks) if blocks else None, build)
 
 
+def read_counts(reads: list[tuple[Spans, int]]) -> ReadCounts:
+    return sum((ReadCounts.of(spans, times) for spans, times in reads), ReadCounts())
+
+
 class SourceSampler:
     """Maps the index of a sequence to pieces of one source's documents.
 
-    It first reads the tokens that the lineage has read least, in partial epochs, and then whole epochs.
+    It first reads the tokens that the lineage has read least, in partial epochs, and then whole epochs. It passes
+    over the sequences in `left_out`. They count as read, so that no later stage gets them in the same epoch.
     """
 
     def __init__(
@@ -71,7 +95,9 @@ class SourceSampler:
         seed: int,
         before: SamplerState | None,
         released_order: bool = False,
+        left_out: LeftOut = (),
     ) -> None:
+        self.left_out = left_out
         self.dataset = dataset
         self.seq_len = seq_len
         self.best_fit = packing == "best_fit"
@@ -150,11 +176,22 @@ class SourceSampler:
 
     def sequence(self, index: int) -> list[DocumentSpan]:
         """Returns the pieces of documents in the stage's `index`-th sequence of this source."""
-        number, index_in_epoch = self._locate(index)
+        number, index_in_epoch = self._locate(place_in_order(index, self.left_out))
         return self._epoch(number).sequence(index_in_epoch)
 
-    def _reads(self, count: int) -> list[tuple[Spans, int]]:
-        """Returns the tokens of the first `count` sequences, as sets of positions with how often each set was read."""
+    def _reads(self, places: Sequence[tuple[int, int]]) -> list[tuple[Spans, int]]:
+        """Returns the tokens of the sequences in those ranges of places, as sets of positions with a count for each.
+
+        A range that starts past place 0 is the difference of two that start there, so some counts are negative.
+        """
+        reads = []
+        for start, end in places:
+            reads += self._reads_before(end)
+            reads += [(spans, -times) for spans, times in self._reads_before(start)]
+        return reads
+
+    def _reads_before(self, count: int) -> list[tuple[Spans, int]]:
+        """Returns the tokens of the order's first `count` sequences, as sets of positions with a count for each."""
         if not count:
             return []
         number, index_in_epoch = self._locate(count - 1)
@@ -167,13 +204,22 @@ class SourceSampler:
 
     def spans_read(self, count: int) -> Spans:
         """Returns the positions of the tokens in the stage's first `count` sequences of this source."""
-        return Spans.union([spans for spans, _ in self._reads(count)])
+        end = self._end_of(count)
+        edges = [0, *(edge for passed in self.left_out if passed[0] < end for edge in passed), end]
+        counts = read_counts(self._reads(list(zip(edges[::2], edges[1::2], strict=True))))
+        is_read = counts.counts[:-1] > 0
+        return Spans.of(counts.edges[:-1][is_read], counts.edges[1:][is_read])
+
+    def _end_of(self, count: int) -> int:
+        """Returns the place in the order that follows the stage's first `count` sequences."""
+        return place_in_order(count - 1, self.left_out) + 1 if count else 0
 
     def progress(self, count: int) -> SamplerState:
         """Returns what the lineage has read after the stage's first `count` sequences of this source."""
-        reads = self._reads(count)
+        end = self._end_of(count)
+        reads = self._reads([(0, end), *(ahead for ahead in self.left_out if ahead[0] >= end)])
         dataset = self.dataset
-        counts = sum((ReadCounts.of(spans, times) for spans, times in reads), ReadCounts())
+        counts = read_counts(reads)
         build = None
         if self.before.is_of(dataset.manifest.content_hash):
             counts += self.before.counts

@@ -54,6 +54,10 @@ class Spans:
         """The number of positions in the set."""
         return int((self.ends - self.starts).sum())
 
+    def ranges(self) -> list[tuple[int, int]]:
+        """Returns the start and the end of each range."""
+        return list(zip(self.starts.tolist(), self.ends.tolist(), strict=True))
+
     def holds(self, positions: Ints) -> np.ndarray:
         """Returns whether each position is in the set."""
         ranges_begun = np.searchsorted(self.starts, positions, side="right")

@@ -12,6 +12,7 @@ from midtrain.workdir.exposure import matches_by_source
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import mix_as_json, read_stage_record
 from midtrain.workdir.staleness import changed_inputs, run_changes
+from midtrain.workdir.steering.history import rewind_in_words
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -35,11 +36,7 @@ class ExplainedBatch(TypedDict):
 
 def explain(workspace: Workspace, name: str, step: int) -> ExplainedBatch:
     """The batch that the named run read, or will read, at a step that counts from 1."""
-    runs = workspace.runs.named(name)
-    if len(runs) > 1:
-        raise MidtrainError(f"'{name}' has seeds. Name one: {', '.join(run.name for run in runs)}.")
-    if not (run := workspace.runs.training.get(runs[0].name)):
-        raise MidtrainError(f"'{name}' is a {runs[0].label}, which reads no data.")
+    run = workspace.runs.training_run(name)
     if not 1 <= step <= run.last_step:
         raise MidtrainError(f"--step: '{name}' has steps 1 to {run.last_step}.")
     lineage = Lineage(workspace)
@@ -53,7 +50,8 @@ def explain(workspace: Workspace, name: str, step: int) -> ExplainedBatch:
             for span in loader.pieces(source, index)
         ]
         sequences.append(ExplainedSequence(source=source, documents=documents))
-    return ExplainedBatch(stage=run.name, step=step, sequences=sequences, remarks=remarks_on_changes(lineage, run))
+    remarks = [*remarks_on_rewinds(workspace, run, step), *remarks_on_changes(lineage, run)]
+    return ExplainedBatch(stage=run.name, step=step, sequences=sequences, remarks=remarks)
 
 
 def with_coming_skips(lineage: Lineage, run: TrainRun) -> DataLoaderConfig:
@@ -70,6 +68,16 @@ def with_coming_skips(lineage: Lineage, run: TrainRun) -> DataLoaderConfig:
             earlier = skips.get(source, {})
             skips[source] = earlier | {step: earlier.get(step, Spans.of()) | Spans.of(matches.starts, matches.ends)}
     return replace(config, skips=skips)
+
+
+def remarks_on_rewinds(workspace: Workspace, run: TrainRun, step: int) -> list[str]:
+    """A note for each rewind that gave the step another batch than it had before."""
+    record = read_stage_record(workspace, run.name)
+    return [
+        f"'{run.name}' was rewound {rewind_in_words(rewind)}. This is the step's batch since then."
+        for rewind in (record.rewinds if record else [])
+        if rewind.skipped_steps and rewind.skipped_steps[0][0] <= step
+    ]
 
 
 def remarks_on_changes(lineage: Lineage, run: TrainRun) -> list[str]:

@@ -14,6 +14,7 @@ from midtrain.runners.execution import Execution
 from midtrain.runners.local import run_closing_nodes
 from midtrain.runners.notify import LocalNotifier
 from midtrain.runners.queued_gates import gates_unknown_to_jobs
+from midtrain.runners.queued_stages import refuse_while_queued
 from midtrain.runners.slurm_plan import allocation_job_name, missing_jobs
 from midtrain.runners.submission import Submission, frozen_recipe
 from midtrain.scoring.prerequisites import missing_images
@@ -35,6 +36,7 @@ NAMES_SHOWN = 3
 
 def submit(workspace: Workspace, stages: Sequence[str], restart: Sequence[str], amend: bool) -> None:
     """Queues the jobs that the named stages still need, or that all stages need if none is named."""
+    workspace.expect_restart(restart)
     scope = Scope.for_stages(workspace, stages, amend)
     scope.slurm(None)
     journal = Journal(workspace.root)
@@ -146,19 +148,6 @@ def nothing_to_submit(queued: dict[str, QueuedJob], is_held_back: bool) -> str:
     if queued:
         return f"Nothing to submit: {len(queued)} jobs are queued, and the rest is done."
     return "Nothing to submit: every step is done."
-
-
-def refuse_while_queued(workspace: Workspace, stages: Sequence[str], queued: dict[str, QueuedJob], option: str) -> None:
-    """Refuses an option that changes those stages while a job of theirs, or of a descendant's, is in the queue."""
-    runs = workspace.runs.with_descendants(stages)
-    if not runs or not queued:
-        return
-    names = {run.name for run in runs}
-    graph = build_graph(Scope(workspace, workspace.runs.needed_for([]), offline=True))
-    jobs = {node.job for node in graph if node.run_name in names}
-    jobs |= {allocation_job_name(name) for run in runs for name in (run.name, run.group, run.stage)}
-    if busy := [name for name in queued if name in jobs or name.partition("@")[0] in jobs]:
-        raise MidtrainError(f"{option}: {', '.join(busy)} are in the queue. Run `midtrain cancel` first.")
 
 
 def waits_for(job: Job) -> str:

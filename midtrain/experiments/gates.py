@@ -140,7 +140,7 @@ class GateJudge:
         return [run for run in self.workspace.runs.with_descendants([self.run.name]) if run.name != self.run.name]
 
     def _begun(self, followers: list[Run]) -> str:
-        return stage_list([run for run in followers if has_results(self.workspace, run.name)])
+        return stage_list([run for run in followers if has_results(self.workspace.layout, run.name)])
 
     def _checks(self) -> Iterator[GateCheck]:
         gate = self.gate

@@ -14,10 +14,11 @@ from midtrain.graph.data_estimates import prepare_cost
 from midtrain.graph.scope import Scope
 from midtrain.scoring.prerequisites import missing_prerequisites
 from midtrain.views.plan_table import Plan, PrepareCost
-from midtrain.workdir.changes import changed_settings
+from midtrain.workdir.changes import remark_on_changed_settings
 from midtrain.workdir.fetching.remote_files import is_listed
 from midtrain.workdir.offline import absence, stand_in_for_bases, unfetched_data
 from midtrain.workdir.staleness import older_document_note
+from midtrain.workdir.steering.amending import notes_on_former_parents
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import uses_slurm
@@ -97,9 +98,9 @@ class Planner:
 
     def _remark_on_changed_settings(self) -> None:
         for run in self.scope.runs:
-            if changes := changed_settings(self.scope.lineage, run):
-                listed = "; ".join(changes)
-                self.remarks.append(f"'{run.name}' ran with other settings, so `run` needs --restart: {listed}.")
+            if remark := remark_on_changed_settings(self.scope.lineage, run):
+                self.remarks.append(remark)
+        self.remarks += notes_on_former_parents(self.workspace, self.scope.runs)
 
     def _remark_on_unprepared_sources(self) -> None:
         """Says why each source has no shards. Sources with the same cause share a remark."""

@@ -66,6 +66,7 @@ def run_recipe(
     workspace: Workspace, stages: Sequence[str], rank_count: int | None, restart: Sequence[str], amend: bool
 ) -> None:
     """`midtrain run`: makes the named stages and all that they need, or every stage if none is named."""
+    workspace.expect_restart(restart)
     if not workspace.runs.needed_for(stages):
         raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards.")
     download_arrays(workspace)

@@ -5,11 +5,9 @@ from functools import cached_property
 from evals.measures.base import ScoreFiles
 from evals.score_files import ModelScores
 from evals.suite import Suite
-from midtrain.workdir.changes import Changed, check_or_amend, identity_of, is_finished
+from midtrain.workdir.changes import Changed, check_or_amend, is_finished, weights_key
 from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import read_stage_record
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound
-from midtrain_common.files import digest
 from recipes.expand.runs import CheckpointRef
 
 
@@ -39,10 +37,7 @@ class ScoreStore:
 
     def results(self, model: CheckpointRef) -> ScoreFiles:
         """The model's score files, which are named by its weights and by each measurement's settings."""
-        record = read_stage_record(self.workspace, model.name)
-        amended_at = list(record.mixes) if record else []
-        weights = digest([identity_of(self.lineage, model), model.step, amended_at])
-        key = {"weights": weights, "precision": self.recipe.train.for_scoring().precision}
+        key = {"weights": weights_key(self.lineage, model), "precision": self.recipe.train.for_scoring().precision}
         return ScoreFiles(self.workspace.layout.scores(model.name), key)
 
     def is_readable(self) -> bool:

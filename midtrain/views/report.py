@@ -1,12 +1,8 @@
 """Gathers what a workdir holds into the report's page. It decides nothing and writes nothing."""
 
 import math
-from itertools import pairwise
-
-import numpy as np
 
 from data_prep.build.integrity import readable_manifest
-from data_prep.loader.mixture import ramps
 from data_prep.remote.store import public_url
 from evals.report.data import LineageRow, ReportData, SourceSummary, TrainingCurves
 from evals.report.page import render_report
@@ -19,6 +15,7 @@ from midtrain.workdir.exposure import exposure
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import StageRecord, read_stage_record
 from midtrain.workdir.staleness import run_state
+from midtrain.workdir.steering.history import planned_shares
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import NotBuiltYet, NotFound
 from recipes.expand.runs import Run, TrainRun
@@ -34,17 +31,9 @@ PointsBySource = dict[str, list[list[float]]]
 
 def planned_mix(run: TrainRun, record: StageRecord) -> PointsBySource:
     """The corners of each source's planned share, amendments included."""
-    names = sorted({name for points in record.mixes.values() for point in points for name in point.weights})
-    corners: list[tuple[float, np.ndarray]] = []
-    for start, end in pairwise([*sorted(record.mixes), run.last_step]):
-        for ramp in ramps(record.mixes[start], names, run.last_step):
-            first_step = max(ramp.start, start)
-            last_step = min(ramp.end, end)
-            if first_step < last_step:
-                corners += [(step, ramp.after(step).first) for step in (first_step, last_step)]
+    corners = planned_shares(record)
     return {
-        name: [[step * run.settings.batch_tokens, shares[index]] for step, shares in corners]
-        for index, name in enumerate(names)
+        name: [[step * run.settings.batch_tokens, shares[name]] for step, shares in corners] for name in corners[0][1]
     }
 
 

@@ -1,11 +1,12 @@
-"""Compares a started run with the recipe: refuses a change, amends a mix, or moves the old work aside."""
+"""Compares a started run with the recipe: refuses a change, amends the run, or moves the old work aside."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
-from itertools import product
+from typing import Any
 
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.manifest import Manifest
@@ -14,6 +15,8 @@ from midtrain.console import echo
 from midtrain.workdir.lineage import Lineage, is_same_source
 from midtrain.workdir.sharing.prepared_sources import lost_origin
 from midtrain.workdir.stage_record import (
+    ORIGIN_IDENTITIES,
+    ParentRecord,
     StageRecord,
     differences,
     has_results,
@@ -21,13 +24,13 @@ from midtrain.workdir.stage_record import (
     read_stage_record,
     with_new_keys,
 )
+from midtrain.workdir.steering.amendments import COURSE_KEYS, amended, can_change_course, with_new_course
+from midtrain.workdir.steering.moving_aside import refuse_moving_a_base
+from midtrain.workdir.steering.schedule import rates_in_words
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest
 from recipes.expand.runs import CheckpointRef, Run
-
-ORIGIN_IDENTITIES = "identity of"
-"""The key of a definition under which the identities of the run's origins stand."""
 
 
 class Changed(MidtrainError):
@@ -39,8 +42,11 @@ class Changed(MidtrainError):
 
 
 def is_finished(workspace: Workspace, run: Run) -> bool:
-    """Whether the run's export exists, which is the last thing that it writes."""
-    return workspace.layout.export(run.name).is_dir()
+    """Whether the run's export exists, which is the last thing that it writes, and the recipe has no more steps."""
+    if not workspace.layout.export(run.name).is_dir():
+        return False
+    record = read_stage_record(workspace, run.name) if can_change_course(run) else None
+    return not record or record.length >= run.last_step
 
 
 def last_saved_step(workspace: Workspace, run: Run) -> int:
@@ -64,15 +70,68 @@ def settings_of(lineage: Lineage, run: Run, without_defaults: bool = False) -> J
 
 
 def stored_definition(lineage: Lineage, run: Run, record: StageRecord) -> Json:
-    """The record's definition, completed with the keys that have been added to midtrain since the run began."""
-    return with_new_keys(record.definition, settings_of(lineage, run), settings_of(lineage, run, without_defaults=True))
+    """The definition that the recipe must agree with: the record's, with its amendments and with keys added since."""
+    definition = with_present_names(lineage, run, record)
+    if record.amendments:
+        definition |= {"tokens": record.length * record.batch_tokens, "lr": record.stated_schedule.model_dump()}
+    return with_new_keys(definition, settings_of(lineage, run), settings_of(lineage, run, without_defaults=True))
+
+
+def with_present_names(lineage: Lineage, run: Run, record: StageRecord) -> Json:
+    """The record's definition, in which each origin has the name that the same checkpoint has in the recipe now.
+
+    The end of `main` becomes `main@step-60` when `main` is lengthened.
+    """
+    present = {(origin.name, step_of(lineage, origin)): str(origin) for origin in run.origins}
+    names: dict[str, str] = {}
+    # Most runs have no renamed origin, and need not read their origins' records.
+    if record.definition[ORIGIN_IDENTITIES].keys() != set(present.values()):
+        for name in record.origin_names & lineage.workspace.runs.training.keys():
+            if parent := read_stage_record(lineage.workspace, name):
+                steps = record.origin_steps(name, parent)
+                names |= {stored: present.get((name, step), stored) for stored, step in steps.items()}
+
+    def renamed(key: str, value: Any) -> Any:
+        if key == ORIGIN_IDENTITIES:
+            return {names.get(origin, origin): identity for origin, identity in value.items()}
+        if isinstance(value, list):
+            return [renamed("from", item) for item in value]
+        return names.get(value, value) if key == "from" and isinstance(value, str) else value
+
+    return {key: renamed(key, value) for key, value in record.definition.items()}
+
+
+def step_of(lineage: Lineage, model: CheckpointRef) -> int | None:
+    """The optimizer step of a model along its run. None for a base."""
+    return (model.step or run.last_step) if (run := lineage.runs.get(model.name)) else None
 
 
 def identity_of(lineage: Lineage, model: CheckpointRef) -> str:
-    """The identity of a base or a run. For a run that has not started, it is the one that the run would get."""
+    """Says which weights a base, a run's end or a checkpoint is. A run that has not started gives its future one.
+
+    Later amendments and rewinds leave it as it is, unless they replace the model's step or one before it.
+    """
     if not (run := lineage.runs.get(model.name)):
         return lineage.workspace.base_identity(model.name)
-    return (read_stage_record(lineage.workspace, run.name) or new_stage_record(lineage, run)).identity
+    record = read_stage_record(lineage.workspace, run.name) or new_stage_record(lineage, run)
+    return record.identity_at(model.step or record.length)
+
+
+def weights_key(lineage: Lineage, model: CheckpointRef) -> str:
+    """The digest that names a model's scores. It differs wherever `identity_of` or the step does."""
+    if not (record := read_stage_record(lineage.workspace, model.name)):
+        return digest([identity_of(lineage, model), model.step, []])
+    return record.weights_key(model.step or record.length)
+
+
+def parent_records(workspace: Workspace, run: Run) -> dict[str, ParentRecord]:
+    """Those of the run's origins that have been amended or rewound, as they count for the run."""
+    parents = {}
+    for name in {origin.name for origin in run.origins} & workspace.runs.training.keys():
+        if (record := read_stage_record(workspace, name)) and (record.amendments or record.rewinds):
+            settings = workspace.runs.parent_at_start(run.stage, workspace.runs.training[name]).settings
+            parents[name] = ParentRecord(settings.steps, settings.schedule, len(record.rewinds))
+    return parents
 
 
 def new_stage_record(lineage: Lineage, run: Run) -> StageRecord:
@@ -83,8 +142,9 @@ def new_stage_record(lineage: Lineage, run: Run) -> StageRecord:
         ORIGIN_IDENTITIES: identities,
         "tokenizer": workspace.tokenizer.fingerprint,
     }
+    parents = parent_records(workspace, run)
     if not (training := workspace.runs.training.get(run.name)):
-        return StageRecord(digest(definition), definition)
+        return StageRecord(digest(definition), definition, parents=parents)
     shards = lineage.recipe_shards(training)
     mix = lineage.recipe_mix(training)
     content_hashes = {name: Manifest.read(folder).content_hash for name, folder in shards.items()}
@@ -94,6 +154,7 @@ def new_stage_record(lineage: Lineage, run: Run) -> StageRecord:
         mixes={0: mix},
         shards={name: str(folder.relative_to(workspace.root)) for name, folder in shards.items()},
         written_mix=mix_as_json(training.settings.mix),
+        parents=parents,
     )
 
 
@@ -135,7 +196,7 @@ def refuse_unrecorded(workspace: Workspace, run: Run) -> None:
     """Raises `Changed` if the run has results and no `stage.json`, since they could be of any settings."""
     path = workspace.layout.stage_record(run.name)
     # The record is written before any result, so in this order a run that is just starting is not refused.
-    if has_results(workspace, run.name) and not path.is_file():
+    if has_results(workspace.layout, run.name) and not path.is_file():
         raise Changed(
             f"Stage '{run.name}' has results, and {path}, which says how they were made, is gone. Restore it, "
             f"or use --restart {run.stage} to move its work aside and begin again.",
@@ -143,44 +204,94 @@ def refuse_unrecorded(workspace: Workspace, run: Run) -> None:
         )
 
 
+def refuse_half_rewound(run: Run, record: StageRecord) -> None:
+    if record.is_rewinding:
+        rewind = record.rewinds[-1]
+        remedy = f"`midtrain rewind RECIPE {run.name} --step {rewind.step}` completes it"
+        raise Changed(f"A rewind of '{run.name}' was interrupted. {remedy}.", [f"a rewind was interrupted: {remedy}"])
+
+
 def check_or_amend(lineage: Lineage, run: Run, amend: bool) -> StageRecord | None:
     """The record that a started run goes on with, or None if it has not started. It writes nothing.
 
-    Raises `Changed` if the recipe differs from the record, unless `amend` is set and only the mix differs.
+    Raises `Changed` if the recipe differs from the record, unless `amend` is set and an amendment can take that.
     """
     workspace = lineage.workspace
     refuse_unrecorded(workspace, run)
     if not (old := read_stage_record(workspace, run.name)):
         return None
+    refuse_half_rewound(run, old)
     new = new_stage_record(lineage, run)
-    finished = is_finished(workspace, run)
-    other_changes = list(differences(stored_definition(lineage, run, old), new.definition))
-    other_changes += data_changes(workspace, old, new)
-    mix_changes = []
+    changes = list(differences(stored_definition(lineage, run, old), new.definition))
+    changes += data_changes(workspace, old, new)
+    is_amendable = all(is_course_change(run, change) for change in changes)
+    step = last_saved_step(workspace, run)
     # A source that joins a bucket later, or shrinks, leaves a started run's shares as they are, unless it is amended.
-    if old.written_mix != new.written_mix or (amend and not finished):
+    if old.written_mix != new.written_mix or (amend and step < run.last_step and not is_finished(workspace, run)):
         mix_changes = list(differences(mix_as_json(old.mix), mix_as_json(new.mix), "mix"))
-    if not other_changes and not mix_changes:
+        if mix_changes and old.written_mix != new.written_mix:
+            mix_changes = list(differences(old.written_mix, new.written_mix, "mix shares"))
+        changes += mix_changes
+    # After a rewind, the amendments of abandoned steps are still to come. `--amend` brings them forward.
+    is_brought_forward = amend and any(amendment.step > step for amendment in old.amendments)
+    if not changes and not is_brought_forward:
         shards = kept_shards(workspace, old, new)
         return replace(old, shards={name: shards[name] for name in old.shards})
 
-    step = last_saved_step(workspace, run)
-    is_amendable = not other_changes and step < run.last_step and not finished
-    if is_amendable and amend:
-        mixes = {start: mix for start, mix in old.mixes.items() if start < step} | {step: new.mix}
-        return replace(old, mixes=mixes, shards=kept_shards(workspace, old, new), written_mix=new.written_mix)
+    obstacle = obstacle_to_amending(workspace, run, old) if is_amendable else None
+    if is_amendable and not obstacle and amend:
+        if step == old.length:
+            refuse_moving_a_base(workspace, [workspace.layout.export(run.name)], "--amend")
+        record = amended(old, workspace.runs.training[run.name].settings, new.mix, step)
+        return replace(record, shards=kept_shards(workspace, old, new), written_mix=new.written_mix)
 
-    if mix_changes and old.written_mix != new.written_mix:
-        mix_changes = list(differences(old.written_mix, new.written_mix, "mix shares"))
-    changes = [*other_changes, *mix_changes]
-    if amend and not other_changes:
-        changes.append("--amend cannot apply, because the stage has no steps left")
-    remedy = f"use --amend to take the new mix from step {step + 1} on, " if is_amendable else ""
+    if amend and not is_amendable:
+        amendable = "mix, tokens and lr" if can_change_course(run) else "the mix of an arm or a probe"
+        obstacle = f"it takes only {amendable}"
+    if amend:
+        changes.append(f"--amend cannot apply, because {obstacle}")
+    remedy = f"use --amend to take it from step {step + 1} on, " if is_amendable and not obstacle else ""
     raise Changed(
         f"Stage '{run.name}' was started with another definition:\n  " + "\n  ".join(changes) + "\n"
         f"Undo the change, {remedy}or use --restart {run.stage} to move its work aside and begin again.",
         changes,
     )
+
+
+def is_course_change(run: Run, change: str) -> bool:
+    """Whether a line of `differences` is on the length or the learning rate of a run that can be amended in those."""
+    return can_change_course(run) and re.split("[.:]", change)[0] in COURSE_KEYS
+
+
+def obstacle_to_amending(workspace: Workspace, run: Run, record: StageRecord) -> str | None:
+    """A clause on why the run cannot go on to the recipe's length from where it stands, or None if it can."""
+    step = last_saved_step(workspace, run)
+    is_exported = workspace.layout.export(run.name).is_dir()
+    steps_taken = record.length if is_exported else step
+    if run.last_step < steps_taken:
+        return (
+            f"the stage has taken {steps_taken} steps, and tokens asks for {run.last_step}. "
+            "`midtrain rewind` goes back to a checkpoint"
+        )
+    if run.last_step == steps_taken == record.length:
+        return "the stage has no steps left"
+    if step < steps_taken:
+        return f"its last checkpoint, of step {steps_taken}, is gone"
+    return None
+
+
+def remark_on_changed_settings(lineage: Lineage, run: Run) -> str | None:
+    """For `plan`: what it takes to go on with a started run whose settings the recipe has changed."""
+    workspace = lineage.workspace
+    if not (record := read_stage_record(workspace, run.name)) or not (changes := changed_settings(lineage, run)):
+        return None
+    listed = "; ".join(changes)
+    if obstacle_to_amending(workspace, run, record) or not all(is_course_change(run, change) for change in changes):
+        return f"'{run.name}' ran with other settings, so `run` needs --restart: {listed}."
+    step = last_saved_step(workspace, run)
+    schedule = with_new_course(record, workspace.runs.training[run.name].settings, step).schedule
+    rates = f" {rates_in_words(schedule, step)}" if step < run.last_step else ""
+    return f"'{run.name}' ran with other settings, which --amend takes from step {step + 1}: {listed}.{rates}"
 
 
 def changed_settings(lineage: Lineage, run: Run) -> list[str]:
@@ -200,9 +311,7 @@ def restarting(workspace: Workspace, stages: Sequence[str]) -> Iterator[None]:
     runs = workspace.runs.with_descendants(stages)[::-1]
     names = dict.fromkeys(name for run in runs for name in (run.stage, run.name))
     folders = [folder for folder in map(workspace.layout.stage, names) if folder.is_dir()]
-    for folder, base in product(folders, workspace.runs.bases):
-        if workspace.base_named(base).path.resolve().is_relative_to(folder.resolve()):
-            raise MidtrainError(f"--restart: the base lies in {folder}, which would be moved. Copy it elsewhere first.")
+    refuse_moving_a_base(workspace, folders, "--restart")
     for folder in folders:
         aside.mkdir(parents=True, exist_ok=True)
         folder.rename(aside / folder.name)

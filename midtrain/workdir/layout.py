@@ -124,6 +124,22 @@ class Layout:
         """A list of the documents that a run leaves out because they match scored text."""
         return self.stage(name) / "skips" / f"{key}.npz"
 
+    def former_end(self, name: str, step: int) -> Path:
+        """The folder with the export and the results that a run had before it was lengthened past that step."""
+        return self.stage(name) / "ends" / f"step-{step}"
+
+    def former_ends(self, name: str) -> set[int]:
+        """The steps that have such a folder. Their checkpoints are never pruned."""
+        steps = (path.name.removeprefix("step-") for path in self.stage(name).glob("ends/step-*"))
+        return {int(step) for step in steps if step.isdigit()}
+
+    def rewinds(self, name: str) -> Path:
+        return self.stage(name) / "rewound"
+
+    def rewind(self, name: str, number: int) -> Path:
+        """The folder to which a run's `number`-th rewind, counted from 1, moved the abandoned work."""
+        return self.rewinds(name) / str(number)
+
     def longrope_factors(self, name: str) -> Path:
         return self.stage(name) / "longrope.json"
 

@@ -17,6 +17,7 @@ from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain.workdir.rope_factors import resolved_rope
 from midtrain.workdir.sharing.prepared_sources import has_all_shards, lost_origin
 from midtrain.workdir.stage_record import StageRecord, read_stage_record
+from midtrain.workdir.steering.amendments import steered
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import CheckpointRef, Run, TrainRun
@@ -113,10 +114,16 @@ class Lineage:
         """The present shards of each source in the run's mix."""
         return {name: self.workspace.shards(name) for name in self.recipe.sources_in(run.settings)}
 
-    def loader_config(self, run: TrainRun) -> DataLoaderConfig:
-        """The config of the run's data loader. A started run reads what its record says, whatever the recipe does."""
-        record = self._records.get(run.name) or read_stage_record(self.workspace, run.name)
-        if not record:
+    def record(self, name: str) -> StageRecord | None:
+        """The named run's record, or None if it has not started."""
+        return self._records.get(name) or read_stage_record(self.workspace, name)
+
+    def loader_config(self, run: TrainRun, rewinds: int | None = None) -> DataLoaderConfig:
+        """The config of the run's data loader. A started run reads what its record says, whatever the recipe does.
+
+        Its `settings` have the learning rates that amendments led to. With `rewinds`, only that many rewinds count.
+        """
+        if not (record := self.record(run.name)):
             return self.recipe_loader_config(run)
         shards = {name: self._readable(run, name, folder) for name, folder in record.shards.items()}
         stage_folder = self.workspace.layout.stage(run.name)
@@ -125,7 +132,7 @@ class Lineage:
             for name, files in record.skips.items()
         }
         config = self._loader_config(run, record.mixes, shards)
-        return replace(config, skips=skips, released_order=record.released_order)
+        return steered(replace(config, skips=skips, released_order=record.released_order), record, rewinds)
 
     def _readable(self, run: TrainRun, name: str, recorded: str) -> Path:
         """A started run's build, or one of the same documents if the files that it reads in place may be gone."""
@@ -151,19 +158,29 @@ class Lineage:
     def _loader_config(
         self, run: TrainRun, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]
     ) -> DataLoaderConfig:
-        inherited = {} if run.sft else self.progress(run.parent)
+        inherited = {} if run.sft else self._inherited(run, run.parent)
         starts = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
         return DataLoaderConfig(run.settings, run.seed, mixes, shards, starts)
 
-    def _progress(self, model: CheckpointRef) -> dict[str, SamplerState]:
-        """How far the model and its ancestors have read each source, by `source_key`."""
+    def _inherited(self, run: Run, origin: CheckpointRef) -> dict[str, SamplerState]:
+        """The progress of one of the run's origins. For a started run, the origin's later rewinds do not count."""
+        if not (record := self.record(run.name)):
+            return self.progress(origin)
+        parent = record.parents.get(origin.name)
+        return self.progress(origin, parent.rewinds if parent else 0)
+
+    def _progress(self, model: CheckpointRef, rewinds: int | None = None) -> dict[str, SamplerState]:
+        """How far the model and its ancestors have read each source, by `source_key`.
+
+        What the rewinds of the model's run have left out counts as read: that of the first `rewinds`, or of all.
+        """
         if not (run := self.runs.get(model.name)):
             return {}
-        inherited = [self.progress(origin) for origin in run.origins]
+        inherited = [self._inherited(run, origin) for origin in run.origins]
         keys = {key for states in inherited for key in states}
         merged = {key: SamplerState.merged([states[key] for states in inherited if key in states]) for key in keys}
         if training := self.workspace.runs.training.get(model.name):
-            config = self.loader_config(training)
+            config = self.loader_config(training, rewinds)
             states = DataLoader(config).progress(model.step or training.last_step)
             merged |= {source_key(config.shards[name]): state for name, state in states.items()}
         return merged

@@ -7,7 +7,6 @@ from data_prep.build.builds import Builds
 from megatron_ext.checkpoint.record import find_missing
 from megatron_ext.checkpoint.stage_folder import last_metrics
 from midtrain.workdir.changes import (
-    ORIGIN_IDENTITIES,
     Changed,
     changed_settings,
     check_or_amend,
@@ -16,7 +15,14 @@ from midtrain.workdir.changes import (
 )
 from midtrain.workdir.lineage import Lineage, is_same_source
 from midtrain.workdir.sharing.prepared_sources import lost_origin
-from midtrain.workdir.stage_record import StageRecord, differences, has_results, mix_as_json, read_stage_record
+from midtrain.workdir.stage_record import (
+    ORIGIN_IDENTITIES,
+    StageRecord,
+    differences,
+    has_results,
+    mix_as_json,
+    read_stage_record,
+)
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.expand.runs import Run
@@ -94,7 +100,7 @@ def changed_inputs(workspace: Workspace, record: StageRecord) -> list[str]:
 
 def run_changes(lineage: Lineage, run: Run) -> list[str]:
     """One line for each difference between a started run and the recipe, or else one for its changed ancestors."""
-    if not has_results(lineage.workspace, run.name):
+    if not has_results(lineage.workspace.layout, run.name):
         return []
     if changes := definition_changes(lineage, run):
         return changes

@@ -1,7 +1,7 @@
 """A recipe together with its workdir: its bases, its tokenizer and its sources' shards."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import astuple
 from functools import cache, cached_property, partial
@@ -35,6 +35,7 @@ from midtrain.workdir.layout import Layout
 from midtrain.workdir.lm_eval_tasks import LmEvalTasks
 from midtrain.workdir.sharing.prepared_sources import folders_read, record_use, refuse_unusable, with_other_build
 from midtrain.workdir.sharing.recipe_records import write_recipe_record
+from midtrain.workdir.steering.parents import ParentsAtStart
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from midtrain_common.faults import is_passing, with_retries
 from midtrain_common.files import Json, digest, new_folder, read_json
@@ -66,7 +67,7 @@ class Workspace:
         self.layout = Layout(self.root)
         self._prepared_as_written = {name: source for name, source in recipe.sources.items() if source.prepared}
         self._find_other_builds()
-        self.runs = RunGraph(self.recipe)
+        self.runs = RunGraph(self.recipe, ParentsAtStart(self.recipe, self.layout))
         self.tasks = LmEvalTasks(self.recipe)
         self.list_inputs: Callable[[Source], list[InputFile]] = self._list_inputs_once
         """Lists a source's input files. A Slurm job replaces it, so that a submission lists them only once."""
@@ -85,6 +86,11 @@ class Workspace:
         self._prepared: dict[str, Path] = {}
         """Shards found whole, by source. Finding that out looks at every file of a build, and every run asks."""
         self._not_found: dict[tuple[str, bool, bool], NotFound] = {}
+
+    def expect_restart(self, stages: Sequence[str]) -> None:
+        """Expands the recipe as if those stages and their descendants had not started. Call it before using `runs`."""
+        if restarted := {run.stage for run in self.runs.with_descendants(stages)}:
+            self.runs = RunGraph(self.recipe, ParentsAtStart(self.recipe, self.layout, restarted))
 
     # Locks.
 

@@ -17,12 +17,16 @@ from recipes.schema.units import parse_percent
 
 MAX_RUNS = 5000
 
+ParentAtStart = Callable[[str, TrainRun], TrainRun]
+"""Gives a run with the length and learning rates that count for the named stage, which starts from it."""
+
 
 class RunGraph:
     """All of a recipe's runs. In every list and dict, a run comes after the runs that it starts from."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, parent_at_start: ParentAtStart = lambda _, parent: parent) -> None:
         self.recipe = recipe
+        self.parent_at_start = parent_at_start
         self.bases = list(recipe.all_bases)
         self.by_name: dict[str, Run] = {}
         self.training: dict[str, TrainRun] = {}
@@ -63,6 +67,15 @@ class RunGraph:
             known = dict.fromkeys(label for run in self.by_name.values() for label in (run.stage, run.name))
             raise MidtrainError(f"{key}: there is no stage '{name}'. {suggest(name, known)}")
         return runs
+
+    def training_run(self, name: str) -> TrainRun:
+        """The one training run that a name on the command line stands for."""
+        runs = self.named(name)
+        if len(runs) > 1:
+            raise MidtrainError(f"'{name}' has seeds. Name one: {', '.join(run.name for run in runs)}.")
+        if not (run := self.training.get(runs[0].name)):
+            raise MidtrainError(f"'{name}' is a {runs[0].label}, which reads no data.")
+        return run
 
     def _asked_for(self, names: Sequence[str]) -> set[str]:
         """The named runs, or all if none is named. An experiment also stands for the runs that its decision reads."""
@@ -129,14 +142,15 @@ class RunGraph:
         """Whether the name is that of a run in an experiment."""
         return name in self.by_name and self.by_name[name].is_arm
 
-    def resolve(self, reference: str, key: str = "model") -> list[CheckpointRef]:
+    def resolve(self, reference: str, key: str = "model", stage: str | None = None) -> list[CheckpointRef]:
         """The models that a base's name, `STAGE`, `STAGE@50%` or `STAGE@step-N` stands for, one for each seed.
 
-        `key` says in an error where the reference stood. Whether a checkpoint is on disk is not looked at.
+        `key` says in an error where the reference stood. Whether a checkpoint is on disk is not looked at. For a
+        `stage` that has started, a run's end and its percentages are those of when the stage began.
         """
-        return list(self._resolve(reference, key).values())
+        return list(self._resolve(reference, key, stage).values())
 
-    def _resolve(self, reference: str, key: str) -> dict[int | None, CheckpointRef]:
+    def _resolve(self, reference: str, key: str, stage: str | None) -> dict[int | None, CheckpointRef]:
         """The models that a reference such as `anneal@50%` stands for: one for each seed, or one under None."""
         if reference in self.bases:
             return {None: CheckpointRef(reference)}
@@ -149,7 +163,12 @@ class RunGraph:
         models: dict[int | None, CheckpointRef] = {}
         for run in runs:
             seed = None if run.name in (name, run.group) else run.seed
-            models[seed] = CheckpointRef(run.name, self._step_at(run, point, key) if at_sign else None)
+            is_relative = step_number(point) is None
+            found = self.parent_at_start(stage, run) if stage and is_relative and isinstance(run, TrainRun) else run
+            step = self._step_at(found, point, key) if at_sign else None
+            if found.last_step != run.last_step:
+                step = step or found.last_step
+            models[seed] = CheckpointRef(run.name, step)
         return models
 
     def _step_at(self, run: Run, point: str, key: str) -> int | None:
@@ -179,7 +198,7 @@ class RunGraph:
 
     def _seeded_runs(self, name: str, group: str, stage: TrainStage) -> list[TrainRun]:
         """One run for each seed. If the parent has seeds too, each run starts from the parent's run of its seed."""
-        parents = self._resolve(stage.parent, f"stages.{name}.from")
+        parents = self._resolve(stage.parent, f"stages.{name}.from", name)
         only_parent = parents.get(None)
         if only_parent and not stage.seeds:
             parent_run = self.by_name.get(only_parent.name)
@@ -239,6 +258,7 @@ class RunGraph:
         trunk = self.training.get(self.named(parent, key)[0].name) if is_whole_stage else None
         if not trunk:
             raise MidtrainError(f"{key}: a sweep branches from a whole training stage, and '{parent}' is none.")
+        trunk = self.parent_at_start(name, trunk)
         settings = trunk.settings
         branches: list[tuple[Arm, TrainStage]] = []
         for arm in stage.sweep.arms(settings.mix):
@@ -276,17 +296,20 @@ class RunGraph:
             experiment.name for experiment in self.experiments.values() if experiment.settings.judge_after == name
         ]
         is_arm_by_parent: dict[CheckpointRef, bool] = {}
+        named_after: dict[CheckpointRef, CheckpointRef] = {}
         for reference in [*stage.parents, *judged] or self.bases[:1]:
             if experiment := self.experiments.get(reference):
                 is_arm_by_parent |= {CheckpointRef(run.name): True for run in experiment.all_runs}
             else:
-                models = self.resolve(reference, f"stages.{name}.from")
+                models = self.resolve(reference, f"stages.{name}.from", name)
+                # A probe of a run's end keeps its name when that run is lengthened.
+                named_after |= {model: CheckpointRef(model.name) for model in models if "@" not in reference}
                 is_arm_by_parent = dict.fromkeys(models, False) | is_arm_by_parent
         return [
             TrainRun(
-                name=sft_name(name, parent),
+                name=sft_name(name, named_after.get(parent, parent)),
                 stage=name,
-                group=sft_name(name, parent),
+                group=sft_name(name, named_after.get(parent, parent)),
                 origins=(parent,),
                 is_arm=is_arm,
                 settings=TrainStage.like(stage, mix=(parse_point(0, stage.sft.data),), parent=str(parent)),
@@ -297,10 +320,9 @@ class RunGraph:
 
     def _expand_soup(self, name: str, stage: SoupStage) -> list[SoupRun]:
         key = f"stages.{name}.soup"
-        origins = [model for reference in stage.soup for model in self.resolve(reference, key)]
+        origins = [model for reference in stage.soup for model in self.resolve(reference, key, name)]
         if stage.last:
-            last_key = f"stages.{name}.last"
-            origins = [saved for origin in origins for saved in self._last_saves(origin, stage.last, last_key)]
+            origins = [saved for origin in origins for saved in self._last_saves(origin, stage.last, name)]
         listed = ", ".join(map(str, origins))
         if stage.weights and len(stage.weights) != len(origins):
             raise MidtrainError(f"stages.{name}.weights: give one for each of {listed}.")
@@ -309,12 +331,13 @@ class RunGraph:
             raise MidtrainError(f"{key}: a soup takes two or more models, each once, not {listed}.")
         return [SoupRun(name=name, stage=name, group=name, origins=tuple(origins), settings=stage)]
 
-    def _last_saves(self, origin: CheckpointRef, count: int, key: str) -> list[CheckpointRef]:
+    def _last_saves(self, origin: CheckpointRef, count: int, soup: str) -> list[CheckpointRef]:
         """The last `count` checkpoints up to `origin`. The newest comes first, so that a soup takes its moments."""
+        key = f"stages.{soup}.last"
         run = self.training.get(origin.name)
         if not run or run.settings.save_every.unit == "seconds":
             raise MidtrainError(f"{key}: '{origin.name}' must be a training stage with save_every in tokens or steps.")
-        interval = run.settings.steps_in(run.settings.save_every)
+        interval = self.parent_at_start(soup, run).settings.steps_in(run.settings.save_every)
         earlier = range(interval, origin.step or run.last_step, interval)[::-1][: count - 1]
         if len(earlier) < count - 1:
             raise MidtrainError(f"{key}: '{origin}' saves only {len(earlier) + 1} checkpoints. Lower its save_every.")

@@ -125,7 +125,7 @@ def test_an_amended_mix_goes_on_from_where_each_source_stopped(new_project, proj
     assert sequences_of_web(project, 8) == sequences_of_web(only_web, 4)
 
 
-def test_amend_takes_nothing_but_a_mix(project):
+def test_amend_takes_nothing_but_the_mix_the_length_and_the_rate(project):
     stop(project.change(stages=EIGHT_STEPS), 3)
     with pytest.raises(MidtrainError, match="z_loss: was"):
         project.change(train={"z_loss": 0}).run("--amend")

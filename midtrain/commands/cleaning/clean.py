@@ -7,15 +7,14 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from midtrain.commands.cleaning.leftovers import DRAFT, Leftovers, entries
-from midtrain.commands.cleaning.workdir import TIMESTAMP, Inventory
+from midtrain.commands.cleaning.leftovers import DRAFT, Leftovers
+from midtrain.commands.cleaning.workdir import Inventory
 from midtrain.console import activity, echo, show_table
+from midtrain.runners.queued_stages import queued_jobs
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import remove_folder
 from midtrain_common.locks import hold_lock
-from slurm import queue
-from slurm.journal import Journal
 
 MAX_ROWS = 8
 """More paths of one kind in one folder than this are shown as one row."""
@@ -23,13 +22,7 @@ MAX_ROWS = 8
 
 def refuse_while_queued(workspace: Workspace) -> None:
     """Refuses to go on while Slurm has, or may have, a job of this workdir. A queued job holds no lock."""
-    if not entries(workspace.layout.submission(""), rf"{TIMESTAMP}|job-\d+"):
-        return
-    try:
-        queued = queue.queued(Journal(workspace.root))
-    except MidtrainError as error:
-        raise MidtrainError(f"This workdir has had Slurm jobs, and some may still be queued. {error}") from None
-    if queued:
+    if queued := queued_jobs(workspace):
         raise MidtrainError(
             f"Jobs of this workdir are queued or running: {', '.join(queued)}. "
             "Wait for them to end, or run `midtrain cancel`."

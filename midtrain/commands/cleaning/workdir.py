@@ -10,6 +10,7 @@ from data_prep.build.source import SourceBuild
 from midtrain.commands.cleaning.leftovers import INDEX_KEY, Leftovers, entries, folders_in
 from midtrain.commands.cleaning.source_folders import SourceFolder
 from midtrain.workdir.sharing.recipe_records import RecipeRecord, named_paths, own_record_path, read_recipe_records
+from midtrain.workdir.steering.moving_aside import DESCENDANTS
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, read_json
@@ -71,6 +72,10 @@ class Inventory:
             self._find_indexes(index_keys, [build for source in sources for build in source.kept_builds])
         leftovers.add("restarted work", entries(self.layout.restarted(""), TIMESTAMP))
         for stage in folders_in(self.layout.stage("")):
+            for rewind in entries(self.layout.rewinds(stage.name), r"\d+"):
+                # Its record, curves and scores are small, and the report draws them.
+                leftovers.add("rewound work", entries(rewind, f"checkpoints|hf|ends|{DESCENDANTS}"))
+                leftovers.add_drafts(rewind)
             leftovers.add("damaged checkpoint", entries(stage / "checkpoints", r"damaged-step-\d+-\d+"))
             leftovers.add_drafts(stage, stage / "checkpoints", self.layout.scores(stage.name))
         leftovers.add_drafts(self.layout.root, self.layout.benchmark_indexes, self.layout.tokenizer(""))

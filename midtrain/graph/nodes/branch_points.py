@@ -35,7 +35,7 @@ class KeepNode(Node):
         workspace = self.workspace
         runs = workspace.runs
         # The recipe has not been checked yet. If it has changed a started stage, that still needs its old origin.
-        started = {run.stage for run in runs.by_name.values() if has_results(workspace, run.name)}
+        started = {run.stage for run in runs.by_name.values() if has_results(workspace.layout, run.name)}
         for run in runs.training.values():
             if not is_finished(workspace, run):
                 # Only an arm ever deletes its last checkpoint.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from midtrain.console import echo
 from midtrain.graph import preflight
 from midtrain.graph.names import CHECK, DATA, KEEP
 from midtrain.graph.node import Node, RunContext
@@ -10,11 +9,12 @@ from midtrain.graph.scope import Scope
 from midtrain.workdir.changes import is_finished
 from midtrain.workdir.exposure import exposure
 from midtrain.workdir.provenance import update_cards
-from midtrain.workdir.stage_record import read_stage_record, replace_damaged_builds, write_stage_record
+from midtrain.workdir.stage_record import read_stage_record, replace_damaged_builds
+from midtrain.workdir.steering.amending import notes_on_former_parents, write_amended
 
 
 class CheckNode(Node):
-    """Checks every run before any starts. Then it records amended mixes, and newly found exposure in model cards."""
+    """Checks every run before any starts. Then it records amendments, and newly found exposure in model cards."""
 
     def is_done(self) -> bool:
         return False
@@ -33,10 +33,9 @@ class CheckNode(Node):
         for name, record in preflight.check_workdir(scope, context.nodes).items():
             old_record = read_stage_record(workspace, name)
             if old_record and record != old_record:
-                write_stage_record(workspace, name, record)
-                if record.mixes != old_record.mixes:
-                    echo(f"{name}: the new mix applies from step {max(record.mixes) + 1}.")
+                write_amended(workspace, name, old_record, record)
         scope.reload()
+        notes += notes_on_former_parents(workspace, scope.runs)
         exposed = {run.name: sentences for run in scope.runs if (sentences := exposure(workspace, run.name))}
         for note in [*notes, *(sentence for sentences in exposed.values() for sentence in sentences)]:
             context.note(note)

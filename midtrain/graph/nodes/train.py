@@ -167,7 +167,9 @@ class TrainNode(RunNode[TrainRun]):
             architecture=with_tokenizer_ids(lineage.architecture(run.name), tokenizer_folder),
             keep_optimizer_state=lineage.keeps_optimizer_state(run),
             loader_config=lineage.loader_config(run),
-            needed_steps=frozenset(self.workspace.runs.checkpoints_needed(run.name)),
+            needed_steps=frozenset(
+                self.workspace.runs.checkpoints_needed(run.name) | self.scope.layout.former_ends(run.name)
+            ),
             tokenizer=tokenizer_folder,
             record=record,
             needs_folder=self.scope.layout.needed_steps(run.name),

@@ -1,0 +1,1 @@
+"""Changing the course of a started run: amendments and rewinds."""

@@ -1,0 +1,69 @@
+"""Keeps a started stage at the checkpoint that it began from, when its parent is lengthened or shortened.
+
+`main`, `main@50%`, a soup's `last` and a sweep's branches all depend on the parent's length. They are resolved against
+the parent as it was when the stage began.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cache, cached_property, partial
+
+from megatron_ext.checkpoint.stage_folder import saved_steps
+from midtrain.workdir.layout import Layout
+from midtrain.workdir.stage_record import ParentRecord, StageRecord, started_record
+from midtrain.workdir.steering.amendments import can_change_course, with_new_course, with_schedule
+from midtrain_common.errors import MidtrainError
+from midtrain_common.faults import suppress_unless_passing
+from recipes.expand.run_graph import stage_of
+from recipes.expand.runs import TrainRun
+from recipes.schema.recipe import Recipe
+
+
+class ParentsAtStart:
+    """Gives `RunGraph` a stage's parent with the length and the learning rates that count for that stage."""
+
+    def __init__(self, recipe: Recipe, layout: Layout, restarted: Collection[str] = ()) -> None:
+        """The stages in `restarted` count as not started."""
+        self.recipe = recipe
+        self.layout = layout
+        self.restarted = restarted
+        self._stage_of = cache(partial(stage_of, recipe))
+        self._record = cache(self._read_record)
+
+    def __call__(self, stage: str, parent: TrainRun) -> TrainRun:
+        if not can_change_course(parent) or not (record := self._record(parent.name)):
+            return parent
+        if not record.amendments and record.schedule == parent.settings.schedule:
+            return parent
+        if not (course := self._course_at_start(stage, parent, record)):
+            step = max(saved_steps(self.layout.stage(parent.name)), default=0)
+            # A run that has passed the recipe's length is refused elsewhere.
+            record = with_new_course(record, parent.settings, step) if step <= parent.last_step else record
+            course = ParentRecord(record.length, record.schedule)
+        return replace(parent, settings=with_schedule(parent.settings, course.schedule, course.length))
+
+    def _course_at_start(self, stage: str, parent: TrainRun, parent_record: StageRecord) -> ParentRecord | None:
+        """The parent as a started run of the stage found it. A seed that has not started goes by the others."""
+        records = [record for name in self._runs_by_stage.get(stage, ()) if (record := self._record(name))]
+        for record in records:
+            if parent.name in record.origin_names:
+                return record.parent(parent.name, parent_record)
+        for record in records:
+            for name in record.origin_names:
+                if self._stage_of(name) == parent.stage and (sibling := self._record(name)):
+                    return record.parent(name, sibling)
+        return None
+
+    @cached_property
+    def _runs_by_stage(self) -> dict[str | None, list[str]]:
+        names = defaultdict(list)
+        for path in self.layout.stage_records():
+            names[self._stage_of(path.parent.name)].append(path.parent.name)
+        return names
+
+    def _read_record(self, name: str) -> StageRecord | None:
+        # A damaged record is reported by the checks of its own run.
+        with suppress_unless_passing(MidtrainError):
+            return None if self._stage_of(name) in self.restarted else started_record(self.layout, name)
+        return None
