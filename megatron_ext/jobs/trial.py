@@ -16,9 +16,11 @@ from megatron_ext.checkpoint.stage_folder import StepMetrics, checkpoint_path
 from megatron_ext.job_specs import OutOfMemory, TrialJob, TrialResult
 from megatron_ext.model.checksums import find_damage_together
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
+from megatron_ext.model.scoring import score_sequences
 from megatron_ext.ops.skip_step import SkipThresholds
 from megatron_ext.throughput import current_gpu_name, throughput
 from megatron_ext.training.checkpointer import Checkpointer
+from megatron_ext.training.live_scoring import model_for_scoring
 from megatron_ext.training.step import train_step
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError
@@ -106,6 +108,15 @@ class Trial:
         mfu = throughput(self.settings, flops_per_rank, seconds, current_gpu_name()).get("mfu")
         return sequences * self.settings.seq_len / seconds / world_size, mfu
 
+    def score(self) -> None:
+        """Scores a micro-batch on the live model, as `eval_every` does. `resume` would show any harm."""
+        # Every rank must be given the same sequences.
+        micro_batch = self.parallel.all_gather_object(self.micro_batches(1)[0])[0]
+        with model_for_scoring(self.trainer, self.settings, self.settings.for_scoring()) as model:
+            (scores,) = score_sequences(model, [micro_batch])
+        if not np.isfinite(scores).all():
+            raise MidtrainError("scoring between two steps gives a loss that is not finite.")
+
     def save(self) -> tuple[StepMetrics, float]:
         """Saves while the next step runs, as training does. Returns that step's metrics, and the seconds of both."""
         start = time.monotonic()
@@ -143,6 +154,8 @@ def measure(job: TrialJob, parallel: ParallelState, reporter: Reporter) -> Trial
     load_seconds = trial.load()
     begin("steps")
     tokens_per_second, mfu = trial.speed()
+    if trial.settings.eval_every:
+        trial.score()
     begin("save")
     saved_digests = state_digests(trial.trainer)
     unbroken, save_seconds = trial.save()

@@ -269,7 +269,7 @@ class TrainConfig(RuntimeConfig):
     """The interval at which the training job scores the held-out losses and the capabilities' `loss` sets, written like
     `save_every`. `auto` takes one that costs under 2% of the stage's time, and `false` turns it off."""
     divergence: Annotated[Divergence | None, BeforeValidator(parse_switch)] = Divergence()
-    """A stage whose loss stays far above its trend saves and stops. `false` lets it go on."""
+    """A stage whose loss stays far above its trend saves and stops. `false` lets it go on. Default: `true`."""
     profile: Profile | None = None
     """Records a trace of chosen steps with torch's profiler, in the stage's `traces` folder."""
     wandb: Wandb | None = None

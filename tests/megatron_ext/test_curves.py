@@ -15,7 +15,7 @@ from megatron_ext.curves.interval import default_interval
 from megatron_ext.curves.spikes import SpikeFinder, find_spikes, read_spikes
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import parse_stage
-from recipes.schema.training import Divergence, TrainConfig
+from recipes.schema.training import Divergence, StageConfig
 
 
 def series(steps, shares, level, batch=512, sequence_noise=0.5, lr=lambda _: 1e-4):
@@ -170,7 +170,7 @@ def test_task_scores_reach_tensorboard_once(tmp_path):
 @pytest.mark.parametrize("batch_sequences", [4, 512, 4096])
 @pytest.mark.parametrize("num_sequences", [1, 50, 1500, 100_000])
 def test_the_default_interval_holds_scoring_under_two_percent_of_the_flops(batch_sequences, num_sequences):
-    settings = TrainConfig(seq_len=4096, batch_tokens=4096 * batch_sequences, lr={"peak": 0})
+    settings = StageConfig(tokens=4096, seq_len=4096, batch_tokens=4096 * batch_sequences, lr={"peak": 0})
     interval = default_interval(settings, [4096] * num_sequences)
     # The worst stage ends one step after the interval, and so is scored twice. A forward pass is a third of training.
     share = 2 * num_sequences / 3 / (batch_sequences * (interval + 1))

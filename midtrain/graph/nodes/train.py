@@ -13,7 +13,7 @@ from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.record import find_damage
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
-from megatron_ext.curves.divergence import read_divergence
+from megatron_ext.curves.divergence import DivergenceRecord, read_divergence
 from megatron_ext.curves.interval import MIN_STEPS, default_interval
 from megatron_ext.job_specs import CosineJob, LiveEvals, SearchJob, TrainJob
 from midtrain.console import activity, echo
@@ -131,7 +131,11 @@ class TrainNode(RunNode[TrainRun]):
     def check(self) -> list[str]:
         check_settings(self.scope.lineage, self.spec)
         self.check_origins()
-        return list(notes_on_settings(self.scope.lineage, self.spec))
+        notes = list(notes_on_settings(self.scope.lineage, self.spec))
+        # Only a note, since the other stages, and branches from before the rise, can still run.
+        if not self.scope.amend and (divergence := self._unanswered_divergence()):
+            notes.append(divergence.message)
+        return notes
 
     def check_data(self) -> None:
         if self.spec.sft and not self._held_out_anchors(self.spec.sft):
@@ -152,9 +156,7 @@ class TrainNode(RunNode[TrainRun]):
             self.search.run(context)
         lineage = self.scope.lineage
         (parent,), record = self.begin()
-        settings_digest = self._settings_digest()
-        divergence = read_divergence(self.folder)
-        if divergence and divergence.settings == settings_digest:
+        if divergence := self._unanswered_divergence():
             raise Diverged(f"{divergence.message}\nNothing has changed since, so no step was taken.")
         skip_matches(lineage, run)
         if run.sft and not saved_steps(self.folder):
@@ -175,7 +177,7 @@ class TrainNode(RunNode[TrainRun]):
             needs_folder=self.scope.layout.needed_steps(run.name),
             stop_step=self.stop_step,
             evals=self._live_evals(),
-            settings_digest=settings_digest,
+            settings_digest=self._settings_digest(),
         )
         with activity(run.name) as reporter, context.ranks.forwarding_stop_signals(echo):
             if diverged := context.ranks.run(job, reporter):
@@ -189,6 +191,12 @@ class TrainNode(RunNode[TrainRun]):
         # These two follow from the data, and change without an amendment.
         amendable = {key: value for key, value in stage_record.items() if key not in ("shards", "skips")}
         return digest([amendable, self.spec.settings.model_dump(include={"divergence"})])
+
+    def _unanswered_divergence(self) -> DivergenceRecord | None:
+        """The record of the divergence that the run stopped for, unless the user has changed something since."""
+        divergence = read_divergence(self.folder)
+        is_recorded = self.scope.layout.stage_record(self.spec.name).is_file()
+        return divergence if divergence and is_recorded and divergence.settings == self._settings_digest() else None
 
     def _live_evals(self) -> LiveEvals | None:
         """What the job scores along the way. None if there is nothing, or if the stage is too short to afford it."""
