@@ -1,6 +1,7 @@
 """Finding the part of a solution that states its result."""
 
 import re
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import itemgetter
 
@@ -34,6 +35,7 @@ RETRACTION = re.compile(
     r"(?:that|this)(?: answer)?(?: is|['’]s| was) (?:wrong|incorrect|not right|not correct)"
     r"|I (?:have )?made (?:a mistake|an error)|I was wrong|I (?:forgot|missed|misread|miscalculated|overlooked)\b"
     r"|(?:it|that|this) should (?:be|have been) [-$\\\d])"
+    r"|\b(?:this|that) (?:can['’]t|cannot) be (?:right|correct)"
     r"|\b(?:this|that|it|which)(?: answer| value| result)? (?:is not|isn['’]t|does not match|doesn['’]t match)"
     r" (?:(?:among|in|(?:one|any) of) )?(?:the|an|any) (?:given |answer |listed )?(?:option|choice)",
     re.IGNORECASE,
@@ -44,6 +46,7 @@ SUPPOSITION = re.compile(
     re.IGNORECASE,
 )
 """After these words, "answer is" states no result."""
+NEXT_SENTENCE = re.compile(rf"{SENTENCE_END.pattern}|。")
 GOES_ON = re.compile(r"(?:[,;+=]|\band|\bor)\Z")
 BREAKS_OFF = re.compile(r"[a-z] (?:to|and|or|the|of|we|is|are|then|so|that|with|by|for|which|because)\Z")
 ENDS_A_LIST = re.compile(r"[.!?。][\s$]|\.\\[\])]|\b(?:so|thus|hence|therefore|then|which|gives)\b", re.IGNORECASE)
@@ -54,6 +57,8 @@ NAME_BEFORE = re.compile(r"(?<![\w\\^+*/-])([a-zA-Z](?:_\w|_\{\w+\})?) *= *\Z")
 THINKING_START = re.compile(r"<\|begin_of_thought\|>|<(?:thinking|thought|reasoning)>|\[THINK\]|◁think▷")
 THINKING_END = re.compile(r"<\|end_of_thought\|>|</(?:thinking|thought|reasoning)>|\[/THINK\]|◁/think▷")
 """Other spellings of `<think>` and `</think>`."""
+BARE_VALUE = re.compile(r"-?[\d./]*\d")
+NAMED_VALUE = re.compile(rf"\$?[^\W\d][\w{{}}]* ?= ?{BARE_VALUE.pattern}\$?\.?")
 CONTROL_TOKEN_AT_END = re.compile(r"<\|\w+\|>\w*\s*\Z")
 LONGEST_BARE_ANSWER = 80
 LONGEST_RESTATEMENT = 40
@@ -61,7 +66,24 @@ MAX_REMARKS = 50
 """A text that speaks of its answer more often than this after giving it is stuck in a loop."""
 
 
+@dataclass(frozen=True)
+class StatedAnswer:
+    """What a text gives as its result, with the text around it."""
+
+    value: str
+    text_before: str = ""
+    text_after: str = ""
+    ends_sentence: bool = True
+    """False for a box, after which its sentence may go on."""
+
+
 def final_answer(text: str, every_box: bool = False) -> str | None:
+    """The value that `stated_answer` finds, or None."""
+    answer = stated_answer(text, every_box)
+    return answer.value if answer else None
+
+
+def stated_answer(text: str, every_box: bool = False) -> StatedAnswer | None:
     """What the text gives as its result, or None. One that breaks off has none, whatever number it last mentions.
 
     Boxes that stand together are one answer. With `every_box`, so are those further apart.
@@ -74,7 +96,10 @@ def final_answer(text: str, every_box: bool = False) -> str | None:
             return None
         inside = tagged[1].strip()
         after = tagged[2].strip()
-        return marked_answer(after, every_box) or marked_answer(inside, every_box) or inside or None
+        if (restated := marked_answer(after, every_box)) or not inside:
+            return restated
+        answer = marked_answer(inside, every_box) or StatedAnswer(inside)
+        return replace(answer, text_before=text[: tags[-1].start()], text_after=f"{answer.text_after}\n{after}")
     conclusion = text.rpartition("</think>")[2].strip()
     if "<think>" in conclusion:
         return None
@@ -84,14 +109,14 @@ def final_answer(text: str, every_box: bool = False) -> str | None:
             return marked_answer(part, every_box)
     parts = labelled_parts(conclusion)
     if re.fullmatch(r"\$[^$]+\$", conclusion) or (parts and all(map(is_bare, parts.values()))):
-        return conclusion
+        return StatedAnswer(conclusion)
     last = conclusion.rpartition("\n")[2].strip()
     if last in ("\\]", "$$"):
-        return [last, *DISPLAY.findall(conclusion)][-1]
+        return StatedAnswer([last, *DISPLAY.findall(conclusion)][-1])
     is_whole = last.endswith((".", "。", "!", "$", "\\]", "\\)")) or is_bare(conclusion)
     sentences = SENTENCE_END.split(last)
     with_values = [sentence for sentence in sentences if re.search(r"[\d$\\]", sentence)]
-    return (with_values or sentences)[-1] if last and is_whole else None
+    return StatedAnswer((with_values or sentences)[-1]) if last and is_whole else None
 
 
 def is_bare(text: str) -> bool:
@@ -101,13 +126,13 @@ def is_bare(text: str) -> bool:
     return len(text) <= LONGEST_BARE_ANSWER or not re.search(r"[a-z]{2} [a-z]{2}", text)
 
 
-def marked_answer(text: str, every_box: bool) -> str | None:
+def marked_answer(text: str, every_box: bool) -> StatedAnswer | None:
     """The answer after the last marker, such as "answer is", or else in the last boxes. None if it is taken back."""
     boxes = find_boxes(text)
     for remarks, marker in enumerate(reversed(list(MARKER.finditer(text, boxes[-1].end if boxes else 0)))):
         if remarks > MAX_REMARKS:
             return None
-        stated = statement_at(text, marker.end())
+        stated, end = statement_at(text, marker.end())
         # "This answer is correct" speaks of an earlier answer, and so does a long sentence after a box.
         is_remark = REMARK.match(stated) and not DENIAL.search(stated)
         is_long = len(stated) > LONGEST_RESTATEMENT
@@ -115,25 +140,32 @@ def marked_answer(text: str, every_box: bool) -> str | None:
         is_supposed = SUPPOSITION.search(text, max(marker.start() - 50, 0), marker.start())
         if is_remark or is_supposed or (is_long and follows_box):
             continue
-        return None if RETRACTION.search(text, marker.end()) else stated or None
+        if not stated or RETRACTION.search(text, marker.end()):
+            return None
+        next_sentence = NEXT_SENTENCE.search(text, marker.end(), end)
+        return StatedAnswer(stated, text[: marker.start()], text[next_sentence.end() if next_sentence else end :])
     if not boxes or RETRACTION.search(text, boxes[-1].end):
         return None
-    return boxed_answer(text, boxes, every_box)
+    value = boxed_answer(text, boxes, every_box)
+    return StatedAnswer(value, text[: boxes[-1].start], text[boxes[-1].end :], ends_sentence=False) if value else None
 
 
-def statement_at(text: str, start: int) -> str:
-    """The list, displayed formula or line that starts there."""
+def statement_at(text: str, start: int) -> tuple[str, int]:
+    """The list, displayed formula or line that starts there, and where it ends."""
     if items := LIST_ITEMS.match(text, start):
         if labelled_parts(items[0]):
-            return " ".join(items[0].split())
-        return ", ".join(BULLET.sub("", line) for line in items[0].splitlines() if line.strip())
+            return " ".join(items[0].split()), items.end()
+        return ", ".join(BULLET.sub("", line) for line in items[0].splitlines() if line.strip()), items.end()
     rest = text[start:].lstrip()
+    start = len(text) - len(rest)
     if displays := DISPLAYS.match(rest):
-        return ", ".join(DISPLAY.findall(displays[0]))
+        return ", ".join(DISPLAY.findall(displays[0])), start + displays.end()
     lines = [line.strip() for line in rest.split("\n")]
     last = next((number for number, line in enumerate(lines) if not GOES_ON.search(line)), len(lines))
-    further_values = takewhile(re.compile(r"-?[\d./]*\d").fullmatch, lines[last + 1 :])
-    return ", ".join([" ".join(lines[: last + 1]), *further_values])
+    further_value = NAMED_VALUE if NAMED_VALUE.fullmatch(lines[0]) else BARE_VALUE
+    further_values = list(takewhile(further_value.fullmatch, lines[last + 1 :]))
+    length = len("\n".join(rest.split("\n")[: last + 1 + len(further_values)]))
+    return ", ".join([" ".join(lines[: last + 1]), *further_values]), start + length
 
 
 def boxed_answer(text: str, boxes: list[Box], every_box: bool) -> str | None:

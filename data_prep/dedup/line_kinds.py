@@ -24,6 +24,11 @@ REQUEST = re.compile(
     r"|show|simplify|solve|subtract|summari[sz]e|tell|track|translate|write)(?: [a-z\d#]|\W*$)"
     r"|\b(?:I(?:'m|'d| am| need| want| would)|[Mm]y|me|please)\b|^(?:请|帮我|我[想要])"
 )
+# A question that lacks its mark. With a few names in it, it would pass for a title or a date line.
+UNMARKED_QUESTION = re.compile(
+    r"^\W*(?:(?:In|On|At|To|By|For|From) )?(?i:who|whom|whose|what|when|where|which|why|how)\b"
+    r"|^\W*(?:Is|Are|Was|Were|Do|Does|Did|Has|Had|Can|Name|Define) |谁|什么|哪|多少|吗$"
+)
 # A tool call.
 CALL = re.compile(r"\w\(\{|\w\(\w+=|[\"']arguments[\"']")
 
@@ -104,8 +109,8 @@ def is_exchange(text: str) -> bool:
 
 
 def is_request_or_call(line: str) -> bool:
-    """Whether the line reads as an instruction or a tool call, in which a date or a number is the very point."""
-    return bool(REQUEST.search(line) or CALL.search(line))
+    """Whether the line reads as a question, an instruction or a tool call, in which each word is the very point."""
+    return bool(REQUEST.search(line) or UNMARKED_QUESTION.search(line) or CALL.search(line))
 
 
 def ends_in_speaker(text: str, end: int) -> bool:

@@ -4,7 +4,14 @@ import ast
 import builtins
 
 from data_prep.sandbox.bubblewrap import Sandbox
-from data_prep.sandbox.instrumented_tests import Function, definitions, miswritten_check, names_used, parse_quietly
+from data_prep.sandbox.instrumented_tests import (
+    Function,
+    definitions,
+    miswritten_check,
+    names_used,
+    parse_quietly,
+    stranded_test,
+)
 
 
 def emptied(definition: Function | ast.ClassDef) -> Function | ast.ClassDef:
@@ -60,6 +67,8 @@ def fault_under_tests(sandbox: Sandbox, code: str, tests: str) -> tuple[str, str
         return "tests", outcome.failure
     if outcome.not_run:
         return "no_tests", f"{', '.join(outcome.not_run)} never ran"
+    if stranded := stranded_test(tests):
+        return "no_tests", f"{stranded} never ran"
     if not outcome.checks:
         return "no_tests", "its tests ran, and asserted nothing"
     if check := miswritten_check(tests):

@@ -147,9 +147,9 @@ def fail_where_failure_is_printed(tree: ast.Module) -> None:
         for branch in branches:
             for statement in branch:
                 match statement:
-                    case ast.Expr(ast.Call(ast.Name("print") | ast.Attribute(attr="error" | "warning" | "write"))) if (
-                        text := failure_text(statement)
-                    ):
+                    case ast.Expr(
+                        ast.Call(ast.Name("print") | ast.Attribute(attr="error" | "warn" | "warning" | "write"))
+                    ) if text := failure_text(statement):
                         statement.value = failing(text)
 
 
@@ -227,6 +227,27 @@ def runs_a_test(tests: str) -> bool:
     functions = [node for node in definitions(tree) if isinstance(node, Function) and node.name not in used]
     checkers = [function for function in functions if is_test(function, used) and not function.name.startswith("test")]
     return has_check(tree) and not any(map(needs_arguments, checkers))
+
+
+def stranded_test(tests: str) -> str | None:
+    """The name of a test that no runner finds and nothing calls: one inside a function, or a misnamed method."""
+    nodes = list(ast.walk(parse_quietly(tests)))
+    used = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes} | {"runTest"}
+    for parent in nodes:
+        if not isinstance(parent, Function | ast.ClassDef):
+            continue
+        functions = [node for node in definitions(parent) if isinstance(node, Function)]
+        if isinstance(parent, ast.ClassDef):
+            is_suite = any(method.name.startswith("test") for method in functions)
+            functions = [
+                method
+                for method in functions
+                if is_suite and not method.name.startswith("test") and len(method.args.args) == 1
+            ]
+        for function in functions:
+            if not function.decorator_list and function.name not in used and is_test(function, set()):
+                return function.name
+    return None
 
 
 def witness_call(method: str, *arguments: ast.expr) -> ast.Call:

@@ -54,8 +54,19 @@ RECORD_REPLY_WORDS = names("response reply completion output generation solution
 # Beside a chat that has no reply, these hold its answer. Beside one that has, they only grade or classify it.
 RECORD_TARGET_WORDS = names("truth target label gold reference")
 RECORD_OTHER_WORDS = names("explanation chosen rejected call message conversation history")
+# What a conversation may be about. Such a field belongs to it, unless it holds one word, as `language_code` does.
+RECORD_MATERIAL_WORDS = names(
+    "code snippet script program command patch diff schema sql table option choice candidate test testcase hint title"
+    " caption evidence fact premise hypothesis sentence equation formula example constraint error traceback log stdin"
+    " stdout stderr"
+)
+# These describe the record, whatever signs their values have.
+RECORD_LABEL_WORDS = names(
+    "source dataset subset split origin category subcategory topic subject domain task skill tag keyword kind level"
+    " difficulty quality license licence url path name model generator agent language date time at version"
+)
 # These may follow that word, as in reasoning_content and response_a.
-RECORD_NAME_ENDINGS = names("content text trace trajectory step a b")
+RECORD_NAME_ENDINGS = names("content text trace trajectory step list case a b")
 # A field such as `reasoning: on` is a setting.
 SETTING_VALUES = names("on off true false yes no none null low medium high")
 # How a missing value reads in a column of JSON text.

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Container, Iterable, Iterator
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import Any
 
 from data_prep.read.documents import REDACTED, Document, DocumentOrDrop, dropped_as_redacted, fill
@@ -39,6 +39,11 @@ MIN_PROSE_WORDS = 12
 """A field of any name that holds so many words in one string may be a part of the conversation."""
 PROSE_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")
 """Chinese and Japanese have no spaces, so there two characters count as a word."""
+ONE_WORD = re.compile(r"[\w./:@#+-]*|\w+://\S+")
+"""A word, a number, an id, a path or a URL."""
+MIN_PHRASE_WORDS = 6
+CODE_OR_SENTENCE = re.compile(r"[\n=<>{}\[\];$\\^*|`。？！，]|\w\(|\w \w+[.?!]\Z| --?[a-z]|\d ?[+×÷] ?\d")
+"""No label, such as "Counting & Probability" or "Python (3.12)", has these."""
 REDUNDANT_IN_NUMBER = re.compile(r"(?<=\d)(?:,|\{,\})(?=\d{3}(?!\d))|(?<=\d)\.0+(?!\d)")
 
 
@@ -249,7 +254,7 @@ class ChatRecord:
                 yield from self.reader.message(message)
 
     def _refuse_lost_fields(self, text: str) -> None:
-        """Raises if a field that is named like a part of the conversation, or that holds prose, is not in the text."""
+        """Raises if a field that may be a part of the conversation, by its name or its value, is not in the text."""
         candidates = [(name, part) for name, value in self.fields.items() for part in self._parts_in(name, value)]
         if not candidates:
             return
@@ -264,18 +269,24 @@ class ChatRecord:
                 raise self._lost_field_error(name, part, "message")
 
     def _parts_in(self, name: str, value: Any) -> Iterator[str]:
-        """The texts in a field beside the messages that may belong to the conversation, by a key's name or as prose."""
+        """The texts in a field beside the messages that may belong to the conversation, by their key or their form."""
         if name in PREAMBLE_KEYS and not self.config.system:
             return
-        if is_named_for(name, CONVERSATION_WORDS) or name in formats.RECORD_SYSTEM_KEYS:
+        if (
+            is_named_for(name, CONVERSATION_WORDS)
+            or name in formats.RECORD_SYSTEM_KEYS
+            or (is_named_for(name, formats.RECORD_MATERIAL_WORDS) and not is_one_word(value))
+        ):
             yield from texts_in(value)
         elif isinstance(value := parsed(value), dict):
             taken_tools = list(nested_tools(value))
             for key, inner in filled_keys(value).items():
                 if inner not in taken_tools:
                     yield from self._parts_in(key, inner)
-        else:
+        elif is_metadata(name) or is_named_for(name, formats.RECORD_LABEL_WORDS + formats.RECORD_TARGET_WORDS):
             yield from filter(is_prose, texts_in(value))
+        else:
+            yield from filterfalse(is_label, texts_in(value))
 
     def _refuse_lost_answers(self, appended: list[str]) -> None:
         """Raises if a field holds a short answer that no reply gives. A question that lists "B" does not answer it."""
@@ -333,6 +344,17 @@ def short_answers(fields: Json, words: Container[str]) -> Iterator[tuple[str, st
             # A list of objects may be the whole conversation again.
             items = [item for item in value if not isinstance(item, dict)] if isinstance(value, list) else value
             yield from ((name, text) for text in texts_in(items) if not is_prose(text))
+
+
+def is_one_word(value: Any) -> bool:
+    return not isinstance(value, list | dict) and bool(ONE_WORD.fullmatch(str(value)))
+
+
+def is_label(text: str) -> bool:
+    """Whether a text can only describe a record: a few words that are no code, formula or sentence."""
+    text = text.strip()
+    is_short = len(PROSE_WORD.findall(text[:1000])) < MIN_PHRASE_WORDS
+    return is_short and (is_one_word(text) or not CODE_OR_SENTENCE.search(text))
 
 
 def is_prose(text: str) -> bool:

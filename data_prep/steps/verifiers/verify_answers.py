@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from data_prep.answers.afterthoughts import later_answer
 from data_prep.answers.comparing import same_answer
-from data_prep.answers.finding import final_answer
+from data_prep.answers.finding import final_answer, stated_answer
 from data_prep.answers.letter_case import symbols_conflict
 from data_prep.answers.number_words import cuts_a_number
 from data_prep.answers.units import unit_of
@@ -56,11 +57,13 @@ def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] |
     """The reason and the evidence for dropping a solution, or None if its final answer is the reference's."""
     if not reference or not (expected := final_answer(reference, every_box=True)):
         return "no_reference", "the reference has no final answer"
-    if not solution or not (given := final_answer(solution)):
+    if not solution or not (answer := stated_answer(solution)):
         return "no_answer", "it ends without a final answer"
+    given = answer.value
     # A solution's boxes that stand far apart may be steps on the way, or parts of the answer.
     if same_answer(given, expected) or same_answer(final_answer(solution, every_box=True) or given, expected):
-        return None
+        later = later_answer(answer)
+        return ("ambiguous_answer", f"{given[:80]!r}, and after it {later[:80]!r}") if later else None
     return "wrong_answer", f"{given[:80]!r}, not {expected[:80]!r}"
 
 

@@ -10,10 +10,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import Annotated, Any
 
-from pydantic import (
-    PlainSerializer,
-    PlainValidator,
-)
+from pydantic import PlainSerializer, PlainValidator
 from pydantic.alias_generators import to_snake
 
 from midtrain_common.errors import suggest

@@ -38,6 +38,8 @@ def chat(request):
         (f"{BODY}\nQ: Who won the final?\nA: Denver", f"{BODY}\nQ: Who lost the final?\nA: Carolina"),
         (f"{BODY} Who was the first king?", f"{BODY} Who was the last king?"),
         (f"Who was the first king?\n{BODY}", f"Who was the last king?\n{BODY}"),
+        (f"Who ruled the town after the war\n{BODY}", f"Who was Count of Melfi\n{BODY}"),
+        (f"{BODY}\nWho won in May 2015", f"{BODY}\nWho won in June 2016"),
         (f"{BODY}\nWhich is not a mammal?", f"{BODY}\nWhich is a mammal?"),
         (f"After the war, who ruled?\n{BODY}", f"Who ruled?\n{BODY}"),
         (f"{BODY}\nDid Ann beat Bob?", f"{BODY}\nDid Bob beat Ann?"),

@@ -51,3 +51,41 @@ def test_reasoning_that_quotes_the_messages_is_refused(fields):
 
 def test_a_rendering_may_open_with_its_templates_own_words():
     assert text_of({"text": f"<|system|>{PROSE}<|user|>What is 6 x 7?<|assistant|>42<|end|>"}) == CHAT
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"code": "import os"},
+        {"starter": "def f(x):"},
+        {"db": "CREATE TABLE t (a int);"},
+        {"options": ["red", "blue"]},
+        {"test_list": ["assert f"]},
+        {"table": {"rows": [["Oslo", 3]]}},
+        {"tip": "Count from zero."},
+        {"given": "x^2 = 9"},
+        {"extra": json.dumps({"before": "a[0] += 1"})},
+        {"材料": "小明有三个苹果。"},
+    ],
+)
+def test_short_content_beside_the_messages_is_refused(fields):
+    with pytest.raises(MidtrainError, match="beside the messages"):
+        text_of(fields)
+    assert text_of(fields, ignore=list(fields)) == CHAT
+
+
+def test_short_code_can_be_kept():
+    assert text_of({"code": "print(a[3])"}, keep=["code"]) == f"{CHAT}\n\nprint(a[3])"
+
+
+def test_labels_beside_the_messages_are_left_out():
+    labels = {
+        "area": "Counting & Probability",
+        "language_code": "en",
+        "link": "https://example.org/a?b=1",
+        "source": "forum [2019]; cleaned",
+        "ground_truth": "x = 42",
+        "scores": [0.5, 1e-7],
+        "header": {"user-agent": "Mozilla/5.0 (X11; Linux)"},
+    }
+    assert text_of(labels) == CHAT

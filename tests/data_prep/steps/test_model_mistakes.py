@@ -102,9 +102,26 @@ def test_what_only_resembles_one_is_evidence(answer, evidence):
         "```python\nassert f(1) == 1\n```\nMore:\n```python\nassert f(-2) == 2\n",
         "def run():\n    if f(-2) != 2:\n        return False\n    return True\nassert f(1) == 1\nrun()",
         "def same(x, y):\n    return f(x) == y\nassert f(1) == 1\nsame(-2, 2)",
+        "import warnings\nassert f(1) == 1\nif f(-2) != 2:\n    warnings.warn('mismatch')",
+        "def test_f():\n    def test_one(x):\n        assert f(x) == 2\n    test_one(-2)",
     ],
 )
 def test_tests_tell_right_code_from_wrong(tests):
     codes = ("def f(x): return abs(x)", "def f(x): return x")
     documents = [Document(str(number), "line 1", code, {"tests": tests}) for number, code in enumerate(codes)]
     assert [isinstance(item, Document) for item in apply_step(documents, VerifyCode(tests="{tests}"))] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "def test_f():\n    assert f(1) == 1\n    def test_sign():\n        assert f(-2) == 2",
+        "import unittest\nclass T(unittest.TestCase):\n    def test_one(self):\n        self.assertEqual(f(1), 1)\n"
+        "    def drops_the_sign(self):\n        self.assertEqual(f(-2), 2)",
+    ],
+)
+def test_a_test_that_no_runner_finds_is_noticed(tests):
+    document = Document("0", "line 1", "def f(x): return x", {"tests": tests})
+    (result,) = apply_step([document], VerifyCode(tests="{tests}"))
+    assert not isinstance(result, Document)
+    assert result.reason == "no_tests"
