@@ -51,13 +51,14 @@ ALTERNATIVE = re.compile(rf"[\s$,(]*(?:\\\))?[\s,(]*(?:or|and|或) *\$?({NUMBER}
 CORRECTION = any_of(
     r"mistaken?|wrong|incorrect|oops|sorry|apolog\w+|forg[eo]t\w*|missed|mis(?:read|count\w+|calculat\w+)|overlooked"
     r"|instead|or rather|correct(?:ion|ed|ing)|edit|update|revis\w+|scratch that|second thought|on reflection"
+    r"|re(?:count|read|consider)\w*"
     r"|should (?:be|have)|the (?:correct|true|actual|right (?:answer|value|one))|fails?"
     r"|(?:does not|doesn['’]t) (?:match|work|hold|satisfy)|is not \d+",
-    "不对|错|更正|应该是|应为|漏|忘",
+    "不对|错|更正|应该是|应为|漏|忘|[少多]算",
 )
 DOUBT = any_of(
     r"(?-i:But|Actually)|however|wait|hmm+|hold on|hang on|no(?=[,.!])",
-    r"\A[^.]{0,30}\b(?:but|actually)\b|但|等等|不过|其实",
+    r"\A[^.]{0,30}\b(?:but|actually)\b|但|等等|等一下|不过|其实",
 )
 """Further on, a "but" inside a sentence is only a part of some argument."""
 CONFIRMATION = any_of(
@@ -79,7 +80,7 @@ ASIDE = any_of(
 )
 """A sentence with one of these words gives a condition, a reason, or the answer in another form."""
 PLAIN_RESULT = re.compile(
-    r"(?:\bthe (?:answer|total|count|result|sum) is|\bwe get|, so) [$*]*-?\d[\d./]*[$*]*(?: [a-z ]+)?\Z"
+    r"(?:\bthe (?:answer|total|count|result|sum) is|\bwe get|\bmust be|, so) [$*]*-?\d[\d./]*[$*]*(?: [a-z ]+)?\Z"
 )
 """A sentence that ends like this gives a result, whatever reason or condition it begins with."""
 NEARBY_CHARACTERS = 200

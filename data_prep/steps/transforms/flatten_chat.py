@@ -42,8 +42,8 @@ PROSE_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")
 ONE_WORD = re.compile(r"[\w./:@#+-]*|\w+://\S+")
 """A word, a number, an id, a path or a URL."""
 MIN_PHRASE_WORDS = 6
-CODE_OR_SENTENCE = re.compile(r"[\n=<>{}\[\];$\\^*|`。？！，]|\w\(|\w \w+[.?!]\Z| --?[a-z]|\d ?[+×÷] ?\d")
-"""No label, such as "Counting & Probability" or "Python (3.12)", has these."""
+CAPITALIZED_WORDS = re.compile(r"(?:(?:[A-Z][a-z]+|\d[\d.:+-]*|&|and|of)(?:,? |\Z))+")
+"""Such as "Counting & Probability". Any other few words may be code or a phrase."""
 REDUNDANT_IN_NUMBER = re.compile(r"(?<=\d)(?:,|\{,\})(?=\d{3}(?!\d))|(?<=\d)\.0+(?!\d)")
 
 
@@ -351,10 +351,10 @@ def is_one_word(value: Any) -> bool:
 
 
 def is_label(text: str) -> bool:
-    """Whether a text can only describe a record: a few words that are no code, formula or sentence."""
+    """Whether a text can only describe a record: one word, or a few capitalized ones."""
     text = text.strip()
     is_short = len(PROSE_WORD.findall(text[:1000])) < MIN_PHRASE_WORDS
-    return is_short and (is_one_word(text) or not CODE_OR_SENTENCE.search(text))
+    return is_short and (is_one_word(text) or bool(CAPITALIZED_WORDS.fullmatch(text)))
 
 
 def is_prose(text: str) -> bool:

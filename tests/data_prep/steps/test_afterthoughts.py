@@ -15,6 +15,7 @@ ANSWERS = [r"Three rows of 4 make $\boxed{12}$.", "The answer is 12.", "3 * 4 = 
         "Edit: with the tip, 14.",
         "Counting the two at the door as well, she has 14 chairs.",
         "Make that 14, not 12.",
+        "Recounting gives ten.",
         "Since both ends count, we get 14.",
         "Note that the last post counts too, so the total is 14.",
         "Let me check: 12 * 4 = 48, and we need 56. So $x = 14$.",

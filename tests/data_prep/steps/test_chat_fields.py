@@ -62,6 +62,8 @@ def test_a_rendering_may_open_with_its_templates_own_words():
         {"options": ["red", "blue"]},
         {"test_list": ["assert f"]},
         {"table": {"rows": [["Oslo", 3]]}},
+        {"files": {"a.py": "import b"}},
+        {"endings": ["he ran home", "he sat down"]},
         {"tip": "Count from zero."},
         {"given": "x^2 = 9"},
         {"extra": json.dumps({"before": "a[0] += 1"})},
