@@ -10,13 +10,10 @@ from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.base import (
     STAND_IN_ITEMS,
-    ExportMeasure,
-    HarnessMeasure,
     Measure,
     MeasureContext,
     ScoreFiles,
     StandInMaker,
-    TrainerMeasure,
 )
 from evals.measures.kinds import configs_by_kind
 from evals.measures.loss import MeanLoss
@@ -100,18 +97,6 @@ class Suite:
     def measures(self) -> list[Measure]:
         of_capabilities = (measure for entry in self.capabilities.values() for _, measure in entry.with_configs)
         return [*self.held_out.values(), *of_capabilities]
-
-    @property
-    def for_trainer(self) -> list[TrainerMeasure]:
-        return [measure for measure in self.measures if isinstance(measure, TrainerMeasure)]
-
-    @property
-    def for_harness(self) -> list[HarnessMeasure]:
-        return [measure for measure in self.measures if isinstance(measure, HarnessMeasure)]
-
-    @property
-    def for_export(self) -> list[ExportMeasure]:
-        return [measure for measure in self.measures if isinstance(measure, ExportMeasure)]
 
     def missing(self, results: ScoreFiles) -> list[Measure]:
         """Returns the measures that a model has no result for."""

@@ -37,6 +37,7 @@ Architecture = Annotated[str | None, typer.Option(help="A Hugging Face config, f
 Tokenizer = Annotated[str | None, typer.Option(help="A tokenizer to include. Default: the checkpoint's.")]
 JobKind = Annotated[Literal["cpu", "ranks", "allocation"], typer.Argument()]
 Precision = Annotated[Literal["fp32", "bf16", "fp16"] | None, typer.Option(help="Of an export. Default: as stored.")]
+MODEL_HELP = "A base, a stage, STAGE@step-N, or a checkpoint's folder, hub id or URL."
 
 
 def open_workspace(recipe: str, overrides: list[str] | None, lenient: bool = False) -> "Workspace":
@@ -215,6 +216,49 @@ def report(recipe: Recipe, overrides: Overrides = None) -> None:
     from midtrain.commands.report import report
 
     report(open_workspace(recipe, overrides))
+
+
+@app.command("eval")
+def evaluate(
+    recipe: Recipe,
+    models: Annotated[
+        list[str] | None, typer.Argument(help=f"{MODEL_HELP} Default: the bases and the finished stages.")
+    ] = None,
+    overrides: Overrides = None,
+    procs: Ranks = None,
+    on_slurm: Annotated[bool, typer.Option("--submit", help="Queue jobs for the missing scores.")] = False,
+    architecture: Architecture = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score models on the recipe's evaluations. It trains nothing."""
+    from midtrain.commands.scores.evaluate import evaluate, submit_unscored
+    from midtrain.commands.submit import submit_scope
+    from midtrain.scoring.request import request_for
+    from midtrain.views.loss_table import show_scores
+
+    if on_slurm and procs:
+        raise MidtrainError("--submit takes its ranks from the recipe's slurm settings, so it takes no --procs.")
+    request = request_for(open_workspace(recipe, overrides), models or [], architecture)
+    if not (on_slurm and submit_unscored(request, submit_scope)):
+        print_result(evaluate(request, procs), as_json, show_scores)
+
+
+@app.command()
+def compare(
+    recipe: Recipe,
+    first: Annotated[str, typer.Argument(metavar="A", help=f"{MODEL_HELP} Or OTHER_RECIPE:MODEL.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="Likewise.")],
+    overrides: Overrides = None,
+    architecture: Architecture = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how B's scores differ from A's, with confidence intervals."""
+    from midtrain.commands.scores.compare import compare
+    from midtrain.views.comparison_table import show_comparison
+
+    workspace = open_workspace(recipe, overrides)
+    comparison = compare(workspace, first, second, architecture, partial(open_workspace, overrides=None))
+    print_result(comparison, as_json, show_comparison)
 
 
 @app.command()

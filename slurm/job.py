@@ -21,5 +21,7 @@ class Job:
     """The number of elements, if it is a job array."""
     run_name: str | None = None
     """The run or base that it works on, which the `notify` command is told if it fails."""
+    beside: str | None = None
+    """The name of a job that it works beside. For as long as that is queued, this one may ask to start again later."""
     is_doctor: bool = False
     """Whether it checks the set-up, with `midtrain job-doctor`, and runs no node."""

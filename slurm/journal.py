@@ -8,7 +8,7 @@ from typing import Literal
 from midtrain_common.files import digest, write_bytes
 
 FileKind = Literal[
-    "log", "starts", "progress", "stop", "paused", "failure", "fatal", "diverged", "held", "outage", "done"
+    "log", "starts", "progress", "stop", "paused", "later", "failure", "fatal", "diverged", "held", "outage", "done"
 ]
 """The suffixes of an attempt's files. supervise.sh says what each means."""
 ATTEMPT_FILES = "[0-9]*.*"
@@ -45,6 +45,10 @@ class Attempt:
     def report_progress(self, progress: str) -> None:
         """Tells supervise.sh a word that differs from the earlier ones if the job has advanced since."""
         write_bytes(self.file("progress"), f"{progress}\n".encode())
+
+    def come_back(self, seconds: int) -> None:
+        """Asks supervise.sh to start the job again after so long, unless the job beside it has ended."""
+        write_bytes(self.file("later"), f"{seconds}\n".encode())
 
     def fail(self, cause: str, fatal: bool) -> None:
         """Records why the job failed. After a fatal failure it is not requeued.

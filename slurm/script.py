@@ -189,6 +189,8 @@ def render(job: Job, context: ScriptContext) -> str:
         supervise.append(f'--shares="${{SLURM_ARRAY_TASK_COUNT:-{job.array}}}"')
     if job.run_name:
         lines.append(f"export MIDTRAIN_STAGE={shlex.quote(job.run_name)}")
+    if job.beside:
+        lines.append(f"work_beside {shlex.quote(context.journal.queue_name(job.beside))}")
     if job.kind == "allocation":
         lines.append("notify_meanwhile")
     lines += [

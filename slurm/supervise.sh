@@ -4,6 +4,7 @@
 # The command and this file talk through files named $MIDTRAIN_JOURNAL.*:
 #   .stop      the time limit is near: save and stop
 #   .paused    the command did so
+#   .later     it has done what it can for now; holds the seconds until it has more to do
 #   .failure   why it failed
 #   .fatal     trying again would not help
 #   .diverged  it failed because the loss diverged
@@ -17,6 +18,8 @@
 code=$(dirname "${BASH_SOURCE[0]}")
 is_requeued=
 teller=
+beside_name=
+beside_at_start=
 
 # notify [KEY EVENT STAGE MESSAGE]
 # Tells the user's command, if the submission has one, of the events that jobs have left, and of this one.
@@ -98,6 +101,34 @@ wait_out() {
     requeue "StartTime=now+$((minutes * 60))"
 }
 
+# Prints the id and the state of the job that this one works beside, if that is queued.
+job_beside() {
+    unset "${!SQUEUE_@}"
+    # If Slurm cannot be asked, that job may well be running.
+    patiently squeue --all --noheader --name "$beside_name" --format '%i %T' || echo '0 RUNNING'
+}
+
+# work_beside QUEUE_NAME
+# That job is looked for before the command runs: if it has ended by then, the command sees all that it has saved.
+work_beside() {
+    beside_name=$1
+    beside_at_start=$(job_beside)
+}
+
+# come_back SECONDS
+# Gives the nodes up until the job beside this one can have saved more.
+come_back() {
+    local id state
+    # Waiting is no restart.
+    sed -i '$d' "$MIDTRAIN_JOURNAL.starts"
+    read -r id state <<<"$(job_beside)"
+    case $state in
+    '') requeue ;;
+    RUNNING) requeue "StartTime=now+$1" ;;
+    *) requeue "Dependency=after:$id" ;;
+    esac
+}
+
 # count_in SUFFIX LINE
 count_in() {
     if [[ -e $MIDTRAIN_JOURNAL.$1 ]]; then grep -cxF "$2" "$MIDTRAIN_JOURNAL.$1"; else echo 0; fi
@@ -116,7 +147,7 @@ start_once() {
     local max_restarts=$2 max_outages=$3 progress=unknown step status hosts
     export MIDTRAIN_JOURNAL=$1/$SLURM_JOB_ID
     shift 3
-    rm -f "$MIDTRAIN_JOURNAL".{stop,paused,fatal,diverged,held,outage,done}
+    rm -f "$MIDTRAIN_JOURNAL".{stop,paused,later,fatal,diverged,held,outage,done}
     trap 'touch "$MIDTRAIN_JOURNAL.stop"' USR1
     trap : TERM
     # After `sbatch --export=NONE`, srun would pass none of these variables on.
@@ -151,6 +182,9 @@ start_once() {
 
     if [[ -e $MIDTRAIN_JOURNAL.paused ]]; then
         status=1
+    elif ((status == 0)) && [[ $beside_at_start && -s $MIDTRAIN_JOURNAL.later ]]; then
+        come_back "$(<"$MIDTRAIN_JOURNAL.later")"
+        return
     elif ((status == 0)) && echo "${SLURM_ARRAY_TASK_COUNT:-1}" >"$MIDTRAIN_JOURNAL.done"; then
         return 0
     elif [[ -e $MIDTRAIN_JOURNAL.fatal ]]; then

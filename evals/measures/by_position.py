@@ -12,7 +12,7 @@ from typing import NotRequired, Self, TypedDict
 import numpy as np
 
 from data_prep.loader.batch import PackedBatch, make_batch
-from evals.measures.base import CROSS_ENTROPY, MeasureContext, StandInMaker, TrainerMeasure
+from evals.measures.base import CROSS_ENTROPY, MeasureContext, ScoreFiles, StandInMaker, TrainerMeasure
 from evals.measures.display import LinePlot, Points, Table
 from evals.measures.texts import tokens_digest
 from midtrain_common.errors import MidtrainError
@@ -104,6 +104,10 @@ class LossByPosition(TrainerMeasure[ByPosition, ByPositionResult]):
             result["cut_to"] = cut_to
             result["cut_loss"] = bin_means(self._short_context_losses(row_losses[len(self.windows) :], cut_to))
         return result
+
+    @classmethod
+    def curve_scores(cls, measures: Mapping[str, Self], results: ScoreFiles) -> dict[str, tuple[float, Self]]:
+        return {label: (cls.metric([measure], results).value, measure) for label, measure in measures.items()}
 
     @classmethod
     def columns(cls, summary: Json) -> dict[str, float]:

@@ -12,7 +12,7 @@ import numpy as np
 from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, make_batch
 from data_prep.steps.tokens import shared_length
 from data_prep.tokenization.tokenizer import Tokenizer
-from evals.measures.base import CROSS_ENTROPY, GREEDY_HIT, MeasureContext, StandInMaker, TrainerMeasure
+from evals.measures.base import CROSS_ENTROPY, GREEDY_HIT, MeasureContext, ScoreFiles, StandInMaker, TrainerMeasure
 from evals.measures.display import Table
 from evals.measures.probe_tasks import FILLER, NOUNS, Probe, make_probe
 from midtrain_common.errors import MidtrainError
@@ -155,6 +155,10 @@ class ProbeSet(TrainerMeasure[Probes, ProbesResult]):
             "gain": statistics.fmean(cell["gain"] for cell in cells),
             "items": is_exact.ravel().tolist(),
         }
+
+    @classmethod
+    def curve_scores(cls, measures: Mapping[str, Self], results: ScoreFiles) -> dict[str, tuple[float, Self]]:
+        return {label: (results[measure]["accuracy"], measure) for label, measure in measures.items()}
 
     @classmethod
     def columns(cls, summary: Json) -> dict[str, float]:

@@ -31,4 +31,8 @@ def write_marks(folder: Path, wanted: Collection[tuple[int, str]], replaced: Col
             (folder / f"step-{step}-for-{stage}").touch()
     for step, stage in present:
         if stage in replaced and (step, stage) not in wanted:
-            (folder / f"step-{step}-for-{stage}").unlink(missing_ok=True)
+            remove_mark(folder, step, stage)
+
+
+def remove_mark(folder: Path, step: int, stage: str) -> None:
+    (folder / f"step-{step}-for-{stage}").unlink(missing_ok=True)

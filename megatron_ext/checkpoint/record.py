@@ -107,6 +107,8 @@ class CheckpointRecord(TypedDict, total=False):
     stage: str
     ancestors: list[str]
     """The identities of the bases and stages that the weights descend from, their own stage included."""
+    choice: Json
+    """In a pick's checkpoint and export: the content of its `choice.json`."""
     bases: list[BaseRecord]
     history: list[HistoryEntry]
     stopped_at: int

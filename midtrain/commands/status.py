@@ -14,6 +14,7 @@ from midtrain.graph.names import checkpoints_of, export_of
 from midtrain.graph.scope import Scope
 from midtrain.graph.setups import passed_jobs
 from midtrain.runners.slurm_plan import allocation_job_name
+from midtrain.scoring.held_steps import task_failures
 from midtrain.views.decision_table import show_decisions
 from midtrain.views.doctor_table import show_doctor_results
 from midtrain.views.loss_table import read_scores, show_losses
@@ -137,6 +138,8 @@ def show_status(workspace: Workspace) -> None:
     queued = read_queue(Journal(workspace.root))
     show_runs(build_graph(scope), queued)
     show_failed_gates(scope)
+    for message in task_failures(workspace):
+        echo(message)
     show_doctor_jobs(scope)
     show_jobs(Journal(workspace.root), queued)
     show_losses(workspace)

@@ -37,14 +37,18 @@ NAMES_SHOWN = 3
 def submit(workspace: Workspace, stages: Sequence[str], restart: Sequence[str], amend: bool) -> None:
     """Queues the jobs that the named stages still need, or that all stages need if none is named."""
     workspace.expect_restart(restart)
-    scope = Scope.for_stages(workspace, stages, amend)
+    submit_scope(Scope.for_stages(workspace, stages, amend), restart)
+
+
+def submit_scope(scope: Scope, restart: Sequence[str] = ()) -> None:
+    workspace = scope.workspace
     scope.slurm(None)
     journal = Journal(workspace.root)
     with workspace.locked(shared=True), workspace.claim("submit"):
         # The queue is read first: a job that ends in between is then seen as finished, and not as missing.
         queued = queue.queued(journal)
         refuse_while_queued(workspace, restart, queued, "--restart")
-        if amend:
+        if scope.amend:
             refuse_while_queued(workspace, [run.name for run in scope.runs], queued, "--amend")
         notifier = LocalNotifier(workspace)
         renew_notify(workspace, queued)

@@ -91,5 +91,5 @@ def build_graph(scope: Scope) -> Graph:
         nodes += importlib.import_module(f"{NODES_PACKAGE}.{module.name}").build_nodes(scope)
     # All that concerns one run is done before the next run starts, so that results come early.
     positions: dict[str | None, int] = {run.name: position for position, run in enumerate(scope.runs)}
-    graph = Graph(scope, sorted(nodes, key=lambda node: positions.get(node.run_name, -1)))
+    graph = Graph(scope, sorted(nodes, key=lambda node: (positions.get(node.run_name, -1), not node.beside)))
     return graph.without([product(name) for name in scope.stop_steps for product in (checkpoints_of, export_of)])

@@ -84,6 +84,8 @@ class RunContext:
     """Seconds to wait for a node that another process is running."""
     on_shards: Callable[[str, Path], None] = lambda _source, _folder: None
     """Called with a source's name and its shards, once they are built."""
+    come_back: Callable[[int], None] | None = None
+    """In a job that runs `beside` another: has it start again after about that many seconds, if the other goes on."""
     _notes_shown: set[str] = field(default_factory=set)
 
     @property
@@ -136,6 +138,8 @@ class Node(ABC):
         """The Slurm job that runs it: its own, or another node's. With None, only `submit` itself runs it."""
         self.claim = name
         """The name of the lock that is held while it runs. Nodes that write the same files share one."""
+        self.beside: str | None = None
+        """A training node that it works beside. On Slurm their jobs overlap. In one process, it comes first."""
         self.completed_by: str | None = None
         """A later node that stands for this one, if `is_done` cannot tell them apart."""
         self.is_only_for_arrays = False

@@ -29,7 +29,7 @@ class Planner:
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
-        self.scope = Scope(workspace, workspace.runs.needed_for([]), offline=True)
+        self.scope = Scope.for_stages(workspace, [], offline=True)
         self.remarks: list[str] = []
         self.has_base = False
         """After `make`: whether every base, or its `shape`, is here."""
@@ -37,7 +37,7 @@ class Planner:
     def make(self) -> Plan:
         scope = self.scope
         workspace = self.workspace
-        if scope.runs:
+        if scope.runs or scope.models:
             self.has_base, self.remarks = stand_in_for_bases(workspace)
         workspace.check_prepared_sources()
         scope.has_architectures = self.has_base
@@ -61,7 +61,7 @@ class Planner:
         self.remarks += missing_prerequisites(workspace, unprepared)
         self.remarks += [note for name in prepared if (note := older_document_note(workspace, name))]
         if not scope.runs:
-            self.remarks.append("The recipe has no stages.")
+            self.remarks.append("The recipe has no stages." + (" `run` scores its bases." if scope.models else ""))
         return Plan(
             workdir=str(workspace.root),
             steps=[description.entry for description in descriptions if description.entry],

@@ -12,7 +12,7 @@ from midtrain.graph.scope import Scope
 from midtrain.workdir.branching.kept import refuse_unkept
 from midtrain.workdir.changes import check_or_amend, is_finished, new_stage_record
 from midtrain.workdir.provenance import provenance_of
-from midtrain.workdir.stage_record import write_stage_record
+from midtrain.workdir.stage_record import StageRecord, write_stage_record
 from midtrain.workdir.staleness import run_state
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -46,11 +46,8 @@ class RunNode[Kind: Run](Node):
     def is_done(self) -> bool:
         return is_finished(self.workspace, self.spec)
 
-    def begin(self) -> tuple[list[Checkpoint], CheckpointRecord]:
-        """Writes `stage.json`, or holds a started run to it.
-
-        Returns the models that the run starts from, and the lineage to store in its checkpoints.
-        """
+    def hold_to_record(self) -> StageRecord:
+        """Writes `stage.json`, or holds a started run to it."""
         lineage = self.scope.lineage
         # A job may run long after `submit` checked, when another submission has started the run otherwise.
         stage_record = check_or_amend(lineage, self.spec, amend=False)
@@ -59,6 +56,12 @@ class RunNode[Kind: Run](Node):
             write_stage_record(self.workspace, self.spec.name, stage_record)
         # A job may also start after its parent's job has passed the step.
         self.check_origins()
+        return stage_record
+
+    def begin(self) -> tuple[list[Checkpoint], CheckpointRecord]:
+        """Calls `hold_to_record`. Returns the models that the run starts from, and the lineage for its checkpoints."""
+        lineage = self.scope.lineage
+        stage_record = self.hold_to_record()
         open_origin = lineage.served if self.spec.starts_from_export else lineage.checkpoint
         origins = [open_origin(origin) for origin in self.spec.origins]
         ancestors = {identity for origin in origins for identity in origin.ancestors}

@@ -9,7 +9,7 @@ from midtrain.workdir.changes import is_finished
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
-from recipes.expand.runs import Run
+from recipes.expand.runs import CheckpointRef, Run
 from recipes.loading.loader import slurm_settings
 
 
@@ -23,6 +23,7 @@ class Scope:
         amend: bool = False,
         offline: bool = False,
         stop_steps: Mapping[str, int] | None = None,
+        models: Sequence[CheckpointRef] = (),
     ) -> None:
         self.workspace = workspace
         self.recipe = workspace.recipe
@@ -31,6 +32,8 @@ class Scope:
         """The runs to make, with all of their ancestors. With none, the graph only prepares the data."""
         self.stop_steps = dict(stop_steps or {})
         """The ancestors that are needed only up to a step. They are neither finished nor exported nor scored."""
+        self.models = list(models)
+        """Models that exist already, and are only to be scored. A scope that has any has no `runs`."""
         self.amend = amend
         """Whether a started run takes a changed mix for its remaining steps."""
         self.offline = offline
@@ -45,6 +48,8 @@ class Scope:
     def for_stages(workspace: Workspace, stages: Sequence[str], amend: bool = False, offline: bool = False) -> "Scope":
         """The scope of the named stages and of as much of their ancestors as they need. With none, of all stages."""
         runs = workspace.runs.needed_for(stages)
+        if not workspace.recipe.sources:
+            return Scope(workspace, [], offline=offline, models=list(map(CheckpointRef, workspace.runs.bases)))
         # Nothing starts from a stage that fails its gate, and a finished stage can be judged.
         gated = [run.name for run in runs if run.gate and is_finished(workspace, run)]
         return Scope(workspace, runs, amend, offline, workspace.runs.stop_steps(stages, gated))

@@ -8,7 +8,7 @@ from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.console import echo
 from midtrain.graph import preflight
 from midtrain.graph.build import Graph, build_graph
-from midtrain.graph.names import CHECK
+from midtrain.graph.names import CHECK, DATA
 from midtrain.graph.node import RunContext
 from midtrain.graph.scope import Scope
 from midtrain.runners.execution import Execution
@@ -42,7 +42,7 @@ def run_graph(graph: Graph, pool: RankPool, notifier: Notifier, restart: Sequenc
         with restarting(workspace, restart):
             preflight.check_recipe(graph.scope, graph)
             preflight.check_local_ranks(graph, pool.count)
-            execution.run(graph.up_to(CHECK))
+            execution.run(graph.up_to(CHECK if CHECK in graph else DATA))
         # Training needs their memory. A later node that has data tasks starts them again.
         workers.close()
         execution.run(graph)
@@ -67,8 +67,8 @@ def run_recipe(
 ) -> None:
     """`midtrain run`: makes the named stages and all that they need, or every stage if none is named."""
     workspace.expect_restart(restart)
-    if not workspace.runs.needed_for(stages):
-        raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards.")
+    if not workspace.runs.needed_for(stages) and workspace.recipe.sources:
+        raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards, and `eval` scores.")
     download_arrays(workspace)
     graph = build_graph(Scope.for_stages(workspace, stages, amend))
     with closing(open_pool(graph, rank_count)) as pool, workspace.locked():

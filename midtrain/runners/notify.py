@@ -123,7 +123,7 @@ class Notifier:
         if not self.is_on():
             return
         try:
-            if isinstance(error, HeldBack):
+            if isinstance(error, HeldBack) and node.IS_GATE:
                 self.send(gate_failed(node, error))
             elif error:
                 self.send(node_failed(node, error))

@@ -74,6 +74,7 @@ def run_nodes(submission: Submission, kind: JobKind, name: str, pool: RankPool |
                 num_shares=num_shares,
                 claim_timeout=CLAIM_TIMEOUT,
                 on_shards=submission.save_shards,
+                come_back=lambda seconds: Attempt.current().come_back(seconds),
             )
             execution = Execution(graph, context, notifier)
             execution.run(nodes)

@@ -115,7 +115,7 @@ def in_order(jobs: list[Job]) -> list[Job]:
     ordered: dict[str, Job] = {}
 
     def place(job: Job) -> None:
-        for name in job.after:
+        for name in (*job.after, job.beside):
             if name in by_name and name not in ordered:
                 place(by_name[name])
         ordered.setdefault(job.name, job)
@@ -133,7 +133,7 @@ def job_for(node: Node, after: tuple[str, ...], largest_array: int | None) -> Jo
         if not resources.stage:
             slurm = with_fewest_nodes(slurm, resources.runtime.parallel.ranks, resources.nodes or 1)
         resources.check_ranks(slurm.ranks)
-        return Job(node.name, "ranks", slurm, after, run_name=node.run_name)
+        return Job(node.name, "ranks", slurm, after, run_name=node.run_name, beside=node.beside)
     array = None
     if resources.tasks:
         limit = min(slurm.array_limit, largest_array or slurm.array_limit)

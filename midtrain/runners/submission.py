@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from midtrain_common.files import Json, digest, read_json, write_bytes, write_js
 from midtrain_common.installation import OWN_PACKAGES, ROOT
 from midtrain_common.locks import locked_file
 from midtrain_common.private_files import sets_slurm_env
+from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import notify_settings, parse_recipe
 from recipes.schema.base import SourceStep
 from recipes.schema.sources import Source
@@ -58,6 +60,7 @@ class Submission:
             shutil.copytree(ROOT / package, self.folder / "code" / package, dirs_exist_ok=True)
         runs = [run.name for run in scope.runs]
         request = {"runs": runs, "stop_steps": scope.stop_steps, "amend": scope.amend}
+        request["models"] = list(map(astuple, scope.models))
         write_json(self.recipe_path, {"recipe": frozen_recipe(workspace), **request})
         if is_private:
             self.recipe_path.chmod(0o600)
@@ -113,7 +116,8 @@ class Submission:
         if kind != "allocation":
             workspace.list_inputs = partial(self._listed_once, workspace.list_inputs)
         runs = [workspace.runs.by_name[name] for name in saved["runs"]]
-        return build_graph(Scope(workspace, runs, saved["amend"], stop_steps=saved["stop_steps"]))
+        models = [CheckpointRef(*model) for model in saved["models"]]
+        return build_graph(Scope(workspace, runs, saved["amend"], stop_steps=saved["stop_steps"], models=models))
 
 
 def local_copies(workspace: Workspace, pattern: str) -> list[str]:

@@ -1,8 +1,9 @@
 """Computes the scores that a model lacks, and writes them to the workdir."""
 
+import math
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,15 +14,19 @@ from evals.backends.memory import card_bytes
 from evals.backends.specs import ScoredModel, ServedModel
 from evals.harness.jobs import MeasureJob, rounds
 from evals.harness.placement import OnRanksJob, Seat, lay_out
-from evals.measures.base import HarnessMeasure, Scorer, TrainerMeasure, score_measures
+from evals.measures.base import ExportMeasure, HarnessMeasure, Measure, Scorer, TrainerMeasure, score_measures
+from evals.score_files import write_model_scores
 from megatron_ext.checkpoint.identify import Checkpoint, refuse_damaged
+from megatron_ext.curves.dashboards import add_task_scores
 from megatron_ext.job_specs import ScoreJob, SoupSpec
 from megatron_ext.launch.local import RankPool, gpu_count
 from megatron_ext.launch.slurm import SlurmRankPool
-from midtrain.console import activity
+from midtrain.console import activity, echo
+from midtrain.scoring.held_steps import task_steps
 from midtrain.scoring.served import check_served, find_served
 from midtrain.scoring.store import ScoreStore
-from midtrain_common.errors import error_context
+from midtrain.workdir.changes import check_or_amend
+from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import CheckpointRef
 from recipes.schema.training import RuntimeConfig
 
@@ -38,6 +43,26 @@ def scorer(
     return score
 
 
+def refuse_changed(scores: ScoreStore, model: CheckpointRef) -> None:
+    if run := scores.lineage.runs.get(model.name):
+        check_or_amend(scores.lineage, run, amend=False)
+
+
+def write_summary(scores: ScoreStore, model: CheckpointRef) -> None:
+    """Writes the `evals.json` of a model that has all of its scores, and adds its tasks to its run's curves."""
+    refuse_changed(scores, model)
+    layout = scores.workspace.layout
+    results = scores.results(model)
+    run = scores.workspace.runs.training.get(model.name)
+    # A final model's scores alone make no curve.
+    if run and (model.step or task_steps(scores.recipe, run)):
+        step = model.step or run.last_step
+        row = scores.suite.task_row(results, step, step * run.settings.batch_tokens)
+        if row["capabilities"]:
+            add_task_scores(layout.stage(run.name), run.name, run.settings.wandb, row, echo)
+    write_model_scores(layout.evals(model), scores.suite.model_scores(results))
+
+
 class Evaluator:
     """Fills a `ScoreStore`, using the training ranks, lm-eval's processes and outside commands."""
 
@@ -47,16 +72,33 @@ class Evaluator:
         self.workspace = scores.workspace
         self.runtime = scores.recipe.train.for_scoring()
 
-    def score_all(self, model: CheckpointRef) -> None:
-        """Computes each of the recipe's measurements that the model lacks."""
-        suite = self.scores.suite
+    def complete(self, model: CheckpointRef) -> None:
+        """Computes each of the recipe's measurements that the model lacks, and writes its summary."""
         results = self.scores.results(model)
-        self.score_on_ranks(model, suite.for_trainer)
-        if self.scores.recipe.lm_eval.backend == "server" and (on_server := results.missing(suite.for_harness)):
+        self.score(model, self.scores.suite.measures)
+        if self.scores.results(model) != results:
+            raise MidtrainError(f"'{model}' was replaced while it was scored. Run the command again.")
+        write_summary(self.scores, model)
+
+    def score(self, model: CheckpointRef, measures: Sequence[Measure]) -> None:
+        """Computes those of these measures that the model lacks. It waits for any process that is scoring the model."""
+        refuse_changed(self.scores, model)
+        with self.workspace.claim(f"scoring-{model}", timeout=math.inf):
+            self.score_on_ranks(model, [measure for measure in measures if isinstance(measure, TrainerMeasure)])
+            for_harness = [measure for measure in measures if isinstance(measure, HarnessMeasure)]
+            self._score_served(
+                model, for_harness, [measure for measure in measures if isinstance(measure, ExportMeasure)]
+            )
+
+    def _score_served(
+        self, model: CheckpointRef, for_harness: Sequence[HarnessMeasure], for_export: Sequence[ExportMeasure]
+    ) -> None:
+        results = self.scores.results(model)
+        if self.scores.recipe.lm_eval.backend == "server" and (on_server := results.missing(for_harness)):
             with error_context(f"evals, on '{model}'"):
                 self._run_harness(model, self._find_server(model), on_server)
-        harness_measures = results.missing(suite.for_harness)
-        export_measures = results.missing(suite.for_export)
+        harness_measures = results.missing(for_harness)
+        export_measures = results.missing(for_export)
         if not harness_measures and not export_measures:
             return
         with self._exported(model) as export, error_context(f"evals, on '{model}'"):

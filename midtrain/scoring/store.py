@@ -5,10 +5,14 @@ from functools import cached_property
 from evals.measures.base import ScoreFiles
 from evals.score_files import ModelScores
 from evals.suite import Suite
+from midtrain.scoring.outside import is_outside
 from midtrain.workdir.changes import Changed, check_or_amend, is_finished, weights_key
 from midtrain.workdir.lineage import Lineage
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound
 from recipes.expand.runs import CheckpointRef
+
+SEQ_LEN_WITHOUT_TRAINING = 4096
+"""Text is scored in full sequences, and a base's whole context may not fit in memory."""
 
 
 class NotScored(MidtrainError):
@@ -26,14 +30,22 @@ class ScoreStore:
         self.workspace = lineage.workspace
         self.recipe = lineage.recipe
 
-    @cached_property
-    def suite(self) -> Suite:
-        """The recipe's measurements. Text is cut to the shortest sequence length of any base or stage."""
+    @property
+    def seq_len(self) -> int:
+        """The length that text is cut to: the shortest sequence length of any of the recipe's own bases or stages."""
         workspace = self.workspace
         lengths = [stage.pretraining_seq_len for stage in self.recipe.stages.values() if stage.pretraining_seq_len]
-        lengths += [workspace.base_named(name).architecture.max_length for name in workspace.runs.bases]
+        bases = (name for name in workspace.runs.bases if not is_outside(name))
+        lengths += [workspace.base_named(name).architecture.max_length for name in bases]
+        return min(lengths if self.recipe.sources else [*lengths, SEQ_LEN_WITHOUT_TRAINING])
+
+    @cached_property
+    def suite(self) -> Suite:
+        """The recipe's measurements."""
+        workspace = self.workspace
+        seq_len = self.seq_len
         shards = {name: workspace.shards(name) for name in self.recipe.sources}
-        return Suite(self.recipe, shards, workspace.tokenizer, min(lengths), workspace.tasks.describe)
+        return Suite(self.recipe, shards, workspace.tokenizer, seq_len, workspace.tasks.describe)
 
     def results(self, model: CheckpointRef) -> ScoreFiles:
         """The model's score files, which are named by its weights and by each measurement's settings."""

@@ -3,7 +3,8 @@
 from evals.report.score_tables import detail_tables, score_columns
 from evals.report.words import number
 from evals.score_files import ModelScores, read_model_scores
-from midtrain.console import show_grid, show_table
+from midtrain.console import echo, show_grid, show_table
+from midtrain.workdir.choice import choice_in_words, read_choice
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef
 
@@ -14,6 +15,7 @@ def read_scores(workspace: Workspace) -> dict[CheckpointRef, ModelScores]:
     """The scores of each scored model, which follows its origins. An experiment's arms are left to its verdicts."""
     runs = workspace.runs
     models = dict.fromkeys(model for run in runs.by_name.values() for model in (*run.origins, CheckpointRef(run.name)))
+    models = models or dict.fromkeys(map(CheckpointRef, runs.bases))
     paths = {model: workspace.layout.evals(model) for model in models if not runs.is_arm(model.name)}
     return {model: read_model_scores(path) for model, path in paths.items() if path.is_file()}
 
@@ -39,10 +41,10 @@ def show_held_out(workspace: Workspace, scores: dict[CheckpointRef, ModelScores]
     show_grid("Held-out loss, in nats per token (and the change from where the stage began)", cells)
 
 
-def show_capabilities(scores: dict[CheckpointRef, ModelScores]) -> None:
+def show_capabilities(scores: dict[str, ModelScores]) -> None:
     """Shows the scores that are not losses, which the table of held-out losses has."""
     cells = {
-        str(model): {
+        model: {
             heading: number(value)
             for heading, value in score_columns(model_scores).items()
             if not heading.endswith(" loss")
@@ -50,11 +52,22 @@ def show_capabilities(scores: dict[CheckpointRef, ModelScores]) -> None:
         for model, model_scores in scores.items()
     }
     show_grid("Capabilities", cells)
+    for table in detail_tables(scores):
+        show_table(table.title, table.header, table.rows)
 
 
 def show_losses(workspace: Workspace) -> None:
     scores = read_scores(workspace)
     show_held_out(workspace, scores)
+    show_capabilities({str(model): model_scores for model, model_scores in scores.items()})
+    for run in workspace.runs.by_name.values():
+        if choice := read_choice(workspace.layout, run):
+            echo(choice_in_words(run.name, choice))
+
+
+def show_scores(scores: dict[str, ModelScores]) -> None:
+    """The tables of `midtrain eval`."""
+    losses = {model: losses_in(model_scores) for model, model_scores in scores.items()}
+    cells = {model: {column: f"{loss:.4f}" for column, loss in row.items()} for model, row in losses.items()}
+    show_grid("Held-out loss, in nats per token", cells)
     show_capabilities(scores)
-    for table in detail_tables({str(model): model_scores for model, model_scores in scores.items()}):
-        show_table(table.title, table.header, table.rows)

@@ -9,6 +9,7 @@ from evals.report.page import render_report
 from megatron_ext.checkpoint.stage_folder import MetricsRow, last_metrics, recent_metrics
 from midtrain.experiments.decisions import waiting_experiments
 from midtrain.experiments.saved import read_decisions
+from midtrain.scoring.held_steps import task_failures
 from midtrain.scoring.store import ScoreStore
 from midtrain.views.loss_table import read_scores
 from midtrain.workdir.exposure import exposure
@@ -111,7 +112,7 @@ def report_page(scores: ScoreStore) -> str:
     plotted = [run for run in runs.training.values() if not run.is_arm]
     report = ReportData(
         title=workspace.root.name,
-        remarks=workspace.recipe.remarks,
+        remarks=[*task_failures(workspace), *workspace.recipe.remarks],
         waiting=waiting,
         decisions=read_decisions(workspace),
         models={str(model): model_scores for model, model_scores in read_scores(workspace).items()},

@@ -163,6 +163,13 @@ class Layout:
     def gate(self, name: str) -> Path:
         return self.stage(name) / "gate.json"
 
+    def task_failure(self, name: str) -> Path:
+        """Why the tasks beside a run failed, until they succeed."""
+        return self.stage(name) / "tasks-failure.json"
+
+    def choice(self, name: str) -> Path:
+        return self.stage(name) / "choice.json"
+
     def guards(self, name: str) -> Path:
         return self.stage(name) / "guards.json"
 

@@ -14,6 +14,7 @@ from data_prep.shards.spans import Spans
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from megatron_ext.config.architecture import Architecture, soup_architecture
+from midtrain.workdir.choice import taken_origins
 from midtrain.workdir.rope_factors import resolved_rope
 from midtrain.workdir.sharing.prepared_sources import has_all_shards, lost_origin
 from midtrain.workdir.stage_record import StageRecord, read_stage_record
@@ -176,7 +177,7 @@ class Lineage:
         """
         if not (run := self.runs.get(model.name)):
             return {}
-        inherited = [self._inherited(run, origin) for origin in run.origins]
+        inherited = [self._inherited(run, origin) for origin in taken_origins(self.workspace.layout, run)]
         keys = {key for states in inherited for key in states}
         merged = {key: SamplerState.merged([states[key] for states in inherited if key in states]) for key in keys}
         if training := self.workspace.runs.training.get(model.name):

@@ -9,6 +9,7 @@ from data_prep.shards.manifest import Manifest
 from megatron_ext.checkpoint import model_card
 from megatron_ext.checkpoint.record import CheckpointRecord, HistoryEntry, SourceRecord, read_record, write_record
 from midtrain.workdir.changes import is_finished
+from midtrain.workdir.choice import taken_origins
 from midtrain.workdir.exposure import documents_read
 from midtrain.workdir.hub import is_hub_id
 from midtrain.workdir.lineage import Lineage
@@ -61,7 +62,8 @@ def own_provenance(lineage: Lineage, model: CheckpointRef) -> CheckpointRecord:
     """The part of a provenance that one model adds to that of its origins."""
     if not (run := lineage.runs.get(model.name)):
         return base_provenance(lineage, model.name)
-    entry: HistoryEntry = {"name": str(model), "from": [str(origin) for origin in run.origins]}
+    origins = taken_origins(lineage.workspace.layout, run)
+    entry: HistoryEntry = {"name": str(model), "from": [str(origin) for origin in origins]}
     if training := lineage.workspace.runs.training.get(model.name):
         steps = model.step or training.last_step
         entry["tokens"] = steps * training.settings.batch_tokens
@@ -78,7 +80,7 @@ def provenance_of(lineage: Lineage, model: CheckpointRef) -> CheckpointRecord:
         if current in ancestors:
             return
         if run := lineage.runs.get(current.name):
-            for origin in run.origins:
+            for origin in taken_origins(lineage.workspace.layout, run):
                 visit(origin)
         ancestors[current] = None
 

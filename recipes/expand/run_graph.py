@@ -8,11 +8,11 @@ from typing import Any
 
 from midtrain_common.errors import MidtrainError, error_context, suggest
 from recipes.expand.experiment_checks import check_experiment, check_sft
-from recipes.expand.runs import CheckpointRef, Experiment, Run, SoupRun, TrainRun, as_name, sft_name
+from recipes.expand.runs import CheckpointRef, Experiment, PickRun, Run, SoupRun, TrainRun, as_name, sft_name
 from recipes.schema.experiments import Arm, step_number
 from recipes.schema.mix import parse_point, rest_of
 from recipes.schema.recipe import Recipe
-from recipes.schema.stages import Branch, ExperimentStage, SftStage, SoupStage, Stage, SweepStage, TrainStage
+from recipes.schema.stages import Branch, ExperimentStage, PickStage, SftStage, SoupStage, Stage, SweepStage, TrainStage
 from recipes.schema.units import parse_percent
 
 MAX_RUNS = 5000
@@ -37,6 +37,7 @@ class RunGraph:
         expanders: dict[type[Stage], Callable[[str, Any], Sequence[Run]]] = {
             TrainStage: self._expand_training,
             SoupStage: self._expand_soup,
+            PickStage: self._expand_pick,
             SftStage: self._expand_sft,
             ExperimentStage: self._expand_experiment,
             SweepStage: self._expand_sweep,
@@ -330,6 +331,29 @@ class RunGraph:
         if len({(origin.name, origin.step or ends.get(origin.name)) for origin in origins}) < max(len(origins), 2):
             raise MidtrainError(f"{key}: a soup takes two or more models, each once, not {listed}.")
         return [SoupRun(name=name, stage=name, group=name, origins=tuple(origins), settings=stage)]
+
+    def _expand_pick(self, name: str, stage: PickStage) -> list[PickRun]:
+        key = f"stages.{name}.pick"
+        pick = stage.pick
+        origins = [model for reference in pick.best for model in self.resolve(reference, f"{key}.best", name)]
+        if others := [origin for origin in origins if origin.name not in self.training]:
+            raise MidtrainError(
+                f"{key}.best: '{others[0]}' is no training stage, so it has no checkpoints to pick from."
+            )
+        if len({origin.name for origin in origins}) < len(origins):
+            raise MidtrainError(f"{key}.best: name each run once.")
+        for settings in (self.training[origin.name].settings for origin in origins):
+            if pick.every and not 0 < settings.steps_in(pick.every) < settings.steps:
+                raise MidtrainError(
+                    f"{key}.every: it must be at least one step, and less than the {settings.steps} of a run."
+                )
+        if pick.by not in self.recipe.evals:
+            raise MidtrainError(f"{key}.by: there is no capability '{pick.by}'. {suggest(pick.by, self.recipe.evals)}")
+        metrics = self.recipe.evals[pick.by].metric_names()
+        if pick.metric not in (None, *metrics):
+            raise MidtrainError(f"{key}.metric: '{pick.by}' has no '{pick.metric}'. It has {', '.join(metrics)}.")
+        metric = pick.metric or metrics[0]
+        return [PickRun(name=name, stage=name, group=name, origins=tuple(origins), settings=stage, metric=metric)]
 
     def _last_saves(self, origin: CheckpointRef, count: int, soup: str) -> list[CheckpointRef]:
         """The last `count` checkpoints up to `origin`. The newest comes first, so that a soup takes its moments."""

@@ -8,12 +8,12 @@ from typing import ClassVar
 from midtrain_common.files import Json
 from recipes.schema.evals import Gate
 from recipes.schema.experiments import Arm, Sft
-from recipes.schema.stages import ExperimentStage, SoupStage, SweepStage, TrainStage
+from recipes.schema.stages import ExperimentStage, PickStage, SoupStage, SweepStage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
 NOT_DEFINING = {
     *RuntimeConfig.model_fields,
-    *("save_every", "keep_checkpoints", "eval_every", "divergence", "profile", "wandb", "gate", "slurm"),
+    *("save_every", "keep_checkpoints", "eval_every", "tasks_every", "divergence", "profile", "wandb", "gate", "slurm"),
 } - {"precision"}
 """The keys of a training stage that alter no result."""
 STORED_RESOLVED = {"tokens", "followed", "lr", "parent", "seeds", "mix"}
@@ -202,6 +202,41 @@ class SoupRun(Run):
     def definition(self, has_optimizer_state: HasOptimizerState, without_defaults: bool) -> Json:
         settings = self.settings.model_dump(exclude={"soup", "gate"}, exclude_defaults=without_defaults)
         return {"soup": [str(origin) for origin in self.origins], **settings}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PickRun(Run):
+    """A run that takes the best of the checkpoints up to its origins. Which one is known only once it has run."""
+
+    KIND = "pick"
+
+    settings: PickStage
+    metric: str
+    """The metric of the capability that decides."""
+
+    @property
+    def label(self) -> str:
+        return "pick"
+
+    @property
+    def last_step(self) -> int:
+        return 0
+
+    @property
+    def gate(self) -> Gate | None:
+        return self.settings.gate
+
+    @property
+    def moment_origins(self) -> tuple[CheckpointRef, ...]:
+        return self.origins
+
+    def baseline(self, baseline_of: Callable[[str], CheckpointRef | None]) -> CheckpointRef:
+        return baseline_of(self.origins[0].name) or self.origins[0]
+
+    def definition(self, has_optimizer_state: HasOptimizerState, without_defaults: bool) -> Json:
+        pick = self.settings.pick
+        every = pick.every and pick.every.as_written()
+        return {"best": [str(origin) for origin in self.origins], "by": pick.by, "metric": self.metric, "every": every}
 
 
 @dataclass(frozen=True)

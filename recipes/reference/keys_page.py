@@ -13,7 +13,7 @@ from recipes.schema.base import TYPE_NAME, ConfigModel
 from recipes.schema.evals import Capability
 from recipes.schema.slurm import Slurm
 from recipes.schema.sources import Source
-from recipes.schema.stages import ExperimentStage, SftStage, SoupStage, SweepStage, TrainStage
+from recipes.schema.stages import ExperimentStage, PickStage, SftStage, SoupStage, SweepStage, TrainStage
 from recipes.schema.steps.prompts import Prompt
 from recipes.schema.steps.source_steps import STEPS
 from recipes.schema.training import StageConfig, TrainConfig
@@ -36,6 +36,7 @@ TABLES = (
     Table(TrainConfig, "`train`", "training settings", "These keys go under `train`, or in a stage that trains."),
     Table(TrainStage, "A training stage", "training stage", "These keys go under `stages.NAME`."),
     Table(SoupStage, "A soup", "soup", "These keys go under `stages.NAME`."),
+    Table(PickStage, "A pick", "pick", "These keys go under `stages.NAME`."),
     Table(
         ExperimentStage,
         "An experiment",

@@ -66,8 +66,9 @@ class Recipe(ConfigModel):
     them."""
     tokenizer: TokenizerConfig = TokenizerConfig()
     """The tokenizer that turns all sources into tokens. Default: the base's."""
-    sources: Annotated[dict[Name, Source], Field(min_length=1, max_length=1000)]
-    """The data sources by name, up to 1,000. Each is prepared into token shards of its own."""
+    sources: Annotated[dict[Name, Source], Field(max_length=1000)] = {}
+    """The data sources by name, up to 1,000. Each is prepared into token shards of its own. A recipe that has only a
+    `base` and `evals` needs none."""
     data: DataConfig = DataConfig()
     """The settings for held-out data, deduplication, decontamination and licences, which apply to all sources."""
     train: RuntimeConfig = RuntimeConfig()
@@ -163,6 +164,12 @@ class Recipe(ConfigModel):
                 raise ValueError(f"two sources are called '{name}', apart from letter case. Rename one")
         if taken := {BASE, *map(str.lower, self.stages)} & set(map(str.lower, self.bases)):
             raise ValueError(f"bases: the name '{min(taken)}' is taken. Rename that base")
+        return self
+
+    @model_validator(mode="after")
+    def has_sources_or_only_scores(self) -> Self:
+        if not self.sources and (self.stages or not (self.base and self.evals)):
+            raise ValueError("sources: required, except in a recipe that has a base and evals, and no stages")
         return self
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The kinds of entry under `stages`: training, soup, experiment, sweep and SFT probe."""
+"""The kinds of entry under `stages`: training, soup, pick, experiment, sweep and SFT probe."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -11,6 +11,7 @@ from recipes.schema.mix import Mix
 from recipes.schema.rope import Rope
 from recipes.schema.slurm import SlurmKeys
 from recipes.schema.training import Schedule, StageConfig
+from recipes.schema.units import StageSpan
 
 Seeds = Annotated[list[NonNegativeInt], Field(min_length=1, max_length=64), AfterValidator(check_distinct)]
 
@@ -142,6 +143,37 @@ class SoupStage(BaseStage):
     @property
     def averages_recent_checkpoints(self) -> bool:
         return self.last is not None
+
+
+class Pick(ConfigModel):
+    """Among which checkpoints a stage chooses, and by what."""
+
+    best: Annotated[Names, Field(min_length=1)]
+    """The training stages whose checkpoints compete, their final models included. A stage with seeds stands for all of
+    its runs, and `STAGE@step-N` for the checkpoints up to that one."""
+    by: str
+    """The capability under `evals` that decides. Of equal scores, the later checkpoint wins."""
+    metric: str | None = None
+    """Which of the capability's metrics decides: `loss`, `score` for its tasks, `pass_at_k`, `long_loss`, `probes` or a
+    command's name. Default: its `loss` if it has one, and else the first that it has."""
+    every: StageSpan | None = None
+    """The distance between the checkpoints that are saved and kept to choose from. Default: up to ten along each run,
+    at its own saves unless `save_every` is a duration."""
+
+
+class PickStage(BaseStage):
+    """A stage whose model is the best of other stages' checkpoints."""
+
+    SELECTING_KEYS = ("pick",)
+
+    pick: Pick
+    """Makes the stage a pick: checkpoints are scored on one capability, and the best becomes its model."""
+    gate: Gate | None = None
+    """Thresholds that the chosen checkpoint must meet before any other stage starts from it."""
+
+    @property
+    def input_models(self) -> list[str]:
+        return self.pick.best
 
 
 class ExperimentStage(StageConfig, BaseStage):
@@ -288,6 +320,6 @@ class SftStage(StageConfig, BaseStage):
         return self.slurm
 
 
-Stage = TrainStage | SoupStage | ExperimentStage | SweepStage | SftStage
-STAGE_KINDS: tuple[type[Stage], ...] = (SoupStage, SweepStage, SftStage, ExperimentStage, TrainStage)
+Stage = TrainStage | SoupStage | PickStage | ExperimentStage | SweepStage | SftStage
+STAGE_KINDS: tuple[type[Stage], ...] = (SoupStage, PickStage, SweepStage, SftStage, ExperimentStage, TrainStage)
 """A stage is of the first kind whose selecting key it has."""

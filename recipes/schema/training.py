@@ -268,6 +268,10 @@ class TrainConfig(RuntimeConfig):
     eval_every: EvalInterval = "auto"
     """The interval at which the training job scores the held-out losses and the capabilities' `loss` sets, written like
     `save_every`. `auto` takes one that costs under 2% of the stage's time, and `false` turns it off."""
+    tasks_every: EvalInterval = "auto"
+    """The interval, in tokens, steps or a share of the stage, at which a checkpoint is saved and scored beside the
+    training on the measurements that are no `loss`. `auto` takes up to nine of the stage's saves, if it has 1,000 steps
+    or an interval under `eval_every`. `false` turns it off."""
     divergence: Annotated[Divergence | None, BeforeValidator(parse_switch)] = Divergence()
     """A stage whose loss stays far above its trend saves and stops. `false` lets it go on. Default: `true`."""
     profile: Profile | None = None
@@ -327,8 +331,10 @@ class StageConfig(TrainConfig):
                 f"batch_tokens ({self.batch_tokens}) must be a multiple of seq_len ({self.seq_len}). "
                 "K and M are powers of ten, Ki and Mi of two"
             )
+        if isinstance(self.tasks_every, Span) and self.tasks_every.unit == "seconds":
+            raise ValueError("tasks_every takes no duration, since its steps are planned ahead. Give tokens or steps")
         spans = {"lr.warmup": self.lr.warmup, "lr.cooldown": self.lr.cooldown, "save_every": self.save_every}
-        for key, span in (spans | {"eval_every": self.eval_every}).items():
+        for key, span in (spans | {"eval_every": self.eval_every, "tasks_every": self.tasks_every}).items():
             if isinstance(span, Span) and span.unit == "tokens" and 0 < span.amount < self.batch_tokens:
                 raise ValueError(
                     f"{key} counts tokens, and {span.amount} is less than one batch. "

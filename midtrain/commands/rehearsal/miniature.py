@@ -15,6 +15,7 @@ from recipes.loading.overrides import merge
 from recipes.schema.base import BASE
 from recipes.schema.evals import Gate
 from recipes.schema.recipe import Recipe
+from recipes.schema.stages import PickStage
 from recipes.schema.training import StageConfig
 
 STEP_COUNTS = (6, 12, 25, 50, 100, 1000)
@@ -59,7 +60,10 @@ def scaled_stages(runs: RunGraph, scale: Scale) -> Json:
         overrides = scale.stage_overrides(stage) | {"slurm": None}
         if gate := getattr(stage, "gate", None):
             overrides["gate"] = passable_gate(gate, recipe)
+        if isinstance(stage, PickStage):
+            overrides["pick"] = {"every": "50%"}
         if isinstance(stage, StageConfig):
+            overrides["tasks_every"] = False
             overrides["save_every"] = "1 step" if saves_every_step else "100%"
             if any(parent in recipe.all_bases for parent in stage.input_models):
                 # The miniature bases have random weights, which come without Adam's moments.

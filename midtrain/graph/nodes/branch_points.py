@@ -7,6 +7,7 @@ from midtrain.graph.names import KEEP, checkpoints_of, reached, training_up_to
 from midtrain.graph.node import Description, Node, RunContext
 from midtrain.graph.nodes.train import TrainNode
 from midtrain.graph.scope import Scope
+from midtrain.scoring.held_steps import hold_for_scoring
 from midtrain.workdir.branching.kept import is_kept, is_reached
 from midtrain.workdir.changes import is_finished, last_saved_step
 from midtrain.workdir.lineage import Lineage
@@ -42,6 +43,7 @@ class KeepNode(Node):
                 readers = runs.readers_of(run.name)
                 marks = {(step, reader.stage) for step, reader in readers if step < run.last_step or run.is_arm}
                 write_marks(workspace.layout.needed_steps(run.name), marks, workspace.recipe.stages.keys() - started)
+        hold_for_scoring(workspace)
 
 
 class PartialTrainNode(TrainNode):

@@ -10,6 +10,7 @@ from midtrain.graph.names import scores_of
 from midtrain.graph.node import Node, RunContext
 from midtrain.graph.scope import Scope
 from midtrain.scoring.evaluator import Evaluator
+from midtrain.scoring.outside import is_outside
 from midtrain.views.card_scores import update_card
 from midtrain.views.report import report_page
 from midtrain_common.files import update_bytes
@@ -92,6 +93,8 @@ class ReportNode(ClosingNode):
 
 def build_nodes(scope: Scope) -> Iterator[Node]:
     """The nodes cover the whole recipe, whichever runs are wanted: the report does too."""
+    if any(map(is_outside, scope.workspace.runs.bases)):
+        return
     if not scope.workspace.runs.by_name:
         yield ReportNode(scope, "report")
         return

@@ -1,14 +1,14 @@
 """The nodes that score models."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from evals.score_files import scoring_progress, write_model_scores
-from midtrain.graph.names import CHECK, export_of, ready_to_load, scores_of
+from evals.score_files import scoring_progress
+from midtrain.graph.names import CHECK, DATA, checkpoint_of, export_of, scores_of
 from midtrain.graph.node import Node, Resources, RunContext
 from midtrain.graph.nodes.gate import gate_nodes
 from midtrain.graph.scope import Scope
-from midtrain.scoring.evaluator import Evaluator
-from midtrain.workdir.changes import check_or_amend
+from midtrain.scoring.evaluator import Evaluator, write_summary
+from midtrain.scoring.request import release
 from recipes.expand.runs import CheckpointRef, Run, SoupRun
 
 
@@ -17,9 +17,7 @@ class ScoreNode(Node):
 
     AFFECTS_REPORT = True
 
-    def __init__(self, scope: Scope, model: CheckpointRef) -> None:
-        has_export = scope.lineage.export_of(model) is not None
-        needs = [CHECK, export_of(model.name)] if has_export else ready_to_load(scope, model)
+    def __init__(self, scope: Scope, model: CheckpointRef, needs: Sequence[str]) -> None:
         resources = Resources(scope.recipe.train, nodes=scope.recipe.lm_eval.nodes)
         super().__init__(scope, scores_of(model), needs, resources=resources, run_name=model.name)
         self.model = model
@@ -41,12 +39,11 @@ class ScoreNode(Node):
         _ = self.scope.scores.suite
 
     def run(self, context: RunContext) -> None:
-        scores = self.scope.scores
-        if run := self.scope.lineage.runs.get(self.model.name):
-            check_or_amend(self.scope.lineage, run, amend=False)
-        if not scores.has_all_scores(self.model):
-            Evaluator(scores, context.ranks).score_all(self.model)
-        write_model_scores(self.scope.layout.evals(self.model), scores.suite.model_scores(scores.results(self.model)))
+        if self.scope.scores.has_all_scores(self.model):
+            write_summary(self.scope.scores, self.model)
+        else:
+            Evaluator(self.scope.scores, context.ranks).complete(self.model)
+        release(self.workspace, self.model)
 
 
 def baseline_to_score(scope: Scope, run: Run) -> list[CheckpointRef]:
@@ -61,4 +58,7 @@ def build_nodes(scope: Scope) -> Iterator[Node]:
     models += [origin for soup in scope.runs_of(SoupRun) for origin in soup.origins]
     models += [model for gate in gate_nodes(scope) for model in gate.references]
     for model in dict.fromkeys(models):
-        yield ScoreNode(scope, model)
+        product = export_of(model.name) if scope.lineage.export_of(model) else checkpoint_of(scope, model)
+        yield ScoreNode(scope, model, [CHECK, product])
+    for model in scope.models:
+        yield ScoreNode(scope, model, [DATA])
