@@ -121,7 +121,7 @@ class Trial:
         """Saves while the next step runs, as training does. Returns that step's metrics, and the seconds of both."""
         start = time.monotonic()
         checkpointer = Checkpointer(self.training, self.trainer)
-        checkpointer.begin(SAVED_STEP, [])
+        checkpointer.begin(SAVED_STEP, {})
         metrics, _ = self.step(SAVED_STEP + 1)
         checkpointer.finish()
         return metrics, time.monotonic() - start

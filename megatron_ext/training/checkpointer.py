@@ -94,8 +94,11 @@ class Checkpointer:
         """Whether this rank's thread is still writing, so that `finish` would block."""
         return self.pending is not None and not self.pending.local_files.done()
 
-    def begin(self, step: int, spike_history: list[list[float]]) -> None:
-        """Copies the state to host memory, and starts writing it under a temporary name. It finishes any save first."""
+    def begin(self, step: int, progress: CheckpointRecord) -> None:
+        """Copies the state to host memory, and starts writing it under a temporary name. It finishes any save first.
+
+        `progress` is what the loop adds to the record.
+        """
         self.finish()
         tmp_dir = partial_name(checkpoint_path(self.job.folder, step))
         if self.parallel.rank == 0:
@@ -114,7 +117,7 @@ class Checkpointer:
             write_files()
             return describe_files(tmp_dir, tmp_dir.glob(f"__{self.parallel.rank}_*.distcp"))
 
-        record = self.job.record | {"spike_history": spike_history, "step": step, "adam_step": self.trainer.adam_step}
+        record = self.job.record | progress | {"step": step, "adam_step": self.trainer.adam_step}
         if step < self.config.steps:
             record["stopped_at"] = step
         self.pending = PendingSave(step, record, self.writer_thread.submit(write_and_checksum), request.finalize_fns)

@@ -12,7 +12,7 @@ from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoader
 from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.reader import open_reader
-from megatron_ext.checkpoint.record import CheckpointRecord
+from megatron_ext.checkpoint.record import CheckpointRecord, reading_after
 from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, saved_steps
 from megatron_ext.curves.divergence import Rise, rewind_command
 from megatron_ext.job_specs import TrainJob
@@ -237,7 +237,8 @@ class TrainLoop:
     def _begin_save(self, step: int) -> None:
         for callback in self.callbacks:
             callback.on_save(step)
-        self.checkpointer.begin(step, list(self.spike_guard.history))
+        reading = reading_after(self.job.record, self.data_loader.counts(step))
+        self.checkpointer.begin(step, reading | {"spike_history": list(self.spike_guard.history)})
         self.last_save_time = time.monotonic()
 
     def _steps_to_keep(self) -> set[int]:

@@ -10,7 +10,7 @@ from midtrain.console import echo, show_table
 from midtrain.workdir.changes import changed_settings, is_finished, last_saved_step
 from midtrain.workdir.exposure import matches_by_source
 from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import mix_as_json, read_stage_record
+from midtrain.workdir.stage_record import read_stage_record
 from midtrain.workdir.staleness import changed_inputs, run_changes
 from midtrain.workdir.steering.history import rewind_in_words
 from midtrain.workdir.workspace import Workspace
@@ -86,7 +86,7 @@ def remarks_on_changes(lineage: Lineage, run: TrainRun) -> list[str]:
     if not (record := read_stage_record(workspace, run.name)):
         return []
     remarks = []
-    if record.written_mix != mix_as_json(run.settings.mix):
+    if record.is_mix_rewritten(run):
         remarks.append(f"This is the mix that '{run.name}' was started with. The recipe's has changed since.")
     for source in changed_inputs(workspace, record):
         remarks.append(

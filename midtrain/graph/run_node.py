@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.stage_folder import saved_steps
+from midtrain.graph.names import stage_claim
 from midtrain.graph.node import Node, Resources
 from midtrain.graph.scope import Scope
 from midtrain.workdir.branching.kept import refuse_unkept
+from midtrain.workdir.branching.reading import reading_of
 from midtrain.workdir.changes import check_or_amend, is_finished, new_stage_record
 from midtrain.workdir.provenance import provenance_of
 from midtrain.workdir.stage_record import StageRecord, write_stage_record
@@ -41,7 +43,7 @@ class RunNode[Kind: Run](Node):
         self.spec = spec
         """The run that it belongs to."""
         self.folder = scope.layout.stage(spec.name)
-        self.claim = f"stage-{spec.name}"
+        self.claim = stage_claim(spec.name)
 
     def is_done(self) -> bool:
         return is_finished(self.workspace, self.spec)
@@ -74,6 +76,7 @@ class RunNode[Kind: Run](Node):
         """The lineage that the run's checkpoints and export store in `midtrain.json`."""
         record = CheckpointRecord(stage=self.spec.name, ancestors=ancestors)
         record.update(provenance_of(self.scope.lineage, CheckpointRef(self.spec.name)))
+        record["reading"] = reading_of(self.scope.lineage, self.spec)
         return record
 
     def add_generation_config(self, reader: "CheckpointReader") -> None:

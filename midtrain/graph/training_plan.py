@@ -10,6 +10,7 @@ from midtrain.graph.node import Description
 from midtrain.graph.scope import Scope
 from midtrain.graph.setups import Measured, measured_cost
 from midtrain.graph.training_checks import checked_epochs
+from midtrain.workdir.branching.reading import notes_on_base_reading
 from midtrain.workdir.exposure import exposure
 from midtrain.workdir.stage_record import mix_as_json, read_stage_record
 from midtrain_common.files import Json
@@ -96,10 +97,10 @@ class TrainingPlan:
         """What the data loader will read, by source."""
         run = self.run
         self.notes += exposure(self.workspace, run.name)
+        self.notes += notes_on_base_reading(self.lineage, run)
         config = self.lineage.loader_config(run)
         record = read_stage_record(self.workspace, run.name)
-        is_rewritten = record and record.written_mix != mix_as_json(self.settings.mix)
-        if record and is_rewritten and record.mix != self.lineage.recipe_mix(run):
+        if record and record.is_mix_rewritten(run) and record.mix != self.lineage.recipe_mix(run):
             self.notes.append(f"'{run.name}' was started with another mix. This plan shows the recipe's, from step 1.")
             config = self.lineage.recipe_loader_config(run)
         epochs = checked_epochs(self.lineage, run, config)

@@ -128,9 +128,11 @@ def parent_records(workspace: Workspace, run: Run) -> dict[str, ParentRecord]:
     """Those of the run's origins that have been amended or rewound, as they count for the run."""
     parents = {}
     for name in {origin.name for origin in run.origins} & workspace.runs.training.keys():
-        if (record := read_stage_record(workspace, name)) and (record.amendments or record.rewinds):
+        record = read_stage_record(workspace, name)
+        if record and (record.amendments or record.rewinds or len(record.mixes) > 1):
             settings = workspace.runs.parent_at_start(run.stage, workspace.runs.training[name]).settings
-            parents[name] = ParentRecord(settings.steps, settings.schedule, len(record.rewinds))
+            mix = list(settings.mix) if run.follows_parent_mix else []
+            parents[name] = ParentRecord(settings.steps, settings.schedule, len(record.rewinds), mix)
     return parents
 
 
@@ -155,6 +157,7 @@ def new_stage_record(lineage: Lineage, run: Run) -> StageRecord:
         shards={name: str(folder.relative_to(workspace.root)) for name, folder in shards.items()},
         written_mix=mix_as_json(training.settings.mix),
         parents=parents,
+        base_reads=lineage.base_reading.taken_over(training, shards),
     )
 
 
@@ -227,7 +230,8 @@ def check_or_amend(lineage: Lineage, run: Run, amend: bool) -> StageRecord | Non
     is_amendable = all(is_course_change(run, change) for change in changes)
     step = last_saved_step(workspace, run)
     # A source that joins a bucket later, or shrinks, leaves a started run's shares as they are, unless it is amended.
-    if old.written_mix != new.written_mix or (amend and step < run.last_step and not is_finished(workspace, run)):
+    takes_new_shares = amend and step < run.last_step and not is_finished(workspace, run)
+    if not run.follows_parent_mix and (old.written_mix != new.written_mix or takes_new_shares):
         mix_changes = list(differences(mix_as_json(old.mix), mix_as_json(new.mix), "mix"))
         if mix_changes and old.written_mix != new.written_mix:
             mix_changes = list(differences(old.written_mix, new.written_mix, "mix shares"))
@@ -243,7 +247,9 @@ def check_or_amend(lineage: Lineage, run: Run, amend: bool) -> StageRecord | Non
         if step == old.length:
             refuse_moving_a_base(workspace, [workspace.layout.export(run.name)], "--amend")
         record = amended(old, workspace.runs.training[run.name].settings, new.mix, step)
-        return replace(record, shards=kept_shards(workspace, old, new), written_mix=new.written_mix)
+        base_reads = {name: reads for name, reads in new.base_reads.items() if name not in old.shards} | old.base_reads
+        shards = kept_shards(workspace, old, new)
+        return replace(record, shards=shards, written_mix=new.written_mix, base_reads=base_reads)
 
     if amend and not is_amendable:
         amendable = "mix, tokens and lr" if can_change_course(run) else "the mix of an arm or a probe"

@@ -12,8 +12,10 @@ from data_prep.shards.dataset import TokenizedDataset, load_arrays
 from data_prep.shards.manifest import Manifest
 from data_prep.shards.spans import Spans
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint
+from megatron_ext.checkpoint.record import Read
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from megatron_ext.config.architecture import Architecture, soup_architecture
+from midtrain.workdir.branching.base_reading import BaseReading
 from midtrain.workdir.choice import taken_origins
 from midtrain.workdir.rope_factors import resolved_rope
 from midtrain.workdir.sharing.prepared_sources import has_all_shards, lost_origin
@@ -40,6 +42,7 @@ class Lineage:
         self.architecture = cache(self._architecture)
         self.progress = cache(self._progress)
         self.roots = cache(self._roots)
+        self.base_reading = BaseReading(workspace)
         self._records = records or {}
 
     def _architecture(self, name: str) -> Architecture:
@@ -132,7 +135,7 @@ class Lineage:
             name: {step: Spans(**load_arrays(stage_folder / file)) for step, file in files.items()}
             for name, files in record.skips.items()
         }
-        config = self._loader_config(run, record.mixes, shards)
+        config = self._loader_config(run, record.mixes, shards, record.base_reads)
         return steered(replace(config, skips=skips, released_order=record.released_order), record, rewinds)
 
     def _readable(self, run: TrainRun, name: str, recorded: str) -> Path:
@@ -154,21 +157,38 @@ class Lineage:
 
     def recipe_loader_config(self, run: TrainRun) -> DataLoaderConfig:
         """The config of the data loader that the run would get if it started now."""
-        return self._loader_config(run, {0: self.recipe_mix(run)}, self.recipe_shards(run))
+        shards = self.recipe_shards(run)
+        return self._loader_config(run, {0: self.recipe_mix(run)}, shards, self.base_reading.taken_over(run, shards))
+
+    def base_reads(self, run: TrainRun) -> dict[str, list[Read]]:
+        """By source, what a base of midtrain's had read that the run goes on from."""
+        record = self.record(run.name)
+        return record.base_reads if record else self.base_reading.taken_over(run, self.recipe_shards(run))
 
     def _loader_config(
-        self, run: TrainRun, mixes: dict[int, list[MixPoint]], shards: dict[str, Path]
+        self,
+        run: TrainRun,
+        mixes: dict[int, list[MixPoint]],
+        shards: dict[str, Path],
+        base_reads: dict[str, list[Read]],
     ) -> DataLoaderConfig:
         inherited = {} if run.sft else self._inherited(run, run.parent)
         starts = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
+        for name in base_reads.keys() & shards.keys():
+            of_base = self.base_reading.state(base_reads[name], shards[name])
+            starts[name] = SamplerState.merged([starts[name], of_base]) if name in starts else of_base
         return DataLoaderConfig(run.settings, run.seed, mixes, shards, starts)
 
     def _inherited(self, run: Run, origin: CheckpointRef) -> dict[str, SamplerState]:
-        """The progress of one of the run's origins. For a started run, the origin's later rewinds do not count."""
+        """The progress of one of the run's origins."""
+        return self.progress(origin, self.rewinds_seen(run, origin))
+
+    def rewinds_seen(self, run: Run, origin: CheckpointRef) -> int | None:
+        """How many of an origin's rewinds count for the run: those before its start, or with None all."""
         if not (record := self.record(run.name)):
-            return self.progress(origin)
+            return None
         parent = record.parents.get(origin.name)
-        return self.progress(origin, parent.rewinds if parent else 0)
+        return parent.rewinds if parent else 0
 
     def _progress(self, model: CheckpointRef, rewinds: int | None = None) -> dict[str, SamplerState]:
         """How far the model and its ancestors have read each source, by `source_key`.

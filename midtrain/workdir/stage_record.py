@@ -12,10 +12,12 @@ from pydantic import TypeAdapter
 from data_prep.build.builds import sound_copy_of
 from data_prep.loader.sampler import LeftOut
 from data_prep.shards.spans import Spans
+from megatron_ext.checkpoint.record import Read
 from megatron_ext.checkpoint.stage_folder import last_metrics, saved_steps
 from midtrain.workdir.layout import Layout
 from midtrain.workdir.steering.schedule import AmendedSchedule, SchedulePiece
 from midtrain_common.files import Json, digest, read_json, write_json
+from recipes.expand.runs import TrainRun
 from recipes.schema.mix import MixPoint
 from recipes.schema.training import Schedule
 
@@ -68,6 +70,8 @@ class ParentRecord:
     schedule: AmendedSchedule | Schedule
     rewinds: int = 0
     """How often it had been rewound. What later rewinds leave out must not change its descendant's batches."""
+    mix: list[MixPoint] = field(default_factory=list)
+    """For a sweep's branch: the mix of the run's whole length, with its amendments."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,12 @@ class StageRecord:
     """In the order in which they were made."""
     parents: dict[str, ParentRecord] = field(default_factory=dict)
     """Its origins that had been amended or rewound when it began, by name."""
+    base_reads: dict[str, list[Read]] = field(default_factory=dict)
+    """By source, what a base of midtrain's had read that the run goes on from."""
+
+    def is_mix_rewritten(self, run: TrainRun) -> bool:
+        """Whether the recipe now gives the run another mix than the newest that it took."""
+        return not run.follows_parent_mix and self.written_mix != mix_as_json(run.settings.mix)
 
     @property
     def mix(self) -> list[MixPoint]:

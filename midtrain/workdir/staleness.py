@@ -134,7 +134,7 @@ def changes_without_data(lineage: Lineage, run: Run, record: StageRecord) -> lis
         for name, folder in record.shards.items()
         if not (workspace.root / folder).is_dir()
     ]
-    if training := workspace.runs.training.get(run.name):
+    if (training := workspace.runs.training.get(run.name)) and record.is_mix_rewritten(training):
         changes += differences(record.written_mix, mix_as_json(training.settings.mix), "mix shares")
     # The base may be out of reach too.
     with contextlib.suppress(MidtrainError):

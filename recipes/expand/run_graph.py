@@ -1,7 +1,7 @@
 """Expands a recipe's stages into runs, and answers questions about how those runs depend on each other."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -232,34 +232,54 @@ class RunGraph:
         return self._add_experiment(name, stage, plans)
 
     def _expand_sweep(self, name: str, stage: SweepStage) -> list[TrainRun]:
-        plans = {parent: self._branches(name, stage, parent) for parent in stage.parents}
-        return self._add_experiment(name, stage, plans)
+        plans = {}
+        settings_by_trunk: dict[tuple[str, str], TrainStage] = {}
+        for parent in stage.parents:
+            # Seeds may have been amended at different steps, so each has branches of its own.
+            branches = {trunk.name: self._branches(name, stage, parent, trunk) for trunk in self._trunks(name, parent)}
+            plans[parent] = next(iter(branches.values()))
+            settings_by_trunk |= {(trunk, arm.label): each for trunk, plan in branches.items() for arm, each in plan}
+        return self._add_experiment(name, stage, plans, settings_by_trunk)
+
+    def _trunks(self, name: str, parent: str) -> list[TrainRun]:
+        """The runs that a sweep branches from, one for each seed of `parent`."""
+        key = f"stages.{name}.from"
+        runs = self.named(parent, key) if "@" not in parent and parent not in self.bases else []
+        if not (trunks := [self.parent_at_start(name, run) for run in runs if isinstance(run, TrainRun)]):
+            raise MidtrainError(f"{key}: a sweep branches from a whole training stage, and '{parent}' is none.")
+        return trunks
 
     def _add_experiment(
-        self, name: str, stage: ExperimentStage | SweepStage, plans: dict[str, list[tuple[Arm, TrainStage]]]
+        self,
+        name: str,
+        stage: ExperimentStage | SweepStage,
+        plans: dict[str, list[tuple[Arm, TrainStage]]],
+        settings_by_trunk: Mapping[tuple[str, str], TrainStage] | None = None,
     ) -> list[TrainRun]:
-        """Records an experiment and returns its runs. `plans` has each arm with its settings, by parent model."""
+        """Records an experiment and returns its runs. `plans` has each arm with its settings, by parent model.
+
+        `settings_by_trunk` has other settings for an arm, by the name of the run that it starts from and its label.
+        """
+        own_settings = settings_by_trunk or {}
+
+        def arm_runs(prefix: str, arm: Arm, settings: TrainStage) -> list[TrainRun]:
+            return [
+                replace(run, is_arm=True, settings=own_settings.get((run.parent.name, arm.label), settings))
+                for run in self._seeded_runs(name, f"{prefix}-{arm.label}", settings)
+            ]
+
         runs: dict[str, list[list[TrainRun]]] = {}
         for parent, plan in plans.items():
             # The first model's arms keep their names when another model is added.
             prefix = name if parent == stage.parents[0] else f"{name}-{as_name(parent)}"
-            runs[parent] = [
-                [replace(run, is_arm=True) for run in self._seeded_runs(name, f"{prefix}-{arm.label}", settings)]
-                for arm, settings in plan
-            ]
+            runs[parent] = [arm_runs(prefix, arm, settings) for arm, settings in plan]
         experiment = Experiment(name, stage, [arm for arm, _ in plans[stage.parents[-1]]], runs)
         self.experiments[name] = experiment
         check_experiment(self.recipe, experiment)
         return experiment.all_runs
 
-    def _branches(self, name: str, stage: SweepStage, parent: str) -> list[tuple[Arm, TrainStage]]:
+    def _branches(self, name: str, stage: SweepStage, parent: str, trunk: TrainRun) -> list[tuple[Arm, TrainStage]]:
         """A sweep's arms, each with settings that finish the parent's schedule from the arm's starting point."""
-        key = f"stages.{name}.from"
-        is_whole_stage = "@" not in parent and parent not in self.bases
-        trunk = self.training.get(self.named(parent, key)[0].name) if is_whole_stage else None
-        if not trunk:
-            raise MidtrainError(f"{key}: a sweep branches from a whole training stage, and '{parent}' is none.")
-        trunk = self.parent_at_start(name, trunk)
         settings = trunk.settings
         branches: list[tuple[Arm, TrainStage]] = []
         for arm in stage.sweep.arms(settings.mix):
@@ -286,6 +306,7 @@ class RunGraph:
                 optimizer=settings.optimizer.model_copy(update={"state": "keep"}),
                 rope=None,
                 gate=None,
+                profile=None,
             )
             branches.append((arm, branch))
         return branches

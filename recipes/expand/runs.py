@@ -8,7 +8,7 @@ from typing import ClassVar
 from midtrain_common.files import Json
 from recipes.schema.evals import Gate
 from recipes.schema.experiments import Arm, Sft
-from recipes.schema.stages import ExperimentStage, PickStage, SoupStage, SweepStage, TrainStage
+from recipes.schema.stages import Branch, ExperimentStage, PickStage, SoupStage, SweepStage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
 NOT_DEFINING = {
@@ -92,6 +92,11 @@ class Run(ABC):
         return False
 
     @property
+    def follows_parent_mix(self) -> bool:
+        """Whether its mix follows from its name and its parent's mix, so that no recipe can change it alone."""
+        return False
+
+    @property
     def moment_origins(self) -> tuple[CheckpointRef, ...]:
         """The origins one of which passes Adam's moments on to it. Empty if it computes its own."""
         return ()
@@ -144,6 +149,10 @@ class TrainRun(Run):
     @property
     def needs_origin_scores(self) -> bool:
         return self.sft is not None
+
+    @property
+    def follows_parent_mix(self) -> bool:
+        return self.is_arm and isinstance(self.settings, Branch)
 
     def keeps_optimizer_state(self, has_optimizer_state: HasOptimizerState) -> bool:
         """Whether Adam goes on from the parent's moments. By default it does if the parent has any."""

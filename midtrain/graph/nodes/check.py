@@ -6,11 +6,13 @@ from midtrain.graph import preflight
 from midtrain.graph.names import CHECK, DATA, KEEP
 from midtrain.graph.node import Node, RunContext
 from midtrain.graph.scope import Scope
+from midtrain.workdir.branching.reading import notes_on_base_reading
 from midtrain.workdir.changes import is_finished
 from midtrain.workdir.exposure import exposure
 from midtrain.workdir.provenance import update_cards
 from midtrain.workdir.stage_record import read_stage_record, replace_damaged_builds
 from midtrain.workdir.steering.amending import notes_on_former_parents, write_amended
+from recipes.expand.runs import TrainRun
 
 
 class CheckNode(Node):
@@ -36,6 +38,7 @@ class CheckNode(Node):
                 write_amended(workspace, name, old_record, record)
         scope.reload()
         notes += notes_on_former_parents(workspace, scope.runs)
+        notes += [note for run in scope.runs_of(TrainRun) for note in notes_on_base_reading(scope.lineage, run)]
         exposed = {run.name: sentences for run in scope.runs if (sentences := exposure(workspace, run.name))}
         for note in [*notes, *(sentence for sentences in exposed.values() for sentence in sentences)]:
             context.note(note)

@@ -1,10 +1,11 @@
 """Which checkpoints along a run are kept, which are still to come, and which it has passed for good."""
 
-from megatron_ext.checkpoint.stage_folder import checkpoint_path, saved_steps
+from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps
 from midtrain.workdir.changes import changed_settings, is_finished, last_saved_step
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
+from midtrain_common.files import partial_name
 from recipes.expand.runs import CheckpointRef
 
 
@@ -23,6 +24,19 @@ def is_reached(workspace: Workspace, model: CheckpointRef) -> bool:
     run = workspace.runs.by_name[model.name]
     # A soup's only step is 0, which is also the last saved step of a run that has saved nothing.
     return is_finished(workspace, run) or last_saved_step(workspace, run) >= max(step_of(workspace, model), 1)
+
+
+def is_passed_unsaved(workspace: Workspace, model: CheckpointRef) -> bool:
+    """Whether the model's run has logged a later step, and saved none from that one on.
+
+    A job that is still running has then lost the step. One that resumes takes it again.
+    """
+    stage = workspace.layout.stage(model.name)
+    step = step_of(workspace, model)
+    metrics = last_metrics(stage)
+    if not metrics or metrics["step"] <= step or partial_name(checkpoint_path(stage, step)).exists():
+        return False
+    return not is_reached(workspace, model)
 
 
 def kept_in_words(workspace: Workspace, name: str) -> str:

@@ -10,18 +10,21 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 
 from megatron_ext.checkpoint.stage_folder import saved_steps
+from midtrain.workdir.branching.whole_mix import whole_mix
 from midtrain.workdir.layout import Layout
 from midtrain.workdir.stage_record import ParentRecord, StageRecord, started_record
-from midtrain.workdir.steering.amendments import can_change_course, with_new_course, with_schedule
+from midtrain.workdir.steering.amendments import amended, can_change_course, with_new_course, with_schedule
 from midtrain_common.errors import MidtrainError
 from midtrain_common.faults import suppress_unless_passing
 from recipes.expand.run_graph import stage_of
 from recipes.expand.runs import TrainRun
+from recipes.schema.mix import MixPoint
 from recipes.schema.recipe import Recipe
+from recipes.schema.stages import SweepStage
 
 
 class ParentsAtStart:
-    """Gives `RunGraph` a stage's parent with the length and the learning rates that count for that stage."""
+    """Gives `RunGraph` a stage's parent with the length, the learning rates and the mix that count for that stage."""
 
     def __init__(self, recipe: Recipe, layout: Layout, restarted: Collection[str] = ()) -> None:
         """The stages in `restarted` count as not started."""
@@ -30,14 +33,35 @@ class ParentsAtStart:
         self.restarted = restarted
         self._stage_of = cache(partial(stage_of, recipe))
         self._record = cache(self._read_record)
+        # Read once like the record, so that answers hold while the same command amends the parent and trains it on.
+        self._saved_step = cache(lambda name: max(saved_steps(layout.stage(name)), default=0))
 
     def __call__(self, stage: str, parent: TrainRun) -> TrainRun:
+        found = self._with_course(stage, parent)
+        if isinstance(self.recipe.stages[stage], SweepStage) and (record := self._record(parent.name)):
+            mix = tuple(self._whole_mix(stage, parent, record))
+            return replace(found, settings=found.settings.model_copy(update={"mix": mix}))
+        return found
+
+    def _whole_mix(self, stage: str, parent: TrainRun, record: StageRecord) -> list[MixPoint]:
+        """What a started parent reads from its first step to its last, which a sweep takes for its anchor."""
+        if course := self._course_at_start(stage, parent, record):
+            # Without one of its own, the sweep began before any amendment but those of the first release.
+            listed = {amendment.step for amendment in record.amendments}
+            return course.mix or record.mixes[max(record.mixes.keys() - listed, default=0)]
+        step = self._saved_step(parent.name)
+        is_rewritten = record.is_mix_rewritten(parent)
+        if (is_rewritten or record.length != parent.last_step) and step <= parent.last_step:
+            record = amended(record, parent.settings, list(parent.settings.mix) if is_rewritten else record.mix, step)
+        return whole_mix(record)
+
+    def _with_course(self, stage: str, parent: TrainRun) -> TrainRun:
         if not can_change_course(parent) or not (record := self._record(parent.name)):
             return parent
         if not record.amendments and record.schedule == parent.settings.schedule:
             return parent
         if not (course := self._course_at_start(stage, parent, record)):
-            step = max(saved_steps(self.layout.stage(parent.name)), default=0)
+            step = self._saved_step(parent.name)
             # A run that has passed the recipe's length is refused elsewhere.
             record = with_new_course(record, parent.settings, step) if step <= parent.last_step else record
             course = ParentRecord(record.length, record.schedule)

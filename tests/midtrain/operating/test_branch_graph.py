@@ -184,6 +184,16 @@ def test_a_step_that_was_passed_is_refused_with_those_that_are_kept(work):
         work.graph()["train-decay"].check_origins()
 
 
+def test_a_step_that_was_passed_unsaved_is_lost_only_to_a_running_job(work):
+    work.save(50)
+    (work.root / "stages" / "main" / "metrics.jsonl").write_text('{"step": 65}\n')
+    assert work.mark() == {60}
+    with work.graph().scope.workspace.claim("stage-main"):
+        with pytest.raises(MidtrainError, match=r"running job has passed it unsaved. It keeps main@step-50"):
+            work.mark()
+        assert work.change(decay={"from": "main@step-66"}).mark() == {66}
+
+
 def test_marks_follow_the_recipe_until_the_branch_has_started(work):
     assert work.mark() == {60}
     assert work.change(decay={"from": "main@step-70"}).mark() == {70}
