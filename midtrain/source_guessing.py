@@ -82,7 +82,7 @@ def guess_source(files: list[InputFile], rows: list[Row], fields: tuple[str, ...
     if other_fields and used[0] in CHATS:
         notes.append(
             f"it has the fields {other_fields} beside its messages. flatten_chat adds a system prompt, tools and a "
-            "final reply, refuses other prose, and leaves out the rest. Its 'keep' and 'ignore' decide otherwise."
+            "final reply, refuses other content, and leaves out labels. Its 'keep' and 'ignore' decide otherwise."
         )
     elif other_fields:
         notes.append(f"its text leaves out the fields {other_fields}. Add any that hold a question or an answer.")
