@@ -49,6 +49,8 @@ def finished(tmp_path_factory, awkward, pools):
     evals = {"skill": {"loss": [{"files": str(texts)}, "math"]}, "general": {"loss": "web", "guard": {"tolerance": 9}}}
     stages = {"anneal": {"tokens": 128, "seeds": [1, 2]}, "mean": {"soup": "anneal"}, "long": LATER}
     project.change(sources={"code": None}, evals=evals, stages=stages, data={"holdout_tokens": 100})
+    # A single step would otherwise have a rate of zero, and all models the same scores.
+    project.change(train={"lr": {"decay": "constant"}})
     project.change(notify=f"cat >>{project.folder}/told.jsonl # ${{UNSET_HOOK}} canary").run()
     return project
 
@@ -85,6 +87,7 @@ def test_each_kind_of_limit_passes_just_up_to_the_stored_figure(project):
             lambda scores: scores["capabilities"]["skill"]["sets"]["test"]["loss"],
         ),
     ]
+    assert all(abs(read(before) - read(after)) > 1e-5 for _, read in subjects)
     thresholds = []
     for subject, read in subjects:
         limits = {"min": (read(after), -1), "max": (read(after), 1), "min_gain": (read(before) - read(after), -1)}
