@@ -8,7 +8,7 @@
 #   .failure   why it failed
 #   .fatal     trying again would not help
 #   .diverged  it failed because the loss diverged
-#   .held      it failed because a gate did, which is an event of its own
+#   .held      it failed because a node held others back, as a gate does, which is an event of its own
 #   .outage    the cause was a passing fault of storage or the network, as it is after status 75
 #   .progress  a word that changes whenever the job's nodes have advanced
 #   .starts    one line for each start, with the progress at that time

@@ -87,13 +87,26 @@ def difference(
         margins = gains_in(values, first[0], comparisons=1).margin
         assert margins is not None
         return Difference(value, float(margins[0]))
-    if not (parts := list(variances_of(first, second, paired))):
-        return Difference(value, None)
+    return Difference(value, margin_from(list(variances_of(first, second, paired))))
+
+
+def own_margin(metric: Metric) -> float | None:
+    """Returns half the width of the interval of one model's value, over the choice of items. None without items."""
+    if not has_items(metric):
+        return None
+    is_binary = np.isin(metric.items, (0, 1)).all()
+    return margin_from(list(item_variances(metric.items, metric, (0, 1) if is_binary else None)))
+
+
+def margin_from(parts: Sequence[Variance]) -> float | None:
+    """Returns half the width of the t interval of a sum of independent parts."""
+    if not parts:
+        return None
     variances, dofs = np.array(parts).T
     if not (total := variances.sum()):
-        return Difference(value, 0.0)
+        return 0.0
     # Imported late, since every command loads this module.
     from scipy.special import stdtrit
 
     satterthwaite_dof = 1 / np.sum(np.square(variances / total) / dofs)
-    return Difference(value, float(stdtrit(satterthwaite_dof, (1 + CONFIDENCE) / 2) * np.sqrt(total)))
+    return float(stdtrit(satterthwaite_dof, (1 + CONFIDENCE) / 2) * np.sqrt(total))

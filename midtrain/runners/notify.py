@@ -161,7 +161,7 @@ class LocalNotifier(Notifier):
 class JobNotifier(Notifier):
     """Leaves events for the job's script, which calls the command outside any container.
 
-    Failures are left to the script altogether, since only it knows whether the job is tried again.
+    An error that ends the job is left to the script altogether, since only it knows of a requeue.
     """
 
     def __init__(self, workspace: Workspace, settings_file: Path) -> None:
@@ -171,7 +171,10 @@ class JobNotifier(Notifier):
     def is_on(self) -> bool:
         return self.settings_file.is_file()
 
+    def ended(self, node: Node, error: Exception | None = None) -> None:
+        if error is None or isinstance(error, HeldBack):
+            super().ended(node, error)
+
     def send(self, event: Event) -> None:
-        if event.kind not in ("failed", "diverged"):
-            key, *lines = event.fields
-            write_bytes(self.folder / f"{key}.event", "\n".join(lines).encode())
+        key, *lines = event.fields
+        write_bytes(self.folder / f"{key}.event", "\n".join(lines).encode())

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from evals.stats.intervals import CONFIDENCE, sampling_variance
+from evals.stats.differences import difference, own_margin
+from evals.stats.intervals import CONFIDENCE
 from evals.stats.metric import Metric
 from megatron_ext.checkpoint.model_card import escape_markdown, markdown_table, scores_section, with_scores_section
 from midtrain.scoring.store import ScoreStore
@@ -26,30 +27,26 @@ def named_metrics(scores: ScoreStore, model: CheckpointRef) -> Iterator[tuple[st
         yield f"held-out loss: {source}", loss.metric([loss], results)
 
 
-def with_item_interval(metric: Metric, sign: str = "") -> str:
-    """The value, and the t interval from the choice of items if those are known."""
-    if not metric.has_items:
-        return f"{metric.value:{sign}.4f}"
-    # Imported late, since every command loads this module.
-    from scipy.special import stdtrit
+def with_margin(value: float, margin: float | None, sign: str = "") -> str:
+    return f"{value:{sign}.4f}" if margin is None else f"{value:{sign}.4f} ± {margin:.4f}"
 
-    margin = stdtrit(len(metric.items) - 1, (1 + CONFIDENCE) / 2) * sampling_variance(metric.items, metric) ** 0.5
-    return f"{metric.value:{sign}.4f} ± {margin:.4f}"
+
+def score_cell(metric: Metric) -> str:
+    return with_margin(metric.value, own_margin(metric))
 
 
 def scores_text(scores: ScoreStore, model: CheckpointRef, origin: CheckpointRef | None) -> str:
     """The section's Markdown. `origin` is the model that it began from, if that is scored."""
     header = ["Measure", "Better", "This model"]
     metrics = list(named_metrics(scores, model))
-    rows = [[label, "higher" if own.higher_is_better else "lower", with_item_interval(own)] for label, own in metrics]
+    rows = [[label, "higher" if own.higher_is_better else "lower", score_cell(own)] for label, own in metrics]
     if not rows:
         return ""
     if origin:
         header += [f"{escape_markdown(origin)}, which it began from", "Change"]
         for row, (_, own), (_, before) in zip(rows, metrics, named_metrics(scores, origin), strict=True):
-            is_paired = len(own.items) == len(before.items)
-            change = with_item_interval(own.rise_over(before), "+") if is_paired else f"{own.value - before.value:+.4f}"
-            row += [with_item_interval(before), change]
+            change = difference([before], [own], paired=len(own.items) == len(before.items))
+            row += [score_cell(before), with_margin(change.value, change.margin, "+")]
     notes = (
         f"Losses are in nats per token. ± is a {CONFIDENCE:.0%} interval over the choice of items, paired for a "
         "change. It leaves out the noise between seeds."

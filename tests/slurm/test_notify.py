@@ -84,7 +84,9 @@ def test_a_crash_is_told_only_once_the_watchdog_gives_up(job):
     ("error", "kind"), [(MidtrainError, "failed"), (Diverged, "diverged"), (HeldBack, "gate_failed")]
 )
 def test_a_lasting_failure_is_one_event_and_no_requeue(job, error, kind):
-    job.leave(kind)
+    node = SimpleNamespace(name="train-main", run_name="main", IS_GATE=True, workspace=job.workspace)
+    node.scope = job.workspace
+    JobNotifier(job.workspace, job.folder / "notify.env").ended(node, error(CAUSE))
     result = job.start(job.failing_with(error(CAUSE)))
     assert result.returncode == 1 and "Requeueing" not in result.stderr
     (event,) = job.told
