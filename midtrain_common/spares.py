@@ -15,7 +15,7 @@ from typing import NamedTuple
 import xxhash
 
 from midtrain_common.errors import Damaged
-from midtrain_common.files import Json, parse_json, read_json, write_bytes
+from midtrain_common.files import Json, json_bytes, parse_json, read_json, write_bytes
 
 SUFFIX = ".spare"
 PIECE_BYTES = 1 << 26
@@ -47,15 +47,23 @@ def pieces_of(path: Path) -> list[Piece]:
     return sorted(Piece(int(start), int(end), checksum, piece) for (start, end, checksum), piece in names)
 
 
+def spared_bytes(path: Path) -> int:
+    """Returns how much of the file its spare holds."""
+    return max((piece.end for piece in pieces_of(path)), default=0)
+
+
+def write_piece(path: Path, start: int, content: bytes) -> None:
+    write_bytes(spare_folder(path) / f"{start}-{start + len(content)}-{xxhash.xxh3_64_hexdigest(content)}", content)
+
+
 def keep_spare(path: Path) -> None:
     """Copies the bytes that were appended since the last call. They must have been flushed."""
-    start = max((piece.end for piece in pieces_of(path)), default=0)
+    start = spared_bytes(path)
     with path.open("rb") as file:
         file.seek(start)
         while content := file.read(PIECE_BYTES):
-            end = start + len(content)
-            write_bytes(spare_folder(path) / f"{start}-{end}-{xxhash.xxh3_64_hexdigest(content)}", content)
-            start = end
+            write_piece(path, start, content)
+            start += len(content)
 
 
 def drop_spare(path: Path, kept_bytes: int = 0) -> None:
@@ -106,8 +114,16 @@ def mend(path: Path) -> bool:
     return bool(pieces)
 
 
+def write_json_with_spare(path: Path, content: Json) -> None:
+    """Writes the spare first, so that it is there as soon as the file is. The file's own checksum says which counts."""
+    text = json_bytes(content)
+    drop_spare(path)
+    write_piece(path, 0, text)
+    write_bytes(path, text)
+
+
 def read_json_or_spare(path: Path) -> Json:
-    """`read_json` for a file that `write_with_spare` wrote. It writes nothing, so any command may call it."""
+    """`read_json` for a file that `write_json_with_spare` wrote. It writes nothing, so any command may call it."""
     with suppress(Damaged):
         return read_json(path)
     with suppress(Damaged):

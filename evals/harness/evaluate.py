@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 from unittest import mock
 
+import datasets
 from lm_eval import evaluator
 
 from evals.harness.code_eval import shared_sandbox, uses_sandbox
@@ -13,6 +14,7 @@ from evals.harness.fewshot import example_guards
 from evals.harness.loading import LoadedTask, chosen_metric, load_task, task_error_context, task_manager
 from evals.harness.records import TaskResult
 from midtrain_common.errors import MidtrainError
+from midtrain_common.faults import is_passing
 from midtrain_common.files import Json
 from recipes.schema.measures import TaskConfig
 
@@ -85,14 +87,25 @@ def summarize(task: TaskConfig, loaded: LoadedTask, output: Json, truncated: int
     return result
 
 
+def load_as_described(task: TaskConfig, folders: list[str], expected_digest: str) -> LoadedTask:
+    """Loads a task that has been loaded before, and refuses it unless it still has the same items."""
+    advice = f"Its download may be damaged. Delete {datasets.config.HF_DATASETS_CACHE.parent} and run again."
+    try:
+        loaded = load_task(task, folders)
+        content_digest = loaded.content_digest()
+    except Exception as error:  # `datasets` raises errors of any type about a damaged file.
+        if is_passing(error) or isinstance(error, MidtrainError):
+            raise
+        raise MidtrainError(f"it no longer loads. {advice} lm-eval says: {type(error).__name__}: {error}") from None
+    if content_digest != expected_digest:
+        raise MidtrainError(f"it has changed since the data was decontaminated against it. {advice}")
+    return loaded
+
+
 def run_task(model: Any, task: TaskConfig, folders: list[str], expected_digest: str, limit: int | None) -> TaskResult:
     """Scores the first `limit` items of a task. `folders` and `expected_digest` come from its description."""
     with task_error_context(task):
-        loaded = load_task(task, folders)
-        if loaded.content_digest() != expected_digest:
-            raise MidtrainError(
-                "it has changed since the data was decontaminated against it. Delete the workdir's tasks folder."
-            )
+        loaded = load_as_described(task, folders, expected_digest)
         if any(map(uses_sandbox, loaded.leaves.values())):
             # If it cannot start, no answer is generated in vain.
             shared_sandbox()

@@ -6,10 +6,11 @@ cache omits sampled answers, and is an SQLite file, which is unsafe on a shared 
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from evals.backends.specs import Batch
 from evals.score_files import JOURNAL_SUFFIX
@@ -20,7 +21,7 @@ REQUESTS_SUFFIX = ".requests"
 
 @dataclass(frozen=True)
 class AnswerJournal:
-    """`SCORE.WORKER.answers` has a JSON line for each batch that a worker has answered, in any attempt."""
+    """`SCORE.WORKER.answers` has a checksum and JSON for each batch that a worker has answered, in any attempt."""
 
     score_path: Path
 
@@ -32,16 +33,18 @@ class AnswerJournal:
         answers = {}
         for path in self._files(JOURNAL_SUFFIX):
             for line in path.read_bytes().splitlines():
-                # A kill may have cut a line short.
-                with suppress(ValueError):
-                    answers.update(json.loads(line))
+                checksum, _, batch = line.partition(b" ")
+                # A line that a kill cut short, or that is damaged, is answered again.
+                if checksum == xxhash.xxh3_64_hexdigest(batch).encode():
+                    answers.update(json.loads(batch))
         return {key: tuple(answer) if isinstance(answer, list) else answer for key, answer in answers.items()}
 
     def add(self, worker: int, batch: Batch, answers: Sequence[Any]) -> None:
+        line = json.dumps(dict(zip(batch.keys, answers, strict=True)))
         self.score_path.parent.mkdir(parents=True, exist_ok=True)
         with self.score_path.with_suffix(f".{worker}{JOURNAL_SUFFIX}").open("a", encoding="ascii") as file:
             # The line break comes first, to end a line that a kill cut short.
-            file.write("\n" + json.dumps(dict(zip(batch.keys, answers, strict=True))))
+            file.write(f"\n{xxhash.xxh3_64_hexdigest(line.encode())} {line}")
 
     def remove(self) -> None:
         for path in self._files(JOURNAL_SUFFIX):

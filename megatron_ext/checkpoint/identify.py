@@ -11,8 +11,10 @@ from megatron_ext.checkpoint.formats.dcp_index import read_index
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS
 from megatron_ext.checkpoint.generation_config import read_generation_config
 from megatron_ext.checkpoint.record import RECORD, TOKENIZER, CheckpointRecord, find_damage, read_record
+from megatron_ext.checkpoint.stage_folder import checkpoint_path, saved_steps
 from megatron_ext.config.architecture import Architecture
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Damaged, MidtrainError
+from midtrain_common.faults import is_passing
 from midtrain_common.files import Json, digest, read_foreign_json
 
 OLMO_CORE_TENSORS = "model_and_optim"
@@ -73,14 +75,28 @@ class Checkpoint:
         return hasher.hexdigest()
 
 
-def damage_error(checkpoint: Checkpoint, damage: str) -> MidtrainError:
-    """Returns the error, with its remedy, for what `find_damage` found."""
-    if checkpoint.kind != "hf":
-        return MidtrainError(f"The checkpoint is damaged: {damage} Restore it from a copy.")
-    return MidtrainError(
-        f"The export is damaged: {damage} If it is a stage's, delete {checkpoint.path}, and the next run of that "
-        f"stage redoes it. To use an export that you edited on purpose, copy it without its {RECORD}."
-    )
+def describe_damage(path: Path, damage: str) -> str:
+    """Returns what `find_damage` found in a checkpoint or an export, with its remedy."""
+    if not (path / TOKENIZER).is_dir() and not (path / ".metadata").is_file():
+        return (
+            f"The export is damaged: {damage} If it is a stage's, delete {path}, and the next run of that "
+            f"stage redoes it. To use an export that you edited on purpose, copy it without its {RECORD}."
+        )
+    stage = path.parent.parent
+    steps = saved_steps(stage)
+    remedy = "Restore it from a copy"
+    if path in (checkpoint_path(stage, step) for step in steps):
+        is_last = path == checkpoint_path(stage, steps[-1]) and (stage / "hf").is_dir()
+        # Step 0 is a soup's.
+        if is_last and (len(steps) > 1 or steps == [0]):
+            remedy += f", or delete {stage / 'hf'}, and the next run of that stage redoes both"
+        else:
+            remedy += f", or train its run again with --restart {stage.name}"
+    return f"The checkpoint is damaged: {damage} {remedy}."
+
+
+def damage_error(checkpoint: Checkpoint, damage: str) -> Damaged:
+    return Damaged(describe_damage(checkpoint.path, damage))
 
 
 def refuse_damaged(checkpoint: Checkpoint) -> None:
@@ -107,6 +123,8 @@ def open_checkpoint(path: Path, config: Json | None = None) -> Checkpoint:
     try:
         return describe_folder(path.absolute(), config)
     except MidtrainError as error:
+        if (path / RECORD).is_file() and not is_passing(error) and (damage := find_damage(path)):
+            raise Damaged(describe_damage(path, damage)) from None
         raise MidtrainError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
 
 

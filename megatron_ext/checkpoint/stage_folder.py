@@ -1,13 +1,15 @@
 """The checkpoints and the logs of steps in one stage's folder."""
 
 import json
+import math
 import re
 import time
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
+from midtrain_common import spares
 from midtrain_common.files import remove_folder
 
 METRICS = "metrics.jsonl"
@@ -97,32 +99,51 @@ def lines_from_end(path: Path) -> Iterator[tuple[int, bytes]]:
                 line_end -= len(line)
 
 
+def parse_row(line: bytes) -> Any:
+    """Returns the row in a line of a log of steps, or None if the line is damaged. The next run mends the log."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and "step" in row else None
+
+
+def rows_from_end(path: Path) -> Iterator[tuple[int, Any]]:
+    """`lines_from_end`, with each line's row."""
+    return ((end, row) for end, line in lines_from_end(path) if (row := parse_row(line)))
+
+
 def metrics_from_end(stage: Path) -> Iterator[MetricsRow]:
     """Yields the logged steps, the newest first."""
-    return (json.loads(line) for _, line in lines_from_end(stage / METRICS))
+    return (row for _, row in rows_from_end(stage / METRICS))
 
 
 def metrics_from_start(stage: Path) -> Iterator[MetricsRow]:
     """Yields all logged steps, in order."""
     with (stage / METRICS).open("rb") as file:
-        yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+        yield from filter(None, (parse_row(line) for line in file if line.endswith(b"\n")))
 
 
 def recent_metrics(stage: Path, count: int | None, stride: int = 1) -> list[MetricsRow]:
     """Returns every `stride`-th of the last `count` logged steps, or of all. They are in order, and end in the last."""
     newest_first = islice(lines_from_end(stage / METRICS), 0, count, stride)
-    return [json.loads(line) for _, line in newest_first][::-1]
+    return [row for _, line in newest_first if (row := parse_row(line))][::-1]
 
 
 def last_metrics(stage: Path) -> MetricsRow | None:
     """Returns the metrics of the last logged step, if there is one."""
-    return next(iter(recent_metrics(stage, 1)), None)
+    return next(metrics_from_end(stage), None)
 
 
 def drop_metrics_after(stage: Path, step: int, name: str = METRICS) -> None:
     """Cuts `metrics.jsonl`, or another log of steps, back to the line of `step`, and creates it if it is missing."""
-    line_ends = (end for end, line in lines_from_end(stage / name) if json.loads(line)["step"] <= step)
-    kept_bytes = next(line_ends, 0)
+    path = stage / name
     stage.mkdir(parents=True, exist_ok=True)
-    with (stage / name).open("ab") as file:
-        file.truncate(kept_bytes)
+    spares.mend(path)
+    spared_bytes = spares.spared_bytes(path)
+    spared_steps = (row["step"] for end, row in rows_from_end(path) if end <= spared_bytes)
+    # Lines since the last save have no spare, so one of them may be damaged and show an earlier step.
+    is_spare_enough = not step or (spared_bytes and next(spared_steps, 0) >= step)
+    limit = spared_bytes if is_spare_enough else math.inf
+    line_ends = (end for end, row in rows_from_end(path) if end <= limit and row["step"] <= step)
+    spares.cut(path, next(line_ends, 0))

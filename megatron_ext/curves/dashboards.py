@@ -1,5 +1,6 @@
 """TensorBoard and Weights & Biases. Each of their runs has one writer: the training job, or `add_task_scores`."""
 
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -17,21 +18,32 @@ WANDB_FINISH_SECONDS = 60
 
 
 class TensorBoardRun:
-    """A folder of TensorBoard's events. It hides those that were logged there before, from `first_step` on."""
+    """A folder of TensorBoard's events. It hides those that were logged there before, from `first_step` on.
+
+    `SummaryWriter` writes in a thread, which a full disk ends with a traceback. Here the caller gets the error.
+    """
 
     def __init__(self, folder: Path, first_step: int | None = None) -> None:
-        # Imported here, since it imports torch, which commands that only read do without.
-        from torch.utils.tensorboard import SummaryWriter
+        # Imported here, since commands that only read do without protobuf.
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self.writer = SummaryWriter(str(folder), purge_step=first_step)
+        folder.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads a folder's files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        self.writer = RecordWriter((folder / f"events.out.tfevents.{seconds}.{nanoseconds:09d}").open("xb"))
+        self.event_type = Event
+        self._write(file_version="brain.Event:2")
+        if first_step is not None:
+            self._write(step=first_step, session_log={"status": SessionLog.START})
+
+    def _write(self, **fields: object) -> None:
+        self.writer.write(self.event_type(wall_time=time.time(), **fields).SerializeToString())
+        self.writer.flush()
 
     def log(self, scalars: Mapping[str, float]) -> None:
-        for name, value in scalars.items():
-            if name != "step":
-                self.writer.add_scalar(name, value, int(scalars["step"]))
-
-    def flush(self) -> None:
-        self.writer.flush()
+        values = [{"tag": name, "simple_value": value} for name, value in scalars.items() if name != "step"]
+        self._write(step=int(scalars["step"]), summary={"value": values})
 
     def close(self) -> None:
         self.writer.close()

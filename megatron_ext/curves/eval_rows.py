@@ -5,12 +5,13 @@ The training job adds losses and other processes add task scores, so the file is
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import Any, TypedDict
 
-from midtrain_common.files import Json, write_bytes
+from midtrain_common import spares
+from midtrain_common.files import Json
 from midtrain_common.locks import locked_file
 
 EVALS = "evals.jsonl"
@@ -84,12 +85,15 @@ def read_eval_rows(stage: Path) -> list[EvalRow]:
     return rows  # type: ignore[return-value]
 
 
-def _locked(stage: Path) -> AbstractContextManager[IO[bytes]]:
-    return locked_file(stage / f".{EVALS}.lock")
+@contextmanager
+def locked_evals(stage: Path) -> Iterator[bool]:
+    """Holds the file's lock, and first mends it, so that no damage is written anew. Yields whether it had any."""
+    with locked_file(stage / f".{EVALS}.lock"):
+        yield spares.mend(stage / EVALS)
 
 
 def _write(stage: Path, rows: Sequence[EvalRow]) -> None:
-    write_bytes(stage / EVALS, "".join(json.dumps(row) + "\n" for row in rows).encode())
+    spares.write_with_spare(stage / EVALS, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
 def merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> Any:
@@ -109,7 +113,7 @@ def with_row(rows: Sequence[EvalRow], row: EvalRow) -> list[EvalRow]:
 
 def add_eval_row(stage: Path, row: EvalRow) -> None:
     """Adds scores to the row of their step. Adding them again changes nothing."""
-    with _locked(stage):
+    with locked_evals(stage):
         _write(stage, with_row(read_eval_rows(stage), row))
 
 
@@ -117,7 +121,7 @@ def drop_eval_rows_after(stage: Path, step: int) -> list[EvalRow]:
     """Takes the rows of later steps out of the file, and returns them."""
     if not (stage / EVALS).is_file():
         return []
-    with _locked(stage):
+    with locked_evals(stage):
         rows = read_eval_rows(stage)
         if dropped := [row for row in rows if row["step"] > step]:
             _write(stage, [row for row in rows if row["step"] <= step])

@@ -3,13 +3,12 @@
 Each source's loss is compared with that source's own trend, so a mix that moves or is amended makes no spike.
 """
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from megatron_ext.checkpoint.stage_folder import SPIKES, MetricsRow, last_metrics, lines_from_end
+from megatron_ext.checkpoint.stage_folder import SPIKES, MetricsRow, last_metrics, rows_from_end
 
 TREND_STEPS = 16
 """A trend is a moving average over about this many of the steps that read the source."""
@@ -152,7 +151,7 @@ def read_spikes(stage: Path) -> SpikeLog | None:
     if not (stage / SPIKES).is_file():
         return None
     newest_step = newest["step"] if (newest := last_metrics(stage)) else 0
-    logged: list[OddStep] = [json.loads(line) for _, line in lines_from_end(stage / SPIKES)][::-1]
+    logged: list[OddStep] = [row for _, row in rows_from_end(stage / SPIKES)][::-1]
     # After a rewind, later lines stay until the stage goes on.
     odd_steps = [odd_step for odd_step in logged if odd_step["step"] <= newest_step]
     return SpikeLog(joined(odd_steps, newest_step), [odd_step["step"] for odd_step in odd_steps if odd_step["skipped"]])

@@ -17,8 +17,9 @@ from megatron_ext.curves.dashboards import TENSORBOARD, TensorBoardRun, WandbRun
 from megatron_ext.curves.eval_rows import EvalRow, add_eval_row, drop_eval_rows_after, flattened, scalars_of
 from megatron_ext.curves.spikes import MEMORY_STEPS, SpikeFinder
 from megatron_ext.job_specs import TrainJob
-from midtrain_common.files import digest, write_bytes
+from midtrain_common.files import digest
 from midtrain_common.processes import Reporter
+from midtrain_common.spares import keep_spare, write_with_spare
 from recipes.schema.training import Wandb
 
 
@@ -43,13 +44,15 @@ class StepLog(Callback):
 
     def __init__(self, stage_folder: Path, name: str, resumed_step: int) -> None:
         drop_metrics_after(stage_folder, resumed_step, name)
-        self.file = (stage_folder / name).open("a", buffering=1)
+        self.path = stage_folder / name
+        self.file = self.path.open("a", buffering=1)
 
     def append(self, line: Mapping[str, object]) -> None:
         print(json.dumps(line), file=self.file)
 
     def on_save(self, step: int) -> None:
         os.fsync(self.file.fileno())
+        keep_spare(self.path)
 
     def on_close(self) -> None:
         self.file.close()
@@ -75,7 +78,8 @@ class SpikeLogger(StepLog):
                 self.finder.add(metrics)
         else:
             odd_steps = filter(None, map(self.finder.add, metrics_from_start(stage_folder)))
-            write_bytes(stage_folder / SPIKES, "".join(json.dumps(odd_step) + "\n" for odd_step in odd_steps).encode())
+            lines = "".join(json.dumps(odd_step) + "\n" for odd_step in odd_steps)
+            write_with_spare(stage_folder / SPIKES, lines.encode())
         super().__init__(stage_folder, SPIKES, resumed_step)
 
     def on_step(self, metrics: MetricsRow) -> None:
@@ -116,13 +120,6 @@ class TensorBoardLogger(DashboardLogger[TensorBoardRun]):
 
     def __init__(self, stage_folder: Path, resumed_step: int) -> None:
         super().__init__(stage_folder, TensorBoardRun(stage_folder / TENSORBOARD, resumed_step + 1))
-
-    def on_eval(self, row: EvalRow) -> None:
-        super().on_eval(row)
-        self.run.flush()
-
-    def on_save(self, step: int) -> None:
-        self.run.flush()
 
 
 def training_run_id(job: TrainJob, resumed_step: int) -> str:

@@ -45,12 +45,7 @@ def find_resume_checkpoint(job: TrainJob, parallel: ParallelState, reporter: Rep
 def verify_parent(job: TrainJob, parallel: ParallelState) -> None:
     """Verifies the checksums, if it has any, of the checkpoint that the stage starts from. All ranks must call it."""
     if job.parent.record and (damage := find_damage_together(job.parent.path, parallel)):
-        if job.parent.kind == "hf":
-            raise damage_error(job.parent, damage)
-        raise MidtrainError(
-            f"The checkpoint that '{job.name}' starts from is damaged: {damage} If it is a stage's last, delete "
-            "that stage's hf folder, and the next run redoes it from the checkpoint before."
-        )
+        raise damage_error(job.parent, damage)
 
 
 def remove_partial_checkpoints(stage_folder: Path) -> None:

@@ -80,7 +80,10 @@ class Decision[Result](ABC):
 
     def is_saved(self, result: Result) -> bool:
         """Whether the file holds this result."""
-        saved = read_foreign_json(self.path) if self.path.is_file() else None
+        try:
+            saved = read_foreign_json(self.path) if self.path.is_file() else None
+        except MidtrainError:
+            return False
         # As text, because a diverged run's NaN is not equal to itself.
         return json.dumps(saved, sort_keys=True) == json.dumps(self.file_content(result), sort_keys=True)
 

@@ -16,7 +16,7 @@ from midtrain.experiments.verdicts import VerdictsDecision
 from midtrain.experiments.word_salad import SaladSources
 from midtrain.scoring.store import NotScored, ScoreStore
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.files import FORMAT, Json
+from midtrain_common.files import FORMAT, Json, file_digest, write_json
 from midtrain_common.private_files import write_recipe
 from recipes.expand.runs import CheckpointRef
 from recipes.schema.experiments import FitMix, Microanneal
@@ -122,3 +122,4 @@ class ProposalDecision(Decision[Proposal]):
         if self.recipe_path.is_file() and self.recipe_path.read_bytes() != content:
             set_aside(self.recipe_path)
         write_recipe(self.recipe_path, content, recipe)
+        write_json(self.workspace.layout.proposal_checksum(self.name), {"proposal": file_digest(self.recipe_path)})

@@ -8,7 +8,8 @@ from evals.stats.records import ProbeResult
 from midtrain.experiments.base import Decision
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.files import FORMAT, Json, read_json
+from midtrain_common.files import FORMAT, Json
+from midtrain_common.spares import read_json_or_spare
 from recipes.expand.runs import CheckpointRef
 from recipes.schema.experiments import Sft
 
@@ -46,7 +47,7 @@ class ProbeDecision(Decision[dict[str, ProbeResult]]):
             target_loss=mean_loss(after["heldout_loss"], recipe.members(list(self.design.data))),
             anchor_loss=mean_loss(after["heldout_loss"], anchor),
             anchor_loss_before=mean_loss(before["heldout_loss"], anchor),
-            gradient_cosine=read_json(self.workspace.layout.gradient_cosine(tuned.name))["cosine"],
+            gradient_cosine=read_json_or_spare(self.workspace.layout.gradient_cosine(tuned.name))["cosine"],
             pass_at_k={
                 name: dict(capability["pass_at_k"])
                 for name, capability in after["capabilities"].items()

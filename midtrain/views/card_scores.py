@@ -73,16 +73,17 @@ def update_card(scores: ScoreStore, name: str) -> None:
     origin = scores.workspace.runs.began_from(name)
     assert origin, "Only a base began from nothing, and a base has no card."
 
-    def stamp(*models: CheckpointRef) -> str:
+    def stamped(text: str, *models: CheckpointRef) -> str:
         summaries = [summary.is_file() and file_digest(summary) for summary in map(layout.evals, models)]
-        return f"<!-- {digest(summaries)} -->\n"
+        return f"<!-- {digest([summaries, text])} -->\n{text}"
 
     # Every scoring job comes here for every card, so one that is up to date must cost no look at the scores.
-    if section.startswith(stamp(model, origin)) or scores.why_unscored(model) or not scores.is_scored(model):
+    is_up_to_date = section == stamped(section.partition("\n")[2], model, origin)
+    if is_up_to_date or scores.why_unscored(model) or not scores.is_scored(model):
         return
     if not scores.why_unscored(origin) and scores.is_scored(origin):
-        new_section = stamp(model, origin) + scores_text(scores, model, origin)
+        new_section = stamped(scores_text(scores, model, origin), model, origin)
     else:
-        new_section = stamp(model) + scores_text(scores, model, None)
+        new_section = stamped(scores_text(scores, model, None), model)
     if new_section != section:
         write_bytes(path, with_scores_section(card, new_section).encode(errors="surrogateescape"))

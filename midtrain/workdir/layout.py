@@ -182,5 +182,9 @@ class Layout:
     def proposal(self, name: str) -> Path:
         return self.stage(name) / "proposal.yaml"
 
+    def proposal_checksum(self, name: str) -> Path:
+        """The checksum of the proposal as it was written. The user may edit the proposal."""
+        return self.stage(name) / ".proposal.json"
+
     def sft_probe(self, name: str) -> Path:
         return self.stage(name) / "probe.json"

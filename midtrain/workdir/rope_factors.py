@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.files import digest, read_json
+from midtrain_common.files import digest
+from midtrain_common.spares import read_json_or_spare
 from recipes.expand.runs import TrainRun
 from recipes.schema.rope import Rope
 
@@ -17,7 +18,7 @@ def find_factors(workspace: Workspace, run: TrainRun) -> Path | None:
     """The file of factors that was searched for these settings: the run's own, or else that of another seed."""
     for candidate in (run, *workspace.runs.named(run.stage)):
         path = workspace.layout.longrope_factors(candidate.name)
-        if path.is_file() and read_json(path)["key"] == search_key(run):
+        if path.is_file() and read_json_or_spare(path)["key"] == search_key(run):
             return path
     return None
 
@@ -26,5 +27,5 @@ def resolved_rope(workspace: Workspace, run: TrainRun) -> Rope | None:
     """The run's `rope` settings, with the searched factors filled in if there are any yet."""
     rope = run.settings.rope
     if rope and rope.needs_search and (path := find_factors(workspace, run)):
-        return rope.model_copy(update={"long_factor": read_json(path)["long_factor"]})
+        return rope.model_copy(update={"long_factor": read_json_or_spare(path)["long_factor"]})
     return rope

@@ -16,7 +16,8 @@ from megatron_ext.checkpoint.record import Read
 from megatron_ext.checkpoint.stage_folder import last_metrics, saved_steps
 from midtrain.workdir.layout import Layout
 from midtrain.workdir.steering.schedule import AmendedSchedule, SchedulePiece
-from midtrain_common.files import Json, digest, read_json, write_json
+from midtrain_common.files import Json, digest
+from midtrain_common.spares import read_json_or_spare, write_json_with_spare
 from recipes.expand.runs import TrainRun
 from recipes.schema.mix import MixPoint
 from recipes.schema.training import Schedule
@@ -210,11 +211,11 @@ def has_results(layout: Layout, name: str) -> bool:
 
 
 def load_record(path: Path) -> StageRecord:
-    return RECORD_FORMAT.validate_python({"released_order": True} | read_json(path))
+    return RECORD_FORMAT.validate_python({"released_order": True} | read_json_or_spare(path))
 
 
 def save_record(path: Path, record: StageRecord) -> None:
-    write_json(path, RECORD_FORMAT.dump_python(record))
+    write_json_with_spare(path, RECORD_FORMAT.dump_python(record))
 
 
 def started_record(layout: Layout, name: str) -> StageRecord | None:

@@ -16,6 +16,7 @@ from data_prep.read.documents import read_texts
 from data_prep.read.inputs import InputFile
 from data_prep.remote.settings import downloads_folder, mirrored
 from data_prep.remote.store import is_remote
+from data_prep.tokenization.folders import is_whole, write_unless_whole
 from data_prep.tokenization.identity import TokenizerIdentity, inputs_digest, saved_identity
 from data_prep.tokenization.tokenizer import (
     SAMPLE_TEXTS,
@@ -38,8 +39,9 @@ from midtrain.workdir.sharing.recipe_records import write_recipe_record
 from midtrain.workdir.steering.parents import ParentsAtStart
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from midtrain_common.faults import is_passing, with_retries
-from midtrain_common.files import Json, digest, new_folder, read_json
+from midtrain_common.files import Json, digest
 from midtrain_common.locks import hold_lock
+from midtrain_common.spares import read_json_or_spare
 from recipes.expand.run_graph import RunGraph
 from recipes.schema.base import BASE
 from recipes.schema.recipe import Recipe
@@ -260,7 +262,7 @@ class Workspace:
     def _tokenizer_path(self, base_path: Path | None) -> Path:
         config = self.recipe.tokenizer
         if config.train:
-            if not self._trained_tokenizer_folder.is_dir():
+            if not is_whole(self._trained_tokenizer_folder):
                 raise NotBuiltYet("it is not trained yet.")
             return self._trained_tokenizer_folder / "tokenizer.json"
         if config.path:
@@ -294,18 +296,16 @@ class Workspace:
         self.base_named.cache_clear()
         self.base_identity.cache_clear()
 
-    @cached_property
+    @property
     def tokenizer_folder(self) -> Path:
-        """The folder of tokenizer files that are copied into every checkpoint and export. It is written if absent."""
+        """The tokenizer's files, which every checkpoint and export gets. They are written if absent or damaged."""
         folder = self.layout.tokenizer(self.tokenizer.export_digest)
         self._write_tokenizer_once(folder, self.tokenizer.save)
         return folder
 
     def _write_tokenizer_once(self, folder: Path, write: Callable[[Path], None]) -> None:
         with self.claim("tokenizer-files", timeout=math.inf):
-            if not folder.is_dir():
-                with new_folder(folder) as tmp_dir:
-                    write(tmp_dir)
+            write_unless_whole(folder, write)
 
     # Other workdirs' sources.
 
@@ -381,7 +381,7 @@ class Workspace:
     @cached_property
     def _shards_in_use(self) -> list[Path]:
         """The builds that started runs read."""
-        records = map(read_json, self.layout.stage_records())
+        records = map(read_json_or_spare, self.layout.stage_records())
         return sorted({self.root / folder for record in records for folder in record["shards"].values()})
 
     def builds_in_use(self, name: str) -> tuple[Path, ...]:

@@ -76,7 +76,7 @@ def main():
 
     @cache
     def unbroken_on(ranks):
-        return Unbroken(machine, ["run", recipe, *(["anneal", "--procs", ranks] if ranks > 1 else [])])
+        return Unbroken(machine, ["run", recipe, *(["branch", "--procs", ranks] if ranks > 1 else [])])
 
     seeds = options.seeds or SEEDS
     if options.sample:

@@ -7,10 +7,11 @@ TIMINGS = ("tokens_per_second", "tflops", "mfu")
 SAVE_ID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 """torch puts a random one into each checkpoint's index."""
 HISTORY = re.compile(
-    r"^\.locks/|\.lock$|/\.tasks-done$|^tasks/lm-eval.*\.log$|/tensorboard/|/ranks\.json$"
-    r"|\.partial(/|$)|\.spare/|/damaged-step-|^restarted/|/proposal-before-"
+    r"^\.locks/|\.lock$|/\.tasks-done$|^tasks/lm-eval.*\.log$|/tensorboard/|/ranks\.json$|/\.proposal\.json$"
+    r"|\.partial(/|$)|\.spare/|/damaged-step-|^restarted/|/proposal-before-|^benchmarks/items/"
 )
-"""Files that tell how a run went: locks, counters, timings, drafts, spare copies, and what was moved aside."""
+"""Files that tell how a run went: locks, counters, timings, drafts, spare copies, what was moved aside, and
+the keys of benchmarks, which are named by a file's time."""
 RESULT = re.compile(r"stages/|report\.html|criteria\.json")
 
 

@@ -12,6 +12,7 @@ DAMAGES = ("truncated", "zeroed", "bit flipped")
 FAULTS = (*KILLS, PREEMPTED, DISK_FULL, *DAMAGES)
 TURNS = "ifififtifmifififtifm"
 """Of each 20 seeds: an interruption, damage to a file, damage in the middle of a node, or either on two ranks."""
+ON_TWO_RANKS = ("train-anneal@step-5", "train-anneal@step-5", "train-branch", "score-branch")
 
 
 class Fault(NamedTuple):
@@ -92,4 +93,4 @@ def fault_of(seed, unbroken):
         kinds = ("TrainNode", "ScoreNode", "TrainNode", "SearchNode", "ShardsNode", "PassNode")
         return Fault(seed, DAMAGES[turn % len(DAMAGES)], 1, numbers[kinds[turn % len(kinds)]])
     kind = ("rank killed", PREEMPTED, DISK_FULL, "driver killed", rng.choice(DAMAGES))[turn % 5]
-    return Fault(seed, kind, 2, unbroken.numbers["score-anneal" if turn % 4 == 3 else "train-anneal"])
+    return Fault(seed, kind, 2, unbroken.numbers[ON_TWO_RANKS[turn % len(ON_TWO_RANKS)]])

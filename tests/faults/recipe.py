@@ -40,8 +40,13 @@ def write_recipe(folder, workdir):
         "data": {"holdout_tokens": 120, "task_bytes": 12_000},
         "train": {"seq_len": 32, "batch_tokens": 128, "micro_batch": 2, "precision": "fp32", "lr": lr},
         "stages": {
-            "anneal": {"tokens": 6 * 128, "save_every": "2 steps", "mix": {"web": 1, "math": 1}},
-            "branch": {"from": "anneal@50%", "tokens": 128, "mix": {"web": 1}},
+            "anneal": {
+                "tokens": 6 * 128,
+                "save_every": "2 steps",
+                "eval_every": "3 steps",
+                "mix": {"web": 1, "math": 1},
+            },
+            "branch": {"from": "anneal@step-5", "tokens": 128, "mix": {"web": 1}},
             "merged": {"soup": ["anneal", "branch"], "select": "greedy"},
             "long": {
                 "from": "merged",

@@ -22,6 +22,7 @@ from midtrain.graph.finished_phases import forget_finished, has_finished, mark_f
 from midtrain.graph.names import DATA, shards_of
 from midtrain.graph.node import Node, Resources, RunContext
 from midtrain.graph.scope import Scope
+from midtrain.workdir.damage import look_over_runs
 from midtrain.workdir.stage_record import replace_damaged_builds
 from midtrain.workdir.staleness import older_document_note
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
@@ -74,9 +75,14 @@ class BookkeepingNode(Node):
 
 
 class VerifyNode(BookkeepingNode):
-    """Fetches lm-eval's tasks, finds the input files, and marks damaged shards so that they are built again."""
+    """Fetches lm-eval's tasks, finds the input files, and marks damaged shards so that they are built again.
+
+    It also mends or names what is damaged in the runs' folders.
+    """
 
     def run(self, context: RunContext) -> None:
+        for sentence in look_over_runs(self.workspace):
+            context.note(sentence)
         self.workspace.fetch_tasks()
         self.workspace.verify_sources()
 

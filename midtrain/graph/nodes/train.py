@@ -28,7 +28,8 @@ from midtrain.workdir.exposure import skip_matches
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.rope_factors import find_factors, search_key
 from midtrain_common.errors import Diverged, MidtrainError
-from midtrain_common.files import digest, read_json, remove_folder, write_json
+from midtrain_common.files import digest, remove_folder
+from midtrain_common.spares import read_json_or_spare, write_json_with_spare
 from recipes.expand.runs import CheckpointRef, TrainRun
 from recipes.schema.experiments import Sft
 from recipes.schema.units import Span
@@ -81,7 +82,7 @@ class SearchNode(RunNode[TrainRun]):
         assert rope
         (parent,), record = self.begin()
         if path := find_factors(self.workspace, run):
-            result = read_json(path)
+            result = read_json_or_spare(path)
         else:
             trials = self.scope.layout.longrope_trials(run.name, digest(record["ancestors"]))
             job = SearchJob(parent, rope, run.settings.for_scoring(), self._samples(rope.search.samples), trials)
@@ -89,7 +90,7 @@ class SearchNode(RunNode[TrainRun]):
                 result = context.ranks.run(job, reporter) | {"key": search_key(run)}
             losses = f"from YaRN's {result['yarn_loss']:.4f} to {result['loss']:.4f}"
             echo(f"{run.name}: the search lowered the loss {losses}.")
-        write_json(self.scope.layout.longrope_factors(run.name), result)
+        write_json_with_spare(self.scope.layout.longrope_factors(run.name), result)
         self.scope.reload()
 
     def _samples(self, count: int) -> list[PackedBatch]:
@@ -187,7 +188,7 @@ class TrainNode(RunNode[TrainRun]):
 
     def _settings_digest(self) -> str:
         """A digest of what a user may change to make a diverged stage go on: an amendment, or `divergence`."""
-        stage_record = read_json(self.scope.layout.stage_record(self.spec.name))
+        stage_record = read_json_or_spare(self.scope.layout.stage_record(self.spec.name))
         # These two follow from the data, and change without an amendment.
         amendable = {key: value for key, value in stage_record.items() if key not in ("shards", "skips")}
         return digest([amendable, self.spec.settings.model_dump(include={"divergence"})])
@@ -235,7 +236,7 @@ class TrainNode(RunNode[TrainRun]):
         interleaved = [row for rows in zip_longest(*rows_by_source) for row in rows if row]
         job = CosineJob(parent, run.settings.runtime_config(), target_rows, interleaved[: sft.gradient_sequences])
         with activity(f"{run.name}: comparing gradients") as reporter:
-            write_json(self.scope.layout.gradient_cosine(run.name), context.ranks.run(job, reporter))
+            write_json_with_spare(self.scope.layout.gradient_cosine(run.name), context.ranks.run(job, reporter))
 
 
 class ExportNode(RunNode[TrainRun]):
