@@ -1,6 +1,7 @@
 """The command line. Each command imports its code only when it runs, so that --help is quick."""
 
 import json
+import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -203,11 +204,21 @@ def job_script(recipe: Recipe, stage: str, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def status(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Show progress, scores and verdicts."""
-    from midtrain.commands.status import show_status
+def status(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until nothing is running or queued.")] = False,
+    every: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="How often --follow looks.")] = 30,
+    as_json: AsJson = False,
+) -> None:
+    """Show progress, spikes, checkpoints, scores and verdicts."""
+    from midtrain.commands.status import follow_status, show_status
 
-    show_status(open_workspace(recipe, overrides))
+    recipe_arguments = shlex.join([recipe, *(word for override in overrides or () for word in ("--set", override))])
+    if follow:
+        follow_status(partial(open_workspace, recipe, overrides), recipe_arguments, as_json, every)
+    else:
+        show_status(open_workspace(recipe, overrides), recipe_arguments, as_json)
 
 
 @app.command()

@@ -53,6 +53,18 @@ def show_grid(title: str, cells: Mapping[str, Mapping[str, str]]) -> None:
     show_table(title, lines[0], lines[1:])
 
 
+def show_fields(title: str, fields: Iterable[tuple[str, Sequence[str]]]) -> None:
+    """Prints lines beside their labels. A label without lines is left out."""
+    grid = Table.grid(padding=(0, 0, 0, 2), pad_edge=True, collapse_padding=False)
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, lines in fields:
+        if lines:
+            grid.add_row(label, "\n".join(lines))
+    echo(f"\n{title}")
+    console().print(grid)
+
+
 class Activity:
     """The `Reporter` of one piece of work: a progress bar on a terminal, and an occasional line in a log."""
 

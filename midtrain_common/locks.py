@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from midtrain_common.errors import MidtrainError
 
@@ -92,6 +92,22 @@ def hold_lock(path: Path, resource: str, *, shared: bool = False, timeout: float
         file.write(describe_this_process().encode())
         file.flush()
         yield
+
+
+class Holder(NamedTuple):
+    """Who holds a lock, and since when, in seconds since the epoch."""
+
+    description: str
+    since: float
+
+
+def holder_of(path: Path) -> Holder | None:
+    """Returns the process that has `path` under `hold_lock` now, on any node. It takes no lock and writes nothing."""
+    request = LOCK_REQUEST.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+    with suppress(FileNotFoundError), path.with_name(f"{path.name}.fcntl").open("rb") as file:
+        if LOCK_REQUEST.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, request))[0] != fcntl.F_UNLCK:
+            return Holder(path.read_text() or "another process", path.stat().st_mtime)
+    return None
 
 
 def describe_this_process() -> str:

@@ -1,8 +1,8 @@
 """The geometry of the report's charts, in SVG pixels. The templates draw them, and so escape every label."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from evals.measures.display import Points
 from evals.stats.records import Interval, Verdict
@@ -18,6 +18,7 @@ MARGIN_BOTTOM = 40
 COLOURS = "#0072b2 #d55e00 #009e73 #cc79a7 #e69f00 #56b4e9 #6a3d9a #8c564b #7f7f7f #a6a600 #17a2a8 #b2182b".split()  # noqa: SIM905
 DASHES = ("none", "7 3", "2 3")
 """Values of `stroke-dasharray`. Each time that the colours run out, the next is taken."""
+FAINT = "#c3c9d0"
 BETTER_RGB = "0,114,178"
 WORSE_RGB = "213,94,0"
 
@@ -30,6 +31,8 @@ class Axis:
     high: float
     start: float
     end: float
+    is_count: bool = False
+    """Whether only whole numbers are labelled."""
 
     @staticmethod
     def around(values: Iterable[float], start: float, end: float, padding: float = 0.05) -> "Axis":
@@ -37,20 +40,22 @@ class Axis:
         values = list(values)
         low = min(values, default=0)
         high = max(values, default=1)
-        spare = (high - low) * padding if high > low else (abs(high) / 10 or 1)
+        spare = (high - low) * padding if not math.isclose(low, high) else (abs(high) / 10 or 1)
         return Axis(low - spare, high + spare, start, end)
 
     def __call__(self, value: float) -> float:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
-    def ticks(self) -> list[tuple[float, str]]:
-        """Returns the pixel and the label of about five round values."""
-        least_spacing = (self.high - self.low) / 5
+    def ticks(self, most: int = 5) -> list[tuple[float, str]]:
+        """Returns the pixel and the label of about `most` round values, or of as few as half as many."""
+        least_spacing = (self.high - self.low) / most
         magnitude = 10 ** math.floor(math.log10(least_spacing))
         spacing = min(factor * magnitude for factor in (1, 2, 5, 10) if factor * magnitude >= least_spacing)
+        if self.is_count:
+            spacing = max(spacing, 1)
         multiples = range(math.ceil(self.low / spacing), math.floor(self.high / spacing) + 1)
         values = [multiple * spacing for multiple in multiples]
-        return [(self(value), short_count(value) if abs(value) >= 1e4 else f"{value:.4g}") for value in values]
+        return [(self(value), short_count(value) if abs(value) >= 1e3 else f"{value:.6g}") for value in values]
 
 
 @dataclass(frozen=True)
@@ -65,13 +70,27 @@ class Frame:
     height: int = HEIGHT
 
     @staticmethod
-    def around(points: Points, x_label: str, y_label: str, padding: float = 0.0) -> "Frame":
+    def around(points: Points, x_label: str, y_label: str, padding: float = 0.0, height: int = HEIGHT) -> "Frame":
+        bottom = height - (MARGIN_BOTTOM if x_label else MARGIN_BOTTOM // 2)
         x = Axis.around((point[0] for point in points), MARGIN_LEFT, WIDTH - MARGIN_RIGHT, padding)
-        y = Axis.around((point[1] for point in points), HEIGHT - MARGIN_BOTTOM, MARGIN_TOP, max(padding, 0.05))
-        return Frame(x, y, x_label, y_label)
+        y = Axis.around((point[1] for point in points), bottom, MARGIN_TOP, max(padding, 0.05))
+        return Frame(x, y, x_label, y_label, height=height)
+
+    def counting_to(self, end: float) -> "Frame":
+        """Returns the frame with an x axis that counts from 0 to `end`."""
+        return replace(self, x=replace(self.x, low=0, high=end, is_count=True))
 
     def to_pixels(self, points: Points) -> list[tuple[float, float]]:
-        return [(self.x(x), self.y(y)) for x, y in points]
+        return [(self.x(x), self.y(y)) for x, y in finite(points)]
+
+    def polyline(self, points: Points) -> str:
+        """Returns the `points` attribute of an SVG polyline."""
+        return " ".join(f"{x:g},{y:g}" for x, y in self.to_pixels(points))
+
+
+def finite(points: Points) -> Points:
+    """Leaves out what cannot be drawn, such as the loss of a model that has diverged."""
+    return [point for point in points if math.isfinite(point[1])]
 
 
 @dataclass(frozen=True)
@@ -80,34 +99,44 @@ class Series:
     colour: str
     dashes: str
     polyline: str
-    """The `points` attribute of its SVG polyline."""
     dots: list[tuple[float, float]]
+
+    @property
+    def is_faint(self) -> bool:
+        return self.colour == FAINT
 
 
 @dataclass(frozen=True)
 class LineChart:
     frame: Frame
     series: list[Series]
+    """The faint ones come first, and so lie behind."""
 
 
-def line_chart(
-    lines: Mapping[str, Points], x_label: str, y_label: str, dots: Mapping[str, Points] | None = None
-) -> LineChart:
-    """Returns a chart of named lines. Dots take the colour of the line of their name."""
-    dots = dots or {}
-    frame = Frame.around([point for points in (*lines.values(), *dots.values()) for point in points], x_label, y_label)
+def series_in(
+    frame: Frame, lines: Mapping[str, Points], dots: Mapping[str, Points], coloured: Sequence[str]
+) -> list[Series]:
+    """Returns the named lines, of which those that are not among `coloured` are faint. Dots take their line's colour."""
+    styles = {
+        name: (COLOURS[index % len(COLOURS)], DASHES[index // len(COLOURS) % len(DASHES)])
+        for index, name in enumerate(coloured)
+    }
     series = [
         Series(
             name,
-            colour=COLOURS[index % len(COLOURS)],
-            dashes=DASHES[index // len(COLOURS) % len(DASHES)],
-            polyline=" ".join(f"{x},{y}" for x, y in frame.to_pixels(points)),
+            *styles.get(name, (FAINT, DASHES[0])),
+            polyline=frame.polyline(points),
             # A line of one point would be invisible.
-            dots=frame.to_pixels(points if len(points) == 1 else dots.get(name, ())),
+            dots=frame.to_pixels(points if len(points) == 1 else dots.get(name, ()) if name in styles else ()),
         )
-        for index, (name, points) in enumerate(lines.items())
+        for name, points in lines.items()
     ]
-    return LineChart(frame, series)
+    return sorted(series, key=lambda each: not each.is_faint)
+
+
+def line_chart(lines: Mapping[str, Points], x_label: str, y_label: str) -> LineChart:
+    frame = Frame.around([point for points in lines.values() for point in finite(points)], x_label, y_label)
+    return LineChart(frame, series_in(frame, lines, dots={}, coloured=list(lines)))
 
 
 def span(value: float, interval: Interval | None) -> Interval:

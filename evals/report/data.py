@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from data_prep.shards.manifest import BenchmarkCoverage, Manifest
 from evals.measures.display import Points
@@ -10,17 +11,62 @@ from evals.stats.records import SavedDecisions
 from recipes.schema.sources import Source
 
 
+ScoreLines = Mapping[str, Mapping[str, Points]]
+"""By score, its line under a legend's name. A score has several if its evaluation was changed along the way."""
+EventKind = Literal["spike", "amendment", "rewind", "branch"]
+
+
+@dataclass(frozen=True)
+class LoggedCurves:
+    """What a stretch of training has logged. The x of every point is an optimizer step."""
+
+    loss: Points
+    lr: Points
+    loss_by_source: Mapping[str, Points]
+    spike_peaks: Points
+    """The highest loss of each spike. `loss` may hold only a sample of the steps."""
+    held_out: ScoreLines
+    """By source."""
+    capabilities: ScoreLines
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened to a run, which its charts mark."""
+
+    kind: EventKind
+    step: int
+    text: str
+
+
 @dataclass(frozen=True)
 class TrainingCurves:
-    """One training run's curves. The x of every point is a number of tokens."""
+    """One training run's curves. The x of every point is an optimizer step."""
 
+    last_step: int
+    batch_tokens: int
+    tokens_before: int
+    """What its ancestors had trained on since the base."""
     planned: Mapping[str, Points]
     """By source, its share in the recipe's mix."""
     actual: Mapping[str, Points]
     """By source, its share of the sequences that were read."""
-    lr: Points
-    loss: Mapping[str, Points]
-    """By source, the training loss."""
+    logged: LoggedCurves
+    abandoned: list[LoggedCurves]
+    """For each rewind, the steps that it moved aside."""
+    events: list[Event]
+    spikes_searched_from: int = 1
+
+
+@dataclass(frozen=True)
+class GateRow:
+    """One threshold of a run's gate. `state` is "holds", "failed" or "waiting"."""
+
+    run: str
+    label: str
+    state: str
+    value: str
+    limit: str
 
 
 @dataclass(frozen=True)
@@ -48,8 +94,13 @@ class ReportData:
     remarks: list[str]
     """Sentences for the top of the page."""
     waiting: Mapping[str, str]
-    """By experiment, why it has no decision yet. A saved decision of such an experiment is not shown."""
+    """By experiment, why it cannot be decided under the recipe as it stands."""
     decisions: SavedDecisions
+    outdated: Mapping[str, str]
+    """By experiment, SFT stage or guarded run, why its saved decision may no longer hold."""
+    gates: list[GateRow]
+    alerts: list[str]
+    """Sentences on what has stopped or is held back, which the page leads with."""
     models: Mapping[str, ModelScores]
     curves: Mapping[str, TrainingCurves]
     sources: Mapping[str, SourceSummary]

@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from evals.report import charts, words
+from evals.report import charts, run_charts, words
 from evals.report.data import ReportData
 from evals.report.score_tables import score_columns, score_plots
 from megatron_ext.checkpoint.local_paths import without_credentials
@@ -26,5 +26,6 @@ def render_report(report: ReportData) -> str:
         held_out_rows={model: scores["heldout_loss"] for model, scores in report.models.items()},
         score_plots=score_plots(report.models),
         charts=charts,
+        run_charts=run_charts,
         words=words,
     )

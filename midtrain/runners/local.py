@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.console import echo
+from midtrain.experiments.saved import outdated_decisions
 from midtrain.graph import preflight
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.names import CHECK, DATA
@@ -49,7 +50,7 @@ def run_graph(graph: Graph, pool: RankPool, notifier: Notifier, restart: Sequenc
     if not execution.has_worked and not execution.is_held_back:
         echo("Nothing to do: every step is done.")
     show_losses(workspace)
-    show_decisions(workspace)
+    show_decisions(workspace, outdated_decisions(graph.scope.scores))
     echo(f"\nThe report is {workspace.layout.report}")
     execution.raise_if_held_back()
 

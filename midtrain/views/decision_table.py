@@ -1,9 +1,14 @@
 """Printing a workdir's verdicts, proposed mixes, SFT probes and guards as tables."""
 
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from evals.report.data import GateRow
 from evals.report.words import fit_in_words, number, with_interval
 from evals.stats.records import GuardCheck, ProbeResult, Proposal, Verdict
 from midtrain.console import echo, show_table
 from midtrain.experiments.criteria import is_from_earlier_version
+from midtrain.experiments.gates import GateState
 from midtrain.experiments.saved import read_decisions
 from midtrain.workdir.workspace import Workspace
 
@@ -27,12 +32,13 @@ def show_verdicts(experiment: str, verdicts: dict[str, Verdict]) -> None:
         echo(f"The bases agree on {len(agreed)} of {len(verdicts)} verdicts.")
 
 
-def show_proposal(workspace: Workspace, experiment: str, proposal: Proposal) -> None:
-    """Prints the proposed mix, or why there is none, and the quality of each fit."""
+def show_proposal(experiment: str, proposal: Proposal, path: Path | None) -> None:
+    """Prints the proposed mix, or why there is none, and the quality of each fit. An outdated one has no `path`."""
     if proposal.mix:
         rows = [[source, f"{share:.1%}"] for source, share in proposal.mix.items()]
         show_table(f"{experiment}: the proposed mix", ["", "share"], rows)
-        echo(f"Review it in {workspace.layout.proposal(experiment)}")
+        if path:
+            echo(f"Review it in {path}")
     else:
         echo(f"\n{experiment}: {proposal.reason}.")
     for candidate in proposal.salad:
@@ -62,17 +68,43 @@ def show_guards(checks_by_run: dict[str, list[GuardCheck]]) -> None:
     show_table("Guards", ["stage", "against", "guard", "", "forgetting", "tolerance"], rows, 4)
 
 
-def show_decisions(workspace: Workspace) -> None:
-    """Prints all decisions as they were last written. It decides and writes nothing."""
+def show_gates(gates: Mapping[str, GateState]) -> None:
+    rows = [[row.run, row.label, row.state, row.value, row.limit] for row in gate_rows(gates)]
+    if rows:
+        show_table("Gates", ["stage", "threshold", "", "value", "limit"], rows, 3)
+
+
+def gate_rows(gates: Mapping[str, GateState]) -> Iterator[GateRow]:
+    """A row for each threshold, or one for a gate that is not judged yet."""
+    for run, gate in gates.items():
+        for check in gate.checks:
+            yield GateRow(run, check.label, "holds" if check.holds else "failed", f"{check.value:.4g}", check.limit)
+        if gate.state == "waiting":
+            label = f"comes before {', '.join(gate.held_back)}" if gate.held_back else ""
+            yield GateRow(run, label, "waiting", "", "")
+
+
+def show_decisions(workspace: Workspace, outdated: Mapping[str, str]) -> None:
+    """Prints all decisions as they were last written, and under each why it is outdated, if it is."""
+
+    def show_if_outdated(name: str) -> None:
+        if name in outdated:
+            echo(f"Outdated: {name}: {outdated[name]}")
+
     decisions = read_decisions(workspace)
-    if decisions.guards:
-        show_guards(decisions.guards)
+    if guards := {run: checks for run, checks in decisions.guards.items() if checks}:
+        show_guards(guards)
+    for run in guards:
+        show_if_outdated(run)
     for stage, results in decisions.probes.items():
         show_probe(stage, results)
+        show_if_outdated(stage)
     for experiment, verdicts in decisions.verdicts.items():
         show_verdicts(experiment, verdicts)
+        show_if_outdated(experiment)
     for experiment, proposal in decisions.proposals.items():
-        show_proposal(workspace, experiment, proposal)
+        show_proposal(experiment, proposal, None if experiment in outdated else workspace.layout.proposal(experiment))
+        show_if_outdated(experiment)
     if (decisions.guards or workspace.runs.experiments) and is_from_earlier_version(workspace):
         echo(
             "Note: an earlier version drew these, for the recipe as it then stood. It let word salad win, and proposed "

@@ -1,7 +1,8 @@
 """The part of `midtrain status` that comes from Slurm's queue and from the jobs' logs."""
 
 import shutil
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 
 from midtrain.console import echo, show_table
 from midtrain_common.errors import MidtrainError
@@ -11,15 +12,27 @@ from slurm.journal import Journal
 from slurm.queue import QueuedJob
 
 
-def read_queue(journal: Journal) -> dict[str, QueuedJob]:
+def queued_jobs(journal: Journal) -> dict[str, QueuedJob]:
     """The workdir's queued jobs. Slurm is not asked if nothing was ever submitted, or if it is not installed."""
-    if not journal.logs.is_dir() or not shutil.which("squeue"):
-        return {}
+    return queue.queued(journal) if journal.logs.is_dir() and shutil.which("squeue") else {}
+
+
+def read_queue(journal: Journal) -> dict[str, QueuedJob]:
+    """The queued jobs, or a note and none if Slurm does not answer."""
     try:
-        return queue.queued(journal)
+        return queued_jobs(journal)
     except MidtrainError as error:
-        echo(f"The queue is not shown: {error}")
+        print(f"The queue is not shown: {error}", file=sys.stderr)
         return {}
+
+
+def running_since(journal: Journal, queued: dict[str, QueuedJob], names: Sequence[str]) -> float | None:
+    """When the one of these jobs that is running was last started, in seconds since the epoch."""
+    for name in names:
+        attempt = journal.latest(name) if name in queued and queued[name].state == "RUNNING" else None
+        if attempt and attempt.file("starts").is_file():
+            return attempt.file("starts").stat().st_mtime
+    return None
 
 
 def state_of_jobs(journal: Journal, queued: dict[str, QueuedJob], names: Sequence[str]) -> tuple[str | None, int]:
@@ -50,8 +63,14 @@ def show_jobs(journal: Journal, queued: dict[str, QueuedJob]) -> None:
         echo(f"{waiting} more jobs wait for room in the queue.")
     elif FEEDER not in queued and (left := Backlog(journal).read()):
         echo(f"{len(left)} jobs were not queued, since the job '{FEEDER}' is gone. Submit again.")
+    for failure in job_failures(journal, queued):
+        echo(f"\n{failure}")
+
+
+def job_failures(journal: Journal, queued: dict[str, QueuedJob]) -> Iterator[str]:
+    """The cause and the log of each job that failed, and has not been queued again."""
     for name in sorted(path.name for path in journal.logs.glob("*") if path.name not in queued):
         attempt = journal.latest(name)
         if attempt and attempt.failure:
             log = f"\nIts log is {attempt.file('log')}" if attempt.file("log").exists() else ""
-            echo(f"\n{name} failed: {attempt.failure}{log}")
+            yield f"{name} failed: {attempt.failure}{log}"

@@ -1,78 +1,24 @@
 """Gathers what a workdir holds into the report's page. It decides nothing and writes nothing."""
 
-import math
-
 from data_prep.build.integrity import readable_manifest
 from data_prep.remote.store import public_url
-from evals.report.data import LineageRow, ReportData, SourceSummary, TrainingCurves
+from evals.report.data import LineageRow, ReportData, SourceSummary
 from evals.report.page import render_report
-from megatron_ext.checkpoint.stage_folder import MetricsRow, last_metrics, recent_metrics
+from megatron_ext.curves.divergence import read_divergence
 from midtrain.experiments.decisions import waiting_experiments
-from midtrain.experiments.saved import read_decisions
-from midtrain.scoring.held_steps import task_failures
+from midtrain.experiments.gates import gate_states
+from midtrain.experiments.saved import outdated_decisions, read_decisions
 from midtrain.scoring.store import ScoreStore
+from midtrain.views.decision_table import gate_rows
 from midtrain.views.loss_table import read_scores
+from midtrain.views.report_curves import training_curves
 from midtrain.workdir.exposure import exposure
 from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import StageRecord, read_stage_record
 from midtrain.workdir.staleness import run_state
-from midtrain.workdir.steering.history import planned_shares
-from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import NotBuiltYet, NotFound
-from recipes.expand.runs import Run, TrainRun
+from recipes.expand.runs import Run
 
-MAX_CURVE_POINTS = 200
-MIN_SEQUENCES_PER_POINT = 64
-"""A point of the actual mix covers at least this many sequences, or it would show little but rounding."""
 MAX_PARENTS_NAMED = 8
-
-PointsBySource = dict[str, list[list[float]]]
-"""By source, a list of [tokens, value] points."""
-
-
-def planned_mix(run: TrainRun, record: StageRecord) -> PointsBySource:
-    """The corners of each source's planned share, amendments included."""
-    corners = planned_shares(record)
-    return {
-        name: [[step * run.settings.batch_tokens, shares[name]] for step, shares in corners] for name in corners[0][1]
-    }
-
-
-def actual_mix(rows: list[MetricsRow]) -> PointsBySource:
-    """Each source's share of the sequences that were read, in windows along the run."""
-    shares: PointsBySource = {}
-    min_sequences = min(MIN_SEQUENCES_PER_POINT, sum(rows[-1]["sequences"].values()))
-    tokens_before = 0
-    sequences_before: dict[str, int] = {}
-    for row in rows:
-        counts = {name: count - sequences_before.get(name, 0) for name, count in row["sequences"].items()}
-        total = sum(counts.values())
-        if total >= min_sequences:
-            for name, count in counts.items():
-                shares.setdefault(name, []).append([(tokens_before + row["tokens"]) / 2, count / total])
-            tokens_before = row["tokens"]
-            sequences_before = row["sequences"]
-    return shares
-
-
-def training_curves(workspace: Workspace, run: TrainRun) -> TrainingCurves | None:
-    """The run's curves, or None if it has taken no step."""
-    folder = workspace.layout.stage(run.name)
-    last_row = last_metrics(folder)
-    record = read_stage_record(workspace, run.name)
-    if not last_row or not record:
-        return None
-    rows = recent_metrics(folder, count=None, stride=math.ceil(last_row["step"] / MAX_CURVE_POINTS))
-    losses: PointsBySource = {}
-    for row in rows:
-        for name, loss in row["loss_by_source"].items():
-            losses.setdefault(name, []).append([row["tokens"], loss])
-    return TrainingCurves(
-        planned=planned_mix(run, record),
-        actual=actual_mix(rows),
-        lr=[[row["tokens"], row["lr"]] for row in rows],
-        loss=dict(sorted(losses.items())),
-    )
 
 
 def lineage_rows(lineage: Lineage) -> list[LineageRow]:
@@ -110,11 +56,16 @@ def report_page(scores: ScoreStore) -> str:
         exposed = [f"What the stages have read is not checked against what the recipe scores: {error}"]
     # Arms get no curves: there may be hundreds, and their verdicts say what matters.
     plotted = [run for run in runs.training.values() if not run.is_arm]
+    gates = gate_states(scores)
+    divergences = (read_divergence(workspace.layout.stage(name)) for name in runs.training)
     report = ReportData(
         title=workspace.root.name,
-        remarks=[*task_failures(workspace), *workspace.recipe.remarks],
+        remarks=workspace.recipe.remarks,
         waiting=waiting,
         decisions=read_decisions(workspace),
+        outdated=outdated_decisions(scores),
+        gates=list(gate_rows(gates)),
+        alerts=[each.message for each in (*divergences, *gates.values()) if each and each.message],
         models={str(model): model_scores for model, model_scores in read_scores(workspace).items()},
         curves={run.name: curves for run in plotted if (curves := training_curves(workspace, run))},
         sources={

@@ -1,3 +1,4 @@
+import math
 import re
 import shutil
 from dataclasses import replace
@@ -5,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from data_prep.shards.manifest import BenchmarkCoverage
-from evals.report import charts
-from evals.report.data import LineageRow, ReportData, SourceSummary, TrainingCurves
+from evals.report import charts, run_charts
+from evals.report.data import GateRow, LineageRow, LoggedCurves, ReportData, SourceSummary, TrainingCurves
 from evals.report.page import render_report
 from evals.report.score_tables import detail_tables, score_columns
 from evals.stats.records import (
@@ -89,6 +90,33 @@ def test_a_heat_map_is_blue_where_an_arm_is_better_and_is_scaled_without_the_pur
     assert forgetting.colour(forgetting.cells["100%", 0.5]) == "rgba(0,114,178,0.16)"
 
 
+def curves_of(by_source, tokens_before=0):
+    """A run in which each source's share, training loss and held-out loss all follow its line."""
+    line = next(iter(by_source.values()))
+    held_out = {name: {"": points} for name, points in by_source.items()}
+    logged = LoggedCurves(line, line, by_source, [], held_out, {"math loss": {"": line}})
+    return TrainingCurves(512, 10, tokens_before, by_source, by_source, logged, [], [])
+
+
+def test_of_thirty_sources_the_best_and_the_worst_are_in_colour_and_each_has_its_own_charts():
+    run = curves_of({f"s{number}": [[0, 5 - number], [512, 5 - number + (number - 15) / 100]] for number in range(30)})
+    series = run_charts.held_out_changes(run).series
+    assert [line.name for line in series if not line.is_faint] == [f"s{n}" for n in (0, 1, 2, 3, 26, 27, 28, 29)]
+    assert len(series) == 30 == sum(bool(row.share and row.loss and row.held_out) for row in run_charts.source_rows(run))
+
+
+def test_a_branch_is_drawn_from_where_it_leaves_its_parent():
+    runs = {"main": curves_of({"web": [[256, 2], [512, 1]]}), "decay": curves_of({"web": [[0, 2], [512, 0]]}, 2560)}
+    for chart in run_charts.lineage_charts(runs):
+        main, decay = (line.polyline.split() for line in chart.series)
+        assert main[0] == decay[0] and chart.frame.x.high == 2560 + 5120
+
+
+def test_a_loss_that_is_not_finite_is_left_out_of_its_chart():
+    for chart in run_charts.main_charts(curves_of({"web": [[1, 2], [2, 3], [3, math.nan], [4, math.inf]]})):
+        assert len(chart.series[0].polyline.split()) == 2 and chart.frame.y.ticks()
+
+
 @pytest.fixture
 def report(tmp_path, tokenizer):
     metric = {"capability": "web", "reading": "loss"}
@@ -101,7 +129,6 @@ def report(tmp_path, tokenizer):
         probes={"tune": {"main": ProbeResult(pass_at_k={"math": {"k": 8, "score": 0.5, "pass@1": 0.2}}, **losses)}},
         guards={"main": [GuardCheck(against="base", forgetting=0.3, tolerance=0.02, holds=False, **metric)]},
     )
-    line = [[0, 0.25], [512, 0.75]]
     manifest = build_from(tmp_path / "web", tokenizer, [[1, 2, 3], [4, 5, 6]]).manifest
     coverage = BenchmarkCoverage(items=1319, too_short=4, unprotected=3, short_answers=0)
     manifest = manifest.model_copy(update={"benchmarks": {"gsm8k": coverage}, "benchmark_overlap": {"gsm8k": 7}})
@@ -110,8 +137,11 @@ def report(tmp_path, tokenizer):
         remarks=[],
         waiting={},
         decisions=decisions,
+        outdated={},
+        gates=[GateRow("main", "math loss", "failed", "2.5", "at most 2")],
+        alerts=["'main' did not pass its gate"],
         models={"base": SCORES},
-        curves={"main": TrainingCurves({"web": line}, {"web": line}, line, {"web": line})},
+        curves={"main": curves_of({"web": [[0, 0.25], [512, 0.75]]})},
         sources={"web": SourceSummary(manifest, Source(files="web.jsonl", license=MARKUP))},
         exposure=["main read a scored document"],
         lineage=[LineageRow("main", "training", "base", 512, "done")],
@@ -129,6 +159,8 @@ def test_the_page_shows_every_part_of_its_data_and_escapes_it(report):
         "so do not trust it",
         "main 1.250 2.000 0.100 math: 50.0% at 8, 20.0% at 1",
         "main base web loss +0.300 0.02 broken",
+        "main math loss 2.5 at most 2 failed",
+        "did not pass its gate",
         "web base 3.250",
         "long: loss by position",
         "read 2 kept 2",
@@ -146,9 +178,12 @@ def test_the_page_shows_no_credentials_of_an_origin(report):
     assert "From https://example.org/web.tar." in page and "hunter2" not in page and "abc123" not in page
 
 
-def test_the_saved_decision_of_an_experiment_that_waits_is_not_shown(report):
-    page = render_report(replace(report, waiting={"timing": "'late' has not finished.", "search": "no run is done."}))
-    assert page.count("No decision yet") == 2 and "it gains" not in page and "The proposed mix" not in page
+def test_an_outdated_decision_stays_on_the_page_with_its_reason(report):
+    waiting = {"timing": "'late' has not finished.", "search": "no run is done.", "screen": "it has not begun."}
+    outdated = {name: f"evals.{name} was added." for name in ("timing", "search", "tune", "main")}
+    page = render_report(replace(report, waiting=waiting, outdated=outdated))
+    assert page.count("No decision yet") == 1 and "it gains" in page and "The proposed mix" in page
+    assert all(reason in page for reason in outdated.values()) and "proposal.yaml" not in page
 
 
 @pytest.mark.slow
@@ -203,7 +238,7 @@ def test_the_page_in_a_browser_and_the_model_card(project):
             "Gain against forgetting",
             "as planned",
             "Learning rate",
-            "loss by source",
+            "Training loss",
             "by position",
         ):
             assert figure in captions
