@@ -159,7 +159,7 @@ def show_details(status: RunStatus) -> None:
     title = f"{status.name}: {status.state}, at step {progress['step']} of {status.last_step}"
     show_fields(title, fields_of(status, progress))
     if status.commands:
-        echo("  To see the batch of the highest spike, and to go on without it:")
+        echo("  To see the batch of the highest spike, and to train again from before it:")
         for command in status.commands:
             echo(f"    {command}")
     if status.divergence:
