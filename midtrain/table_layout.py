@@ -30,7 +30,7 @@ def wrapped(text: str, width: int) -> str:
     lines = []
     for paragraph in text.split("\n"):
         lines.append("")
-        for word in BREAK_BETWEEN_WORDS.split(paragraph):
+        for word in BREAK_BETWEEN_WORDS.split(paragraph.rstrip()):
             for piece in BREAK_IN_NAME.split(word) if cell_len(word.rstrip()) > width else [word]:
                 if lines[-1].strip() and cell_len(lines[-1] + piece.rstrip()) > width:
                     lines.append("")

@@ -116,7 +116,7 @@ class LineChart:
 def series_in(
     frame: Frame, lines: Mapping[str, Points], dots: Mapping[str, Points], coloured: Sequence[str]
 ) -> list[Series]:
-    """Returns the named lines, of which those that are not among `coloured` are faint. Dots take their line's colour."""
+    """Returns the named lines, which are faint unless they are among `coloured`. Dots take their line's colour."""
     styles = {
         name: (COLOURS[index % len(COLOURS)], DASHES[index // len(COLOURS) % len(DASHES)])
         for index, name in enumerate(coloured)

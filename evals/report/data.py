@@ -10,7 +10,6 @@ from evals.score_files import ModelScores
 from evals.stats.records import SavedDecisions
 from recipes.schema.sources import Source
 
-
 ScoreLines = Mapping[str, Mapping[str, Points]]
 """By score, its line under a legend's name. A score has several if its evaluation was changed along the way."""
 EventKind = Literal["spike", "amendment", "rewind", "branch"]

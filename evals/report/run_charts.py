@@ -119,7 +119,9 @@ def main_charts(run: TrainingCurves) -> list[RunChart]:
     logged = run.logged
     peaks = all_points(each.spike_peaks for each in (logged, *run.abandoned))
     charts = [
-        chart_along(run, "Training loss", {"": logged.loss}, abandoned=[each.loss for each in run.abandoned], peaks=peaks),
+        chart_along(
+            run, "Training loss", {"": logged.loss}, abandoned=[each.loss for each in run.abandoned], peaks=peaks
+        ),
         chart_along(run, "Learning rate", {"": logged.lr}, abandoned=[each.lr for each in run.abandoned]),
         mix_chart(run),
         held_out_changes(run),

@@ -31,7 +31,7 @@ from midtrain.views.queue_status import (
     show_jobs,
     state_of_jobs,
 )
-from midtrain.views.run_status import RunStatus, show_details, show_run_table
+from midtrain.views.run_status import RunStatus, show_runs
 from midtrain.workdir.stage_record import read_stage_record
 from midtrain.workdir.staleness import export_damage, run_changes, run_state, source_state
 from midtrain.workdir.workspace import Workspace
@@ -156,9 +156,7 @@ class Status:
         show_decisions(workspace, outdated_decisions(self.scope.scores))
         show_gates(self.gates)
         show_jobs(self.journal, self.queued)
-        for status in sorted(self.runs.values(), key=lambda status: status.state != "done"):
-            show_details(status)
-        show_run_table(list(self.runs.values()))
+        show_runs(list(self.runs.values()))
         for note in self.notes_on_runs():
             echo(note)
 
@@ -205,7 +203,9 @@ def show_status(workspace: Workspace, recipe_arguments: str, as_json: bool) -> N
         status.show()
 
 
-def follow_status(open_workspace: Callable[[], Workspace], recipe_arguments: str, as_json: bool, seconds: float) -> None:
+def follow_status(
+    open_workspace: Callable[[], Workspace], recipe_arguments: str, as_json: bool, seconds: float
+) -> None:
     """Shows the status, and then what happens until nothing is running or queued, or until Ctrl-C."""
 
     def look() -> Status:

@@ -97,7 +97,9 @@ def follow(first: Snapshot, look: Look, seconds: float) -> None:
     in_terminal = sys.stdout.isatty()
 
     def progress_lines(snapshot: Snapshot) -> Text:
-        training = (status for status in snapshot.runs.values() if status.process or status.state in ("running", "quiet"))
+        training = (
+            status for status in snapshot.runs.values() if status.process or status.state in ("running", "quiet")
+        )
         return Text("\n".join(map(progress_line, training)) if in_terminal else "")
 
     output.print()

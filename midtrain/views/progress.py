@@ -11,6 +11,8 @@ from megatron_ext.curves.eval_rows import Curve, eval_curves, read_eval_rows
 from megatron_ext.curves.spikes import Spike, find_spikes, read_spikes
 from recipes.expand.runs import TrainRun
 
+HELD_OUT = "held-out "
+"""What the name of a source's held-out loss begins with."""
 RECENT_STEPS = 20
 """The speed is the median of this many steps."""
 TREND_STEPS = 100
@@ -66,7 +68,9 @@ def loss_trend(rows: Sequence[MetricsRow]) -> Trend | None:
     if (steps := len(rows) // 2) < 2:
         return None
     losses = [row["loss"] for row in rows]
-    return Trend(change=statistics.median(losses[-steps:]) - statistics.median(losses[-2 * steps : -steps]), steps=steps)
+    return Trend(
+        change=statistics.median(losses[-steps:]) - statistics.median(losses[-2 * steps : -steps]), steps=steps
+    )
 
 
 def read_progress(folder: Path, last_step: int, with_trend: bool) -> Progress | None:
@@ -123,7 +127,7 @@ def score_name(path: str) -> str:
     """A score's path in words, such as `math loss`, `math gsm8k` or `held-out web`."""
     section, _, rest = path.partition("/")
     if section == "heldout_loss":
-        return f"held-out {rest}"
+        return HELD_OUT + rest
     capability, kind, *label = rest.split("/", 2)
     if kind == "loss_by_set":
         return f"{capability} loss on {label[0]}"

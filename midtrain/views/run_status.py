@@ -10,7 +10,7 @@ from megatron_ext.curves.divergence import read_divergence, rewind_command
 from megatron_ext.curves.rank_times import read_rank_times
 from megatron_ext.curves.spikes import Spike
 from midtrain.console import echo, show_fields, show_table
-from midtrain.views.progress import NewestScore, OddSteps, Progress, newest_scores, read_odd_steps
+from midtrain.views.progress import HELD_OUT, NewestScore, OddSteps, Progress, newest_scores, read_odd_steps
 from midtrain.workdir.steering.history import history, steps_in_words
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef, TrainRun
@@ -78,7 +78,7 @@ def duration(seconds: float) -> str:
 def loss_in_words(progress: Progress) -> str:
     words = f"{progress['loss']:.4f}"
     if trend := progress["trend"]:
-        words += f", and the median of the last {trend['steps']} steps has changed by {trend['change']:+.4f}"
+        words += f", with a trend of {trend['change']:+.4f} in {trend['steps']} steps"
     return words
 
 
@@ -133,39 +133,48 @@ def fields_of(status: RunStatus, progress: Progress) -> Iterator[tuple[str, Sequ
 
 
 def show_scores(status: RunStatus) -> None:
-    def change(value: float | None) -> str:
-        return "" if value is None else f"{value:+.4f}"
+    """Prints the capabilities, and then the held-out losses under one heading, which leaves room for long names."""
 
-    rows = [
-        [
-            score["name"],
-            str(score["step"]),
-            f"{score['value']:.4f}",
-            change(score["since_previous"]),
-            change(score["since_first"]),
-        ]
-        for score in status.scores
-    ]
+    def row(score: NewestScore) -> list[str]:
+        changes = (
+            "" if change is None else f"{change:+.4f}" for change in (score["since_previous"], score["since_first"])
+        )
+        return [score["name"].removeprefix(HELD_OUT), str(score["step"]), f"{score['value']:.4f}", *changes]
+
+    rows = [row(score) for score in status.scores if not score["name"].startswith(HELD_OUT)]
+    if held_out := [row(score) for score in status.scores if score["name"].startswith(HELD_OUT)]:
+        rows += [["Held-out loss:"], *held_out]
     header = ["", "step", "score", "since previous", "since first"]
     show_table(f"{status.name}: the newest scores along the way", header, rows)
 
 
 def show_details(status: RunStatus) -> None:
     """Prints what the table of stages has no room for."""
-    if status.state == "quiet":
-        echo(f"\n{quiet_in_words(status)}")
-    if not (progress := status.progress) or not status.odd_steps:
-        return
-    title = f"{status.name}: {status.state}, at step {progress['step']} of {status.last_step}"
-    show_fields(title, fields_of(status, progress))
+    if (progress := status.progress) and status.odd_steps:
+        title = f"{status.name}: {status.state}, at step {progress['step']} of {status.last_step}"
+        show_fields(title, fields_of(status, progress))
     if status.commands:
         echo("  To see the batch of the highest spike, and to train again from before it:")
         for command in status.commands:
             echo(f"    {command}")
     if status.divergence:
         echo(status.divergence)
-    if status.scores and status.state != "done":
-        show_scores(status)
+    if status.state == "quiet":
+        echo(quiet_in_words(status))
+
+
+def show_runs(statuses: Sequence[RunStatus]) -> None:
+    """Prints the longest parts first, and ends with the runs under way and the table of all."""
+    finished = [status for status in statuses if status.state == "done"]
+    unfinished = [status for status in statuses if status.state != "done"]
+    for status in finished:
+        show_details(status)
+    for status in unfinished:
+        if status.scores:
+            show_scores(status)
+    for status in unfinished:
+        show_details(status)
+    show_run_table(statuses)
 
 
 def quiet_in_words(status: RunStatus) -> str:

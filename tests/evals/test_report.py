@@ -102,7 +102,9 @@ def test_of_thirty_sources_the_best_and_the_worst_are_in_colour_and_each_has_its
     run = curves_of({f"s{number}": [[0, 5 - number], [512, 5 - number + (number - 15) / 100]] for number in range(30)})
     series = run_charts.held_out_changes(run).series
     assert [line.name for line in series if not line.is_faint] == [f"s{n}" for n in (0, 1, 2, 3, 26, 27, 28, 29)]
-    assert len(series) == 30 == sum(bool(row.share and row.loss and row.held_out) for row in run_charts.source_rows(run))
+    assert (
+        len(series) == 30 == sum(bool(row.share and row.loss and row.held_out) for row in run_charts.source_rows(run))
+    )
 
 
 def test_a_branch_is_drawn_from_where_it_leaves_its_parent():

@@ -69,13 +69,13 @@ def test_a_stopped_stage_shows_all_that_its_user_acts_on(project):
     recipe = f"{project.path} --set train.keep_checkpoints=3"
     for part in (
         "anneal: stopped, at step 2200 of 4000",
-        "1.8000, and the median of the last 100 steps has changed by -0.1000",
+        "1.8000, with a trend of -0.1000 in 100 steps",
         "41.2% MFU, 64 tokens/s slowest rank: 2 on n2, 1.50 times",
         "step 30: the loss reached 9.000, 5.000 above its trend",
         "3 of the updates, at steps 30-31, 90",
         "checkpoints anneal@step-2, anneal@step-4",
         f"midtrain explain {recipe} anneal --step 30 midtrain rewind {recipe} anneal --step 4 --skip-steps 29-30",
-        "skill loss 30 2.6250 +0.1250 -0.3750 held-out web 30 3.6250",
+        "skill loss 30 2.6250 +0.1250 -0.3750 Held-out loss: web 30 3.6250",
         "anneal stopped 2200/4000 1.8000 64 41% 1h 0m",
     ):
         assert part in status
