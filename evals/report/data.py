@@ -20,10 +20,10 @@ class LoggedCurves:
     """What a stretch of training has logged. The x of every point is an optimizer step."""
 
     loss: Points
+    """A sample of a long run's steps, and the peak of every spike."""
     lr: Points
     loss_by_source: Mapping[str, Points]
     spike_peaks: Points
-    """The highest loss of each spike. `loss` may hold only a sample of the steps."""
     held_out: ScoreLines
     """By source."""
     capabilities: ScoreLines

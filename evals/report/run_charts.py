@@ -58,11 +58,14 @@ def chart_along(
     peaks: Points = (),
     coloured: Sequence[str] | None = None,
     is_small: bool = False,
+    from_zero: bool = False,
 ) -> RunChart | None:
     """Returns a chart over the run's steps, or None if there is nothing to draw."""
     dots = dots or {}
     if not (points := all_points([*lines.values(), *dots.values(), *abandoned, peaks])):
         return None
+    if from_zero:
+        points = [*points, (0, 0)]
     frame = Frame.around(points, "" if is_small else "step", "", height=SMALL_HEIGHT if is_small else HEIGHT)
     frame = frame.counting_to(last_drawn_step(run))
     series = series_in(frame, lines, dots, list(lines) if coloured is None else coloured)
@@ -103,7 +106,7 @@ def mix_chart(run: TrainingCurves) -> RunChart | None:
     if len(run.planned) > MOST_COLOURS:
         title += ". The largest sources are in colour"
     coloured = largest(run.planned, lambda points: max((share for _, share in points), default=0))
-    return chart_along(run, title, run.planned, dots=run.actual, coloured=coloured)
+    return chart_along(run, title, run.planned, dots=run.actual, coloured=coloured, from_zero=True)
 
 
 def capability_lines(name: str, logged: LoggedCurves) -> Mapping[str, Points]:
@@ -115,17 +118,19 @@ def held_out_lines(source: str, logged: LoggedCurves) -> Mapping[str, Points]:
 
 
 def main_charts(run: TrainingCurves) -> list[RunChart]:
-    """Returns a run's loss, learning rate and mix, and then its scores along the way."""
+    """Returns a run's loss, learning rate and capabilities, and last the charts of sources, whose legends are long."""
     logged = run.logged
     peaks = all_points(each.spike_peaks for each in (logged, *run.abandoned))
     charts = [
         chart_along(
             run, "Training loss", {"": logged.loss}, abandoned=[each.loss for each in run.abandoned], peaks=peaks
         ),
-        chart_along(run, "Learning rate", {"": logged.lr}, abandoned=[each.lr for each in run.abandoned]),
+        chart_along(
+            run, "Learning rate", {"": logged.lr}, abandoned=[each.lr for each in run.abandoned], from_zero=True
+        ),
+        *(score_chart(run, name, partial(capability_lines, name)) for name in logged.capabilities),
         mix_chart(run),
         held_out_changes(run),
-        *(score_chart(run, name, partial(capability_lines, name)) for name in logged.capabilities),
     ]
     return [chart for chart in charts if chart]
 
@@ -136,7 +141,9 @@ def source_row(run: TrainingCurves, name: str) -> SourceRow:
     abandoned = [each.loss_by_source.get(name, ()) for each in run.abandoned]
     return SourceRow(
         name,
-        share=chart_along(run, f"{name}: share", planned, dots={"": run.actual.get(name, ())}, is_small=True),
+        share=chart_along(
+            run, f"{name}: share", planned, dots={"": run.actual.get(name, ())}, is_small=True, from_zero=True
+        ),
         loss=chart_along(run, f"{name}: training loss", losses, abandoned=abandoned, is_small=True),
         held_out=score_chart(run, f"{name}: held-out loss", partial(held_out_lines, name), is_small=True),
     )

@@ -18,6 +18,7 @@ from midtrain.graph.scope import Scope
 from midtrain.graph.setups import passed_jobs
 from midtrain.runners.queued_gates import gates_unknown_to_jobs
 from midtrain.runners.slurm_plan import allocation_job_name
+from midtrain.scoring.held_steps import task_failures
 from midtrain.views.decision_table import show_decisions, show_gates
 from midtrain.views.doctor_table import show_doctor_results
 from midtrain.views.follow import Snapshot, follow, follow_as_json
@@ -102,7 +103,7 @@ class Status:
         return job_state or ("stopped" if state == "started" else state)
 
     def notes_on_runs(self) -> list[str]:
-        """Sentences on the runs that have left the queue, have changed or are damaged, and on gates."""
+        """Sentences on the runs that have left the queue, have changed or are damaged, and on gates and tasks."""
         notes = []
         # Beside a table of other jobs, such a run would seem to be on its way.
         idle = [name for name, status in self.runs.items() if self.queued and status.state in ("to do", "stopped")]
@@ -119,7 +120,7 @@ class Status:
             notes.append(f"{stage} has changed since it began, and its figures are of that run: {listed}.")
         notes += [f"{run.name}: {damage}" for run in self.scope.runs if (damage := export_damage(self.workspace, run))]
         notes += [gate.message for gate in self.gates.values() if gate.message]
-        return notes + gates_unknown_to_jobs(self.workspace, self.queued)
+        return [*notes, *gates_unknown_to_jobs(self.workspace, self.queued), *task_failures(self.workspace)]
 
     def _was_submitted(self, name: str) -> bool:
         job = self.graph[export_of(name)].job

@@ -8,6 +8,7 @@ from megatron_ext.curves.divergence import read_divergence
 from midtrain.experiments.decisions import waiting_experiments
 from midtrain.experiments.gates import gate_states
 from midtrain.experiments.saved import outdated_decisions, read_decisions
+from midtrain.scoring.held_steps import task_failures
 from midtrain.scoring.store import ScoreStore
 from midtrain.views.decision_table import gate_rows
 from midtrain.views.loss_table import read_scores
@@ -58,6 +59,7 @@ def report_page(scores: ScoreStore) -> str:
     plotted = [run for run in runs.training.values() if not run.is_arm]
     gates = gate_states(scores)
     divergences = (read_divergence(workspace.layout.stage(name)) for name in runs.training)
+    stops = [each.message for each in (*divergences, *gates.values()) if each and each.message]
     report = ReportData(
         title=workspace.root.name,
         remarks=workspace.recipe.remarks,
@@ -65,7 +67,7 @@ def report_page(scores: ScoreStore) -> str:
         decisions=read_decisions(workspace),
         outdated=outdated_decisions(scores),
         gates=list(gate_rows(gates)),
-        alerts=[each.message for each in (*divergences, *gates.values()) if each and each.message],
+        alerts=[*stops, *task_failures(workspace)],
         models={str(model): model_scores for model, model_scores in read_scores(workspace).items()},
         curves={run.name: curves for run in plotted if (curves := training_curves(workspace, run))},
         sources={

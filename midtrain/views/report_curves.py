@@ -72,12 +72,12 @@ def logged_curves(folder: Path, rows: list[MetricsRow], after_step: int = 0) -> 
             held_out.setdefault(curve.path.removeprefix("heldout_loss/"), {})[label] = points
         else:
             capabilities.setdefault(score_name(curve.path), {})[label] = points
-    spikes = read_odd_steps(folder)["spikes"]
+    peaks = {spike.peak_step: spike.loss for spike in read_odd_steps(folder)["spikes"] if spike.peak_step > after_step}
     return LoggedCurves(
-        loss=[(row["step"], row["loss"]) for row in rows],
+        loss=sorted((peaks | {row["step"]: row["loss"] for row in rows}).items()),
         lr=[(row["step"], row["lr"]) for row in rows],
         loss_by_source=losses,
-        spike_peaks=[(spike.peak_step, spike.loss) for spike in spikes if spike.peak_step > after_step],
+        spike_peaks=list(peaks.items()),
         held_out=held_out,
         capabilities=capabilities,
     )
