@@ -5,7 +5,9 @@ from contextlib import ExitStack
 
 from midtrain.console import echo
 from midtrain.runners.queued_stages import queued_jobs, refuse_while_queued
+from midtrain.workdir.branching.kept import refuse_unkept
 from midtrain.workdir.changes import refuse_unrecorded
+from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import Rewind, StageRecord, read_stage_record
 from midtrain.workdir.steering.history import rewind_in_words, steps_in_words
 from midtrain.workdir.steering.moving_aside import DESCENDANTS, abandoned_weights, refuse_moving_a_base
@@ -47,6 +49,8 @@ def rewind(workspace: Workspace, stage: str, step: int, skip_steps: Sequence[str
                 is_left_out = ", and those batches of its last curve are left out already" if skipped else ""
                 echo(f"Nothing to do: '{name}' stands at step {step}{is_left_out}.")
             return
+        if not step and not run.starts_from_export:
+            refuse_unkept(Lineage(workspace), run.parent, f"rewind: '{name}'")
         if planned.descendants and not with_descendants:
             raise descendants_error(name, planned)
         for descendant in planned.descendants:

@@ -13,6 +13,7 @@ from midtrain.experiments.guards import GuardsDecision
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.changes import is_finished
 from midtrain.workdir.stage_record import has_results
+from midtrain.workdir.steering.amendments import can_change_course
 from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.run_graph import RunGraph
 from recipes.expand.runs import CheckpointRef, Run
@@ -123,7 +124,8 @@ class GateJudge:
             message += f" That holds back {stage_list(followers)}."
         if begun := self._begun(followers):
             message += f" {begun} had already begun. What exists of that is kept, and goes no further."
-        message += f" Change the stage with --restart {self.run.stage}, or relax the gate."
+        lengthen = "Give it more tokens with --amend, change it" if can_change_course(self.run) else "Change the stage"
+        message += f" {lengthen} with --restart {self.run.stage}, or relax the gate."
         return GateState("failed", checks, stages_of(followers), message)
 
     def waiting(self, reason: str) -> GateState:

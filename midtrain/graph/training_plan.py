@@ -11,7 +11,9 @@ from midtrain.graph.scope import Scope
 from midtrain.graph.setups import Measured, measured_cost
 from midtrain.graph.training_checks import checked_epochs
 from midtrain.workdir.branching.reading import notes_on_base_reading
+from midtrain.workdir.changes import record_once_amended
 from midtrain.workdir.exposure import exposure
+from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import mix_as_json, read_stage_record
 from midtrain_common.files import Json
 from recipes.expand.runs import TrainRun
@@ -100,7 +102,9 @@ class TrainingPlan:
         self.notes += notes_on_base_reading(self.lineage, run)
         config = self.lineage.loader_config(run)
         record = read_stage_record(self.workspace, run.name)
-        if record and record.is_mix_rewritten(run) and record.mix != self.lineage.recipe_mix(run):
+        if amended := record_once_amended(self.lineage, run):
+            config = Lineage(self.workspace, {run.name: amended}).loader_config(run)
+        elif record and record.is_mix_rewritten(run) and record.mix != self.lineage.recipe_mix(run):
             self.notes.append(f"'{run.name}' was started with another mix. This plan shows the recipe's, from step 1.")
             config = self.lineage.recipe_loader_config(run)
         epochs = checked_epochs(self.lineage, run, config)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -114,14 +114,15 @@ def identity_of(lineage: Lineage, model: CheckpointRef) -> str:
     if not (run := lineage.runs.get(model.name)):
         return lineage.workspace.base_identity(model.name)
     record = read_stage_record(lineage.workspace, run.name) or new_stage_record(lineage, run)
-    return record.identity_at(model.step or record.length)
+    return record.identity_at(model.step or run.last_step)
 
 
 def weights_key(lineage: Lineage, model: CheckpointRef) -> str:
     """The digest that names a model's scores. It differs wherever `identity_of` or the step does."""
     if not (record := read_stage_record(lineage.workspace, model.name)):
         return digest([identity_of(lineage, model), model.step, []])
-    return record.weights_key(model.step or record.length)
+    # Until a lengthened run is amended, its end is still the old one.
+    return record.weights_key(model.step or min(record.length, step_of(lineage, model) or record.length))
 
 
 def parent_records(workspace: Workspace, run: Run) -> dict[str, ParentRecord]:
@@ -252,8 +253,7 @@ def check_or_amend(lineage: Lineage, run: Run, amend: bool) -> StageRecord | Non
         return replace(record, shards=shards, written_mix=new.written_mix, base_reads=base_reads)
 
     if amend and not is_amendable:
-        amendable = "mix, tokens and lr" if can_change_course(run) else "the mix of an arm or a probe"
-        obstacle = f"it takes only {amendable}"
+        obstacle = "it takes only a training stage's mix, tokens and lr, and the mix of an arm or a probe"
     if amend:
         changes.append(f"--amend cannot apply, because {obstacle}")
     remedy = f"use --amend to take it from step {step + 1} on, " if is_amendable and not obstacle else ""
@@ -286,15 +286,27 @@ def obstacle_to_amending(workspace: Workspace, run: Run, record: StageRecord) ->
     return None
 
 
+def record_once_amended(lineage: Lineage, run: Run) -> StageRecord | None:
+    """The record that `--amend` would give a run whose length or learning rate has changed, if it can take that."""
+    if changed_settings(lineage, run):
+        with suppress(Changed):
+            return check_or_amend(lineage, run, amend=True)
+    return None
+
+
 def remark_on_changed_settings(lineage: Lineage, run: Run) -> str | None:
-    """For `plan`: what it takes to go on with a started run whose settings the recipe has changed."""
+    """For `plan`: how a started run differs from the recipe, and what it takes to go on."""
     workspace = lineage.workspace
-    if not (record := read_stage_record(workspace, run.name)) or not (changes := changed_settings(lineage, run)):
+    if not (record := read_stage_record(workspace, run.name)):
         return None
+    step = last_saved_step(workspace, run)
+    if not (changes := changed_settings(lineage, run)):
+        if record.schedule == record.stated_schedule or step >= run.last_step:
+            return None
+        return f"'{run.name}' has been amended. {rates_in_words(record.schedule, step)}"
     listed = "; ".join(changes)
     if obstacle_to_amending(workspace, run, record) or not all(is_course_change(run, change) for change in changes):
         return f"'{run.name}' ran with other settings, so `run` needs --restart: {listed}."
-    step = last_saved_step(workspace, run)
     schedule = with_new_course(record, workspace.runs.training[run.name].settings, step).schedule
     rates = f" {rates_in_words(schedule, step)}" if step < run.last_step else ""
     return f"'{run.name}' ran with other settings, which --amend takes from step {step + 1}: {listed}.{rates}"

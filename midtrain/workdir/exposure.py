@@ -14,11 +14,11 @@ from data_prep.build.matches import Matches, matches_in
 from data_prep.loader.data_loader import DataLoader
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.spans import Spans
-from megatron_ext.checkpoint.stage_folder import last_metrics
 from midtrain.console import echo
-from midtrain.workdir.changes import is_finished, last_saved_step
+from midtrain.workdir.changes import last_saved_step
 from midtrain.workdir.lineage import Lineage, is_same_source
 from midtrain.workdir.stage_record import read_stage_record, write_stage_record
+from midtrain.workdir.steering.rewinding import steps_taken
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import digest, write_arrays
 from recipes.expand.runs import TrainRun
@@ -38,14 +38,6 @@ def matches_by_source(workspace: Workspace, name: str) -> Iterator[tuple[str, Ma
         matches = matches_in(TokenizedDataset(started_with), TokenizedDataset(current))
         if len(matches.starts):
             yield source, matches
-
-
-def steps_taken(workspace: Workspace, run: TrainRun) -> int:
-    """The optimizer steps that the run has taken, whether or not they were saved."""
-    if is_finished(workspace, run):
-        return run.last_step
-    metrics = last_metrics(workspace.layout.stage(run.name))
-    return max(last_saved_step(workspace, run), metrics["step"] if metrics else 0)
 
 
 def documents_read(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, dict[str, int]]:
@@ -76,9 +68,10 @@ def exposure(workspace: Workspace, name: str, ignored_labels: Collection[str] = 
     A verdict gives as `ignored_labels` the held-out sets that no entry of `evals` scores.
     """
     run = workspace.runs.training.get(name)
-    if not run or not any(matches_by_source(workspace, name)):
+    record = read_stage_record(workspace, name)
+    if not run or not record or not any(matches_by_source(workspace, name)):
         return []
-    counts = documents_read(Lineage(workspace), run, steps_taken(workspace, run))
+    counts = documents_read(Lineage(workspace), run, steps_taken(workspace.layout, name, record))
     return [
         f"'{name}' has trained on {format_document_count(count)} of '{source}' matching '{label}'. "
         f"See {workspace.layout.dropped_documents(source)}."

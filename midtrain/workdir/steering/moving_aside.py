@@ -51,7 +51,8 @@ def copy_file(path: Path, target: Path) -> None:
 
 def final_results(layout: Layout, name: str) -> list[Path]:
     """What only a finished run has. The export comes last, since the run counts as finished while that is there."""
-    return [layout.gate(name), layout.guards(name), layout.evals(CheckpointRef(name)), layout.export(name)]
+    guards = layout.stage(name).glob(f"{layout.guards(name).stem}.*")
+    return [layout.gate(name), *guards, layout.evals(CheckpointRef(name)), layout.export(name)]
 
 
 def keep_former_end(workspace: Workspace, name: str, step: int) -> Path:

@@ -64,7 +64,7 @@ def logged_steps(path):
 
 def test_a_finished_stage_is_lengthened_and_its_descendants_stay(project, trained):
     project.change(stages={"anneal": {"tokens": 10 * BATCH, "keep_checkpoints": 1}})
-    assert "which --amend takes from step 7" in project.command("plan")
+    assert "which --amend takes from step 7" in " ".join(project.command("plan").split())
     with pytest.raises(MidtrainError, match=r"(?s)tokens: was 768, now 1280.*use --amend"):
         project.run()
     with pytest.raises(MidtrainError, match=r"epochs of 'web'.*max_epochs is 0.08"):
@@ -157,6 +157,15 @@ def test_what_a_rewind_left_out_is_not_read_by_a_new_branch(project, trained):
     first_epoch = web_tokens(sequences[: -(-unread // 32)])
     used = web_tokens(sequence for batch in batches(trained, [1, 2, 3, 5, 6]) for sequence in batch)
     assert len(first_epoch) == unread and not first_epoch & used
+
+
+def test_a_stage_goes_back_to_its_start(project, trained):
+    project.command("rewind", "after", "--step", 0, "--skip-steps", 1)
+    assert saved_steps(project.stage("after")) == []
+    project.run("after")
+    project.change(stages={"twice": project.recipe["stages"]["after"] | {"tokens": 2 * BATCH}})
+    assert batches(project, [1], "after") == batches(project, [2], "twice")
+    assert project.metrics("after")[0]["loss"] != trained.metrics("after")[0]["loss"]
 
 
 class Killed(BaseException):

@@ -1,0 +1,77 @@
+"""Which checkpoints stages start from once their parent has another length. Nothing is trained."""
+
+import pytest
+
+from megatron_ext.checkpoint.stage_folder import checkpoint_path
+from midtrain.cli import open_workspace
+from midtrain.workdir.changes import check_or_amend, new_stage_record, weights_key
+from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.stage_record import write_stage_record
+from midtrain.workdir.staleness import run_changes
+from recipes.expand.runs import CheckpointRef
+
+BATCH = 128
+FOLLOWERS = {
+    "half": {"from": "anneal@50%", "tokens": BATCH, "mix": {"web": 1}},
+    "tail": {"soup": "anneal", "last": 3},
+    "timing": {"from": "anneal", "sweep": {"data": "code", "starts": "50%", "shares": 0.5}},
+    "tune": {"from": "anneal", "sft": {"data": "math"}, "tokens": BATCH, "lr": {"peak": 1e-3}},
+}
+
+
+def lineage_of(project, restart=()):
+    workspace = open_workspace(str(project.path), [])
+    workspace.expect_restart(restart)
+    return Lineage(workspace)
+
+
+def pretend_to_run(project, stages, amend=False):
+    lineage = lineage_of(project)
+    for run in lineage.workspace.runs.needed_for(stages):
+        record = check_or_amend(lineage, run, amend) or new_stage_record(lineage, run)
+        write_stage_record(lineage.workspace, run.name, record)
+        checkpoint_path(project.stage(run.name), run.last_step).mkdir(parents=True, exist_ok=True)
+
+
+def origin_steps(lineage, stage):
+    return {run.name: [origin.step for origin in run.origins] for run in lineage.workspace.runs.named(stage)}
+
+
+def test_started_stages_stay_through_two_amendments_and_new_ones_follow_the_true_rates(project):
+    project.change(
+        sources={"math": {"prompt": "w1 ", "text": "{text}"}},
+        stages={"anneal": {"tokens": 8 * BATCH, "mix": {"web": 1}, "save_every": "25%"}} | FOLLOWERS,
+    ).command("prepare")
+    pretend_to_run(project, [])
+    first_keys = [weights_key(lineage_of(project), CheckpointRef("anneal", step)) for step in (4, None)]
+
+    project.change(stages={"anneal": {"tokens": 16 * BATCH}})
+    pretend_to_run(project, ["anneal"], amend=True)
+    project.change(stages={f"{name}2": stage for name, stage in FOLLOWERS.items()})
+    pretend_to_run(project, [])
+    project.change(stages={"anneal": {"tokens": 32 * BATCH}})
+    pretend_to_run(project, ["anneal"], amend=True)
+
+    lineage = lineage_of(project)
+    assert {name: changes for name, run in lineage.runs.items() if (changes := run_changes(lineage, run))} == {}
+    assert [weights_key(lineage, CheckpointRef("anneal", step)) for step in (4, 8)] == first_keys
+    assert [origin_steps(lineage, name) for name in ("half", "half2", "tail", "tail2", "tune", "tune2")] == [
+        {"half": [4]},
+        {"half2": [8]},
+        {"tail": [8, 6, 4]},
+        {"tail2": [16, 12, 8]},
+        {"tune-anneal": [8]},
+        {"tune2-anneal": [16]},
+    ]
+    for stage, steps in (("timing", range(5, 9)), ("timing2", range(9, 17))):
+        trunk = lineage.loader_config(lineage.runs["anneal"]).settings.schedule
+        for branch in lineage.workspace.runs.named(stage):
+            assert (branch.parent.step + 1, branch.last_step) == (steps[0], len(steps))
+            assert [branch.settings.schedule.at(n + 1) for n in range(len(steps))] == list(map(trunk.at, steps))
+    assert trunk.at(9) == pytest.approx(1e-3 * 7 / 16)
+
+    assert origin_steps(lineage_of(project, restart=["half"]), "half") == {"half": [16]}
+    project.change(stages={"half": {"from": "anneal@step-4"}, "half2": {"from": "anneal@25%"}})
+    lineage = lineage_of(project)
+    assert run_changes(lineage, lineage.runs["half"]) == []
+    assert 'from: was "anneal@step-8", now "anneal@step-4"' in run_changes(lineage, lineage.runs["half2"])
