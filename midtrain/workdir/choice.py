@@ -36,8 +36,11 @@ def chosen_model(choice: Choice) -> CheckpointRef:
 
 def taken_origins(layout: Layout, run: Run) -> tuple[CheckpointRef, ...]:
     """The models whose weights a run takes: its origins, or the one checkpoint that a pick has chosen."""
-    choice = read_choice(layout, run)
-    return (chosen_model(choice),) if choice else run.origins
+    if not (choice := read_choice(layout, run)):
+        return run.origins
+    # The final model is the pick's origin, which has a step of its own once its run has been lengthened.
+    final = next(origin for origin in run.origins if origin.name == choice["run"])
+    return (chosen_model(choice) if choice["step"] else final,)
 
 
 def choice_in_words(name: str, choice: Choice) -> str:

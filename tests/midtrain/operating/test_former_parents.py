@@ -5,14 +5,18 @@ import pytest
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from midtrain.cli import open_workspace
 from midtrain.workdir.changes import check_or_amend, new_stage_record, weights_key
+from midtrain.workdir.choice import taken_origins
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import write_stage_record
 from midtrain.workdir.staleness import run_changes
+from midtrain_common.files import write_json
 from recipes.expand.runs import CheckpointRef
+from tests.support.corpus import write_jsonl
 
 BATCH = 128
 FOLLOWERS = {
     "half": {"from": "anneal@50%", "tokens": BATCH, "mix": {"web": 1}},
+    "best": {"pick": {"best": "anneal", "by": "prose"}},
     "tail": {"soup": "anneal", "last": 3},
     "timing": {"from": "anneal", "sweep": {"data": "code", "starts": "50%", "shares": 0.5}},
     "tune": {"from": "anneal", "sft": {"data": "math"}, "tokens": BATCH, "lr": {"peak": 1e-3}},
@@ -39,6 +43,7 @@ def origin_steps(lineage, stage):
 
 def test_started_stages_stay_through_two_amendments_and_new_ones_follow_the_true_rates(project):
     project.change(
+        evals={"prose": {"loss": {"files": str(write_jsonl(project.folder / "prose.jsonl", [{"text": "w7 w8"}]))}}},
         sources={"math": {"prompt": "w1 ", "text": "{text}"}},
         stages={"anneal": {"tokens": 8 * BATCH, "mix": {"web": 1}, "save_every": "25%"}} | FOLLOWERS,
     ).command("prepare")
@@ -69,6 +74,9 @@ def test_started_stages_stay_through_two_amendments_and_new_ones_follow_the_true
             assert (branch.parent.step + 1, branch.last_step) == (steps[0], len(steps))
             assert [branch.settings.schedule.at(n + 1) for n in range(len(steps))] == list(map(trunk.at, steps))
     assert trunk.at(9) == pytest.approx(1e-3 * 7 / 16)
+
+    write_json(project.stage("best") / "choice.json", {"run": "anneal", "step": None})
+    assert taken_origins(lineage.workspace.layout, lineage.runs["best"]) == (CheckpointRef("anneal", 8),)
 
     assert origin_steps(lineage_of(project, restart=["half"]), "half") == {"half": [16]}
     project.change(stages={"half": {"from": "anneal@step-4"}, "half2": {"from": "anneal@25%"}})
