@@ -36,7 +36,7 @@ NAMES_SHOWN = 3
 
 def submit(workspace: Workspace, stages: Sequence[str], restart: Sequence[str], amend: bool) -> None:
     """Queues the jobs that the named stages still need, or that all stages need if none is named."""
-    workspace.expect_restart(restart)
+    workspace.expect_changes(restart, amend)
     submit_scope(Scope.for_stages(workspace, stages, amend), restart)
 
 

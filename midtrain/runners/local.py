@@ -67,7 +67,7 @@ def run_recipe(
     workspace: Workspace, stages: Sequence[str], rank_count: int | None, restart: Sequence[str], amend: bool
 ) -> None:
     """`midtrain run`: makes the named stages and all that they need, or every stage if none is named."""
-    workspace.expect_restart(restart)
+    workspace.expect_changes(restart, amend)
     if not workspace.runs.needed_for(stages) and workspace.recipe.sources:
         raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards, and `eval` scores.")
     download_arrays(workspace)

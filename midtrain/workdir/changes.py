@@ -238,7 +238,7 @@ def check_or_amend(lineage: Lineage, run: Run, amend: bool) -> StageRecord | Non
             mix_changes = list(differences(old.written_mix, new.written_mix, "mix shares"))
         changes += mix_changes
     # After a rewind, the amendments of abandoned steps are still to come. `--amend` brings them forward.
-    is_brought_forward = amend and any(amendment.step > step for amendment in old.amendments)
+    is_brought_forward = amend and old.is_amended_after(step)
     if not changes and not is_brought_forward:
         shards = kept_shards(workspace, old, new)
         return replace(old, shards={name: shards[name] for name in old.shards})
@@ -301,7 +301,7 @@ def remark_on_changed_settings(lineage: Lineage, run: Run) -> str | None:
         return None
     step = last_saved_step(workspace, run)
     if not (changes := changed_settings(lineage, run)):
-        if record.schedule == record.stated_schedule or step >= run.last_step:
+        if not any(amendment.piece for amendment in record.amendments) or step >= run.last_step:
             return None
         return f"'{run.name}' has been amended. {rates_in_words(record.schedule, step)}"
     listed = "; ".join(changes)

@@ -134,6 +134,9 @@ class StageRecord:
         """For each of `mixes`, the length that its percentages are of."""
         return {start: self.length_at(start) for start in self.mixes}
 
+    def is_amended_after(self, step: int) -> bool:
+        return any(amendment.step > step for amendment in self.amendments)
+
     @property
     def is_rewinding(self) -> bool:
         """Whether a rewind has begun to move its work, and has not ended."""

@@ -89,10 +89,11 @@ class Workspace:
         """Shards found whole, by source. Finding that out looks at every file of a build, and every run asks."""
         self._not_found: dict[tuple[str, bool, bool], NotFound] = {}
 
-    def expect_restart(self, stages: Sequence[str]) -> None:
-        """Expands the recipe as if those stages and their descendants had not started. Call it before using `runs`."""
-        if restarted := {run.stage for run in self.runs.with_descendants(stages)}:
-            self.runs = RunGraph(self.recipe, ParentsAtStart(self.recipe, self.layout, restarted))
+    def expect_changes(self, restart: Sequence[str], amend: bool) -> None:
+        """Expands the recipe as `--restart` and `--amend` will leave the workdir. Call it before using `runs`."""
+        if restart or amend:
+            restarted = {run.stage for run in self.runs.with_descendants(restart)}
+            self.runs = RunGraph(self.recipe, ParentsAtStart(self.recipe, self.layout, restarted, amend))
 
     # Locks.
 

@@ -18,7 +18,7 @@ from midtrain.scoring.evaluator import Evaluator
 from midtrain.scoring.held_steps import planned_candidates
 from midtrain.workdir.branching.kept import is_kept, is_reached, step_of
 from midtrain.workdir.changes import is_finished
-from midtrain.workdir.choice import Choice, choice_in_words, chosen_model, read_choice
+from midtrain.workdir.choice import Choice, choice_in_words, read_choice, taken_origins
 from midtrain.workdir.stage_record import read_stage_record
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import remove_folder, write_json
@@ -121,10 +121,11 @@ class PickNode(RunNode[PickRun]):
             return
         lineage = self.scope.lineage
         is_copied = self.checkpoint_folder.is_dir() and not find_damage(self.checkpoint_folder)
-        source = lineage.checkpoint(CheckpointRef(run.name) if is_copied else chosen_model(choice))
+        (chosen,) = taken_origins(self.scope.layout, run)
+        source = lineage.checkpoint(CheckpointRef(run.name) if is_copied else chosen)
         record = self.checkpoint_record(sorted({*source.ancestors, identity})) | CheckpointRecord(choice=dict(choice))
         tokenizer_folder = self.workspace.tokenizer_folder
-        with activity(f"{run.name}: copying {chosen_model(choice)}"):
+        with activity(f"{run.name}: copying {chosen}"):
             reader = open_reader(source)
             self.add_generation_config(reader)
             if not is_copied:

@@ -26,8 +26,9 @@ from recipes.schema.stages import SweepStage
 class ParentsAtStart:
     """Gives `RunGraph` a stage's parent with the length, the learning rates and the mix that count for that stage."""
 
-    def __init__(self, recipe: Recipe, layout: Layout, restarted: Collection[str] = ()) -> None:
-        """The stages in `restarted` count as not started."""
+    def __init__(self, recipe: Recipe, layout: Layout, restarted: Collection[str] = (), amends: bool = False) -> None:
+        """The stages in `restarted` count as not started. `amends` says that the command has `--amend`."""
+        self.amends = amends
         self.recipe = recipe
         self.layout = layout
         self.restarted = restarted
@@ -50,6 +51,7 @@ class ParentsAtStart:
             listed = {amendment.step for amendment in record.amendments}
             return course.mix or record.mixes[max(record.mixes.keys() - listed, default=0)]
         step = self._saved_step(parent.name)
+        record = self._brought_forward(parent, record)
         is_rewritten = record.is_mix_rewritten(parent)
         if (is_rewritten or record.length != parent.last_step) and step <= parent.last_step:
             record = amended(record, parent.settings, list(parent.settings.mix) if is_rewritten else record.mix, step)
@@ -58,22 +60,30 @@ class ParentsAtStart:
     def _with_course(self, stage: str, parent: TrainRun) -> TrainRun:
         if not can_change_course(parent) or not (record := self._record(parent.name)):
             return parent
-        if not record.amendments and record.schedule == parent.settings.schedule:
-            return parent
         if not (course := self._course_at_start(stage, parent, record)):
             step = self._saved_step(parent.name)
+            record = self._brought_forward(parent, record)
             # A run that has passed the recipe's length is refused elsewhere.
             record = with_new_course(record, parent.settings, step) if step <= parent.last_step else record
             course = ParentRecord(record.length, record.schedule)
+        if course.schedule == parent.settings.schedule:
+            return parent
         return replace(parent, settings=with_schedule(parent.settings, course.schedule, course.length))
+
+    def _brought_forward(self, parent: TrainRun, record: StageRecord) -> StageRecord:
+        """The record as `--amend` will leave it, if the parent has been rewound to before an amendment."""
+        step = self._saved_step(parent.name)
+        if self.amends and record.is_amended_after(step) and step <= parent.last_step:
+            return amended(record, parent.settings, record.mix, step)
+        return record
 
     def _course_at_start(self, stage: str, parent: TrainRun, parent_record: StageRecord) -> ParentRecord | None:
         """The parent as a started run of the stage found it. A seed that has not started goes by the others."""
-        records = [record for name in self._runs_by_stage.get(stage, ()) if (record := self._record(name))]
-        for record in records:
+        names = self._runs_by_stage.get(stage, ())
+        for record in filter(None, map(self._record, names)):
             if parent.name in record.origin_names:
                 return record.parent(parent.name, parent_record)
-        for record in records:
+        for record in filter(None, map(self._record, names)):
             for name in record.origin_names:
                 if self._stage_of(name) == parent.stage and (sibling := self._record(name)):
                     return record.parent(name, sibling)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from megatron_ext.checkpoint.record import write_record
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from midtrain.cli import open_workspace
 from midtrain.workdir.changes import check_or_amend, new_stage_record, weights_key
@@ -16,16 +17,24 @@ from tests.support.corpus import write_jsonl
 BATCH = 128
 FOLLOWERS = {
     "half": {"from": "anneal@50%", "tokens": BATCH, "mix": {"web": 1}},
-    "best": {"pick": {"best": "anneal", "by": "prose"}},
+    "best": {"pick": {"best": "anneal", "by": "code"}},
     "tail": {"soup": "anneal", "last": 3},
     "timing": {"from": "anneal", "sweep": {"data": "code", "starts": "50%", "shares": 0.5}},
-    "tune": {"from": "anneal", "sft": {"data": "math"}, "tokens": BATCH, "lr": {"peak": 1e-3}},
+    "tune": {"from": "anneal", "sft": {"data": "math", "anchor": "web"}, "tokens": BATCH, "lr": {"peak": 1e-3}},
 }
 
 
-def lineage_of(project, restart=()):
+@pytest.fixture
+def project(new_project):
+    project = new_project()
+    return project.change(
+        evals={"code": {"loss": {"files": str(write_jsonl(project.folder / "code-eval.jsonl", [{"text": "w7 w8"}]))}}}
+    )
+
+
+def lineage_of(project, restart=(), amend=False):
     workspace = open_workspace(str(project.path), [])
-    workspace.expect_restart(restart)
+    workspace.expect_changes(restart, amend)
     return Lineage(workspace)
 
 
@@ -43,8 +52,7 @@ def origin_steps(lineage, stage):
 
 def test_started_stages_stay_through_two_amendments_and_new_ones_follow_the_true_rates(project):
     project.change(
-        evals={"prose": {"loss": {"files": str(write_jsonl(project.folder / "prose.jsonl", [{"text": "w7 w8"}]))}}},
-        sources={"math": {"prompt": "w1 ", "text": "{text}"}},
+        sources={"math": {"prompt": "{id} ", "text": "{text}"}},
         stages={"anneal": {"tokens": 8 * BATCH, "mix": {"web": 1}, "save_every": "25%"}} | FOLLOWERS,
     ).command("prepare")
     pretend_to_run(project, [])
@@ -83,3 +91,20 @@ def test_started_stages_stay_through_two_amendments_and_new_ones_follow_the_true
     lineage = lineage_of(project)
     assert run_changes(lineage, lineage.runs["half"]) == []
     assert 'from: was "anneal@step-8", now "anneal@step-4"' in run_changes(lineage, lineage.runs["half2"])
+
+
+def test_an_amendment_of_abandoned_steps_applies_again_unless_it_is_brought_forward(project):
+    project.change(stages={"anneal": {"tokens": 8 * BATCH}}).command("prepare")
+    pretend_to_run(project, [])
+    project.change(stages={"anneal": {"tokens": 16 * BATCH}})
+    pretend_to_run(project, [], amend=True)
+    checkpoint_path(project.stage(), 4).mkdir()
+    write_record(checkpoint_path(project.stage(), 4), {"files": {}})
+    assert "amended again after step 8" in " ".join(project.command("rewind", "anneal", "--step", 4).split())
+
+    project.change(stages={"timing": FOLLOWERS["timing"]})
+    for amend, rate_at_7 in ((False, 1e-3 * 1 / 8), (True, 1e-3 * 9 / 16)):
+        lineage = lineage_of(project, amend=amend)
+        schedule = check_or_amend(lineage, lineage.runs["anneal"], amend).schedule
+        assert schedule.at(7) == pytest.approx(rate_at_7)
+        assert lineage.workspace.runs.named("timing")[0].settings.schedule.pieces == schedule.pieces
