@@ -48,8 +48,8 @@ def shares_in_words(shares: dict[str, float]) -> str:
 
 
 def notes_on_former_parents(workspace: Workspace, runs: Iterable[Run]) -> list[str]:
-    """A note for each stage whose `main` or `main@50%` is not the checkpoint that it would be for a new stage."""
-    notes = {}
+    """Notes on the stages whose `main` or `main@50%` is not the checkpoint that it would be for a new stage."""
+    stages: dict[tuple[str, int], dict[str, None]] = {}
     for run in runs:
         references = workspace.recipe.stages[run.stage].input_models
         relative = {reference.partition("@")[0] for reference in references if "@step-" not in reference}
@@ -58,8 +58,9 @@ def notes_on_former_parents(workspace: Workspace, runs: Iterable[Run]) -> list[s
             if not parent or not relative & {parent.name, parent.group}:
                 continue
             if (length := workspace.runs.parent_at_start(run.stage, parent).last_step) != parent.last_step:
-                notes[run.stage, parent.group] = (
-                    f"'{run.stage}' began when '{parent.group}' had {length} steps, and stays with the checkpoints "
-                    f"of then. --restart {run.stage} starts it from '{parent.group}' as it is now."
-                )
-    return list(notes.values())
+                stages.setdefault((parent.group, length), {})[run.stage] = None
+    return [
+        f"{', '.join(map(repr, names))} began when '{parent}' had {length} steps, and will stay with the checkpoints "
+        f"of then. With --restart, a stage starts from '{parent}' as it is now."
+        for (parent, length), names in stages.items()
+    ]

@@ -73,7 +73,7 @@ def test_a_finished_stage_is_lengthened_and_its_descendants_stay(project, traine
 
     output = " ".join(project.change(stages={"later": project.recipe["stages"]["after"]}).run("--amend").split())
     assert "was 0 at step 6, and will be 0.001 at step 7 and 0 at step 10" in output
-    assert "'after' began when 'anneal' had 6 steps" in output
+    assert "'half', 'after', 'blend' began when 'anneal' had 6 steps" in output
     assert project.metrics()[:6] == trained.metrics()
     assert [row["lr"] for row in project.metrics()[6:]] == pytest.approx([1e-3, 1e-3, 5e-4, 0])
     assert batches(project, [1, 6]) == batches(trained, [1, 6])
