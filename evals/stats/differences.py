@@ -57,20 +57,41 @@ def mean_items(seeds: Sequence[Metric]) -> np.ndarray:
     return np.mean([metric.items for metric in seeds], axis=0)
 
 
-def variances_of(first: Sequence[Metric], second: Sequence[Metric], paired: bool) -> Iterator[Variance]:
-    """Yields the independent parts of the difference's variance: from the seeds, and from the choice of items."""
-    sides = (first, second)
-    for seeds in sides:
-        if len(seeds) > 1:
-            yield float(np.var([metric.value for metric in seeds], ddof=1)) / len(seeds), len(seeds) - 1
-    if not all(has_items(seeds[0]) for seeds in sides):
-        return
-    is_binary = all(np.isin(metric.items, (0, 1)).all() for seeds in sides for metric in seeds)
+def seed_variances(*sides: Sequence[Metric]) -> list[Variance]:
+    return [
+        (float(np.var([metric.value for metric in seeds], ddof=1)) / len(seeds), len(seeds) - 1)
+        for seeds in sides
+        if len(seeds) > 1
+    ]
+
+
+def are_binary(*sides: Sequence[Metric]) -> bool:
+    return all(np.isin(metric.items, (0, 1)).all() for seeds in sides for metric in seeds)
+
+
+def sampling_variances(first: Sequence[Metric], second: Sequence[Metric], paired: bool) -> list[Variance]:
+    """Returns the parts of the difference's variance that come from the choice of items."""
+    if not (has_items(first[0]) and has_items(second[0])):
+        return []
+    is_binary = are_binary(first, second)
     if paired:
-        yield from item_variances(mean_items(second) - mean_items(first), first[0], (-1, 1) if is_binary else None)
-    else:
-        for seeds in sides:
-            yield from item_variances(mean_items(seeds), seeds[0], (0, 1) if is_binary else None)
+        return list(item_variances(mean_items(second) - mean_items(first), first[0], (-1, 1) if is_binary else None))
+    extremes = (0, 1) if is_binary else None
+    return [part for seeds in (first, second) for part in item_variances(mean_items(seeds), seeds[0], extremes)]
+
+
+def margin_of(parts: Sequence[Variance]) -> float | None:
+    """Returns half of the t interval for a sum of independent errors, or None if none is known."""
+    if not parts:
+        return None
+    variances, dofs = np.array(parts).T
+    if not (total := variances.sum()):
+        return 0.0
+    # Imported late, since every command loads this module.
+    from scipy.special import stdtrit
+
+    satterthwaite_dof = 1 / np.sum(np.square(variances / total) / dofs)
+    return float(stdtrit(satterthwaite_dof, (1 + CONFIDENCE) / 2) * np.sqrt(total))
 
 
 def difference(
@@ -82,31 +103,19 @@ def difference(
     the same order, and the interval is the one that an experiment with these two arms would have.
     """
     value = float(np.mean([metric.value for metric in second]) - np.mean([metric.value for metric in first]))
-    if paired and shares_seeds and len(first) > 1:
-        values = np.array([[metric.items for metric in seeds] for seeds in (first, second)])
-        margins = gains_in(values, first[0], comparisons=1).margin
-        assert margins is not None
-        return Difference(value, float(margins[0]))
-    return Difference(value, margin_from(list(variances_of(first, second, paired))))
+    from_items = sampling_variances(first, second, paired)
+    if not (paired and shares_seeds and len(first) > 1):
+        return Difference(value, margin_of([*seed_variances(first, second), *from_items]))
+    values = np.array([[metric.items for metric in seeds] for seeds in (first, second)])
+    margins = gains_in(values, first[0], comparisons=1).margin
+    assert margins is not None
+    # That interval has no width if no answer differs.
+    least = margin_of(from_items) if are_binary(first, second) else None
+    return Difference(value, max(float(margins[0]), least or 0.0))
 
 
 def own_margin(metric: Metric) -> float | None:
     """Returns half the width of the interval of one model's value, over the choice of items. None without items."""
     if not has_items(metric):
         return None
-    is_binary = np.isin(metric.items, (0, 1)).all()
-    return margin_from(list(item_variances(metric.items, metric, (0, 1) if is_binary else None)))
-
-
-def margin_from(parts: Sequence[Variance]) -> float | None:
-    """Returns half the width of the t interval of a sum of independent parts."""
-    if not parts:
-        return None
-    variances, dofs = np.array(parts).T
-    if not (total := variances.sum()):
-        return 0.0
-    # Imported late, since every command loads this module.
-    from scipy.special import stdtrit
-
-    satterthwaite_dof = 1 / np.sum(np.square(variances / total) / dofs)
-    return float(stdtrit(satterthwaite_dof, (1 + CONFIDENCE) / 2) * np.sqrt(total))
+    return margin_of(list(item_variances(metric.items, metric, (0, 1) if are_binary([metric]) else None)))

@@ -50,6 +50,11 @@ class ScoreStore:
     def results(self, model: CheckpointRef) -> ScoreFiles:
         """The model's score files, which are named by its weights and by each measurement's settings."""
         key = {"weights": weights_key(self.lineage, model), "precision": self.recipe.train.for_scoring().precision}
+        run = self.workspace.runs.training.get(model.name)
+        # An export shares its name with the run's last checkpoint, and may be rounded to less than it is scored in.
+        is_rounded = run and run.precision != "fp32" and run.precision != key["precision"]
+        if run and is_rounded and model.step in {run.last_step, *self.workspace.layout.former_ends(run.name)}:
+            key["stored_in"] = "fp32"
         return ScoreFiles(self.workspace.layout.scores(model.name), key)
 
     def is_readable(self) -> bool:

@@ -67,3 +67,9 @@ def test_the_interval_covers_the_truth_and_is_no_wider_than_it_must_be(draw):
     assert coverage >= 0.93
     needed = np.quantile([abs(result.value - truth) for result, truth in trials], 0.95)
     assert np.median([result.margin for result, _ in trials]) < 2 * needed
+
+
+def test_seeds_that_agree_on_every_answer_leave_the_noise_of_the_items():
+    answers = [metric([0, 1, 1, 0] * 5)]
+    alone = difference(answers, answers, paired=True).margin
+    assert difference(answers * 2, answers * 2, paired=True, shares_seeds=True).margin == alone > 0.1

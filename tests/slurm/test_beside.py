@@ -12,11 +12,13 @@ from tests.slurm.test_watchdog import SUPERVISE
 def test_tasks_wait_for_what_the_training_waits_for_and_nothing_waits_for_them(project, monkeypatch):
     monkeypatch.setattr("slurm.queue.answers", lambda: False)
     evals = {"agents": {"commands": [{"name": "bench", "run": ["true", "{model}"]}]}}
+    project.change(slurm={"wait_for_base_scores": False})
     written = scripts(project.change(evals=evals, train={"tasks_every": "2 steps"}))
     after = {
-        name: script.read_text().partition("# To be run after:")[2].split("\n")[0] for name, script in written.items()
+        name: set(script.read_text().partition("# To be run after: ")[2].split("\n")[0].split(", "))
+        for name, script in written.items()
     }
-    assert "train-anneal" not in after["tasks-anneal"] and "shards-web" in after["tasks-anneal"]
+    assert {"check", "doctor"} <= after["tasks-anneal"] == after["train-anneal"]
     assert not any("tasks-anneal" in jobs for jobs in after.values())
     assert "work_beside train-anneal.midtrain-" in written["tasks-anneal"].read_text()
 

@@ -55,8 +55,8 @@ class TaskCurveNode(Node):
             return None
         steps = task_steps(self.scope.recipe, self.spec)
         note = (
-            f"stages.{self.spec.stage}: its tasks are also scored every {steps.step:,} steps, on {len(steps)} "
-            "checkpoints, each of which is kept until then. tasks_every changes that."
+            f"stages.{self.spec.stage}: its tasks are also scored every {steps.step:,} steps, on a checkpoint that is "
+            "kept until then. tasks_every changes that."
         )
         return Description(None, [note])
 
