@@ -136,7 +136,7 @@ def test_by_default_a_long_stage_is_scored_and_a_short_one_is_not(project):
 @pytest.mark.slow
 def test_a_divergence_saves_and_stops_until_the_user_decides(project):
     train = {"batch_tokens": 256, "save_every": "2 steps", "keep_checkpoints": 1, "divergence": {"steps": 6}}
-    project.change(train=train, stages={"anneal": {"tokens": 256 * 24}})
+    project.change(train=train, stages={"anneal": {"tokens": 256 * 28}})
     advice = r"(?s)since step 13.*explain RECIPE anneal --step 13.*rewind RECIPE anneal --step 10 --skip-steps 12-13"
     with pytest.raises(Stopped):
         project.run(fault=("ruin", 12), stop_after=15)
@@ -149,8 +149,15 @@ def test_a_divergence_saves_and_stops_until_the_user_decides(project):
     with pytest.raises(Diverged, match=f"{advice}.*no step was taken"):
         project.run()
     assert len(project.metrics()) == 18
-    project.run("--set", "train.divergence=false")
-    assert (saved_steps(project.stage()), read_divergence(project.stage())) == ([10, 24], None)
+    # An amendment gets as many steps to help as the rise had.
+    with pytest.raises(Diverged, match="checkpoint of step 24"):
+        project.change(train={"lr": {"peak": 5e-4}}).run("--amend")
+    with pytest.raises(Stopped):
+        project.run("--set", "train.divergence=false", stop_after=25)
+    assert (saved_steps(project.stage()), read_divergence(project.stage())) == ([10, 25], None)
+    project.command("rewind", "anneal", "--step", 10, "--skip-steps", "12-13")
+    project.run("--amend")
+    assert (saved_steps(project.stage()), read_spikes(project.stage()).spikes) == ([28], [])
 
 
 @pytest.mark.slow
