@@ -12,8 +12,9 @@ def import_all(package):
 
 import_all("megatron_ext.config")
 import_all("megatron_ext.launch")
+import_all("megatron_ext.curves")
 import megatron_ext.job_specs
-assert "torch" not in sys.modules, "configs and job specs need no torch"
+assert "torch" not in sys.modules, "configs, curves and job specs need no torch"
 
 import torch
 before = (torch.zeros, torch.Tensor.type, torch.cuda.current_device)
