@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from megatron_ext.curves.dashboards import add_task_scores
 from megatron_ext.training.callbacks import WandbLogger, training_run_id
 from midtrain_common.files import digest
 from recipes.schema.training import Wandb
@@ -40,7 +41,17 @@ def test_steps_are_kept_while_the_service_is_down(job, tmp_path, monkeypatch):
             monkeypatch.setenv(f"WANDB_{name}", value)
         logger = WandbLogger(job, Wandb(project="test"), 0, SimpleNamespace(echo=notes.append))
         logger.on_step({"step": 1, "loss_by_source": {"web": 2.0}})
+        row = {"step": 1, "tokens": 8, "heldout_loss": {}, "capabilities": {}, "keys": {}}
+        logger.on_eval(row | {"heldout_loss": {"web": 2.5}})
         logger.on_close()
         wandb.teardown()
-    (log,) = job.folder.glob("wandb/offline-*/*.wandb")
-    assert b"loss_by_source/web" in log.read_bytes() and len(notes) == 1 and "wandb sync" in notes[0]
+        monkeypatch.setenv("WANDB_MODE", "offline")
+        task_row = row | {"capabilities": {"math": {"tasks": {"sums": 0.5}}}}
+        add_task_scores(job.folder, job.name, Wandb(project="test"), task_row, notes.append)
+        wandb.teardown()
+    training, tasks = (
+        next(job.folder.glob(f"wandb/offline-*/run-{(job.folder / 'wandb' / name).read_text()}.wandb")).read_bytes()
+        for name in ("run-id", "tasks-run-id")
+    )
+    assert b"loss_by_source/web" in training and b"heldout_loss/web" in training
+    assert b"capabilities/math/tasks/sums" in tasks and len(notes) == 1 and "wandb sync" in notes[0]
