@@ -3,17 +3,22 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from data_prep.loader.data_loader import DataLoader
+from data_prep.shards.manifest import Manifest
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.checkpoint.record import read_record, write_record
+from megatron_ext.checkpoint.record import inherited_reading, read_record, write_record
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.cli import app, open_workspace
+from midtrain.workdir.branching.base_reading import reads_of_source, replayed
+from midtrain.workdir.branching.reading import reading_of
 from midtrain.workdir.lineage import Lineage
 from midtrain_common.errors import MidtrainError, Stopped
+from recipes.expand.runs import CheckpointRef
 from tests.support.corpus import write_documents
 from tests.support.project import Project
 
@@ -49,6 +54,7 @@ def first(tmp_path_factory, awkward, pools):
         project.run(stop_after=2)
     project.change(stages={"decay": BRANCH | {"from": "anneal@step-6"}})
     project.remarks = project.json("plan")["remarks"]
+    project.scripts = project.command("submit", "decay", "--dry-run", "--set", "slurm={nodes: 1, gpus_per_node: 1}")
     project.output = project.run("decay")
     return project
 
@@ -68,6 +74,7 @@ def second(first, tmp_path):
 def test_the_parent_is_trained_to_the_branch_and_no_further(first):
     assert "first trains 'anneal' from step 2 to there, and no further" in " ".join(first.remarks)
     assert "only to step 6 of 12" in " ".join(first.output.split())
+    assert "train-anneal@step-6.sbatch" in first.scripts and "export-anneal" not in first.scripts
     assert [row["step"] for row in first.metrics()] == [1, 2, 3, 4, 5, 6]
     assert not (first.stage() / "hf").exists() and not (first.stage() / "evals.json").exists()
     assert (first.stage("decay") / "evals.json").is_file()
@@ -151,8 +158,9 @@ def test_a_stage_that_began_from_an_older_record_keeps_its_batches(first, second
     assert "keeps its batches" in " ".join(project.json("plan")["remarks"])
 
 
-def test_a_sweep_added_later_follows_an_amended_parent(project):
+def test_a_sweep_added_later_follows_an_amended_parent(new_project):
     """The parent's mix moves, and is amended with its length and rate in the very command that adds the sweep."""
+    project = new_project("llama")
     ramp = {"0%": {"web": 1}, "100%": {"math": 1}}
     anneal = {"tokens": 8 * 512, "batch_tokens": 512, "mix": ramp, "save_every": "2 steps", "keep_checkpoints": 9}
     project.recipe["stages"]["anneal"] = anneal
@@ -179,3 +187,22 @@ def test_a_sweep_added_later_follows_an_amended_parent(project):
     project.recipe["stages"]["anneal"] |= {"tokens": 11 * 512, "mix": {"web": 1}}
     project.run("anneal", "--amend")
     assert sweep_plan() == planned
+
+
+def test_a_replay_gives_the_position_of_a_lineage_with_seeds_soups_and_epochs(project):
+    stages = {
+        "anneal": {"tokens": 60 * 128, "seeds": [1, 2]},
+        "merged": {"soup": ["anneal", "anneal-seed1@step-9"]},
+        "long": {"from": "merged", "tokens": 50 * 128, "seq_len": 64, "packing": "best_fit", "mix": {"web": 1}},
+    }
+    project.change(stages=stages, sources={"web": {"max_epochs": 9}}).command("prepare")
+    workspace = open_workspace(str(project.path), None)
+    lineage = Lineage(workspace)
+    reading = inherited_reading([{"reading": reading_of(lineage, workspace.runs.by_name["long"])}])
+    for name in ("web", "math"):
+        manifest = Manifest.read(workspace.shards(name))
+        state = replayed(reads_of_source(reading, manifest), workspace.shards(name))
+        expected = lineage.progress(CheckpointRef("long"))[manifest.own_hash]
+        positions = np.arange(manifest.train_tokens)
+        assert state.tokens == expected.tokens > 0
+        assert np.array_equal(state.counts.at(positions), expected.counts.at(positions))
