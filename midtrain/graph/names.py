@@ -31,11 +31,6 @@ def training_up_to(model: CheckpointRef) -> str:
     return f"train-{model}"
 
 
-def stage_claim(run: str) -> str:
-    """The lock that a node holds while it works in the run's folder."""
-    return f"stage-{run}"
-
-
 def export_of(run: str) -> str:
     """The run has written its Hugging Face export. Each kind of run has a node that provides this."""
     return f"export of {run}"

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.stage_folder import saved_steps
-from midtrain.graph.names import stage_claim
 from midtrain.graph.node import Node, Resources
 from midtrain.graph.scope import Scope
-from midtrain.workdir.branching.kept import refuse_unkept
+from midtrain.workdir.branching.kept import refuse_unkept, stage_claim
 from midtrain.workdir.branching.reading import reading_of
 from midtrain.workdir.changes import check_or_amend, is_finished, new_stage_record
 from midtrain.workdir.provenance import provenance_of

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from megatron_ext.checkpoint.needed_steps import write_marks
-from midtrain.graph.names import KEEP, checkpoints_of, reached, stage_claim, training_up_to
+from midtrain.graph.names import KEEP, checkpoints_of, reached, training_up_to
 from midtrain.graph.node import Description, Node, RunContext
 from midtrain.graph.nodes.train import TrainNode
 from midtrain.graph.scope import Scope
 from midtrain.scoring.held_steps import hold_for_scoring
-from midtrain.workdir.branching.kept import is_kept, is_passed_unsaved, is_reached, kept_in_words
+from midtrain.workdir.branching.kept import is_kept, is_reached, refuse_unkept
 from midtrain.workdir.changes import is_finished, last_saved_step
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import has_results
@@ -44,21 +44,11 @@ class KeepNode(Node):
                 marks = {(step, reader.stage) for step, reader in readers if step < run.last_step or run.is_arm}
                 write_marks(workspace.layout.needed_steps(run.name), marks, workspace.recipe.stages.keys() - started)
         hold_for_scoring(workspace)
+        # A running parent may have passed a step since it was checked. From now on it would not.
         for reader in self.scope.runs:
             for origin in reader.origins:
-                if origin.step and reader.stage not in started and is_passed_unsaved(workspace, origin):
-                    self._refuse_if_running(reader.stage, origin)
-
-    def _refuse_if_running(self, stage: str, origin: CheckpointRef) -> None:
-        """Refuses a step that a running job has passed. The branch would wait for that job's end, and then fail."""
-        try:
-            with self.workspace.claim(stage_claim(origin.name), timeout=0):
-                return
-        except MidtrainError:
-            raise MidtrainError(
-                f"stages.{stage} needs step {origin.step} of '{origin.name}', whose running job has passed it unsaved. "
-                f"{kept_in_words(self.workspace, origin.name)} Name one that it keeps, or a step still to come."
-            ) from None
+                if origin.step and reader.stage not in started:
+                    refuse_unkept(self.scope.lineage, origin, f"stages.{reader.stage}")
 
 
 class PartialTrainNode(TrainNode):
@@ -122,9 +112,7 @@ class BranchPointNode(Node):
             cost = f"does not train '{self.spec.name}' for that, since the step is kept"
         else:
             cost = f"first trains '{self.spec.name}' from step {saved_step} to there, and no further"
-        if is_passed_unsaved(workspace, self.model):
-            cost += ". If a job of it is still running, that has passed the step unsaved, and `submit` refuses"
-        elif self.spec.gate:
+        if self.spec.gate:
             cost += ", and does not wait for its gate"
         notes = [f"'{stage}' starts from {self.model}. `run RECIPE {stage}` {cost}." for stage in stages]
         return Description(None, notes)

@@ -6,7 +6,13 @@ from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import partial_name
+from midtrain_common.locks import holder_of
 from recipes.expand.runs import CheckpointRef
+
+
+def stage_claim(name: str) -> str:
+    """The lock that a node holds while it works in the named run's folder."""
+    return f"stage-{name}"
 
 
 def step_of(workspace: Workspace, model: CheckpointRef) -> int:
@@ -27,16 +33,13 @@ def is_reached(workspace: Workspace, model: CheckpointRef) -> bool:
 
 
 def is_passed_unsaved(workspace: Workspace, model: CheckpointRef) -> bool:
-    """Whether the model's run has logged a later step, and saved none from that one on.
-
-    A job that is still running has then lost the step. One that resumes takes it again.
-    """
+    """Whether a running job has taken a later step, and is not saving this one. A stopped one would take it again."""
     stage = workspace.layout.stage(model.name)
     step = step_of(workspace, model)
     metrics = last_metrics(stage)
     if not metrics or metrics["step"] <= step or partial_name(checkpoint_path(stage, step)).exists():
         return False
-    return not is_reached(workspace, model)
+    return holder_of(workspace.layout.lock(stage_claim(model.name))) is not None
 
 
 def kept_in_words(workspace: Workspace, name: str) -> str:
@@ -52,7 +55,9 @@ def refuse_unkept(lineage: Lineage, model: CheckpointRef, key: str) -> None:
     """Refuses a checkpoint that its run has passed and not kept. `key` names what needs it, such as `stages.decay`."""
     workspace = lineage.workspace
     run = lineage.runs.get(model.name)
-    if not run or is_kept(workspace, model) or not is_reached(workspace, model):
+    # In this order, a checkpoint that appears meanwhile is not refused.
+    is_passed = run and (is_passed_unsaved(workspace, model) or is_reached(workspace, model))
+    if not run or not is_passed or is_kept(workspace, model):
         return
     # A changed run has an error of its own, and its step numbers are those of other settings.
     if not changed_settings(lineage, run):

@@ -189,8 +189,8 @@ def test_a_step_that_was_passed_unsaved_is_lost_only_to_a_running_job(work):
     (work.root / "stages" / "main" / "metrics.jsonl").write_text('{"step": 65}\n')
     assert work.mark() == {60}
     with work.graph().scope.workspace.claim("stage-main"):
-        with pytest.raises(MidtrainError, match=r"running job has passed it unsaved. It keeps main@step-50"):
-            work.mark()
+        with pytest.raises(MidtrainError, match=r"has passed it. It keeps main@step-50"):
+            work.graph()["train-decay"].check_origins()
         assert work.change(decay={"from": "main@step-66"}).mark() == {66}
 
 
