@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -46,6 +45,10 @@ def project(trained, tmp_path):
     return project
 
 
+class Killed(BaseException):
+    pass
+
+
 def files_in(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -70,6 +73,8 @@ def test_a_finished_stage_is_lengthened_and_its_descendants_stay(project, traine
     with pytest.raises(MidtrainError, match=r"epochs of 'web'.*max_epochs is 0.08"):
         project.run("--amend", "--set", "sources.web.max_epochs=0.08")
     assert project.exported() == trained.exported()
+    with mock.patch("midtrain.workdir.steering.amending.write_stage_record", side_effect=Killed), pytest.raises(Killed):
+        project.run("--amend")
 
     output = " ".join(project.change(stages={"later": project.recipe["stages"]["after"]}).run("--amend").split())
     assert "was 0 at step 6, and will be 0.001 at step 7 and 0 at step 10" in output
@@ -168,11 +173,7 @@ def test_a_stage_goes_back_to_its_start(project, trained):
     assert project.metrics("after")[0]["loss"] != trained.metrics("after")[0]["loss"]
 
 
-class Killed(BaseException):
-    pass
-
-
-@pytest.mark.parametrize("renames", [0, 1, 2, 5, 9, 12])
+@pytest.mark.parametrize("renames", [0, 3, 4, 7, 11, 15])
 def test_a_killed_rewind_is_refused_by_run_and_completed_by_the_same_command(project, trained, renames):
     command = ["rewind", "anneal", "--step", 4, "--skip-steps", 5, "--with-descendants"]
     done = []
@@ -188,8 +189,11 @@ def test_a_killed_rewind_is_refused_by_run_and_completed_by_the_same_command(pro
 
     with mock.patch.multiple(Path, rename=counted(Path.rename), replace=counted(Path.replace)), pytest.raises(Killed):
         project.command(*command)
-    with pytest.raises(MidtrainError, match="rewind of 'anneal' was interrupted") if renames > 1 else nullcontext():
-        project.run()
+    if project.stage() / "stage.json" in done:
+        with pytest.raises(MidtrainError, match="rewind of 'anneal' was interrupted"):
+            project.run()
+    else:
+        assert "Nothing to do" in project.run()
     project.command(*command)
     assert saved_steps(project.stage()) == [2, 3, 4]
     assert batches(project, [5]) == batches(trained, [6])
