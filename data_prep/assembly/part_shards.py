@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from backports import zstd
 
 from data_prep.assembly import store
 from data_prep.assembly.prefixes import save_sample
@@ -24,8 +23,8 @@ from data_prep.parts.token_store import Handover, PartTokens
 from data_prep.shards import checksums
 from data_prep.shards.dataset import sums_prefix
 from data_prep.shards.indexed_dataset import (
-    COMPRESSED_NAMES,
     INT32,
+    NAMES,
     ORIGIN,
     PROMPTS,
     SPANS,
@@ -261,7 +260,7 @@ class PartWriter:
         if not stamps and self._is_verified:
             draft = self.scratch / prefix.name
             self._write_tokens(draft, numbers, lengths, tokens)
-            beside(draft, COMPRESSED_NAMES).write_bytes(zstd.compress(names, 1))
+            beside(draft, NAMES).write_bytes(names)
             origin = {"format": FORMAT, "tokenizer": self.destination.tokenizer_fingerprint}
             beside(draft, ORIGIN).write_text(json.dumps(origin))
             if tokens.prompt_lengths is not None:

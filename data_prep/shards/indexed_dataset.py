@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from backports import zstd
 from numpy.typing import ArrayLike, NDArray
 
 from data_prep.shards import checksums
@@ -40,8 +39,6 @@ COPY_BYTES = 1 << 20
 # The suffixes of the files that midtrain keeps beside a shard.
 NAMES = ".names.jsonl"
 """A line for each document, with its id, its place in the input, and the notes of source steps."""
-COMPRESSED_NAMES = NAMES + ".zst"
-"""The same lines, compressed. A part and a shard of the first release have `NAMES` instead."""
 SPANS = ".spans.npy"
 """Where each document's prompt starts and ends in its text, [documents, 2], if a source step or field marks one."""
 PROMPTS = ".prompts"
@@ -54,7 +51,7 @@ IF_MOVED = (
     " If it was moved, run `midtrain prepare` with its new place. A stage that began before a benchmark or a source "
     "was added needs a link to it in the old place."
 )
-SUMMED = (".bin", ".idx", PROMPTS, SPANS, NAMES, COMPRESSED_NAMES)
+SUMMED = (".bin", ".idx", PROMPTS, SPANS, NAMES)
 """The files that have checksums, in the order in which they are stored."""
 
 
@@ -319,12 +316,10 @@ class Shard:
 
     @property
     def has_names(self) -> bool:
-        return self._has(COMPRESSED_NAMES) or self._has(NAMES)
+        return self._has(NAMES)
 
     def name_lines(self) -> list[bytes]:
         """Returns each document's line of the file of names, verified if it has checksums."""
-        if self._has(COMPRESSED_NAMES):
-            return zstd.decompress(self._content(COMPRESSED_NAMES)).splitlines()
         return self._content(NAMES).splitlines()
 
     @cached_property

@@ -62,7 +62,7 @@ def files_of(build, pattern):
 def test_a_changed_id_is_found_as_it_is_read(source_build):
     build = source_build(LONG[:1]).run()
     change_a_byte(build / files_of(build, "*/train-*.names.*")[0], keep_time=True)
-    with pytest.raises(Damaged, match=r"names\.jsonl\.zst is damaged"):
+    with pytest.raises(Damaged, match=r"names\.jsonl is damaged"):
         TokenizedDataset(build).describe(0)
 
 
