@@ -4,7 +4,7 @@ from evals.report.score_tables import detail_tables, score_columns
 from evals.report.words import number
 from evals.score_files import ModelScores, read_model_scores
 from midtrain.console import echo, show_grid, show_table
-from midtrain.workdir.choice import choice_in_words, read_choice
+from midtrain.workdir.choice import choice_in_words
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef
 
@@ -61,8 +61,8 @@ def show_losses(workspace: Workspace) -> None:
     show_held_out(workspace, scores)
     show_capabilities({str(model): model_scores for model, model_scores in scores.items()})
     for run in workspace.runs.by_name.values():
-        if choice := read_choice(workspace.layout, run):
-            echo(choice_in_words(run.name, choice))
+        if sentence := choice_in_words(workspace.layout, run):
+            echo(sentence)
 
 
 def show_scores(scores: dict[str, ModelScores]) -> None:

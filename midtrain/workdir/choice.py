@@ -1,7 +1,10 @@
 """`choice.json`: which checkpoint a pick stage chose, and among which."""
 
+from contextlib import suppress
 from typing import TypedDict, cast
 
+from megatron_ext.checkpoint.record import RECORD, read_record
+from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from midtrain.workdir.layout import Layout
 from midtrain_common.errors import Damaged
 from midtrain_common.files import read_json
@@ -18,16 +21,26 @@ class Choice(TypedDict):
     """Each model's value of that metric."""
 
 
+def read_choice_file(layout: Layout, name: str) -> Choice | None:
+    """The content of `choice.json`, or None if it is missing or damaged."""
+    if layout.choice(name).is_file():
+        with suppress(Damaged):
+            return cast(Choice, read_json(layout.choice(name)))
+    return None
+
+
 def read_choice(layout: Layout, run: Run) -> Choice | None:
-    """What the run chose, if it is a pick and has chosen."""
-    if not isinstance(run, PickRun) or not layout.choice(run.name).is_file():
+    """What the run chose, if it is a pick and has chosen.
+
+    The batches of its descendants depend on it. So without the file, it is read from the run's checkpoint or export.
+    """
+    if not isinstance(run, PickRun):
         return None
-    try:
-        choice = cast(Choice, read_json(layout.choice(run.name)))
-    except Damaged:
-        # The run's node writes it again, from the copy in the run's checkpoint.
-        return None
-    return choice if any(origin.name == choice["run"] for origin in run.origins) else None
+    choice = read_choice_file(layout, run.name)
+    for folder in (checkpoint_path(layout.stage(run.name), run.last_step), layout.export(run.name)):
+        if not choice and (folder / RECORD).is_file():
+            choice = cast(Choice, read_record(folder)["choice"])
+    return choice if choice and any(origin.name == choice["run"] for origin in run.origins) else None
 
 
 def chosen_model(choice: Choice) -> CheckpointRef:
@@ -43,9 +56,11 @@ def taken_origins(layout: Layout, run: Run) -> tuple[CheckpointRef, ...]:
     return (chosen_model(choice) if choice["step"] else final,)
 
 
-def choice_in_words(name: str, choice: Choice) -> str:
-    chosen = str(chosen_model(choice))
+def choice_in_words(layout: Layout, run: Run) -> str | None:
+    """A sentence on what the run chose, if it is a pick and has chosen."""
+    if not (choice := read_choice(layout, run)):
+        return None
+    (chosen,) = taken_origins(layout, run)
     candidates = choice["candidates"]
-    return (
-        f"{name}: chose {chosen} of {len(candidates)} checkpoints, with a {choice['by']} of {candidates[chosen]:.4f}."
-    )
+    value = candidates[str(chosen_model(choice))]
+    return f"{run.name}: chose {chosen} of {len(candidates)} checkpoints, with a {choice['by']} of {value:.4f}."

@@ -52,7 +52,7 @@ def rehearse(workspace: Workspace, stage_names: Sequence[str]) -> None:
     real_tasks = [task for capability in workspace.recipe.evals.values() for task in capability.all_tasks]
     with closing(miniature.tasks):
         miniature.tasks.check_names(real_tasks)
-        if miniature.recipe.stages:
+        if miniature.recipe.stages or not miniature.recipe.sources:
             run_recipe(miniature, stage_names, 1, [], amend=False)
         else:
             prepare_sources(miniature, None)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import cast
 
 from evals.score_files import scoring_progress
 from megatron_ext.checkpoint.identify import refuse_damaged
-from megatron_ext.checkpoint.record import CheckpointRecord, find_damage, read_record
+from megatron_ext.checkpoint.record import CheckpointRecord, find_damage
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, saved_steps
 from midtrain.console import activity, echo
 from midtrain.graph.estimates import soup_disk
@@ -18,7 +17,7 @@ from midtrain.scoring.evaluator import Evaluator
 from midtrain.scoring.held_steps import planned_candidates
 from midtrain.workdir.branching.kept import is_kept, is_reached, step_of
 from midtrain.workdir.changes import is_finished
-from midtrain.workdir.choice import Choice, choice_in_words, read_choice, taken_origins
+from midtrain.workdir.choice import Choice, choice_in_words, read_choice, read_choice_file, taken_origins
 from midtrain.workdir.stage_record import read_stage_record
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import remove_folder, write_json
@@ -38,7 +37,7 @@ class PickNode(RunNode[PickRun]):
         self.checkpoint_folder = checkpoint_path(self.folder, run.last_step)
 
     def is_done(self) -> bool:
-        return super().is_done() and read_choice(self.scope.layout, self.spec) is not None
+        return super().is_done() and read_choice_file(self.scope.layout, self.spec.name) is not None
 
     def progress(self) -> int:
         return sum(scoring_progress(self.scope.layout.scores(origin.name)) for origin in self.spec.origins)
@@ -98,12 +97,8 @@ class PickNode(RunNode[PickRun]):
 
     def _earlier_choice(self) -> Choice | None:
         """Once the run has results, its choice stands, whatever has been scored or pruned since."""
-        if not read_stage_record(self.workspace, self.spec.name):
-            return None
-        if choice := read_choice(self.scope.layout, self.spec):
-            return choice
-        folder = self.checkpoint_folder if self.checkpoint_folder.is_dir() else self.scope.layout.export(self.spec.name)
-        return cast(Choice, read_record(folder)["choice"])
+        has_results = read_stage_record(self.workspace, self.spec.name)
+        return read_choice(self.scope.layout, self.spec) if has_results else None
 
     def run(self, context: RunContext) -> None:
         # Imported here, since they import torch, which commands that only read do without.
@@ -134,7 +129,8 @@ class PickNode(RunNode[PickRun]):
                     remove_folder(self.checkpoint_folder)
                 write_megatron(reader, self.checkpoint_folder, tokenizer_folder, record)
             export(reader, self.scope.layout.export(run.name), lineage.precision(run.name), tokenizer_folder, record)
-        echo(choice_in_words(run.name, choice))
+        if sentence := choice_in_words(self.scope.layout, run):
+            echo(sentence)
 
 
 def build_nodes(scope: Scope) -> Iterator[Node]:

@@ -70,7 +70,9 @@ def test_a_pick_is_the_best_checkpoint_in_weights_moments_and_unread_data(picked
     history = json.loads((picked.stage("best") / "hf" / "midtrain.json").read_text())["history"]
     assert [(entry["name"], entry.get("tokens")) for entry in history] == [("anneal@step-4", 512), ("best", None)]
 
+    batch = picked.json("explain", "later", "--step", 1)
     choice_path.unlink()
+    assert picked.json("explain", "later", "--step", 1) == batch
     picked.run()
     assert json.loads(choice_path.read_text()) == choice
     assert picked.exported("later") == picked.exported("branch")
