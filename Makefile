@@ -5,7 +5,7 @@ UV := .bootstrap/bin/uv
 WORKERS := 2
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
-.PHONY: install setup quickstart test lint test-quick test-slow test-lowest test-image
+.PHONY: install setup quickstart test lint test-quick test-slow test-exhaustive test-lowest test-image
 .PHONY: readers apptainer gpu benchmark docs constraints
 
 # `install` is the product alone, and `setup` adds the development tools.
@@ -39,7 +39,7 @@ test: setup
 	$(MAKE) --no-print-directory --jobs 2 lint test-quick
 
 test-quick: setup
-	$(PYTEST) -m "not slow and not gpu"
+	$(PYTEST) -m "not slow and not exhaustive and not gpu"
 
 # Other programs that read exports. Each goes in a folder of its own, in front of .venv, whose torch it uses.
 readers: $(patsubst tests/readers/%.txt,.readers/%/.installed,$(wildcard tests/readers/*.txt))
@@ -53,7 +53,10 @@ readers: $(patsubst tests/readers/%.txt,.readers/%/.installed,$(wildcard tests/r
 # These often wait for Slurm or for a time limit, so a third worker keeps two cores busy.
 test-slow: WORKERS := 3
 test-slow: setup readers
-	$(PYTEST) -m "slow and not gpu" --no-loadscope-reorder
+	$(PYTEST) -m "slow and not exhaustive and not gpu" --no-loadscope-reorder
+
+test-exhaustive: setup readers
+	$(PYTEST) -m "exhaustive and not gpu"
 
 # The oldest version of each dependency that pyproject.toml allows, in an environment of its own.
 .lowest/.installed: pyproject.toml | $(UV)
@@ -63,7 +66,7 @@ test-slow: setup readers
 
 test-lowest: BIN := .lowest/bin
 test-lowest: .lowest/.installed
-	$(PYTEST) -m "not slow and not gpu"
+	$(PYTEST) -m "not slow and not exhaustive and not gpu"
 
 # Runs the image's install.sh where there is no Docker, on a Python that holds the package versions of NVIDIA's image.
 test-image: setup
@@ -77,7 +80,7 @@ apptainer:
 # Where there is a GPU, every test's ranks run on it.
 gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no GPU.'"
-	$(BIN)/pytest -m "not slow" tests/megatron_ext tests/midtrain tests/evals
+	$(BIN)/pytest -m "not slow and not exhaustive" tests/megatron_ext tests/midtrain tests/evals
 	$(BIN)/python -m benchmarks gpu-step gpu-long-step
 
 .peers/.installed: benchmarks/peers/requirements.txt | $(UV)
