@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow
 from pyarrow import types
 
+from data_prep.read.formats.json_files import parse_json
 from data_prep.read.formats.rows import MapValue, Rows, Unreadable, WrittenFloat, already_parsed
 from data_prep.read.inputs import InputFile
 
@@ -209,7 +210,26 @@ def to_python(array: pyarrow.Array, leaf: Leaf, has_fraction: HasFraction) -> li
         values = array.to_pylist()
     except CONVERSION_ERRORS:
         values = list(map(value_or_unreadable, array))
+    if isinstance(dtype, pyarrow.JsonType):
+        return [json_cell_value(value) if isinstance(value, str) else value for value in values]
     return [text_if_utf8(value) if type(value) is bytes else value for value in values]
+
+
+def json_cell_value(text: str) -> Any:
+    """The value that a cell of the JSON type spells, or `Unreadable` if it is no JSON."""
+    try:
+        return marked_as_written(parse_json(text))
+    except (ValueError, RecursionError) as error:
+        return Unreadable(f"its column has the type JSON, but it is malformed: {error}")
+
+
+def marked_as_written(value: Any) -> Any:
+    """Parsed JSON, in the types which say that its null keys and its `2.0` are no effect of a column's schema."""
+    if isinstance(value, dict):
+        return MapValue((key, marked_as_written(inner)) for key, inner in value.items())
+    if isinstance(value, list):
+        return list(map(marked_as_written, value))
+    return WrittenFloat(value) if type(value) is float and value.is_integer() else value
 
 
 def floats_as_written(array: pyarrow.Array) -> list[float | None]:
