@@ -9,6 +9,7 @@ from typing import Any
 from data_prep.read.documents import Document
 from data_prep.read.formats.rows import BadRecord
 from data_prep.steps.transforms import chat_formats as formats
+from data_prep.steps.transforms.chat_envelopes import chatgpt_parts, unwrapped
 from data_prep.steps.transforms.structured import as_text, json_or_none, list_in, value_in, without_escapes
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -275,7 +276,9 @@ class ChatReader:
     def body(self, value: Any, role: str, message: Json) -> Iterator[str]:
         """The texts under `content` or a like key. The role says whether that is text, a call or a result."""
         recipient = message.get("recipient")
-        if role in formats.RESULT_ROLES:
+        if role in formats.RESULT_ROLES and "author" in message and chatgpt_parts(value):
+            yield from self.content(value, "")
+        elif role in formats.RESULT_ROLES:
             yield from self.result(value)
         elif role in formats.CALL_ROLES and "name" in message and not names_its_tool(value):
             yield f"{message['name']}({as_text(value)})"
@@ -299,6 +302,9 @@ class ChatReader:
         elif isinstance(value, dict):
             if is_part(value) or self.is_other_part(filled_keys(value), in_list):
                 yield from self.part(value, role)
+            elif wrapped := unwrapped(filled_keys(value), self.place):
+                for inner in wrapped:
+                    yield from self.message(inner) if "role" in inner else self.part(inner, role)
             elif filled_keys(value):
                 yield as_text(value)
         elif not is_empty(value):

@@ -21,7 +21,7 @@ from data_prep.steps.transforms.chat import (
     role_of,
     snake_case,
 )
-from data_prep.steps.transforms.stored_parts import with_stored_parts
+from data_prep.steps.transforms.stored_parts import stored_reply, with_stored_parts
 from data_prep.steps.transforms.structured import as_text, json_or_none, value_in
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -204,7 +204,7 @@ class ChatRecord:
         """The texts of a field, which may hold messages of its own."""
         if isinstance(value, str):
             # Whether it is stored JSON text depends on the messages before it.
-            value = with_stored_parts([*self.stored_messages, value])[-1]
+            value = stored_reply(value, self.stored_messages)
         for item in value if isinstance(value, list) else [value]:
             is_message = isinstance(item, dict) and filled_keys(item).keys() & {*formats.ROLE_KEYS}
             yield from self.reader.message(item) if is_message else self.reader.content(item, "")

@@ -9,6 +9,8 @@ from typing import Any
 
 from data_prep.steps.transforms import chat_formats as formats
 from data_prep.steps.transforms.chat import filled_keys, parts_in, role_of, snake_case, type_of
+from data_prep.steps.transforms.chat_envelopes import is_message, replies_in
+from data_prep.steps.transforms.structured import json_or_none
 
 SPEAKS_OF_JSON = re.compile(r'json|"type"|\b(?:arrays?|blocks?|parts|payloads?|schemas?)\b', re.IGNORECASE)
 PLAIN_TYPES = frozenset(("text", "input_text", "output_text", "message", "json", "logs", *formats.MEDIA_TYPES))
@@ -59,6 +61,10 @@ def is_surely_stored(turns: list[Turn]) -> bool:
     return False
 
 
+def is_json_a_topic(prompts: list[Turn]) -> bool:
+    return any(SPEAKS_OF_JSON.search(str(turn.content)) for turn in prompts if not turn.parts)
+
+
 def with_stored_parts(messages: list[Any]) -> list[Any]:
     """The messages, with a list of parts for each content that the chat shows to be stored JSON text."""
     if not any(map(starts_as_list, messages)):
@@ -69,13 +75,24 @@ def with_stored_parts(messages: list[Any]) -> list[Any]:
     # Where a content can be a list, a string is a string.
     if any(isinstance(turn.content, list) for turn in turns):
         return messages
-    is_json_a_topic = any(SPEAKS_OF_JSON.search(str(turn.content)) for turn in prompts if not turn.parts)
+    may_be_asked_for = is_json_a_topic(prompts)
     are_all_stored = is_surely_stored(turns) or (bool(user_prompts) and all(turn.parts for turn in user_prompts))
 
     def is_stored(turn: Turn) -> bool:
         if are_all_stored:
             return True
         is_plain = all(type_of(filled_keys(part)) in PLAIN_TYPES for part in turn.parts)
-        return not is_json_a_topic and (turn.role in PROMPT_ROLES or not is_plain)
+        return not may_be_asked_for and (turn.role in PROMPT_ROLES or not is_plain)
 
     return [turn.unpacked() if turn.parts and is_stored(turn) else turn.message for turn in turns]
+
+
+def stored_reply(text: str, messages: list[Any]) -> Any:
+    """What a field beside the messages stores as JSON text: messages, a whole response or parts. Else the text."""
+    value = json_or_none(text) if text.startswith(("[", "{")) else None
+    stored: list[Any] = value if isinstance(value, list) else replies_in(value) or [value]
+    if stored and all(map(is_message, stored)) and role_of(stored[0]) == "assistant":
+        prompts = [turn for turn in map(Turn, messages) if turn.role in PROMPT_ROLES]
+        if not is_json_a_topic(prompts):
+            return value
+    return with_stored_parts([*messages, text])[-1]
