@@ -100,7 +100,8 @@ def difference(
     """Returns `second` less `first`, with a t interval. Each side has one metric for each of its seeds.
 
     `paired` says that both sides were scored on the same items. With `shares_seeds` they also have the same seeds in
-    the same order, and the interval is the one that an experiment with these two arms would have.
+    the same order, and the interval is the one that an experiment with these two arms would have, or that of the
+    items alone if it is wider.
     """
     value = float(np.mean([metric.value for metric in second]) - np.mean([metric.value for metric in first]))
     from_items = sampling_variances(first, second, paired)
@@ -109,9 +110,8 @@ def difference(
     values = np.array([[metric.items for metric in seeds] for seeds in (first, second)])
     margins = gains_in(values, first[0], comparisons=1).margin
     assert margins is not None
-    # That interval has no width if no answer differs.
-    least = margin_of(from_items) if are_binary(first, second) else None
-    return Difference(value, max(float(margins[0]), least or 0.0))
+    # That interval takes part of the items' noise from the seeds' totals, and has no width if those agree by chance.
+    return Difference(value, max(float(margins[0]), margin_of(from_items) or 0.0))
 
 
 def own_margin(metric: Metric) -> float | None:

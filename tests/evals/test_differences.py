@@ -73,3 +73,10 @@ def test_seeds_that_agree_on_every_answer_leave_the_noise_of_the_items():
     answers = [metric([0, 1, 1, 0] * 5)]
     alone = difference(answers, answers, paired=True).margin
     assert difference(answers * 2, answers * 2, paired=True, shares_seeds=True).margin == alone > 0.1
+
+
+def test_seeds_whose_totals_agree_by_chance_leave_the_noise_of_the_items():
+    changes = np.random.default_rng(0).normal(0, 0.02, (2, 25))
+    changes += -0.001 - changes.mean(1, keepdims=True)
+    result = difference([metric(np.zeros(25))] * 2, list(map(metric, changes)), paired=True, shares_seeds=True)
+    assert tuple(stats.ttest_1samp(changes.mean(0), 0).confidence_interval()) == ends(result)
