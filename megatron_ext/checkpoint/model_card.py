@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from megatron_ext.checkpoint.local_paths import without_local_paths
-from megatron_ext.checkpoint.record import CheckpointRecord, HistoryEntry, SourceRecord
+from megatron_ext.checkpoint.record import CheckpointRecord, HistoryEntry, SourceRecord, history_so_far
 
 SCORES_START = "<!-- midtrain keeps the scores between these marks up to date -->"
 SCORES_END = "<!-- end of scores -->"
@@ -61,11 +61,14 @@ def contamination_notices(stage: HistoryEntry) -> Iterator[str]:
 
 
 def stage_section(stage: HistoryEntry) -> Iterator[str]:
-    """Yields the lines of the card about one training stage or soup."""
+    """Yields the lines of the card about one training stage, soup or pick."""
     yield f"\n### {escape_markdown(stage['name'])}\n"
     if "sources" not in stage:
-        yield f"The average of {escape_markdown(', '.join(stage['from']))}."
+        kind = "average" if len(stage["from"]) > 1 else "weights"
+        yield f"The {kind} of {escape_markdown(', '.join(stage['from']))}."
         return
+    if stage.get("counts_whole_stage"):
+        yield "These counts are of the whole stage, and not only of its steps up to this checkpoint.\n"
     yield f"{stage['tokens']:,} tokens at a length of {stage['seq_len']:,}, from {escape_markdown(stage['from'][0])}.\n"
     rows = [source_row(name, source) for name, source in stage["sources"].items()]
     yield from markdown_table(["Source", "Tokens", "Licence", "Origin", "Synthetic", "Decontaminated against"], rows)
@@ -75,7 +78,7 @@ def stage_section(stage: HistoryEntry) -> Iterator[str]:
 def model_card(record: CheckpointRecord, has_scores_section: bool = True) -> str:
     """Returns the Markdown of the card, with the Hugging Face hub's front matter, and an empty place for scores."""
     record = without_local_paths(record)
-    history = record.get("history", [])
+    history = history_so_far(record)
     bases = record.get("bases", [])
     lines = ["---", "library_name: transformers", "tags: [midtrain]"]
     if hub_ids := [base["hub_id"] for base in bases if base["hub_id"]]:
@@ -93,9 +96,7 @@ def model_card(record: CheckpointRecord, has_scores_section: bool = True) -> str
         rows = [[ingredient["name"], f"{ingredient['weight']:.3f}"] for ingredient in record["ingredients"]]
         lines += ["", "## Ingredients", "", *markdown_table(["Checkpoint", "Weight"], rows)]
     if "stopped_at" in record:
-        lines.append(
-            f"\nThese are the weights of step {record['stopped_at']:,}. The last stage's counts are of all of it."
-        )
+        lines.append(f"\nThese are the weights of step {record['stopped_at']:,}.")
     if history:
         lines += ["", "## Stages"]
     else:
@@ -113,7 +114,7 @@ def merge_provenance(records: Sequence[CheckpointRecord]) -> CheckpointRecord:
     """Returns the `bases` and `history` of several records together, in order, with each entry once."""
     return {
         "bases": without_repeats(base for record in records for base in record.get("bases", [])),
-        "history": without_repeats(stage for record in records for stage in record.get("history", [])),
+        "history": without_repeats(stage for record in records for stage in history_so_far(record)),
     }
 
 

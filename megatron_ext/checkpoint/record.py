@@ -44,9 +44,10 @@ HistoryEntry = TypedDict(
         "tokens": NotRequired[int],
         "seq_len": NotRequired[int],
         "sources": NotRequired[dict[str, SourceRecord]],
+        "counts_whole_stage": NotRequired[bool],
     },
 )
-"""One stage that led to a model, and the models that it started from. A soup has only `name` and `from`."""
+"""One stage that led to a model, and the models that it started from. A soup or a pick has only `name` and `from`."""
 
 
 class BaseRecord(TypedDict):
@@ -154,6 +155,24 @@ def without_folder(ingredient: Ingredient) -> Ingredient:
     if public.pop("path", None) is not None:
         public["name"] = Path(public["name"]).name
     return public
+
+
+def history_so_far(record: CheckpointRecord) -> list[HistoryEntry]:
+    """Returns the record's history up to its own weights. That of a checkpoint along a stage is of the stage's plan."""
+    history = record.get("history", [])
+    if "stopped_at" not in record or not history:
+        return history
+    *earlier, planned = history
+    taken = planned.copy()
+    taken["name"] = f"{planned['name']}@step-{record['stopped_at']}"
+    if "reading" not in record:
+        # The first release did not record how far a checkpoint had read.
+        taken["counts_whole_stage"] = True
+        return [*earlier, taken]
+    tokens = {read["name"]: read["sequences"] * read["seq_len"] for read in record["reading"]["own"]}
+    taken["tokens"] = sum(tokens.values())
+    taken["sources"] = {name: {**source, "tokens": tokens[name]} for name, source in planned["sources"].items()}
+    return [*earlier, taken]
 
 
 def inherited_reading(records: Iterable[CheckpointRecord]) -> Reading:

@@ -7,7 +7,14 @@ from data_prep.loader.data_loader import DataLoader
 from data_prep.remote.store import is_remote, public_url
 from data_prep.shards.manifest import Manifest
 from megatron_ext.checkpoint import model_card
-from megatron_ext.checkpoint.record import CheckpointRecord, HistoryEntry, SourceRecord, read_record, write_record
+from megatron_ext.checkpoint.record import (
+    CheckpointRecord,
+    HistoryEntry,
+    SourceRecord,
+    history_so_far,
+    read_record,
+    write_record,
+)
 from midtrain.workdir.changes import is_finished
 from midtrain.workdir.choice import taken_origins
 from midtrain.workdir.exposure import documents_read
@@ -31,6 +38,15 @@ def base_provenance(lineage: Lineage, name: str) -> CheckpointRecord:
     if is_hub_id(location):
         return {"bases": [{"name": location, "hub_id": location.partition("@")[0]}]}
     return {"bases": [{"name": f"the checkpoint {Path(location).name}", "hub_id": None}]}
+
+
+def name_in_history(lineage: Lineage, model: CheckpointRef) -> str:
+    """What a history calls the model. A base that a stage of another workdir made keeps the name that it has there."""
+    if model.name in lineage.runs:
+        return str(model)
+    record = lineage.workspace.base_named(model.name).record
+    history = history_so_far(record)
+    return history[-1]["name"] if history and "stage" in record else model.name
 
 
 def source_records(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, SourceRecord]:
@@ -63,7 +79,7 @@ def own_provenance(lineage: Lineage, model: CheckpointRef) -> CheckpointRecord:
     if not (run := lineage.runs.get(model.name)):
         return base_provenance(lineage, model.name)
     origins = taken_origins(lineage.workspace.layout, run)
-    entry: HistoryEntry = {"name": str(model), "from": [str(origin) for origin in origins]}
+    entry: HistoryEntry = {"name": str(model), "from": [name_in_history(lineage, origin) for origin in origins]}
     if training := lineage.workspace.runs.training.get(model.name):
         steps = model.step or training.last_step
         entry["tokens"] = steps * training.settings.batch_tokens

@@ -105,6 +105,9 @@ def test_a_checkpoint_as_another_workdirs_base_trains_as_the_branch_did(first, s
     reading = read_record(project.stage() / "hf")["reading"]
     assert [read["sequences"] for read in (*reading["earlier"], *reading["own"])] == [12, 12, 4, 4]
     assert "/" not in json.dumps(reading)
+    card = (project.stage() / "hf" / "README.md").read_text()
+    assert "### anneal@step-6\n\n768 tokens" in card and "| web | 384 |" in card
+    assert "256 tokens at a length of 32, from anneal@step-6." in card
 
 
 @pytest.mark.parametrize("kind", ["export", "converted", "soup"])
@@ -131,6 +134,8 @@ def test_the_soup_command_takes_checkpoints_by_name(first, tmp_path):
     )
     by_folder, by_name = (load_file(tmp_path / name / "model.safetensors") for name in ("folders", "names"))
     assert all(tensor.equal(by_name[key]) for key, tensor in by_folder.items())
+    history = read_record(tmp_path / "names")["history"]
+    assert {entry["name"]: entry["tokens"] for entry in history} == {"anneal@step-6": 768, "anneal@step-4": 512}
     with pytest.raises(MidtrainError, match=r"no checkpoint of step 8\. It keeps anneal@step-4"):
         command("soup", "anneal@step-8", "decay", "--recipe", first.path, "--out", tmp_path / "none")
     with pytest.raises(MidtrainError, match="Give --recipe"):
