@@ -202,11 +202,19 @@ class SourceSampler:
         self._save_window_sizes()
         return reads
 
-    def spans_read(self, count: int) -> Spans:
-        """Returns the positions of the tokens in the stage's first `count` sequences of this source."""
+    def _own_reads(self, count: int) -> list[tuple[Spans, int]]:
+        """Returns the tokens of the stage's first `count` sequences, as `_reads` does. Left-out ones do not count."""
         end = self._end_of(count)
         edges = [0, *(edge for passed in self.left_out if passed[0] < end for edge in passed), end]
-        counts = read_counts(self._reads(list(zip(edges[::2], edges[1::2], strict=True))))
+        return self._reads(list(zip(edges[::2], edges[1::2], strict=True)))
+
+    def tokens_read(self, count: int) -> int:
+        """Returns the number of tokens in the stage's first `count` sequences of this source, without padding."""
+        return sum(spans.tokens * times for spans, times in self._own_reads(count))
+
+    def spans_read(self, count: int) -> Spans:
+        """Returns the positions of the tokens in the stage's first `count` sequences of this source."""
+        counts = read_counts(self._own_reads(count))
         is_read = counts.counts[:-1] > 0
         return Spans.of(counts.edges[:-1][is_read], counts.edges[1:][is_read])
 

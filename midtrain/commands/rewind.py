@@ -11,7 +11,8 @@ from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import Rewind, StageRecord, read_stage_record
 from midtrain.workdir.steering.history import rewind_in_words, steps_in_words
 from midtrain.workdir.steering.moving_aside import DESCENDANTS, abandoned_weights, refuse_moving_a_base
-from midtrain.workdir.steering.rewinding import begin_rewind, complete_rewind, plan_rewind
+from midtrain.workdir.steering.rewinding import begin_rewind, complete_rewind, plan_rewind, unfinished_descendants
+from midtrain.workdir.steering.schedule import rates_in_words
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, error_context
 from recipes.schema.units import parse_step_range
@@ -76,9 +77,15 @@ def show_outcome(workspace: Workspace, name: str, record: StageRecord) -> None:
     echo(f"{name}: rewound {rewind_in_words(done)}. The abandoned work is in {folder}.")
     if done.descendants:
         echo(f"{', '.join(done.descendants)}: moved to {folder / DESCENDANTS}.")
+    if done.left_out and (branches := unfinished_descendants(workspace.layout, name)):
+        echo(
+            f"{', '.join(branches)}: began from an earlier checkpoint, and may still read that data, since a started "
+            "stage keeps its batches. With --restart, it begins again without that data."
+        )
     if later := [amendment.step for amendment in record.amendments if amendment.step > done.step]:
         echo(
             f"It is amended again after {steps_in_words([(step, step) for step in later])}, as it was before. "
+            f"{rates_in_words(record.schedule, done.step)} "
             f"With --amend, the recipe's settings apply from step {done.step + 1}."
         )
     echo(f"`midtrain run` or `midtrain submit` goes on from step {done.step + 1}.")

@@ -111,10 +111,8 @@ class TrainingPlan:
         loader = DataLoader(config)
         sources = {}
         for name, count in loader.counts(run.last_step).items():
-            sampler = loader.samplers[name]
             positions = count * self.settings.seq_len
-            text_tokens = sampler.progress(count).tokens - sampler.before.tokens
-            padding = 1 - text_tokens / positions if positions else 0.0
+            padding = 1 - loader.samplers[name].tokens_read(count) / positions if positions else 0.0
             sources[name] = SourcePlan(sequences=count, tokens=positions, epochs=epochs[name], padding=padding)
             if not count:
                 self.notes.append(f"'{run.name}' is too short for the weight of '{name}', and reads none of it.")

@@ -146,8 +146,9 @@ def new_stage_record(lineage: Lineage, run: Run) -> StageRecord:
         "tokenizer": workspace.tokenizer.fingerprint,
     }
     parents = parent_records(workspace, run)
+    rewound_ancestors = lineage.rewound_ancestors(run)
     if not (training := workspace.runs.training.get(run.name)):
-        return StageRecord(digest(definition), definition, parents=parents)
+        return StageRecord(digest(definition), definition, parents=parents, rewound_ancestors=rewound_ancestors)
     shards = lineage.recipe_shards(training)
     mix = lineage.recipe_mix(training)
     content_hashes = {name: Manifest.read(folder).content_hash for name, folder in shards.items()}
@@ -159,6 +160,7 @@ def new_stage_record(lineage: Lineage, run: Run) -> StageRecord:
         written_mix=mix_as_json(training.settings.mix),
         parents=parents,
         base_reads=lineage.base_reading.taken_over(training, shards),
+        rewound_ancestors=rewound_ancestors,
     )
 
 

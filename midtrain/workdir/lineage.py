@@ -19,7 +19,7 @@ from midtrain.workdir.branching.base_reading import BaseReading
 from midtrain.workdir.choice import taken_origins
 from midtrain.workdir.rope_factors import resolved_rope
 from midtrain.workdir.sharing.prepared_sources import has_all_shards, lost_origin
-from midtrain.workdir.stage_record import StageRecord, read_stage_record
+from midtrain.workdir.stage_record import RewoundAncestor, StageRecord, read_stage_record
 from midtrain.workdir.steering.amendments import steered
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, error_context
@@ -42,6 +42,7 @@ class Lineage:
         self.architecture = cache(self._architecture)
         self.progress = cache(self._progress)
         self.roots = cache(self._roots)
+        self.missed_rewinds = cache(self._missed_rewinds)
         self.base_reading = BaseReading(workspace)
         self._records = records or {}
 
@@ -172,18 +173,44 @@ class Lineage:
         shards: dict[str, Path],
         base_reads: dict[str, list[Read]],
     ) -> DataLoaderConfig:
-        inherited = {} if run.sft else self._inherited(run, run.parent)
+        inherited = {} if run.sft else self._inherited(run)
         starts = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
         for name in base_reads.keys() & shards.keys():
             of_base = self.base_reading.state(base_reads[name], shards[name])
             starts[name] = SamplerState.merged([starts[name], of_base]) if name in starts else of_base
         return DataLoaderConfig(run.settings, run.seed, mixes, shards, starts)
 
-    def _inherited(self, run: Run, origin: CheckpointRef) -> dict[str, SamplerState]:
-        """The progress of one of the run's origins."""
-        return self.progress(origin, self.rewinds_seen(run, origin))
+    def _inherited(self, run: Run) -> dict[str, SamplerState]:
+        """What counts as read when the run begins, by `source_key`."""
+        inherited = [self.progress(model, rewinds) for model, rewinds in self.reads_on_from(run)]
+        keys = {key for states in inherited for key in states}
+        return {key: SamplerState.merged([states[key] for states in inherited if key in states]) for key in keys}
 
-    def rewinds_seen(self, run: Run, origin: CheckpointRef) -> int | None:
+    def reads_on_from(self, run: Run) -> list[tuple[CheckpointRef, int | None]]:
+        """The models whose reading the run goes on from, each with the `rewinds` that `progress` takes."""
+        origins = [(origin, self._rewinds_seen(run, origin)) for origin in taken_origins(self.workspace.layout, run)]
+        record = self.record(run.name)
+        ancestors = record.rewound_ancestors if record else self.rewound_ancestors(run)
+        return [*origins, *((CheckpointRef(each.name, each.step), each.rewinds) for each in ancestors)]
+
+    def rewound_ancestors(self, run: Run) -> list[RewoundAncestor]:
+        """Those that the run would record if it started now."""
+        origins = taken_origins(self.workspace.layout, run)
+        return sorted({ancestor for origin in origins for ancestor in self.missed_rewinds(origin.name)})
+
+    def _missed_rewinds(self, name: str) -> list[RewoundAncestor]:
+        """The named model's ancestors that left batches out only after their child in its lineage had started."""
+        if not (run := self.runs.get(name)):
+            return []
+        missed = self.rewound_ancestors(run)
+        for origin in taken_origins(self.workspace.layout, run):
+            record = self.record(origin.name) if origin.name in self.runs else None
+            if record and record.left_out() != record.left_out(self._rewinds_seen(run, origin)):
+                step = origin.step or self.runs[origin.name].last_step
+                missed.append(RewoundAncestor(origin.name, step, len(record.rewinds)))
+        return missed
+
+    def _rewinds_seen(self, run: Run, origin: CheckpointRef) -> int | None:
         """How many of an origin's rewinds count for the run: those before its start, or with None all."""
         if not (record := self.record(run.name)):
             return None
@@ -197,9 +224,7 @@ class Lineage:
         """
         if not (run := self.runs.get(model.name)):
             return {}
-        inherited = [self._inherited(run, origin) for origin in taken_origins(self.workspace.layout, run)]
-        keys = {key for states in inherited for key in states}
-        merged = {key: SamplerState.merged([states[key] for states in inherited if key in states]) for key in keys}
+        merged = self._inherited(run)
         if training := self.workspace.runs.training.get(model.name):
             config = self.loader_config(training, rewinds)
             states = DataLoader(config).progress(model.step or training.last_step)

@@ -75,6 +75,16 @@ class ParentRecord:
     """For a sweep's branch: the mix of the run's whole length, with its amendments."""
 
 
+@dataclass(frozen=True, order=True)
+class RewoundAncestor:
+    """A run that left batches out after a later run of the lineage had started from its checkpoint of `step`."""
+
+    name: str
+    step: int
+    rewinds: int
+    """How often it had been rewound when the descendant that has this record began."""
+
+
 @dataclass(frozen=True)
 class StageRecord:
     """The content of `stage.json`. The field names are the file's keys. Lengths are in optimizer steps."""
@@ -101,6 +111,8 @@ class StageRecord:
     """Its origins that had been amended or rewound when it began, by name."""
     base_reads: dict[str, list[Read]] = field(default_factory=dict)
     """By source, what a base of midtrain's had read that the run goes on from."""
+    rewound_ancestors: list[RewoundAncestor] = field(default_factory=list)
+    """What their rewinds have left out counts as read for this run, though it did not for the runs in between."""
 
     def is_mix_rewritten(self, run: TrainRun) -> bool:
         """Whether the recipe now gives the run another mix than the newest that it took."""

@@ -4,6 +4,7 @@ The order of a source is a function of its documents and a few numbers. So a bui
 workdir, gives back exactly which tokens were read.
 """
 
+import os
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,10 @@ from pathlib import Path
 from data_prep.loader.sampler import SamplerState, SourceSampler
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.manifest import Manifest
-from megatron_ext.checkpoint.record import Read, Reading, inherited_reading
+from megatron_ext.checkpoint.identify import Checkpoint
+from megatron_ext.checkpoint.record import CheckpointRecord, Read, Reading, inherited_reading
+from midtrain.workdir.layout import STAGE_RECORD
+from midtrain.workdir.stage_record import load_record
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.faults import suppress_unless_passing
@@ -46,6 +50,26 @@ def reads_of_source(reading: Reading, manifest: Manifest) -> list[Read]:
     return [read for read in reading["earlier"] if read["own_hash"] in own_hashes]
 
 
+def with_later_rewinds(base: Checkpoint) -> CheckpointRecord:
+    """The base's record, with what its stage has left out since, if it still lies among that stage's checkpoints."""
+    record = base.record
+    path = base.path.resolve().parent.parent / STAGE_RECORD
+    if "reading" not in record or "step" not in record or not os.access(path, os.R_OK):
+        return record
+    stage = None
+    # Damage in the other workdir must not cost what the checkpoint itself records.
+    with suppress_unless_passing(MidtrainError):
+        stage = load_record(path)
+    if not stage or stage.identity not in record["ancestors"]:
+        return record
+    left_out = stage.left_out()
+    own: list[Read] = [
+        {**read, "left_out": [list(places) for places in left_out.get(read["name"], ())]}
+        for read in record["reading"]["own"]
+    ]
+    return record | {"reading": {**record["reading"], "own": own}}
+
+
 class BaseReading:
     """What the bases of a workspace had read when they were made. Answers are cached, since arms share them."""
 
@@ -66,7 +90,7 @@ class BaseReading:
         for name in bases:
             # A base that is out of reach is reported elsewhere, and no run starts without it.
             with suppress_unless_passing(MidtrainError):
-                records.append(self.workspace.base_named(name).record)
+                records.append(with_later_rewinds(self.workspace.base_named(name)))
         return inherited_reading(records)
 
     def inherited_by(self, name: str) -> Reading:

@@ -8,7 +8,6 @@ from data_prep.shards.manifest import Manifest
 from megatron_ext.checkpoint.record import Read, Reading
 from midtrain.workdir.branching.base_reading import latest, reads_of_source
 from midtrain.workdir.changes import is_finished
-from midtrain.workdir.choice import taken_origins
 from midtrain.workdir.lineage import Lineage
 from midtrain_common.files import digest
 from recipes.expand.runs import CheckpointRef, Run, TrainRun
@@ -54,8 +53,8 @@ def reading_of(lineage: Lineage, run: Run) -> Reading:
             # The base's record may have been replaced since the run took these over.
             earlier.update({digest(read): read for reads in lineage.base_reads(child).values() for read in reads})
         merged: LatestReads = {}
-        for origin in taken_origins(lineage.workspace.layout, child):
-            for source, keys in latest_reads(origin, lineage.rewinds_seen(child, origin)).items():
+        for model, rewinds in lineage.reads_on_from(child):
+            for source, keys in latest_reads(model, rewinds).items():
                 merged[source] = list(dict.fromkeys([*merged.get(source, []), *keys]))
         return merged
 

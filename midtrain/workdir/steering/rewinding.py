@@ -13,7 +13,7 @@ from data_prep.shards.spans import Spans
 from megatron_ext.checkpoint.record import find_missing
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps
 from midtrain.workdir.layout import STAGE_RECORD, Layout
-from midtrain.workdir.stage_record import Rewind, StageRecord, load_record, save_record
+from midtrain.workdir.stage_record import Rewind, StageRecord, load_record, save_record, started_record
 from midtrain.workdir.steering.moving_aside import move_abandoned_work
 from midtrain_common.errors import MidtrainError
 
@@ -99,6 +99,13 @@ def abandoned_descendants(layout: Layout, name: str, record: StageRecord, step: 
     while further := {other for other in records.keys() - found if records[other].origin_names & found}:
         found |= further
     return sorted(found)
+
+
+def unfinished_descendants(layout: Layout, name: str) -> list[str]:
+    """The training runs that descend from the named one, have begun, and have steps left."""
+    descendants = abandoned_descendants(layout, name, load_record(layout.stage_record(name)), step=0)
+    records = {other: started_record(layout, other) for other in descendants}
+    return [other for other, record in records.items() if record and steps_taken(layout, other, record) < record.length]
 
 
 def begin_rewind(layout: Layout, name: str, record: StageRecord, rewind: Rewind) -> StageRecord:

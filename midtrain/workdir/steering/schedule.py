@@ -62,9 +62,16 @@ def is_above(rate: float, other: float) -> bool:
 
 
 def rates_in_words(schedule: Schedule, step: int) -> str:
-    """A sentence on the rate at that step, at the next, at its highest from there on and at the last."""
+    """A sentence on the rate at that step, at the next, at its highest from there on and at the last.
+
+    After a rewind, later amendments may warm it up again. Then it names each dip, and the highest rate after that.
+    """
     coming_steps = range(step + 1, schedule.steps - schedule.taken + 1)
-    named_steps = sorted({coming_steps[0], max(coming_steps, key=schedule.at), coming_steps[-1]})
+    pieces = schedule.pieces if isinstance(schedule, AmendedSchedule) else []
+    dips = [piece.after - schedule.taken for piece in pieces if piece.ramp_steps]
+    starts = [coming_steps[0], *(dip for dip in dips if dip in coming_steps)]
+    highest = (max(range(start, coming_steps.stop), key=schedule.at) for start in starts)
+    named_steps = sorted({*starts, *highest, coming_steps[-1]})
     *on_the_way, at_the_end = (f"{schedule.at(named):.3g} at step {named}" for named in named_steps)
     before = f"was {schedule.at(step):.3g} at step {step}, and " if step else ""
     coming = f"{', '.join(on_the_way)} and {at_the_end}" if on_the_way else at_the_end

@@ -1,12 +1,17 @@
-"""Which checkpoints stages start from once their parent has another length. Nothing is trained."""
+"""What stages start from once their parent has been lengthened or rewound. Nothing is trained."""
 
+import numpy as np
 import pytest
 
-from megatron_ext.checkpoint.record import write_record
+from data_prep.loader.data_loader import DataLoader
+from megatron_ext.checkpoint.identify import Checkpoint
+from megatron_ext.checkpoint.record import inherited_reading, reading_after, write_record
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from midtrain.cli import open_workspace
+from midtrain.workdir.branching.base_reading import replayed, with_later_rewinds
+from midtrain.workdir.branching.reading import reading_of
 from midtrain.workdir.changes import check_or_amend, new_stage_record, weights_key
-from midtrain.workdir.choice import taken_origins
+from midtrain.workdir.choice import choice_in_words, taken_origins
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import write_stage_record
 from midtrain.workdir.staleness import run_changes
@@ -83,7 +88,9 @@ def test_started_stages_stay_through_two_amendments_and_new_ones_follow_the_true
             assert [branch.settings.schedule.at(n + 1) for n in range(len(steps))] == list(map(trunk.at, steps))
     assert trunk.at(9) == pytest.approx(1e-3 * 7 / 16)
 
-    write_json(project.stage("best") / "choice.json", {"run": "anneal", "step": None})
+    choice = {"run": "anneal", "step": None, "by": "code/loss", "candidates": {"anneal": 1.0}}
+    write_json(project.stage("best") / "choice.json", choice)
+    assert "chose anneal@step-8 of" in choice_in_words(lineage.workspace.layout, lineage.runs["best"])
     assert taken_origins(lineage.workspace.layout, lineage.runs["best"]) == (CheckpointRef("anneal", 8),)
 
     assert origin_steps(lineage_of(project, restart=["half"]), "half") == {"half": [16]}
@@ -100,7 +107,9 @@ def test_an_amendment_of_abandoned_steps_applies_again_unless_it_is_brought_forw
     pretend_to_run(project, [], amend=True)
     checkpoint_path(project.stage(), 4).mkdir()
     write_record(checkpoint_path(project.stage(), 4), {"files": {}})
-    assert "amended again after step 8" in " ".join(project.command("rewind", "anneal", "--step", 4).split())
+    output = " ".join(project.command("rewind", "anneal", "--step", 4).split())
+    assert "amended again after step 8" in output
+    assert "will be 0.000375 at step 5, 0 at step 8, 0.000438 at step 9 and 0 at step 16" in output
 
     project.change(stages={"timing": FOLLOWERS["timing"]})
     for amend, rate_at_7 in ((False, 1e-3 * 1 / 8), (True, 1e-3 * 9 / 16)):
@@ -108,3 +117,52 @@ def test_an_amendment_of_abandoned_steps_applies_again_unless_it_is_brought_forw
         schedule = check_or_amend(lineage, lineage.runs["anneal"], amend).schedule
         assert schedule.at(7) == pytest.approx(rate_at_7)
         assert lineage.workspace.runs.named("timing")[0].settings.schedule.pieces == schedule.pieces
+
+
+def positions_in(project, name, steps):
+    lineage = lineage_of(project)
+    loader = DataLoader(lineage.loader_config(lineage.runs[name]))
+    pieces = (piece for step in steps for draw in loader.draws(step) for piece in loader.pieces(*draw))
+    return [position for piece in pieces for position in range(piece.position, piece.position + piece.length)]
+
+
+def test_data_that_a_rewind_left_out_is_read_by_no_stage_that_starts_later(project):
+    web = {"mix": {"web": 1}}
+    project.recipe["stages"] = {
+        "anneal": web | {"tokens": 8 * BATCH},
+        "early": web | {"from": "anneal@step-4", "tokens": 2 * BATCH},
+        "blend": {"soup": ["early", "anneal@step-2"]},
+        "before": web | {"from": "blend", "tokens": 40 * BATCH},
+    }
+    project.command("prepare")
+    pretend_to_run(project, [])
+    checkpoint_path(project.stage("before"), 40).rename(checkpoint_path(project.stage("before"), 1))
+    lineage = lineage_of(project)
+    planned = {"reading": reading_of(lineage, lineage.runs["anneal"])}
+    record = reading_after(planned, {"web": 16}) | {"step": 4, "ancestors": [lineage.record("anneal").identity]}
+    base = Checkpoint("megatron", checkpoint_path(project.stage(), 4), None, record=record)
+    base.path.mkdir()
+    write_record(base.path, {"files": {}})
+    bad = positions_in(project, "anneal", [6, 7])
+    started = positions_in(project, "before", range(1, 41))
+
+    output = " ".join(project.command("rewind", "anneal", "--step", 4, "--skip-steps", "6-7").split())
+    assert "before: began from an earlier checkpoint, and may still read that data" in output
+    assert "early" not in output.replace(str(project.work), "")
+    assert {source["padding"] for source in project.json("plan")["steps"][0]["sources"].values()} == {0}
+    project.change(stages={"after": project.recipe["stages"]["before"]})
+    later = positions_in(project, "after", range(1, 41))
+    assert set(bad) & set(started) and not set(bad) & set(later)
+    read = [*positions_in(project, "anneal", range(1, 5)), *positions_in(project, "early", [1, 2]), *later]
+    assert len(set(read)) == len(read)
+
+    # Another workdir learns of it from a later model's record, and from the stage that its base lies in.
+    lineage = lineage_of(project)
+    for record in ({"reading": reading_of(lineage, lineage.runs["after"])}, with_later_rewinds(base)):
+        state = replayed(inherited_reading([record])["earlier"], lineage.workspace.shards("web"))
+        assert state.counts.at(np.array(bad)).all()
+
+    pretend_to_run(project, ["after"])
+    project.command("rewind", "anneal", "--step", 4, "--skip-steps", 5)
+    assert positions_in(project, "before", range(1, 41)) == started
+    assert positions_in(project, "after", range(1, 41)) == later
