@@ -11,6 +11,10 @@ from pathlib import Path
 MARK = re.compile(r"step-(?P<step>\d+)-for-(?P<stage>.+)")
 
 
+def mark_path(folder: Path, step: int, stage: str) -> Path:
+    return folder / f"step-{step}-for-{stage}"
+
+
 def read_marks(folder: Path | None) -> list[tuple[int, str]]:
     """Returns each marked step with the stage that needs it."""
     names = [path.name for path in folder.iterdir()] if folder and folder.is_dir() else []
@@ -28,11 +32,11 @@ def write_marks(folder: Path, wanted: Collection[tuple[int, str]], replaced: Col
     for step, stage in wanted:
         if (step, stage) not in present:
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / f"step-{step}-for-{stage}").touch()
+            mark_path(folder, step, stage).touch()
     for step, stage in present:
         if stage in replaced and (step, stage) not in wanted:
             remove_mark(folder, step, stage)
 
 
 def remove_mark(folder: Path, step: int, stage: str) -> None:
-    (folder / f"step-{step}-for-{stage}").unlink(missing_ok=True)
+    mark_path(folder, step, stage).unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from data_prep.build.builds import Builds
 from data_prep.build.integrity import readable_manifest
 from data_prep.build.source import SourceBuild
+from midtrain.commands.cleaning.checkpoints import HeldCheckpoints
 from midtrain.commands.cleaning.leftovers import INDEX_KEY, Leftovers, entries, folders_in
 from midtrain.commands.cleaning.source_folders import SourceFolder
 from midtrain.workdir.sharing.recipe_records import RecipeRecord, named_paths, own_record_path, read_recipe_records
@@ -78,8 +79,17 @@ class Inventory:
                 leftovers.add_drafts(rewind)
             leftovers.add("damaged checkpoint", entries(stage / "checkpoints", r"damaged-step-\d+-\d+"))
             leftovers.add_drafts(stage, stage / "checkpoints", self.layout.scores(stage.name))
+        self._find_held_checkpoints()
         leftovers.add_drafts(self.layout.root, self.layout.benchmark_indexes, self.layout.tokenizer(""))
         return leftovers
+
+    def _find_held_checkpoints(self) -> None:
+        for kind, path in HeldCheckpoints(self.workspace).leftovers():
+            # Another recipe's record does not say which checkpoints its stages need.
+            for record_path, record in self.other_recipes.items():
+                self._remark_on(record_path, record)
+            if not self.other_recipes:
+                self.leftovers.add(kind, [path])
 
     def _source_folder(self, folder: Path) -> SourceFolder | None:
         """Returns what uses a source's folder, or None if that may be more than this workdir knows of."""

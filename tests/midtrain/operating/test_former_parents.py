@@ -7,17 +7,15 @@ from data_prep.loader.data_loader import DataLoader
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import inherited_reading, reading_after, write_record
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
-from midtrain.cli import open_workspace
 from midtrain.workdir.branching.base_reading import replayed, with_later_rewinds
 from midtrain.workdir.branching.reading import reading_of
-from midtrain.workdir.changes import check_or_amend, new_stage_record, weights_key
+from midtrain.workdir.changes import check_or_amend, weights_key
 from midtrain.workdir.choice import choice_in_words, taken_origins
-from midtrain.workdir.lineage import Lineage
-from midtrain.workdir.stage_record import write_stage_record
 from midtrain.workdir.staleness import run_changes
 from midtrain_common.files import write_json
 from recipes.expand.runs import CheckpointRef
 from tests.support.corpus import write_jsonl
+from tests.support.pretending import lineage_of, pretend_to_run
 
 BATCH = 128
 FOLLOWERS = {
@@ -35,20 +33,6 @@ def project(new_project):
     return project.change(
         evals={"code": {"loss": {"files": str(write_jsonl(project.folder / "code-eval.jsonl", [{"text": "w7 w8"}]))}}}
     )
-
-
-def lineage_of(project, restart=(), amend=False):
-    workspace = open_workspace(str(project.path), [])
-    workspace.expect_changes(restart, amend)
-    return Lineage(workspace)
-
-
-def pretend_to_run(project, stages, amend=False):
-    lineage = lineage_of(project)
-    for run in lineage.workspace.runs.needed_for(stages):
-        record = check_or_amend(lineage, run, amend) or new_stage_record(lineage, run)
-        write_stage_record(lineage.workspace, run.name, record)
-        checkpoint_path(project.stage(run.name), run.last_step).mkdir(parents=True, exist_ok=True)
 
 
 def origin_steps(lineage, stage):
