@@ -78,6 +78,24 @@ def math_rows(data: Path) -> Iterator[tuple[str, bool, dict[str, bool]]]:
         yield name, is_right, kept
 
 
+def solution_rows(data: Path) -> Iterator[tuple[str, bool, dict[str, bool]]]:
+    """The same for whole solutions: MATH's against their own boxes, and models' to GSM8K by their labels."""
+    solutions = [row["solution"] for name in ("math500", "math_test_rest") for row in read_rows(data, name)]
+    yield (
+        "MATH, own solutions",
+        True,
+        {f"{n}: {text[-80:]}": not math_fault(text, text) for n, text in enumerate(solutions)},
+    )
+    for name, is_right in (("GSM8K, right solutions", True), ("GSM8K, wrong solutions", False)):
+        kept = {
+            f"{number} {model}": not math_fault(sample["solution"], row["ground_truth"])
+            for number, row in enumerate(read_rows(data, "gsm8k_model_solutions"))
+            for model, sample in row.items()
+            if isinstance(sample, dict) and sample["is_correct"] == is_right
+        }
+        yield name, is_right, kept
+
+
 def code_rows(data: Path) -> Iterator[tuple[str, bool, dict[str, bool]]]:
     """The same for the reference solutions of MBPP."""
     sandbox = Sandbox(Limits(20, 1 << 30, 1 << 20))
@@ -92,7 +110,7 @@ def code_rows(data: Path) -> Iterator[tuple[str, bool, dict[str, bool]]]:
 
 
 if __name__ == "__main__":
-    for rows in (math_rows, code_rows):
+    for rows in (math_rows, solution_rows, code_rows):
         for row, should_keep, verdicts in rows(Path(sys.argv[1])):
             misjudged = [case for case, was_kept in verdicts.items() if was_kept != should_keep]
             figures = {"cases": len(verdicts), "kept": sum(verdicts.values()), "misjudged": misjudged}

@@ -1,16 +1,18 @@
-"""Whether a solution goes on, after its final answer, to a different one that it does not mark.
+"""Whether it is clear that a solution's final answer is the one that it marks.
 
-A correction can be worded in any way, so the value on which the text ends decides. Another value there makes the answer
-ambiguous, unless the words show that it belongs to a check or an aside.
+A correction can be worded in any way, so values decide: a second result of the answer's sort, beside it or after it,
+leaves the answer unclear until the text states it again. Words decide only where a text gives no value.
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from data_prep.answers.comparing import same_answer
-from data_prep.answers.finding import StatedAnswer
-from data_prep.answers.number_words import SMALL
-from data_prep.answers.reading import main_statement
+from data_prep.answers.finding import SUPPOSITION, StatedAnswer
+from data_prep.answers.number_words import SMALL, with_digits
+from data_prep.answers.reading import REASON, SENTENCE_END, TEXT, main_statement
+from data_prep.answers.units import unit_of
 
 
 def any_of(english: str, other: str) -> re.Pattern[str]:
@@ -18,73 +20,96 @@ def any_of(english: str, other: str) -> re.Pattern[str]:
     return re.compile(rf"\b(?:{english})\b|{other}", re.IGNORECASE)
 
 
-NOT_PROSE = re.compile(r"```.*?(?:```|\Z)|\[asy\].*?(?:\[/asy\]|\Z)|https?://\S+|^ *\d+[.)] ", re.DOTALL | re.MULTILINE)
-NEXT_PROBLEM = re.compile(r"^\W*(?:Q|Question|Problem)(?: \d+)?\W*:", re.MULTILINE)
+SKIPPED = re.compile(
+    r"```output|```\w+.*?(?:```|\Z)|\[asy\].*?(?:\[/asy\]|\Z)|https?://\S+|^ *(?:\d+|[A-H])[.)] |</?[a-z_]+>"
+    r"|\\pmod ?\{?\w+\}?|(?:Let me know|Feel free|Would you like)[^.!?\n]*",
+    re.DOTALL | re.MULTILINE,
+)
+"""Code, drawings, labels and offers of more help. What a program printed is read."""
 FORMULA = (
     r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]|\\\(.{1,400}?\\\)|\\begin\{.{1,800}?\\end\{[a-z*]+\}"
     # A dollar sign before a price opens no formula.
     r"|(?<!\\)\$(?![\d,.]+ [a-z]{2})(?:\\.|[^$\n\\]){1,400}\$(?!\d)"
 )
 NUMBER = r"(?<![A-Za-z\d_^.])(?:(?<![\w)])[-−])?\d+(?:[.,/:]\d+)*%?"
-SENTENCE = re.compile(rf"(?:{FORMULA}|[^.!?。！？\n]|\.(?=\S)(?!\*))+", re.DOTALL)
-VALUE = re.compile(rf"(?P<formula>{FORMULA})|{NUMBER}|(?P<words>\b(?:{SMALL}|no solutions?))", re.DOTALL)
+SENTENCE = re.compile(rf"(?:{FORMULA}|[^.!?。！？\n]|\.(?=\S)(?!\*)|!=)+", re.DOTALL)
+STOP_IN_FORMULA = re.compile(r"([.,])\s*(\$\$?|\\[])]|\\end\{[a-z*]+\})")
+END_OF_BOXS_FORMULA = re.compile(r"\A([^$\n]{0,60}?)(?<![ (])\$\$?(?!\d)|\A\s*(?:\$\$|\\[])]|\\end\{[a-z*]+\})")
+VALUE = re.compile(rf"{FORMULA}|{NUMBER}|\b(?!one\b){SMALL}|\bno solutions?", re.DOTALL)
 CHOICE = re.compile(r"(?<![A-Za-z\\])(?:[B-H]|A(?! [a-z]{3}))(?![A-Za-z'’])")
 LONE_CHOICE = re.compile(r"\W*(?:text\w*\W+)?[A-H]\W*")
-REJECTS_AN_OPTION = re.compile(r"wrong|incorrect|\bnot\b|n['’]t|错")
-DELIMITERS = re.compile(r"\\(?:begin|end)\{[a-z*]+\}|\\[][()]|(?<!\\)\$")
+WORD_SORTS = [
+    re.compile(rf"\b(?:{words})\b(?! [a-z])", re.IGNORECASE)
+    for words in ("yes|no", "true|false", "even|odd", "(?:mon|tues|wednes|thurs|fri|satur|sun)day")
+]
+DELIMITERS = re.compile(r"\\(?:begin|end)\{[a-z*]+\}|\\[][()]|(?<!\\)\$|\\q?quad|\\[ ,;]|\*\*")
+VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
+
+NAME = r"(?<![a-zA-Z\d_\\^+*/-])(?P<{}>[a-zA-Z]|\\[a-z]+)(?:_\w|_\{{\w+\}}|[₁₂₃])? *= *"
+TERM = r"[-−]?(?:[\d./]*\d|\\[dt]?frac(?:\{[^{}]*\}){2}|\d*\\sqrt\{\w+\}|\d*\\pi)"
+JOINT = (
+    r"(?:[\s,;(]*(?P<conjunction>\b(?:and|or|as well as|remainder)\b|[和或])(?: also| maybe| possibly| perhaps)?"
+    r"|[,;\n])\s*(?:[-*•] )?"
+)
+LISTED_BEFORE = re.compile(
+    rf"(?:{NAME.format('name')}|(?:\A|\b(?:are|is|be|either|between)\b:?|:|\d,) *)"
+    rf"(?P<value>(?:{TERM} ?[-+] ?)?{TERM}|[A-H])(?P<unit> (?!and|or)[a-z]+)?{JOINT}(?:{NAME.format('own_name')})?\Z"
+)
+"""A value that stands in one list with the box that follows, as in "x = 2 and x = "."""
+LISTED_AFTER = re.compile(
+    rf"(?: (?!and|or)[a-z]+)? *{JOINT}(?:{NAME.format('name')})?(?P<value>(?:{TERM} ?[-+] ?)?{TERM}|[A-H])"
+    r"(?P<unit> (?!and|or|if)[a-z]+)? *(?:[.,)。]|if\b|and\b|or\b|$)",
+    re.MULTILINE,
+)
+OWN_NAME = re.compile(rf"{NAME.format('name')}\Z")
+OPENS_A_LIST = re.compile(rf"\bare:? *(?:{TERM}, *)*\Z")
+DENIED_BEFORE = re.compile(r"(?:\bnot|n['’]t|\bnever|\bcannot|不是|~~|\blike|e\.g\.,?)(?: be| equal(?: to)?)?\s*\Z")
+DENIED_AFTER = re.compile(r" *(?:[?？]|is (?:not|n['’]t) (?:the answer|correct|right|a solution))")
+ANSWER_IS = re.compile(r"answer (?:is|was|were) *\Z")
+
 RESULT_BEFORE = re.compile(
     r"(?:\b(?:is|are|be|it|gets?|got|gives?|giving|makes?|making|leaves?|leaving|yields?|becomes?|equals?|so|total"
-    r"|(?:comes?|up|down) to|go with|pick|choose)|['’]s|[=→是为得选]|\*\*)"
-    r"(?: (?:us|really|actually|just|only|now|then|in fact|option|choice))*[ :：$(*]*\Z",
+    r"|(?:comes?|up|down) to)|['’]s|[=→:是为得选]|\*\*|\A)"
+    r"(?: (?:us|that|really|actually|just|only|now|then|in fact))*[ :：$(*]*\Z",
     re.IGNORECASE,
 )
 RESULT_AFTER = re.compile(r"[ )*]*is (?:the )?(?:correct|right|answer)\b")
+ENDS_CLAUSE = re.compile(r"[ *]*(?:[^\W\d]++ ?)*(?:[,;.!?)。，\n]|\Z)| (?:[a-z]+ )?(?:because|since|after|if)\b")
 NO_RESULT_BEFORE = re.compile(
-    r"(?:\b(?:not|instead of|rather than|step|part|case|method|solution|equation|figure|problem|grade|confidence)"
+    r"(?:\b(?:not|than|instead of|step|part|case|method|equation|figures?|problem|grade|confidence|by|and|when|at|for)"
     r"|不是)[ :$(*]*\Z",
     re.IGNORECASE,
 )
-NO_RESULT_AFTER = re.compile(r"[ )*]*(?:is not|isn['’]t)\b")
-ALTERNATIVE = re.compile(rf"[\s$,(]*(?:\\\))?[\s,(]*(?:or|and|或) *\$?({NUMBER})\$?(?= *(?:[.)。]|if\b|\Z))")
-"""A bare value that is joined to the answer, as in "\\boxed{2} or 5"."""
+NO_RESULT_AFTER = re.compile(r"[ )*]*(?:is not|isn['’]t|times)\b|, \d+,? (?:and )?\d|\),? [a-z]")
+LEFT_SIDE = re.compile(r"(?:(?![a-zA-Z]{2})[^,:;=]|=)*=[ $]*\Z")
+DENIAL = re.compile(r"wrong|incorrect|\bnot\b|n['’]t|≠|!=|\\neq?\b|错|不")
 
-CORRECTION = any_of(
-    r"mistaken?|wrong|incorrect|oops|sorry|apolog\w+|forg[eo]t\w*|missed|mis(?:read|count\w+|calculat\w+)|overlooked"
-    r"|instead|or rather|correct(?:ion|ed|ing)|edit|update|revis\w+|scratch that|second thought|on reflection"
-    r"|re(?:count|read|consider)\w*"
-    r"|should (?:be|have)|the (?:correct|true|actual|right (?:answer|value|one))|fails?"
-    r"|(?:does not|doesn['’]t) (?:match|work|hold|satisfy)|is not \d+",
-    "不对|错|更正|应该是|应为|漏|忘|[少多]算",
+RETRACTS = any_of(
+    r"(?:my|made an?) (?:mistake|error)|(?:is|was|seems|looks|be|['’]s) (?:wrong|incorrect)|oops|sorry|apolog\w+"
+    r"|forg[eo]t\w*|mis(?:read|count\w+|calculat\w+)|overlooked|correction|scratch that|disregard|never ?mind|fails"
+    r"|take (?:that|it) back|ignore (?:that|the above)"
+    r"|(?:does not|doesn['’]t) (?:match|work|hold|satisfy|check|make sense|seem)"
+    r"|(?:which|that|this \w+) is (?:impossible|extraneous|invalid|rejected|not (?:possible|valid|right|correct))",
+    r"不对|错了|有误|更正|舍去|[✗❌]",
 )
-DOUBT = any_of(
-    r"(?-i:But|Actually)|however|wait|hmm+|hold on|hang on|no(?=[,.!])",
-    r"\A[^.]{0,30}\b(?:but|actually)\b|但|等等|等一下|不过|其实",
+REOPENS = any_of(
+    r"wait|hmm+|hold on|hang on|let me|(?:correct|true|actual) \w+ would|not sure|unsure|second thought|looking again"
+    r"|re(?:check|count|read|consider|do)\w*",
+    r"(?:\A\W*|[(,] ?|but )actually\b"
+    r"|\A\W*(?:no[,.!]|(?:edit|update)\W*:|(?:but|however),? the (?:question|problem) asks)"
+    r"|等等|等一下",
 )
-"""Further on, a "but" inside a sentence is only a part of some argument."""
-CONFIRMATION = any_of(
-    r"(?:is|are|was) (?:indeed )?(?:correct|right|true)|checks out|match(?:es|ing)?|as (?:required|expected|desired)"
-    r"|confirm\w*|yes|indeed|satisf\w+|holds|works(?! out)|consistent|agrees?",
-    "[✓✔✅]|符合|正确|成立",
+CONFIRMS = any_of(
+    r"(?:is|are|was|['’]s|looks|seems) (?:indeed )?(?:correct|right|true|fine|good)|checks out|match(?:es|ing)"
+    r"|as (?:required|expected|desired)|confirm\w*|yes|satisf\w+|holds|works(?! out)|consistent|agrees?",
+    r"\A\W*(?:correct|right|good)\W*\Z|[✓✔✅]|\\checkmark|符合|正确|成立",
 )
-DIGRESSION = any_of(
-    r"check\w*|verif\w+|substitut\w+|plug\w*|explanation|reasoning|proof|here['’]s (?:why|how)|note|notice|remarks?"
-    r"|alternat\w+|solution|example|instance|they are|by the way|(?:might|could|can) also",
-    r"验[证算]|检验|解析|注|(?-i:\bOR\b)",
-)
-"""From one of these words on, values are steps of a check or of an explanation, up to a sentence that concludes."""
-CONCLUSION = re.compile(r"\W*(?:(?:So|Thus|Hence|Therefore)\b|所以|因此)")
-ASIDE = any_of(
-    r"if|would|when|whenever|for (?:all|any|every)|approximately|about|roughly|that is|equivalent\w*|in other words"
-    r"|written|expressed|because|since|occurs|achieved|attained",
-    r"≈|\\approx|i\.e\.|约|即|如果|当",
-)
-"""A sentence with one of these words gives a condition, a reason, or the answer in another form."""
-PLAIN_RESULT = re.compile(
-    r"(?:\bthe (?:answer|total|count|result|sum) is|\bwe get|\bmust be|, so) [$*]*-?\d[\d./]*[$*]*(?: [a-z ]+)?\Z"
-)
-"""A sentence that ends like this gives a result, whatever reason or condition it begins with."""
-NEARBY_CHARACTERS = 200
-"""How far a word of correction reaches, and how soon after the answer a PLAIN_RESULT must come."""
+CHECKS = any_of(r"check\w*|verif\w+|substitut\w+|plug\w*", "验[证算]|检验")
+EXPLAINS = re.compile(r"\W*(?:explanation|reasoning|solution|(?:this is )?because|here['’]s|解析)", re.IGNORECASE)
+ASIDE = any_of(r"would|approximately|roughly|equivalent\w*", r"\A\s*\(|≈|\\approx|i\.e\.|约|即")
+"""A sentence with one of these words gives the result of another problem, or this one's in another form."""
+CONCLUDES = re.compile(r"\b(?:so|thus|hence|therefore|answer|total|finally)\b|所以|因此|答案", re.IGNORECASE)
+ADDS = re.compile(r"\b(?:other|another|also|too|second|case)\b|另", re.IGNORECASE)
 LAST_CHARACTERS = 2000
 """How much of a long text after the answer is read."""
 
@@ -94,76 +119,193 @@ class Mention:
     """A value in a sentence."""
 
     value: str
+    left_side: str
+    """What an equation sets it equal to, if anything."""
     is_stated: bool
     """Whether it stands as a result does, as in "that makes 14"."""
+    ends_clause: bool
 
 
-def mentions_in(sentence: str, is_choice: bool, is_doubted: bool) -> list[Mention]:
-    """The sentence's values, in order. A number word or a formula without digits counts only as a result in doubt."""
-    mentions = []
-    for match in (CHOICE if is_choice else VALUE).finditer(sentence):
-        before = sentence[max(match.start() - 40, 0) : match.start()]
-        is_stated = bool(RESULT_BEFORE.search(before) or RESULT_AFTER.match(sentence, match.end()))
-        value = match[0]
-        if match.lastgroup == "formula":
-            _, equals, right_side = DELIMITERS.sub("", value).replace(r"\equiv", "=").rpartition("=")
-            value = right_side.partition(r"\pmod")[0].strip(" \n.,&")
-            is_stated = is_stated or bool(equals)
-        counts = is_choice or re.search(r"\d", value) or (is_stated and is_doubted)
-        if counts and not (NO_RESULT_BEFORE.search(before) or NO_RESULT_AFTER.match(sentence, match.end())):
-            mentions.append(Mention(value, is_stated))
-    return mentions
+def bare(text: str) -> str:
+    """The text without the marks around its formulas, and without those of bold type."""
+    return DELIMITERS.sub("", TEXT.sub(r"\1", text))
+
+
+def has_variables(formula: str) -> bool:
+    return bool(VARIABLE.search(TEXT.sub("", formula)))
+
+
+def sort_of(answer: str) -> re.Pattern[str]:
+    """The pattern for values of the answer's sort: choices, words such as yes and no, or numbers and formulas."""
+    if LONE_CHOICE.fullmatch(answer):
+        return CHOICE
+    return next((sort for sort in WORD_SORTS if sort.match(bare(answer).strip())), VALUE)
+
+
+def mentions_in(sentence: str, sort: re.Pattern[str]) -> Iterator[Mention]:
+    """The sentence's values of this sort, without those that it denies, or gives as a condition or a label."""
+    for match in sort.finditer(sentence):
+        before = sentence[max(match.start() - 60, 0) : match.start()]
+        left_side, _, value = DELIMITERS.sub("", match[0]).replace(r"\equiv", "=").rpartition("=")
+        if not left_side and (equation := LEFT_SIDE.search(before)):
+            left_side = equation[0].rpartition("=")[0]
+            before = before[: equation.start()]
+        if NO_RESULT_BEFORE.search(before) or NO_RESULT_AFTER.match(sentence, match.end()):
+            continue
+        is_answer = bool(RESULT_AFTER.match(sentence, match.end()))
+        is_stated = bool(is_answer or RESULT_BEFORE.search(before) or (left_side and not has_variables(left_side)))
+        ends_clause = bool(is_answer or ENDS_CLAUSE.match(sentence, match.end()))
+        yield Mention(value.strip(" \n&"), left_side.strip(" \n&"), is_stated, ends_clause)
 
 
 def restates(value: str, answer: str) -> bool:
     """Whether the value is the answer, or one of the numbers that it lists."""
-    answer = main_statement(answer)
     listed = re.findall(NUMBER, answer) if re.search(r", | (?i:and|or) |=", answer) else []
-    return value in listed or same_answer(f"${value}$", answer)
+    return value in listed or same_answer(value if value.isalpha() else f"${value}$", answer)
 
 
-def is_beside_the_answer(sentence: re.Match[str], last: Mention, answer: StatedAnswer) -> bool:
-    """Whether a sentence's last value is no rival to the answer, in a text that has no word of correction so far."""
-    text = sentence[0]
-    so_far = sentence.string[: sentence.end()]
-    if ASIDE.search(text) and not last.is_stated:
-        return True
-    if DOUBT.search(so_far) or (PLAIN_RESULT.search(text) and sentence.start() < NEARBY_CHARACTERS):
-        return False
-    is_in_answers_sentence = sentence.start() == 0 and not answer.ends_sentence
-    is_digression = DIGRESSION.search(so_far) and not CONCLUSION.match(text)
-    if is_in_answers_sentence or is_digression or ASIDE.search(text) or text.lstrip().startswith("("):
-        return True
-    is_new = not last.value.isalpha() and last.value not in re.findall(NUMBER, answer.text_before)
-    return not (last.is_stated or is_new)
+def differs(value: str, answer: str) -> bool:
+    """Whether the value is neither the answer, nor a decimal that may round a fraction or a root."""
+    may_round = re.fullmatch(r"-?\d*\.\d{2,}", value) and re.search(r"frac|sqrt|pi|[/√π]", answer)
+    return not (may_round or restates(value, answer))
 
 
-def later_answer(answer: StatedAnswer) -> str | None:
-    """The different value on which the text ends after giving its answer, or None."""
-    after = NOT_PROSE.sub("\n", NEXT_PROBLEM.split(answer.text_after, maxsplit=1)[0])[-LAST_CHARACTERS:]
-    if alternative := ALTERNATIVE.match(after):
-        is_rounded = "." in alternative[1] and re.search(r"[\\/√π]", answer.value)
-        if not (is_rounded or restates(alternative[1], answer.value)):
-            return alternative[1]
-    is_choice = bool(LONE_CHOICE.fullmatch(main_statement(answer.value)))
-    for sentence in reversed(list(SENTENCE.finditer(after))):
-        text = sentence[0]
-        # A long explanation may hold such a word by chance, so it bears only on the values near it.
-        is_corrected = bool(CORRECTION.search(after, sentence.start() - NEARBY_CHARACTERS, sentence.end()))
-        is_doubted = is_corrected or bool(DOUBT.search(after, 0, sentence.end()))
-        if not (mentions := mentions_in(text, is_choice, is_doubted)):
-            continue
-        stated = [mention for mention in mentions if mention.is_stated]
-        last = (stated or mentions)[-1]
-        candidates = [last] if stated or is_doubted else [last, *mentions[:2]]
-        if any(restates(mention.value, answer.value) for mention in candidates):
-            return None
-        if is_choice and not last.is_stated and REJECTS_AN_OPTION.search(text):
-            continue
-        if is_corrected or RESULT_AFTER.match(text.rpartition(last.value)[2]):
-            return last.value
-        if CONFIRMATION.search(after, sentence.start()):
-            return None
-        if not is_beside_the_answer(sentence, last, answer):
-            return last.value
+def denial_of_box(before: str, after: str) -> str | None:
+    """The words next to a box that deny it, or only suppose it. None if there are none."""
+    lead = ANSWER_IS.search(before)
+    supposition = SUPPOSITION.search(before, 0, lead.start()) if lead else None
+    words = supposition or DENIED_BEFORE.search(before) or DENIED_AFTER.match(after)
+    return words[0] if words else None
+
+
+def listed_with_box(answer: str, before: str, after: str) -> str | None:
+    """The words next to a box that list another value with it. None if there are none."""
+    own_name = named["name"] if (named := OWN_NAME.search(before)) else None
+    own_words = answer + after[:15].partition(" or")[0]
+    for listed in filter(None, (LISTED_BEFORE.search(before), LISTED_AFTER.match(after))):
+        if own_name and (listed["name"] or listed.re is LISTED_BEFORE):
+            # In "x = 2 and y = 5", the two values answer different questions.
+            is_list = listed["name"] == own_name
+        else:
+            ends_named_list = listed["name"] and listed.re is LISTED_BEFORE and "," in listed[0] and after[:1] in ".\n"
+            is_list = bool(listed["conjunction"] or ends_named_list or OPENS_A_LIST.search(before))
+        # "2 hours, or 120 minutes" is one value, and "3 girls and 5 boys" counts two things.
+        unit = (listed["unit"] or "").strip()
+        is_other_quantity = unit not in own_words and not (listed["conjunction"] == "and" and unit_of(unit))
+        is_same_sort = listed["value"].isalpha() == (sort_of(answer) is CHOICE)
+        if is_list and is_same_sort and not is_other_quantity and differs(listed["value"], answer):
+            return listed[0]
     return None
+
+
+def concludes(answer: StatedAnswer) -> bool:
+    """Whether the last box is given as a conclusion, so that earlier ones were steps and not parts of the answer."""
+    sentences = SENTENCE_END.split(answer.text_before.rpartition("\\boxed")[2].strip(" \n$\\[("))
+    lead = sentences[-1]
+    return bool(CONCLUDES.search(lead)) and not ADDS.search(lead + answer.text_after.partition(".")[0])
+
+
+class Sequel:
+    """The text after an answer."""
+
+    def __init__(self, answer: StatedAnswer) -> None:
+        self.answer = main_statement(with_digits(answer.value))
+        self.sort = sort_of(self.answer)
+        self.known_numbers = set(re.findall(r"\d+", answer.text_before + self.answer))
+        self.is_explained = bool(EXPLAINS.match(answer.text_after))
+        equation = re.search(r"([a-zA-Z]) *=[^a-zA-Z]*\Z", bare(answer.text_before[-60:] + self.answer))
+        self.name = equation[1] if equation else None
+
+    def is_new(self, value: str) -> bool:
+        """Whether the solution had not come to this value before its answer."""
+        return not self.known_numbers.issuperset(re.findall(r"\d+", with_digits(value)))
+
+    def is_used_in(self, sentence: str) -> bool:
+        """Whether one of the sentence's numbers is the answer. 12/4 may be one number, or two."""
+        numbers = {*re.findall(NUMBER, sentence), *re.findall(NUMBER, sentence.replace("/", " "))}
+        return any(restates(number, self.answer) for number in numbers)
+
+    def has_answers_form(self, value: str) -> bool:
+        """Whether a value could take the answer's place. A list or a sum could not take that of a number."""
+        answer = bare(self.answer).rpartition("=")[2].strip()
+        if "$" in self.answer and has_variables(answer):
+            return has_variables(value) and "\\text" not in self.answer
+        if re.match(rf"(?:{NUMBER}|{TERM})(?![\d\\+^-])", answer):
+            return bool(re.fullmatch(rf"(?:\\\$)?(?:{NUMBER}|{TERM})|{SMALL}|no solutions?", value))
+        return bool(re.search(r"[\d\\]", answer)) and not has_variables(value)
+
+    def is_rival(self, mention: Mention, is_last: bool) -> bool:
+        """Whether a value is given as another result of the same question. `is_last` says that the text ends on it."""
+        if self.sort is not VALUE:
+            is_result = mention.is_stated or mention.ends_clause
+        elif not (mention.ends_clause and self.has_answers_form(mention.value)):
+            is_result = False
+        elif has_variables(mention.left_side):
+            name = mention.left_side.partition("=")[0].strip()
+            is_result = name == self.name if self.name else len(name) == 1 and mention.is_stated
+        elif mention.left_side:
+            is_result = self.is_new(mention.value)
+        else:
+            is_unexplained = is_last and not self.is_explained and not mention.value.isalpha()
+            is_result = mention.is_stated or (is_unexplained and self.is_new(mention.value))
+        return is_result and differs(mention.value, self.answer)
+
+    def rejects_an_option(self, sentence: str, mentions: list[Mention]) -> bool:
+        """Whether the sentence only says that other choices are wrong."""
+        if not (self.sort is CHOICE and mentions and (denial := DENIAL.search(sentence))):
+            return False
+        rejected = CHOICE.findall(sentence, 0, denial.start())
+        return len(rejected) >= len(mentions) and not any(restates(choice, self.answer) for choice in rejected)
+
+    def doubt(self, rest_of_sentence: str, sentences: list[str]) -> str | None:
+        """The sentence that puts the answer in doubt, unless a later one settles that doubt."""
+        # Only the answer itself settles a rival result or a retraction. A confirmation settles an open question too.
+        rival = question = None
+        is_check = uses_answer = False
+        # Up to its first pause, the answer's sentence says what is counted.
+        pause = re.search(r"[,;(，—→]| - |\bbut\b", rest_of_sentence)
+        sentences = [rest_of_sentence[pause.start() :] if pause else "", *sentences]
+        found = [list(mentions_in(sentence, self.sort)) for sentence in sentences]
+        closing = next(filter(None, reversed(found[1:])), None)
+        # "She has 12 chairs in 3 rows" ends on the answer, and not on 3.
+        last = closing[-1] if closing and not restates(closing[0].value, self.answer) else None
+        for sentence, mentions in zip(sentences, found, strict=True):
+            if self.rejects_an_option(sentence, mentions):
+                continue
+            result = ([None, *mentions, *(mention for mention in mentions if mention.is_stated)])[-1]
+            is_check = is_check or bool(CHECKS.search(sentence))
+            uses_answer = uses_answer or self.is_used_in(sentence)
+            has_failed = is_check and re.search("[=≠]", sentence) and DENIAL.search(sentence)
+            if has_failed or REOPENS.search(sentence):
+                question = sentence
+            if RETRACTS.search(sentence):
+                rival = sentence
+            elif result and result.is_stated and restates(result.value, self.answer):
+                rival = question = None
+            elif result and (question or not ASIDE.search(sentence)) and self.is_rival(result, result is last):
+                if not (uses_answer and result.left_side and not has_variables(result.left_side)):
+                    rival = sentence
+                elif not is_check:
+                    question = sentence
+            if CONFIRMS.search(sentence) and not DENIAL.search(sentence):
+                question = None
+        return rival or question
+
+
+def doubt_about(answer: StatedAnswer) -> str | None:
+    """The words that leave it unclear whether this is the solution's whole and final answer, or None."""
+    after = STOP_IN_FORMULA.sub(r"\2\1 ", SKIPPED.sub("\n", answer.text_after))
+    if answer.ends_sentence:
+        statement = SENTENCE_END.split(answer.value)[0]
+        # The comparison of answers leaves out the reason that is given for one.
+        reason = None if main_statement(statement) == statement else REASON.search(statement)
+        rest_of_sentence = statement[reason.start() :] if reason else ""
+    else:
+        around = (bare(answer.text_before[-150:]), bare(answer.text_after[:150]))
+        if words := denial_of_box(*around) or listed_with_box(answer.value, *around):
+            return words
+        after = END_OF_BOXS_FORMULA.sub(r"\1", after)
+        rest_of_sentence = rest[0] if (rest := SENTENCE.match(after)) else ""
+        after = after[len(rest_of_sentence) :]
+    sentences = SENTENCE.findall(after[-LAST_CHARACTERS:])
+    return Sequel(answer).doubt(rest_of_sentence, sentences)

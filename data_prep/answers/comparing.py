@@ -11,6 +11,7 @@ from typing import Any
 from data_prep.answers.letter_case import symbols_conflict
 from data_prep.answers.letter_order import letter_orders_agree
 from data_prep.answers.notation import exact_numbers, with_decimal_points
+from data_prep.answers.number_words import with_digits
 from data_prep.answers.parts import (
     Interval,
     chained_bounds,
@@ -70,8 +71,8 @@ def same_answer(given: str, reference: str) -> bool:
         return given_parts.keys() == reference_parts.keys() and all(
             same_answer(part, reference_parts[number]) for number, part in given_parts.items()
         )
-    given = main_statement(given)
-    reference = main_statement(reference)
+    given = main_statement(with_digits(given))
+    reference = main_statement(with_digits(reference))
     if max(len(given), len(reference)) > LONGEST_ANSWER or symbols_conflict(given, reference):
         return False
     given_label, given_value = split_option(given)

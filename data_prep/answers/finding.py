@@ -8,9 +8,10 @@ from operator import itemgetter
 from data_prep.answers.boxes import BOX, DISPLAY, Box, find_boxes
 from data_prep.answers.parts import LABEL_ORDERS, labelled_parts
 from data_prep.answers.reading import SENTENCE_END
+from data_prep.answers.replies import reply_in
 
 TAG = re.compile(r"<((?:final_)?answer)>", re.IGNORECASE)
-BETWEEN_TAGS = re.compile(r"</answer>\s*(?:,|or|and)\s*<answer>", re.IGNORECASE)
+BETWEEN_TAGS = re.compile(r"</answer>\s*(?:(?:,|or|and)\s*)?<answer>", re.IGNORECASE)
 """Tags that stand together are one answer, as boxes are."""
 MARKER = re.compile(
     # Further up, #### starts a Markdown heading, unless a bare number follows.
@@ -42,7 +43,8 @@ RETRACTION = re.compile(
 )
 SUPPOSITION = re.compile(
     r"\b(?:if|whether|suppos(?:e|ing)|assum(?:e|ing)|(?:might|may|could|would) (?:think|say|guess))(?: that)?"
-    r" (?:the|our|my) (?:final |correct )?\Z",
+    r" (?:the|our|my) (?:final |correct )?\Z"
+    r"|\b(?:wrong|incorrect|tempting|naive|previous|earlier) \Z",
     re.IGNORECASE,
 )
 """After these words, "answer is" states no result."""
@@ -54,12 +56,10 @@ PART_LABEL = re.compile(r"(?:^|\s|\*)(?:\(?([a-h])\)|\(([iv]+)\)|[Pp]art (\w)\b)
 NUMBERED_LABEL = re.compile(rf"{PART_LABEL.pattern}|^\W*[(（](\d)[)）]", re.MULTILINE)
 """A number may also label a step on the way, so it only gives the order of boxes."""
 NAME_BEFORE = re.compile(r"(?<![\w\\^+*/-])([a-zA-Z](?:_\w|_\{\w+\})?) *= *\Z")
-THINKING_START = re.compile(r"<\|begin_of_thought\|>|<(?:thinking|thought|reasoning)>|\[THINK\]|◁think▷")
-THINKING_END = re.compile(r"<\|end_of_thought\|>|</(?:thinking|thought|reasoning)>|\[/THINK\]|◁/think▷")
-"""Other spellings of `<think>` and `</think>`."""
 BARE_VALUE = re.compile(r"-?[\d./]*\d")
 NAMED_VALUE = re.compile(rf"\$?[^\W\d][\w{{}}]* ?= ?{BARE_VALUE.pattern}\$?\.?")
-CONTROL_TOKEN_AT_END = re.compile(r"<\|\w+\|>\w*\s*\Z")
+PLAN = re.compile(r"\W*(?:(?:Now|Next|First|Then),? )?(?i:let|suppose|assume|try|maybe|perhaps|step|we need to)\b")
+"""A last sentence that begins like this is a step on the way, where the text was cut off."""
 LONGEST_BARE_ANSWER = 80
 LONGEST_RESTATEMENT = 40
 MAX_REMARKS = 50
@@ -84,12 +84,11 @@ def final_answer(text: str, every_box: bool = False) -> str | None:
 
 
 def stated_answer(text: str, every_box: bool = False) -> StatedAnswer | None:
-    """What the text gives as its result, or None. One that breaks off has none, whatever number it last mentions.
+    """What the reply gives as its result, or None. One that breaks off has none, whatever number it last mentions.
 
     Boxes that stand together are one answer. With `every_box`, so are those further apart.
     """
-    text = THINKING_START.sub("<think>", THINKING_END.sub("</think>", text))
-    text = BETWEEN_TAGS.sub(", ", CONTROL_TOKEN_AT_END.sub("", text)).strip()
+    text = BETWEEN_TAGS.sub(", ", reply_in(text))
     if tags := list(TAG.finditer(text)):
         tagged = re.match(rf"(.*?)</{tags[-1][1]}>(.*)", text[tags[-1].end() :], re.DOTALL | re.IGNORECASE)
         if not tagged:
@@ -99,24 +98,28 @@ def stated_answer(text: str, every_box: bool = False) -> StatedAnswer | None:
         if (restated := marked_answer(after, every_box)) or not inside:
             return restated
         answer = marked_answer(inside, every_box) or StatedAnswer(inside)
-        return replace(answer, text_before=text[: tags[-1].start()], text_after=f"{answer.text_after}\n{after}")
-    conclusion = text.rpartition("</think>")[2].strip()
-    if "<think>" in conclusion:
-        return None
-    # The thinking counts only where the conclusion gives no value of its own.
-    for part in (conclusion,) if re.search(r"\d", conclusion) else (conclusion, text):
-        if BOX.search(part) or MARKER.search(part):
-            return marked_answer(part, every_box)
-    parts = labelled_parts(conclusion)
-    if re.fullmatch(r"\$[^$]+\$", conclusion) or (parts and all(map(is_bare, parts.values()))):
-        return StatedAnswer(conclusion)
-    last = conclusion.rpartition("\n")[2].strip()
+        before = f"{text[: tags[-1].start()]}\n{answer.text_before}"
+        return replace(answer, text_before=before, text_after=f"{answer.text_after}\n{after}")
+    if is_marked(text):
+        return marked_answer(text, every_box)
+    parts = labelled_parts(text)
+    if re.fullmatch(r"\$[^$]+\$", text) or (parts and all(map(is_bare, parts.values()))):
+        return StatedAnswer(text)
+    last = text.rpartition("\n")[2].strip()
     if last in ("\\]", "$$"):
-        return StatedAnswer([last, *DISPLAY.findall(conclusion)][-1])
-    is_whole = last.endswith((".", "。", "!", "$", "\\]", "\\)")) or is_bare(conclusion)
+        return StatedAnswer([last, *DISPLAY.findall(text)][-1])
+    is_whole = last.endswith((".", "。", "!", "$", "\\]", "\\)")) or is_bare(text)
     sentences = SENTENCE_END.split(last)
-    with_values = [sentence for sentence in sentences if re.search(r"[\d$\\]", sentence)]
-    return StatedAnswer((with_values or sentences)[-1]) if last and is_whole else None
+    sentence = ([sentence for sentence in sentences if re.search(r"[\d$\\]", sentence)] or sentences)[-1]
+    if not (last and is_whole) or PLAN.match(sentence):
+        return None
+    before, _, after = text.rpartition(sentence)
+    return StatedAnswer(sentence, before, after)
+
+
+def is_marked(text: str) -> bool:
+    """Whether the text has a box, or words such as "answer is"."""
+    return bool(BOX.search(text) or MARKER.search(text))
 
 
 def is_bare(text: str) -> bool:
@@ -134,7 +137,7 @@ def marked_answer(text: str, every_box: bool) -> StatedAnswer | None:
             return None
         stated, end = statement_at(text, marker.end())
         # "This answer is correct" speaks of an earlier answer, and so does a long sentence after a box.
-        is_remark = REMARK.match(stated) and not DENIAL.search(stated)
+        is_remark = REMARK.match(SENTENCE_END.split(stated)[0]) and not DENIAL.search(stated)
         is_long = len(stated) > LONGEST_RESTATEMENT
         follows_box = boxes and not REPLACES.search(text, boxes[-1].end, marker.end() + LONGEST_RESTATEMENT)
         is_supposed = SUPPOSITION.search(text, max(marker.start() - 50, 0), marker.start())

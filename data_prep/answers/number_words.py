@@ -111,3 +111,45 @@ def cuts_a_number(text: str, start: int, end: int) -> bool:
     patterns = [SPELLED_NUMBER, *(pattern for pattern in OTHER_LANGUAGES if pattern.search(text, start, end))]
     numbers = (number for pattern in patterns for number in pattern.finditer(text, *window))
     return any(number.start() < edge < number.end() for number in numbers for edge in (start, end))
+
+
+BELOW_20 = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen"
+)
+WORD_VALUES = {word: value for value, word in enumerate(BELOW_20.split())} | {
+    f"{stem}ty": 10 * value
+    for value, stem in enumerate(("twen", "thir", "for", "fif", "six", "seven", "eigh", "nine"), 2)
+}
+SCALE_VALUES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
+BELOW_100 = rf"(?:{TENS}(?: (?:{DIGIT}))?|{TEEN}|{DIGIT}|zero)"
+BELOW_1000 = rf"(?:{BELOW_100} hundred(?: {BELOW_100})?|{BELOW_100})"
+CARDINAL = re.compile(rf"(?:{BELOW_1000} (?:thousand|[mb]illion) )*{BELOW_1000}(?: (?:thousand|[mb]illion))?")
+STATED_IN_WORDS = re.compile(
+    # Before most words, "one" is no number: "one way", "one of them".
+    rf"(?P<lead>\A[\s$*]*|\\text\{{ ?|\b(?:is|are|has|have|or|and) )"
+    rf"(?!one (?!{SCALE}|and|or)[a-z])(?P<number>{ENGLISH})",
+    re.IGNORECASE,
+)
+
+
+def in_digits(stated: re.Match[str]) -> str:
+    """A match of STATED_IN_WORDS with digits for its number. A fraction, an ordinal or a year stays as it is."""
+    words = [word for word in re.findall(r"\w+", stated["number"].lower()) if word != "and"]
+    sign = "-" if words[0] in ("minus", "negative") else ""
+    words = words[len(sign) :]
+    if not CARDINAL.fullmatch(" ".join(words)):
+        return stated[0]
+    total = group = 0
+    for word in words:
+        if word in SCALE_VALUES:
+            total += group * SCALE_VALUES[word]
+            group = 0
+        else:
+            group = group * 100 if word == "hundred" else group + WORD_VALUES[word]
+    return f"{stated['lead']}{sign}{total + group}"
+
+
+def with_digits(answer: str) -> str:
+    """The answer with digits for the whole numbers that it states in English words."""
+    return STATED_IN_WORDS.sub(in_digits, answer)

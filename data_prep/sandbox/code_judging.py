@@ -5,38 +5,13 @@ import builtins
 
 from data_prep.sandbox.bubblewrap import Sandbox
 from data_prep.sandbox.instrumented_tests import (
-    Function,
     definitions,
     miswritten_check,
     names_used,
     parse_quietly,
     stranded_test,
 )
-
-
-def emptied(definition: Function | ast.ClassDef) -> Function | ast.ClassDef:
-    """The definition, changed in place so that every function in it does nothing."""
-    for node in list(ast.walk(definition)):
-        if isinstance(node, Function):
-            node.body = [ast.Pass()]
-    return definition
-
-
-def stub_of(code: str) -> str:
-    """Source with the code's imports and names, and nothing behind the names. A failing definition is skipped."""
-    tree = parse_quietly(code)
-    top_level = list(definitions(tree))
-    inner = {node for definition in top_level for node in ast.walk(definition)}
-    outer = [node for node in ast.walk(tree) if node not in inner]
-    variables = {node.id for node in outer if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    statements: list[ast.AST] = [node for node in outer if isinstance(node, ast.Import | ast.ImportFrom)]
-    lambdas = [node for node in outer if isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda)]
-    functions = {node.name for node in top_level} | {name for node in lambdas for name in names_used(node.targets[0])}
-    lines = [f"{name} = None" for name in sorted(variables)]
-    lines += [f"{name} = lambda *_, **__: None" for name in sorted(functions)]
-    for statement in (*statements, *map(emptied, top_level)):
-        lines.append(f"try: exec({ast.unparse(statement)!r})\nexcept Exception: pass")
-    return "\n".join(lines)
+from data_prep.sandbox.stubs import is_stub, stubs_to_try
 
 
 def without_shadowed_builtins(code: str, tests: str) -> str | None:
@@ -74,12 +49,15 @@ def fault_under_tests(sandbox: Sandbox, code: str, tests: str) -> tuple[str, str
     if check := miswritten_check(tests):
         return "no_tests", f"this cannot fail, or does not compare what it lists: {check[:150]}"
     try:
-        stub = stub_of(code)
+        stubs = stubs_to_try(code, tests)
         renamed = without_shadowed_builtins(code, tests)
     except RecursionError:
         return "syntax", "it is nested too deeply"
-    if not sandbox.run(stub, tests):
-        return "no_tests", "its tests also pass on a stub whose functions do nothing"
+    if is_stub(code):
+        return "no_tests", "its tests pass, though its functions only raise or return a constant"
+    for body, stub in stubs.items():
+        if not sandbox.run(stub, tests):
+            return "no_tests", f"its tests also pass on a stub whose functions are `{body}`"
     if renamed and (failure := sandbox.run(renamed, tests)):
         return "tests", f"it passes only with its own version of a built-in function: {failure}"
     return None

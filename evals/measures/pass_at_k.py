@@ -8,6 +8,7 @@ from itertools import batched, islice
 from typing import Any, Self, TypedDict
 
 from data_prep.answers.finding import final_answer
+from data_prep.answers.running_on import before_new_question
 from data_prep.read.documents import Document, read_documents
 from data_prep.sandbox.instrumented_tests import runs_a_test
 from data_prep.sandbox.stored_tests import as_source
@@ -36,7 +37,8 @@ class MathProblem:
     def count_right(self, answers: list[str]) -> int:
         from data_prep.steps.verifiers.verify_answers import math_fault
 
-        return sum(not math_fault(answer, self.reference) for answer in answers)
+        # Nothing stops a base model at the end of its answer, so its further questions are left out.
+        return sum(not math_fault(before_new_question(answer) or answer, self.reference) for answer in answers)
 
 
 @dataclass(frozen=True)

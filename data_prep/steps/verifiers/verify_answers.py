@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from data_prep.answers.afterthoughts import later_answer
+from data_prep.answers.afterthoughts import concludes, doubt_about
 from data_prep.answers.comparing import same_answer
 from data_prep.answers.finding import final_answer, stated_answer
 from data_prep.answers.letter_case import symbols_conflict
 from data_prep.answers.number_words import cuts_a_number
+from data_prep.answers.running_on import before_new_question
 from data_prep.answers.units import unit_of
 from data_prep.read.documents import Document, DocumentOrDrop
 from data_prep.steps.base import DocumentTransform, Transform
@@ -59,12 +61,17 @@ def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] |
         return "no_reference", "the reference has no final answer"
     if not solution or not (answer := stated_answer(solution)):
         return "no_answer", "it ends without a final answer"
-    given = answer.value
-    # A solution's boxes that stand far apart may be steps on the way, or parts of the answer.
-    if same_answer(given, expected) or same_answer(final_answer(solution, every_box=True) or given, expected):
-        later = later_answer(answer)
-        return ("ambiguous_answer", f"{given[:80]!r}, and after it {later[:80]!r}") if later else None
-    return "wrong_answer", f"{given[:80]!r}, not {expected[:80]!r}"
+    if before_new_question(solution):
+        return "ambiguous_answer", "it answers, and runs on into a new question"
+    # Boxes that stand far apart may be parts of the answer, or steps on the way.
+    all_boxes = final_answer(solution, every_box=True) or answer.value
+    if same_answer(all_boxes, expected):
+        doubt = doubt_about(replace(answer, value=all_boxes))
+    elif same_answer(answer.value, expected):
+        doubt = doubt_about(answer) if concludes(answer) else all_boxes
+    else:
+        return "wrong_answer", f"{answer.value[:80]!r}, not {expected[:80]!r}"
+    return ("ambiguous_answer", f"{answer.value[:80]!r}, beside {doubt.strip()[:80]!r}") if doubt else None
 
 
 def numbers_in(text: str, start: int, end: int) -> list[str]:

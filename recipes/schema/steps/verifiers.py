@@ -15,7 +15,7 @@ from recipes.schema.units import Count, PositiveCount, Seconds, Share
 class VerifyMath(SourceStep):
     """Keeps solutions whose final answer equals the reference's."""
 
-    REVISION = 6
+    REVISION = 7
     READS_TEXT = False
     MB_PER_CPU_SECOND = 0.3
 
@@ -41,7 +41,7 @@ class VerifyQa(SourceStep):
 class VerifyTrace(SourceStep):
     """Keeps reasoning traces that have a fitting length, do not loop, and end in an answer."""
 
-    REVISION = 6
+    REVISION = 7
     MB_PER_CPU_SECOND = 5
 
     trace: Template | None = None
@@ -88,7 +88,7 @@ class RunCode(SandboxedStep):
 class VerifyCode(SandboxedStep):
     """Keeps Python code that compiles, passes lint, and passes its tests."""
 
-    REVISION = 4
+    REVISION = 5
     MB_PER_CPU_SECOND = 1
 
     tests: Template | None = None

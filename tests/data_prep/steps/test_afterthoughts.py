@@ -20,6 +20,11 @@ ANSWERS = [r"Three rows of 4 make $\boxed{12}$.", "The answer is 12.", "3 * 4 = 
         "Note that the last post counts too, so the total is 14.",
         "Let me check: 12 * 4 = 48, and we need 56. So $x = 14$.",
         "Hmm, it is really fourteen.",
+        "Adding the tip: 12 + 2 = 14.",
+        "Check: 12 * 4 = 48, which is not 56.",
+        "The correct value would be 14.",
+        "So she needs 14 boxes to pack all of the remaining books.",
+        "With the tip it is 14. She pays with 2 bills.",
         "Mit dem Trinkgeld sind es 14.",
         "The sign flips, giving $-12$. I hope this helps!",
     ],
@@ -37,7 +42,10 @@ def test_a_later_different_value_makes_the_answer_ambiguous(answer, correction):
         "Note: if the endpoints were excluded, we would get 10.",
         "So she has 12 chairs in her 3 rows.",
         "```python\nprint(24 // 2)\n```",
-        "Question: Tom has 5 pens and buys 9 more. How many",
+        "Let me know if you have 2 more questions!",
+        "Would you like me to explain step 2?",
+        "Explanation: there are 3 rows of 4 chairs.",
+        "**Verification:**\n- 2(12) + 3 = 27\n- 27 - 4 = 23 ✓",
     ],
 )
 def test_a_check_or_a_note_leaves_the_answer(answer, remark):
