@@ -108,6 +108,8 @@ CHECKS = any_of(r"check\w*|verif\w+|substitut\w+|plug\w*", "验[证算]|检验")
 EXPLAINS = re.compile(r"\W*(?:explanation|reasoning|solution|(?:this is )?because|here['’]s|解析)", re.IGNORECASE)
 ASIDE = any_of(r"would|approximately|roughly|equivalent\w*", r"\A\s*\(|≈|\\approx|i\.e\.|约|即")
 """A sentence with one of these words gives the result of another problem, or this one's in another form."""
+PROVES = re.compile(r"\W*(?:Proof|To (?:see|show|prove))\b")
+"""From here on, values are steps of a proof of the answer."""
 CONCLUDES = re.compile(r"\b(?:so|thus|hence|therefore|answer|total|finally)\b|所以|因此|答案", re.IGNORECASE)
 ADDS = re.compile(r"\b(?:other|another|also|too|second|case)\b|另", re.IGNORECASE)
 LAST_CHARACTERS = 2000
@@ -261,7 +263,7 @@ class Sequel:
         """The sentence that puts the answer in doubt, unless a later one settles that doubt."""
         # Only the answer itself settles a rival result or a retraction. A confirmation settles an open question too.
         rival = question = None
-        is_check = uses_answer = False
+        is_check = is_proof = uses_answer = False
         # Up to its first pause, the answer's sentence says what is counted.
         pause = re.search(r"[,;(，—→]| - |\bbut\b", rest_of_sentence)
         sentences = [rest_of_sentence[pause.start() :] if pause else "", *sentences]
@@ -272,8 +274,11 @@ class Sequel:
         for sentence, mentions in zip(sentences, found, strict=True):
             if self.rejects_an_option(sentence, mentions):
                 continue
-            result = ([None, *mentions, *(mention for mention in mentions if mention.is_stated)])[-1]
+            stated = [mention for mention in mentions if mention.is_stated]
+            result = (stated or mentions)[-1] if mentions else None
             is_check = is_check or bool(CHECKS.search(sentence))
+            is_proof = is_proof or bool(PROVES.match(sentence))
+            is_aside = is_proof or ASIDE.search(sentence)
             uses_answer = uses_answer or self.is_used_in(sentence)
             has_failed = is_check and re.search("[=≠]", sentence) and DENIAL.search(sentence)
             if has_failed or REOPENS.search(sentence):
@@ -282,7 +287,7 @@ class Sequel:
                 rival = sentence
             elif result and result.is_stated and restates(result.value, self.answer):
                 rival = question = None
-            elif result and (question or not ASIDE.search(sentence)) and self.is_rival(result, result is last):
+            elif result and (question or not is_aside) and self.is_rival(result, result is last):
                 if not (uses_answer and result.left_side and not has_variables(result.left_side)):
                     rival = sentence
                 elif not is_check:
