@@ -11,12 +11,11 @@ from functools import cache
 from pathlib import Path
 
 from tests.faults.machine import Machine
-from tests.faults.plan import FAULTS, fault_of, ranks_of
+from tests.faults.plan import FAULTS, SEEDS, fault_of, ranks_of
 from tests.faults.recipe import write_recipe
 from tests.faults.trial import Failure, Trial
 from tests.faults.unbroken import Unbroken
 
-SEEDS = range(200)
 IN_NAMESPACE = "MIDTRAIN_FAULTS_IN_NAMESPACE"
 
 
@@ -24,6 +23,11 @@ def parse_arguments():
     parser = argparse.ArgumentParser("python -m tests.faults", description="Each fault must end in the same result.")
     parser.add_argument("seeds", nargs="*", type=int, help=f"Default: 0 to {SEEDS[-1]}.")
     parser.add_argument("--sample", action="store_true", help="One seed for each kind of fault, and one on two ranks.")
+    parser.add_argument(
+        "--stop-early",
+        action="store_true",
+        help="End each run as soon as its whole workdir is as the unbroken run had it before the same node.",
+    )
     parser.add_argument(
         "--folder",
         type=Path,
@@ -47,11 +51,11 @@ def is_damage(fault):
     return fault.kind in FAULTS[-3:]
 
 
-def run_seed(machine, unbroken, seed, folder):
+def run_seed(machine, unbroken, seed, folder, stops_early):
     """Returns the seed's row of results.jsonl."""
     fault = fault_of(seed, unbroken)
     node = unbroken.nodes[fault.node]
-    trial = Trial(machine, unbroken, fault)
+    trial = Trial(machine, unbroken, fault, stops_early)
     seconds = machine.cpu_seconds()
     failure = None
     try:
@@ -88,9 +92,11 @@ def main():
         rows = {row["seed"]: row for row in map(json.loads, results) if row["commit"] == commit}
         for seed in seeds:
             if seed not in rows or rows[seed]["failure"]:
-                row = rows[seed] = run_seed(machine, unbroken_on(ranks_of(seed)), seed, folder) | {"commit": commit}
+                row = run_seed(machine, unbroken_on(ranks_of(seed)), seed, folder, options.stop_early)
+                row = rows[seed] = row | {"commit": commit}
                 print(json.dumps(row), file=results)
                 print(f"{seed}: {row['fault']}, {row.get('file', row['node'])}: {row['failure'] or 'same'}", flush=True)
+    machine.close()
     for key in ("fault", "node_kind"):
         counts = Counter(rows[seed][key] for seed in seeds)
         print("\n" + "\n".join(f"{count:4} {name}" for name, count in sorted(counts.items())))

@@ -12,7 +12,8 @@ HISTORY = re.compile(
 )
 """Files that tell how a run went: locks, counters, timings, drafts, spare copies, what was moved aside, and
 the keys of benchmarks, which are named by a file's time."""
-RESULT = re.compile(r"stages/|report\.html|criteria\.json")
+RESULT = re.compile(r"stages/|report\.html|criteria\.json|data/[^/]+/(shards/|manifest\.json)|tokenizer/")
+PICK_MARK = "-for-(pick)"
 
 
 def comparable(path, content):
@@ -41,6 +42,9 @@ def without(mapping, *keys):
 def differences(state, expected):
     """The paths of the files that only one state has, or that differ."""
     ours, theirs = ({path: file.content for path, file in each.items() if file} for each in (state, expected))
+    if any(path.endswith("/choice.json") for path in theirs):
+        # The marks that kept a pick's candidates stay until the next command, which the unbroken run does not have.
+        ours, theirs = ({path: each[path] for path in each if not path.endswith(PICK_MARK)} for each in (ours, theirs))
     return [
         path
         for path in sorted(ours.keys() | theirs.keys())
@@ -50,5 +54,5 @@ def differences(state, expected):
 
 
 def is_result(path):
-    """Whether it is a checkpoint, an export, metrics, a score, a decision, a stage's record or the report."""
+    """Whether it is the tokenizer, a shard, a manifest, the report, or any file of a stage but its history."""
     return bool(RESULT.match(path)) and not HISTORY.search(path)

@@ -78,6 +78,11 @@ class Machine:
         forkserver.ensure_running()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    def close(self):
+        """Waits for the server to end, so that its CPU time counts as this command's."""
+        forkserver._forkserver._stop()
+        self.scratch.cleanup()
+
     def cpu_seconds(self):
         """Of this process, the server, and all of its children that have ended."""
         fields = Path(f"/proc/{forkserver._forkserver._forkserver_pid}/stat").read_text().rpartition(")")[2].split()

@@ -1,10 +1,11 @@
-"""Which fault a seed stands for. Seeds take turns, so that 200 reach every kind of node and every kind of file."""
+"""Which fault a seed stands for. Seeds take turns, and together they reach every kind of node and of file."""
 
 import random
 import re
 from collections import defaultdict
 from typing import NamedTuple
 
+SEEDS = range(240)
 KILLS = {"driver killed": "driver", "rank killed": "rank", "worker killed": "worker"}
 PREEMPTED = "preempted"
 DISK_FULL = "disk full"
@@ -12,7 +13,7 @@ DAMAGES = ("truncated", "zeroed", "bit flipped")
 FAULTS = (*KILLS, PREEMPTED, DISK_FULL, *DAMAGES)
 TURNS = "ifififtifmifififtifm"
 """Of each 20 seeds: an interruption, damage to a file, damage in the middle of a node, or either on two ranks."""
-ON_TWO_RANKS = ("train-anneal@step-5", "train-anneal@step-5", "train-branch", "score-branch")
+ON_TWO_RANKS = ("train-anneal@step-5", "train-anneal@step-5", "tasks-branch", "score-branch")
 
 
 class Fault(NamedTuple):
@@ -30,6 +31,7 @@ def kind_of_file(path):
     path = re.sub(r"^(data|stages)/[^/]+", r"\1/*", path)
     path = re.sub(r"\d+", "N", re.sub(r"[0-9a-f]{8,}", "H", path))
     path = re.sub(r"^(benchmarks/index-H)/(?!index\.).*", r"\1/*", path)
+    path = re.sub(r"[^/]*\.spare/.*", "*.spare", re.sub(r"tokenizer_config", "tokenizer", path))
     return re.sub(r"/shards/(train|heldout)-", "/shards/", re.sub(r"^\.locks/.*", ".locks/*", path))
 
 
@@ -90,7 +92,7 @@ def fault_of(seed, unbroken):
         return Fault(seed, kind, 1, number)
     if letter == "m":
         numbers = {node.kind: number for number, node in reversed(list(enumerate(unbroken.nodes)))}
-        kinds = ("TrainNode", "ScoreNode", "TrainNode", "SearchNode", "ShardsNode", "PassNode")
+        kinds = ("TrainNode", "ScoreNode", "ShardsNode", "SearchNode", "TaskCurveNode", "PassNode", "PickNode")
         return Fault(seed, DAMAGES[turn % len(DAMAGES)], 1, numbers[kinds[turn % len(kinds)]])
     kind = ("rank killed", PREEMPTED, DISK_FULL, "driver killed", rng.choice(DAMAGES))[turn % 5]
     return Fault(seed, kind, 2, unbroken.numbers[ON_TWO_RANKS[turn % len(ON_TWO_RANKS)]])

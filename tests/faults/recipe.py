@@ -17,7 +17,7 @@ def write_recipe(folder, workdir):
     folder.mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
     benchmark = [{"text": text(rng, 20, 200)} for _ in range(6)]
-    web = [{"text": text(rng, rng.randrange(10, 90), 100)} for _ in range(80)]
+    web = [{"text": text(rng, rng.randrange(40, 60), 100)} for _ in range(80)]
     math = [{"text": text(rng, 20, 200)} for _ in range(60)]
     pairs = [{"q": text(rng, 8, 200) + " ", "a": text(rng, 6, 200)} for _ in range(40)]
     # Two files make a pass of two tasks, which go to workers. The repeats and the leak make drop lists.
@@ -37,20 +37,28 @@ def write_recipe(folder, workdir):
             "math": {"files": str(write_jsonl(folder / "math.jsonl", [*math, benchmark[0]]))},
             "pairs": {"files": str(write_jsonl(folder / "pairs.jsonl", pairs)), "prompt": "{q}", "text": "{a}"},
         },
-        "data": {"holdout_tokens": 120, "task_bytes": 12_000},
+        "data": {"holdout_tokens": 120, "task_bytes": 12_000, "dedup": "near"},
         "train": {"seq_len": 32, "batch_tokens": 128, "micro_batch": 2, "precision": "fp32", "lr": lr},
         "stages": {
             "anneal": {
                 "tokens": 6 * 128,
                 "save_every": "2 steps",
                 "eval_every": "3 steps",
+                "tasks_every": False,
                 "mix": {"web": 1, "math": 1},
             },
-            "branch": {"from": "anneal@step-5", "tokens": 128, "mix": {"web": 1}},
-            "merged": {"soup": ["anneal", "branch"], "select": "greedy"},
+            "branch": {
+                "from": "anneal@step-5",
+                "tokens": 3 * 128,
+                "eval_every": "1 steps",
+                "tasks_every": "2 steps",
+                "mix": {"web": 1},
+            },
+            "best": {"pick": {"best": "branch", "by": "math", "every": "2 steps"}},
+            "merged": {"soup": ["anneal", "best"], "select": "greedy"},
             "long": {
                 "from": "merged",
-                "tokens": 512,
+                "tokens": 1024,
                 "seq_len": 256,
                 "batch_tokens": 512,
                 "micro_batch": 1,

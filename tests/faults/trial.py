@@ -34,10 +34,11 @@ def damaged(content, kind, rng):
 
 
 class Trial:
-    def __init__(self, machine, unbroken, fault):
+    def __init__(self, machine, unbroken, fault, stops_early=False):
         self.machine = machine
         self.unbroken = unbroken
         self.fault = fault
+        self.stops_early = stops_early
         self.rng = random.Random(f"moment {fault.seed}")
         self.start = fault.node
         """The number of the node from before which the workdir is taken."""
@@ -130,7 +131,7 @@ class Trial:
         options = []
         for _ in range(MAX_COMMANDS):
             self.next_state = None
-            ending = self.command(self.stop_if_the_rest_follows, options)
+            ending = self.command(self.stop_if_the_rest_follows if self.stops_early else lambda _: None, options)
             done, options = follow_advice(ending.output, self.machine.workdir) if self.damage else ([], [])
             self.facts["user"] += done
             if done:
@@ -155,7 +156,6 @@ class Trial:
         state, _ = take_state(self.machine.workdir)
         expected = self.unbroken.state_before(number)
         differing = differences(state, expected)
-        self.facts.setdefault("first_differences", differing[:6])
         if not self.is_still_damaged(state):
             if not differing:
                 self.facts["same_before"] = moment.subject[0]
@@ -175,6 +175,8 @@ class Trial:
         differing = differences(state, self.unbroken.final)
         if self.is_still_damaged(state):
             differing.append(self.damage[0])
+            self.facts["is_left_damaged"] = True
+        self.facts["other_differences"] = [path for path in differing if not is_result(path)][:6]
         wrong = sorted(set(filter(is_result, differing)))
         self.expect(not wrong, f"{len(wrong)} files of the result differ: {', '.join(wrong[:8])}")
         self.facts["same_before"] = "the end"
