@@ -80,6 +80,8 @@ def submit_scope(scope: Scope, restart: Sequence[str] = ()) -> None:
         if not scripts or execution.is_held_back:
             echo(f"The report is {run_closing_nodes(graph, notifier)}")
         forget_mended_gates(graph, queued, journal)
+    for node in graph:
+        notifier.catch_up(node)
     notifier.send_left_over()
     execution.raise_if_held_back()
 

@@ -52,6 +52,8 @@ class Execution:
             else:
                 if has_run:
                     self.notifier.ended(node)
+                else:
+                    self.notifier.catch_up(node)
 
     def _run_if_missing(self, node: Node) -> bool:
         """Returns whether it ran the node."""
@@ -65,6 +67,7 @@ class Execution:
             if node.is_done():
                 return False
             self.has_worked |= not node.is_light()
+            self.notifier.begins(node)
             node.run(context)
         return True
 

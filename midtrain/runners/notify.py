@@ -43,11 +43,20 @@ def export_stamps(workspace: Workspace, runs: Iterable[str]) -> list[object]:
     return list(file_stamps(str(workspace.layout.export(name) / "config.json") for name in runs).values())
 
 
+def is_export(node: Node) -> bool:
+    """Whether the node writes its run's export."""
+    return export_of(node.run_name or "") in node.provides
+
+
+def untold_mark(node: Node) -> Path:
+    return node.scope.layout.events / f"{digest(node.name)}.untold"
+
+
 def stage_finished(node: Node) -> Event | None:
     """The event of a stage whose last seed or arm the node has exported."""
     workspace = node.workspace
     run = workspace.runs.by_name.get(node.run_name or "")
-    if not run or export_of(run.name) not in node.provides:
+    if not run or not is_export(node):
         return None
     runs = [each for each in workspace.runs.by_name.values() if each.stage == run.stage]
     if not all(is_finished(workspace, each) for each in runs):
@@ -119,6 +128,18 @@ class Notifier:
     def send(self, event: Event) -> None:
         raise NotImplementedError
 
+    def begins(self, node: Node) -> None:
+        """Marks a node whose end may be an event. The mark outlasts a kill between its last write and `ended`."""
+        if self.is_on() and (is_export(node) or isinstance(node, DecisionNode)):
+            with suppress(OSError):
+                node.scope.layout.events.mkdir(exist_ok=True)
+                untold_mark(node).touch()
+
+    def catch_up(self, node: Node) -> None:
+        """Tells of a node that a killed process had finished."""
+        if self.is_on() and untold_mark(node).exists() and node.is_done():
+            self.ended(node)
+
     def ended(self, node: Node, error: Exception | None = None) -> None:
         if not self.is_on():
             return
@@ -127,8 +148,10 @@ class Notifier:
                 self.send(gate_failed(node, error))
             elif error:
                 self.send(node_failed(node, error))
-            elif event := stage_finished(node) or guard_broken(node):
-                self.send(event)
+            else:
+                if event := stage_finished(node) or guard_broken(node):
+                    self.send(event)
+                untold_mark(node).unlink(missing_ok=True)
         except (MidtrainError, OSError) as fault:
             echo(f"Note: the notify command could not be told how {node.name} ended: {fault}")
 

@@ -14,10 +14,11 @@ from midtrain.cli import open_workspace
 from midtrain.commands.rehearsal.miniature import miniature_recipe
 from midtrain.experiments.gates import gate_states
 from midtrain.experiments.saved import outdated_decisions, read_decisions
+from midtrain.graph.nodes.train import ExportNode
 from midtrain.runners.queued_gates import gates_unknown_to_jobs
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.lineage import Lineage
-from midtrain_common.errors import Diverged, MidtrainError
+from midtrain_common.errors import Diverged, MidtrainError, Stopped
 from midtrain_common.files import read_json, write_json
 from recipes.loading.loader import notify_settings, parse_recipe
 from slurm.journal import Journal
@@ -223,6 +224,21 @@ def test_each_stage_is_told_once_and_no_file_has_the_command(finished, project):
     assert not [path for path in files if b"canary" in path.read_bytes()]
     project.run()
     assert told(project) == []
+
+
+def test_a_stage_is_told_though_a_kill_comes_just_after_its_export(project, monkeypatch):
+    def export_and_die(node, context, real=ExportNode.run):
+        real(node, context)
+        raise Stopped
+
+    project.change(stages={"last": LATER})
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(ExportNode, "run", export_and_die)
+        project.run()
+    assert told(project) == []
+    project.run()
+    project.run()
+    assert kinds_told(project) == [("finished", "last")]
 
 
 def test_a_broken_guard_is_told_once(project):
