@@ -6,7 +6,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 SEEDS = range(240)
-KILLS = {"driver killed": "driver", "rank killed": "rank", "worker killed": "worker"}
+DRIVER_KILLED = "driver killed"
+KILLS = {DRIVER_KILLED: "", "rank killed": "rank", "worker killed": "worker"}
+"""With how the roles begin at whose moments each can come. The driver also dies while it waits for the others."""
 PREEMPTED = "preempted"
 DISK_FULL = "disk full"
 DAMAGES = ("truncated", "zeroed", "bit flipped")
@@ -40,7 +42,9 @@ def moments_for(kind, moments):
     if kind in KILLS:
         return [moment for moment in moments if moment.role.startswith(KILLS[kind])]
     if kind == DISK_FULL:
-        return [moment for moment in moments if moment.event == "write" and not moment.subject.startswith(".locks")]
+        writes = (moment for moment in moments if moment.event == "write")
+        # Locks and marks are empty, and take no room.
+        return [moment for moment in writes if not moment.subject.startswith((".locks/", "needed/"))]
     return moments
 
 
@@ -82,7 +86,9 @@ def fault_of(seed, unbroken):
     turn = rounds * TURNS.count(letter) + TURNS[:place].count(letter)
     if letter == "f":
         files = written_files(unbroken)
-        return Fault(seed, DAMAGES[turn % len(DAMAGES)], 1, *rng.choice(files[in_turn(files, turn)]))
+        # Each time that a kind of file has its turn, it gets the next kind of damage.
+        kind = DAMAGES[sum(divmod(turn, len(files))) % len(DAMAGES)]
+        return Fault(seed, kind, 1, *rng.choice(files[in_turn(files, turn)]))
     if letter == "i":
         nodes = interruptions(unbroken)
         node_kind, kind = in_turn(nodes, turn)
@@ -94,5 +100,5 @@ def fault_of(seed, unbroken):
         numbers = {node.kind: number for number, node in reversed(list(enumerate(unbroken.nodes)))}
         kinds = ("TrainNode", "ScoreNode", "ShardsNode", "SearchNode", "TaskCurveNode", "PassNode", "PickNode")
         return Fault(seed, DAMAGES[turn % len(DAMAGES)], 1, numbers[kinds[turn % len(kinds)]])
-    kind = ("rank killed", PREEMPTED, DISK_FULL, "driver killed", rng.choice(DAMAGES))[turn % 5]
+    kind = ("rank killed", PREEMPTED, DISK_FULL, DRIVER_KILLED, rng.choice(DAMAGES))[turn % 5]
     return Fault(seed, kind, 2, unbroken.numbers[ON_TWO_RANKS[turn % len(ON_TWO_RANKS)]])

@@ -2,14 +2,16 @@
 
 import os
 import random
+import re
 import signal
 
 from tests.faults.comparing import differences, is_result
 from tests.faults.machine import Enough
-from tests.faults.plan import DAMAGES, DISK_FULL, KILLS, PREEMPTED, moments_for
+from tests.faults.plan import DAMAGES, DISK_FULL, DRIVER_KILLED, KILLS, PREEMPTED, moments_for
 from tests.faults.states import put_state, take_state
 from tests.faults.user import follow_advice
 
+SAYS_DISK_IS_FULL = re.compile("No space left|The disk had|Not enough disk space")
 MAX_COMMANDS = 5
 MAX_DRAWS = 6
 """A moment is drawn again if the fault did not fire, as when a node had no more to write to the full disk."""
@@ -102,7 +104,7 @@ class Trial:
             paths[:] = sorted(path for path in new if "/." not in f"/{path}".replace("/.metadata", ""))
             return paths
 
-        self.interrupt("driver killed", has_written)
+        self.interrupt(DRIVER_KILLED, has_written)
         # What a node resumes from matters more than the many files of tokenizers.
         self.damage_file(self.rng.choice([path for path in paths if "/tokenizer" not in path] or paths), False)
 
@@ -214,7 +216,7 @@ class Interruption:
     def fire(self, moment):
         self.description = f"{self.count}: {moment.role} at {moment.event} {moment.subject}".strip()
         if self.kind in KILLS:
-            os.kill(moment.pid, signal.SIGKILL)
+            os.kill(self.machine.driver.pid if self.kind == DRIVER_KILLED else moment.pid, signal.SIGKILL)
         elif self.kind == PREEMPTED:
             # Slurm signals every process of a job.
             self.machine.signal_all(signal.SIGTERM)
@@ -234,11 +236,11 @@ class Interruption:
 
     def has_fired(self, ending):
         """Whether the command ended as this fault makes it end."""
-        statuses = {"driver killed": [-signal.SIGKILL], PREEMPTED: [130, -signal.SIGKILL]}.get(self.kind, [1])
+        statuses = {DRIVER_KILLED: [-signal.SIGKILL], PREEMPTED: [130, -signal.SIGKILL]}.get(self.kind, [1])
         if not self.description or ending.status is None:
             return False
         if ending.status not in statuses:
             raise Failure(f"the fault ended the command with status {ending.status}")
-        if self.kind == DISK_FULL and "No space left" not in ending.output and "The disk had" not in ending.output:
+        if self.kind == DISK_FULL and not SAYS_DISK_IS_FULL.search(ending.output):
             raise Failure("the message does not say that the disk is full")
         return True
