@@ -18,9 +18,9 @@ class Damaged(MidtrainError):
     """A file is no longer what was written."""
 
     @staticmethod
-    def rebuildable(path: Path) -> "Damaged":
-        """Returns the error for a file that is written again once it is missing."""
-        return Damaged(f"{path} is damaged. Delete it and run again, and it is rebuilt.")
+    def rebuildable(path: Path, folder: Path | None = None) -> "Damaged":
+        """Returns the error for a file that is written again once it is missing, or once all of its `folder` is."""
+        return Damaged(f"{path} is damaged. Delete {folder or 'it'} and run again, and it is rebuilt.")
 
 
 class NotBuiltYet(MidtrainError):

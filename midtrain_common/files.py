@@ -158,6 +158,14 @@ def read_json(path: Path) -> Json:
     return parse_json(read_bytes(path), path)
 
 
+def read_json_of_folder(path: Path) -> Json:
+    """`read_json` for a file whose folder is written as a whole, so that deleting only the file would mend nothing."""
+    try:
+        return read_json(path)
+    except Damaged:
+        raise Damaged.rebuildable(path, path.parent) from None
+
+
 def fresh_folder(path: Path) -> Path:
     """Creates `path` as an empty folder, deleting what was there, and returns it."""
     shutil.rmtree(path, ignore_errors=True)

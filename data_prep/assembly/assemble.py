@@ -4,7 +4,6 @@ After the two passes of its `Outcome`, one pass writes each part's shards, and o
 for the serial job reads one file for each group.
 """
 
-import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -21,6 +20,7 @@ from data_prep.assembly.part_shards import Destination, PartWriter
 from data_prep.assembly.selection import GROUP_PARTS, PartSelection, in_groups, shard_documents
 from data_prep.assembly.stats import SourceStats, distribution
 from data_prep.assembly.store import Stamp, link_or_copy
+from data_prep.assembly.summed_folders import new_summed_folder, verified
 from data_prep.parts.part import TOKENS, Part, columns_of, names_of, step_drops
 from data_prep.parts.token_store import PartTokens, TokensLost
 from data_prep.read.tasks import RunPass, Task
@@ -30,7 +30,16 @@ from data_prep.shards.indexed_dataset import token_type
 from data_prep.shards.manifest import BLOCKS, DROPPED, DROPPED_COUNTS, KEPT, MATCHES, STORE, Manifest, RepeatedPrefix
 from data_prep.tokenization.tokenizer import refuse_unknown, shared_tokenizer
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json, new_folder, remove_folder, sync, write_bytes, write_json
+from midtrain_common.files import (
+    Json,
+    json_bytes,
+    read_json,
+    read_json_of_folder,
+    remove_folder,
+    sync,
+    write_bytes,
+    write_json,
+)
 
 MAX_WRITE_TASKS = 4000
 """A source of more parts gives a task several, so that there are few outputs to list and to remove."""
@@ -77,7 +86,7 @@ class WriteShardsTask:
                         advice = f"Nor does the input give them any more. Delete {selection.part.output} and run again."
                         raise MidtrainError(f"{error} {advice}") from None
                     write_bytes(self.lost / str(writer.index), b"")
-        write_bytes(self.output, json.dumps({"parts": parts, "stats": stats.to_json()}).encode())
+        write_bytes(self.output, json_bytes({"parts": parts, "stats": stats.to_json()}, indent=None))
 
 
 @dataclass(frozen=True)
@@ -97,16 +106,16 @@ class GatherTask:
         stats = SourceStats()
         parts = []
         for path in self.written:
-            content = json.loads(path.read_bytes())
+            content = read_json(path)
             parts += content["parts"]
             stats.add_json(content["stats"])
-        with new_folder(self.output) as folder:
+        with new_summed_folder(self.output) as folder:
             for copy in range(len(self.group.totals.rows)):
                 with closing(ColumnWriter(folder / f"{copy}-{BLOCKS}")) as table:
                     for openers in self._block_openers(copy):
                         table.append(**openers)
             gathered = {"parts": parts, "stats": stats.to_json(), "prefix": self._prefix()}
-            (folder / GATHERED).write_text(json.dumps(gathered))
+            (folder / GATHERED).write_bytes(json_bytes(gathered, indent=None))
 
     def _block_openers(self, copy: int) -> Iterator[Columns]:
         def shards() -> Iterator:
@@ -235,7 +244,7 @@ class Assembly:
     def save_matches(self, build: Path) -> None:
         """Gives a build of the same documents the matches of these selections."""
         draft = self.outcome.folder / MATCHES
-        link_or_copy(self.outcome.joined[MATCHES], draft)
+        link_or_copy(verified(self.outcome.joined[MATCHES]), draft)
         draft.replace(build / MATCHES)
 
     def draft(self) -> Draft:
@@ -249,17 +258,17 @@ class Assembly:
             for copy in range(len(totals.rows))
             for output, group in zip(outputs, self.outcome.groups, strict=True)
             if str(copy) in group.totals.rows
-            for chunk in each_chunk(output / f"{copy}-{BLOCKS}")
+            for chunk in each_chunk(verified(output / f"{copy}-{BLOCKS}"))
         )
         save_blocks(openers, totals.train_tokens.total(), totals.rows.total(), folder / BLOCKS)
         sync(folder / BLOCKS)
         for name in (KEPT, MATCHES):
-            link_or_copy(self.outcome.joined[name], folder / name)
+            link_or_copy(verified(self.outcome.joined[name]), folder / name)
 
         stats = SourceStats()
         parts = []
         prefix_counts = []
-        for gathered in (json.loads((output / GATHERED).read_bytes()) for output in outputs):
+        for gathered in (read_json_of_folder(output / GATHERED) for output in outputs):
             parts += gathered["parts"]
             stats.add_json(gathered["stats"])
             prefix_counts += [gathered["prefix"]] if gathered["prefix"] else []

@@ -24,6 +24,7 @@ from data_prep.assembly.selection import (
     selections_key,
     shard_documents,
 )
+from data_prep.assembly.summed_folders import new_summed_folder, verified
 from data_prep.parts.drop_list import hits_of, labelled_documents
 from data_prep.parts.part import summary_of
 from data_prep.read.tasks import RunPass
@@ -31,7 +32,7 @@ from data_prep.shards.checksums import chunks_of
 from data_prep.shards.column_files import Columns, ColumnWriter, each_chunk
 from data_prep.shards.manifest import KEPT, MATCHES, Manifest
 from data_prep.shards.spans import Spans
-from midtrain_common.files import new_folder, read_json, write_json
+from midtrain_common.files import read_json, read_json_of_folder, write_json
 
 SCRATCH = "assembly"
 """The folder of all that is needed only until a build is finished."""
@@ -87,7 +88,7 @@ class SelectTask:
 
     def do(self) -> None:
         totals = Totals()
-        with new_folder(self.output) as folder:
+        with new_summed_folder(self.output) as folder:
             with ExitStack() as stack:
                 writers: dict[str, Any] = {}
 
@@ -158,7 +159,8 @@ class SelectTask:
 
 def read_groups(folders: Sequence[Path]) -> list[Group]:
     all_totals = [
-        Totals(**{name: Counter(counts) for name, counts in read_json(folder / TOTALS).items()}) for folder in folders
+        Totals(**{name: Counter(counts) for name, counts in read_json_of_folder(folder / TOTALS).items()})
+        for folder in folders
     ]
     copies = [str(copy) for copy in range(max(len(totals.own_tokens | totals.rows) for totals in all_totals) + 1)]
     before = {}
@@ -178,7 +180,7 @@ def in_training_order(groups: Sequence[Group], name: str) -> Iterator[tuple[Path
         for group in groups:
             has_copy = str(copy) in group.totals.own_tokens or str(copy) in group.totals.rows
             if has_copy and group.path(name, copy).is_file():
-                yield group.path(name, copy), group, copy
+                yield verified(group.path(name, copy)), group, copy
 
 
 @dataclass(frozen=True)
@@ -193,10 +195,10 @@ class JoinTask:
 
     def do(self) -> None:
         groups = read_groups([self.groups_folder / f"{index:05d}" for index in range(self.num_groups)])
-        with new_folder(self.output) as folder:
+        with new_summed_folder(self.output) as folder:
             for name in self.names:
                 if name == OWN_HASH:
-                    paths = [group.folder / OWN_HASH for group in groups]
+                    paths = [verified(group.folder / OWN_HASH) for group in groups]
                     (folder / name).write_text(hash_of(paths, self.choice_bytes))
                 elif name == CONTENT_HASH:
                     (folder / name).write_text(hash_of([path for path, _, _ in in_training_order(groups, name)]))
@@ -241,11 +243,11 @@ class Outcome:
 
     @cached_property
     def own_hash(self) -> str:
-        return self.joined[OWN_HASH].read_text()
+        return verified(self.joined[OWN_HASH]).read_text()
 
     @cached_property
     def content_hash(self) -> str:
-        return self.joined[CONTENT_HASH].read_text()
+        return verified(self.joined[CONTENT_HASH]).read_text()
 
     @cached_property
     def totals(self) -> Totals:

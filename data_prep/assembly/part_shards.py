@@ -17,7 +17,7 @@ from data_prep.assembly.stats import SourceStats
 from data_prep.assembly.trace import dedup_id_of
 from data_prep.parts.array_parts import is_array_part
 from data_prep.parts.drop_list import ROWS_AT_ONCE, parsed_lines
-from data_prep.parts.part import PROMPT_SPANS, Part, columns_of, each_name, name_bytes, refuse_damaged, summary_of
+from data_prep.parts.part import Part, columns_of, each_name, name_bytes, prompt_spans_of, refuse_damaged, summary_of
 from data_prep.parts.step_drops import STEP_DROPS
 from data_prep.parts.token_store import Handover, PartTokens
 from data_prep.shards import checksums
@@ -118,8 +118,7 @@ class PartWriter:
 
     @cached_property
     def _spans(self) -> Ints | None:
-        path = self.part.output / PROMPT_SPANS
-        return np.load(path) if path.is_file() else None
+        return prompt_spans_of(self.part)
 
     @cached_property
     def _is_verified(self) -> bool:

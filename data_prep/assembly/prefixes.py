@@ -14,6 +14,7 @@ from data_prep.parts.token_store import PartTokens
 from data_prep.shards.dataset import load_arrays
 from data_prep.shards.indexed_dataset import INT32, Ints
 from data_prep.shards.shuffle import noise
+from midtrain_common.errors import Damaged
 from midtrain_common.files import write_arrays
 
 SAMPLE_DOCUMENTS = 1000
@@ -44,6 +45,14 @@ def save_sample(tokens: PartTokens, numbers: Ints, source_tokens: int, path: Pat
     write_arrays(path, tokens=np.concatenate(openings), sizes=sizes, counts=counts[order], chances=chances[rows])
 
 
+def load_sample(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return load_arrays(path)
+    except Damaged:
+        # A part may have no sample, so one is written again only with the record of the task that wrote it.
+        raise Damaged.rebuildable(path, path.parents[1]) from None
+
+
 def shared_length(first: bytes, second: bytes) -> int:
     """Returns the number of tokens that two openings share."""
     count = min(len(first), len(second)) // INT32.itemsize
@@ -55,7 +64,7 @@ def likeliest_prefix(samples: Path, source_tokens: int) -> Ints | None:
     """Returns the token ids of the prefix whose length times its number of documents is highest in the sample."""
     counts = Counter[bytes]()
     estimates: dict[bytes, float] = {}
-    for sample in map(load_arrays, sorted(samples.glob("*.npz"))):
+    for sample in map(load_sample, sorted(samples.glob("*.npz"))):
         openings = (ids.tobytes() for ids in np.split(sample["tokens"], np.cumsum(sample["sizes"])[:-1]))
         for opening, count, chance in zip(openings, sample["counts"].tolist(), sample["chances"].tolist(), strict=True):
             counts[opening] += count

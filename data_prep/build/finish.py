@@ -5,6 +5,7 @@ from pathlib import Path
 
 from data_prep.assembly.assemble import Assembly
 from data_prep.assembly.later_drops import LATER_DROPS
+from data_prep.assembly.summed_folders import verified
 from data_prep.build.backups import back_up_files
 from data_prep.build.integrity import seal
 from data_prep.shards.manifest import Manifest
@@ -16,5 +17,5 @@ def finish_build(assembly: Assembly, build: Path, complete: Callable[[Manifest],
     manifest = complete(draft.manifest)
     seal(draft.folder, manifest, draft.stamps, draft.linked)
     groups = [group for group in assembly.outcome.groups if group.totals.sums["documents"]]
-    back_up_files(build, manifest, {group.first_document: group.folder / LATER_DROPS for group in groups})
+    back_up_files(build, manifest, {group.first_document: verified(group.folder / LATER_DROPS) for group in groups})
     assembly.publish(build)

@@ -13,7 +13,7 @@ from data_prep.parts.drop_list import write_drop_list
 from data_prep.parts.part import Part, utf8_batches
 from data_prep.shards.manifest import BenchmarkCoverage
 from data_prep.text.utf8 import Utf8Texts
-from midtrain_common.files import Json, digest, file_stamps, read_json
+from midtrain_common.files import Json, digest, file_stamps, read_json_of_folder
 
 VERSION = 9
 """Part of every index's key. Raise it when the index's files or a scan's hits change, so that both are made again."""
@@ -47,7 +47,7 @@ class Benchmarks:
 
 def benchmark_coverage(index: Path) -> dict[str, BenchmarkCoverage]:
     """How many of each benchmark's items can be found, and how, by the benchmark's name."""
-    return coverage_in(read_json(index / SUMMARY))
+    return coverage_in(read_json_of_folder(index / SUMMARY))
 
 
 @functools.lru_cache(maxsize=4)

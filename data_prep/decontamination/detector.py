@@ -25,7 +25,7 @@ from data_prep.text.batch_decoding import decoded_pieces
 from data_prep.text.escapes import decodings, escaped_spans
 from data_prep.text.utf8 import Utf8Texts
 from midtrain_common.errors import Damaged, MidtrainError
-from midtrain_common.files import read_json
+from midtrain_common.files import read_json_of_folder
 
 ESCAPE_MARGIN = 600
 """Characters that are decoded around a line with escapes, since a question's answer may stand on another line."""
@@ -55,7 +55,7 @@ class Detector:
     """Finds the items of an index in texts. Making one reads next to nothing, however large the index is."""
 
     def __init__(self, index: Path) -> None:
-        self._summary = read_json(index / SUMMARY)
+        self._summary = read_json_of_folder(index / SUMMARY)
         for name, size in self._summary["sizes"].items():
             if not (index / name).is_file() or (index / name).stat().st_size != size:
                 raise Damaged.rebuildable(index)

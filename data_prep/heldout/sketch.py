@@ -14,11 +14,11 @@ import numpy as np
 
 from data_prep.heldout.files import sketch_path
 from data_prep.heldout.words import MAX_LABEL_WORDS, PHRASE, SearchedText, selected_batches
-from data_prep.parts.part import PROMPT_SPANS, Part
+from data_prep.parts.part import Part, prompt_spans_of
 from data_prep.parts.prompts import without_labels
+from data_prep.shards.column_files import opened
 from data_prep.shards.indexed_dataset import Ints
 from data_prep.text.utf8 import Utf8Texts
-from midtrain_common.errors import Damaged
 from midtrain_common.files import new_file
 
 BLOCK_WORDS = 1 << 19
@@ -73,9 +73,7 @@ class PartBatch:
 
 def part_batches(part: Part, numbers: Ints | None = None) -> Iterator[PartBatch]:
     """Yields the documents with these sorted numbers, or else all."""
-    spans_path = part.output / PROMPT_SPANS
-    has_spans = (numbers is None or len(numbers)) and spans_path.is_file()
-    spans = np.load(spans_path) if has_spans else None
+    spans = prompt_spans_of(part) if numbers is None or len(numbers) else None
     return (PartBatch(batch_numbers, texts, spans) for batch_numbers, texts in selected_batches(part, numbers))
 
 
@@ -125,16 +123,11 @@ def sketch_blocks(part: Part) -> Iterator[SketchBlock]:
         for _ in sketching(part_batches(part), path):
             pass
     first = 0
-    try:
-        with np.load(path) as saved:
-            for block in range(len(saved.files) // len(COLUMNS)):
-                low_bits, high_bits, word_counts, keys, key_counts = (saved[f"{name}{block}"] for name in COLUMNS)
-                pairs = low_bits.astype("<u2")
-                symbols = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
-                symbols |= np.unpackbits(high_bits, count=len(symbols)) * 16
-                yield SketchBlock(
-                    first, symbols, np.append(0, np.cumsum(word_counts, dtype=np.int64)), keys, key_counts
-                )
-                first += len(word_counts)
-    except (zipfile.BadZipFile, ValueError, EOFError, KeyError):
-        raise Damaged.rebuildable(path) from None
+    with opened(path) as saved:
+        for block in range(len(saved.files) // len(COLUMNS)):
+            low_bits, high_bits, word_counts, keys, key_counts = (saved[f"{name}{block}"] for name in COLUMNS)
+            pairs = low_bits.astype("<u2")
+            symbols = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+            symbols |= np.unpackbits(high_bits, count=len(symbols)) * 16
+            yield SketchBlock(first, symbols, np.append(0, np.cumsum(word_counts, dtype=np.int64)), keys, key_counts)
+            first += len(word_counts)

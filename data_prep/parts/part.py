@@ -229,6 +229,15 @@ def columns_of(part: Part) -> PartColumns:
     return PartColumns(saved["hashes"], saved["lengths"].astype(np.int64), saved["copies"].astype(np.int64))
 
 
+def prompt_spans_of(part: Part) -> np.ndarray | None:
+    """Returns the part's `PROMPT_SPANS`, if it has any."""
+    if not (path := part.output / PROMPT_SPANS).is_file():
+        return None
+    if (digests := summary_of(part).get("files")) and file_digest(path) != digests.get(PROMPT_SPANS):
+        raise damaged_part(part, path)
+    return np.load(path)
+
+
 def has_released_parts(cache: Path) -> bool:
     """Returns whether the first release wrote parts into this folder of parts."""
     return any("files" not in read_json(path) for path in cache.glob(f"[0-9]*/{SUMMARY}"))
@@ -354,8 +363,7 @@ def prompted_texts(part: Part, mask: np.ndarray | None = None) -> Iterator[Promp
     Where the part records no prompt, the text before a label such as `Answer:` is taken for it.
     """
     numbers = range(summary_of(part)["documents"]) if mask is None else np.flatnonzero(mask).tolist()
-    spans_path = part.output / PROMPT_SPANS
-    spans = np.load(spans_path) if spans_path.is_file() else None
+    spans = prompt_spans_of(part)
     for (number, name), (_, text) in zip(each_name(part, numbers), texts_of(part, numbers), strict=True):
         span = NO_PROMPT if spans is None else tuple(spans[number].tolist())
         if span == NO_PROMPT and name.get("prompt_tokens") and not has_text_index(part):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from data_prep.parts.part import COLUMNS, SUMMARY
 from data_prep.read.formats.rows import BAD_LINE, UNREADABLE_FILE
 from data_prep.read.tasks import Task, names_in
-from midtrain_common.files import digest, file_digest, read_json, remove_folder, sync
+from midtrain_common.files import digest, file_digest, read_json_of_folder, remove_folder, sync
 
 STORE = "parts"
 
@@ -35,7 +35,7 @@ class StoredPart(NamedTuple):
 
     @staticmethod
     def of(folder: Path) -> "StoredPart":
-        summary = read_json(folder / SUMMARY)
+        summary = read_json_of_folder(folder / SUMMARY)
         faults = (summary["dropped"].get(reason, 0) for reason in (BAD_LINE, UNREADABLE_FILE))
         return StoredPart(folder.name, summary["documents"], summary["tokens"], *faults, *summary.get("infills", ()))
 

@@ -21,7 +21,7 @@ from data_prep.read.formats.json_files import json_lines
 from data_prep.read.formats.rows import UNREADABLE_FILE, Rows, Skipped, already_parsed, failing
 from data_prep.read.inputs import InputFile
 from data_prep.read.readers import READ_ERRORS, Entry, format_of, read_entries, rows_as_entries, why_unreadable
-from midtrain_common.files import new_folder, read_json, write_json
+from midtrain_common.files import new_folder, read_json_of_folder, write_json
 
 SPLITS_FILE = "pieces.json"
 BLOCK_BYTES = 1 << 20
@@ -219,7 +219,7 @@ class SplitFileTask:
 
     def pieces(self) -> list[FileSplit]:
         """The file's splits, in order, once the task is done."""
-        saved_splits: list[SavedSplit] = read_json(self.output / SPLITS_FILE)["pieces"]
+        saved_splits: list[SavedSplit] = read_json_of_folder(self.output / SPLITS_FILE)["pieces"]
         return [
             FileSplit(
                 self.file,

@@ -3,7 +3,10 @@
 An array's first chunk has its name, and the later ones are `NAME.1`, `NAME.2` and so on. `load_arrays` joins them.
 """
 
+import errno
+import io
 import zipfile
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,17 +50,36 @@ class ColumnWriter:
         self._archive.close()
 
 
+class ArrayFile:
+    """An open .npz file. `np.load` would skip the zip checksum of an array whose damaged header makes it shorter."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        # No member is written with a comment. One with a damaged length swallows the entries after it.
+        if any(member.comment for member in archive.infolist()):
+            raise zipfile.BadZipFile
+        self._archive = archive
+        self.files = [name.removesuffix(".npy") for name in archive.namelist()]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.lib.format.read_array(io.BytesIO(self._archive.read(f"{name}.npy")))
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+def opened(path: Path) -> Iterator[ArrayFile]:
     """Opens an .npz file. Its zip checksums are verified as it is read."""
     try:
-        with np.load(path) as saved:
-            yield saved
-    except (zipfile.BadZipFile, ValueError, EOFError):
+        with zipfile.ZipFile(path) as archive:
+            yield ArrayFile(archive)
+    # Damage to the directory can also ask for a password or a compression, or point before the file's start.
+    except (zipfile.BadZipFile, ValueError, EOFError, KeyError, RuntimeError, zlib.error):
         raise Damaged.rebuildable(path) from None
+    except OSError as error:
+        if error.errno == errno.EINVAL:
+            raise Damaged.rebuildable(path) from None
+        raise
 
 
-def members_by_array(saved: np.lib.npyio.NpzFile) -> dict[str, list[str]]:
+def members_by_array(saved: ArrayFile) -> dict[str, list[str]]:
     members = defaultdict(list)
     for member in saved.files:
         members[member.partition(".")[0]].append(member)

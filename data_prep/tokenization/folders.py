@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from midtrain_common.errors import Damaged
 from midtrain_common.files import file_digest, new_folder, read_json, remove_folder, write_json
 
 
@@ -17,7 +18,11 @@ def checksums_of(folder: Path) -> dict[str, str]:
 def is_whole(folder: Path) -> bool:
     """Whether the folder exists, and is as it was written. Those of the first release have no checksums."""
     path = checksums_path(folder)
-    return folder.is_dir() and (not path.is_file() or read_json(path)["files"].items() <= checksums_of(folder).items())
+    try:
+        expected = read_json(path)["files"] if path.is_file() else None
+    except Damaged:
+        return False
+    return folder.is_dir() and (expected is None or expected.items() <= checksums_of(folder).items())
 
 
 def write_unless_whole(folder: Path, write: Callable[[Path], None]) -> None:

@@ -14,8 +14,8 @@ from megatron_ext.model.parallel import model_parallel
 from megatron_ext.model.scoring import score_sequences
 from megatron_ext.model.sharding import load_weights
 from megatron_ext.ops.rope import yarn_ramp
-from midtrain_common.files import read_json, write_json
 from midtrain_common.processes import Reporter
+from midtrain_common.spares import read_json_or_spare, write_json_with_spare
 
 
 def search(job: SearchJob, reporter: Reporter) -> SearchResult:
@@ -30,7 +30,7 @@ def search(job: SearchJob, reporter: Reporter) -> SearchResult:
     with model_parallel(job.runtime) as parallel:
         model = PackedGPTModel(architecture, job.runtime, parallel)
         model = load_weights(model, open_verified(job.parent, parallel)).eval()
-        cached_losses = read_json(job.loss_cache)["losses"] if job.loss_cache.is_file() else {}
+        cached_losses = read_json_or_spare(job.loss_cache)["losses"] if job.loss_cache.is_file() else {}
         # All ranks go by rank 0's cache, so that they score the same candidates.
         losses: dict[str, float] = parallel.all_gather_object(cached_losses)[0]
 
@@ -44,7 +44,7 @@ def search(job: SearchJob, reporter: Reporter) -> SearchResult:
                 loss_sum = sum(cross_entropy.sum(dtype="float64") for cross_entropy, *_ in scores)
                 losses[key] = float(loss_sum) / num_labels
                 if parallel.rank == 0:
-                    write_json(job.loss_cache, {"losses": losses})
+                    write_json_with_spare(job.loss_cache, {"losses": losses})
                 detail = f"best loss {min(losses.values()):.4f}"
                 reporter.progress(len(losses), max_candidates(job.rope.search), detail)
             return losses[key]

@@ -37,10 +37,10 @@ def mend_file(path: Path) -> bool:
         with locked_evals(path.parent) as was_damaged:
             return was_damaged
     if path.suffix == ".json" and path.is_file():
-        # It has a checksum of its own. While that holds, it is the spare that is out of date.
+        # It has a checksum of its own. While that holds, it is the spare that is out of date or damaged.
         with suppress(Damaged):
             read_json(path)
-            if any(spares.damaged_pieces(path)) or not spares.spared_bytes(path):
+            if path.read_bytes() != b"".join(piece.path.read_bytes() for piece in spares.pieces_of(path)):
                 spares.write_with_spare(path, path.read_bytes())
             return False
         spares.write_json_with_spare(path, spares.read_json_or_spare(path))

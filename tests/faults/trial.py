@@ -95,7 +95,7 @@ class Trial:
         raise Failure("the fault did not fire")
 
     def damage_within_node(self):
-        before = self.unbroken.state_before(self.start)
+        before, after = self.unbroken.state_before(self.start), self.unbroken.state_before(self.start + 1)
         paths = []
 
         def has_written():
@@ -105,8 +105,10 @@ class Trial:
             return paths
 
         self.interrupt(DRIVER_KILLED, has_written)
-        # What a node resumes from matters more than the many files of tokenizers.
-        self.damage_file(self.rng.choice([path for path in paths if "/tokenizer" not in path] or paths), False)
+        # What a node resumes from matters more than the many files of tokenizers. Only here is scratch ever damaged.
+        paths = [path for path in paths if "/tokenizer" not in path] or paths
+        (path,) = self.rng.choices(paths, [1 if path in after else 5 for path in paths])
+        self.damage_file(path, keeps_time=False)
 
     def damage_between_nodes(self):
         """Damages the file before one of the nodes that read it, or at the end if there is none."""

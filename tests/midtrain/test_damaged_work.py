@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from data_prep.tokenization.folders import is_whole, write_unless_whole
+from data_prep.tokenization.folders import checksums_path, is_whole, write_unless_whole
 from evals.backends.specs import Batch
 from evals.harness.journal import AnswerJournal
 from megatron_ext.checkpoint.identify import open_checkpoint
@@ -15,7 +15,7 @@ from megatron_ext.checkpoint.stage_folder import drop_metrics_after, last_metric
 from megatron_ext.curves.dashboards import TensorBoardRun
 from megatron_ext.curves.eval_rows import add_eval_row, read_eval_rows
 from midtrain_common.errors import Damaged
-from midtrain_common.spares import keep_spare
+from midtrain_common.spares import keep_spare, pieces_of
 from tests.support.project import Project
 
 
@@ -49,6 +49,16 @@ def test_a_run_mends_its_logs_its_record_its_decisions_and_a_card(finished):
     os.truncate(guards, 9)
     replace_in(card, b"## Scores", b"## Scorez")
     assert finished.run().count("was mended") == 3
+    assert [path.read_bytes() for path in paths] == contents
+
+
+def test_a_run_mends_a_spare_and_the_summary_of_a_checkpoint(finished):
+    finished.command("eval", "anneal@step-1")
+    paths = [finished.stage() / "evals-step-1.json", pieces_of(finished.stage() / "stage.json")[0].path]
+    contents = [path.read_bytes() for path in paths]
+    for path in paths:
+        flip_a_bit(path)
+    assert "mended from the stored scores" in finished.run()
     assert [path.read_bytes() for path in paths] == contents
 
 
@@ -106,6 +116,10 @@ def test_a_damaged_tokenizer_is_written_again(tmp_path):
     assert not is_whole(folder)
     write_unless_whole(folder, write)
     assert is_whole(folder) and json.loads((folder / "tokenizer.json").read_text()) == {"a": 1}
+    checksums = (path := checksums_path(folder)).read_bytes()
+    flip_a_bit(path)
+    write_unless_whole(folder, write)
+    assert path.read_bytes() == checksums
 
 
 def test_tensorboard_is_written_at_once_and_by_no_thread(tmp_path):

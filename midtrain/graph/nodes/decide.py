@@ -11,6 +11,7 @@ from midtrain.graph.node import Node, RunContext
 from midtrain.graph.scope import Scope
 from midtrain.scoring.evaluator import Evaluator
 from midtrain.scoring.outside import is_outside
+from midtrain.scoring.summaries import mend_step_summaries
 from midtrain.views.card_scores import update_card
 from midtrain.views.report import report_page
 from midtrain_common.files import update_bytes
@@ -71,7 +72,7 @@ class CriteriaNode(ClosingNode):
 
 
 class CardsNode(ClosingNode):
-    """Writes each finished run's scores into its model card."""
+    """Writes each finished run's scores into its model card, and mends the summaries of those along it."""
 
     def is_done(self) -> bool:
         return not self.scope.scores.can_look_up()
@@ -79,6 +80,8 @@ class CardsNode(ClosingNode):
     def run(self, context: RunContext) -> None:
         for name in self.workspace.runs.by_name:
             update_card(self.scope.scores, name)
+            for sentence in mend_step_summaries(self.scope.scores, name):
+                context.note(sentence)
 
 
 class ReportNode(ClosingNode):
