@@ -15,6 +15,8 @@ DAMAGES = ("truncated", "zeroed", "bit flipped")
 FAULTS = (*KILLS, PREEMPTED, DISK_FULL, *DAMAGES)
 TURNS = "ifififtifmifififtifm"
 """Of each 20 seeds: an interruption, damage to a file, damage in the middle of a node, or either on two ranks."""
+RESUMING = ("Train", "Score", "Shards", "Search", "TaskCurve", "Pass", "Pick", "Holdout")
+"""The kinds of node that go on from files which they wrote before they were killed."""
 ON_TWO_RANKS = ("train-anneal@step-5", "train-anneal@step-5", "tasks-branch", "score-branch")
 
 
@@ -98,7 +100,6 @@ def fault_of(seed, unbroken):
         return Fault(seed, kind, 1, number)
     if letter == "m":
         numbers = {node.kind: number for number, node in reversed(list(enumerate(unbroken.nodes)))}
-        kinds = ("TrainNode", "ScoreNode", "ShardsNode", "SearchNode", "TaskCurveNode", "PassNode", "PickNode")
-        return Fault(seed, DAMAGES[turn % len(DAMAGES)], 1, numbers[kinds[turn % len(kinds)]])
+        return Fault(seed, DAMAGES[turn % len(DAMAGES)], 1, numbers[RESUMING[turn % len(RESUMING)] + "Node"])
     kind = ("rank killed", PREEMPTED, DISK_FULL, DRIVER_KILLED, rng.choice(DAMAGES))[turn % 5]
     return Fault(seed, kind, 2, unbroken.numbers[ON_TWO_RANKS[turn % len(ON_TWO_RANKS)]])

@@ -82,16 +82,19 @@ class Trial:
     def interrupt(self, kind, is_enough=lambda: True):
         node = self.unbroken.nodes[self.start]
         limit = len(moments_for(kind, node.moments))
+        first = 0
         for _ in range(MAX_DRAWS):
             put_state(self.machine.workdir, node.before)
-            interruption = Interruption(self.machine, kind, node.name, self.rng.randrange(limit), self.rng)
+            interruption = Interruption(self.machine, kind, node.name, self.rng.randrange(first, limit), self.rng)
             ending = self.command(interruption.watch)
             if interruption.has_fired(ending) and is_enough():
                 self.facts |= {"moment": interruption.description, "status": ending.status}
                 return
             self.machine.free_disk()
             if kind == DISK_FULL or not interruption.description:
-                limit = max(min(interruption.count, interruption.target), 1)
+                first, limit = 0, max(min(interruption.count, interruption.target), 1)
+            else:
+                first = interruption.target
         raise Failure("the fault did not fire")
 
     def damage_within_node(self):
