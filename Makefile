@@ -5,7 +5,7 @@ UV := .bootstrap/bin/uv
 WORKERS := 2
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
-.PHONY: install setup quickstart test lint test-quick test-slow test-exhaustive test-lowest test-image
+.PHONY: install setup quickstart test lint test-quick test-slow test-exhaustive test-faults test-lowest test-image
 .PHONY: readers apptainer gpu benchmark docs constraints
 
 # `install` is the product alone, and `setup` adds the development tools.
@@ -57,6 +57,9 @@ test-slow: setup readers
 
 test-exhaustive: setup readers
 	$(PYTEST) -m "exhaustive and not gpu"
+
+test-faults: setup
+	$(BIN)/python -m tests.faults
 
 # The oldest version of each dependency that pyproject.toml allows, in an environment of its own.
 .lowest/.installed: pyproject.toml | $(UV)

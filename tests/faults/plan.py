@@ -1,11 +1,15 @@
 """Which fault a seed stands for. Seeds take turns, and together they reach every kind of node and of file."""
 
+import importlib
+import inspect
+import pkgutil
 import random
 import re
 from collections import defaultdict
 from typing import NamedTuple
 
 SEEDS = range(240)
+SAMPLE = range(20)
 DRIVER_KILLED = "driver killed"
 KILLS = {DRIVER_KILLED: "", "rank killed": "rank", "worker killed": "worker"}
 """With how the roles begin at whose moments each can come. The driver also dies while it waits for the others."""
@@ -15,6 +19,8 @@ DAMAGES = ("truncated", "zeroed", "bit flipped")
 FAULTS = (*KILLS, PREEMPTED, DISK_FULL, *DAMAGES)
 TURNS = "ifififtifmifififtifm"
 """Of each 20 seeds: an interruption, damage to a file, damage in the middle of a node, or either on two ranks."""
+NEVER_WORKING = {"BranchPointNode", "SharedJobNode"}
+"""These only stand for other nodes' work, and write nothing."""
 RESUMING = ("Train", "Score", "Shards", "Search", "TaskCurve", "Pass", "Pick", "Holdout")
 """The kinds of node that go on from files which they wrote before they were killed."""
 ON_TWO_RANKS = ("train-anneal@step-5", "train-anneal@step-5", "tasks-branch", "score-branch")
@@ -74,6 +80,24 @@ def in_turn(choices, turn):
     order = sorted(choices)
     random.Random(0).shuffle(order)
     return order[turn % len(order)]
+
+
+def out_of_reach(on_one_rank, on_two_ranks):
+    """The classes of node that no seed can hit, and the lists of faults that are longer than their turns."""
+    from midtrain.graph import nodes
+    from midtrain.graph.node import Node
+
+    modules = [
+        importlib.import_module(f"{nodes.__name__}.{each.name}") for each in pkgutil.iter_modules(nodes.__path__)
+    ]
+    classes = {value for module in modules for _, value in inspect.getmembers(module, inspect.isclass)}
+    names = {each.__name__ for each in classes if issubclass(each, Node) and not inspect.isabstract(each)}
+    hit = [*on_one_rank.nodes, *(on_two_ranks.nodes[on_two_ranks.numbers[name]] for name in ON_TWO_RANKS)]
+    missed = sorted(names - NEVER_WORKING - {node.kind.partition(" ")[0] for node in hit})
+    for letter, list_choices in (("i", interruptions), ("f", written_files)):
+        if len(list_choices(on_one_rank)) > len(SEEDS) // len(TURNS) * TURNS.count(letter):
+            missed.append(f"some {list_choices.__name__}")
+    return missed
 
 
 def ranks_of(seed):
