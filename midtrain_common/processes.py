@@ -143,7 +143,7 @@ class Worker:
         reporter = PipeReporter()
         die_with_parent()
         self.set_up()
-        with contextlib.suppress(EOFError, BrokenPipeError):
+        with contextlib.suppress(EOFError, ConnectionError):
             while request := self.receive(pipe):
                 reporter.pipe = pipe if request.reports else None
                 pipe.send(self._reply(request, reporter))

@@ -87,9 +87,8 @@ def out_of_reach(on_one_rank, on_two_ranks):
     from midtrain.graph import nodes
     from midtrain.graph.node import Node
 
-    modules = [
-        importlib.import_module(f"{nodes.__name__}.{each.name}") for each in pkgutil.iter_modules(nodes.__path__)
-    ]
+    found = pkgutil.iter_modules(nodes.__path__, f"{nodes.__name__}.")
+    modules = [importlib.import_module(each.name) for each in found]
     classes = {value for module in modules for _, value in inspect.getmembers(module, inspect.isclass)}
     names = {each.__name__ for each in classes if issubclass(each, Node) and not inspect.isabstract(each)}
     hit = [*on_one_rank.nodes, *(on_two_ranks.nodes[on_two_ranks.numbers[name]] for name in ON_TWO_RANKS)]

@@ -4,7 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
-PATH = r"/[^\s:]*[^\s:.,]"
+PATH = r"/(?:[^\s:]*/[\w ]+(?=/))?[^\s:]*[^\s:.,]"
+"""One of its folders may have spaces in its name."""
 
 
 def follow_advice(output, workdir):

@@ -1,5 +1,6 @@
 """The process pool, with workers that import nothing heavy."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -98,3 +99,12 @@ def test_map_keeps_the_order_and_starts_only_the_workers_it_needs(pool):
     with pytest.raises(MidtrainError, match="negative"):
         pool.map(slow_square, [0, -1, 2], recorder)
     assert not pool.processes
+
+
+def test_a_worker_ends_quietly_if_its_parent_dies_with_a_message_unread(monkeypatch):
+    monkeypatch.setattr("midtrain_common.processes.PipeReporter", lambda: None)
+    monkeypatch.setattr("midtrain_common.processes.die_with_parent", lambda: None)
+    parents_end, workers_end = multiprocessing.Pipe()
+    workers_end.send("unread")
+    parents_end.close()
+    assert Worker().serve(workers_end) is None
