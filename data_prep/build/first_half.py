@@ -14,7 +14,7 @@ from data_prep.build.phases import signature_method
 from data_prep.build.protection import COLLECTED, ProtectedText, save_protected, sft_benchmarks
 from data_prep.build.source_history import SourceHistory, dedup_name
 from data_prep.decontamination.benchmarks import VERSION as DETECTOR_VERSION
-from data_prep.decontamination.benchmarks import Benchmarks, Scan
+from data_prep.decontamination.benchmarks import Benchmarks, Scan, verify_indexes_of
 from data_prep.dedup.passes import DuplicateSearch, find_duplicates
 from data_prep.dedup.signatures import SignatureTask
 from data_prep.parts import prepared_part
@@ -132,7 +132,9 @@ class FirstHalf:
             self.benchmarks.indexing.run(runner.whole)
         if self.is_sft_data:
             sft_benchmarks(self.name, parts, self.indexes).indexing.run(runner.whole)
-        tasks: list[Task] = [*self._benchmark_scans(parts)]
+        scans = self._benchmark_scans(parts)
+        verify_indexes_of(scans)
+        tasks: list[Task] = [*scans]
         needs_own_dedup = self.dedup != "none" and not self.history.kept_duplicate_lists(parts)
         if needs_own_dedup or self.name in self.data.dedup_across:
             tasks += self._signature_tasks(parts, self._signature_method)

@@ -83,6 +83,17 @@ def test_damaged_prompts_and_a_damaged_index_name_their_whole_folder(new_build, 
             read(summary.parent)
 
 
+def test_no_source_is_scanned_with_a_damaged_index(new_build, tmp_path):
+    expected = Manifest.read(new_build().run())
+    shutil.rmtree(tmp_path / "data")
+    flip_a_bit(next(tmp_path.glob("benchmarks/index-*/typos.pieces")))
+    with pytest.raises(Damaged) as caught:
+        new_build().run()
+    assert not list(tmp_path.glob("data/parts/pass-scan-*"))
+    follow_advice(str(caught.value), tmp_path)
+    assert Manifest.read(new_build().run()) == expected
+
+
 def test_no_flipped_bit_in_a_header_or_the_directory_changes_arrays(tmp_path):
     # zipfile reads 4,096 bytes ahead, so only a longer array can be left half read.
     arrays = {"long": list(range(3000)), "short": [1, 2]}
