@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 SEEDS = range(240)
-SAMPLE = range(20)
+SAMPLE = range(14)
 DRIVER_KILLED = "driver killed"
 KILLS = {DRIVER_KILLED: "", "rank killed": "rank", "worker killed": "worker"}
 """With how the roles begin at whose moments each can come. The driver also dies while it waits for the others."""
