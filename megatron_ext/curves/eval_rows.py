@@ -53,7 +53,8 @@ def flattened(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def scores_by_path(row: EvalRow) -> dict[str, float]:
-    return dict(flattened({"heldout_loss": row["heldout_loss"], "capabilities": row["capabilities"]}))
+    held_out = {f"heldout_loss/{source}": loss for source, loss in row["heldout_loss"].items()}
+    return held_out | dict(flattened(row["capabilities"], "capabilities/"))
 
 
 def eval_curves(rows: Sequence[EvalRow]) -> list[Curve]:
@@ -61,10 +62,12 @@ def eval_curves(rows: Sequence[EvalRow]) -> list[Curve]:
     curves: dict[tuple[str, str | None], Curve] = {}
     current: dict[str, Curve] = {}
     for row in rows:
+        step, tokens, keys = row["step"], row["tokens"], row.get("keys", {})
         for path, value in scores_by_path(row).items():
-            name = f"{path} from step {row['step']}" if path in current else path
-            current[path] = curves.setdefault((path, row.get("keys", {}).get(path)), Curve(name, path))
-            current[path].points.append((row["step"], row["tokens"], value))
+            if (curve := curves.get(measured := (path, keys.get(path)))) is None:
+                curve = curves[measured] = Curve(f"{path} from step {step}" if path in current else path, path)
+            curve.points.append((step, tokens, value))
+            current[path] = curve
     for curve in curves.values():
         curve.is_current = current[curve.path] is curve
     return list(curves.values())

@@ -67,6 +67,7 @@ def logged_curves(folder: Path, rows: list[MetricsRow], after_step: int = 0) -> 
         # An abandoned curve begins at the last score that it shares with the kept one.
         first_step = max((step for step, _, _ in curve.points if step <= after_step), default=0)
         points = [(step, value) for step, _, value in curve.points if step >= first_step]
+        points = points[:: -math.ceil(len(points) / MAX_CURVE_POINTS)][::-1]
         label = curve.name.removeprefix(curve.path).strip()
         if curve.path.startswith("heldout_loss/"):
             held_out.setdefault(curve.path.removeprefix("heldout_loss/"), {})[label] = points

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from megatron_ext.checkpoint.stage_folder import saved_steps
-from megatron_ext.curves.divergence import read_divergence, rewind_command
+from megatron_ext.curves.divergence import last_good_step, read_divergence, rewind_command
 from megatron_ext.curves.rank_times import read_rank_times
 from megatron_ext.curves.spikes import Spike
 from midtrain.console import echo, show_fields, show_table
@@ -42,6 +42,8 @@ class RunStatus:
     """What the trainer said when it stopped a run that has diverged."""
     commands: list[str] = field(default_factory=list)
     """What to try about the highest spike."""
+    rewind_step: int | None = None
+    """The checkpoint that the suggested rewind goes back to."""
 
     def add_details(self, workspace: Workspace, run: TrainRun, recipe_arguments: str) -> None:
         """Reads the rest from the run's folder. `recipe_arguments` stand for the recipe in the commands to try."""
@@ -49,7 +51,8 @@ class RunStatus:
         saved = saved_steps(folder)
         self.checkpoints = [str(CheckpointRef(run.name, step)) for step in saved]
         self.odd_steps = read_odd_steps(folder)
-        self.scores = newest_scores(folder)
+        # A finished run's own scores have taken their place.
+        self.scores = newest_scores(folder) if self.state != "done" else []
         self.slowest_rank = times.describe() if (times := read_rank_times(folder)) else None
         self.steering = [
             f"amended after step {change.step}: {change.description}"
@@ -62,6 +65,7 @@ class RunStatus:
         elif spikes := self.odd_steps["spikes"]:
             spike = max(spikes, key=lambda each: each.excess)
             rewind = rewind_command(run.name, spike.first_step, spike.last_step, saved)
+            self.rewind_step = last_good_step(spike.first_step, saved) or 0
             commands = [f"midtrain explain RECIPE {run.name} --step {spike.first_step}", rewind]
             self.commands = [command.replace("RECIPE", recipe_arguments, 1) for command in commands]
 
@@ -153,8 +157,9 @@ def show_details(status: RunStatus) -> None:
     if (progress := status.progress) and status.odd_steps:
         title = f"{status.name}: {status.state}, at step {progress['step']} of {status.last_step}"
         show_fields(title, fields_of(status, progress))
-    if status.commands:
-        echo("  To see the batch of the highest spike, and to train again from before it:")
+    if progress and status.rewind_step is not None:
+        lost_steps = progress["step"] - status.rewind_step
+        echo(f"  To see the highest spike's batch, and to take the last {lost_steps:,} steps again without it:")
         for command in status.commands:
             echo(f"    {command}")
     if status.divergence:

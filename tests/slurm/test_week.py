@@ -189,7 +189,7 @@ def branch_and_compare(week):
     project = week.project
     decay = {
         "from": "main@step-56",
-        "tokens": 8 * BATCH,
+        "tokens": 24 * BATCH,
         "mix": {"web": 1, "math": 3},
         "lr": {"peak": 3e-3, "warmup": 0},
     }
@@ -224,7 +224,7 @@ def test_a_week_reads_no_token_twice_and_explains_every_step(project):
     assert better == "decay"
     extend_behind_a_gate(week, better)
 
-    main, decay, long = (week.places_read(*run) for run in (("main", 64), ("decay", 8), ("long", 4)))
+    main, decay, long = (week.places_read(*run) for run in (("main", 64), ("decay", 24), ("long", 4)))
     assert all(main[step] == abandoned[step] for step in range(1, 25))
     left_out = [abandoned[BAD_STEP - 1], abandoned[BAD_STEP]]
     for lineage in (main.values(), [*(main[step] for step in range(1, 57)), *decay.values(), *long.values()]):

@@ -13,7 +13,6 @@ from midtrain.scoring.evaluator import Evaluator
 from midtrain.scoring.outside import is_outside
 from midtrain.scoring.summaries import mend_step_summaries
 from midtrain.views.card_scores import update_card
-from midtrain.views.report import report_page
 from midtrain_common.files import update_bytes
 from recipes.expand.runs import CheckpointRef
 
@@ -91,6 +90,9 @@ class ReportNode(ClosingNode):
         return False
 
     def run(self, context: RunContext) -> None:
+        # Imported here, since `status` builds the graph too, and has no use for the templates.
+        from midtrain.views.report import report_page
+
         update_bytes(self.scope.layout.report, report_page(self.scope.scores).encode())
 
 

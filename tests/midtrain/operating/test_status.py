@@ -72,6 +72,7 @@ def test_a_stopped_stage_shows_all_that_its_user_acts_on(project):
         "1.8000, with a trend of -0.1000 in 100 steps",
         "41.2% MFU, 64 tokens/s slowest rank: 2 on n2, 1.50 times",
         "step 30: the loss reached 9.000, 5.000 above its trend",
+        "the last 2,196 steps again",
         "3 of the updates, at steps 30-31, 90",
         "checkpoints anneal@step-2, anneal@step-4",
         f"midtrain explain {recipe} anneal --step 30 midtrain rewind {recipe} anneal --step 4 --skip-steps 29-30",
