@@ -98,7 +98,9 @@ def held_out_changes(run: TrainingCurves) -> RunChart | None:
     title = "Held-out loss by source, as the change from its first score"
     if len(lines) > MOST_COLOURS:
         title += ". The best and the worst are in colour"
-    return chart_along(run, title, lines, dots=score_dots(lines), coloured=[name for name in lines if name in ends])
+    # In the order of the mix's chart, so that a source has the same colour in both.
+    coloured = [name for name in dict.fromkeys([*run.planned, *lines]) if name in ends]
+    return chart_along(run, title, lines, dots=score_dots(lines), coloured=coloured)
 
 
 def mix_chart(run: TrainingCurves) -> RunChart | None:

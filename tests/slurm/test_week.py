@@ -215,6 +215,7 @@ def extend_behind_a_gate(week, parent):
     assert not week.trained_on("final")
 
 
+@pytest.mark.timeout(1800)
 def test_a_week_reads_no_token_twice_and_explains_every_step(project):
     week = Week(project)
     project.command("prepare")
@@ -234,9 +235,10 @@ def test_a_week_reads_no_token_twice_and_explains_every_step(project):
     page = (project.work / "report.html").read_text()
     for part in (
         "Rewound from step 3",
-        "Changed from here on: tokens",
+        "Changed from here on: tokens 12,288 to 16,384, the mix.",
         "is the start of decay",
         "spread weights",
         "did not pass",
     ):
         assert part in page
+    assert page.index("Rewound from step 3") < page.index("Changed from here on")

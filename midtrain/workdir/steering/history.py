@@ -1,6 +1,7 @@
 """What has been done to a run on its way, for `status` and the report. Nothing here writes."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
@@ -26,15 +27,15 @@ class Change:
 
 
 def history(workspace: Workspace, name: str) -> list[Change]:
-    """The named run's amendments and rewinds, by step."""
+    """The named run's amendments and rewinds, by step. An amendment builds on a rewind to its step, so it is later."""
     if not (record := read_stage_record(workspace, name)):
         return []
-    steps = {amendment.step for amendment in record.amendments} | record.mixes.keys()
-    changes = [Change("amendment", step, amendment_in_words(record, step)) for step in steps if step]
-    changes += [
+    changes = [
         Change("rewind", rewind.step, rewind_in_words(rewind), rewind.last_step, workspace.layout.rewind(name, number))
         for number, rewind in enumerate(record.rewinds, 1)
     ]
+    steps = {amendment.step for amendment in record.amendments} | record.mixes.keys()
+    changes += [Change("amendment", step, amendment_in_words(record, step)) for step in steps if step]
     return sorted(changes, key=lambda change: change.step)
 
 
@@ -46,11 +47,20 @@ def amendment_in_words(record: StageRecord, step: int) -> str:
     if new_length != old_length:
         old_tokens, new_tokens = (short_count(length * record.batch_tokens) for length in (old_length, new_length))
         changed.append(f"tokens {old_tokens} to {new_tokens}")
-    if step < new_length and any(amendment.step == step and amendment.piece for amendment in record.amendments):
+    if step < new_length and changes_rate(record, step):
         changed.append("the learning rate")
     if step in record.mixes:
         changed.append("the mix")
     return ", ".join(changed)
+
+
+def changes_rate(record: StageRecord, step: int) -> bool:
+    """Whether the amendment after that step gives other learning rates. Lengthening a constant rate does not."""
+    before = replace(record, amendments=[each for each in record.amendments if each.step < step]).schedule
+    after = replace(record, amendments=[each for each in record.amendments if each.step <= step]).schedule
+    old_length = record.length_at(step - 1)
+    coming_steps = range(step + 1, record.length_at(step) + 1)
+    return any(not math.isclose(after.at(coming), before.at(min(coming, old_length))) for coming in coming_steps)
 
 
 def steps_in_words(ranges: list[tuple[int, int]]) -> str:
