@@ -190,7 +190,8 @@ def render(job: Job, context: ScriptContext) -> str:
     if job.run_name:
         lines.append(f"export MIDTRAIN_STAGE={shlex.quote(job.run_name)}")
     if job.beside:
-        lines.append(f"work_beside {shlex.quote(context.journal.queue_name(job.beside))}")
+        journal = context.journal
+        lines.append(shlex.join(["work_beside", journal.queue_name(job.beside), str(journal.folder_of(job.beside))]))
     if job.kind == "allocation":
         lines.append("notify_meanwhile")
     lines += [

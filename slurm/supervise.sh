@@ -13,12 +13,14 @@
 #   .progress  a word that changes whenever the job's nodes have advanced
 #   .starts    one line for each start, with the progress at that time
 #   .excused   the same line for each start that ended in an outage
+#   .waiter    the id of a job that works beside it, and sleeps until it can have saved more
 #   .done      it succeeded; holds the number of elements in its array
 
 code=$(dirname "${BASH_SOURCE[0]}")
 is_requeued=
 teller=
 beside_name=
+beside_folder=
 beside_at_start=
 
 # notify [KEY EVENT STAGE MESSAGE]
@@ -108,10 +110,11 @@ job_beside() {
     patiently squeue --all --noheader --name "$beside_name" --format '%i %T' || echo '0 RUNNING'
 }
 
-# work_beside QUEUE_NAME
+# work_beside QUEUE_NAME JOURNAL_FOLDER
 # That job is looked for before the command runs: if it has ended by then, the command sees all that it has saved.
 work_beside() {
     beside_name=$1
+    beside_folder=$2
     beside_at_start=$(job_beside)
 }
 
@@ -124,9 +127,19 @@ come_back() {
     read -r id state <<<"$(job_beside)"
     case $state in
     '') requeue ;;
-    RUNNING) requeue "StartTime=now+$1" ;;
+    RUNNING)
+        echo "$SLURM_JOB_ID" >"$beside_folder/$id.waiter"
+        requeue "StartTime=now+$1"
+        ;;
     *) requeue "Dependency=after:$id" ;;
     esac
+}
+
+# Brings forward the job that sleeps beside this one, which has ended for good. It could sleep for hours more.
+wake_waiter() {
+    [[ -s $MIDTRAIN_JOURNAL.waiter ]] || return 0
+    # Slurm needs two minutes before a requeued job may start again. One that is not pending refuses the setting.
+    scontrol update "JobId=$(<"$MIDTRAIN_JOURNAL.waiter")" StartTime=now+130 2>/dev/null || true
 }
 
 # count_in SUFFIX LINE
@@ -139,7 +152,10 @@ count_in() {
 supervise() {
     local status=0
     start_once "$@" || status=$?
-    [[ $is_requeued ]] || notify_end "$status"
+    if [[ ! $is_requeued ]]; then
+        wake_waiter
+        notify_end "$status"
+    fi
     return "$status"
 }
 

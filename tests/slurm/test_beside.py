@@ -42,7 +42,8 @@ def test_it_gives_its_node_up_until_the_training_can_have_saved_more(tmp_path, b
     for name, text in tools.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{text}\n")
         (tmp_path / name).chmod(0o755)
-    script = f"source {SUPERVISE}\nask_progress() {{ :; }}\nwork_beside train\nsupervise {tmp_path} 0 0 work\n"
+    opening = f"source {SUPERVISE}\nask_progress() {{ :; }}\n"
+    script = f"{opening}work_beside train {tmp_path}\nsupervise {tmp_path} 0 0 work\n"
     environment = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "n", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     # No restart is allowed, and waiting must not count as one.
     for _ in range(3 if calls else 1):
@@ -51,3 +52,9 @@ def test_it_gives_its_node_up_until_the_training_can_have_saved_more(tmp_path, b
         subprocess.run(["bash", "-c", script], env=environment, check=True, capture_output=True, timeout=60)
         assert (tmp_path / "calls").read_text().splitlines() == calls
     assert (tmp_path / "1.done").exists() == (not calls)
+
+    (tmp_path / "calls").write_text("")
+    training = ["bash", "-c", f"{opening}supervise {tmp_path} 0 0 true\n"]
+    subprocess.run(training, env=environment | {"SLURM_JOB_ID": "7"}, check=True, capture_output=True, timeout=60)
+    wakings = ["update JobId=1 StartTime=now+130"] if after == "7 RUNNING" else []
+    assert (tmp_path / "calls").read_text().splitlines() == wakings

@@ -192,6 +192,7 @@ def branch_and_compare(week):
         "tokens": 24 * BATCH,
         "mix": {"web": 1, "math": 3},
         "lr": {"peak": 3e-3, "warmup": 0},
+        "tasks_every": False,
     }
     until(lambda: 56 in saved_steps(project.stage("main")))
     project.change(stages={"decay": decay}).command("submit", "decay")
