@@ -20,6 +20,7 @@ from evals.stats.records import (
     TargetGain,
     Verdict,
 )
+from megatron_ext.checkpoint.model_card import SCORES_END, SCORES_START
 from recipes.schema.sources import Source
 from tests.midtrain.test_experiments import SCREEN, TUNE, with_candidates
 from tests.support.corpus import build_from, write_documents
@@ -251,4 +252,6 @@ def test_the_page_in_a_browser_and_the_model_card(project):
     card = (lab.stage("ramp") / "hf" / "README.md").read_text()
     (row,) = [line for line in card.splitlines() if line.startswith("| useful")]
     assert row.startswith("| useful | 256 | &lt;img") and "math/test (1 documents removed)" in row
-    assert len(re.findall(r"(?<!\\)\|", row)) == 7 and "<" not in card and str(lab.folder.parent) not in card
+    assert len(re.findall(r"(?<!\\)\|", row)) == 7 and str(lab.folder.parent) not in card
+    markup = [line for line in card.splitlines() if "<" in line and line not in (SCORES_START, SCORES_END)]
+    assert [bool(re.fullmatch(r"<!-- [0-9a-f]+ -->", line)) for line in markup] == [True]
