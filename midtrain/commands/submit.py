@@ -9,6 +9,7 @@ from midtrain.graph import preflight
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.node import RunContext
 from midtrain.graph.scope import Scope
+from midtrain.runners.diverged_runs import left_out_in_words
 from midtrain.runners.doctor.plan import DoctorPlan
 from midtrain.runners.execution import Execution
 from midtrain.runners.local import run_closing_nodes
@@ -21,7 +22,7 @@ from midtrain.scoring.prerequisites import missing_images
 from midtrain.workdir.changes import restarting
 from midtrain.workdir.offline import absent_data, absent_weights, stand_in_for_bases, unfetched_data
 from midtrain.workdir.workspace import CLAIM_TIMEOUT, Workspace
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import Diverged, MidtrainError
 from recipes.loading.loader import slurm_settings
 from slurm import feeder, limits, queue
 from slurm.backlog import FEEDER
@@ -63,6 +64,7 @@ def submit_scope(scope: Scope, restart: Sequence[str] = ()) -> None:
             jobs = missing_jobs(
                 graph, queued, limits.largest_array(), lambda node: execution.run([node]), limits.most_elements()
             )
+            divergence = left_out_in_words(graph, {*queued, *(job.name for job in jobs)})
             doctor = DoctorPlan(graph, queued)
             if jobs := doctor.in_front_of(jobs):
                 submission = Submission.new(workspace)
@@ -75,7 +77,7 @@ def submit_scope(scope: Scope, restart: Sequence[str] = ()) -> None:
             enqueue(scripts, queued, journal)
             for note in missing_images(workspace.recipe):
                 echo(f"Note: {note}")
-        else:
+        elif not divergence:
             echo(nothing_to_submit(queued, execution.is_held_back))
         if not scripts or execution.is_held_back:
             echo(f"The report is {run_closing_nodes(graph, notifier)}")
@@ -83,7 +85,11 @@ def submit_scope(scope: Scope, restart: Sequence[str] = ()) -> None:
     for node in graph:
         notifier.catch_up(node)
     notifier.send_left_over()
+    if divergence and execution.is_held_back:
+        echo(divergence)
     execution.raise_if_held_back()
+    if divergence:
+        raise Diverged(divergence)
 
 
 def renew_notify(workspace: Workspace, queued: dict[str, QueuedJob]) -> None:
@@ -133,8 +139,11 @@ def write_scripts_only(workspace: Workspace, stages: Sequence[str]) -> None:
     failed_gates = [reason for node in graph if (reason := node.why_held_back())]
     for note in (*gates_unknown_to_jobs(workspace, queued), *failed_gates):
         echo(f"Note: {note}")
+    if divergence := left_out_in_words(graph, {*queued, *(job.name for job in jobs)}):
+        echo(f"Note: {divergence}")
     if not jobs:
-        echo(nothing_to_submit(queued, bool(failed_gates)))
+        if not divergence:
+            echo(nothing_to_submit(queued, bool(failed_gates)))
         return
     submission = Submission.new(workspace, "-dry-run")
     scripts = submission.write(scope, jobs)

@@ -7,7 +7,9 @@ from dataclasses import replace
 from itertools import chain
 
 from midtrain.graph.build import Graph
+from midtrain.graph.names import CHECK
 from midtrain.graph.node import Node
+from midtrain.runners.diverged_runs import stands_diverged
 from midtrain.runners.queued_training import join_queued_training
 from recipes.schema.slurm import Slurm
 from slurm.job import Job
@@ -28,7 +30,7 @@ def missing_jobs(
     """The jobs that would finish the graph, besides the `queued` ones. Each comes after those that it waits for.
 
     A light node that waits for no job gets none: `run_here` is called with it, before any later node is looked at.
-    Nor does a gate that is known to fail, or anything after it.
+    Nor does a gate that is known to fail, a run that has diverged, or anything after them.
     """
     earlier_training = join_queued_training(graph, queued)
     nodes_by_job = graph.nodes_by_job()
@@ -37,6 +39,7 @@ def missing_jobs(
     new_jobs: dict[str, None] = {}
     left_out: set[str] = set()
     held_back: set[str] = set()
+    behind_divergence: set[str] = set()
     # For each node, the pending gates that it comes after, however many nodes lie between.
     gates_before: dict[str, set[str]] = {}
     for node in graph:
@@ -46,6 +49,14 @@ def missing_jobs(
         )
         if any(need.name in held_back for need in needs):
             held_back.add(node.name)
+            continue
+        # An amendment that waits for a job to record it may be the answer to the divergence.
+        is_being_amended = graph.scope.amend and CHECK in pending
+        has_diverged = stands_diverged(graph[node.beside or node.name], queued) and not is_being_amended
+        waits_for_divergence = any(need.name in behind_divergence for need in needs)
+        # A checkpoint that was saved before is there for its branches.
+        if has_diverged or (waits_for_divergence and (node.job or not node.is_done())):
+            behind_divergence.add(node.name)
             continue
         if node.why_held_back():
             run_here(node)

@@ -134,7 +134,7 @@ class TrainNode(RunNode[TrainRun]):
         self.check_origins()
         notes = list(notes_on_settings(self.scope.lineage, self.spec))
         # Only a note, since the other stages, and branches from before the rise, can still run.
-        if not self.scope.amend and (divergence := self._unanswered_divergence()):
+        if not self.scope.amend and (divergence := self.unanswered_divergence()):
             notes.append(divergence.message)
         return notes
 
@@ -157,7 +157,7 @@ class TrainNode(RunNode[TrainRun]):
             self.search.run(context)
         lineage = self.scope.lineage
         (parent,), record = self.begin()
-        if divergence := self._unanswered_divergence():
+        if divergence := self.unanswered_divergence():
             raise Diverged(f"{divergence.message}\nNothing has changed since, so no step was taken.")
         skip_matches(lineage, run)
         if run.sft and not saved_steps(self.folder):
@@ -193,7 +193,7 @@ class TrainNode(RunNode[TrainRun]):
         amendable = {key: value for key, value in stage_record.items() if key not in ("shards", "skips")}
         return digest([amendable, self.spec.settings.model_dump(include={"divergence"})])
 
-    def _unanswered_divergence(self) -> DivergenceRecord | None:
+    def unanswered_divergence(self) -> DivergenceRecord | None:
         """The record of the divergence that the run stopped for, unless the user has changed something since."""
         divergence = read_divergence(self.folder)
         is_recorded = self.scope.layout.stage_record(self.spec.name).is_file()

@@ -133,8 +133,21 @@ def test_by_default_a_long_stage_is_scored_and_a_short_one_is_not(project):
     assert not read_eval_rows(project.stage("short"))
 
 
+def without_slurm(monkeypatch):
+    """Gives `submit` an empty queue, and returns the list that gets the names of the jobs that it would queue."""
+    enqueued = []
+    monkeypatch.setattr("slurm.queue.answers", lambda: False)
+    monkeypatch.setattr("slurm.queue.queued", lambda _: {})
+    for limit in ("largest_array", "most_elements", "check_requests"):
+        monkeypatch.setattr(f"slurm.limits.{limit}", lambda *_: None)
+    monkeypatch.setattr(
+        "midtrain.commands.submit.enqueue", lambda scripts, *_: enqueued.extend(job.name for job in scripts.values())
+    )
+    return enqueued
+
+
 @pytest.mark.slow
-def test_a_divergence_saves_and_stops_until_the_user_decides(project):
+def test_a_divergence_saves_and_stops_until_the_user_decides(project, monkeypatch):
     train = {"batch_tokens": 256, "save_every": "2 steps", "keep_checkpoints": 1, "divergence": {"steps": 6}}
     project.change(train=train, stages={"anneal": {"tokens": 256 * 28}})
     advice = r"(?s)since step 13.*explain RECIPE anneal --step 13.*rewind RECIPE anneal --step 10 --skip-steps 12-13"
@@ -149,6 +162,14 @@ def test_a_divergence_saves_and_stops_until_the_user_decides(project):
     with pytest.raises(Diverged, match=f"{advice}.*no step was taken"):
         project.run()
     assert len(project.metrics()) == 18
+    enqueued = without_slurm(monkeypatch)
+    project.change(slurm={"nodes": 1, "gpus_per_node": 1, "doctor": False})
+    assert "No job is queued for what has diverged" in project.command("submit", "--dry-run")
+    with pytest.raises(Diverged, match="No job is queued for what has diverged, 'anneal'"):
+        project.command("submit")
+    assert not enqueued
+    project.command("submit", "--set", "train.divergence=false")
+    assert "train-anneal" in enqueued
     # An amendment gets as many steps to help as the rise had.
     with pytest.raises(Diverged, match="checkpoint of step 24"):
         project.change(train={"lr": {"peak": 5e-4}}).run("--amend")

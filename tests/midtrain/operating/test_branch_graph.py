@@ -11,6 +11,7 @@ from midtrain.commands.rehearsal.scale import Scale
 from midtrain.graph.build import build_graph
 from midtrain.graph.names import KEEP
 from midtrain.graph.node import RunContext
+from midtrain.graph.nodes.train import TrainNode
 from midtrain.graph.scope import Scope
 from midtrain.runners.slurm_plan import missing_jobs
 from midtrain.runners.submission import Submission
@@ -133,6 +134,16 @@ def test_with_the_whole_recipe_it_runs_beside_its_parent(work):
     work.save(60, 70)
     jobs = work.jobs()
     assert jobs["train-main"] == [] and jobs["train-decay"] == []
+
+
+def test_a_diverged_parent_gets_no_job_and_its_kept_steps_still_branch(work, monkeypatch):
+    monkeypatch.setattr(TrainNode, "unanswered_divergence", lambda node: node.run_name == "main" or None)
+    work.written["evals"] = {"agents": {"commands": [{"name": "bench", "run": ["true", "{model}"]}]}}
+    late = {"from": "main@step-80", "tokens": 64, "mix": {"web": 1}}
+    work.change(main={"tasks_every": "30 steps"}, late=late, both={"soup": ["main", "decay"]}).save(60, 70)
+    assert work.jobs() == BRANCH_ALONE
+    assert not {"tasks-main", "soup-both"} & {job.name for job in missing_jobs(work.graph(), (), None, lambda _: None)}
+    assert work.jobs("late") == {}
 
 
 def test_a_parent_is_trained_only_as_far_as_the_last_branch(work):
