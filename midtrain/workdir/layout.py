@@ -120,6 +120,10 @@ class Layout:
         """The folder of marks on the run's steps that other stages need. `--restart` leaves it where it is."""
         return self.root / "needed" / name
 
+    def deletion_mark(self, name: str) -> Path:
+        """An empty file that is there from before an arm's export until its checkpoints have been deleted."""
+        return self.stage(name) / ".checkpoints-to-delete"
+
     def skip_list(self, name: str, key: str) -> Path:
         """A list of the documents that a run leaves out because they match scored text."""
         return self.stage(name) / "skips" / f"{key}.npz"

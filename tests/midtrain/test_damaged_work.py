@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+from unittest import mock
 
 import pytest
 
@@ -14,7 +15,7 @@ from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.stage_folder import drop_metrics_after, last_metrics
 from megatron_ext.curves.dashboards import TensorBoardRun
 from megatron_ext.curves.eval_rows import add_eval_row, read_eval_rows
-from midtrain_common.errors import Damaged
+from midtrain_common.errors import Damaged, Stopped
 from midtrain_common.spares import keep_spare, pieces_of
 from tests.support.project import Project
 
@@ -80,6 +81,19 @@ def test_damage_that_no_node_would_read_is_named_with_its_remedy(finished, tmp_p
     (stage / "hf/README.md").unlink()
     assert "damaged" not in finished.run()
     assert (stage / "hf/README.md").read_bytes() == (tmp_path / "copy/hf/README.md").read_bytes()
+
+
+def test_an_arms_checkpoints_are_deleted_though_a_kill_comes_just_after_its_export(tmp_path, awkward, pools):
+    project = Project(tmp_path, awkward["llama"], pools)
+    screen = {"microanneal": {"anchor": "web", "candidates": ["math"]}, "tokens": 128, "seeds": [1]}
+    project.change(data={"holdout_tokens": 60}, evals={"math": {"loss": "code"}})
+    project.change(stages={"anneal": None, "screen": screen})
+    with mock.patch("midtrain.graph.nodes.train.remove_folder", side_effect=Stopped), pytest.raises(Stopped):
+        project.run()
+    (left,) = project.work.glob("stages/*/checkpoints")
+    assert (left.parent / "hf").is_dir()
+    project.run()
+    assert not list(project.work.glob("stages/*/*checkpoints*"))
 
 
 def test_a_damaged_line_after_the_last_save_is_not_taken_for_an_earlier_step(tmp_path):

@@ -249,8 +249,27 @@ class ExportNode(RunNode[TrainRun]):
             scope, "export", run, needs, provides=[export_of(run.name)], resources=Resources(stage=run.stage)
         )
         self.training = training
+        self.deletion_mark = scope.layout.deletion_mark(run.name)
+
+    def is_done(self) -> bool:
+        return super().is_done() and not self.deletion_mark.exists()
+
+    def is_light(self) -> bool:
+        """Whether only the deletion is left, because a kill came before its end."""
+        return self.deletion_mark.exists() and is_finished(self.workspace, self.spec)
 
     def run(self, context: RunContext) -> None:
+        run = self.spec
+        keeps_checkpoints = self.workspace.runs.keeps_checkpoints(run)
+        if not is_finished(self.workspace, run):
+            if not keeps_checkpoints:
+                self.deletion_mark.touch()
+            self._export(context)
+        if not (keeps_checkpoints or read_needed_steps(self.scope.layout.needed_steps(run.name))):
+            remove_folder(checkpoint_path(self.folder, run.last_step).parent)
+        self.deletion_mark.unlink(missing_ok=True)
+
+    def _export(self, context: RunContext) -> None:
         # Imported here, since they import torch, which commands that only read do without.
         from megatron_ext.checkpoint.export import export
         from megatron_ext.checkpoint.reader import open_reader
@@ -270,9 +289,6 @@ class ExportNode(RunNode[TrainRun]):
             self.add_generation_config(reader)
             record = self.checkpoint_record(checkpoint.record["ancestors"])
             export(reader, self.scope.layout.export(run.name), run.precision, self.workspace.tokenizer_folder, record)
-        is_marked = read_needed_steps(self.scope.layout.needed_steps(run.name))
-        if not (self.workspace.runs.keeps_checkpoints(run) or is_marked):
-            remove_folder(final_checkpoint.parent)
 
 
 def build_nodes(scope: Scope) -> Iterator[Node]:
