@@ -48,7 +48,14 @@ class AnswerJournal:
 
     def remove(self) -> None:
         for path in self._files(JOURNAL_SUFFIX):
-            path.unlink()
+            path.unlink(missing_ok=True)
+
+
+def remove_finished_journals(scores_folder: Path) -> None:
+    """Deletes the journals that a kill has left beside complete scores."""
+    for path in scores_folder.glob(f"*{JOURNAL_SUFFIX}"):
+        if path.with_name(f"{path.name.partition('.')[0]}.json").is_file():
+            path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

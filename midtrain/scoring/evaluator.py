@@ -13,6 +13,7 @@ from data_prep.loader.batch import PackedBatch
 from evals.backends.memory import card_bytes
 from evals.backends.specs import ScoredModel, ServedModel
 from evals.harness.jobs import MeasureJob, rounds
+from evals.harness.journal import remove_finished_journals
 from evals.harness.placement import OnRanksJob, Seat, lay_out
 from evals.measures.base import ExportMeasure, HarnessMeasure, Measure, Scorer, TrainerMeasure, score_measures
 from evals.score_files import write_model_scores
@@ -60,6 +61,7 @@ def write_summary(scores: ScoreStore, model: CheckpointRef) -> None:
         row = scores.suite.task_row(results, step, step * run.settings.batch_tokens)
         if row["capabilities"]:
             add_task_scores(layout.stage(run.name), run.name, run.settings.wandb, row, echo)
+    remove_finished_journals(layout.scores(model.name))
     write_model_scores(layout.evals(model), scores.suite.model_scores(results))
 
 

@@ -63,6 +63,17 @@ def test_a_run_mends_a_spare_and_the_summary_of_a_checkpoint(finished):
     assert [path.read_bytes() for path in paths] == contents
 
 
+def test_only_the_journal_of_a_complete_score_is_deleted(finished):
+    scores = finished.stage() / "scores"
+    complete, open_ = next(scores.glob("*.json")).with_suffix(".0.answers"), scores / "other.0.answers"
+    complete.touch()
+    open_.touch()
+    (finished.stage() / "evals.json").unlink()
+    finished.run()
+    assert list(scores.glob("*.answers")) == [open_]
+    open_.unlink()
+
+
 def test_damage_that_no_node_would_read_is_named_with_its_remedy(finished, tmp_path):
     stage = finished.stage()
     shutil.copytree(stage, tmp_path / "copy")
