@@ -15,6 +15,14 @@ Array = np.ndarray
 SIGNS = tuple(map(ord, "+-*/^<>=×÷−"))
 NAME_SIGNS = tuple(map(ord, "+#"))
 """After a letter, these make another name, as in C++ and C#."""
+OPENING_MARKS = tuple(map(ord, "([|⌊⌈√∛±≤≥≠¬€£¥"))
+CLOSING_MARKS = tuple(map(ord, ")]|⌋⌉!%‰°′″"))
+"""Beside a number or a lone letter, these make another value. LaTeX's own `$` and braces do not."""
+DIGIT_JOINERS = tuple(map(ord, ".:"))
+SUPERSCRIPTS = tuple(map(ord, "⁰¹²³⁴⁵⁶⁷⁸⁹"))
+BLANKS = tuple(map(ord, " \t\r\n\xa0"))
+FIRST_WIDE, LAST_WIDE, FIRST_NARROW = map(ord, "！～!")
+BACKSLASH, APOSTROPHE, PARENTHESIS, CARET = map(ord, "\\'(^")
 NEWLINE, RETURN, COMMA, UNDERSCORE, ZERO, NINE, SMALL_A, SMALL_Z = map(ord, "\n\r,_09az")
 
 
@@ -80,8 +88,25 @@ def split_words(codes: Array, folded: Array, kinds: Array, is_page_used: Array) 
 
 
 @helper
+def sum_of_marks(codes: Array, places: range, marks: tuple[int, ...]) -> np.uint64:
+    """A hash of the run of `marks` at the first of these places, whatever their width and the blanks between them."""
+    total = np.uint64(0)
+    for place in places:
+        code = np.int64(codes[place])
+        if FIRST_WIDE <= code <= LAST_WIDE:
+            code += FIRST_NARROW - FIRST_WIDE
+        is_prime = code == APOSTROPHE and place + 1 < len(codes) and codes[place + 1] in (APOSTROPHE, PARENTHESIS)
+        is_escaped = place > 0 and codes[place - 1] == BACKSLASH
+        if (code in marks or is_prime) and not is_escaped:
+            total += np.uint64(code)
+        elif code not in BLANKS:
+            break
+    return total
+
+
+@helper
 def add_signs(codes: Array, hashes: Array, starts: Array, ends: Array) -> None:
-    """Adds a sign in the two characters before a number or a lone letter to its hash, so that x + y is not x - y."""
+    """Adds the signs around a number or a lone letter to its hash, so that x + y is not x - y, and 5! is not 5."""
     for word in range(len(hashes)):
         start, end = starts[word], ends[word]
         is_number = ZERO <= codes[start] <= NINE
@@ -90,6 +115,12 @@ def add_signs(codes: Array, hashes: Array, starts: Array, ends: Array) -> None:
             for place in range(max(start - 2, 0), start):
                 if codes[place] in SIGNS:
                     hashes[word] += np.uint64(codes[place])
+            hashes[word] += sum_of_marks(codes, range(start - 1, -1, -1), OPENING_MARKS)
+            hashes[word] += sum_of_marks(codes, range(end, len(codes), 1), CLOSING_MARKS) << np.uint64(20)
+        if is_number and start > 1 and codes[start - 1] in DIGIT_JOINERS and ZERO <= codes[start - 2] <= NINE:
+            hashes[word] += np.uint64(codes[start - 1])
+        if codes[start] > 127 and codes[start] in SUPERSCRIPTS:
+            hashes[word] += np.uint64(CARET)
         # "x+y" and "x + y" must stay alike, so a sign that leads to the next word is not counted again.
         leads_to_next = word + 1 < len(hashes) and starts[word + 1] == end + 1
         if is_lone_letter and end < len(codes) and codes[end] in NAME_SIGNS and not leads_to_next:

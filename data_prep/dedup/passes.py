@@ -17,7 +17,7 @@ from data_prep.exchange.outbox import Outbox, new_outbox
 from data_prep.read.tasks import RunPass, Task, missing_paths
 from midtrain_common.files import remove_folder
 
-NEAR_REVISION = 3
+NEAR_REVISION = 4
 """Raise it when near-dedup comes to other verdicts on the same documents, so that builds do not reuse the old ones."""
 MAX_PARTS_IN_ONE_TASK = 8
 """A search of so few parts takes seconds, and is not worth a wait in a queue for each step."""

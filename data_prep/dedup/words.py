@@ -8,7 +8,7 @@ from data_prep.text import characters
 
 
 class Words(NamedTuple):
-    """One document's words. They are the units of `NormalizedText`, except that a number is one word, with its sign.
+    """One document's words. They are the units of `NormalizedText`, except that a number is one word, with its signs.
 
     A line break that only wraps a sentence starts no line.
     """

@@ -53,6 +53,20 @@ def chat(request):
         (f"{BODY}\n\ncancel order 12\n\ndone", f"{BODY}\n\ncancel order 21\n\ndone"),
         (f"{BODY}\n\nCompute 12 + 7.", f"{BODY}\n\nCompute 12 - 7."),
         (f"{BODY}\nWhat is x + y?", f"{BODY}\nWhat is x - y?"),
+        *(
+            (f"{BODY}\nWhat is {first}?", f"{BODY}\nWhat is {second}?")
+            for first, second in [
+                ("5!", "5"),
+                ("5", "5%"),
+                ("5", "√5"),
+                ("f'(x)", "f(x)"),
+                ("|x|", "x"),
+                ("[1,2)", "(1,2)"),
+                ("2.3", "2³"),
+                ("2.3", "2:3"),
+                ("(a+b)*c", "a+b*c"),
+            ]
+        ),
         (f"{BODY}\nWrite it in C++.", f"{BODY}\nWrite it in C#."),
         (f"{BODY}\nUser: Book for 3 May 2024.", f"{BODY}\nUser: Book for 9 June 2024."),
         (f"{BODY}\nUser:\nOrder 12", f"{BODY}\nUser:\nOrder 13"),
@@ -196,3 +210,10 @@ def test_matched_words_are_equal_and_none_is_matched_twice(later, earlier):
 def test_real_questions_and_traces_are_kept_and_real_pages_merge():
     assert all(lost <= 1 for lost, _ in (near_copies.questions(DATA) | near_copies.traces(DATA)).values())
     assert all(merged >= 0.98 * count for merged, count in near_copies.pages(DATA).values())
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("(a+b)!", "( a + b ) !"), ("(5%)", "（5％）"), ("$x$", r"\(x\)"), ("2^3", "2³")]
+)
+def test_another_spelling_of_a_formula_is_a_copy(first, second):
+    assert dropped([f"{BODY}\nWhat is {first}?", f"{BODY}\nWhat is {second}?"]) == {1: 0}
