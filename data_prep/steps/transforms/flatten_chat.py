@@ -42,6 +42,8 @@ PROSE_WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")
 ONE_WORD = re.compile(r"[\w./:@#+-]*|\w+://\S+")
 """A word, a number, an id, a path or a URL."""
 MIN_PHRASE_WORDS = 6
+MIN_REPEATED_WORDS = 4
+"""A shorter system prompt is repeated only by a system message, or by a first line of its own."""
 CAPITALIZED_WORDS = re.compile(r"(?:(?:[A-Z][a-z]+|\d[\d.:+-]*|&|and|of)(?:,? |\Z))+")
 """Such as "Counting & Probability". Any other few words may be code or a phrase."""
 REDUNDANT_IN_NUMBER = re.compile(r"(?<=\d)(?:,|\{,\})(?=\d{3}(?!\d))|(?<=\d)\.0+(?!\d)")
@@ -232,7 +234,7 @@ class ChatRecord:
                 system_texts = self.reader.message(value)
             else:
                 system_texts = self.reader.content(parts_in(value) or value, "system")
-            texts += (text for text in system_texts if not chat.lstrip().startswith(text.strip()))
+            texts += (text for text in system_texts if not self._opens_with(chat, text.strip()))
         tool_lists = [values[key] for key in formats.RECORD_TOOL_KEYS if key in values]
         tool_lists += nested_tools({name: value for name, value in self.fields.items() if name not in self.reader.kept})
         for value in tool_lists:
@@ -247,6 +249,18 @@ class ChatRecord:
             if tools not in formats.NO_VALUE and not is_described and not is_quoted:
                 texts.append(tools)
         return texts
+
+    def _opens_with(self, chat: str, system: str) -> bool:
+        """Whether the chat repeats this system prompt. A user may begin with the same few words by chance."""
+        if not chat.lstrip().startswith(system):
+            return False
+        if join_texts(self._system_texts()).lstrip().startswith(system):
+            return True
+        rest = chat.lstrip().removeprefix(system)
+        if len(PROSE_WORD.findall(system[:1000])) >= MIN_REPEATED_WORDS:
+            return not re.match("[A-Za-z0-9]", rest) or not system[-1].isalnum()
+        first_text = next(filter(str.strip, self.message_texts), "")
+        return first_text.strip().startswith(f"{system}\n")
 
     def _system_texts(self) -> Iterator[str]:
         for message in self.messages:

@@ -91,3 +91,19 @@ def test_labels_beside_the_messages_are_left_out():
         "header": {"user-agent": "Mozilla/5.0 (X11; Linux)"},
     }
     assert text_of(labels) == CHAT
+
+
+@pytest.mark.parametrize(
+    ("system", "role", "first", "is_repeated"),
+    [
+        ("Yes", "user", "Yes, go on.", False),
+        ("Yes", "user", "Yes", False),
+        ("Talk like a cat", "user", "Talk like a caterer would.", False),
+        ("Yes", "system", "Yes", True),
+        ("Be brief.", "user", "Be brief.\n\nGo on.", True),
+        ("You are a helpful assistant.", "user", "You are a helpful assistant. Go on.", True),
+    ],
+)
+def test_a_system_prompt_is_left_out_only_if_a_message_repeats_it(system, role, first, is_repeated):
+    text = text_of({"system": system, "messages": [{"role": role, "content": first}, *MESSAGES]})
+    assert text == (f"{first}\n\n{CHAT}" if is_repeated else f"{system}\n\n{first}\n\n{CHAT}")
