@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from data_prep.answers.comparing import same_answer
 from data_prep.answers.finding import SUPPOSITION, StatedAnswer
 from data_prep.answers.number_words import SMALL, with_digits
-from data_prep.answers.reading import REASON, SENTENCE_END, TEXT, main_statement
+from data_prep.answers.reading import QUALIFIERS, REASON, SENTENCE_END, TEXT, main_statement
 from data_prep.answers.units import unit_of
 
 
@@ -36,7 +36,12 @@ SENTENCE = re.compile(rf"(?:{FORMULA}|[^.!?。！？\n]|\.(?=\S)(?!\*)|!=)+", re
 STOP_IN_FORMULA = re.compile(r"([.,])\s*(\$\$?|\\[])]|\\end\{[a-z*]+\})")
 END_OF_BOXS_FORMULA = re.compile(r"\A([^$\n]{0,60}?)(?<![ (])\$\$?(?!\d)|\A\s*(?:\$\$|\\[])]|\\end\{[a-z*]+\})")
 VALUE = re.compile(rf"{FORMULA}|{NUMBER}|\b(?!one\b){SMALL}|\bno solutions?", re.DOTALL)
-CHOICE = re.compile(r"(?<![A-Za-z\\])(?:[B-H]|A(?! [a-z]{3}))(?![A-Za-z'’])")
+LETTERED_NOUNS = ("vitamin", "hepatitis", "influenza", "protein", "type", "group", "class", "point")
+"""A letter after one of these is a part of a name, and no choice."""
+CHOICE = re.compile(
+    "".join(f"(?<!(?i:{noun}) )" for noun in LETTERED_NOUNS)
+    + r"(?<![A-Za-z\\°])(?:[B-H]|A(?! [a-z]{3}))(?![A-Za-z'’]|[ -]cells?\b)"
+)
 LONE_CHOICE = re.compile(r"\W*(?:text\w*\W+)?[A-H]\W*")
 WORD_SORTS = [
     re.compile(rf"\b(?:{words})\b(?! [a-z])", re.IGNORECASE)
@@ -66,6 +71,15 @@ OPENS_A_LIST = re.compile(rf"\bare:? *(?:{TERM}, *)*\Z")
 DENIED_BEFORE = re.compile(r"(?:\bnot|n['’]t|\bnever|\bcannot|不是|~~|\blike|e\.g\.,?)(?: be| equal(?: to)?)?\s*\Z")
 DENIED_AFTER = re.compile(r" *(?:[?？]|is (?:not|n['’]t) (?:the answer|correct|right|a solution))")
 ANSWER_IS = re.compile(r"answer (?:is|was|were) *\Z")
+CHANGED_BEFORE = re.compile(
+    r"(?:\b(?:(?<!\bno )(?<!\bnot )\b[a-z]+ than|except(?: for)?|(?:anything|everything|all) but|twice"
+    r"|(?:half|third|quarter|(?:square|cube) root|reciprocal) of)|(?<!不)[大小多少]于)\s*\Z",
+    re.IGNORECASE,
+)
+"""After these words, a box is not the result itself. "At most" and "no more than" are how a maximum is given."""
+CHANGED_AFTER = re.compile(r" *(?:and (?:a|one)[ -](?:half|third|quarter)|(?:degrees )?below zero)\b")
+WORDS_AFTER_ANSWER_IS = re.compile(r"\banswer is ((?:[a-z]+ ){0,3})\s*\Z", re.IGNORECASE)
+OPEN_ENDED = re.compile(r" *or (?:more|less|fewer|greater|higher|lower|above|below)\b")
 
 RESULT_BEFORE = re.compile(
     r"(?:\b(?:is|are|be|it|gets?|got|gives?|giving|makes?|making|leaves?|leaving|yields?|becomes?|equals?|so|total"
@@ -77,7 +91,7 @@ RESULT_AFTER = re.compile(r"[ )*]*is (?:the )?(?:correct|right|answer)\b")
 ENDS_CLAUSE = re.compile(r"[ *]*(?:[^\W\d]++ ?)*(?:[,;.!?)。，\n]|\Z)| (?:[a-z]+ )?(?:because|since|after|if)\b")
 NO_RESULT_BEFORE = re.compile(
     r"(?:\b(?:not|than|instead of|step|part|case|method|equation|figures?|problem|grade|confidence|by|and|when|at|for)"
-    r"|不是)[ :$(*]*\Z",
+    r"|\bunlike(?: option)?|不是)[ :$(*]*\Z",
     re.IGNORECASE,
 )
 NO_RESULT_AFTER = re.compile(r"[ )*]*(?:is not|isn['’]t|times)\b|, \d+,? (?:and )?\d|\),? [a-z]")
@@ -94,7 +108,7 @@ RETRACTS = any_of(
 )
 REOPENS = any_of(
     r"wait|hmm+|hold on|hang on|let me|(?:correct|true|actual) \w+ would|not sure|unsure|second thought|looking again"
-    r"|re(?:check|count|read|consider|do)\w*",
+    r"|re(?:check|count|read|consider|do)\w*|I (?:could not|couldn['’]t|cannot|can['’]t) (?:determine|find|tell)",
     r"(?:\A\W*|[(,] ?|but )actually\b"
     r"|\A\W*(?:no[,.!]|(?:edit|update)\W*:|(?:but|however),? the (?:question|problem) asks)"
     r"|等等|等一下",
@@ -104,6 +118,10 @@ CONFIRMS = any_of(
     r"|as (?:required|expected|desired)|confirm\w*|yes|satisf\w+|holds|works(?! out)|consistent|agrees?",
     r"\A\W*(?:correct|right|good)\W*\Z|[✓✔✅]|\\checkmark|符合|正确|成立",
 )
+CONTRARY_CONCLUSION = re.compile(
+    r"\W*(?:however|but|yet)\b.*\b(?:so|thus|hence|therefore|which means)\b(?P<conclusion>.*)", re.IGNORECASE
+)
+NEGATION = re.compile(r"\b(?:no|not|cannot|never)\b|n['’]t", re.IGNORECASE)
 CHECKS = any_of(r"check\w*|verif\w+|substitut\w+|plug\w*", "验[证算]|检验")
 EXPLAINS = re.compile(r"\W*(?:explanation|reasoning|solution|(?:this is )?because|here['’]s|解析)", re.IGNORECASE)
 ASIDE = any_of(r"would|approximately|roughly|equivalent\w*", r"\A\s*\(|≈|\\approx|i\.e\.|约|即")
@@ -177,6 +195,15 @@ def denial_of_box(before: str, after: str) -> str | None:
     lead = ANSWER_IS.search(before)
     supposition = SUPPOSITION.search(before, 0, lead.start()) if lead else None
     words = supposition or DENIED_BEFORE.search(before) or DENIED_AFTER.match(after)
+    return words[0] if words else None
+
+
+def qualifier_of_box(before: str, after: str) -> str | None:
+    """The words next to a box that make the result another value, or only bound it. None if there are none."""
+    words = CHANGED_BEFORE.search(before) or CHANGED_AFTER.match(after)
+    if not words and (lead := WORDS_AFTER_ANSWER_IS.search(before)):
+        # A quantity may be "at most 12" where its maximum is asked for, but the answer itself may not.
+        words = QUALIFIERS.search(f"{lead[1].lower()}0") or OPEN_ENDED.match(after)
     return words[0] if words else None
 
 
@@ -259,6 +286,12 @@ class Sequel:
         rejected = CHOICE.findall(sentence, 0, denial.start())
         return len(rejected) >= len(mentions) and not any(restates(choice, self.answer) for choice in rejected)
 
+    def turns_against_verdict(self, sentence: str) -> bool:
+        """Whether a yes is followed by "however, ... so it is not", or a no by "however, ... so it is"."""
+        verdict = re.match(r"\W*(?:(yes|true)|no|false)\W*\Z", bare(self.answer), re.IGNORECASE)
+        contrast = CONTRARY_CONCLUSION.match(sentence)
+        return bool(verdict and contrast and bool(verdict[1]) == bool(NEGATION.search(contrast["conclusion"])))
+
     def doubt(self, rest_of_sentence: str, sentences: list[str]) -> str | None:
         """The sentence that puts the answer in doubt, unless a later one settles that doubt."""
         # Only the answer itself settles a rival result or a retraction. A confirmation settles an open question too.
@@ -281,7 +314,7 @@ class Sequel:
             is_aside = is_proof or ASIDE.search(sentence)
             uses_answer = uses_answer or self.is_used_in(sentence)
             has_failed = is_check and re.search("[=≠]", sentence) and DENIAL.search(sentence)
-            if has_failed or REOPENS.search(sentence):
+            if has_failed or REOPENS.search(sentence) or self.turns_against_verdict(sentence):
                 question = sentence
             if RETRACTS.search(sentence):
                 rival = sentence
@@ -307,7 +340,7 @@ def doubt_about(answer: StatedAnswer) -> str | None:
         rest_of_sentence = statement[reason.start() :] if reason else ""
     else:
         around = (bare(answer.text_before[-150:]), bare(answer.text_after[:150]))
-        if words := denial_of_box(*around) or listed_with_box(answer.value, *around):
+        if words := denial_of_box(*around) or qualifier_of_box(*around) or listed_with_box(answer.value, *around):
             return words
         after = END_OF_BOXS_FORMULA.sub(r"\1", after)
         rest_of_sentence = rest[0] if (rest := SENTENCE.match(after)) else ""

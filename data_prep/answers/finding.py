@@ -44,10 +44,11 @@ RETRACTION = re.compile(
 SUPPOSITION = re.compile(
     r"\b(?:if|whether|suppos(?:e|ing)|assum(?:e|ing)|(?:might|may|could|would) (?:think|say|guess))(?: that)?"
     r" (?:the|our|my) (?:final |correct )?\Z"
-    r"|\b(?:wrong|incorrect|tempting|naive|previous|earlier) \Z",
+    r"|\b(?:wrong|incorrect|tempting|naive|previous|earlier) \Z"
+    r"|(?<!\S)~~\**(?:(?:so|the|final|correct),? )*\Z",
     re.IGNORECASE,
 )
-"""After these words, "answer is" states no result."""
+"""After these words, and where it is struck out, "answer is" states no result."""
 NEXT_SENTENCE = re.compile(rf"{SENTENCE_END.pattern}|。")
 GOES_ON = re.compile(r"(?:[,;+=]|\band|\bor)\Z")
 BREAKS_OFF = re.compile(r"[a-z] (?:to|and|or|the|of|we|is|are|then|so|that|with|by|for|which|because)\Z")
@@ -60,6 +61,12 @@ BARE_VALUE = re.compile(r"-?[\d./]*\d")
 NAMED_VALUE = re.compile(rf"\$?[^\W\d][\w{{}}]* ?= ?{BARE_VALUE.pattern}\$?\.?")
 PLAN = re.compile(r"\W*(?:(?:Now|Next|First|Then),? )?(?i:let|suppose|assume|try|maybe|perhaps|step|we need to)\b")
 """A last sentence that begins like this is a step on the way, where the text was cut off."""
+OPTION_WITH_TEXT = re.compile(
+    r"[*( ]*([A-H])[.)]\** +(?=[^\W\d_]{2}|[-$]?\d)"
+    # These go on to another option, reject this one, or begin the working.
+    r"(?!(?i:or|and|is|incorrect|wrong|first|let|we|consider|step)\b)"
+)
+OPTION_LABEL = re.compile(r"^\W*[A-H][.)] |(?<![^\s(])[A-H]\)|\s[A-H]\. (?=[A-Z][a-z]+(?: [A-H]\.|$))", re.MULTILINE)
 LONGEST_BARE_ANSWER = 80
 LONGEST_RESTATEMENT = 40
 MAX_REMARKS = 50
@@ -115,6 +122,23 @@ def stated_answer(text: str, every_box: bool = False) -> StatedAnswer | None:
         return None
     before, _, after = text.rpartition(sentence)
     return StatedAnswer(sentence, before, after)
+
+
+def chosen_option(text: str) -> StatedAnswer | None:
+    """The letter of an answer that quotes one option, as "B. Vitamin C" does, or None.
+
+    It is for questions with options only, since "E. coli" has the same form.
+    """
+    reply = reply_in(text)
+    answer = stated_answer(text) if is_marked(reply) or TAG.search(reply) else StatedAnswer(reply)
+    if not answer or not (option := OPTION_WITH_TEXT.match(answer.value)):
+        return None
+    rest = answer.value[option.end() :]
+    if OPTION_LABEL.search(rest):
+        return None
+    # The text after an answer starts at its second sentence, which may be the option's own words.
+    after = answer.text_after if answer.text_after.lstrip().startswith(rest) else f"{rest}\n{answer.text_after}"
+    return StatedAnswer(option[1], answer.text_before, after)
 
 
 def is_marked(text: str) -> bool:

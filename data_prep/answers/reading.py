@@ -24,6 +24,7 @@ from data_prep.answers.wording import FILLER, stem
 SHORT_WORDS = re.compile("an|as|at|be|by|he|if|in|is|it|my|no|of|on|or|so|sq|to|up|us|we|and|are|the|odd|yes|for|per")
 QUALIFIERS = re.compile(
     r"\b(?:not|cannot|never|neither|except|[a-z]+ than|at least|at most|up to|between|below zero"
+    r"|(?:anything|everything|all) but|none of|extraneous|rejected"
     r"|half|halves|twice|root|power|mod|undefined|(?:multiples? of|(?:divisors|factors) of|divisible by)(?= +\$?\d)"
     r"|(?:third|quarter|fourth|fifth|tenth|hundredth|thousandth)s?(?= *(?:[.$]|$| of))"
     r"|(?:over|under|above|below|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|tember"

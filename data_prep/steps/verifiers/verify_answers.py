@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from data_prep.answers.afterthoughts import concludes, doubt_about
+from data_prep.answers.afterthoughts import LONE_CHOICE, concludes, doubt_about
 from data_prep.answers.comparing import same_answer
-from data_prep.answers.finding import final_answer, stated_answer
+from data_prep.answers.finding import chosen_option, final_answer, stated_answer
 from data_prep.answers.letter_case import symbols_conflict
 from data_prep.answers.number_words import cuts_a_number
 from data_prep.answers.running_on import before_new_question
@@ -44,6 +44,8 @@ OPERATOR = re.compile("[+=<>≤≥≠]")
 JOINER = re.compile(r"(?<=\w)[.'’‐-](?=\w)")
 """A mark that may be left out of a word, as in "U.S." and "e-mail"."""
 CHANGING_PREFIX = re.compile(r"\b(?:non|anti|un)-\Z", re.IGNORECASE)
+NUMBER_OF_A_NAME = re.compile(r"(?<=[A-Z]-)\d")
+"""As in "COVID-19" and "F-16", but not in "mid-1990", where it is a year."""
 CHANGING_SUFFIX = re.compile(r"['’]t\b|[₀-₉]|(?<=\d)(?:[²³]|(?<=\d{3}0)s\b)")
 """With one of these, a word or number is another: "non-toxic", "can't", "CO₂", "1990s"."""
 LAST_UNIT = re.compile(r"\d\s?([^\W\d_]+)\Z")
@@ -59,12 +61,13 @@ def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] |
     """The reason and the evidence for dropping a solution, or None if its final answer is the reference's."""
     if not reference or not (expected := final_answer(reference, every_box=True)):
         return "no_reference", "the reference has no final answer"
-    if not solution or not (answer := stated_answer(solution)):
+    option = chosen_option(solution) if solution and LONE_CHOICE.fullmatch(expected) else None
+    if not solution or not (answer := option or stated_answer(solution)):
         return "no_answer", "it ends without a final answer"
     if before_new_question(solution):
         return "ambiguous_answer", "it answers, and runs on into a new question"
     # Boxes that stand far apart may be parts of the answer, or steps on the way.
-    all_boxes = final_answer(solution, every_box=True) or answer.value
+    all_boxes = option.value if option else final_answer(solution, every_box=True) or answer.value
     if same_answer(all_boxes, expected):
         doubt = doubt_about(replace(answer, value=all_boxes))
     elif same_answer(answer.value, expected):
@@ -112,6 +115,8 @@ def is_spelled_alike(answer: str, evidence: str, start: int, end: int) -> bool:
     if re.match(r"[+#♯](?!\w)", evidence[end : end + 2]) and not re.search("[+#♯]", answer):
         return False
     if CHANGING_PREFIX.search(evidence, max(start - 10, 0), start) or CHANGING_SUFFIX.match(evidence, end):
+        return False
+    if NUMBER_OF_A_NAME.match(evidence, start):
         return False
     if cuts_a_number(evidence, start, end) or cuts_a_unit(stated, evidence, end):
         return False

@@ -28,7 +28,7 @@ class VerifyMath(SourceStep):
 class VerifyQa(SourceStep):
     """Keeps questions whose answer stands in their evidence."""
 
-    REVISION = 3
+    REVISION = 4
     READS_TEXT = False
     MB_PER_CPU_SECOND = 3
 
