@@ -10,8 +10,10 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.faults import suppress_unless_passing
 from midtrain_common.files import digest, file_digest, read_json, write_json
 
-Use = Literal["read", "listed", "followed", "library", "written"]
-"""How a step used a path: it read the file, listed the folder, followed the link, imported the package, or wrote it."""
+Use = Literal["read", "listed", "followed", "library", "written", "opened to append"]
+"""How a step used a path: it read the file, listed the folder, followed the link, imported the package, or wrote it.
+A file that is opened to append is written only once it has grown."""
+WRITING_USES = ("written", "opened to append")
 State = str | list[str] | None
 """A file's digest, a folder's names or a link's target. None if there is nothing to read."""
 Change = tuple[str, Use, State]
@@ -72,12 +74,14 @@ class InputRecords:
 
     def add(self, path: Path, use: Use) -> None:
         """Records a use. Raises InputChanged if an earlier task recorded it, and the path has changed since."""
-        name = self._name_of(path.absolute() if use == "written" else path)
+        name = self._name_of(path.absolute() if use in WRITING_USES else path)
         file = self._file(name, use)
         if file.is_file():
-            if self._change(InputRecord(**read_json(file))):
+            # Another task may be adding to the file, and records that only when its call ends.
+            appending = self._file(self._name_of(path.absolute()), "opened to append")
+            if self._change(InputRecord(**read_json(file))) and not appending.is_file():
                 raise InputChanged(f"{path} changed while the source was being built. Run the command again.")
-        elif use == "written":
+        elif use in WRITING_USES:
             write_json(file, asdict(InputRecord(name, use)))
         elif not self._is_output(name):
             actual = self._path_of(name)
@@ -114,7 +118,7 @@ class InputRecords:
         """How the path differs from its record, if it does."""
         path = self._path_of(record.name)
         is_untouched = record.use in ("read", "library") and stamp_of(path) == record.stamp
-        if record.use == "written" or is_untouched or self._is_output(record.name):
+        if record.use in WRITING_USES or is_untouched or self._is_output(record.name):
             return None
         # The library is in another machine's or container's Python, and cannot be seen from here.
         if record.use == "library" and not path.parent.parent.is_dir():

@@ -134,7 +134,9 @@ class CallWatcher:
                 return False
         elif not (is_meant_as_path or path.is_file()):
             return False
-        if self.observer.is_irrelevant(path) or self.observer.is_system_file(path):
+        # A file in a system folder, such as a model in /dev/shm, counts if the step itself has a library open it.
+        is_chosen_file = opens_files and path.is_file() and not self._is_from_document(text)
+        if self.observer.is_irrelevant(path) or (self.observer.is_system_file(path) and not is_chosen_file):
             return False
         is_reader = bool(READING_FUNCTION.search(function_name))
         is_output = bool(WRITING_FUNCTION.search(function_name)) and not is_reader

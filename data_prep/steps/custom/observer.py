@@ -29,7 +29,8 @@ AUDIT_EVENTS = frozenset(
 )
 NOT_LIBRARIES = sys.stdlib_module_names | {*OWN_PACKAGES}
 VIRTUAL_FOLDERS = ("/proc/", "/sys/", "/dev/")
-SYSTEM_FOLDERS = ("/etc/", "/usr/", "/lib/", "/lib64/", "/bin/", "/var/", "/run/")
+RAM_DISK = "/dev/shm/"
+SYSTEM_FOLDERS = ("/etc/", "/usr/", "/lib/", "/lib64/", "/bin/", "/var/", "/run/", RAM_DISK)
 """What a library reads there differs from node to node, and says nothing of the step."""
 BY_PRODUCT = re.compile(r"/__pycache__(?:/|$)|-(?:shm|journal)$")
 """Bytecode, and what SQLite keeps beside a database while it is open."""
@@ -71,6 +72,10 @@ def written_state(path: Path) -> tuple:
     return stamp_of(path), log_stamp[1] if log_stamp else 0
 
 
+def entry_stamps(folder: Path) -> dict[Path, list[int] | None]:
+    return {entry: stamp_of(entry) for entry in folder.glob("*")}
+
+
 class FileObserver:
     """Adds one task's uses of files to a step's records. With no records, it only follows along."""
 
@@ -84,6 +89,9 @@ class FileObserver:
         self.seen: set[tuple[str, Use]] = set()
         self.temporary_paths: set[Path] = set()
         self.paused_threads: set[int] = set()
+        self.own_threads: set[threading.Thread] = set()
+        """Those that were started during a call of the step, such as a pool's."""
+        self.other_threads: set[threading.Thread] = set()
         self.input_change: InputChanged | None = None
         self.step_calls = 0
         self.open_before_call: dict[str, bool] | None = None
@@ -93,8 +101,11 @@ class FileObserver:
         """Inputs that any later call may write to."""
         self.states_before_call: dict[Path, tuple] = {}
         """Inputs that the current call may write to. If it does, they are outputs."""
+        self.entries_by_folder: dict[Path, dict[Path, list[int] | None]] = {}
+        """The stamps of what was in each existing folder among those, when it was last looked at."""
+        self.grown_folders: set[Path] = set()
         self.sizes_before_appending: dict[Path, int] = {}
-        """The files that the current call opened as "a+". Those that it closes with nothing added are inputs."""
+        """The files that the current call opened to append to. Those that it closes with nothing added are inputs."""
         self.kernel_watch = kernel_watch() if records and self.can_reach_files else None
         self.audited_names: set[str] = set()
         """The paths of the current call's audit events. What else the kernel reports is compiled code's doing."""
@@ -165,7 +176,8 @@ class FileObserver:
     def is_irrelevant(self, path: Path) -> bool:
         """Whether the path is virtual, installed, temporary, or the step's own file, which its definition covers."""
         absolute = path.absolute()
-        if str(absolute).startswith(VIRTUAL_FOLDERS) or is_installed(f"{absolute}/") or absolute == self.code.file:
+        is_virtual = str(absolute).startswith(VIRTUAL_FOLDERS) and not str(absolute).startswith(RAM_DISK)
+        if is_virtual or is_installed(f"{absolute}/") or absolute == self.code.file:
             return True
         return not self.temporary_paths.isdisjoint((absolute, *absolute.parents))
 
@@ -198,7 +210,13 @@ class FileObserver:
             if is_installed(file) and module.partition(".")[0] not in NOT_LIBRARIES:
                 is_in_library = True
             frame = frame.f_back
+        # A thread that the step gave a function such as `Path.read_text` has no frame of the step's.
+        if any(thread.ident == threading.get_ident() for thread in self._threads_of_step()):
+            return "library" if is_in_library else "step"
         return None
+
+    def _threads_of_step(self) -> set[threading.Thread]:
+        return set(threading.enumerate()) - self.other_threads
 
     def observe(self, raw_path: Any, use: Use, is_lookup: bool = False) -> None:
         """Records an event's path, if it is the step's doing. A lookup only asks about the path."""
@@ -260,15 +278,24 @@ class FileObserver:
                 self.record_named(paths, with_folders=False)
 
     def _on_open(self, path: Any, flags: int) -> None:
-        if flags & os.O_RDWR and flags & os.O_APPEND and not isinstance(path, int) and self.caller() == "step":
-            with self.paused():
-                file = Path(os.fsdecode(path)).absolute()
+        if isinstance(path, int) or flags & os.O_ACCMODE == os.O_RDONLY:
+            self.observe(path, "read")
+            return
+        file = Path(os.fsdecode(path)).absolute()
+        with self.paused():
+            # Opening a folder for writing makes a nameless temporary file in it, and changes none of its own.
+            if file.is_dir():
+                return
+            if flags & os.O_APPEND and (flags & os.O_RDWR or file.is_file()) and self.caller() == "step":
                 if not self.is_irrelevant(file):
                     self.sizes_before_appending.setdefault(file, size_of(file))
-            return
+                    if (str(file), "opened to append") not in self.seen:
+                        self.seen.add((str(file), "opened to append"))
+                        self.record(file, "opened to append")
+                return
         self.observe(path, "written" if opens_as_output(flags) else "read")
-        if flags & os.O_RDWR and not opens_as_output(flags) and not isinstance(path, int) and self.caller():
-            self.watch_while_open(Path(os.fsdecode(path)).absolute())
+        if not opens_as_output(flags) and self.caller():
+            self.watch_while_open(file)
 
     # Writes by compiled code, and files that it holds open.
 
@@ -277,6 +304,8 @@ class FileObserver:
         if path not in self.states_before_call:
             with self.paused():
                 self.states_before_call[path] = written_state(path)
+                if path not in self.entries_by_folder and path.is_dir() and not self.is_too_wide(path):
+                    self.entries_by_folder[path] = entry_stamps(path)
 
     def watch_while_open(self, path: Path) -> None:
         """Has the path count as written if this call of the step or a later one changes it."""
@@ -291,11 +320,13 @@ class FileObserver:
         is_sampled = self.step_calls.bit_count() <= 1 and self.can_reach_files
         self.open_before_call = open_files() if is_sampled else None
         self.step_calls += 1
+        self.other_threads = set(threading.enumerate()) - self.own_threads
         if self.kernel_watch:
             self.kernel_watch.start()
 
     def after_call(self) -> None:
         """Records the files that the call changed as written, and those that it left open as read."""
+        self.own_threads = self._threads_of_step()
         if self.kernel_watch:
             for opened in self.kernel_watch.stop():
                 if opened.name not in self.audited_names:
@@ -303,7 +334,8 @@ class FileObserver:
             self.audited_names.clear()
         for path, state in self.states_before_call.items():
             if written_state(path) != state and not (path.is_dir() and self.is_too_wide(path)):
-                self.record(path, "written")
+                for output in self._outputs_at(path):
+                    self.record(output, "written")
                 self.open_for_update.discard(path)
                 self.databases.discard(path)
         self.states_before_call.clear()
@@ -320,8 +352,24 @@ class FileObserver:
                 if is_writable and path not in self.databases:
                     self.open_for_update.add(path)
 
+    def _outputs_at(self, path: Path) -> list[Path]:
+        """What the call wrote, given a path that has changed.
+
+        A library may put a lock or an index beside the inputs in a folder, and those stay inputs. A folder that gains
+        entries in a second call is a cache, and an output as a whole.
+        """
+        if not (before := self.entries_by_folder.get(path)):
+            return [path]
+        self.entries_by_folder[path] = after = entry_stamps(path)
+        if after.keys() - before.keys():
+            if path in self.grown_folders:
+                self.entries_by_folder[path] = {}
+                return [path]
+            self.grown_folders.add(path)
+        return [entry for entry in before | after if before.get(entry) != after.get(entry)]
+
     def _record_appending(self) -> None:
-        """Records the files that the call opened as "a+". One that stays open may have text in its buffer."""
+        """Records the files that the call opened to append to. One that stays open may have text in its buffer."""
         for path, size in self.sizes_before_appending.items():
             if (str(path), "written") not in self.seen:
                 use: Use = "written" if size_of(path) != size or str(path.resolve()) in open_files() else "read"

@@ -1,6 +1,8 @@
 import os
 import shutil
 import sqlite3
+import tempfile
+import threading
 from pathlib import Path
 
 import pyarrow.parquet
@@ -42,10 +44,14 @@ def step_with(body, head="", file="code/steps.py", **options):
     return Python(file=file, function="step", options=options)
 
 
+def run_task(config):
+    return list(apply_step([Document("0", "line 1", "text", {})], config))
+
+
 def run(step):
     """The text that the step gives, and its key, which running it must not change."""
     before = step_definition(step, SOURCE)
-    [document] = apply_step([Document("0", "line 1", "text", {})], config_for_build(step, SOURCE))
+    [document] = run_task(config_for_build(step, SOURCE))
     assert step_definition(step, SOURCE) == before
     return document.text, before
 
@@ -59,6 +65,25 @@ def run(step):
         ("far.py", "import runpy", "return runpy.run_path('f' + 'ar.py')['WORD']", {}),
         ("list.txt", "", "return open(options['name']).read()", {"name": "list.txt"}),
         ("list.txt", "", "with open('list' + '.txt', 'a+') as file: return file.seek(0) or file.read()", {}),
+        ("list.txt", "open('list' + '.txt', 'a').close()", "return open('list' + '.txt').read()", {}),
+        (
+            "list.txt",
+            "from concurrent.futures import ThreadPoolExecutor\nPOOL = ThreadPoolExecutor(1)\nPOOL.submit(int)",
+            "with POOL: return POOL.submit(Path('list' + '.txt').read_text).result()",
+            {},
+        ),
+        (
+            "lists/en.txt",
+            "import tempfile\ntempfile.TemporaryFile(dir='lists').close()",
+            "return open('lists/en' + '.txt').read()",
+            {},
+        ),
+        (
+            "lists/en.txt",
+            "import filelock",
+            "with filelock.FileLock('lists/lock'): return open('lists/en' + '.txt').read()",
+            {},
+        ),
         ("code/en.txt", "WORD = Path(__file__).with_name('e' + 'n.txt').read_text()", "return WORD", {}),
         ("../outside/en.txt", "", "return ''.join(one.read_text() for one in Path('../outside').glob('*'))", {}),
         ("list.txt", "import subprocess", "return subprocess.check_output(['cat', 'list' + '.txt'], text=True)", {}),
@@ -167,6 +192,38 @@ def test_a_file_that_compiled_code_opens_is_an_input(name, head, body):
     assert (first[0], run(step)[0]) == ("one", "two")
 
 
+@pytest.mark.parametrize("body", ["return open(PATH).read()", "return pyarrow.OSFile(PATH).read().decode()"])
+def test_a_file_on_the_ram_disk_is_an_input(body):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        step = step_with(body, f"import pyarrow\nPATH = '{folder}/en' + '.txt'")
+        write(f"{folder}/en.txt", "one")
+        _, key = run(step)
+        write(f"{folder}/en.txt", "two")
+        assert step_definition(step, SOURCE) != key
+
+
+def test_what_another_thread_of_the_process_reads_is_no_input(monkeypatch):
+    write("other.txt", "one")
+    is_in_call = threading.Event()
+    reader = threading.Thread(target=lambda: is_in_call.wait() and Path("other.txt").read_text(), daemon=True)
+    reader.start()
+    monkeypatch.setattr("sys.let_read", lambda: is_in_call.set() or reader.join(), raising=False)
+    _, key = run(step := step_with("return sys.let_read() or True"))
+    write("other.txt", "two")
+    assert step_definition(step, SOURCE) == key
+
+
+def test_a_folder_that_a_library_adds_a_file_to_keeps_its_inputs():
+    write("lists/en.txt", "one")
+    write("template/index", "")
+    head = "import pyarrow.fs\npyarrow.fs.copy_files('template', 'lists')"
+    step = step_with("return open('lists/en' + '.txt').read()", head)
+    first = run(step)
+    assert run(step) == first and Path("lists/index").exists()
+    write("lists/en.txt", "two")
+    assert step_definition(step, SOURCE) != first[1]
+
+
 def test_a_string_of_the_document_is_no_folder():
     write("text/notes.txt", "one")
     write("wiki/en/notes.txt", "one")
@@ -189,6 +246,7 @@ def test_a_string_of_the_document_is_no_folder():
         ("cache.txt", ARROW, "pa.OSFile('cache' + '.txt', 'wb').write(b'%d' % N)"),
         ("cache.txt", "FILE = open('cache.txt', 'r+b', 0)", "FILE.write(b'%d' % N)"),
         ("cache.txt", "FILE = open('cache.txt', 'a+')", "FILE.write(str(N))"),
+        ("cache.txt", "open('cache.txt', 'a').close()", "with open('cache.txt', 'a') as file: file.write(str(N))"),
         ("cache.txt", "", "with open('cache.txt', 'a+') as file: file.write(str(N))"),
         (
             "cache.txt",
@@ -220,6 +278,15 @@ atexit.register(lambda: Path('cache.txt').write_text(str(COUNT + 1)))
     _, key = run(step)
     exit_functions.pop()()
     assert Path("cache.txt").read_text() == "1" and step_definition(step, SOURCE) == key
+
+
+def test_a_log_that_grows_while_another_task_starts_is_no_change(monkeypatch):
+    write("log.txt", "old")
+    step = step_with("return True", "with open('log.txt', 'a') as log: log.write('new')\nsys.meanwhile.pop()()")
+    monkeypatch.setattr("sys.meanwhile", [int, lambda: run_task(config)], raising=False)
+    config = config_for_build(step, SOURCE)
+    run_task(config)
+    assert Path("log.txt").read_text() == "oldnewnew"
 
 
 def test_a_finished_step_records_nothing_of_another_source_s_step():
