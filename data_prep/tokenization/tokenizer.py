@@ -5,6 +5,7 @@ here called EOD.
 """
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -33,8 +34,8 @@ TRAINED_EOD = "<|endoftext|>"
 """The EOD of a tokenizer that a recipe trains, unless it names another."""
 SAMPLE_TEXTS = ("In 2024, 12345.678 + 90 = x", "a\n\n\nb \n\tc", "def f():\n        return 1\n", "It's 中文 Ⅷ naïve")
 """Texts for comparing two tokenizers. Loaders have been known to disagree on them."""
-NOT_EXPORTED = ("auto_map", "backend", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file")
-"""Settings that name code, or paths on the machine where the tokenizer was saved."""
+NOT_EXPORTED = re.compile(r"auto_map|backend|\w*(file|dir|folder|path)")
+"""The keys of settings that name code, or paths on the machine where the tokenizer was saved."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,15 @@ class Tokenizer:
         has_same_tokens = all(self.codec.token(token_id) == other.codec.token(token_id) for token_id in ordinary_ids)
         return has_same_tokens and self.codec.encode(texts) == other.codec.encode(texts)
 
+    def appends_same_tokens(self, other: "Tokenizer") -> bool:
+        """Whether the tokens listed beside two files of one fingerprint agree. One may have more control tokens."""
+        for token_id in range(min(self.codec.stored_size, other.codec.stored_size), max(self.size, other.size)):
+            having = [tokenizer.codec for tokenizer in (self, other) if token_id < tokenizer.size]
+            first, *second = (codec.token(token_id) for codec in having)
+            if first not in (second or having[0].controls):
+                return False
+        return True
+
     @property
     def _has_unknown_token(self) -> bool:
         # A tokenizer may let one token stand both for the unknown and for a document's end.
@@ -238,7 +248,7 @@ class Tokenizer:
     @cached_property
     def settings(self) -> Json:
         """The tokenizer_config.json of checkpoints and exports."""
-        settings = {key: value for key, value in self._given_settings.items() if key not in NOT_EXPORTED}
+        settings = {key: value for key, value in self._given_settings.items() if not NOT_EXPORTED.fullmatch(key)}
         settings |= self.codec.export_settings() | {
             # A model's own tokenizer class may rebuild the splitting rules; the generic one takes the file as it is.
             "tokenizer_class": "PreTrainedTokenizerFast",

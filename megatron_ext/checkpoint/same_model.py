@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.reader import CheckpointReader, open_reader
+from megatron_ext.checkpoint.record import CheckpointRecord
 from midtrain_common.errors import MidtrainError
 
 FP16_SMALLEST = 2.0**-24
@@ -39,12 +40,18 @@ def same_weights(first: CheckpointReader, second: CheckpointReader) -> bool:
     return True
 
 
+def is_from_training(record: CheckpointRecord) -> bool:
+    """Returns whether a training run of midtrain made the weights. A soup or a pick takes them from other models."""
+    history = record.get("history")
+    return bool(record.get("stage")) and "ingredients" not in record and (not history or "sources" in history[-1])
+
+
 def are_trained_apart(first: Checkpoint, second: Checkpoint) -> bool:
     """Returns whether the records show two different training runs of midtrain, or two different steps of one.
 
     Such checkpoints count as different even if their weights are equal, as they are around a last step at lr 0.
     """
-    if not all(record.get("stage") and "ingredients" not in record for record in (first.record, second.record)):
+    if not (is_from_training(first.record) and is_from_training(second.record)):
         return False
     return first.ancestors != second.ancestors or first.record.get("stopped_at") != second.record.get("stopped_at")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import torch
@@ -106,14 +107,22 @@ def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
     return Tokenizer(TokenizerFile(path, model_eod=checkpoint.architecture.eod)) if path else None
 
 
+def refuse_other_tokenizers(checkpoints: Sequence[Checkpoint]) -> None:
+    # One of each kind, since a large tokenizer takes much memory.
+    distinct = {
+        tokenizer.export_digest: (checkpoint.path, tokenizer)
+        for checkpoint in checkpoints
+        if (tokenizer := tokenizer_of(checkpoint))
+    }
+    for (first_path, first), (second_path, second) in combinations(distinct.values(), 2):
+        if first.fingerprint != second.fingerprint or not first.appends_same_tokens(second):
+            raise MidtrainError(f"{first_path} and {second_path} have different tokenizers.")
+
+
 def check_compatible(checkpoints: Sequence[Checkpoint]) -> Architecture:
     """Returns the soup's architecture. Ingredients of different architectures, tokenizers or ancestry are refused."""
     architecture = soup_architecture([(str(checkpoint.path), checkpoint.architecture) for checkpoint in checkpoints])
-    path_by_tokenizer = {
-        tokenizer.fingerprint: checkpoint.path for checkpoint in checkpoints if (tokenizer := tokenizer_of(checkpoint))
-    }
-    if len(path_by_tokenizer) > 1:
-        raise MidtrainError(f"{' and '.join(map(str, path_by_tokenizer.values()))} have different tokenizers.")
+    refuse_other_tokenizers(checkpoints)
     with_ancestors = [checkpoint for checkpoint in checkpoints if checkpoint.ancestors]
     if with_ancestors and not set.intersection(*(set(checkpoint.ancestors) for checkpoint in with_ancestors)):
         paths = ", ".join(str(checkpoint.path) for checkpoint in with_ancestors)

@@ -17,12 +17,13 @@ from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain.workdir.branching.base_reading import BaseReading
 from midtrain.workdir.choice import taken_origins
+from midtrain.workdir.misplaced import misplaced_export
 from midtrain.workdir.rope_factors import resolved_rope
 from midtrain.workdir.sharing.prepared_sources import has_all_shards, lost_origin
 from midtrain.workdir.stage_record import RewoundAncestor, StageRecord, read_stage_record
 from midtrain.workdir.steering.amendments import steered
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError, error_context
+from midtrain_common.errors import Damaged, MidtrainError, error_context
 from recipes.expand.runs import CheckpointRef, Run, TrainRun
 from recipes.schema.mix import MixPoint
 
@@ -90,7 +91,12 @@ class Lineage:
     def served(self, model: CheckpointRef) -> Checkpoint:
         """The model as it will be served: its export if it has one, or else its checkpoint."""
         export = self.export_of(model)
-        return open_checkpoint(export) if export else self.checkpoint(model)
+        if not export:
+            return self.checkpoint(model)
+        served = open_checkpoint(export)
+        if misplaced := misplaced_export(self.workspace, model.name):
+            raise Damaged(misplaced)
+        return served
 
     def has_optimizer_state(self, name: str) -> bool:
         """Whether the model's checkpoint holds Adam's moments, or is sure to once it is made."""

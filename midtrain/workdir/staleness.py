@@ -14,6 +14,7 @@ from midtrain.workdir.changes import (
     is_finished,
 )
 from midtrain.workdir.lineage import Lineage, is_same_source
+from midtrain.workdir.misplaced import misplaced_export
 from midtrain.workdir.sharing.prepared_sources import lost_origin
 from midtrain.workdir.stage_record import (
     ORIGIN_IDENTITIES,
@@ -155,8 +156,10 @@ def run_state(lineage: Lineage, run: Run) -> RunState:
 
 
 def export_damage(workspace: Workspace, run: Run) -> str | None:
-    """A message if a finished run's export lacks a file or has one of the wrong size."""
+    """A message if a finished run's export lacks a file or has one of the wrong size, or is another run's."""
     export = workspace.layout.export(run.name)
-    if is_finished(workspace, run) and (missing := find_missing(export)):
+    if not is_finished(workspace, run):
+        return None
+    if missing := find_missing(export):
         return f"{missing} Delete {export}, and run again to redo it."
-    return None
+    return misplaced_export(workspace, run.name)

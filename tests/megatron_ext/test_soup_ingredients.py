@@ -1,19 +1,21 @@
 """Which ingredients a soup takes for one model, and whose moments it passes on."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
+import tokenizers
 import torch
 
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.same_model import refuse_repeats
-from megatron_ext.checkpoint.soup import Soup
+from megatron_ext.checkpoint.soup import Soup, check_compatible
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM
 from midtrain.checkpoint_io import OutputOptions
 from midtrain.commands.soup import SoupOptions, soup
 from midtrain_common.errors import MidtrainError, Stopped
-from tests.megatron_ext.test_exports import converted, edit_tensors
+from tests.megatron_ext.test_exports import converted, edit_json, edit_tensors
 from tests.support.models import read_whole
 from tests.support.project import Project
 
@@ -76,6 +78,37 @@ def test_a_recipe_cannot_soup_a_base_with_its_copy(project, tmp_path):
     project.change(bases={"copy": str(copy)}, stages={"anneal": None, "mean": {"soup": ["base", "copy"]}})
     with pytest.raises(MidtrainError, match=r"stages\.mean: .* hold the same model"):
         project.run()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "are_same"),
+    [([], ["enzyme"], False), (["<|tool|>"], ["<|fim|>"], False), ([], ["<|tool|>"], True), (["cell"], ["cell"], True)],
+)
+def test_tokens_listed_beside_the_tokenizer_must_agree(awkward, tmp_path, first, second, are_same):
+    checkpoints = []
+    for name, tokens in {"first": first, "second": second}.items():
+        folder = shutil.copytree(awkward["llama"], tmp_path / name)
+        size = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+        listed = {size + number: {"content": token} for number, token in enumerate(tokens)}
+        edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed, chat_template=name)
+        checkpoints.append(open_checkpoint(folder))
+    with nullcontext() if are_same else pytest.raises(MidtrainError, match="have different tokenizers"):
+        check_compatible(checkpoints)
+
+
+@pytest.mark.slow
+def test_another_runs_export_in_a_stages_place_is_damage(run, new_project):
+    other = new_project("llama").change(data={"holdout_tokens": 50})
+    other.run()
+    shutil.copytree(run.stage() / "hf", other.stage() / "hf", dirs_exist_ok=True)
+    assert "is the export of another run" in " ".join(other.command("status").split())
+    shutil.rmtree(other.stage() / "scores")
+    for command in ("run", "eval"):
+        with pytest.raises(MidtrainError, match="is the export of another run"):
+            other.command(command)
+    shutil.rmtree(other.stage() / "hf")
+    other.run()
+    assert other.exported() != run.exported()
 
 
 def test_moments_come_from_the_first_ingredient_with_a_share(run):

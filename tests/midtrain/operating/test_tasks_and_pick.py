@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.needed_steps import read_needed_steps
+from megatron_ext.checkpoint.same_model import refuse_repeats
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from megatron_ext.curves.eval_rows import read_eval_rows
 from midtrain.cli import open_workspace
@@ -69,6 +71,10 @@ def test_a_pick_is_the_best_checkpoint_in_weights_moments_and_unread_data(picked
     assert hashlib.sha256(picked.exported("best")).hexdigest() == weights_by_step["4"]
     history = json.loads((picked.stage("best") / "hf" / "midtrain.json").read_text())["history"]
     assert [(entry["name"], entry.get("tokens")) for entry in history] == [("anneal@step-4", 512), ("best", None)]
+    assert "The weights of anneal@step-4." in (picked.stage("best") / "hf" / "README.md").read_text()
+    pick_and_winner = [picked.stage("best") / "hf", picked.stage() / "checkpoints/step-4"]
+    with pytest.raises(MidtrainError, match="hold the same model"):
+        refuse_repeats(list(map(open_checkpoint, pick_and_winner)))
 
     batch = picked.json("explain", "later", "--step", 1)
     choice_path.unlink()
