@@ -123,6 +123,11 @@ class JsonCodec(Codec):
     def __init__(self, path: Path, listed_tokens: Mapping[int, AddedToken]) -> None:
         self.path = path
         self.stored = load(path.read_text(encoding="utf-8-sig"))
+        self.stored_dropout = None
+        """The file's BPE dropout. It is switched off, since it gives a text other ids each time."""
+        if getattr(self.stored.model, "dropout", None):
+            self.stored_dropout = definition_of(self.stored)["model"]["dropout"]
+            self.stored.model.dropout = None
         self.stored_size = id_count(self.stored)
         self.listed_special = {token.content for token in listed_tokens.values() if token.special}
         self.vocabulary = self.stored
@@ -197,7 +202,7 @@ class JsonCodec(Codec):
             for token_id, token in sorted(self.added.items())
             if token_id >= self.stored_size and token.content not in self.controls
         ]
-        return [*reserved, *appended]
+        return [*reserved, *appended, *(["no dropout"] if self.stored_dropout else [])]
 
     @cached_property
     def encoder(self) -> tokenizers.Tokenizer:
@@ -259,6 +264,9 @@ class JsonCodec(Codec):
     @without_garbage_collection()
     def content_digest(self) -> str:
         definition = definition_of(self.stored)
+        if self.stored_dropout:
+            # The fingerprints in started stages have it.
+            definition["model"]["dropout"] = self.stored_dropout
         return digest([definition[key] for key in ("model", "normalizer", "pre_tokenizer", "added_tokens")])
 
     def export_settings(self) -> Json:
@@ -272,6 +280,8 @@ class JsonCodec(Codec):
         text = self.path.read_text(encoding="utf-8-sig")
         definition = json.loads(text)
         changes: Json = {key: None for key in ("truncation", "padding") if definition.get(key)}
+        if self.stored_dropout:
+            changes["model"] = definition["model"] | {"dropout": None}
         # A prompt that ended in EOS would look to the model like a finished document.
         if self.stored.encode("").ids != self.prefix_ids({}):
             changes["post_processor"] = prefix_post_processor(prefix_tokens)

@@ -1,7 +1,9 @@
 """`generation_config.json`, and the token ids that it and `config.json` name."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.config.architecture import Architecture
@@ -35,11 +37,15 @@ def with_eod(stop_ids: int | list[int] | None, eod: int) -> int | list[int]:
 
 def with_eod_allowed(settings: Json, eod: int) -> Json:
     """Returns the generation settings without any ban on `eod`, which a base that never saw it may have."""
-    bans = {"suppress_tokens": eod, "bad_words_ids": [eod]}
+    is_ban_by_key: dict[str, Callable[[Any], bool]] = {
+        "suppress_tokens": lambda entry: entry == eod,
+        "bad_words_ids": lambda entry: entry == [eod],
+        "sequence_bias": lambda entry: entry[0] == [eod] and entry[1] < 0,
+    }
     return settings | {
-        key: [entry for entry in settings[key] if entry != ban] or None
-        for key, ban in bans.items()
-        if ban in (settings.get(key) or [])
+        key: [entry for entry in settings[key] if not is_ban(entry)] or None
+        for key, is_ban in is_ban_by_key.items()
+        if any(map(is_ban, settings.get(key) or []))
     }
 
 

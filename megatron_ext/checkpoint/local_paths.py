@@ -8,10 +8,15 @@ LOCAL_PATH = re.compile(
     r"""
     (?: (?<![^\s(\[{='"`,;]) | (?<=:)(?!//) )  # the start of a word, or what follows "host:"
     (?: file:// | ~[\w.-]* | \.\.? )?
-    (?: /+[^\s/,;]+ )* / (?P<name>[^\s/,;]+) /?
+    (?: /+[^\s/,;]+ (?: [ ][^\s/,;:~.'"`(]+ (?=/[^\s/,;]+/) )? )*  # folders, such as "My Data" above another
+    / (?P<name>[^\s/,;]+) /?
     """,
     re.VERBOSE,
 )
+QUOTED_PATH = re.compile(r"""(?<!\w)(['"`])(?:file://|~[\w.-]*|\.\.?)?/(?:(?:(?!\1).)*/)?((?:(?!\1)[^/])+)/?\1""")
+"""Quotes say where a path with spaces ends."""
+WINDOWS_PATH = re.compile(r"(?<![\w\\])(?:[A-Za-z]:[\\/](?!/)|\\\\(?=\w))(?:[^\\/,;:'\"`\n]*(?<! )\\|[^\s\\/,;:]+/)*")
+"""The drive or server, and the folders."""
 URL_USER = re.compile(r"(?<=://)[^\s/@]+@")
 """The `user:password@` of a URL."""
 URL_QUERY = re.compile(r"(?P<address>://[^\s?]*)\?(?P<query>[^\s)\]>'\"`]*)")
@@ -39,4 +44,5 @@ def without_local_paths(value: Any) -> Any:
         return [without_local_paths(child) for child in value]
     if not isinstance(value, str):
         return value
-    return LOCAL_PATH.sub(r"\g<name>", without_credentials(value))
+    text = WINDOWS_PATH.sub("", QUOTED_PATH.sub(r"\1\2\1", without_credentials(value)))
+    return LOCAL_PATH.sub(r"\g<name>", text)

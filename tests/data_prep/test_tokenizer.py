@@ -34,6 +34,21 @@ def test_ids_are_the_tokenizers_own_even_if_its_file_truncates(bpe):
     assert (ours.encode_documents([*SAMPLE_TEXTS, *TEXTS]), ours.fingerprint) == (expected, fingerprint)
 
 
+def test_bpe_dropout_is_off_in_training_and_in_exports(bpe, tmp_path):
+    reference = tokenizers.Tokenizer.from_file(str(bpe))
+    expected = reference.encode(TEXTS[0]).ids
+    reference.model.dropout = 0.3
+    reference.save(str(bpe))
+    ours = Tokenizer(TokenizerFile(bpe))
+    (export := tmp_path / "export").mkdir()
+    ours.save(export)
+    assert ours.encode_corpus(TEXTS[:1])[0][:-1].tolist() == expected and ours.revision
+    assert AutoTokenizer.from_pretrained(export)(TEXTS[0])["input_ids"] == expected
+    stored = json.loads(reference.to_str())
+    content = digest([stored[key] for key in ("model", "normalizer", "pre_tokenizer", "added_tokens")])
+    assert ours.fingerprint == digest([content, [], 0])
+
+
 def test_special_strings_stay_text(bpe):
     tokenizer = Tokenizer(TokenizerFile(bpe))
     text = "It ends in <|endoftext|>, they say."

@@ -67,6 +67,9 @@ def base(awkward, tmp_path):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOD, 7], **SAMPLING}))
     for name in ("config.json", "generation_config.json"):
         edit_json(folder / name, _name_or_path=str(folder))
+    edit_json(
+        folder / "tokenizer_config.json", cache_dir=str(folder), merges_file=str(folder), _name_or_path=str(folder)
+    )
     return folder
 
 
@@ -83,8 +86,10 @@ def test_a_base_without_generation_settings_stops_on_its_tokenizers_end(base, tm
 
 def test_an_export_may_write_the_token_that_ends_documents(base, tmp_path):
     edit_json(base / "generation_config.json", suppress_tokens=[5, EOD], bad_words_ids=[[EOD]])
+    edit_json(base / "generation_config.json", sequence_bias=[[[EOD], -100.0], [[5], -1.0]])
     generation = transformers.GenerationConfig.from_pretrained(converted(base, tmp_path / "hf"))
     assert (generation.suppress_tokens, generation.bad_words_ids) == ([5], None)
+    assert generation.sequence_bias == [[[5], -1.0]]
 
 
 @pytest.mark.parametrize(("before", "after"), [(32, 128), (20, 20)])
@@ -137,6 +142,13 @@ def test_a_run_stops_on_the_end_of_its_documents_and_names_no_path(project, base
         ("file:///data/web", "web"),
         ("login1:/home/ann/web", "login1:web"),
         ("`/home/ann/web`", "`web`"),
+        ("from '/mnt/My Data/ann/web' and \"~/Ann Lee/x y.gz\"", "from 'web' and \"x y.gz\""),
+        ("/mnt/My Data/ann/web.jsonl, 2024", "web.jsonl, 2024"),
+        ("/models/q under MIT/Apache-2.0", "q under MIT/Apache-2.0"),
+        ("/data/a /data/b/c ~/x/y/z s3://b/k/l", "a c z s3://b/k/l"),
+        ("'/data/a' or 'Qwen/Qwen3-8B'", "'a' or 'Qwen/Qwen3-8B'"),
+        (r"C:\Users\Ann Lee\web.jsonl (2024)", "web.jsonl (2024)"),
+        (r"D:/data/a.gz and \\files\ann\b.gz", "a.gz and b.gz"),
         ("a.jsonl,/home/ann/b.jsonl;/home/ann/c.jsonl", "a.jsonl,b.jsonl;c.jsonl"),
         ("s3://ann:secret@bucket/a.jsonl", "s3://bucket/a.jsonl"),
         ("(https://example.org/a.gz?X-Amz-Expires=60&X-Amz-Signature=f00)", "(https://example.org/a.gz)"),
