@@ -14,6 +14,7 @@ from midtrain.graph.scope import Scope
 from midtrain.runners.local import open_pool, prepare_sources
 from midtrain.scoring.outside import check_outside_model, is_outside
 from midtrain.scoring.request import Request, holding, refuse_unscorable, release
+from midtrain.views.card_scores import update_card
 from midtrain.workdir.base_identity import identity_of_base
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, NotBuiltYet
@@ -92,3 +93,7 @@ class RequestedScores:
                     if not (node := graph[scores_of(model)]).is_done():
                         node.run(RunContext(graph.nodes, pool))
                     release(workspace, model)
+        if unscored:
+            with workspace.claim("report"):
+                for name in workspace.runs.by_name:
+                    update_card(self.scope.scores, name)

@@ -8,6 +8,7 @@ from evals.stats.intervals import CONFIDENCE
 from evals.stats.metric import Metric
 from megatron_ext.checkpoint.model_card import escape_markdown, markdown_table, scores_section, with_scores_section
 from midtrain.scoring.store import ScoreStore
+from midtrain.workdir.provenance import name_in_history
 from midtrain_common.files import digest, file_digest, write_bytes
 from recipes.expand.runs import CheckpointRef
 
@@ -43,7 +44,7 @@ def scores_text(scores: ScoreStore, model: CheckpointRef, origin: CheckpointRef 
     if not rows:
         return ""
     if origin:
-        header += [f"{escape_markdown(origin)}, which it began from", "Change"]
+        header += [f"{escape_markdown(name_in_history(scores.lineage, origin))}, which it began from", "Change"]
         for row, (_, own), (_, before) in zip(rows, metrics, named_metrics(scores, origin), strict=True):
             change = difference([before], [own], paired=len(own.items) == len(before.items))
             row += [score_cell(before), with_margin(change.value, change.margin, "+")]

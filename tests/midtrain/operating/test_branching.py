@@ -110,6 +110,17 @@ def test_a_checkpoint_as_another_workdirs_base_trains_as_the_branch_did(first, s
     assert "256 tokens at a length of 32, from anneal@step-6." in card
 
 
+def test_a_card_names_a_base_of_midtrains_own_and_follows_eval(first, second):
+    project = second(first.stage("decay") / "hf")
+    project.run()
+    card = project.stage() / "hf" / "README.md"
+    assert ", from decay." in card.read_text()
+    texts = write_documents(project.folder / "test.jsonl", [list(range(100, 120)), list(range(300, 330))])
+    scores = project.change(evals={"late": {"loss": [{"files": str(texts)}]}}).json("eval")
+    assert "| decay, which it began from" in card.read_text()
+    assert f"| late loss: test | lower | {scores['anneal']['capabilities']['late']['loss']:.4f}" in card.read_text()
+
+
 @pytest.mark.parametrize("kind", ["export", "converted", "soup"])
 def test_no_token_is_read_again_from_any_kind_of_base(first, second, tmp_path, kind):
     base = first.stage("decay") / "hf" if kind == "export" else tmp_path / "base"
