@@ -7,9 +7,10 @@ from typing import TypedDict
 from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from data_prep.shards.spans import Spans
 from midtrain.console import echo, show_table
-from midtrain.workdir.changes import changed_settings, is_finished, last_saved_step
+from midtrain.workdir.definitions import changed_settings
 from midtrain.workdir.exposure import matches_by_source
 from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.run_state import is_finished, last_saved_step
 from midtrain.workdir.stage_record import read_stage_record
 from midtrain.workdir.staleness import changed_inputs, run_changes
 from midtrain.workdir.steering.history import rewind_in_words

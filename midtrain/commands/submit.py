@@ -19,8 +19,8 @@ from midtrain.runners.queued_stages import refuse_while_queued
 from midtrain.runners.slurm_plan import allocation_job_name, missing_jobs
 from midtrain.runners.submission import Submission, frozen_recipe
 from midtrain.scoring.prerequisites import missing_images
-from midtrain.workdir.changes import restarting
 from midtrain.workdir.offline import absent_data, absent_weights, stand_in_for_bases, unfetched_data
+from midtrain.workdir.steering.restarting import restarting
 from midtrain.workdir.workspace import CLAIM_TIMEOUT, Workspace
 from midtrain_common.errors import Diverged, MidtrainError
 from recipes.loading.loader import slurm_settings

@@ -11,7 +11,7 @@ from evals.stats.metric import Metric
 from evals.stats.records import Record
 from midtrain.experiments.guards import GuardsDecision
 from midtrain.scoring.store import ScoreStore
-from midtrain.workdir.changes import is_finished
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.stage_record import has_results
 from midtrain.workdir.steering.amendments import can_change_course
 from midtrain_common.errors import MidtrainError, error_context

@@ -11,8 +11,10 @@ from midtrain.graph.node import Node, Resources
 from midtrain.graph.scope import Scope
 from midtrain.workdir.branching.kept import refuse_unkept, stage_claim
 from midtrain.workdir.branching.reading import reading_of
-from midtrain.workdir.changes import check_or_amend, is_finished, new_stage_record
+from midtrain.workdir.changes import check_or_amend
+from midtrain.workdir.definitions import new_stage_record
 from midtrain.workdir.provenance import provenance_of
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.stage_record import StageRecord, write_stage_record
 from midtrain.workdir.staleness import run_state
 from midtrain_common.errors import MidtrainError

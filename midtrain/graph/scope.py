@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cache, cached_property, partial
 
 from midtrain.scoring.store import ScoreStore
-from midtrain.workdir.changes import is_finished
 from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.expand.runs import CheckpointRef, Run

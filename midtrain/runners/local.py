@@ -17,8 +17,8 @@ from midtrain.runners.notify import LocalNotifier, Notifier
 from midtrain.runners.workers import DataWorkers
 from midtrain.views.decision_table import show_decisions
 from midtrain.views.loss_table import show_losses
-from midtrain.workdir.changes import restarting
 from midtrain.workdir.fetching.remote_files import remote_patterns
+from midtrain.workdir.steering.restarting import restarting
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.processes import cpu_count

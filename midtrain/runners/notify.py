@@ -13,7 +13,7 @@ from midtrain.experiments.saved import GuardsFile, read_files
 from midtrain.graph.names import export_of
 from midtrain.graph.node import HeldBack, Node
 from midtrain.graph.nodes.decide import DecisionNode
-from midtrain.workdir.changes import is_finished
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import Diverged, MidtrainError
 from midtrain_common.files import digest, file_stamps, write_bytes

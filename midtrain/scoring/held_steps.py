@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from megatron_ext.checkpoint.needed_steps import read_marks, write_marks
 from midtrain.workdir.branching.kept import is_kept, is_reached
-from midtrain.workdir.changes import is_finished
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import Damaged
 from midtrain_common.files import read_json

@@ -12,8 +12,9 @@ from midtrain.scoring.held_steps import FOR_EVAL
 from midtrain.scoring.outside import outside_name, with_outside_models
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.branching.kept import is_kept, kept_in_words
-from midtrain.workdir.changes import check_or_amend, is_finished
+from midtrain.workdir.changes import check_or_amend
 from midtrain.workdir.hub import is_hub_id
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.expand.runs import CheckpointRef

@@ -6,8 +6,10 @@ from evals.measures.base import ScoreFiles
 from evals.score_files import ModelScores
 from evals.suite import Suite
 from midtrain.scoring.outside import is_outside
-from midtrain.workdir.changes import Changed, check_or_amend, is_finished, weights_key
+from midtrain.workdir.changes import Changed, check_or_amend
+from midtrain.workdir.definitions import weights_key
 from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.run_state import is_finished
 from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound
 from recipes.expand.runs import CheckpointRef
 

@@ -1,36 +1,29 @@
-"""Compares a started run with the recipe: refuses a change, amends the run, or moves the old work aside."""
+"""Compares a started run with the recipe: refuses a change, or amends the run."""
 
-import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
-from typing import Any
 
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.manifest import Manifest
-from megatron_ext.checkpoint.stage_folder import saved_steps
-from midtrain.console import echo
+from midtrain.workdir.definitions import changed_settings, new_stage_record, stored_definition
 from midtrain.workdir.lineage import Lineage, is_same_source
+from midtrain.workdir.run_state import is_finished, last_saved_step
 from midtrain.workdir.sharing.prepared_sources import lost_origin
 from midtrain.workdir.stage_record import (
-    ORIGIN_IDENTITIES,
-    ParentRecord,
     StageRecord,
     differences,
     has_results,
     mix_as_json,
     read_stage_record,
-    with_new_keys,
 )
 from midtrain.workdir.steering.amendments import COURSE_KEYS, amended, can_change_course, with_new_course
 from midtrain.workdir.steering.moving_aside import refuse_moving_a_base
 from midtrain.workdir.steering.schedule import rates_in_words
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json, digest
-from recipes.expand.runs import CheckpointRef, Run
+from recipes.expand.runs import Run
 
 
 class Changed(MidtrainError):
@@ -39,129 +32,6 @@ class Changed(MidtrainError):
     def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.changes = list(changes)
-
-
-def is_finished(workspace: Workspace, run: Run) -> bool:
-    """Whether the run's export exists, which is the last thing that it writes, and the recipe has no more steps."""
-    if not workspace.layout.export(run.name).is_dir():
-        return False
-    record = read_stage_record(workspace, run.name) if can_change_course(run) else None
-    return not record or record.length >= run.last_step
-
-
-def last_saved_step(workspace: Workspace, run: Run) -> int:
-    """The optimizer step from which the run would resume. It is 0 if the run has no checkpoint."""
-    return max(saved_steps(workspace.layout.stage(run.name)), default=0)
-
-
-def settings_of(lineage: Lineage, run: Run, without_defaults: bool = False) -> Json:
-    """The part of the run's definition that needs no data, as it would be read back from JSON."""
-
-    def has_optimizer_state(name: str) -> bool:
-        try:
-            return lineage.has_optimizer_state(name)
-        except MidtrainError:
-            # A base that is out of reach must not hide a change of a started run's other settings.
-            if not (record := read_stage_record(lineage.workspace, run.name)):
-                raise
-            return record.definition["optimizer"]["state"] == "keep"
-
-    return json.loads(json.dumps(run.definition(has_optimizer_state, without_defaults)))
-
-
-def stored_definition(lineage: Lineage, run: Run, record: StageRecord) -> Json:
-    """The definition that the recipe must agree with: the record's, with its amendments and with keys added since."""
-    definition = with_present_names(lineage, run, record)
-    if record.amendments:
-        definition |= {"tokens": record.length * record.batch_tokens, "lr": record.stated_schedule.model_dump()}
-    return with_new_keys(definition, settings_of(lineage, run), settings_of(lineage, run, without_defaults=True))
-
-
-def with_present_names(lineage: Lineage, run: Run, record: StageRecord) -> Json:
-    """The record's definition, in which each origin has the name that the same checkpoint has in the recipe now.
-
-    The end of `main` becomes `main@step-60` when `main` is lengthened.
-    """
-    present = {(origin.name, step_of(lineage, origin)): str(origin) for origin in run.origins}
-    names: dict[str, str] = {}
-    # Most runs have no renamed origin, and need not read their origins' records.
-    if record.definition[ORIGIN_IDENTITIES].keys() != set(present.values()):
-        for name in record.origin_names & lineage.workspace.runs.training.keys():
-            if parent := read_stage_record(lineage.workspace, name):
-                steps = record.origin_steps(name, parent)
-                names |= {stored: present.get((name, step), stored) for stored, step in steps.items()}
-
-    def renamed(key: str, value: Any) -> Any:
-        if key == ORIGIN_IDENTITIES:
-            return {names.get(origin, origin): identity for origin, identity in value.items()}
-        if isinstance(value, list):
-            return [renamed("from", item) for item in value]
-        return names.get(value, value) if key == "from" and isinstance(value, str) else value
-
-    return {key: renamed(key, value) for key, value in record.definition.items()}
-
-
-def step_of(lineage: Lineage, model: CheckpointRef) -> int | None:
-    """The optimizer step of a model along its run. None for a base."""
-    return (model.step or run.last_step) if (run := lineage.runs.get(model.name)) else None
-
-
-def identity_of(lineage: Lineage, model: CheckpointRef) -> str:
-    """Says which weights a base, a run's end or a checkpoint is. A run that has not started gives its future one.
-
-    Later amendments and rewinds leave it as it is, unless they replace the model's step or one before it.
-    """
-    if not (run := lineage.runs.get(model.name)):
-        return lineage.workspace.base_identity(model.name)
-    record = read_stage_record(lineage.workspace, run.name) or new_stage_record(lineage, run)
-    return record.identity_at(model.step or run.last_step)
-
-
-def weights_key(lineage: Lineage, model: CheckpointRef) -> str:
-    """The digest that names a model's scores. It differs wherever `identity_of` or the step does."""
-    if not (record := read_stage_record(lineage.workspace, model.name)):
-        return digest([identity_of(lineage, model), model.step, []])
-    # Until a lengthened run is amended, its end is still the old one.
-    return record.weights_key(model.step or min(record.length, step_of(lineage, model) or record.length))
-
-
-def parent_records(workspace: Workspace, run: Run) -> dict[str, ParentRecord]:
-    """Those of the run's origins that have been amended or rewound, as they count for the run."""
-    parents = {}
-    for name in {origin.name for origin in run.origins} & workspace.runs.training.keys():
-        record = read_stage_record(workspace, name)
-        if record and (record.amendments or record.rewinds or len(record.mixes) > 1):
-            settings = workspace.runs.parent_at_start(run.stage, workspace.runs.training[name]).settings
-            mix = list(settings.mix) if run.follows_parent_mix else []
-            parents[name] = ParentRecord(settings.steps, settings.schedule, len(record.rewinds), mix)
-    return parents
-
-
-def new_stage_record(lineage: Lineage, run: Run) -> StageRecord:
-    """The record that the run would be started with now."""
-    workspace = lineage.workspace
-    identities = {str(origin): identity_of(lineage, origin) for origin in run.origins}
-    definition = settings_of(lineage, run) | {
-        ORIGIN_IDENTITIES: identities,
-        "tokenizer": workspace.tokenizer.fingerprint,
-    }
-    parents = parent_records(workspace, run)
-    rewound_ancestors = lineage.rewound_ancestors(run)
-    if not (training := workspace.runs.training.get(run.name)):
-        return StageRecord(digest(definition), definition, parents=parents, rewound_ancestors=rewound_ancestors)
-    shards = lineage.recipe_shards(training)
-    mix = lineage.recipe_mix(training)
-    content_hashes = {name: Manifest.read(folder).content_hash for name, folder in shards.items()}
-    return StageRecord(
-        identity=digest([definition, mix_as_json(mix), content_hashes]),
-        definition=definition,
-        mixes={0: mix},
-        shards={name: str(folder.relative_to(workspace.root)) for name, folder in shards.items()},
-        written_mix=mix_as_json(training.settings.mix),
-        parents=parents,
-        base_reads=lineage.base_reading.taken_over(training, shards),
-        rewound_ancestors=rewound_ancestors,
-    )
 
 
 def data_changes(workspace: Workspace, old: StageRecord, new: StageRecord) -> list[str]:
@@ -312,38 +182,3 @@ def remark_on_changed_settings(lineage: Lineage, run: Run) -> str | None:
     schedule = with_new_course(record, workspace.runs.training[run.name].settings, step).schedule
     rates = f" {rates_in_words(schedule, step)}" if step < run.last_step else ""
     return f"'{run.name}' ran with other settings, which --amend takes from step {step + 1}: {listed}.{rates}"
-
-
-def changed_settings(lineage: Lineage, run: Run) -> list[str]:
-    """One line for each setting of a started run that the recipe has changed. It needs no data."""
-    if not (record := read_stage_record(lineage.workspace, run.name)):
-        return []
-    settings = settings_of(lineage, run)
-    stored = stored_definition(lineage, run, record)
-    return list(differences({key: stored.get(key) for key in settings}, settings))
-
-
-@contextmanager
-def restarting(workspace: Workspace, stages: Sequence[str]) -> Iterator[None]:
-    """Moves the work of those stages and their descendants aside, and back again if the block raises."""
-    aside = workspace.layout.restarted(datetime.now().strftime("%Y%m%d-%H%M%S-%f"))
-    # Descendants come first, so that a kill leaves no run without its parent.
-    runs = workspace.runs.with_descendants(stages)[::-1]
-    names = dict.fromkeys(name for run in runs for name in (run.stage, run.name))
-    folders = [folder for folder in map(workspace.layout.stage, names) if folder.is_dir()]
-    refuse_moving_a_base(workspace, folders, "--restart")
-    for folder in folders:
-        aside.mkdir(parents=True, exist_ok=True)
-        folder.rename(aside / folder.name)
-    if folders:
-        workspace.forget_started_runs()
-    try:
-        yield
-    except BaseException:
-        for folder in reversed(folders):
-            (aside / folder.name).rename(folder)
-        if folders:
-            aside.rmdir()
-        raise
-    for folder in folders:
-        echo(f"{folder.name}: its work was moved to {aside / folder.name}.")

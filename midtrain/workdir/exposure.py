@@ -15,8 +15,8 @@ from data_prep.loader.data_loader import DataLoader
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.spans import Spans
 from midtrain.console import echo
-from midtrain.workdir.changes import last_saved_step
 from midtrain.workdir.lineage import Lineage, is_same_source
+from midtrain.workdir.run_state import last_saved_step
 from midtrain.workdir.stage_record import read_stage_record, write_stage_record
 from midtrain.workdir.steering.rewinding import steps_taken
 from midtrain.workdir.workspace import Workspace

@@ -15,11 +15,11 @@ from megatron_ext.checkpoint.record import (
     read_record,
     write_record,
 )
-from midtrain.workdir.changes import is_finished
 from midtrain.workdir.choice import taken_origins
 from midtrain.workdir.exposure import documents_read
 from midtrain.workdir.hub import is_hub_id
 from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.run_state import is_finished
 from midtrain_common.files import write_bytes
 from recipes.expand.runs import CheckpointRef, TrainRun
 from recipes.schema.sources import Source

@@ -6,15 +6,11 @@ from typing import Literal, NamedTuple
 from data_prep.build.builds import Builds
 from megatron_ext.checkpoint.record import find_missing
 from megatron_ext.checkpoint.stage_folder import last_metrics
-from midtrain.workdir.changes import (
-    Changed,
-    changed_settings,
-    check_or_amend,
-    identity_of,
-    is_finished,
-)
+from midtrain.workdir.changes import Changed, check_or_amend
+from midtrain.workdir.definitions import changed_settings, identity_of
 from midtrain.workdir.lineage import Lineage, is_same_source
 from midtrain.workdir.misplaced import misplaced_export
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.sharing.prepared_sources import lost_origin
 from midtrain.workdir.stage_record import (
     ORIGIN_IDENTITIES,

@@ -12,7 +12,7 @@ from data_prep.parts.tokenize_task import TokenizeTask
 from data_prep.read.documents import each_document
 from data_prep.shards.indexed_dataset import Shard
 from data_prep.steps.transforms import private
-from midtrain.workdir import changes
+from midtrain.workdir import definitions
 from midtrain.workdir.stage_record import with_new_keys
 from midtrain_common.errors import MidtrainError
 from recipes.schema.steps.transforms import FlattenChat
@@ -223,13 +223,13 @@ def test_shards_are_not_rewritten_where_a_wider_search_finds_nothing(released):
 
 
 def test_a_new_training_key_locks_it_only_if_the_recipe_sets_that_key(released, monkeypatch):
-    real = changes.settings_of
+    real = definitions.settings_of
     value = 0.5
 
     def with_a_new_key(lineage, run, without_defaults=False):
         return real(lineage, run, without_defaults) | ({} if without_defaults and value == 0.5 else {"dropout": value})
 
-    monkeypatch.setattr(changes, "settings_of", with_a_new_key)
+    monkeypatch.setattr(definitions, "settings_of", with_a_new_key)
     assert "has changed since it began" not in released.command("status")
     value = 0.1
     with pytest.raises(MidtrainError, match=r"dropout: was null, now 0\.1"):

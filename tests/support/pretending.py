@@ -2,7 +2,8 @@
 
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from midtrain.cli import open_workspace
-from midtrain.workdir.changes import check_or_amend, new_stage_record
+from midtrain.workdir.changes import check_or_amend
+from midtrain.workdir.definitions import new_stage_record
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import write_stage_record
 

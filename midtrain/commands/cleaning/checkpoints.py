@@ -11,8 +11,8 @@ from megatron_ext.checkpoint.needed_steps import mark_path, read_marks
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, saved_steps
 from megatron_ext.curves.divergence import last_divergence
 from midtrain.scoring.held_steps import FOR_EVAL, held_steps, planned_candidates, task_steps, waiting_task_steps
-from midtrain.workdir.changes import is_finished
 from midtrain.workdir.choice import taken_origins
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.stage_record import StageRecord, load_record
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef, PickRun, TrainRun

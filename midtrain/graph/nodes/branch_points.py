@@ -9,8 +9,8 @@ from midtrain.graph.nodes.train import TrainNode
 from midtrain.graph.scope import Scope
 from midtrain.scoring.held_steps import hold_for_scoring
 from midtrain.workdir.branching.kept import is_kept, is_reached, refuse_unkept
-from midtrain.workdir.changes import is_finished, last_saved_step
 from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.run_state import is_finished, last_saved_step
 from midtrain.workdir.stage_record import has_results
 from midtrain_common.errors import MidtrainError
 from recipes.expand.runs import CheckpointRef, TrainRun

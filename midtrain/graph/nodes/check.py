@@ -7,9 +7,9 @@ from midtrain.graph.names import CHECK, DATA, KEEP
 from midtrain.graph.node import Node, RunContext
 from midtrain.graph.scope import Scope
 from midtrain.workdir.branching.reading import notes_on_base_reading
-from midtrain.workdir.changes import is_finished
 from midtrain.workdir.exposure import exposure
 from midtrain.workdir.provenance import update_cards
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.stage_record import read_stage_record, replace_damaged_builds
 from midtrain.workdir.steering.amending import notes_on_former_parents, write_amended
 from recipes.expand.runs import TrainRun

@@ -16,8 +16,8 @@ from midtrain.graph.scope import Scope
 from midtrain.scoring.evaluator import Evaluator
 from midtrain.scoring.held_steps import planned_candidates
 from midtrain.workdir.branching.kept import is_kept, is_reached, step_of
-from midtrain.workdir.changes import is_finished
 from midtrain.workdir.choice import Choice, choice_in_words, read_choice, read_choice_file, taken_origins
+from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.stage_record import read_stage_record
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import remove_folder, write_json

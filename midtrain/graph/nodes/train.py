@@ -23,10 +23,11 @@ from midtrain.graph.run_node import RunNode, nothing_held_out
 from midtrain.graph.scope import Scope
 from midtrain.graph.training_checks import check_settings, check_shards, checked_epochs, notes_on_settings
 from midtrain.graph.training_plan import TrainingPlan
-from midtrain.workdir.changes import check_or_amend, is_finished
+from midtrain.workdir.changes import check_or_amend
 from midtrain.workdir.exposure import skip_matches
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.rope_factors import find_factors, search_key
+from midtrain.workdir.run_state import is_finished
 from midtrain_common.errors import Diverged, MidtrainError
 from midtrain_common.files import digest, remove_folder
 from midtrain_common.spares import read_json_or_spare, write_json_with_spare

@@ -1,8 +1,9 @@
 """Which checkpoints along a run are kept, which are still to come, and which it has passed for good."""
 
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps
-from midtrain.workdir.changes import changed_settings, is_finished, last_saved_step
+from midtrain.workdir.definitions import changed_settings
 from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.run_state import is_finished, last_saved_step
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import partial_name

@@ -7,8 +7,8 @@ from data_prep.loader.data_loader import DataLoader
 from data_prep.shards.manifest import Manifest
 from megatron_ext.checkpoint.record import Read, Reading
 from midtrain.workdir.branching.base_reading import latest, reads_of_source
-from midtrain.workdir.changes import is_finished
 from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.run_state import is_finished
 from midtrain_common.files import digest
 from recipes.expand.runs import CheckpointRef, Run, TrainRun
 

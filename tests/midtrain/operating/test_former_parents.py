@@ -9,8 +9,9 @@ from megatron_ext.checkpoint.record import inherited_reading, reading_after, wri
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from midtrain.workdir.branching.base_reading import replayed, with_later_rewinds
 from midtrain.workdir.branching.reading import reading_of
-from midtrain.workdir.changes import check_or_amend, weights_key
+from midtrain.workdir.changes import check_or_amend
 from midtrain.workdir.choice import choice_in_words, taken_origins
+from midtrain.workdir.definitions import weights_key
 from midtrain.workdir.staleness import run_changes
 from midtrain_common.files import write_json
 from recipes.expand.runs import CheckpointRef
