@@ -21,6 +21,7 @@ from data_prep.answers.parts import (
     written_intervals,
 )
 from data_prep.answers.reading import TEXT, Answer, main_statement, read_answer
+from data_prep.answers.relations import chains_conflict, plain_inequality, without_shared_range
 from data_prep.answers.units import NO_UNITS, PERCENT, Units, units_agree
 from data_prep.answers.wording import same_word_order, words_conflict
 
@@ -32,6 +33,10 @@ TINY = 1e-3
 LARGEST_EXPONENT = 100_000
 OPTION = re.compile(r"(\$?)(?:\\(?:text|math)[a-z]* ?\{ ?)?\(([A-E])\)(?: ?\\? ?\})?(?:\\[ ,;]|[ ~])*(?=[-\d\\$])")
 """The label that stands before the value of a multiple-choice answer, as in "(C) 12"."""
+JOINED_OPTIONS = re.compile(r"[$ ]*(?=[A-F]{2})(A?B?C?D?E?F?)[$ .]*")
+LISTED_OPTIONS = re.compile(r"[$ ]*[A-F](?:(?: ?[,，、] ?|,? and )[A-F])+[$ .]*")
+SEQUENCE = re.compile(r"[$ ]*(-?\d+(?: +-?\d+)+)[$ .]*")
+"""Numbers that only spaces divide, as in a permutation or a program's output."""
 MAX_PERMUTED_VALUES = 4
 DATE = re.compile(r"\d{4}([-/])\d\d?\1\d\d?|\d\d?([-/])\d\d?\2(?:\d\d){1,2}")
 RANGE = re.compile(r"[\d.]+(?: ?- ?[\d.]+)+")
@@ -75,6 +80,11 @@ def same_answer(given: str, reference: str) -> bool:
     reference = main_statement(with_digits(reference))
     if max(len(given), len(reference)) > LONGEST_ANSWER or symbols_conflict(given, reference):
         return False
+    if is_reordered_sequence(given, reference):
+        return False
+    if same_options(given, reference) or same_options(reference, given):
+        return True
+    given, reference = without_shared_range(given, reference)
     given_label, given_value = split_option(given)
     reference_label, reference_value = split_option(reference)
     if given_label and reference_label:
@@ -83,6 +93,19 @@ def same_answer(given: str, reference: str) -> bool:
         if not (given_value and reference_value):
             return True
     return same_however_read(given_value or given, reference_value or reference)
+
+
+def is_reordered_sequence(given: str, reference: str) -> bool:
+    """Whether both answers are a SEQUENCE of the same numbers, in different orders."""
+    first, second = (match[1].split() if (match := SEQUENCE.fullmatch(text)) else [] for text in (given, reference))
+    return first != second and sorted(first) == sorted(second)
+
+
+def same_options(joined: str, listed: str) -> bool:
+    """Whether two answers choose the same several options, the first as "BD" and the second as "B, D"."""
+    letters = JOINED_OPTIONS.fullmatch(TEXT.sub(r"\1", joined))
+    options = LISTED_OPTIONS.fullmatch(TEXT.sub(r"\1", listed))
+    return bool(letters and options and list(letters[1]) == sorted(re.findall("[A-F]", options[0])))
 
 
 def same_however_read(given: str, reference: str) -> bool:
@@ -163,7 +186,7 @@ def by_label(answer: Answer) -> dict[str, tuple[str, Units]]:
 
 def split_option(answer: str) -> tuple[str | None, str | None]:
     """The label of the one multiple-choice option that the answer names, or None, and its value, or None."""
-    if label_alone := re.fullmatch(r"[$ (]*([A-E])[$ ).]*", TEXT.sub(r"\1", answer)):
+    if label_alone := re.fullmatch(r"[$ (]*([A-E])(?:\) *\1)?[$ ).]*", TEXT.sub(r"\1", answer)):
         return label_alone[1], None
     if (option := OPTION.match(answer)) and not re.search(r"\b[A-E]\b", answer[option.end() :]):
         value = option[1] + answer[option.end() :]
@@ -194,9 +217,11 @@ def same_quantity(given: str, given_units: Units, reference: str, reference_unit
 
 def same_formula(given: str, reference: str) -> bool:
     """Whether two LaTeX formulas without units are equal. What math-verify would misread is settled first."""
-    both = (given, reference)
+    given, reference = both = (plain_inequality(given), plain_inequality(reference))
     if given == reference:
         return True
+    if chains_conflict(given, reference):
+        return False
     # An option's label may have either case, but R and r are two variables.
     if all(re.fullmatch("[a-jA-J]", formula) for formula in both):
         return given.lower() == reference.lower()

@@ -16,7 +16,8 @@ BETWEEN_TAGS = re.compile(r"</answer>\s*(?:(?:,|or|and)\s*)?<answer>", re.IGNORE
 MARKER = re.compile(
     # Further up, #### starts a Markdown heading, unless a bare number follows.
     r"^#### *(?=\S.*\Z|[-$]*[\d,./]*\d *$)(?!step\b|\d+\. \D)|^(?-i:A): "
-    r"|\banswers?(?: is\b| are\b|\**[:：]):?\**|^[#* ]*(?:final )?answer\**$|答案(?:是|为)?[:：]?",
+    r"|\banswers?(?: \((?:arabic numerals|yes or no)\))?(?: is\b| are\b|\**[:：]):?\**"
+    r"|^[#* ]*(?:final )?answer\**$|答案(?:是|为)?[:：]?",
     re.IGNORECASE | re.MULTILINE,
 )
 DISPLAYS = re.compile(rf"(?:{DISPLAY.pattern})(?:\s*(?:and|or)\s*(?:{DISPLAY.pattern}))*", re.DOTALL)
@@ -112,6 +113,9 @@ def stated_answer(text: str, every_box: bool = False) -> StatedAnswer | None:
     parts = labelled_parts(text)
     if re.fullmatch(r"\$[^$]+\$", text) or (parts and all(map(is_bare, parts.values()))):
         return StatedAnswer(text)
+    # Formulas without a relation, one a line, are no steps on the way.
+    if re.fullmatch(r"(?:\$[^$=<>\n]+\$\n)+\$[^$=<>\n]+\$", text):
+        return StatedAnswer(text.replace("\n", ", "))
     last = text.rpartition("\n")[2].strip()
     if last in ("\\]", "$$"):
         return StatedAnswer([last, *DISPLAY.findall(text)][-1])

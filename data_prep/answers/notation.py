@@ -67,6 +67,14 @@ LOWERED = re.compile("[₀-ₜᵢ-ᵪ]+")
 ITEM = "[①-⒛⓪-⓿❶-➓]"
 ITEMS = re.compile(rf"{ITEM}(?:(?:[ ,，、和<>＜＞→]|and)*{ITEM})*")
 """Circled numbers and the like. They name the items of a question, and are no digits."""
+BRACED = r"\{(?:[^{}]|\{[^{}]*\})*\}"
+FLOOR = re.compile(
+    rf"(?<!\\sqrt)\[ *(\\[dt]?frac *{BRACED} *{BRACED}|\\sqrt *{BRACED}|(?:[\w^]+|{GROUP}) */ *\d+) *\](?! *\^)"
+)
+"""Square brackets that group nothing, around one fraction or root. Contests write the floor so."""
+SPACED_NUMBERS = re.compile(r"(?<=[(\[]) *\d[\d.]*(?: +\d[\d.]*)+ *(?=[)\]])")
+"""A cycle, or an array as NumPy prints it. The parser would make one number of them."""
+MODULE = r"\b(?:np|numpy|math|sympy)\."
 EXACT_DIGITS = 11
 """A decimal with more significant digits is taken for a rounded value, and a shorter one for an exact value."""
 
@@ -112,6 +120,8 @@ def plain_signs(text: str) -> str:
 
 def plain_operators(text: str) -> str:
     """The text with LaTeX for operators that are spelled as in code or in words, such as `**` and "million"."""
+    text = re.sub(rf"{MODULE}(?=(?:{COMMANDS})\b)", "", re.sub(rf"{MODULE}log(?=\([^,]*$)", "ln", text))
+    text = re.sub(r"\\pmod *(\d+|[a-z]\b)", r"\\pmod{\1}", text)
     text = re.sub(r"(?<=[\w)])\*\*(?=[\d(-]|[a-z]\b)|(?<=[\w)]) \*\* ", "^", text).replace("**", "")
     text = re.sub(rf"(?<![\\a-zA-Z])sqrt ?({GROUP}|\d+)", r"\\sqrt{\1}", text)
     text = re.sub(rf"(?<![\\a-zA-Z])({COMMANDS})(?![a-zA-Z])", r"\\\1", text)
@@ -120,6 +130,16 @@ def plain_operators(text: str) -> str:
         text = re.sub(rf"(?<![\\a-zA-Z]){word}", sign.replace("\\", "\\\\"), text, flags=re.IGNORECASE)
     scale = rf"(?<![\\a-zA-Z])({'|'.join(SCALES)})s?\b"
     return re.sub(scale, lambda match: rf"\times {SCALES[match[1].lower()]}", text, flags=re.IGNORECASE)
+
+
+def plain_brackets(text: str) -> str:
+    """The text with floor signs for each FLOOR that has a variable, and with commas between SPACED_NUMBERS."""
+
+    def floored(match: re.Match) -> str:
+        has_variable = re.search("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", match[1]))
+        return rf"\lfloor {match[1]} \rfloor " if has_variable else match[0]
+
+    return SPACED_NUMBERS.sub(lambda match: ", ".join(match[0].split()), FLOOR.sub(floored, text))
 
 
 def with_radians(text: str) -> str:

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from data_prep.answers.notation import plain_operators, plain_signs, with_radians, without_separators
+from data_prep.answers.notation import plain_brackets, plain_operators, plain_signs, with_radians, without_separators
+from data_prep.answers.relations import with_systems_listed
 from data_prep.answers.units import (
     NEVER_VARIABLES,
     NO_UNITS,
@@ -243,10 +244,11 @@ def main_statement(answer: str) -> str:
 
 def read_answer(stated: str) -> Answer:
     """Takes a final answer apart into formulas and the phrases of words between them, which hold their units."""
-    text = without_separators(plain_signs(re.sub(r"<\|\w+\|>.*|<<.*?>>", "", stated)))
+    text = with_systems_listed(re.sub(r"<\|\w+\|>.*|<<.*?>>", "", stated))
+    text = without_separators(plain_signs(text))
     text = re.sub(r"\b([ap])\.m\b\.?", r"\1m", text, flags=re.IGNORECASE)
     text = main_statement(re.sub(" +", " ", SPACING.sub(" ", text)).strip())
-    text = with_radians(text)
+    text = with_radians(plain_brackets(text))
     # Bold type is taken off below, and only it says that these are vectors.
     text = BOLD_CROSS_PRODUCT.sub(r"\\vec{\1} \\times \\vec{\2}", text)
     # "min" is a minute only after its number.

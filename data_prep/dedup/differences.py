@@ -15,6 +15,7 @@ from itertools import pairwise
 
 import xxhash
 
+from data_prep.answers.letter_case import are_different_symbols
 from data_prep.dedup import line_kinds
 from data_prep.dedup.words import Words
 
@@ -247,6 +248,18 @@ def has_other_request(clusters: list[EditCluster], num_words: int) -> bool:
     return has_edited_request
 
 
+def asks_of_other_symbol(later: Words, earlier: Words) -> bool:
+    """Whether two texts differ only in the case of one symbol in a question or a request, as Co does from CO."""
+    if later.text == earlier.text or later.text.lower() != earlier.text.lower():
+        return False
+    lines = [pair for pair in zip(later.text.split("\n"), earlier.text.split("\n"), strict=True) if pair[0] != pair[1]]
+    words = (zip(*(re.findall("[a-zA-Z]+", line) for line in pair), strict=False) for pair in lines)
+    changed = {pair for line in words for pair in line if pair[0] != pair[1]}
+    if len(changed) != 1 or not are_different_symbols(*changed.pop()):
+        return False
+    return any(line_kinds.is_exchange(line) or line_kinds.is_request_or_call(line) for line, _ in lines)
+
+
 class Comparison:
     """How a text differs from an earlier one. The two must already be known to be much alike."""
 
@@ -259,7 +272,7 @@ class Comparison:
     def is_copy(self) -> bool:
         """Whether the later text adds nothing to the earlier."""
         if self._largest is None:
-            return True
+            return bool(self._edits) or not asks_of_other_symbol(self._later, self._earlier)
         # This settles most pairs under one prompt, and spares a look at their other edits.
         if self._largest.new_words >= min_passage_words(len(self._edits)) and self._largest.stands_apart():
             return False

@@ -23,6 +23,7 @@ TURN_END = re.compile(r"<\|(?:im_end|eot_id|endoftext|end)\|>|<end_of_turn>")
 SENTENCE_GOES_ON = re.compile(r" \S|[.,;:!?)](?:\s|$)|[。，、；：！？]")
 """The start of a text that continues the one before it: a single space, or closing punctuation."""
 PLAIN_ROLES = ("user", "assistant", "system", "tool")
+PAIR_ROLES = (*PLAIN_ROLES, "human", "ai", "gpt", "model", "bot", "developer", "function")
 SAME_ROLE = {"human": "user", "prompter": "user", "gpt": "assistant", "model": "assistant"}
 # Hermes writes calls, results and tools as JSON between tags.
 TAGGED_JSON = re.compile(r"(?<=<tool_call>)[^<]+|(?<=<tool_response>)[^<]+|(?<=<tools>)[^<]+")
@@ -73,6 +74,13 @@ def message_in(text: str) -> Json | None:
     return parsed if isinstance(parsed, dict) and filled_keys(parsed).keys() & {*formats.ROLE_KEYS, "type"} else None
 
 
+def pairs_have_roles(messages: list[Any]) -> bool:
+    """Whether a chat's pairs are of role and content. In pairs of prompt and reply, a prompt may be "user" too."""
+    firsts = [message[0] for message in messages if isinstance(message, list | tuple) and len(message) == 2]
+    roles = [first for first in firsts if first in PAIR_ROLES]
+    return len(roles) == len(firsts) or len(set(roles)) > 1
+
+
 def parsed_messages(messages: list[Any]) -> list[Any]:
     """The messages, with an object for each pair of role and content, and for each JSON text if all strings are such.
 
@@ -80,10 +88,11 @@ def parsed_messages(messages: list[Any]) -> list[Any]:
     """
     stored = {text: message_in(text) for text in messages if isinstance(text, str) and text.strip()}
     is_stored = all(stored.values())
+    has_roles = pairs_have_roles(messages)
     parsed: list[Any] = []
     for message in messages:
         match message:
-            case ["system" | "user" | "human" | "assistant" | "ai" | "gpt" | "tool" as role, content]:
+            case [role, content] if has_roles and role in PAIR_ROLES:
                 parsed.append({"role": role, "content": content})
             case str() if is_stored:
                 parsed.append(stored.get(message, message))

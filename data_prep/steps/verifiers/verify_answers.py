@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from data_prep.answers.afterthoughts import LONE_CHOICE, concludes, doubt_about
 from data_prep.answers.comparing import same_answer
-from data_prep.answers.finding import chosen_option, final_answer, stated_answer
+from data_prep.answers.finding import chosen_option, final_answer, is_bare, stated_answer
 from data_prep.answers.letter_case import symbols_conflict
 from data_prep.answers.number_words import cuts_a_number
 from data_prep.answers.running_on import before_new_question
-from data_prep.answers.units import unit_of
-from data_prep.read.documents import Document, DocumentOrDrop
+from data_prep.answers.units import SYMBOLS, unit_of
+from data_prep.read.documents import Document, DocumentOrDrop, get_field, only_field
 from data_prep.steps.base import DocumentTransform, Transform
 from data_prep.steps.batches import each_batch, readable
 from data_prep.steps.filters.repetition import repeated_shares
@@ -19,13 +19,14 @@ from data_prep.text.normalize import find_units, unit_list
 from data_prep.tokenization.tokenizer import Tokenizer
 from recipes.schema.steps.verifiers import VerifyMath, VerifyQa, VerifyTrace
 
-THOUSANDS_SEPARATOR = re.compile(r"[, \xa0\u2009\u202f](?=\d{3}(?!\d))")
+# WikiText writes 1,000.5 as "1 @,@ 000 @.@ 5".
+THOUSANDS_SEPARATOR = re.compile(r"(?:[, \xa0\u2009\u202f]| @,@ )(?=\d{3}(?!\d))")
 NUMBER = re.compile(
     # A hyphen after a letter or digit joins, as in "1914-18", and is no sign.
     r"(?:(?<![\w)%])[-−][$€£]?)?(?:(?<![\w.])\.)?"
     rf"(?:\d{{1,3}}(?:{THOUSANDS_SEPARATOR.pattern}\d{{3}})+|\d+)"
     # Decimals, after a point or a comma. A year after a comma ends a date.
-    r"(?:[./:]\d+|,\d{1,3}(?!\d))*"
+    r"(?:(?:[./:]| @\.@ )\d+|,\d{1,3}(?!\d))*"
     # A fraction, a factor of ten to some power, and an exponent.
     r"(?: ?[¼-¾⅐-⅞]| \d/\d(?!\d))?(?: ?[×x*·] ?10(?=[\^⁻⁰¹²³⁴-⁹]))?(?:(?:\^[{(]?|[eE])[-−+]?\d+|⁻?[⁰¹²³⁴-⁹]+)?"
 )
@@ -48,6 +49,12 @@ NUMBER_OF_A_NAME = re.compile(r"(?<=[A-Z]-)\d")
 """As in "COVID-19" and "F-16", but not in "mid-1990", where it is a year."""
 CHANGING_SUFFIX = re.compile(r"['’]t\b|[₀-₉]|(?<=\d)(?:[²³]|(?<=\d{3}0)s\b)")
 """With one of these, a word or number is another: "non-toxic", "can't", "CO₂", "1990s"."""
+LETTERS_AND_DIGITS = re.compile(r"(?<![a-zA-Z\d])(?:(?!USD|EUR|GBP|RMB|AD)(?:[A-Z][a-z]?)+\d[a-zA-Z\d]*|\d+([A-Z])\b)")
+"""A name such as "CO2", "H1N1" or "5G", unless its last letter (group 1) is a unit."""
+KOREAN_PARTICLE = (
+    r"(?:은|는|이|가|을|를|의|와|과|도|에서?|에게|으?로|부터|까지|이다|였다|이었다|입니다|이며|이고)[은는의도]?\b"
+)
+"""Korean joins these to the noun before them."""
 LAST_UNIT = re.compile(r"\d\s?([^\W\d_]+)\Z")
 REST_OF_UNIT = re.compile(r"[²³]|\^[23]|/([^\W\d_]+)")
 ARTICLE = re.compile(r"\W*(?:a|[Aa]n|[Tt]he)\W*")
@@ -84,7 +91,7 @@ def numbers_in(text: str, start: int, end: int) -> list[str]:
         if match.end() > start and match.start() < end:
             scale = SCALE.match(text, match.end())
             number = THOUSANDS_SEPARATOR.sub("", match[0]) + (scale[0] if scale else "")
-            numbers.append(re.sub("[$€£ ]", "", number).replace("−", "-"))
+            numbers.append(re.sub("[$€£@ ]", "", number).replace("−", "-"))
     return numbers
 
 
@@ -104,6 +111,15 @@ def cuts_a_unit(stated: str, evidence: str, end: int) -> bool:
     return bool(unit and rest and unit_of(unit[1]) and (not rest[1] or unit_of(rest[1])))
 
 
+def cuts_a_name(evidence: str, start: int, end: int) -> bool:
+    """Whether evidence[start:end] begins or ends inside a name of LETTERS_AND_DIGITS."""
+    return any(
+        name.start() < edge < name.end() and name[1] not in SYMBOLS
+        for edge in (start, end)
+        for name in LETTERS_AND_DIGITS.finditer(evidence, max(edge - 20, 0), edge + 20)
+    )
+
+
 def is_spelled_alike(answer: str, evidence: str, start: int, end: int) -> bool:
     """Whether evidence[start:end], which has the answer's letters, also has its words, operators and acronym.
 
@@ -116,7 +132,7 @@ def is_spelled_alike(answer: str, evidence: str, start: int, end: int) -> bool:
         return False
     if CHANGING_PREFIX.search(evidence, max(start - 10, 0), start) or CHANGING_SUFFIX.match(evidence, end):
         return False
-    if NUMBER_OF_A_NAME.match(evidence, start):
+    if NUMBER_OF_A_NAME.match(evidence, start) or cuts_a_name(evidence, start, end):
         return False
     if cuts_a_number(evidence, start, end) or cuts_a_unit(stated, evidence, end):
         return False
@@ -156,6 +172,14 @@ def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
     """
     if ARTICLE.fullmatch(answer):
         return None
+    if re.search("[가-힣]$", answer) and (noun := re.search(rf"\b{re.escape(answer)}({KOREAN_PARTICLE})", evidence)):
+        span = whole_span(noun[0], evidence)
+        return (span[0], span[1] - len(noun[1])) if span else whole_span(answer, evidence)
+    return whole_span(answer, evidence)
+
+
+def whole_span(answer: str, evidence: str) -> tuple[int, int] | None:
+    """`find_answer`, where the answer's last word must end with it."""
     wanted = numbers_in(answer, 0, len(answer))
     if not wanted:
         return next(spans_of(answer, evidence, 0, len(evidence)), None)
@@ -170,13 +194,29 @@ def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
     return None
 
 
+def listed_answers(document: Document, template: str) -> list[str]:
+    """The different texts of a template that is one field with a list. Any other template gives one text, or none."""
+    text = document.fill(template)
+    if not text:
+        return []
+    name = only_field(template)
+    value = get_field(document.fields | document.notes, name, document.place) if name else None
+    return list(dict.fromkeys(item for item in value if item and item.strip())) if isinstance(value, list) else [text]
+
+
+def whole_answer(document: Document, template: str) -> str:
+    """The filled template. A list of bare answers is one answer, of which each is a part."""
+    answers = listed_answers(document, template)
+    return (", " if all(map(is_bare, answers)) else "\n").join(answers)
+
+
 class MathVerifier(DocumentTransform[VerifyMath]):
     """Drops a solution whose final answer is missing or is not the reference's."""
 
     config_type = VerifyMath
 
     def process(self, document: Document) -> DocumentOrDrop:
-        fault = math_fault(document.fill(self.config.solution), document.fill(self.config.reference))
+        fault = math_fault(whole_answer(document, self.config.solution), whole_answer(document, self.config.reference))
         return document.dropped(*fault) if fault else document
 
 
@@ -186,10 +226,13 @@ class QaVerifier(DocumentTransform[VerifyQa]):
     config_type = VerifyQa
 
     def process(self, document: Document) -> DocumentOrDrop:
-        answer = document.fill(self.config.answer) or ""
-        if span := find_answer(answer, document.fill(self.config.evidence) or ""):
-            return document.with_notes(answer_span=list(span))
-        return document.dropped("unsupported_answer", f"{answer[:80]!r} is not in the evidence")
+        evidence = document.fill(self.config.evidence) or ""
+        spans = []
+        for answer in listed_answers(document, self.config.answer) or [""]:
+            if not (span := find_answer(answer, evidence)):
+                return document.dropped("unsupported_answer", f"{answer[:80]!r} is not in the evidence")
+            spans.append(span)
+        return document.with_notes(answer_span=list(spans[0]))
 
 
 class TraceVerifier(Transform[VerifyTrace]):
@@ -219,7 +262,7 @@ class TraceVerifier(Transform[VerifyTrace]):
             return document.dropped("looping", f"{share:.0%} repeats")
         if trace.count("<think>") > trace.count("</think>") or not final_answer(trace):
             return document.dropped("no_answer", "it ends without a final answer")
-        if config.reference and (fault := math_fault(trace, document.fill(config.reference))):
+        if config.reference and (fault := math_fault(trace, whole_answer(document, config.reference))):
             return document.dropped(*fault)
         tier = self._tier(length)
         return document.with_notes(tier=tier) if tier in config.keep else document.dropped("tier", tier)

@@ -57,6 +57,7 @@ def chat(request):
             (f"{BODY}\nWhat is {first}?", f"{BODY}\nWhat is {second}?")
             for first, second in [
                 ("5!", "5"),
+                ("Co", "CO"),
                 ("5", "5%"),
                 ("5", "√5"),
                 ("f'(x)", "f(x)"),
