@@ -10,7 +10,10 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig
+from megatron.core.pipeline_parallel.utils import is_vp_first_stage, is_vp_last_stage
+from megatron.core.transformer import TransformerConfig, TransformerLayer
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 
 from data_prep.loader.batch import IGNORE_INDEX, PackedBatch
@@ -93,25 +96,37 @@ class LMHead(nn.Module):
         return loss, TokenScores(*scores)
 
 
-class PackedGPTModel(GPTModel):
-    """This rank's shard of the model. Its weights are uninitialized until a checkpoint is loaded."""
+class ModelChunk(GPTModel):
+    """Consecutive layers that one rank holds. The model's first chunk has the embedding too, and its last the head.
 
-    def __init__(self, architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> None:
+    `vp_stage` is the chunk's index on its rank, or None without virtual pipeline stages.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        config: TransformerConfig,
+        parallel: ParallelState,
+        use_te: bool,
+        vp_stage: int | None,
+    ) -> None:
+        first_layer = get_transformer_layer_offset(config, vp_stage)
+        layer_indices = range(first_layer, first_layer + get_num_layers_to_build(config, vp_stage))
+        vp_size = config.virtual_pipeline_model_parallel_size
         multiple = math.lcm(VOCAB_SIZE_DIVISIBLE_BY, parallel.tp_size)
         super().__init__(
-            transformer_config(architecture, runtime),
-            block_spec(architecture, architecture.num_layers // runtime.parallel.pipeline, uses_te(runtime)),
+            config,
+            block_spec(architecture, layer_indices, use_te),
             vocab_size=math.ceil(architecture.vocab_size / multiple) * multiple,
             max_sequence_length=architecture.max_length,
-            pre_process=parallel.is_first_pp_stage,
-            post_process=parallel.is_last_pp_stage,
+            pre_process=parallel.is_first_pp_stage and is_vp_first_stage(vp_stage, vp_size),
+            post_process=parallel.is_last_pp_stage and is_vp_last_stage(vp_stage, vp_size),
             share_embeddings_and_output_weights=architecture.tied_embeddings,
             # Megatron has one RoPE for all layers, so attention applies its own.
             position_embedding_type="none",
+            vp_stage=vp_stage,
         )
-        self.architecture = architecture
-        self.parallel = parallel
-        if parallel.is_last_pp_stage:
+        if self.post_process:
             is_tied = architecture.tied_embeddings
             weight = self.shared_embedding_or_output_weight() if is_tied else self.output_layer.weight
             vocab_start = parallel.tp_rank * len(weight)
@@ -119,9 +134,38 @@ class PackedGPTModel(GPTModel):
                 start=vocab_start,
                 num_real_rows=max(architecture.vocab_size - vocab_start, 0),
                 tp_group=parallel_state.get_tensor_model_parallel_group(),
-                is_shared_with_embedding=is_tied and parallel.is_first_pp_stage,
+                is_shared_with_embedding=is_tied and self.pre_process,
             )
-            self.head = LMHead(weight, vocab, self.config.sequence_parallel)
+            self.head = LMHead(weight, vocab, config.sequence_parallel)
+
+
+class PackedGPTModel(nn.Module):
+    """This rank's shard of the model: a chunk for each virtual pipeline stage.
+
+    Its weights are uninitialized until a checkpoint is loaded.
+    """
+
+    def __init__(self, architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.parallel = parallel
+        self.config = transformer_config(architecture, runtime)
+        """All chunks and their layers share this one object."""
+        vp_size = self.config.virtual_pipeline_model_parallel_size
+        vp_stages = range(vp_size) if vp_size else [None]
+        self.chunks = [ModelChunk(architecture, self.config, parallel, uses_te(runtime), stage) for stage in vp_stages]
+        for index, chunk in enumerate(self.chunks):
+            self.add_module(f"chunk_{index}", chunk)
+
+    @property
+    def layers(self) -> list[TransformerLayer]:
+        """This rank's decoder layers. Each one's `layer_number` counts from 1 through the whole model."""
+        return [layer for chunk in self.chunks for layer in chunk.decoder.layers]
+
+    @property
+    def head(self) -> LMHead:
+        """The output layer, which only the last pipeline stage has."""
+        return self.chunks[-1].head
 
     def cp_slice(self, batch: PackedBatch) -> slice:
         """Returns the contiguous range of a micro-batch's tokens that this context-parallel rank holds."""
@@ -129,9 +173,9 @@ class PackedGPTModel(GPTModel):
         return slice(self.parallel.cp_rank * size, (self.parallel.cp_rank + 1) * size)
 
     def forward_stage(self, module: nn.Module, batch: PackedBatch, output_fn: Callable[[Tensor], Tensor]) -> Tensor:
-        """Runs this pipeline stage on one micro-batch, through `module`: this model or its DDP wrapper.
+        """Runs one chunk on one micro-batch, through `module`: the chunk or its DDP wrapper.
 
-        It returns the stage's hidden states, or on the last stage `output_fn` of them, after the final norm.
+        It returns the chunk's hidden states, or for the model's last chunk `output_fn` of them, after the final norm.
         """
         cp_slice = self.cp_slice(batch)
         return module(
@@ -143,12 +187,12 @@ class PackedGPTModel(GPTModel):
         )
 
     def forward_backward(
-        self, micro_batches: Sequence[PackedBatch], z_loss_coeff: float = 0.0, ddp_model: nn.Module | None = None
+        self, micro_batches: Sequence[PackedBatch], z_loss_coeff: float = 0.0, ddp_chunks: Sequence[nn.Module] = ()
     ) -> list[TokenScores]:
         """Runs Megatron's pipeline schedule. The last stage returns the scores of its tokens of each micro-batch.
 
-        Without `ddp_model` it is forward-only. With it, the gradient of the global batch's mean loss is left in each
-        parameter's `main_grad`.
+        Without `ddp_chunks`, the chunks' DDP wrappers, it is forward-only. With them, the gradient of the global
+        batch's mean loss is left in each parameter's `main_grad`.
         """
         all_scores: list[TokenScores] = []
 
@@ -172,14 +216,14 @@ class PackedGPTModel(GPTModel):
 
             return self.forward_stage(module, batch, summed_loss), loss_func
 
-        with torch.set_grad_enabled(ddp_model is not None):
+        with torch.set_grad_enabled(bool(ddp_chunks)):
             get_forward_backward_func()(
                 forward_step_func=forward_step,
-                data_iterator=iter(micro_batches),
-                model=[ddp_model or self],
+                data_iterator=[iter(micro_batches) for _ in self.chunks],
+                model=list(ddp_chunks or self.chunks),
                 num_microbatches=len(micro_batches),
                 seq_length=len(micro_batches[0].tokens),
                 micro_batch_size=1,
-                forward_only=ddp_model is None,
+                forward_only=not ddp_chunks,
             )
         return all_scores

@@ -182,8 +182,8 @@ class BackendLayerBuilder:
         return self.norm if is_wanted else IdentityOp
 
 
-def block_spec(architecture: Architecture, num_local_layers: int, use_te: bool) -> TransformerBlockSubmodules:
-    """Returns the spec of one pipeline stage's `TransformerBlock`: the family's layers, and the final norm."""
+def block_spec(architecture: Architecture, layer_indices: range, use_te: bool) -> TransformerBlockSubmodules:
+    """Returns the spec of one chunk's `TransformerBlock`: these layers of the whole model, and the final norm."""
     builder = BackendLayerBuilder(architecture, use_te)
     layer_spec = architecture.spec.layer_spec(architecture, builder)
-    return TransformerBlockSubmodules([layer_spec] * num_local_layers, builder.norm)
+    return TransformerBlockSubmodules([layer_spec for _ in layer_indices], builder.norm)

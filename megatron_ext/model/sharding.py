@@ -16,7 +16,7 @@ from megatron_ext.checkpoint.formats.megatron_names import (
     param_mappings,
 )
 from megatron_ext.checkpoint.reader import CheckpointReader
-from megatron_ext.model.gpt import PackedGPTModel
+from megatron_ext.model.gpt import ModelChunk, PackedGPTModel
 
 # Megatron's checkpoints file these two norms under the linear layer that Transformer Engine can fuse them with.
 CHECKPOINT_KEY_BY_NAME = {
@@ -80,12 +80,12 @@ class ParamShard:
         return torch.cat(pieces)
 
 
-def checkpoint_key(model: PackedGPTModel, name: str) -> tuple[str, int | None]:
-    """Returns the checkpoint key of a parameter's local name, and its layer's index in the whole model, if any."""
+def checkpoint_key(chunk: ModelChunk, name: str) -> tuple[str, int | None]:
+    """Returns the checkpoint key of a chunk's parameter, and its layer's index in the whole model, if any."""
     if match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
         local_layer, name_in_layer = match.groups()
         key = LAYERS_PREFIX + CHECKPOINT_KEY_BY_NAME.get(name_in_layer, name_in_layer)
-        return key, model.decoder.layers[int(local_layer)].layer_number - 1
+        return key, chunk.decoder.layers[int(local_layer)].layer_number - 1
     return name, None
 
 
@@ -94,8 +94,9 @@ def param_shards(model: PackedGPTModel) -> list[ParamShard]:
     mappings = {(mapping.key, mapping.layer): mapping for mapping in param_mappings(model.architecture)}
     tp_rank = model.parallel.tp_rank
     shards = []
-    for name, parameter in model.named_parameters():
-        key, layer = checkpoint_key(model, name)
+    named_parameters = [(chunk, *named) for chunk in model.chunks for named in chunk.named_parameters()]
+    for chunk, name, parameter in named_parameters:
+        key, layer = checkpoint_key(chunk, name)
         # With pipeline parallelism, the last stage of a tied model holds a copy of the embedding.
         is_embedding_copy = key == HEAD_KEY and model.architecture.tied_embeddings
         mapping = mappings[EMBEDDING_KEY if is_embedding_copy else key, layer]
@@ -107,7 +108,7 @@ def param_shards(model: PackedGPTModel) -> list[ParamShard]:
                 mapping,
                 row_starts=row_starts(mapping, len(parameter), tp_rank),
                 column_start=tp_rank * parameter.shape[1] if mapping.tp_split == "columns" else 0,
-                global_rows=model.vocab_size if mapping.has_vocab_rows else mapping.num_rows,
+                global_rows=chunk.vocab_size if mapping.has_vocab_rows else mapping.num_rows,
                 is_replica=is_embedding_copy or (mapping.tp_split == "none" and tp_rank > 0),
             )
         )

@@ -44,8 +44,7 @@ def model_for_scoring(trainer: Trainer, stage: RuntimeConfig, scoring: RuntimeCo
         yield copy_in_other_precision(trainer, scoring.model_copy(update={"parallel": stage.parallel})).eval()
         return
     model = trainer.model
-    # With overlap_param_gather, the other ranks' updates would arrive only during the next forward pass.
-    trainer.ddp_model.start_param_sync(force_sync=True)
+    trainer.gather_params()
     # Megatron looks at this in each forward pass. Under FP8 the weights themselves are bf16.
     fp8, model.config.fp8 = model.config.fp8, None
     try:

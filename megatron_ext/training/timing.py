@@ -23,7 +23,7 @@ NOTABLE_RATIO = 1.1
 
 def modules_without_collectives(model: PackedGPTModel) -> Iterator[nn.Module]:
     """Yields modules whose forward pass waits for no other rank. Tensor parallelism leaves only attention's kernel."""
-    for layer in model.decoder.layers:
+    for layer in model.layers:
         attention = layer.self_attention
         yield attention.core_attention.kernel
         if model.parallel.tp_size == 1:

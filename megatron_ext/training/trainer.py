@@ -71,8 +71,14 @@ class Trainer:
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap,
         )
-        self.ddp_model = DistributedDataParallel(transformer_config, ddp_config, self.model)
-        transformer_config.no_sync_func = self.ddp_model.no_sync if overlap else None
+        # As in Megatron-LM, only a rank's first chunk is cut into buckets: the others' collectives are hidden anyway.
+        self.ddp_chunks = [
+            DistributedDataParallel(transformer_config, ddp_config, chunk, disable_bucketing=index > 0)
+            for index, chunk in enumerate(self.model.chunks)
+        ]
+        if overlap:
+            no_sync = [chunk.no_sync for chunk in self.ddp_chunks]
+            transformer_config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         optimizer_config = OptimizerConfig(
             lr=0.0,
             adam_beta1=config.betas[0],
@@ -85,7 +91,7 @@ class Trainer:
         )
         # Any override replaces Megatron's default, which exempts the norms and decays the embedding.
         overrides = {ParamKey(name=no_decay_patterns(config, architecture.tied_embeddings)): {"wd_mult": 0.0}}
-        (self.optimizer,) = get_megatron_optimizer(optimizer_config, [self.ddp_model], overrides).chained_optimizers
+        (self.optimizer,) = get_megatron_optimizer(optimizer_config, self.ddp_chunks, overrides).chained_optimizers
         self.optimizer_shards = [
             self._create_optimizer_state(shard)
             for shard in local_shards
@@ -121,15 +127,21 @@ class Trainer:
     def copy_main_params_to_model(self) -> None:
         """Sets the model's parameters from the fp32 main parameters of all data-parallel ranks."""
         self.optimizer._copy_main_params_to_model_params()
-        self.ddp_model.start_param_sync(force_sync=True)
+        self.gather_params()
+
+    def gather_params(self) -> None:
+        """Brings in the other data-parallel ranks' updates now, and not during the next forward pass."""
+        for chunk in self.ddp_chunks:
+            chunk.start_param_sync(force_sync=True)
 
     def compute_grads(
         self, micro_batches: Sequence[PackedBatch], z_loss_coeff: float
     ) -> tuple[list[TokenScores], Tensor]:
         """Leaves the gradient of the global batch's mean loss in `main_grad`. Returns the scores and its norm."""
-        self.ddp_model.zero_grad_buffer()
+        for chunk in self.ddp_chunks:
+            chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
-        scores = self.model.forward_backward(micro_batches, z_loss_coeff, self.ddp_model)
+        scores = self.model.forward_backward(micro_batches, z_loss_coeff, self.ddp_chunks)
         self.optimizer.prepare_grads()
         # Megatron's own gradient norm makes the host wait for the device.
         local_norm = torch.nn.utils.get_total_norm(self.unique_grads(), foreach=True).to(current_device())

@@ -45,7 +45,7 @@ def logits(_reporter, checkpoint, documents, architecture=None):
     with model_parallel(FP32) as parallel, torch.no_grad():
         model = load_weights(PackedGPTModel(architecture, FP32, parallel), open_reader(checkpoint))
         batch = make_batch(documents, sum(map(len, documents)))
-        padded_logits = model.forward_stage(model, batch, lambda hidden: hidden[:, 0] @ model.head.weight.T)
+        padded_logits = model.forward_stage(model.chunks[0], batch, lambda hidden: hidden[:, 0] @ model.head.weight.T)
     return padded_logits[:, : architecture.vocab_size].cpu().numpy()
 
 
@@ -342,7 +342,7 @@ def fill_the_disk(train_loop):
 def scale_a_weight(factor):
     def scale(train_loop):
         with torch.no_grad():
-            train_loop.trainer.model.decoder.final_layernorm.weight.mul_(factor)
+            train_loop.trainer.model.chunks[-1].decoder.final_layernorm.weight.mul_(factor)
 
     return scale
 
