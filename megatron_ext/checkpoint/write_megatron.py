@@ -39,15 +39,15 @@ def write_megatron(reader: CheckpointReader, folder: Path, tokenizer: Path | Non
 
 
 def write_state(reader: CheckpointReader, writer: DcpWriter, kind: StateKind) -> None:
-    """Writes every parameter, or one moment of every parameter, with the layers stacked along a first dimension."""
+    """Writes every parameter, or one moment of every parameter."""
     for mapping in param_mappings(reader.architecture):
-        key = mapping.key if kind == "param" else optimizer_key(mapping.key, kind)
+        key = mapping.saved_key if kind == "param" else optimizer_key(mapping.saved_key, kind)
         for offset, part in mapping.parts_with_offsets():
             for slab in reader.slabs(part):
                 block = reader.read_as(slab, torch.float32, kind)
                 global_shape = (mapping.num_rows, *mapping.row_shape)
                 offsets = (offset + slab.start - part.start, *(0 for _ in mapping.row_shape))
-                if mapping.layer is None:
+                if mapping.layer is None or not mapping.is_stacked:
                     writer.write(key, global_shape, offsets, block)
                 else:
                     stacked_shape = (reader.architecture.num_layers, *global_shape)

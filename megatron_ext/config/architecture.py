@@ -129,16 +129,20 @@ class Architecture(ModelSizes):
                 pairs[f"RoPE's {key} in {layer_type}"] = (ours.get(key), theirs.get(key))
         return [f"{name}: {first} and {second}" for name, (first, second) in pairs.items() if first != second]
 
-    def layer_shapes(self) -> dict[str, Shape]:
-        """Returns the shape of each tensor of one layer, by its Hugging Face name after `model.layers.N.`."""
-        return {name: shape for param in self.spec.layer_params(self) for name, shape in param.hf_shapes.items()}
+    def spec_of(self, layer: int) -> ModelSpec:
+        """Returns the spec that describes a layer, counted from 0."""
+        return self.spec.for_layer_type(self.layer_types[layer])
+
+    def layer_shapes(self, layer: int) -> dict[str, Shape]:
+        """Returns the shape of each tensor of a layer, by its Hugging Face name after `model.layers.N.`."""
+        params = self.spec_of(layer).layer_params(self)
+        return {name: shape for param in params for name, shape in param.hf_shapes.items()}
 
     def shapes(self) -> dict[str, Shape]:
         """Returns the shape of every tensor, by its Hugging Face name. midtrain uses those names for every format."""
-        layer_shapes = self.layer_shapes()
         shapes: dict[str, Shape] = {EMBEDDING: (self.vocab_size, self.hidden_size)}
         for layer in range(self.num_layers):
-            shapes |= {layer_prefix(layer) + name: shape for name, shape in layer_shapes.items()}
+            shapes |= {layer_prefix(layer) + name: shape for name, shape in self.layer_shapes(layer).items()}
         shapes[FINAL_NORM] = (self.hidden_size,)
         if not self.tied_embeddings:
             shapes[HEAD] = (self.vocab_size, self.hidden_size)
@@ -149,13 +153,20 @@ class Architecture(ModelSizes):
 
         Recomputation does not count, and neither do query-key pairs that the causal mask or the window hides.
         """
-        layer_elements = sum(math.prod(shape) for shape in self.layer_shapes().values() if len(shape) == 2)
-        matrix_elements = self.num_layers * layer_elements + self.vocab_size * self.hidden_size
+        matrix_elements = self.vocab_size * self.hidden_size
+        for layer_type, num_layers in Counter(self.layer_types).items():
+            matrix_elements += num_layers * self._products_per_token(self.layer_types.index(layer_type))
         attended_pairs = 0.0
-        for window, num_layers in Counter(map(self.window_of, range(self.num_layers))).items():
+        for window, num_layers in Counter(map(self.window_of, self.attention_layers)).items():
             reach = lengths.clip(max=window or math.inf).astype(float)
             attended_pairs += num_layers * float((reach * lengths - reach * reach / 2).sum())
         return 6 * (matrix_elements * float(lengths.sum()) + 2 * attended_pairs * self.num_heads * self.head_dim)
+
+    def _products_per_token(self, layer: int) -> int:
+        """Returns the multiply-adds of one token in a layer's forward pass, besides those of softmax attention."""
+        weights = sum(math.prod(shape) for shape in self.layer_shapes(layer).values() if len(shape) == 2)
+        # The delta rule reads its state with the key, writes to it, and reads it with the query.
+        return weights + 3 * self.spec_of(layer).recurrent_state_size(self)
 
     def flops_per_token(self, seq_len: int) -> int:
         """Returns the model FLOPs per token when one document fills the sequence."""
@@ -169,6 +180,7 @@ class Architecture(ModelSizes):
             ("pipeline", parallel.pipeline, self.num_layers, "the model's layers"),
             ("context", parallel.context, self.num_heads // parallel.tensor, "the query heads of one tensor rank"),
             ("context x tensor", parallel.sequence_shards, seq_len, "seq_len"),
+            *self.spec.layout_requirements(self, parallel),
         ]
         for key, ranks, size, description in requirements:
             if size % ranks:

@@ -53,4 +53,5 @@ def miniature_config(
     }
     if real.sliding_window:
         config |= {"sliding_window": sliding_window, "layer_types": list(layer_types)}
+    config |= real.spec.miniature_fields(real, config)
     return config | rope_config.to_hf_config(ropes) | {"max_position_embeddings": scale_length(real.max_length)}

@@ -6,7 +6,8 @@ from midtrain_common.files import Json
 
 FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
-"""The two layer types, as Hugging Face's `layer_types` names them."""
+LINEAR_ATTENTION = "linear_attention"
+"""The layer types, as Hugging Face's `layer_types` names them. A linear layer is recurrent, and has no RoPE."""
 
 Shape = tuple[int, ...]
 
@@ -28,7 +29,7 @@ class ModelSizes:
     tied_embeddings: bool
     """Whether the output layer shares the embedding's weight."""
     layer_types: tuple[str, ...]
-    """FULL_ATTENTION or SLIDING_ATTENTION, for each layer."""
+    """FULL_ATTENTION, SLIDING_ATTENTION or LINEAR_ATTENTION, for each layer."""
     sliding_window: int | None
     """How many tokens a sliding layer attends to, the current one included. None if the family has no such layers."""
     family_fields: Json
@@ -37,6 +38,11 @@ class ModelSizes:
     @property
     def num_layers(self) -> int:
         return len(self.layer_types)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """The layers, counted from 0, that have softmax attention."""
+        return [layer for layer, layer_type in enumerate(self.layer_types) if layer_type != LINEAR_ATTENTION]
 
     def window_of(self, layer: int) -> int | None:
         """Returns the attention window of a layer, counted from 0, or None if it has full attention."""

@@ -38,6 +38,9 @@ class PlainLayer:
     state_dict: Mapping[str, Tensor]
     layer: int
 
+    def parameter(self, name: str) -> Tensor:
+        return self.state_dict[layer_prefix(self.layer) + name]
+
     def linear(self, inputs: Tensor, module: str) -> Tensor:
         name = layer_prefix(self.layer) + module
         return linear(inputs, self.state_dict[f"{name}.weight"], self.state_dict.get(f"{name}.bias"))
@@ -74,6 +77,6 @@ def reference_logits(architecture: Architecture, state_dict: Mapping[str, Tensor
     """Returns the logits, [tokens, vocab_size], of one document. `state_dict` has Hugging Face names."""
     hidden = state_dict[EMBEDDING][tokens]
     for layer in range(architecture.num_layers):
-        hidden = architecture.spec.reference_layer(PlainLayer(architecture, state_dict, layer), hidden)
+        hidden = architecture.spec_of(layer).reference_layer(PlainLayer(architecture, state_dict, layer), hidden)
     head = state_dict[EMBEDDING if architecture.tied_embeddings else HEAD]
     return rms_norm(hidden, state_dict[FINAL_NORM], architecture.norm_eps) @ head.T

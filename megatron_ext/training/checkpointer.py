@@ -36,14 +36,17 @@ def sharded_tensors(shard: OptimizerShard, num_layers: int) -> Iterator[ShardedT
     """Yields host copies of a shard's model weights, main parameters and moments, one rectangle at a time."""
     param_shard = shard.param_shard
     mapping = param_shard.mapping
-    flat_by_key = {optimizer_key(mapping.key, kind): flat.to("cpu", copy=True) for kind, flat in shard.state.items()}
-    flat_by_key[mapping.key] = flat_by_key[optimizer_key(mapping.key, "param")].to(param_shard.parameter.dtype)
+    saved_key = mapping.saved_key
+    flat_by_key = {optimizer_key(saved_key, kind): flat.to("cpu", copy=True) for kind, flat in shard.state.items()}
+    flat_by_key[saved_key] = flat_by_key[optimizer_key(saved_key, "param")].to(param_shard.parameter.dtype)
     ndim = 1 + len(mapping.row_shape)
+    # A convolution's weight has a dimension of size 1 between its rows and its columns.
+    unit_dims = mapping.row_shape[:-1]
     for block in param_shard.blocks(shard.start, shard.end):
-        local_shape = (block.num_rows, block.num_columns)[:ndim]
+        local_shape = (block.num_rows, *unit_dims, block.num_columns)[:ndim]
         global_shape = (param_shard.global_rows, *mapping.row_shape)
-        global_offset = (block.first_row, block.first_column)[:ndim]
-        if mapping.layer is not None:
+        global_offset = (block.first_row, *(0 for _ in unit_dims), block.first_column)[:ndim]
+        if mapping.layer is not None and mapping.is_stacked:
             local_shape = (1, *local_shape)
             global_shape = (num_layers, *global_shape)
             global_offset = (mapping.layer, *global_offset)

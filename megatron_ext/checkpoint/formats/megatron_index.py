@@ -7,7 +7,6 @@ from typing import Any
 
 from megatron_ext.checkpoint.formats.dcp_index import DcpIndex
 from megatron_ext.checkpoint.formats.megatron_names import (
-    LAYERS_PREFIX,
     STATE_KINDS,
     ParamMapping,
     StateKind,
@@ -36,8 +35,10 @@ def locate(index: DcpIndex, mapping: ParamMapping, prefix: str, num_layers: int)
     if mapping.layer is None:
         candidates = [StoredParam(prefix + mapping.key, ())]
     else:
-        unstacked_key = mapping.key.replace(LAYERS_PREFIX, f"{LAYERS_PREFIX}{mapping.layer}.")
-        candidates = [StoredParam(prefix + mapping.key, (mapping.layer,)), StoredParam(prefix + unstacked_key, ())]
+        candidates = [
+            StoredParam(prefix + mapping.key, (mapping.layer,)),
+            StoredParam(prefix + mapping.unstacked_key, ()),
+        ]
     for stored in candidates:
         if stored.key in index.tensors:
             shape = index.tensors[stored.key].shape

@@ -1,7 +1,7 @@
 """Megatron's parameters in terms of Hugging Face's tensors. One map serves loading, saving and conversion."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
@@ -33,13 +33,24 @@ class ParamMapping:
     """One unsharded Megatron parameter, as row ranges of Hugging Face tensors concatenated along dimension 0."""
 
     key: str
-    """Its key in a Megatron checkpoint. That has no layer number: the layers are stacked along a first dimension."""
+    """Its key in a Megatron checkpoint that stacks the layers along a first dimension. It has no layer number."""
     layer: int | None
     """Counted from 0 in the whole model. None outside the decoder layers."""
     parts: tuple[RowRange, ...]
     row_shape: Shape
-    """The shape of one row: (columns,) for a matrix, and () for a vector."""
+    """The shape of one row: (columns,) for a matrix, () for a vector, and (1, width) for a convolution."""
     tp_split: TpSplit
+    is_stacked: bool = False
+    """Whether it is saved in one tensor with the other layers'. Megatron stacks layers only if all are alike."""
+
+    @property
+    def unstacked_key(self) -> str:
+        """Its key in a checkpoint that stores each layer by itself."""
+        return self.key.replace(LAYERS_PREFIX, f"{LAYERS_PREFIX}{self.layer}.")
+
+    @property
+    def saved_key(self) -> str:
+        return self.key if self.is_stacked else self.unstacked_key
 
     @property
     def num_rows(self) -> int:
@@ -79,12 +90,16 @@ def map_param(
 def param_mappings(architecture: Architecture) -> list[ParamMapping]:
     """Returns the mapping of every parameter of the model. A tied model has no output layer here."""
     vocab_shape = (architecture.vocab_size, architecture.hidden_size)
-    layer_params = architecture.spec.layer_params(architecture)
+    params_by_layer = [
+        architecture.spec_of(layer).layer_params(architecture) for layer in range(architecture.num_layers)
+    ]
+    is_stacked = all(params == params_by_layer[0] for params in params_by_layer)
     mappings = [map_param(EMBEDDING_KEY, None, {EMBEDDING: vocab_shape}, "rows")]
-    for layer in range(architecture.num_layers):
+    for layer, layer_params in enumerate(params_by_layer):
         for param in layer_params:
             hf_shapes = {layer_prefix(layer) + name: shape for name, shape in param.hf_shapes.items()}
-            mappings.append(map_param(LAYERS_PREFIX + param.key, layer, hf_shapes, param.tp_split, param.groups))
+            mapping = map_param(LAYERS_PREFIX + param.key, layer, hf_shapes, param.tp_split, param.groups)
+            mappings.append(replace(mapping, is_stacked=is_stacked))
     mappings.append(map_param(FINAL_NORM_KEY, None, {FINAL_NORM: (architecture.hidden_size,)}, "none"))
     if not architecture.tied_embeddings:
         mappings.append(map_param(HEAD_KEY, None, {HEAD: vocab_shape}, "rows"))

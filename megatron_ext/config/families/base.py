@@ -13,6 +13,7 @@ from megatron_ext.config.rope_config import RopeByLayerType
 from megatron_ext.config.sizes import FULL_ATTENTION, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
+from recipes.schema.training import ParallelConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,6 +63,9 @@ class ReferenceLayer(Protocol):
 
     Tensors are [tokens, features], for one document.
     """
+
+    def parameter(self, name: str) -> "Tensor":
+        """Returns one of the layer's tensors, by its name after `model.layers.N.`."""
 
     def linear(self, inputs: "Tensor", module: str) -> "Tensor":
         """Applies a linear module, with its bias if it has one."""
@@ -134,6 +138,22 @@ class ModelSpec:
         dropped_keys = ("_name_or_path", *rope_config.SERVING_KEYS)
         public_fields = {key: value for key, value in config.items() if key not in dropped_keys}
         return {**public_fields, "architectures": [self.hf_class], **rope_config.to_hf_config(ropes)}
+
+    def miniature_fields(self, real: ModelSizes, config: Json) -> Json:
+        """Returns the family's own sizes for a miniature of `real`, given the rest of the miniature's config."""
+        return {}
+
+    def layout_requirements(self, sizes: ModelSizes, parallel: ParallelConfig) -> list[tuple[str, int, int, str]]:
+        """Returns what else a layout must divide: the key under `parallel`, its ranks, the size, and what that is."""
+        return []
+
+    def for_layer_type(self, layer_type: str) -> "ModelSpec":
+        """Returns the spec whose parameters, Megatron layer and reference describe the layers of this type."""
+        return self
+
+    def recurrent_state_size(self, sizes: ModelSizes) -> int:
+        """Returns the number of values in a layer's recurrent state. An attention layer has none."""
+        return 0
 
     # The tensor name map. Loading, saving, conversion and tensor-parallel sharding all follow from it.
 
