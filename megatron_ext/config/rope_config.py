@@ -9,6 +9,8 @@ from midtrain_common.files import Json
 from recipes.schema.rope import KEYS_BY_TYPE, Rope
 
 ORIGINAL: Final = "original_max_position_embeddings"
+PARTIAL: Final = "partial_rotary_factor"
+"""The share of each head that RoPE rotates, from its start. It is left out of the parameters where it is 1."""
 CONFIG_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 """The fields of a config that describe RoPE: transformers 4 has the first two, and transformers 5 the last."""
 SERVING_KEYS = (ORIGINAL, "model_max_length")
@@ -16,10 +18,10 @@ SERVING_KEYS = (ORIGINAL, "model_max_length")
 SCALING_ALIASES = ("attn_factor", "short_mscale", "long_mscale")
 """The parameters in which vLLM and SGLang take what transformers calls `attention_factor`."""
 PER_FREQUENCY_KEYS: Final = ("short_factor", "long_factor")
-"""LongRoPE's lists, which hold one factor for each of a head's `head_dim / 2` frequencies."""
+"""LongRoPE's lists, which hold one factor for each of a head's `rotary_dim / 2` frequencies."""
 OPTIONAL_KEYS = ("attention_factor", "beta_fast", "beta_slow")
 """Parameters that transformers has a default for."""
-NEUTRAL_VALUES = {"partial_rotary_factor": 1.0, "truncate": True}
+NEUTRAL_VALUES = {PARTIAL: 1.0, "truncate": True}
 """Parameters that are supported only at the value that changes nothing."""
 
 
@@ -28,6 +30,7 @@ class RopeParameters(TypedDict):
 
     rope_type: str
     rope_theta: float
+    partial_rotary_factor: NotRequired[float]
     factor: NotRequired[float]
     original_max_position_embeddings: NotRequired[int]
     attention_factor: NotRequired[float]
@@ -59,6 +62,25 @@ def read_shared_rope(config: Json) -> RopeByLayerType:
     parameters = config.get("rope_parameters") or {}
     scaling = config.get("rope_scaling") or {}
     return {FULL_ATTENTION: parse_parameters(parameters | scaling, config)}
+
+
+def read_partial_rope(config: Json, fraction: float) -> RopeByLayerType:
+    """Returns the RoPE of a model whose layers all rotate this fraction of each head, as its family has read it."""
+    parameters = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    for stated in (config.get(PARTIAL), parameters.pop(PARTIAL, None)):
+        if stated not in (None, fraction):
+            raise MidtrainError(f"the config gives the rotated share of a head as both {fraction} and {stated}.")
+    if not 0 < fraction <= 1:
+        raise MidtrainError(f"the rotated share of a head must be above 0 and at most 1, and it is {fraction}.")
+    rope = parse_parameters(parameters, config)
+    if fraction != 1:
+        rope[PARTIAL] = fraction
+    return {FULL_ATTENTION: rope}
+
+
+def rotary_dim(rope: RopeParameters, head_dim: int) -> int:
+    """Returns how many of a head's elements RoPE rotates."""
+    return int(head_dim * rope.get(PARTIAL, 1))
 
 
 def read_rope_by_layer_type(config: Json) -> RopeByLayerType:
@@ -145,7 +167,7 @@ def without_aliases(rope: RopeParameters, aliases: Json) -> RopeParameters:
 def to_hf_config(ropes: RopeByLayerType) -> Json:
     """Returns a config's RoPE fields in both spellings. `serving.py` adapts them to the programs that read exports."""
     full = ropes[FULL_ATTENTION]
-    scaling = {key: value for key, value in full.items() if key != "rope_theta"}
+    scaling = {key: value for key, value in full.items() if key not in ("rope_theta", PARTIAL)}
     return {
         "rope_theta": full["rope_theta"],
         "rope_scaling": None if full["rope_type"] == "default" else scaling,
@@ -159,10 +181,13 @@ def unscaled_length(rope: RopeParameters, max_length: int) -> int:
 
 
 def apply_change(rope: RopeParameters, change: Rope, original_length: int, head_dim: int) -> RopeParameters:
-    """Returns the parameters after a stage's `rope`. It replaces any earlier scaling, and inherits only the base."""
+    """Returns the parameters after a stage's `rope`. It replaces any earlier scaling, and keeps the rotated share."""
+    num_frequencies = rotary_dim(rope, head_dim) // 2
     values = change.model_dump() | {ORIGINAL: original_length}
-    values["short_factor"] = change.short_factor or [1.0] * (head_dim // 2)
+    values["short_factor"] = change.short_factor or [1.0] * num_frequencies
     # Until LongRoPE's search has run, any list of the right length will do.
-    values["long_factor"] = change.long_factor or [change.factor] * (head_dim // 2)
+    values["long_factor"] = change.long_factor or [change.factor] * num_frequencies
     scaling = {name: values[name] for name in parameter_names(change.type) if values[name] is not None}
+    if PARTIAL in rope:
+        scaling[PARTIAL] = rope[PARTIAL]
     return cast(RopeParameters, {"rope_type": change.type, "rope_theta": change.theta or rope["rope_theta"], **scaling})

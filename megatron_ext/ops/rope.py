@@ -5,27 +5,29 @@ import math
 import torch
 from torch import Tensor
 
-from megatron_ext.config.rope_config import ORIGINAL, RopeParameters, attention_scaling
+from megatron_ext.config.rope_config import ORIGINAL, RopeParameters, attention_scaling, rotary_dim
 
 CosSin = tuple[Tensor, Tensor]
-"""RoPE's cosines and sines, each [tokens, head_dim / 2]."""
+"""RoPE's cosines and sines, each [tokens, rotary_dim / 2]."""
 
 
 def yarn_ramp(rope: RopeParameters, head_dim: int) -> Tensor:
-    """Returns how far YaRN interpolates each frequency, [head_dim / 2]: 0 for the high ones, and 1 for the low."""
+    """Returns how far YaRN interpolates each frequency, [rotary_dim / 2]: 0 for the high ones, and 1 for the low."""
+    dim = rotary_dim(rope, head_dim)
 
     def correction_dim(rotations: float) -> float:
         """Returns the index of the frequency that turns this many times over the original length."""
-        return head_dim * math.log(rope[ORIGINAL] / (rotations * 2 * math.pi)) / (2 * math.log(rope["rope_theta"]))
+        return dim * math.log(rope[ORIGINAL] / (rotations * 2 * math.pi)) / (2 * math.log(rope["rope_theta"]))
 
     low = max(math.floor(correction_dim(rope.get("beta_fast", 32))), 0)
-    high = min(math.ceil(correction_dim(rope.get("beta_slow", 1))), head_dim - 1)
-    return ((torch.arange(head_dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)
+    high = min(math.ceil(correction_dim(rope.get("beta_slow", 1))), dim - 1)
+    return ((torch.arange(dim // 2) - low) / (high - low or 1e-3)).clamp(0, 1)
 
 
 def compute_inv_freq(rope: RopeParameters, head_dim: int, use_long_factor: bool) -> Tensor:
-    """Returns the scaled inverse frequencies, [head_dim / 2]. `use_long_factor` matters only to LongRoPE."""
-    theta_powers = rope["rope_theta"] ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    """Returns the scaled inverse frequencies, [rotary_dim / 2]. `use_long_factor` matters only to LongRoPE."""
+    dim = rotary_dim(rope, head_dim)
+    theta_powers = rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     inv_freq = 1 / theta_powers
     match rope["rope_type"]:
         case "linear":
@@ -46,7 +48,7 @@ def compute_inv_freq(rope: RopeParameters, head_dim: int, use_long_factor: bool)
 
 
 def rope_cos_sin(rope: RopeParameters, head_dim: int, position_ids: Tensor, document_lengths: Tensor) -> CosSin:
-    """Returns RoPE's cosines and sines, each [tokens, head_dim / 2].
+    """Returns RoPE's cosines and sines, each [tokens, rotary_dim / 2].
 
     Both arguments are [tokens]. `document_lengths` holds the length of each token's document: LongRoPE picks its
     factors by it, as it would for that document served alone.
@@ -61,7 +63,13 @@ def rope_cos_sin(rope: RopeParameters, head_dim: int, position_ids: Tensor, docu
 
 
 def apply_rope(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates queries or keys, [tokens, heads, head_dim], in fp32. Element i of a head pairs with i + head_dim / 2."""
+    """Rotates queries or keys, [tokens, heads, head_dim], in fp32.
+
+    Element i of a head pairs with i + rotary_dim / 2. The elements from `rotary_dim` on stay as they are.
+    """
+    dim = 2 * cos.shape[1]
+    if dim < states.shape[-1]:
+        return torch.cat([apply_rope(states[..., :dim], cos, sin), states[..., dim:]], dim=-1)
     first, second = states.float().chunk(2, dim=-1)
     cos = cos[:, None]
     sin = sin[:, None]
