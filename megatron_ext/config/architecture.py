@@ -10,8 +10,8 @@ import numpy as np
 
 from megatron_ext.config import rope_config
 from megatron_ext.config.families import spec_for
-from megatron_ext.config.families.base import COMMON_FIELDS, ModelSpec
-from megatron_ext.config.rope_config import RopeByLayerType
+from megatron_ext.config.families.base import ModelSpec
+from megatron_ext.config.rope_config import RopeByLayerType, RopeParameters
 from megatron_ext.config.sizes import FULL_ATTENTION, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
@@ -22,6 +22,7 @@ from recipes.schema.training import ParallelConfig
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 FINAL_NORM = "model.norm.weight"
+FINAL_NORM_BIAS = "model.norm.bias"
 
 
 def layer_prefix(layer: int) -> str:
@@ -46,23 +47,22 @@ class Architecture(ModelSizes):
     def from_config(config: Json, generation: Json | None = None) -> "Architecture":
         """Reads a Hugging Face config. A field that training would ignore is refused."""
         spec = spec_for(config.get("model_type"))
-        complete = {**spec.config_defaults, **{key: value for key, value in config.items() if value is not None}}
+        complete = spec.with_defaults(config)
         spec.check_config(complete)
         num_heads = complete["num_attention_heads"]
-        family_keys = [key for key in spec.config_defaults if key not in {*COMMON_FIELDS, "sliding_window"}]
         architecture = Architecture(
             spec=spec,
             vocab_size=complete["vocab_size"],
             hidden_size=complete["hidden_size"],
             ffn_hidden_size=complete["intermediate_size"],
             num_heads=num_heads,
-            num_kv_heads=complete.get("num_key_value_heads", num_heads),
+            num_kv_heads=complete.get("num_key_value_heads") or num_heads,
             head_dim=complete.get("head_dim", complete["hidden_size"] // num_heads),
-            norm_eps=complete["rms_norm_eps"],
+            norm_eps=complete[spec.norm_eps_field],
             tied_embeddings=complete.get("tie_word_embeddings", False),
             layer_types=spec.read_layer_types(complete),
             sliding_window=spec.read_sliding_window(complete),
-            family_fields={key: complete[key] for key in family_keys},
+            family_fields=spec.read_family_fields(complete),
             ropes=spec.read_ropes(complete),
             max_length=complete["max_position_embeddings"],
             config=config,
@@ -75,9 +75,12 @@ class Architecture(ModelSizes):
         if self.num_heads % self.num_kv_heads or self.head_dim % 2:
             raise MidtrainError("num_key_value_heads must divide num_attention_heads, and a head's size must be even.")
         for rope in self.ropes.values():
+            rotary_dim = rope_config.rotary_dim(rope, self.head_dim)
+            if rotary_dim % 2 or not rotary_dim:
+                raise MidtrainError(f"RoPE would rotate {rotary_dim} of a head's elements, and it needs whole pairs.")
             for key in rope_config.PER_FREQUENCY_KEYS:
-                if key in rope and len(rope[key]) != self.head_dim // 2:
-                    raise MidtrainError(f"{key} needs {self.head_dim // 2} numbers, one for each frequency.")
+                if key in rope and len(rope[key]) != rotary_dim // 2:
+                    raise MidtrainError(f"{key} needs {rotary_dim // 2} numbers, one for each frequency.")
 
     @property
     def parameters(self) -> int:
@@ -95,6 +98,20 @@ class Architecture(ModelSizes):
         eos_token_id = self.config.get("eos_token_id")
         return next(iter(eos_token_id), None) if isinstance(eos_token_id, list) else eos_token_id
 
+    def rope_key(self, layer: int) -> str | None:
+        """Returns under which key of `ropes` a layer's RoPE is, or None if it has none.
+
+        In a family with one RoPE for all layers, that is FULL_ATTENTION also for a sliding layer.
+        """
+        if layer not in self.attention_layers or not self.spec.has_rope(self, layer):
+            return None
+        return self.layer_types[layer] if self.layer_types[layer] in self.ropes else FULL_ATTENTION
+
+    def rope_of(self, layer: int) -> RopeParameters | None:
+        """Returns the RoPE of a layer, counted from 0, or None if it has none."""
+        key = self.rope_key(layer)
+        return self.ropes[key] if key else None
+
     def with_config(self, **changes: Any) -> "Architecture":
         """Returns this model with some fields of its Hugging Face config replaced."""
         return Architecture.from_config(self.exported_config() | changes, self.generation)
@@ -105,9 +122,9 @@ class Architecture(ModelSizes):
         ropes = dict(self.ropes)
         for layer_type, rope in self.ropes.items():
             if layer_type == FULL_ATTENTION or change.layers == "all":
-                ropes[layer_type] = rope_config.apply_change(rope, change, original_length, self.head_dim)
+                ropes[layer_type] = self.spec.change_rope(rope, change, original_length, self.head_dim)
         max_length = max(self.max_length, seq_len, round(original_length * (change.factor or 1)))
-        extended = self.with_config(**rope_config.to_hf_config(ropes), max_position_embeddings=max_length)
+        extended = self.with_config(**self.spec.rope_fields(ropes), max_position_embeddings=max_length)
         if self.generation.get("max_length") == self.max_length:
             # Otherwise `generate` would go on refusing prompts past the old length.
             return replace(extended, generation=self.generation | {"max_length": max_length})
@@ -139,11 +156,16 @@ class Architecture(ModelSizes):
         return {name: shape for param in params for name, shape in param.hf_shapes.items()}
 
     def shapes(self) -> dict[str, Shape]:
-        """Returns the shape of every tensor, by its Hugging Face name. midtrain uses those names for every format."""
+        """Returns the shape of every tensor, by its Hugging Face name. midtrain uses those names for every format.
+
+        A family whose own files rename or fuse tensors goes by Llama's names too: see `ModelSpec.stored_name`.
+        """
         shapes: dict[str, Shape] = {EMBEDDING: (self.vocab_size, self.hidden_size)}
         for layer in range(self.num_layers):
             shapes |= {layer_prefix(layer) + name: shape for name, shape in self.layer_shapes(layer).items()}
         shapes[FINAL_NORM] = (self.hidden_size,)
+        if self.spec.normalization == "LayerNorm":
+            shapes[FINAL_NORM_BIAS] = (self.hidden_size,)
         if not self.tied_embeddings:
             shapes[HEAD] = (self.vocab_size, self.hidden_size)
         return shapes

@@ -10,9 +10,9 @@ from midtrain_common.files import Json
 HIDDEN_SIZE = 64
 
 
-def resample_factors(factors: Sequence[float], head_dim: int) -> list[float]:
-    """Returns LongRoPE's factors for another head size: `head_dim / 2` of them, at even intervals."""
-    num_frequencies = head_dim // 2
+def resample_factors(factors: Sequence[float], rotary_dim: int) -> list[float]:
+    """Returns LongRoPE's factors for another head size: `rotary_dim / 2` of them, at even intervals."""
+    num_frequencies = rotary_dim // 2
     return [factors[index * len(factors) // num_frequencies] for index in range(num_frequencies)]
 
 
@@ -36,13 +36,13 @@ def miniature_config(
     for rope in ropes.values():
         for key in PER_FREQUENCY_KEYS:
             if key in rope:
-                rope[key] = resample_factors(rope[key], head_dim)
+                rope[key] = resample_factors(rope[key], rope_config.rotary_dim(rope, head_dim))
         if ORIGINAL in rope:
             rope[ORIGINAL] = scale_length(rope[ORIGINAL])
     config = {
         "model_type": real.spec.model_type,
         "tie_word_embeddings": real.tied_embeddings,
-        "rms_norm_eps": real.norm_eps,
+        real.spec.norm_eps_field: real.norm_eps,
         **real.family_fields,
         "hidden_size": HIDDEN_SIZE,
         "intermediate_size": ffn_hidden_size,
@@ -54,4 +54,5 @@ def miniature_config(
     if real.sliding_window:
         config |= {"sliding_window": sliding_window, "layer_types": list(layer_types)}
     config |= real.spec.miniature_fields(real, config)
-    return config | rope_config.to_hf_config(ropes) | {"max_position_embeddings": scale_length(real.max_length)}
+    config = {key: value for key, value in config.items() if key not in real.spec.foreign_fields}
+    return config | real.spec.rope_fields(ropes) | {"max_position_embeddings": scale_length(real.max_length)}

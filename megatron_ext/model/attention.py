@@ -9,7 +9,7 @@ from megatron.core.tensor_parallel.mappings import all_to_all
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from megatron_ext.config.sizes import ModelSizes
+from megatron_ext.config.architecture import Architecture
 from megatron_ext.model.backends.kernels import TEAttention, TorchAttention
 from megatron_ext.model.packed_seq import PackedSeqInfo
 
@@ -21,11 +21,11 @@ class CoreAttention(nn.Module):
     """
 
     def __init__(
-        self, sizes: ModelSizes, te_attention_class: Any, config: TransformerConfig, layer_number: int, **_: Any
+        self, sizes: Architecture, te_attention_class: Any, config: TransformerConfig, layer_number: int, **_: Any
     ) -> None:
         super().__init__()
         self.cp_size = config.context_parallel_size
-        self.layer_type = sizes.layer_types[layer_number - 1]
+        self.rope_key = sizes.rope_key(layer_number - 1)
         window = sizes.window_of(layer_number - 1)
         tp_heads = sizes.num_heads // config.tensor_model_parallel_size
         tp_kv_heads = sizes.num_kv_heads // config.tensor_model_parallel_size

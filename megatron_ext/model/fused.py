@@ -23,6 +23,17 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @compiled
+def layer_norm(hidden: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return functional.layer_norm(hidden, weight.shape, weight, bias, eps)
+
+
+@compiled
+def gelu(hidden: Tensor, bias: Tensor | None, approximate: str) -> Tensor:
+    """Adds `linear_fc1`'s bias, and applies GELU. `approximate` is torch's: `none` or `tanh`."""
+    return functional.gelu(hidden if bias is None else hidden + bias, approximate=approximate)
+
+
+@compiled
 def swiglu(gate_and_up: Tensor) -> Tensor:
     """Turns `linear_fc1`'s output, [..., 2 * ffn_hidden_size], into [..., ffn_hidden_size]."""
     gate, up = gate_and_up.chunk(2, dim=-1)
@@ -39,28 +50,28 @@ def split_qkv(mixed_qkv: Tensor, num_query_groups: int, head_dim: int) -> tuple[
     return query.flatten(1, 2), key.squeeze(2), value.squeeze(2)
 
 
-def norm_and_rope(states: Tensor, norm_weight: Tensor | None, eps: float, cos_sin: CosSin) -> Tensor:
-    """Applies the QK-norm, if any, and RoPE to [tokens, heads, head_dim].
+def norm_and_rope(states: Tensor, norm_weight: Tensor | None, eps: float, cos_sin: CosSin | None) -> Tensor:
+    """Applies the QK-norm and RoPE, each if there is one, to [tokens, heads, head_dim].
 
     The norm spans as many values as its weight has: one head, or all of them.
     """
     if norm_weight is not None:
         spans = states.reshape(len(states), -1, len(norm_weight))
         states = functional.rms_norm(spans, norm_weight.shape, norm_weight, eps).view(states.shape)
-    return apply_rope(states, *cos_sin)
+    return apply_rope(states, *cos_sin) if cos_sin else states.contiguous()
 
 
 @compiled
 def attention_inputs(
     mixed_qkv: Tensor,
     num_query_groups: int,
+    head_dim: int,
     q_norm_weight: Tensor | None,
     k_norm_weight: Tensor | None,
     eps: float,
-    cos_sin: CosSin,
+    cos_sin: CosSin | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns query, key and value, each [tokens, heads, head_dim], with the QK-norm and RoPE applied."""
-    head_dim = 2 * cos_sin[0].shape[1]
     query, key, value = split_qkv(mixed_qkv, num_query_groups, head_dim)
     query = norm_and_rope(query, q_norm_weight, eps, cos_sin)
     key = norm_and_rope(key, k_norm_weight, eps, cos_sin)

@@ -22,12 +22,12 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 
 from megatron_ext.config.architecture import Architecture
-from megatron_ext.config.sizes import ModelSizes
+from megatron_ext.config.families.base import Activation
 from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
 from megatron_ext.model.packed_seq import PackedSeqInfo
 from megatron_ext.model.parallel import current_device
-from megatron_ext.ops.rope import CosSin, apply_rope
+from megatron_ext.ops.rope import CosSin
 
 
 class RMSNorm(nn.Module):
@@ -42,6 +42,18 @@ class RMSNorm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return fused.rms_norm(hidden, self.weight, self.eps)
+
+
+class LayerNorm(RMSNorm):
+    """A LayerNorm for the torch back end, for the same reason."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(config, hidden_size, eps)
+        self.bias = nn.Parameter(torch.zeros_like(self.weight))
+        vars(self.bias)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return fused.layer_norm(hidden, self.weight, self.bias, self.eps)
 
 
 class QKNormWeight(nn.Module):
@@ -91,56 +103,86 @@ class PackedSelfAttention(SelfAttention):
 
     def forward(self, hidden: Tensor, *, packed_seq_params: PackedSeqInfo, **_: Any) -> tuple[Tensor, None]:
         """Takes [tokens, 1, hidden_size]. Returns the same shape, and None for the bias that Megatron expects."""
-        cos_sin = packed_seq_params.cos_sin_by_layer_type[self.core_attention.layer_type]
+        cos_sin = packed_seq_params.cos_sin_by_layer_type.get(self.core_attention.rope_key)
         query, key, value = self._query_key_value(apply_linear(self.linear_qkv, hidden), cos_sin)
         context = self.core_attention(query, key, value, packed_seq_params)
         return self.post_norm(apply_linear(self.linear_proj, context[:, None])), None
 
-    def _query_key_value(self, mixed_qkv: Tensor, cos_sin: CosSin) -> tuple[Tensor, Tensor, Tensor]:
+    def _query_key_value(self, mixed_qkv: Tensor, cos_sin: CosSin | None) -> tuple[Tensor, Tensor, Tensor]:
         """Returns each as [tokens, heads / tp, head_dim], with the QK-norm and RoPE applied."""
         config = self.config
         num_groups = self.num_query_groups_per_partition
+        eps = config.layernorm_epsilon
         if self.q_norm and self.k_norm and config.tensor_model_parallel_size > 1:
             query, key, value = fused.split_qkv(mixed_qkv, num_groups, config.kv_channels)
             query = rms_norm_across_tp_ranks(query, self.q_norm(), config)
             key = rms_norm_across_tp_ranks(key, self.k_norm(), config)
-            return apply_rope(query, *cos_sin), apply_rope(key, *cos_sin), value
+            return fused.norm_and_rope(query, None, eps, cos_sin), fused.norm_and_rope(key, None, eps, cos_sin), value
         q_norm = self.q_norm or self.q_layernorm
         k_norm = self.k_norm or self.k_layernorm
         q_weight = q_norm() if q_norm else None
         k_weight = k_norm() if k_norm else None
-        return fused.attention_inputs(mixed_qkv, num_groups, q_weight, k_weight, config.layernorm_epsilon, cos_sin)
+        return fused.attention_inputs(mixed_qkv, num_groups, config.kv_channels, q_weight, k_weight, eps, cos_sin)
 
 
-class SwiGLUMLP(MLP):
-    """Megatron's MLP with a compiled SwiGLU. `post_norm` is the class of the norm on the output, or `IdentityOp`."""
+class CompiledMLP(MLP):
+    """Megatron's MLP with a compiled activation. `post_norm` is the class of the output's norm, or `IdentityOp`."""
 
     def __init__(
-        self, config: TransformerConfig, submodules: MLPSubmodules, post_norm: Any, pg_collection: Any, **_: Any
+        self,
+        config: TransformerConfig,
+        submodules: MLPSubmodules,
+        post_norm: Any,
+        activation: Activation,
+        pg_collection: Any,
+        **_: Any,
     ):
         super().__init__(config, submodules, ffn_hidden_size=config.ffn_hidden_size, tp_group=pg_collection.tp)
+        self.activation = activation
         self.post_norm = post_norm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         """Takes [tokens, 1, hidden_size]. Returns the same shape, and None for the bias that Megatron expects."""
-        activations = fused.swiglu(apply_linear(self.linear_fc1, hidden))
-        return self.post_norm(apply_linear(self.linear_fc2, activations)), None
+        return self.post_norm(apply_linear(self.linear_fc2, self._activations(hidden))), None
+
+    def _activations(self, hidden: Tensor) -> Tensor:
+        if self.activation == "swiglu":
+            return fused.swiglu(apply_linear(self.linear_fc1, hidden))
+        projected, bias = self.linear_fc1(hidden)
+        return fused.gelu(projected, bias, "tanh" if self.activation == "gelu_tanh" else "none")
+
+
+class ParallelResidualLayer(TransformerLayer):
+    """A layer that computes `x + attention(norm(x)) + mlp(norm(x))`, as GPT-NeoX does. Megatron has none.
+
+    It changes only what the two halves of Megatron's layer hand on, so their options, such as recomputation, apply.
+    """
+
+    def _forward_attention(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        self._with_attention, context = super()._forward_attention(hidden_states, *args, **kwargs)
+        return hidden_states, context
+
+    def _forward_post_mlp(self, mlp_output_with_bias: tuple[Tensor, Tensor | None], residual: Tensor) -> Tensor:
+        residual = self._with_attention
+        del self._with_attention
+        return super()._forward_post_mlp(mlp_output_with_bias, residual)
 
 
 class BackendLayerBuilder:
     """The `LayerBuilder` that a family's `layer_spec` is given, for torch or for Transformer Engine."""
 
-    def __init__(self, sizes: ModelSizes, use_te: bool) -> None:
+    def __init__(self, sizes: Architecture, use_te: bool) -> None:
         self.sizes = sizes
+        is_rms_norm = sizes.spec.normalization == "RMSNorm"
         if use_te:
             from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
             self.provider = TESpecProvider()
-            self.norm = self.provider.layer_norm(rms_norm=True)
+            self.norm = self.provider.layer_norm(rms_norm=is_rms_norm)
             self.te_attention_class = self.provider.core_attention()
         else:
             self.provider = LocalSpecProvider()
-            self.norm = RMSNorm
+            self.norm = RMSNorm if is_rms_norm else LayerNorm
             self.te_attention_class = None
 
     def attention(self, *, post_norm: bool = False, qk_norm: Literal["per_head", "all_heads"] | None = None) -> Any:
@@ -161,13 +203,13 @@ class BackendLayerBuilder:
             ),
         )
 
-    def mlp(self, *, post_norm: bool = False) -> Any:
+    def mlp(self, *, post_norm: bool = False, activation: Activation = "swiglu") -> Any:
         submodules = MLPSubmodules(
             linear_fc1=self.provider.column_parallel_linear(), linear_fc2=self.provider.row_parallel_linear()
         )
-        return partial(SwiGLUMLP, submodules=submodules, post_norm=self._norm_if(post_norm))
+        return partial(CompiledMLP, submodules=submodules, post_norm=self._norm_if(post_norm), activation=activation)
 
-    def layer(self, attention: Any, mlp: Any, *, pre_norm: bool) -> ModuleSpec:
+    def layer(self, attention: Any, mlp: Any, *, pre_norm: bool, parallel_residual: bool = False) -> ModuleSpec:
         submodules = TransformerLayerSubmodules(
             input_layernorm=self._norm_if(pre_norm),
             self_attention=attention,
@@ -176,7 +218,9 @@ class BackendLayerBuilder:
             mlp=mlp,
             mlp_bda=get_bias_dropout_add,
         )
-        return ModuleSpec(module=TransformerLayer, submodules=submodules)
+        return ModuleSpec(
+            module=ParallelResidualLayer if parallel_residual else TransformerLayer, submodules=submodules
+        )
 
     def _norm_if(self, is_wanted: bool) -> Any:
         return self.norm if is_wanted else IdentityOp
@@ -185,5 +229,5 @@ class BackendLayerBuilder:
 def block_spec(architecture: Architecture, layer_indices: range, use_te: bool) -> TransformerBlockSubmodules:
     """Returns the spec of one chunk's `TransformerBlock`: these layers of the whole model, and the final norm."""
     builder = BackendLayerBuilder(architecture, use_te)
-    layer_spec = architecture.spec.layer_spec(architecture, builder)
-    return TransformerBlockSubmodules([layer_spec for _ in layer_indices], builder.norm)
+    layer_specs = [architecture.spec_of(layer).layer_spec(architecture, builder) for layer in layer_indices]
+    return TransformerBlockSubmodules(layer_specs, builder.norm)

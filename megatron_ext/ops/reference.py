@@ -7,20 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
+from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, FINAL_NORM_BIAS, HEAD, Architecture, layer_prefix
 from megatron_ext.ops.rope import apply_rope, rope_cos_sin
 
 
 def sensitive_state_dict(architecture: Architecture) -> dict[str, Tensor]:
     """Returns random weights, by Hugging Face name, under which a wrong mask, norm or RoPE changes the result.
 
-    Norm weights are far from 1, and attention is far from uniform.
+    Norm weights are far from 1, biases are far from 0, and attention is far from uniform.
     """
     rng = torch.Generator().manual_seed(0)
     state_dict = {}
     for name, shape in architecture.shapes().items():
         noise = torch.randn(shape, generator=rng)
-        state_dict[name] = 1 + 0.3 * noise if len(shape) == 1 else noise * 1.2 / shape[1] ** 0.5
+        if len(shape) == 1:
+            state_dict[name] = 0.3 * noise if name.endswith(".bias") else 1 + 0.3 * noise
+        else:
+            state_dict[name] = noise * 1.2 / shape[1] ** 0.5
     return state_dict
 
 
@@ -28,6 +31,11 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalizes [tokens, features] over each run of `len(weight)` features."""
     runs = inputs.view(len(inputs), -1, len(weight))
     return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
+
+
+def layer_norm(inputs: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Centres and normalizes [tokens, features] over all features."""
+    return rms_norm(inputs - inputs.mean(-1, keepdim=True), weight, eps) + bias
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,10 @@ class PlainLayer:
         weight = self.state_dict[f"{layer_prefix(self.layer)}{module}.weight"]
         return rms_norm(inputs, weight, self.architecture.norm_eps)
 
+    def layer_norm(self, inputs: Tensor, module: str) -> Tensor:
+        weight, bias = self.parameter(f"{module}.weight"), self.parameter(f"{module}.bias")
+        return layer_norm(inputs, weight, bias, self.architecture.norm_eps)
+
     def swiglu_mlp(self, inputs: Tensor) -> Tensor:
         gate = silu(self.linear(inputs, "mlp.gate_proj"))
         return self.linear(gate * self.linear(inputs, "mlp.up_proj"), "mlp.down_proj")
@@ -57,10 +69,12 @@ class PlainLayer:
         architecture = self.architecture
         length = len(query)
         positions = torch.arange(length)
-        rope = architecture.ropes[architecture.layer_types[self.layer]]
-        cos, sin = rope_cos_sin(rope, architecture.head_dim, positions, torch.full_like(positions, length))
-        query = apply_rope(self._query_heads(query), cos, sin)
-        key = apply_rope(self._query_heads(key), cos, sin)
+        query = self._query_heads(query)
+        key = self._query_heads(key)
+        if rope := architecture.rope_of(self.layer):
+            cos, sin = rope_cos_sin(rope, architecture.head_dim, positions, torch.full_like(positions, length))
+            query = apply_rope(query, cos, sin)
+            key = apply_rope(key, cos, sin)
         scores = torch.einsum("qhd,khd->hqk", query, key) / architecture.head_dim**0.5
         distance = positions[:, None] - positions
         is_masked = (distance < 0) | (distance >= (architecture.window_of(self.layer) or length))
@@ -79,4 +93,6 @@ def reference_logits(architecture: Architecture, state_dict: Mapping[str, Tensor
     for layer in range(architecture.num_layers):
         hidden = architecture.spec_of(layer).reference_layer(PlainLayer(architecture, state_dict, layer), hidden)
     head = state_dict[EMBEDDING if architecture.tied_embeddings else HEAD]
+    if architecture.spec.normalization == "LayerNorm":
+        return layer_norm(hidden, state_dict[FINAL_NORM], state_dict[FINAL_NORM_BIAS], architecture.norm_eps) @ head.T
     return rms_norm(hidden, state_dict[FINAL_NORM], architecture.norm_eps) @ head.T

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from megatron_ext.config import rope_config
-from megatron_ext.config.rope_config import RopeByLayerType
+from megatron_ext.config.rope_config import RopeByLayerType, RopeParameters
 from megatron_ext.config.sizes import FULL_ATTENTION, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
+from recipes.schema.rope import Rope
 from recipes.schema.training import ParallelConfig
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 TpSplit = Literal["none", "rows", "columns", "each_part"]
 """How tensor parallelism divides a parameter. `each_part` divides the rows of each concatenated tensor separately."""
+Activation = Literal["swiglu", "gelu", "gelu_tanh"]
 
 REQUIRED_FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 COMMON_FIELDS = {
@@ -44,6 +46,12 @@ class LayerParam:
     groups: int = 1
     """The tensors' rows are interleaved in this many groups: Megatron keeps each KV head's Q, K and V together."""
 
+    def bias(self) -> "LayerParam":
+        """Returns the bias that goes with this weight. That of a row-parallel layer is whole on every rank."""
+        shapes = {name.removesuffix("weight") + "bias": shape[:1] for name, shape in self.hf_shapes.items()}
+        tp_split = "none" if self.tp_split == "columns" else self.tp_split
+        return LayerParam(self.key.removesuffix("weight") + "bias", shapes, tp_split, self.groups)
+
 
 class LayerBuilder(Protocol):
     """Makes the Megatron specs of a layer's modules for the chosen back end. `model/layers.py` implements it."""
@@ -51,11 +59,14 @@ class LayerBuilder(Protocol):
     def attention(self, *, post_norm: bool = False, qk_norm: Literal["per_head", "all_heads"] | None = None) -> Any:
         """Returns the spec of packed self-attention, optionally with a QK-norm and a norm on its output."""
 
-    def mlp(self, *, post_norm: bool = False) -> Any:
-        """Returns the spec of a SwiGLU MLP, optionally with a norm on its output."""
+    def mlp(self, *, post_norm: bool = False, activation: Activation = "swiglu") -> Any:
+        """Returns the spec of an MLP, optionally with a norm on its output."""
 
-    def layer(self, attention: Any, mlp: Any, *, pre_norm: bool) -> Any:
-        """Returns the `ModuleSpec` of a `TransformerLayer`, optionally with a norm before each of its two branches."""
+    def layer(self, attention: Any, mlp: Any, *, pre_norm: bool, parallel_residual: bool = False) -> Any:
+        """Returns the `ModuleSpec` of a `TransformerLayer`, optionally with a norm before each of its two branches.
+
+        With `parallel_residual`, the MLP reads the layer's input, and not the sum of that and attention's output.
+        """
 
 
 class ReferenceLayer(Protocol):
@@ -72,6 +83,9 @@ class ReferenceLayer(Protocol):
 
     def rms_norm(self, inputs: "Tensor", module: str) -> "Tensor":
         """Applies an RMS norm to each run of as many features as its weight has: one head, or all of them."""
+
+    def layer_norm(self, inputs: "Tensor", module: str) -> "Tensor":
+        """Applies a LayerNorm, with its bias."""
 
     def attend(self, query: "Tensor", key: "Tensor", value: "Tensor") -> "Tensor":
         """Applies the layer's RoPE and causal attention within its window."""
@@ -102,12 +116,27 @@ class ModelSpec:
         *("transformers_version", "transformers.js_config", "_name_or_path", "_attn_implementation_autoset"),
     )
     """Config fields that do not change what the model computes."""
+    foreign_fields: ClassVar[tuple[str, ...]] = ()
+    """Those of COMMON_FIELDS that transformers would not read as midtrain does. They are refused."""
+    nullable_fields: ClassVar[tuple[str, ...]] = ("num_key_value_heads",)
+    """Config fields for which null means none, and not the family's default."""
+    normalization: ClassVar[Literal["RMSNorm", "LayerNorm"]] = "RMSNorm"
+    """The kind of the layers' norms and of the final one. A LayerNorm has a bias."""
+    norm_eps_field: ClassVar[str] = "rms_norm_eps"
+    stored_buffers: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
+    """How the names end of tensors that old checkpoints store, and that follow from the config."""
 
     # Reading and writing the Hugging Face config. A `config` that is read has its defaults filled in.
+
+    def with_defaults(self, config: Json) -> Json:
+        """Returns a config with its defaults filled in, and without nulls."""
+        given = {key: value for key, value in config.items() if value is not None or key in self.nullable_fields}
+        return {key: value for key, value in {**self.config_defaults, **given}.items() if value is not None}
 
     def check_config(self, config: Json) -> None:
         """Refuses a config that has a field which training would ignore, or that lacks a size."""
         known = {*COMMON_FIELDS, *self.config_defaults, *self.fixed_fields, *self.inert_fields}
+        known -= set(self.foreign_fields)
         for key, value in config.items():
             if key in self.fixed_fields and value != self.fixed_fields[key]:
                 raise MidtrainError(
@@ -133,11 +162,27 @@ class ModelSpec:
         """Returns the RoPE parameters of each layer type."""
         return rope_config.read_shared_rope(config)
 
+    def read_family_fields(self, config: Json) -> Json:
+        """Returns the config fields that only this family has, and that change what it computes."""
+        return {key: config[key] for key in self.config_defaults if key not in {*COMMON_FIELDS, "sliding_window"}}
+
+    def has_rope(self, sizes: ModelSizes, layer: int) -> bool:
+        """Returns whether an attention layer, counted from 0, applies RoPE."""
+        return True
+
+    def change_rope(self, rope: RopeParameters, change: Rope, original_length: int, head_dim: int) -> RopeParameters:
+        """Returns a layer type's RoPE after a stage's `rope`. One that the family cannot have is refused."""
+        return rope_config.apply_change(rope, change, original_length, head_dim)
+
+    def rope_fields(self, ropes: RopeByLayerType) -> Json:
+        """Returns the config fields that spell these RoPE parameters."""
+        return rope_config.to_hf_config(ropes)
+
     def write_config(self, config: Json, ropes: RopeByLayerType) -> Json:
         """Returns the model's config, given the base's, without its local path and what followed from its RoPE."""
-        dropped_keys = ("_name_or_path", *rope_config.SERVING_KEYS)
+        dropped_keys = ("_name_or_path", *self.foreign_fields, *rope_config.SERVING_KEYS)
         public_fields = {key: value for key, value in config.items() if key not in dropped_keys}
-        return {**public_fields, "architectures": [self.hf_class], **rope_config.to_hf_config(ropes)}
+        return {**public_fields, "architectures": [self.hf_class], **self.rope_fields(ropes)}
 
     def miniature_fields(self, real: ModelSizes, config: Json) -> Json:
         """Returns the family's own sizes for a miniature of `real`, given the rest of the miniature's config."""
@@ -191,6 +236,17 @@ class ModelSpec:
             LayerParam("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": (sizes.hidden_size,)}),
         ]
 
+    def stored_name(self, name: str) -> str:
+        """Returns what the family's Hugging Face files call a tensor. Elsewhere it goes by the name that Llama's do.
+
+        Tensors with the same stored name are one tensor there: their rows are concatenated, in `stored_groups`.
+        """
+        return name
+
+    def stored_groups(self, sizes: ModelSizes, stored_name: str) -> int:
+        """Returns in how many groups the parts of a fused tensor are interleaved in a Hugging Face file."""
+        return 1
+
     # The Megatron model. Only ranks call these.
 
     def transformer_config(self, sizes: ModelSizes) -> dict[str, Any]:
@@ -204,7 +260,7 @@ class ModelSpec:
             "num_attention_heads": sizes.num_heads,
             "num_query_groups": sizes.num_kv_heads,
             "kv_channels": sizes.head_dim,
-            "normalization": "RMSNorm",
+            "normalization": self.normalization,
             "layernorm_epsilon": sizes.norm_eps,
             "gated_linear_unit": True,
             "activation_func": silu,
@@ -233,6 +289,18 @@ class ModelSpec:
     def reference_qk_norm(self, layer: ReferenceLayer, projected: "Tensor", module: str) -> "Tensor":
         """Returns the queries or keys as RoPE gets them. Llama has no QK-norm."""
         return projected
+
+
+def with_biases(weights: list[LayerParam]) -> list[LayerParam]:
+    """Returns these weights, each followed by its bias."""
+    return [param for weight in weights for param in (weight, weight.bias())]
+
+
+def check_heads_fill_hidden_size(config: Json) -> None:
+    """Refuses a head size other than `hidden_size / num_attention_heads`, for a family whose readers assume that."""
+    num_heads = config["num_attention_heads"]
+    if num_heads * config.get("head_dim", config["hidden_size"] // num_heads) != config["hidden_size"]:
+        raise MidtrainError(f"in a {config['model_type']} model, the attention heads must add up to hidden_size.")
 
 
 def layer_types_of(config: Json, default: list[str], allowed: set[str]) -> tuple[str, ...]:
