@@ -44,6 +44,7 @@ def apply() -> None:
     fuse_gradient_accumulation_without_apex()
     if on_cpu:
         keep_rng_state_on_the_cpu()
+        dispatch_tokens_without_a_stream()
     else:
         # Each stage and each scored length is compiled anew. Past torch's limit of 8, the rest would run uncompiled.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
@@ -113,6 +114,20 @@ def keep_rng_state_on_the_cpu() -> None:
     from megatron.core.tensor_parallel import random
 
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+
+
+def dispatch_tokens_without_a_stream() -> None:
+    """Leaves out the CUDA stream on which Megatron's token dispatcher copies its counts to the host."""
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+    def use_counts_in_place(dispatcher: Any, _point: str, tokens_per_expert: torch.Tensor) -> torch.Tensor:
+        for name in ("input_splits", "output_splits"):
+            if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
+                setattr(dispatcher, name, splits.tolist())
+        return tokens_per_expert
+
+    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = torch.cpu.current_stream()
+    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = use_counts_in_place
 
 
 def use_our_adam_where_no_fused_one_exists(on_cpu: bool) -> None:

@@ -25,8 +25,17 @@ class PackedBatch:
     """Where each segment starts, and then T, [segments + 1]."""
     source_ids: Ints
     """The group that each token's loss is reported under, [T]. In training it is the index of the source."""
+    unpadded: tuple[tuple[int, int], ...]
+    """For each sequence, where it starts and where its tokens end. The rest of it is padding."""
     filtered_tokens: int = 0
     """The number of tokens that the instance filter masked. They still count in the loss's divisor."""
+
+    def padding_mask(self) -> np.ndarray:
+        """Returns whether each token is padding, [T]."""
+        is_padding = np.ones(len(self.tokens), bool)
+        for start, end in self.unpadded:
+            is_padding[start:end] = False
+        return is_padding
 
     @staticmethod
     def join(batches: Sequence["PackedBatch"]) -> "PackedBatch":
@@ -40,6 +49,11 @@ class PackedBatch:
             labels=np.concatenate([batch.labels for batch in batches]),
             cu_seqlens=np.concatenate([[0], *segment_ends]),
             source_ids=np.concatenate([batch.source_ids for batch in batches]),
+            unpadded=tuple(
+                (offset + start, offset + end)
+                for batch, offset in zip(batches, starts.tolist(), strict=True)
+                for start, end in batch.unpadded
+            ),
             filtered_tokens=sum(batch.filtered_tokens for batch in batches),
         )
 
@@ -60,7 +74,8 @@ def make_batch(segments: Sequence[np.ndarray], length: int, source_id: int = 0) 
     labels[cu_seqlens[1:] - 1] = IGNORE_INDEX
     if unpadded_length < length:
         cu_seqlens = np.append(cu_seqlens, length)
-    return PackedBatch(tokens, labels, cu_seqlens, np.broadcast_to(np.int32(source_id), length))
+    source_ids = np.broadcast_to(np.int32(source_id), length)
+    return PackedBatch(tokens, labels, cu_seqlens, source_ids, unpadded=((0, int(unpadded_length)),))
 
 
 def mask_prompts(batch: PackedBatch, pieces: Iterable[tuple[int, int]]) -> None:

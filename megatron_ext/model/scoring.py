@@ -16,8 +16,9 @@ MICRO_BATCHES_PER_ROUND = 8
 def score_round(model: PackedGPTModel, sequences: Sequence[PackedBatch]) -> list[np.ndarray]:
     """Returns each sequence's scores, [3, tokens], on every rank. Data-parallel ranks take the sequences in turn."""
     parallel = model.parallel
-    # A rank with nothing to do scores padding, since the others wait for it.
-    micro_batches = sequences[parallel.dp_rank :: parallel.dp_size] or [make_batch([], len(sequences[0].tokens))]
+    # A rank with less to do scores padding, since the others may wait for it in every layer that has experts.
+    padding = [make_batch([], len(sequences[0].tokens))] * (-len(sequences) % parallel.dp_size)
+    micro_batches = [*sequences, *padding][parallel.dp_rank :: parallel.dp_size]
     local_scores = model.forward_backward(micro_batches)
     contribution = {}
     if parallel.reports_loss:

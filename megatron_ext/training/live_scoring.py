@@ -22,6 +22,13 @@ class ScoringAbandoned(Exception):
     """A stop was requested during scoring. Every rank raises it at the same point."""
 
 
+def group_that_updates(parameter: torch.nn.Parameter) -> dist.ProcessGroup:
+    """Returns the ranks that hold the same elements of a parameter, and divide its optimizer state among them."""
+    if getattr(parameter, "allreduce", True):
+        return parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return parallel_state.get_expert_data_parallel_group()
+
+
 @torch.no_grad()
 def copy_in_other_precision(trainer: Trainer, runtime: RuntimeConfig) -> PackedGPTModel:
     """Returns a second model, with the fp32 main parameters rounded as they would be on loading a checkpoint."""
@@ -32,7 +39,7 @@ def copy_in_other_precision(trainer: Trainer, runtime: RuntimeConfig) -> PackedG
         main_param = torch.zeros_like(parameter, dtype=torch.float32)
         if shard := own_shards.get(parameter):
             main_param.view(-1)[shard.start : shard.end] = shard.state["param"]
-        dist.all_reduce(main_param, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+        dist.all_reduce(main_param, group=group_that_updates(parameter))
         model.get_parameter(name).copy_(main_param)
     return model
 

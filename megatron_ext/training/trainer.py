@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.optimizer_config import ParamKey
 from torch import Tensor
 
@@ -47,6 +47,17 @@ def no_decay_patterns(config: OptimizerSettings, tied_embeddings: bool) -> tuple
     if tied_embeddings and exempt & {"embedding", "head"}:
         exempt |= {"embedding", "head"}
     return tuple(NO_DECAY_PATTERNS[name] for name in sorted(exempt))
+
+
+def create_optimizer_state(optimizer: DistributedOptimizer, shard: ParamShard) -> OptimizerShard:
+    """Creates zero moments now, where Adam would at its first step, so that a checkpoint can be read into them."""
+    adam = optimizer.optimizer
+    group_index, param_index = optimizer.model_param_group_index_map[shard.parameter]
+    main_param = adam.param_groups[group_index]["params"][param_index]
+    moments = {kind: torch.zeros_like(main_param) for kind in MOMENT_KINDS}
+    adam.state[main_param] = dict(moments)
+    param_range = optimizer._get_model_param_range_map(shard.parameter)["param"]
+    return OptimizerShard(shard, param_range.start, param_range.end, {"param": main_param.detach(), **moments})
 
 
 class Trainer:
@@ -91,28 +102,22 @@ class Trainer:
         )
         # Any override replaces Megatron's default, which exempts the norms and decays the embedding.
         overrides = {ParamKey(name=no_decay_patterns(config, architecture.tied_embeddings)): {"wd_mult": 0.0}}
-        (self.optimizer,) = get_megatron_optimizer(optimizer_config, self.ddp_chunks, overrides).chained_optimizers
+        chain = get_megatron_optimizer(optimizer_config, self.ddp_chunks, overrides)
+        self.optimizers = [optimizer for optimizer in chain.chained_optimizers if not optimizer.is_stub_optimizer]
+        """Megatron's distributed optimizers. Experts have their own, since other ranks share their state."""
         self.optimizer_shards = [
-            self._create_optimizer_state(shard)
+            create_optimizer_state(optimizer, shard)
             for shard in local_shards
-            if shard.parameter in self.optimizer.model_param_group_index_map
+            for optimizer in self.optimizers
+            if shard.parameter in optimizer.model_param_group_index_map
         ]
         self.adam_step = 0
         """How many updates Adam has made, over all stages that kept its moments."""
 
     @property
-    def adam(self) -> torch.optim.Optimizer:
-        """The Adam inside Megatron's distributed optimizer: a FusedAdam, or `GroupStepAdamW`."""
-        return self.optimizer.optimizer
-
-    def _create_optimizer_state(self, shard: ParamShard) -> OptimizerShard:
-        """Creates zero moments now, where Adam would at its first step, so that a checkpoint can be read into them."""
-        group_index, param_index = self.optimizer.model_param_group_index_map[shard.parameter]
-        main_param = self.adam.param_groups[group_index]["params"][param_index]
-        moments = {kind: torch.zeros_like(main_param) for kind in MOMENT_KINDS}
-        self.adam.state[main_param] = dict(moments)
-        param_range = self.optimizer._get_model_param_range_map(shard.parameter)["param"]
-        return OptimizerShard(shard, param_range.start, param_range.end, {"param": main_param.detach(), **moments})
+    def adams(self) -> list[torch.optim.Optimizer]:
+        """The Adam inside each of Megatron's distributed optimizers: a FusedAdam, or `GroupStepAdamW`."""
+        return [optimizer.optimizer for optimizer in self.optimizers]
 
     @torch.no_grad()
     def load(self, reader: CheckpointReader, load_optimizer_state: bool) -> None:
@@ -126,7 +131,8 @@ class Trainer:
 
     def copy_main_params_to_model(self) -> None:
         """Sets the model's parameters from the fp32 main parameters of all data-parallel ranks."""
-        self.optimizer._copy_main_params_to_model_params()
+        for optimizer in self.optimizers:
+            optimizer._copy_main_params_to_model_params()
         self.gather_params()
 
     def gather_params(self) -> None:
@@ -140,9 +146,11 @@ class Trainer:
         """Leaves the gradient of the global batch's mean loss in `main_grad`. Returns the scores and its norm."""
         for chunk in self.ddp_chunks:
             chunk.zero_grad_buffer()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
         scores = self.model.forward_backward(micro_batches, z_loss_coeff, self.ddp_chunks)
-        self.optimizer.prepare_grads()
+        for optimizer in self.optimizers:
+            optimizer.prepare_grads()
         # Megatron's own gradient norm makes the host wait for the device.
         local_norm = torch.nn.utils.get_total_norm(self.unique_grads(), foreach=True).to(current_device())
         return scores, self.parallel.all_reduce(local_norm.square()).sqrt()
@@ -156,15 +164,17 @@ class Trainer:
 
         The learning rate and weight decay are set at every step, so that neither can come from a checkpoint.
         """
-        for group in self.adam.param_groups:
+        for group in (group for adam in self.adams for group in adam.param_groups):
             group.update(lr=lr, weight_decay=self.config.weight_decay * group["wd_mult"], step=self.adam_step)
         clip_divisor = ((grad_norm + 1e-6) / (self.config.clip or math.inf)).clamp(min=1)
-        if isinstance(self.adam, GroupStepAdamW):
-            self.adam.grad_divisor = clip_divisor
-            self.adam.skip = skip.float()
+        if own_adams := [adam for adam in self.adams if isinstance(adam, GroupStepAdamW)]:
+            for adam in own_adams:
+                adam.grad_divisor = clip_divisor
+                adam.skip = skip.float()
         else:
             # Transformer Engine's and Apex's FusedAdam can do neither on the device, so the host waits for `skip`.
             if skip:
                 return
             torch._foreach_div_([shard.main_grad for shard in self.optimizer_shards], clip_divisor)
-        self.optimizer.step_with_ready_grads()
+        for optimizer in self.optimizers:
+            optimizer.step_with_ready_grads()

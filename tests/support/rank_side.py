@@ -167,7 +167,7 @@ def take_steps(_reporter, checkpoint, batches, skipped_step=None, stand_in_adam=
             metrics.append(train_step(trainer, micro_batches, ["web"], 1e-4, 1e-2, thresholds))
         shards = trainer.optimizer_shards
         state = {kind: torch.cat([shard.state[kind] for shard in shards]).cpu().numpy() for kind in shards[0].state}
-        return metrics, type(trainer.adam).__name__, state
+        return metrics, type(trainer.adams[0]).__name__, state
 
 
 def grads_of_scaled_loss(_reporter, checkpoint, batch, layout, scale, scaled_by, expected_grads):

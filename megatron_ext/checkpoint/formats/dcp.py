@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,13 +25,15 @@ class DcpReader:
         self.folder = folder
         self.index = read_index(folder)
         self.located: dict[DcpChunk, StoredTensor] = {}
+        self.bounds: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        """For each tensor that was read, where its chunks start and end, each [chunks, dimensions]."""
 
     def read(self, key: str, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
         """Returns the block of shape `sizes` that starts at `offsets` in the tensor `key`."""
         stored = self.index.tensors[key]
         block = torch.empty(tuple(sizes), dtype=getattr(torch, stored.dtype))
         filled_elements = 0
-        for chunk in stored.chunks:
+        for chunk in self._chunks_near(key, offsets, sizes):
             dimensions = zip(offsets, sizes, chunk.offsets, chunk.sizes, strict=True)
             overlap = [
                 range(max(offset, chunk_offset), min(offset + size, chunk_offset + chunk_size))
@@ -45,6 +48,18 @@ class DcpReader:
         if filled_elements != block.numel():
             raise MidtrainError(f"{self.folder} does not hold each element of '{key}' exactly once.")
         return block
+
+    def _chunks_near(self, key: str, offsets: Sequence[int], sizes: Sequence[int]) -> list[DcpChunk]:
+        """Returns the chunks that may hold part of a block. A tensor of all layers' experts has over ten thousand."""
+        chunks = self.index.tensors[key].chunks
+        if len(chunks) <= 1:
+            return list(chunks)
+        if key not in self.bounds:
+            starts = np.array([chunk.offsets for chunk in chunks])
+            self.bounds[key] = starts, starts + np.array([chunk.sizes for chunk in chunks])
+        starts, ends = self.bounds[key]
+        overlaps = ((starts < np.add(offsets, sizes)) & (ends > offsets)).all(axis=1)
+        return [chunks[index] for index in np.flatnonzero(overlaps)]
 
     def _locate(self, chunk: DcpChunk, dtype: str) -> StoredTensor:
         if chunk not in self.located:
