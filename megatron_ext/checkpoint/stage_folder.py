@@ -17,12 +17,32 @@ SPIKES = "spikes.jsonl"
 METRICS_BLOCK_BYTES = 1 << 18
 
 
-class StepMetrics(TypedDict):
+class LayerRouting(TypedDict, total=False):
+    """How one step's tokens were routed. Each field has a value for each layer, and padding takes no part."""
+
+    max_load: list[float]
+    """The tokens of the busiest expert, as a multiple of an even share."""
+    min_load: list[float]
+    load_entropy: list[float]
+    """The entropy of the experts' loads, scaled: 1 if they are even, and 0 if all tokens choose the same experts."""
+    token_entropy: list[float]
+    """The mean entropy of a token's softmax over the experts, in nats."""
+
+
+class RoutingMetrics(TypedDict, total=False):
+    """The fields that a mixture of experts adds to a step's metrics. Both losses include their coefficients."""
+
+    balance_loss: float
+    router_z_loss: float
+    router: LayerRouting
+
+
+class StepMetrics(RoutingMetrics):
     """What one optimizer step measures over the global batch. It is the same on every rank."""
 
     lr: float
     loss: float
-    """The mean cross-entropy, without the z-loss."""
+    """The mean cross-entropy, without the z-loss and the routers' losses."""
     z_loss: float
     loss_by_source: dict[str, float]
     filtered_tokens: int

@@ -42,11 +42,12 @@ def write_state(reader: CheckpointReader, writer: DcpWriter, kind: StateKind) ->
     """Writes every parameter, or one moment of every parameter."""
     for mapping in param_mappings(reader.architecture):
         key = mapping.saved_key if kind == "param" else optimizer_key(mapping.saved_key, kind)
+        global_shape = (*mapping.stored_rows(mapping.num_rows), *mapping.row_shape)
         for offset, part in mapping.parts_with_offsets():
             for slab in reader.slabs(part):
-                block = reader.read_as(slab, torch.float32, kind)
-                global_shape = (mapping.num_rows, *mapping.row_shape)
-                offsets = (offset + slab.start - part.start, *(0 for _ in mapping.row_shape))
+                row_offsets, row_sizes = mapping.stored_span(offset + slab.start - part.start, slab.count)
+                block = reader.read_as(slab, torch.float32, kind).reshape(*row_sizes, *mapping.row_shape)
+                offsets = (*row_offsets, *(0 for _ in mapping.row_shape))
                 if mapping.layer is None or not mapping.is_stacked:
                     writer.write(key, global_shape, offsets, block)
                 else:

@@ -12,7 +12,7 @@ from megatron_ext.config import rope_config
 from megatron_ext.config.families import spec_for
 from megatron_ext.config.families.base import ModelSpec
 from megatron_ext.config.rope_config import RopeByLayerType, RopeParameters
-from megatron_ext.config.sizes import FULL_ATTENTION, ModelSizes, Shape
+from megatron_ext.config.sizes import FULL_ATTENTION, ExpertSizes, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.rope import Rope
@@ -86,6 +86,11 @@ class Architecture(ModelSizes):
     def parameters(self) -> int:
         """The number of parameters. A tied matrix counts once."""
         return sum(map(math.prod, self.shapes().values()))
+
+    @property
+    def experts(self) -> ExpertSizes | None:
+        """The experts of each layer, or None for a dense model."""
+        return self.spec.expert_sizes(self)
 
     @property
     def original_length(self) -> int:
@@ -187,6 +192,8 @@ class Architecture(ModelSizes):
     def _products_per_token(self, layer: int) -> int:
         """Returns the multiply-adds of one token in a layer's forward pass, besides those of softmax attention."""
         weights = sum(math.prod(shape) for shape in self.layer_shapes(layer).values() if len(shape) == 2)
+        if experts := self.experts:
+            weights -= (experts.num_experts - experts.top_k) * 3 * experts.ffn_hidden_size * self.hidden_size
         # The delta rule reads its state with the key, writes to it, and reads it with the query.
         return weights + 3 * self.spec_of(layer).recurrent_state_size(self)
 

@@ -1,6 +1,7 @@
 """The sizes of a decoder-only transformer, whatever its family."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from midtrain_common.files import Json
 
@@ -10,6 +11,31 @@ LINEAR_ATTENTION = "linear_attention"
 """The layer types, as Hugging Face's `layer_types` names them. A linear layer is recurrent, and has no RoPE."""
 
 Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    """The experts that stand in the place of each layer's MLP."""
+
+    num_experts: int
+    top_k: int
+    """How many of them each token goes to."""
+    ffn_hidden_size: int
+    renormalizes: bool
+    """Whether the weights of a token's experts are scaled to sum to 1."""
+
+
+@dataclass(frozen=True)
+class RouterLosses:
+    """The routers' auxiliary losses: the keys of `train.router`, with the base's values where a recipe is silent."""
+
+    balance_loss: float
+    z_loss: float
+    balance_over: Literal["sequence", "batch"]
+
+    def counts_ahead(self, num_micro_batches: int) -> bool:
+        """Whether a step of so many micro-batches on each rank needs an extra forward pass, to count the loads."""
+        return self.balance_over == "batch" and self.balance_loss > 0 and num_micro_batches > 1
 
 
 @dataclass(frozen=True)

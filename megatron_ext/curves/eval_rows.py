@@ -44,10 +44,12 @@ class Curve:
 
 
 def flattened(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """Yields each number in nested dicts with its path, such as `loss_by_source/web`."""
+    """Yields each number in nested dicts and lists with its path, such as `loss_by_source/web`."""
     for key, value in nested.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{key}/")
+        elif isinstance(value, list):
+            yield from flattened({str(index): item for index, item in enumerate(value)}, f"{prefix}{key}/")
         elif isinstance(value, int | float):
             yield f"{prefix}{key}", float(value)
 

@@ -12,6 +12,7 @@ from megatron_ext.job_specs import CollectivesJob
 from megatron_ext.model.parallel import current_device, model_parallel
 from midtrain_common.errors import MidtrainError
 from midtrain_common.processes import Reporter
+from recipes.schema.training import ParallelConfig
 
 # NCCL chooses its protocol and its algorithm by a message's size.
 MESSAGE_ELEMENTS = {"cuda": (1 << 10, 1 << 23), "cpu": (1 << 10, 1 << 16)}
@@ -21,9 +22,9 @@ BANDWIDTH_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 18}
 BANDWIDTH_REPEATS = 5
 
 
-def process_groups() -> dict[str, dist.ProcessGroup | None]:
+def process_groups(layout: ParallelConfig) -> dict[str, dist.ProcessGroup | None]:
     """Returns the groups that this rank communicates in while it trains, by name. One may hold only this rank."""
-    return {
+    groups = {
         "world": dist.group.WORLD,
         "tensor-parallel": parallel_state.get_tensor_model_parallel_group(),
         "context-parallel": parallel_state.get_context_parallel_group(),
@@ -34,6 +35,10 @@ def process_groups() -> dict[str, dist.ProcessGroup | None]:
         # Only the first and the last pipeline stage have one.
         "embedding": parallel_state.get_embedding_group(check_initialized=False),
     }
+    if layout.expert > 1:
+        groups["expert-parallel"] = parallel_state.get_expert_model_parallel_group()
+        groups["expert-data-parallel"] = parallel_state.get_expert_data_parallel_group()
+    return groups
 
 
 class GroupCheck:
@@ -112,7 +117,7 @@ def check_group(name: str, group: dist.ProcessGroup) -> None:
             check = GroupCheck(group, num_elements, dtype)
             outcomes = list(check.outcomes())
             # These connect pairs of ranks, which costs memory and time. So they run only where training uses them.
-            if name == "context-parallel":
+            if name in ("context-parallel", "expert-parallel"):
                 outcomes.append(check.all_to_all())
             if name == "pipeline-parallel":
                 outcomes.append(check.send_to_next())
@@ -140,7 +145,7 @@ def bus_bandwidth() -> float:
 def check_collectives(job: CollectivesJob, reporter: Reporter) -> float | None:
     """Runs a `CollectivesJob` on this rank."""
     with model_parallel(job.runtime) as parallel:
-        groups = process_groups()
+        groups = process_groups(job.runtime.parallel)
         for number, (name, group) in enumerate(groups.items()):
             if group is not None and group.size() == 1:
                 continue

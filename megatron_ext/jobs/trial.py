@@ -13,6 +13,7 @@ from data_prep.loader.batch import PackedBatch, make_batch
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.stage_folder import StepMetrics, checkpoint_path
+from megatron_ext.config.experts import router_losses
 from megatron_ext.job_specs import OutOfMemory, TrialJob, TrialResult
 from megatron_ext.model.checksums import find_damage_together
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
@@ -64,7 +65,9 @@ class Trial:
         self.settings = job.training.loader_config.settings
         self.num_micro_batches = job.num_micro_batches
         self.parallel = parallel
-        self.trainer = Trainer(job.training.architecture, self.settings, self.settings.optimizer, parallel)
+        architecture = job.training.architecture
+        losses = router_losses(architecture, self.settings.router)
+        self.trainer = Trainer(architecture, self.settings, self.settings.optimizer, parallel, losses)
 
     def load(self) -> float:
         """Loads the checkpoint that the stage starts from, and returns the seconds that this took."""

@@ -14,10 +14,13 @@ from megatron.core.pipeline_parallel.utils import is_vp_first_stage, is_vp_last_
 from megatron.core.transformer import TransformerConfig, TransformerLayer
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
 from data_prep.loader.batch import IGNORE_INDEX, PackedBatch
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.experts import check_expert_runtime
+from megatron_ext.model.experts import moe_runtime_fields
 from megatron_ext.model.layers import block_spec
 from megatron_ext.model.loss import FusedLinearCrossEntropy, TokenScores, VocabShard, mark_as_backward_root
 from megatron_ext.model.packed_seq import make_packed_seq_info, to_device
@@ -50,6 +53,9 @@ def transformer_config(architecture: Architecture, runtime: RuntimeConfig) -> Tr
     if runtime.precision == "fp8":
         # Per-tensor current scaling keeps no amax history, so a checkpoint needs nothing from it.
         optional_fields |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+    check_expert_runtime(architecture, runtime)
+    if architecture.experts:
+        optional_fields |= moe_runtime_fields(layout, uses_te(runtime))
     return TransformerConfig(
         **architecture.spec.transformer_config(architecture),
         **optional_fields,
@@ -172,6 +178,14 @@ class PackedGPTModel(nn.Module):
         size = len(batch.tokens) // self.parallel.cp_size
         return slice(self.parallel.cp_rank * size, (self.parallel.cp_rank + 1) * size)
 
+    def _padding_mask(self, module: nn.Module, batch: PackedBatch) -> Tensor:
+        """Returns which of a chunk's tokens are padding, [1, tokens], for its routers."""
+        mask = to_device(batch.padding_mask()[self.cp_slice(batch)])
+        # Megatron divides the mask among the sequence-parallel ranks only in the chunk that has the embedding.
+        if self.config.sequence_parallel and not get_attr_wrapped_model(module, "pre_process"):
+            mask = mask.chunk(self.parallel.tp_size)[self.parallel.tp_rank]
+        return mask[None]
+
     def forward_stage(self, module: nn.Module, batch: PackedBatch, output_fn: Callable[[Tensor], Tensor]) -> Tensor:
         """Runs one chunk on one micro-batch, through `module`: the chunk or its DDP wrapper.
 
@@ -182,17 +196,23 @@ class PackedGPTModel(nn.Module):
             input_ids=to_device(batch.tokens[cp_slice]).long()[None],
             position_ids=None,
             attention_mask=None,
+            padding_mask=self._padding_mask(module, batch) if self.architecture.experts else None,
             packed_seq_params=make_packed_seq_info(batch.cu_seqlens, self.architecture, cp_slice),
             output_processor=lambda hidden_states, **_: output_fn(hidden_states),
         )
 
     def forward_backward(
-        self, micro_batches: Sequence[PackedBatch], z_loss_coeff: float = 0.0, ddp_chunks: Sequence[nn.Module] = ()
+        self,
+        micro_batches: Sequence[PackedBatch],
+        z_loss_coeff: float = 0.0,
+        ddp_chunks: Sequence[nn.Module] = (),
+        with_head: bool = True,
     ) -> list[TokenScores]:
         """Runs Megatron's pipeline schedule. The last stage returns the scores of its tokens of each micro-batch.
 
         Without `ddp_chunks`, the chunks' DDP wrappers, it is forward-only. With them, the gradient of the global
-        batch's mean loss is left in each parameter's `main_grad`.
+        batch's mean loss is left in each parameter's `main_grad`. A forward-only pass that needs no scores
+        may leave out the head.
         """
         all_scores: list[TokenScores] = []
 
@@ -204,6 +224,8 @@ class PackedGPTModel(nn.Module):
                 num_tokens += batch.filtered_tokens
 
             def summed_loss(hidden: Tensor) -> Tensor:
+                if not with_head:
+                    return hidden.new_zeros(())
                 loss, scores = self.head(hidden, to_device(labels).long(), z_loss_coeff)
                 all_scores.append(scores)
                 return loss

@@ -25,6 +25,7 @@ from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.families.base import Activation
 from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
+from megatron_ext.model.experts import moe_spec
 from megatron_ext.model.packed_seq import PackedSeqInfo
 from megatron_ext.model.parallel import current_device
 from megatron_ext.ops.rope import CosSin
@@ -208,6 +209,9 @@ class BackendLayerBuilder:
             linear_fc1=self.provider.column_parallel_linear(), linear_fc2=self.provider.row_parallel_linear()
         )
         return partial(CompiledMLP, submodules=submodules, post_norm=self._norm_if(post_norm), activation=activation)
+
+    def moe(self) -> Any:
+        return moe_spec()
 
     def layer(self, attention: Any, mlp: Any, *, pre_norm: bool, parallel_residual: bool = False) -> ModuleSpec:
         submodules = TransformerLayerSubmodules(

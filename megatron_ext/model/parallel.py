@@ -32,6 +32,8 @@ class ParallelState:
     tp_size: int
     cp_rank: int
     cp_size: int
+    ep_rank: int
+    """Which share of each layer's experts this rank holds."""
     is_first_pp_stage: bool
     is_last_pp_stage: bool
 
@@ -66,6 +68,8 @@ def model_parallel(runtime: RuntimeConfig) -> Iterator[ParallelState]:
         layout.tensor,
         layout.pipeline,
         context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        expert_tensor_parallel_size=1,
         distributed_timeout_minutes=runtime.timeout / 60,
     )
     model_parallel_cuda_manual_seed(0, force_reset_rng=True)
@@ -79,6 +83,7 @@ def model_parallel(runtime: RuntimeConfig) -> Iterator[ParallelState]:
             tp_size=layout.tensor,
             cp_rank=parallel_state.get_context_parallel_rank(),
             cp_size=layout.context,
+            ep_rank=parallel_state.get_expert_model_parallel_rank(),
             is_first_pp_stage=parallel_state.is_pipeline_first_stage(),
             is_last_pp_stage=parallel_state.is_pipeline_last_stage(),
         )

@@ -19,9 +19,16 @@ from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.model.gpt import ModelChunk, PackedGPTModel
 
 # Megatron's checkpoints file these two norms under the linear layer that Transformer Engine can fuse them with.
+# Experts are fused with no norm.
 CHECKPOINT_KEY_BY_NAME = {
     "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
     "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+}
+# They list a layer's experts under one more `experts`.
+EXPERT_KEY_BY_NAME = {
+    "pre_mlp_layernorm.weight": "pre_mlp_layernorm.weight",
+    "mlp.experts.linear_fc1.weight": "mlp.experts.experts.linear_fc1.weight",
+    "mlp.experts.linear_fc2.weight": "mlp.experts.experts.linear_fc2.weight",
 }
 
 
@@ -84,8 +91,9 @@ def checkpoint_key(chunk: ModelChunk, name: str) -> tuple[str, int | None]:
     """Returns the checkpoint key of a chunk's parameter, and its layer's index in the whole model, if any."""
     if match := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
         local_layer, name_in_layer = match.groups()
-        key = LAYERS_PREFIX + CHECKPOINT_KEY_BY_NAME.get(name_in_layer, name_in_layer)
-        return key, chunk.decoder.layers[int(local_layer)].layer_number - 1
+        layer = chunk.decoder.layers[int(local_layer)]
+        key_by_name = CHECKPOINT_KEY_BY_NAME | (EXPERT_KEY_BY_NAME if layer.is_moe_layer else {})
+        return LAYERS_PREFIX + key_by_name.get(name_in_layer, name_in_layer), layer.layer_number - 1
     return name, None
 
 
@@ -102,21 +110,26 @@ def param_shards(model: PackedGPTModel) -> list[ParamShard]:
         mapping = mappings[EMBEDDING_KEY if is_embedding_copy else key, layer]
         # Megatron sets this while it draws initial weights, which is skipped here.
         parameter.tensor_model_parallel = mapping.tp_split != "none"
+        # Tensor-parallel ranks with the same experts divide their optimizer state, so neither is the other's replica.
+        is_whole_on_tp_ranks = mapping.tp_split == "none" and not mapping.num_experts
         shards.append(
             ParamShard(
                 parameter,
                 mapping,
-                row_starts=row_starts(mapping, len(parameter), tp_rank),
+                row_starts=row_starts(mapping, len(parameter), tp_rank, model.parallel.ep_rank),
                 column_start=tp_rank * parameter.shape[1] if mapping.tp_split == "columns" else 0,
                 global_rows=chunk.vocab_size if mapping.has_vocab_rows else mapping.num_rows,
-                is_replica=is_embedding_copy or (mapping.tp_split == "none" and tp_rank > 0),
+                is_replica=is_embedding_copy or (is_whole_on_tp_ranks and tp_rank > 0),
             )
         )
     return shards
 
 
-def row_starts(mapping: ParamMapping, num_local_rows: int, tp_rank: int) -> tuple[int, ...]:
-    """Returns the unsharded row at which each run of a tensor-parallel rank's rows starts."""
+def row_starts(mapping: ParamMapping, num_local_rows: int, tp_rank: int, ep_rank: int) -> tuple[int, ...]:
+    """Returns the unsharded row at which each run of a rank's rows starts. Each expert is a run."""
+    if mapping.num_experts:
+        first_row = ep_rank * num_local_rows
+        return tuple(range(first_row, first_row + num_local_rows, mapping.num_rows // mapping.num_experts))
     match mapping.tp_split:
         case "rows":
             return (tp_rank * num_local_rows,)

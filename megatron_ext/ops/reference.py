@@ -61,9 +61,20 @@ class PlainLayer:
         weight, bias = self.parameter(f"{module}.weight"), self.parameter(f"{module}.bias")
         return layer_norm(inputs, weight, bias, self.architecture.norm_eps)
 
-    def swiglu_mlp(self, inputs: Tensor) -> Tensor:
-        gate = silu(self.linear(inputs, "mlp.gate_proj"))
-        return self.linear(gate * self.linear(inputs, "mlp.up_proj"), "mlp.down_proj")
+    def swiglu_mlp(self, inputs: Tensor, module: str = "mlp") -> Tensor:
+        gate = silu(self.linear(inputs, f"{module}.gate_proj"))
+        return self.linear(gate * self.linear(inputs, f"{module}.up_proj"), f"{module}.down_proj")
+
+    def mixture_of_experts(self, inputs: Tensor) -> Tensor:
+        """Runs every expert on every token, and gives those that a token did not choose a weight of zero."""
+        experts = self.architecture.experts
+        assert experts
+        probs = self.linear(inputs, "mlp.gate").softmax(-1)
+        weights = probs * torch.zeros_like(probs).scatter(1, probs.topk(experts.top_k).indices, 1.0)
+        if experts.renormalizes:
+            weights = weights / weights.sum(-1, keepdim=True)
+        outputs = [self.swiglu_mlp(inputs, f"mlp.experts.{expert}") for expert in range(experts.num_experts)]
+        return torch.einsum("te,eth->th", weights, torch.stack(outputs))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         architecture = self.architecture

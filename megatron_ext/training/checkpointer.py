@@ -39,13 +39,15 @@ def sharded_tensors(shard: OptimizerShard, num_layers: int) -> Iterator[ShardedT
     saved_key = mapping.saved_key
     flat_by_key = {optimizer_key(saved_key, kind): flat.to("cpu", copy=True) for kind, flat in shard.state.items()}
     flat_by_key[saved_key] = flat_by_key[optimizer_key(saved_key, "param")].to(param_shard.parameter.dtype)
-    ndim = 1 + len(mapping.row_shape)
+    stored_rows = mapping.stored_rows(param_shard.global_rows)
+    ndim = len(stored_rows) + len(mapping.row_shape)
     # A convolution's weight has a dimension of size 1 between its rows and its columns.
     unit_dims = mapping.row_shape[:-1]
     for block in param_shard.blocks(shard.start, shard.end):
-        local_shape = (block.num_rows, *unit_dims, block.num_columns)[:ndim]
-        global_shape = (param_shard.global_rows, *mapping.row_shape)
-        global_offset = (block.first_row, *(0 for _ in unit_dims), block.first_column)[:ndim]
+        row_offsets, row_sizes = mapping.stored_span(block.first_row, block.num_rows)
+        local_shape = (*row_sizes, *unit_dims, block.num_columns)[:ndim]
+        global_shape = (*stored_rows, *mapping.row_shape)
+        global_offset = (*row_offsets, *(0 for _ in unit_dims), block.first_column)[:ndim]
         if mapping.layer is not None and mapping.is_stacked:
             local_shape = (1, *local_shape)
             global_shape = (num_layers, *global_shape)

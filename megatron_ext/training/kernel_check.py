@@ -48,6 +48,10 @@ def miniature_for(architecture: Architecture, layout: ParallelConfig) -> Archite
         layer_types=[FULL_ATTENTION if layer % 2 else even_layer_type for layer in range(max(layout.pipeline, 2))],
         sliding_window=WINDOW,
     )
+    if architecture.experts:
+        # Rounding changes which expert a token picks last. With so many picks, that one has almost no weight.
+        num_experts = math.lcm(config["num_experts"], layout.expert)
+        config |= {"num_experts": num_experts, "num_experts_per_tok": num_experts * 3 // 4}
     return Architecture.from_config(config | {"vocab_size": VOCAB_SIZE})
 
 

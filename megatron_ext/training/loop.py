@@ -14,6 +14,7 @@ from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.record import CheckpointRecord, reading_after
 from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, saved_steps
+from megatron_ext.config.experts import router_losses
 from megatron_ext.curves.divergence import Rise, rewind_command
 from megatron_ext.job_specs import TrainJob
 from megatron_ext.model.parallel import ParallelState, model_parallel
@@ -50,7 +51,9 @@ def train(job: TrainJob, reporter: Reporter) -> Diverged | None:
             reporter.echo(check_kernels(job.architecture, config, parallel))
         if config.profile and (absent := config.profile.ranks_beyond(parallel.world_size)):
             reporter.echo(f"Note: profile.ranks names {absent}, and the ranks are 0 to {parallel.world_size - 1}.")
-        trainer = Trainer(job.architecture, config, config.optimizer, parallel)
+        trainer = Trainer(
+            job.architecture, config, config.optimizer, parallel, router_losses(job.architecture, config.router)
+        )
         reader = open_reader(resumed or job.parent)
         trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_optimizer_state)
         if reader.note and job.keep_optimizer_state:

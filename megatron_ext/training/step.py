@@ -84,7 +84,7 @@ def train_step(
         trainer.adam_step += 1
     loss_sums, z_loss_sums, label_counts = np.reshape(by_source, (3, -1)).tolist()
     source_sums = zip(sources, loss_sums, label_counts, strict=True)
-    return {
+    metrics: StepMetrics = {
         "lr": lr,
         "loss": loss,
         "z_loss": math.fsum(z_loss_sums) / max(sum(label_counts) + filtered_tokens, 1),
@@ -94,3 +94,4 @@ def train_step(
         "skipped": bool(skipped),
         "flops": flops,
     }
+    return {**metrics, **trainer.routers.metrics()} if trainer.routers else metrics

@@ -27,7 +27,10 @@ def modules_without_collectives(model: PackedGPTModel) -> Iterator[nn.Module]:
         attention = layer.self_attention
         yield attention.core_attention.kernel
         if model.parallel.tp_size == 1:
-            yield from (attention.linear_qkv, attention.linear_proj, layer.mlp.linear_fc1, layer.mlp.linear_fc2)
+            yield from (attention.linear_qkv, attention.linear_proj)
+            # The time of experts tells of how many tokens they were sent, and not of their rank's speed.
+            if not layer.is_moe_layer:
+                yield from (layer.mlp.linear_fc1, layer.mlp.linear_fc2)
 
 
 class Stopwatch:

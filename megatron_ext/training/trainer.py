@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -14,11 +15,13 @@ from data_prep.loader.batch import PackedBatch
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, STATE_KINDS, StateKind
 from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.sizes import RouterLosses
 from megatron_ext.model.gpt import PackedGPTModel
 from megatron_ext.model.loss import TokenScores
 from megatron_ext.model.parallel import ParallelState, current_device
 from megatron_ext.model.sharding import ParamShard, param_shards
 from megatron_ext.ops.adam import GroupStepAdamW
+from megatron_ext.training.routers import Routers
 from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
 NO_DECAY_PATTERNS = {"embedding": "*word_embeddings.weight", "head": "*output_layer.weight", "norms": "*norm.weight"}
@@ -64,14 +67,21 @@ class Trainer:
     """This rank's model and optimizer state, and the two halves of a step: `compute_grads` and `optimizer_step`.
 
     Megatron shards the state and runs the update. The gradient norm, clipping and the learning rate are done here.
+    Without `router_losses`, a mixture of experts gets the gradient of the language model's loss alone.
     """
 
     def __init__(
-        self, architecture: Architecture, runtime: RuntimeConfig, config: OptimizerSettings, parallel: ParallelState
+        self,
+        architecture: Architecture,
+        runtime: RuntimeConfig,
+        config: OptimizerSettings,
+        parallel: ParallelState,
+        router_losses: RouterLosses | None = None,
     ) -> None:
         self.config = config
         self.parallel = parallel
         self.model = PackedGPTModel(architecture, runtime, parallel)
+        self.routers = Routers(self.model, router_losses) if router_losses else None
         # This sets attributes of the parameters that DDP and the optimizer read, so it comes first.
         local_shards = param_shards(self.model)
         transformer_config = self.model.config
@@ -148,7 +158,8 @@ class Trainer:
             chunk.zero_grad_buffer()
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        scores = self.model.forward_backward(micro_batches, z_loss_coeff, self.ddp_chunks)
+        with self.routers.step(micro_batches) if self.routers else nullcontext():
+            scores = self.model.forward_backward(micro_batches, z_loss_coeff, self.ddp_chunks)
         for optimizer in self.optimizers:
             optimizer.prepare_grads()
         # Megatron's own gradient norm makes the host wait for the device.

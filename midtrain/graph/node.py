@@ -41,12 +41,13 @@ class Resources:
         if not self.runtime:
             return
         key = f"stages.{self.stage}" if self.stage else "train"
-        model_ranks = self.runtime.parallel.ranks
-        dp_size, spare = divmod(ranks, model_ranks)
-        if spare or not dp_size:
+        layout = self.runtime.parallel
+        dp_size = ranks // layout.ranks_per_sequence
+        if ranks % layout.ranks or not dp_size:
+            with_experts = ", and expert x pipeline" if layout.expert > 1 else ""
             raise MidtrainError(
-                f"{key}: parallel (tensor x pipeline x context) needs a multiple of {model_ranks} ranks, "
-                f"and there are {ranks}. Change the ranks (--procs, or slurm.nodes) or the layout."
+                f"{key}: parallel (tensor x pipeline x context{with_experts}) needs a multiple of {layout.ranks} "
+                f"ranks, and there are {ranks}. Change the ranks (--procs, or slurm.nodes) or the layout."
             )
         if self.batch_sequences and self.batch_sequences % (dp_size * self.runtime.micro_batch):
             raise MidtrainError(

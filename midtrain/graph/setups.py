@@ -96,7 +96,7 @@ def base_of(lineage: Lineage, name: str) -> str:
 def trial_micro_batches(run: TrainRun, slurm: Slurm) -> int:
     """The micro-batches of one data-parallel rank in a step of the run's trial: as in the run, up to a limit."""
     settings = run.settings
-    dp_size = max(slurm.ranks // settings.parallel.ranks, 1)
+    dp_size = max(slurm.ranks // settings.parallel.ranks_per_sequence, 1)
     in_stage = max(settings.batch_sequences // (dp_size * settings.micro_batch), 1)
     return min(in_stage, MICRO_BATCHES_PER_STAGE * settings.parallel.pipeline)
 

@@ -159,6 +159,19 @@ class OptimizerSettings(ConfigModel):
     thresholds."""
 
 
+class RouterSettings(ConfigModel):
+    """The auxiliary losses of a mixture of experts. Each is a mean over the layers and the tokens."""
+
+    balance_loss: NonNegativeFloat | None = None
+    """The coefficient of the load-balancing loss, which is 1 in a layer whose experts are evenly used. 0 turns it off.
+    Default: the base's."""
+    z_loss: NonNegativeFloat | None = None
+    """The coefficient of the mean squared log-sum-exp of the routers' logits. 0 turns it off. Default: the base's."""
+    balance_over: Literal["sequence", "batch"] | None = None
+    """Whether the experts' loads are to be even within each sequence, or over the global batch. `batch` costs an extra
+    forward pass, unless each rank has only one micro-batch. Default: `sequence` for OLMoE, `batch` for Qwen 3."""
+
+
 class ParallelConfig(ConfigModel):
     """The model-parallel layout."""
 
@@ -169,13 +182,21 @@ class ParallelConfig(ConfigModel):
     context: PositiveInt = 1
     """The context-parallel size. It must divide the number of query heads on one tensor-parallel rank. Multiplied by
     `tensor` if `sequence` is on, it must also divide `seq_len`."""
+    expert: PositiveInt = 1
+    """The expert-parallel size: how many ranks divide a layer's experts among them. They are tensor-, context- and
+    data-parallel ranks at the same time, so it must divide the ranks of one pipeline stage, and the experts."""
     sequence: bool = True
     """Whether sequence parallelism is on, so that tensor-parallel ranks also split the activations between layers. It
     has no effect with `tensor: 1`."""
 
     @property
     def ranks(self) -> int:
-        """The number of ranks that hold one copy of the model."""
+        """The fewest ranks that hold the whole model. A job needs a multiple of them."""
+        return math.lcm(self.tensor * self.context, self.expert) * self.pipeline
+
+    @property
+    def ranks_per_sequence(self) -> int:
+        """The number of ranks that work on one micro-batch. A job's ranks, divided by it, are data-parallel."""
         return self.tensor * self.pipeline * self.context
 
     @property
@@ -247,6 +268,8 @@ class TrainConfig(RuntimeConfig):
     """The settings of the AdamW optimizer and of gradient clipping."""
     z_loss: NonNegativeFloat = 1e-5
     """The coefficient of the z-loss, which is the mean squared log-sum-exp of the logits. 0 turns it off."""
+    router: RouterSettings = RouterSettings()
+    """The auxiliary losses of a mixture of experts. A dense base refuses them."""
     instance_filter: Annotated[InstanceFilter | None, BeforeValidator(parse_switch)] = None
     """Masks the loss of any sequence in which a short pattern of tokens repeats many times, as OLMo does. `true` turns
     this on with the default thresholds."""

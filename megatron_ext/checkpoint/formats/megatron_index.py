@@ -44,7 +44,7 @@ def locate(index: DcpIndex, mapping: ParamMapping, prefix: str, num_layers: int)
             shape = index.tensors[stored.key].shape
             stack_shape = (num_layers,) if stored.layer_index else ()
             num_rows = max(mapping.num_rows, shape[0]) if mapping.has_vocab_rows else mapping.num_rows
-            if shape == (*stack_shape, num_rows, *mapping.row_shape):
+            if shape == (*stack_shape, *mapping.stored_rows(num_rows), *mapping.row_shape):
                 return stored
     return None
 

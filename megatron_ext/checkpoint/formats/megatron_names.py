@@ -42,6 +42,19 @@ class ParamMapping:
     tp_split: TpSplit
     is_stacked: bool = False
     """Whether it is saved in one tensor with the other layers'. Megatron stacks layers only if all are alike."""
+    num_experts: int = 0
+    """If its rows are those of one expert after another, their number. They are then stored as [experts, rows, ...]."""
+
+    def stored_rows(self, num_rows: int) -> Shape:
+        """Returns the dimensions in which a checkpoint stores the parameter's rows, with any padding."""
+        return (self.num_experts, num_rows // self.num_experts) if self.num_experts else (num_rows,)
+
+    def stored_span(self, start: int, count: int) -> tuple[Shape, Shape]:
+        """Returns the offsets and the sizes, in those dimensions, of rows that lie within one expert."""
+        if self.num_experts:
+            # Experts are alike, and summing hundreds of parts for each block would be slow.
+            return divmod(start, self.parts[0].count * len(self.parts) // self.num_experts), (1, count)
+        return (start,), (count,)
 
     @property
     def unstacked_key(self) -> str:
@@ -99,7 +112,7 @@ def param_mappings(architecture: Architecture) -> list[ParamMapping]:
         for param in layer_params:
             hf_shapes = {layer_prefix(layer) + name: shape for name, shape in param.hf_shapes.items()}
             mapping = map_param(LAYERS_PREFIX + param.key, layer, hf_shapes, param.tp_split, param.groups)
-            mappings.append(replace(mapping, is_stacked=is_stacked))
+            mappings.append(replace(mapping, is_stacked=is_stacked, num_experts=param.num_experts))
     mappings.append(map_param(FINAL_NORM_KEY, None, {FINAL_NORM: (architecture.hidden_size,)}, "none"))
     if not architecture.tied_embeddings:
         mappings.append(map_param(HEAD_KEY, None, {HEAD: vocab_shape}, "rows"))

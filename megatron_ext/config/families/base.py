@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from megatron_ext.config import rope_config
 from megatron_ext.config.rope_config import RopeByLayerType, RopeParameters
-from megatron_ext.config.sizes import FULL_ATTENTION, ModelSizes, Shape
+from megatron_ext.config.sizes import FULL_ATTENTION, ExpertSizes, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.rope import Rope
@@ -45,6 +45,8 @@ class LayerParam:
     tp_split: TpSplit = "none"
     groups: int = 1
     """The tensors' rows are interleaved in this many groups: Megatron keeps each KV head's Q, K and V together."""
+    num_experts: int = 0
+    """If it holds all of a layer's experts, one after another, their number. Expert parallelism divides them."""
 
     def bias(self) -> "LayerParam":
         """Returns the bias that goes with this weight. That of a row-parallel layer is whole on every rank."""
@@ -61,6 +63,9 @@ class LayerBuilder(Protocol):
 
     def mlp(self, *, post_norm: bool = False, activation: Activation = "swiglu") -> Any:
         """Returns the spec of an MLP, optionally with a norm on its output."""
+
+    def moe(self) -> Any:
+        """Returns the spec of a router and its SwiGLU experts, in the place of an MLP."""
 
     def layer(self, attention: Any, mlp: Any, *, pre_norm: bool, parallel_residual: bool = False) -> Any:
         """Returns the `ModuleSpec` of a `TransformerLayer`, optionally with a norm before each of its two branches.
@@ -92,6 +97,9 @@ class ReferenceLayer(Protocol):
 
     def swiglu_mlp(self, inputs: "Tensor") -> "Tensor":
         """Applies `mlp.gate_proj`, `mlp.up_proj` and `mlp.down_proj`."""
+
+    def mixture_of_experts(self, inputs: "Tensor") -> "Tensor":
+        """Applies the router `mlp.gate`, and the SwiGLU experts under `mlp.experts`."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +203,10 @@ class ModelSpec:
     def for_layer_type(self, layer_type: str) -> "ModelSpec":
         """Returns the spec whose parameters, Megatron layer and reference describe the layers of this type."""
         return self
+
+    def expert_sizes(self, sizes: ModelSizes) -> ExpertSizes | None:
+        """Returns the experts of each layer, or None for a dense family."""
+        return None
 
     def recurrent_state_size(self, sizes: ModelSizes) -> int:
         """Returns the number of values in a layer's recurrent state. An attention layer has none."""

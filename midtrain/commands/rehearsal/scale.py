@@ -19,7 +19,7 @@ ARM_STEPS = 3
 TRAIN_OVERRIDES: Json = {
     "precision": "fp32",
     "backend": "torch",
-    "parallel": {"tensor": 1, "pipeline": 1, "context": 1},
+    "parallel": {"tensor": 1, "pipeline": 1, "context": 1, "expert": 1},
     "micro_batch": 1,
     "wandb": None,
 }
