@@ -110,7 +110,8 @@ class Architecture(ModelSizes):
         """
         if layer not in self.attention_layers or not self.spec.has_rope(self, layer):
             return None
-        return self.layer_types[layer] if self.layer_types[layer] in self.ropes else FULL_ATTENTION
+        key = self.layer_types[layer] if self.layer_types[layer] in self.ropes else FULL_ATTENTION
+        return None if self.ropes[key] == rope_config.NO_ROPE else key
 
     def rope_of(self, layer: int) -> RopeParameters | None:
         """Returns the RoPE of a layer, counted from 0, or None if it has none."""

@@ -43,6 +43,9 @@ class RopeParameters(TypedDict):
 
 
 RopeByLayerType = dict[str, RopeParameters]
+NO_ROPE: Final[RopeParameters] = {"rope_type": "none", "rope_theta": 1.0}
+"""Stands for attention without RoPE, and its theta is never used. transformers has no such type: a family spells it."""
+HF_TYPES = [rope_type for rope_type in KEYS_BY_TYPE if rope_type != "none"]
 
 
 def parameter_names(rope_type: str) -> list[str]:
@@ -57,16 +60,19 @@ def parameter_names(rope_type: str) -> list[str]:
     return [ORIGINAL if key == "original_length" else key for key in Rope.model_fields if key in keys]
 
 
+def stated_parameters(config: Json) -> Json:
+    """Returns the RoPE parameters that a config gives for all its layers, in either transformers' spelling."""
+    return (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+
+
 def read_shared_rope(config: Json) -> RopeByLayerType:
-    """Returns the RoPE of a model whose layers all have full attention, from either transformers' spelling."""
-    parameters = config.get("rope_parameters") or {}
-    scaling = config.get("rope_scaling") or {}
-    return {FULL_ATTENTION: parse_parameters(parameters | scaling, config)}
+    """Returns the RoPE of a model whose layers all have full attention."""
+    return {FULL_ATTENTION: parse_parameters(stated_parameters(config), config)}
 
 
 def read_partial_rope(config: Json, fraction: float) -> RopeByLayerType:
     """Returns the RoPE of a model whose layers all rotate this fraction of each head, as its family has read it."""
-    parameters = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    parameters = stated_parameters(config)
     for stated in (config.get(PARTIAL), parameters.pop(PARTIAL, None)):
         if stated not in (None, fraction):
             raise MidtrainError(f"the config gives the rotated share of a head as both {fraction} and {stated}.")
@@ -105,8 +111,8 @@ def parse_parameters(parameters: Json, config: Json) -> RopeParameters:
     rope = {key: value for key, value in parameters.items() if value is not None and NEUTRAL_VALUES.get(key) != value}
     legacy_type = rope.pop("type", "default")
     rope_type = rope.setdefault("rope_type", legacy_type)
-    if rope_type not in KEYS_BY_TYPE:
-        raise MidtrainError(f"RoPE type {rope_type!r} is not supported. Supported: {', '.join(KEYS_BY_TYPE)}.")
+    if rope_type not in HF_TYPES:
+        raise MidtrainError(f"RoPE type {rope_type!r} is not supported. Supported: {', '.join(HF_TYPES)}.")
     names = parameter_names(rope_type)
     rope["rope_theta"] = float(rope.get("rope_theta") or config["rope_theta"])
     aliases = {key: rope.pop(key) for key in SCALING_ALIASES if key in rope}
@@ -182,6 +188,8 @@ def unscaled_length(rope: RopeParameters, max_length: int) -> int:
 
 def apply_change(rope: RopeParameters, change: Rope, original_length: int, head_dim: int) -> RopeParameters:
     """Returns the parameters after a stage's `rope`. It replaces any earlier scaling, and keeps the rotated share."""
+    if change.type == "none":
+        raise MidtrainError("rope.type 'none' needs a family that transformers runs without RoPE: olmo_hybrid.")
     num_frequencies = rotary_dim(rope, head_dim) // 2
     values = change.model_dump() | {ORIGINAL: original_length}
     values["short_factor"] = change.short_factor or [1.0] * num_frequencies

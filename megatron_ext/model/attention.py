@@ -14,6 +14,18 @@ from megatron_ext.model.backends.kernels import TEAttention, TorchAttention
 from megatron_ext.model.packed_seq import PackedSeqInfo
 
 
+def gather_tokens(states: Tensor) -> Tensor:
+    """Turns [tokens / cp, heads, ...] into [tokens, heads / cp, ...]."""
+    group = parallel_state.get_context_parallel_group()
+    return all_to_all(group, torch.cat(states.chunk(group.size(), dim=1)))
+
+
+def gather_heads(states: Tensor) -> Tensor:
+    """Turns [tokens, heads / cp, ...] into [tokens / cp, heads, ...]."""
+    group = parallel_state.get_context_parallel_group()
+    return torch.cat(all_to_all(group, states.contiguous()).chunk(group.size()), dim=1)
+
+
 class CoreAttention(nn.Module):
     """One layer's attention kernel. Around it, context-parallel ranks trade their tokens for a share of the heads.
 
@@ -45,15 +57,5 @@ class CoreAttention(nn.Module):
             return self.kernel(query, key, value, packed_seq).flatten(1)
         key = key.repeat_interleave(self.kv_repeats, dim=1)
         value = value.repeat_interleave(self.kv_repeats, dim=1)
-        query, key, value = map(self._gather_tokens, (query, key, value))
-        return self._gather_heads(self.kernel(query, key, value, packed_seq)).flatten(1)
-
-    def _gather_tokens(self, states: Tensor) -> Tensor:
-        """Turns [tokens / cp, heads, head_dim] into [tokens, heads / cp, head_dim]."""
-        by_destination = torch.cat(states.chunk(self.cp_size, dim=1))
-        return all_to_all(parallel_state.get_context_parallel_group(), by_destination)
-
-    def _gather_heads(self, states: Tensor) -> Tensor:
-        """Turns [tokens, heads / cp, head_dim] into [tokens / cp, heads, head_dim]."""
-        by_source = all_to_all(parallel_state.get_context_parallel_group(), states.contiguous())
-        return torch.cat(by_source.chunk(self.cp_size), dim=1)
+        query, key, value = map(gather_tokens, (query, key, value))
+        return gather_heads(self.kernel(query, key, value, packed_seq)).flatten(1)

@@ -22,9 +22,11 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch import Tensor, nn
 
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.delta_net import DeltaNetSizes
 from megatron_ext.config.families.base import Activation
 from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
+from megatron_ext.model.delta_net import GatedDeltaNet
 from megatron_ext.model.experts import moe_spec
 from megatron_ext.model.packed_seq import PackedSeqInfo
 from megatron_ext.model.parallel import current_device
@@ -203,6 +205,14 @@ class BackendLayerBuilder:
                 k_layernorm=per_head_norm,
             ),
         )
+
+    def gated_delta_net(self) -> Any:
+        params = {
+            "sizes": DeltaNetSizes.of(self.sizes),
+            "column_linear": self.provider.column_parallel_linear(),
+            "row_linear": self.provider.row_parallel_linear(),
+        }
+        return ModuleSpec(module=GatedDeltaNet, params=params)
 
     def mlp(self, *, post_norm: bool = False, activation: Activation = "swiglu") -> Any:
         submodules = MLPSubmodules(

@@ -8,22 +8,26 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, FINAL_NORM_BIAS, HEAD, Architecture, layer_prefix
+from megatron_ext.config.delta_net import DeltaNetSizes
+from megatron_ext.ops.reference_delta_net import gated_delta_net
 from megatron_ext.ops.rope import apply_rope, rope_cos_sin
 
 
 def sensitive_state_dict(architecture: Architecture) -> dict[str, Tensor]:
     """Returns random weights, by Hugging Face name, under which a wrong mask, norm or RoPE changes the result.
 
-    Norm weights are far from 1, biases are far from 0, and attention is far from uniform.
+    Norm weights are far from 1, biases are far from 0, attention is far from uniform, and a recurrent state lasts.
     """
     rng = torch.Generator().manual_seed(0)
     state_dict = {}
     for name, shape in architecture.shapes().items():
         noise = torch.randn(shape, generator=rng)
-        if len(shape) == 1:
+        if initial := architecture.spec.initial_vector(architecture.config, name, shape[0]):
+            state_dict[name] = torch.tensor(initial)
+        elif len(shape) == 1:
             state_dict[name] = 0.3 * noise if name.endswith(".bias") else 1 + 0.3 * noise
         else:
-            state_dict[name] = noise * 1.2 / shape[1] ** 0.5
+            state_dict[name] = noise * 1.2 / shape[-1] ** 0.5
     return state_dict
 
 
@@ -75,6 +79,9 @@ class PlainLayer:
             weights = weights / weights.sum(-1, keepdim=True)
         outputs = [self.swiglu_mlp(inputs, f"mlp.experts.{expert}") for expert in range(experts.num_experts)]
         return torch.einsum("te,eth->th", weights, torch.stack(outputs))
+
+    def gated_delta_net(self, inputs: Tensor, module: str) -> Tensor:
+        return gated_delta_net(self, inputs, module, DeltaNetSizes.of(self.architecture))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         architecture = self.architecture

@@ -9,11 +9,12 @@ from torch import Tensor
 from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from megatron_ext.checkpoint.reader import StateDictReader
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.delta_net import DeltaNetSizes
 from megatron_ext.config.miniature import miniature_config
-from megatron_ext.config.sizes import FULL_ATTENTION, SLIDING_ATTENTION
+from megatron_ext.config.sizes import FULL_ATTENTION, LINEAR_ATTENTION, SLIDING_ATTENTION
 from megatron_ext.job_specs import KernelCheckJob
-from megatron_ext.model.backends import blocked
-from megatron_ext.model.gpt import uses_te
+from megatron_ext.model.backends import blocked, delta
+from megatron_ext.model.gpt import transformer_config, uses_te
 from megatron_ext.model.packed_seq import LONG_DOCUMENT
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
 from megatron_ext.ops.reference import reference_logits, sensitive_state_dict
@@ -105,7 +106,13 @@ def check_kernels(architecture: Architecture, runtime: RuntimeConfig, parallel: 
             f"The {kernels} disagree with a plain fp32 model: the gradient is off by {error:.2g} of its size, and "
             f"{tolerance} is allowed. Nothing was trained. Try another backend or precision, and please report this."
         )
-    return f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {tolerance})."
+    verdict = f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {tolerance})."
+    if LINEAR_ATTENTION in architecture.layer_types:
+        rank_sizes = DeltaNetSizes.of(architecture).split(parallel.tp_size * parallel.cp_size)
+        verdict += (
+            " " + delta.choose_kernel(rank_sizes, transformer_config(architecture, runtime).params_dtype).description
+        )
+    return verdict
 
 
 def run_check(job: KernelCheckJob, _reporter: Reporter) -> str:

@@ -13,6 +13,7 @@ KEYS_BY_TYPE = {
     "yarn": {"factor", "original_length", "beta_fast", "beta_slow", "attention_factor"},
     "llama3": {"factor", "original_length", "low_freq_factor", "high_freq_factor"},
     "longrope": {"factor", "original_length", "short_factor", "long_factor", "attention_factor", "search"},
+    "none": set(),
 }
 """The keys that each type takes, besides `type`, `layers` and `theta`."""
 
@@ -31,8 +32,9 @@ class LongRopeSearch(ConfigModel):
 class Rope(ConfigModel):
     """A change to the rotary position embedding."""
 
-    type: Literal["default", "linear", "yarn", "llama3", "longrope"] = "default"
-    """The RoPE scaling method, as transformers names it. `default` leaves positions unscaled."""
+    type: Literal["default", "linear", "yarn", "llama3", "longrope", "none"] = "default"
+    """The RoPE scaling method, as transformers names it. `default` leaves positions unscaled. `none` takes RoPE out of
+    the model, and only Olmo Hybrid allows it."""
     layers: Literal["full", "all"] = "full"
     """Which layers get the new RoPE. `full` changes the full-attention layers and leaves OLMo 3's sliding-window layers
     as they are. `all` changes both kinds."""
@@ -40,10 +42,10 @@ class Rope(ConfigModel):
     """The base of the rotary frequencies (`rope_theta`). Default: the parent's."""
     factor: Annotated[float, Field(ge=1)] | None = None
     """The factor by which the context is extended, counted from `original_length` and not from the parent's length.
-    Every type but `default` requires it."""
+    Every type but `default` and `none` requires it."""
     original_length: PositiveCount | None = None
-    """The context length, in tokens, that `factor` multiplies (`original_max_position_embeddings`). Every type but
-    `default` takes it. Default: the model's length before any scaling."""
+    """The context length, in tokens, that `factor` multiplies (`original_max_position_embeddings`). It goes with
+    `factor`. Default: the model's length before any scaling."""
     attention_factor: PositiveFloat | None = None
     """The factor by which `yarn` and `longrope` scale the rotary cosines and sines, and so queries and keys. Default:
     the method's formula for this `factor`."""
@@ -73,10 +75,11 @@ class Rope(ConfigModel):
 
     @model_validator(mode="after")
     def keys_fit_type(self) -> Self:
-        if unused_keys := self.model_fields_set - KEYS_BY_TYPE[self.type] - {"type", "layers", "theta"}:
+        common_keys = {"type"} if self.type == "none" else {"type", "layers", "theta"}
+        if unused_keys := self.model_fields_set - KEYS_BY_TYPE[self.type] - common_keys:
             names = ", ".join(sorted(unused_keys))
             raise ValueError(f"type '{self.type}' has no use for {names}. Set another 'type', or remove that")
-        if self.type != "default" and self.factor is None:
+        if "factor" in KEYS_BY_TYPE[self.type] and self.factor is None:
             raise ValueError(f"type '{self.type}' needs a factor")
         if {"search", "long_factor"} <= self.model_fields_set:
             raise ValueError("give long_factor or search, not both")

@@ -61,6 +61,9 @@ class LayerBuilder(Protocol):
     def attention(self, *, post_norm: bool = False, qk_norm: Literal["per_head", "all_heads"] | None = None) -> Any:
         """Returns the spec of packed self-attention, optionally with a QK-norm and a norm on its output."""
 
+    def gated_delta_net(self) -> Any:
+        """Returns the spec of a Gated DeltaNet, which stands in a layer in place of attention."""
+
     def mlp(self, *, post_norm: bool = False, activation: Activation = "swiglu") -> Any:
         """Returns the spec of an MLP, optionally with a norm on its output."""
 
@@ -94,6 +97,9 @@ class ReferenceLayer(Protocol):
 
     def attend(self, query: "Tensor", key: "Tensor", value: "Tensor") -> "Tensor":
         """Applies the layer's RoPE and causal attention within its window."""
+
+    def gated_delta_net(self, inputs: "Tensor", module: str) -> "Tensor":
+        """Applies a Gated DeltaNet, from its projections to its output."""
 
     def swiglu_mlp(self, inputs: "Tensor") -> "Tensor":
         """Applies `mlp.gate_proj`, `mlp.up_proj` and `mlp.down_proj`."""
@@ -131,6 +137,8 @@ class ModelSpec:
     normalization: ClassVar[Literal["RMSNorm", "LayerNorm"]] = "RMSNorm"
     """The kind of the layers' norms and of the final one. A LayerNorm has a bias."""
     norm_eps_field: ClassVar[str] = "rms_norm_eps"
+    older_names: ClassVar[Mapping[str, str]] = {}
+    """Other names that a module may have in a model's files, each with the one that exports give it."""
     stored_buffers: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     """How the names end of tensors that old checkpoints store, and that follow from the config."""
 
@@ -211,6 +219,10 @@ class ModelSpec:
     def recurrent_state_size(self, sizes: ModelSizes) -> int:
         """Returns the number of values in a layer's recurrent state. An attention layer has none."""
         return 0
+
+    def initial_vector(self, config: Json, name: str, size: int) -> list[float] | None:
+        """Returns a vector's values in a new model, or None for a norm's ones and a bias's zeros."""
+        return None
 
     # The tensor name map. Loading, saving, conversion and tensor-parallel sharding all follow from it.
 
