@@ -1,10 +1,12 @@
 """The command line. Each command imports its code only when it runs, so that --help is quick."""
 
 import json
+import os
 import shlex
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -14,6 +16,7 @@ import typer
 from midtrain_common.errors import MidtrainError, Stopped
 
 if TYPE_CHECKING:
+    from midtrain.runners.local import RankChoice
     from midtrain.workdir.workspace import Workspace
 
 app = typer.Typer(
@@ -39,6 +42,7 @@ Tokenizer = Annotated[str | None, typer.Option(help="A tokenizer to include. Def
 JobKind = Annotated[Literal["cpu", "ranks", "allocation"], typer.Argument()]
 Precision = Annotated[Literal["fp32", "bf16", "fp16"] | None, typer.Option(help="Of an export. Default: as stored.")]
 MODEL_HELP = "A base, a stage, STAGE@step-N, or a checkpoint's folder, hub id or URL."
+TORCHRUN_COMMANDS = ("run", "eval", "doctor")
 
 
 def open_workspace(recipe: str, overrides: list[str] | None, lenient: bool = False) -> "Workspace":
@@ -58,6 +62,26 @@ def use_site_without_recipe() -> None:
     from recipes.loading.loader import site_downloads
 
     use_site(site_downloads(None))
+
+
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def refuse_under_torchrun(**options: object) -> None:
+    """Refuses each of these options that is given, if torchrun started the command."""
+    for name, value in options.items():
+        if value and is_under_torchrun():
+            raise MidtrainError(f"--{name} does not go with torchrun, which starts the ranks itself.")
+
+
+def choose_ranks(procs: int | None) -> "AbstractContextManager[RankChoice]":
+    """Returns a context with the command's ranks. Under torchrun, only rank 0's process gets into its block."""
+    if not is_under_torchrun():
+        return nullcontext(procs)
+    from megatron_ext.launch.torchrun import torchrun_ranks
+
+    return torchrun_ranks()
 
 
 def print_result[Result](result: Result, as_json: bool, show_tables: Callable[[Result], None]) -> None:
@@ -131,16 +155,20 @@ def run(
     amend: Amend = False,
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run it in miniature, in a folder of its own.")] = False,
 ) -> None:
-    """Run what is missing, on this machine."""
-    from midtrain.commands.rehearsal import rehearse as rehearsal
-    from midtrain.runners.local import run_recipe
-
+    """Run what is missing, on this machine or under torchrun."""
+    refuse_under_torchrun(procs=procs, rehearse=rehearse)
+    if restart and is_under_torchrun() and os.environ["TORCHELASTIC_MAX_RESTARTS"] != "0":
+        raise MidtrainError("--restart does not go with torchrun's --max-restarts: each retry would begin anew.")
     if rehearse and (procs or restart or amend):
         raise MidtrainError("A rehearsal starts anew on one rank, so it takes no --procs, --restart or --amend.")
-    if rehearse:
-        rehearsal.rehearse(open_workspace(recipe, overrides, lenient=True), stages or [])
-    else:
-        run_recipe(open_workspace(recipe, overrides), stages or [], procs, restart or [], amend)
+    with choose_ranks(procs) as ranks:
+        from midtrain.commands.rehearsal import rehearse as rehearsal
+        from midtrain.runners.local import run_recipe
+
+        if rehearse:
+            rehearsal.rehearse(open_workspace(recipe, overrides, lenient=True), stages or [])
+        else:
+            run_recipe(open_workspace(recipe, overrides), stages or [], ranks, restart or [], amend)
 
 
 @app.command()
@@ -249,9 +277,11 @@ def evaluate(
 
     if on_slurm and procs:
         raise MidtrainError("--submit takes its ranks from the recipe's slurm settings, so it takes no --procs.")
-    request = request_for(open_workspace(recipe, overrides), models or [], architecture)
-    if not (on_slurm and submit_unscored(request, submit_scope)):
-        print_result(evaluate(request, procs), as_json, show_scores)
+    refuse_under_torchrun(procs=procs, submit=on_slurm)
+    with choose_ranks(procs) as ranks:
+        request = request_for(open_workspace(recipe, overrides), models or [], architecture)
+        if not (on_slurm and submit_unscored(request, submit_scope)):
+            print_result(evaluate(request, ranks), as_json, show_scores)
 
 
 @app.command()
@@ -427,6 +457,7 @@ def doctor(
     """Check this installation's kernels, and the base against transformers."""
     if on_slurm and procs:
         raise MidtrainError("--submit takes its ranks from the recipe's slurm settings, so it takes no --procs.")
+    refuse_under_torchrun(procs=procs, submit=on_slurm)
     if on_slurm:
         from midtrain.commands.doctor_jobs import submit_doctor_jobs
 
@@ -434,7 +465,8 @@ def doctor(
     else:
         from midtrain.commands.doctor import doctor
 
-        doctor(open_workspace(recipe, overrides), procs)
+        with choose_ranks(procs) as ranks:
+            doctor(open_workspace(recipe, overrides), ranks)
 
 
 def stop(_signum: int, _frame: Any) -> None:
@@ -447,6 +479,8 @@ def main() -> None:
     for signum in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signum, stop)
     try:
+        if is_under_torchrun() and not set(sys.argv[1:2]) & set(TORCHRUN_COMMANDS):
+            raise MidtrainError(f"torchrun starts only {', '.join(TORCHRUN_COMMANDS)}. Run other commands without it.")
         app(prog_name="midtrain")
     except Stopped as stopped:
         print(stopped, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Laying copies of the model over the GPUs, and running the `rounds` on all nodes of a Slurm job."""
+"""Laying copies of the model over the GPUs, and running the `rounds` on all nodes of a Slurm or torchrun job."""
 
 import os
 from collections import defaultdict
@@ -53,7 +53,7 @@ def lay_out(job: MeasureJob, seats: Sequence[Seat], card: int) -> tuple[MeasureJ
 
 @dataclass(frozen=True)
 class OnRanksJob:
-    """A job for a Slurm job's ranks, since only they reach its other nodes. They start the workers as children."""
+    """A job for srun's or torchrun's ranks, since only they reach the other nodes. Their children are the workers."""
 
     function: ClassVar[str] = "evals.harness.placement:score_on_ranks"
     job: MeasureJob
@@ -72,7 +72,10 @@ def score_on_ranks(on_ranks: OnRanksJob, reporter: Reporter) -> None:
         dist.all_gather_object(values, value, group)
         return values
 
-    seat = Seat(os.environ["SLURMD_NODENAME"], int(os.environ["SLURM_LOCALID"]), tuple(os.sched_getaffinity(0)))
+    # torchrun numbers its nodes, also inside a Slurm job.
+    node = os.environ.get("GROUP_RANK") or os.environ["SLURMD_NODENAME"]
+    local_rank = gather(node)[: dist.get_rank()].count(node)
+    seat = Seat(node, local_rank, tuple(os.sched_getaffinity(0)))
     job, places = lay_out(on_ranks.job, gather(seat), min(gather(card_bytes())))
     jobs = rounds(job)
     errors: list[Exception] = []

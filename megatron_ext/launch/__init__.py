@@ -1,1 +1,1 @@
-"""Starting rank processes, on this machine or under srun."""
+"""Starting rank processes, on this machine, under srun or under torchrun."""

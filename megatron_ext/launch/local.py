@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from midtrain_common.errors import MidtrainError, Stopped
 from midtrain_common.processes import (
@@ -23,6 +23,9 @@ from midtrain_common.processes import (
     Worker,
     cpu_count,
 )
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 
 def gpu_count() -> int:
@@ -65,8 +68,13 @@ def import_and_freeze(module: str) -> None:
         gc.enable()
 
 
-def init_process_group(rank: int, world_size: int, local_rank: int, init_method: str, num_threads: int) -> None:
-    """Joins the other ranks, on GPU `local_rank` if there are GPUs. OMP_NUM_THREADS overrides `num_threads`."""
+def init_process_group(
+    rank: int, world_size: int, local_rank: int, rendezvous: "str | Store", num_threads: int
+) -> None:
+    """Joins the other ranks, on GPU `local_rank` if there are GPUs. OMP_NUM_THREADS overrides `num_threads`.
+
+    `rendezvous` is torch's `init_method`, or a store that all ranks share.
+    """
     import_and_freeze("torch")
     import torch
     import torch.distributed as dist
@@ -78,7 +86,11 @@ def init_process_group(rank: int, world_size: int, local_rank: int, init_method:
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.set_device(local_rank)
-    dist.init_process_group("nccl" if on_gpu else "gloo", init_method, rank=rank, world_size=world_size)
+    backend = "nccl" if on_gpu else "gloo"
+    if isinstance(rendezvous, str):
+        dist.init_process_group(backend, rendezvous, rank=rank, world_size=world_size)
+    else:
+        dist.init_process_group(backend, store=rendezvous, rank=rank, world_size=world_size)
 
 
 class RankWorker(Worker):

@@ -21,7 +21,7 @@ from midtrain.graph import preflight
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.scope import Scope
 from midtrain.graph.setups import installed_versions
-from midtrain.runners.local import open_pool
+from midtrain.runners.local import RankChoice, open_pool
 from midtrain.runners.slurm_plan import missing_jobs
 from midtrain.runners.submission import Submission
 from midtrain.workdir.lineage import Lineage
@@ -110,7 +110,7 @@ def check_cluster(graph: Graph) -> None:
     echo(f"slurm: the cluster accepts each of the {kinds} kinds of job still to run.")
 
 
-def doctor(workspace: Workspace, rank_count: int | None) -> None:
+def doctor(workspace: Workspace, ranks: RankChoice) -> None:
     show_installation()
     if uses_slurm(workspace.recipe):
         echo("These checks run on this machine. `midtrain doctor --submit` checks the cluster's nodes and container.")
@@ -124,7 +124,7 @@ def doctor(workspace: Workspace, rank_count: int | None) -> None:
             workspace.train_tokenizer()
         # An offline scope forgives absent sources, which no kernel needs. The tokenizer must be here.
         _ = workspace.tokenizer
-        with closing(open_pool(graph, rank_count)) as pool:
+        with closing(open_pool(graph, ranks)) as pool:
             preflight.check_recipe(scope, graph)
             preflight.check_local_ranks(graph, pool.count)
             check_kernels(scope.lineage, pool)

@@ -23,11 +23,16 @@ from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.processes import cpu_count
 
+RankChoice = RankPool | int | None
+"""What a command runs on: torchrun's ranks, the number that `--procs` gives, or None for the default."""
 
-def open_pool(graph: Graph, rank_count: int | None) -> RankPool:
-    """The ranks for a graph, not started yet. By default there is one for each GPU, or the fewest that fit."""
+
+def open_pool(graph: Graph, ranks: RankChoice) -> RankPool:
+    """The ranks for a graph, perhaps not started yet. By default there is one for each GPU, or the fewest that fit."""
+    if ranks is not None and not isinstance(ranks, int):
+        return ranks
     model_ranks = [node.resources.runtime.parallel.ranks for node in graph if node.resources.runtime]
-    count = rank_count or gpu_count() or max(model_ranks, default=1)
+    count = ranks or gpu_count() or max(model_ranks, default=1)
     if 0 < gpu_count() < count:
         raise MidtrainError(f"--procs is {count}, and this machine has {gpu_count()} GPUs.")
     return RankPool(count)
@@ -64,7 +69,7 @@ def download_arrays(workspace: Workspace) -> None:
 
 
 def run_recipe(
-    workspace: Workspace, stages: Sequence[str], rank_count: int | None, restart: Sequence[str], amend: bool
+    workspace: Workspace, stages: Sequence[str], ranks: RankChoice, restart: Sequence[str], amend: bool
 ) -> None:
     """`midtrain run`: makes the named stages and all that they need, or every stage if none is named."""
     workspace.expect_changes(restart, amend)
@@ -72,7 +77,7 @@ def run_recipe(
         raise MidtrainError("stages: the recipe has none. `midtrain prepare` builds its shards, and `eval` scores.")
     download_arrays(workspace)
     graph = build_graph(Scope.for_stages(workspace, stages, amend))
-    with closing(open_pool(graph, rank_count)) as pool, workspace.locked():
+    with closing(open_pool(graph, ranks)) as pool, workspace.locked():
         notifier = LocalNotifier(workspace)
         notifier.send_left_over()
         run_graph(graph, pool, notifier, restart)

@@ -11,7 +11,7 @@ from midtrain.graph.build import build_graph
 from midtrain.graph.names import scores_of
 from midtrain.graph.node import RunContext
 from midtrain.graph.scope import Scope
-from midtrain.runners.local import open_pool, prepare_sources
+from midtrain.runners.local import RankChoice, open_pool, prepare_sources
 from midtrain.scoring.outside import check_outside_model, is_outside
 from midtrain.scoring.request import Request, holding, refuse_unscorable, release
 from midtrain.workdir.base_identity import identity_of_base
@@ -72,7 +72,7 @@ class RequestedScores:
         can_look_up = scores.can_look_up()
         return [model for model in self.request.labels if not (can_look_up and scores.has_all_scores(model))]
 
-    def score_here(self, rank_count: int | None) -> None:
+    def score_here(self, ranks: RankChoice) -> None:
         """Prepares the sources if their held-out text is missing, and then scores each model that needs it."""
         workspace = self.workspace
         unscored = self.unscored()
@@ -86,7 +86,7 @@ class RequestedScores:
                 prepare_sources(workspace, None)
                 self.scope.reload()
             graph = build_graph(self.scope)
-            with closing(open_pool(graph, rank_count)) as pool:
+            with closing(open_pool(graph, ranks)) as pool:
                 preflight.check_local_ranks(graph, pool.count)
                 for model in self.request.labels:
                     if not (node := graph[scores_of(model)]).is_done():

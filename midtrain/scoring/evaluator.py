@@ -19,8 +19,8 @@ from evals.score_files import write_model_scores
 from megatron_ext.checkpoint.identify import Checkpoint, refuse_damaged
 from megatron_ext.curves.dashboards import add_task_scores
 from megatron_ext.job_specs import ScoreJob, SoupSpec
+from megatron_ext.launch.followers import LaunchedRankPool
 from megatron_ext.launch.local import RankPool, gpu_count
-from megatron_ext.launch.slurm import SlurmRankPool
 from midtrain.console import activity, echo
 from midtrain.scoring.held_steps import task_steps
 from midtrain.scoring.served import check_served, find_served
@@ -162,7 +162,7 @@ class Evaluator:
         with activity(f"{model}: lm-eval") as reporter:
             if isinstance(location, ServedModel):
                 processes = tasks.processes()
-            elif isinstance(self.pool, SlurmRankPool) and self.pool.count > 1:
+            elif isinstance(self.pool, LaunchedRankPool) and self.pool.count > 1:
                 self.pool.run(OnRanksJob(job, tasks.folder), reporter)
                 return
             else:

@@ -7,17 +7,18 @@ from contextlib import redirect_stdout
 from evals.score_files import ModelScores
 from midtrain.console import echo
 from midtrain.graph.scope import Scope
+from midtrain.runners.local import RankChoice
 from midtrain.runners.on_request import RequestedScores
 from midtrain.scoring.request import Request, holding
 
 
-def evaluate(request: Request, rank_count: int | None) -> dict[str, ModelScores]:
+def evaluate(request: Request, ranks: RankChoice) -> dict[str, ModelScores]:
     """Scores what is missing on this machine, and returns each model's scores by its label."""
     requested = RequestedScores(request)
     # Standard output is for the result, which may be JSON.
     with redirect_stdout(sys.stderr):
         requested.check()
-        requested.score_here(rank_count)
+        requested.score_here(ranks)
     return {label: requested.scope.scores.summary(model) for model, label in request.labels.items()}
 
 
