@@ -10,13 +10,16 @@ from pathlib import Path
 import torch
 
 from megatron_ext.checkpoint.export_check import check_export
+from megatron_ext.checkpoint.export_tokenizer import adapt_tokenizer_config, keep_tokenizer_generic
+from megatron_ext.checkpoint.formats.hf_names import stored_mappings
+from megatron_ext.checkpoint.formats.megatron_names import ParamMapping
 from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG, generation_config, with_tokenizer_ids
 from megatron_ext.checkpoint.model_card import model_card
 from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.checkpoint.record import CheckpointRecord, describe_files, write_record
 from megatron_ext.config.serving import reader_verdicts, served_config
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import Json, new_folder, read_foreign_json
+from midtrain_common.files import Json, new_folder
 
 FILE_BYTES = 5 * 10**9
 """The largest safetensors file, unless one tensor is larger."""
@@ -45,6 +48,8 @@ def export(
         if tokenizer:
             shutil.copytree(tokenizer, tmp_dir, dirs_exist_ok=True)
             adapt_tokenizer_config(tmp_dir, architecture.max_length)
+            if architecture.spec.forces_tokenizer_class:
+                keep_tokenizer_generic(tmp_dir)
         # The card gets no checksum, since the user may edit it.
         files = describe_files(tmp_dir, tmp_dir.rglob("*"))
         (tmp_dir / "README.md").write_text(model_card(record), encoding="utf-8")
@@ -52,35 +57,14 @@ def export(
         check_export(tmp_dir, architecture)
 
 
-def adapt_tokenizer_config(folder: Path, max_length: int) -> None:
-    """Rewrites the settings in an export's tokenizer_config.json that would make a reader give other ids, or fail."""
-    path = folder / "tokenizer_config.json"
-    given = read_foreign_json(path)
-    settings = dict(given)
-    # `truncation=True` would cut at the old context length.
-    if settings.get("model_max_length", max_length) < max_length:
-        settings["model_max_length"] = max_length
-    # transformers 5 saves a list under this key, where transformers 4 fails on all but a mapping.
-    if isinstance(settings.get("extra_special_tokens"), list):
-        tokens = [*settings.get("additional_special_tokens", []), *settings.pop("extra_special_tokens")]
-        settings["additional_special_tokens"] = list(dict.fromkeys(tokens))
-    # transformers 4 overwrites the pre-tokenizer's flag with this setting, which is off by default.
-    if (definition := folder / "tokenizer.json").is_file():
-        adds_space = (read_foreign_json(definition).get("pre_tokenizer") or {}).get("add_prefix_space")
-        if adds_space is not None and adds_space != settings.get("add_prefix_space", False):
-            settings["add_prefix_space"] = adds_space
-    if settings != given:
-        path.write_text(json.dumps(settings, indent=2) + "\n")
-
-
 def write_tensors(reader: CheckpointReader, folder: Path, dtype: torch.dtype) -> None:
     """Writes all tensors to `model.safetensors`, or to numbered files and their index."""
-    bytes_by_name = {name: math.prod(shape) * dtype.itemsize for name, shape in reader.shapes.items()}
-    files: list[dict[str, int]] = [{}]
-    for name, num_bytes in bytes_by_name.items():
+    files: list[dict[ParamMapping, int]] = [{}]
+    for mapping in stored_mappings(reader.architecture):
+        num_bytes = mapping.num_rows * math.prod(mapping.row_shape) * dtype.itemsize
         if files[-1] and sum(files[-1].values()) + num_bytes > FILE_BYTES:
             files.append({})
-        files[-1][name] = num_bytes
+        files[-1][mapping] = num_bytes
     if len(files) == 1:
         write_safetensors(reader, files[0], folder / "model.safetensors", dtype)
         return
@@ -88,19 +72,22 @@ def write_tensors(reader: CheckpointReader, folder: Path, dtype: torch.dtype) ->
     for number, tensors in enumerate(files, 1):
         file_name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
         write_safetensors(reader, tensors, folder / file_name, dtype)
-        weight_map |= dict.fromkeys(tensors, file_name)
-    index = {"metadata": {"total_size": sum(bytes_by_name.values())}, "weight_map": weight_map}
+        weight_map |= {mapping.key: file_name for mapping in tensors}
+    total_size = sum(sum(tensors.values()) for tensors in files)
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def write_safetensors(reader: CheckpointReader, bytes_by_name: dict[str, int], path: Path, dtype: torch.dtype) -> None:
+def write_safetensors(
+    reader: CheckpointReader, bytes_by_tensor: dict[ParamMapping, int], path: Path, dtype: torch.dtype
+) -> None:
     """Streams these tensors into one file. The safetensors library would need all of them in memory."""
     header: Json = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name, num_bytes in bytes_by_name.items():
-        header[name] = {
+    for mapping, num_bytes in bytes_by_tensor.items():
+        header[mapping.key] = {
             "dtype": SAFETENSORS_DTYPES[dtype],
-            "shape": reader.shapes[name],
+            "shape": [mapping.num_rows, *mapping.row_shape],
             "data_offsets": [offset, offset + num_bytes],
         }
         offset += num_bytes
@@ -108,11 +95,11 @@ def write_safetensors(reader: CheckpointReader, bytes_by_name: dict[str, int], p
     encoded_header += b" " * (-len(encoded_header) % 8)
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(encoded_header)) + encoded_header)
-        for name in bytes_by_name:
-            for slab in reader.slabs(reader.all_rows(name)):
+        for mapping in bytes_by_tensor:
+            for slab in (slab for part in mapping.parts for slab in reader.slabs(part)):
                 rows = reader.read_as(slab, dtype).contiguous()
                 if not torch.stack(rows.aminmax()).isfinite().all():
                     raise MidtrainError(
-                        f"'{name}' holds values that are not finite in {dtype}, so nothing is exported."
+                        f"'{mapping.key}' holds values that are not finite in {dtype}, so nothing is exported."
                     )
                 file.write(rows.view(torch.uint8).numpy().data)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from data_prep.tokenization.tokenizer import SAMPLE_TEXTS, Tokenizer, TokenizerFile, find_tokenizer
-from megatron_ext.config.architecture import Architecture
+from megatron_ext.checkpoint.formats.hf_names import stored_shapes
+from megatron_ext.config.architecture import HEAD, Architecture
 from megatron_ext.ops.rope import rope_cos_sin
 from midtrain_common.errors import MidtrainError
 
@@ -40,7 +41,10 @@ def shape_problem(config: Any, architecture: Architecture) -> str | None:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     expected = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    if differing := set(expected.items()) ^ set(architecture.shapes().items()):
+    if HEAD in expected:
+        # Whatever a family's files call the head, later releases rename it so as they load it.
+        expected[architecture.spec.stored_name(HEAD)] = expected.pop(HEAD)
+    if differing := set(expected.items()) ^ set(stored_shapes(architecture).items()):
         return f"it expects other tensors, such as {min(differing)[0]}."
     return None
 
@@ -48,7 +52,7 @@ def shape_problem(config: Any, architecture: Architecture) -> str | None:
 def rope_problem(config: Any, architecture: Architecture) -> str | None:
     """Returns which layer transformers gives other RoPE cosines or sines than training did, or None if none.
 
-    It runs a one-head model with the real layer types and head size, and records what each layer's attention is given.
+    It runs a one-head model with the real layer types and head size, and records what each layer is given.
     """
     from transformers import AutoModel
 
@@ -57,7 +61,7 @@ def rope_problem(config: Any, architecture: Architecture) -> str | None:
     model = AutoModel.from_config(config, dtype=torch.float32)
     cos_sin_by_layer: list[tuple[torch.Tensor, ...]] = []
     for layer in model.layers:
-        layer.self_attn.register_forward_pre_hook(
+        layer.register_forward_pre_hook(
             lambda _module, _args, kwargs: cos_sin_by_layer.append(kwargs["position_embeddings"]), with_kwargs=True
         )
     for length in (architecture.original_length, architecture.max_length):
@@ -69,8 +73,10 @@ def rope_problem(config: Any, architecture: Architecture) -> str | None:
         with torch.no_grad():
             model(torch.zeros(1, NUM_POSITIONS, dtype=torch.long), position_ids=positions[None], use_cache=False)
         for layer, (layer_type, served) in enumerate(zip(architecture.layer_types, cos_sin_by_layer, strict=True)):
-            trained = rope_cos_sin(architecture.ropes[layer_type], architecture.head_dim, positions, document_lengths)
-            # transformers' tables are [1, tokens, head_dim], and hold each frequency twice.
+            if not (rope := architecture.rope_of(layer)):
+                continue
+            trained = rope_cos_sin(rope, architecture.head_dim, positions, document_lengths)
+            # transformers' tables are [1, tokens, rotary_dim], and hold each frequency twice.
             for trained_table, served_table in zip(trained, served, strict=True):
                 if ((trained_table.repeat(1, 2) - served_table[0]).abs() > tolerance).any():
                     return f"it rotates layer {layer} ({layer_type}) differently within {length:,} positions."

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_ext.checkpoint.formats import megatron_index, olmo_core, olmo_trainer
+from megatron_ext.checkpoint.formats import hf_names, megatron_index, olmo_core, olmo_trainer
 from megatron_ext.checkpoint.formats.dcp import DcpReader
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, ParamMapping, RowRange, StateKind
 from megatron_ext.checkpoint.formats.torch_files import StoredTensor, TorchArchive
@@ -93,6 +93,17 @@ class CheckpointReader(ABC):
             )
 
 
+def runs_within(mapping: ParamMapping, rows: RowRange) -> list[tuple[int, int]]:
+    """Returns where rows of one of its parts lie in a fused tensor: the first row and the row count of each run."""
+    runs = []
+    for offset, part in mapping.parts_with_offsets():
+        low = max(rows.start, part.start)
+        high = min(rows.start + rows.count, part.start + part.count)
+        if part.name == rows.name and low < high:
+            runs.append((offset + low - part.start, high - low))
+    return runs
+
+
 def check_stored_shapes(path: Path, stored_shapes: Mapping[str, Shape], implied_shapes: Mapping[str, Shape]) -> None:
     """Refuses a checkpoint that does not store exactly the tensors that its config implies. Both go by stored key."""
     for key, shape in implied_shapes.items():
@@ -157,6 +168,10 @@ class HuggingFaceReader(CheckpointReader):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
+        spec = self.architecture.spec
+        self.mapping_by_name = {
+            part.name: mapping for mapping in hf_names.stored_mappings(self.architecture) for part in mapping.parts
+        }
         self.file_by_name: dict[str, Path] = {}
         stored_shapes: dict[str, Shape] = {}
         for path in safetensors_files(checkpoint.path):
@@ -164,18 +179,20 @@ class HuggingFaceReader(CheckpointReader):
                 for name in file.keys():  # noqa: SIM118 (not a mapping)
                     if name in stored_shapes:
                         raise MidtrainError(f"'{name}' is in both {self.file_by_name[name]} and {path.name}.")
-                    # Old checkpoints store this buffer, which follows from the config.
-                    if not name.endswith("rotary_emb.inv_freq"):
+                    if not name.endswith(spec.stored_buffers):
                         self.file_by_name[name] = path
                         stored_shapes[name] = tuple(file.get_slice(name).get_shape())
-        tied_head_shape = stored_shapes.pop(HEAD, None) if self.architecture.tied_embeddings else None
-        check_stored_shapes(checkpoint.path, stored_shapes, self.shapes)
+        tied_head_shape = stored_shapes.pop(spec.stored_name(HEAD), None) if self.architecture.tied_embeddings else None
+        check_stored_shapes(checkpoint.path, stored_shapes, hf_names.stored_shapes(self.architecture))
         self._check_tied_head(checkpoint.path, tied_head_shape)
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
+        stored_name = self.architecture.spec.stored_name(rows.name)
+        # A tied model has no mapping for its head, but `_check_tied_head` reads one.
+        runs = [(rows.start, rows.count)] if rows.name == HEAD else runs_within(self.mapping_by_name[rows.name], rows)
         # The file is opened for each read, since one that stays mapped counts toward the process's memory.
-        with open_safetensors(self.file_by_name[rows.name]) as file:
-            return file.get_slice(rows.name)[rows.start : rows.start + rows.count].clone()
+        with open_safetensors(self.file_by_name[stored_name]) as file:
+            return torch.cat([file.get_slice(stored_name)[start : start + count] for start, count in runs])
 
 
 class OlmoCoreReader(CheckpointReader):
@@ -245,13 +262,9 @@ class MegatronReader(CheckpointReader):
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
         mapping = self.mapping_by_name[rows.name]
-        pieces = []
-        for offset, part in mapping.parts_with_offsets():
-            low = max(rows.start, part.start)
-            high = min(rows.start + rows.count, part.start + part.count)
-            if part.name == rows.name and low < high:
-                pieces.append(self._read_stored(mapping, offset + low - part.start, high - low, kind))
-        return torch.cat(pieces)
+        return torch.cat(
+            [self._read_stored(mapping, start, count, kind) for start, count in runs_within(mapping, rows)]
+        )
 
     def _read_stored(self, mapping: ParamMapping, start: int, count: int, kind: StateKind) -> Tensor:
         """Returns rows of a Megatron parameter as they are stored, [count, ...]."""

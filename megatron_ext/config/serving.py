@@ -6,7 +6,13 @@ Readers take RoPE from different fields. tests/megatron_ext/test_readers.py runs
 import math
 
 from megatron_ext.config.architecture import Architecture
-from megatron_ext.config.rope_config import ORIGINAL, attention_scaling, scaling_aliases, scaling_by_formula
+from megatron_ext.config.rope_config import (
+    ORIGINAL,
+    PER_FREQUENCY_KEYS,
+    attention_scaling,
+    scaling_aliases,
+    scaling_by_formula,
+)
 from megatron_ext.config.sizes import FULL_ATTENTION, SLIDING_ATTENTION
 from midtrain_common.files import Json
 
@@ -17,13 +23,15 @@ OLD_VLLM = "vLLM 0.19, with transformers 4.57"
 VLLM = "vLLM 0.36"
 SGLANG = "SGLang 1.0"
 READERS = (TRANSFORMERS_4, EARLY_TRANSFORMERS_5, TRANSFORMERS_5, OLD_VLLM, VLLM, SGLANG)
-TESTED_FAMILIES = ("llama", "olmo2", "olmo3", "qwen3")
+TESTED_FAMILIES = ("gpt_neox", "llama", "mistral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "smollm3")
 
 YES = "Yes."
 FAILS = "No, and it stops with an error."
 MISREADS = "NO, AND IT GIVES NO ERROR: it scales the sliding-window layers too."
 NULL_STOPS_EARLY_5 = ("yarn", "llama3")
 """The RoPE types for which transformers 5.0 to 5.12, alone of all readers, go by the config's own original length."""
+IGNORE_HEAD_DIM = {"olmo2": [OLD_VLLM, SGLANG], "olmo3": [OLD_VLLM, SGLANG], "qwen2": [OLD_VLLM]}
+"""The readers that take a head's size from `hidden_size`. The weights of a model with other heads do not fit them."""
 
 
 def needs_rope_by_layer_type(architecture: Architecture) -> bool:
@@ -54,6 +62,12 @@ def attention_scaling_fields(architecture: Architecture) -> Json:
     return {"attention_factor": attention_scaling(rope), **scaling_aliases(rope)}
 
 
+def fits_old_phi3(architecture: Architecture) -> bool:
+    """Whether a Phi-3's LongRoPE follows from its two lists and two lengths, which is all that transformers 4 takes."""
+    rope = architecture.ropes[FULL_ATTENTION]
+    return "attention_factor" not in rope and rope["factor"] == architecture.max_length / rope[ORIGINAL]
+
+
 def served_config(architecture: Architecture) -> Json:
     """Returns an export's config.json. `Architecture.from_config` reads the same model back from it."""
     config = architecture.exported_config()
@@ -69,6 +83,8 @@ def served_config(architecture: Architecture) -> Json:
     if rope["rope_type"] == "linear" and architecture.spec.model_type == "olmo2":
         # The only scaling that transformers 4 takes for this family, in the only spelling.
         config["rope_scaling"] = {"type": "linear", "factor": float(rope["factor"])}
+    if rope["rope_type"] == "longrope" and architecture.spec.model_type == "phi3" and fits_old_phi3(architecture):
+        config["rope_scaling"] = {"type": "longrope", **{key: rope[key] for key in PER_FREQUENCY_KEYS}}
     if server_length(architecture) < architecture.max_length:
         # vLLM refuses a longer text by this field, where it would read past its table. SGLang obeys it too.
         config["model_max_length"] = server_length(architecture)
@@ -105,12 +121,16 @@ def reader_verdicts(architecture: Architecture) -> dict[str, str]:
         )
     if server_length(architecture) < architecture.max_length:
         verdicts |= dict.fromkeys((OLD_VLLM, VLLM, SGLANG), f"Yes, up to {server_length(architecture):,} tokens.")
+    window = architecture.sliding_window
+    if family in ("mistral", "phi3") and window and window < server_length(architecture):
+        verdicts[SGLANG] = f"ONLY UP TO {window:,} TOKENS, AND PAST THAT IT GIVES NO ERROR: it applies no window."
     failing = []
+    if family == "phi3" and rope_type == "longrope" and not fits_old_phi3(architecture):
+        failing += [TRANSFORMERS_4, OLD_VLLM]
     if family == "olmo2" and rope_type != "default" and (rope_type != "linear" or rope["factor"] == 1):
         failing += [TRANSFORMERS_4, OLD_VLLM]
-    if family in ("olmo2", "olmo3") and architecture.num_heads * architecture.head_dim != architecture.hidden_size:
-        # Their OLMo ignores `head_dim`, so the weights do not fit.
-        failing += [OLD_VLLM, SGLANG]
+    if architecture.num_heads * architecture.head_dim != architecture.hidden_size:
+        failing += IGNORE_HEAD_DIM.get(family, [])
     if needs_rope_by_layer_type(architecture):
         failing += [TRANSFORMERS_4, EARLY_TRANSFORMERS_5, OLD_VLLM, SGLANG]
     elif SLIDING_ATTENTION in architecture.ropes and rope_type != "default":

@@ -22,7 +22,9 @@ from megatron_ext.model.gpt import ModelChunk, PackedGPTModel
 # Experts are fused with no norm.
 CHECKPOINT_KEY_BY_NAME = {
     "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "input_layernorm.bias": "self_attention.linear_qkv.layer_norm_bias",
     "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+    "pre_mlp_layernorm.bias": "mlp.linear_fc1.layer_norm_bias",
 }
 # They list a layer's experts under one more `experts`.
 EXPERT_KEY_BY_NAME = {

@@ -24,7 +24,12 @@ from megatron_ext.ops.adam import GroupStepAdamW
 from megatron_ext.training.routers import Routers
 from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
-NO_DECAY_PATTERNS = {"embedding": "*word_embeddings.weight", "head": "*output_layer.weight", "norms": "*norm.weight"}
+NO_DECAY_PATTERNS = {
+    "embedding": ("*word_embeddings.weight",),
+    "head": ("*output_layer.weight",),
+    "norms": ("*norm.weight", "*norm.bias"),
+    "biases": ("*.bias",),
+}
 """The parameter names that each value of `optimizer.no_decay` stands for."""
 
 
@@ -49,7 +54,7 @@ def no_decay_patterns(config: OptimizerSettings, tied_embeddings: bool) -> tuple
     exempt = set(config.no_decay)
     if tied_embeddings and exempt & {"embedding", "head"}:
         exempt |= {"embedding", "head"}
-    return tuple(NO_DECAY_PATTERNS[name] for name in sorted(exempt))
+    return tuple(pattern for name in sorted(exempt) for pattern in NO_DECAY_PATTERNS[name])
 
 
 def create_optimizer_state(optimizer: DistributedOptimizer, shard: ParamShard) -> OptimizerShard:

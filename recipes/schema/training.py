@@ -149,9 +149,9 @@ class OptimizerSettings(ConfigModel):
     """AdamW's epsilon, which is added to the denominator of the update."""
     weight_decay: NonNegativeFloat = 0.1
     """AdamW's decoupled weight decay coefficient."""
-    no_decay: tuple[Literal["embedding", "norms", "head"], ...] = ("embedding",)
+    no_decay: tuple[Literal["embedding", "norms", "biases", "head"], ...] = ("embedding",)
     """The parameters that get no weight decay. A tied embedding and output matrix gets none if either `embedding` or
-    `head` is listed."""
+    `head` is listed, and a LayerNorm's bias if either `norms` or `biases` is."""
     clip: NonNegativeFloat = 1.0
     """The global gradient norm is clipped to this value. 0 turns clipping off."""
     skip_step: Annotated[SkipStep | None, BeforeValidator(parse_switch)] = None

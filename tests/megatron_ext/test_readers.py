@@ -22,6 +22,7 @@ from megatron_ext.checkpoint.record import read_record
 from megatron_ext.config import serving
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.families import model_types
+from megatron_ext.config.sizes import FULL_ATTENTION
 from megatron_ext.ops.reference import reference_logits
 from megatron_ext.ops.rope import rope_cos_sin
 from midtrain_common.errors import MidtrainError
@@ -63,6 +64,33 @@ CASES |= {
     "olmo3 of another theta, yarn": ("olmo3", OTHER_THETA, ROPES["yarn"]),
     "olmo2 with wide heads": ("olmo2", {"hidden_size": 24}, {}),
 }
+# These families get RoPE as Llama does, so CI takes only the cases in which they differ.
+PARTIAL_FACTORS = {
+    share: {key: factors[: int(8 * share)] for key, factors in FACTORS.items()} for share in (0.25, 0.75)
+}
+PARTIAL_PHI3 = {"partial_rotary_factor": 0.75}
+CASES |= {
+    "qwen2 with wide heads": ("qwen2", {"hidden_size": 24}, {}),
+    "mistral, raised base": ("mistral", {}, ROPES["raised base"]),
+    "smollm3, yarn": ("smollm3", {}, ROPES["yarn"]),
+    "phi3, short longrope": ("phi3", {}, ROPES["short longrope"]),
+    "phi3 with partial RoPE, longrope": ("phi3", PARTIAL_PHI3, ROPES["longrope"] | PARTIAL_FACTORS[0.75]),
+    "gpt_neox, raised base": ("gpt_neox", {}, ROPES["raised base"]),
+    "gpt_neox, yarn": ("gpt_neox", {}, ROPES["yarn"]),
+}
+ALL_CASES = CASES | {
+    f"{family}, {name}": (family, {}, rope | (PARTIAL_FACTORS[0.25] if family == "gpt_neox" and "long" in name else {}))
+    for family in ("qwen2", "mistral", "smollm3", "phi3", "gpt_neox")
+    for name, rope in ROPES.items()
+    if family != "phi3" or rope.get("type") in (None, "longrope")
+}
+ALL_CASES |= {
+    "mistral with wide heads and no window": ("mistral", {"hidden_size": 24, "sliding_window": None}, {}),
+    "smollm3 with wide heads": ("smollm3", {"hidden_size": 24}, {}),
+    "phi3 with partial RoPE, raised base": ("phi3", PARTIAL_PHI3, ROPES["raised base"]),
+    "phi3, longrope with its own scaling": ("phi3", {}, ROPES["longrope"] | {"attention_factor": 1.5}),
+    "gpt_neox with whole RoPE, yarn": ("gpt_neox", {"rotary_pct": 1.0}, ROPES["yarn"]),
+}
 TOKENIZERS = [*KINDS, "saved by transformers 5"]
 TEXTS = [*SAMPLE_TEXTS, LINES[0], " the", "the</s>the <|fim_prefix|>a"]
 
@@ -71,6 +99,10 @@ def extended(architecture, changes, rope):
     if "rope_theta" in changes:
         architecture = architecture.with_config(rope_parameters=None, **changes)
     return architecture.with_rope(Rope(**rope), 96)
+
+
+def base_fields(changes):
+    return SIZES | {key: value for key, value in changes.items() if key != "rope_theta"}
 
 
 def write_tokenizer(folder, kind):
@@ -84,22 +116,23 @@ def write_tokenizer(folder, kind):
     return Tokenizer(TokenizerFile(path))
 
 
-@pytest.fixture(scope="module")
-def exports(tmp_path_factory):
+@pytest.fixture(
+    scope="module", params=[CASES, pytest.param(ALL_CASES, marks=pytest.mark.exhaustive)], ids=["ci", "all"]
+)
+def exports(request, tmp_path_factory):
     """Each case's request to the readers, and the architecture and weights that were exported."""
     folder = tmp_path_factory.mktemp("exports")
-    base = cache(lambda family, **sizes: save_awkward(folder / f"{family}{sizes}", family, **SIZES | sizes))
+    base = cache(lambda family, **sizes: save_awkward(folder / f"{family}{sizes}", family, **sizes))
     cases = {}
-    for name, (family, changes, rope) in CASES.items():
-        sizes = {key: value for key, value in changes.items() if key in SIZES}
-        reader = open_reader(open_checkpoint(base(family, **sizes)))
+    for name, (family, changes, rope) in request.param.items():
+        reader = open_reader(open_checkpoint(base(family, **base_fields(changes))))
         reader.architecture = architecture = extended(reader.architecture, changes, rope)
         export(reader, folder / name, "fp32", None, {})
         config = json.loads((folder / name / "config.json").read_text())
         lengths = [ORIGINAL_LENGTH, config.get("model_max_length", architecture.max_length)]
         documents = [list(range(3, 1000, 7))[:length] for length in (ORIGINAL_LENGTH, ORIGINAL_LENGTH + 1, 96)]
-        request = {"folder": folder / name, "documents": documents, "lengths": lengths}
-        cases[name] = (request, architecture, {key: read_whole(reader, key) for key in reader.shapes})
+        asked = {"folder": folder / name, "documents": documents, "lengths": lengths}
+        cases[name] = (asked, architecture, {key: read_whole(reader, key) for key in reader.shapes})
     return cases
 
 
@@ -107,14 +140,17 @@ def exports(tmp_path_factory):
 def tokenizer_exports(tmp_path_factory, awkward):
     """Each kind of tokenizer, and an export that holds it."""
     folder = tmp_path_factory.mktemp("tokenizers")
-    reader = open_reader(open_checkpoint(awkward["llama"]))
+    bases = {(kind, kind): awkward["llama"] for kind in TOKENIZERS}
+    # transformers has rules of its own for the tokenizers of these families.
+    for family in ("qwen2", "mistral", "phi3", "gpt_neox"):
+        bases[f"{family}'s", "byte_level"] = save_awkward(folder / family, family, **SIZES)
     cases = {}
-    for kind in TOKENIZERS:
-        tokenizer = write_tokenizer(folder / kind, kind)
-        (saved := folder / kind / "saved").mkdir()
+    for (name, kind), base in bases.items():
+        tokenizer = write_tokenizer(folder / name, kind)
+        (saved := folder / name / "saved").mkdir()
         tokenizer.save(saved)
-        export(reader, folder / kind / "hf", "fp32", saved, {})
-        cases[kind] = (tokenizer, folder / kind / "hf")
+        export(open_reader(open_checkpoint(base)), folder / name / "hf", "fp32", saved, {})
+        cases[name] = (tokenizer, folder / name / "hf")
     return cases
 
 
@@ -145,7 +181,8 @@ def answers_of(exports, tokenizer_exports, tmp_path_factory):
 def trained_cos_sin(architecture, length):
     positions = torch.arange(length)
     lengths = torch.full_like(positions, length)
-    ropes = [architecture.ropes[layer_type] for layer_type in architecture.layer_types]
+    # Servers run a model with layers that have no RoPE through transformers, which hands those the tables too.
+    ropes = [architecture.rope_of(n) or architecture.ropes[FULL_ATTENTION] for n in range(architecture.num_layers)]
     return torch.stack([torch.cat(rope_cos_sin(rope, architecture.head_dim, positions, lengths), 1) for rope in ropes])
 
 
@@ -191,17 +228,17 @@ def test_each_transformers_gives_the_ids_of_training(tokenizer_exports, answers_
 
 
 def test_every_family_is_tested_with_the_readers():
-    assert sorted(serving.TESTED_FAMILIES) == model_types() == sorted(FAMILIES)
+    assert set(serving.TESTED_FAMILIES) == set(model_types()) == {family for family, _, _ in CASES.values()}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_midtrain_reads_the_same_model_back_and_leaves_no_stale_field(name):
-    family, changes, rope = CASES[name]
-    base = Architecture.from_config(json.loads(awkward_config(family, **SIZES).to_json_string()))
+    family, changes, rope = ALL_CASES[name]
+    base = Architecture.from_config(json.loads(awkward_config(family, **base_fields(changes)).to_json_string()))
     architecture = extended(base, changes, rope)
     read_back = Architecture.from_config(json.loads(json.dumps(serving.served_config(architecture))))
     assert (read_back, read_back.max_length) == (architecture, architecture.max_length)
-    again = Rope(type="yarn", factor=16, original_length=16)
+    again = Rope(type="longrope" if family == "phi3" else "yarn", factor=16, original_length=16)
     assert serving.served_config(read_back.with_rope(again, 96)) == serving.served_config(
         architecture.with_rope(again, 96)
     )

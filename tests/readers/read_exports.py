@@ -22,9 +22,10 @@ import transformers
 
 REAL_MODULES = (
     *("vllm.transformers_utils.config", "vllm.config.utils", "vllm.model_executor.layers.rotary_embedding"),
-    *(f"vllm.model_executor.models.{name}" for name in ("llama", "olmo2", "qwen3", "transformers.utils")),
+    *(f"vllm.model_executor.models.{name}" for name in ("llama", "mistral", "olmo2", "qwen2", "qwen3", "gpt_neox")),
+    "vllm.model_executor.models.transformers.utils",
     *("sglang.srt.configs.olmo3", "sglang.srt.hf_transformers.common", "sglang.srt.layers.rotary_embedding"),
-    *(f"sglang.srt.models.{name}" for name in ("llama", "olmo2", "qwen3")),
+    *(f"sglang.srt.models.{name}" for name in ("llama", "olmo2", "qwen2", "qwen3")),
 )
 BLANK_PACKAGES = ("vllm", "sglang", "sgl_kernel")
 
@@ -94,18 +95,30 @@ class BlankModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def cos_sin_of(rope, head_dim, length):
-    """Returns [length, head_dim]: the cosines and then the sines by which a server's RoPE module rotates."""
+    """Returns [length, rotary_dim]: the cosines and then the sines by which a server's RoPE module rotates."""
     if hasattr(rope, "cos_sin_cache"):
         return rope.cos_sin_cache[torch.arange(length)]
     # LongRoPE chooses between two tables as it rotates.
-    probe = torch.cat([torch.ones(length, head_dim // 2), torch.zeros(length, head_dim // 2)], dim=1)
-    return rope(torch.arange(length), probe, probe.clone())[0]
+    probe = torch.zeros(length, head_dim)
+    probe[:, : rope.rotary_dim // 2] = 1
+    return rope(torch.arange(length), probe, probe.clone())[0][:, : rope.rotary_dim]
 
 
 def attention_cos_sin(attention, config, length):
-    head_dim = getattr(config, "head_dim", attention.head_dim)
-    assert attention.head_dim == head_dim, "The weights would not fit."
+    head_dim = attention.head_size if config.model_type == "gpt_neox" else attention.head_dim
+    assert getattr(config, "head_dim", head_dim) == head_dim, "The weights would not fit."
     return cos_sin_of(attention.rotary_emb, head_dim, length)
+
+
+def cos_sin_given_to_layers(model, length):
+    """Returns each layer's rotations in a model of transformers, which a server runs if it has none of its own."""
+    given = []
+    for layer in model.layers:
+        layer.register_forward_pre_hook(
+            lambda _, __, inputs: given.append(inputs["position_embeddings"]), with_kwargs=True
+        )
+    model(torch.zeros(1, length, dtype=torch.long), use_cache=False)
+    return [torch.cat([table[0].chunk(2, dim=1)[0] for table in cos_sin], dim=1) for cos_sin in given]
 
 
 def in_transformers():
@@ -134,34 +147,42 @@ def in_vllm():
     from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer
     from vllm.transformers_utils.config import patch_rope_parameters
 
-    def through_transformers(config, length):
-        """The newer vLLM has no OLMo of its own."""
-        from vllm.model_executor.models.transformers.utils import maybe_disable_dynamic_rope_update
+    is_old = importlib.metadata.version("vllm").startswith("0.19")
+    own_families = {"llama", "mistral", "qwen3"}
+    if is_old:
+        own_families |= {"olmo2", "olmo3", "qwen2", "phi3", "gpt_neox"}
 
+    def through_transformers(config, length):
         model = transformers.AutoModel.from_config(config)
-        maybe_disable_dynamic_rope_update(model, engine)
-        given_to_layers = []
-        for layer in model.layers:
-            layer.self_attn.register_forward_pre_hook(
-                lambda _, __, inputs: given_to_layers.append(inputs["position_embeddings"]), with_kwargs=True
-            )
-        model(torch.zeros(1, length, dtype=torch.long), use_cache=False)
-        return [torch.cat([table[0].chunk(2, dim=1)[0] for table in cos_sin], dim=1) for cos_sin in given_to_layers]
+        if not is_old:
+            from vllm.model_executor.models.transformers.utils import maybe_disable_dynamic_rope_update
+
+            maybe_disable_dynamic_rope_update(model, engine)
+        return cos_sin_given_to_layers(model, length)
 
     def attention(config, layer):
-        if config.model_type == "llama":
-            return LlamaDecoderLayer(vllm_config=engine, prefix=f"{layer}").self_attn
-        if config.model_type == "qwen3":
-            return Qwen3DecoderLayer(config, prefix=f"{layer}").self_attn
-        olmo = importlib.import_module("vllm.model_executor.models.olmo2")
-        return olmo.Olmo2Attention(vllm_config=engine, prefix=f"{layer}")
+        def models(name):
+            return importlib.import_module(f"vllm.model_executor.models.{name}")
+
+        match config.model_type:
+            case "llama" | "phi3":
+                return LlamaDecoderLayer(vllm_config=engine, prefix=f"{layer}").self_attn
+            case "mistral":
+                return models("mistral").MistralDecoderLayer(vllm_config=engine, prefix=f"{layer}").self_attn
+            case "qwen2":
+                return models("qwen2").Qwen2DecoderLayer(config, prefix=f"{layer}").self_attn
+            case "qwen3":
+                return Qwen3DecoderLayer(config, prefix=f"{layer}").self_attn
+            case "gpt_neox":
+                return models("gpt_neox").GPTNeoXAttention(config, prefix=f"{layer}")
+        return models("olmo2").Olmo2Attention(vllm_config=engine, prefix=f"{layer}")
 
     def read_at(folder, length):
         config = transformers.AutoConfig.from_pretrained(folder)
         patch_rope_parameters(config)
         engine.model_config = SimpleNamespace(hf_config=config, hf_text_config=config, max_model_len=length)
         _ROPE_DICT.clear()
-        if config.model_type.startswith("olmo") and not importlib.metadata.version("vllm").startswith("0.19"):
+        if config.model_type not in own_families:
             return through_transformers(config, length)
         return [attention_cos_sin(attention(config, n), config, length) for n in range(config.num_hidden_layers)]
 
@@ -180,16 +201,20 @@ def in_sglang():
     given["get_rope_config"] = get_rope_config
     from sglang.srt.models.llama import LlamaDecoderLayer
     from sglang.srt.models.olmo2 import Olmo2Attention
+    from sglang.srt.models.qwen2 import Qwen2DecoderLayer
     from sglang.srt.models.qwen3 import Qwen3DecoderLayer
 
     def attention(config, layer):
-        layer_class = {"llama": LlamaDecoderLayer, "qwen3": Qwen3DecoderLayer}.get(config.model_type)
+        layer_classes = dict.fromkeys(("llama", "mistral", "phi3"), LlamaDecoderLayer)
+        layer_class = (layer_classes | {"qwen2": Qwen2DecoderLayer, "qwen3": Qwen3DecoderLayer}).get(config.model_type)
         return layer_class(config, layer).self_attn if layer_class else Olmo2Attention(config, layer)
 
     def read(folder, lengths, **_):
         config = transformers.AutoConfig.from_pretrained(folder)
         if config.model_type == "olmo3":
             config = Olmo3Config.from_pretrained(folder)
+        if config.model_type in ("smollm3", "gpt_neox"):
+            return [cos_sin_given_to_layers(transformers.AutoModel.from_config(config), length) for length in lengths]
         layers = [attention(config, layer) for layer in range(config.num_hidden_layers)]
         return [[attention_cos_sin(layer, config, length) for layer in layers] for length in lengths]
 

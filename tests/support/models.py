@@ -3,12 +3,23 @@
 They are "awkward": their sizes divide badly and their norm weights are far from 1, so that mistakes show.
 """
 
+import copy
+
 import torch
 import transformers
 
 from tests.support.corpus import EOD, write_word_tokenizer
 
 FAMILIES = ["llama", "olmo2", "olmo3", "qwen3"]
+"""The families that every test of the model runs on. test_dense_families.py has the other dense ones."""
+FAMILY_FIELDS = {
+    "olmo3": {"sliding_window": 8},
+    "qwen2": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 8},
+    "smollm3": {"tie_word_embeddings": True, "bos_token_id": None},
+    "phi3": {"hidden_size": 128, "original_max_position_embeddings": 32},
+    "gpt_neox": {"hidden_size": 96, "num_attention_heads": 4},
+}
 transformers.logging.disable_progress_bar()
 
 
@@ -26,8 +37,11 @@ def awkward_config(family, **changes):
         "eos_token_id": EOD,
         "pad_token_id": None,
     }
-    window = {"sliding_window": 8} if family == "olmo3" else {}
-    return transformers.AutoConfig.for_model(family, **sizes | window | changes)
+    fields = sizes | FAMILY_FIELDS.get(family, {}) | changes
+    if family == "gpt_neox":
+        del fields["head_dim"], fields["num_key_value_heads"]
+    # transformers fills in the RoPE parameters that it is given.
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(fields))
 
 
 def save_awkward(folder, family, seed=0, dtype=torch.float32, **changes):

@@ -21,7 +21,6 @@ from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_mega
 
 from data_prep.loader.batch import make_batch
 from megatron_ext.checkpoint.reader import RandomInitReader, StateDictReader, open_reader
-from megatron_ext.config import families
 from megatron_ext.model import scoring
 from megatron_ext.model.backends import kernels
 from megatron_ext.model.gpt import LMHead, PackedGPTModel, transformer_config
@@ -47,10 +46,6 @@ def logits(_reporter, checkpoint, documents, architecture=None):
         batch = make_batch(documents, sum(map(len, documents)))
         padded_logits = model.forward_stage(model.chunks[0], batch, lambda hidden: hidden[:, 0] @ model.head.weight.T)
     return padded_logits[:, : architecture.vocab_size].cpu().numpy()
-
-
-def set_families_path(_reporter, folders):
-    families.__path__ = folders
 
 
 def read_with_megatron(_reporter, prefix):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
+from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, FINAL_NORM_BIAS, HEAD, Architecture, layer_prefix
 from megatron_ext.config.families.base import TpSplit
 from megatron_ext.config.sizes import Shape
 
@@ -16,6 +16,7 @@ STATE_KINDS: tuple[StateKind, ...] = ("param", *MOMENT_KINDS)
 LAYERS_PREFIX = "decoder.layers."
 EMBEDDING_KEY = "embedding.word_embeddings.weight"
 FINAL_NORM_KEY = "decoder.final_layernorm.weight"
+FINAL_NORM_BIAS_KEY = "decoder.final_layernorm.bias"
 HEAD_KEY = "output_layer.weight"
 
 
@@ -114,6 +115,8 @@ def param_mappings(architecture: Architecture) -> list[ParamMapping]:
             mapping = map_param(LAYERS_PREFIX + param.key, layer, hf_shapes, param.tp_split, param.groups)
             mappings.append(replace(mapping, is_stacked=is_stacked, num_experts=param.num_experts))
     mappings.append(map_param(FINAL_NORM_KEY, None, {FINAL_NORM: (architecture.hidden_size,)}, "none"))
+    if architecture.spec.normalization == "LayerNorm":
+        mappings.append(map_param(FINAL_NORM_BIAS_KEY, None, {FINAL_NORM_BIAS: (architecture.hidden_size,)}, "none"))
     if not architecture.tied_embeddings:
         mappings.append(map_param(HEAD_KEY, None, {HEAD: vocab_shape}, "rows"))
     return mappings

@@ -83,6 +83,10 @@ class ReferenceLayer(Protocol):
     Tensors are [tokens, features], for one document.
     """
 
+    @property
+    def architecture(self) -> ModelSizes:
+        """The sizes of the model that the layer is in."""
+
     def parameter(self, name: str) -> "Tensor":
         """Returns one of the layer's tensors, by its name after `model.layers.N.`."""
 
@@ -141,6 +145,8 @@ class ModelSpec:
     """Other names that a module may have in a model's files, each with the one that exports give it."""
     stored_buffers: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     """How the names end of tensors that old checkpoints store, and that follow from the config."""
+    forces_tokenizer_class: ClassVar[bool] = False
+    """Whether transformers 5 gives every model of the family one tokenizer class, whichever its files name."""
 
     # Reading and writing the Hugging Face config. A `config` that is read has its defaults filled in.
 

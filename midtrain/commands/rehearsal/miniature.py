@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from evals.suite import stand_in_capability
-from midtrain.commands.rehearsal.scale import TRAIN_OVERRIDES, Scale
+from megatron_ext.config.rope_config import rotary_dim
+from megatron_ext.config.sizes import FULL_ATTENTION
+from midtrain.commands.rehearsal.scale import HEAD_DIM, TRAIN_OVERRIDES, Scale
 from midtrain.commands.rehearsal.stand_ins import StandIns
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
@@ -76,14 +78,15 @@ def choose_scale(workspace: Workspace) -> Scale:
     """Returns the scale with the fewest steps at which the checkpoints that the recipe names are all distinct."""
     recipe = workspace.recipe
     original_length = workspace.base.architecture.original_length if recipe.base else 2048
+    rotated = rotary_dim(workspace.base.architecture.ropes[FULL_ATTENTION], HEAD_DIM) if recipe.base else HEAD_DIM
     for steps in STEP_COUNTS[:-1]:
-        scale = Scale(original_length, steps)
+        scale = Scale(original_length, steps, rotated)
         try:
             RunGraph(parse_recipe(recipe.written | scaled_stages(workspace.runs, scale), expand=False))
         except MidtrainError:
             continue
         return scale
-    return Scale(original_length, STEP_COUNTS[-1])
+    return Scale(original_length, STEP_COUNTS[-1], rotated)
 
 
 def miniature_recipe(workspace: Workspace, folder: Path) -> Json:

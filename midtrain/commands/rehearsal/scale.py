@@ -33,6 +33,8 @@ class Scale:
     """The real base's context length, which becomes BASE_LENGTH. All other lengths shrink by the same factor."""
     steps: int
     """The optimizer steps of a training stage."""
+    rotary_dim: int = HEAD_DIM
+    """How many of a head's elements RoPE rotates in the miniature base."""
 
     def length(self, tokens: int, least: int = BASE_LENGTH) -> int:
         """Returns the miniature's counterpart of a length in tokens, from `least` to MAX_LENGTH."""
@@ -99,7 +101,7 @@ class Scale:
         settings = rope.model_dump(exclude_unset=True)
         for key in settings.keys() & {"short_factor", "long_factor"}:
             if settings[key]:
-                settings[key] = resample_factors(settings[key], HEAD_DIM)
+                settings[key] = resample_factors(settings[key], self.rotary_dim)
         if rope.original_length:
             settings["original_length"] = self.length(rope.original_length)
         if rope.needs_search:
