@@ -43,7 +43,11 @@ def bytes_per_token(model: ScoredModel, gpus: int, length: int, with_logits: boo
     """Returns what each token of a batch takes under transformers, on the fullest of the GPUs that share the layers."""
     sizes = model.architecture
     # One layer's activations, its norms in fp32, and a row of the attention mask.
-    values = 3 * sizes.ffn_hidden_size + 8 * sizes.hidden_size + 2 * length
+    in_mlp = 3 * sizes.ffn_hidden_size
+    if experts := sizes.experts:
+        # The token is copied for each of its experts, and so is the result, twice.
+        in_mlp = experts.top_k * 3 * (experts.ffn_hidden_size + sizes.hidden_size)
+    values = in_mlp + 8 * sizes.hidden_size + 2 * length
     if with_logits:
         # lm-eval holds the logits, their log-softmax, and the log-softmax of the batch before.
         values += 3 * sizes.vocab_size

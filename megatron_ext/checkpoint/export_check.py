@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from data_prep.tokenization.tokenizer import SAMPLE_TEXTS, Tokenizer, TokenizerFile, find_tokenizer
-from megatron_ext.checkpoint.formats.hf_names import stored_shapes
+from megatron_ext.checkpoint.formats.hf_names import has_fused_experts, stored_shapes
 from megatron_ext.config.architecture import HEAD, Architecture
 from megatron_ext.ops.rope import rope_cos_sin
 from midtrain_common.errors import MidtrainError
@@ -44,7 +44,8 @@ def shape_problem(config: Any, architecture: Architecture) -> str | None:
     if HEAD in expected:
         # Whatever a family's files call the head, later releases rename it so as they load it.
         expected[architecture.spec.stored_name(HEAD)] = expected.pop(HEAD)
-    if differing := set(expected.items()) ^ set(stored_shapes(architecture).items()):
+    exported = stored_shapes(architecture, has_fused_experts(expected))
+    if differing := set(expected.items()) ^ set(exported.items()):
         return f"it expects other tensors, such as {min(differing)[0]}."
     return None
 
@@ -58,7 +59,12 @@ def rope_problem(config: Any, architecture: Architecture) -> str | None:
 
     one_head = {"hidden_size": architecture.head_dim, "num_attention_heads": 1, "num_key_value_heads": 1}
     config.update(one_head | {"intermediate_size": 8, "vocab_size": 8, "pad_token_id": None})
-    model = AutoModel.from_config(config, dtype=torch.float32)
+    options = {}
+    if architecture.experts:
+        # The default, a grouped product, refuses some head sizes.
+        options["experts_implementation"] = "eager"
+        config.update({"moe_intermediate_size": 8, "num_experts": 1, "num_experts_per_tok": 1})
+    model = AutoModel.from_config(config, dtype=torch.float32, **options)
     cos_sin_by_layer: list[tuple[torch.Tensor, ...]] = []
     for layer in model.layers:
         layer.register_forward_pre_hook(

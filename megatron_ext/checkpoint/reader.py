@@ -169,9 +169,6 @@ class HuggingFaceReader(CheckpointReader):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
         spec = self.architecture.spec
-        self.mapping_by_name = {
-            part.name: mapping for mapping in hf_names.stored_mappings(self.architecture) for part in mapping.parts
-        }
         self.file_by_name: dict[str, Path] = {}
         stored_shapes: dict[str, Shape] = {}
         for path in safetensors_files(checkpoint.path):
@@ -182,17 +179,28 @@ class HuggingFaceReader(CheckpointReader):
                     if not name.endswith(spec.stored_buffers):
                         self.file_by_name[name] = path
                         stored_shapes[name] = tuple(file.get_slice(name).get_shape())
+        fused_experts = hf_names.has_fused_experts(stored_shapes)
+        mappings = hf_names.stored_mappings(self.architecture, fused_experts)
+        self.mapping_by_name = {part.name: mapping for mapping in mappings for part in mapping.parts}
         tied_head_shape = stored_shapes.pop(spec.stored_name(HEAD), None) if self.architecture.tied_embeddings else None
-        check_stored_shapes(checkpoint.path, stored_shapes, hf_names.stored_shapes(self.architecture))
+        check_stored_shapes(checkpoint.path, stored_shapes, hf_names.stored_shapes(self.architecture, fused_experts))
         self._check_tied_head(checkpoint.path, tied_head_shape)
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
+        if (mapping := self.mapping_by_name.get(rows.name)) and mapping.num_experts:
+            return self._read_fused_expert(mapping, rows)
         stored_name = self.architecture.spec.stored_name(rows.name)
         # A tied model has no mapping for its head, but `_check_tied_head` reads one.
         runs = [(rows.start, rows.count)] if rows.name == HEAD else runs_within(self.mapping_by_name[rows.name], rows)
         # The file is opened for each read, since one that stays mapped counts toward the process's memory.
         with open_safetensors(self.file_by_name[stored_name]) as file:
             return torch.cat([file.get_slice(stored_name)[start : start + count] for start, count in runs])
+
+    def _read_fused_expert(self, mapping: ParamMapping, rows: RowRange) -> Tensor:
+        (run,) = runs_within(mapping, rows)
+        (expert, start), _ = mapping.stored_span(*run)
+        with open_safetensors(self.file_by_name[mapping.key]) as file:
+            return file.get_slice(mapping.key)[expert, start : start + rows.count].clone()
 
 
 class OlmoCoreReader(CheckpointReader):
@@ -269,8 +277,9 @@ class MegatronReader(CheckpointReader):
     def _read_stored(self, mapping: ParamMapping, start: int, count: int, kind: StateKind) -> Tensor:
         """Returns rows of a Megatron parameter as they are stored, [count, ...]."""
         stored = self.stored[kind][mapping]
-        offsets = [*stored.layer_index, start, *(0 for _ in mapping.row_shape)]
-        sizes = [*(1 for _ in stored.layer_index), count, *mapping.row_shape]
+        row_offsets, row_sizes = mapping.stored_span(start, count)
+        offsets = [*stored.layer_index, *row_offsets, *(0 for _ in mapping.row_shape)]
+        sizes = [*(1 for _ in stored.layer_index), *row_sizes, *mapping.row_shape]
         return self.dcp.read(stored.key, offsets, sizes).view(count, *mapping.row_shape)
 
 

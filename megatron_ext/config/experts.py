@@ -36,6 +36,8 @@ class MoeSpec(ModelSpec):
                 raise MidtrainError(f"the config needs {key}, a whole number above zero.")
         if config["num_experts_per_tok"] > config["num_experts"]:
             raise MidtrainError("num_experts_per_tok must not be above num_experts.")
+        if config["num_experts_per_tok"] == 1 and config["norm_topk_prob"]:
+            raise MidtrainError("with norm_topk_prob, a token's only expert has a weight of 1, so no router learns.")
 
     def read_family_fields(self, config: Json) -> Json:
         return super().read_family_fields(with_one_name_for_experts(config))

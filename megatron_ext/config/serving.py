@@ -23,7 +23,10 @@ OLD_VLLM = "vLLM 0.19, with transformers 4.57"
 VLLM = "vLLM 0.36"
 SGLANG = "SGLang 1.0"
 READERS = (TRANSFORMERS_4, EARLY_TRANSFORMERS_5, TRANSFORMERS_5, OLD_VLLM, VLLM, SGLANG)
-TESTED_FAMILIES = ("gpt_neox", "llama", "mistral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "smollm3")
+TESTED_FAMILIES = (
+    *("gpt_neox", "llama", "mistral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "smollm3"),
+    *("olmoe", "qwen3_moe"),
+)
 
 YES = "Yes."
 FAILS = "No, and it stops with an error."

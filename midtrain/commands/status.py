@@ -32,7 +32,7 @@ from midtrain.views.queue_status import (
     show_jobs,
     state_of_jobs,
 )
-from midtrain.views.run_status import RunStatus, show_runs
+from midtrain.views.run_status import RunStatus, collapse_in_words, show_runs
 from midtrain.workdir.stage_record import read_stage_record
 from midtrain.workdir.staleness import export_damage, run_changes, run_state, source_state
 from midtrain.workdir.workspace import Workspace
@@ -119,6 +119,7 @@ class Status:
             listed = "; ".join(dict.fromkeys(changes))
             notes.append(f"{stage} has changed since it began, and its figures are of that run: {listed}.")
         notes += [f"{run.name}: {damage}" for run in self.scope.runs if (damage := export_damage(self.workspace, run))]
+        notes += [collapse_in_words(status) for status in self.runs.values() if status.collapsing_routers]
         notes += [gate.message for gate in self.gates.values() if gate.message]
         return [*notes, *gates_unknown_to_jobs(self.workspace, self.queued), *task_failures(self.workspace)]
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from megatron_ext.curves.divergence import read_divergence, rewind_command
 from megatron_ext.curves.rank_times import read_rank_times
+from megatron_ext.curves.routing import CollapsingRouter, collapsing_routers
 from megatron_ext.curves.spikes import Spike
 from midtrain.console import echo, show_fields, show_table
 from midtrain.views.progress import HELD_OUT, NewestScore, OddSteps, Progress, newest_scores, read_odd_steps
@@ -36,6 +37,7 @@ class RunStatus:
     """By the names that `from` takes."""
     scores: list[NewestScore] = field(default_factory=list)
     slowest_rank: str | None = None
+    collapsing_routers: list[CollapsingRouter] = field(default_factory=list)
     steering: list[str] = field(default_factory=list)
     """A phrase on each amendment and rewind."""
     divergence: str | None = None
@@ -51,6 +53,7 @@ class RunStatus:
         self.odd_steps = read_odd_steps(folder)
         self.scores = newest_scores(folder)
         self.slowest_rank = times.describe() if (times := read_rank_times(folder)) else None
+        self.collapsing_routers = collapsing_routers(folder)
         self.steering = [
             f"amended after step {change.step}: {change.description}"
             if change.kind == "amendment"
@@ -114,6 +117,22 @@ def skipped_in_words(steps: Sequence[int]) -> str:
     return f"{len(steps):,} of the updates, {which} {steps_in_words(ranges[-MOST_LISTED:])}"
 
 
+def router_lines(routers: Sequence[CollapsingRouter]) -> list[str]:
+    """The routers with the most uneven loads, the worst first."""
+    return [
+        f"layer {router['layer']}'s router: load entropy {router['now']:.2f}, from {router['at_start']:.2f}"
+        for router in sorted(routers, key=lambda router: router["now"])[:MOST_LISTED]
+    ]
+
+
+def collapse_in_words(status: RunStatus) -> str:
+    """A note without figures, so that `--follow` prints it once."""
+    return (
+        f"{status.name}: a router is collapsing onto few experts. A broader mix or a higher "
+        "train.router.balance_loss spreads the tokens."
+    )
+
+
 def fields_of(status: RunStatus, progress: Progress) -> Iterator[tuple[str, Sequence[str]]]:
     """The labelled lines under a run's name. Of a finished run, only what may still be acted on."""
     is_done = status.state == "done"
@@ -128,6 +147,7 @@ def fields_of(status: RunStatus, progress: Progress) -> Iterator[tuple[str, Sequ
             yield "skipped", [skipped_in_words(odd_steps["skipped_steps"])]
         if (first := odd_steps["searched_from"]) > 1:
             yield "not searched", [f"the steps before {first}, since the stage has no spikes.jsonl"]
+    yield "collapsing", router_lines(status.collapsing_routers)
     yield "steered", status.steering
     yield "checkpoints", [", ".join(status.checkpoints) or "none"]
 

@@ -42,7 +42,7 @@ PROGRAMS = {
     serving.SGLANG: ("sglang", ["sglang-1.0"], "5.19."),
 }
 ORIGINAL_LENGTH = 32
-SIZES = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+SIZES = {"hidden_size": 32, "head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 FACTORS = {"long_factor": [1, 1.2, 1.5, 2, 3, 3.5, 4, 4.2], "short_factor": [1.1] * 8}
 # All are trained at 96 tokens, which is more than a factor of 2 covers.
 ROPES = {
@@ -77,15 +77,18 @@ CASES |= {
     "phi3 with partial RoPE, longrope": ("phi3", PARTIAL_PHI3, ROPES["longrope"] | PARTIAL_FACTORS[0.75]),
     "gpt_neox, raised base": ("gpt_neox", {}, ROPES["raised base"]),
     "gpt_neox, yarn": ("gpt_neox", {}, ROPES["yarn"]),
+    "olmoe, raised base": ("olmoe", {}, ROPES["raised base"]),
+    "qwen3_moe, yarn": ("qwen3_moe", {}, ROPES["yarn"]),
 }
 ALL_CASES = CASES | {
     f"{family}, {name}": (family, {}, rope | (PARTIAL_FACTORS[0.25] if family == "gpt_neox" and "long" in name else {}))
-    for family in ("qwen2", "mistral", "smollm3", "phi3", "gpt_neox")
+    for family in ("qwen2", "mistral", "smollm3", "phi3", "gpt_neox", "olmoe", "qwen3_moe")
     for name, rope in ROPES.items()
     if family != "phi3" or rope.get("type") in (None, "longrope")
 }
 ALL_CASES |= {
     "mistral with wide heads and no window": ("mistral", {"hidden_size": 24, "sliding_window": None}, {}),
+    "qwen3_moe with wide heads": ("qwen3_moe", {"hidden_size": 24}, {}),
     "smollm3 with wide heads": ("smollm3", {"hidden_size": 24}, {}),
     "phi3 with partial RoPE, raised base": ("phi3", PARTIAL_PHI3, ROPES["raised base"]),
     "phi3, longrope with its own scaling": ("phi3", {}, ROPES["longrope"] | {"attention_factor": 1.5}),

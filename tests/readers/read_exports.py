@@ -16,6 +16,7 @@ import sys
 import types
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import transformers
@@ -23,10 +24,14 @@ import transformers
 REAL_MODULES = (
     *("vllm.transformers_utils.config", "vllm.config.utils", "vllm.model_executor.layers.rotary_embedding"),
     *(f"vllm.model_executor.models.{name}" for name in ("llama", "mistral", "olmo2", "qwen2", "qwen3", "gpt_neox")),
-    "vllm.model_executor.models.transformers.utils",
+    *(f"vllm.model_executor.models.{name}" for name in ("olmoe", "qwen3_moe", "transformers.utils")),
     *("sglang.srt.configs.olmo3", "sglang.srt.hf_transformers.common", "sglang.srt.layers.rotary_embedding"),
-    *(f"sglang.srt.models.{name}" for name in ("llama", "olmo2", "qwen2", "qwen3")),
+    *(f"sglang.srt.models.{name}" for name in ("llama", "olmo2", "qwen2", "qwen3", "olmoe", "qwen3_moe")),
 )
+SGLANG_MOE_CLASSES = {
+    "olmoe": ("OlmoeDecoderLayer", "OlmoeMoE"),
+    "qwen3_moe": ("Qwen3MoeDecoderLayer", "Qwen3MoeSparseMoeBlock"),
+}
 BLANK_PACKAGES = ("vllm", "sglang", "sgl_kernel")
 
 
@@ -148,9 +153,9 @@ def in_vllm():
     from vllm.transformers_utils.config import patch_rope_parameters
 
     is_old = importlib.metadata.version("vllm").startswith("0.19")
-    own_families = {"llama", "mistral", "qwen3"}
+    own_families = {"llama", "mistral", "qwen3", "qwen3_moe"}
     if is_old:
-        own_families |= {"olmo2", "olmo3", "qwen2", "phi3", "gpt_neox"}
+        own_families |= {"olmo2", "olmo3", "qwen2", "phi3", "gpt_neox", "olmoe"}
 
     def through_transformers(config, length):
         model = transformers.AutoModel.from_config(config)
@@ -173,6 +178,11 @@ def in_vllm():
                 return models("qwen2").Qwen2DecoderLayer(config, prefix=f"{layer}").self_attn
             case "qwen3":
                 return Qwen3DecoderLayer(config, prefix=f"{layer}").self_attn
+            case "olmoe":
+                return models("olmoe").OlmoeAttention(vllm_config=engine, prefix=f"{layer}")
+            case "qwen3_moe":
+                with mock.patch.object(models("qwen3_moe"), "Qwen3MoeSparseMoeBlock", blank("experts")):
+                    return models("qwen3_moe").Qwen3MoeDecoderLayer(engine, prefix=f"{layer}").self_attn
             case "gpt_neox":
                 return models("gpt_neox").GPTNeoXAttention(config, prefix=f"{layer}")
         return models("olmo2").Olmo2Attention(vllm_config=engine, prefix=f"{layer}")
@@ -205,6 +215,11 @@ def in_sglang():
     from sglang.srt.models.qwen3 import Qwen3DecoderLayer
 
     def attention(config, layer):
+        if names := SGLANG_MOE_CLASSES.get(config.model_type):
+            module = importlib.import_module(f"sglang.srt.models.{config.model_type}")
+            layer_class, experts_class = names
+            with mock.patch.object(module, experts_class, blank("experts")):
+                return getattr(module, layer_class)(config, layer).self_attn
         layer_classes = dict.fromkeys(("llama", "mistral", "phi3"), LlamaDecoderLayer)
         layer_class = (layer_classes | {"qwen2": Qwen2DecoderLayer, "qwen3": Qwen3DecoderLayer}).get(config.model_type)
         return layer_class(config, layer).self_attn if layer_class else Olmo2Attention(config, layer)

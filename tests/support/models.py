@@ -12,6 +12,7 @@ from tests.support.corpus import EOD, write_word_tokenizer
 
 FAMILIES = ["llama", "olmo2", "olmo3", "qwen3"]
 """The families that every test of the model runs on. test_dense_families.py has the other dense ones."""
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3}
 FAMILY_FIELDS = {
     "olmo3": {"sliding_window": 8},
     "qwen2": {"tie_word_embeddings": True},
@@ -19,6 +20,8 @@ FAMILY_FIELDS = {
     "smollm3": {"tie_word_embeddings": True, "bos_token_id": None},
     "phi3": {"hidden_size": 128, "original_max_position_embeddings": 32},
     "gpt_neox": {"hidden_size": 96, "num_attention_heads": 4},
+    "olmoe": EXPERTS | {"head_dim": 6, "intermediate_size": 20},
+    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 24, "norm_topk_prob": True, "tie_word_embeddings": True},
 }
 transformers.logging.disable_progress_bar()
 
@@ -64,7 +67,8 @@ def read_whole(reader, name, kind="param"):
 
 
 def load(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **plain)
 
 
 def logits_alone(model, documents):

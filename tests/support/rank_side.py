@@ -23,6 +23,7 @@ from data_prep.loader.batch import make_batch
 from megatron_ext.checkpoint.reader import RandomInitReader, StateDictReader, open_reader
 from megatron_ext.model import scoring
 from megatron_ext.model.backends import kernels
+from megatron_ext.model.experts import GroupedLinear
 from megatron_ext.model.gpt import LMHead, PackedGPTModel, transformer_config
 from megatron_ext.model.packed_seq import make_packed_seq_info
 from megatron_ext.model.parallel import current_device, model_parallel
@@ -75,9 +76,15 @@ def kernel_verdict(_reporter, architecture, runtime, fault):
     def as_one_document(cu_seqlens, *arguments):
         return make_packed_seq_info(cu_seqlens[[0, -1]], *arguments)
 
+    real_grouped_forward = GroupedLinear.forward
+
+    def with_the_first_group_too_long(self, inputs, counts):
+        return real_grouped_forward(self, inputs, [counts[0] + counts[1] // 4, counts[1] - counts[1] // 4, *counts[2:]])
+
     faults = {
         "wide window": mock.patch.object(kernels.TorchAttention, "__init__", init_with_wider_window),
         "no mask": mock.patch("megatron_ext.model.gpt.make_packed_seq_info", as_one_document),
+        "wrong groups": mock.patch.object(GroupedLinear, "forward", with_the_first_group_too_long),
         None: contextlib.nullcontext(),
     }
     with model_parallel(runtime) as parallel, faults[fault]:
@@ -213,7 +220,10 @@ def stock_model(architecture, parallel):
     """Returns Megatron's own Llama or Qwen 3, with none of midtrain's layers, and its DDP wrapper and optimizer."""
     config = transformer_config(architecture, RuntimeConfig(precision="fp32", parallel=parallel))
     config = dataclasses.replace(config, perform_initialization=True, use_cpu_initialization=True, init_method_std=0.2)
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
+    spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
+    if config.num_moe_experts:
+        # As under Transformer Engine, which Megatron-LM's checkpoints come from.
+        del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     model = GPTModel(config, spec, 1024, 32, position_embedding_type="rope").to(current_device())
     ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True)
     wrapped = DistributedDataParallel(config, ddp_config, model)
@@ -237,9 +247,9 @@ def save_as_megatron_lm(_reporter, architecture, folder, tokens, parallel):
         mock.patch.multiple(distrib_optimizer, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True),
     ):
         model, wrapped, optimizer = stock_model(architecture, parallel)
-        inner = optimizer.chained_optimizers[0].optimizer
-        for parameter in (param for group in inner.param_groups for param in group["params"]):
-            inner.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+        for inner in (each.optimizer for each in optimizer.chained_optimizers):
+            for parameter in (param for group in inner.param_groups for param in group["params"]):
+                inner.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
         for _ in range(2):
             wrapped.zero_grad_buffer()
             ids = torch.tensor([tokens], device=current_device())
