@@ -15,6 +15,7 @@ from evals.measures.texts import Texts
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import CheckpointRecord, Ingredient
 from megatron_ext.checkpoint.stage_folder import checkpoint_path
+from megatron_ext.config.architecture import Architecture
 from megatron_ext.job_specs import SoupSpec
 from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.averaging import SoupMaker
@@ -115,14 +116,14 @@ def parse_weights(text: str | None, count: int) -> list[float] | None:
 
 
 def loss_function(
-    choice: SoupOptions, max_length: int, tokenizer: Tokenizer | None, pool: RankPool
+    choice: SoupOptions, architecture: Architecture, tokenizer: Tokenizer | None, pool: RankPool
 ) -> Callable[[SoupSpec], float]:
     """A function that gives a trial soup's loss on the text of `--score`."""
     if not tokenizer:
         raise MidtrainError("--score needs a tokenizer, and the checkpoints hold none. Give --tokenizer.")
     texts = Texts.read(validate(LossSet, {"files": choice.score, "text": choice.text}, "--score"), None, tokenizer)
-    measure = MeanLoss(texts, min(max_length, MAX_SCORING_LENGTH), tokenizer)
-    runtime = RuntimeConfig(precision="bf16" if gpu_count() else "fp32")
+    measure = MeanLoss(texts, min(architecture.max_length, MAX_SCORING_LENGTH), tokenizer)
+    runtime = RuntimeConfig(precision="bf16" if gpu_count() and not architecture.spec.may_have_large_logits else "fp32")
 
     def loss_of(trial: SoupSpec) -> float:
         (result,) = score_measures([measure], scorer(pool, runtime, "soup", lambda: trial))
@@ -162,7 +163,7 @@ def soup(locations: list[str], choice: SoupOptions, output: OutputOptions, works
     scored = CheckpointRecord()
     if choice.score:
         with closing(RankPool(gpu_count() or 1)) as pool:
-            loss_of = loss_function(choice, checkpoints[0].architecture.max_length, tokenizer, pool)
+            loss_of = loss_function(choice, checkpoints[0].architecture, tokenizer, pool)
             for index, ingredient in enumerate(ingredients):
                 alone = [float(other == index) for other in range(len(checkpoints))]
                 ingredient["loss"] = loss_of(SoupSpec(checkpoints, alone))

@@ -10,6 +10,7 @@ from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_toke
 from midtrain.graph.node import Node
 from midtrain.graph.scope import Scope
 from midtrain.workdir.changes import check_or_amend
+from midtrain.workdir.large_logits import require_stated_settings
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import StageRecord
 from midtrain.workdir.staleness import export_damage
@@ -20,6 +21,7 @@ from recipes.schema.base import BASE
 def check_recipe(scope: Scope, nodes: Iterable[Node]) -> list[str]:
     """Makes the checks that need the bases' architectures, and no data. Returns the nodes' notes."""
     check_vocabulary(scope)
+    require_stated_settings(scope.workspace, scope.workspace.runs.bases, trains=bool(scope.workspace.runs.training))
     return [note for node in nodes for note in node.check()]
 
 

@@ -14,6 +14,7 @@ from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.branching.kept import is_kept, kept_in_words
 from midtrain.workdir.changes import check_or_amend, is_finished
 from midtrain.workdir.hub import is_hub_id
+from midtrain.workdir.large_logits import require_stated_settings
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.expand.runs import CheckpointRef
@@ -75,7 +76,9 @@ def request_for(workspace: Workspace, arguments: Sequence[str], architecture: st
             models = [CheckpointRef(outside_name(locations[argument]))]
             labels[models[0]] = argument
         models_by_argument[argument] = models
-    return Request(with_outside_models(workspace, locations, architecture), models_by_argument, labels)
+    workspace = with_outside_models(workspace, locations, architecture)
+    require_stated_settings(workspace, [model.name for model in labels], trains=False)
+    return Request(workspace, models_by_argument, labels)
 
 
 def refuse_unscorable(scores: ScoreStore, model: CheckpointRef) -> None:

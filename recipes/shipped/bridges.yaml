@@ -1,15 +1,18 @@
 # The Bridges study (arXiv 2510.14865): pretrain on C4, bring code or math in along the way on the same schedule, and
 # judge after SFT. Each sweep's pure arm is the paper's continued pretraining. bridges-small runs it on a CPU.
 # Data: allenai/c4 (en), bigcode/starcoderdata, a math mix of your own, Python files for SFT, and openai/gsm8k.
-# Ours: a Llama of Pythia-160M's size, the cells of the grid, the pure math arm, and the SFT's rate, batch and length.
+# The model is Pythia-160M from random weights, as in the paper.
+# Ours: the cells of the grid, the pure math arm, and the SFT's rate, batch and length.
 base:
   init:
-    model_type: llama
+    model_type: gpt_neox
+    vocab_size: 50304
     hidden_size: 768
-    intermediate_size: 2048
+    intermediate_size: 3072
     num_hidden_layers: 12
     num_attention_heads: 12
     max_position_embeddings: 2048
+    rotary_pct: 0.25
 tokenizer: EleutherAI/pythia-160m
 
 sources:

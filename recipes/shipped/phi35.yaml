@@ -1,8 +1,9 @@
-# Phi-3.5's method (arXiv 2404.14219, section 4) on OLMo 2 7B: mid-training on multilingual and long text, under LongRoPE
-# from 4K to 128K, with a mixed context window. The search has LongRoPE's published settings, and Phi's own factors would
-# not fit another model. Microsoft released neither data nor mix: bring your own.
-# Ours: the base, the two stages, and every budget, rate, share and threshold.
-base: {path: allenai/OLMo-2-1124-7B, shape: olmo2-7b}
+# Phi-3.5's method (arXiv 2404.14219, section 4) on Phi-3.5-mini: mid-training on multilingual and long text, with a mixed
+# context window, under the model's own LongRoPE. A document of up to 4K tokens gets its short factors, and a longer one
+# its long factors. Microsoft released neither data nor mix: bring your own. It released only the instruction-tuned
+# model, so tune the result again. On a base without LongRoPE, give `long` the key rope: {type: longrope, factor: 32}.
+# Ours: the two stages, and every budget, rate, share and threshold.
+base: {path: microsoft/Phi-3.5-mini-instruct, shape: phi35-mini}
 
 sources:
   web: {files: "data/web/*.jsonl*", bucket: anchor, max_tokens: 40B}
@@ -28,7 +29,6 @@ stages:
     tokens: 10B
     seq_len: 128Ki
     lr: {peak: 6e-5, warmup: 50 steps}
-    rope: {type: longrope, factor: 32}
     short_context: {share: 0.4, seq_len: 4Ki}
     packing: best_fit
     parallel: {context: 8}

@@ -10,7 +10,7 @@ from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.write_megatron import write_megatron
 from megatron_ext.ops.reference import reference_logits
-from midtrain_common.errors import Stopped
+from midtrain_common.errors import MidtrainError, Stopped
 from recipes.schema.rope import Rope
 from recipes.schema.training import ParallelConfig, RuntimeConfig
 from tests.megatron_ext.test_logits import documents, farthest
@@ -74,7 +74,7 @@ def bases(tmp_path_factory):
 def project_on(bases, pools, tmp_path_factory):
     def new(name, tokens):
         project = Project(tmp_path_factory.mktemp("project"), bases[name], pools)
-        return project.change(stages={"anneal": {"tokens": tokens}})
+        return project.change(train={"z_loss": 1e-5}, stages={"anneal": {"tokens": tokens}})
 
     return new
 
@@ -164,6 +164,19 @@ def test_biases_and_layer_norms_can_be_spared_weight_decay_also_under_recomputat
     project = project_on("gpt_neox", 512).change(train={"optimizer": {"no_decay": [no_decay]}, "recompute": True})
     project.run()
     assert_same_model(project.stage() / "hf", plain_loop(project, 4, 1e-5, spared=(spared,))[0])
+
+
+def test_a_pretrained_gpt_neox_needs_its_precision_and_z_loss_stated(project_on, bases):
+    project = project_on("gpt_neox", 512)
+    del project.recipe["train"]["precision"], project.recipe["train"]["z_loss"]
+    with pytest.raises(MidtrainError, match=r"state precision and z_loss .* Safe: precision: fp32, z_loss: 0\."):
+        project.run()
+    project.change(base=str(bases["mistral"]), evals={"web": {"loss": "web"}})
+    with pytest.raises(MidtrainError, match="state precision for a gpt_neox model"):
+        project.command("eval", bases["gpt_neox"])
+    del project.recipe["evals"]
+    project.recipe |= {"base": {"init": str(bases["gpt_neox"])}, "tokenizer": str(bases["gpt_neox"])}
+    assert project.json("plan")["steps"]
 
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.exhaustive)])

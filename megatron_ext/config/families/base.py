@@ -145,6 +145,8 @@ class ModelSpec:
     """Other names that a module may have in a model's files, each with the one that exports give it."""
     stored_buffers: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     """How the names end of tensors that old checkpoints store, and that follow from the config."""
+    may_have_large_logits: ClassVar[bool] = False
+    """Whether published models of the family add so much to all logits that bf16 and z-loss ruin them."""
     forces_tokenizer_class: ClassVar[bool] = False
     """Whether transformers 5 gives every model of the family one tokenizer class, whichever its files name."""
 

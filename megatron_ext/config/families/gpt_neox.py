@@ -62,6 +62,7 @@ class GPTNeoX(ModelSpec):
     foreign_fields = ("rms_norm_eps",)
     normalization = "LayerNorm"
     norm_eps_field = "layer_norm_eps"
+    may_have_large_logits = True
     # The causal mask, and the value that masked scores were given.
     stored_buffers = (*ModelSpec.stored_buffers, ".attention.bias", ".attention.masked_bias")
 
