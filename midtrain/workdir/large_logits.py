@@ -15,7 +15,8 @@ HARMS = {
 def require_stated_settings(workspace: Workspace, bases: Iterable[str], trains: bool) -> None:
     """Refuses to score or train such a base under the default `precision`, or to train it under the default z-loss."""
     recipe = workspace.recipe
-    unstated = [key for key in SAFE_VALUES if key not in recipe.train.model_fields_set and (trains or key != "z_loss")]
+    stated = recipe.written.get("train") or {}
+    unstated = [key for key in SAFE_VALUES if key not in stated and (trains or key != "z_loss")]
     for name in bases:
         # Random weights start with small logits, and z-loss keeps them so.
         if not unstated or not recipe.all_bases.get(name) or not recipe.all_bases[name].path:
