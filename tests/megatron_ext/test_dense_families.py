@@ -1,5 +1,9 @@
 """Qwen 2, Mistral, SmolLM3, Phi-3 and GPT-NeoX against transformers, from their files to their exports."""
 
+import copy
+import shutil
+from functools import cache
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -55,6 +59,7 @@ LAYOUT_CASES = [
     for name in MODELS
     for layout in LAYOUTS
 ]
+LAYOUT_CASES.append(pytest.param("gpt_neox", 4, {"tensor": 4}, marks=pytest.mark.exhaustive))
 
 
 def quick_only(name):
@@ -195,24 +200,42 @@ def test_the_kernel_check_passes_in_each_layout(pools, bases, name, parallel):
 
 
 @pytest.fixture(scope="module")
-def on_one_rank():
-    return {}
+def on_one_rank(project_on):
+    """A function that gives a model's curve and weights after four steps on one rank."""
+
+    @cache
+    def train(name):
+        (project := project_on(name, 2048).change(train=UNEVEN)).run()
+        return project.curve(), load(project.stage() / "hf")
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def after_one_step(project_on):
+    """A function that gives a project whose run stopped after one step on two ranks, of this kind of parallelism."""
+
+    @cache
+    def begin(name, kind):
+        project = project_on(name, 2048).change(train=UNEVEN | {"parallel": {kind: 2}, "micro_batch": 2})
+        with pytest.raises(Stopped):
+            project.run(ranks=2, stop_after=1)
+        return project
+
+    return begin
 
 
 @pytest.mark.parametrize(("name", "ranks", "parallel"), LAYOUT_CASES, ids=str)
-def test_a_layout_matches_one_rank_and_resumes_another(project_on, on_one_rank, name, ranks, parallel):
-    """It takes steps 2 and 3, between two other layouts that it must read a checkpoint of and write one for."""
-    if name not in on_one_rank:
-        (single := project_on(name, 2048).change(train=UNEVEN)).run()
-        on_one_rank[name] = single.curve(), load(single.stage() / "hf")
-    project = project_on(name, 2048).change(train=UNEVEN | {"micro_batch": 2})
-    first = {"pipeline": 2} if "tensor" in parallel else {"tensor": 2}
-    for layout, layout_ranks, last_step in [(first, 2, 1), (parallel, ranks, 3)]:
-        project.recipe["train"]["parallel"] = layout
-        with pytest.raises(Stopped):
-            project.run(ranks=layout_ranks, stop_after=last_step)
-    project.recipe["train"]["parallel"] = {}
-    project.run()
-    curve, model = on_one_rank[name]
+def test_a_layout_resumes_another_and_matches_one_rank(on_one_rank, after_one_step, tmp_path, name, ranks, parallel):
+    project = copy.copy(after_one_step(name, "pipeline" if "tensor" in parallel else "tensor"))
+    project.work = shutil.copytree(project.work, tmp_path / "work", symlinks=True)
+    project.recipe = project.recipe | {
+        "workdir": str(project.work),
+        "train": project.recipe["train"] | {"parallel": parallel},
+    }
+    first_step = project.metrics()
+    project.run(ranks=ranks)
+    curve, model = on_one_rank(name)
+    assert project.metrics()[:1] == first_step
     assert project.curve() == pytest.approx(curve, abs=1e-4)
     assert_same_model(project.stage() / "hf", model)
