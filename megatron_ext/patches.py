@@ -42,6 +42,7 @@ def apply() -> None:
     collect_save_results_in_process()
     keep_the_path_out_of_checkpoints()
     fuse_gradient_accumulation_without_apex()
+    recompute_norms_with_torch_alone()
     if on_cpu:
         keep_rng_state_on_the_cpu()
         dispatch_tokens_without_a_stream()
@@ -177,6 +178,24 @@ def keep_the_path_out_of_checkpoints() -> None:
     from torch.distributed.checkpoint.metadata import StorageMeta
 
     FileSystemWriterAsync.storage_meta = lambda writer: StorageMeta(save_id=writer.save_id)
+
+
+def recompute_norms_with_torch_alone() -> None:
+    """Lets Megatron's `CheckpointWithoutOutput` do without a C++ compiler and without Transformer Engine.
+
+    To save one copy, every rank would compile an extension in its first backward pass. And it takes its default of
+    `fp8=False` for true, and then calls Transformer Engine.
+    """
+    from megatron.core.tensor_parallel import random
+
+    def restore(discarded: torch.Tensor, recomputed: torch.Tensor) -> None:
+        # Autograd does not see a write to the storage, and so accepts the tensors that it saved.
+        source = recomputed.untyped_storage()
+        discarded.untyped_storage().resize_(source.nbytes()).copy_(source)
+
+    random._get_share_storage = lambda: restore
+    if not random.HAVE_TE:
+        random.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
 
 
 def fuse_gradient_accumulation_without_apex() -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from megatron_ext.config import rope_config
 from megatron_ext.config.families import spec_for
 from megatron_ext.config.families.base import ModelSpec
+from megatron_ext.config.pipeline import layer_counts
 from megatron_ext.config.rope_config import RopeByLayerType, RopeParameters
 from megatron_ext.config.sizes import FULL_ATTENTION, ExpertSizes, ModelSizes, Shape
 from midtrain_common.errors import MidtrainError
@@ -204,10 +205,10 @@ class Architecture(ModelSizes):
 
     def check_layout(self, parallel: ParallelConfig, seq_len: int) -> None:
         """Refuses a parallel layout that does not divide this model or the sequence."""
+        layer_counts(parallel, self.num_layers)
         requirements = [
             ("tensor", parallel.tensor, self.num_kv_heads, "the model's key-value heads"),
             ("tensor", parallel.tensor, self.ffn_hidden_size, "the model's feed-forward size"),
-            ("pipeline", parallel.pipeline, self.num_layers, "the model's layers"),
             ("context", parallel.context, self.num_heads // parallel.tensor, "the query heads of one tensor rank"),
             ("context x tensor", parallel.sequence_shards, seq_len, "seq_len"),
             *self.spec.layout_requirements(self, parallel),

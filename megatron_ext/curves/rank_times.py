@@ -21,7 +21,7 @@ class RankTimes:
     last_step: int
     hosts: list[str]
     compute_seconds: list[float]
-    """The time of forward kernels that wait for no other rank, in some of the steps. Only ratios mean anything."""
+    """A layer's time in forward kernels that wait for no other rank, in some steps. Only ratios mean anything."""
     data_wait: list[float]
     """The share of the time that the rank waited for its batches."""
 

@@ -24,7 +24,7 @@ def compute_grads(trainer: Trainer, sequences: list[PackedBatch]) -> float:
 def cosine(job: CosineJob, _reporter: Reporter) -> CosineResult:
     """Runs a `CosineJob` on this rank."""
     with model_parallel(job.runtime) as parallel:
-        trainer = Trainer(job.checkpoint.architecture, job.runtime, OptimizerSettings(), parallel)
+        trainer = Trainer(job.checkpoint.architecture, job.runtime.without_megatron(), OptimizerSettings(), parallel)
         trainer.load(open_verified(job.checkpoint, parallel), load_optimizer_state=False)
         target_norm = compute_grads(trainer, job.target)
         target_grads = [grad.clone() for grad in trainer.unique_grads()]

@@ -18,6 +18,7 @@ from megatron_ext.job_specs import OutOfMemory, TrialJob, TrialResult
 from megatron_ext.model.checksums import find_damage_together
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
 from megatron_ext.model.scoring import score_sequences
+from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.skip_step import SkipThresholds
 from megatron_ext.throughput import current_gpu_name, throughput
 from megatron_ext.training.checkpointer import Checkpointer
@@ -177,9 +178,11 @@ def measure(job: TrialJob, parallel: ParallelState, reporter: Reporter) -> Trial
 
 def run_trial(job: TrialJob, reporter: Reporter) -> TrialResult:
     """Runs a `TrialJob` on this rank."""
-    with model_parallel(job.training.loader_config.settings) as parallel:
+    settings = job.training.loader_config.settings
+    with model_parallel(settings) as parallel:
         try:
-            return measure(job, parallel, reporter)
+            with user_buffers(job.training.architecture, settings, settings.micro_batch * settings.seq_len):
+                return measure(job, parallel, reporter)
         except torch.OutOfMemoryError as error:
             # torch's first two sentences say that, and how much was asked for. Advice on its allocator follows.
             raise OutOfMemory(". ".join(str(error).split(". ")[:2]).rstrip(".") + ".") from None

@@ -3,7 +3,6 @@
 import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -17,7 +16,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
-from data_prep.loader.batch import IGNORE_INDEX, PackedBatch
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, make_batch
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.experts import check_expert_runtime
 from megatron_ext.model.experts import moe_runtime_fields
@@ -25,6 +24,7 @@ from megatron_ext.model.layers import block_spec
 from megatron_ext.model.loss import FusedLinearCrossEntropy, TokenScores, VocabShard, mark_as_backward_root
 from megatron_ext.model.packed_seq import make_packed_seq_info, to_device
 from megatron_ext.model.parallel import ParallelState
+from megatron_ext.model.runtime_fields import transformer_fields
 from midtrain_common.errors import MidtrainError
 from recipes.schema.training import RuntimeConfig
 
@@ -47,9 +47,7 @@ def transformer_config(architecture: Architecture, runtime: RuntimeConfig) -> Tr
     """Returns Megatron's config: the family's fields for the model, and the recipe's for how it is run."""
     layout = runtime.parallel
     dtype = torch.float32 if runtime.precision == "fp32" else torch.bfloat16
-    optional_fields: dict[str, Any] = {}
-    if runtime.recompute:
-        optional_fields |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    optional_fields = transformer_fields(runtime, architecture.num_layers)
     if runtime.precision == "fp8":
         # Per-tensor current scaling keeps no amax history, so a checkpoint needs nothing from it.
         optional_fields |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
@@ -154,6 +152,7 @@ class PackedGPTModel(nn.Module):
     def __init__(self, architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> None:
         super().__init__()
         self.architecture = architecture
+        self.runtime = runtime
         self.parallel = parallel
         self.config = transformer_config(architecture, runtime)
         """All chunks and their layers share this one object."""
@@ -215,6 +214,10 @@ class PackedGPTModel(nn.Module):
         may leave out the head.
         """
         all_scores: list[TokenScores] = []
+        # Scoring and checks bring any number of micro-batches. A stage's own number is refused if it needs padding.
+        padded = list(micro_batches)
+        while not self.runtime.can_schedule(len(padded)):
+            padded.append(make_batch([], len(micro_batches[0].tokens)))
 
         def forward_step(data_iterator: Iterator[PackedBatch], module: nn.Module) -> tuple[Tensor, Callable]:
             batch = next(data_iterator)
@@ -241,11 +244,11 @@ class PackedGPTModel(nn.Module):
         with torch.set_grad_enabled(bool(ddp_chunks)):
             get_forward_backward_func()(
                 forward_step_func=forward_step,
-                data_iterator=[iter(micro_batches) for _ in self.chunks],
+                data_iterator=[iter(padded) for _ in self.chunks],
                 model=list(ddp_chunks or self.chunks),
-                num_microbatches=len(micro_batches),
+                num_microbatches=len(padded),
                 seq_length=len(micro_batches[0].tokens),
                 micro_batch_size=1,
                 forward_only=not ddp_chunks,
             )
-        return all_scores
+        return all_scores[: len(micro_batches)]

@@ -10,6 +10,7 @@ import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.tensor_parallel import (
+    checkpoint,
     copy_to_tensor_model_parallel_region,
     reduce_from_tensor_model_parallel_region,
 )
@@ -106,10 +107,18 @@ class PackedSelfAttention(SelfAttention):
 
     def forward(self, hidden: Tensor, *, packed_seq_params: PackedSeqInfo, **_: Any) -> tuple[Tensor, None]:
         """Takes [tokens, 1, hidden_size]. Returns the same shape, and None for the bias that Megatron expects."""
-        cos_sin = packed_seq_params.cos_sin_by_layer_type.get(self.core_attention.rope_key)
-        query, key, value = self._query_key_value(apply_linear(self.linear_qkv, hidden), cos_sin)
-        context = self.core_attention(query, key, value, packed_seq_params)
+        mixed_qkv = apply_linear(self.linear_qkv, hidden)
+        attend = partial(self._attend, packed_seq_params)
+        if self.checkpoint_core_attention and self.training:
+            # Megatron's own checkpoint begins after RoPE. That saves nothing, since no kernel here keeps the scores.
+            context = checkpoint(attend, False, mixed_qkv)
+        else:
+            context = attend(mixed_qkv)
         return self.post_norm(apply_linear(self.linear_proj, context[:, None])), None
+
+    def _attend(self, packed_seq: PackedSeqInfo, mixed_qkv: Tensor) -> Tensor:
+        cos_sin = packed_seq.cos_sin_by_layer_type.get(self.core_attention.rope_key)
+        return self.core_attention(*self._query_key_value(mixed_qkv, cos_sin), packed_seq)
 
     def _query_key_value(self, mixed_qkv: Tensor, cos_sin: CosSin | None) -> tuple[Tensor, Tensor, Tensor]:
         """Returns each as [tokens, heads / tp, head_dim], with the QK-norm and RoPE applied."""

@@ -67,6 +67,7 @@ def model_parallel(runtime: RuntimeConfig) -> Iterator[ParallelState]:
     parallel_state.initialize_model_parallel(
         layout.tensor,
         layout.pipeline,
+        virtual_pipeline_model_parallel_size=layout.virtual if layout.virtual > 1 else None,
         context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=1,

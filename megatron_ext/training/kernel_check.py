@@ -17,6 +17,7 @@ from megatron_ext.model.backends import blocked, delta
 from megatron_ext.model.gpt import transformer_config, uses_te
 from megatron_ext.model.packed_seq import LONG_DOCUMENT
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
+from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.reference import reference_logits, sensitive_state_dict
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError
@@ -46,7 +47,7 @@ def miniature_for(architecture: Architecture, layout: ParallelConfig) -> Archite
         head_dim=architecture.head_dim,
         num_heads=num_kv_heads * heads_per_group,
         num_kv_heads=num_kv_heads,
-        layer_types=[FULL_ATTENTION if layer % 2 else even_layer_type for layer in range(max(layout.pipeline, 2))],
+        layer_types=[FULL_ATTENTION if layer % 2 else even_layer_type for layer in range(max(layout.stages, 2))],
         sliding_window=WINDOW,
     )
     if architecture.experts:
@@ -77,10 +78,13 @@ def gradient_error(
     documents = [np.arange(seqlen) * (37 + seqlen) % VOCAB_SIZE for seqlen in seqlens]
     multiple = TOKENS_MULTIPLE * runtime.parallel.sequence_shards
     batch = make_batch(documents, math.ceil(sum(seqlens) / multiple) * multiple)
-    trainer = Trainer(miniature, runtime, OptimizerSettings(clip=0), parallel)
-    trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
-    # Two micro-batches, so that accumulation is checked too. Their mean loss is that of one.
-    trainer.compute_grads([batch, batch], Z_LOSS_COEFF)
+    # The miniature has one layer in each stage.
+    runtime = runtime.model_copy(update={"parallel": runtime.parallel.model_copy(update={"layers": None})})
+    with user_buffers(miniature, runtime, len(batch.tokens)):
+        trainer = Trainer(miniature, runtime, OptimizerSettings(clip=0), parallel)
+        trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
+        # Two micro-batches, so that accumulation is checked too. Their mean loss is that of one.
+        trainer.compute_grads([batch, batch], Z_LOSS_COEFF)
     reference = StateDictReader(miniature, reference_grads(miniature, state_dict, documents))
     num_labels = int((batch.labels != IGNORE_INDEX).sum())
     squared_norms = torch.zeros(2, device=current_device())

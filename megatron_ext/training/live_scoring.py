@@ -30,7 +30,7 @@ def group_that_updates(parameter: torch.nn.Parameter) -> dist.ProcessGroup:
 
 
 @torch.no_grad()
-def copy_in_other_precision(trainer: Trainer, runtime: RuntimeConfig) -> PackedGPTModel:
+def copy_for_scoring(trainer: Trainer, runtime: RuntimeConfig) -> PackedGPTModel:
     """Returns a second model, with the fp32 main parameters rounded as they would be on loading a checkpoint."""
     model = PackedGPTModel(trainer.model.architecture, runtime, trainer.parallel)
     own_shards = {shard.param_shard.parameter: shard for shard in trainer.optimizer_shards}
@@ -47,8 +47,9 @@ def copy_in_other_precision(trainer: Trainer, runtime: RuntimeConfig) -> PackedG
 @contextmanager
 def model_for_scoring(trainer: Trainer, stage: RuntimeConfig, scoring: RuntimeConfig) -> Iterator[PackedGPTModel]:
     """Yields the present weights as a model that computes in `scoring`'s precision, in the stage's layout."""
-    if stage.for_scoring().precision != scoring.precision:
-        yield copy_in_other_precision(trainer, scoring.model_copy(update={"parallel": stage.parallel})).eval()
+    # Layers with tp_comm_overlap take only micro-batches of the stage's length.
+    if stage.for_scoring().precision != scoring.precision or stage.megatron.tp_comm_overlap:
+        yield copy_for_scoring(trainer, scoring.model_copy(update={"parallel": stage.parallel})).eval()
         return
     model = trainer.model
     trainer.gather_params()

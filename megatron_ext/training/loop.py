@@ -10,6 +10,7 @@ import torch
 
 from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoader
+from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.record import CheckpointRecord, reading_after
@@ -18,6 +19,7 @@ from megatron_ext.config.experts import router_losses
 from megatron_ext.curves.divergence import Rise, rewind_command
 from megatron_ext.job_specs import TrainJob
 from megatron_ext.model.parallel import ParallelState, model_parallel
+from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.skip_step import SpikeGuard
 from megatron_ext.throughput import current_gpu_name, throughput
 from megatron_ext.training.callbacks import Callback, default_callbacks
@@ -51,20 +53,28 @@ def train(job: TrainJob, reporter: Reporter) -> Diverged | None:
             reporter.echo(check_kernels(job.architecture, config, parallel))
         if config.profile and (absent := config.profile.ranks_beyond(parallel.world_size)):
             reporter.echo(f"Note: profile.ranks names {absent}, and the ranks are 0 to {parallel.world_size - 1}.")
-        trainer = Trainer(
-            job.architecture, config, config.optimizer, parallel, router_losses(job.architecture, config.router)
-        )
-        reader = open_reader(resumed or job.parent)
-        trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_optimizer_state)
-        if reader.note and job.keep_optimizer_state:
-            reporter.echo(reader.note)
-        loop = TrainLoop(job, trainer, reporter, resumed.record if resumed else {})
-        try:
-            loop.run(default_callbacks(job, parallel.rank, loop.resumed_step, reporter))
-        except Diverged as diverged:
-            # Without its traceback, which would keep the model in memory.
-            return Diverged(str(diverged))
-        return None
+        with user_buffers(job.architecture, config, config.micro_batch * config.seq_len):
+            return load_and_train(job, resumed, parallel, reporter)
+
+
+def load_and_train(
+    job: TrainJob, resumed: Checkpoint | None, parallel: ParallelState, reporter: Reporter
+) -> Diverged | None:
+    config = job.loader_config.settings
+    trainer = Trainer(
+        job.architecture, config, config.optimizer, parallel, router_losses(job.architecture, config.router)
+    )
+    reader = open_reader(resumed or job.parent)
+    trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_optimizer_state)
+    if reader.note and job.keep_optimizer_state:
+        reporter.echo(reader.note)
+    loop = TrainLoop(job, trainer, reporter, resumed.record if resumed else {})
+    try:
+        loop.run(default_callbacks(job, parallel.rank, loop.resumed_step, reporter))
+    except Diverged as diverged:
+        # Without its traceback, which would keep the model in memory.
+        return Diverged(str(diverged))
+    return None
 
 
 def prefetch(

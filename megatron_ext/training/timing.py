@@ -91,7 +91,8 @@ class RankTimer:
                 hooks.enter_context(module.register_forward_pre_hook(stopwatch.mark))
                 hooks.enter_context(module.register_forward_hook(stopwatch.mark))
             yield
-        self.compute_seconds += stopwatch.seconds()
+        # A rank with more layers than the others is not therefore a slow one.
+        self.compute_seconds += stopwatch.seconds() / len(self.model.layers)
 
     def report(self, step: int, is_last: bool) -> None:
         """Writes `ranks.json` and names the slowest rank, if a period or the job ends. All ranks must call it."""

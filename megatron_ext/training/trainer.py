@@ -19,6 +19,7 @@ from megatron_ext.config.sizes import RouterLosses
 from megatron_ext.model.gpt import PackedGPTModel
 from megatron_ext.model.loss import TokenScores
 from megatron_ext.model.parallel import ParallelState, current_device
+from megatron_ext.model.runtime_fields import ddp_fields
 from megatron_ext.model.sharding import ParamShard, param_shards
 from megatron_ext.ops.adam import GroupStepAdamW
 from megatron_ext.training.routers import Routers
@@ -90,19 +91,19 @@ class Trainer:
         # This sets attributes of the parameters that DDP and the optimizer read, so it comes first.
         local_shards = param_shards(self.model)
         transformer_config = self.model.config
-        overlap = parallel.dp_size * parallel.cp_size > 1
         ddp_config = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
-            overlap_grad_reduce=overlap,
-            overlap_param_gather=overlap,
+            **ddp_fields(runtime, has_peers=parallel.dp_size * parallel.cp_size > 1),
         )
         # As in Megatron-LM, only a rank's first chunk is cut into buckets: the others' collectives are hidden anyway.
         self.ddp_chunks = [
             DistributedDataParallel(transformer_config, ddp_config, chunk, disable_bucketing=index > 0)
             for index, chunk in enumerate(self.model.chunks)
         ]
-        if overlap:
+        if ddp_config.align_param_gather:
+            transformer_config.param_sync_func = [chunk.start_param_sync for chunk in self.ddp_chunks]
+        if ddp_config.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in self.ddp_chunks]
             transformer_config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         optimizer_config = OptimizerConfig(
@@ -113,7 +114,7 @@ class Trainer:
             bf16=transformer_config.bf16,
             params_dtype=transformer_config.params_dtype,
             use_distributed_optimizer=True,
-            overlap_param_gather=overlap,
+            overlap_param_gather=ddp_config.overlap_param_gather,
         )
         # Any override replaces Megatron's default, which exempts the norms and decays the embedding.
         overrides = {ParamKey(name=no_decay_patterns(config, architecture.tied_embeddings)): {"wd_mult": 0.0}}

@@ -54,6 +54,12 @@ class Resources:
                 f"{key}: a batch of {self.batch_sequences} sequences does not divide among {dp_size} data-parallel "
                 f"ranks with micro_batch {self.runtime.micro_batch}. Change the ranks, micro_batch or batch_tokens."
             )
+        micro_batches = (self.batch_sequences or 0) // (dp_size * self.runtime.micro_batch)
+        if micro_batches and not self.runtime.can_schedule(micro_batches):
+            raise MidtrainError(
+                f"{key}: virtual stages take micro-batches in groups of {self.runtime.micro_batch_group}, and each of "
+                f"{dp_size} data-parallel ranks has {micro_batches}. Change the ranks, micro_batch or batch_tokens."
+            )
 
 
 class Description(NamedTuple):

@@ -7,9 +7,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import NotRequired, TypedDict, cast
 
+from megatron_ext.config.pipeline import peak_in_flight
 from megatron_ext.config.sizes import ModelSizes
 from megatron_ext.job_specs import TrialResult
-from midtrain.graph.estimates import activation_memory, state_memory
+from midtrain.graph.estimates import memory_per_gpu, micro_batches_per_rank, state_memory
 from midtrain.graph.scope import Scope
 from midtrain.workdir.lineage import Lineage
 from midtrain_common.files import Json, digest, file_digest, file_stamps, read_json
@@ -96,9 +97,8 @@ def base_of(lineage: Lineage, name: str) -> str:
 def trial_micro_batches(run: TrainRun, slurm: Slurm) -> int:
     """The micro-batches of one data-parallel rank in a step of the run's trial: as in the run, up to a limit."""
     settings = run.settings
-    dp_size = max(slurm.ranks // settings.parallel.ranks_per_sequence, 1)
-    in_stage = max(settings.batch_sequences // (dp_size * settings.micro_batch), 1)
-    return min(in_stage, MICRO_BATCHES_PER_STAGE * settings.parallel.pipeline)
+    in_stage = micro_batches_per_rank(settings, slurm.ranks)
+    return min(in_stage, MICRO_BATCHES_PER_STAGE * settings.micro_batch_group)
 
 
 def extra_memory(scope: Scope, run: TrainRun, nodes: int) -> float:
@@ -114,7 +114,7 @@ def trial_nodes(scope: Scope, run: TrainRun) -> int:
     slurm = scope.slurm(run.stage)
     model = scope.lineage.architecture(run.name)
     nodes_per_copy = math.lcm(slurm.ranks_per_node, run.settings.parallel.ranks) // slurm.ranks_per_node
-    memory = state_memory(model, run.settings, slurm.ranks) + activation_memory(model, run.settings)
+    memory = memory_per_gpu(model, run.settings, slurm.ranks)
 
     def is_enough(nodes: int) -> bool:
         if slurm.doctor and slurm.doctor.nodes:
@@ -139,7 +139,7 @@ def setup_key(scope: Scope, run: TrainRun) -> str:
             "rope": rope_types,
             "runtime": settings.runtime_config().model_dump(mode="json", exclude={"timeout", "peak_tflops"}),
             "sequences": [settings.seq_len, settings.mask_documents],
-            "in flight": min(trial_micro_batches(run, slurm), settings.parallel.pipeline),
+            "in flight": peak_in_flight(settings, 0, trial_micro_batches(run, slurm), [1] * settings.parallel.virtual),
             "nodes": trial_nodes(scope, run),
             "site": site_definition(slurm, {"nodes", "cpu"}),
         }

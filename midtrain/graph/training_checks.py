@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from data_prep.build.integrity import known_damage
 from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from megatron_ext.config.experts import check_expert_runtime, router_losses
+from megatron_ext.config.runtime_checks import check_runtime
 from midtrain.workdir.lineage import Lineage
 from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import TrainRun
@@ -19,6 +20,7 @@ def check_settings(lineage: Lineage, run: TrainRun) -> None:
     with error_context(f"stages.{run.stage}"):
         architecture.check_layout(settings.parallel, settings.seq_len)
         check_expert_runtime(architecture, settings)
+        check_runtime(architecture, settings)
         router_losses(architecture, settings.router)
         if settings.seq_len > architecture.max_length:
             raise MidtrainError(

@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.base import ConfigModel, UnknownKey
+from recipes.schema.megatron import MegatronSettings
 from recipes.schema.recipe import Recipe
 from recipes.schema.slurm import Slurm
 from recipes.schema.sources import DataConfig, Source
@@ -57,6 +58,7 @@ SECTIONS: dict[str, type[ConfigModel]] = {
     "'train.lr'": LearningRate,
     "'train.optimizer'": OptimizerSettings,
     "'train.parallel'": ParallelConfig,
+    "'train.megatron'": MegatronSettings,
     "a training stage": TrainStage,
     "a source": Source,
     "'data'": DataConfig,

@@ -1,8 +1,9 @@
 """The settings under `train`, which every training stage may override."""
 
 import math
+from contextlib import suppress
 from fractions import Fraction
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     BeforeValidator,
@@ -11,13 +12,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
 from recipes.schema.base import ConfigModel, as_list
+from recipes.schema.megatron import MegatronSettings
 from recipes.schema.units import EvalInterval, Interval, PositiveCount, Seconds, Span, StageSpan, StepRange
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+RecomputedModule = Literal["core_attn", "layernorm", "mlp", "moe"]
 
 
 def parse_switch(value: Any) -> Any:
@@ -27,6 +32,17 @@ def parse_switch(value: Any) -> Any:
     if value is False:
         return None
     return value
+
+
+def parse_recompute(value: Any) -> Any:
+    """Reads `true`, `false`, or one or more modules. A union's own error would be two, one for each member."""
+    with suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(value)
+    modules = as_list(list(value) if isinstance(value, tuple) else value)
+    known = get_args(RecomputedModule)
+    if unknown := [module for module in modules if module not in known]:
+        raise ValueError(f"expected true, false, or a list from {', '.join(known)}; found {unknown[0]!r}")
+    return tuple(sorted(set(modules))) or False
 
 
 class LearningRate(ConfigModel):
@@ -178,7 +194,13 @@ class ParallelConfig(ConfigModel):
     tensor: PositiveInt = 1
     """The tensor-parallel size. It must divide the number of key-value heads and the feed-forward size."""
     pipeline: PositiveInt = 1
-    """The pipeline-parallel size. It must divide the number of layers."""
+    """The pipeline-parallel size."""
+    virtual: PositiveInt = 1
+    """The number of virtual stages on each pipeline rank, for Megatron's interleaved schedule. A data-parallel rank's
+    micro-batches in a step must then be a multiple of `pipeline`."""
+    layers: tuple[NonNegativeInt, ...] | None = None
+    """The number of layers in each of the `pipeline` x `virtual` stages, from the first to the last. Default: as even
+    as can be, with fewer on the ranks of the head and the embedding."""
     context: PositiveInt = 1
     """The context-parallel size. It must divide the number of query heads on one tensor-parallel rank. Multiplied by
     `tensor` if `sequence` is on, it must also divide `seq_len`."""
@@ -188,6 +210,23 @@ class ParallelConfig(ConfigModel):
     sequence: bool = True
     """Whether sequence parallelism is on, so that tensor-parallel ranks also split the activations between layers. It
     has no effect with `tensor: 1`."""
+
+    @model_validator(mode="after")
+    def stages_fit_ranks(self) -> Self:
+        if self.pipeline == 1 and (self.virtual > 1 or self.layers is not None):
+            raise ValueError(f"{'virtual' if self.virtual > 1 else 'layers'} needs pipeline above 1")
+        if self.layers is None:
+            return self
+        if len(self.layers) != self.stages:
+            raise ValueError(f"layers needs {self.stages} numbers, one for each of the pipeline x virtual stages")
+        if 0 in (self.layers[1:-1] if self.virtual > 1 else self.layers):
+            raise ValueError("only the first and the last of virtual stages may have 0 layers")
+        return self
+
+    @property
+    def stages(self) -> int:
+        """The number of pipeline stages, virtual ones included."""
+        return self.pipeline * self.virtual
 
     @property
     def ranks(self) -> int:
@@ -228,9 +267,11 @@ class RuntimeConfig(ConfigModel):
     micro_batch: PositiveInt = 1
     """The number of sequences in one forward and backward pass of a data-parallel rank. Multiplied by the data-parallel
     size, it must divide the sequences of a batch."""
-    recompute: bool = False
-    """Whether activations are recomputed in full: each layer keeps only its input, and recomputes the rest in the
-    backward pass."""
+    recompute: Annotated[bool | tuple[RecomputedModule, ...], BeforeValidator(parse_recompute)] = False
+    """Which activations are recomputed in the backward pass. With `true`, each layer keeps only its input. A list
+    recomputes only those modules, as Megatron's selective recomputation does."""
+    megatron: MegatronSettings = MegatronSettings()
+    """Some of Megatron's own settings, for speed and memory. One that would have no effect is refused."""
     timeout: Seconds = 1800
     """How long a rank waits for the others in a collective before it fails."""
     peak_tflops: PositiveFloat | None = None
@@ -243,10 +284,29 @@ class RuntimeConfig(ConfigModel):
             raise ValueError(f"backend '{self.backend}' does not run {self.precision}. Use backend: auto")
         return self
 
+    @property
+    def recomputed_modules(self) -> tuple[RecomputedModule, ...]:
+        """The modules of selective recomputation."""
+        return () if isinstance(self.recompute, bool) else self.recompute
+
+    @property
+    def micro_batch_group(self) -> int:
+        """How many micro-batches pass a virtual stage before its rank turns to the next."""
+        return self.megatron.microbatch_group_size_per_vp_stage or self.parallel.pipeline
+
+    def can_schedule(self, num_micro_batches: int) -> bool:
+        """Returns whether the pipeline schedule takes that many. The interleaved one needs a group for all ranks."""
+        groups, rest = divmod(num_micro_batches, self.micro_batch_group)
+        return self.parallel.virtual == 1 or (groups > 0 and not 0 < rest < self.parallel.pipeline)
+
+    def without_megatron(self) -> "RuntimeConfig":
+        """Returns the settings for passes over other shapes than the stage's, which `megatron` is not tuned for."""
+        return self.runtime_config().model_copy(update={"megatron": MegatronSettings()})
+
     def for_scoring(self) -> "RuntimeConfig":
         """Returns the settings to score with. A model that was trained in FP8 is exported, and so scored, in bf16."""
         precision = "bf16" if self.precision == "fp8" else self.precision
-        return self.runtime_config().model_copy(update={"precision": precision, "recompute": False})
+        return self.without_megatron().model_copy(update={"precision": precision, "recompute": False})
 
     def runtime_config(self) -> "RuntimeConfig":
         """Returns only the fields of RuntimeConfig, also from a subclass."""

@@ -115,7 +115,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path, load):
         ("train.micro_batch=0", "train.micro_batch: expected a value above 0, found 0"),
         ("train.seq_len=1", "train.seq_len: expected a value of at least 2, found 1"),
         ("train.lr.peak=2e-4x", "train.lr.peak: expected a number, such as"),
-        ("train.recompute=full", "train.recompute: expected true or false, found 'full'"),
+        ("train.recompute=full", "train.recompute: expected true, false, or a list from core_attn, "),
         ("train.optimizer.betas=[0.9]", "train.optimizer.betas.1: required. The list has only 1"),
         ("train.save_every=1d", "nor a time"),
         ("train.warmup=5%", "'warmup' is a key of 'train.lr'"),

@@ -19,7 +19,8 @@ ARM_STEPS = 3
 TRAIN_OVERRIDES: Json = {
     "precision": "fp32",
     "backend": "torch",
-    "parallel": {"tensor": 1, "pipeline": 1, "context": 1, "expert": 1},
+    "parallel": {"tensor": 1, "pipeline": 1, "virtual": 1, "layers": None, "context": 1, "expert": 1},
+    "megatron": None,
     "micro_batch": 1,
     "wandb": None,
 }
