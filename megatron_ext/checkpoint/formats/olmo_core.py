@@ -4,9 +4,10 @@ import re
 from typing import Any, NamedTuple
 
 from megatron_ext.checkpoint.formats.megatron_names import StateKind
-from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD
+from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
+from megatron_ext.config.delta_net import OUTPUT_NORM_EPS
 from megatron_ext.config.rope_config import ORIGINAL
-from megatron_ext.config.sizes import FULL_ATTENTION, SLIDING_ATTENTION
+from megatron_ext.config.sizes import FULL_ATTENTION, LINEAR_ATTENTION, SLIDING_ATTENTION
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 
@@ -24,7 +25,14 @@ LAYER_NAMES = {
     "mlp.up_proj": "feed_forward.w3",
     "post_attention_layernorm": "attention_norm",
     "post_feedforward_layernorm": "feed_forward_norm",
+    **{f"linear_attn.{name}_proj": f"attention.w_{name}" for name in "qkvabg"},
+    "linear_attn.o_proj": "attention.w_out",
+    **{f"linear_attn.{name}": f"attention.{name}" for name in ("q_conv1d", "k_conv1d", "v_conv1d", "o_norm")},
+    "linear_attn.A_log": "attention.A_log",
+    "linear_attn.dt_bias": "attention.dt_bias",
 }
+PRE_NORM_NAMES = LAYER_NAMES | {"input_layernorm": "attention_norm", "post_attention_layernorm": "feed_forward_norm"}
+"""The same for a layer whose norms come before its two branches."""
 # Fields that choose a kernel, a storage type or the initial weights, and leave the function as it is.
 INERT_FIELDS = {"_CLASS_", "dtype", "backend", "use_flash", "full_precision", "loss_implementation", "freeze_params"}
 VERSION_1_FIELDS = ("compile", "dp_config", "tp_config", "ac_config", "float8_config")
@@ -35,24 +43,23 @@ INERT_PREFIXES = ("init_", "embedding_init_")
 class BlockConfig(NamedTuple):
     """What OLMo-core's config says of one layer."""
 
+    layer_type: str
     sizes: Json
     """Fields of a Hugging Face config."""
-    window: int | None
-    rope: Json
+    window: int | None = None
+    rope: Json | None = None
     """Hugging Face's `rope_parameters`."""
 
-    @property
-    def layer_type(self) -> str:
-        return SLIDING_ATTENTION if self.window else FULL_ATTENTION
 
-
-def stored_key(name: str, kind: StateKind) -> str:
+def stored_key(architecture: Architecture, name: str, kind: StateKind) -> str:
     """Returns the key in an OLMo-core checkpoint of the tensor with this Hugging Face name, or of its Adam moment."""
-    if match := re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.weight", name):
-        module = f"blocks.{match[1]}.{LAYER_NAMES[match[2]]}"
+    if match := re.fullmatch(r"model\.layers\.(\d+)\.(.+?)(\.weight|)", name):
+        layer, module, suffix = match.groups()
+        is_pre_norm = "input_layernorm.weight" in architecture.layer_shapes(int(layer))
+        parameter = f"blocks.{layer}.{(PRE_NORM_NAMES if is_pre_norm else LAYER_NAMES)[module]}{suffix}"
     else:
-        module = OUTER_NAMES[name]
-    return f"model.{module}.weight" if kind == "param" else f"optim.state.{module}.weight.{kind}"
+        parameter = f"{OUTER_NAMES[name]}.weight"
+    return f"model.{parameter}" if kind == "param" else f"optim.state.{parameter}.{kind}"
 
 
 def check_fields(section: Json, path: str, read: tuple[str, ...], **allowed_values: tuple[Any, ...]) -> None:
@@ -116,30 +123,61 @@ def read_boolean_window(sliding: Json, layer: int, num_layers: int) -> int | Non
     return sliding.get("window_size", 4096) + 1 if slides else None
 
 
-def read_block(block: Json, layer: int, num_layers: int) -> BlockConfig:
+def read_delta_net(mixer: Json, hidden_size: int) -> Json:
+    """Returns the Hugging Face config's fields for OLMo-core's `GatedDeltaNetConfig`, with OLMo-core's defaults."""
+    read = ("type", "n_heads", "n_v_heads", "head_dim", "expand_v", "allow_neg_eigval", "conv_size")
+    check_fields(mixer, "sequence_mixer", read, norm_eps=(OUTPUT_NORM_EPS,))
+    key_dim = mixer.get("head_dim") or hidden_size // mixer["n_heads"]
+    return {
+        "linear_num_key_heads": mixer["n_heads"],
+        "linear_num_value_heads": mixer.get("n_v_heads") or mixer["n_heads"],
+        "linear_key_head_dim": key_dim,
+        "linear_value_head_dim": int(key_dim * mixer.get("expand_v", 2)),
+        "linear_conv_kernel_dim": mixer.get("conv_size", 4),
+        "linear_allow_neg_eigval": mixer.get("allow_neg_eigval", True),
+    }
+
+
+def block_section(model: Json, layer: int) -> Json:
+    """Returns OLMo-core's config of one layer. With a `block_pattern`, `block` holds several by name."""
+    if pattern := model.get("block_pattern"):
+        return model["block"][pattern[layer % len(pattern)]]
+    return (model.get("block_overrides") or {}).get(str(layer), model["block"])
+
+
+def read_block(model: Json, layer: int) -> BlockConfig:
     """Reads OLMo-core's config of one layer. Newer releases call its `attention` section `sequence_mixer`."""
-    if block.get("name") != "reordered_norm":
+    block = block_section(model, layer)
+    attention = block.get("sequence_mixer") or block["attention"]
+    is_recurrent = attention.get("type") == "gated_delta_net" or attention.get("_CLASS_", "").endswith(
+        ".GatedDeltaNetConfig"
+    )
+    if is_recurrent and block.get("name", "default") != "default":
+        raise MidtrainError(
+            f"its Gated DeltaNet block is {block['name']!r}. Olmo Hybrid's released weights and transformers have "
+            "'default', whose norms come before the branches, so no export could compute this model."
+        )
+    if not is_recurrent and block.get("name") != "reordered_norm":
         raise MidtrainError(f"block.name is {block.get('name')!r}, and OLMo 2 and OLMo 3 have 'reordered_norm'.")
     alphas = dict.fromkeys(("attention_residual_alpha", "feed_forward_residual_alpha"), (1.0, None))
     check_fields(block, "block", ("name", "attention", "sequence_mixer", "layer_norm", "feed_forward"), **alphas)
-    attention = block.get("sequence_mixer") or block["attention"]
     feed_forward = block["feed_forward"]
-    read = ("n_heads", "n_kv_heads", "head_dim", "rope", "qk_norm", "sliding_window")
-    check_fields(attention, "attention", read, name=("default",), type=("attention",))
     check_fields(feed_forward, "feed_forward", ("hidden_size",), name=("default",), activation=("silu",))
     eps = read_norm_eps(block.get("layer_norm"), "block.layer_norm")
+    sizes = {"intermediate_size": feed_forward["hidden_size"], "rms_norm_eps": eps}
+    if is_recurrent:
+        return BlockConfig(LINEAR_ATTENTION, sizes | read_delta_net(attention, model["d_model"]))
+    read = ("n_heads", "n_kv_heads", "head_dim", "rope", "qk_norm", "sliding_window")
+    check_fields(attention, "attention", read, name=("default",), type=("attention",))
     if read_norm_eps(attention.get("qk_norm"), "attention.qk_norm") != eps:
         raise MidtrainError("its norms differ in eps, which a Hugging Face config cannot say.")
-    sizes = {
-        "intermediate_size": feed_forward["hidden_size"],
-        "num_attention_heads": attention["n_heads"],
-        "num_key_value_heads": attention.get("n_kv_heads") or attention["n_heads"],
-        "rms_norm_eps": eps,
-    }
+    sizes["num_attention_heads"] = attention["n_heads"]
+    sizes["num_key_value_heads"] = attention.get("n_kv_heads") or attention["n_heads"]
     if attention.get("head_dim"):
         sizes["head_dim"] = attention["head_dim"]
-    window = read_window(attention.get("sliding_window"), layer, num_layers)
-    return BlockConfig(sizes, window, read_rope(attention["rope"]))
+    window = read_window(attention.get("sliding_window"), layer, model["n_layers"])
+    rope = read_rope(attention["rope"]) if attention.get("rope") else None
+    return BlockConfig(SLIDING_ATTENTION if window else FULL_ATTENTION, sizes, window, rope)
 
 
 def common_value[Value](values: list[Value], description: str) -> Value:
@@ -149,17 +187,26 @@ def common_value[Value](values: list[Value], description: str) -> Value:
     return values[0]
 
 
+def common_sizes(blocks: list[BlockConfig]) -> Json:
+    """Returns the sizes of all layers together. Recurrent and attention layers each have some of their own."""
+    sizes: Json = {}
+    for is_recurrent in (False, True):
+        if alike := [block.sizes for block in blocks if (block.layer_type == LINEAR_ATTENTION) == is_recurrent]:
+            for key, value in common_value(alike, "size").items():
+                common_value([sizes.setdefault(key, value), value], "size")
+    return sizes
+
+
 def hugging_face_config(experiment: Json) -> Json:
     """Returns the Hugging Face config of the model in an OLMo-core checkpoint's `config.json`."""
     model = experiment["model"]
     dataset = experiment.get("dataset") or {}
     read = ("d_model", "vocab_size", "n_layers", "block", "block_overrides", "lm_head", "tie_word_embeddings")
-    check_fields(model, "model", (*read, *VERSION_1_FIELDS), name=("default",))
+    check_fields(model, "model", (*read, "block_pattern", *VERSION_1_FIELDS), name=("default",))
     check_fields(model["lm_head"], "lm_head", ("layer_norm",), name=("default",))
     num_layers = model["n_layers"]
-    overrides = model.get("block_overrides") or {}
-    blocks = [read_block(overrides.get(str(layer), model["block"]), layer, num_layers) for layer in range(num_layers)]
-    sizes = common_value([block.sizes for block in blocks], "size")
+    blocks = [read_block(model, layer) for layer in range(num_layers)]
+    sizes = common_sizes(blocks)
     final_norm_eps = read_norm_eps(model["lm_head"].get("layer_norm"), "lm_head.layer_norm")
     common_value([sizes["rms_norm_eps"], final_norm_eps], "norm eps")
     layer_types = [block.layer_type for block in blocks]
@@ -186,6 +233,13 @@ def hugging_face_config(experiment: Json) -> Json:
         "rope_parameters": ropes.get(FULL_ATTENTION),
         **{key: tokenizer.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
     }
+    if LINEAR_ATTENTION in layer_types:
+        if SLIDING_ATTENTION in layer_types:
+            raise MidtrainError("its attention layers have a sliding window, which Olmo Hybrid's do not.")
+        rope = config["rope_parameters"] or {"rope_theta": None}
+        return config | {"model_type": "olmo_hybrid", "layer_types": layer_types, "rope_parameters": rope}
+    if None in ropes.values():
+        raise MidtrainError("it has attention layers without RoPE, which OLMo 2 and OLMo 3 do not have.")
     if SLIDING_ATTENTION in ropes:
         config |= {"model_type": "olmo3", "layer_types": layer_types, "rope_parameters": ropes}
         config["sliding_window"] = common_value([block.window for block in blocks if block.window], "window")
