@@ -21,7 +21,7 @@ class Quiet:
 
 @dataclass
 class Call:
-    """A job that calls the function `name` of `tests.support.rank_side`."""
+    """A job that calls the function `name` of `tests.support.rank_side`, or `module:name` beside it."""
 
     function = "tests.support.in_ranks:call"
     name: str
@@ -29,7 +29,8 @@ class Call:
 
 
 def call(job, reporter):
-    return pkgutil.resolve_name(f"tests.support.rank_side:{job.name}")(reporter, *job.arguments)
+    name = job.name if ":" in job.name else f"rank_side:{job.name}"
+    return pkgutil.resolve_name(f"tests.support.{name}")(reporter, *job.arguments)
 
 
 class SharedRanks(RankPool):
