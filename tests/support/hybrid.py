@@ -11,8 +11,9 @@ AWKWARD = {
     "num_key_value_heads": 4,
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
-    "linear_key_head_dim": 6,
-    "linear_value_head_dim": 10,
+    # With keys of 6, rounding alone puts transformers' own logits 1.5e-4 from their values in fp64.
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
 }
 
 
