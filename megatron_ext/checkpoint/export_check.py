@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from data_prep.tokenization.tokenizer import SAMPLE_TEXTS, Tokenizer, TokenizerFile, find_tokenizer
+from megatron_ext.checkpoint.formats.hf_convolutions import joined_shapes
 from megatron_ext.checkpoint.formats.hf_names import has_fused_experts, stored_shapes
 from megatron_ext.config.architecture import HEAD, Architecture
+from megatron_ext.config.sizes import LINEAR_ATTENTION
 from megatron_ext.ops.rope import rope_cos_sin
 from midtrain_common.errors import MidtrainError
 
@@ -45,7 +47,7 @@ def shape_problem(config: Any, architecture: Architecture) -> str | None:
         # Whatever a family's files call the head, later releases rename it so as they load it.
         expected[architecture.spec.stored_name(HEAD)] = expected.pop(HEAD)
     exported = stored_shapes(architecture, has_fused_experts(expected))
-    if differing := set(expected.items()) ^ set(exported.items()):
+    if differing := set(joined_shapes(expected).items()) ^ set(joined_shapes(exported).items()):
         return f"it expects other tensors, such as {min(differing)[0]}."
     return None
 
@@ -64,8 +66,10 @@ def rope_problem(config: Any, architecture: Architecture) -> str | None:
         # The default, a grouped product, refuses some head sizes.
         options["experts_implementation"] = "eager"
         config.update({"moe_intermediate_size": 8, "num_experts": 1, "num_experts_per_tok": 1})
+    if LINEAR_ATTENTION in architecture.layer_types:
+        config.update({"linear_num_key_heads": 1, "linear_num_value_heads": 1})
     model = AutoModel.from_config(config, dtype=torch.float32, **options)
-    cos_sin_by_layer: list[tuple[torch.Tensor, ...]] = []
+    cos_sin_by_layer: list[tuple[torch.Tensor, ...] | None] = []
     for layer in model.layers:
         layer.register_forward_pre_hook(
             lambda _module, _args, kwargs: cos_sin_by_layer.append(kwargs["position_embeddings"]), with_kwargs=True
@@ -79,8 +83,12 @@ def rope_problem(config: Any, architecture: Architecture) -> str | None:
         with torch.no_grad():
             model(torch.zeros(1, NUM_POSITIONS, dtype=torch.long), position_ids=positions[None], use_cache=False)
         for layer, (layer_type, served) in enumerate(zip(architecture.layer_types, cos_sin_by_layer, strict=True)):
-            if not (rope := architecture.rope_of(layer)):
+            rope = architecture.rope_of(layer)
+            # A layer that its family exempts is handed the tables like any other, and does not use them.
+            if not architecture.spec.has_rope(architecture, layer) or not (rope or served):
                 continue
+            if not (rope and served):
+                return f"it {'rotates' if served else 'does not rotate'} layer {layer} ({layer_type})."
             trained = rope_cos_sin(rope, architecture.head_dim, positions, document_lengths)
             # transformers' tables are [1, tokens, rotary_dim], and hold each frequency twice.
             for trained_table, served_table in zip(trained, served, strict=True):

@@ -169,7 +169,8 @@ def describe_olmo_core(path: Path, experiment: Json) -> Checkpoint:
         architecture = Architecture.from_config(olmo_core.hugging_face_config(experiment))
     except KeyError as error:
         raise MidtrainError(f"its OLMo-core config lacks {error}.") from None
-    moment_keys = {olmo_core.stored_key(name, kind) for name in architecture.shapes() for kind in MOMENT_KINDS}
+    names = architecture.shapes()
+    moment_keys = {olmo_core.stored_key(architecture, name, kind) for name in names for kind in MOMENT_KINDS}
     has_optimizer_state = moment_keys <= read_index(path / OLMO_CORE_TENSORS).tensors.keys()
     return Checkpoint("olmo_core", path, architecture, has_optimizer_state)
 

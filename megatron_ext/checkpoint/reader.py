@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_ext.checkpoint.formats import hf_names, megatron_index, olmo_core, olmo_trainer
 from megatron_ext.checkpoint.formats.dcp import DcpReader
+from megatron_ext.checkpoint.formats.hf_convolutions import joined_shapes, rows_in_files
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, ParamMapping, RowRange, StateKind
 from megatron_ext.checkpoint.formats.torch_files import StoredTensor, TorchArchive
 from megatron_ext.checkpoint.identify import Checkpoint
@@ -134,6 +135,8 @@ class RandomInitReader(CheckpointReader):
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
         shape = self.shapes[rows.name]
         if len(shape) == 1:
+            if initial := self.architecture.spec.initial_vector(self.architecture.config, rows.name, shape[0]):
+                return torch.tensor(initial[rows.start : rows.start + rows.count])
             return torch.zeros(rows.count) if rows.name.endswith(".bias") else torch.ones(rows.count)
         pieces = []
         for slab in self.slabs(self.all_rows(rows.name)):
@@ -169,21 +172,25 @@ class HuggingFaceReader(CheckpointReader):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
         spec = self.architecture.spec
-        self.file_by_name: dict[str, Path] = {}
+        self.places: dict[str, tuple[Path, str]] = {}
+        """Each tensor's file and its key there, by the name that an export would give it."""
         stored_shapes: dict[str, Shape] = {}
         for path in safetensors_files(checkpoint.path):
             with open_safetensors(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a mapping)
+                for key in file.keys():  # noqa: SIM118 (not a mapping)
+                    name = ".".join(spec.older_names.get(module, module) for module in key.split("."))
                     if name in stored_shapes:
-                        raise MidtrainError(f"'{name}' is in both {self.file_by_name[name]} and {path.name}.")
+                        raise MidtrainError(f"'{name}' is in both {self.places[name][0]} and {path.name}.")
                     if not name.endswith(spec.stored_buffers):
-                        self.file_by_name[name] = path
-                        stored_shapes[name] = tuple(file.get_slice(name).get_shape())
+                        self.places[name] = (path, key)
+                        stored_shapes[name] = tuple(file.get_slice(key).get_shape())
         fused_experts = hf_names.has_fused_experts(stored_shapes)
         mappings = hf_names.stored_mappings(self.architecture, fused_experts)
         self.mapping_by_name = {part.name: mapping for mapping in mappings for part in mapping.parts}
         tied_head_shape = stored_shapes.pop(spec.stored_name(HEAD), None) if self.architecture.tied_embeddings else None
-        check_stored_shapes(checkpoint.path, stored_shapes, hf_names.stored_shapes(self.architecture, fused_experts))
+        self.stored_shapes = stored_shapes
+        self.implied_shapes = hf_names.stored_shapes(self.architecture, fused_experts)
+        check_stored_shapes(checkpoint.path, joined_shapes(stored_shapes), joined_shapes(self.implied_shapes))
         self._check_tied_head(checkpoint.path, tied_head_shape)
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
@@ -192,15 +199,21 @@ class HuggingFaceReader(CheckpointReader):
         stored_name = self.architecture.spec.stored_name(rows.name)
         # A tied model has no mapping for its head, but `_check_tied_head` reads one.
         runs = [(rows.start, rows.count)] if rows.name == HEAD else runs_within(self.mapping_by_name[rows.name], rows)
-        # The file is opened for each read, since one that stays mapped counts toward the process's memory.
-        with open_safetensors(self.file_by_name[stored_name]) as file:
-            return torch.cat([file.get_slice(stored_name)[start : start + count] for start, count in runs])
+        pieces = []
+        for run in runs:
+            for piece in rows_in_files(RowRange(stored_name, *run), self.implied_shapes, self.stored_shapes):
+                path, key = self.places[piece.name]
+                # The file is opened for each read, since one that stays mapped counts toward the process's memory.
+                with open_safetensors(path) as file:
+                    pieces.append(file.get_slice(key)[piece.start : piece.start + piece.count])
+        return torch.cat(pieces)
 
     def _read_fused_expert(self, mapping: ParamMapping, rows: RowRange) -> Tensor:
         (run,) = runs_within(mapping, rows)
         (expert, start), _ = mapping.stored_span(*run)
-        with open_safetensors(self.file_by_name[mapping.key]) as file:
-            return file.get_slice(mapping.key)[expert, start : start + rows.count].clone()
+        path, key = self.places[mapping.key]
+        with open_safetensors(path) as file:
+            return file.get_slice(key)[expert, start : start + rows.count].clone()
 
 
 class OlmoCoreReader(CheckpointReader):
@@ -210,17 +223,20 @@ class OlmoCoreReader(CheckpointReader):
         super().__init__(checkpoint.architecture)
         self.dcp = DcpReader(checkpoint.tensor_folder)
         stored_shapes = {key: entry.shape for key, entry in self.dcp.index.tensors.items() if key.startswith("model.")}
-        head_key = olmo_core.stored_key(HEAD, "param")
+        head_key = self._key(HEAD, "param")
         tied_head_shape = stored_shapes.pop(head_key, None) if self.architecture.tied_embeddings else None
-        implied_shapes = {olmo_core.stored_key(name, "param"): shape for name, shape in self.shapes.items()}
+        implied_shapes = {self._key(name, "param"): shape for name, shape in self.shapes.items()}
         check_stored_shapes(checkpoint.path, stored_shapes, implied_shapes)
         self._check_tied_head(checkpoint.path, tied_head_shape)
         if checkpoint.has_optimizer_state:
             self.adam_step = self._optimizer_step() or self._trainer_step(checkpoint.path, "train/rank0.pt")
 
+    def _key(self, name: str, kind: StateKind) -> str:
+        return olmo_core.stored_key(self.architecture, name, kind)
+
     def _optimizer_step(self) -> int:
         """Returns the step count that the optimizer stored with the embedding's moments."""
-        key = olmo_core.stored_key(EMBEDDING, "exp_avg").removesuffix("exp_avg") + "step"
+        key = self._key(EMBEDDING, "exp_avg").removesuffix("exp_avg") + "step"
         shape = self.dcp.index.tensors[key].shape
         return int(self.dcp.read(key, [0] * len(shape), shape))
 
@@ -228,7 +244,7 @@ class OlmoCoreReader(CheckpointReader):
         # A tied model's `shapes` has no head, but `_check_tied_head` reads one.
         row_shape = self.shapes[EMBEDDING if rows.name == HEAD else rows.name][1:]
         offsets = [rows.start, *(0 for _ in row_shape)]
-        return self.dcp.read(olmo_core.stored_key(rows.name, kind), offsets, [rows.count, *row_shape])
+        return self.dcp.read(self._key(rows.name, kind), offsets, [rows.count, *row_shape])
 
 
 class OlmoTrainerReader(CheckpointReader):

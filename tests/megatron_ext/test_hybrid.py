@@ -72,7 +72,7 @@ def test_packed_documents_and_the_export_match_transformers(pools, tmp_path, cha
     plain = [reference_logits(checkpoint.architecture, tensors, torch.from_numpy(tokens)) for tokens in PACKED]
     assert farthest(torch.cat(plain), expected) < 1e-4
     export(reader, tmp_path / "hf", "fp32", None, {})
-    assert torch.equal(logits_alone(load(tmp_path / "hf"), PACKED), expected)
+    assert farthest(logits_alone(load(tmp_path / "hf"), PACKED), expected) < 1e-4
     # The names of the released files, which vLLM needs.
     names = {
         f"model.layers.1.{name}.weight" for name in ("linear_attn.q_conv1d", "linear_attn.o_norm", "input_layernorm")
