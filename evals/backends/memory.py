@@ -5,6 +5,8 @@ every worker divides a batch in the same way.
 """
 
 from evals.backends.specs import ScoredModel
+from megatron_ext.config.delta_net import DeltaNetSizes
+from megatron_ext.config.sizes import LINEAR_ATTENTION
 from midtrain_common.errors import MidtrainError
 
 USABLE_SHARE = 0.9
@@ -34,9 +36,9 @@ def weight_bytes(model: ScoredModel) -> int:
 
 
 def kv_cache_bytes(model: ScoredModel) -> int:
-    """Returns the bytes of one token's keys and values, in all layers."""
+    """Returns the bytes of one token's keys and values, in all attention layers."""
     sizes = model.architecture
-    return 2 * sizes.num_layers * sizes.num_kv_heads * sizes.head_dim * bytes_per_value(model)
+    return 2 * len(sizes.attention_layers) * sizes.num_kv_heads * sizes.head_dim * bytes_per_value(model)
 
 
 def bytes_per_token(model: ScoredModel, gpus: int, length: int, with_logits: bool) -> float:
@@ -48,6 +50,10 @@ def bytes_per_token(model: ScoredModel, gpus: int, length: int, with_logits: boo
         # The token is copied for each of its experts, and so is the result, twice.
         in_mlp = experts.top_k * 3 * (experts.ffn_hidden_size + sizes.hidden_size)
     values = in_mlp + 8 * sizes.hidden_size + 2 * length
+    if LINEAR_ATTENTION in sizes.layer_types:
+        # transformers' plain delta rule holds some six fp32 tensors each of a head's keys, values and chunk of 64.
+        delta = DeltaNetSizes.of(sizes)
+        values += 6 * delta.value_heads * (delta.key_dim + delta.value_dim + 64) * 4 // bytes_per_value(model)
     if with_logits:
         # lm-eval holds the logits, their log-softmax, and the log-softmax of the batch before.
         values += 3 * sizes.vocab_size

@@ -25,15 +25,21 @@ SGLANG = "SGLang 1.0"
 READERS = (TRANSFORMERS_4, EARLY_TRANSFORMERS_5, TRANSFORMERS_5, OLD_VLLM, VLLM, SGLANG)
 TESTED_FAMILIES = (
     *("gpt_neox", "llama", "mistral", "olmo2", "olmo3", "phi3", "qwen2", "qwen3", "smollm3"),
-    *("olmoe", "qwen3_moe"),
+    *("olmoe", "qwen3_moe", "olmo_hybrid"),
 )
 
 YES = "Yes."
 FAILS = "No, and it stops with an error."
+UNCHECKED = "Not checked: it has no implementation of this family."
 MISREADS = "NO, AND IT GIVES NO ERROR: it scales the sliding-window layers too."
 NULL_STOPS_EARLY_5 = ("yarn", "llama3")
 """The RoPE types for which transformers 5.0 to 5.12, alone of all readers, go by the config's own original length."""
-IGNORE_HEAD_DIM = {"olmo2": [OLD_VLLM, SGLANG], "olmo3": [OLD_VLLM, SGLANG], "qwen2": [OLD_VLLM]}
+IGNORE_HEAD_DIM = {
+    "olmo_hybrid": [OLD_VLLM, VLLM],
+    "olmo2": [OLD_VLLM, SGLANG],
+    "olmo3": [OLD_VLLM, SGLANG],
+    "qwen2": [OLD_VLLM],
+}
 """The readers that take a head's size from `hidden_size`. The weights of a model with other heads do not fit them."""
 
 
@@ -128,6 +134,10 @@ def reader_verdicts(architecture: Architecture) -> dict[str, str]:
     if family in ("mistral", "phi3") and window and window < server_length(architecture):
         verdicts[SGLANG] = f"ONLY UP TO {window:,} TOKENS, AND PAST THAT IT GIVES NO ERROR: it applies no window."
     failing = []
+    if family == "olmo_hybrid":
+        verdicts[EARLY_TRANSFORMERS_5] = "Yes in 5.12. A release that lacks this family stops with an error."
+        verdicts[SGLANG] = UNCHECKED
+        failing.append(TRANSFORMERS_4)
     if family == "phi3" and rope_type == "longrope" and not fits_old_phi3(architecture):
         failing += [TRANSFORMERS_4, OLD_VLLM]
     if family == "olmo2" and rope_type != "default" and (rope_type != "linear" or rope["factor"] == 1):

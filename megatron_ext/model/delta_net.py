@@ -43,6 +43,18 @@ class GatedRMSNorm(nn.Module):
         return gated_rms_norm(states, gate, copy_to_tensor_model_parallel_region(self.weight.float()))
 
 
+class DeltaCore(nn.Module):
+    """The convolution and the delta rule, on all tokens and this rank's heads. As a module, it can be timed."""
+
+    def __init__(self, sizes: DeltaNetSizes, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.sizes = sizes
+        self.kernel = choose_kernel(sizes, dtype).kernel
+
+    def forward(self, qkv: Tensor, conv_weight: Tensor, log_decay: Tensor, beta: Tensor, cu_seqlens: Tensor) -> Tensor:
+        return self.kernel(qkv, conv_weight, log_decay, beta, cu_seqlens, self.sizes)
+
+
 class GatedDeltaNet(nn.Module):
     """Gated DeltaNet over a packed sequence. Tensor and context parallelism both divide its key heads.
 
@@ -56,8 +68,7 @@ class GatedDeltaNet(nn.Module):
         super().__init__()
         self.cp_size = config.context_parallel_size
         self.tp_sizes = sizes.split(config.tensor_model_parallel_size)
-        self.kernel_sizes = self.tp_sizes.split(self.cp_size)
-        self.kernel_choice = choose_kernel(self.kernel_sizes, config.params_dtype)
+        self.core = DeltaCore(self.tp_sizes.split(self.cp_size), config.params_dtype)
 
         def linear(linear_class: Any, in_features: int, out_features: int, **options: Any) -> nn.Module:
             options |= {"bias": False, "skip_bias_add": False, "is_expert": False}
@@ -83,8 +94,7 @@ class GatedDeltaNet(nn.Module):
         if self.cp_size > 1:
             qkv, log_decay, beta = map(gather_tokens, (qkv, log_decay, beta))
             conv_weight = conv_weight.chunk(self.cp_size)[parallel_state.get_context_parallel_rank()]
-        cu_seqlens = packed_seq_params.cu_seqlens_q
-        states = self.kernel_choice.kernel(qkv, conv_weight, log_decay, beta, cu_seqlens, self.kernel_sizes)
+        states = self.core(qkv, conv_weight, log_decay, beta, packed_seq_params.cu_seqlens_q)
         if self.cp_size > 1:
             states = gather_heads(states)
         gated = self.out_norm(states, self.linear_gate(hidden)[0].view(states.shape))

@@ -79,15 +79,17 @@ CASES |= {
     "gpt_neox, yarn": ("gpt_neox", {}, ROPES["yarn"]),
     "olmoe, raised base": ("olmoe", {}, ROPES["raised base"]),
     "qwen3_moe, yarn": ("qwen3_moe", {}, ROPES["yarn"]),
+    "olmo_hybrid without RoPE": ("olmo_hybrid", {}, {"type": "none"}),
 }
 ALL_CASES = CASES | {
     f"{family}, {name}": (family, {}, rope | (PARTIAL_FACTORS[0.25] if family == "gpt_neox" and "long" in name else {}))
-    for family in ("qwen2", "mistral", "smollm3", "phi3", "gpt_neox", "olmoe", "qwen3_moe")
+    for family in ("qwen2", "mistral", "smollm3", "phi3", "gpt_neox", "olmoe", "qwen3_moe", "olmo_hybrid")
     for name, rope in ROPES.items()
     if family != "phi3" or rope.get("type") in (None, "longrope")
 }
 ALL_CASES |= {
     "mistral with wide heads and no window": ("mistral", {"hidden_size": 24, "sliding_window": None}, {}),
+    "olmo_hybrid with wide heads": ("olmo_hybrid", {"hidden_size": 24}, {}),
     "qwen3_moe with wide heads": ("qwen3_moe", {"hidden_size": 24}, {}),
     "smollm3 with wide heads": ("smollm3", {"hidden_size": 24}, {}),
     "phi3 with partial RoPE, raised base": ("phi3", PARTIAL_PHI3, ROPES["raised base"]),
@@ -184,9 +186,13 @@ def answers_of(exports, tokenizer_exports, tmp_path_factory):
 def trained_cos_sin(architecture, length):
     positions = torch.arange(length)
     lengths = torch.full_like(positions, length)
-    # Servers run a model with layers that have no RoPE through transformers, which hands those the tables too.
-    ropes = [architecture.rope_of(n) or architecture.ropes[FULL_ATTENTION] for n in range(architecture.num_layers)]
-    return torch.stack([torch.cat(rope_cos_sin(rope, architecture.head_dim, positions, lengths), 1) for rope in ropes])
+    ropes = [architecture.rope_of(n) for n in range(architecture.num_layers)]
+    if architecture.spec.model_type == "olmo_hybrid":
+        ropes = filter(None, ropes)
+    else:
+        # Servers run a model with layers that have no RoPE through transformers, which hands those the tables too.
+        ropes = [rope or architecture.ropes[FULL_ATTENTION] for rope in ropes]
+    return [torch.cat(rope_cos_sin(rope, architecture.head_dim, positions, lengths), 1) for rope in ropes]
 
 
 def outcome(mode, answer, request, architecture, weights):
@@ -196,10 +202,10 @@ def outcome(mode, answer, request, architecture, weights):
     if mode == "transformers":
         expected = [reference_logits(architecture, weights, torch.tensor(ids)) for ids in request["documents"]]
     else:
-        answer = [torch.stack(layers) for layers in answer]
-        expected = [trained_cos_sin(architecture, length) for length in request["lengths"]]
+        answer = [table for layers in answer for table in layers]
+        expected = [table for length in request["lengths"] for table in trained_cos_sin(architecture, length)]
     errors = [(ours - theirs).abs().max() for ours, theirs in zip(expected, answer, strict=True)]
-    return "agrees" if max(errors) < 2e-4 else "differs"
+    return "agrees" if all(error < 2e-4 for error in errors) else "differs"
 
 
 @pytest.mark.slow
@@ -209,6 +215,8 @@ def test_each_reader_does_what_the_card_says(exports, answers_of, reader):
     for name, (request, architecture, weights) in exports.items():
         verdict = read_record(request["folder"])["readers"][reader]
         assert f"| {reader} | {verdict} |" in (request["folder"] / "README.md").read_text()
+        if verdict == serving.UNCHECKED:
+            continue
         promised = {serving.FAILS: "fails", serving.MISREADS: "differs"}.get(verdict, "agrees")
         answer = answers_of(reader)[name]
         if (actual := outcome(PROGRAMS[reader][0], answer, request, architecture, weights)) != promised:
@@ -242,6 +250,8 @@ def test_midtrain_reads_the_same_model_back_and_leaves_no_stale_field(name):
     read_back = Architecture.from_config(json.loads(json.dumps(serving.served_config(architecture))))
     assert (read_back, read_back.max_length) == (architecture, architecture.max_length)
     again = Rope(type="longrope" if family == "phi3" else "yarn", factor=16, original_length=16)
+    if rope.get("type") == "none":
+        again = again.model_copy(update={"theta": 5e5})
     assert serving.served_config(read_back.with_rope(again, 96)) == serving.served_config(
         architecture.with_rope(again, 96)
     )

@@ -25,6 +25,7 @@ REAL_MODULES = (
     *("vllm.transformers_utils.config", "vllm.config.utils", "vllm.model_executor.layers.rotary_embedding"),
     *(f"vllm.model_executor.models.{name}" for name in ("llama", "mistral", "olmo2", "qwen2", "qwen3", "gpt_neox")),
     *(f"vllm.model_executor.models.{name}" for name in ("olmoe", "qwen3_moe", "transformers.utils")),
+    *("vllm.model_executor.models.olmo_hybrid", "vllm.transformers_utils.configs.olmo_hybrid"),
     *("sglang.srt.configs.olmo3", "sglang.srt.hf_transformers.common", "sglang.srt.layers.rotary_embedding"),
     *(f"sglang.srt.models.{name}" for name in ("llama", "olmo2", "qwen2", "qwen3", "olmoe", "qwen3_moe")),
 )
@@ -32,7 +33,7 @@ SGLANG_MOE_CLASSES = {
     "olmoe": ("OlmoeDecoderLayer", "OlmoeMoE"),
     "qwen3_moe": ("Qwen3MoeDecoderLayer", "Qwen3MoeSparseMoeBlock"),
 }
-BLANK_PACKAGES = ("vllm", "sglang", "sgl_kernel")
+BLANK_PACKAGES = ("vllm", "sglang", "sgl_kernel", "einops")
 
 
 class BlankType(type):
@@ -187,11 +188,29 @@ def in_vllm():
                 return models("gpt_neox").GPTNeoXAttention(config, prefix=f"{layer}")
         return models("olmo2").Olmo2Attention(vllm_config=engine, prefix=f"{layer}")
 
+    def in_olmo_hybrid(config, length):
+        """Returns the rotations of only those layers that have RoPE."""
+        from vllm.model_executor.models.olmo_hybrid import OlmoHybridAttention
+
+        attention = OlmoHybridAttention(vllm_config=engine, prefix="0")
+        assert attention.head_dim == config.head_dim, "The weights would not fit."
+        rotations = [] if attention.rotary_emb is None else [attention_cos_sin(attention, config, length)]
+        return rotations * config.layer_types.count("full_attention")
+
+    def read_config(folder):
+        if is_old and transformers.PretrainedConfig.get_config_dict(folder)[0]["model_type"] == "olmo_hybrid":
+            from vllm.transformers_utils.configs.olmo_hybrid import OlmoHybridConfig
+
+            return OlmoHybridConfig.from_pretrained(folder)
+        return transformers.AutoConfig.from_pretrained(folder)
+
     def read_at(folder, length):
-        config = transformers.AutoConfig.from_pretrained(folder)
+        config = read_config(folder)
         patch_rope_parameters(config)
         engine.model_config = SimpleNamespace(hf_config=config, hf_text_config=config, max_model_len=length)
         _ROPE_DICT.clear()
+        if config.model_type == "olmo_hybrid":
+            return in_olmo_hybrid(config, length)
         if config.model_type not in own_families:
             return through_transformers(config, length)
         return [attention_cos_sin(attention(config, n), config, length) for n in range(config.num_hidden_layers)]
