@@ -11,6 +11,7 @@ from torch import nn
 
 from megatron_ext.curves.rank_times import RankTimes, write_rank_times
 from megatron_ext.job_specs import TrainJob
+from megatron_ext.model.delta_net import GatedDeltaNet
 from megatron_ext.model.gpt import PackedGPTModel
 from midtrain_common.files import partial_name
 from midtrain_common.processes import Reporter
@@ -25,9 +26,10 @@ def modules_without_collectives(model: PackedGPTModel) -> Iterator[nn.Module]:
     """Yields modules whose forward pass waits for no other rank. Tensor parallelism leaves only attention's kernel."""
     for layer in model.layers:
         attention = layer.self_attention
-        yield attention.core_attention.kernel
+        is_recurrent = isinstance(attention, GatedDeltaNet)
+        yield attention.core if is_recurrent else attention.core_attention.kernel
         if model.parallel.tp_size == 1:
-            yield from (attention.linear_qkv, attention.linear_proj)
+            yield from (module for name, module in attention.named_children() if name.startswith("linear_"))
             # The time of experts tells of how many tokens they were sent, and not of their rank's speed.
             if not layer.is_moe_layer:
                 yield from (layer.mlp.linear_fc1, layer.mlp.linear_fc2)

@@ -65,6 +65,14 @@ def test_olmo3_has_its_published_steps_and_shares(name, steps, long):
     assert shares == pytest.approx({key: 100 * size / sum(sizes.values()) for key, size in sizes.items()}, abs=0.1)
 
 
+def test_olmo_hybrid_has_its_published_steps_and_drops_rope_after_the_soup():
+    stages = {stage["name"]: stage for stage in json.loads(midtrain("plan", "olmo-hybrid-7b", "--json"))["steps"]}
+    assert list(stages) == ["midtrain-seed1337", "midtrain-seed683", "merged", "long"]
+    assert [stages[name]["steps"] for name in stages if name != "merged"] == [23_842] * 3
+    long = load_recipe("olmo-hybrid-7b", ()).stages["long"]
+    assert (long.parent, long.rope.type, long.seq_len, long.schedule.warmup_steps) == ("merged", "none", 65_536, 200)
+
+
 @pytest.mark.parametrize(("name", "stage"), ARRAY_LISTS)
 def test_olmo2_names_exactly_the_arrays_of_ai2s_config(name, stage):
     recipe = load_recipe(name, ())
@@ -116,6 +124,7 @@ def test_the_schema_knows_a_wrong_key():
     [
         ("olmo2-13b", "merged"),
         ("olmo3-7b", "long"),
+        pytest.param("olmo-hybrid-7b", "long", marks=pytest.mark.exhaustive),
         ("llama3", "final"),
         ("phi35", "long"),
         ("starter", "merged"),
