@@ -245,6 +245,10 @@ STAGE = {"anneal": {"tokens": 3 * 768, "rope": {"type": "yarn", "factor": 3}}}
 LAYOUTS = [
     *((2, layout) for layout in LAYOUTS_ON_TWO),
     *((4, layout) for layout in [*LAYOUTS_ON_FOUR, {"tensor": 4}]),
+    (2, {"pipeline": 2, "layers": [3, 1]}),
+    (2, {"pipeline": 2, "virtual": 2}),
+    (4, {"pipeline": 2, "virtual": 2, "tensor": 2}),
+    (4, {"pipeline": 2, "layers": [1, 3], "context": 2}),
 ]
 
 
@@ -266,7 +270,7 @@ def test_a_layout_matches_one_rank_and_another_resumes_from_it(project, on_one_r
     (ranks, parallel), (next_ranks, next_parallel) = LAYOUTS[index], LAYOUTS[(index + 2) % len(LAYOUTS)]
     with pytest.raises(Stopped):
         project.change(train=UNEVEN | {"parallel": parallel}, stages=STAGE).run(ranks=ranks, stop_after=2)
-    project.recipe["train"] |= {"parallel": next_parallel, "recompute": True}
+    project.recipe["train"] |= {"parallel": next_parallel, "recompute": index % 2 == 1 or ["layernorm", "mlp"]}
     project.run(ranks=next_ranks)
     assert project.curve() == pytest.approx(on_one_rank[0], abs=1e-4)
     assert_same_weights(project.stage() / "hf", on_one_rank[1])

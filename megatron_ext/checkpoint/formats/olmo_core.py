@@ -142,7 +142,8 @@ def block_section(model: Json, layer: int) -> Json:
     """Returns OLMo-core's config of one layer. With a `block_pattern`, `block` holds several by name."""
     if pattern := model.get("block_pattern"):
         return model["block"][pattern[layer % len(pattern)]]
-    return (model.get("block_overrides") or {}).get(str(layer), model["block"])
+    overrides: Json = model.get("block_overrides") or {}
+    return overrides.get(str(layer)) or model["block"]
 
 
 def read_block(model: Json, layer: int) -> BlockConfig:

@@ -101,7 +101,7 @@ class OlmoHybrid(Olmo2):
         return layer_types
 
     def read_family_fields(self, config: Json) -> Json:
-        fields = dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), config["num_attention_heads"])
+        fields: Json = dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), config["num_attention_heads"])
         fields |= {key: config[key] for key in (*SIZE_FIELDS, "linear_allow_neg_eigval") if key in config}
         for key, value in fields.items():
             if key in SIZE_FIELDS and (not isinstance(value, int) or value < 1):
