@@ -10,7 +10,9 @@ from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.families import model_types
 from megatron_ext.config.pipeline import chunks_of_rank, layer_counts
 from megatron_ext.job_specs import KernelCheckJob
+from midtrain.cli import open_workspace
 from midtrain.graph.estimates import memory_per_gpu, recomputed_share, stage_state_memory
+from midtrain.runners.doctor.job import trial_job
 from midtrain_common.errors import MidtrainError, Stopped
 from recipes.schema.training import ParallelConfig, RuntimeConfig, StageConfig
 from tests.support.in_ranks import Quiet
@@ -146,7 +148,8 @@ def test_every_layout(projects, family, ranks, layout):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("ranks", "layout"), [LAYOUTS[3], LAYOUTS[6]], ids=str)
-@pytest.mark.parametrize("family", sorted(set(model_types()) - {"llama", "olmo3"}))
+# test_hybrid.py has these layouts for Olmo Hybrid.
+@pytest.mark.parametrize("family", sorted(set(model_types()) - {"llama", "olmo3", "olmo_hybrid"}))
 def test_every_family(projects, family, ranks, layout):
     check_resuming(projects, family, ranks, layout)
 
@@ -155,6 +158,13 @@ def test_the_kernel_check_runs_in_a_layout_with_stated_layers(pools):
     architecture = Architecture.from_config(awkward_config("olmo3", num_hidden_layers=7).to_diff_dict())
     runtime = RuntimeConfig(precision="fp32", parallel=LAYOUTS[3][1], recompute=["core_attn", "mlp"])
     assert "agree with" in pools[2].run(KernelCheckJob(architecture, runtime), Quiet())
+
+
+@pytest.mark.slow
+def test_the_doctors_trial_runs_on_virtual_stages(new_project, pools):
+    project = new_project("llama").change(train={"parallel": VIRTUAL | {"layers": [1, 2, 1, 0]}, "recompute": ["mlp"]})
+    job = trial_job(open_workspace(str(project.path), []), "anneal", 2, project.folder / "trial")
+    assert pools[2].run(job, Quiet())["tokens_per_second_per_rank"] > 0
 
 
 @pytest.mark.slow
