@@ -49,11 +49,12 @@ class Router(TopKRouter):
     def routing(self, logits: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Takes [tokens, 1, experts] and [tokens, 1]. Returns the weights and the choices, both [tokens, experts]."""
         weights, is_chosen = super().routing(logits)
+        assert padding_mask is not None
+        is_chosen = torch.where(padding_mask, self._choices_in_turn(len(logits)), is_chosen)
         step = self.step
         # Under recomputation a layer runs twice, and only once with gradients.
         if not step or not (step.is_counting or torch.is_grad_enabled()):
             return weights, is_chosen
-        assert padding_mask is not None
         is_real = ~padding_mask
         assigned = is_chosen & is_real
         step.assignments += assigned.sum(0)
@@ -68,6 +69,14 @@ class Router(TopKRouter):
         step.sums += sums.detach()
         loss = step.loss_scale * (step.losses.balance_loss * sums[0] + step.losses.z_loss * sums[1])
         return MoEAuxLossAutoScaler.apply(weights, loss), is_chosen
+
+    def _choices_in_turn(self, num_tokens: int) -> Tensor:
+        """Returns choices, [tokens, experts], that go round the experts.
+
+        Padding gets these. Its tokens are all alike, so they would flood a few experts, and fill those ranks' memory.
+        """
+        first_experts = torch.arange(num_tokens, device=current_device())[:, None] * self.topk
+        return (torch.arange(self.num_experts, device=current_device()) - first_experts) % self.num_experts < self.topk
 
     def _shares(self, assigned: Tensor, step: RoutingStep) -> Tensor:
         """Returns each expert's share of the assignments in each token's group: [tokens, experts], or [experts]."""

@@ -99,6 +99,11 @@ def test_fused_experts_go_through_megatrons_format_to_one_tensor_each(base, tmp_
     assert config["num_experts"] == 12 and "num_local_experts" not in config
 
 
+def test_padding_floods_no_expert(pools, base):
+    counts = pools[1].call("tokens_sent_to_experts", open_checkpoint(base("olmoe")), make_batch(documents(4), 64))
+    assert sum(counts) == 64 * 3 and min(counts) >= 15
+
+
 def test_a_missing_expert_is_named(tmp_path):
     path = save_awkward(tmp_path, "olmoe") / "model.safetensors"
     save_file({name: tensor for name, tensor in load_file(path).items() if "2.mlp.experts.7.up" not in name}, path)

@@ -49,6 +49,16 @@ def logits(_reporter, checkpoint, documents, architecture=None):
     return padded_logits[:, : architecture.vocab_size].cpu().numpy()
 
 
+def tokens_sent_to_experts(_reporter, checkpoint, batch):
+    """Returns how many tokens each expert of the first layer computes."""
+    with model_parallel(FP32) as parallel:
+        model = load_weights(PackedGPTModel(checkpoint.architecture, FP32, parallel), open_reader(checkpoint))
+        counts = []
+        model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, inputs: counts.extend(inputs[1].tolist()))
+        model.forward_backward([batch])
+    return counts
+
+
 def read_with_megatron(_reporter, prefix):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
