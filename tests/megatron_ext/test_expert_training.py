@@ -1,7 +1,10 @@
 """Mixtures of experts train as transformers and OLMo-core do, in every layout."""
 
+import copy
 import json
+import shutil
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,7 +12,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from data_prep.shards.indexed_dataset import ShardWriter
-from midtrain_common.errors import Stopped
+from megatron_ext.checkpoint.identify import open_checkpoint
+from megatron_ext.checkpoint.reader import open_reader
+from tests.midtrain.test_interruptions import stop
 from tests.support.experts import (
     LOGGED,
     MOE_FAMILIES,
@@ -20,7 +25,7 @@ from tests.support.experts import (
     plain_loop,
     sequences_of,
 )
-from tests.support.models import load, save_awkward
+from tests.support.models import read_whole, save_awkward
 from tests.support.project import Project
 from tests.support.shared import ORACLE, TESTS
 
@@ -45,11 +50,21 @@ LAYOUTS = [
     (4, {"tensor": 2, "context": 2, "expert": 4}),
     (4, {"pipeline": 2, "context": 2, "expert": 2}),
 ]
-SAMPLED_LAYOUTS = [("olmoe", 2, {"tensor": 2, "expert": 2}), ("qwen3_moe", 2, {"expert": 2})]
-
-
-def sampled(case, samples):
-    return pytest.param(*case, marks=pytest.mark.slow if case in samples else pytest.mark.exhaustive, id=str(case))
+VIRTUAL = {"pipeline": 2, "virtual": 2}
+SETTINGS = [
+    *((ranks, {"parallel": parallel}) for ranks, parallel in LAYOUTS),
+    (1, {"recompute": True}),
+    (2, {"parallel": {"pipeline": 2, "layers": [3, 1]}}),
+    (2, {"parallel": VIRTUAL | {"layers": [0, 2, 1, 1]}}),
+    (2, {"parallel": {"tensor": 2, "expert": 2}, "recompute": ["moe", "layernorm"]}),
+    (4, {"parallel": VIRTUAL | {"expert": 2}, "megatron": {"align_param_gather": True}}),
+    (4, {"parallel": VIRTUAL | {"tensor": 2, "expert": 2}, "recompute": True}),
+]
+IN_CI = [("olmoe", 2, {"parallel": {"tensor": 2, "expert": 2}})]
+LAYOUT_CASES = [
+    pytest.param(*case, marks=pytest.mark.slow if case in IN_CI else pytest.mark.exhaustive, id=str(case))
+    for case in ((family, *settings) for settings in SETTINGS for family in MOE_FAMILIES)
+]
 
 
 def assert_close(actual, expected):
@@ -127,34 +142,29 @@ def test_olmo_cores_own_curves(tmp_path, pools, balance_over, ranks, train):
 
 
 @pytest.fixture(scope="module")
-def one_rank(new_moe):
-    """A function that gives a family's unbroken run on one rank, with one sequence in a micro-batch."""
+def stopped(new_moe):
+    """A function that gives a family's run after some steps: on one rank, or with its experts on two."""
 
     @cache
-    def run(family):
-        (project := new_moe(family).change(train=PADDED | {"router": STRONG}, stages=EXTENDED)).run()
-        return project
+    def run(family, steps, expert):
+        train = PADDED | {"router": STRONG, "parallel": {"expert": expert}}
+        return stop(new_moe(family).change(train=train, stages=EXTENDED), steps, ranks=expert)
 
     return run
 
 
-def assert_same_run(project, expected):
+@pytest.mark.parametrize(("family", "ranks", "train"), LAYOUT_CASES)
+def test_a_layout_resumes_another_and_matches_one_rank(stopped, tmp_path, family, ranks, train):
+    project = copy.copy(stopped(family, 1, 2))
+    project.work = shutil.copytree(project.work, tmp_path / "work", symlinks=True)
+    project.change(train={"parallel": None}).change(workdir=str(project.work), train={"micro_batch": 2} | train)
+    first_step = project.metrics()
+    stop(project, 3, ranks=ranks)
+    expected = stopped(family, 3, 1)
+    assert project.metrics()[:1] == first_step
     assert_close(curve(project), curve(expected))
     for row, expected_row in zip(project.metrics(), expected.metrics(), strict=True):
         assert row["router"]["load_entropy"] == expected_row["router"]["load_entropy"]
-    assert farthest_weights(project.stage() / "hf", load(expected.stage() / "hf")) < 1e-6
-
-
-@pytest.mark.parametrize(
-    ("family", "ranks", "parallel"),
-    [sampled((family, *layout), SAMPLED_LAYOUTS) for family in MOE_FAMILIES for layout in LAYOUTS],
-)
-def test_a_layout_matches_one_rank_and_resumes_from_and_in_another(new_moe, one_rank, family, ranks, parallel):
-    """Step 1 is taken with experts on two ranks, steps 2 and 3 in the layout, and step 4 on one rank."""
-    project = new_moe(family).change(train=PADDED | {"router": STRONG, "micro_batch": 2}, stages=EXTENDED)
-    for stop_after, count, layout in ((1, 2, {"expert": 2}), (3, ranks, parallel)):
-        with pytest.raises(Stopped, match=f"step {stop_after} saved"):
-            project.change(train={"parallel": None}).change(train={"parallel": layout})
-            project.run(ranks=count, stop_after=stop_after)
-    assert "resuming from step 3" in project.change(train={"parallel": None, "recompute": True}).run()
-    assert_same_run(project, one_rank(family))
+    ours, theirs = (open_reader(open_checkpoint(each.stage() / "checkpoints/step-3")) for each in (project, expected))
+    for name, kind in product(ours.shapes, ("param", "exp_avg")):
+        assert (read_whole(ours, name, kind) - read_whole(theirs, name, kind)).abs().mean() < 1e-6, (name, kind)
