@@ -45,11 +45,24 @@ class GroupedLinear(nn.Module):
         return torch.cat([tokens @ weight for tokens, weight in groups]), None
 
 
+class ExpertsLayer(MoELayer):
+    """Megatron's layer, which here keeps nothing of a pass's graph.
+
+    The dispatcher's reference to the routing weights closes a cycle through autograd that Python cannot collect. A rank
+    would keep each job's whole model.
+    """
+
+    def postprocess(self, output: Tensor, shared_expert_output: Tensor | None) -> Tensor:
+        output = super().postprocess(output, shared_expert_output)
+        self.token_dispatcher.probs = None
+        return output
+
+
 def moe_spec() -> Any:
     """Returns what builds a layer's router, dispatcher and experts."""
     # Despite its name, this class needs Transformer Engine only for FP8 and for its own linear layers.
     experts = partial(TEGroupedMLP, submodules=GroupedMLPSubmodules(GroupedLinear, GroupedLinear))
-    return partial(MoELayer, submodules=MoESubmodules(experts=experts, router=Router))
+    return partial(ExpertsLayer, submodules=MoESubmodules(experts=experts, router=Router))
 
 
 def moe_runtime_fields(layout: ParallelConfig, use_te: bool) -> dict[str, Any]:

@@ -50,6 +50,8 @@ LAYOUTS = [
     (4, {"tensor": 2, "context": 2, "expert": 4}),
     (4, {"pipeline": 2, "context": 2, "expert": 2}),
 ]
+# With seed 0, two of a Qwen token's router logits are 7e-6 apart at step 2, and rounding picks its last expert.
+SEEDS_WITHOUT_TIES = {"olmoe": 0, "qwen3_moe": 1}
 VIRTUAL = {"pipeline": 2, "virtual": 2}
 SETTINGS = [
     *((ranks, {"parallel": parallel}) for ranks, parallel in LAYOUTS),
@@ -74,8 +76,8 @@ def assert_close(actual, expected):
 
 @pytest.fixture(scope="module")
 def new_moe(tmp_path_factory, pools):
-    base = cache(lambda family: save_awkward(tmp_path_factory.mktemp(family), family))
-    return lambda family: Project(tmp_path_factory.mktemp("project"), base(family), pools)
+    base = cache(lambda family, seed: save_awkward(tmp_path_factory.mktemp(family), family, seed))
+    return lambda family, seed=0: Project(tmp_path_factory.mktemp("project"), base(family, seed), pools)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +150,9 @@ def stopped(new_moe):
     @cache
     def run(family, steps, expert):
         train = PADDED | {"router": STRONG, "parallel": {"expert": expert}}
-        return stop(new_moe(family).change(train=train, stages=EXTENDED), steps, ranks=expert)
+        return stop(
+            new_moe(family, SEEDS_WITHOUT_TIES[family]).change(train=train, stages=EXTENDED), steps, ranks=expert
+        )
 
     return run
 

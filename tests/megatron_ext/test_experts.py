@@ -104,6 +104,12 @@ def test_padding_floods_no_expert(pools, base):
     assert sum(counts) == 64 * 3 and min(counts) >= 15
 
 
+@pytest.mark.parametrize("recompute", [False, pytest.param(["moe"], marks=pytest.mark.slow)], ids=str)
+def test_a_job_leaves_no_model_in_the_rank(pools, base, recompute):
+    arguments = RuntimeConfig(precision="fp32", recompute=recompute), make_batch(documents(9), 16)
+    assert pools[1].call("parameters_left_by_a_step", open_checkpoint(base("olmoe")), *arguments) == 0
+
+
 def test_a_missing_expert_is_named(tmp_path):
     path = save_awkward(tmp_path, "olmoe") / "model.safetensors"
     save_file({name: tensor for name, tensor in load_file(path).items() if "2.mlp.experts.7.up" not in name}, path)

@@ -5,9 +5,11 @@ import contextlib
 import dataclasses
 import errno
 import functools
+import gc
 import pkgutil
 import time
 import traceback
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -57,6 +59,17 @@ def tokens_sent_to_experts(_reporter, checkpoint, batch):
         model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, inputs: counts.extend(inputs[1].tolist()))
         model.forward_backward([batch])
     return counts
+
+
+def parameters_left_by_a_step(_reporter, checkpoint, runtime, batch):
+    """Returns how many of a trainer's parameters are still in memory once it is dropped."""
+    with model_parallel(runtime) as parallel:
+        trainer = new_trainer(open_reader(checkpoint), runtime, parallel)
+        trainer.compute_grads([batch], 0.0)
+        references = [weakref.ref(parameter) for parameter in trainer.model.parameters()]
+        del trainer
+    gc.collect()
+    return sum(reference() is not None for reference in references)
 
 
 def read_with_megatron(_reporter, prefix):
