@@ -1,13 +1,17 @@
 """Qwen 2, Mistral, SmolLM3, Phi-3 and GPT-NeoX against transformers, from their files to their exports."""
 
 import copy
+import json
 import shutil
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+from data_prep.tokenization.tokenizer import SAMPLE_TEXTS, Tokenizer, TokenizerFile
 from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.formats.megatron_names import param_mappings
 from megatron_ext.checkpoint.identify import open_checkpoint
@@ -21,6 +25,7 @@ from tests.megatron_ext.test_logits import documents, farthest
 from tests.megatron_ext.test_training import LAYOUTS_ON_FOUR, LAYOUTS_ON_TWO, UNEVEN, plain_loop
 from tests.support.models import load, logits_alone, read_whole, save_awkward
 from tests.support.project import Project
+from tests.support.tokenizer_kinds import make_tokenizer
 
 SWITCH = 16
 """The length up to which the Phi-3 models take LongRoPE's short factors."""
@@ -34,11 +39,13 @@ def longrope(frequencies):
     return {"rope_scaling": {"type": "longrope", **factors}, "original_max_position_embeddings": SWITCH}
 
 
+# At a width of 128, ten steps are chaotic: the gradient norms under transformers' own kernels then differ by 4e-3.
+PHI3 = {"hidden_size": 64, "num_attention_heads": 4}
 MODELS = {
     "qwen2": ("qwen2", {}),
     "mistral": ("mistral", {}),
     "smollm3": ("smollm3", {}),
-    "phi3": ("phi3", longrope(6) | {"partial_rotary_factor": 0.75, "sliding_window": 24}),
+    "phi3": ("phi3", PHI3 | longrope(6) | {"partial_rotary_factor": 0.75, "sliding_window": 24}),
     "gpt_neox": ("gpt_neox", {}),
 }
 VARIANTS = {
@@ -52,6 +59,11 @@ VARIANTS = {
     ),
 }
 LAYOUTS = [*((2, layout) for layout in LAYOUTS_ON_TWO), *((4, layout) for layout in LAYOUTS_ON_FOUR)]
+LAYOUTS += [
+    (2, {"pipeline": 2, "layers": [3, 1]}),
+    (2, {"pipeline": 2, "virtual": 2}),
+    (4, {"tensor": 2, "pipeline": 2, "virtual": 2, "layers": [0, 2, 1, 1]}),
+]
 # Tensor parallelism is where biases and fused tensors can go wrong.
 IN_CI = [("gpt_neox", 2, {"tensor": 2}), ("gpt_neox", 2, {"tensor": 2, "sequence": False}), ("qwen2", 2, {"tensor": 2})]
 LAYOUT_CASES = [
@@ -164,11 +176,50 @@ def test_ten_steps_match_a_plain_loop(project_on, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("no_decay", "spared"), [("norms", "norm"), ("biases", ".bias")])
-def test_biases_and_layer_norms_can_be_spared_weight_decay_also_under_recomputation(project_on, no_decay, spared):
-    project = project_on("gpt_neox", 512).change(train={"optimizer": {"no_decay": [no_decay]}, "recompute": True})
+@pytest.mark.parametrize(
+    ("no_decay", "spared", "recompute"),
+    [("norms", "norm", True), ("biases", ".bias", ["layernorm", "mlp", "core_attn"])],
+)
+def test_biases_and_layer_norms_can_be_spared_weight_decay_also_under_recomputation(
+    project_on, no_decay, spared, recompute
+):
+    project = project_on("gpt_neox", 512).change(train={"optimizer": {"no_decay": [no_decay]}, "recompute": recompute})
     project.run()
     assert_same_model(project.stage() / "hf", plain_loop(project, 4, 1e-5, spared=(spared,))[0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", MODELS)
+def test_seeds_are_scored_and_averaged_and_the_recipe_is_rehearsed(project_on, monkeypatch, name):
+    project = project_on(name, 256).change(data={"holdout_tokens": 200}, evals={"web": {"loss": "web"}})
+    project.change(stages={"anneal": {"seeds": [1, 2]}, "merged": {"soup": ["anneal"]}}).run()
+    first, second = (load(project.stage(f"anneal-seed{seed}") / "hf") for seed in (1, 2))
+    first.load_state_dict({key: (value + second.state_dict()[key]) / 2 for key, value in first.state_dict().items()})
+    assert max(mean_distances(project.stage("merged") / "hf", first).values()) < 1e-7
+    monkeypatch.chdir(project.folder)
+    project.run("--rehearse")
+    (rehearsed,) = project.folder.glob("**/rehearsals/*/stages/merged/hf")
+    assert load(rehearsed).config.model_type == name
+
+
+@pytest.mark.parametrize("is_qwens", [True, False])
+def test_only_a_qwen2_with_a_foreign_tokenizer_is_exported_with_code(bases, tmp_path, is_qwens):
+    tokenizer = make_tokenizer(tmp_path / "tokenizer", "byte_level")
+    if is_qwens:
+        bpe = json.loads(tokenizer.file.path.read_text())["model"]
+        qwens = transformers.Qwen2Tokenizer(vocab=bpe["vocab"], merges=list(map(tuple, bpe["merges"])))
+        qwens.save_pretrained(tmp_path / "qwens")
+        tokenizer = Tokenizer(TokenizerFile(tmp_path / "qwens/tokenizer.json"))
+    (saved := tmp_path / "saved").mkdir()
+    tokenizer.save(saved)
+    export(open_reader(open_checkpoint(bases["qwen2"])), tmp_path / "hf", "fp32", saved, {})
+    assert bool(list((tmp_path / "hf").glob("*.py"))) != is_qwens
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")):
+        for trusted in (None, True):
+            theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=trusted)
+            assert theirs(list(SAMPLE_TEXTS))["input_ids"] == [
+                ids[:-1] for ids in tokenizer.encode_documents(SAMPLE_TEXTS)
+            ]
 
 
 def test_a_pretrained_gpt_neox_needs_its_precision_and_z_loss_stated(project_on, bases):
