@@ -6,7 +6,7 @@ from typing import Literal
 
 import xxhash
 
-from megatron_ext.checkpoint.formats import megatron_index, olmo_core, olmo_trainer
+from megatron_ext.checkpoint.formats import hf_files, megatron_index, olmo_core, olmo_trainer
 from megatron_ext.checkpoint.formats.dcp_index import read_index
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS
 from megatron_ext.checkpoint.generation_config import read_generation_config
@@ -54,6 +54,8 @@ class Checkpoint:
         """Returns the files that hold the weights and moments, with their index if they have one."""
         if self.kind == "olmo_trainer":
             return olmo_trainer.tensor_files(self.path)
+        if self.kind == "hf" and (pickles := hf_files.pickled_files(self.path)):
+            return pickles
         patterns = ["*.safetensors", "*.safetensors.index.json"] if self.kind == "hf" else ["*.distcp", ".metadata"]
         return sorted(path for pattern in patterns for path in self.tensor_folder.glob(pattern))
 

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_ext.checkpoint.formats import hf_names, megatron_index, olmo_core, olmo_trainer
+from megatron_ext.checkpoint.formats import hf_files, hf_names, megatron_index, olmo_core, olmo_trainer
 from megatron_ext.checkpoint.formats.dcp import DcpReader
 from megatron_ext.checkpoint.formats.hf_convolutions import joined_shapes, rows_in_files
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, ParamMapping, RowRange, StateKind
@@ -20,7 +20,7 @@ from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.config.architecture import EMBEDDING, HEAD, Architecture
 from megatron_ext.config.sizes import Shape
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import digest, read_foreign_json
+from midtrain_common.files import digest
 
 SLAB_ELEMENTS = 1 << 22
 """The size of a slab: the range of rows that conversion, export and soups hold in memory at a time."""
@@ -157,17 +157,8 @@ def open_safetensors(path: Path) -> Iterator[Any]:
         raise MidtrainError(f"{path} is missing or damaged: {error}") from None
 
 
-def safetensors_files(folder: Path) -> list[Path]:
-    """Returns the files that hold a Hugging Face model's tensors."""
-    if (single_file := folder / "model.safetensors").is_file():
-        return [single_file]
-    if not (index := folder / "model.safetensors.index.json").is_file():
-        raise MidtrainError(f"{folder} has no model.safetensors. Pickled .bin weights are not read.")
-    return [folder / name for name in sorted(set(read_foreign_json(index)["weight_map"].values()))]
-
-
 class HuggingFaceReader(CheckpointReader):
-    """Reads a Hugging Face folder of safetensors files."""
+    """Reads a Hugging Face folder, whose weights are safetensors or pickles."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
@@ -175,15 +166,15 @@ class HuggingFaceReader(CheckpointReader):
         self.places: dict[str, tuple[Path, str]] = {}
         """Each tensor's file and its key there, by the name that an export would give it."""
         stored_shapes: dict[str, Shape] = {}
-        for path in safetensors_files(checkpoint.path):
-            with open_safetensors(path) as file:
-                for key in file.keys():  # noqa: SIM118 (not a mapping)
-                    name = ".".join(spec.older_names.get(module, module) for module in key.split("."))
-                    if name in stored_shapes:
-                        raise MidtrainError(f"'{name}' is in both {self.places[name][0]} and {path.name}.")
-                    if not name.endswith(spec.stored_buffers):
-                        self.places[name] = (path, key)
-                        stored_shapes[name] = tuple(file.get_slice(key).get_shape())
+        self.pickled = {path: hf_files.pickled_tensors(path) for path in hf_files.pickled_files(checkpoint.path)}
+        for path in hf_files.weight_files(checkpoint.path):
+            for key, shape in self._shapes_in(path).items():
+                name = ".".join(spec.older_names.get(module, module) for module in key.split("."))
+                if name in stored_shapes:
+                    raise MidtrainError(f"'{name}' is in both {self.places[name][0]} and {path.name}.")
+                if not name.endswith(spec.stored_buffers):
+                    self.places[name] = (path, key)
+                    stored_shapes[name] = shape
         fused_experts = hf_names.has_fused_experts(stored_shapes)
         mappings = hf_names.stored_mappings(self.architecture, fused_experts)
         self.mapping_by_name = {part.name: mapping for mapping in mappings for part in mapping.parts}
@@ -202,18 +193,30 @@ class HuggingFaceReader(CheckpointReader):
         pieces = []
         for run in runs:
             for piece in rows_in_files(RowRange(stored_name, *run), self.implied_shapes, self.stored_shapes):
-                path, key = self.places[piece.name]
-                # The file is opened for each read, since one that stays mapped counts toward the process's memory.
-                with open_safetensors(path) as file:
-                    pieces.append(file.get_slice(key)[piece.start : piece.start + piece.count])
+                pieces.append(self._read_block(piece.name, slice(piece.start, piece.start + piece.count)))
         return torch.cat(pieces)
 
     def _read_fused_expert(self, mapping: ParamMapping, rows: RowRange) -> Tensor:
         (run,) = runs_within(mapping, rows)
         (expert, start), _ = mapping.stored_span(*run)
-        path, key = self.places[mapping.key]
+        return self._read_block(mapping.key, slice(expert, expert + 1), slice(start, start + rows.count))[0].clone()
+
+    def _shapes_in(self, path: Path) -> dict[str, Shape]:
+        if path in self.pickled:
+            return {key: tensor.shape for key, tensor in self.pickled[path].items()}
         with open_safetensors(path) as file:
-            return file.get_slice(key)[expert, start : start + rows.count].clone()
+            return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118 (not a mapping)
+
+    def _read_block(self, name: str, *ranges: slice) -> Tensor:
+        """Returns these ranges of a stored tensor's first dimensions, and all of the others."""
+        path, key = self.places[name]
+        if path in self.pickled:
+            tensor = self.pickled[path][key]
+            ranges += tuple(slice(0, size) for size in tensor.shape[len(ranges) :])
+            return tensor.read([span.start for span in ranges], [span.stop - span.start for span in ranges])
+        # The file is opened for each read, since one that stays mapped counts toward the process's memory.
+        with open_safetensors(path) as file:
+            return file.get_slice(key)[ranges]
 
 
 class OlmoCoreReader(CheckpointReader):

@@ -13,6 +13,7 @@ from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from data_prep.read.builtin import python_docs
 from evals.measures.base import CROSS_ENTROPY
 from megatron_ext.checkpoint.export import export
+from megatron_ext.checkpoint.formats.hf_files import pickled_files
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.job_specs import KernelCheckJob, ScoreJob
 from megatron_ext.launch.local import RankPool, gpu_count
@@ -87,7 +88,8 @@ def check_base(workspace: Workspace, pool: RankPool) -> None:
         # transformers needs the memory that the ranks hold.
         pool.close()
         folder = base.path
-        if base.kind != "hf":
+        # transformers is given no pickle.
+        if base.kind != "hf" or pickled_files(base.path):
             folder = Path(tmp_dir, "model")
             export(open_reader(base), folder, runtime.precision, None, {})
         reference_loss = transformers_loss(folder, tokens, runtime.precision)

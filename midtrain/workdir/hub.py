@@ -25,6 +25,8 @@ SMALL_FILES = [
     *CHAT_TEMPLATES,
 ]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+PICKLED_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
+"""They are downloaded only of a model that has no safetensors."""
 
 
 def is_hub_id(location: str) -> bool:
@@ -58,6 +60,9 @@ def fetch(location: str, weights: bool, commits_folder: Path | None = None, pin:
         return Path(record["folder"])
     patterns = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
     folder = download(name, record.get("commit") or revision or None, patterns)
+    if weights and not any(folder.glob(WEIGHT_FILES[0])):
+        patterns = SMALL_FILES + PICKLED_FILES
+        folder = download(name, folder.name, patterns)
     if record_path and pin:
         record = {"id": location, "commit": folder.name, "folder": str(folder), "weights": weights}
         files = sorted(path.name for pattern in patterns for path in folder.glob(pattern) if path.parent == folder)
@@ -76,7 +81,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    has_weights = any("safetensors" in pattern for pattern in patterns)
+    has_weights = any("safetensors" in pattern or pattern in PICKLED_FILES for pattern in patterns)
     request = partial(snapshot_download, name, revision=revision, allow_patterns=patterns)
     try:
         # Small files come at once, and their bar would only litter a command's output.
@@ -97,10 +102,10 @@ def wanted_weights(key: str, location: str, snapshot: Path) -> Wanted:
 
     huggingface_hub would start each of these files anew after a kill, and take a cut one for whole.
     """
-    pattern = f"hf://{location.partition('@')[0]}@{snapshot.name}/{WEIGHT_FILES[0]}"
+    folder = f"hf://{location.partition('@')[0]}@{snapshot.name}"
     try:
         with Hosts() as hosts:
-            files = hosts.glob(pattern)
+            files = hosts.glob(f"{folder}/{WEIGHT_FILES[0]}") or hosts.glob(f"{folder}/{PICKLED_FILES[0]}")
     except NotFound as error:
         # `download` may still find them in the cache.
         return Wanted(key, [], note=f"its weights could not be compared with the hub's: {error}")

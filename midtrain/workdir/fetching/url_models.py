@@ -14,6 +14,7 @@ from data_prep.remote.transfer import Download
 from data_prep.tokenization.tokenizer import FILE_NAMES, SETTINGS_FILES
 from megatron_ext.checkpoint.formats import olmo_trainer
 from megatron_ext.checkpoint.formats.dcp_index import data_files
+from megatron_ext.checkpoint.formats.hf_files import INDEX_SUFFIX, PICKLED, SAFETENSORS
 from megatron_ext.checkpoint.generation_config import GENERATION_CONFIG
 from megatron_ext.checkpoint.identify import OLMO_CORE_TENSORS
 from megatron_ext.checkpoint.record import RECORD, TOKENIZER, listed_files
@@ -23,8 +24,7 @@ from midtrain_common.files import read_foreign_json
 
 CONFIG = "config.json"
 DCP_INDEX = ".metadata"
-SAFETENSORS = "model.safetensors"
-SAFETENSORS_INDEX = "model.safetensors.index.json"
+WEIGHT_INDEXES = (SAFETENSORS + INDEX_SUFFIX, PICKLED + INDEX_SUFFIX)
 TEMPLATE_NAMES = ("tool_use", "rag")
 """The names of further chat templates that are asked for: those that transformers documents."""
 TOKENIZER_FILES = list(
@@ -93,9 +93,9 @@ def take_checkpoint(folder: RemoteFolder) -> None:
     elif folder.take([DCP_INDEX]):
         folder.require(data_files(folder.download(DCP_INDEX).parent))
         folder.take(["common.pt", "metadata.json", *(f"{TOKENIZER}/{name}" for name in TOKENIZER_FILES)])
-    elif folder.take([CONFIG]) and folder.take_first([SAFETENSORS_INDEX, SAFETENSORS]):
-        if SAFETENSORS_INDEX in folder.found:
-            folder.require(read_foreign_json(folder.download(SAFETENSORS_INDEX)).get("weight_map", {}).values())
+    elif folder.take([CONFIG]) and folder.take_first([WEIGHT_INDEXES[0], SAFETENSORS, WEIGHT_INDEXES[1], PICKLED]):
+        for index in folder.found.keys() & WEIGHT_INDEXES:
+            folder.require(read_foreign_json(folder.download(index)).get("weight_map", {}).values())
     elif folder.take([olmo_trainer.CONFIG]) and folder.take_first(olmo_trainer.WEIGHT_FILES):
         folder.take_first(olmo_trainer.OPTIMIZER_FILES)
         folder.take([olmo_trainer.TRAINER_STATE])
