@@ -250,7 +250,9 @@ def test_scores_and_gradient_cosines_with_fewer_sequences_on_one_expert_rank(poo
 @pytest.mark.parametrize("parallel", [{"expert": 2}, {"tensor": 2}], ids=str)
 def test_scores_along_a_bf16_stage_are_those_of_its_checkpoints(project, parallel):
     watched(project, steps=4, parallel=parallel).change(stages={"anneal": {"precision": "bf16"}}).run(ranks=2)
-    assert along_the_way(project)[2] == evaluated(project, 2, ranks=2)
+    # An expert's product rounds by how many tokens it has, and so by which sequences are scored together.
+    for live, later in zip(along_the_way(project)[2], evaluated(project, 2, ranks=2), strict=True):
+        assert live == pytest.approx(later, abs=1e-6)
 
 
 @pytest.mark.exhaustive
@@ -291,5 +293,6 @@ def test_stock_megatron_and_midtrain_read_each_others_experts(pools, project, tm
     assert farthest(actual, logits_alone(load(project.stage() / "hf"), [TOKENS])) < 1e-4
     saved = str(tmp_path / "iter_0000002")
     logits, _ = pools[2].call("save_as_megatron_lm", architecture, saved, TOKENS, ParallelConfig(expert=2))
+    assert open_reader(open_checkpoint(Path(saved), architecture)).adam_step == 2
     exported = convert(saved, "hf", tmp_path / "hf", untied / "config.json")
     assert farthest(logits, logits_alone(load(exported), [TOKENS])) < 1e-4

@@ -286,10 +286,12 @@ def save_as_megatron_lm(_reporter, architecture, folder, tokens, parallel):
         state |= {"iteration": 2, "args": argparse.Namespace(lr=1e-2)}
         Path(folder).mkdir(parents=True, exist_ok=True)
         dist_checkpointing.save(state, folder)
-        moments = optimizer.chained_optimizers[0]._get_main_param_and_optimizer_states(
-            model.decoder.final_layernorm.weight
-        )
-        return stock_logits(model, tokens).detach().cpu().numpy(), moments["exp_avg"].cpu().numpy()
+        logits = stock_logits(model, tokens).detach().cpu().numpy()
+        dense, norm = optimizer.chained_optimizers[0], model.decoder.final_layernorm.weight
+        # Another data-parallel rank may have the moment.
+        if norm not in dense.model_param_group_index_map:
+            return logits, None
+        return logits, dense._get_main_param_and_optimizer_states(norm)["exp_avg"].cpu().numpy()
 
 
 def load_in_stock_megatron(_reporter, architecture, folder, tokens):
