@@ -168,7 +168,8 @@ def test_the_doctors_trial_runs_on_virtual_stages(new_project, pools):
 
 
 @pytest.mark.slow
-def test_a_rehearsal_leaves_out_the_stages_and_megatrons_settings(project):
+def test_a_rehearsal_leaves_out_the_stages_and_megatrons_settings(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
     megatron = {"overlap_p2p_comm": False}
     project.change(train={"parallel": VIRTUAL | {"layers": [1, 1, 1, 1]}, "megatron": megatron, "recompute": ["mlp"]})
     project.change(stages={"anneal": {"parallel": {"layers": [0, 2, 1, 1]}}}).run("--rehearse")
