@@ -194,7 +194,7 @@ class ParallelConfig(ConfigModel):
     tensor: PositiveInt = 1
     """The tensor-parallel size. It must divide the number of key-value heads and the feed-forward size."""
     pipeline: PositiveInt = 1
-    """The pipeline-parallel size."""
+    """The pipeline-parallel size: how many ranks divide the layers among them, evenly or not."""
     virtual: PositiveInt = 1
     """The number of virtual stages on each pipeline rank, for Megatron's interleaved schedule. A data-parallel rank's
     micro-batches in a step must then be a multiple of `pipeline`."""
