@@ -293,6 +293,6 @@ def test_stock_megatron_and_midtrain_read_each_others_experts(pools, project, tm
     assert farthest(actual, logits_alone(load(project.stage() / "hf"), [TOKENS])) < 1e-4
     saved = str(tmp_path / "iter_0000002")
     logits, _ = pools[2].call("save_as_megatron_lm", architecture, saved, TOKENS, ParallelConfig(expert=2))
-    assert open_reader(open_checkpoint(Path(saved), architecture)).adam_step == 2
+    assert open_reader(open_checkpoint(Path(saved), architecture.config)).adam_step == 2
     exported = convert(saved, "hf", tmp_path / "hf", untied / "config.json")
     assert farthest(logits, logits_alone(load(exported), [TOKENS])) < 1e-4
