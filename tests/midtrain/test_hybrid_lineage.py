@@ -33,9 +33,10 @@ def test_a_soup_with_moments_is_extended_without_rope_and_scored_along_the_way(p
 
     soup, ingredients = reader("merged", 0), [reader(f"anneal-seed{seed}", 2) for seed in (1, 2)]
     for name in soup.shapes:
-        for kind in ("param", "exp_avg", "exp_avg_sq"):
-            mean = torch.stack([read_whole(ingredient, name, kind) for ingredient in ingredients]).mean(0)
-            torch.testing.assert_close(read_whole(soup, name, kind), mean, atol=0, rtol=1e-6)
+        mean = torch.stack([read_whole(ingredient, name).double() for ingredient in ingredients]).mean(0)
+        assert torch.equal(read_whole(soup, name), mean.float())
+        for kind in ("exp_avg", "exp_avg_sq"):
+            assert torch.equal(read_whole(soup, name, kind), read_whole(ingredients[0], name, kind))
     assert reader("long", 3).adam_step == 5
     model = load(project.stage("long") / "hf")
     assert (model.model.rotary_emb, model.config.max_position_embeddings) == (None, 64)
