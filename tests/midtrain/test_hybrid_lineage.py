@@ -41,7 +41,9 @@ def test_a_soup_with_moments_is_extended_without_rope_and_scored_along_the_way(p
     model = load(project.stage("long") / "hf")
     assert (model.model.rotary_emb, model.config.max_position_embeddings) == (None, 64)
     held_out = [ids.astype(int) for ids in TokenizedDataset(project.work / "data" / "web").held_out()]
-    expected = pytest.approx(mean_loss(model, held_out)[0].item(), abs=1e-4)
+    # Scoring cuts documents to the shortest stage's length.
+    pieces = [ids[start : start + 32] for ids in held_out for start in range(0, len(ids), 32)]
+    expected = pytest.approx(mean_loss(model, pieces)[0].item(), abs=1e-4)
     assert json.loads((project.stage("long") / "evals.json").read_text())["heldout_loss"]["web"] == expected
     # The rate of the third and last step is zero.
     assert (
