@@ -19,6 +19,8 @@ from midtrain_common.errors import MidtrainError
 
 MAIN_PARAMS_PREFIX = "optimizer.state.fp32_param."
 """Where Megatron's optimizer keeps the fp32 main parameters when it is not the distributed one."""
+CHAIN_PREFIXES = ("", "chained_0.", "chained_1.")
+"""Under expert parallelism Megatron-LM has two optimizers, and numbers their keys."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,12 @@ def locate_all(index: DcpIndex, architecture: Architecture) -> dict[StateKind, d
     mappings = param_mappings(architecture)
 
     def locate_under(prefix: str) -> dict[ParamMapping, StoredParam]:
-        places = {mapping: locate(index, mapping, prefix, architecture.num_layers) for mapping in mappings}
-        return {mapping: stored for mapping, stored in places.items() if stored}
+        return {
+            mapping: stored
+            for chain_prefix in CHAIN_PREFIXES
+            for mapping in mappings
+            if (stored := locate(index, mapping, chain_prefix + prefix, architecture.num_layers))
+        }
 
     model_params = locate_under("")
     for mapping in mappings:
