@@ -42,8 +42,10 @@ def apply() -> None:
     collect_save_results_in_process()
     keep_the_path_out_of_checkpoints()
     fuse_gradient_accumulation_without_apex()
+    recompute_norms_with_torch_alone()
     if on_cpu:
         keep_rng_state_on_the_cpu()
+        dispatch_tokens_without_a_stream()
     else:
         # Each stage and each scored length is compiled anew. Past torch's limit of 8, the rest would run uncompiled.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
@@ -115,6 +117,20 @@ def keep_rng_state_on_the_cpu() -> None:
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
 
 
+def dispatch_tokens_without_a_stream() -> None:
+    """Leaves out the CUDA stream on which Megatron's token dispatcher copies its counts to the host."""
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+    def use_counts_in_place(dispatcher: Any, _point: str, tokens_per_expert: torch.Tensor) -> torch.Tensor:
+        for name in ("input_splits", "output_splits"):
+            if isinstance(splits := getattr(dispatcher, name), torch.Tensor):
+                setattr(dispatcher, name, splits.tolist())
+        return tokens_per_expert
+
+    MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = torch.cpu.current_stream()
+    MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = use_counts_in_place
+
+
 def use_our_adam_where_no_fused_one_exists(on_cpu: bool) -> None:
     """Makes `GroupStepAdamW` Megatron's fallback for FusedAdam.
 
@@ -162,6 +178,24 @@ def keep_the_path_out_of_checkpoints() -> None:
     from torch.distributed.checkpoint.metadata import StorageMeta
 
     FileSystemWriterAsync.storage_meta = lambda writer: StorageMeta(save_id=writer.save_id)
+
+
+def recompute_norms_with_torch_alone() -> None:
+    """Lets Megatron's `CheckpointWithoutOutput` do without a C++ compiler and without Transformer Engine.
+
+    To save one copy, every rank would compile an extension in its first backward pass. And it takes its default of
+    `fp8=False` for true, and then calls Transformer Engine.
+    """
+    from megatron.core.tensor_parallel import random
+
+    def restore(discarded: torch.Tensor, recomputed: torch.Tensor) -> None:
+        # Autograd does not see a write to the storage, and so accepts the tensors that it saved.
+        source = recomputed.untyped_storage()
+        discarded.untyped_storage().resize_(source.nbytes()).copy_(source)
+
+    random._get_share_storage = lambda: restore
+    if not random.HAVE_TE:
+        random.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
 
 
 def fuse_gradient_accumulation_without_apex() -> None:

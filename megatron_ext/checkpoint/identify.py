@@ -6,7 +6,7 @@ from typing import Literal
 
 import xxhash
 
-from megatron_ext.checkpoint.formats import megatron_index, olmo_core, olmo_trainer
+from megatron_ext.checkpoint.formats import hf_files, megatron_index, olmo_core, olmo_trainer
 from megatron_ext.checkpoint.formats.dcp_index import read_index
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS
 from megatron_ext.checkpoint.generation_config import read_generation_config
@@ -54,6 +54,8 @@ class Checkpoint:
         """Returns the files that hold the weights and moments, with their index if they have one."""
         if self.kind == "olmo_trainer":
             return olmo_trainer.tensor_files(self.path)
+        if self.kind == "hf" and (pickles := hf_files.pickled_files(self.path)):
+            return pickles
         patterns = ["*.safetensors", "*.safetensors.index.json"] if self.kind == "hf" else ["*.distcp", ".metadata"]
         return sorted(path for pattern in patterns for path in self.tensor_folder.glob(pattern))
 
@@ -169,7 +171,8 @@ def describe_olmo_core(path: Path, experiment: Json) -> Checkpoint:
         architecture = Architecture.from_config(olmo_core.hugging_face_config(experiment))
     except KeyError as error:
         raise MidtrainError(f"its OLMo-core config lacks {error}.") from None
-    moment_keys = {olmo_core.stored_key(name, kind) for name in architecture.shapes() for kind in MOMENT_KINDS}
+    names = architecture.shapes()
+    moment_keys = {olmo_core.stored_key(architecture, name, kind) for name in names for kind in MOMENT_KINDS}
     has_optimizer_state = moment_keys <= read_index(path / OLMO_CORE_TENSORS).tensors.keys()
     return Checkpoint("olmo_core", path, architecture, has_optimizer_state)
 

@@ -11,15 +11,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_ext.checkpoint.formats import megatron_index, olmo_core, olmo_trainer
+from megatron_ext.checkpoint.formats import hf_files, hf_names, megatron_index, olmo_core, olmo_trainer
 from megatron_ext.checkpoint.formats.dcp import DcpReader
+from megatron_ext.checkpoint.formats.hf_convolutions import joined_shapes, rows_in_files
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, ParamMapping, RowRange, StateKind
 from megatron_ext.checkpoint.formats.torch_files import StoredTensor, TorchArchive
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.config.architecture import EMBEDDING, HEAD, Architecture
 from megatron_ext.config.sizes import Shape
 from midtrain_common.errors import MidtrainError
-from midtrain_common.files import digest, read_foreign_json
+from midtrain_common.files import digest
 
 SLAB_ELEMENTS = 1 << 22
 """The size of a slab: the range of rows that conversion, export and soups hold in memory at a time."""
@@ -93,6 +94,17 @@ class CheckpointReader(ABC):
             )
 
 
+def runs_within(mapping: ParamMapping, rows: RowRange) -> list[tuple[int, int]]:
+    """Returns where rows of one of its parts lie in a fused tensor: the first row and the row count of each run."""
+    runs = []
+    for offset, part in mapping.parts_with_offsets():
+        low = max(rows.start, part.start)
+        high = min(rows.start + rows.count, part.start + part.count)
+        if part.name == rows.name and low < high:
+            runs.append((offset + low - part.start, high - low))
+    return runs
+
+
 def check_stored_shapes(path: Path, stored_shapes: Mapping[str, Shape], implied_shapes: Mapping[str, Shape]) -> None:
     """Refuses a checkpoint that does not store exactly the tensors that its config implies. Both go by stored key."""
     for key, shape in implied_shapes.items():
@@ -123,6 +135,8 @@ class RandomInitReader(CheckpointReader):
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
         shape = self.shapes[rows.name]
         if len(shape) == 1:
+            if initial := self.architecture.spec.initial_vector(self.architecture.config, rows.name, shape[0]):
+                return torch.tensor(initial[rows.start : rows.start + rows.count])
             return torch.zeros(rows.count) if rows.name.endswith(".bias") else torch.ones(rows.count)
         pieces = []
         for slab in self.slabs(self.all_rows(rows.name)):
@@ -143,39 +157,66 @@ def open_safetensors(path: Path) -> Iterator[Any]:
         raise MidtrainError(f"{path} is missing or damaged: {error}") from None
 
 
-def safetensors_files(folder: Path) -> list[Path]:
-    """Returns the files that hold a Hugging Face model's tensors."""
-    if (single_file := folder / "model.safetensors").is_file():
-        return [single_file]
-    if not (index := folder / "model.safetensors.index.json").is_file():
-        raise MidtrainError(f"{folder} has no model.safetensors. Pickled .bin weights are not read.")
-    return [folder / name for name in sorted(set(read_foreign_json(index)["weight_map"].values()))]
-
-
 class HuggingFaceReader(CheckpointReader):
-    """Reads a Hugging Face folder of safetensors files."""
+    """Reads a Hugging Face folder, whose weights are safetensors or pickles."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.architecture)
-        self.file_by_name: dict[str, Path] = {}
+        spec = self.architecture.spec
+        self.places: dict[str, tuple[Path, str]] = {}
+        """Each tensor's file and its key there, by the name that an export would give it."""
         stored_shapes: dict[str, Shape] = {}
-        for path in safetensors_files(checkpoint.path):
-            with open_safetensors(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a mapping)
-                    if name in stored_shapes:
-                        raise MidtrainError(f"'{name}' is in both {self.file_by_name[name]} and {path.name}.")
-                    # Old checkpoints store this buffer, which follows from the config.
-                    if not name.endswith("rotary_emb.inv_freq"):
-                        self.file_by_name[name] = path
-                        stored_shapes[name] = tuple(file.get_slice(name).get_shape())
-        tied_head_shape = stored_shapes.pop(HEAD, None) if self.architecture.tied_embeddings else None
-        check_stored_shapes(checkpoint.path, stored_shapes, self.shapes)
+        self.pickled = {path: hf_files.pickled_tensors(path) for path in hf_files.pickled_files(checkpoint.path)}
+        for path in hf_files.weight_files(checkpoint.path):
+            for key, shape in self._shapes_in(path).items():
+                name = ".".join(spec.older_names.get(module, module) for module in key.split("."))
+                if name in stored_shapes:
+                    raise MidtrainError(f"'{name}' is in both {self.places[name][0]} and {path.name}.")
+                if not name.endswith(spec.stored_buffers):
+                    self.places[name] = (path, key)
+                    stored_shapes[name] = shape
+        fused_experts = hf_names.has_fused_experts(stored_shapes)
+        mappings = hf_names.stored_mappings(self.architecture, fused_experts)
+        self.mapping_by_name = {part.name: mapping for mapping in mappings for part in mapping.parts}
+        tied_head_shape = stored_shapes.pop(spec.stored_name(HEAD), None) if self.architecture.tied_embeddings else None
+        self.stored_shapes = stored_shapes
+        self.implied_shapes = hf_names.stored_shapes(self.architecture, fused_experts)
+        check_stored_shapes(checkpoint.path, joined_shapes(stored_shapes), joined_shapes(self.implied_shapes))
         self._check_tied_head(checkpoint.path, tied_head_shape)
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
+        if (mapping := self.mapping_by_name.get(rows.name)) and mapping.num_experts:
+            return self._read_fused_expert(mapping, rows)
+        stored_name = self.architecture.spec.stored_name(rows.name)
+        # A tied model has no mapping for its head, but `_check_tied_head` reads one.
+        runs = [(rows.start, rows.count)] if rows.name == HEAD else runs_within(self.mapping_by_name[rows.name], rows)
+        pieces = []
+        for run in runs:
+            for piece in rows_in_files(RowRange(stored_name, *run), self.implied_shapes, self.stored_shapes):
+                pieces.append(self._read_block(piece.name, slice(piece.start, piece.start + piece.count)))
+        return torch.cat(pieces)
+
+    def _read_fused_expert(self, mapping: ParamMapping, rows: RowRange) -> Tensor:
+        (run,) = runs_within(mapping, rows)
+        (expert, start), _ = mapping.stored_span(*run)
+        return self._read_block(mapping.key, slice(expert, expert + 1), slice(start, start + rows.count))[0].clone()
+
+    def _shapes_in(self, path: Path) -> dict[str, Shape]:
+        if path in self.pickled:
+            return {key: tensor.shape for key, tensor in self.pickled[path].items()}
+        with open_safetensors(path) as file:
+            return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118 (not a mapping)
+
+    def _read_block(self, name: str, *ranges: slice) -> Tensor:
+        """Returns these ranges of a stored tensor's first dimensions, and all of the others."""
+        path, key = self.places[name]
+        if path in self.pickled:
+            tensor = self.pickled[path][key]
+            ranges += tuple(slice(0, size) for size in tensor.shape[len(ranges) :])
+            return tensor.read([span.start for span in ranges], [span.stop - span.start for span in ranges])
         # The file is opened for each read, since one that stays mapped counts toward the process's memory.
-        with open_safetensors(self.file_by_name[rows.name]) as file:
-            return file.get_slice(rows.name)[rows.start : rows.start + rows.count].clone()
+        with open_safetensors(path) as file:
+            return file.get_slice(key)[ranges]
 
 
 class OlmoCoreReader(CheckpointReader):
@@ -185,17 +226,20 @@ class OlmoCoreReader(CheckpointReader):
         super().__init__(checkpoint.architecture)
         self.dcp = DcpReader(checkpoint.tensor_folder)
         stored_shapes = {key: entry.shape for key, entry in self.dcp.index.tensors.items() if key.startswith("model.")}
-        head_key = olmo_core.stored_key(HEAD, "param")
+        head_key = self._key(HEAD, "param")
         tied_head_shape = stored_shapes.pop(head_key, None) if self.architecture.tied_embeddings else None
-        implied_shapes = {olmo_core.stored_key(name, "param"): shape for name, shape in self.shapes.items()}
+        implied_shapes = {self._key(name, "param"): shape for name, shape in self.shapes.items()}
         check_stored_shapes(checkpoint.path, stored_shapes, implied_shapes)
         self._check_tied_head(checkpoint.path, tied_head_shape)
         if checkpoint.has_optimizer_state:
             self.adam_step = self._optimizer_step() or self._trainer_step(checkpoint.path, "train/rank0.pt")
 
+    def _key(self, name: str, kind: StateKind) -> str:
+        return olmo_core.stored_key(self.architecture, name, kind)
+
     def _optimizer_step(self) -> int:
         """Returns the step count that the optimizer stored with the embedding's moments."""
-        key = olmo_core.stored_key(EMBEDDING, "exp_avg").removesuffix("exp_avg") + "step"
+        key = self._key(EMBEDDING, "exp_avg").removesuffix("exp_avg") + "step"
         shape = self.dcp.index.tensors[key].shape
         return int(self.dcp.read(key, [0] * len(shape), shape))
 
@@ -203,7 +247,7 @@ class OlmoCoreReader(CheckpointReader):
         # A tied model's `shapes` has no head, but `_check_tied_head` reads one.
         row_shape = self.shapes[EMBEDDING if rows.name == HEAD else rows.name][1:]
         offsets = [rows.start, *(0 for _ in row_shape)]
-        return self.dcp.read(olmo_core.stored_key(rows.name, kind), offsets, [rows.count, *row_shape])
+        return self.dcp.read(self._key(rows.name, kind), offsets, [rows.count, *row_shape])
 
 
 class OlmoTrainerReader(CheckpointReader):
@@ -245,19 +289,16 @@ class MegatronReader(CheckpointReader):
 
     def read(self, rows: RowRange, kind: StateKind = "param") -> Tensor:
         mapping = self.mapping_by_name[rows.name]
-        pieces = []
-        for offset, part in mapping.parts_with_offsets():
-            low = max(rows.start, part.start)
-            high = min(rows.start + rows.count, part.start + part.count)
-            if part.name == rows.name and low < high:
-                pieces.append(self._read_stored(mapping, offset + low - part.start, high - low, kind))
-        return torch.cat(pieces)
+        return torch.cat(
+            [self._read_stored(mapping, start, count, kind) for start, count in runs_within(mapping, rows)]
+        )
 
     def _read_stored(self, mapping: ParamMapping, start: int, count: int, kind: StateKind) -> Tensor:
         """Returns rows of a Megatron parameter as they are stored, [count, ...]."""
         stored = self.stored[kind][mapping]
-        offsets = [*stored.layer_index, start, *(0 for _ in mapping.row_shape)]
-        sizes = [*(1 for _ in stored.layer_index), count, *mapping.row_shape]
+        row_offsets, row_sizes = mapping.stored_span(start, count)
+        offsets = [*stored.layer_index, *row_offsets, *(0 for _ in mapping.row_shape)]
+        sizes = [*(1 for _ in stored.layer_index), *row_sizes, *mapping.row_shape]
         return self.dcp.read(stored.key, offsets, sizes).view(count, *mapping.row_shape)
 
 

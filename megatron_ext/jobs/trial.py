@@ -13,10 +13,12 @@ from data_prep.loader.batch import PackedBatch, make_batch
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.stage_folder import StepMetrics, checkpoint_path
+from megatron_ext.config.experts import router_losses
 from megatron_ext.job_specs import OutOfMemory, TrialJob, TrialResult
 from megatron_ext.model.checksums import find_damage_together
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
 from megatron_ext.model.scoring import score_sequences
+from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.skip_step import SkipThresholds
 from megatron_ext.throughput import current_gpu_name, throughput
 from megatron_ext.training.checkpointer import Checkpointer
@@ -64,7 +66,9 @@ class Trial:
         self.settings = job.training.loader_config.settings
         self.num_micro_batches = job.num_micro_batches
         self.parallel = parallel
-        self.trainer = Trainer(job.training.architecture, self.settings, self.settings.optimizer, parallel)
+        architecture = job.training.architecture
+        losses = router_losses(architecture, self.settings.router)
+        self.trainer = Trainer(architecture, self.settings, self.settings.optimizer, parallel, losses)
 
     def load(self) -> float:
         """Loads the checkpoint that the stage starts from, and returns the seconds that this took."""
@@ -174,9 +178,11 @@ def measure(job: TrialJob, parallel: ParallelState, reporter: Reporter) -> Trial
 
 def run_trial(job: TrialJob, reporter: Reporter) -> TrialResult:
     """Runs a `TrialJob` on this rank."""
-    with model_parallel(job.training.loader_config.settings) as parallel:
+    settings = job.training.loader_config.settings
+    with model_parallel(settings) as parallel:
         try:
-            return measure(job, parallel, reporter)
+            with user_buffers(job.training.architecture, settings, settings.micro_batch * settings.seq_len):
+                return measure(job, parallel, reporter)
         except torch.OutOfMemoryError as error:
             # torch's first two sentences say that, and how much was asked for. Advice on its allocator follows.
             raise OutOfMemory(". ".join(str(error).split(". ")[:2]).rstrip(".") + ".") from None

@@ -3,22 +3,28 @@
 import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig
+from megatron.core.pipeline_parallel.utils import is_vp_first_stage, is_vp_last_stage
+from megatron.core.transformer import TransformerConfig, TransformerLayer
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
-from data_prep.loader.batch import IGNORE_INDEX, PackedBatch
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, make_batch
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.experts import check_expert_runtime
+from megatron_ext.model.experts import moe_runtime_fields
 from megatron_ext.model.layers import block_spec
 from megatron_ext.model.loss import FusedLinearCrossEntropy, TokenScores, VocabShard, mark_as_backward_root
 from megatron_ext.model.packed_seq import make_packed_seq_info, to_device
 from megatron_ext.model.parallel import ParallelState
+from megatron_ext.model.runtime_fields import transformer_fields
 from midtrain_common.errors import MidtrainError
 from recipes.schema.training import RuntimeConfig
 
@@ -41,12 +47,13 @@ def transformer_config(architecture: Architecture, runtime: RuntimeConfig) -> Tr
     """Returns Megatron's config: the family's fields for the model, and the recipe's for how it is run."""
     layout = runtime.parallel
     dtype = torch.float32 if runtime.precision == "fp32" else torch.bfloat16
-    optional_fields: dict[str, Any] = {}
-    if runtime.recompute:
-        optional_fields |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    optional_fields = transformer_fields(runtime, architecture.num_layers)
     if runtime.precision == "fp8":
         # Per-tensor current scaling keeps no amax history, so a checkpoint needs nothing from it.
         optional_fields |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+    check_expert_runtime(architecture, runtime)
+    if architecture.experts:
+        optional_fields |= moe_runtime_fields(layout, uses_te(runtime))
     return TransformerConfig(
         **architecture.spec.transformer_config(architecture),
         **optional_fields,
@@ -93,25 +100,37 @@ class LMHead(nn.Module):
         return loss, TokenScores(*scores)
 
 
-class PackedGPTModel(GPTModel):
-    """This rank's shard of the model. Its weights are uninitialized until a checkpoint is loaded."""
+class ModelChunk(GPTModel):
+    """Consecutive layers that one rank holds. The model's first chunk has the embedding too, and its last the head.
 
-    def __init__(self, architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> None:
+    `vp_stage` is the chunk's index on its rank, or None without virtual pipeline stages.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        config: TransformerConfig,
+        parallel: ParallelState,
+        use_te: bool,
+        vp_stage: int | None,
+    ) -> None:
+        first_layer = get_transformer_layer_offset(config, vp_stage)
+        layer_indices = range(first_layer, first_layer + get_num_layers_to_build(config, vp_stage))
+        vp_size = config.virtual_pipeline_model_parallel_size
         multiple = math.lcm(VOCAB_SIZE_DIVISIBLE_BY, parallel.tp_size)
         super().__init__(
-            transformer_config(architecture, runtime),
-            block_spec(architecture, architecture.num_layers // runtime.parallel.pipeline, uses_te(runtime)),
+            config,
+            block_spec(architecture, layer_indices, use_te),
             vocab_size=math.ceil(architecture.vocab_size / multiple) * multiple,
             max_sequence_length=architecture.max_length,
-            pre_process=parallel.is_first_pp_stage,
-            post_process=parallel.is_last_pp_stage,
+            pre_process=parallel.is_first_pp_stage and is_vp_first_stage(vp_stage, vp_size),
+            post_process=parallel.is_last_pp_stage and is_vp_last_stage(vp_stage, vp_size),
             share_embeddings_and_output_weights=architecture.tied_embeddings,
             # Megatron has one RoPE for all layers, so attention applies its own.
             position_embedding_type="none",
+            vp_stage=vp_stage,
         )
-        self.architecture = architecture
-        self.parallel = parallel
-        if parallel.is_last_pp_stage:
+        if self.post_process:
             is_tied = architecture.tied_embeddings
             weight = self.shared_embedding_or_output_weight() if is_tied else self.output_layer.weight
             vocab_start = parallel.tp_rank * len(weight)
@@ -119,38 +138,86 @@ class PackedGPTModel(GPTModel):
                 start=vocab_start,
                 num_real_rows=max(architecture.vocab_size - vocab_start, 0),
                 tp_group=parallel_state.get_tensor_model_parallel_group(),
-                is_shared_with_embedding=is_tied and parallel.is_first_pp_stage,
+                is_shared_with_embedding=is_tied and self.pre_process,
             )
-            self.head = LMHead(weight, vocab, self.config.sequence_parallel)
+            self.head = LMHead(weight, vocab, config.sequence_parallel)
+
+
+class PackedGPTModel(nn.Module):
+    """This rank's shard of the model: a chunk for each virtual pipeline stage.
+
+    Its weights are uninitialized until a checkpoint is loaded.
+    """
+
+    def __init__(self, architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.runtime = runtime
+        self.parallel = parallel
+        self.config = transformer_config(architecture, runtime)
+        """All chunks and their layers share this one object."""
+        vp_size = self.config.virtual_pipeline_model_parallel_size
+        vp_stages = range(vp_size) if vp_size else [None]
+        self.chunks = [ModelChunk(architecture, self.config, parallel, uses_te(runtime), stage) for stage in vp_stages]
+        for index, chunk in enumerate(self.chunks):
+            self.add_module(f"chunk_{index}", chunk)
+
+    @property
+    def layers(self) -> list[TransformerLayer]:
+        """This rank's decoder layers. Each one's `layer_number` counts from 1 through the whole model."""
+        return [layer for chunk in self.chunks for layer in chunk.decoder.layers]
+
+    @property
+    def head(self) -> LMHead:
+        """The output layer, which only the last pipeline stage has."""
+        return self.chunks[-1].head
 
     def cp_slice(self, batch: PackedBatch) -> slice:
         """Returns the contiguous range of a micro-batch's tokens that this context-parallel rank holds."""
         size = len(batch.tokens) // self.parallel.cp_size
         return slice(self.parallel.cp_rank * size, (self.parallel.cp_rank + 1) * size)
 
-    def forward_stage(self, module: nn.Module, batch: PackedBatch, output_fn: Callable[[Tensor], Tensor]) -> Tensor:
-        """Runs this pipeline stage on one micro-batch, through `module`: this model or its DDP wrapper.
+    def _padding_mask(self, module: nn.Module, batch: PackedBatch) -> Tensor:
+        """Returns which of a chunk's tokens are padding, [1, tokens], for its routers."""
+        mask = to_device(batch.padding_mask()[self.cp_slice(batch)])
+        # Megatron divides the mask among the sequence-parallel ranks only in the chunk that has the embedding.
+        if self.config.sequence_parallel and not get_attr_wrapped_model(module, "pre_process"):
+            mask = mask.chunk(self.parallel.tp_size)[self.parallel.tp_rank]
+        return mask[None]
 
-        It returns the stage's hidden states, or on the last stage `output_fn` of them, after the final norm.
+    def forward_stage(self, module: nn.Module, batch: PackedBatch, output_fn: Callable[[Tensor], Tensor]) -> Tensor:
+        """Runs one chunk on one micro-batch, through `module`: the chunk or its DDP wrapper.
+
+        It returns the chunk's hidden states, or for the model's last chunk `output_fn` of them, after the final norm.
         """
         cp_slice = self.cp_slice(batch)
         return module(
             input_ids=to_device(batch.tokens[cp_slice]).long()[None],
             position_ids=None,
             attention_mask=None,
+            padding_mask=self._padding_mask(module, batch) if self.architecture.experts else None,
             packed_seq_params=make_packed_seq_info(batch.cu_seqlens, self.architecture, cp_slice),
             output_processor=lambda hidden_states, **_: output_fn(hidden_states),
         )
 
     def forward_backward(
-        self, micro_batches: Sequence[PackedBatch], z_loss_coeff: float = 0.0, ddp_model: nn.Module | None = None
+        self,
+        micro_batches: Sequence[PackedBatch],
+        z_loss_coeff: float = 0.0,
+        ddp_chunks: Sequence[nn.Module] = (),
+        with_head: bool = True,
     ) -> list[TokenScores]:
         """Runs Megatron's pipeline schedule. The last stage returns the scores of its tokens of each micro-batch.
 
-        Without `ddp_model` it is forward-only. With it, the gradient of the global batch's mean loss is left in each
-        parameter's `main_grad`.
+        Without `ddp_chunks`, the chunks' DDP wrappers, it is forward-only. With them, the gradient of the global
+        batch's mean loss is left in each parameter's `main_grad`. A forward-only pass that needs no scores
+        may leave out the head.
         """
         all_scores: list[TokenScores] = []
+        # Scoring and checks bring any number of micro-batches. A stage's own number is refused if it needs padding.
+        padded = list(micro_batches)
+        while not self.runtime.can_schedule(len(padded)):
+            padded.append(make_batch([], len(micro_batches[0].tokens)))
 
         def forward_step(data_iterator: Iterator[PackedBatch], module: nn.Module) -> tuple[Tensor, Callable]:
             batch = next(data_iterator)
@@ -160,6 +227,8 @@ class PackedGPTModel(GPTModel):
                 num_tokens += batch.filtered_tokens
 
             def summed_loss(hidden: Tensor) -> Tensor:
+                if not with_head:
+                    return hidden.new_zeros(())
                 loss, scores = self.head(hidden, to_device(labels).long(), z_loss_coeff)
                 all_scores.append(scores)
                 return loss
@@ -172,14 +241,14 @@ class PackedGPTModel(GPTModel):
 
             return self.forward_stage(module, batch, summed_loss), loss_func
 
-        with torch.set_grad_enabled(ddp_model is not None):
+        with torch.set_grad_enabled(bool(ddp_chunks)):
             get_forward_backward_func()(
                 forward_step_func=forward_step,
-                data_iterator=iter(micro_batches),
-                model=[ddp_model or self],
-                num_microbatches=len(micro_batches),
+                data_iterator=[iter(padded) for _ in self.chunks],
+                model=list(ddp_chunks or self.chunks),
+                num_microbatches=len(padded),
                 seq_length=len(micro_batches[0].tokens),
                 micro_batch_size=1,
-                forward_only=ddp_model is None,
+                forward_only=not ddp_chunks,
             )
-        return all_scores
+        return all_scores[: len(micro_batches)]

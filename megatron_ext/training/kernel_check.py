@@ -9,13 +9,15 @@ from torch import Tensor
 from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from megatron_ext.checkpoint.reader import StateDictReader
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.delta_net import DeltaNetSizes
 from megatron_ext.config.miniature import miniature_config
-from megatron_ext.config.sizes import FULL_ATTENTION, SLIDING_ATTENTION
+from megatron_ext.config.sizes import FULL_ATTENTION, LINEAR_ATTENTION, SLIDING_ATTENTION
 from megatron_ext.job_specs import KernelCheckJob
-from megatron_ext.model.backends import blocked
-from megatron_ext.model.gpt import uses_te
+from megatron_ext.model.backends import blocked, delta
+from megatron_ext.model.gpt import transformer_config, uses_te
 from megatron_ext.model.packed_seq import LONG_DOCUMENT
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
+from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.reference import reference_logits, sensitive_state_dict
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError
@@ -45,9 +47,13 @@ def miniature_for(architecture: Architecture, layout: ParallelConfig) -> Archite
         head_dim=architecture.head_dim,
         num_heads=num_kv_heads * heads_per_group,
         num_kv_heads=num_kv_heads,
-        layer_types=[FULL_ATTENTION if layer % 2 else even_layer_type for layer in range(max(layout.pipeline, 2))],
+        layer_types=[FULL_ATTENTION if layer % 2 else even_layer_type for layer in range(max(layout.stages, 2))],
         sliding_window=WINDOW,
     )
+    if architecture.experts:
+        # Rounding changes which expert a token picks last. With so many picks, that one has almost no weight.
+        num_experts = math.lcm(config["num_experts"], layout.expert)
+        config |= {"num_experts": num_experts, "num_experts_per_tok": num_experts * 3 // 4}
     return Architecture.from_config(config | {"vocab_size": VOCAB_SIZE})
 
 
@@ -72,10 +78,13 @@ def gradient_error(
     documents = [np.arange(seqlen) * (37 + seqlen) % VOCAB_SIZE for seqlen in seqlens]
     multiple = TOKENS_MULTIPLE * runtime.parallel.sequence_shards
     batch = make_batch(documents, math.ceil(sum(seqlens) / multiple) * multiple)
-    trainer = Trainer(miniature, runtime, OptimizerSettings(clip=0), parallel)
-    trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
-    # Two micro-batches, so that accumulation is checked too. Their mean loss is that of one.
-    trainer.compute_grads([batch, batch], Z_LOSS_COEFF)
+    # The miniature has one layer in each stage.
+    runtime = runtime.model_copy(update={"parallel": runtime.parallel.model_copy(update={"layers": None})})
+    with user_buffers(miniature, runtime, len(batch.tokens)):
+        trainer = Trainer(miniature, runtime, OptimizerSettings(clip=0), parallel)
+        trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
+        # Two micro-batches, so that accumulation is checked too. Their mean loss is that of one.
+        trainer.compute_grads([batch, batch], Z_LOSS_COEFF)
     reference = StateDictReader(miniature, reference_grads(miniature, state_dict, documents))
     num_labels = int((batch.labels != IGNORE_INDEX).sum())
     squared_norms = torch.zeros(2, device=current_device())
@@ -101,7 +110,13 @@ def check_kernels(architecture: Architecture, runtime: RuntimeConfig, parallel: 
             f"The {kernels} disagree with a plain fp32 model: the gradient is off by {error:.2g} of its size, and "
             f"{tolerance} is allowed. Nothing was trained. Try another backend or precision, and please report this."
         )
-    return f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {tolerance})."
+    verdict = f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {tolerance})."
+    if LINEAR_ATTENTION in architecture.layer_types:
+        rank_sizes = DeltaNetSizes.of(architecture).split(parallel.tp_size * parallel.cp_size)
+        verdict += (
+            " " + delta.choose_kernel(rank_sizes, transformer_config(architecture, runtime).params_dtype).description
+        )
+    return verdict
 
 
 def run_check(job: KernelCheckJob, _reporter: Reporter) -> str:

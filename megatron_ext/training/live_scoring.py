@@ -22,8 +22,15 @@ class ScoringAbandoned(Exception):
     """A stop was requested during scoring. Every rank raises it at the same point."""
 
 
+def group_that_updates(parameter: torch.nn.Parameter) -> dist.ProcessGroup:
+    """Returns the ranks that hold the same elements of a parameter, and divide its optimizer state among them."""
+    if getattr(parameter, "allreduce", True):
+        return parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return parallel_state.get_expert_data_parallel_group()
+
+
 @torch.no_grad()
-def copy_in_other_precision(trainer: Trainer, runtime: RuntimeConfig) -> PackedGPTModel:
+def copy_for_scoring(trainer: Trainer, runtime: RuntimeConfig) -> PackedGPTModel:
     """Returns a second model, with the fp32 main parameters rounded as they would be on loading a checkpoint."""
     model = PackedGPTModel(trainer.model.architecture, runtime, trainer.parallel)
     own_shards = {shard.param_shard.parameter: shard for shard in trainer.optimizer_shards}
@@ -32,7 +39,7 @@ def copy_in_other_precision(trainer: Trainer, runtime: RuntimeConfig) -> PackedG
         main_param = torch.zeros_like(parameter, dtype=torch.float32)
         if shard := own_shards.get(parameter):
             main_param.view(-1)[shard.start : shard.end] = shard.state["param"]
-        dist.all_reduce(main_param, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+        dist.all_reduce(main_param, group=group_that_updates(parameter))
         model.get_parameter(name).copy_(main_param)
     return model
 
@@ -40,12 +47,12 @@ def copy_in_other_precision(trainer: Trainer, runtime: RuntimeConfig) -> PackedG
 @contextmanager
 def model_for_scoring(trainer: Trainer, stage: RuntimeConfig, scoring: RuntimeConfig) -> Iterator[PackedGPTModel]:
     """Yields the present weights as a model that computes in `scoring`'s precision, in the stage's layout."""
-    if stage.for_scoring().precision != scoring.precision:
-        yield copy_in_other_precision(trainer, scoring.model_copy(update={"parallel": stage.parallel})).eval()
+    # Layers with tp_comm_overlap take only micro-batches of the stage's length.
+    if stage.for_scoring().precision != scoring.precision or stage.megatron.tp_comm_overlap:
+        yield copy_for_scoring(trainer, scoring.model_copy(update={"parallel": stage.parallel})).eval()
         return
     model = trainer.model
-    # With overlap_param_gather, the other ranks' updates would arrive only during the next forward pass.
-    trainer.ddp_model.start_param_sync(force_sync=True)
+    trainer.gather_params()
     # Megatron looks at this in each forward pass. Under FP8 the weights themselves are bf16.
     fp8, model.config.fp8 = model.config.fp8, None
     try:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.optimizer_config import ParamKey
 from torch import Tensor
 
@@ -14,14 +15,22 @@ from data_prep.loader.batch import PackedBatch
 from megatron_ext.checkpoint.formats.megatron_names import MOMENT_KINDS, STATE_KINDS, StateKind
 from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.sizes import RouterLosses
 from megatron_ext.model.gpt import PackedGPTModel
 from megatron_ext.model.loss import TokenScores
 from megatron_ext.model.parallel import ParallelState, current_device
+from megatron_ext.model.runtime_fields import ddp_fields
 from megatron_ext.model.sharding import ParamShard, param_shards
 from megatron_ext.ops.adam import GroupStepAdamW
+from megatron_ext.training.routers import Routers
 from recipes.schema.training import OptimizerSettings, RuntimeConfig
 
-NO_DECAY_PATTERNS = {"embedding": "*word_embeddings.weight", "head": "*output_layer.weight", "norms": "*norm.weight"}
+NO_DECAY_PATTERNS = {
+    "embedding": ("*word_embeddings.weight",),
+    "head": ("*output_layer.weight",),
+    "norms": ("*norm.weight", "*norm.bias"),
+    "biases": ("*.bias",),
+}
 """The parameter names that each value of `optimizer.no_decay` stands for."""
 
 
@@ -46,33 +55,57 @@ def no_decay_patterns(config: OptimizerSettings, tied_embeddings: bool) -> tuple
     exempt = set(config.no_decay)
     if tied_embeddings and exempt & {"embedding", "head"}:
         exempt |= {"embedding", "head"}
-    return tuple(NO_DECAY_PATTERNS[name] for name in sorted(exempt))
+    return tuple(pattern for name in sorted(exempt) for pattern in NO_DECAY_PATTERNS[name])
+
+
+def create_optimizer_state(optimizer: DistributedOptimizer, shard: ParamShard) -> OptimizerShard:
+    """Creates zero moments now, where Adam would at its first step, so that a checkpoint can be read into them."""
+    adam = optimizer.optimizer
+    group_index, param_index = optimizer.model_param_group_index_map[shard.parameter]
+    main_param = adam.param_groups[group_index]["params"][param_index]
+    moments = {kind: torch.zeros_like(main_param) for kind in MOMENT_KINDS}
+    adam.state[main_param] = dict(moments)
+    param_range = optimizer._get_model_param_range_map(shard.parameter)["param"]
+    return OptimizerShard(shard, param_range.start, param_range.end, {"param": main_param.detach(), **moments})
 
 
 class Trainer:
     """This rank's model and optimizer state, and the two halves of a step: `compute_grads` and `optimizer_step`.
 
     Megatron shards the state and runs the update. The gradient norm, clipping and the learning rate are done here.
+    Without `router_losses`, a mixture of experts gets the gradient of the language model's loss alone.
     """
 
     def __init__(
-        self, architecture: Architecture, runtime: RuntimeConfig, config: OptimizerSettings, parallel: ParallelState
+        self,
+        architecture: Architecture,
+        runtime: RuntimeConfig,
+        config: OptimizerSettings,
+        parallel: ParallelState,
+        router_losses: RouterLosses | None = None,
     ) -> None:
         self.config = config
         self.parallel = parallel
         self.model = PackedGPTModel(architecture, runtime, parallel)
+        self.routers = Routers(self.model, router_losses) if router_losses else None
         # This sets attributes of the parameters that DDP and the optimizer read, so it comes first.
         local_shards = param_shards(self.model)
         transformer_config = self.model.config
-        overlap = parallel.dp_size * parallel.cp_size > 1
         ddp_config = DistributedDataParallelConfig(
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
-            overlap_grad_reduce=overlap,
-            overlap_param_gather=overlap,
+            **ddp_fields(runtime, has_peers=parallel.dp_size * parallel.cp_size > 1),
         )
-        self.ddp_model = DistributedDataParallel(transformer_config, ddp_config, self.model)
-        transformer_config.no_sync_func = self.ddp_model.no_sync if overlap else None
+        # As in Megatron-LM, only a rank's first chunk is cut into buckets: the others' collectives are hidden anyway.
+        self.ddp_chunks = [
+            DistributedDataParallel(transformer_config, ddp_config, chunk, disable_bucketing=index > 0)
+            for index, chunk in enumerate(self.model.chunks)
+        ]
+        if ddp_config.align_param_gather:
+            transformer_config.param_sync_func = [chunk.start_param_sync for chunk in self.ddp_chunks]
+        if ddp_config.overlap_grad_reduce:
+            no_sync = [chunk.no_sync for chunk in self.ddp_chunks]
+            transformer_config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         optimizer_config = OptimizerConfig(
             lr=0.0,
             adam_beta1=config.betas[0],
@@ -81,32 +114,26 @@ class Trainer:
             bf16=transformer_config.bf16,
             params_dtype=transformer_config.params_dtype,
             use_distributed_optimizer=True,
-            overlap_param_gather=overlap,
+            overlap_param_gather=ddp_config.overlap_param_gather,
         )
         # Any override replaces Megatron's default, which exempts the norms and decays the embedding.
         overrides = {ParamKey(name=no_decay_patterns(config, architecture.tied_embeddings)): {"wd_mult": 0.0}}
-        (self.optimizer,) = get_megatron_optimizer(optimizer_config, [self.ddp_model], overrides).chained_optimizers
+        chain = get_megatron_optimizer(optimizer_config, self.ddp_chunks, overrides)
+        self.optimizers = [optimizer for optimizer in chain.chained_optimizers if not optimizer.is_stub_optimizer]
+        """Megatron's distributed optimizers. Experts have their own, since other ranks share their state."""
         self.optimizer_shards = [
-            self._create_optimizer_state(shard)
+            create_optimizer_state(optimizer, shard)
             for shard in local_shards
-            if shard.parameter in self.optimizer.model_param_group_index_map
+            for optimizer in self.optimizers
+            if shard.parameter in optimizer.model_param_group_index_map
         ]
         self.adam_step = 0
         """How many updates Adam has made, over all stages that kept its moments."""
 
     @property
-    def adam(self) -> torch.optim.Optimizer:
-        """The Adam inside Megatron's distributed optimizer: a FusedAdam, or `GroupStepAdamW`."""
-        return self.optimizer.optimizer
-
-    def _create_optimizer_state(self, shard: ParamShard) -> OptimizerShard:
-        """Creates zero moments now, where Adam would at its first step, so that a checkpoint can be read into them."""
-        group_index, param_index = self.optimizer.model_param_group_index_map[shard.parameter]
-        main_param = self.adam.param_groups[group_index]["params"][param_index]
-        moments = {kind: torch.zeros_like(main_param) for kind in MOMENT_KINDS}
-        self.adam.state[main_param] = dict(moments)
-        param_range = self.optimizer._get_model_param_range_map(shard.parameter)["param"]
-        return OptimizerShard(shard, param_range.start, param_range.end, {"param": main_param.detach(), **moments})
+    def adams(self) -> list[torch.optim.Optimizer]:
+        """The Adam inside each of Megatron's distributed optimizers: a FusedAdam, or `GroupStepAdamW`."""
+        return [optimizer.optimizer for optimizer in self.optimizers]
 
     @torch.no_grad()
     def load(self, reader: CheckpointReader, load_optimizer_state: bool) -> None:
@@ -120,17 +147,27 @@ class Trainer:
 
     def copy_main_params_to_model(self) -> None:
         """Sets the model's parameters from the fp32 main parameters of all data-parallel ranks."""
-        self.optimizer._copy_main_params_to_model_params()
-        self.ddp_model.start_param_sync(force_sync=True)
+        for optimizer in self.optimizers:
+            optimizer._copy_main_params_to_model_params()
+        self.gather_params()
+
+    def gather_params(self) -> None:
+        """Brings in the other data-parallel ranks' updates now, and not during the next forward pass."""
+        for chunk in self.ddp_chunks:
+            chunk.start_param_sync(force_sync=True)
 
     def compute_grads(
         self, micro_batches: Sequence[PackedBatch], z_loss_coeff: float
     ) -> tuple[list[TokenScores], Tensor]:
         """Leaves the gradient of the global batch's mean loss in `main_grad`. Returns the scores and its norm."""
-        self.ddp_model.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        scores = self.model.forward_backward(micro_batches, z_loss_coeff, self.ddp_model)
-        self.optimizer.prepare_grads()
+        for chunk in self.ddp_chunks:
+            chunk.zero_grad_buffer()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        with self.routers.step(micro_batches) if self.routers else nullcontext():
+            scores = self.model.forward_backward(micro_batches, z_loss_coeff, self.ddp_chunks)
+        for optimizer in self.optimizers:
+            optimizer.prepare_grads()
         # Megatron's own gradient norm makes the host wait for the device.
         local_norm = torch.nn.utils.get_total_norm(self.unique_grads(), foreach=True).to(current_device())
         return scores, self.parallel.all_reduce(local_norm.square()).sqrt()
@@ -144,15 +181,17 @@ class Trainer:
 
         The learning rate and weight decay are set at every step, so that neither can come from a checkpoint.
         """
-        for group in self.adam.param_groups:
+        for group in (group for adam in self.adams for group in adam.param_groups):
             group.update(lr=lr, weight_decay=self.config.weight_decay * group["wd_mult"], step=self.adam_step)
         clip_divisor = ((grad_norm + 1e-6) / (self.config.clip or math.inf)).clamp(min=1)
-        if isinstance(self.adam, GroupStepAdamW):
-            self.adam.grad_divisor = clip_divisor
-            self.adam.skip = skip.float()
+        if own_adams := [adam for adam in self.adams if isinstance(adam, GroupStepAdamW)]:
+            for adam in own_adams:
+                adam.grad_divisor = clip_divisor
+                adam.skip = skip.float()
         else:
             # Transformer Engine's and Apex's FusedAdam can do neither on the device, so the host waits for `skip`.
             if skip:
                 return
             torch._foreach_div_([shard.main_grad for shard in self.optimizer_shards], clip_divisor)
-        self.optimizer.step_with_ready_grads()
+        for optimizer in self.optimizers:
+            optimizer.step_with_ready_grads()

@@ -13,6 +13,7 @@ from data_prep.loader.batch import IGNORE_INDEX, make_batch
 from data_prep.read.builtin import python_docs
 from evals.measures.base import CROSS_ENTROPY
 from megatron_ext.checkpoint.export import export
+from megatron_ext.checkpoint.formats.hf_files import pickled_files
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.job_specs import KernelCheckJob, ScoreJob
 from megatron_ext.launch.local import RankPool, gpu_count
@@ -21,7 +22,7 @@ from midtrain.graph import preflight
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.scope import Scope
 from midtrain.graph.setups import installed_versions
-from midtrain.runners.local import open_pool
+from midtrain.runners.local import RankChoice, open_pool
 from midtrain.runners.slurm_plan import missing_jobs
 from midtrain.runners.submission import Submission
 from midtrain.workdir.lineage import Lineage
@@ -87,7 +88,8 @@ def check_base(workspace: Workspace, pool: RankPool) -> None:
         # transformers needs the memory that the ranks hold.
         pool.close()
         folder = base.path
-        if base.kind != "hf":
+        # transformers is given no pickle.
+        if base.kind != "hf" or pickled_files(base.path):
             folder = Path(tmp_dir, "model")
             export(open_reader(base), folder, runtime.precision, None, {})
         reference_loss = transformers_loss(folder, tokens, runtime.precision)
@@ -110,7 +112,7 @@ def check_cluster(graph: Graph) -> None:
     echo(f"slurm: the cluster accepts each of the {kinds} kinds of job still to run.")
 
 
-def doctor(workspace: Workspace, rank_count: int | None) -> None:
+def doctor(workspace: Workspace, ranks: RankChoice) -> None:
     show_installation()
     if uses_slurm(workspace.recipe):
         echo("These checks run on this machine. `midtrain doctor --submit` checks the cluster's nodes and container.")
@@ -124,7 +126,7 @@ def doctor(workspace: Workspace, rank_count: int | None) -> None:
             workspace.train_tokenizer()
         # An offline scope forgives absent sources, which no kernel needs. The tokenizer must be here.
         _ = workspace.tokenizer
-        with closing(open_pool(graph, rank_count)) as pool:
+        with closing(open_pool(graph, ranks)) as pool:
             preflight.check_recipe(scope, graph)
             preflight.check_local_ranks(graph, pool.count)
             check_kernels(scope.lineage, pool)

@@ -5,9 +5,11 @@ import contextlib
 import dataclasses
 import errno
 import functools
+import gc
 import pkgutil
 import time
 import traceback
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -21,9 +23,9 @@ from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_mega
 
 from data_prep.loader.batch import make_batch
 from megatron_ext.checkpoint.reader import RandomInitReader, StateDictReader, open_reader
-from megatron_ext.config import families
 from megatron_ext.model import scoring
 from megatron_ext.model.backends import kernels
+from megatron_ext.model.experts import GroupedLinear
 from megatron_ext.model.gpt import LMHead, PackedGPTModel, transformer_config
 from megatron_ext.model.packed_seq import make_packed_seq_info
 from megatron_ext.model.parallel import current_device, model_parallel
@@ -45,12 +47,29 @@ def logits(_reporter, checkpoint, documents, architecture=None):
     with model_parallel(FP32) as parallel, torch.no_grad():
         model = load_weights(PackedGPTModel(architecture, FP32, parallel), open_reader(checkpoint))
         batch = make_batch(documents, sum(map(len, documents)))
-        padded_logits = model.forward_stage(model, batch, lambda hidden: hidden[:, 0] @ model.head.weight.T)
+        padded_logits = model.forward_stage(model.chunks[0], batch, lambda hidden: hidden[:, 0] @ model.head.weight.T)
     return padded_logits[:, : architecture.vocab_size].cpu().numpy()
 
 
-def set_families_path(_reporter, folders):
-    families.__path__ = folders
+def tokens_sent_to_experts(_reporter, checkpoint, batch):
+    """Returns how many tokens each expert of the first layer computes."""
+    with model_parallel(FP32) as parallel:
+        model = load_weights(PackedGPTModel(checkpoint.architecture, FP32, parallel), open_reader(checkpoint))
+        counts = []
+        model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, inputs: counts.extend(inputs[1].tolist()))
+        model.forward_backward([batch])
+    return counts
+
+
+def parameters_left_by_a_step(_reporter, checkpoint, runtime, batch):
+    """Returns how many of a trainer's parameters are still in memory once it is dropped."""
+    with model_parallel(runtime) as parallel:
+        trainer = new_trainer(open_reader(checkpoint), runtime, parallel)
+        trainer.compute_grads([batch], 0.0)
+        references = [weakref.ref(parameter) for parameter in trainer.model.parameters()]
+        del trainer
+    gc.collect()
+    return sum(reference() is not None for reference in references)
 
 
 def read_with_megatron(_reporter, prefix):
@@ -80,9 +99,15 @@ def kernel_verdict(_reporter, architecture, runtime, fault):
     def as_one_document(cu_seqlens, *arguments):
         return make_packed_seq_info(cu_seqlens[[0, -1]], *arguments)
 
+    real_grouped_forward = GroupedLinear.forward
+
+    def with_the_first_group_too_long(self, inputs, counts):
+        return real_grouped_forward(self, inputs, [counts[0] + counts[1] // 4, counts[1] - counts[1] // 4, *counts[2:]])
+
     faults = {
         "wide window": mock.patch.object(kernels.TorchAttention, "__init__", init_with_wider_window),
         "no mask": mock.patch("megatron_ext.model.gpt.make_packed_seq_info", as_one_document),
+        "wrong groups": mock.patch.object(GroupedLinear, "forward", with_the_first_group_too_long),
         None: contextlib.nullcontext(),
     }
     with model_parallel(runtime) as parallel, faults[fault]:
@@ -167,7 +192,7 @@ def take_steps(_reporter, checkpoint, batches, skipped_step=None, stand_in_adam=
             metrics.append(train_step(trainer, micro_batches, ["web"], 1e-4, 1e-2, thresholds))
         shards = trainer.optimizer_shards
         state = {kind: torch.cat([shard.state[kind] for shard in shards]).cpu().numpy() for kind in shards[0].state}
-        return metrics, type(trainer.adam).__name__, state
+        return metrics, type(trainer.adams[0]).__name__, state
 
 
 def grads_of_scaled_loss(_reporter, checkpoint, batch, layout, scale, scaled_by, expected_grads):
@@ -218,7 +243,10 @@ def stock_model(architecture, parallel):
     """Returns Megatron's own Llama or Qwen 3, with none of midtrain's layers, and its DDP wrapper and optimizer."""
     config = transformer_config(architecture, RuntimeConfig(precision="fp32", parallel=parallel))
     config = dataclasses.replace(config, perform_initialization=True, use_cpu_initialization=True, init_method_std=0.2)
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
+    spec = get_gpt_layer_local_spec(config.num_moe_experts, normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
+    if config.num_moe_experts:
+        # As under Transformer Engine, which Megatron-LM's checkpoints come from.
+        del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]
     model = GPTModel(config, spec, 1024, 32, position_embedding_type="rope").to(current_device())
     ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True)
     wrapped = DistributedDataParallel(config, ddp_config, model)
@@ -242,9 +270,9 @@ def save_as_megatron_lm(_reporter, architecture, folder, tokens, parallel):
         mock.patch.multiple(distrib_optimizer, HAVE_APEX_OR_TE=True, USING_TE_OPTIMIZER=True),
     ):
         model, wrapped, optimizer = stock_model(architecture, parallel)
-        inner = optimizer.chained_optimizers[0].optimizer
-        for parameter in (param for group in inner.param_groups for param in group["params"]):
-            inner.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+        for inner in (each.optimizer for each in optimizer.chained_optimizers):
+            for parameter in (param for group in inner.param_groups for param in group["params"]):
+                inner.state[parameter] = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
         for _ in range(2):
             wrapped.zero_grad_buffer()
             ids = torch.tensor([tokens], device=current_device())
@@ -258,10 +286,12 @@ def save_as_megatron_lm(_reporter, architecture, folder, tokens, parallel):
         state |= {"iteration": 2, "args": argparse.Namespace(lr=1e-2)}
         Path(folder).mkdir(parents=True, exist_ok=True)
         dist_checkpointing.save(state, folder)
-        moments = optimizer.chained_optimizers[0]._get_main_param_and_optimizer_states(
-            model.decoder.final_layernorm.weight
-        )
-        return stock_logits(model, tokens).detach().cpu().numpy(), moments["exp_avg"].cpu().numpy()
+        logits = stock_logits(model, tokens).detach().cpu().numpy()
+        dense, norm = optimizer.chained_optimizers[0], model.decoder.final_layernorm.weight
+        # Another data-parallel rank may have the moment.
+        if norm not in dense.model_param_group_index_map:
+            return logits, None
+        return logits, dense._get_main_param_and_optimizer_states(norm)["exp_avg"].cpu().numpy()
 
 
 def load_in_stock_megatron(_reporter, architecture, folder, tokens):
@@ -342,7 +372,7 @@ def fill_the_disk(train_loop):
 def scale_a_weight(factor):
     def scale(train_loop):
         with torch.no_grad():
-            train_loop.trainer.model.decoder.final_layernorm.weight.mul_(factor)
+            train_loop.trainer.model.chunks[-1].decoder.final_layernorm.weight.mul_(factor)
 
     return scale
 

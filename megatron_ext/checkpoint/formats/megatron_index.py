@@ -7,7 +7,6 @@ from typing import Any
 
 from megatron_ext.checkpoint.formats.dcp_index import DcpIndex
 from megatron_ext.checkpoint.formats.megatron_names import (
-    LAYERS_PREFIX,
     STATE_KINDS,
     ParamMapping,
     StateKind,
@@ -20,6 +19,8 @@ from midtrain_common.errors import MidtrainError
 
 MAIN_PARAMS_PREFIX = "optimizer.state.fp32_param."
 """Where Megatron's optimizer keeps the fp32 main parameters when it is not the distributed one."""
+CHAIN_PREFIXES = ("", "chained_0.", "chained_1.")
+"""Under expert parallelism Megatron-LM has two optimizers, and numbers their keys."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,16 @@ def locate(index: DcpIndex, mapping: ParamMapping, prefix: str, num_layers: int)
     if mapping.layer is None:
         candidates = [StoredParam(prefix + mapping.key, ())]
     else:
-        unstacked_key = mapping.key.replace(LAYERS_PREFIX, f"{LAYERS_PREFIX}{mapping.layer}.")
-        candidates = [StoredParam(prefix + mapping.key, (mapping.layer,)), StoredParam(prefix + unstacked_key, ())]
+        candidates = [
+            StoredParam(prefix + mapping.key, (mapping.layer,)),
+            StoredParam(prefix + mapping.unstacked_key, ()),
+        ]
     for stored in candidates:
         if stored.key in index.tensors:
             shape = index.tensors[stored.key].shape
             stack_shape = (num_layers,) if stored.layer_index else ()
             num_rows = max(mapping.num_rows, shape[0]) if mapping.has_vocab_rows else mapping.num_rows
-            if shape == (*stack_shape, num_rows, *mapping.row_shape):
+            if shape == (*stack_shape, *mapping.stored_rows(num_rows), *mapping.row_shape):
                 return stored
     return None
 
@@ -57,8 +60,12 @@ def locate_all(index: DcpIndex, architecture: Architecture) -> dict[StateKind, d
     mappings = param_mappings(architecture)
 
     def locate_under(prefix: str) -> dict[ParamMapping, StoredParam]:
-        places = {mapping: locate(index, mapping, prefix, architecture.num_layers) for mapping in mappings}
-        return {mapping: stored for mapping, stored in places.items() if stored}
+        return {
+            mapping: stored
+            for chain_prefix in CHAIN_PREFIXES
+            for mapping in mappings
+            if (stored := locate(index, mapping, chain_prefix + prefix, architecture.num_layers))
+        }
 
     model_params = locate_under("")
     for mapping in mappings:

@@ -1,10 +1,10 @@
 """Megatron's parameters in terms of Hugging Face's tensors. One map serves loading, saving and conversion."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture, layer_prefix
+from megatron_ext.config.architecture import EMBEDDING, FINAL_NORM, FINAL_NORM_BIAS, HEAD, Architecture, layer_prefix
 from megatron_ext.config.families.base import TpSplit
 from megatron_ext.config.sizes import Shape
 
@@ -16,6 +16,7 @@ STATE_KINDS: tuple[StateKind, ...] = ("param", *MOMENT_KINDS)
 LAYERS_PREFIX = "decoder.layers."
 EMBEDDING_KEY = "embedding.word_embeddings.weight"
 FINAL_NORM_KEY = "decoder.final_layernorm.weight"
+FINAL_NORM_BIAS_KEY = "decoder.final_layernorm.bias"
 HEAD_KEY = "output_layer.weight"
 
 
@@ -33,13 +34,37 @@ class ParamMapping:
     """One unsharded Megatron parameter, as row ranges of Hugging Face tensors concatenated along dimension 0."""
 
     key: str
-    """Its key in a Megatron checkpoint. That has no layer number: the layers are stacked along a first dimension."""
+    """Its key in a Megatron checkpoint that stacks the layers along a first dimension. It has no layer number."""
     layer: int | None
     """Counted from 0 in the whole model. None outside the decoder layers."""
     parts: tuple[RowRange, ...]
     row_shape: Shape
-    """The shape of one row: (columns,) for a matrix, and () for a vector."""
+    """The shape of one row: (columns,) for a matrix, () for a vector, and (1, width) for a convolution."""
     tp_split: TpSplit
+    is_stacked: bool = False
+    """Whether it is saved in one tensor with the other layers'. Megatron stacks layers only if all are alike."""
+    num_experts: int = 0
+    """If its rows are those of one expert after another, their number. They are then stored as [experts, rows, ...]."""
+
+    def stored_rows(self, num_rows: int) -> Shape:
+        """Returns the dimensions in which a checkpoint stores the parameter's rows, with any padding."""
+        return (self.num_experts, num_rows // self.num_experts) if self.num_experts else (num_rows,)
+
+    def stored_span(self, start: int, count: int) -> tuple[Shape, Shape]:
+        """Returns the offsets and the sizes, in those dimensions, of rows that lie within one expert."""
+        if self.num_experts:
+            # Experts are alike, and summing hundreds of parts for each block would be slow.
+            return divmod(start, self.parts[0].count * len(self.parts) // self.num_experts), (1, count)
+        return (start,), (count,)
+
+    @property
+    def unstacked_key(self) -> str:
+        """Its key in a checkpoint that stores each layer by itself."""
+        return self.key.replace(LAYERS_PREFIX, f"{LAYERS_PREFIX}{self.layer}.")
+
+    @property
+    def saved_key(self) -> str:
+        return self.key if self.is_stacked else self.unstacked_key
 
     @property
     def num_rows(self) -> int:
@@ -79,13 +104,19 @@ def map_param(
 def param_mappings(architecture: Architecture) -> list[ParamMapping]:
     """Returns the mapping of every parameter of the model. A tied model has no output layer here."""
     vocab_shape = (architecture.vocab_size, architecture.hidden_size)
-    layer_params = architecture.spec.layer_params(architecture)
+    params_by_layer = [
+        architecture.spec_of(layer).layer_params(architecture) for layer in range(architecture.num_layers)
+    ]
+    is_stacked = all(params == params_by_layer[0] for params in params_by_layer)
     mappings = [map_param(EMBEDDING_KEY, None, {EMBEDDING: vocab_shape}, "rows")]
-    for layer in range(architecture.num_layers):
+    for layer, layer_params in enumerate(params_by_layer):
         for param in layer_params:
             hf_shapes = {layer_prefix(layer) + name: shape for name, shape in param.hf_shapes.items()}
-            mappings.append(map_param(LAYERS_PREFIX + param.key, layer, hf_shapes, param.tp_split, param.groups))
+            mapping = map_param(LAYERS_PREFIX + param.key, layer, hf_shapes, param.tp_split, param.groups)
+            mappings.append(replace(mapping, is_stacked=is_stacked, num_experts=param.num_experts))
     mappings.append(map_param(FINAL_NORM_KEY, None, {FINAL_NORM: (architecture.hidden_size,)}, "none"))
+    if architecture.spec.normalization == "LayerNorm":
+        mappings.append(map_param(FINAL_NORM_BIAS_KEY, None, {FINAL_NORM_BIAS: (architecture.hidden_size,)}, "none"))
     if not architecture.tied_embeddings:
         mappings.append(map_param(HEAD_KEY, None, {HEAD: vocab_shape}, "rows"))
     return mappings

@@ -19,7 +19,8 @@ ARM_STEPS = 3
 TRAIN_OVERRIDES: Json = {
     "precision": "fp32",
     "backend": "torch",
-    "parallel": {"tensor": 1, "pipeline": 1, "context": 1},
+    "parallel": {"tensor": 1, "pipeline": 1, "virtual": 1, "layers": None, "context": 1, "expert": 1},
+    "megatron": None,
     "micro_batch": 1,
     "wandb": None,
 }
@@ -33,6 +34,8 @@ class Scale:
     """The real base's context length, which becomes BASE_LENGTH. All other lengths shrink by the same factor."""
     steps: int
     """The optimizer steps of a training stage."""
+    rotary_dim: int = HEAD_DIM
+    """How many of a head's elements RoPE rotates in the miniature base."""
 
     def length(self, tokens: int, least: int = BASE_LENGTH) -> int:
         """Returns the miniature's counterpart of a length in tokens, from `least` to MAX_LENGTH."""
@@ -99,7 +102,7 @@ class Scale:
         settings = rope.model_dump(exclude_unset=True)
         for key in settings.keys() & {"short_factor", "long_factor"}:
             if settings[key]:
-                settings[key] = resample_factors(settings[key], HEAD_DIM)
+                settings[key] = resample_factors(settings[key], self.rotary_dim)
         if rope.original_length:
             settings["original_length"] = self.length(rope.original_length)
         if rope.needs_search:
