@@ -36,7 +36,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     # A file runs on one worker. If the longest began last, the other worker would sit idle.
-    items.sort(key=lambda item: item.path.name != "test_olmo.py")
+    items.sort(key=lambda item: item.path.name not in ("test_olmo.py", "test_week.py"))
 
 
 @pytest.hookimpl(wrapper=True)

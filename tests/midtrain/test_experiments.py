@@ -103,7 +103,7 @@ def test_a_microanneal_keeps_what_helps_on_the_benchmark_and_not_what_helps_on_i
     assert read(lab, "screen")["useful"]["verdict"] != "keep"
     lab.change(stages={"screen": {"microanneal": {"share": 0.3}}}).command("report")
     assert not (lab.stage("screen") / "verdicts.json").exists()
-    assert "ran with another definition" in (lab.work / "report.html").read_text()
+    assert "Outdated:</b> stages.screen was changed after it was drawn." in (lab.work / "report.html").read_text()
 
 
 @pytest.mark.slow
