@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
+from data_prep.tokenization.tokenizer_settings import refuse_two_eos_tokens
 from megatron_ext.checkpoint.export import DTYPES, export
-from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, refuse_damaged
+from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, refuse_adapter, refuse_damaged
 from megatron_ext.checkpoint.reader import CheckpointReader
 from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.checkpoint.soup import tokenizer_of
@@ -42,6 +43,7 @@ def open_checkpoints(locations: Sequence[str], output: OutputOptions) -> list[Ch
     checkpoints = [open_checkpoint(fetch(location, weights=True), config) for location in locations]
     for checkpoint in checkpoints:
         refuse_damaged(checkpoint)
+        refuse_adapter(checkpoint)
     return checkpoints
 
 
@@ -53,16 +55,21 @@ def stored_precision(reader: CheckpointReader) -> str:
 
 def choose_tokenizer(checkpoints: Sequence[Checkpoint], location: str | None) -> Tokenizer | None:
     """Returns the tokenizer at `location`, or without one the first that a checkpoint holds."""
-    if not location:
-        return next(filter(None, map(tokenizer_of, checkpoints)), None)
-    path = find_tokenizer(fetch(location, weights=False))
-    if not path:
-        raise MidtrainError(f"--tokenizer: there is no tokenizer.json or tokenizer.model at {location}.")
     architecture = checkpoints[0].architecture
-    tokenizer = Tokenizer(TokenizerFile(path, model_eod=architecture.eod))
+    if location:
+        path = find_tokenizer(fetch(location, weights=False))
+        if not path:
+            raise MidtrainError(f"--tokenizer: there is no tokenizer.json or tokenizer.model at {location}.")
+        tokenizer = Tokenizer(TokenizerFile(path, model_eod=architecture.eod))
+    elif stored := next(filter(None, map(tokenizer_of, checkpoints)), None):
+        tokenizer = stored
+    else:
+        return None
+    refuse_two_eos_tokens(tokenizer.file.path.parent, "Make them agree.")
     if tokenizer.size > architecture.vocab_size:
+        subject = "--tokenizer" if location else tokenizer.file.path
         raise MidtrainError(
-            f"--tokenizer: it has {tokenizer.size:,} ids, and the model only {architecture.vocab_size:,}."
+            f"{subject}: it has {tokenizer.size:,} ids, and the model only {architecture.vocab_size:,}."
         )
     return tokenizer
 

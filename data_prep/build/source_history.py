@@ -61,7 +61,13 @@ class SourceHistory:
     @cached_property
     def definition(self) -> str:
         """A digest of the input files and settings that decide the source's own documents."""
-        return digest([self.parts.definition, self.holdout_tokens, self.dedup])
+        return digest([self.parts.definition, *self._settings])
+
+    @property
+    def _settings(self) -> list[object]:
+        # A token that the user adds changes the tokenizer's revision, and must not pass for a mend of midtrain's.
+        appended = self.parts.tokenizer.appended_digest
+        return [self.holdout_tokens, self.dedup, *([appended] if appended else [])]
 
     @property
     def has_mended_parts(self) -> bool:
@@ -100,7 +106,7 @@ class SourceHistory:
 
     @cached_property
     def _contents(self) -> InputContents:
-        settings = digest([self.parts.settings, self.holdout_tokens, self.dedup])
+        settings = digest([self.parts.settings, *self._settings])
         return InputContents(self.folder / CONTENTS, self.parts.inputs, settings)
 
     def made_from(self, build: Path) -> CacheNames | None:

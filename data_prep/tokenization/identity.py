@@ -20,6 +20,7 @@ class TokenizerIdentity:
     fingerprint: str
     revision: int
     size: int
+    appended_digest: str
 
 
 def inputs_digest(files: Iterable[TokenizerFile]) -> str:
@@ -43,7 +44,9 @@ def saved_identity(
         if saved.pop("checksum", None) == digest([inputs, saved]):
             return TokenizerIdentity(file, **saved)
     tokenizer = load()
-    identity = TokenizerIdentity(file, tokenizer.fingerprint, tokenizer.revision, tokenizer.size)
+    identity = TokenizerIdentity(
+        file, tokenizer.fingerprint, tokenizer.revision, tokenizer.size, tokenizer.appended_digest
+    )
     if may_write:
         values = {key: value for key, value in vars(identity).items() if key != "file"}
         write_json(path, values | {"checksum": digest([inputs, values])})

@@ -246,6 +246,13 @@ class Tokenizer:
         return int(digest(departures), 16) if departures else 0
 
     @cached_property
+    def appended_digest(self) -> str:
+        """A digest of the ordinary tokens that are listed only beside the file, or "" if there are none."""
+        listed = ((token_id, self.codec.token(token_id)) for token_id in range(self.codec.stored_size, self.size))
+        ordinary = [[token_id, token] for token_id, token in listed if token and token not in self.codec.controls]
+        return digest(ordinary) if ordinary else ""
+
+    @cached_property
     def settings(self) -> Json:
         """The tokenizer_config.json of checkpoints and exports."""
         settings = {key: value for key, value in self._given_settings.items() if not NOT_EXPORTED.fullmatch(key)}

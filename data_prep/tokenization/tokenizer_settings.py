@@ -47,6 +47,20 @@ def read_settings(folder: Path) -> Json:
     return settings
 
 
+def refuse_two_eos_tokens(folder: Path, remedy: str) -> None:
+    """Raises if transformers would take another `eos_token` from a folder than `read_settings` does."""
+    paths = [folder / "tokenizer_config.json", folder / "special_tokens_map.json"]
+    if not all(path.is_file() for path in paths):
+        return
+    config, token_map = map(read_foreign_json, paths)
+    in_config, in_map = token_content(config.get("eos_token")), token_content(token_map.get("eos_token"))
+    if in_config and in_map and in_config != in_map and "added_tokens_decoder" not in config:
+        raise MidtrainError(
+            f"it is unclear which token ends a document in {folder}: the eos_token is {in_config!r} in "
+            f"tokenizer_config.json, and {in_map!r} in special_tokens_map.json, which transformers prefers. {remedy}"
+        )
+
+
 def token_content(token: Any) -> Any:
     """The string of a token that the settings give either as a string or as an object with flags."""
     return token.get("content") if isinstance(token, dict) else token

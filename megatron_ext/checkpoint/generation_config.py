@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
+from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.files import Json, read_foreign_json
 
@@ -14,10 +15,11 @@ TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def read_generation_config(folder: Path) -> Json:
-    """Returns a model's generation settings, if it has any. `_name_or_path` is dropped, since it is a local path."""
+    """Returns a model's generation settings, if it has any, with no local path. A stop string may look like one."""
     path = folder / GENERATION_CONFIG
     settings = read_foreign_json(path) if path.is_file() else {}
-    return {key: value for key, value in settings.items() if key != "_name_or_path"}
+    settings.pop("_name_or_path", None)
+    return {key: value if key == "stop_strings" else without_local_paths(value) for key, value in settings.items()}
 
 
 def generation_config(architecture: Architecture) -> Json:

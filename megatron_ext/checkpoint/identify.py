@@ -22,6 +22,8 @@ MAX_SAMPLES_PER_FILE = 64
 TOTAL_SAMPLES = 256
 SAMPLE_BYTES = 4096
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -58,6 +60,11 @@ class Checkpoint:
             return pickles
         patterns = ["*.safetensors", "*.safetensors.index.json"] if self.kind == "hf" else ["*.distcp", ".metadata"]
         return sorted(path for pattern in patterns for path in self.tensor_folder.glob(pattern))
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether a PEFT adapter lies beside the weights. transformers would apply it, and midtrain reads none."""
+        return self.kind == "hf" and (self.path / ADAPTER_CONFIG).is_file()
 
     def identity(self) -> str:
         """Returns a digest of the weights that does not depend on their folder.
@@ -105,6 +112,14 @@ def refuse_damaged(checkpoint: Checkpoint) -> None:
     """Verifies every checksum of a checkpoint, in this process. Only those that midtrain wrote have checksums."""
     if checkpoint.record and (damage := find_damage(checkpoint.path)):
         raise damage_error(checkpoint, damage)
+
+
+def refuse_adapter(checkpoint: Checkpoint) -> None:
+    if checkpoint.has_adapter:
+        raise MidtrainError(
+            f"{checkpoint.path} holds an adapter, which transformers applies and midtrain would leave out. "
+            f"Merge it into the weights with PEFT's merge_and_unload. If that is done, remove {ADAPTER_CONFIG}."
+        )
 
 
 def random_checkpoint(config: Json) -> Checkpoint:

@@ -132,6 +132,8 @@ class CheckpointRecord(TypedDict, total=False):
     generation_config: Json
 
     # Of an export.
+    settings_digests: dict[str, str]
+    """Of a stage's: the digests of the generation settings and tokenizer files that it was given."""
     precision: str
     readers: dict[str, str]
     """Whether each program serves it as it was trained, in words for the card."""

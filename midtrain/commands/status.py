@@ -33,6 +33,7 @@ from midtrain.views.queue_status import (
     state_of_jobs,
 )
 from midtrain.views.run_status import RunStatus, collapse_in_words, show_runs
+from midtrain.workdir.export_settings import notes_on_exports
 from midtrain.workdir.stage_record import read_stage_record
 from midtrain.workdir.staleness import export_damage, run_changes, run_state, source_state
 from midtrain.workdir.workspace import Workspace
@@ -120,6 +121,9 @@ class Status:
             notes.append(f"{stage} has changed since it began, and its figures are of that run: {listed}.")
         notes += [f"{run.name}: {damage}" for run in self.scope.runs if (damage := export_damage(self.workspace, run))]
         notes += [collapse_in_words(status) for status in self.runs.values() if status.collapsing_routers]
+        notes += notes_on_exports(
+            self.scope.lineage, [run for run in self.scope.runs if self.runs[run.name].state == "done"]
+        )
         notes += [gate.message for gate in self.gates.values() if gate.message]
         return [*notes, *gates_unknown_to_jobs(self.workspace, self.queued), *task_failures(self.workspace)]
 

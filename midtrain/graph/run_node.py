@@ -13,6 +13,7 @@ from midtrain.workdir.branching.kept import refuse_unkept, stage_claim
 from midtrain.workdir.branching.reading import reading_of
 from midtrain.workdir.changes import check_or_amend
 from midtrain.workdir.definitions import new_stage_record
+from midtrain.workdir.export_settings import present_generation, settings_digests, tokenizer_files_digest
 from midtrain.workdir.provenance import provenance_of
 from midtrain.workdir.run_state import is_finished
 from midtrain.workdir.stage_record import StageRecord, write_stage_record
@@ -78,13 +79,17 @@ class RunNode[Kind: Run](Node):
         record = CheckpointRecord(stage=self.spec.name, ancestors=ancestors)
         record.update(provenance_of(self.scope.lineage, CheckpointRef(self.spec.name)))
         record["reading"] = reading_of(self.scope.lineage, self.spec)
+        tokenizer_digest = tokenizer_files_digest(self.workspace)
+        record["settings_digests"] = settings_digests(self.scope.lineage, self.spec, tokenizer_digest)
         return record
 
     def add_generation_config(self, reader: "CheckpointReader") -> None:
-        """Gives a model the base's generation settings, which checkpoints of the first release do not hold."""
-        if not reader.architecture.generation:
-            generation = self.scope.lineage.architecture(self.spec.name).generation
-            reader.architecture = replace(reader.architecture, generation=generation)
+        """Gives a model the base's present generation settings. Its checkpoint holds earlier ones, or none."""
+        lineage = self.scope.lineage
+        generation = present_generation(lineage, self.spec)
+        if generation is None:
+            generation = reader.architecture.generation or lineage.architecture(self.spec.name).generation
+        reader.architecture = replace(reader.architecture, generation=generation)
 
     def check_origins(self) -> None:
         """Refuses to start from a checkpoint that its run has passed and not kept."""

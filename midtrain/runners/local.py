@@ -17,6 +17,7 @@ from midtrain.runners.notify import LocalNotifier, Notifier
 from midtrain.runners.workers import DataWorkers
 from midtrain.views.decision_table import show_decisions
 from midtrain.views.loss_table import show_losses
+from midtrain.workdir.export_settings import notes_on_exports
 from midtrain.workdir.fetching.remote_files import remote_patterns
 from midtrain.workdir.steering.restarting import restarting
 from midtrain.workdir.workspace import Workspace
@@ -56,6 +57,8 @@ def run_graph(graph: Graph, pool: RankPool, notifier: Notifier, restart: Sequenc
         echo("Nothing to do: every step is done.")
     show_losses(workspace)
     show_decisions(workspace, outdated_decisions(graph.scope.scores))
+    for note in notes_on_exports(graph.scope.lineage, graph.scope.runs):
+        echo(f"Note: {note}")
     echo(f"\nThe report is {workspace.layout.report}")
     execution.raise_if_held_back()
 

@@ -27,7 +27,8 @@ from data_prep.tokenization.tokenizer import (
     shared_tokenizer,
     train_tokenizer,
 )
-from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, random_checkpoint
+from data_prep.tokenization.tokenizer_settings import refuse_two_eos_tokens
+from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, random_checkpoint, refuse_adapter
 from midtrain.workdir.base_identity import identity_of_base
 from midtrain.workdir.fetching.downloading import download_unasked
 from midtrain.workdir.fetching.remote_files import is_fetched, is_listed, remote_patterns, wanted_files
@@ -202,7 +203,11 @@ class Workspace:
             return None
         with error_context(base_key(name)):
             config = self._config(base.architecture) if base.architecture else None
-            return open_checkpoint(self.base_folder(base.path), config)
+            checkpoint = open_checkpoint(self.base_folder(base.path), config)
+            # Started stages go on from the weights that they began with.
+            if checkpoint.has_adapter and not any(self.layout.stage(run).is_dir() for run in self.runs.by_name):
+                refuse_adapter(checkpoint)
+            return checkpoint
 
     def _base_named(self, name: str) -> Checkpoint:
         """The named base, or its stand-in. Its weights may not be downloaded yet."""
@@ -248,6 +253,9 @@ class Workspace:
         """The recipe's tokenizer. Raises `NotBuiltYet` if it is one to be trained, and has not been."""
         (file, *base_files), _ = self._tokenizer_inputs
         with error_context("tokenizer"):
+            # Shards that exist have settled the question.
+            if not file.eod and not any(self.layout.manifest(name).is_file() for name in self.recipe.sources):
+                refuse_two_eos_tokens(file.path.parent, "Name one in tokenizer.eod.")
             tokenizer = shared_tokenizer(file)
             for base_file in base_files:
                 if not tokenizer.agrees_with(Tokenizer(base_file), SAMPLE_TEXTS[:1]):

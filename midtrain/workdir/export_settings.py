@@ -1,0 +1,63 @@
+"""What an export takes from files that alter no training step: generation settings and the tokenizer's settings.
+
+An edit to those refuses no stage. An export records their digests, so that `status` and `run` can say when it is behind.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from megatron_ext.checkpoint.identify import ADAPTER_CONFIG
+from megatron_ext.checkpoint.record import read_record
+from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.run_state import is_finished
+from midtrain.workdir.workspace import Workspace
+from midtrain_common.errors import MidtrainError
+from midtrain_common.files import Json, digest, file_digest
+from recipes.expand.runs import Run
+
+SUBJECTS = {"generation": "The base's generation settings", "tokenizer": "The tokenizer's files"}
+
+
+def present_generation(lineage: Lineage, run: Run) -> Json | None:
+    """The generation settings that the run's bases have now, or None if it descends from bases that disagree."""
+    runs = lineage.workspace.runs
+    origins = {origin.name for ancestor in runs.needed_for([run.name]) for origin in ancestor.origins}
+    distinct = {digest(lineage.architecture(name).generation) for name in origins if name in runs.bases}
+    return lineage.architecture(run.name).generation if len(distinct) == 1 else None
+
+
+def tokenizer_files_digest(workspace: Workspace) -> str:
+    return digest([file_digest(path) for path in workspace.tokenizer_identity.file.paths()])
+
+
+def settings_digests(lineage: Lineage, run: Run, tokenizer_digest: str) -> dict[str, str]:
+    """The digests that an export of the run would record now, by the keys of `SUBJECTS`."""
+    generation = present_generation(lineage, run)
+    return {"tokenizer": tokenizer_digest} | ({} if generation is None else {"generation": digest(generation)})
+
+
+def notes_on_exports(lineage: Lineage, runs: Iterable[Run]) -> list[str]:
+    """Sentences on finished exports whose settings have been edited since, and on bases that have gained an adapter."""
+    workspace = lineage.workspace
+    finished = [run for run in runs if not run.is_arm and is_finished(workspace, run)]
+    if not finished:
+        return []
+    notes = []
+    names_by_subject: dict[str, list[str]] = {}
+    # A base that is out of reach, and a damaged export, are reported by others.
+    with suppress(MidtrainError):
+        tokenizer_digest = tokenizer_files_digest(workspace)
+        for run in finished:
+            with suppress(MidtrainError):
+                recorded = read_record(workspace.layout.export(run.name)).get("settings_digests", {})
+                for key, present in settings_digests(lineage, run, tokenizer_digest).items():
+                    if recorded.get(key, present) != present:
+                        names_by_subject.setdefault(SUBJECTS[key], []).append(run.name)
+        for name in workspace.runs.bases:
+            if workspace.base_named(name).has_adapter:
+                notes.append(f"{name}: its {ADAPTER_CONFIG} is passed over. The stages start from the weights alone.")
+    return notes + [
+        f"{subject} were edited after these were exported: {', '.join(names)}. "
+        "To take the edit over, delete the stage's hf folder and run again."
+        for subject, names in names_by_subject.items()
+    ]
