@@ -346,6 +346,9 @@ class FileObserver:
             if text in self.open_before_call or is_installed(text):
                 continue
             path = Path(text)
+            # SQLite deletes these as it closes a database, so the source would count as changed ever after.
+            if BY_PRODUCT.search(text) or (text.endswith("-wal") and not size_of(path)):
+                continue
             if not (self.is_irrelevant(path) or self.is_system_file(path)):
                 self.record(path, "read")
                 # SQLite opens a database for writing even to read it. Its statements tell which it does.

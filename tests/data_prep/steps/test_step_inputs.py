@@ -404,3 +404,13 @@ def test_a_change_to_a_local_model_changes_the_key(has_records):
     assert (changed := step_definition(step, SOURCE)) != key
     config_for_build(step, SOURCE)
     assert step_definition(step, SOURCE) == changed
+
+
+def test_the_files_beside_an_open_database_are_no_inputs():
+    database = sqlite3.connect("list.db")
+    database.executescript("pragma journal_mode=wal; create table t as select 'one'")
+    database.close()
+    head = "import sqlite3\ndatabase = sqlite3.connect('list' + '.db')"
+    run(step_with("return database.execute('select * from t').fetchone()[0]", head))
+    records = "".join(path.read_text() for path in SOURCE.rglob("*.json"))
+    assert "list.db" in records and "list.db-" not in records
