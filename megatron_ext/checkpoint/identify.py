@@ -21,7 +21,6 @@ OLMO_CORE_TENSORS = "model_and_optim"
 MAX_SAMPLES_PER_FILE = 64
 TOTAL_SAMPLES = 256
 SAMPLE_BYTES = 4096
-
 ADAPTER_CONFIG = "adapter_config.json"
 
 

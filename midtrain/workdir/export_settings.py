@@ -1,6 +1,6 @@
 """What an export takes from files that alter no training step: generation settings and the tokenizer's settings.
 
-An edit to those refuses no stage. An export records their digests, so that `status` and `run` can say when it is behind.
+An edit to those refuses no stage. An export records their digests, so that `status` and `run` can name it.
 """
 
 from collections.abc import Iterable
