@@ -39,7 +39,7 @@ def longrope(frequencies):
     return {"rope_scaling": {"type": "longrope", **factors}, "original_max_position_embeddings": SWITCH}
 
 
-# At a width of 128, ten steps are chaotic: the gradient norms under transformers' own kernels then differ by 4e-3.
+# At a width of 128, ten steps magnify rounding to well over 1e-4. test_sensitive_models.py checks that model.
 PHI3 = {"hidden_size": 64, "num_attention_heads": 4}
 MODELS = {
     "qwen2": ("qwen2", {}),

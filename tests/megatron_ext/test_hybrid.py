@@ -3,12 +3,10 @@
 import itertools
 import json
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from data_prep.shards.indexed_dataset import ShardWriter
 from megatron_ext.checkpoint.export import export
 from megatron_ext.checkpoint.formats.olmo_core import hugging_face_config
 from megatron_ext.checkpoint.identify import open_checkpoint, random_checkpoint
@@ -22,8 +20,7 @@ from recipes.schema.rope import Rope
 from recipes.schema.training import ParallelConfig, RuntimeConfig
 from tests.megatron_ext.test_logits import documents, exported_with, farthest
 from tests.megatron_ext.test_training import LAYOUTS_ON_FOUR, LAYOUTS_ON_TWO, plain_loop
-from tests.support.corpus import write_word_tokenizer
-from tests.support.hybrid import save_awkward_hybrid, unpack_olmo_core_run
+from tests.support.hybrid import resume_olmo_core_run, save_awkward_hybrid, unpack_olmo_core_run
 from tests.support.models import awkward_config, load, logits_alone, mean_loss, read_whole
 from tests.support.project import Project
 
@@ -175,22 +172,8 @@ def test_ten_steps_match_a_plain_loop(project):
     ids=str,
 )
 def test_olmo_cores_own_curves_from_its_checkpoint_and_moments(project, olmo_core_run, run, ranks, parallel):
-    expected = json.loads((olmo_core_run / "expected.json").read_text())
-    writer = ShardWriter(project.folder / "batch", np.dtype("uint16"))
-    for ids in expected["input_ids"]:
-        writer.add(ids)
-    writer.close()
-    write_word_tokenizer(project.folder / "tokenizer", words=100)
-    project.recipe["sources"] = {"batch": {"indexed": str(project.folder / "batch"), "max_epochs": 10}}
-    project.change(
-        base=str(olmo_core_run / "step8"),
-        tokenizer=str(project.folder / "tokenizer"),
-        train={"seq_len": 96, "batch_tokens": 384, "micro_batch": 2, "parallel": parallel},
-        stages={"anneal": {"tokens": 3840, "mix": {"batch": 1}, "optimizer": {"skip_step": True}}},
-    )
-    if run == "without_rope":
-        project.change(stages={"anneal": {"rope": {"type": "none"}}})
-    project.run(ranks=ranks)
+    expected = resume_olmo_core_run(project, olmo_core_run, run)
+    project.change(train={"parallel": parallel}).run(ranks=ranks)
     curve = [row[key] for row in expected[run] for key in ("cross_entropy", "grad_norm")]
     assert project.curve() == pytest.approx(curve, abs=1e-4)
     for key in ("z_loss", "lr"):
