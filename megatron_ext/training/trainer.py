@@ -29,7 +29,8 @@ NO_DECAY_PATTERNS = {
     "embedding": ("*word_embeddings.weight",),
     "head": ("*output_layer.weight",),
     "norms": ("*norm.weight", "*norm.bias"),
-    "biases": ("*.bias",),
+    # Gated DeltaNet's `A_log` is the bias of a head's decay rate, in log space.
+    "biases": ("*.bias", "*.dt_bias", "*.A_log"),
 }
 """The parameter names that each value of `optimizer.no_decay` stands for."""
 

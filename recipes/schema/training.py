@@ -167,7 +167,8 @@ class OptimizerSettings(ConfigModel):
     """AdamW's decoupled weight decay coefficient."""
     no_decay: tuple[Literal["embedding", "norms", "biases", "head"], ...] = ("embedding",)
     """The parameters that get no weight decay. A tied embedding and output matrix gets none if either `embedding` or
-    `head` is listed, and a LayerNorm's bias if either `norms` or `biases` is."""
+    `head` is listed, and a LayerNorm's bias if either `norms` or `biases` is. `biases` includes Gated DeltaNet's
+    `dt_bias` and `A_log`."""
     clip: NonNegativeFloat = 1.0
     """The global gradient norm is clipped to this value. 0 turns clipping off."""
     skip_step: Annotated[SkipStep | None, BeforeValidator(parse_switch)] = None
@@ -192,7 +193,8 @@ class ParallelConfig(ConfigModel):
     """The model-parallel layout."""
 
     tensor: PositiveInt = 1
-    """The tensor-parallel size. It must divide the number of key-value heads and the feed-forward size."""
+    """The tensor-parallel size. It must divide the number of key-value heads, and a dense model's feed-forward
+    size."""
     pipeline: PositiveInt = 1
     """The pipeline-parallel size: how many ranks divide the layers among them, evenly or not."""
     virtual: PositiveInt = 1

@@ -154,6 +154,12 @@ def test_a_new_model_forgets_at_the_rates_that_transformers_draws_from():
     assert 1e-3 < steps.min() < 2e-3 and 0.09 < steps.max() < 0.1
 
 
+@pytest.mark.slow
+def test_the_decay_rates_are_spared_weight_decay_with_the_biases(project):
+    project.change(train={"optimizer": {"no_decay": ["biases"]}}, stages={"anneal": {"tokens": 256}}).run()
+    assert_same_weights(project.stage() / "hf", plain_loop(project, 2, 1e-5, spared=("dt_bias", "A_log"))[0])
+
+
 def test_ten_steps_match_a_plain_loop(project):
     project.change(train={"z_loss": 1e-2, "micro_batch": 4}, stages={"anneal": {"tokens": 1280}}).run()
     model, curve = plain_loop(project, 10, 1e-2)
