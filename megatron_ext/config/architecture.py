@@ -206,9 +206,10 @@ class Architecture(ModelSizes):
     def check_layout(self, parallel: ParallelConfig, seq_len: int) -> None:
         """Refuses a parallel layout that does not divide this model or the sequence."""
         layer_counts(parallel, self.num_layers)
+        ffn_shards = 1 if self.experts else parallel.tensor
         requirements = [
             ("tensor", parallel.tensor, self.num_kv_heads, "the model's key-value heads"),
-            ("tensor", parallel.tensor, self.ffn_hidden_size, "the model's feed-forward size"),
+            ("tensor", ffn_shards, self.ffn_hidden_size, "the model's feed-forward size"),
             ("context", parallel.context, self.num_heads // parallel.tensor, "the query heads of one tensor rank"),
             ("context x tensor", parallel.sequence_shards, seq_len, "seq_len"),
             *self.spec.layout_requirements(self, parallel),

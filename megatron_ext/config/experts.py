@@ -106,9 +106,10 @@ class MoeSpec(ModelSpec):
 
 
 def published_balance_coefficient(config: Json, default: float) -> float:
-    """Returns a config's `router_aux_loss_coef`. What it weights is for each family to say."""
+    """Returns a config's `router_aux_loss_coef`, or `default` for none or 0. What it weights is for each family to say."""
     coefficient = config.get("router_aux_loss_coef")
-    if coefficient is None:
+    # A 0, as in Qwen3-Coder's configs, is no account of the pretraining, and would leave the routers free to collapse.
+    if coefficient in (None, 0):
         return default
     if not isinstance(coefficient, int | float) or not 0 <= coefficient < math.inf:
         raise MidtrainError(f"the config's router_aux_loss_coef must be a number from 0 up, and is {coefficient!r}.")

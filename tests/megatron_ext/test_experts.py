@@ -51,6 +51,12 @@ QWEN3_30B_A3B = {
     "norm_topk_prob": True,
     "router_aux_loss_coef": 0.001,
 }
+QWEN3_CODER_30B_A3B = QWEN3_30B_A3B | {
+    "router_aux_loss_coef": 0.0,
+    "qkv_bias": False,
+    "use_qk_norm": True,
+    "shared_expert_intermediate_size": 0,
+}
 EXPERTS_ON_TWO = RuntimeConfig(precision="fp32", parallel={"expert": 2})
 
 
@@ -122,8 +128,9 @@ def test_a_missing_expert_is_named(tmp_path):
     [
         (OLMOE_1B_7B, 6.9, 1.3, RouterLosses(0.01, 0.001, "sequence")),
         (QWEN3_30B_A3B, 30.5, 3.4, RouterLosses(0.008, 0, "batch")),
+        (QWEN3_CODER_30B_A3B, 30.5, 3.4, RouterLosses(0.008, 0, "batch")),
     ],
-    ids=["olmoe", "qwen3_moe"],
+    ids=["olmoe", "qwen3_moe", "qwen3_coder"],
 )
 def test_the_published_sizes_and_losses(config, billions, active_billions, losses):
     model = Architecture.from_config(config)
@@ -143,7 +150,9 @@ def test_the_published_sizes_and_losses(config, billions, active_billions, losse
         (QWEN3_30B_A3B | {"mlp_only_layers": [0]}, "mlp_only_layers"),
         (QWEN3_30B_A3B | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
         (QWEN3_30B_A3B | {"num_local_experts": 0}, "needs num_experts"),
-        (QWEN3_30B_A3B | {"shared_expert_intermediate_size": 64}, "would be ignored"),
+        (QWEN3_30B_A3B | {"shared_expert_intermediate_size": 64}, "only 0 is supported"),
+        (QWEN3_30B_A3B | {"use_qk_norm": False}, "only True is supported"),
+        (QWEN3_30B_A3B | {"n_shared_experts": 1}, "would be ignored"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -167,6 +176,10 @@ def test_plan_refuses_settings_that_do_not_fit(project, awkward, is_dense, train
     project.change(train=train, **{"base": str(awkward["llama"])} if is_dense else {})
     with pytest.raises(MidtrainError, match=words):
         project.command("plan")
+
+
+def test_tensor_ranks_need_not_divide_an_expert():
+    Architecture.from_config(OLMOE_1B_7B | {"intermediate_size": 1023}).check_layout(ParallelConfig(tensor=2), 4096)
 
 
 def test_expert_ranks_are_data_parallel_ranks_too(project):

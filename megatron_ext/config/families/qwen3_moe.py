@@ -24,7 +24,15 @@ class Qwen3Moe(Qwen3, MoeSpec):
         "moe_intermediate_size": 768,
         "norm_topk_prob": False,
     }
-    fixed_fields = {**Qwen3.fixed_fields, "decoder_sparse_step": 1, "mlp_only_layers": []}
+    fixed_fields = {
+        **Qwen3.fixed_fields,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        # Qwen3-Coder's configs state these three, which transformers does not read.
+        "qkv_bias": False,
+        "use_qk_norm": True,
+        "shared_expert_intermediate_size": 0,
+    }
     inert_fields = (*Qwen3.inert_fields, *MoeSpec.inert_fields)
     expert_size_field = "moe_intermediate_size"
 
