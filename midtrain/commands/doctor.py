@@ -1,4 +1,4 @@
-"""`midtrain doctor`: checks this installation's kernels, the import of the recipe's base, and the cluster."""
+"""`midtrain doctor`: checks this installation's kernels, the import of the recipe's bases, and the cluster."""
 
 import shutil
 import tempfile
@@ -29,7 +29,6 @@ from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import uses_slurm
-from recipes.schema.base import BASE
 from slurm import limits
 
 PACKAGES = ("torch", "megatron-core", "transformers", "transformer-engine", "apex")
@@ -55,11 +54,11 @@ def check_kernels(lineage: Lineage, pool: RankPool) -> None:
                 echo(f"{run.stage}: {pool.run(job, reporter)}")
 
 
-def sample_tokens(workspace: Workspace) -> np.ndarray:
-    """The ids, of shape [length], of a short English text."""
+def sample_tokens(workspace: Workspace, name: str) -> np.ndarray:
+    """The ids, of shape [length], of a short English text that fits the base of this name."""
     tokenizer = workspace.tokenizer
     text = "\n".join(document["text"] for document in islice(python_docs(), 5))
-    length = min(SAMPLE_TOKENS, workspace.base.architecture.max_length)
+    length = min(SAMPLE_TOKENS, workspace.base_named(name).architecture.max_length)
     tokens = np.array(tokenizer.encode_documents([text])[0][:length])
     # A run of unknown tokens would hide a wrong import, so varied ids take their place.
     varied = np.arange(len(tokens)) * 37 % tokenizer.size
@@ -76,29 +75,50 @@ def transformers_loss(folder: Path, tokens: np.ndarray, precision: str) -> float
         return float(model(input_ids, labels=input_ids).loss)
 
 
-def check_base(workspace: Workspace, pool: RankPool) -> None:
-    """Refuses a base whose loss on a sample differs between Megatron and transformers."""
-    base = workspace.base
+def megatron_loss(workspace: Workspace, name: str, tokens: np.ndarray, pool: RankPool) -> float:
     runtime = workspace.recipe.train.for_scoring()
-    tokens = sample_tokens(workspace)
     row = make_batch([tokens], len(tokens) * runtime.parallel.sequence_shards)
-    with activity("base: scoring") as reporter, tempfile.TemporaryDirectory(dir=workspace.root) as tmp_dir:
-        (scores,) = pool.run(ScoreJob(base, runtime, [row]), reporter)
-        loss = scores[CROSS_ENTROPY].sum() / (row.labels != IGNORE_INDEX).sum()
-        # transformers needs the memory that the ranks hold.
-        pool.close()
+    with activity(f"{name}: scoring") as reporter:
+        (scores,) = pool.run(ScoreJob(workspace.base_named(name), runtime, [row]), reporter)
+    return float(scores[CROSS_ENTROPY].sum() / (row.labels != IGNORE_INDEX).sum())
+
+
+def compare_with_transformers(workspace: Workspace, name: str, tokens: np.ndarray, loss: float) -> None:
+    """Refuses a base whose loss on `tokens` in transformers is not `loss`."""
+    base = workspace.base_named(name)
+    precision = workspace.recipe.train.for_scoring().precision
+    with activity(f"{name}: scoring in transformers"), tempfile.TemporaryDirectory(dir=workspace.root) as tmp_dir:
         folder = base.path
         # transformers is given no pickle.
         if base.kind != "hf" or pickled_files(base.path):
             folder = Path(tmp_dir, "model")
-            export(open_reader(base), folder, runtime.precision, None, {})
-        reference_loss = transformers_loss(folder, tokens, runtime.precision)
+            export(open_reader(base), folder, precision, None, {})
+        reference_loss = transformers_loss(folder, tokens, precision)
     losses = f"a loss of {loss:.5f} here and {reference_loss:.5f} in transformers, on {len(tokens)} tokens"
-    tolerance = LOSS_TOLERANCES[runtime.precision]
+    tolerance = LOSS_TOLERANCES[precision]
     # Written so that a NaN fails.
     if not abs(loss - reference_loss) <= tolerance:
-        raise MidtrainError(f"base: it has {losses}. They should agree within {tolerance}.")
-    echo(f"base: it has {losses}.")
+        raise MidtrainError(f"{name}: it has {losses}. They should agree within {tolerance}.")
+    echo(f"{name}: it has {losses}.")
+
+
+def check_bases(scope: Scope, pool: RankPool) -> None:
+    """Scores a sample in Megatron and in transformers with each trained base that a run starts from."""
+    workspace = scope.workspace
+    origins = {origin.name for run in scope.runs for origin in run.origins}
+    samples = {
+        name: sample_tokens(workspace, name)
+        for name in workspace.runs.bases
+        if name in origins and workspace.base_named(name).kind != "random"
+    }
+    losses = {}
+    for name, tokens in samples.items():
+        echo(f"{name}: its weights have the identity {workspace.base_identity(name)}.")
+        losses[name] = megatron_loss(workspace, name, tokens, pool)
+    # transformers needs the memory that the ranks hold.
+    pool.close()
+    for name, tokens in samples.items():
+        compare_with_transformers(workspace, name, tokens, losses[name])
 
 
 def check_cluster(graph: Graph) -> None:
@@ -130,9 +150,7 @@ def doctor(workspace: Workspace, ranks: RankChoice) -> None:
             preflight.check_recipe(scope, graph)
             preflight.check_local_ranks(graph, pool.count)
             check_kernels(scope.lineage, pool)
-            if workspace.base.kind != "random":
-                echo(f"base: its weights have the identity {workspace.base_identity(BASE)}.")
-                check_base(workspace, pool)
+            check_bases(scope, pool)
         if checks_cluster:
             check_cluster(graph)
         elif uses_slurm(workspace.recipe):

@@ -7,6 +7,7 @@ from data_prep.build.integrity import known_damage
 from data_prep.loader.data_loader import DataLoader, DataLoaderConfig
 from megatron_ext.config.experts import check_expert_runtime, router_losses
 from megatron_ext.config.runtime_checks import check_runtime
+from megatron_ext.config.sizes import SLIDING_ATTENTION
 from midtrain.workdir.lineage import Lineage
 from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import TrainRun
@@ -34,7 +35,7 @@ def check_settings(lineage: Lineage, run: TrainRun) -> None:
                 f"optimizer.state is 'keep', and '{run.parent}' has no Adam moments. Set it to 'fresh' and state "
                 "lr.warmup, or start from a checkpoint that has them."
             )
-            if lineage.workspace.base.kind == "megatron":
+            if lineage.workspace.base_named(lineage.base_of(run.name)).kind == "megatron":
                 message += " Megatron-LM saves them readably with --dist-ckpt-optim-fully-reshardable."
             raise MidtrainError(message)
         if not lineage.keeps_optimizer_state(run) and settings.lr.warmup is None:
@@ -67,6 +68,14 @@ def notes_on_settings(lineage: Lineage, run: TrainRun) -> Iterator[str]:
                 f"'{run.stage}' trains on {settings.seq_len:,} positions, and rope.factor {rope.factor:g} covers "
                 f"{original_length * rope.factor:,.0f}. It counts from the unscaled length, {original_length:,}."
             )
+    architecture = lineage.architecture(run.name)
+    window = architecture.sliding_window
+    if rope and window and window < settings.seq_len and set(architecture.layer_types) == {SLIDING_ATTENTION}:
+        yield (
+            f"'{run.stage}' trains on {settings.seq_len:,} positions, and every layer attends to only {window:,} "
+            "tokens. `rope` leaves that window as it is. To attend further, start from a copy of the model whose "
+            "config has a null sliding_window."
+        )
 
 
 def checked_epochs(lineage: Lineage, run: TrainRun, config: DataLoaderConfig) -> dict[str, float]:

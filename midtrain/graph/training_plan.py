@@ -67,7 +67,7 @@ class TrainingPlan:
         }
         if self.scope.has_architectures:
             entry["optimizer_state"] = "keep" if self.lineage.keeps_optimizer_state(self.run) else "fresh"
-            original_length = self.workspace.base.architecture.original_length
+            original_length = self.lineage.architecture(self.lineage.base_of(self.run.name)).original_length
             if has_data and settings.seq_len > original_length:
                 entry["context"] = self._context_use(original_length)
             runs = self.workspace.runs

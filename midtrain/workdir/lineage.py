@@ -59,6 +59,11 @@ class Lineage:
                 return architecture.with_rope(rope, training.settings.seq_len)
         return architecture
 
+    def base_of(self, name: str) -> str:
+        """The name of the base that the model descends from. A soup has its first ingredient's."""
+        run = self.runs.get(name)
+        return self.base_of(run.origins[0].name) if run else name
+
     def refuse_unrelated(self, soup: Run) -> None:
         """Refuses a soup whose ingredients will share no ancestor. A base that midtrain did not make goes with any."""
         # With one base all are related, and its weights need not be looked at.

@@ -9,7 +9,7 @@ from megatron_ext.jobs.longrope import evolve
 from midtrain_common.errors import MidtrainError
 from recipes.schema.rope import LongRopeSearch
 from tests.support.corpus import tagged_documents, words, write_documents
-from tests.support.models import load, mean_loss
+from tests.support.models import load, mean_loss, save_awkward
 
 
 def long_stage(project, **settings):
@@ -92,6 +92,22 @@ def test_plan_shows_padding_and_how_much_is_long(project):
     )
     project.command("prepare")
     assert "mostly short texts joined" in project.command("plan")
+
+
+def test_long_text_is_counted_from_the_length_of_the_stages_own_base(project):
+    longer = save_awkward(project.folder / "longer", "llama", max_position_embeddings=256)
+    long_stage(project).change(bases={"shorter": project.recipe["base"]}, base=str(longer))
+    project.change(stages={"anneal": {"from": "shorter"}}).command("prepare")
+    assert project.json("plan")["steps"][0]["context"]["beyond_window"] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "window", "is_remarked"), [("mistral", 16, True), ("mistral", 128, False), ("olmo3", 16, False)]
+)
+def test_plan_remarks_on_an_extension_that_no_layer_can_attend_across(project, family, window, is_remarked):
+    base = save_awkward(project.folder / "windowed", family, sliding_window=window)
+    remarks = long_stage(project).change(base=str(base)).json("plan")["remarks"]
+    assert any(f"every layer attends to only {window} tokens" in remark for remark in remarks) == is_remarked
 
 
 @pytest.mark.parametrize(

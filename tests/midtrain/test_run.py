@@ -10,9 +10,10 @@ from data_prep.shards.dataset import TokenizedDataset
 from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_reader
 from midtrain.cli import open_workspace
+from midtrain.commands import doctor
 from midtrain_common.errors import MidtrainError
 from tests.support.corpus import EOD, tagged_documents, write_documents, write_word_tokenizer
-from tests.support.models import load, mean_loss, read_whole
+from tests.support.models import load, mean_loss, read_whole, save_awkward
 
 CHAIN = {
     "anneal": {"seeds": [1, 2]},
@@ -199,3 +200,12 @@ def test_a_second_writer_is_locked_out(project):
 def test_doctor(project):
     words = project.command("doctor")
     assert "agree with a plain fp32 model" in words and "in transformers" in words and "All checks passed" in words
+
+
+def test_doctor_compares_each_base_that_a_stage_starts_from(project, monkeypatch):
+    other = save_awkward(project.folder / "other", "qwen2", num_hidden_layers=1)
+    project.change(bases={"other": str(other)}, stages={"anneal": {"from": "other"}})
+    true_loss = doctor.transformers_loss
+    monkeypatch.setattr(doctor, "transformers_loss", lambda folder, *rest: true_loss(folder, *rest) + (folder == other))
+    with pytest.raises(MidtrainError, match=r"other: it has a loss of .* They should agree"):
+        project.command("doctor")
