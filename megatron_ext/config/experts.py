@@ -106,7 +106,7 @@ class MoeSpec(ModelSpec):
 
 
 def published_balance_coefficient(config: Json, default: float) -> float:
-    """Returns a config's `router_aux_loss_coef`, or `default` for none or 0. What it weights is for each family to say."""
+    """Returns a config's `router_aux_loss_coef`, or `default` for none or 0. Each family says what it weights."""
     coefficient = config.get("router_aux_loss_coef")
     # A 0, as in Qwen3-Coder's configs, is no account of the pretraining, and would leave the routers free to collapse.
     if coefficient in (None, 0):
