@@ -12,6 +12,7 @@ from megatron.core.distributed import DistributedDataParallelConfig, param_and_g
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.tensor_parallel.random import CheckpointWithoutOutput
 from megatron.core.transformer import TransformerConfig
 
 from data_prep.loader.batch import make_batch
@@ -79,6 +80,11 @@ def kept_bytes(model, batch):
     sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
     # The graph holds the hook, so the garbage collector would never free the list, nor the model's process groups.
     saved.clear()
+    # So do the recomputed norms, which only a backward pass would release.
+    for layer in model.layers:
+        for value in vars(layer).values():
+            if isinstance(value, CheckpointWithoutOutput):
+                vars(value).clear()
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
