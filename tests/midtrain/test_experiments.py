@@ -214,7 +214,7 @@ def test_a_proposal_keeps_to_its_limits_runs_and_is_never_overwritten(lab):
     assert "cannot fill" in read(lab, "search", "fit.json")["reason"] and not path.exists()
     for tokens in (1024, 1280):
         lab.change(stages={"search": {"fit_mix": {"for_tokens": tokens}}})
-        assert "have changed since" in lab.command("status")
+        assert "Outdated: search: stages.search was changed" in lab.command("status")
         lab.command("report")
         assert load_recipe(str(path)).stages["search-mix"].tokens == tokens and "proposed mix" in lab.command("status")
 

@@ -12,7 +12,7 @@ from tests.support.shared import DATA, needs_data
 
 @pytest.mark.slow
 @needs_data
-def test_smollm2_learns_math_and_transformers_agrees(project, monkeypatch):
+def test_smollm2_learns_math_and_transformers_agrees(project, pools, monkeypatch):
     """The shipped recipe, cut down to four steps. It downloads the model."""
     monkeypatch.setenv("MIDTRAIN_DATA", str(DATA))
     project.recipe = {
@@ -25,6 +25,8 @@ def test_smollm2_learns_math_and_transformers_agrees(project, monkeypatch):
         "evals": {"math": {"limit": 8}, "general": None},
     }
     project.run()
+    # The rank would keep its 5 GB for the rest of the session.
+    pools[1].close()
     before, after = (
         json.loads((project.stage(name) / "evals.json").read_text())["capabilities"]["math"]["loss"]
         for name in ("base", "anneal")

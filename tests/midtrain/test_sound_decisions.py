@@ -60,7 +60,7 @@ def test_the_right_words_in_the_wrong_order_gain_and_are_not_kept(lab):
     (lab.work / "criteria.json").write_text('{"format": 1, "digest": "0123456789abcdef"}')
     before = score_files(lab)
     status = lab.command("status")
-    assert "keep" in status and "an earlier version drew these" in status and "have changed" not in status
+    assert "keep" in status and "an earlier version drew these" in status and "Outdated" not in status
     lab.command("report")
     unscored = read(lab, "screen")
     assert unscored["salad"] == verdicts["salad"] and "has yet to be scored" in unscored["useful"]["reasons"][-1]
