@@ -89,7 +89,9 @@ class CallChecker(ast.NodeVisitor):
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
         """Runs an import from a library, which may stand in a function that has not been called."""
         modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-        if modules[0].partition(".")[0] in LIBRARIES:
+        library = modules[0].partition(".")[0]
+        # Transformer Engine is optional, and midtrain imports it only where it is installed.
+        if library in LIBRARIES and find_spec(library):
             try:
                 exec(ast.unparse(node), {}, self.names)
             except ImportError as error:
