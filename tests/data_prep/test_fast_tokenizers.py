@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -154,11 +155,15 @@ def test_a_token_may_have_two_merges():
 
 def test_gigatoken_is_loaded_anew_when_the_process_has_grown(trained, monkeypatch):
     monkeypatch.setattr(fast_libraries, "CACHE_BYTES", 1 << 20)
+    # The real size also moves with what earlier tests have left for the garbage collector.
+    memory = SimpleNamespace(rss=100 << 20)
+    monkeypatch.setattr(fast_libraries.psutil.Process, "memory_info", lambda _: memory)
     encode = Gigatoken(trained)
     first = encode._tokenizer
     expected = encode(["the end " * 2000])[0].tolist()
-    ballast = b"x" * (40 << 20)
-    assert encode(["the end " * 2000])[0].tolist() == expected and encode._tokenizer is not first and ballast
+    assert encode(["the end " * 2000])[0].tolist() == expected and encode._tokenizer is first
+    memory.rss += 2 << 20
+    assert encode(["the end " * 2000])[0].tolist() == expected and encode._tokenizer is not first
 
 
 def test_decoding_by_a_table_gives_the_references_texts(trained, tmp_path):

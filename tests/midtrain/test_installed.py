@@ -51,6 +51,8 @@ def test_every_imported_library_is_declared():
                 imported.add(node.module.partition(".")[0])
     distributions = packages_distributions()
     libraries = imported - set(OWN_PACKAGES) - sys.stdlib_module_names
+    # Users add these GPU kernels for their own CUDA, and midtrain imports them only where they are installed.
+    libraries -= {"fla", "transformer_engine"}
     assert "torch" in libraries
     assert [name for name in libraries if not declared & set(map(canonical, distributions[name]))] == []
 

@@ -102,7 +102,7 @@ def test_plan_works_before_the_data_and_counts_epochs_along_the_lineage(project)
         ({"lr": {"warmup": None}}, "lr.warmup must be stated"),
         ({"seq_len": 64}, "past the model's 32 positions"),
         ({"parallel": {"tensor": 4}}, "key-value heads"),
-        ({"parallel": {"pipeline": 3}}, "layers"),
+        ({"parallel": {"pipeline": 5}}, "more than the model's layers"),
     ],
 )
 def test_plan_refuses_what_cannot_run(project, train, words):

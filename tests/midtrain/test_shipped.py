@@ -122,8 +122,8 @@ def test_the_schema_knows_a_wrong_key():
 @pytest.mark.parametrize(
     ("name", "last"),
     [
-        ("olmo2-13b", "merged"),
-        ("olmo3-7b", "long"),
+        pytest.param("olmo2-13b", "merged", marks=pytest.mark.exhaustive),
+        pytest.param("olmo3-7b", "long", marks=pytest.mark.exhaustive),
         pytest.param("olmo-hybrid-7b", "long", marks=pytest.mark.exhaustive),
         ("llama3", "final"),
         ("phi35", "long"),
