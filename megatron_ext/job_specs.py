@@ -27,6 +27,14 @@ class LiveEvals:
 
 
 @dataclass(frozen=True)
+class ObjectiveSpec:
+    """What a `TrainJob` trains for, if not the next token of a mix. A subclass holds that objective's settings."""
+
+    objective_class: ClassVar[str]
+    """The `Objective` that the ranks make, as `module:Class`."""
+
+
+@dataclass(frozen=True)
 class TrainJob:
     """Trains one stage to its last step, resuming from its newest checkpoint if it has one.
 
@@ -58,6 +66,7 @@ class TrainJob:
     evals: LiveEvals | None = None
     settings_digest: str = ""
     """Goes into the record of a divergence, so that a later command can tell whether the user has changed anything."""
+    objective: ObjectiveSpec | None = None
 
     @property
     def last_step(self) -> int:

@@ -29,6 +29,8 @@ class PackedBatch:
     """For each sequence, where it starts and where its tokens end. The rest of it is padding."""
     filtered_tokens: int = 0
     """The number of tokens that the instance filter masked. They still count in the loss's divisor."""
+    loss_weights: np.ndarray | None = None
+    """What each token's loss is multiplied by, [T] in fp32. None stands for 1. The loss's divisor does not change."""
 
     def padding_mask(self) -> np.ndarray:
         """Returns whether each token is padding, [T]."""
@@ -44,6 +46,7 @@ class PackedBatch:
             return batches[0]
         starts = np.cumsum([0, *(len(batch.tokens) for batch in batches[:-1])])
         segment_ends = (batch.cu_seqlens[1:] + start for batch, start in zip(batches, starts, strict=True))
+        is_weighted = any(batch.loss_weights is not None for batch in batches)
         return PackedBatch(
             tokens=np.concatenate([batch.tokens for batch in batches]),
             labels=np.concatenate([batch.labels for batch in batches]),
@@ -55,7 +58,11 @@ class PackedBatch:
                 for start, end in batch.unpadded
             ),
             filtered_tokens=sum(batch.filtered_tokens for batch in batches),
+            loss_weights=np.concatenate([batch._weights_or_ones() for batch in batches]) if is_weighted else None,
         )
+
+    def _weights_or_ones(self) -> np.ndarray:
+        return np.ones(len(self.tokens), np.float32) if self.loss_weights is None else self.loss_weights
 
 
 def make_batch(segments: Sequence[np.ndarray], length: int, source_id: int = 0) -> PackedBatch:

@@ -52,6 +52,8 @@ class StepMetrics(RoutingMetrics):
     skipped: bool
     """Whether the update was left out."""
     flops: float
+    probe: NotRequired[dict[str, float]]
+    """What a DPO or RL probe measures besides. Its `loss` is that of its own objective."""
 
 
 class Throughput(TypedDict):

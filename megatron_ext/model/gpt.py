@@ -85,8 +85,10 @@ class LMHead(nn.Module):
         self.vocab = vocab
         self.sequence_parallel = sequence_parallel
 
-    def forward(self, hidden: Tensor, labels: Tensor, z_loss_coeff: float) -> tuple[Tensor, TokenScores]:
-        """Returns the summed loss and each token's scores. `labels` is [tokens].
+    def forward(
+        self, hidden: Tensor, labels: Tensor, z_loss_coeff: float, loss_weights: Tensor | None
+    ) -> tuple[Tensor, TokenScores]:
+        """Returns the summed loss and each token's scores. `labels` and `loss_weights` are [tokens].
 
         `hidden` is [tokens, 1, hidden_size], or [tokens / tp, 1, hidden_size] under sequence parallelism.
         """
@@ -95,7 +97,7 @@ class LMHead(nn.Module):
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         loss, scores = FusedLinearCrossEntropy.apply(
-            hidden[:, 0], self.weight, labels, self.vocab, z_loss_coeff, torch.is_grad_enabled()
+            hidden[:, 0], self.weight, labels, self.vocab, z_loss_coeff, torch.is_grad_enabled(), loss_weights
         )
         return loss, TokenScores(*scores)
 
@@ -229,7 +231,8 @@ class PackedGPTModel(nn.Module):
             def summed_loss(hidden: Tensor) -> Tensor:
                 if not with_head:
                     return hidden.new_zeros(())
-                loss, scores = self.head(hidden, to_device(labels).long(), z_loss_coeff)
+                weights = None if batch.loss_weights is None else to_device(batch.loss_weights[self.cp_slice(batch)])
+                loss, scores = self.head(hidden, to_device(labels).long(), z_loss_coeff, weights)
                 all_scores.append(scores)
                 return loss
 

@@ -44,11 +44,17 @@ class VocabShard:
 
 
 def score_chunk(
-    logits: Tensor, labels: Tensor, vocab: VocabShard, z_loss_coeff: float, needs_grad: bool
+    logits: Tensor,
+    labels: Tensor,
+    vocab: VocabShard,
+    z_loss_coeff: float,
+    needs_grad: bool,
+    loss_weights: Tensor | None,
 ) -> tuple[TokenScores, Tensor | None]:
     """Returns a chunk's scores and, if `needs_grad`, the gradient of its summed losses with respect to the logits.
 
     `logits` and the gradient are [tokens, vocab / tp], and `labels` is [tokens]. Padding's logits are overwritten.
+    `loss_weights`, [tokens], multiply the losses in that sum, and leave the scores as they are.
     """
     loss_mask = labels != IGNORE_INDEX
     local_labels = labels - vocab.start
@@ -73,12 +79,21 @@ def score_chunk(
     scale = loss_mask * (1 + 2 * z_loss_coeff * log_z)
     # The label's entry is computed in fp32: in bf16, a probability near one would lose its distance from one.
     grad_at_label = (local_label_logit - log_z).exp() * scale - label_is_local.float()
+    if loss_weights is not None:
+        scale = scale * loss_weights
+        grad_at_label = grad_at_label * loss_weights
     grad_logits = scaled_softmax(logits, log_z, scale)
     return scores, grad_logits.scatter_(1, label_column, grad_at_label.to(logits.dtype)[:, None])
 
 
 def score_in_chunks(
-    hidden: Tensor, weight: Tensor, labels: Tensor, vocab: VocabShard, z_loss_coeff: float, grad_weight: Tensor | None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    vocab: VocabShard,
+    z_loss_coeff: float,
+    grad_weight: Tensor | None,
+    loss_weights: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the `TokenScores` stacked as [3, tokens], and the summed loss's gradient with respect to `hidden`.
 
@@ -91,9 +106,10 @@ def score_in_chunks(
     grad_hidden = torch.empty_like(hidden)
     for start in range(0, len(hidden), chunk_tokens):
         chunk = slice(start, start + chunk_tokens)
+        chunk_weights = None if loss_weights is None else loss_weights[chunk]
         # The logits get no name here, so that they are freed before the gradients' matrix products.
         chunk_scores, grad_logits = score_chunk(
-            hidden[chunk] @ weight.T, labels[chunk], vocab, z_loss_coeff, needs_grad=grad_weight is not None
+            hidden[chunk] @ weight.T, labels[chunk], vocab, z_loss_coeff, grad_weight is not None, chunk_weights
         )
         scores[:, chunk] = torch.stack(chunk_scores)
         if grad_logits is not None and grad_weight is not None:
@@ -105,6 +121,8 @@ def score_in_chunks(
 class FusedLinearCrossEntropy(torch.autograd.Function):
     """Returns the sum of cross-entropy and z-loss over all labelled tokens, and the stacked `TokenScores`.
 
+    With `loss_weights`, each token's losses enter the sum times its weight.
+
     So that logits are computed only once, `forward` already computes both gradients for an incoming gradient of 1, and
     adds the weight's to `weight.main_grad`. A `forward` that `needs_grad` must therefore be followed by its `backward`.
     For any other incoming gradient, `backward` computes the logits again and corrects `main_grad`, up to the fp32
@@ -113,17 +131,25 @@ class FusedLinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Any, labels: Tensor, vocab: VocabShard, z_loss_coeff: float, needs_grad: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Any,
+        labels: Tensor,
+        vocab: VocabShard,
+        z_loss_coeff: float,
+        needs_grad: bool,
+        loss_weights: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         main_grad = weight.main_grad if needs_grad else None
-        scores, ctx.grad_hidden = score_in_chunks(hidden, weight, labels, vocab, z_loss_coeff, main_grad)
-        ctx.save_for_backward(hidden, labels)
+        scores, ctx.grad_hidden = score_in_chunks(hidden, weight, labels, vocab, z_loss_coeff, main_grad, loss_weights)
+        ctx.save_for_backward(hidden, labels, loss_weights)
         ctx.weight = weight
         ctx.vocab = vocab
         ctx.z_loss_coeff = z_loss_coeff
         ctx.is_backward_root = False
         ctx.mark_non_differentiable(scores)
-        return scores[:2].sum(), scores
+        losses = scores[:2] if loss_weights is None else scores[:2] * loss_weights
+        return losses.sum(), scores
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -132,17 +158,17 @@ class FusedLinearCrossEntropy(torch.autograd.Function):
         grad_hidden = ctx.grad_hidden
         ctx.grad_hidden = None
         if not ctx.is_backward_root and (loss_scale := grad_loss.item()) != 1:
-            hidden, labels = ctx.saved_tensors
+            hidden, labels, loss_weights = ctx.saved_tensors
             unscaled_grad_weight = torch.zeros_like(weight.main_grad)
-            score_in_chunks(hidden, weight, labels, ctx.vocab, ctx.z_loss_coeff, unscaled_grad_weight)
+            score_in_chunks(hidden, weight, labels, ctx.vocab, ctx.z_loss_coeff, unscaled_grad_weight, loss_weights)
             weight.main_grad.add_(unscaled_grad_weight, alpha=loss_scale - 1)
             grad_hidden *= loss_scale
         if ctx.vocab.is_shared_with_embedding:
             # The embedding's own gradient arrives later, and triggers the reduction.
-            return grad_hidden, None, None, None, None, None
+            return grad_hidden, None, None, None, None, None, None
         # Megatron's DDP reduces a parameter once some gradient has come for it. With this flag, it ignores the values.
         weight.grad_added_to_main_grad = True
-        return grad_hidden, torch.empty_like(weight), None, None, None, None
+        return grad_hidden, torch.empty_like(weight), None, None, None, None, None
 
 
 def mark_as_backward_root(loss: Tensor) -> None:

@@ -4,12 +4,10 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import torch
 
-from data_prep.loader.batch import PackedBatch
-from data_prep.loader.data_loader import DataLoader
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.reader import open_reader
@@ -27,8 +25,8 @@ from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.divergence_guard import DivergenceGuard
 from megatron_ext.training.kernel_check import check_kernels
 from megatron_ext.training.live_scoring import LiveScorer, ScoringAbandoned
+from megatron_ext.training.objective import Objective, make_objective
 from megatron_ext.training.resume import find_resume_checkpoint, remove_partial_checkpoints, verify_parent
-from megatron_ext.training.step import train_step
 from megatron_ext.training.timing import RankTimer, tracing
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import Diverged, Stopped
@@ -64,50 +62,63 @@ def load_and_train(
     trainer = Trainer(
         job.architecture, config, config.optimizer, parallel, router_losses(job.architecture, config.router)
     )
-    reader = open_reader(resumed or job.parent)
-    trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_optimizer_state)
-    if reader.note and job.keep_optimizer_state:
-        reporter.echo(reader.note)
-    loop = TrainLoop(job, trainer, reporter, resumed.record if resumed else {})
-    try:
-        loop.run(default_callbacks(job, parallel.rank, loop.resumed_step, reporter))
-    except Diverged as diverged:
-        # Without its traceback, which would keep the model in memory.
-        return Diverged(str(diverged))
+    with closing(make_objective(job, trainer, reporter)) as objective:
+        if objective.needs_parent():
+            if resumed:
+                verify_parent(job, parallel)
+            trainer.load(open_reader(job.parent), load_optimizer_state=False)
+            objective.measure_parent()
+        reader = open_reader(resumed or job.parent)
+        trainer.load(reader, load_optimizer_state=resumed is not None or job.keep_optimizer_state)
+        if reader.note and job.keep_optimizer_state:
+            reporter.echo(reader.note)
+        loop = TrainLoop(job, trainer, objective, reporter, resumed.record if resumed else {})
+        try:
+            loop.run(default_callbacks(job, parallel.rank, loop.resumed_step, reporter))
+        except Diverged as diverged:
+            # Without its traceback, which would keep the model in memory.
+            return Diverged(str(diverged))
     return None
 
 
-def prefetch(
-    data_loader: DataLoader, steps: range, parallel: ParallelState, on_wait: Callable[[int, float], None]
-) -> Iterator[tuple[int, list[PackedBatch]]]:
-    """Yields each step with this rank's micro-batches, while a thread reads those of the next step.
+def prefetch[Batch](
+    read: Callable[[int], Batch], steps: range, on_wait: Callable[[int, float], None]
+) -> Iterator[tuple[int, Batch]]:
+    """Yields each step with its batch, while a thread reads that of the next step.
 
-    `on_wait` is told each step, and the seconds that its micro-batches were waited for.
+    `on_wait` is told each step, and the seconds that its batch was waited for.
     """
     with ThreadPoolExecutor(1) as thread:
-        upcoming = thread.submit(data_loader.micro_batches, steps[0], parallel.dp_rank, parallel.dp_size)
+        upcoming = thread.submit(read, steps[0])
         for step in steps:
             start = time.monotonic()
-            micro_batches = upcoming.result()
+            batch = upcoming.result()
             on_wait(step, time.monotonic() - start)
             if step < steps[-1]:
-                upcoming = thread.submit(data_loader.micro_batches, step + 1, parallel.dp_rank, parallel.dp_size)
-            yield step, micro_batches
+                upcoming = thread.submit(read, step + 1)
+            yield step, batch
 
 
-class TrainLoop:
+class TrainLoop[Batch]:
     """Takes a stage's remaining steps, scores and saves along the way, and stops when it must. Steps count from 1.
 
     `resumed` is the record of the stage's own checkpoint that the trainer holds, and empty at the stage's start.
     """
 
-    def __init__(self, job: TrainJob, trainer: Trainer, reporter: Reporter, resumed: CheckpointRecord) -> None:
+    def __init__(
+        self,
+        job: TrainJob,
+        trainer: Trainer,
+        objective: Objective[Batch],
+        reporter: Reporter,
+        resumed: CheckpointRecord,
+    ) -> None:
         self.job = job
         self.config = job.loader_config.settings
         self.trainer = trainer
         self.parallel = trainer.parallel
         self.reporter = reporter
-        self.data_loader = DataLoader(job.loader_config)
+        self.objective = objective
         self.checkpointer = Checkpointer(job, trainer, self._steps_to_keep)
         self.resumed_step = resumed.get("step", 0)
         self.spike_guard = SpikeGuard(self.config.optimizer.skip_step, resumed.get("spike_history", ()))
@@ -129,15 +140,17 @@ class TrainLoop:
             self.last_step_time = time.monotonic()
             self.last_save_time = self.last_step_time
             steps = range(self.resumed_step + 1, self.job.last_step + 1)
-            for step, micro_batches in prefetch(self.data_loader, steps, self.parallel, self.timer.add_data_wait):
+            for step, batch in prefetch(self.objective.read, steps, self.timer.add_data_wait):
                 is_traced = self.config.profile is not None and self.config.profile.traces(step)
                 # The profiler slows its ranks down, so a traced step is not used to compare them.
                 with (
                     tracing(self.job, step, self.parallel.rank, self.reporter) if is_traced else self.timer.timing(step)
                 ):
-                    metrics = self._metrics_row(step, self._train_step(step, micro_batches))
+                    metrics = self._metrics_row(step, self._train_step(step, batch))
                 for callback in self.callbacks:
                     callback.on_step(metrics)
+                if step == self.config.steps:
+                    self.objective.measure_result()
                 self._between_steps(metrics)
                 if is_traced:
                     # Writing the trace is no part of the next step.
@@ -154,10 +167,8 @@ class TrainLoop:
         if should_score and not self._score(self.resumed_step):
             raise self._stopped(self.resumed_step)
 
-    def _train_step(self, step: int, micro_batches: list[PackedBatch]) -> StepMetrics:
-        lr = self.config.schedule.at(step)
-        thresholds = self.spike_guard.thresholds()
-        metrics = train_step(self.trainer, micro_batches, self.data_loader.sources, self.config.z_loss, lr, thresholds)
+    def _train_step(self, step: int, batch: Batch) -> StepMetrics:
+        metrics = self.objective.train_step(step, batch, self.config.schedule.at(step), self.spike_guard.thresholds())
         loss = metrics["loss"]
         grad_norm = metrics["grad_norm"]
         if not math.isfinite(loss + grad_norm):
@@ -182,12 +193,14 @@ class TrainLoop:
         self.last_step_time = now
         if self.scorer:
             self.scorer.unscored_seconds += seconds
+        tokens = self.objective.tokens(step)
         return {
             "step": step,
-            "tokens": step * self.config.batch_tokens,
+            "tokens": tokens,
             **metrics,
-            "sequences": self.data_loader.counts(step),
+            "sequences": self.objective.counts(step),
             **throughput(self.config, metrics["flops"] / self.parallel.world_size, seconds, current_gpu_name()),
+            "tokens_per_second": (tokens - self.objective.tokens(step - 1)) / seconds,
         }
 
     def _between_steps(self, metrics: MetricsRow) -> None:
@@ -250,7 +263,7 @@ class TrainLoop:
     def _begin_save(self, step: int) -> None:
         for callback in self.callbacks:
             callback.on_save(step)
-        reading = reading_after(self.job.record, self.data_loader.counts(step))
+        reading = reading_after(self.job.record, self.objective.counts(step))
         self.checkpointer.begin(step, reading | {"spike_history": list(self.spike_guard.history)})
         self.last_save_time = time.monotonic()
 
