@@ -1,5 +1,6 @@
-"""Searching a source for the text that the recipe's sources protect: their held-out documents, and SFT data."""
+"""Searching a source for the text that the recipe's sources protect: their held-out documents, and probes' data."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -18,9 +19,10 @@ from data_prep.decontamination.templates import Templates, hash_items
 from data_prep.heldout.documents import HeldOutDocument
 from data_prep.heldout.search import find_copies, survey_tasks
 from data_prep.parts.drop_list import labelled_documents
-from data_prep.parts.part import Part, PretokenizedPart, prompted_texts
+from data_prep.parts.part import Part, PretokenizedPart, PromptedText, prompted_texts
 from data_prep.parts.part_list import PartList
 from data_prep.parts.prompts import without_labels
+from data_prep.read.documents import EXCHANGES
 from data_prep.read.tasks import RunPass
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import OpenFiles
@@ -41,7 +43,7 @@ class ProtectedText:
 
     held_out: list[HeldOutDocument]
     sft_index: str | None = None
-    """For an SFT probe's data, the folder name of the index of all of its documents."""
+    """For a probe's data, the folder name of the index of all of its documents."""
     made_from: str | None = None
     """A digest of the parts that it was taken from. A step that draws at random makes deleted parts again otherwise."""
 
@@ -134,17 +136,24 @@ def save_protected(
     run_pass([ProtectTask(path, source, [task.output for task in tasks], parts, sft_index, made_from)], "saving them")
 
 
+def exchanges_of(document: PromptedText, noted: list[list[int]] | None) -> list[tuple[str, str]]:
+    """Returns a document's questions, each with an answer to it. `noted` is its note `EXCHANGES`, if it has one."""
+    text = document.text
+    if noted:
+        return [(text[start:end], text[answer_start:answer_end]) for start, end, answer_start, answer_end in noted]
+    return [(without_labels(document.prompt), text[document.prompt_end :]) if document.prompt else (text, "")]
+
+
 def sft_items(source: str, parts: Sequence[Part]) -> Iterator[BenchmarkItem]:
-    """Yields each document of an SFT probe's data as a benchmark item: its prompt and its response."""
+    """Yields each document of a probe's data as benchmark items: its `exchanges`, or its prompt and its response."""
     for part in parts:
-        for document in prompted_texts(part):
-            question = without_labels(document.prompt) if document.prompt else document.text
-            answer = document.text[document.prompt_end :] if document.prompt else ""
-            yield BenchmarkItem(f"sft/{source}", document.id, question, answer, has_telling_signatures=False)
+        for document, name in zip(prompted_texts(part), part.names(), strict=True):
+            for question, answer in exchanges_of(document, json.loads(name).get(EXCHANGES)):
+                yield BenchmarkItem(f"sft/{source}", document.id, question, answer, has_telling_signatures=False)
 
 
 def sft_benchmarks(source: str, parts: PartList, indexes: Path) -> Benchmarks:
-    """Returns an SFT probe's data as items to protect."""
+    """Returns a probe's data as items to protect."""
     items = ItemSet(digest([source, parts.digest]), partial(sft_items, source, parts.parts))
     return Benchmarks((items,), None, indexes)
 

@@ -24,6 +24,9 @@ ENOUGH_FAULTS = 1000
 """If so many records fail before one succeeds, the recipe or the file is wrong throughout, and reading on is no use."""
 FEWEST_FAULTS = 10
 """A shorter file counts as wrong throughout if it has so many records, and all of them fail."""
+EXCHANGES = "exchanges"
+"""The note of a document with several answers, such as a conversation. For each it lists four positions in the text:
+where its question starts and ends, and where it does itself."""
 REDACTED = "[REMOVED]"
 """What AI2 has put in place of the text of documents that it withdrew from its published data."""
 REDACTED_EVIDENCE = f"its publisher has replaced its text by {REDACTED}"

@@ -103,7 +103,7 @@ class Verdict(BaseVerdict):
     against: str
     """The control's label."""
     judged_after: str | None
-    """The SFT stage that the arms went through before they were scored."""
+    """The last probe that the arms went through before they were scored."""
 
 
 class FitQuality(NamedMetric):
@@ -140,7 +140,7 @@ class Proposal(Record):
 
 
 class ProbeResult(Record):
-    """What an SFT probe measured for one model: one entry under `models` in `probe.json`."""
+    """What a probe measured for one model: one entry under `models` in `probe.json`."""
 
     target_loss: float | None
     """The loss on the SFT data's held-out answers, after tuning."""
@@ -151,6 +151,17 @@ class ProbeResult(Record):
     """The cosine between the gradients on the SFT data and on the anchor, before tuning."""
     pass_at_k: dict[str, Json]
     """By capability, its `pass_at_k` entry of the tuned model's `evals.json`."""
+    kind: str = "SFT"
+    figures: dict[str, float | None] = {}
+    """What only this kind of probe measures, such as `preference_accuracy`."""
+
+    @property
+    def columns(self) -> dict[str, float | None]:
+        """Its figures by their headings in a table."""
+        forgetting = {"anchor loss": self.anchor_loss, "anchor loss before": self.anchor_loss_before}
+        if self.kind == "SFT":
+            return {"target loss": self.target_loss, **forgetting, "gradient cosine before": self.gradient_cosine}
+        return {name.replace("_", " "): value for name, value in self.figures.items()} | forgetting
 
 
 class GuardCheck(NamedMetric):
@@ -171,6 +182,6 @@ class SavedDecisions:
     proposals: dict[str, Proposal]
     """By experiment."""
     probes: dict[str, dict[str, ProbeResult]]
-    """By SFT stage, and then by the model that was tuned."""
+    """By probe, and then by the model that was tuned."""
     guards: dict[str, list[GuardCheck]]
     """By run. Arms are left out, because their verdicts have their guards."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from midtrain.experiments.base import Decision
 from midtrain.experiments.guards import GuardsDecision
+from midtrain.experiments.probes import ProbeDecision
 from midtrain.experiments.proposal import ProposalDecision
-from midtrain.experiments.sft_probe import ProbeDecision
 from midtrain.experiments.verdicts import VerdictsDecision
 from midtrain.experiments.word_salad import SaladSources
 from midtrain.scoring.store import ScoreStore
@@ -28,14 +28,14 @@ def experiment_decision(workspace: Workspace, name: str, salad_sources: SaladSou
 
 
 def all_decisions(workspace: Workspace) -> list[Decision]:
-    """Returns the guards of each run, the decision of each experiment, and each SFT probe. It reads only the recipe.
+    """Returns the guards of each run, the decision of each experiment, and each probe. It reads only the recipe.
 
     None reads another's file, so they can be written in any order.
     """
     salad_sources = SaladSources(workspace)
     decisions: list[Decision] = [GuardsDecision(workspace, name) for name in workspace.runs.by_name]
     decisions += [experiment_decision(workspace, name, salad_sources) for name in workspace.runs.experiments]
-    decisions += [ProbeDecision(workspace, name, stage.sft) for name, stage in workspace.recipe.sft_stages.items()]
+    decisions += [ProbeDecision(workspace, name, stage.design) for name, stage in workspace.recipe.probes.items()]
     return decisions
 
 

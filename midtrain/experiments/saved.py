@@ -57,7 +57,7 @@ def read_decisions(workspace: Workspace) -> SavedDecisions:
     return SavedDecisions(
         verdicts=read_files(stages, layout.verdicts, dict[str, Verdict]),
         proposals=read_files(stages, layout.mix_fit, Proposal),
-        probes={name: file.models for name, file in read_files(stages, layout.sft_probe, ProbeFile).items()},
+        probes={name: file.models for name, file in read_files(stages, layout.probe_results, ProbeFile).items()},
         guards={name: file.guards for name, file in read_files(runs, layout.guards, GuardsFile).items()},
     )
 
@@ -72,7 +72,7 @@ def why_outdated(decision: Decision, scores: ScoreStore, changes: dict[str, str]
 def outdated_decisions(scores: ScoreStore) -> dict[str, str]:
     """Returns a sentence for each of `read_decisions` that does not follow from the recipe and its scores any more.
 
-    They are by experiment, by SFT stage, or for guards by run.
+    They are by experiment, by probe, or for guards by run.
     """
     workspace = scores.workspace
     changes = {}

@@ -28,8 +28,8 @@ def check_settings(lineage: Lineage, run: TrainRun) -> None:
                 f"seq_len {settings.seq_len:,} is past the model's {architecture.max_length:,} positions. Extend them, "
                 "as with rope: {type: yarn, factor: ...}, or say rope: {type: default} to train on unscaled positions."
             )
-        if run.sft and settings.optimizer.state != "fresh":
-            raise MidtrainError("an SFT probe starts from an export, so optimizer.state must be 'fresh'.")
+        if run.probe and settings.optimizer.state != "fresh":
+            raise MidtrainError("a probe starts from an export, so optimizer.state must be 'fresh'.")
         if settings.optimizer.state == "keep" and not lineage.has_optimizer_state(run.parent.name):
             message = (
                 f"optimizer.state is 'keep', and '{run.parent}' has no Adam moments. Set it to 'fresh' and state "
@@ -56,10 +56,10 @@ def notes_on_settings(lineage: Lineage, run: TrainRun) -> Iterator[str]:
             yield f"'{run.stage}' has one seed, so its noise will be unknown and every verdict unclear. Give it three."
         if not any(capability.guard for capability in recipe.evals.values()):
             yield f"Nothing under evals has a guard, so '{run.stage}' will not look at forgetting."
-    if not run.sft:
+    if not run.probe:
         for name in recipe.sources_in(settings):
-            if name in recipe.sft_sources:
-                yield f"'{run.stage}' trains on '{name}', which is an SFT probe's data. The probe will favour it."
+            if name in recipe.probe_sources:
+                yield f"'{run.stage}' trains on '{name}', which is a probe's data. The probe will favour it."
     rope = settings.rope
     if rope and rope.factor and rope.type != "llama3":
         original_length = rope.original_length or lineage.architecture(run.parent.name).original_length

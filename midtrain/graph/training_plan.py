@@ -128,7 +128,7 @@ class TrainingPlan:
             for member in members:
                 if member in recipe.sources:
                     shares[recipe.sources[member].role_as(member)] += source["tokens"] / total / len(members)
-        if not (shares["anchor"] or self.run.is_arm or self.run.sft):
+        if not (shares["anchor"] or self.run.is_arm or self.run.probe):
             self.notes.append(
                 f"'{self.run.stage}' has no anchor, so nothing guards against forgetting. Mark one with `role: anchor`."
             )

@@ -53,7 +53,7 @@ def task_steps(recipe: Recipe, run: TrainRun) -> range:
         return spaced_steps(run, settings.tasks_every)
     is_long = settings.eval_every == "auto" and run.last_step >= MIN_STEPS_FOR_TASKS
     is_watched = isinstance(settings.eval_every, Span) or is_long
-    return spaced_steps(run, None) if is_watched and not run.is_arm and not run.sft else range(0)
+    return spaced_steps(run, None) if is_watched and not run.is_arm and not run.probe else range(0)
 
 
 def held_steps(workspace: Workspace, name: str, purpose: str) -> set[int]:

@@ -46,7 +46,7 @@ class ScoreStore:
         """The recipe's measurements."""
         workspace = self.workspace
         seq_len = self.seq_len
-        shards = {name: workspace.shards(name) for name in self.recipe.sources}
+        shards = {name: workspace.shards(name) for name in self.recipe.scored_sources}
         return Suite(self.recipe, shards, workspace.tokenizer, seq_len, workspace.tasks.describe)
 
     def results(self, model: CheckpointRef) -> ScoreFiles:

@@ -1,4 +1,4 @@
-"""Printing a workdir's verdicts, proposed mixes, SFT probes and guards as tables."""
+"""Printing a workdir's verdicts, proposed mixes, probes and guards as tables."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -48,14 +48,14 @@ def show_proposal(experiment: str, proposal: Proposal, path: Path | None) -> Non
 
 
 def show_probe(stage: str, results: dict[str, ProbeResult]) -> None:
-    """Prints a row for each model that an SFT stage tuned."""
+    """Prints a row for each model that a probe tuned."""
+    first = next(iter(results.values()))
     rows = []
     for model, result in results.items():
-        figures = [result.target_loss, result.anchor_loss, result.anchor_loss_before, result.gradient_cosine]
+        figures = [number(result.columns.get(heading)) for heading in first.columns]
         pass_rates = [f"{name} {rate['score']:.1%} at {rate['k']}" for name, rate in result.pass_at_k.items()]
-        rows.append([model, *map(number, figures), ", ".join(pass_rates)])
-    header = ["from", "target loss", "anchor loss", "anchor loss before", "gradient cosine before", "pass@k"]
-    show_table(f"{stage}: after SFT", header, rows)
+        rows.append([model, *figures, ", ".join(pass_rates)])
+    show_table(f"{stage}: after {first.kind}", ["from", *first.columns, "pass@k"], rows)
 
 
 def show_guards(checks_by_run: dict[str, list[GuardCheck]]) -> None:

@@ -151,6 +151,10 @@ class Layout:
         """The losses of the candidates tried so far, from which a stopped search goes on."""
         return self.stage(name) / f"longrope-{key}.json"
 
+    def probe_figures(self, name: str) -> Path:
+        """What a probe's run has measured itself, as numbers by name."""
+        return self.stage(name) / "figures.json"
+
     def gradient_cosine(self, name: str) -> Path:
         return self.stage(name) / "gradients.json"
 
@@ -190,5 +194,5 @@ class Layout:
         """The checksum of the proposal as it was written. The user may edit the proposal."""
         return self.stage(name) / ".proposal.json"
 
-    def sft_probe(self, name: str) -> Path:
+    def probe_results(self, name: str) -> Path:
         return self.stage(name) / "probe.json"

@@ -184,7 +184,7 @@ class Lineage:
         shards: dict[str, Path],
         base_reads: dict[str, list[Read]],
     ) -> DataLoaderConfig:
-        inherited = {} if run.sft else self._inherited(run)
+        inherited = {} if run.probe else self._inherited(run)
         starts = {name: inherited[key] for name, folder in shards.items() if (key := source_key(folder)) in inherited}
         for name in base_reads.keys() & shards.keys():
             of_base = self.base_reading.state(base_reads[name], shards[name])

@@ -380,7 +380,7 @@ class Workspace:
                 benchmarks,
                 tuple(map(self.build, self.recipe.earlier_sources(name))),
                 peers=lambda: list(map(self.build, self.recipe.sources)),
-                is_sft_data=name in self.recipe.sft_sources,
+                is_sft_data=name in self.recipe.probe_sources,
                 in_use=self.builds_in_use(name),
                 may_write=self.writable,
                 list_inputs=self.list_inputs,

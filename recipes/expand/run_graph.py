@@ -7,12 +7,22 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from midtrain_common.errors import MidtrainError, error_context, suggest
-from recipes.expand.experiment_checks import check_experiment, check_sft
-from recipes.expand.runs import CheckpointRef, Experiment, PickRun, Run, SoupRun, TrainRun, as_name, sft_name
+from recipes.expand.experiment_checks import check_experiment
+from recipes.expand.probe_checks import check_mixed_sources, check_origins, check_probe
+from recipes.expand.runs import CheckpointRef, Experiment, PickRun, Run, SoupRun, TrainRun, as_name, probe_run_name
 from recipes.schema.experiments import Arm, step_number
-from recipes.schema.mix import parse_point, rest_of
+from recipes.schema.mix import rest_of
 from recipes.schema.recipe import Recipe
-from recipes.schema.stages import Branch, ExperimentStage, PickStage, SftStage, SoupStage, Stage, SweepStage, TrainStage
+from recipes.schema.stages import (
+    BaseStage,
+    Branch,
+    ExperimentStage,
+    PickStage,
+    ProbeStage,
+    SoupStage,
+    SweepStage,
+    TrainStage,
+)
 from recipes.schema.units import parse_percent
 
 MAX_RUNS = 5000
@@ -34,11 +44,11 @@ class RunGraph:
         self.experiments: dict[str, Experiment] = {}
         self._readers: dict[str, list[tuple[CheckpointRef, Run]]] = {}
         """By the name of a base or a run: each of its models that a run starts from, with that run."""
-        expanders: dict[type[Stage], Callable[[str, Any], Sequence[Run]]] = {
+        expanders: dict[type[BaseStage], Callable[[str, Any], Sequence[Run]]] = {
             TrainStage: self._expand_training,
             SoupStage: self._expand_soup,
             PickStage: self._expand_pick,
-            SftStage: self._expand_sft,
+            ProbeStage: self._expand_probe,
             ExperimentStage: self._expand_experiment,
             SweepStage: self._expand_sweep,
         }
@@ -46,7 +56,11 @@ class RunGraph:
         taken = {name.lower() for name in self.bases}
         for name in stage_order(recipe):
             stage = recipe.stages[name]
-            for run in expanders[type(stage)](name, stage):
+            if not isinstance(stage, ProbeStage):
+                check_mixed_sources(recipe, name, stage)
+            expand = next(expander for kind, expander in expanders.items() if isinstance(stage, kind))
+            for run in expand(name, stage):
+                check_origins(recipe, run, self.by_name)
                 if run.name.lower() in taken or (run.group != name and run.group in recipe.stages):
                     raise MidtrainError(f"stages.{name}: the name '{run.name}' is taken. Rename the stage.")
                 taken.add(run.name.lower())
@@ -273,7 +287,8 @@ class RunGraph:
             # The first model's arms keep their names when another model is added.
             prefix = name if parent == stage.parents[0] else f"{name}-{as_name(parent)}"
             runs[parent] = [arm_runs(prefix, arm, settings) for arm, settings in plan]
-        experiment = Experiment(name, stage, [arm for arm, _ in plans[stage.parents[-1]]], runs)
+        arms = [arm for arm, _ in plans[stage.parents[-1]]]
+        experiment = Experiment(name, stage, arms, runs, judging_chain(self.recipe, name))
         self.experiments[name] = experiment
         check_experiment(self.recipe, experiment)
         return experiment.all_runs
@@ -311,34 +326,44 @@ class RunGraph:
             branches.append((arm, branch))
         return branches
 
-    def _expand_sft(self, name: str, stage: SftStage) -> list[TrainRun]:
-        """One run for each model under `from`, and for each arm of the experiments that are judged after it."""
-        check_sft(self.recipe, name, stage)
-        judged = [
-            experiment.name for experiment in self.experiments.values() if experiment.settings.judge_after == name
-        ]
+    def _expand_probe(self, name: str, stage: ProbeStage) -> list[TrainRun]:
+        """One run for each model under `from`, and for each arm that is judged after a chain that starts here."""
+        check_probe(self.recipe, name, stage)
+        judged = [experiment.name for experiment in self.experiments.values() if experiment.probes[:1] == (name,)]
         is_arm_by_parent: dict[CheckpointRef, bool] = {}
         named_after: dict[CheckpointRef, CheckpointRef] = {}
         for reference in [*stage.parents, *judged] or self.bases[:1]:
             if experiment := self.experiments.get(reference):
                 is_arm_by_parent |= {CheckpointRef(run.name): True for run in experiment.all_runs}
+            elif reference in self.recipe.probes:
+                tuned = [run for run in self.probe_runs(reference) if not run.control]
+                is_arm_by_parent |= {CheckpointRef(run.name): run.is_arm for run in tuned}
             else:
                 models = self.resolve(reference, f"stages.{name}.from", name)
                 # A probe of a run's end keeps its name when that run is lengthened.
                 named_after |= {model: CheckpointRef(model.name) for model in models if "@" not in reference}
                 is_arm_by_parent = dict.fromkeys(models, False) | is_arm_by_parent
-        return [
-            TrainRun(
-                name=sft_name(name, named_after.get(parent, parent)),
-                stage=name,
-                group=sft_name(name, named_after.get(parent, parent)),
-                origins=(parent,),
-                is_arm=is_arm,
-                settings=TrainStage.like(stage, mix=(parse_point(0, stage.sft.data),), parent=str(parent)),
-                sft=stage.sft,
-            )
-            for parent, is_arm in is_arm_by_parent.items()
-        ]
+        runs = []
+        for parent, is_arm in is_arm_by_parent.items():
+            for control, design in [(None, stage.design), *stage.design.controls().items()]:
+                run_name = probe_run_name(f"{name}-{control}" if control else name, named_after.get(parent, parent))
+                runs.append(
+                    TrainRun(
+                        name=run_name,
+                        stage=name,
+                        group=run_name,
+                        origins=(parent,),
+                        is_arm=is_arm,
+                        settings=stage.run_settings(str(parent)),
+                        probe=design,
+                        control=control,
+                    )
+                )
+        return runs
+
+    def probe_runs(self, name: str) -> list[TrainRun]:
+        """The runs of the named probe, with its controls."""
+        return [run for run in self.training.values() if run.stage == name]
 
     def _expand_soup(self, name: str, stage: SoupStage) -> list[SoupRun]:
         key = f"stages.{name}.soup"
@@ -397,19 +422,40 @@ def stage_of(recipe: Recipe, reference: str) -> str | None:
     return max((stage for stage in recipe.stages if f"{name}-".startswith(f"{stage}-")), key=len, default=None)
 
 
+def judging_chain(recipe: Recipe, name: str) -> tuple[str, ...]:
+    """The probe that a stage names under `judge_after`, behind those that it follows, in the order of training."""
+    chain: list[str] = []
+    probe = recipe.stages[name].judging_stage
+    # `stage_order` refuses a circle.
+    while probe and probe not in chain:
+        chain.insert(0, probe)
+        earlier = list(dict.fromkeys(parent for parent in recipe.probes[probe].parents if parent in recipe.probes))
+        if len(earlier) > 1:
+            raise MidtrainError(
+                f"stages.{name}.judge_after: '{probe}' follows both '{earlier[0]}' and '{earlier[1]}', so an arm would "
+                f"have two results. Leave one probe in stages.{probe}.from."
+            )
+        probe = earlier[0] if earlier else None
+    return tuple(chain)
+
+
 def stage_order(recipe: Recipe) -> list[str]:
     """The stages in the recipe's order, except that each is moved behind the stages that it needs."""
     needs = {
         name: [parent for reference in stage.input_models if (parent := stage_of(recipe, reference))]
         for name, stage in recipe.stages.items()
     }
-    for name, stage in recipe.stages.items():
-        if stage.judging_stage:
-            needs[stage.judging_stage].append(name)
+    for name in recipe.stages:
+        for probe in judging_chain(recipe, name):
+            needs[probe].append(name)
     try:
         TopologicalSorter(needs).prepare()
     except CycleError as error:
-        raise MidtrainError(f"stages: these start from each other in a circle: {' -> '.join(error.args[1])}.") from None
+        circle = error.args[1]
+        keys = "'from' or 'judge_after'" if any(recipe.stages[name].judging_stage for name in circle) else "'from'"
+        raise MidtrainError(
+            f"stages: these start from each other in a circle: {' -> '.join(circle)}. Change {keys} in one of them."
+        ) from None
     order: dict[str, None] = {}
     while len(order) < len(needs):
         ready = (name for name in needs if name not in order and all(parent in order for parent in needs[name]))

@@ -7,7 +7,8 @@ from typing import ClassVar
 
 from midtrain_common.files import Json
 from recipes.schema.evals import Gate
-from recipes.schema.experiments import Arm, Sft
+from recipes.schema.experiments import Arm
+from recipes.schema.probes import ProbeDesign
 from recipes.schema.stages import Branch, ExperimentStage, PickStage, SoupStage, SweepStage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
@@ -113,8 +114,10 @@ class TrainRun(Run):
     KIND = "train"
 
     settings: TrainStage
-    sft: Sft | None = None
-    """Set for an SFT probe, which reads the same batches whatever its parent has read."""
+    probe: ProbeDesign | None = None
+    """Set for a probe, which reads the same batches whatever its parent has read."""
+    control: str | None = None
+    """For one of a probe's `controls`, its label."""
 
     @property
     def parent(self) -> CheckpointRef:
@@ -122,8 +125,8 @@ class TrainRun(Run):
 
     @property
     def label(self) -> str:
-        if self.sft:
-            return "SFT"
+        if self.probe:
+            return self.probe.LABEL
         return "experiment" if self.is_arm else "training"
 
     @property
@@ -144,11 +147,11 @@ class TrainRun(Run):
 
     @property
     def starts_from_export(self) -> bool:
-        return self.sft is not None and not self.parent.step
+        return self.probe is not None and not self.parent.step
 
     @property
     def needs_origin_scores(self) -> bool:
-        return self.sft is not None
+        return self.probe is not None
 
     @property
     def follows_parent_mix(self) -> bool:
@@ -167,6 +170,8 @@ class TrainRun(Run):
         settings.setdefault("optimizer", {})["state"] = (
             "keep" if self.keeps_optimizer_state(has_optimizer_state) else "fresh"
         )
+        if self.probe:
+            settings |= self.probe.definition(without_defaults)
         return settings | {
             "from": str(self.parent),
             "seed": self.seed,
@@ -258,16 +263,19 @@ class Experiment:
     """The control comes first."""
     runs: dict[str, list[list[TrainRun]]]
     """Indexed by the model that the arms start from, then by arm, then by seed."""
+    probes: tuple[str, ...] = ()
+    """The probes that every arm goes through before it is judged, in their order."""
 
     @property
     def all_runs(self) -> list[TrainRun]:
         return [run for arms in self.runs.values() for seeds in arms for run in seeds]
 
     def judged(self, run: TrainRun) -> str:
-        """The name of the run whose scores stand for this arm's: its SFT probe under `judge_after`, or itself."""
-        if self.settings.judge_after:
-            return sft_name(self.settings.judge_after, CheckpointRef(run.name))
-        return run.name
+        """The name of the run whose scores stand for this arm's: that of its last probe, or itself."""
+        name = run.name
+        for probe in self.probes:
+            name = probe_run_name(probe, CheckpointRef(name))
+        return name
 
 
 def as_name(reference: str) -> str:
@@ -275,6 +283,6 @@ def as_name(reference: str) -> str:
     return reference.replace("@", "-").replace("%", "").replace(" ", "")
 
 
-def sft_name(stage: str, parent: CheckpointRef) -> str:
-    """The name of the run in which an SFT stage fine-tunes `parent`."""
+def probe_run_name(stage: str, parent: CheckpointRef) -> str:
+    """The name of the run in which a probe post-trains `parent`."""
     return f"{stage}-{as_name(str(parent))}"

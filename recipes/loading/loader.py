@@ -15,7 +15,7 @@ from recipes.loading.variables import VARIABLE, expand_variables
 from recipes.schema.recipe import Recipe
 from recipes.schema.site import Notify, SiteDownloads, SiteNotify
 from recipes.schema.slurm import Slurm
-from recipes.schema.stages import STAGE_KINDS, Stage
+from recipes.schema.stage_kinds import STAGE_KINDS, Stage
 from recipes.schema.training import RuntimeConfig, StageConfig, TrainConfig
 
 SHIPPED = Path(__file__).parents[1] / "shipped"

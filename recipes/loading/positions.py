@@ -30,7 +30,7 @@ MIXES = positions("stages.*.mix", "stages.*.integration.mixes.*")
 MIX_POINTS = [(*mix, "*") for mix in MIXES]
 # Mappings from a user's names to numbers.
 WEIGHTS = positions(
-    "stages.*.sft.data",
+    *(f"stages.*.{probe}.data" for probe in ("sft", "dpo", "rlvr")),
     *(f"stages.*.{design}.anchor" for design in ("microanneal", "fit_mix")),
     *(f"stages.*.{design}.objective" for design in ("integration", "fit_mix")),
 )

@@ -1,4 +1,4 @@
-"""The designs of experiments and SFT probes: their recipe keys, the arms they expand into, and their targets.
+"""The designs of experiments: their recipe keys, the arms they expand into, and their targets.
 
 A kind of experiment is one subclass of `ExperimentDesign`. What is concluded from its runs is a `Decision` in
 `midtrain.experiments`.
@@ -19,7 +19,6 @@ from pydantic import (
     NonNegativeFloat,
     PlainValidator,
     PositiveFloat,
-    PositiveInt,
     WithJsonSchema,
     model_validator,
 )
@@ -138,7 +137,7 @@ def capability_named_like(data: str | None, recipe: "Recipe") -> list[str]:
 
 
 class Design(ConfigModel):
-    """The settings of an experiment or of an SFT probe."""
+    """The settings of an experiment or of a probe."""
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -414,26 +413,3 @@ class FitMix(ExperimentDesign):
             recipe.refuse_overlap(self.candidates[:index], [name], "another candidate")
         if self.screened_by and not isinstance(designs.get(self.screened_by), Microanneal):
             raise MidtrainError(f"screened_by: there is no microanneal '{self.screened_by}'.")
-
-
-class Sft(Design):
-    """An SFT probe: a short fine-tuning, with the loss on prompts masked."""
-
-    SHORTHAND_KEY = "data"
-
-    data: Weights
-    """The data to fine-tune on: a source that has a `prompt`, or weights of several."""
-    anchor: Names = []
-    """The sources or buckets on whose held-out text forgetting and the gradient cosine are measured. Default: all
-    sources whose role is `anchor`."""
-    gradient_sequences: PositiveInt = 32
-    """The number of sequences of SFT data, and of anchor text, over which the two gradients are computed for their
-    cosine."""
-
-    def names(self) -> list[str]:
-        return [*self.data, *self.anchor]
-
-    def anchor_sources(self, recipe: "Recipe") -> list[str]:
-        """Returns the sources whose held-out text stands for the anchor."""
-        by_role = [name for name, source in recipe.sources.items() if source.role_as(name) == "anchor"]
-        return recipe.members(self.anchor) or by_role

@@ -13,7 +13,8 @@ from recipes.schema.measures import HarnessConfig
 from recipes.schema.site import NotifyOrOff
 from recipes.schema.slurm import SlurmKeys
 from recipes.schema.sources import DataConfig, Source, TokenizerConfig
-from recipes.schema.stages import SftStage, Stage, TrainStage
+from recipes.schema.stage_kinds import Stage
+from recipes.schema.stages import ProbeStage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
 
@@ -121,13 +122,19 @@ class Recipe(ConfigModel):
         return {BASE: self.base, **self.bases} if self.base else {}
 
     @property
-    def sft_stages(self) -> dict[str, SftStage]:
-        return {name: stage for name, stage in self.stages.items() if isinstance(stage, SftStage)}
+    def probes(self) -> dict[str, ProbeStage]:
+        return {name: stage for name, stage in self.stages.items() if isinstance(stage, ProbeStage)}
 
     @property
-    def sft_sources(self) -> list[str]:
-        """The sources that SFT probes fine-tune on."""
-        return self.members([name for stage in self.sft_stages.values() for name in stage.sft.data])
+    def probe_sources(self) -> list[str]:
+        """The sources that probes train on, and those that nothing else could. They are kept out of all others."""
+        trained_on = self.members([name for stage in self.probes.values() for name in stage.design.data])
+        return [name for name, source in self.sources.items() if name in trained_on or source.shape != "text"]
+
+    @property
+    def scored_sources(self) -> list[str]:
+        """The sources whose held-out documents have a loss. Those of pairs and problems are measured by their probe."""
+        return [name for name, source in self.sources.items() if source.shape in ("text", "chats")]
 
     @property
     def holds_out(self) -> bool:
@@ -211,16 +218,18 @@ class Recipe(ConfigModel):
         check_known("tokenizer.train", self.tokenizer.train, sources)
         check_known("data.dedup_across", self.data.dedup_across, sources)
         for name, capability in self.evals.items():
-            check_known(f"evals.{name}", [texts.source for texts in capability.texts if texts.source], sources)
+            scored = [texts.source for texts in capability.texts if texts.source]
+            check_known(f"evals.{name}", scored, sources)
+            if unscored := set(scored) - set(self.scored_sources):
+                raise ValueError(f"evals.{name}: '{min(unscored)}' has no held-out loss. Its probe measures it")
         for name, stage in self.stages.items():
             for key, data_names in stage.data_names.items():
                 check_known(f"stages.{name}.{key}", data_names, sources_and_buckets)
             if gate := getattr(stage, "gate", None):
                 gate.check_names(f"stages.{name}.gate", self.evals, sources_and_buckets)
-            if stage.judging_stage and stage.judging_stage not in self.sft_stages:
-                raise ValueError(
-                    f"stages.{name}.judge_after: there is no stage '{stage.judging_stage}' with the key 'sft'"
-                )
+            if stage.judging_stage and stage.judging_stage not in self.probes:
+                remedy = f"Name one of {', '.join(self.probes)}" if self.probes else "Add a stage with the key 'sft'"
+                raise ValueError(f"stages.{name}.judge_after: there is no probe '{stage.judging_stage}'. {remedy}")
         return self
 
 

@@ -13,6 +13,8 @@ from recipes.schema.units import Count, PositiveCount
 
 INHERITED_KEYS = ("license", "origin", "language", "domain", "synthetic", "instruction", "reasoning")
 """The keys that a `prepared` source takes from the other workdir. They describe the text, and not a recipe's use."""
+Shape = Literal["text", "chats", "pairs", "problems"]
+"""What a source's documents are. A mix takes only text, and each other shape is one kind of probe's data."""
 
 
 class SourceDescription(ConfigModel):
@@ -99,8 +101,8 @@ class Source(SourceDescription):
     """Which copies within this source are dropped: none, exact copies, or near-copies too. Default: `data.dedup`, or
     `none` for a `prepared` source."""
     decontaminate: bool = True
-    """Whether documents that hold benchmark items or SFT data are dropped from this source. Held-out documents are kept
-    out of it in any case."""
+    """Whether documents that hold benchmark items or a probe's data are dropped from this source. Held-out documents
+    are kept out of it in any case."""
     decontaminate_paraphrases: bool = True
     """Whether this source is searched for reworded benchmark items. It applies only if `data.decontaminate_paraphrases`
     is on."""
@@ -122,6 +124,10 @@ class Source(SourceDescription):
     def prepared_build(self) -> Path | None:
         """The other workdir's build that a `prepared` source reads, once it has been found."""
         return Path(self.prepared) if self.prepared and self._prepared_manifest else None
+
+    @property
+    def shape(self) -> Shape:
+        return "text"
 
     @property
     def has_prompts(self) -> bool:

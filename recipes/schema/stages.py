@@ -1,13 +1,15 @@
-"""The kinds of entry under `stages`: training, soup, pick, experiment, sweep and SFT probe."""
+"""The kinds of entry under `stages`: training, soup, pick, experiment, sweep and probe."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from recipes.schema.base import BASE, ConfigModel, Names
 from recipes.schema.evals import Gate
-from recipes.schema.experiments import Distinct, FitMix, Integration, Microanneal, Sft, Sweep, check_distinct
-from recipes.schema.mix import Mix
+from recipes.schema.experiments import Distinct, FitMix, Integration, Microanneal, Sweep, check_distinct
+from recipes.schema.mix import Mix, parse_point
+from recipes.schema.probes import ProbeDesign, Sft
 from recipes.schema.rope import Rope
 from recipes.schema.slurm import SlurmKeys
 from recipes.schema.training import Schedule, StageConfig
@@ -44,12 +46,12 @@ class BaseStage(ConfigModel):
 
     @property
     def judging_stage(self) -> str | None:
-        """The SFT stage that this one's models go through before they are judged, if any."""
+        """The probe that this one's models go through before they are judged, if any."""
         return None
 
     @property
     def pretraining_seq_len(self) -> int | None:
-        """The `seq_len` that the stage sets for training on a mix. None for soups, sweeps and SFT probes."""
+        """The `seq_len` that the stage sets for training on a mix. None for soups, sweeps and probes."""
         return None
 
     @property
@@ -197,7 +199,7 @@ class ExperimentStage(StageConfig, BaseStage):
     rope: Rope | None = None
     """A new rotary position embedding for every arm. Default: the parent's."""
     judge_after: str | None = None
-    """The name of an SFT stage that every arm goes through before it is judged."""
+    """The name of a probe. Every arm goes through it, and the probes that it follows, before it is judged."""
     slurm: SlurmKeys = {}
     """Slurm settings for this stage's jobs, merged over the recipe's `slurm`. Scoring jobs take the recipe's alone."""
 
@@ -252,7 +254,7 @@ class SweepStage(BaseStage):
     seeds: Seeds | None = None
     """Every branch runs once for each of these seeds. Default: the parent's seeds."""
     judge_after: str | None = None
-    """The name of an SFT stage that every branch goes through before it is judged."""
+    """The name of a probe. Every branch goes through it, and the probes that it follows, before it is judged."""
     slurm: SlurmKeys = {}
     """Slurm settings for the branches' jobs, merged over the parent stage's `slurm`."""
 
@@ -281,11 +283,10 @@ class SweepStage(BaseStage):
         return self.judge_after
 
 
-class SftStage(StageConfig, BaseStage):
-    """A stage that gives each of several models the same short supervised fine-tuning, to compare them after it."""
+class ProbeStage(StageConfig, BaseStage):
+    """A stage that gives each of several models the same short post-training, to compare them after it."""
 
-    SELECTING_KEYS = ("sft",)
-    # Fine-tuning has a learning rate of its own, starts with fresh moments, and keeps each example whole.
+    # Post-training has a learning rate of its own, starts with fresh moments, and keeps each example whole.
     NOT_INHERITED = frozenset({"lr", "short_context", "instance_filter"})
     KIND_DEFAULTS = {
         "lr": {"warmup": "10%"},
@@ -295,17 +296,20 @@ class SftStage(StageConfig, BaseStage):
         "mask_prompts": True,
     }
 
-    sft: Sft
-    """Makes the stage an SFT probe, and names the data to fine-tune on."""
     parents: Names = Field([], alias="from")
-    """The models or whole experiments to fine-tune, besides the experiments that name this stage under `judge_after`.
-    With neither, the base is fine-tuned."""
+    """The models to post-train. An experiment or another probe stands for all of its models. The first probe of a chain
+    also takes the arms that are judged after one of the chain. With neither, it takes the base."""
     slurm: SlurmKeys = {}
     """Slurm settings for this stage's jobs, merged over the recipe's `slurm`. Scoring jobs take the recipe's alone."""
 
     @property
-    def design(self) -> Sft:
-        return self.sft
+    @abstractmethod
+    def design(self) -> ProbeDesign:
+        """What stands under the stage's selecting key."""
+
+    def run_settings(self, parent: str) -> TrainStage:
+        """Returns the settings of the run that post-trains one model."""
+        return TrainStage.like(self, mix=(parse_point(0, self.design.data),), parent=parent)
 
     @property
     def input_models(self) -> list[str]:
@@ -313,13 +317,21 @@ class SftStage(StageConfig, BaseStage):
 
     @property
     def data_names(self) -> dict[str, list[str]]:
-        return {"sft": self.sft.names()}
+        return {self.design.KEY: self.design.names()}
 
     @property
     def slurm_overrides(self) -> dict[str, Any]:
         return self.slurm
 
 
-Stage = TrainStage | SoupStage | PickStage | ExperimentStage | SweepStage | SftStage
-STAGE_KINDS: tuple[type[Stage], ...] = (SoupStage, PickStage, SweepStage, SftStage, ExperimentStage, TrainStage)
-"""A stage is of the first kind whose selecting key it has."""
+class SftStage(ProbeStage):
+    """A probe that is a supervised fine-tuning."""
+
+    SELECTING_KEYS = ("sft",)
+
+    sft: Sft
+    """Makes the stage an SFT probe, and names the data to fine-tune on."""
+
+    @property
+    def design(self) -> Sft:
+        return self.sft

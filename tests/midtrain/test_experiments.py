@@ -260,7 +260,7 @@ def test_an_arm_that_a_stage_starts_from_keeps_its_masters(lab):
         ({"evals": {"math": {"loss": "useful"}}}, "only the held-out text of 'useful' itself"),
         ({"stages": {"screen": {"microanneal": {"anchor": "math"}}}}, "'useful' is under test, and part of the anchor"),
         ({"stages": {"screen": {"microanneal": {"candidates": ["usefull"]}}}}, "Did you mean 'useful'"),
-        ({"stages": {"screen": {"judge_after": "screen"}}}, "no stage 'screen' with the key 'sft'"),
+        ({"stages": {"screen": {"judge_after": "screen"}}}, "there is no probe 'screen'"),
         ({"stages": {"next": {"from": "screen", "tokens": 128, "mix": {"web": 1}}}}, "makes several models"),
         ({"stages": {"screen-control": {"tokens": 128, "mix": {"web": 1}}}}, "is taken"),
         ({"stages": {"tune": TUNE | {"sft": "useful"}}}, "has no 'prompt' to mask"),

@@ -7,7 +7,7 @@ from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.miniature import miniature_config, resample_factors
 from midtrain_common.files import Json
 from recipes.schema.rope import Rope
-from recipes.schema.stages import BaseStage, ExperimentStage, SftStage, TrainStage
+from recipes.schema.stages import BaseStage, ExperimentStage, ProbeStage, TrainStage
 from recipes.schema.training import StageConfig
 
 BASE_LENGTH = 128
@@ -15,7 +15,7 @@ BASE_LENGTH = 128
 MAX_LENGTH = 4096
 HEAD_DIM = 16
 ARM_STEPS = 3
-"""The optimizer steps of an experiment's arm or an SFT probe."""
+"""The optimizer steps of an experiment's arm or a probe."""
 TRAIN_OVERRIDES: Json = {
     "precision": "fp32",
     "backend": "torch",
@@ -76,7 +76,7 @@ class Scale:
         return overrides
 
     @stage_overrides.register
-    def _sft_overrides(self, stage: SftStage) -> Json:
+    def _probe_overrides(self, stage: ProbeStage) -> Json:
         return self._size_overrides(stage, ARM_STEPS)
 
     def _size_overrides(self, stage: StageConfig, steps: int) -> Json:

@@ -1,6 +1,6 @@
 """The nodes that turn a recipe's sources into shards.
 
-A source is read and deduplicated. If the recipe holds documents out or has SFT data, each source then chooses its
+A source is read and deduplicated. If the recipe holds documents out or has probe data, each source then chooses its
 held-out documents, and is searched for those of all sources. Last, its shards are written. Each pass has a node.
 """
 
@@ -232,8 +232,8 @@ def list_inputs(scope: Scope, name: str) -> list[InputFile]:
 
 
 def is_searched(recipe: Recipe) -> bool:
-    """Whether the sources are searched for each other's held-out documents or SFT data."""
-    return recipe.holds_out or bool(recipe.sft_sources)
+    """Whether the sources are searched for each other's held-out documents or probe data."""
+    return recipe.holds_out or bool(recipe.probe_sources)
 
 
 def is_small(recipe: Recipe, name: str, inputs: list[InputFile]) -> bool:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
-from itertools import islice, zip_longest
+from itertools import islice
 
 import numpy as np
 
-from data_prep.loader.batch import IGNORE_INDEX, PackedBatch, scoring_batches
+from data_prep.loader.batch import IGNORE_INDEX, PackedBatch
 from data_prep.loader.data_loader import DataLoader
 from megatron_ext.checkpoint.generation_config import with_tokenizer_ids
 from megatron_ext.checkpoint.identify import Checkpoint
@@ -15,11 +15,11 @@ from megatron_ext.checkpoint.record import find_damage
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
 from megatron_ext.curves.divergence import DivergenceRecord, read_divergence
 from megatron_ext.curves.interval import MIN_STEPS, default_interval
-from megatron_ext.job_specs import CosineJob, LiveEvals, SearchJob, TrainJob
+from megatron_ext.job_specs import LiveEvals, SearchJob, TrainJob
 from midtrain.console import activity, echo
 from midtrain.graph.names import CHECK, checkpoints_of, export_of, ready_to_load
 from midtrain.graph.node import Description, Node, Resources, RunContext
-from midtrain.graph.run_node import RunNode, nothing_held_out
+from midtrain.graph.run_node import RunNode
 from midtrain.graph.scope import Scope
 from midtrain.graph.training_checks import check_settings, check_shards, checked_epochs, notes_on_settings
 from midtrain.graph.training_plan import TrainingPlan
@@ -32,7 +32,6 @@ from midtrain_common.errors import Diverged, MidtrainError
 from midtrain_common.files import digest, remove_folder
 from midtrain_common.spares import read_json_or_spare, write_json_with_spare
 from recipes.expand.runs import CheckpointRef, TrainRun
-from recipes.schema.experiments import Sft
 from recipes.schema.units import Span
 
 SEQUENCES_SCANNED = 512
@@ -139,10 +138,6 @@ class TrainNode(RunNode[TrainRun]):
             notes.append(divergence.message)
         return notes
 
-    def check_data(self) -> None:
-        if self.spec.sft and not self._held_out_anchors(self.spec.sft):
-            raise nothing_held_out(self.spec)
-
     def check_start(self, lineage: Lineage) -> None:
         if not is_finished(self.workspace, self.spec):
             check_shards(lineage, self.spec)
@@ -161,8 +156,7 @@ class TrainNode(RunNode[TrainRun]):
         if divergence := self.unanswered_divergence():
             raise Diverged(f"{divergence.message}\nNothing has changed since, so no step was taken.")
         skip_matches(lineage, run)
-        if run.sft and not saved_steps(self.folder):
-            self._measure_gradient_cosine(context, run.sft, parent)
+        self.before_training(context, parent)
         tokenizer_folder = self.workspace.tokenizer_folder
         job = TrainJob(
             name=run.name,
@@ -182,10 +176,17 @@ class TrainNode(RunNode[TrainRun]):
             settings_digest=self._settings_digest(),
         )
         with activity(run.name) as reporter, context.ranks.forwarding_stop_signals(echo):
-            if diverged := context.ranks.run(job, reporter):
+            if diverged := context.ranks.run(self.rank_job(job), reporter):
                 raise diverged
         if metrics := last_metrics(self.folder):
             echo(f"{run.name}: trained {metrics['step']:,} steps, to a loss of {metrics['loss']:.3f}.")
+
+    def before_training(self, context: RunContext, parent: Checkpoint) -> None:
+        """Does what a kind of probe needs of the model that it starts from. It is called again when the run resumes."""
+
+    def rank_job(self, job: TrainJob) -> TrainJob:
+        """Returns the job that the ranks get. A kind of probe adds its objective."""
+        return job
 
     def _settings_digest(self) -> str:
         """A digest of what a user may change to make a diverged stage go on: an amendment, or `divergence`."""
@@ -220,24 +221,6 @@ class TrainNode(RunNode[TrainRun]):
             interval = Span(Fraction(steps), "steps")
             echo(f"{self.spec.name}: its losses are scored every {steps:,} steps.")
         return LiveEvals(suite, interval, runtime)
-
-    def _held_out_anchors(self, sft: Sft) -> list[str]:
-        """The SFT probe's anchor sources that have held-out text."""
-        return [name for name in sft.anchor_sources(self.scope.recipe) if name in self.scope.scores.suite.held_out]
-
-    def _measure_gradient_cosine(self, context: RunContext, sft: Sft, parent: Checkpoint) -> None:
-        """Writes the cosine between the parent's gradients on the probe's first sequences and on the anchor's text."""
-        run = self.spec
-        loader = DataLoader(self.scope.lineage.loader_config(run))
-        target_rows = [loader.sequence(*draw) for draw in first_draws(loader, run, sft.gradient_sequences)]
-        anchor_texts = [self.scope.scores.suite.held_out[name].texts for name in self._held_out_anchors(sft)]
-        rows_by_source = [
-            scoring_batches(texts.documents, texts.prompts, run.settings.seq_len) for texts in anchor_texts
-        ]
-        interleaved = [row for rows in zip_longest(*rows_by_source) for row in rows if row]
-        job = CosineJob(parent, run.settings.runtime_config(), target_rows, interleaved[: sft.gradient_sequences])
-        with activity(f"{run.name}: comparing gradients") as reporter:
-            write_json_with_spare(self.scope.layout.gradient_cosine(run.name), context.ranks.run(job, reporter))
 
 
 class ExportNode(RunNode[TrainRun]):
@@ -295,6 +278,8 @@ class ExportNode(RunNode[TrainRun]):
 def build_nodes(scope: Scope) -> Iterator[Node]:
     searched_stages = set()
     for run in scope.runs_of(TrainRun):
+        if run.probe:
+            continue
         training = TrainNode(scope, run)
         if training.search and run.stage not in searched_stages:
             searched_stages.add(run.stage)

@@ -100,7 +100,7 @@ class BaseReading:
     def taken_over(self, run: TrainRun, shards: Mapping[str, Path]) -> dict[str, list[Read]]:
         """By source, the reads that a run on those shards would go on from, if it started now."""
         reading = self.inherited_by(run.name)
-        if run.sft or not reading["earlier"]:
+        if run.probe or not reading["earlier"]:
             return {}
         taken = {}
         for name, folder in shards.items():

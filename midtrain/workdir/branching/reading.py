@@ -25,7 +25,7 @@ def own_reads(lineage: Lineage, model: CheckpointRef, rewinds: int | None, befor
     reads = []
     for name, sequences in DataLoader(config).counts(model.step or run.last_step).items():
         manifest = Manifest.read(config.shards[name])
-        after = [] if run.sft else [*before.get(manifest.own_hash, []), *latest(taken_over.get(name, []))]
+        after = [] if run.probe else [*before.get(manifest.own_hash, []), *latest(taken_over.get(name, []))]
         reads.append(
             Read(
                 name=name,
@@ -75,7 +75,7 @@ def notes_on_base_reading(lineage: Lineage, run: TrainRun) -> Iterator[str]:
     """Says of each source that a base has read whether the run goes on from there. The data must be prepared."""
     workspace = lineage.workspace
     reading = lineage.base_reading.inherited_by(run.name)
-    if run.sft or not (reading["earlier"] or reading["unknown"]) or is_finished(workspace, run):
+    if run.probe or not (reading["earlier"] or reading["unknown"]) or is_finished(workspace, run):
         return
     subject = f"'{run.stage}'"
     bases = " and ".join(f"'{name}'" for name in lineage.base_reading.bases_of(run.name))

@@ -16,7 +16,7 @@ COURSE_KEYS = ("tokens", "lr")
 
 def can_change_course(run: Run) -> bool:
     """Whether the run's length and learning rate can be amended. Arms and probes are compared at equal cost."""
-    return isinstance(run, TrainRun) and not run.is_arm and not run.sft
+    return isinstance(run, TrainRun) and not run.is_arm and not run.probe
 
 
 def with_schedule(settings: TrainStage, schedule: Schedule, length: int) -> TrainStage:

@@ -1,4 +1,4 @@
-"""The results of an SFT probe: how well each model takes the same short fine-tuning."""
+"""The results of a probe: how well each model takes the same short post-training."""
 
 import statistics
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import FORMAT, Json
 from midtrain_common.spares import read_json_or_spare
-from recipes.expand.runs import CheckpointRef
-from recipes.schema.experiments import Sft
+from recipes.expand.runs import CheckpointRef, TrainRun
+from recipes.schema.probes import ProbeDesign, Sft
 
 
 def mean_loss(loss_by_source: Mapping[str, float], sources: list[str]) -> float | None:
@@ -21,33 +21,40 @@ def mean_loss(loss_by_source: Mapping[str, float], sources: list[str]) -> float 
 
 
 class ProbeDecision(Decision[dict[str, ProbeResult]]):
-    """The losses before and after an SFT stage, by the name of the model that was tuned."""
+    """The losses before and after a probe, by the name of the model that was tuned."""
 
-    def __init__(self, workspace: Workspace, name: str, design: Sft) -> None:
+    def __init__(self, workspace: Workspace, name: str, design: ProbeDesign) -> None:
         super().__init__(workspace, name)
         self.design = design
-        self.tuned_by_parent = {run.origins[0]: CheckpointRef(run.name) for run in workspace.runs.named(name)}
+        self.runs = workspace.runs.probe_runs(name)
 
     @property
     def path(self) -> Path:
-        return self.workspace.layout.sft_probe(self.name)
+        return self.workspace.layout.probe_results(self.name)
 
     def models(self) -> list[CheckpointRef]:
-        return [*self.tuned_by_parent, *self.tuned_by_parent.values()]
+        return [*dict.fromkeys(run.parent for run in self.runs), *(CheckpointRef(run.name) for run in self.runs)]
 
     def decide(self, scores: ScoreStore) -> dict[str, ProbeResult]:
-        return {str(parent): self._result(scores, parent, tuned) for parent, tuned in self.tuned_by_parent.items()}
+        return {
+            f"{run.parent} ({run.control})" if run.control else str(run.parent): self._result(scores, run)
+            for run in self.runs
+        }
 
-    def _result(self, scores: ScoreStore, parent: CheckpointRef, tuned: CheckpointRef) -> ProbeResult:
+    def _result(self, scores: ScoreStore, run: TrainRun) -> ProbeResult:
         recipe = self.workspace.recipe
-        before = scores.summary(parent)
-        after = scores.summary(tuned)
+        before = scores.summary(run.parent)
+        after = scores.summary(CheckpointRef(run.name))
         anchor = self.design.anchor_sources(recipe)
+        layout = self.workspace.layout
+        is_sft = isinstance(self.design, Sft)
         return ProbeResult(
+            kind=self.design.LABEL,
+            figures={} if is_sft else read_json_or_spare(layout.probe_figures(run.name)),
             target_loss=mean_loss(after["heldout_loss"], recipe.members(list(self.design.data))),
             anchor_loss=mean_loss(after["heldout_loss"], anchor),
             anchor_loss_before=mean_loss(before["heldout_loss"], anchor),
-            gradient_cosine=read_json_or_spare(self.workspace.layout.gradient_cosine(tuned.name))["cosine"],
+            gradient_cosine=read_json_or_spare(layout.gradient_cosine(run.name))["cosine"] if is_sft else None,
             pass_at_k={
                 name: dict(capability["pass_at_k"])
                 for name, capability in after["capabilities"].items()
