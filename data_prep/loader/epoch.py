@@ -75,14 +75,17 @@ class Epoch:
         key: list,
         only: Spans | None = None,
         epochs_read: np.ndarray | None = None,
+        whole: bool = False,
     ) -> None:
         """`key` seeds every shuffle. The epoch covers the positions in `only`, or else all tokens.
 
         `epochs_read` [blocks] says how much of each block the lineage has read. The least read blocks come first.
+        With `best_fit` and `whole`, each document is one sequence, whatever its length.
         """
         self.dataset = dataset
         self.seq_len = seq_len
         self.best_fit = best_fit
+        self.whole = whole
         self.key = key
         self.only = only
         block_tokens = np.diff(only.rank(dataset.block_edges)) if only else dataset.block_tokens
@@ -130,7 +133,7 @@ class Epoch:
             documents = documents.within(self.only)
         documents = documents.take(permutation(len(documents.number), self.key, "documents", index))
         if self.best_fit:
-            packed = packing.best_fit(documents.length, self.seq_len)
+            packed = packing.whole(documents.length) if self.whole else packing.best_fit(documents.length, self.seq_len)
             order = permutation(packed.sequences, self.key, "sequences", index)
         else:
             carried_tokens = self._carried_tokens(index)

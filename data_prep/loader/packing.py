@@ -46,6 +46,12 @@ def concat(lengths: Ints, seq_len: int, carried_tokens: int = 0) -> Packing:
     return Packing.of(starts // seq_len, document, starts - (document_ends - lengths)[document], np.diff(edges))
 
 
+def whole(lengths: Ints) -> Packing:
+    """Gives each document a sequence of its own, and cuts none."""
+    documents = np.arange(len(lengths))
+    return Packing.of(documents, documents, np.zeros_like(documents), lengths)
+
+
 def best_fit(lengths: Ints, seq_len: int) -> Packing:
     """Packs by best-fit decreasing. A long document fills whole sequences, and its rest is packed like a short one."""
     num_pieces = -(-lengths.astype(np.int64) // seq_len)

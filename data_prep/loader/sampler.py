@@ -100,7 +100,9 @@ class SourceSampler:
         self.left_out = left_out
         self.dataset = dataset
         self.seq_len = seq_len
-        self.best_fit = packing == "best_fit"
+        self.whole = packing == "whole"
+        """Whether each document is one sequence, for a probe whose batch is a number of examples."""
+        self.best_fit = packing != "concat"
         self.before = before or SamplerState()
         self._block_epochs: np.ndarray | None = None
         """Under the first release's order, how much of each block the lineage has read, [blocks]."""
@@ -116,7 +118,8 @@ class SourceSampler:
             self._partial_epochs = self.before.source_counts.levels(dataset.kept)[:-1]
         # The key names neither the stage nor its mix, so that the arms of an experiment read a source in one order.
         self._key = [dataset.manifest.content_hash, seed, self.before.tokens]
-        self._window_sizes_path = dataset.folder / PACKED / f"{digest([self._key, seq_len, self._lineage_hash()])}.json"
+        order = digest([self._key, seq_len, self._lineage_hash(), *(["whole"] if self.whole else [])])
+        self._window_sizes_path = dataset.folder / PACKED / f"{order}.json"
         self._window_sizes = self._load_window_sizes()
         """Under best fit, the number of sequences in each window of each epoch, as far as they have been packed."""
         self._epochs: dict[int, Epoch] = {}
@@ -139,6 +142,7 @@ class SourceSampler:
                 key=[*self._key, number],
                 only=self._partial_epochs[number] if number < len(self._partial_epochs) else None,
                 epochs_read=self._block_epochs if number == 0 else None,
+                whole=self.whole,
             )
             if number < len(self._window_sizes):
                 epoch.restore_window_sizes(self._window_sizes[number])

@@ -323,6 +323,11 @@ class Shard:
         return self._content(NAMES).splitlines()
 
     @cached_property
+    def _kept_name_lines(self) -> list[bytes]:
+        """`name_lines`, read once, since a probe asks for the notes of every document that it trains on."""
+        return self.name_lines()
+
+    @cached_property
     def _array_offsets(self) -> Ints:
         """Where each document starts among the tokens of its array, [documents]."""
         assert self.in_array
@@ -347,6 +352,6 @@ class Shard:
         if not self.has_names:
             return self.default_name(row)
         try:
-            return json.loads(self.name_lines()[row])
+            return json.loads(self._kept_name_lines[row])
         except (ValueError, IndexError):
             raise Damaged.rebuildable(beside(self.prefix, NAMES)) from None

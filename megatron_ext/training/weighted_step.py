@@ -55,6 +55,13 @@ def weighted_grads(trainer: Trainer, packed: PackedResponses, weights: Sequence[
     return grad_norm
 
 
+def empty_step(lr: float) -> StepMetrics:
+    """Returns the metrics of a step that has nothing to train on, and makes no update."""
+    return StepMetrics(
+        lr=lr, loss=0.0, z_loss=0.0, loss_by_source={}, filtered_tokens=0, grad_norm=0.0, skipped=True, flops=0.0
+    )
+
+
 def weighted_step(
     trainer: Trainer,
     packed: PackedResponses,
@@ -76,11 +83,8 @@ def weighted_step(
     if not skipped:
         trainer.adam_step += 1
     metrics: StepMetrics = {
-        "lr": lr,
+        **empty_step(lr),
         "loss": loss,
-        "z_loss": 0.0,
-        "loss_by_source": {},
-        "filtered_tokens": 0,
         "grad_norm": grad_norm,
         "skipped": skipped,
         "flops": trainer.model.architecture.flops(np.array([len(response.tokens) for response in packed.responses])),

@@ -54,7 +54,9 @@ def source_records(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, Sou
     config = lineage.loader_config(run)
     exposed = documents_read(lineage, run, steps)
     records = {}
-    for name, sequences in DataLoader(config).counts(steps).items():
+    loader = DataLoader(config)
+    for name, sequences in loader.counts(steps).items():
+        sampler = loader.samplers[name]
         manifest = Manifest.read(config.shards[name])
         # An amended mix may have read a source that the recipe no longer has.
         source = lineage.recipe.sources.get(name, Source.model_construct())
@@ -66,7 +68,7 @@ def source_records(lineage: Lineage, run: TrainRun, steps: int) -> dict[str, Sou
                 f"{generator['model']} ({generator['license']}), prompt {generator['prompt']}"
                 for generator in source.generator_records
             ],
-            tokens=sequences * run.settings.seq_len,
+            tokens=sampler.tokens_read(sequences) if sampler.whole else sequences * run.settings.seq_len,
             decontaminated={label: manifest.benchmark_overlap.get(label, 0) for label in manifest.benchmarks},
         )
         if name in exposed:
@@ -82,9 +84,10 @@ def own_provenance(lineage: Lineage, model: CheckpointRef) -> CheckpointRecord:
     entry: HistoryEntry = {"name": str(model), "from": [name_in_history(lineage, origin) for origin in origins]}
     if training := lineage.workspace.runs.training.get(model.name):
         steps = model.step or training.last_step
-        entry["tokens"] = steps * training.settings.batch_tokens
+        sources = source_records(lineage, training, steps)
+        entry["tokens"] = sum(source["tokens"] for source in sources.values())
         entry["seq_len"] = training.settings.seq_len
-        entry["sources"] = source_records(lineage, training, steps)
+        entry["sources"] = sources
     return {"history": [entry]}
 
 
