@@ -138,6 +138,8 @@ class KernelCheckJob:
     function: ClassVar[str] = "megatron_ext.training.kernel_check:run_check"
     architecture: Architecture
     runtime: RuntimeConfig
+    scratch: Path | None = None
+    """A folder to save into, which is then deleted. Ranks on several machines need one that they share."""
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,12 @@ import time
 
 import numpy as np
 import torch
-import xxhash
 
 from data_prep.loader.batch import PackedBatch, make_batch
-from megatron_ext.checkpoint.identify import open_checkpoint
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.stage_folder import StepMetrics, checkpoint_path
 from megatron_ext.config.experts import router_losses
 from megatron_ext.job_specs import OutOfMemory, TrialJob, TrialResult
-from megatron_ext.model.checksums import find_damage_together
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
 from megatron_ext.model.scoring import score_sequences
 from megatron_ext.model.tp_overlap import user_buffers
@@ -23,6 +20,7 @@ from megatron_ext.ops.skip_step import SkipThresholds
 from megatron_ext.throughput import current_gpu_name, throughput
 from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.live_scoring import model_for_scoring
+from megatron_ext.training.state_check import reload_fault, state_digests
 from megatron_ext.training.step import train_step
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError
@@ -44,18 +42,6 @@ def peak_memory() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     free, total = torch.cuda.mem_get_info()
     return torch.cuda.max_memory_allocated() + total - free - torch.cuda.memory_reserved()
-
-
-def state_digests(trainer: Trainer) -> dict[str, str]:
-    """Returns a checksum of each piece of state that this rank saves, by a name for messages."""
-    digests = {"Adam's step count": str(trainer.adam_step)}
-    for shard in trainer.optimizer_shards:
-        if not shard.param_shard.is_replica:
-            mapping = shard.param_shard.mapping
-            layer = "" if mapping.layer is None else f" in layer {mapping.layer}"
-            for kind, flat in shard.state.items():
-                digests[f"{kind} of {mapping.key}{layer}"] = xxhash.xxh3_64_hexdigest(flat.cpu().numpy().data)
-    return digests
 
 
 class Trial:
@@ -132,17 +118,8 @@ class Trial:
 
     def resume(self, saved_digests: dict[str, str], unbroken: StepMetrics) -> None:
         """Loads the save, and refuses it unless the state has the same bits and the next step the same result."""
-        # A second trainer might not fit beside this one. So this one is wiped, and whatever is not loaded shows.
-        for shard in self.trainer.optimizer_shards:
-            for flat in shard.state.values():
-                flat.fill_(math.nan)
-        self.trainer.copy_main_params_to_model()
-        path = checkpoint_path(self.training.folder, SAVED_STEP)
-        if damage := find_damage_together(path, self.parallel):
-            raise MidtrainError(f"the checkpoint does not read back as it was written: {damage}")
-        self.trainer.load(open_reader(open_checkpoint(path)), load_optimizer_state=True)
-        if changed := [name for name, digest in state_digests(self.trainer).items() if digest != saved_digests[name]]:
-            raise MidtrainError(f"{len(changed)} tensors differ from those that were saved, such as {changed[0]}.")
+        if fault := reload_fault(self.trainer, checkpoint_path(self.training.folder, SAVED_STEP), saved_digests):
+            raise MidtrainError(fault)
         resumed, _ = self.step(SAVED_STEP + 1)
         for key in ("loss", "grad_norm"):
             if not math.isclose(resumed[key], unbroken[key], rel_tol=RESUME_TOLERANCES[current_device().type]):

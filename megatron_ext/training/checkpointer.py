@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
@@ -79,16 +80,15 @@ class PendingSave:
     """Megatron's collectives that write the index, once every rank's files are there."""
 
 
-class Checkpointer:
-    """Saves a stage's checkpoints, one at a time. All ranks must call `begin` and `finish` together.
+class CheckpointWriter:
+    """Writes a trainer's checkpoints under `folder`, one at a time. All ranks must call `begin` and `finish` together.
 
-    `steps_to_keep` gives the checkpoints that pruning spares, besides the newest.
+    `tokenizer` is a folder that is copied into each checkpoint.
     """
 
-    def __init__(self, job: TrainJob, trainer: Trainer, steps_to_keep: Callable[[], Collection[int]] = set) -> None:
-        self.job = job
-        self.steps_to_keep = steps_to_keep
-        self.config = job.loader_config.settings
+    def __init__(self, trainer: Trainer, folder: Path, tokenizer: Path | None = None) -> None:
+        self.folder = folder
+        self.tokenizer = tokenizer
         self.trainer = trainer
         self.parallel = trainer.parallel
         self.writer_thread = ThreadPoolExecutor(1)
@@ -102,10 +102,10 @@ class Checkpointer:
     def begin(self, step: int, progress: CheckpointRecord) -> None:
         """Copies the state to host memory, and starts writing it under a temporary name. It finishes any save first.
 
-        `progress` is what the loop adds to the record.
+        `progress` is what the caller adds to the record.
         """
         self.finish()
-        tmp_dir = partial_name(checkpoint_path(self.job.folder, step))
+        tmp_dir = partial_name(checkpoint_path(self.folder, step))
         if self.parallel.rank == 0:
             fresh_folder(tmp_dir)
         dist.barrier()
@@ -122,17 +122,15 @@ class Checkpointer:
             write_files()
             return describe_files(tmp_dir, tmp_dir.glob(f"__{self.parallel.rank}_*.distcp"))
 
-        record = self.job.record | progress | {"step": step, "adam_step": self.trainer.adam_step}
-        if step < self.config.steps:
-            record["stopped_at"] = step
+        record = progress | {"step": step, "adam_step": self.trainer.adam_step}
         self.pending = PendingSave(step, record, self.writer_thread.submit(write_and_checksum), request.finalize_fns)
 
     def finish(self) -> None:
-        """Waits for the pending save, if any, gives its folder its real name, and only then prunes older ones."""
+        """Waits for the pending save, if any, and gives its folder its real name."""
         if not (pending := self.pending):
             return
         self.pending = None
-        path = checkpoint_path(self.job.folder, pending.step)
+        path = checkpoint_path(self.folder, pending.step)
         try:
             local_files = pending.local_files.result()
             for finalize in pending.finalize_fns:
@@ -143,26 +141,54 @@ class Checkpointer:
             if self.parallel.rank == 0:
                 self._publish(pending, files)
         except (OSError, CheckpointException) as error:
-            free_bytes = shutil.disk_usage(self.job.folder).free
-            resume_step = max(saved_steps(self.job.folder), default=0)
+            free_bytes = shutil.disk_usage(self.folder).free
             shutil.rmtree(partial_name(path), ignore_errors=True)
             cause = f" ({error.strerror})" if isinstance(error, OSError) else ""
             # torch's exception hides the errno, so the fault may be one that passes.
             error_type = PassingFault if isinstance(error, CheckpointException) else MidtrainError
             raise error_type(
                 f"Could not write {path}{cause}. The disk had {free_bytes / 1e9:.1f} GB free; check it and your quota. "
-                f"The next run resumes from step {resume_step}."
+                + self._what_is_kept()
             ) from None
         dist.barrier()
 
+    def _what_is_kept(self) -> str:
+        """The last sentence of the error for a save that failed."""
+        return "Nothing was trained."
+
     def _publish(self, pending: PendingSave, tensor_files: FileList) -> None:
-        """Adds the tokenizer and the record, renames the folder, and prunes. Only rank 0 calls it."""
-        path = checkpoint_path(self.job.folder, pending.step)
+        """Adds the tokenizer and the record, and renames the folder. Only rank 0 calls it."""
+        path = checkpoint_path(self.folder, pending.step)
         tmp_dir = partial_name(path)
-        if self.job.tokenizer:
-            shutil.copytree(self.job.tokenizer, tmp_dir / TOKENIZER)
+        if self.tokenizer:
+            shutil.copytree(self.tokenizer, tmp_dir / TOKENIZER)
         other_files = describe_files(tmp_dir, (file for file in tmp_dir.rglob("*") if file.suffix != ".distcp"))
-        record = pending.record | describe_model(self.job.architecture)
+        record = pending.record | describe_model(self.trainer.model.architecture)
         write_record(tmp_dir, record | {"files": tensor_files | other_files})
         publish(tmp_dir, path)
-        prune(self.job.folder, self.config.keep_checkpoints, self.steps_to_keep())
+
+
+class Checkpointer(CheckpointWriter):
+    """Saves a stage's checkpoints with its lineage, and prunes older ones once a new one is whole.
+
+    `steps_to_keep` gives the checkpoints that pruning spares, besides the newest.
+    """
+
+    def __init__(self, job: TrainJob, trainer: Trainer, steps_to_keep: Callable[[], Collection[int]] = set) -> None:
+        super().__init__(trainer, job.folder, job.tokenizer)
+        self.job = job
+        self.steps_to_keep = steps_to_keep
+        self.config = job.loader_config.settings
+
+    def begin(self, step: int, progress: CheckpointRecord) -> None:
+        record = self.job.record | progress
+        if step < self.config.steps:
+            record["stopped_at"] = step
+        super().begin(step, record)
+
+    def _what_is_kept(self) -> str:
+        return f"The next run resumes from step {max(saved_steps(self.folder), default=0)}."
+
+    def _publish(self, pending: PendingSave, tensor_files: FileList) -> None:
+        super()._publish(pending, tensor_files)
+        prune(self.folder, self.config.keep_checkpoints, self.steps_to_keep())

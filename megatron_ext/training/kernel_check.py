@@ -1,6 +1,11 @@
-"""The kernel check: a miniature of the model gets its gradient from the run's kernels and from a plain reference."""
+"""The kernel check: a miniature of the model takes one step with the run's kernels, and is saved.
+
+Its gradient and its update are compared with plain references, and the checkpoint is read back.
+"""
 
 import math
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +24,11 @@ from megatron_ext.model.packed_seq import LONG_DOCUMENT
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
 from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.reference import reference_logits, sensitive_state_dict
+from megatron_ext.training.state_check import CHECKED_OPTIMIZER, save_fault, update_fault
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError
 from midtrain_common.processes import Reporter
-from recipes.schema.training import OptimizerSettings, ParallelConfig, RuntimeConfig
+from recipes.schema.training import ParallelConfig, RuntimeConfig
 
 SHORT_SEQLENS = (1, 7, 13, 43)
 # A long document takes another kernel. It is checked separately, since it would drown a fault among short ones.
@@ -69,10 +75,19 @@ def reference_grads(
     return {name: param.grad for name, param in params.items() if param.grad is not None}
 
 
-def gradient_error(
+class Gradient(NamedTuple):
+    """A miniature's gradient, which is in its trainer's buffers."""
+
+    trainer: Trainer
+    norm: Tensor
+    error: float
+    """`|grad - reference| / |reference|` over all parameters."""
+
+
+def miniature_gradient(
     miniature: Architecture, runtime: RuntimeConfig, parallel: ParallelState, seqlens: tuple[int, ...]
-) -> float:
-    """Returns `|grad - reference| / |reference|` over all parameters, on packed documents of these lengths."""
+) -> Gradient:
+    """Computes the gradient on packed documents of these lengths, with the run's kernels and by the reference."""
     # The weights are exact in bf16, so that only the arithmetic is compared.
     state_dict = {name: tensor.bfloat16().float() for name, tensor in sensitive_state_dict(miniature).items()}
     documents = [np.arange(seqlen) * (37 + seqlen) % VOCAB_SIZE for seqlen in seqlens]
@@ -81,10 +96,10 @@ def gradient_error(
     # The miniature has one layer in each stage.
     runtime = runtime.model_copy(update={"parallel": runtime.parallel.model_copy(update={"layers": None})})
     with user_buffers(miniature, runtime, len(batch.tokens)):
-        trainer = Trainer(miniature, runtime, OptimizerSettings(clip=0), parallel)
+        trainer = Trainer(miniature, runtime, CHECKED_OPTIMIZER, parallel)
         trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
         # Two micro-batches, so that accumulation is checked too. Their mean loss is that of one.
-        trainer.compute_grads([batch, batch], Z_LOSS_COEFF)
+        _, grad_norm = trainer.compute_grads([batch, batch], Z_LOSS_COEFF)
     reference = StateDictReader(miniature, reference_grads(miniature, state_dict, documents))
     num_labels = int((batch.labels != IGNORE_INDEX).sum())
     squared_norms = torch.zeros(2, device=current_device())
@@ -92,16 +107,19 @@ def gradient_error(
         expected = shard.param_shard.read(reference, "param", shard.start, shard.end).to(current_device()) / num_labels
         squared_norms += torch.stack([(shard.main_grad - expected).square().sum(), expected.square().sum()])
     squared_error, squared_reference = parallel.all_reduce(squared_norms).tolist()
-    return (squared_error / squared_reference) ** 0.5
+    return Gradient(trainer, grad_norm, (squared_error / squared_reference) ** 0.5)
 
 
-def check_kernels(architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> str:
-    """Returns a sentence for the user if the gradients agree, and raises if they do not."""
+def check_kernels(
+    architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState, scratch: Path | None = None
+) -> str:
+    """Returns a sentence for the user if all is sound, and raises if not. `scratch` is as for `save_fault`."""
     device_type = current_device().type
     miniature = miniature_for(architecture, runtime.parallel)
-    cases = [SHORT_SEQLENS, SEQLENS_WITH_LONG[device_type]]
+    short = miniature_gradient(miniature, runtime, parallel, SHORT_SEQLENS)
+    long = miniature_gradient(miniature, runtime, parallel, SEQLENS_WITH_LONG[device_type])
     # Unlike Python's max, numpy's keeps a NaN.
-    error = float(np.max([gradient_error(miniature, runtime, parallel, seqlens) for seqlens in cases]))
+    error = float(np.max([short.error, long.error]))
     tolerance = TOLERANCES[runtime.precision]
     backend = "Transformer Engine" if uses_te(runtime) else "torch"
     kernels = f"{backend} kernels in {runtime.precision} on {device_type}"
@@ -110,7 +128,16 @@ def check_kernels(architecture: Architecture, runtime: RuntimeConfig, parallel: 
             f"The {kernels} disagree with a plain fp32 model: the gradient is off by {error:.2g} of its size, and "
             f"{tolerance} is allowed. Nothing was trained. Try another backend or precision, and please report this."
         )
-    verdict = f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {tolerance})."
+    if fault := update_fault(short.trainer, short.norm):
+        raise MidtrainError(
+            f"The optimizer disagrees with plain AdamW: {fault} Nothing was trained. Please report this."
+        )
+    if fault := save_fault(short.trainer, scratch):
+        raise MidtrainError(f"A trial save failed: {fault} Nothing was trained. Check the workdir's file system.")
+    verdict = (
+        f"The {kernels} agree with a plain fp32 model (gradient error {error:.2g}, allowed {tolerance}). "
+        "An optimizer step and a save are sound too."
+    )
     if LINEAR_ATTENTION in architecture.layer_types:
         rank_sizes = DeltaNetSizes.of(architecture).split(parallel.tp_size * parallel.cp_size)
         verdict += (
@@ -122,4 +149,4 @@ def check_kernels(architecture: Architecture, runtime: RuntimeConfig, parallel: 
 def run_check(job: KernelCheckJob, _reporter: Reporter) -> str:
     """Runs a `KernelCheckJob` on this rank."""
     with model_parallel(job.runtime) as parallel:
-        return check_kernels(job.architecture, job.runtime, parallel)
+        return check_kernels(job.architecture, job.runtime, parallel, job.scratch)

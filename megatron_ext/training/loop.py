@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.record import CheckpointRecord, reading_after
-from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, saved_steps
+from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, checkpoint_path, saved_steps
 from megatron_ext.config.experts import router_losses
 from megatron_ext.curves.divergence import Rise, rewind_command
 from megatron_ext.job_specs import TrainJob
@@ -30,6 +30,7 @@ from megatron_ext.training.resume import find_resume_checkpoint, remove_partial_
 from megatron_ext.training.timing import RankTimer, tracing
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import Diverged, Stopped
+from midtrain_common.files import partial_name
 from midtrain_common.processes import Reporter
 
 
@@ -48,7 +49,9 @@ def train(job: TrainJob, reporter: Reporter) -> Diverged | None:
         elif resumed.record["step"] >= job.last_step:
             return None
         if torch.cuda.is_available():
-            reporter.echo(check_kernels(job.architecture, config, parallel))
+            # Among the checkpoints, so that it is on their storage, and is removed if a kill leaves it.
+            scratch = partial_name(checkpoint_path(job.folder, 0))
+            reporter.echo(check_kernels(job.architecture, config, parallel, scratch))
         if config.profile and (absent := config.profile.ranks_beyond(parallel.world_size)):
             reporter.echo(f"Note: profile.ranks names {absent}, and the ranks are 0 to {parallel.world_size - 1}.")
         with user_buffers(job.architecture, config, config.micro_batch * config.seq_len):

@@ -31,6 +31,22 @@ def test_faulty_kernels_fail_even_in_bf16(pools, awkward, fault):
     assert "disagree" in verdict(pools[1], awkward["olmo3"], fault, backend="torch")
 
 
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("no clipping", "disagrees with plain AdamW: the change of"),
+        pytest.param("no skipping", "a skipped step changed", marks=pytest.mark.slow),
+        pytest.param("no decay", "the change of param is off", marks=pytest.mark.slow),
+        pytest.param("stale weights", "are not the updated main parameters", marks=pytest.mark.slow),
+        ("wrong moments", "differ from those that were saved, such as exp_avg_sq"),
+    ],
+)
+def test_one_ranks_faulty_optimizer_or_save_fails_the_check(pools, awkward, tmp_path, fault, words):
+    architecture = open_checkpoint(awkward["llama"]).architecture
+    assert words in pools[2].call("kernel_side:verdict", architecture, RuntimeConfig(), fault, tmp_path / "scratch")
+    assert not any(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("window", [None, 200])
 def test_bf16_attention_and_its_gradients_match_fp32_even_with_large_scores(pools, awkward, window):
     errors = pools[1].call("attention_errors", open_checkpoint(awkward["llama"]).architecture, [3, 256, 421], window)

@@ -157,7 +157,7 @@ def train_with_user_buffers(reporter, job):
             refusal = str(error)
         with stand_in_user_buffers(calls):
             miniature = kernel_check.miniature_for(job.architecture, settings.parallel)
-            kernel_check.gradient_error(miniature, settings, parallel, kernel_check.SHORT_SEQLENS)
+            kernel_check.miniature_gradient(miniature, settings, parallel, kernel_check.SHORT_SEQLENS)
     with stand_in_user_buffers(calls):
         loop.train(job, reporter)
     return calls, refusal

@@ -182,7 +182,7 @@ def check_ranks(workspace: Workspace, name: str, orders: Orders, watchdog: Watch
     if watchdog.task.rank == 0:
         remove_folder(scratch)
         watchdog.scratch = scratch
-    reporter.echo(worker.perform(KernelCheckJob(trial.training.architecture, runtime), reporter))
+    reporter.echo(worker.perform(KernelCheckJob(trial.training.architecture, runtime, scratch / "miniature"), reporter))
     trial_result = worker.perform(trial, reporter)
     if watchdog.task.rank == 0:
         remove_folder(scratch)
