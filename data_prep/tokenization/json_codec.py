@@ -19,6 +19,9 @@ from data_prep.tokenization.fast_tokenizer import FastEncoder
 from data_prep.tokenization.tokenizer_settings import CONVERTED, added_tokens_as_json, looks_like_control
 from midtrain_common.files import Json, digest
 
+HIDDEN = "\U0010ffff"
+"""The noncharacter that `hide_from_model` appends to a token."""
+
 
 def load(text: str) -> tokenizers.Tokenizer:
     """The tokenizer of a tokenizer.json's text. It encodes a quoted special token as ordinary text."""
@@ -81,7 +84,7 @@ def hide_from_model(definition: Json, tokens: Collection[str]) -> None:
     """Renames tokens, in place, to strings that end in a noncharacter, so that no text spells them and all ids stay."""
 
     def renamed(token: str) -> str:
-        return f"{token}\U0010ffff" if token in tokens else token
+        return token + HIDDEN if token in tokens else token
 
     model = definition["model"]
     for added in definition["added_tokens"]:

@@ -29,6 +29,8 @@ FILE_NAMES = ("tokenizer.json", "tokenizer.model")
 CHAT_TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
 """Where transformers keeps the default chat template, and named ones such as `tool_use`."""
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *CHAT_TEMPLATES)
+TURN_ENDS = "turn_end_tokens"
+"""A key of our own in the tokenizer_config.json of a model that was tuned to chat: the tokens that end its turns."""
 MAX_UNKNOWN_SHARE = 0.2
 TRAINED_EOD = "<|endoftext|>"
 """The EOD of a tokenizer that a recipe trains, unless it names another."""
@@ -52,6 +54,8 @@ class TokenizerFile:
     """Whether a faster library than Hugging Face's may be used."""
     special_tokens: tuple[str, ...] = ()
     """The control tokens whose strings get their ids, for a source that names any."""
+    chat_template: str | None = None
+    """The text of the chat template that the recipe names, if it names one."""
 
     def paths(self) -> list[Path]:
         """The file, and those beside it that have its settings."""
@@ -268,14 +272,14 @@ class Tokenizer:
         }
         match settings.get("chat_template"):
             case str(template):
-                settings["chat_template"] = self._with_given_eos(template)
+                settings["chat_template"] = self.with_given_eos(template)
             case list(templates):
                 settings["chat_template"] = [
-                    named | {"template": self._with_given_eos(named["template"])} for named in templates
+                    named | {"template": self.with_given_eos(named["template"])} for named in templates
                 ]
         return {key: value for key, value in settings.items() if value is not None}
 
-    def _with_given_eos(self, template: str) -> str:
+    def with_given_eos(self, template: str) -> str:
         """A chat template that ends turns as it did, although an export's `eos_token` is EOD."""
         eos = self._given_settings.get("eos_token")
         if eos in (None, self.eod_token) or "eos_token" not in template:
@@ -289,7 +293,7 @@ class Tokenizer:
         folder = self.file.path.parent
         paths = sorted(path for pattern in CHAT_TEMPLATES for path in folder.glob(pattern))
         return {
-            str(path.relative_to(folder)): self._with_given_eos(path.read_bytes().decode()).encode() for path in paths
+            str(path.relative_to(folder)): self.with_given_eos(path.read_bytes().decode()).encode() for path in paths
         }
 
     @cached_property

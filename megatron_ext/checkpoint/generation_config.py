@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
+from data_prep.tokenization.tokenizer import TURN_ENDS, Tokenizer, TokenizerFile, find_tokenizer
 from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.config.architecture import Architecture
 from midtrain_common.files import Json, read_foreign_json
@@ -55,6 +55,7 @@ def with_tokenizer_ids(architecture: Architecture, tokenizer_folder: Path | None
     """Returns the architecture with `bos_token_id` and `eos_token_id` set to the tokenizer's, in both its configs.
 
     A single `eos_token_id` in the model's config is replaced. A list there, and any generation stop ids, are added to.
+    A model that was tuned to chat also stops on the tokens that end its turns.
     """
     if not tokenizer_folder or not (path := find_tokenizer(tokenizer_folder)):
         return architecture
@@ -64,6 +65,8 @@ def with_tokenizer_ids(architecture: Architecture, tokenizer_folder: Path | None
     eos = with_eod(eos, tokenizer.eod) if isinstance(eos, list) else tokenizer.eod
     stop_ids = architecture.generation.get("eos_token_id")
     stop_ids = eos if stop_ids is None else with_eod(stop_ids, tokenizer.eod)
+    for token in tokenizer.settings.get(TURN_ENDS, ()):
+        stop_ids = with_eod(stop_ids, tokenizer.codec.controls[token])
     return replace(
         architecture,
         config=architecture.config | bos | {"eos_token_id": eos},

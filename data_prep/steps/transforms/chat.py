@@ -203,6 +203,11 @@ class ChatReader:
     `place` names the record in an error.
     """
 
+    OWNER = "flatten_chat"
+    """The recipe's key that an error names."""
+    KEEPS = True
+    """Whether that has `keep`, besides `ignore`."""
+
     def __init__(self, config: FlattenChat, place: str) -> None:
         self.config = config
         self.place = place
@@ -238,7 +243,7 @@ class ChatReader:
         if kind in formats.MEDIA_TYPES:
             raise MidtrainError(
                 f"{self.place}: a message has a part of type '{kind}', which is no text. To train on the rest, "
-                f"set flatten_chat's ignore: [{kind}]."
+                f"set {self.OWNER}'s ignore: [{kind}]."
             )
         if kind.endswith(formats.RESULT_TYPE_ENDINGS):
             role = "tool"
@@ -252,13 +257,24 @@ class ChatReader:
         # Some servers give the same reasoning under two keys.
         reasoning = [part.pop(key) for key in formats.REASONING_KEYS if key in part]
         if reasoning:
-            yield from dict.fromkeys(self.content([value for value in reasoning if not isinstance(value, bool)], ""))
+            yield from self.reasoning(reasoning)
         if call:
             yield call
         if (is_call or role in formats.RESULT_ROLES) and take_failure(part):
             yield as_failure(self.rest_of_part(part, role))
         else:
             yield from self.rest_of_part(part, role)
+
+    def reasoning(self, values: list[Any]) -> Iterator[str]:
+        """The distinct texts under a part's keys for reasoning."""
+        return iter(dict.fromkeys(self.content([value for value in values if not isinstance(value, bool)], "")))
+
+    def call(self, name: str, arguments: Any, call_id: Any = None) -> str:
+        """The text of a tool call."""
+        return f"{name}({as_text(arguments)})"
+
+    def tool_list(self, tools: Any) -> Iterator[str]:
+        yield as_text(tools)
 
     def rest_of_part(self, part: Json, role: str) -> Iterator[str]:
         """The texts of a part from which its reasoning and its own call have been removed."""
@@ -269,7 +285,7 @@ class ChatReader:
             yield from self.part(part.pop("executable_code"), "")
         for key in formats.TOOL_LIST_KEYS:
             if key in part and (tools := part.pop(key)) and self.config.system:
-                yield as_text(tools)
+                yield from self.tool_list(tools)
         yield from self.calls([part.pop(key) for key in formats.CALL_KEYS if key in part])
         for key in formats.RESULT_KEYS:
             if key in part:
@@ -290,12 +306,11 @@ class ChatReader:
         elif role in formats.RESULT_ROLES:
             yield from self.result(value)
         elif role in formats.CALL_ROLES and "name" in message and not names_its_tool(value):
-            yield f"{message['name']}({as_text(value)})"
+            yield self.call(message["name"], value)
         elif role in formats.CALL_ROLES:
             yield from self.calls(value)
         elif role == "assistant" and isinstance(recipient, str) and recipient not in ("all", "user", "assistant"):
-            arguments = as_text("".join(self.content(value, "")))
-            yield f"{recipient.removeprefix('functions.')}({arguments})"
+            yield self.call(recipient.removeprefix("functions."), "".join(self.content(value, "")))
         elif isinstance(tool := message.get("metadata"), str) and str(value).startswith(formats.CHATGLM_CALL):
             yield f"{tool}\n{value}"
         else:
@@ -376,7 +391,7 @@ class ChatReader:
         key = next((key for key in formats.ARGUMENT_KEYS if key in part), None)
         if name is None and key is None:
             return None
-        return f"{name or type_of(part)}({as_text(part.pop(key) if key else {})})"
+        return self.call(name or type_of(part), part.pop(key) if key else {}, part.get("call_id") or part.get("id"))
 
     def result(self, value: Any) -> Iterator[str]:
         """The texts of a tool's result: those of its parts if it has any, and else the value as text or JSON."""
@@ -405,9 +420,10 @@ class ChatReader:
             is_flag_or_empty = isinstance(value, bool) or inner == {}
             hides_content = bool(inner and inner.keys() & formats.CONTENT_KEYS) and key != "logprobs"
             if hides_content or not (is_metadata(key) or is_flag_or_empty):
+                settings = "the step's 'keep' or 'ignore'" if self.KEEPS else f"{self.OWNER}.ignore"
                 raise MidtrainError(
-                    f"{self.place}: flatten_chat does not know a message's '{key}', which holds "
-                    f"{as_text(value)[:60]!r}. List it under the step's 'keep' or 'ignore'."
+                    f"{self.place}: {self.OWNER} does not know a message's '{key}', which holds "
+                    f"{as_text(value)[:60]!r}. List it under {settings}."
                 )
 
 
