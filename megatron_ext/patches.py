@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 import logging
 import os
 import queue
@@ -43,6 +44,7 @@ def apply() -> None:
     keep_the_path_out_of_checkpoints()
     fuse_gradient_accumulation_without_apex()
     recompute_norms_with_torch_alone()
+    compile_swiglu_for_static_shapes()
     if on_cpu:
         keep_rng_state_on_the_cpu()
         dispatch_tokens_without_a_stream()
@@ -196,6 +198,18 @@ def recompute_norms_with_torch_alone() -> None:
     random._get_share_storage = lambda: restore
     if not random.HAVE_TE:
         random.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
+
+
+def compile_swiglu_for_static_shapes() -> None:
+    """Compiles the dense MLP's SwiGLU anew for each shape, like midtrain's own functions in `model/fused.py`.
+
+    Megatron's takes slower, dynamic kernels once it has seen two shapes, and the kernel check's miniature comes first.
+    The experts' SwiGLU inlines these functions and stays dynamic, as their changing numbers of tokens need.
+    """
+    from megatron.core.fusions import fused_bias_swiglu
+
+    for name in ("swiglu", "swiglu_back"):
+        setattr(fused_bias_swiglu, name, torch.compile(inspect.unwrap(getattr(fused_bias_swiglu, name)), dynamic=False))
 
 
 def fuse_gradient_accumulation_without_apex() -> None:

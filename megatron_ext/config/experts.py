@@ -98,6 +98,8 @@ class MoeSpec(ModelSpec):
             "moe_router_pre_softmax": not experts.renormalizes,
             # Megatron's own losses depend on the micro-batch and the layout, so `model/routing.py` attaches them.
             "moe_router_load_balancing_type": "none",
+            # One pass for SwiGLU and the router's weights, which keeps only their inputs for the backward pass.
+            "bias_activation_fusion": True,
         }
 
     def reference_layer(self, layer: ReferenceLayer, hidden: "Tensor") -> "Tensor":

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-import torch
 from megatron.core import parallel_state
-from megatron.core.tensor_parallel.mappings import all_to_all
+from megatron.core.tensor_parallel.mappings import all_to_all_hp2sp, all_to_all_sp2hp
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
@@ -16,19 +15,20 @@ from megatron_ext.model.packed_seq import PackedSeqInfo
 
 def gather_tokens(states: Tensor) -> Tensor:
     """Turns [tokens / cp, heads, ...] into [tokens, heads / cp, ...]."""
-    group = parallel_state.get_context_parallel_group()
-    return all_to_all(group, torch.cat(states.chunk(group.size(), dim=1)))
+    exchanged = all_to_all_sp2hp(states.flatten(1), parallel_state.get_context_parallel_group())
+    return exchanged.unflatten(1, (-1, *states.shape[2:]))
 
 
 def gather_heads(states: Tensor) -> Tensor:
     """Turns [tokens, heads / cp, ...] into [tokens / cp, heads, ...]."""
-    group = parallel_state.get_context_parallel_group()
-    return torch.cat(all_to_all(group, states.contiguous()).chunk(group.size()), dim=1)
+    exchanged = all_to_all_hp2sp(states.flatten(1), parallel_state.get_context_parallel_group())
+    return exchanged.unflatten(1, (-1, *states.shape[2:]))
 
 
 class CoreAttention(nn.Module):
     """One layer's attention kernel. Around it, context-parallel ranks trade their tokens for a share of the heads.
 
+    Megatron's `DotProductAttention` refuses both context parallelism and packed sequences.
     `te_attention_class` is Megatron's `TEDotProductAttention`, or None for the torch back end.
     """
 

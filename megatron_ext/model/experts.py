@@ -23,6 +23,7 @@ GROUPED_MM_ALIGNMENT = 16
 class GroupedLinear(nn.Module):
     """One linear layer for each of this rank's experts, in the place of Transformer Engine's `GroupedLinear`.
 
+    Without Transformer Engine, Megatron has only `SequentialMLP`, which calls one expert after another.
     Its weight is [experts * output_size, input_size]: one expert's rows after another's.
     """
 
@@ -75,6 +76,4 @@ def moe_runtime_fields(layout: ParallelConfig, use_te: bool) -> dict[str, Any]:
         # In bf16, many of a token's logits would tie.
         "moe_router_dtype": "fp32",
         "moe_permute_fusion": use_te,
-        # One pass for SwiGLU and the router's weights, which keeps only their inputs for the backward pass.
-        "bias_activation_fusion": True,
     }

@@ -1,4 +1,7 @@
-"""The elementwise work between matrix products. On a GPU each function is compiled into one pass over memory."""
+"""The elementwise work between matrix products. On a GPU each function is compiled into one pass over memory.
+
+Megatron fuses norms and RoPE only through Transformer Engine or Apex.
+"""
 
 from collections.abc import Callable
 
@@ -25,19 +28,6 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 @compiled
 def layer_norm(hidden: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return functional.layer_norm(hidden, weight.shape, weight, bias, eps)
-
-
-@compiled
-def gelu(hidden: Tensor, bias: Tensor | None, approximate: str) -> Tensor:
-    """Adds `linear_fc1`'s bias, and applies GELU. `approximate` is torch's: `none` or `tanh`."""
-    return functional.gelu(hidden if bias is None else hidden + bias, approximate=approximate)
-
-
-@compiled
-def swiglu(gate_and_up: Tensor) -> Tensor:
-    """Turns `linear_fc1`'s output, [..., 2 * ffn_hidden_size], into [..., ffn_hidden_size]."""
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
 
 
 def split_qkv(mixed_qkv: Tensor, num_query_groups: int, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:

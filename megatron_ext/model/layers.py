@@ -1,6 +1,6 @@
 """The modules that decoder layers are made of, and their Megatron specs. Parameter names are the same on each back end.
 
-Attention and the MLP subclass Megatron's for their linear layers, and replace `forward`.
+A module that stands in for one of Megatron's says what Megatron's lacks.
 """
 
 from functools import partial
@@ -24,7 +24,6 @@ from torch import Tensor, nn
 
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.delta_net import DeltaNetSizes
-from megatron_ext.config.families.base import Activation
 from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
 from megatron_ext.model.delta_net import GatedDeltaNet
@@ -35,7 +34,7 @@ from megatron_ext.ops.rope import CosSin
 
 
 class RMSNorm(nn.Module):
-    """An RMS norm for the torch back end. Megatron's own fallback refuses sequence parallelism."""
+    """An RMS norm for the torch back end. Megatron's `WrappedTorchNorm` refuses sequence parallelism."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
@@ -49,7 +48,7 @@ class RMSNorm(nn.Module):
 
 
 class LayerNorm(RMSNorm):
-    """A LayerNorm for the torch back end, for the same reason."""
+    """A LayerNorm for the torch back end. Megatron's that allows sequence parallelism, `FusedLayerNorm`, needs Apex."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(config, hidden_size, eps)
@@ -75,7 +74,10 @@ class QKNormWeight(nn.Module):
 
 
 def rms_norm_across_tp_ranks(states: Tensor, weight: Tensor, config: TransformerConfig) -> Tensor:
-    """Applies an RMS norm over all heads to [tokens, heads / tp, head_dim]. `weight` covers this rank's heads."""
+    """Applies an RMS norm over all heads to [tokens, heads / tp, head_dim]. `weight` covers this rank's heads.
+
+    Megatron's QK-norm spans one head only.
+    """
     flat = states.flatten(-2)
     local_share = flat.float().square().mean(-1, keepdim=True) / config.tensor_model_parallel_size
     # Every rank uses the sum, so its gradient is summed too.
@@ -83,14 +85,16 @@ def rms_norm_across_tp_ranks(states: Tensor, weight: Tensor, config: Transformer
     return (flat * torch.rsqrt(mean_square + config.layernorm_epsilon) * weight).to(states.dtype).view(states.shape)
 
 
-def apply_linear(linear: nn.Module, inputs: Tensor) -> Tensor:
-    """Applies one of Megatron's linear layers, and adds the bias that it returns separately under `skip_bias_add`."""
-    output, bias = linear(inputs)
+def with_bias(output: Tensor, bias: Tensor | None) -> Tensor:
+    """Adds the bias that Megatron's modules return separately under `skip_bias_add`."""
     return output if bias is None else output + bias
 
 
 class PackedSelfAttention(SelfAttention):
     """Megatron's attention projections, with the QKV split, the QK-norm and this layer's RoPE fused into one pass.
+
+    Megatron's `forward` makes a pass for each of the three, and without Transformer Engine its RoPE reads `cu_seqlens`
+    back to the host in every layer.
 
     `post_norm` is the class of the norm on the output, or `IdentityOp`. `norm_all_heads` adds OLMo's QK-norm, which
     spans all heads; a QK-norm on each head comes through Megatron's `q_layernorm` and `k_layernorm`.
@@ -107,14 +111,14 @@ class PackedSelfAttention(SelfAttention):
 
     def forward(self, hidden: Tensor, *, packed_seq_params: PackedSeqInfo, **_: Any) -> tuple[Tensor, None]:
         """Takes [tokens, 1, hidden_size]. Returns the same shape, and None for the bias that Megatron expects."""
-        mixed_qkv = apply_linear(self.linear_qkv, hidden)
+        mixed_qkv = with_bias(*self.linear_qkv(hidden))
         attend = partial(self._attend, packed_seq_params)
         if self.checkpoint_core_attention and self.training:
             # Megatron's own checkpoint begins after RoPE. That saves nothing, since no kernel here keeps the scores.
             context = checkpoint(attend, False, mixed_qkv)
         else:
             context = attend(mixed_qkv)
-        return self.post_norm(apply_linear(self.linear_proj, context[:, None])), None
+        return self.post_norm(with_bias(*self.linear_proj(context[:, None]))), None
 
     def _attend(self, packed_seq: PackedSeqInfo, mixed_qkv: Tensor) -> Tensor:
         cos_sin = packed_seq.cos_sin_by_layer_type.get(self.core_attention.rope_key)
@@ -137,31 +141,22 @@ class PackedSelfAttention(SelfAttention):
         return fused.attention_inputs(mixed_qkv, num_groups, config.kv_channels, q_weight, k_weight, eps, cos_sin)
 
 
-class CompiledMLP(MLP):
-    """Megatron's MLP with a compiled activation. `post_norm` is the class of the output's norm, or `IdentityOp`."""
+class FinishedMLP(MLP):
+    """Megatron's MLP, whose output is then given its bias and `post_norm`: the class of a norm, or `IdentityOp`.
+
+    `TransformerLayer` has no slot for that norm. And under `recompute: mlp`, a bias that is handed on becomes an output
+    of Megatron's checkpoint, whose backward pass then calls itself without end.
+    """
 
     def __init__(
-        self,
-        config: TransformerConfig,
-        submodules: MLPSubmodules,
-        post_norm: Any,
-        activation: Activation,
-        pg_collection: Any,
-        **_: Any,
+        self, config: TransformerConfig, submodules: MLPSubmodules, post_norm: Any, pg_collection: Any, **_: Any
     ):
         super().__init__(config, submodules, ffn_hidden_size=config.ffn_hidden_size, tp_group=pg_collection.tp)
-        self.activation = activation
         self.post_norm = post_norm(config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon)
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
         """Takes [tokens, 1, hidden_size]. Returns the same shape, and None for the bias that Megatron expects."""
-        return self.post_norm(apply_linear(self.linear_fc2, self._activations(hidden))), None
-
-    def _activations(self, hidden: Tensor) -> Tensor:
-        if self.activation == "swiglu":
-            return fused.swiglu(apply_linear(self.linear_fc1, hidden))
-        projected, bias = self.linear_fc1(hidden)
-        return fused.gelu(projected, bias, "tanh" if self.activation == "gelu_tanh" else "none")
+        return self.post_norm(with_bias(*super().forward(hidden))), None
 
 
 class ParallelResidualLayer(TransformerLayer):
@@ -223,11 +218,11 @@ class BackendLayerBuilder:
         }
         return ModuleSpec(module=GatedDeltaNet, params=params)
 
-    def mlp(self, *, post_norm: bool = False, activation: Activation = "swiglu") -> Any:
+    def mlp(self, *, post_norm: bool = False) -> Any:
         submodules = MLPSubmodules(
             linear_fc1=self.provider.column_parallel_linear(), linear_fc2=self.provider.row_parallel_linear()
         )
-        return partial(CompiledMLP, submodules=submodules, post_norm=self._norm_if(post_norm), activation=activation)
+        return partial(FinishedMLP, submodules=submodules, post_norm=self._norm_if(post_norm))
 
     def moe(self) -> Any:
         return moe_spec()

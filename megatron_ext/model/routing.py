@@ -3,6 +3,9 @@
 With E experts, let f be each expert's share of the assignments in a token's group: its sequence, or the global batch.
 The token's balance loss is E * (f . p), where p is its softmax over the experts, and its z-loss is the squared
 log-sum-exp of its logits. Both are summed over the tokens that are no padding. docs/experts.md has the reasons.
+
+Megatron's own balance losses take a packed micro-batch for one sequence, and the micro-batches so far for the global
+batch.
 """
 
 from dataclasses import dataclass

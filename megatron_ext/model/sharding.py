@@ -1,4 +1,7 @@
-"""Where each of this rank's parameters lies in the unsharded model, for loading and saving in any layout."""
+"""Where each of this rank's parameters lies in the unsharded model, for loading and saving in any layout.
+
+Megatron's `sharded_state_dict` loads only Megatron's own format, and not Hugging Face's or OLMo-core's.
+"""
 
 import re
 from collections.abc import Iterator

@@ -9,7 +9,8 @@ from torch.optim.adamw import adamw
 class GroupStepAdamW(torch.optim.Optimizer):
     """torch's fused AdamW kernel with the state layout of FusedAdam: the step count is kept in the parameter group.
 
-    The caller creates each parameter's `exp_avg` and `exp_avg_sq`.
+    Megatron's fallback, torch's AdamW, counts steps for each parameter, which its distributed optimizer cannot load
+    from a reshardable checkpoint. The caller creates each parameter's `exp_avg` and `exp_avg_sq`.
     """
 
     def __init__(self, params: Any, lr: float, betas: tuple[float, float], eps: float, weight_decay: float, **_: Any):

@@ -1,4 +1,7 @@
-"""Rotary position embeddings. They are computed in fp32 whatever the model's precision, as in transformers."""
+"""Rotary position embeddings. They are computed in fp32 whatever the model's precision, as in transformers.
+
+Megatron's have no LongRoPE and one table for all layers, and without Transformer Engine they rotate in bf16.
+"""
 
 import math
 

@@ -23,7 +23,7 @@ PATTERNS_BY_REASON = {
         attention_backend flash_attention_version attention_softmax_in_fp32 masked_softmax_fusion
         apply_query_key_layer_scaling apply_rope_fusion fused_single_qkv_rope qk_clip* log_max_attention_logit
     """,
-    "The layers would ignore it: their norms and activations are midtrain's own compiled functions.": """
+    "The family and `backend` decide how the norms and activations are computed.": """
         bias_activation_fusion use_te_activation_func use_fused_weighted_squared_relu persist_layer_norm
         memory_efficient_layer_norm fused_residual_rmsnorm use_transformer_engine_op_fuser
         use_grouped_gemm_for_dense_mlp

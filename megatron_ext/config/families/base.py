@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 TpSplit = Literal["none", "rows", "columns", "each_part"]
 """How tensor parallelism divides a parameter. `each_part` divides the rows of each concatenated tensor separately."""
-Activation = Literal["swiglu", "gelu", "gelu_tanh"]
 
 REQUIRED_FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 COMMON_FIELDS = {
@@ -64,8 +63,8 @@ class LayerBuilder(Protocol):
     def gated_delta_net(self) -> Any:
         """Returns the spec of a Gated DeltaNet, which stands in a layer in place of attention."""
 
-    def mlp(self, *, post_norm: bool = False, activation: Activation = "swiglu") -> Any:
-        """Returns the spec of an MLP, optionally with a norm on its output."""
+    def mlp(self, *, post_norm: bool = False) -> Any:
+        """Returns the spec of an MLP with `transformer_config`'s activation, optionally with a norm on its output."""
 
     def moe(self) -> Any:
         """Returns the spec of a router and its SwiGLU experts, in the place of an MLP."""
@@ -282,7 +281,8 @@ class ModelSpec:
     # The Megatron model. Only ranks call these.
 
     def transformer_config(self, sizes: ModelSizes) -> dict[str, Any]:
-        """Returns the fields of Megatron's `TransformerConfig` that describe the model, and not how it is run."""
+        """Returns the fields of Megatron's `TransformerConfig` that follow from the model, and not from the recipe."""
+        from torch import cuda
         from torch.nn.functional import silu
 
         return {
@@ -296,6 +296,8 @@ class ModelSpec:
             "layernorm_epsilon": sizes.norm_eps,
             "gated_linear_unit": True,
             "activation_func": silu,
+            # On a CPU nothing is compiled, and the fused SwiGLU's backward pass is then slower and rounds more often.
+            "bias_activation_fusion": cuda.is_available(),
             "add_bias_linear": False,
             "hidden_dropout": 0.0,
             "attention_dropout": 0.0,

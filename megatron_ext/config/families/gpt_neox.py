@@ -1,11 +1,11 @@
 """GPT-NeoX: Pythia, GPT-NeoX-20B and RedPajama-INCITE."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from megatron_ext.config import rope_config
 from megatron_ext.config.families.base import (
-    Activation,
     LayerBuilder,
     LayerParam,
     ModelSpec,
@@ -21,13 +21,8 @@ from midtrain_common.files import Json
 if TYPE_CHECKING:
     from torch import Tensor
 
-ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-"""What each supported `hidden_act` computes. The last three are the same approximation."""
+GELU_APPROXIMATIONS = {"gelu": "none", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh"}
+"""Each supported `hidden_act`, with the `approximate` of torch's GELU that computes it."""
 STORED_MODULES = {
     "model": "gpt_neox",
     "embed_tokens": "embed_in",
@@ -71,8 +66,8 @@ class GPTNeoX(ModelSpec):
         check_heads_fill_hidden_size(config)
         if config.get("num_key_value_heads") not in (None, config["num_attention_heads"]):
             raise MidtrainError("a gpt_neox model has as many key-value heads as attention heads.")
-        if config["hidden_act"] not in ACTIVATIONS:
-            raise MidtrainError(f"hidden_act is {config['hidden_act']!r}. Supported: {', '.join(ACTIVATIONS)}.")
+        if config["hidden_act"] not in GELU_APPROXIMATIONS:
+            raise MidtrainError(f"hidden_act is {config['hidden_act']!r}. Supported: {', '.join(GELU_APPROXIMATIONS)}.")
 
     def read_family_fields(self, config: Json) -> Json:
         return {key: config[key] for key in ("hidden_act", "use_parallel_residual")}
@@ -114,13 +109,14 @@ class GPTNeoX(ModelSpec):
     def transformer_config(self, sizes: ModelSizes) -> dict[str, Any]:
         from torch.nn.functional import gelu
 
-        fields = {"add_bias_linear": True, "gated_linear_unit": False, "activation_func": gelu}
-        return super().transformer_config(sizes) | fields
+        activation = partial(gelu, approximate=GELU_APPROXIMATIONS[sizes.family_fields["hidden_act"]])
+        fields = {"add_bias_linear": True, "gated_linear_unit": False, "activation_func": activation}
+        # Megatron's fused GELU is always the tanh approximation, and Pythia's is exact.
+        return super().transformer_config(sizes) | fields | {"bias_activation_fusion": False}
 
     def layer_spec(self, sizes: ModelSizes, builder: LayerBuilder) -> Any:
-        mlp = builder.mlp(activation=ACTIVATIONS[sizes.family_fields["hidden_act"]])
         is_parallel = sizes.family_fields["use_parallel_residual"]
-        return builder.layer(builder.attention(), mlp, pre_norm=True, parallel_residual=is_parallel)
+        return builder.layer(builder.attention(), builder.mlp(), pre_norm=True, parallel_residual=is_parallel)
 
     def reference_layer(self, layer: ReferenceLayer, hidden: "Tensor") -> "Tensor":
         from torch.nn.functional import gelu
