@@ -158,7 +158,9 @@ class SourceParts:
     @property
     def _token_settings(self) -> list[object]:
         """What else in the recipe decides the tokens. It is empty by default, as it was in the first release."""
-        return [setting for setting in (self._tokenizer_file.special_tokens, self.source.dtype) if setting]
+        source = self.source
+        problems = source.shape == "problems" and ("tests" if source.tests else "reference")
+        return [setting for setting in (self._tokenizer_file.special_tokens, source.dtype, problems) if setting]
 
     @property
     def _token_revisions(self) -> list[int]:

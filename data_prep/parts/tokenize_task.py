@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise, repeat
@@ -97,9 +97,9 @@ class TokenizeTask:
                 text_writer(tmp_dir) as texts,
             ):
                 writer = PartWriter(shard, texts, self.source, tokenizer)
-                for batch in tokenized_batches(self.pipeline.items(tokenizer), tokenizer):
+                for batch in self._batches(tokenizer):
                     documents = []
-                    for item in self._with_prompt_lengths(batch, tokenizer) if self.source.prompt else batch:
+                    for item in batch:
                         if isinstance(item, Dropped):
                             drops.add(item)
                         else:
@@ -118,6 +118,17 @@ class TokenizeTask:
                 has_notes=writer.has_notes,
                 **writer.infills.summary(),
             )
+
+    def _batches(self, tokenizer: Tokenizer) -> Iterator[Iterable[DocumentOrDrop]]:
+        """Returns the pipeline's items in batches. Each document has its ids, and the notes that its shape needs."""
+        items = self.pipeline.items(tokenizer)
+        if self.source.shape == "problems":
+            # Imported here, since it brings the verifiers with it.
+            from data_prep.parts.problems import as_problems
+
+            return in_batches(as_problems(items, self.source, tokenizer))
+        batches = tokenized_batches(items, tokenizer)
+        return (self._with_prompt_lengths(batch, tokenizer) for batch in batches) if self.source.prompt else batches
 
     def _with_prompt_lengths(self, batch: list[DocumentOrDrop], tokenizer: Tokenizer) -> Iterator[DocumentOrDrop]:
         """Yields each document with a note of its prompt's length, or drops it if it has no response to train on."""

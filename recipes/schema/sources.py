@@ -88,6 +88,12 @@ class Source(SourceDescription):
     prompt: Template | None = None
     """The template for a prompt that precedes `text` in each document. Held-out losses leave its tokens out, and so
     does training with `mask_prompts`."""
+    reference: Template | None = None
+    """Makes it a source of problems for an RLVR probe: the template for the right answer to `prompt`, or for a solution
+    that ends in it."""
+    tests: Template | None = None
+    """Makes it a source of programming problems for an RLVR probe: the template for the Python tests that a response to
+    `prompt` must pass."""
     special_tokens: Names | None = None
     """The tokenizer's control tokens, such as `<|fim_prefix|>`, whose strings in this source's text get their ids. All
     other control strings stay text, and with `[]` all do. Default: all stay text, and a source that plainly holds
@@ -127,6 +133,8 @@ class Source(SourceDescription):
 
     @property
     def shape(self) -> Shape:
+        if self.reference or self.tests:
+            return "problems"
         return "text"
 
     @property
@@ -153,7 +161,7 @@ class Source(SourceDescription):
         """The template of a whole document, with its prompt. None if a step makes the text."""
         if any(step.MAKES_TEXT for step in self.steps) and "text" not in self.model_fields_set:
             return None
-        return (self.prompt or "") + self.text
+        return (self.prompt or "") + (self.reference or self.tests or self.text)
 
     @model_validator(mode="after")
     def has_one_origin(self) -> Self:
@@ -168,6 +176,18 @@ class Source(SourceDescription):
             raise ValueError("a prepared source is read in place, so it must be on a file system")
         if self.prompt and any(step.MAKES_TEXT or step.MAKES_TOKENS for step in self.steps):
             raise ValueError("'prompt' does not go with flatten_chat, render_qa or fim, which make a text of their own")
+        return self
+
+    @model_validator(mode="after")
+    def problem_keys_fit(self) -> Self:
+        if self.shape != "problems":
+            return self
+        if self.reference and self.tests:
+            raise ValueError("give 'reference' or 'tests', not both")
+        if not (self.prompt and self.files):
+            raise ValueError("a source of problems needs 'files' and 'prompt'")
+        if "text" in self.model_fields_set:
+            raise ValueError("'text' does not apply to a source of problems, whose responses the model writes")
         return self
 
     @model_validator(mode="after")
