@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from evals.stats.margins import item_variances, joint_margin, normal_margin, total_variance
 from evals.stats.metric import Metric
 from midtrain_common.errors import MidtrainError
 
-CONFIDENCE = 0.95
-MIN_VARIANCE = np.finfo(float).tiny ** 0.25
-"""It keeps the ratios of variances defined when all models score exactly the same."""
+MIN_MARGIN = 1e-30
+"""It keeps a difference of exactly zero from being shown to lie on either side of zero."""
 
 
 @dataclass(frozen=True)
@@ -36,51 +36,32 @@ def seed_residuals(values: np.ndarray) -> np.ndarray:
     return values - values.mean(1, keepdims=True)
 
 
-def sampling_variance(values: np.ndarray, layout: Metric) -> np.ndarray:
-    """Returns the variance, [...], of the weighted sum of `values`, [..., items], had each set drawn other items.
-
-    `layout` gives the items' weights and sets.
-    """
-    variance = np.zeros(values.shape[:-1])
-    for set_number in range(layout.sets.max() + 1):
-        in_set = layout.sets == set_number
-        weights = layout.weights[in_set]
-        count = len(weights)
-        if count > 1:
-            set_values = values[..., in_set]
-            deviations = set_values - (set_values @ weights / weights.sum())[..., None]
-            variance += np.square(deviations) @ np.square(weights) * count / (count - 1)
-    return variance
-
-
 def gains_in(values: np.ndarray, layout: Metric, comparisons: int) -> Gains:
     """Returns the gains in `values`, [arms, seeds, items], where the control comes first and higher is better.
 
-    The intervals are t intervals over seed noise and item noise, and hold for that many `comparisons` together.
+    The intervals cover seed noise and item noise, and hold for that many `comparisons` together.
     """
-    arms, seeds, items = values.shape
+    arms, seeds, _ = values.shape
     differences = (values[1:] - values[:1]).mean(1)
     gain = differences @ layout.weights
-    item_variance = sampling_variance(differences, layout)
+    are_binary = bool(np.isin(np.abs(values), (0, 1)).all())
+    from_items = list(item_variances(differences, layout, (-1, 1) if are_binary else None))
+    item_variance = np.broadcast_to(total_variance(from_items), gain.shape)
     if seeds == 1:
         return Gains(gain, margin=None, seed_sd=None, item_se=np.sqrt(item_variance))
 
     seed_dof = (arms - 1) * (seeds - 1)
     residuals = seed_residuals(values)
-    run_variance = float(np.square(residuals @ layout.weights).sum()) / seed_dof
-    seed_variance = 2 * run_variance / seeds
-    # Part of the items' variance comes from the seed, and is in `seed_variance` already.
-    counted_twice = 2 * sampling_variance(residuals, layout).sum() / seed_dof / seeds
-    item_variance = (item_variance - counted_twice).clip(min=0)
-    variance = seed_variance + item_variance + MIN_VARIANCE
-    # Satterthwaite's degrees of freedom, and Bonferroni's share of the risk.
-    inverse_dof = (seed_variance / variance) ** 2 / seed_dof + (item_variance / variance) ** 2 / max(items - 1, 1)
-    dof = 1 / np.maximum(inverse_dof, 1e-6)
-    # Imported late, since every command and every data job loads this module.
-    from scipy.special import stdtrit
-
-    margin = stdtrit(dof, 1 - (1 - CONFIDENCE) / 2 / comparisons) * np.sqrt(variance)
-    return Gains(gain, margin, seed_sd=run_variance**0.5, item_se=np.sqrt(item_variance))
+    run_variance = np.square(residuals @ layout.weights).sum() / seed_dof
+    from_seeds = [(2 * run_variance / seeds, seed_dof)]
+    # Part of the items' variance comes from the seed, and is in theirs already.
+    counted_twice = 2 * total_variance(list(item_variances(residuals, layout))).sum() / seed_dof / seeds
+    own_variance = (item_variance - counted_twice).clip(min=0)
+    own_share = own_variance / np.where(item_variance > 0, item_variance, 1)
+    margin = joint_margin(from_seeds, [(variance * own_share, dof) for variance, dof in from_items], comparisons)
+    # If the seeds' totals agree by chance, that part is missing from their variance too.
+    floor = normal_margin(item_variance, comparisons).clip(min=MIN_MARGIN)
+    return Gains(gain, np.maximum(margin, floor), seed_sd=float(run_variance) ** 0.5, item_se=np.sqrt(own_variance))
 
 
 def compare(metrics: Sequence[Sequence[Metric]], comparisons: int) -> Gains:

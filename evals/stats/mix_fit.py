@@ -1,19 +1,15 @@
-"""Regressing a metric on mixture weights, and finding the best allowed mix.
-
-The model is c + sum of b_i log(w_i + offset), in which the first tokens of a source do the most. A large offset makes
-it linear. The offset and the ridge penalty are chosen by leave-one-out error.
-"""
+"""Regressing a metric on mixture weights, judging that fit, and finding the best allowed mix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 
 import numpy as np
 
-OFFSETS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 10.0)
-RIDGE_PENALTIES = (1e-6, 1e-3, 1e-2, 0.1, 1.0)
-"""Relative to the mean of the Gram matrix's diagonal."""
+from evals.stats.mix_laws import Law, best_law
+
+MAX_FOLDS = 50
+"""Up to this many runs are left out one at a time, and more in as many groups."""
 CONSTRAINT_TOLERANCE = 1e-6
 
 
@@ -30,10 +26,7 @@ def is_trusted(held_out_error: float, spread: float) -> bool:
 class Fit:
     """A metric as a function of the mixture weights, with the runs that it was fitted to."""
 
-    offset: float
-    coefficients: np.ndarray
-    """[sources]"""
-    intercept: float
+    law: Law
     weights: np.ndarray
     """[runs, sources]: the mixes that were trained."""
     values: np.ndarray
@@ -41,13 +34,13 @@ class Fit:
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         """Returns the prediction, [...], for `weights`, [..., sources]."""
-        return np.log(weights.clip(min=0) + self.offset) @ self.coefficients + self.intercept
+        return self.law(weights)
 
     @cached_property
     def errors(self) -> np.ndarray:
         """The error on each run, [runs], of a fit that leaves that run out.
 
-        Where a run is the only one without some source, as the control is, a logarithm that is fitted to the others may
+        Where a run is the only one without some source, as the control is, a law that is fitted to the others may
         overshoot it by far. The fit that is used does have that run, so its error is capped at that of the nearest run.
         """
         errors = held_out_predictions(self.weights, self.values) - self.values
@@ -73,35 +66,19 @@ class Fit:
         return is_trusted(self.held_out_error, self.spread)
 
 
-def ridge_regression(weights: np.ndarray, values: np.ndarray, offset: float, penalty: float) -> tuple[Fit, float]:
-    """Returns the fit for one offset and penalty, and its mean squared leave-one-out error."""
-    features = np.log(weights + offset)
-    centred = features - features.mean(0)
-    gram = centred.T @ centred
-    solver = np.linalg.solve(gram + penalty * np.trace(gram) / len(gram) * np.eye(len(gram)), centred.T)
-    coefficients = solver @ values
-    intercept = float(values.mean() - features.mean(0) @ coefficients)
-    fitted = Fit(offset, coefficients, intercept, weights, values)
-    # A linear model's leave-one-out error is its residual over one minus the run's leverage.
-    leverage = np.einsum("ij,ji->i", centred, solver) + 1 / len(values)
-    errors = (values - fitted(weights)) / (1 - leverage).clip(min=1e-9)
-    return fitted, float(np.mean(np.square(errors)))
-
-
 def fit(weights: np.ndarray, values: np.ndarray) -> Fit:
-    """Returns the fit of `values`, [runs], to `weights`, [runs, sources], with the lowest leave-one-out error."""
-    candidates = [ridge_regression(weights, values, *settings) for settings in product(OFFSETS, RIDGE_PENALTIES)]
-    best, _ = min(candidates, key=lambda candidate: candidate[1])
-    return best
+    """Returns the fit of `values`, [runs], to `weights`, [runs, sources]. Higher values are better."""
+    return Fit(best_law(weights, values), weights, values)
 
 
-def held_out_predictions(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Returns each run's prediction, [runs], by a fit that did not see it, not even to choose offset and penalty."""
-    predictions = []
-    for run in range(len(values)):
-        others = np.arange(len(values)) != run
-        predictions.append(fit(weights[others], values[others])(weights[run]))
-    return np.array(predictions)
+def held_out_predictions(weights: np.ndarray, values: np.ndarray, folds: int = MAX_FOLDS) -> np.ndarray:
+    """Returns each run's prediction, [runs], by a fit that did not see it, not even to choose the law."""
+    fold_of_run = np.arange(len(values)) % folds
+    predictions = np.empty(len(values))
+    for fold in np.unique(fold_of_run):
+        is_held_out = fold_of_run == fold
+        predictions[is_held_out] = best_law(weights[~is_held_out], values[~is_held_out])(weights[is_held_out])
+    return predictions
 
 
 def trusted_fits_suffice(objective: Sequence[tuple[Fit, float]]) -> bool:

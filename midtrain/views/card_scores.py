@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from evals.stats.differences import difference, own_margin
-from evals.stats.intervals import CONFIDENCE
+from evals.stats.margins import CONFIDENCE
 from evals.stats.metric import Metric
 from megatron_ext.checkpoint.model_card import escape_markdown, markdown_table, scores_section, with_scores_section
 from midtrain.scoring.store import ScoreStore

@@ -80,3 +80,16 @@ def test_seeds_whose_totals_agree_by_chance_leave_the_noise_of_the_items():
     changes += -0.001 - changes.mean(1, keepdims=True)
     result = difference([metric(np.zeros(25))] * 2, list(map(metric, changes)), paired=True, shares_seeds=True)
     assert tuple(stats.ttest_1samp(changes.mean(0), 0).confidence_interval()) == ends(result)
+
+
+@pytest.mark.parametrize("shares_seeds", [True, False])
+@pytest.mark.parametrize(("run_sd", "item_sd"), [(1, 0), (0, 1), (1, 0.5)], ids=["runs", "items", "both"])
+def test_two_seeds_cover_the_truth_whatever_the_noise_is_made_of(run_sd, item_sd, shares_seeds):
+    """Each side also has luck with the items, which is the same under both seeds. The true difference is zero."""
+    rng = np.random.default_rng(0)
+    trials, items = 600, 25
+    values = rng.normal(0, run_sd, (trials, 2, 2, 1)) + items**0.5 * (
+        rng.normal(0, item_sd, (trials, 2, 2, items)) + rng.normal(0, 0.3, (trials, 2, 1, items))
+    )
+    results = [difference(*([metric(seed) for seed in side] for side in sides), True, shares_seeds) for sides in values]
+    assert np.mean([abs(result.value) > result.margin for result in results]) <= 0.065

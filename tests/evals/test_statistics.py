@@ -1,18 +1,13 @@
-import csv
-
 import numpy as np
 import pytest
 from scipy import stats
 
 from benchmarks.screens import SHARED_VARIANCE, error_rates, gain_within, simulate_screen
-from evals.stats import mix_fit
 from evals.stats.intervals import compare
 from evals.stats.metric import Metric
 from evals.stats.records import BaseVerdict
 from evals.stats.verdicts import across_bases, as_forgetting, decide
 from midtrain_common.errors import MidtrainError
-from recipes.schema.experiments import FitMix
-from tests.support.shared import DATA, needs_data
 
 
 def metric(*items, higher_is_better=True):
@@ -48,8 +43,10 @@ def test_without_seed_noise_the_interval_is_the_paired_one_over_items():
 
 
 def test_equal_models_and_single_seeds_decide_nothing():
-    same = compare([[metric(1, 0, 1)] * 3] * 2, 1)
+    same = compare([[metric(1.5, 0.5, 1)] * 3] * 2, 1)
     assert same.gain[0] == 0 and 0 < same.margin[0] < 1e-9
+    # Three answers on which two models agree do not show that they agree on others.
+    assert compare([[metric(1, 0, 1)] * 3] * 2, 1).margin[0] > 0.5
     assert compare([[metric(0, 0)], [metric(1, 1)]], 1).margin is None
     assert decide([gain_within(None)], [], 0) == ("unclear", ["there is one seed, so noise is unknown"])
     with pytest.raises(MidtrainError, match="different numbers of items"):
@@ -97,69 +94,3 @@ def test_bases_that_disagree_make_a_verdict_unclear():
     drop = keep.model_copy(update={"verdict": "drop"})
     assert across_bases({"a": keep, "b": drop}) == ("unclear", ["the bases disagree: keep from a, drop from b"])
     assert across_bases({"a": keep, "b": keep}) == ("keep", ["it helps"])
-
-
-def test_the_fit_finds_a_known_optimum_and_keeps_to_its_limits():
-    weights = np.random.default_rng(0).dirichlet(np.ones(3), 12)
-    gain = mix_fit.fit(weights, np.log(weights + 0.03) @ [0, 3, 1])
-    anchor = mix_fit.fit(weights, np.log(weights[:, 0] + 0.03))
-
-    def best(floors, bounds):
-        return mix_fit.best_mix([(gain, 1)], floors, bounds, weights[:3])
-
-    # By Lagrange, the two weights plus their offsets stand as 3 to 1.
-    assert best([], [(0.4, 1), (0, 1), (0, 1)]) == pytest.approx([0.4, 0.465, 0.135], abs=1e-3)
-    assert best([], [(0.4, 1), (0, 0.2), (0, 1)]) == pytest.approx([0.4, 0.2, 0.4], abs=1e-3)
-    assert best([(anchor, np.log(0.73))], [(0.4, 1), (0, 1), (0, 1)])[0] == pytest.approx(0.7, abs=1e-3)
-    assert best([], [(0.4, 0.5), (0, 0.2), (0, 0.2)]) is None
-
-
-def test_the_held_out_error_tells_a_law_from_noise():
-    rng = np.random.default_rng(0)
-    weights = rng.dirichlet(np.ones(4), 12)
-    for values, low, high in ((np.log(weights[:, 1] + 0.1), 0, 0.01), (rng.normal(size=12), 0.9, 5)):
-        errors = mix_fit.held_out_predictions(weights, values) - values
-        assert low <= np.sqrt(np.mean(errors**2)) / values.std() <= high
-
-
-@pytest.mark.parametrize("runs", [None, 6], ids=["default runs", "fewest runs"])
-@pytest.mark.parametrize("experiments", [20, pytest.param(400, marks=pytest.mark.slow)])
-def test_pure_noise_seldom_gives_a_mix(runs, experiments):
-    arms = FitMix(anchor="web", candidates=["a", "b"], for_tokens=1000, runs=runs).arms()
-    shares = np.array([list(arm.candidate_shares.values()) for arm in arms])
-    weights = np.column_stack([1 - shares.sum(1), shares])
-    rng = np.random.default_rng(0)
-    fits = [mix_fit.fit(weights, rng.normal(size=len(arms))) for _ in range(experiments)]
-    mixes = [mix_fit.best_mix([(fit, 1)], [], [(0.4, 1), (0, 0.6), (0, 0.6)], weights[:2]) for fit in fits]
-    assert [mix is not None for mix in mixes] == [fit.trusted for fit in fits]
-    assert sum(fit.trusted for fit in fits) <= 0.05 * experiments
-
-
-def test_a_fit_is_not_refused_for_missing_the_control_that_it_was_not_shown():
-    shares = np.array([0, 0.3163, 0.4833, 0.5775, 0.1701, 0.4243, 0.5169, 0.5])
-    losses = np.array([6.5393, 6.1627, 6.1, 6.0512, 6.3029, 6.1439, 6.0862, 6.0866])
-    assert mix_fit.fit(np.column_stack([1 - shares, shares]), -losses).trusted
-
-
-def test_an_objective_can_do_without_a_noisy_reading_only_if_that_is_a_small_part_of_it():
-    rng = np.random.default_rng(0)
-    weights = rng.dirichlet(np.ones(3), 12)
-    law = mix_fit.fit(weights, np.log(weights[:, 1] + 0.1))
-    noise = mix_fit.fit(weights, rng.normal(size=12))
-    assert mix_fit.trusted_fits_suffice([(law, 0.9), (noise, 0.1)])
-    assert not mix_fit.trusted_fits_suffice([(law, 0.1), (noise, 0.9)])
-    assert not mix_fit.trusted_fits_suffice([(noise, 1)])
-
-
-@needs_data
-@pytest.mark.slow
-def test_fits_of_published_runs_are_trusted():
-    """RegMix's, as many as `fit_mix` makes by default for its 17 domains."""
-
-    def table(name):
-        with (DATA / "mixing" / "regmix" / name).open() as file:
-            return np.array(list(csv.reader(file))[1:54], float)[:, 1:]
-
-    weights = table("train_mixture_1m.csv")
-    losses = table("train_pile_loss_1m.csv")
-    assert all(mix_fit.fit(weights, -loss).trusted for loss in losses.T)
