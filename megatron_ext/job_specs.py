@@ -132,6 +132,22 @@ class CosineResult(TypedDict):
 
 
 @dataclass(frozen=True)
+class GradientProductsJob:
+    """Computes the gradient of each batch's mean loss. The result is their inner products, [batches, batches].
+
+    Each rank keeps only a `count_sketch` of its part of each gradient, so the products are estimates.
+    """
+
+    function: ClassVar[str] = "megatron_ext.jobs.gradient_products:gradient_products"
+    checkpoint: Checkpoint
+    architecture: Architecture
+    """The checkpoint's, after any change of RoPE."""
+    runtime: RuntimeConfig
+    batches: list[list[PackedBatch]]
+    sketch_size: int
+
+
+@dataclass(frozen=True)
 class KernelCheckJob:
     """Runs the kernel check for a model and its layout. The result is a sentence for the user."""
 

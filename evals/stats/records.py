@@ -1,9 +1,9 @@
-"""The typed contents of the files that hold decisions: `verdicts.json`, `fit.json`, `probe.json` and `guards.json`.
+"""The typed contents of the files that hold decisions: verdicts, conflicts, fits, probes and guards.
 
 Field names are the files' keys. A field that is at its default is not written.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -106,6 +106,40 @@ class Verdict(BaseVerdict):
     """The last probe that the arms went through before they were scored."""
 
 
+class SourcePair(Record):
+    """The cosine between two sources' mean gradients."""
+
+    sources: tuple[str, str]
+    cosine: float
+    interval: Interval
+    """It holds for all pairs together."""
+    conflict: bool
+    """Whether the whole interval is below zero: a small step down one source's gradient raises the other's loss."""
+
+
+class Conflicts(Record):
+    """The gradients of an integration test's sources at one model: an entry under `models` in `conflicts.json`."""
+
+    key: str
+    """A digest of the model, the sources and the settings that it was measured with."""
+    sequences: int
+    """Of each source."""
+    repeatability: dict[str, float]
+    """By source, the cosine between the gradients of two halves of its batches. Near zero, they are mostly noise."""
+    pairs: list[SourcePair]
+
+    @property
+    def conflicting(self) -> list[SourcePair]:
+        """The pairs that are shown to conflict, the worst first."""
+        return sorted((pair for pair in self.pairs if pair.conflict), key=lambda pair: pair.cosine)
+
+    def matrix(self) -> dict[str, dict[str, SourcePair | None]]:
+        """Returns each source's pair with each source, and None with itself."""
+        by_sources = {frozenset(pair.sources): pair for pair in self.pairs}
+        names = self.repeatability
+        return {row: {column: by_sources.get(frozenset((row, column))) for column in names} for row in names}
+
+
 class FitQuality(NamedMetric):
     """How well the regression of one metric on the mixture weights predicts runs that it was not fitted to."""
 
@@ -137,6 +171,17 @@ class Proposal(Record):
     predicted_gain_over_uniform: float | None = None
     at_their_limit: list[str] | None = None
     """Candidates whose share is the largest that `max_epochs` allows, or the largest that was tried."""
+    method: Literal["train", "merge"] = "train"
+    """With `merge`, the fits' runs are soups, all but the control."""
+
+    @property
+    def caveats(self) -> list[str]:
+        """Sentences on what the fits' errors do not show."""
+        on_soups = (
+            "Soups stood in for the runs, and those errors leave out how far a soup is from its trained mix. "
+            "An integration test shows what the mix gains and forgets."
+        )
+        return [on_soups] if self.method == "merge" else []
 
 
 class ProbeResult(Record):
@@ -185,3 +230,5 @@ class SavedDecisions:
     """By probe, and then by the model that was tuned."""
     guards: dict[str, list[GuardCheck]]
     """By run. Arms are left out, because their verdicts have their guards."""
+    conflicts: dict[str, dict[str, Conflicts]] = field(default_factory=dict)
+    """By integration test, and then by the model that its arms start from."""

@@ -20,16 +20,24 @@ from megatron_ext.job_specs import SoupSpec
 from megatron_ext.launch.local import RankPool, gpu_count
 from midtrain.averaging import SoupMaker
 from midtrain.checkpoint_io import OutputOptions, choose_tokenizer, open_checkpoints, stored_precision, write_checkpoint
-from midtrain.console import show_table
+from midtrain.console import echo, show_table
 from midtrain.scoring.evaluator import scorer
 from midtrain.workdir.branching.kept import is_kept, kept_in_words, step_of
+from midtrain.workdir.checkpoint_folders import SavedStep, kept_from_pruning
 from midtrain.workdir.hub import is_hub_id
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import MidtrainError, error_context
+from recipes.expand.decay_merge import (
+    decay_in_words,
+    linear_decay_shares,
+    refuse_changing_rate,
+    refuse_several_runs,
+)
 from recipes.expand.run_graph import stage_of
 from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import validate
 from recipes.schema.measures import LossSet
+from recipes.schema.soup_weights import LINEAR_DECAY
 from recipes.schema.training import RuntimeConfig
 
 MAX_SCORING_LENGTH = 2048
@@ -40,7 +48,7 @@ class SoupOptions:
     """The command-line options that say which checkpoints go into the soup, and at what weight."""
 
     weights: str | None = None
-    """Numbers with commas between. None makes the weights equal."""
+    """Numbers with commas between, or `linear_decay`. None makes the weights equal."""
     last: int | None = None
     """Take this many of the newest checkpoints in each folder that is given."""
     greedy: bool = False
@@ -111,8 +119,29 @@ def parse_weights(text: str | None, count: int) -> list[float] | None:
     except ValueError:
         weights = []
     if len(weights) != count or not all(0 < weight < math.inf for weight in weights):
-        raise MidtrainError(f"--weights: give {count} numbers above zero, with commas between, such as 2,1.")
+        raise MidtrainError(
+            f"--weights: give {count} numbers above zero, with commas between, such as 2,1. Or give {LINEAR_DECAY}."
+        )
     return weights
+
+
+def steps_at_constant_rate(locations: list[str]) -> list[int]:
+    """The steps of checkpoints that are to be merged for a decay. Their run's record must show a constant rate."""
+    saved_steps = []
+    for location in locations:
+        if not (saved := SavedStep.at(location)) or not (schedule := saved.schedule()):
+            raise MidtrainError(
+                f"{LINEAR_DECAY} needs the step and the learning rates of {location}, and knows them only for the "
+                "checkpoints in a training stage's folder. For others, give numbers: docs/soups.md has the formula."
+            )
+        saved_steps.append(saved)
+    refuse_several_runs([str(saved.stage_folder) for saved in saved_steps])
+    steps = [saved.step for saved in saved_steps]
+    if len(set(steps)) < max(len(steps), 2):
+        raise MidtrainError("A soup takes two or more checkpoints, each once.")
+    assert schedule
+    refuse_changing_rate(saved_steps[0].run, schedule, steps)
+    return steps
 
 
 def loss_function(
@@ -148,16 +177,32 @@ def soup(locations: list[str], choice: SoupOptions, output: OutputOptions, works
     """Averages the checkpoints at those locations. With a workspace, they may also be models of its recipe."""
     if choice.greedy and not choice.score:
         raise MidtrainError("--greedy needs held-out text to choose by. Give --score FILES.")
+    if choice.greedy and choice.weights == LINEAR_DECAY:
+        raise MidtrainError(f"--greedy leaves checkpoints out, and {LINEAR_DECAY} needs them all. Give one of the two.")
     if workspace:
         locations = [path for name in locations for path in folders_in_workdir(workspace, name, choice.last)]
     elif names := [name for name in locations if re.fullmatch(r"[^/]+@step-\d+", name) and not Path(name).exists()]:
         raise MidtrainError(f"'{names[0]}' is a checkpoint of which recipe? Give --recipe, or the checkpoint's folder.")
     elif choice.last:
         locations = [path for folder in locations for path in last_checkpoints(Path(folder), choice.last)]
+    with kept_from_pruning(locations):
+        if choice.weights != LINEAR_DECAY:
+            write_soup(locations, parse_weights(choice.weights, len(locations)), choice, output)
+            return
+        with error_context("--weights"):
+            steps = steps_at_constant_rate(locations)
+        # The newest comes first, so that the soup takes its moments.
+        newest_first = dict(sorted(zip(steps, locations, strict=True), reverse=True))
+        write_soup(list(newest_first.values()), linear_decay_shares(list(newest_first)), choice, output)
+        echo(decay_in_words(steps))
+
+
+def write_soup(locations: list[str], weights: list[float] | None, choice: SoupOptions, output: OutputOptions) -> None:
+    """Averages the checkpoints in those folders, scores them if `choice` asks for it, and prints their table."""
     checkpoints = open_checkpoints(locations, output)
     if len(checkpoints) < 2:
         raise MidtrainError("A soup takes two or more checkpoints, each once.")
-    maker = SoupMaker(checkpoints, parse_weights(choice.weights, len(checkpoints)))
+    maker = SoupMaker(checkpoints, weights)
     tokenizer = choose_tokenizer(checkpoints, output.tokenizer)
     ingredients = [Ingredient(name=name) for name in map(public_name, locations, checkpoints)]
     scored = CheckpointRecord()

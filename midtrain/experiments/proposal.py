@@ -2,6 +2,7 @@
 
 import io
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -11,6 +12,7 @@ from evals.stats.records import Proposal
 from evals.stats.verdicts import is_like_salad
 from midtrain.experiments.base import Decision, LossesByModel
 from midtrain.experiments.metrics import experiment_models
+from midtrain.experiments.mix_soups import SoupScores, mix_soups
 from midtrain.experiments.proposer import Proposer
 from midtrain.experiments.verdicts import VerdictsDecision
 from midtrain.experiments.word_salad import SaladSources
@@ -66,6 +68,11 @@ class ProposalDecision(Decision[Proposal]):
             return reason
         if self.missing_measures(scores):
             return f"the winners of '{self.design.screened_by}' are not scored on shuffled words yet."
+        if self.design.merges:
+            soup_scores = SoupScores(scores, self.design)
+            for soup in chain.from_iterable(mix_soups(self.workspace, self.experiment, self.design)):
+                if not soup_scores.is_scored(soup):
+                    return f"the soup for '{soup.label}' is not scored yet."
         return None
 
     def decide(self, scores: ScoreStore) -> Proposal:
@@ -113,7 +120,7 @@ class ProposalDecision(Decision[Proposal]):
 
         text = io.StringIO()
         text.write(f"# Proposed by '{self.name}'. Review the last stage, '{stage_name}', before you run it.\n")
-        text.writelines(f"# {fit_in_words(fit)}\n" for fit in proposal.fits)
+        text.writelines(f"# {sentence}\n" for sentence in [*map(fit_in_words, proposal.fits), *proposal.caveats])
         yaml = YAML(typ="safe")
         yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
         yaml.width = 120

@@ -10,6 +10,7 @@ from evals.stats import mix_fit
 from evals.stats.mix_fit import Fit
 from evals.stats.records import FitQuality, Proposal
 from midtrain.experiments.metrics import MetricReader, guarded_metrics
+from midtrain.experiments.mix_soups import SoupScores, mix_soups
 from midtrain.experiments.word_salad import SaladSources
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.lineage import source_key
@@ -53,9 +54,11 @@ class Proposer:
         self.design = design
         self.salad_sources = salad_sources
         (self.runs,) = experiment.runs.values()
-        shares = np.array([[arm.candidate_shares[name] for name in design.candidates] for arm in experiment.arms])
+        self.mixes = design.mixes()
+        self.soup_scores = SoupScores(scores, design)
+        shares = np.array([[mix.candidate_shares[name] for name in design.candidates] for mix in self.mixes])
         self.weights = np.column_stack([1 - shares.sum(1), shares])
-        """[arms, 1 + candidates], with the anchor's share first."""
+        """[mixes, 1 + candidates], with the anchor's share first."""
 
     def _salad_candidates(self) -> set[str]:
         """Returns the candidates that are word salad, or are a bucket with some in it."""
@@ -68,7 +71,7 @@ class Proposer:
         objective = self._objective()
         tolerances = dict(guarded_metrics(self.recipe))
         fits = {metric: mix_fit.fit(self.weights, self._values(metric)) for metric in objective | tolerances}
-        # A guard is relative to the control, which is arm 0.
+        # A guard is relative to the control, which is mix 0.
         floors = {metric: fits[metric].values[0] - tolerance for metric, tolerance in tolerances.items()}
         unused = dispensable_fits(fits, objective, floors)
         salad = self._salad_candidates()
@@ -90,6 +93,7 @@ class Proposer:
             salad=sorted(salad),
             fits=qualities,
             mix=None,
+            method=self.design.method,
         )
 
         bounds = self._bounds(dropped | salad)
@@ -116,8 +120,8 @@ class Proposer:
         candidates = self.design.candidates
         shares = dict(zip(candidates, best[1:].clip(min=0).round(6).tolist(), strict=True))
         (mix,) = mix_with_anchor(self.design.anchor, shares)
-        uniform_arm = [arm.label for arm in self.experiment.arms].index(UNIFORM)
-        uniform = self.weights[uniform_arm]
+        uniform_number = [tried.label for tried in self.mixes].index(UNIFORM)
+        uniform = self.weights[uniform_number]
         at_their_limit = [
             name
             for name, (_, high) in zip(candidates, bounds[1:], strict=True)
@@ -127,7 +131,7 @@ class Proposer:
         return proposal.model_copy(
             update={
                 "mix": {name: round(share, 6) for name, share in mix.weights.items()},
-                "uniform": self.experiment.arms[uniform_arm].mix[0].weights,
+                "uniform": self.mixes[uniform_number].mix[0].weights,
                 "predicted_gain_over_uniform": gain,
                 "at_their_limit": at_their_limit,
             }
@@ -141,8 +145,12 @@ class Proposer:
         return {Target.single(capability, target.metric): share for capability, share in shares}
 
     def _values(self, target: Target) -> np.ndarray:
-        """Returns each arm's mean over its seeds, [arms], negated if lower is better."""
+        """Returns each mix's mean over its seeds, [mixes], negated if lower is better."""
         metrics = self.reader.of_arms(self.experiment, self.runs, target)
+        if self.design.merges:
+            # The control is the one mix that is also an arm.
+            soups = mix_soups(self.workspace, self.experiment, self.design)
+            metrics[1:] = [[self.soup_scores.metric(soup, target) for soup in seeds] for seeds in soups]
         means = np.array([statistics.fmean(metric.value for metric in seeds) for seeds in metrics])
         return means if metrics[0][0].higher_is_better else -means
 

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from evals.stats.records import GuardCheck, ProbeResult, Proposal, Record, SavedDecisions, Verdict
 from midtrain.experiments.base import Decision, outdated_path
+from midtrain.experiments.conflicts import read_conflicts
 from midtrain.experiments.criteria import changed_sections, why_changed
 from midtrain.experiments.decisions import all_decisions
 from midtrain.scoring.store import ScoreStore
@@ -56,6 +57,7 @@ def read_decisions(workspace: Workspace) -> SavedDecisions:
     runs = [name for name in workspace.runs.by_name if name not in arms]
     return SavedDecisions(
         verdicts=read_files(stages, layout.verdicts, dict[str, Verdict]),
+        conflicts=read_conflicts(workspace),
         proposals=read_files(stages, layout.mix_fit, Proposal),
         probes={name: file.models for name, file in read_files(stages, layout.probe_results, ProbeFile).items()},
         guards={name: file.guards for name, file in read_files(runs, layout.guards, GuardsFile).items()},

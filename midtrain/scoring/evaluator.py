@@ -4,7 +4,8 @@ import math
 import statistics
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,18 @@ from evals.backends.specs import ScoredModel, ServedModel
 from evals.harness.jobs import MeasureJob, rounds
 from evals.harness.journal import remove_finished_journals
 from evals.harness.placement import OnRanksJob, Seat, lay_out
-from evals.measures.base import ExportMeasure, HarnessMeasure, Measure, Scorer, TrainerMeasure, score_measures
+from evals.measures.base import (
+    ExportMeasure,
+    HarnessMeasure,
+    Measure,
+    ScoreFiles,
+    Scorer,
+    TrainerMeasure,
+    score_measures,
+)
 from evals.score_files import write_model_scores
 from megatron_ext.checkpoint.identify import Checkpoint, refuse_damaged
+from megatron_ext.config.architecture import Architecture
 from megatron_ext.curves.dashboards import add_task_scores
 from megatron_ext.job_specs import ScoreJob, SoupSpec
 from megatron_ext.launch.followers import LaunchedRankPool
@@ -30,6 +40,11 @@ from midtrain.workdir.changes import check_or_amend
 from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import CheckpointRef
 from recipes.schema.training import RuntimeConfig
+
+Export = AbstractContextManager[tuple[Path, Architecture]]
+"""A model's Hugging Face folder and its architecture, for the length of a block."""
+EXPORT_PREFIX = ".export-"
+"""What the name of a temporary export's folder starts with."""
 
 
 def scorer(
@@ -87,27 +102,39 @@ class Evaluator:
         refuse_changed(self.scores, model)
         with self.workspace.claim(f"scoring-{model}", timeout=math.inf):
             self.score_on_ranks(model, [measure for measure in measures if isinstance(measure, TrainerMeasure)])
-            for_harness = [measure for measure in measures if isinstance(measure, HarnessMeasure)]
-            self._score_served(
-                model, for_harness, [measure for measure in measures if isinstance(measure, ExportMeasure)]
-            )
+            results = self.scores.results(model)
+            if self.scores.recipe.lm_eval.backend == "server":
+                on_server = results.missing(measure for measure in measures if isinstance(measure, HarnessMeasure))
+                if on_server:
+                    with error_context(f"evals, on '{model}'"):
+                        architecture = self.scores.lineage.served(model).architecture
+                        self._run_harness(str(model), self._find_server(model), architecture, on_server, results)
+            self._score_export(str(model), partial(self._exported, model), measures, results)
 
-    def _score_served(
-        self, model: CheckpointRef, for_harness: Sequence[HarnessMeasure], for_export: Sequence[ExportMeasure]
+    def score_soup(
+        self, label: str, soup: SoupSpec, measures: Sequence[Measure], results: ScoreFiles, scratch: Path
     ) -> None:
-        results = self.scores.results(model)
-        if self.scores.recipe.lm_eval.backend == "server" and (on_server := results.missing(for_harness)):
-            with error_context(f"evals, on '{model}'"):
-                self._run_harness(model, self._find_server(model), on_server)
-        harness_measures = results.missing(for_harness)
-        export_measures = results.missing(for_export)
+        """Computes those of these measures that an unwritten soup lacks. The caller verifies its ingredients.
+
+        The ranks average it as they load it. Only a measure that needs an export gets one, for a while, in `scratch`.
+        """
+        on_ranks = [measure for measure in measures if isinstance(measure, TrainerMeasure)]
+        results.score_missing(on_ranks, scorer(self.pool, self.runtime, label, lambda: soup))
+        self._score_export(label, partial(self._temporary_export, label, soup, scratch), measures, results)
+
+    def _score_export(
+        self, label: str, open_export: Callable[[], Export], measures: Sequence[Measure], results: ScoreFiles
+    ) -> None:
+        """Computes the missing measures that need a Hugging Face folder, which is opened only if there are any."""
+        harness_measures = results.missing(measure for measure in measures if isinstance(measure, HarnessMeasure))
+        export_measures = results.missing(measure for measure in measures if isinstance(measure, ExportMeasure))
         if not harness_measures and not export_measures:
             return
-        with self._exported(model) as export, error_context(f"evals, on '{model}'"):
+        with open_export() as (export, architecture), error_context(f"evals, on '{label}'"):
             if harness_measures:
-                self._run_harness(model, export, harness_measures)
+                self._run_harness(label, export, architecture, harness_measures, results)
             for measure in export_measures:
-                with activity(f"{model}: {measure.label}"):
+                with activity(f"{label}: {measure.label}"):
                     measure.score_export(export, results)
 
     def score_on_ranks(self, model: CheckpointRef, measures: Iterable[TrainerMeasure]) -> None:
@@ -121,25 +148,33 @@ class Evaluator:
         results = score_measures(list(self.scores.suite.held_out.values()), score)
         return statistics.fmean(result["loss"] for result in results)
 
-    @contextmanager
-    def _exported(self, model: CheckpointRef) -> Iterator[Path]:
+    def _exported(self, model: CheckpointRef) -> Export:
         """The model's Hugging Face folder. A base or a checkpoint along a run is exported for the time being."""
         checkpoint = self.scores.lineage.served(model)
         refuse_damaged(checkpoint)
         if folder := self.scores.lineage.export_of(model):
-            yield folder
-            return
+            return nullcontext((folder, checkpoint.architecture))
+        return self._temporary_export(str(model), checkpoint, self.workspace.layout.stage(model.name))
+
+    @contextmanager
+    def _temporary_export(
+        self, label: str, model: Checkpoint | SoupSpec, scratch: Path
+    ) -> Iterator[tuple[Path, Architecture]]:
         # Imported here, since they import torch, which commands that only read do without.
         from megatron_ext.checkpoint.export import export
         from megatron_ext.checkpoint.reader import open_reader
+        from megatron_ext.checkpoint.soup import Soup
 
-        stage_folder = self.workspace.layout.stage(model.name)
-        stage_folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".export-", stage_folder) as tmp_dir:
+        scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", EXPORT_PREFIX, scratch) as tmp_dir:
             folder = Path(tmp_dir, "model")
-            with activity(f"{model}: exporting"):
-                export(open_reader(checkpoint), folder, self.runtime.precision, self.workspace.tokenizer_folder, {})
-            yield folder
+            with activity(f"{label}: exporting"):
+                reader = Soup(model.checkpoints, model.shares) if isinstance(model, SoupSpec) else open_reader(model)
+                architecture = reader.architecture
+                export(reader, folder, self.runtime.precision, self.workspace.tokenizer_folder, {})
+                # It may hold the weights' files open while the scoring lasts.
+                del reader
+            yield folder, architecture
 
     def _find_server(self, model: CheckpointRef) -> ServedModel:
         """The server of the model, checked against a forward pass on the ranks."""
@@ -154,14 +189,20 @@ class Evaluator:
         check_served(served, harness, self.workspace.tokenizer, max_length, self.runtime.precision, score)
         return served
 
-    def _run_harness(self, model: CheckpointRef, location: Path | ServedModel, measures: list[HarnessMeasure]) -> None:
+    def _run_harness(
+        self,
+        label: str,
+        location: Path | ServedModel,
+        architecture: Architecture,
+        measures: list[HarnessMeasure],
+        results: ScoreFiles,
+    ) -> None:
         """Scores the measures with a copy of the model on each GPU of the ranks, or on each group that one needs."""
         harness = self.scores.recipe.lm_eval
-        architecture = self.scores.lineage.served(model).architecture
         scored = ScoredModel(location, architecture, self.runtime.precision, self.workspace.tokenizer.file, harness)
-        job = MeasureJob(scored, measures, self.scores.results(model))
+        job = MeasureJob(scored, measures, results)
         tasks = self.workspace.tasks
-        with activity(f"{model}: lm-eval") as reporter:
+        with activity(f"{label}: lm-eval") as reporter:
             if isinstance(location, ServedModel):
                 processes = tasks.processes()
             elif isinstance(self.pool, LaunchedRankPool) and self.pool.count > 1:

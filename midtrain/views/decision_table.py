@@ -10,6 +10,7 @@ from midtrain.console import echo, show_table
 from midtrain.experiments.criteria import is_from_earlier_version
 from midtrain.experiments.gates import GateState
 from midtrain.experiments.saved import read_decisions
+from midtrain.views.conflict_table import show_conflicts
 from midtrain.workdir.workspace import Workspace
 
 
@@ -43,8 +44,8 @@ def show_proposal(experiment: str, proposal: Proposal, path: Path | None) -> Non
         echo(f"\n{experiment}: {proposal.reason}.")
     for candidate in proposal.salad:
         echo(f"'{candidate}' gets no weight, because it holds word salad.")
-    for fit in proposal.fits:
-        echo(fit_in_words(fit))
+    for sentence in [*map(fit_in_words, proposal.fits), *proposal.caveats]:
+        echo(sentence)
 
 
 def show_probe(stage: str, results: dict[str, ProbeResult]) -> None:
@@ -102,6 +103,8 @@ def show_decisions(workspace: Workspace, outdated: Mapping[str, str]) -> None:
     for experiment, verdicts in decisions.verdicts.items():
         show_verdicts(experiment, verdicts)
         show_if_outdated(experiment)
+    for experiment, by_model in decisions.conflicts.items():
+        show_conflicts(experiment, by_model)
     for experiment, proposal in decisions.proposals.items():
         show_proposal(experiment, proposal, None if experiment in outdated else workspace.layout.proposal(experiment))
         show_if_outdated(experiment)

@@ -184,6 +184,13 @@ class Layout:
     def verdicts(self, name: str) -> Path:
         return self.stage(name) / "verdicts.json"
 
+    def conflicts(self, name: str) -> Path:
+        return self.stage(name) / "conflicts.json"
+
+    def mix_soups(self, name: str) -> Path:
+        """The folder in which each soup of a `fit_mix` has one for its scores."""
+        return self.stage(name) / "soups"
+
     def mix_fit(self, name: str) -> Path:
         return self.stage(name) / "fit.json"
 

@@ -1,7 +1,8 @@
 """Checks that refuse, before anything runs, an experiment that could end in no decision."""
 
-from midtrain_common.errors import error_context
+from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import Experiment
+from recipes.schema.experiments import FitMix
 from recipes.schema.recipe import Recipe
 from recipes.schema.stages import ExperimentStage
 
@@ -12,5 +13,9 @@ def check_experiment(recipe: Recipe, experiment: Experiment) -> None:
     designs = {name: stage.design for name, stage in recipe.stages.items() if isinstance(stage, ExperimentStage)}
     with error_context(f"stages.{experiment.name}"):
         design.check(recipe, designs)
+        if isinstance(design, FitMix) and design.merges and experiment.settings.judge_after:
+            raise MidtrainError(
+                "judge_after trains on from each mix's model, and method: merge keeps none. Use method: train."
+            )
         for arm in experiment.arms[1:]:
             design.targets_for(arm, recipe)

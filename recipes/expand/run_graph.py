@@ -7,12 +7,14 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from midtrain_common.errors import MidtrainError, error_context, suggest
+from recipes.expand.decay_merge import linear_decay_shares, refuse_changing_rate, refuse_several_runs
 from recipes.expand.experiment_checks import check_experiment
 from recipes.expand.probe_checks import check_mixed_sources, check_origins, check_probe
 from recipes.expand.runs import CheckpointRef, Experiment, PickRun, Run, SoupRun, TrainRun, as_name, probe_run_name
 from recipes.schema.experiments import Arm, step_number
 from recipes.schema.mix import rest_of
 from recipes.schema.recipe import Recipe
+from recipes.schema.soup_weights import LINEAR_DECAY
 from recipes.schema.stages import (
     BaseStage,
     Branch,
@@ -371,12 +373,28 @@ class RunGraph:
         if stage.last:
             origins = [saved for origin in origins for saved in self._last_saves(origin, stage.last, name)]
         listed = ", ".join(map(str, origins))
-        if stage.weights and len(stage.weights) != len(origins):
+        if isinstance(stage.weights, list) and stage.weights and len(stage.weights) != len(origins):
             raise MidtrainError(f"stages.{name}.weights: give one for each of {listed}.")
         ends = {name: run.last_step for name, run in self.training.items()}
         if len({(origin.name, origin.step or ends.get(origin.name)) for origin in origins}) < max(len(origins), 2):
             raise MidtrainError(f"{key}: a soup takes two or more models, each once, not {listed}.")
-        return [SoupRun(name=name, stage=name, group=name, origins=tuple(origins), settings=stage)]
+        if stage.weights == LINEAR_DECAY:
+            with error_context(f"stages.{name}.weights"):
+                shares = self._decay_shares(name, origins)
+            origins, weights = list(shares), tuple(shares.values())
+        else:
+            weights = tuple(stage.weights or ())
+        return [SoupRun(name=name, stage=name, group=name, origins=tuple(origins), settings=stage, weights=weights)]
+
+    def _decay_shares(self, soup: str, origins: list[CheckpointRef]) -> dict[CheckpointRef, float]:
+        """Each checkpoint's share under `linear_decay`. The newest comes first, so that the soup takes its moments."""
+        # A base or a soup is only one model, so checkpoints of one name are those of a training run.
+        refuse_several_runs([origin.name for origin in origins])
+        run = self.training[origins[0].name]
+        by_step = {origin.step or run.last_step: origin for origin in origins}
+        steps = sorted(by_step, reverse=True)
+        refuse_changing_rate(run.name, self.parent_at_start(soup, run).settings.schedule, steps)
+        return {by_step[step]: share for step, share in zip(steps, linear_decay_shares(steps), strict=True)}
 
     def _expand_pick(self, name: str, stage: PickStage) -> list[PickRun]:
         key = f"stages.{name}.pick"

@@ -187,6 +187,8 @@ class SoupRun(Run):
     KIND = "soup"
 
     settings: SoupStage
+    weights: tuple[float, ...] = ()
+    """The weight of each origin. Without any, they are equal."""
 
     @property
     def label(self) -> str:

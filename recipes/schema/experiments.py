@@ -39,6 +39,8 @@ UNIFORM = "uniform"
 OBJECTIVE = "the objective's"
 """The name of a target that is a weighted mean of capabilities. No capability can have this name."""
 MAX_ARMS = 256
+GRADIENT_BATCHES = 16
+"""The independent batches of each source from whose spread the noise of its gradient is told."""
 
 
 def parse_weights(value: Any) -> dict[str, float]:
@@ -269,6 +271,9 @@ class Integration(VerdictDesign):
     capability can make up for a loss in another."""
     by: Literal["loss", "score"] = "loss"
     """The metric that `objective` averages: the capabilities' `loss`, or the `score` of their tasks."""
+    gradient_sequences: Annotated[int, Field(ge=0, multiple_of=GRADIENT_BATCHES)] | None = None
+    """The number of each source's sequences on which gradients are compared, to find the pairs that conflict. It is a
+    multiple of 16, and 0 turns the comparison off. Default: 128, or about as many as an arm reads if that is less."""
 
     @model_validator(mode="after")
     def has_targets_or_objective(self) -> Self:
@@ -355,9 +360,12 @@ class FitMix(ExperimentDesign):
     """The sources or buckets whose weights are searched for."""
     for_tokens: PositiveCount
     """The token budget of the run that the mix is for. With a source's `max_epochs`, it caps that source's weight."""
+    method: Literal["train", "merge"] = "train"
+    """How a mix is tried. `train` gives each mix a run. `merge` trains one run for each candidate and one on the anchor
+    alone, and scores a weighted soup of them for each mix."""
     runs: Annotated[int, Field(le=MAX_ARMS)] | None = None
-    """The number of mixes to train, counting the uniform mix and not the anchor-only control. It must be at least the
-    number of candidates plus four. Default: three for each candidate, plus four."""
+    """The number of mixes to train or merge, counting the uniform mix and not the anchor-only control. It must be at
+    least the number of candidates plus four. Default: three for each candidate, plus four."""
     min_anchor: Annotated[Share, Field(lt=1)] = 0.4
     """The anchor's smallest share of the tokens, in the mixes that are tried and in the one that is proposed."""
     objective: dict[str, PositiveFloat] = {}
@@ -375,14 +383,45 @@ class FitMix(ExperimentDesign):
             raise ValueError(f"runs must be at least {min_runs}, or the fit's error cannot be told")
         return self
 
+    @model_validator(mode="after")
+    def no_merged_candidate_is_called_control(self) -> Self:
+        if self.merges and CONTROL in self.candidates:
+            raise ValueError(f"'{CONTROL}' names the anchor-only arm. Rename that source")
+        return self
+
+    @property
+    def merges(self) -> bool:
+        return self.method == "merge"
+
+    @property
+    def mix_count(self) -> int:
+        """The number of mixes that are tried besides the control."""
+        return self.runs or min(3 * len(self.candidates) + 4, MAX_ARMS)
+
     def names(self) -> list[str]:
         return [*self.anchor, *self.candidates]
 
     def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
+        """Returns the mixes, or for merging the corners of the allowed ones: the control, and each candidate's most.
+
+        A corner does not depend on the other candidates, so one more candidate changes no arm.
+        """
+        if not self.merges:
+            return self.mixes()
+        corners = [Arm(name, mix_with_anchor(self.anchor, {name: 1 - self.min_anchor})) for name in self.candidates]
+        return [Arm(CONTROL, mix_with_anchor(self.anchor, {})), *corners]
+
+    def soup_shares(self, mix: Arm) -> list[float]:
+        """Returns the share of each of the `arms` in the soup for a mix. The arms' mixes then average to that mix."""
+        shares = [mix.candidate_shares[name] / (1 - self.min_anchor) for name in self.candidates]
+        return [max(round(1 - math.fsum(shares), 12), 0.0), *shares]
+
+    def mixes(self) -> list[Arm]:
+        """Returns the mixes that are tried: the control, the uniform mix, and the random ones."""
         count = len(self.candidates)
         uniform_share = min(1 / (count + 1), (1 - self.min_anchor) / count)
         trials = {CONTROL: dict.fromkeys(self.candidates, 0.0), UNIFORM: dict.fromkeys(self.candidates, uniform_share)}
-        for number in range(1, self.runs or min(3 * count + 4, MAX_ARMS)):
+        for number in range(1, self.mix_count):
             trials[f"mix{number}"] = self._random_shares(number)
         return [
             Arm(label, mix_with_anchor(self.anchor, shares), candidate_shares=shares)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from recipes.schema.base import BASE, ConfigModel, Names
 from recipes.schema.evals import Gate
@@ -12,6 +12,7 @@ from recipes.schema.mix import Mix, parse_point
 from recipes.schema.probes import ProbeDesign, Sft
 from recipes.schema.rope import Rope
 from recipes.schema.slurm import SlurmKeys
+from recipes.schema.soup_weights import LINEAR_DECAY, SoupWeights
 from recipes.schema.training import Schedule, StageConfig
 from recipes.schema.units import StageSpan
 
@@ -126,9 +127,10 @@ class SoupStage(BaseStage):
     soup: Annotated[Names, Field(min_length=1)]
     """The models whose weights are averaged: bases, stages, or checkpoints along a stage such as `STAGE@50%` and
     `STAGE@step-600`. A stage with seeds stands for all of its runs. They must come to two or more models."""
-    weights: list[PositiveFloat] | None = None
+    weights: SoupWeights | None = None
     """The weight of each model in the average, in the order of `soup`. Each seed, and each checkpoint of `last` from
-    the newest back, takes one. They are normalized. Default: equal."""
+    the newest back, takes one. They are normalized. `linear_decay` weights one constant-rate run's checkpoints so that
+    they stand in for a linear decay from the earliest to the latest. Default: equal."""
     last: Annotated[int, Field(ge=2)] | None = None
     """The number of each named stage's newest checkpoints that are averaged, counting its final model. That stage's
     `save_every` must not be a duration."""
@@ -145,6 +147,12 @@ class SoupStage(BaseStage):
     @property
     def averages_recent_checkpoints(self) -> bool:
         return self.last is not None
+
+    @model_validator(mode="after")
+    def decay_takes_every_checkpoint(self) -> Self:
+        if self.weights == LINEAR_DECAY and self.select == "greedy":
+            raise ValueError(f"select: greedy leaves checkpoints out, and weights: {LINEAR_DECAY} needs them all")
+        return self
 
 
 class Pick(ConfigModel):

@@ -79,6 +79,8 @@ class Inventory:
                 leftovers.add_drafts(rewind)
             leftovers.add("damaged checkpoint", entries(stage / "checkpoints", r"damaged-step-\d+-\d+"))
             leftovers.add_drafts(stage, stage / "checkpoints", self.layout.scores(stage.name))
+            for soup in folders_in(self.layout.mix_soups(stage.name)):
+                leftovers.add_drafts(soup, soup / "scores")
         self._find_held_checkpoints()
         leftovers.add_drafts(self.layout.root, self.layout.benchmark_indexes, self.layout.tokenizer(""))
         return leftovers

@@ -6,6 +6,7 @@ from functools import singledispatchmethod
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.miniature import miniature_config, resample_factors
 from midtrain_common.files import Json
+from recipes.schema.experiments import GRADIENT_BATCHES
 from recipes.schema.rope import Rope
 from recipes.schema.stages import BaseStage, ExperimentStage, ProbeStage, TrainStage
 from recipes.schema.training import StageConfig
@@ -73,6 +74,8 @@ class Scale:
             overrides["rope"] = self._rope(stage.rope)
         if stage.fit_mix:
             overrides["fit_mix"] = {"for_tokens": overrides["tokens"]}
+        if stage.integration and stage.integration.gradient_sequences:
+            overrides["integration"] = {"gradient_sequences": GRADIENT_BATCHES}
         return overrides
 
     @stage_overrides.register

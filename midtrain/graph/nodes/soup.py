@@ -15,10 +15,13 @@ from midtrain.graph.node import Description, Node, Resources, RunContext
 from midtrain.graph.run_node import RunNode, nothing_held_out
 from midtrain.graph.scope import Scope
 from midtrain.scoring.evaluator import Evaluator
+from midtrain.workdir.branching.kept import step_of
 from midtrain.workdir.hub import is_hub_id
 from midtrain_common.errors import error_context
 from midtrain_common.files import remove_folder
+from recipes.expand.decay_merge import decay_in_words
 from recipes.expand.runs import SoupRun
+from recipes.schema.soup_weights import LINEAR_DECAY
 
 
 class SoupNode(RunNode[SoupRun]):
@@ -68,7 +71,7 @@ class SoupNode(RunNode[SoupRun]):
         with error_context(f"stages.{run.stage}"):
             for checkpoint in checkpoints:
                 refuse_damaged(checkpoint)
-            maker = SoupMaker(checkpoints, run.settings.weights)
+            maker = SoupMaker(checkpoints, run.weights)
         ingredients = [
             Ingredient(name=str(origin), heldout_loss=scores.summary(origin)["heldout_loss"]) for origin in run.origins
         ]
@@ -88,6 +91,8 @@ class SoupNode(RunNode[SoupRun]):
         used = [str(origin) for origin, share in zip(run.origins, maker.shares, strict=True) if share]
         chosen_from = f", chosen from {len(run.origins)}" if len(used) < len(run.origins) else ""
         echo(f"{run.name}: averaged {', '.join(used)}{chosen_from}.")
+        if run.settings.weights == LINEAR_DECAY:
+            echo(decay_in_words([step_of(self.workspace, origin) for origin in run.origins]))
 
 
 def build_nodes(scope: Scope) -> Iterator[Node]:
