@@ -18,6 +18,7 @@ from data_prep.parts.part import Part, PartColumns, columns_of, each_name
 from data_prep.parts.prepared_part import InPlaceShard, PreparedPart
 from data_prep.shards.blocks import ShardDocuments
 from data_prep.shards.indexed_dataset import Ints
+from data_prep.shards.pairs import REJECTED_START
 
 GROUP_PARTS = 64
 """How many parts a task sums up, so that what comes after it reads one file for them all."""
@@ -86,12 +87,13 @@ class PartSelection:
         return SelectedColumns(hashes, lengths, np.where(is_held_out, 0, copies), is_held_out)
 
     def held_out_lengths(self, columns: SelectedColumns) -> Ints:
-        """Returns how many tokens the held-out shard gets of each held-out document. No cut is within a prompt."""
+        """Returns how many tokens the held-out shard gets of each held-out document. No prompt or pair is cut."""
         lengths = columns.lengths.copy()
         if self.cut:
             cut_hash, tokens = self.cut
             for number, name in each_name(self.part, np.flatnonzero(columns.hashes == np.uint64(cut_hash))):
-                lengths[number] = min(lengths[number], max(tokens, name.get("prompt_tokens", 0) + 1))
+                if REJECTED_START not in name:
+                    lengths[number] = min(lengths[number], max(tokens, name.get("prompt_tokens", 0) + 1))
         return lengths[columns.is_held_out]
 
     @property

@@ -18,6 +18,7 @@ from data_prep.build.protection import ProtectedText, Scanners
 from data_prep.decontamination.benchmarks import benchmark_coverage
 from data_prep.dedup.kept_ids import KeptIds
 from data_prep.heldout import search as held_out_search
+from data_prep.heldout.same_prompts import find_same_prompts
 from data_prep.parts import prepared_part
 from data_prep.parts.part_list import PartList
 from data_prep.read.formats.rows import BAD_LINE
@@ -185,6 +186,15 @@ class SourceBuild(FirstHalf):
             replace(selection, later_drop_lists=selection.later_drop_lists + items, heldout_copies=heldout_copies)
             for selection, (items, heldout_copies) in zip(own.selections, drop_lists, strict=True)
         ]
+        if self.source.shape == "pairs" and scanners.held_out_index:
+            held_out = (each for peer in self._protected_peers for each in peer._protected(runner.map_tasks).held_out)
+            folder = own.parts.folder / scanners.held_out_index.stem
+            selections = [
+                replace(selection, heldout_copies=(*selection.heldout_copies, path))
+                for selection, path in zip(
+                    selections, find_same_prompts(own.parts.parts, held_out, folder, runner), strict=True
+                )
+            ]
         if self.benchmarks:
             scanners = replace(scanners, indexes=(self.benchmarks.index, *scanners.indexes))
         return selections, scanners

@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from data_prep.read.documents import Document, template_parts
+from data_prep.read.documents import EXCHANGES, Document, template_parts
 from data_prep.steps.transforms.chat import ChatReader, filled_keys, join_texts, messages_of, role_of
 from data_prep.text.normalize import unit_list
 from midtrain_common.errors import MidtrainError
@@ -84,6 +84,7 @@ class PromptFinder:
         self.first_field = fields[0] if fields else None
         self.answer_fields = [] if source.prompt else answer_fields(fields)
         self.prompt_template = source.prompt
+        self.has_pairs = source.shape == "pairs"
         self.chat: FlattenChat | None = None
         for step in source.steps:
             if isinstance(step, RenderQa):
@@ -96,12 +97,15 @@ class PromptFinder:
     @property
     def may_find(self) -> bool:
         """Whether the source declares any prompt."""
-        return bool(self.prompt_template or self.chat or self.answer_fields)
+        return bool(self.has_pairs or self.prompt_template or self.chat or self.answer_fields)
 
     def span(self, document: Document) -> tuple[int, int]:
         """Returns the characters at which the prompt starts and ends, or `NO_PROMPT` if a step has rewritten it."""
         if not self.may_find:
             return NO_PROMPT
+        if self.has_pairs:
+            # All that precedes the chosen response, whose exchange is the last but one.
+            return 0, document.notes[EXCHANGES][-2][1]
         with contextlib.suppress(MidtrainError, ValueError):
             if self.answer_fields:
                 return self._span_before_answer(document)

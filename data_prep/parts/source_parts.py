@@ -14,6 +14,7 @@ from pathlib import Path
 
 from data_prep.parts import draw
 from data_prep.parts.array_parts import IndexArrayTask, array_part, ranges_of
+from data_prep.parts.pairs import PairReader, pair_settings
 from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart, has_released_parts
 from data_prep.parts.part_list import PartList
 from data_prep.parts.prepared_part import other_build, prepared_inputs, prepared_parts
@@ -160,7 +161,8 @@ class SourceParts:
         """What else in the recipe decides the tokens. It is empty by default, as it was in the first release."""
         source = self.source
         problems = source.shape == "problems" and ("tests" if source.tests else "reference")
-        return [setting for setting in (self._tokenizer_file.special_tokens, source.dtype, problems) if setting]
+        pairs = source.shape == "pairs" and pair_settings(source)
+        return [setting for setting in (self._tokenizer_file.special_tokens, source.dtype, problems, pairs) if setting]
 
     @property
     def _token_revisions(self) -> list[int]:
@@ -324,6 +326,8 @@ class SourceParts:
         group_bytes = max_bytes if source.max_tokens else tasks.group_bytes(self.inputs, max_bytes)
         feed = Feed.of_files(self.store, self.inputs, source.template, key, max_bytes, group_bytes, root)
         feed = replace(feed, step_words=words_of(" ".join(strings_in([step.definition() for step in source.steps]))))
+        if source.shape == "pairs":
+            feed = feed.then(PairReader(source), "pairs")
         for step, definition in zip(self._runnable_source.steps, self._step_definitions, strict=True):
             transform = transform_for(step)
             step_key = [definition, step_revisions(step)]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from data_prep.parts.pairs import tokenized_pairs
 from data_prep.parts.part import PROMPT_SPANS, TOKENS, PartColumns, document_hash, save_summary
 from data_prep.parts.pipeline import Pipeline
 from data_prep.parts.prompts import PromptFinder, has_blank_response
@@ -45,7 +46,7 @@ class PartWriter:
         self._shard = shard
         self._texts = texts
         self._tokenizer = tokenizer
-        self._has_prompts = bool(source.prompt)
+        self._has_prompts = source.has_prompts
         self._prompt_finder = PromptFinder(source)
         self._hashes = array("Q")
         self._copies = array("i")
@@ -122,6 +123,8 @@ class TokenizeTask:
     def _batches(self, tokenizer: Tokenizer) -> Iterator[Iterable[DocumentOrDrop]]:
         """Returns the pipeline's items in batches. Each document has its ids, and the notes that its shape needs."""
         items = self.pipeline.items(tokenizer)
+        if self.source.shape == "pairs":
+            return tokenized_pairs(items, self.source, tokenizer)
         if self.source.shape == "problems":
             # Imported here, since it brings the verifiers with it.
             from data_prep.parts.problems import as_problems

@@ -57,7 +57,7 @@ class TrainingPlan:
         entry = common_entry | {
             "seed": self.run.seed,
             "steps": settings.steps,
-            "tokens": self.run.tokens,
+            "tokens": sum(source["tokens"] for source in sources.values()),
             "seq_len": settings.seq_len,
             "batch_tokens": settings.batch_tokens,
             "lr": {"decay": settings.lr.decay, **settings.schedule.model_dump(exclude={"cosine", "steps"})},
@@ -111,8 +111,10 @@ class TrainingPlan:
         loader = DataLoader(config)
         sources = {}
         for name, count in loader.counts(run.last_step).items():
-            positions = count * self.settings.seq_len
-            padding = 1 - loader.samplers[name].tokens_read(count) / positions if positions else 0.0
+            sampler = loader.samplers[name]
+            tokens = sampler.tokens_read(count)
+            positions = tokens if sampler.whole else count * self.settings.seq_len
+            padding = 1 - tokens / positions if positions else 0.0
             sources[name] = SourcePlan(sequences=count, tokens=positions, epochs=epochs[name], padding=padding)
             if not count:
                 self.notes.append(f"'{run.name}' is too short for the weight of '{name}', and reads none of it.")

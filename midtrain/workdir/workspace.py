@@ -30,6 +30,7 @@ from data_prep.tokenization.tokenizer import (
 from data_prep.tokenization.tokenizer_settings import refuse_two_eos_tokens
 from megatron_ext.checkpoint.identify import Checkpoint, open_checkpoint, random_checkpoint, refuse_adapter
 from midtrain.workdir.base_identity import identity_of_base
+from midtrain.workdir.dpo_lengths import count_dpo_steps
 from midtrain.workdir.fetching.downloading import download_unasked
 from midtrain.workdir.fetching.remote_files import is_fetched, is_listed, remote_patterns, wanted_files
 from midtrain.workdir.hub import cache_of, download, fetch, is_hub_id, read_config
@@ -64,20 +65,21 @@ class Workspace:
     """Finds a recipe's inputs and what has been built from them. It writes only inside `locked`."""
 
     def __init__(self, recipe: Recipe, submitted_shards: Mapping[str, Path] | None = None) -> None:
-        self.recipe = recipe.model_copy(update={"sources": dict(recipe.sources)})
-        """The recipe, in which each `prepared` source has its build and its description from the other workdir."""
+        self.recipe = recipe.model_copy(update={"sources": dict(recipe.sources), "stages": dict(recipe.stages)})
+        """The recipe, with what the other workdir says of each `prepared` source, and the length of each DPO probe."""
         self.root = recipe.workdir
         self.layout = Layout(self.root)
         self._prepared_as_written = {name: source for name, source in recipe.sources.items() if source.prepared}
         self._find_other_builds()
+        self.submitted_shards = dict(submitted_shards or {})
+        """Inside a Slurm job: the shards that its submission settled on, by source. Their inputs are not looked at."""
+        count_dpo_steps(self.recipe, self.layout, self._last_build)
         self.runs = RunGraph(self.recipe, ParentsAtStart(self.recipe, self.layout))
         self.tasks = LmEvalTasks(self.recipe)
         self.list_inputs: Callable[[Source], list[InputFile]] = self._list_inputs_once
         """Lists a source's input files. A Slurm job replaces it, so that a submission lists them only once."""
         self._inputs: dict[tuple[str | None, ...], list[InputFile] | MidtrainError] = {}
         self.writable = False
-        self.submitted_shards = dict(submitted_shards or {})
-        """Inside a Slurm job: the shards that its submission settled on, by source. Their inputs are not looked at."""
         self.fetched: set[Path] = set()
         """The folders of the models and tokenizers that have been looked up, which a container must mount."""
         self.stand_ins: dict[str, Checkpoint] = {}
@@ -94,7 +96,18 @@ class Workspace:
         """Expands the recipe as `--restart` and `--amend` will leave the workdir. Call it before using `runs`."""
         if restart or amend:
             restarted = {run.stage for run in self.runs.with_descendants(restart)}
+            count_dpo_steps(self.recipe, self.layout, self._last_build, restarted)
             self.runs = RunGraph(self.recipe, ParentsAtStart(self.recipe, self.layout, restarted, amend))
+
+    def _last_build(self, name: str) -> Path:
+        """The folder with the manifest of the source as it was last prepared. Finding it looks at no input."""
+        return self.submitted_shards.get(name) or self.layout.source(name)
+
+    def recount_steps(self) -> bool:
+        """Expands the recipe again if the sources, as now prepared, give a probe another length. Returns whether so."""
+        if has_changed := count_dpo_steps(self.recipe, self.layout, self.shards):
+            self.runs = RunGraph(self.recipe, self.runs.parent_at_start)
+        return has_changed
 
     # Locks.
 

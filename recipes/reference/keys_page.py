@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 from midtrain_common.files import Json
 from recipes.reference.input_schema import InputSchemaGenerator, RecipeFile
 from recipes.schema.base import TYPE_NAME, ConfigModel
+from recipes.schema.dpo import DpoStage
 from recipes.schema.evals import Capability
 from recipes.schema.slurm import Slurm
 from recipes.schema.sources import Source
@@ -51,6 +52,14 @@ TABLES = (
         "These keys go under `stages.NAME`. An SFT probe does not inherit `lr`, `short_context` or `instance_filter` "
         "from `train`. Unless it sets them itself, it has a warmup of 10%, fresh Adam moments, no `skip_step`, "
         "`packing: best_fit`, `mask_documents` and `mask_prompts`.",
+    ),
+    Table(
+        DpoStage,
+        "A DPO probe",
+        "DPO probe",
+        "These keys go under `stages.NAME`. A [DPO probe](dpo.md) has an SFT probe's defaults, and also "
+        "`lr.peak: 5e-7` and no weight decay. It does not inherit `tasks_every`, and takes no `batch_tokens` or "
+        "`z_loss`.",
     ),
     Table(Capability, "An entry of `evals`", "capability", "These keys go under `evals.NAME`."),
     Table(

@@ -212,6 +212,18 @@ class Recipe(ConfigModel):
         return self
 
     @model_validator(mode="after")
+    def fill_in_pair_defaults(self) -> Self:
+        for name, source in self.sources.items():
+            if source.shape == "pairs":
+                readers = [stage for stage in self.probes.values() if name in self.members(list(stage.design.data))]
+                max_length = source.max_length or max((stage.seq_len for stage in readers), default=None)
+                # Pairs that share a prompt, or even a response, are near-copies, and each has its own preference.
+                is_compared = (source.dedup or self.data.dedup) != "none" or self.earlier_sources(name)
+                dedup = "exact" if is_compared else "none"
+                self.sources[name] = source.model_copy(update={"max_length": max_length, "dedup": dedup})
+        return self
+
+    @model_validator(mode="after")
     def names_are_known(self) -> Self:
         sources = list(self.sources)
         sources_and_buckets = [*sources, *self.buckets]

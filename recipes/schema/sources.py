@@ -94,6 +94,13 @@ class Source(SourceDescription):
     tests: Template | None = None
     """Makes it a source of programming problems for an RLVR probe: the template for the Python tests that a response to
     `prompt` must pass."""
+    chosen: Template | None = None
+    """With `rejected`, makes it a source of pairs for a DPO probe: the template for the better response to `prompt`."""
+    rejected: Template | None = None
+    """The template for the worse response of a pair."""
+    max_length: PositiveCount | None = None
+    """The most tokens that a pair's prompt has with either response. A longer pair is dropped as `too_long`. Default:
+    the `seq_len` of the probe that trains on the source."""
     special_tokens: Names | None = None
     """The tokenizer's control tokens, such as `<|fim_prefix|>`, whose strings in this source's text get their ids. All
     other control strings stay text, and with `[]` all do. Default: all stay text, and a source that plainly holds
@@ -133,6 +140,8 @@ class Source(SourceDescription):
 
     @property
     def shape(self) -> Shape:
+        if self.chosen or self.rejected:
+            return "pairs"
         if self.reference or self.tests:
             return "problems"
         return "text"
@@ -159,6 +168,8 @@ class Source(SourceDescription):
     @property
     def template(self) -> str | None:
         """The template of a whole document, with its prompt. None if a step makes the text."""
+        if self.shape == "pairs":
+            return None
         if any(step.MAKES_TEXT for step in self.steps) and "text" not in self.model_fields_set:
             return None
         return (self.prompt or "") + (self.reference or self.tests or self.text)
@@ -176,6 +187,22 @@ class Source(SourceDescription):
             raise ValueError("a prepared source is read in place, so it must be on a file system")
         if self.prompt and any(step.MAKES_TEXT or step.MAKES_TOKENS for step in self.steps):
             raise ValueError("'prompt' does not go with flatten_chat, render_qa or fim, which make a text of their own")
+        return self
+
+    @model_validator(mode="after")
+    def pair_keys_fit(self) -> Self:
+        if self.shape != "pairs":
+            if self.max_length:
+                raise ValueError("'max_length' applies only to pairs. For other documents, use the step 'length'")
+            return self
+        if not (self.chosen and self.rejected and self.files and self.prompt):
+            raise ValueError("a source of pairs needs 'files', 'prompt', and both 'chosen' and 'rejected'")
+        if others := {"text", "reference", "tests"} & self.model_fields_set:
+            raise ValueError(f"'{min(others)}' does not apply to a source of pairs")
+        if self.dedup == "near":
+            raise ValueError(
+                "pairs that share a prompt are near-copies, and each has its own preference. Use dedup: exact"
+            )
         return self
 
     @model_validator(mode="after")

@@ -18,7 +18,7 @@ def grads_beside(trainer, expected_grads):
     rows = [
         (
             shard.param_shard.mapping.key,
-            shard.main_grad.cpu().numpy(),
+            shard.main_grad.cpu().numpy().copy(),
             shard.param_shard.read(expected, "param", shard.start, shard.end).numpy(),
         )
         for shard in trainer.optimizer_shards

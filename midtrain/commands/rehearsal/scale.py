@@ -6,6 +6,7 @@ from functools import singledispatchmethod
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.miniature import miniature_config, resample_factors
 from midtrain_common.files import Json
+from recipes.schema.dpo import DpoStage
 from recipes.schema.experiments import GRADIENT_BATCHES
 from recipes.schema.rope import Rope
 from recipes.schema.stages import BaseStage, ExperimentStage, ProbeStage, TrainStage
@@ -81,6 +82,12 @@ class Scale:
     @stage_overrides.register
     def _probe_overrides(self, stage: ProbeStage) -> Json:
         return self._size_overrides(stage, ARM_STEPS)
+
+    @stage_overrides.register
+    def _dpo_overrides(self, stage: DpoStage) -> Json:
+        design = stage.dpo.model_dump(exclude_unset=True) | {"batch_pairs": 4, "pairs": 4 * ARM_STEPS}
+        lr = {"warmup": "1 step"} | ({"cooldown": "1 step"} if stage.lr.decay == "wsd" else {})
+        return TRAIN_OVERRIDES | {"seq_len": self.length(stage.seq_len), "tokens": None, "dpo": design, "lr": lr}
 
     def _size_overrides(self, stage: StageConfig, steps: int) -> Json:
         """Returns the lengths, batch and schedule with which the stage takes `steps` small steps on one rank."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from midtrain.graph import preflight
 from midtrain.graph.names import CHECK, DATA, KEEP
 from midtrain.graph.node import Node, RunContext
+from midtrain.graph.run_node import RunNode
 from midtrain.graph.scope import Scope
 from midtrain.workdir.branching.reading import notes_on_base_reading
 from midtrain.workdir.exposure import exposure
@@ -28,6 +29,8 @@ class CheckNode(Node):
         scope = self.scope
         workspace = self.workspace
         replace_damaged_builds(workspace)
+        if workspace.recount_steps():
+            self._take_new_lengths(context)
         finished = {run.name for run in scope.runs if is_finished(workspace, run)}
         # Again, since the tokenizer may have been trained since the command began.
         notes = preflight.check_recipe(scope, [node for node in context.nodes if node.run_name not in finished])
@@ -43,6 +46,15 @@ class CheckNode(Node):
         for note in [*notes, *(sentence for sentences in exposed.values() for sentence in sentences)]:
             context.note(note)
         update_cards(scope.lineage, list(exposed))
+
+    def _take_new_lengths(self, context: RunContext) -> None:
+        """Gives the graph the runs as they are now expanded. A probe's length adds and removes no node."""
+        runs = self.workspace.runs.by_name
+        self.scope.runs = [runs[run.name] for run in self.scope.runs]
+        self.scope.reload()
+        for node in context.nodes:
+            if isinstance(node, RunNode):
+                node.spec = runs[node.spec.name]
 
 
 def build_nodes(scope: Scope) -> Iterator[Node]:

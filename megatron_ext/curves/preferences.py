@@ -1,0 +1,44 @@
+"""What a DPO run keeps in its folder: the reference's scores, and the margin of each held-out pair."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypedDict
+
+from midtrain_common.spares import write_json_with_spare
+
+REFERENCE = "reference"
+"""The folder of the reference's scores."""
+PREFERENCES = "preferences.json"
+
+
+class HeldOutPair(TypedDict):
+    """One entry under `pairs` in `preferences.json`."""
+
+    source: str
+    id: str
+    margin: float
+    policy: list[float]
+    """The tuned model's mean log-probability of the chosen response's tokens, and of the rejected one's."""
+    reference: list[float]
+    """The same of the model that the run started from."""
+
+
+def standard_error(values: Sequence[float]) -> float | None:
+    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+
+
+def write_preferences(stage_folder: Path, figures: Path, pairs: Sequence[HeldOutPair]) -> None:
+    """Writes `preferences.json`, and then their means with standard errors to the file `figures`."""
+    write_json_with_spare(stage_folder / PREFERENCES, {"pairs": pairs})
+    margins = [pair["margin"] for pair in pairs]
+    is_right = [float(margin > 0) for margin in margins]
+    summary = {
+        "preference_accuracy": statistics.fmean(is_right),
+        # Agresti and Coull's two more of each, without which a few pairs that are all right would have no error.
+        "accuracy_error": standard_error([*is_right, 0, 0, 1, 1]),
+        "preference_margin": statistics.fmean(margins),
+        "margin_error": standard_error(margins),
+    }
+    write_json_with_spare(figures, summary)
