@@ -39,7 +39,8 @@ def apply() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), wandb_hidden():
-        use_our_adam_where_no_fused_one_exists(on_cpu)
+        use_our_adam()
+    leave_transformer_engine_to_its_layers()
     collect_save_results_in_process()
     keep_the_path_out_of_checkpoints()
     fuse_gradient_accumulation_without_apex()
@@ -133,19 +134,30 @@ def dispatch_tokens_without_a_stream() -> None:
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = use_counts_in_place
 
 
-def use_our_adam_where_no_fused_one_exists(on_cpu: bool) -> None:
-    """Makes `GroupStepAdamW` Megatron's fallback for FusedAdam.
+def use_our_adam() -> None:
+    """Makes `GroupStepAdamW` Megatron's Adam, on every back end.
 
-    Megatron's own fallback, torch's AdamW, keeps a step count with each parameter, so the optimizer's state would
-    differ between back ends.
+    Megatron takes the FusedAdam of Transformer Engine or Apex wherever one can be imported. Neither can skip a step
+    without making the host wait. Its fallback, torch's AdamW, keeps a step count with each parameter.
     """
     from megatron.core import optimizer
     from megatron.core.optimizer import distrib_optimizer
 
-    if on_cpu or optimizer.USING_PYTORCH_OPTIMIZER:
-        optimizer.Adam = GroupStepAdamW
-        distrib_optimizer.Adam = GroupStepAdamW
-        optimizer.USING_PYTORCH_OPTIMIZER = False
+    optimizer.Adam = GroupStepAdamW
+    distrib_optimizer.Adam = GroupStepAdamW
+    optimizer.USING_PYTORCH_OPTIMIZER = False
+
+
+def leave_transformer_engine_to_its_layers() -> None:
+    """Stops Megatron's own modules from calling Transformer Engine just because it is installed."""
+    from megatron.core.tensor_parallel import layers
+    from megatron.core.transformer import transformer_block
+    from megatron.core.transformer.moe import fused_a2a, moe_utils
+
+    transformer_block.get_cpu_offload_context = None
+    moe_utils.te_general_gemm = None
+    fused_a2a.HAVE_TE_EP = False
+    layers.HAVE_TE = False
 
 
 def collect_save_results_in_process() -> None:
@@ -196,8 +208,7 @@ def recompute_norms_with_torch_alone() -> None:
         discarded.untyped_storage().resize_(source.nbytes()).copy_(source)
 
     random._get_share_storage = lambda: restore
-    if not random.HAVE_TE:
-        random.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
+    random.CheckpointWithoutOutput.__init__.__defaults__ = (None,)
 
 
 def compile_swiglu_for_static_shapes() -> None:

@@ -50,7 +50,7 @@ def requirements(architecture: Architecture, runtime: RuntimeConfig) -> Iterator
     if settings.tp_comm_overlap:
         key = "tp_comm_overlap"
         yield key, layout.tensor > 1 and layout.sequence, "parallel.tensor above 1 with parallel.sequence"
-        yield key, runtime.backend != "torch" and runtime.precision != "fp32", "Transformer Engine, in bf16 or fp8"
+        yield key, runtime.backend == "transformer_engine", "backend: transformer_engine"
         is_all_attention = len(architecture.attention_layers) == architecture.num_layers
         yield key, is_all_attention, "a model without linear attention, for which Transformer Engine has no buffers"
         covers_any = settings.tp_comm_overlap_ag is not False or settings.tp_comm_overlap_rs is not False

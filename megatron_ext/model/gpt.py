@@ -32,15 +32,12 @@ VOCAB_SIZE_DIVISIBLE_BY = 128
 
 
 def uses_te(runtime: RuntimeConfig) -> bool:
-    """Returns whether the layers run on Transformer Engine. It refuses settings that need it where it is missing."""
-    is_available = torch.cuda.is_available() and importlib.util.find_spec("transformer_engine") is not None
-    if runtime.backend == "transformer_engine" and not is_available:
+    """Returns whether the layers run on Transformer Engine, which `auto` never takes. Raises if it is missing."""
+    if runtime.backend != "transformer_engine":
+        return False
+    if not torch.cuda.is_available() or importlib.util.find_spec("transformer_engine") is None:
         raise MidtrainError("backend: transformer_engine needs a GPU and that package. Set backend to auto or torch.")
-    # In fp32 its attention cannot take packed documents without a [tokens, tokens] mask.
-    use_te = is_available and runtime.backend != "torch" and runtime.precision != "fp32"
-    if runtime.precision == "fp8" and not use_te:
-        raise MidtrainError("precision: fp8 needs a GPU and Transformer Engine. Set precision to bf16.")
-    return use_te
+    return True
 
 
 def transformer_config(architecture: Architecture, runtime: RuntimeConfig) -> TransformerConfig:
@@ -48,7 +45,8 @@ def transformer_config(architecture: Architecture, runtime: RuntimeConfig) -> Tr
     layout = runtime.parallel
     dtype = torch.float32 if runtime.precision == "fp32" else torch.bfloat16
     optional_fields = transformer_fields(runtime, architecture.num_layers)
-    if runtime.precision == "fp8":
+    # Megatron's own FP8 is Transformer Engine's. The torch back end has it in its linear layers.
+    if runtime.precision == "fp8" and uses_te(runtime):
         # Per-tensor current scaling keeps no amax history, so a checkpoint needs nothing from it.
         optional_fields |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
     check_expert_runtime(architecture, runtime)
@@ -113,7 +111,7 @@ class ModelChunk(GPTModel):
         architecture: Architecture,
         config: TransformerConfig,
         parallel: ParallelState,
-        use_te: bool,
+        runtime: RuntimeConfig,
         vp_stage: int | None,
     ) -> None:
         first_layer = get_transformer_layer_offset(config, vp_stage)
@@ -122,7 +120,7 @@ class ModelChunk(GPTModel):
         multiple = math.lcm(VOCAB_SIZE_DIVISIBLE_BY, parallel.tp_size)
         super().__init__(
             config,
-            block_spec(architecture, layer_indices, use_te),
+            block_spec(architecture, layer_indices, uses_te(runtime), use_fp8=runtime.precision == "fp8"),
             vocab_size=math.ceil(architecture.vocab_size / multiple) * multiple,
             max_sequence_length=architecture.max_length,
             pre_process=parallel.is_first_pp_stage and is_vp_first_stage(vp_stage, vp_size),
@@ -160,7 +158,7 @@ class PackedGPTModel(nn.Module):
         """All chunks and their layers share this one object."""
         vp_size = self.config.virtual_pipeline_model_parallel_size
         vp_stages = range(vp_size) if vp_size else [None]
-        self.chunks = [ModelChunk(architecture, self.config, parallel, uses_te(runtime), stage) for stage in vp_stages]
+        self.chunks = [ModelChunk(architecture, self.config, parallel, runtime, stage) for stage in vp_stages]
         for index, chunk in enumerate(self.chunks):
             self.add_module(f"chunk_{index}", chunk)
 

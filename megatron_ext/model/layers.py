@@ -28,6 +28,7 @@ from megatron_ext.model import fused
 from megatron_ext.model.attention import CoreAttention
 from megatron_ext.model.delta_net import GatedDeltaNet
 from megatron_ext.model.experts import moe_spec
+from megatron_ext.model.fp8_linear import Fp8SpecProvider
 from megatron_ext.model.packed_seq import PackedSeqInfo
 from megatron_ext.model.parallel import current_device
 from megatron_ext.ops.rope import CosSin
@@ -178,7 +179,7 @@ class ParallelResidualLayer(TransformerLayer):
 class BackendLayerBuilder:
     """The `LayerBuilder` that a family's `layer_spec` is given, for torch or for Transformer Engine."""
 
-    def __init__(self, sizes: Architecture, use_te: bool) -> None:
+    def __init__(self, sizes: Architecture, use_te: bool, use_fp8: bool) -> None:
         self.sizes = sizes
         is_rms_norm = sizes.spec.normalization == "RMSNorm"
         if use_te:
@@ -188,7 +189,7 @@ class BackendLayerBuilder:
             self.norm = self.provider.layer_norm(rms_norm=is_rms_norm)
             self.te_attention_class = self.provider.core_attention()
         else:
-            self.provider = LocalSpecProvider()
+            self.provider = Fp8SpecProvider() if use_fp8 else LocalSpecProvider()
             self.norm = RMSNorm if is_rms_norm else LayerNorm
             self.te_attention_class = None
 
@@ -244,8 +245,10 @@ class BackendLayerBuilder:
         return self.norm if is_wanted else IdentityOp
 
 
-def block_spec(architecture: Architecture, layer_indices: range, use_te: bool) -> TransformerBlockSubmodules:
+def block_spec(
+    architecture: Architecture, layer_indices: range, use_te: bool, use_fp8: bool
+) -> TransformerBlockSubmodules:
     """Returns the spec of one chunk's `TransformerBlock`: these layers of the whole model, and the final norm."""
-    builder = BackendLayerBuilder(architecture, use_te)
+    builder = BackendLayerBuilder(architecture, use_te, use_fp8)
     layer_specs = [architecture.spec_of(layer).layer_spec(architecture, builder) for layer in layer_indices]
     return TransformerBlockSubmodules(layer_specs, builder.norm)

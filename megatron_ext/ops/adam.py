@@ -1,4 +1,4 @@
-"""AdamW for machines without Transformer Engine or Apex."""
+"""AdamW, for every back end."""
 
 from typing import Any
 

@@ -24,6 +24,7 @@ from megatron_ext.model.packed_seq import LONG_DOCUMENT
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
 from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.reference import reference_logits, sensitive_state_dict
+from megatron_ext.training.fp8_check import PRODUCT_TOLERANCE, fp8_product_error
 from megatron_ext.training.state_check import CHECKED_OPTIMIZER, save_fault, update_fault
 from megatron_ext.training.trainer import Trainer
 from midtrain_common.errors import MidtrainError
@@ -39,7 +40,10 @@ Z_LOSS_COEFF = 1e-2
 TOKENS_MULTIPLE = 80
 """Each rank's share of the packed sequence is padded to a multiple of this."""
 TOLERANCES = {"fp32": 2e-3, "bf16": 0.1, "fp8": 0.4}
-"""The allowed relative error of the gradient. A window one token too wide, or no document mask, gives over 0.5."""
+"""The allowed relative error of the gradient. A window one token too wide, or no document mask, gives over 0.5.
+
+That for FP8 is Transformer Engine's. On the torch back end, the gradient of an FP8 run is checked in bf16.
+"""
 
 
 def miniature_for(architecture: Architecture, layout: ParallelConfig) -> Architecture:
@@ -93,8 +97,6 @@ def miniature_gradient(
     documents = [np.arange(seqlen) * (37 + seqlen) % VOCAB_SIZE for seqlen in seqlens]
     multiple = TOKENS_MULTIPLE * runtime.parallel.sequence_shards
     batch = make_batch(documents, math.ceil(sum(seqlens) / multiple) * multiple)
-    # The miniature has one layer in each stage.
-    runtime = runtime.model_copy(update={"parallel": runtime.parallel.model_copy(update={"layers": None})})
     with user_buffers(miniature, runtime, len(batch.tokens)):
         trainer = Trainer(miniature, runtime, CHECKED_OPTIMIZER, parallel)
         trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
@@ -110,12 +112,29 @@ def miniature_gradient(
     return Gradient(trainer, grad_norm, (squared_error / squared_reference) ** 0.5)
 
 
+def check_fp8_products(miniature: Architecture, runtime: RuntimeConfig, parallel: ParallelState) -> str:
+    """Returns a sentence for the user if the torch back end's FP8 products are sound, and raises if not."""
+    error = fp8_product_error(miniature, runtime, parallel)
+    if not error <= PRODUCT_TOLERANCE:
+        raise MidtrainError(
+            f"The FP8 products disagree with those in bf16: one is off by {error:.2g} of its size, and "
+            f"{PRODUCT_TOLERANCE} is allowed. Nothing was trained. Set precision to bf16, and please report this."
+        )
+    return f"The FP8 products are within {error:.2g} of those in bf16 (allowed {PRODUCT_TOLERANCE})."
+
+
 def check_kernels(
     architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState, scratch: Path | None = None
 ) -> str:
     """Returns a sentence for the user if all is sound, and raises if not. `scratch` is as for `save_fault`."""
     device_type = current_device().type
     miniature = miniature_for(architecture, runtime.parallel)
+    # The miniature has one layer in each stage.
+    runtime = runtime.model_copy(update={"parallel": runtime.parallel.model_copy(update={"layers": None})})
+    fp8_verdict = ""
+    if runtime.precision == "fp8" and not uses_te(runtime):
+        fp8_verdict = " " + check_fp8_products(miniature, runtime, parallel)
+        runtime = runtime.model_copy(update={"precision": "bf16"})
     short = miniature_gradient(miniature, runtime, parallel, SHORT_SEQLENS)
     long = miniature_gradient(miniature, runtime, parallel, SEQLENS_WITH_LONG[device_type])
     # Unlike Python's max, numpy's keeps a NaN.
@@ -143,7 +162,7 @@ def check_kernels(
         verdict += (
             " " + delta.choose_kernel(rank_sizes, transformer_config(architecture, runtime).params_dtype).description
         )
-    return verdict
+    return verdict + fp8_verdict
 
 
 def run_check(job: KernelCheckJob, _reporter: Reporter) -> str:

@@ -53,10 +53,10 @@ def model_for_scoring(trainer: Trainer, stage: RuntimeConfig, scoring: RuntimeCo
         return
     model = trainer.model
     trainer.gather_params()
-    # Megatron looks at this in each forward pass. Under FP8 the weights themselves are bf16.
+    # Transformer Engine goes by this in each forward pass. Under FP8 the weights themselves are bf16.
     fp8, model.config.fp8 = model.config.fp8, None
     try:
-        # In this mode Megatron recomputes nothing.
+        # In this mode Megatron recomputes nothing, and the torch back end multiplies in bf16.
         yield model.eval()
     finally:
         model.config.fp8 = fp8

@@ -132,8 +132,8 @@ class Trainer:
         """How many updates Adam has made, over all stages that kept its moments."""
 
     @property
-    def adams(self) -> list[torch.optim.Optimizer]:
-        """The Adam inside each of Megatron's distributed optimizers: a FusedAdam, or `GroupStepAdamW`."""
+    def adams(self) -> list[GroupStepAdamW]:
+        """The Adam inside each of Megatron's distributed optimizers."""
         return [optimizer.optimizer for optimizer in self.optimizers]
 
     @torch.no_grad()
@@ -185,14 +185,8 @@ class Trainer:
         for group in (group for adam in self.adams for group in adam.param_groups):
             group.update(lr=lr, weight_decay=self.config.weight_decay * group["wd_mult"], step=self.adam_step)
         clip_divisor = ((grad_norm + 1e-6) / (self.config.clip or math.inf)).clamp(min=1)
-        if own_adams := [adam for adam in self.adams if isinstance(adam, GroupStepAdamW)]:
-            for adam in own_adams:
-                adam.grad_divisor = clip_divisor
-                adam.skip = skip.float()
-        else:
-            # Transformer Engine's and Apex's FusedAdam can do neither on the device, so the host waits for `skip`.
-            if skip:
-                return
-            torch._foreach_div_([shard.main_grad for shard in self.optimizer_shards], clip_divisor)
+        for adam in self.adams:
+            adam.grad_divisor = clip_divisor
+            adam.skip = skip.float()
         for optimizer in self.optimizers:
             optimizer.step_with_ready_grads()

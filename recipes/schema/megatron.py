@@ -43,8 +43,8 @@ class MegatronSettings(ConfigModel):
     overlap_p2p_comm_warmup_flush: bool | None = None
     """Whether they also do while the pipeline fills and drains. Default: `false`."""
     tp_comm_overlap: bool | None = None
-    """Overlaps the layers' tensor-parallel communication with their matrix products. It needs Transformer Engine and
-    sequence parallelism, and has not been run. Default: `false`."""
+    """Overlaps the layers' tensor-parallel communication with their matrix products. It needs sequence parallelism
+    and `backend: transformer_engine`, and has not been run. Default: `false`."""
     tp_comm_overlap_ag: bool | None = None
     """Whether `tp_comm_overlap` covers the all-gathers. Default: `true`."""
     tp_comm_overlap_rs: bool | None = None

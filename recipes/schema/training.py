@@ -260,10 +260,11 @@ class RuntimeConfig(ConfigModel):
 
     precision: Literal["fp32", "bf16", "fp8"] = "bf16"
     """The precision of the forward and backward passes. Master weights, Adam's moments and gradient sums are always
-    fp32. A CPU without bf16 instructions is faster in `fp32`."""
+    fp32. A CPU without bf16 instructions is faster in `fp32`. `fp8` is `bf16` with the layers' matrix products in
+    FP8."""
     backend: Literal["auto", "torch", "transformer_engine"] = "auto"
-    """Which kernels run the model. `auto` takes Transformer Engine on a GPU where it is installed, except in fp32, and
-    otherwise `torch`."""
+    """Which kernels run the model. `auto` takes `torch`, also where Transformer Engine is installed, since that back
+    end has not been run."""
     parallel: ParallelConfig = ParallelConfig()
     """How one copy of the model is spread over ranks. The remaining ranks are data-parallel."""
     micro_batch: PositiveInt = 1
@@ -282,7 +283,8 @@ class RuntimeConfig(ConfigModel):
 
     @model_validator(mode="after")
     def backend_has_the_precision(self) -> Self:
-        if (self.backend, self.precision) in (("torch", "fp8"), ("transformer_engine", "fp32")):
+        # In fp32 its attention cannot take packed documents without a [tokens, tokens] mask.
+        if (self.backend, self.precision) == ("transformer_engine", "fp32"):
             raise ValueError(f"backend '{self.backend}' does not run {self.precision}. Use backend: auto")
         return self
 

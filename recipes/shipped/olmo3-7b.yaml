@@ -5,7 +5,7 @@
 # Not confirmed on the hub itself: Dolmino's revision and all folder names, which are as other users give them.
 # No revision of Longmino is known, so `fetch` pins the current one. A pattern that matches nothing is an error.
 # Ours: the evaluations and the layout. AI2 cut off documents over 64K tokens, and midtrain splits them. AI2 ran
-# stage 3 in FP8. For that, set stages.long.precision to fp8, which needs Transformer Engine and has not been run.
+# stage 3 in FP8. For that, set stages.long.precision to fp8, which is AI2's FP8 recipe and has not run on a GPU.
 base: {path: "https://olmo-checkpoints.org/ai2-llm/Olmo-3-1025-7B/stage1/step1413814/", shape: olmo3-7b}
 tokenizer: allenai/Olmo-3-1025-7B
 

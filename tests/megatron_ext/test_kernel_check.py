@@ -16,7 +16,7 @@ def verdict(pool, folder, fault=None, **runtime):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("backend", ["torch", pytest.param("auto", marks=ON_GPU)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("transformer_engine", marks=ON_GPU)])
 def test_sound_kernels_pass(pools, awkward, family, precision, backend):
     assert " agree with" in verdict(pools[1], awkward[family], precision=precision, backend=backend)
 

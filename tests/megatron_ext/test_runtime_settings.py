@@ -136,11 +136,12 @@ def test_overlapped_layers_get_buffers_of_their_shape_and_scoring_goes_around_th
         return real_run(job, reporter)
 
     with mock.patch.object(pools[2], "run", run_with_stand_in):
-        overlapped.change(train={"megatron": NEED_TRANSFORMER_ENGINE}).run(ranks=2)
+        stage = {"backend": "transformer_engine", "megatron": NEED_TRANSFORMER_ENGINE}
+        overlapped.change(stages={"anneal": stage}).run(ranks=2)
     ((calls, refusal),) = results
     common = {"tp_size": 2, "modes": ["none"], "backend": "gloo", "overlaps": (False, True)}
     assert calls == [common | {"shape": [160, 64]}, common | {"shape": [64, 48]}]
-    assert "needs GPUs and Transformer Engine" in refusal
+    assert "needs a GPU and that package" in refusal
     assert (overlapped.stage() / "evals.jsonl").read_text() == (plain.stage() / "evals.jsonl").read_text()
 
 
@@ -154,7 +155,12 @@ def test_every_field_of_megatrons_is_passed_on_or_refused_with_a_reason(pools):
     assert {why_refused(name) for name in others} == set(PATTERNS_BY_REASON)
 
 
-OVERLAP = {"precision": "bf16", "parallel": {"tensor": 2}, "megatron": {"tp_comm_overlap": True}}
+OVERLAP = {
+    "precision": "bf16",
+    "backend": "transformer_engine",
+    "parallel": {"tensor": 2},
+    "megatron": {"tp_comm_overlap": True},
+}
 
 
 @pytest.mark.parametrize(
@@ -174,8 +180,8 @@ OVERLAP = {"precision": "bf16", "parallel": {"tensor": 2}, "megatron": {"tp_comm
         ({"megatron": {"tp_comm_overlap_ag": True}}, "only with tp_comm_overlap"),
         (OVERLAP | {"parallel": {}}, "tp_comm_overlap takes effect only with parallel.tensor above 1"),
         (OVERLAP | {"parallel": {"tensor": 2, "sequence": False}}, "with parallel.sequence"),
-        (OVERLAP | {"backend": "torch"}, "only with Transformer Engine"),
-        (OVERLAP | {"precision": "fp32"}, "only with Transformer Engine"),
+        (OVERLAP | {"backend": "auto"}, "only with backend: transformer_engine"),
+        (OVERLAP | {"precision": "fp32"}, "does not run fp32"),
         ({"recompute": "layernorm"}, "olmo3 has no norms before attention"),
         ({"recompute": ["moe"]}, "olmo3 has no experts"),
         ({"recompute": "selective"}, "expected true, false, or a list from core_attn"),

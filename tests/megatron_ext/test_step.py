@@ -58,23 +58,11 @@ def test_an_unscaled_loss_reads_no_value_back_from_the_device(pools, awkward):
 
 def test_padding_changes_neither_a_step_nor_the_steps_after_it(pools, awkward):
     base = open_checkpoint(awkward["olmo3"])
-    plain = pools[1].call("take_steps", base, [[TEXT]] * 3)[0]
-    first, empty, *rest = pools[1].call("take_steps", base, [[PADDING, TEXT], [PADDING] * 2, [TEXT], [TEXT]])[0]
+    plain = pools[1].call("take_steps", base, [[TEXT]] * 3)
+    first, empty, *rest = pools[1].call("take_steps", base, [[PADDING, TEXT], [PADDING] * 2, [TEXT], [TEXT]])
     assert [empty[key] for key in ("loss", "z_loss", "grad_norm", "loss_by_source", "skipped")] == [0, 0, 0, {}, True]
     for key in ("loss", "z_loss", "grad_norm"):
         assert [step[key] for step in (first, *rest)] == pytest.approx([step[key] for step in plain], rel=1e-4)
-
-
-def test_a_fused_adam_is_clipped_skipped_and_counted_like_ours(pools, awkward):
-    arguments = (open_checkpoint(awkward["olmo3"]), [[TEXT]] * 4, 2)
-    our_metrics, _, our_state = pools[1].call("take_steps", *arguments)
-    metrics, optimizer, state = pools[1].call("take_steps", *arguments, True)
-    assert optimizer == "StandInFusedAdam"
-    assert [step["skipped"] for step in metrics] == [False, True, False, False]
-    assert min(step["grad_norm"] for step in metrics) > 1.5, "every step must be clipped"
-    assert [step["loss"] for step in metrics] == pytest.approx([step["loss"] for step in our_metrics], rel=1e-4)
-    for kind, expected in our_state.items():
-        assert np.linalg.norm(state[kind] - expected) < 1e-3 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(

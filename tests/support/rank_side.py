@@ -160,39 +160,11 @@ def new_trainer(reader, runtime, parallel):
     return trainer
 
 
-class StandInFusedAdam(torch.optim.Optimizer):
-    """AdamW with the interface of Apex's FusedAdam: a step count in each group, and no clipping or skipping."""
-
-    def __init__(self, params, lr, betas, eps, weight_decay, **_):
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
-
-    @torch.no_grad()
-    def step(self):
-        for group in self.param_groups:
-            group["step"] += 1
-            beta1, beta2 = group["betas"]
-            for param in group["params"]:
-                exp_avg = self.state[param]["exp_avg"].lerp_(param.grad, 1 - beta1)
-                exp_avg_sq = self.state[param]["exp_avg_sq"].lerp_(param.grad.square(), 1 - beta2)
-                denominator = (exp_avg_sq / (1 - beta2 ** group["step"])).sqrt() + group["eps"]
-                param.mul_(1 - group["lr"] * group["weight_decay"])
-                param.sub_(group["lr"] * exp_avg / (1 - beta1 ** group["step"]) / denominator)
-
-
-def take_steps(_reporter, checkpoint, batches, skipped_step=None, stand_in_adam=False):
-    """Trains on each list of micro-batches. Returns the metrics, the optimizer's class name, and its flat state."""
-    with model_parallel(FP32) as parallel, contextlib.ExitStack() as patches:
-        if stand_in_adam:
-            patches.enter_context(mock.patch("megatron.core.optimizer.Adam", StandInFusedAdam))
-            patches.enter_context(mock.patch.object(distrib_optimizer, "Adam", StandInFusedAdam))
+def take_steps(_reporter, checkpoint, batches):
+    """Trains on each list of micro-batches, and returns the metrics."""
+    with model_parallel(FP32) as parallel:
         trainer = new_trainer(open_reader(checkpoint), FP32, parallel)
-        metrics = []
-        for step, micro_batches in enumerate(batches, 1):
-            thresholds = SkipThresholds(loss=0.0) if step == skipped_step else SkipThresholds()
-            metrics.append(train_step(trainer, micro_batches, ["web"], 1e-4, 1e-2, thresholds))
-        shards = trainer.optimizer_shards
-        state = {kind: torch.cat([shard.state[kind] for shard in shards]).cpu().numpy() for kind in shards[0].state}
-        return metrics, type(trainer.adams[0]).__name__, state
+        return [train_step(trainer, batch, ["web"], 1e-4, 1e-2, SkipThresholds()) for batch in batches]
 
 
 def grads_of_scaled_loss(_reporter, checkpoint, batch, layout, scale, scaled_by, expected_grads):

@@ -140,6 +140,7 @@ def stand_in_user_buffers(calls):
         stack.callback(sys.modules.pop, "transformer_engine.pytorch")
         sys.modules["transformer_engine.pytorch"] = module
         stack.enter_context(mock.patch("megatron_ext.model.tp_overlap.uses_te", lambda _: True))
+        stack.enter_context(mock.patch("megatron_ext.model.gpt.uses_te", lambda _: False))
         spy(stack, ColumnParallelLinear, "__init__", check_buffers)
         spy(stack, ColumnParallelLinear, "forward", check_shape)
         yield
