@@ -10,7 +10,7 @@ from data_prep.answers.units import ONE_LETTER_UNITS, PER_WORDS, POWER_WORDS, co
 
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+DISPLAY = re.compile(r"(?<!\\)\\\[(?:(?!(?<!\\)\\\[).)*?\\\]|\$\$.*?\$\$", re.DOTALL)
 BREAK_IN_A_TERM = re.compile(r"(?:[-+({]|\\cdot|\\times) *\n|\n *[-+)}]")
 """In a displayed formula, an expression goes on after such a line break."""
 LONGEST_UNBRACED = 80

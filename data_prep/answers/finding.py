@@ -17,7 +17,7 @@ MARKER = re.compile(
     # Further up, #### starts a Markdown heading, unless a bare number follows.
     r"^#### *(?=\S.*\Z|[-$]*[\d,./]*\d *$)(?!step\b|\d+\. \D)|^(?-i:A): "
     r"|\banswers?(?: \((?:arabic numerals|yes or no)\))?(?: is\b| are\b|\**[:：]):?\**"
-    r"|^[#* ]*(?:final )?answer\**$|答案(?:是|为)?[:：]?",
+    r"|^[#* ]*(?:final )?answer\**$|(?:答案(?:是|为)?|故选)[:：]?",
     re.IGNORECASE | re.MULTILINE,
 )
 DISPLAYS = re.compile(rf"(?:{DISPLAY.pattern})(?:\s*(?:and|or)\s*(?:{DISPLAY.pattern}))*", re.DOTALL)

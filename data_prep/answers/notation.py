@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from fractions import Fraction
 
 SIGNS = str.maketrans(
     dict.fromkeys("−–—‐‑‒﹣", "-")
@@ -73,10 +72,8 @@ FLOOR = re.compile(
 )
 """Square brackets that group nothing, around one fraction or root. Contests write the floor so."""
 SPACED_NUMBERS = re.compile(r"(?<=[(\[]) *\d[\d.]*(?: +\d[\d.]*)+ *(?=[)\]])")
-"""A cycle, or an array as NumPy prints it. The parser would make one number of them."""
+"""A cycle, or an array as NumPy prints it."""
 MODULE = r"\b(?:np|numpy|math|sympy)\."
-EXACT_DIGITS = 11
-"""A decimal with more significant digits is taken for a rounded value, and a shorter one for an exact value."""
 
 
 def greek_command(letter: str) -> str:
@@ -122,7 +119,7 @@ def plain_operators(text: str) -> str:
     """The text with LaTeX for operators that are spelled as in code or in words, such as `**` and "million"."""
     text = re.sub(rf"{MODULE}(?=(?:{COMMANDS})\b)", "", re.sub(rf"{MODULE}log(?=\([^,]*$)", "ln", text))
     text = re.sub(r"\\pmod *(\d+|[a-z]\b)", r"\\pmod{\1}", text)
-    text = re.sub(r"(?<=[\w)])\*\*(?=[\d(-]|[a-z]\b)|(?<=[\w)]) \*\* ", "^", text).replace("**", "")
+    text = re.sub(r"(?<=[\w)])\*\*(?=[\d(-]|[a-z]\b)|(?<=[\w)]) \*\* ", "^", text)
     text = re.sub(rf"(?<![\\a-zA-Z])sqrt ?({GROUP}|\d+)", r"\\sqrt{\1}", text)
     text = re.sub(rf"(?<![\\a-zA-Z])({COMMANDS})(?![a-zA-Z])", r"\\\1", text)
     text = re.sub(rf"\^ ?({GROUP}|-?\d+(?:\.\d+)?)", r"^{\1}", text)
@@ -143,7 +140,7 @@ def plain_brackets(text: str) -> str:
 
 
 def with_radians(text: str) -> str:
-    """The text with radians for the degrees in the argument of a sine or the like. The parser would drop the sign."""
+    """The text with radians for the degrees in the argument of a sine or the like."""
     return TRIGONOMETRIC_CALL.sub(lambda call: call[1] + ANGLE.sub(r"(\\frac{\1 \\pi}{180})", call[2]), text)
 
 
@@ -171,32 +168,3 @@ def with_decimal_points(text: str) -> str:
 
 def as_fraction(numerator: object, denominator: object) -> str:
     return rf"\frac{{{numerator}}}{{{denominator}}}"
-
-
-def exact_numbers(formula: str) -> str:
-    """The formula with fractions for its decimals, which as floats would be rounded to a fixed number of places."""
-
-    def repeating(match: re.Match) -> str:
-        start = Fraction(f"0{match[1]}.{match[2]}0")
-        places = len(match[2])
-        period = match[3] or match[4]
-        value = start + Fraction(int(period), 10**places * (10 ** len(period) - 1))
-        return f"{{{as_fraction(*value.as_integer_ratio())}}}"
-
-    def decimal(match: re.Match) -> str:
-        value = Fraction(match[0])
-        if value.denominator == 1:
-            return str(value)
-        is_exact = len(match[0].replace(".", "").strip("0")) <= EXACT_DIGITS
-        return f"{{{as_fraction(*value.as_integer_ratio())}}}" if is_exact else match[0]
-
-    formula = re.sub(rf"({NUMBER})[eE]\+?(-?\d+)", r"{\1 \\times 10^{\2}}", formula)
-    formula = re.sub(r"(\d*)\.(\d*)\\(?:overline|bar) ?(?:\{(\d+)\}|(\d))", repeating, formula)
-    formula = re.sub(r"(\\[dt]?frac) *(\\[a-zA-Z]+) *(\d)", r"\1{\2}{\3}", formula)
-    # The parser would divide by each term in turn.
-    if len(terms := formula.split(":")) > 2 and "=" not in formula:
-        formula = f"({', '.join(as_fraction(term, terms[0]) for term in terms)})"
-    # The parser would add them, as it does the parts of a mixed number.
-    formula = re.sub(r"(?<![\w^.])(\d+(?:\.\d+)?) *\(", r"\1 \\cdot (", formula)
-    formula = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", formula)
-    return re.sub(r"(?<![\d.])\d*\.\d+", decimal, formula)

@@ -1,8 +1,6 @@
-"""Answers in several parts, such as "(a) 1 (b) 2", and the intervals that make up a set of solutions."""
+"""Answers in several parts, such as "(a) 1 (b) 2"."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
 
 from data_prep.answers.notation import is_in_brackets
 
@@ -12,9 +10,6 @@ LABEL_ORDERS = (list("abcdefgh"), ["i", "ii", "iii", "iv", "v", "vi"], list("123
 AROUND_A_PART = re.compile(r"^(?:[\s:*]|\\[ ,;])+|(?:[\s,;，；、.*]|\\[ ,;\\]|\\q?quad|\band)+$")
 SEPARATORS = (r"[,;] +(?:and )?| and ", "[,;]")
 """The second is tried last, since it also stands in 1,000."""
-COMPARISON = re.compile(r" *([<>]=?|=|\\[lg](?:eq?(?:slant)?|t)(?![a-z])) *")
-SET_BUILDER = re.compile(r"^\\\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\||:|\\mid)| *\\\}$")
-INTERVAL = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])|\\\{([^,]+)\\\}")
 
 
 def undelimited(answer: str) -> tuple[str, str]:
@@ -57,70 +52,3 @@ def listed_parts(answer: str, count: int) -> list[str]:
                 ends = [*(gap.start() for gap in gaps), len(listed)]
                 return [f"{sign}{listed[start:end]}{sign}" for start, end in zip(starts, ends, strict=True)]
     return []
-
-
-class Interval(NamedTuple):
-    """An interval, with its ends as LaTeX. A single point is a closed one."""
-
-    brackets: str
-    low: str
-    high: str
-
-
-def written_intervals(values: Sequence[str]) -> list[Interval]:
-    """The intervals of a union of intervals and single points. Empty if the values are anything else."""
-    union = re.sub(r"^[a-z] *\\in(?![a-z])", "", r"\cup".join(values)).replace(r"+\infty", r"\infty")
-    matches = [INTERVAL.fullmatch(piece.strip()) for piece in union.split(r"\cup")]
-    intervals = [
-        Interval("[]", match[5], match[5]) if match[5] else Interval(match[1] + match[4], match[2], match[3])
-        for match in matches
-        if match
-    ]
-    return intervals if len(intervals) == len(matches) else []
-
-
-def interval_of(inequality: str, variable: str) -> Interval | None:
-    """The values of the variable that an inequality such as 1 < x ≤ 2 allows, or None if it is of another form."""
-    pieces = COMPARISON.split(inequality.strip())
-    terms, signs = pieces[::2], pieces[1::2]
-    if terms.count(variable) != 1 or not signs:
-        return None
-    if signs == ["="]:
-        return Interval("[]", terms[-1], terms[-1])
-    if all(sign.startswith((">", r"\g")) for sign in signs):
-        terms, signs = terms[::-1], signs[::-1]
-    elif not all(sign.startswith(("<", r"\l")) for sign in signs):
-        return None
-    is_closed = [bool(re.search("[e=]", sign)) for sign in signs]
-    if terms[0] == variable:
-        terms, is_closed = [r"-\infty", *terms], [False, *is_closed]
-    if terms[-1] == variable:
-        terms, is_closed = [*terms, r"\infty"], [*is_closed, False]
-    if len(terms) != 3:
-        return None
-    return Interval(("[" if is_closed[0] else "(") + ("]" if is_closed[1] else ")"), terms[0], terms[2])
-
-
-def solved_intervals(values: Sequence[str]) -> list[Interval]:
-    """The intervals of several inequalities in one variable, such as x < 1 or x > 3. Empty for anything else."""
-    listed = ", ".join(values)
-    listed = SET_BUILDER.sub("", listed) if SET_BUILDER.match(listed) else listed
-    inequalities = re.split(r",|\\lor|\\vee", listed)
-    for variable in dict.fromkeys(re.findall(r"(?<![\\a-zA-Z])[a-z](?![a-zA-Z])|\\[a-z]+", listed)):
-        intervals = [interval for each in inequalities if (interval := interval_of(each, variable))]
-        if len(intervals) == len(inequalities) > 1:
-            return intervals
-    return []
-
-
-def chained_bounds(values: Sequence[str]) -> str | None:
-    """A lower and an upper bound, such as x > 1 and x < 3, as the one inequality 1 < x < 3. None for anything else."""
-    intervals = sorted(solved_intervals(values), key=lambda interval: interval.high != r"\infty")
-    if len(intervals) != 2 or len(values) != 2:
-        return None
-    above, below = intervals
-    variables = set.intersection(*(set(COMPARISON.split(value.strip())[::2]) for value in values))
-    if above.high != r"\infty" or below.low != r"-\infty" or len(variables) != 1:
-        return None
-    signs = {"(": "<", ")": "<", "[": r"\le", "]": r"\le"}
-    return f"{above.low} {signs[above.brackets[0]]} {variables.pop()} {signs[below.brackets[1]]} {below.high}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from data_prep.answers.notation import plain_brackets, plain_operators, plain_signs, with_radians, without_separators
-from data_prep.answers.relations import with_systems_listed
+from data_prep.answers.relations import NAME, with_systems_listed
 from data_prep.answers.units import (
     NEVER_VARIABLES,
     NO_UNITS,
@@ -34,7 +34,12 @@ QUALIFIERS = re.compile(
 )
 TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)) *\{([^{}]*)\}")
 MATH = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(.+?)(?<!\\)\$(?!\d)", re.DOTALL)
-SPACING = re.compile(r"(?<!\\)\\(?:[,;:! ]|q?quad|displaystyle|left(?![a-z])|right(?![a-z])|boxed)|~|\s")
+# A tilde that opens an answer says "about", or "not".
+SPACING = re.compile(
+    r"(?<!\\)\\(?:[,;:! ]|q?quad|(?:display|text)style|(?:left|right|[bB]igg?[lr]?)(?![a-z])|boxed)|(?<=[^\s$])~|\s"
+)
+EMPHASIS = re.compile(r"(?<![\w)}*])(\*{1,3}|`|\")(?=[^\s*])([^*`\"]+)\1(?![\w(*])")
+"""Markdown's marks and quotation marks, in pairs."""
 LETTERS = re.compile(r"\\(?:begin|end|operatorname)\{\w+\}(?:\{[clr|]+\})?|\\[a-zA-Z]+|[^\W\d_]+(?:'[a-z]+)?")
 # Letters that are words, and not variables, stand between these marks from the private use area.
 OPEN = "\ue000"
@@ -54,8 +59,12 @@ NUMBER_BEFORE = re.compile(
 )
 """What ends as a formula does, but is a measured number or one of its units."""
 SENTENCE_END = re.compile(r"(?:(?<=[.!])|(?<=\.\$)) +(?=[A-Z][a-z']*[ ,:]|<)")
-
-
+CALCULATOR_NOTE = re.compile(r"<<[^<>=]*=([^<>=]*)>>(?=\1)|<\|\w+\|>\s*\Z")
+"""GSM8K's note before the result that it repeats, or a control token at the end."""
+QUOTED = r"'[^']*'|\"[^\"]*\""
+PRINTED_LIST = re.compile(rf"\[(?:{QUOTED})(?:, ?(?:{QUOTED}))*\]")
+"""A list of answers as Python or JSON prints it."""
+CURRENCIES = {"euro": "€", "gbp": "£", "yuan": "¥", "rupee": "₹"}
 NO_NOUNS = frozenset({"total", "left", "each", "only", "exactly", "more", "unit", "altogether", "respectively"})
 """After a number, these do not say what is counted."""
 Context = Literal["prose", "math", "text"]
@@ -77,6 +86,10 @@ class Answer:
     """Words that change what the values say, such as "not" or "at least"."""
     is_ordered: bool
     """Whether the order of the values counts, since words relate them, as in "3 to 5"."""
+    phrases: tuple[tuple[str, ...], ...]
+    """The words before the first value, and those after each value."""
+    unread: tuple[str, ...]
+    """The signs that belong to no value, unit or word, and are no punctuation."""
 
 
 def ends_in_formula(text: str) -> bool:
@@ -205,13 +218,10 @@ def split_signs(formula: str) -> tuple[str, Units]:
     """The formula without the units that are written as signs, such as $ or %, and those units."""
     units = []
     signs = {
-        "dollar": r"\\?\$",
-        "euro": "€",
-        "gbp": "£",
-        "yuan": "¥",
-        "rupee": "₹",
-        "celsius": r"\^ ?\{?\\circ\}? *C\b",
-        "fahrenheit": r"\^ ?\{?\\circ\}? *F\b",
+        "dollar": r"(?<![\w.})\\])\\?\$|\\?\$(?= *(?:, |$))",
+        **{unit: rf"(?<![\w.}})]){sign}|{sign}(?= *(?:, |$))" for unit, sign in CURRENCIES.items()},
+        "celsius": r"\^ ?\{?\\circ\}? *C$",
+        "fahrenheit": r"\^ ?\{?\\circ\}? *F$",
         "degree": r"(?:\^ ?\{\\circ\}|\^ ?\\circ|\\degree)(?= *(?:,|$))",
         "%": r"\\?%(?= *$)",
     }
@@ -219,23 +229,25 @@ def split_signs(formula: str) -> tuple[str, Units]:
         formula, count = re.subn(sign, "", formula)
         if count:
             units.append(unit)
-    if based := re.fullmatch(r"(-?\d[\dA-F.]*)_\{?(\d+)\}?", formula.strip()):
+    based = re.fullmatch(r"(-?\d[\dA-F.]*)_(\d\d?|\{\d\d?\})", formula.strip())
+    if based and int(max(based[1]), 16) < (base := int(based[2].strip("{}"))):
         formula = based[1]
-        units.append(f"base {based[2]}")
+        units.append(f"base {base}")
     return formula.strip(), frozenset((unit, 1) for unit in units)
 
 
 def trimmed(formula: str) -> str:
     """The formula without the punctuation of the sentence around it."""
-    formula = re.sub(r"^(?:[\s,;:\"*`&]|\.(?!\d))+|[\s,;:.\"*`&]+$", "", formula)
-    if formula.count("(") + formula.count("[") != formula.count(")") + formula.count("]"):
-        formula = formula.removesuffix("(").removeprefix(")").strip()
-        formula = formula if "(" in formula or "[" in formula else formula.removesuffix(")")
-    return formula
+    return re.sub(r"^(?:[\s,;:]|\.(?!\d))+|[\s,;:.]+$", "", formula)
 
 
 def main_statement(answer: str) -> str:
-    """The answer without a reason given for it, and without later sentences that offer no other value."""
+    """The answer without a reason given for it, and without later sentences that offer no other value.
+
+    Nothing is taken out of one formula, such as a box.
+    """
+    if re.fullmatch(r"\$(?:\\.|[^$\\])+\$", answer, re.DOTALL):
+        return answer
     first, *later = SENTENCE_END.split(answer)
     others = [sentence for sentence in later if re.match(r"(?:Or|And|Also|Actually|No|Wait|Maybe)\b", sentence)]
     statement = " ".join([first, *others])
@@ -244,13 +256,18 @@ def main_statement(answer: str) -> str:
 
 def read_answer(stated: str) -> Answer:
     """Takes a final answer apart into formulas and the phrases of words between them, which hold their units."""
-    text = with_systems_listed(re.sub(r"<\|\w+\|>.*|<<.*?>>", "", stated))
+    if PRINTED_LIST.fullmatch(stated):
+        stated = re.sub(r"\\(?=\\[a-z])", "", ", ".join(item[1:-1] for item in re.findall(QUOTED, stated)))
+    text = with_systems_listed(EMPHASIS.sub(r"\2", CALCULATOR_NOTE.sub("", stated)))
+    # The marker before an answer may have opened its bold type.
+    text = re.sub(r"\*\*(?=\.?\Z)|\A\*\* ", "", text)
     text = without_separators(plain_signs(text))
     text = re.sub(r"\b([ap])\.m\b\.?", r"\1m", text, flags=re.IGNORECASE)
     text = main_statement(re.sub(" +", " ", SPACING.sub(" ", text)).strip())
     text = with_radians(plain_brackets(text))
     # Bold type is taken off below, and only it says that these are vectors.
     text = BOLD_CROSS_PRODUCT.sub(r"\\vec{\1} \\times \\vec{\2}", text)
+    text = re.sub(r"\\(?:boldsymbol|bm|mathsf|mathtt)(?= ?\{)", "", text)
     # "min" is a minute only after its number.
     text = re.sub(r"((?:^|[,;]|\band) *(?:\\text\{ ?)?)[Mm]in\b", r"\1minimum", text)
     qualifiers = frozenset(QUALIFIERS.findall(TEXT.sub(r"\1", text).lower()))
@@ -258,9 +275,10 @@ def read_answer(stated: str) -> Answer:
     text = re.sub(r"^([A-Z][a-z]+ .*)!$", r"\1", text)
     # A denominator of units in brackets, as in J/(kg K), would end their phrase.
     marked = re.sub(rf"(?<={CLOSE}) */ *\(( *{OPEN}[^()]*)\)", r"/\1", with_words_marked(text))
+    marked = re.sub(rf"\(((?: *{WORD})+) *\)", r" \1 ", marked)
     words = [unit_of(word) or word.lower() for word in re.findall(rf"{OPEN}(.*?){CLOSE}", marked)]
     pieces = [*PHRASE.split(marked), ""]
-    values = []
+    values: list[str] = []
     units = []
     labels_before = []
     labels_after = []
@@ -268,22 +286,50 @@ def read_answer(stated: str) -> Answer:
     words_between: list[str] = []
     is_ordered = False
     phrases = pieces[1::2]
+    words_by_value: list[list[str]] = [[]]
+    unread = re.findall(r"\A *([,;/]|\.(?!\d))", marked)
+    subject = ""
     for previous_phrase, piece, phrase in zip(["", *phrases[:-1]], pieces[::2], phrases, strict=True):
         formula, signs = split_signs(trimmed(piece))
         is_subject = re.match(rf" *{OPEN}(?:is|are|equals){CLOSE}", phrase) and not re.search(r"\d|[=<>]", formula)
-        if re.search(r"[^\W_]", formula) and not is_subject:
+        if is_subject and formula:
+            if subject or (values and not NAME.fullmatch(formula)):
+                unread.append(formula)
+            subject = formula
+        elif re.search(r"[^\W_]", formula):
+            if NAME.fullmatch(subject) and not re.search("[=<>,]", formula):
+                formula = f"{subject} = {formula}"
+            subject = ""
+            words_by_value.append([])
             is_ordered = is_ordered or not all(map(only_lists, words_between))
-            # The parser would multiply numbers that only spaces divide.
             values.append(", ".join(formula.split()) if re.fullmatch(r"[\d. ]+", formula) else formula)
             units.append(signs | units_in(phrase_tokens(phrase)))
             labels_before.append(label_in(previous_phrase, -1))
             labels_after.append(label_in(phrase, 0))
             noun = counted_noun(phrase_tokens(phrase))
-        elif PERCENT in signs and units:
+        elif signs == {PERCENT} and units and not formula:
             units[-1] |= {PERCENT}
+        elif formula or signs:
+            unread.append(trimmed(piece))
+        # Only a unit after a value has an exponent.
+        has_stray_exponent = "^" in phrase and not (units and units[-1])
+        # In a tuple, words are units or are not understood.
+        divides_a_tuple = phrase and formula.count("(") > formula.count(")") and not (units and units[-1])
+        if has_stray_exponent or divides_a_tuple:
+            unread.append(re.sub(f"[{OPEN}{CLOSE}]", "", phrase))
+        words_by_value[-1] += re.findall(rf"{OPEN}(.*?){CLOSE}", phrase)
         if values:
             words_between += re.findall(rf"{OPEN}(.*?){CLOSE}", phrase)
     if units == [NO_UNITS]:
         units = [noun]
     labels = labels_after if all(labels_after) else labels_before
-    return Answer(tuple(values), tuple(units), tuple(labels), tuple(words), qualifiers, is_ordered)
+    return Answer(
+        values=tuple(values),
+        units=tuple(units),
+        labels=tuple(labels),
+        words=tuple(words),
+        qualifiers=qualifiers,
+        is_ordered=is_ordered,
+        phrases=tuple(map(tuple, words_by_value)),
+        unread=(*unread, subject) if subject else tuple(unread),
+    )

@@ -1,8 +1,6 @@
-"""Chains of relations, sets and systems of equations, in the one form that the parser compares soundly."""
+"""Systems of equations and general solutions, in a form that the grammar reads."""
 
 import re
-
-from data_prep.answers.parts import COMPARISON, SET_BUILDER, interval_of
 
 NAME = re.compile(r"[a-zA-Z]+(?:_\w|_\{\w+\})?")
 SYSTEM = re.compile(
@@ -32,36 +30,3 @@ def without_shared_range(given: str, reference: str) -> tuple[str, str]:
     if first and second and first[1] == second[1] and first.start() and second.start():
         return ANY_INTEGER.sub("", given), ANY_INTEGER.sub("", reference)
     return given, reference
-
-
-def plain_inequality(formula: str) -> str:
-    """The formula with its condition for a set such as {x | x > 1}, and with 1 < x < 3 for 3 > x > 1."""
-    if "," in formula:
-        return formula
-    if SET_BUILDER.match(formula):
-        condition = SET_BUILDER.sub("", formula).strip()
-        if not interval_of(condition, formula.removeprefix(r"\{").lstrip()[0]):
-            return formula
-        formula = condition
-    pieces = COMPARISON.split(formula)
-    signs = pieces[1::2]
-    if len(signs) < 2 or not all(sign.startswith((">", r"\g")) for sign in signs):
-        return formula
-    pieces[1::2] = [sign.replace(">", "<").replace(r"\g", r"\l") for sign in signs]
-    return " ".join(reversed(pieces))
-
-
-def equated_names(formula: str) -> set[str]:
-    """The variables that stand alone in a chain of equations, as a and b do in a = b = 1."""
-    return {term.strip() for term in formula.split("=") if NAME.fullmatch(term.strip())} if "=" in formula else set()
-
-
-def chains_conflict(given: str, reference: str) -> bool:
-    """Whether a chain such as a = b = 1 equates other variables than the other formula. math-verify reads its ends."""
-    if "," in given + reference:
-        return False
-    for chain, other in ((given, reference), (reference, given)):
-        names = equated_names(chain)
-        if chain.count("=") > 1 and len(names) > 1:
-            return names != equated_names(other) if "=" in other else len(names) > chain.count("=")
-    return False

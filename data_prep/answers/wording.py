@@ -1,8 +1,10 @@
-"""Whether the words beside the values of two final answers conflict."""
+"""Whether the words beside the values of two final answers conflict, and which of them may be left out."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
+from data_prep.answers.number_words import DIGIT, TEEN
 from data_prep.answers.units import POWER_WORDS, unit_of
 
 FILLER = re.compile(
@@ -31,6 +33,48 @@ SYNONYMS = [
     )
 ]
 """Each pattern matches words that count as one."""
+COPULA = re.compile("is|are|was|were|be|equals?|ist|est|es|é|è")
+LEADS_TO_A_VALUE = re.compile(
+    rf"{COPULA.pattern}|ha(?:s|ve|d)|gets?|so|thus|hence|therefore|then|finally|answers?|results?|total|yes|no"
+    "|(?:min|max)(?:imum)?|and|or|equal to|(?:total|sum|profit|gain|loss|cost|price|value|average|increase|decrease) of"
+    "|by|at|in|on|for|.*[是为了得有共]"
+)
+"""What may stand just before a value, and leaves it as it is."""
+VERB = re.compile(r"[a-z]+(?:s|ed)|will|can|must|paid|made|spent|sold|bought|ate|got|won|lost|took|ran|read|need")
+HEDGE = re.compile("the|an?|only|exactly|about|approximately|now")
+COUNTED = re.compile(
+    rf"(?!(?:{DIGIT}|{TEEN}|sixe|(?:twen|thir|for|fif|six|seven|eigh|nine)tie|dozen|hundred|thousand|time|radical|root|log|perhap|wa|i|ha)s$)"
+    r"(?!\w*(?:ths|ss|us|ions)$)[a-z]+s|(?:solut|opt|quest|sect|combinat|permutat|posit|operat|l)ions"
+    r"|people|children|men|women|sheep|fish|teeth|mice|left|remain(?:ing)?|old|long|tall|wide|high|away|apart|st|nd|rd|th"
+    r"|[个只本人名种次条张件岁倍度辆棵块支位页道份台朵年月日].?"
+)
+"""What a value may count: a plural that is no number itself, or a Chinese measure word."""
+
+
+def changes_value_before(words: Sequence[str]) -> bool:
+    """Whether the words before a value may make it another, as in "the sine of 5". Those of "Ann earns 5" do not."""
+    words = [word for word in words if not HEDGE.fullmatch(word)]
+    if not words or any(LEADS_TO_A_VALUE.fullmatch(" ".join(words[-count:])) for count in (1, 2)):
+        return words[-1:] == ["by"] and words[-2:-1] in (["divided"], ["multiplied"], ["divisible"])
+    is_clause = len(words) > 1 and not any(map(COPULA.fullmatch, words))
+    return not (is_clause and words[-1] not in ("of", "to", "from") and any(map(VERB.fullmatch, words[1:])))
+
+
+def changes_value_after(words: Sequence[str]) -> bool:
+    """Whether the words after a value may make it another, as in "5 doubled". Those of "5 green apples" do not."""
+
+    def is_known(word: str) -> bool:
+        is_direction = any(synonyms.fullmatch(word) for synonyms in SYNONYMS[:-2])
+        return bool(is_direction or COUNTED.fullmatch(word) or not content_words([word]))
+
+    words = [word if unit_of(word) else word.lower() for word in words]
+    verb = next((index for index, word in enumerate(words) if COPULA.fullmatch(word)), len(words))
+    nouns = list(takewhile(lambda word: not FILLER.fullmatch(word), words))
+    is_rate = words[:1] in (["each"], ["every"], ["per"])
+    says_what_is_counted = not nouns or is_known(nouns[-1])
+    # Without a noun, or after "or", any further word may be another answer.
+    rest = words[words.index("or") :] if "or" in words else words[verb:] if nouns or is_rate else words
+    return not (says_what_is_counted and all(map(is_known, rest)))
 
 
 def stem(word: str) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from data_prep.answers.afterthoughts import LONE_CHOICE, concludes, doubt_about
-from data_prep.answers.comparing import same_answer
+from data_prep.answers.boundaries import stands_alone
+from data_prep.answers.comparing import part_not_understood, same_answer
 from data_prep.answers.finding import chosen_option, final_answer, is_bare, stated_answer
 from data_prep.answers.letter_case import symbols_conflict
 from data_prep.answers.number_words import cuts_a_number
 from data_prep.answers.running_on import before_new_question
-from data_prep.answers.units import SYMBOLS, unit_of
 from data_prep.read.documents import Document, DocumentOrDrop, get_field, only_field
 from data_prep.steps.base import DocumentTransform, Transform
 from data_prep.steps.batches import each_batch, readable
@@ -32,33 +32,24 @@ NUMBER = re.compile(
 )
 SCALE = re.compile(r" (?:hundred|thousand|[mb]illion|trillion)\b| ?[万亿]")
 SIGNS = {
-    r"\w\+\+": r"\+\+",
-    r"\w\+(?![\w+])": r"\+|plus",
-    r"\w#": "[#♯]",
     "%": "[%％]|per ?cent|百分之",
-    r"^[^$]*\$\d[^$]*$": r"\$|dollar|usd",
+    r"^[^$]*\$[^$]*$": r"\$|dollar|usd",
     "€": "€|eur",
     "£": "£|pound|gbp",
 }
-"""For each sign that belongs to an answer, as in "C++" and "5%", how the evidence may spell it."""
-OPERATOR = re.compile("[+=<>≤≥≠]")
+"""For each sign that belongs to an answer, as in "5%", how the evidence may spell it."""
 JOINER = re.compile(r"(?<=\w)[.'’‐-](?=\w)")
 """A mark that may be left out of a word, as in "U.S." and "e-mail"."""
-CHANGING_PREFIX = re.compile(r"\b(?:non|anti|un)-\Z", re.IGNORECASE)
-NUMBER_OF_A_NAME = re.compile(r"(?<=[A-Z]-)\d")
-"""As in "COVID-19" and "F-16", but not in "mid-1990", where it is a year."""
-CHANGING_SUFFIX = re.compile(r"['’]t\b|[₀-₉]|(?<=\d)(?:[²³]|(?<=\d{3}0)s\b)")
-"""With one of these, a word or number is another: "non-toxic", "can't", "CO₂", "1990s"."""
-LETTERS_AND_DIGITS = re.compile(r"(?<![a-zA-Z\d])(?:(?!USD|EUR|GBP|RMB|AD)(?:[A-Z][a-z]?)+\d[a-zA-Z\d]*|\d+([A-Z])\b)")
-"""A name such as "CO2", "H1N1" or "5G", unless its last letter (group 1) is a unit."""
 KOREAN_PARTICLE = (
     r"(?:은|는|이|가|을|를|의|와|과|도|에서?|에게|으?로|부터|까지|이다|였다|이었다|입니다|이며|이고)[은는의도]?\b"
 )
 """Korean joins these to the noun before them."""
-LAST_UNIT = re.compile(r"\d\s?([^\W\d_]+)\Z")
-REST_OF_UNIT = re.compile(r"[²³]|\^[23]|/([^\W\d_]+)")
+CLITIC = re.compile(r"(?<=\w)(?=n['’]t\b)")
+"""Tokenized text has a space there: "did n't"."""
 ARTICLE = re.compile(r"\W*(?:a|[Aa]n|[Tt]he)\W*")
 """An answer that broke off at its first word. Nearly any evidence has it."""
+UNJUDGED = "unjudged_answer"
+"""The reason for dropping an answer that is not shown to be right, and not shown to be wrong."""
 TRACE_END_CHARACTERS = 2000
 WORD_GAP = re.compile("[ \\n。]")
 FIRST_WINDOW = 1000
@@ -79,6 +70,11 @@ def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] |
         doubt = doubt_about(replace(answer, value=all_boxes))
     elif same_answer(answer.value, expected):
         doubt = doubt_about(answer) if concludes(answer) else all_boxes
+    elif part := part_not_understood(answer.value, expected):
+        return (
+            UNJUDGED,
+            f"{answer.value[:80]!r} could not be judged against {expected[:80]!r}: see {part[:80]!r}",
+        )
     else:
         return "wrong_answer", f"{answer.value[:80]!r}, not {expected[:80]!r}"
     return ("ambiguous_answer", f"{answer.value[:80]!r}, beside {doubt.strip()[:80]!r}") if doubt else None
@@ -98,46 +94,21 @@ def numbers_in(text: str, start: int, end: int) -> list[str]:
 def has_signs(answer: str, evidence: str, start: int, end: int) -> bool:
     """Whether each of the answer's SIGNS stands in evidence[start:end], or touches it as a sign or as a word."""
     lead = re.search(r"(?:(?:[$€£]|USD|EUR|GBP|百分之) ?)?\Z", evidence[max(start - 4, 0) : start])
-    tail = re.match(r" ?(?:[+#♯%％$€£]+|per cent|[a-zA-Z]*)", evidence[end : end + 20])
+    tail = re.match(r" ?(?:[%％$€£]+|per cent|[a-zA-Z]*)", evidence[end : end + 20])
     assert lead and tail
     stated = f"{lead[0]}{evidence[start:end]}{tail[0]}".lower()
     return all(re.search(spelling, stated) for sign, spelling in SIGNS.items() if re.search(sign, answer))
 
 
-def cuts_a_unit(stated: str, evidence: str, end: int) -> bool:
-    """Whether the stated text ends in a unit that goes on at evidence[end], as "60 km" does in "60 km/h"."""
-    unit = LAST_UNIT.search(stated)
-    rest = REST_OF_UNIT.match(evidence, end)
-    return bool(unit and rest and unit_of(unit[1]) and (not rest[1] or unit_of(rest[1])))
-
-
-def cuts_a_name(evidence: str, start: int, end: int) -> bool:
-    """Whether evidence[start:end] begins or ends inside a name of LETTERS_AND_DIGITS."""
-    return any(
-        name.start() < edge < name.end() and name[1] not in SYMBOLS
-        for edge in (start, end)
-        for name in LETTERS_AND_DIGITS.finditer(evidence, max(edge - 20, 0), edge + 20)
-    )
-
-
 def is_spelled_alike(answer: str, evidence: str, start: int, end: int) -> bool:
-    """Whether evidence[start:end], which has the answer's letters, also has its words, operators and acronym.
+    """Whether evidence[start:end], which has the answer's letters, also has its words, signs and acronym.
 
     So "O(n)" is not in "on", "a < b" not in "a > b", "C" not in "C++", and "WHO" not in "who".
     """
     stated = evidence[start:end]
     if (answer.isupper() and stated.islower()) or symbols_conflict(answer, stated):
         return False
-    if re.match(r"[+#♯](?!\w)", evidence[end : end + 2]) and not re.search("[+#♯]", answer):
-        return False
-    if CHANGING_PREFIX.search(evidence, max(start - 10, 0), start) or CHANGING_SUFFIX.match(evidence, end):
-        return False
-    if NUMBER_OF_A_NAME.match(evidence, start) or cuts_a_name(evidence, start, end):
-        return False
-    if cuts_a_number(evidence, start, end) or cuts_a_unit(stated, evidence, end):
-        return False
-    operators = set(OPERATOR.findall(answer.rstrip("+. ")))
-    if not set(OPERATOR.findall(stated)) <= operators <= set(evidence[max(start - 2, 0) : end + 2]):
+    if not stands_alone(answer, evidence, start, end) or cuts_a_number(evidence, start, end):
         return False
     is_same_when_joined = unit_list(JOINER.sub("", answer)) == unit_list(JOINER.sub("", stated))
     return is_same_when_joined or unit_list(answer) == unit_list(stated)
@@ -175,7 +146,17 @@ def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
     if re.search("[가-힣]$", answer) and (noun := re.search(rf"\b{re.escape(answer)}({KOREAN_PARTICLE})", evidence)):
         span = whole_span(noun[0], evidence)
         return (span[0], span[1] - len(noun[1])) if span else whole_span(answer, evidence)
-    return whole_span(answer, evidence)
+    if not (span := whole_span(answer, evidence)) and CLITIC.search(answer):
+        return whole_span(CLITIC.sub(" ", answer), evidence)
+    return span
+
+
+def qa_fault(answer: str, evidence: str) -> tuple[str, str]:
+    """The reason and the evidence for dropping an answer that `find_answer` does not find."""
+    if span := find_units(answer, evidence):
+        nearest = evidence[max(span[0] - 20, 0) : span[1] + 20][:120]
+        return UNJUDGED, f"{answer[:80]!r} could not be judged: it does not clearly stand whole in {nearest!r}"
+    return "unsupported_answer", f"{answer[:80]!r} is not in the evidence"
 
 
 def whole_span(answer: str, evidence: str) -> tuple[int, int] | None:
@@ -230,7 +211,7 @@ class QaVerifier(DocumentTransform[VerifyQa]):
         spans = []
         for answer in listed_answers(document, self.config.answer) or [""]:
             if not (span := find_answer(answer, evidence)):
-                return document.dropped("unsupported_answer", f"{answer[:80]!r} is not in the evidence")
+                return document.dropped(*qa_fault(answer, evidence))
             spans.append(span)
         return document.with_notes(answer_span=list(spans[0]))
 

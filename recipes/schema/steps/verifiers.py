@@ -15,7 +15,7 @@ from recipes.schema.units import Count, PositiveCount, Seconds, Share
 class VerifyMath(SourceStep):
     """Keeps solutions whose final answer equals the reference's."""
 
-    REVISION = 7
+    REVISION = 8
     READS_TEXT = False
     MB_PER_CPU_SECOND = 0.3
 
@@ -28,7 +28,7 @@ class VerifyMath(SourceStep):
 class VerifyQa(SourceStep):
     """Keeps questions whose answer stands in their evidence."""
 
-    REVISION = 4
+    REVISION = 5
     READS_TEXT = False
     MB_PER_CPU_SECOND = 3
 
@@ -41,7 +41,7 @@ class VerifyQa(SourceStep):
 class VerifyTrace(SourceStep):
     """Keeps reasoning traces that have a fitting length, do not loop, and end in an answer."""
 
-    REVISION = 7
+    REVISION = 8
     MB_PER_CPU_SECOND = 5
 
     trace: Template | None = None

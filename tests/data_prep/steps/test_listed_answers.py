@@ -80,7 +80,7 @@ def test_the_stock_phrase_of_zero_shot_prompts():
         ("N1", "The N1 road", "The H1N1 virus"),
         ("3", "It costs USD3.", "An MP3 file"),
         ("5", "It is 5km away.", "A 5G phone"),
-        ("Smith", "So says Smith12.", "So says Smithson."),
+        ("Smith", "So says Smith.[12]", "So says Smith12."),
         ("3.5", "It is 3 @.@ 5 long", "It is 3 @.@ 55 long"),
         ("5", "It is 5 long", "It is 3 @.@ 5 long"),
         ("1,000", "Of 1 @,@ 000 men", "Of 21 @,@ 000 men"),
