@@ -26,7 +26,7 @@ PUNCTUATION = re.compile(
     rf"[.,;:?()\[\]{QUOTES}—―…，；：？（）、。·•・‧《》「」『』]"
     r"|(?<![\d)])[!！]|(?<=\w)(?: @-@ |[-‐‑–])(?=\w)|@[.,]@"
 )
-NAMED_SIGNS = re.compile("[$€£%]")
+NAMED_SIGNS = re.compile(r"[$€£]|(?<=\d) ?%")
 """These may be spelled out, and are checked with their spellings."""
 REACH = 40
 
@@ -79,7 +79,7 @@ def ends_alone(text: str, end: int) -> bool:
     if text[end - 1].isdigit() or text[end - 1] == "%":
         if rest := RANGE_AFTER.match(text, end):
             end = rest.end()
-        sign = AFTER_A_NUMBER.match(text, end)
+        sign = AFTER_A_NUMBER.match(text, end) if text[end - 1].isdigit() else None
         unit = sign["unit"] if sign else None
         # The s of "1990s" is no unit.
         if sign and (not unit or unit in ONE_LETTER_UNITS - {"s"} or (len(unit) > 1 and common_unit(unit))):

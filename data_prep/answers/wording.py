@@ -71,7 +71,8 @@ def changes_value_after(words: Sequence[str]) -> bool:
     verb = next((index for index, word in enumerate(words) if COPULA.fullmatch(word)), len(words))
     nouns = list(takewhile(lambda word: not FILLER.fullmatch(word), words))
     is_rate = words[:1] in (["each"], ["every"], ["per"])
-    says_what_is_counted = not nouns or is_known(nouns[-1])
+    has_participle = any(re.fullmatch("[a-z]{3,}ed", word) for word in nouns)
+    says_what_is_counted = not nouns or (is_known(nouns[-1]) and not has_participle)
     # Without a noun, or after "or", any further word may be another answer.
     rest = words[words.index("or") :] if "or" in words else words[verb:] if nouns or is_rate else words
     return not (says_what_is_counted and all(map(is_known, rest)))

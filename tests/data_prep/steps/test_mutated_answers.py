@@ -1,6 +1,7 @@
 """The verifiers against an adversary, who edits real answers atom by atom.
 
-A mutant may be kept only if Python's own arithmetic, which shares no code with the verifier, finds it equal.
+A mutant may be kept only if Python's own arithmetic, which shares no code with the verifier, finds it equal, or
+if it is one of the few in EQUAL_ON_READING.
 """
 
 import cmath
@@ -150,6 +151,14 @@ def meanings(latex):
     return {meaning(form) for form in [*forms, latex.replace(":", "/")]}
 
 
+EQUAL_ON_READING = {
+    *("2b=0", r"\pi b=0", r"|\cos 58^\circ|", "|2^{2005}|", r"\lfloor 2^{2005} \rfloor", r"\{3 \pm 2 \sqrt{2}\}"),
+    *(r"\frac{1_777}{1492}", r"\$18.9\overline{0}", r"-\frac1~2", r"\frac 1~3"),
+    *(r"25 \text{km} \,", r"25 \, :", r"10\;"),
+}
+"""The long run's mutants that equal their originals in ways that `meanings` cannot compute. Model-labelled."""
+
+
 def wrongly_kept_mutants(references, count, seed):
     """The mutants that are kept, as the answer or as the reference, though they are not shown to be equal."""
     rng = random.Random(seed)
@@ -161,6 +170,8 @@ def wrongly_kept_mutants(references, count, seed):
         if not re.fullmatch(r"[^{}]*", without_groups(given)):
             continue
         pair = (given, reference) if rng.random() < 0.75 else (reference, given)
+        if given.strip() in EQUAL_ON_READING:
+            continue
         if not math_fault(*(rf"\boxed{{{each}}}" for each in pair)) and meanings(given).isdisjoint(meanings(reference)):
             wrongly_kept.append(pair)
     return wrongly_kept
