@@ -138,6 +138,12 @@ def take_failure(part: Json) -> bool:
     return is_flagged or ("error" in part and part["error"] not in formats.NO_VALUE)
 
 
+def has_null_result(part: Json) -> bool:
+    """Whether a tool's message has a key for its result, and each such key is null."""
+    results = [part[key] for key in ("content", "value", "output", "result", "response") if key in part]
+    return bool(results) and all(result is None for result in results)
+
+
 def as_failure(texts: Iterable[str]) -> str:
     """The texts of a failed call's result, after a word that says so, unless they begin with it."""
     text = join_texts(texts)
@@ -262,6 +268,9 @@ class ChatReader:
             yield call
         if (is_call or role in formats.RESULT_ROLES) and take_failure(part):
             yield as_failure(self.rest_of_part(part, role))
+        elif role in formats.RESULT_ROLES and not is_call and has_null_result(raw_part):
+            # Parquet also gives null to a key that only other messages have.
+            yield from list(self.rest_of_part(part, role)) or ["null"]
         else:
             yield from self.rest_of_part(part, role)
 

@@ -32,7 +32,7 @@ class FlattenChat(SourceStep):
     """Makes a document's text from a list of chat messages, without roles or a chat template."""
 
     LATER_KEYS = frozenset({"keep", "ignore"})
-    REVISION = 7
+    REVISION = 8
     MAKES_TEXT = True
     MB_PER_CPU_SECOND = 10
 

@@ -101,6 +101,10 @@ def test_every_format_gives_the_same_text(name, stored):
     ("message", "text"),
     [
         ({"role": "tool", "content": {"type": "product", "result": 42}}, '{"type": "product", "result": 42}'),
+        ({"role": "tool", "tool_call_id": "1", "content": None}, "null"),
+        ({"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": None}]}, "null"),
+        ({"role": "tool", "content": None, "output": "42"}, "42"),
+        ({"role": "tool", "content": None, "stdout": "42"}, "42"),
         ({"role": "tool", "content": [{"name": "a", "text": None}]}, '[{"name": "a", "text": null}]'),
         ({"role": "tool", "content": []}, "[]"),
         ({"role": "tool", "content": r'{"a":1.10,"b":"\u00e9\\u00e9"}'}, r'{"a":1.10,"b":"é\\u00e9"}'),
