@@ -96,7 +96,9 @@ def has_signs(answer: str, evidence: str, start: int, end: int) -> bool:
     lead = re.search(r"(?:(?:[$€£]|USD|EUR|GBP|百分之) ?)?\Z", evidence[max(start - 4, 0) : start])
     tail = re.match(r" ?(?:[%％$€£]+|per cent|[a-zA-Z]*)", evidence[end : end + 20])
     assert lead and tail
-    stated = f"{lead[0]}{evidence[start:end]}{tail[0]}".lower()
+    # A percent sign inside the answer must stand inside the span too.
+    is_inside = re.search(r"%[^%]*\w[^%]*\Z", answer)
+    stated = f"{lead[0]}{evidence[start:end]}{'' if is_inside else tail[0]}".lower()
     return all(re.search(spelling, stated) for sign, spelling in SIGNS.items() if re.search(sign, answer))
 
 
