@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from data_prep.shards.manifest import Distribution
+from data_prep.shards.turns import TURNS_CUT
 from midtrain_common.files import Json
 
 PERCENTILES = (0, 10, 50, 90, 99, 100)
-EDIT_NOTES = ("masked", "boilerplate_lines")
+EDIT_NOTES = ("masked", "boilerplate_lines", TURNS_CUT)
 """The notes in which source steps count their edits to a document."""
 
 

@@ -98,6 +98,13 @@ def mask_prompts(batch: PackedBatch, pieces: Iterable[tuple[int, int]]) -> None:
         start += length
 
 
+def mask_all_but(batch: PackedBatch, is_trained: Sequence[np.ndarray]) -> None:
+    """Masks the loss in place, but on the tokens that `is_trained` marks. It has an array for each piece in turn."""
+    if is_trained:
+        # A label is the next token.
+        batch.labels[np.flatnonzero(~np.concatenate(is_trained)[1:])] = IGNORE_INDEX
+
+
 def is_repetitive(tokens: np.ndarray, config: InstanceFilter) -> bool:
     """Returns whether some pattern of up to `max_period` tokens occurs `repeats` times in a row."""
     for period in range(1, config.max_period + 1):
@@ -113,10 +120,13 @@ def with_loss_masked(batch: PackedBatch) -> PackedBatch:
     return replace(batch, labels=np.full_like(batch.labels, IGNORE_INDEX), filtered_tokens=len(batch.tokens))
 
 
-def scoring_batches(documents: Sequence[np.ndarray], prompts: Sequence[int], length: int) -> list[PackedBatch]:
+def scoring_batches(
+    documents: Sequence[np.ndarray], prompts: Sequence[int], length: int, masks: Sequence[np.ndarray] = ()
+) -> list[PackedBatch]:
     """Returns documents packed by best fit into sequences of `length` tokens, for scoring.
 
     `prompts` holds each document's prompt length, whose loss is masked. A token's source id is its document's index.
+    For conversations, `masks` says of each document which of its tokens have a loss.
     """
     packing = best_fit(np.array([len(document) for document in documents], np.int64), length)
     batches = []
@@ -125,6 +135,8 @@ def scoring_batches(documents: Sequence[np.ndarray], prompts: Sequence[int], len
         pieces = list(zip(packing.document[rows], packing.offset[rows], packing.length[rows], strict=True))
         batch = make_batch([documents[index][offset : offset + size] for index, offset, size in pieces], length)
         mask_prompts(batch, ((size, prompts[index] - offset) for index, offset, size in pieces))
+        if masks:
+            mask_all_but(batch, [masks[index][offset : offset + size] for index, offset, size in pieces])
         document_ids = np.repeat(packing.document[rows], packing.length[rows])
         batches.append(replace(batch, source_ids=np.pad(document_ids, (0, length - len(document_ids)))))
     return batches

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_prep.loader.batch import PackedBatch, is_repetitive, make_batch, mask_prompts, with_loss_masked
+from data_prep.loader.batch import PackedBatch, is_repetitive, make_batch, mask_all_but, mask_prompts, with_loss_masked
 from data_prep.loader.epoch import DocumentSpan
 from data_prep.loader.mixture import Mixture
 from data_prep.loader.sampler import LeftOut, SamplerState, SourceSampler
@@ -113,7 +113,9 @@ class DataLoader:
             size = settings.short_context.seq_len
             segments = [segment[start : start + size] for segment in segments for start in range(0, len(segment), size)]
         batch = make_batch(segments, settings.seq_len, self.sources.index(source))
-        if settings.mask_prompts:
+        if settings.mask_prompts and dataset.manifest.has_turns:
+            mask_all_but(batch, [dataset.turn_mask(piece.document, piece.offset, piece.length) for piece in pieces])
+        elif settings.mask_prompts:
             prompts = ((piece.length, dataset.prompt_length(piece.document) - piece.offset) for piece in pieces)
             mask_prompts(batch, prompts)
         if settings.instance_filter and segments:

@@ -85,6 +85,7 @@ class PromptFinder:
         self.answer_fields = [] if source.prompt else answer_fields(fields)
         self.prompt_template = source.prompt
         self.has_pairs = source.shape == "pairs"
+        self.has_turns = source.shape == "chats"
         self.chat: FlattenChat | None = None
         for step in source.steps:
             if isinstance(step, RenderQa):
@@ -97,12 +98,15 @@ class PromptFinder:
     @property
     def may_find(self) -> bool:
         """Whether the source declares any prompt."""
-        return bool(self.has_pairs or self.prompt_template or self.chat or self.answer_fields)
+        return bool(self.has_pairs or self.has_turns or self.prompt_template or self.chat or self.answer_fields)
 
     def span(self, document: Document) -> tuple[int, int]:
         """Returns the characters at which the prompt starts and ends, or `NO_PROMPT` if a step has rewritten it."""
         if not self.may_find:
             return NO_PROMPT
+        if self.has_turns:
+            questions = [(start, end) for start, end, _, _ in document.notes[EXCHANGES] if start < end] or [NO_PROMPT]
+            return next((span for span in questions if not is_greeting(document.text[slice(*span)])), questions[0])
         if self.has_pairs:
             # All that precedes the chosen response, whose exchange is the last but one.
             return 0, document.notes[EXCHANGES][-2][1]

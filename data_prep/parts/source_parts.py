@@ -14,6 +14,7 @@ from pathlib import Path
 
 from data_prep.parts import draw
 from data_prep.parts.array_parts import IndexArrayTask, array_part, ranges_of
+from data_prep.parts.conversations import ConversationReader, conversation_settings
 from data_prep.parts.pairs import PairReader, pair_settings
 from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart, has_released_parts
 from data_prep.parts.part_list import PartList
@@ -33,6 +34,8 @@ from data_prep.shards.manifest import Manifest
 from data_prep.spills.regroup import REGROUP_REVISION
 from data_prep.steps.array_rows import RowReader
 from data_prep.steps.discovery import transform_for
+from data_prep.tokenization.chat_format import chat_format
+from data_prep.tokenization.chat_template import template_digest
 from data_prep.tokenization.fim_order import TextOrderDecoder
 from data_prep.tokenization.identity import TokenizerIdentity
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, shared_tokenizer
@@ -64,8 +67,10 @@ def inputs_of(source: Source) -> list[InputFile]:
 
 
 def check_source_tokens(source: Source, tokenizer: Tokenizer) -> None:
-    """Refuses a `dtype` or `special_tokens` that does not fit the tokenizer. It reads no input."""
+    """Refuses a `dtype`, `special_tokens` or chat template that does not fit the tokenizer. It reads no input."""
     tokenizer.check_special_tokens(source.special_tokens or ())
+    if source.is_chat:
+        chat_format(tokenizer)
     if source.dtype:
         check_width(source.dtype, tokenizer.size)
 
@@ -162,7 +167,14 @@ class SourceParts:
         source = self.source
         problems = source.shape == "problems" and ("tests" if source.tests else "reference")
         pairs = source.shape == "pairs" and pair_settings(source)
-        return [setting for setting in (self._tokenizer_file.special_tokens, source.dtype, problems, pairs) if setting]
+        chats = source.shape == "chats" and conversation_settings(source)
+        template = source.is_chat and self._template_digest
+        settings = (self._tokenizer_file.special_tokens, source.dtype, problems, pairs, chats, template)
+        return [setting for setting in settings if setting]
+
+    @cached_property
+    def _template_digest(self) -> str:
+        return template_digest(self.tokenizer.file)
 
     @property
     def _token_revisions(self) -> list[int]:
@@ -326,6 +338,8 @@ class SourceParts:
         group_bytes = max_bytes if source.max_tokens else tasks.group_bytes(self.inputs, max_bytes)
         feed = Feed.of_files(self.store, self.inputs, source.template, key, max_bytes, group_bytes, root)
         feed = replace(feed, step_words=words_of(" ".join(strings_in([step.definition() for step in source.steps]))))
+        if source.shape == "chats":
+            feed = feed.then(ConversationReader(source), "conversations")
         if source.shape == "pairs":
             feed = feed.then(PairReader(source), "pairs")
         for step, definition in zip(self._runnable_source.steps, self._step_definitions, strict=True):

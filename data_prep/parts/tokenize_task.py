@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from data_prep.parts.conversations import tokenized_conversations
 from data_prep.parts.pairs import tokenized_pairs
 from data_prep.parts.part import PROMPT_SPANS, TOKENS, PartColumns, document_hash, save_summary
 from data_prep.parts.pipeline import Pipeline
@@ -123,6 +124,8 @@ class TokenizeTask:
     def _batches(self, tokenizer: Tokenizer) -> Iterator[Iterable[DocumentOrDrop]]:
         """Returns the pipeline's items in batches. Each document has its ids, and the notes that its shape needs."""
         items = self.pipeline.items(tokenizer)
+        if self.source.shape == "chats":
+            return tokenized_conversations(items, self.source, tokenizer)
         if self.source.shape == "pairs":
             return tokenized_pairs(items, self.source, tokenizer)
         if self.source.shape == "problems":

@@ -14,6 +14,7 @@ from data_prep.shards.indexed_dataset import Ints, OpenFiles, Shard, narrowed
 from data_prep.shards.manifest import BLOCKS, KEPT, Manifest
 from data_prep.shards.skip_table import SkipTable
 from data_prep.shards.spans import Spans
+from data_prep.shards.turns import TRAINED_SPANS, trained_mask
 from midtrain_common.files import Json, digest
 
 
@@ -198,6 +199,10 @@ class TokenizedDataset:
         index = self._shard_index(document)
         return int(self._shard(index).prompt_lengths(self.files, document - self.shard_starts[index], 1)[0])
 
+    def turn_mask(self, document: int, offset: int, length: int) -> np.ndarray:
+        """Returns whether each token of a piece of a conversation is trained on, [length]."""
+        return trained_mask(offset + length, 0, self.describe(document)[TRAINED_SPANS])[offset:]
+
     def describe(self, document: int) -> Json:
         """Returns a document's `id`, its `place` in the input, and the notes of source steps."""
         index = self._shard_index(document)
@@ -207,6 +212,16 @@ class TokenizedDataset:
         """Yields each held-out document's token ids."""
         for shard in map(self.open_shard, self.manifest.heldout):
             yield from shard.each_document()
+
+    def held_out_masks(self) -> list[np.ndarray]:
+        """Returns which tokens of each held-out conversation have a loss. For other documents the list is empty."""
+        if not self.manifest.has_turns:
+            return []
+        return [
+            trained_mask(len(ids), 0, shard.describe(row)[TRAINED_SPANS])
+            for shard in map(self.open_shard, self.manifest.heldout)
+            for row, ids in enumerate(shard.each_document())
+        ]
 
     def held_out_prompts(self) -> list[int]:
         """Returns each held-out document's prompt length."""

@@ -105,6 +105,8 @@ class Manifest(ManifestModel):
     heldout_tokens: int
     has_prompts: bool
     """Whether each shard has a file of prompt lengths, for masking the loss."""
+    has_turns: bool = False
+    """Whether the documents are conversations, each with a note of the spans that are trained on."""
     has_checksums: bool = False
     """False only for a build of the first release that `prepare` has not upgraded yet."""
     unknown_tokens: int

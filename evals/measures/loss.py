@@ -49,18 +49,21 @@ class MeanLoss(TrainerMeasure[LossSet, LossResult]):
 
     @cached_property
     def key(self) -> Json:
-        return {"text": tokens_digest([*self.texts.documents, np.array(self.texts.prompts)]), "length": self.length}
+        texts = self.texts
+        return {"text": tokens_digest([*texts.documents, np.array(texts.prompts), *texts.masks]), "length": self.length}
 
     def rows(self) -> list[PackedBatch]:
-        return scoring_batches(self.texts.documents, self.texts.prompts, self.length)
+        return scoring_batches(self.texts.documents, self.texts.prompts, self.length, self.texts.masks)
 
     @cached_property
     def scored_bytes(self) -> int:
         """The UTF-8 bytes of the text whose tokens are predicted. An end-of-document token costs bits, and has none."""
         total = sum(self.texts.byte_corrections)
-        for ids, prompt_length in zip(self.texts.documents, self.texts.prompts, strict=True):
+        for index, (ids, prompt_length) in enumerate(zip(self.texts.documents, self.texts.prompts, strict=True)):
             positions = np.arange(len(ids))
             is_predicted = (positions % self.length > 0) & (positions >= prompt_length)
+            if self.texts.masks:
+                is_predicted &= self.texts.masks[index]
             total += self.tokenizer.count_bytes(ids, is_predicted)
         return total
 

@@ -24,14 +24,16 @@ class Texts:
     """For each document, how many of its first tokens are its prompt, whose loss is masked."""
     byte_corrections: Sequence[int] = ()
     """For each document, its `byte_correction`. Empty for held-out documents, of which only the ids are stored."""
+    masks: Sequence[np.ndarray] = ()
+    """For each conversation, which of its tokens have a loss. Empty for other documents."""
 
     def first(self, count: int | None) -> "Texts":
-        return Texts(self.documents[:count], self.prompts[:count], self.byte_corrections[:count])
+        return Texts(self.documents[:count], self.prompts[:count], self.byte_corrections[:count], self.masks[:count])
 
     @staticmethod
     def held_out(dataset: TokenizedDataset) -> "Texts":
         """Returns a source's held-out documents."""
-        return Texts(list(dataset.held_out()), dataset.held_out_prompts())
+        return Texts(list(dataset.held_out()), dataset.held_out_prompts(), masks=dataset.held_out_masks())
 
     @staticmethod
     def read(loss_set: LossSet, limit: int | None, tokenizer: Tokenizer) -> "Texts":

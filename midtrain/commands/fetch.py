@@ -54,6 +54,7 @@ def wanted_models(workspace: Workspace, update: bool) -> Iterator[Wanted]:
     """The large files of the bases and of the steps' models. What is small of a hub model is downloaded at once."""
     recipe = workspace.recipe
     small_locations = {"tokenizer": recipe.tokenizer.path}
+    _ = workspace.chat_template
     for name, base in recipe.all_bases.items():
         key = base_key(name)
         small_locations |= {f"{key}.architecture": base.architecture}

@@ -13,6 +13,7 @@ from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart
 from data_prep.parts.prepared_part import prepared_parts
 from data_prep.parts.source_parts import listed_part_folders
 from data_prep.shards.manifest import Manifest
+from data_prep.shards.turns import TRAINED_SPANS
 from midtrain.views.documents import ShownDocument, segments_of
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError, error_context, suggest
@@ -103,7 +104,9 @@ def as_shown(workspace: Workspace, source: str, document: KeptDocument | Dropped
     )
     if isinstance(document, DroppedDocument):
         return shown | {"text": document.text, "reason": document.reason, "evidence": document.evidence}
-    segments = segments_of(document.tokens, document.prompt_length, workspace.tokenizer)
+    segments = segments_of(
+        document.tokens, document.prompt_length, workspace.tokenizer, document.notes.get(TRAINED_SPANS)
+    )
     return shown | {
         "status": "heldout" if document.is_held_out else "train",
         "text": "".join(segment["text"] for segment in segments),

@@ -14,7 +14,7 @@ from midtrain.workdir.large_logits import require_stated_settings
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import StageRecord
 from midtrain.workdir.staleness import export_damage
-from midtrain_common.errors import MidtrainError, NotBuiltYet, error_context
+from midtrain_common.errors import MidtrainError, NotBuiltYet, NotFound, error_context
 from recipes.schema.base import BASE
 
 
@@ -28,6 +28,12 @@ def check_recipe(scope: Scope, nodes: Iterable[Node]) -> list[str]:
 def check_vocabulary(scope: Scope) -> None:
     """Refuses a tokenizer that does not fit every base. One that is not at hand yet is checked once it is."""
     workspace = scope.workspace
+    try:
+        _ = workspace.chat_template
+    except NotFound:
+        if scope.offline:
+            return
+        raise
     try:
         tokenizer = workspace.tokenizer
     except NotBuiltYet:

@@ -171,13 +171,21 @@ def with_copied_step_files(workspace: Workspace, source: Source, written: Json) 
     return written | {"steps": steps}
 
 
+def with_copied_template(workspace: Workspace, written: Json) -> Json:
+    """The recipe as it is written, with a copy of the chat template that it names."""
+    if not (template := workspace.chat_template):
+        return written
+    write_bytes(path := workspace.layout.fetched / f"chat-{digest(template)}.jinja", template.encode())
+    return written | {"tokenizer": written["tokenizer"] | {"chat_template": str(path)}}
+
+
 def frozen_recipe(workspace: Workspace) -> Json:
     """The recipe as jobs get it. It names copies of the files that could change or be out of a compute node's reach."""
     recipe = workspace.recipe
     # `notify` may hold a secret, and has a file of its own.
     written = {key: value for key, value in recipe.written.items() if key != "notify"}
     # Capabilities and sources are taken one by one, since a user's name for one, such as `files`, is no key.
-    return written | {
+    return with_copied_template(workspace, written) | {
         "workdir": str(workspace.root),
         "evals": {name: with_local_files(workspace, entry) for name, entry in written.get("evals", {}).items()},
         "data": with_local_files(workspace, written.get("data", {})),

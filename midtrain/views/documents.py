@@ -9,6 +9,8 @@ from typing import NotRequired, TypedDict
 import numpy as np
 from rich.text import Text
 
+from data_prep.read.documents import EXCHANGES
+from data_prep.shards.turns import TRAINED_SPANS, TokenSpans, trained_mask
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain.console import console
 from midtrain_common.files import Json
@@ -19,6 +21,8 @@ UNPRINTABLE = re.compile(
     rf"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff{OPEN}{CLOSE}]"
 )
 """Control characters but for tab and line feed, and what reorders or breaks a line."""
+POSITIONS = (EXCHANGES, TRAINED_SPANS)
+"""The notes that only a program has a use for."""
 SHOWN_CHARACTERS = 2000
 """How much of a long stretch of text is printed, unless all of it is asked for."""
 
@@ -29,6 +33,7 @@ class Segment(TypedDict):
     text: str
     is_control: bool
     is_prompt: bool
+    """Whether it is only read: a prompt, or in a conversation all but the turns that are trained on."""
 
 
 class ShownDocument(TypedDict):
@@ -53,15 +58,18 @@ class ShownDocument(TypedDict):
     evidence: NotRequired[str | list[Json]]
 
 
-def segments_of(tokens: np.ndarray, prompt_length: int, tokenizer: Tokenizer) -> list[Segment]:
-    """Returns a document's tokens decoded, divided at each control token and at the end of the prompt."""
+def segments_of(
+    tokens: np.ndarray, prompt_length: int, tokenizer: Tokenizer, spans: TokenSpans | None = None
+) -> list[Segment]:
+    """Returns a document's tokens decoded, divided at each control token and where the loss mask changes."""
+    is_trained = trained_mask(len(tokens), prompt_length, spans).tolist()
     codec = tokenizer.codec
     controls = {tokenizer.eod, *tokenizer.opening, *codec.controls.values()}
     # Some tokenizers drop the space before a text's first word, so later text is decoded behind another word.
     lead = codec.encode(["a"])[0]
     lead_length = len(codec.decode(lead))
     segments = []
-    kinds = groupby(enumerate(tokens.tolist()), lambda pair: (pair[1] in controls, pair[0] < prompt_length))
+    kinds = groupby(enumerate(tokens.tolist()), lambda pair: (pair[1] in controls, not is_trained[pair[0]]))
     for (is_control, is_prompt), pairs in kinds:
         positions, ids = zip(*pairs, strict=True)
         if is_control:
@@ -103,7 +111,7 @@ def heading(document: ShownDocument) -> Iterator[str]:
     yield f"{one_line(document['id'])}  ({one_line(document['place'])})"
     facts: Json = {"source": document["source"], "licence": document["license"] or "not stated"}
     facts |= {key: document.get(key) for key in ("status", "reason", "tokens", "quality", "dedup_id")}
-    facts |= {key: value for key, value in document.get("notes", {}).items() if key not in facts}
+    facts |= {key: value for key, value in document.get("notes", {}).items() if key not in (*facts, *POSITIONS)}
     yield ", ".join(f"{one_line(key)}: {one_line(value)}" for key, value in facts.items() if value is not None)
     evidence = document.get("evidence", [])
     for item in [evidence] if isinstance(evidence, str) else evidence:
@@ -115,6 +123,7 @@ def body(document: ShownDocument, whole: bool) -> Iterator[Text]:
         yield Text("Its text is not stored. It is at that place in the input.")
     elif "segments" not in document:
         yield from in_margin("", shortened(document["text"], whole))
+    trained_label = "loss" if TRAINED_SPANS in document.get("notes", {}) else ""
     for is_prompt, segments in groupby(document.get("segments", []), lambda segment: segment["is_prompt"]):
         pieces = [
             Text(f"{OPEN}{one_line(segment['text'])}{CLOSE}", "reverse")
@@ -122,7 +131,7 @@ def body(document: ShownDocument, whole: bool) -> Iterator[Text]:
             else shortened(segment["text"], whole)
             for segment in segments
         ]
-        yield from in_margin("prompt" if is_prompt else "", Text.assemble(*pieces))
+        yield from in_margin("prompt" if is_prompt else trained_label, Text.assemble(*pieces))
 
 
 def show_documents(documents: list[ShownDocument], whole: bool) -> None:

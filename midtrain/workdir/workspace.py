@@ -16,6 +16,7 @@ from data_prep.read.documents import read_texts
 from data_prep.read.inputs import InputFile
 from data_prep.remote.settings import downloads_folder, mirrored
 from data_prep.remote.store import is_remote
+from data_prep.tokenization.chat_template import read_template
 from data_prep.tokenization.folders import is_whole, write_unless_whole
 from data_prep.tokenization.identity import TokenizerIdentity, inputs_digest, saved_identity
 from data_prep.tokenization.tokenizer import (
@@ -246,6 +247,14 @@ class Workspace:
     # The tokenizer.
 
     @cached_property
+    def chat_template(self) -> str | None:
+        """The text of the chat template that the recipe names, if it names one."""
+        if not (location := self.recipe.tokenizer.chat_template):
+            return None
+        with error_context("tokenizer.chat_template"):
+            return read_template(Path(location) if location.endswith(".jinja") else self.fetch(location))
+
+    @cached_property
     def _tokenizer_inputs(self) -> tuple[list[TokenizerFile], str]:
         """The recipe's tokenizer and then the base's, if that is another; and their digest before they are loaded."""
         config = self.recipe.tokenizer
@@ -253,10 +262,11 @@ class Workspace:
             raise NotFound("tokenizer: it is the base's, which is not here.")
         base = None if BASE in self.stand_ins else self._base_checkpoint(BASE)
         base_path = find_tokenizer(base.tokenizer_folder) if base else None
+        chat_template = self.chat_template
         with error_context("tokenizer"):
             path = self._tokenizer_path(base_path)
             base_eod = base.architecture.eod if base else None
-            files = [TokenizerFile(path, config.eod, base_eod, config.fast)]
+            files = [TokenizerFile(path, config.eod, base_eod, config.fast, chat_template=chat_template)]
             if base_path and base_path != path:
                 files.append(TokenizerFile(base_path, model_eod=0))
             return files, inputs_digest(files)
@@ -313,7 +323,7 @@ class Workspace:
         texts = (islice(read_texts(source.files, source.text), TOKENIZER_TRAINING_DOCUMENTS) for source in sources)
         train = partial(train_tokenizer, chain.from_iterable(texts), config.vocab, config.eod or TRAINED_EOD)
         with error_context("tokenizer"):
-            self._write_tokenizer_once(self._trained_tokenizer_folder, train)
+            self.write_tokenizer_once(self._trained_tokenizer_folder, train)
         # A random base takes its vocabulary from the tokenizer.
         self.base_named.cache_clear()
         self.base_identity.cache_clear()
@@ -322,10 +332,10 @@ class Workspace:
     def tokenizer_folder(self) -> Path:
         """The tokenizer's files, which every checkpoint and export gets. They are written if absent or damaged."""
         folder = self.layout.tokenizer(self.tokenizer.export_digest)
-        self._write_tokenizer_once(folder, self.tokenizer.save)
+        self.write_tokenizer_once(folder, self.tokenizer.save)
         return folder
 
-    def _write_tokenizer_once(self, folder: Path, write: Callable[[Path], None]) -> None:
+    def write_tokenizer_once(self, folder: Path, write: Callable[[Path], None]) -> None:
         with self.claim("tokenizer-files", timeout=math.inf):
             write_unless_whole(folder, write)
 

@@ -70,7 +70,7 @@ class Sft(ProbeDesign):
     SHAPES = ("text", "chats")
 
     data: Weights
-    """The data to fine-tune on: a source that has a `prompt`, or weights of several."""
+    """The data to fine-tune on: a source that has `messages` or a `prompt`, or weights of several."""
     anchor: Names = []
     """The sources or buckets on whose held-out text forgetting and the gradient cosine are measured. Default: all
     sources whose role is `anchor`."""
@@ -83,10 +83,21 @@ class Sft(ProbeDesign):
 
     def check(self, recipe: "Recipe", settings: StageConfig) -> None:
         for name in recipe.members(list(self.data)):
-            if settings.mask_prompts and not recipe.sources[name].has_prompts:
+            source = recipe.sources[name]
+            if source.is_chat and (source.max_length or 0) > settings.seq_len:
                 raise MidtrainError(
-                    f"source '{name}' has no 'prompt' to mask. Give it one, or set mask_prompts: false on this stage "
-                    "to train on all of its text."
+                    f"sources.{name}.max_length is above the stage's seq_len of {settings.seq_len:,}, which would cut "
+                    "conversations in the middle. Lower it, or leave it out."
+                )
+            if source.is_chat and (settings.packing != "best_fit" or not settings.mask_documents):
+                raise MidtrainError(
+                    f"source '{name}' holds conversations, which must stay whole and apart. Take 'packing' and "
+                    "'mask_documents' out of this stage."
+                )
+            if settings.mask_prompts and not source.has_prompts:
+                raise MidtrainError(
+                    f"source '{name}' has no 'prompt' to mask. Give it one or 'messages', or set mask_prompts: false "
+                    "on this stage to train on all of its text."
                 )
 
     def is_ordinary_training(self, recipe: "Recipe") -> bool:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from midtrain_common.errors import MidtrainError, suggest
 from recipes.schema.base import BASE, ConfigModel, Location, Name
+from recipes.schema.chat_defaults import with_chat_defaults
 from recipes.schema.evals import Capability
 from recipes.schema.measures import HarnessConfig
 from recipes.schema.site import NotifyOrOff
@@ -141,6 +142,13 @@ class Recipe(ConfigModel):
         """Whether any source may have held-out documents. A `prepared` one brings its own."""
         return self.data.holdout_tokens != 0 or any(source.prepared for source in self.sources.values())
 
+    def stage_of(self, reference: str) -> str | None:
+        """Returns the stage that makes the model which a reference names: the longest name that it starts with."""
+        name = reference.partition("@")[0]
+        if name in self.all_bases:
+            return None
+        return max((stage for stage in self.stages if f"{name}-".startswith(f"{stage}-")), key=len, default=None)
+
     def members(self, names: list[str]) -> list[str]:
         """Returns the sources that these names of sources and buckets stand for."""
         return [name for name, source in self.sources.items() if name in names or source.bucket in names]
@@ -209,6 +217,13 @@ class Recipe(ConfigModel):
     @model_validator(mode="after")
     def expand_buckets_in_evals(self) -> Self:
         self.evals.update({name: capability.by_source(self.buckets) for name, capability in self.evals.items()})
+        return self
+
+    @model_validator(mode="after")
+    def fill_in_chat_defaults(self) -> Self:
+        self.sources.update(with_chat_defaults(self))
+        if self.tokenizer.chat_template and not any(source.is_chat for source in self.sources.values()):
+            raise ValueError("tokenizer.chat_template: no source goes through it. Give one 'messages', or chat: true")
         return self
 
     @model_validator(mode="after")

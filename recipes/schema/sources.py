@@ -59,6 +59,17 @@ class SourceDescription(ConfigModel):
         return "capability"
 
 
+class Messages(ConfigModel):
+    """Where a record holds its conversation."""
+
+    SHORTHAND_KEY = "field"
+
+    field: str = "messages"
+    """The field of the record that holds the list of messages."""
+    ignore: Names = []
+    """Keys of a message, types of part, and fields beside the messages, such as `tools`, that are left out."""
+
+
 class Source(SourceDescription):
     """One entry of `sources`: files, and how their records become documents."""
 
@@ -88,6 +99,11 @@ class Source(SourceDescription):
     prompt: Template | None = None
     """The template for a prompt that precedes `text` in each document. Held-out losses leave its tokens out, and so
     does training with `mask_prompts`."""
+    messages: Messages | None = None
+    """Makes it a source of conversations for an SFT probe, which trains on the assistant's turns."""
+    chat: bool | None = None
+    """Whether `prompt` goes through the chat template, as a user's message. Default: only if the source's probe follows
+    one on conversations."""
     reference: Template | None = None
     """Makes it a source of problems for an RLVR probe: the template for the right answer to `prompt`, or for a solution
     that ends in it."""
@@ -99,8 +115,8 @@ class Source(SourceDescription):
     rejected: Template | None = None
     """The template for the worse response of a pair."""
     max_length: PositiveCount | None = None
-    """The most tokens that a pair's prompt has with either response. A longer pair is dropped as `too_long`. Default:
-    the `seq_len` of the probe that trains on the source."""
+    """The most tokens of a conversation, which ends after its last reply that fits; or of a pair's prompt with either
+    response. What cannot fit is dropped as `too_long`. Default: the `seq_len` of the probe that trains on it."""
     special_tokens: Names | None = None
     """The tokenizer's control tokens, such as `<|fim_prefix|>`, whose strings in this source's text get their ids. All
     other control strings stay text, and with `[]` all do. Default: all stay text, and a source that plainly holds
@@ -144,12 +160,19 @@ class Source(SourceDescription):
             return "pairs"
         if self.reference or self.tests:
             return "problems"
-        return "text"
+        return "chats" if self.is_chat else "text"
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether its documents are rendered through the recipe's chat template."""
+        return bool(self.messages or self.chat or (self.chosen and not self.prompt))
 
     @property
     def has_prompts(self) -> bool:
         """Whether each document starts with a prompt. A `prepared` source that is not here is trusted to have them."""
-        return self._prepared_manifest.get("has_prompts", True) if self.prepared else bool(self.prompt)
+        if self.prepared:
+            return self._prepared_manifest.get("has_prompts", True)
+        return bool(self.prompt or self.messages or self.chosen)
 
     @property
     def generator_records(self) -> list[Json]:
@@ -168,7 +191,7 @@ class Source(SourceDescription):
     @property
     def template(self) -> str | None:
         """The template of a whole document, with its prompt. None if a step makes the text."""
-        if self.shape == "pairs":
+        if self.shape == "pairs" or self.messages:
             return None
         if any(step.MAKES_TEXT for step in self.steps) and "text" not in self.model_fields_set:
             return None
@@ -190,10 +213,25 @@ class Source(SourceDescription):
         return self
 
     @model_validator(mode="after")
+    def chat_keys_fit(self) -> Self:
+        others = {"text", "prompt", "chat", "chosen", "rejected", "reference", "tests"} & self.model_fields_set
+        if self.messages and others:
+            raise ValueError(f"'{min(others)}' does not go with 'messages', which is the whole conversation")
+        if not self.is_chat:
+            return self
+        if not self.files or not self.has_prompts:
+            raise ValueError("the chat template needs 'files', with 'messages' or a 'prompt'")
+        if self.special_tokens:
+            raise ValueError("'special_tokens' does not go with the chat template, which writes all control tokens")
+        if any(step.MAKES_TEXT or step.MAKES_TOKENS for step in self.steps):
+            raise ValueError("a conversation does not go with flatten_chat, render_qa or fim. Take that step out")
+        return self
+
+    @model_validator(mode="after")
     def pair_keys_fit(self) -> Self:
         if self.shape != "pairs":
-            if self.max_length:
-                raise ValueError("'max_length' applies only to pairs. For other documents, use the step 'length'")
+            if self.max_length and self.shape != "chats":
+                raise ValueError("'max_length' applies to pairs and conversations. For others, use the step 'length'")
             return self
         if not (self.chosen and self.rejected and self.files and self.prompt):
             raise ValueError("a source of pairs needs 'files', 'prompt', and both 'chosen' and 'rejected'")
@@ -299,6 +337,9 @@ class TokenizerConfig(ConfigModel):
     eod: str | None = None
     """The token that is appended to every document to end it. Default: the tokenizer's `eos_token`, or else the
     base's."""
+    chat_template: Location | None = None
+    """The chat template of all probes on conversations: a `.jinja` file, or a folder or hub id of a model that has one.
+    Default: the tokenizer's own, or else a plain one that needs no new token."""
     fast: bool = True
     """Whether a byte-level BPE tokenizer runs through a faster library, gigatoken or fastokens, which is checked
     against `tokenizers`."""

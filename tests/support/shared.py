@@ -7,6 +7,7 @@ import pytest
 
 TESTS = Path(__file__).parents[1]
 ORACLE = TESTS / "fixtures" / "olmo3-tiny"
+READERS = Path(os.environ.get("MIDTRAIN_READERS", TESTS.parent / ".readers"))
 
 # Other people's corpora and benchmarks, which we may not ship. docs/results.md lists the files.
 DATA = Path(os.environ.get("MIDTRAIN_DATA", TESTS.parents[1] / "shared" / "data")).absolute()

@@ -16,6 +16,7 @@ from data_prep.read.readers import read_records
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import TRAINED_EOD, train_tokenizer
 from evals.measures.probe_tasks import ADJECTIVES, NOUNS
+from midtrain.commands.rehearsal.chats import as_conversation, shortened_conversations
 from midtrain.commands.rehearsal.scale import BASE_LENGTH, Scale
 from midtrain.workdir.offline import absence
 from midtrain.workdir.workspace import Workspace
@@ -104,6 +105,8 @@ class StandIns:
             if not source.prepared_build and self.workspace.recipe.data.licenses:
                 # The licence of a source that is not here cannot be checked.
                 entry.setdefault("license", self.workspace.recipe.data.licenses[0])
+        if source.shape == "chats":
+            return self._conversations(name, source, entry)
         if not self._is_readable(source):
             return entry | self._generated_source(name, source, "sources that are not here")
         if source.generators:
@@ -168,6 +171,17 @@ class StandIns:
         templates = {"prompt": "{prompt}", "text": "{text}"} if source.has_prompts else {"text": "{prompt}{text}"}
         path = self._generate("sources", name, reason, count=24, sentences=15)
         return templates | {"files": path, "steps": [], "origin": LABEL.format(name), "synthetic": True}
+
+    def _conversations(self, name: str, source: Source, entry: Json) -> Json:
+        """Returns the entry of a source of conversations, with messages that are short enough for the miniature."""
+        entry = {key: value for key, value in entry.items() if key not in ("text", "prompt", "chat", "max_length")}
+        if self._is_readable(source) and not source.generators:
+            rows = first_rows(shortened_conversations(self.workspace.list_inputs(source), source))
+        else:
+            self.note("Generated text stands in for sources that are not here or call a server", name)
+            entry |= {"origin": LABEL.format(name), "synthetic": True}
+            rows = map(as_conversation, generate_rows(name, 200, 1, "sources"))
+        return entry | {"files": self._write_rows(f"sample-{name}", rows), "messages": "messages", "steps": []}
 
     def _rows(self, source: Source) -> Iterator[Json]:
         for file in self.workspace.list_inputs(source):

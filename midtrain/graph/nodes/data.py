@@ -15,6 +15,7 @@ from data_prep.build.source import SourceBuild
 from data_prep.read.inputs import InputFile
 from data_prep.read.tasks import TASK_BYTES, Map
 from data_prep.shards.manifest import Manifest
+from data_prep.shards.turns import TURNS_CUT
 from data_prep.steps.discovery import transform_for
 from midtrain.benchmark_notes import remarks_on_benchmarks
 from midtrain.console import echo
@@ -207,6 +208,8 @@ def describe_manifest(manifest: Manifest) -> str:
         f"{manifest.documents_kept:,} of {manifest.documents_in:,} documents kept{dropped}; "
         f"{manifest.train_tokens:,} tokens to train on and {manifest.heldout_tokens:,} held out."
     )
+    if turns_cut := manifest.edits.get(TURNS_CUT):
+        line += f" {turns_cut:,} replies are left off the ends of conversations that are longer than max_length."
     if manifest.unknown_tokens:
         line += f" {manifest.unknown_tokens:,} tokens are the unknown token."
     if manifest.documents_without_eod:

@@ -24,6 +24,7 @@ from midtrain.graph.scope import Scope
 from midtrain.graph.training_checks import check_settings, check_shards, checked_epochs, notes_on_settings
 from midtrain.graph.training_plan import TrainingPlan
 from midtrain.workdir.changes import check_or_amend
+from midtrain.workdir.chat import tokenizer_folder_of
 from midtrain.workdir.exposure import skip_matches
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.rope_factors import find_factors, search_key
@@ -157,7 +158,7 @@ class TrainNode(RunNode[TrainRun]):
             raise Diverged(f"{divergence.message}\nNothing has changed since, so no step was taken.")
         skip_matches(lineage, run)
         self.before_training(context, parent)
-        tokenizer_folder = self.workspace.tokenizer_folder
+        tokenizer_folder = tokenizer_folder_of(self.workspace, run)
         job = TrainJob(
             name=run.name,
             folder=self.folder,
@@ -272,7 +273,8 @@ class ExportNode(RunNode[TrainRun]):
             reader = open_reader(checkpoint)
             self.add_generation_config(reader)
             record = self.checkpoint_record(checkpoint.record["ancestors"])
-            export(reader, self.scope.layout.export(run.name), run.precision, self.workspace.tokenizer_folder, record)
+            tokenizer_folder = tokenizer_folder_of(self.workspace, run)
+            export(reader, self.scope.layout.export(run.name), run.precision, tokenizer_folder, record)
 
 
 def build_nodes(scope: Scope) -> Iterator[Node]:

@@ -94,7 +94,12 @@ def refuse_unusable(other_build: Path, tokenizer_fingerprint: str | None) -> Non
     """Refuses another workdir's build that is damaged, or of another tokenizer if that is known."""
     if damage := known_damage(other_build):
         raise MidtrainError(f"{damage} Run `midtrain prepare` with the recipe of that workdir.")
-    fingerprint = Manifest.read(other_build).tokenizer
+    manifest = Manifest.read(other_build)
+    if manifest.has_turns:
+        raise MidtrainError(
+            f"{other_build.parent} holds conversations in that recipe's chat template. Give them under 'files' instead."
+        )
+    fingerprint = manifest.tokenizer
     if tokenizer_fingerprint not in (None, fingerprint):
         raise MidtrainError(
             f"{other_build.parent} was made with another tokenizer or end-of-document token (fingerprint "
