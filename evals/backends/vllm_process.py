@@ -1,4 +1,4 @@
-"""`VllmProcess`, the `Engine` of the `vllm` back end. vLLM pins another torch and numba, so it runs apart."""
+"""vLLM in its own process, since it pins another torch and numba. `VllmProcess` is the `vllm` back end's `Engine`."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,9 @@ def llm_arguments(model: ScoredModel) -> Json:
     }
 
 
-def environment_of(python: str) -> dict[str, str]:
-    """Returns this process's variables, without those that would lead another interpreter to our packages."""
-    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+def environment_of(python: str, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Returns the inherited variables, without those that would lead another interpreter to our packages."""
+    variables = {name: value for name, value in inherited.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
     if libraries := variables.get("LD_LIBRARY_PATH"):
         # NGC's images list their own torch's libraries here.
         variables["LD_LIBRARY_PATH"] = ":".join(path for path in libraries.split(":") if "-packages/" not in path)
@@ -46,15 +47,24 @@ def environment_of(python: str) -> dict[str, str]:
     return variables | {"PATH": f"{Path(python).parent}:{variables.get('PATH', os.defpath)}"}
 
 
-class VllmProcess:
+class RunnerProcess:
     """vllm_runner.py with the model loaded. It ends when this object is closed or collected, or its process dies."""
 
-    def __init__(self, model: ScoredModel) -> None:
-        given = model.harness.python
+    def __init__(
+        self,
+        given: str | None,
+        arguments: Json,
+        key: str,
+        where_to_look: str,
+        inherited: Mapping[str, str] = os.environ,
+    ) -> None:
+        """`given` is the interpreter that the recipe names under `key`, and `arguments` are those of `vllm.LLM`."""
+        self.where_to_look = where_to_look
         if not (python := shutil.which(given) if given else sys.executable):
-            raise MidtrainError(f"lm_eval.python: there is no program {given} here.")
+            raise MidtrainError(f"{key}.python: there is no program {given} here.")
+        variables = environment_of(python, inherited) if given else dict(inherited)
         # A forked process would keep the runner's pipes open.
-        variables = (environment_of(python) if given else dict(os.environ)) | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+        variables["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         calls_reader, calls_writer = os.pipe()
         replies_reader, replies_writer = os.pipe()
         descriptors = (calls_reader, replies_writer)
@@ -64,14 +74,14 @@ class VllmProcess:
             os.close(descriptor)
         self.calls = os.fdopen(calls_writer, "wb")
         self.replies = os.fdopen(replies_reader, "rb")
-        reply = self._exchange("load", llm_arguments(model))
+        reply = self._exchange("load", arguments)
         if "error" in reply:
             self.close()
             if "No module named 'vllm'" in reply["error"]:
                 raise MidtrainError(
-                    f"lm_eval: {python} has no vLLM. Install it in an environment of its own, and set lm_eval.python."
+                    f"{key}: {python} has no vLLM. Install it in an environment of its own, and set {key}.python."
                 )
-            raise MidtrainError(f"lm_eval: vLLM does not start: {reply['error'][:600]} {WHERE_TO_LOOK}")
+            raise MidtrainError(f"{key}: vLLM does not start: {reply['error'][:600]} {where_to_look}")
         self.max_length: int | None = reply["result"]
 
     def close(self) -> None:
@@ -86,18 +96,25 @@ class VllmProcess:
             self.calls.flush()
         if not (line := self.replies.readline()).endswith(b"\n"):
             self.close()
-            raise WorkerDied(f"vLLM died with status {self.process.returncode}. {WHERE_TO_LOOK}")
+            raise WorkerDied(f"vLLM died with status {self.process.returncode}. {self.where_to_look}")
         return json.loads(line)
 
-    def _call(self, *call: Any) -> Any:
+    def call(self, *call: Any) -> Any:
         reply = self._exchange(*call)
         if error := reply.get("error"):
             error_type = WorkerDied if error.startswith("EngineDeadError") else MidtrainError
-            raise error_type(f"vLLM failed: {error[:600]} {WHERE_TO_LOOK}")
+            raise error_type(f"vLLM failed: {error[:600]} {self.where_to_look}")
         return reply["result"]
 
+
+class VllmProcess(RunnerProcess):
+    """The runner of a model that lm-eval scores."""
+
+    def __init__(self, model: ScoredModel) -> None:
+        super().__init__(model.harness.python, llm_arguments(model), "lm_eval", WHERE_TO_LOOK)
+
     def score(self, sequences: list[list[int]], counts: list[int]) -> list[tuple[list[float], bool]]:
-        return self._call("score", sequences, counts)
+        return self.call("score", sequences, counts)
 
     def generate(self, prompts: list[list[int]], settings: list[Json]) -> list[tuple[str, str]]:
-        return self._call("generate", prompts, settings)
+        return self.call("generate", prompts, settings)

@@ -15,7 +15,7 @@ from typing import Any
 
 
 class Runner:
-    """Its methods are the calls. `Engine` in engine_model.py explains them."""
+    """Its methods are the calls. `Engine` in engine_model.py explains `score` and `generate`."""
 
     def load(self, arguments: dict) -> int:
         """Loads the model, and returns the greatest length of a sequence."""
@@ -42,6 +42,27 @@ class Runner:
     def generate(self, prompts: list, settings: list) -> list:
         outputs = self._run(prompts, [self.vllm.SamplingParams(**entry) for entry in settings])
         return [[output.outputs[0].text, output.outputs[0].finish_reason] for output in outputs]
+
+    def sample(self, prompts: list, settings: list) -> list:
+        """Returns each response's tokens, their log-probabilities, and whether it was cut off."""
+        results = []
+        for output in self._run(prompts, [self.vllm.SamplingParams(logprobs=0, **entry) for entry in settings]):
+            response = output.outputs[0]
+            tokens = list(response.token_ids)
+            logprobs = [entries[token].logprob for token, entries in zip(tokens, response.logprobs, strict=True)]
+            results.append([tokens, logprobs, response.finish_reason == "length"])
+        return results
+
+    def sleep(self) -> None:
+        """Frees the GPU. At this level the weights are dropped, and not moved to the host."""
+        self.llm.sleep(level=2)
+
+    def wake_with_weights(self, folder: str) -> None:
+        """Loads another folder's weights. The cache comes back last, so that loading has its room."""
+        self.llm.wake_up(tags=["weights"])
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        self.llm.wake_up()
+        self.llm.reset_prefix_cache()
 
 
 def read_calls(descriptor: int, calls: queue.Queue) -> None:

@@ -199,6 +199,10 @@ class ProbeResult(Record):
     kind: str = "SFT"
     figures: dict[str, float | None] = {}
     """What only this kind of probe measures, such as `preference_accuracy`."""
+    curves: dict[str, list[float]] = {}
+    """For RLVR: the `reward`, `length` and `entropy` of each step."""
+    control: str | None = None
+    """For one of a probe's controls, its label."""
 
     @property
     def columns(self) -> dict[str, float | None]:

@@ -128,6 +128,12 @@ def memory_per_gpu(model: Architecture, settings: StageConfig, ranks: int) -> fl
     )
 
 
+def sampler_memory(model: Architecture, settings: StageConfig, batch_size: int) -> float:
+    """Bytes of an RLVR probe's whole copy of the model on each GPU, with a full key-value cache for a batch."""
+    cached_per_token = 2 * len(model.attention_layers) * model.num_kv_heads * model.head_dim
+    return bytes_per_value(settings.precision) * (model.parameters + batch_size * settings.seq_len * cached_per_token)
+
+
 def recomputed_share(model: Architecture, settings: StageConfig) -> float:
     """The share of the forward pass's FLOPs that the backward pass repeats."""
     if settings.recompute is True:

@@ -14,6 +14,7 @@ from midtrain.workdir.sharing.prepared_sources import folders_read
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
 from recipes.schema.base import expand_home
+from recipes.schema.rlvr import Rlvr
 from slurm.mounts import folders_holding, with_link_targets
 
 PATH_VARIABLES = (
@@ -118,6 +119,7 @@ def mounted_paths(workspace: Workspace) -> tuple[Path, ...]:
     recipe = workspace.recipe
     # `lm_eval.python` is left to `interpreter_paths`.
     named = [*locations_in(recipe.model_copy(update={"lm_eval": None})), *mirrors().values()]
+    samplers = [probe.design.sampler for probe in recipe.probes.values() if isinstance(probe.design, Rlvr)]
     scanned = [workspace.root, downloads_folder(), *(path.absolute() for path in model_paths(workspace))]
     paths = {
         Path.cwd(),
@@ -128,6 +130,7 @@ def mounted_paths(workspace: Workspace) -> tuple[Path, ...]:
         *task_paths(workspace),
         *workspace.fetched,
         *interpreter_paths(recipe.lm_eval.python),
+        *(path for sampler in samplers for path in interpreter_paths(sampler.python)),
         Path(constants.HF_HOME),
         # The whole cache, since a large file is a link out of its repository's folder into `blobs/`.
         Path(constants.HF_HUB_CACHE),

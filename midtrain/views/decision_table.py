@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from evals.report import rl_results
 from evals.report.data import GateRow
 from evals.report.words import fit_in_words, number, with_interval
 from evals.stats.records import GuardCheck, ProbeResult, Proposal, Verdict
@@ -51,6 +52,12 @@ def show_proposal(experiment: str, proposal: Proposal, path: Path | None) -> Non
 def show_probe(stage: str, results: dict[str, ProbeResult]) -> None:
     """Prints a row for each model that a probe tuned."""
     first = next(iter(results.values()))
+    if first.curves:
+        cells_by_model = rl_results.table_rows(results)
+        header = ["from", *next(iter(cells_by_model.values()))]
+        rl_rows = [[model, *cells.values()] for model, cells in cells_by_model.items()]
+        show_table(f"{stage}: before → after {first.kind}", header, rl_rows)
+        return
     rows = []
     for model, result in results.items():
         figures = [number(result.columns.get(heading)) for heading in first.columns]

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from data_prep.shards.manifest import Manifest
+from data_prep.steps.custom.source import StepCode
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import (
     ORIGIN_IDENTITIES,
@@ -15,9 +16,10 @@ from midtrain.workdir.stage_record import (
     with_new_keys,
 )
 from midtrain.workdir.workspace import Workspace
-from midtrain_common.errors import MidtrainError
+from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import Json, digest
-from recipes.expand.runs import CheckpointRef, Run
+from recipes.expand.runs import CheckpointRef, Run, TrainRun
+from recipes.schema.rlvr import Rlvr
 
 
 def settings_of(lineage: Lineage, run: Run, without_defaults: bool = False) -> Json:
@@ -32,7 +34,11 @@ def settings_of(lineage: Lineage, run: Run, without_defaults: bool = False) -> J
                 raise
             return record.definition["optimizer"]["state"] == "keep"
 
-    return json.loads(json.dumps(run.definition(has_optimizer_state, without_defaults)))
+    settings = json.loads(json.dumps(run.definition(has_optimizer_state, without_defaults)))
+    if isinstance(run, TrainRun) and isinstance(run.probe, Rlvr) and run.probe.reward:
+        with error_context(f"stages.{run.stage}.rlvr.reward"):
+            settings["rlvr"]["reward"]["file"] = StepCode.of(run.probe.reward.file).content_digest()
+    return settings
 
 
 def stored_definition(lineage: Lineage, run: Run, record: StageRecord) -> Json:

@@ -2,6 +2,7 @@
 
 from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import Experiment
+from recipes.expand.targets import targets_of
 from recipes.schema.experiments import FitMix
 from recipes.schema.recipe import Recipe
 from recipes.schema.stages import ExperimentStage
@@ -18,4 +19,4 @@ def check_experiment(recipe: Recipe, experiment: Experiment) -> None:
                 "judge_after trains on from each mix's model, and method: merge keeps none. Use method: train."
             )
         for arm in experiment.arms[1:]:
-            design.targets_for(arm, recipe)
+            targets_of(recipe, experiment, arm)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from data_prep.sandbox.instrumented_tests import UNREADABLE, imported_modules, names_used, parse_quietly
+from midtrain_common.errors import MidtrainError
 from midtrain_common.files import digest, file_digest, read_json, update_bytes, update_json
 from midtrain_common.installation import OWN_PACKAGES
 
@@ -93,6 +94,12 @@ class StepCode:
                 if path not in files and not is_installed(str(path)) and path.is_file():
                     files.append(path)
         return files
+
+    def content_digest(self) -> str:
+        """A digest of the file and its modules, which a submitted copy shares."""
+        if not self.copies and not self.file.is_file():
+            raise MidtrainError(f"there is no file {self.file}.")
+        return digest(sorted(map(file_digest, self.copies.values() or self.modules())))
 
     def freeze(self, parent: Path) -> Path:
         """Copies the file and its modules to a folder named by their content, and returns the file's copy."""

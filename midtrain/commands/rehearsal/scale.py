@@ -8,6 +8,7 @@ from megatron_ext.config.miniature import miniature_config, resample_factors
 from midtrain_common.files import Json
 from recipes.schema.dpo import DpoStage
 from recipes.schema.experiments import GRADIENT_BATCHES
+from recipes.schema.rlvr import RlvrStage
 from recipes.schema.rope import Rope
 from recipes.schema.stages import BaseStage, ExperimentStage, ProbeStage, TrainStage
 from recipes.schema.training import StageConfig
@@ -88,6 +89,16 @@ class Scale:
         design = stage.dpo.model_dump(exclude_unset=True) | {"batch_pairs": 4, "pairs": 4 * ARM_STEPS}
         lr = {"warmup": "1 step"} | ({"cooldown": "1 step"} if stage.lr.decay == "wsd" else {})
         return TRAIN_OVERRIDES | {"seq_len": self.length(stage.seq_len), "tokens": None, "dpo": design, "lr": lr}
+
+    @stage_overrides.register
+    def _rlvr_overrides(self, stage: RlvrStage) -> Json:
+        sizes = {"steps": ARM_STEPS, "prompts": 2, "samples": 2, "rounds": 2, "heldout_problems": 2, "k": 2}
+        lengths = {"max_new_tokens": 8, "max_prompt_tokens": BASE_LENGTH - 8}
+        return TRAIN_OVERRIDES | {
+            "seq_len": BASE_LENGTH,
+            "lr": self._size_overrides(stage, ARM_STEPS)["lr"],
+            "rlvr": {"data": stage.rlvr.data, "sampler": None, **sizes, **lengths},
+        }
 
     def _size_overrides(self, stage: StageConfig, steps: int) -> Json:
         """Returns the lengths, batch and schedule with which the stage takes `steps` small steps on one rank."""
