@@ -186,7 +186,7 @@ class SourceBuild(FirstHalf):
             replace(selection, later_drop_lists=selection.later_drop_lists + items, heldout_copies=heldout_copies)
             for selection, (items, heldout_copies) in zip(own.selections, drop_lists, strict=True)
         ]
-        if self.source.shape == "pairs" and scanners.held_out_index:
+        if self.source.shape in ("pairs", "problems") and scanners.held_out_index:
             held_out = (each for peer in self._protected_peers for each in peer._protected(runner.map_tasks).held_out)
             folder = own.parts.folder / scanners.held_out_index.stem
             selections = [

@@ -1,7 +1,7 @@
-"""Listing the preference pairs that have exactly the prompt of a held-out document.
+"""Listing the preference pairs or problems that have exactly the prompt of a held-out document.
 
 The search for copies passes over prompts that are short or common, since other text has them by chance. A pair with
-such a prompt would still teach the very preference that the held-out pair measures.
+such a prompt would still teach the very preference that the held-out pair measures, and a problem its answer.
 """
 
 from collections.abc import Iterable, Sequence

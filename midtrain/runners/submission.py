@@ -11,6 +11,7 @@ from data_prep.parts.step_inputs import submitted_settings
 from data_prep.parts.streams import stamps_of
 from data_prep.read.inputs import InputFile, find_inputs
 from data_prep.remote.settings import variables as download_variables
+from data_prep.steps.custom.source import StepCode
 from midtrain.graph.build import Graph, build_graph
 from midtrain.graph.scope import Scope
 from midtrain.runners.mounted_paths import mounted_paths
@@ -24,7 +25,9 @@ from midtrain_common.private_files import sets_slurm_env
 from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import notify_settings, parse_recipe
 from recipes.schema.base import SourceStep
+from recipes.schema.rlvr import RlvrStage
 from recipes.schema.sources import Source
+from recipes.schema.stages import BaseStage
 from recipes.schema.steps.source_steps import step_name
 from slurm.context import ScriptContext
 from slurm.environment import write_environment, write_variables
@@ -179,6 +182,14 @@ def with_copied_template(workspace: Workspace, written: Json) -> Json:
     return written | {"tokenizer": written["tokenizer"] | {"chat_template": str(path)}}
 
 
+def with_copied_reward(workspace: Workspace, stage: BaseStage, written: Json) -> Json:
+    """A stage as the recipe writes it, with a copy of its reward function's code if it has one."""
+    if not (isinstance(stage, RlvrStage) and stage.rlvr.reward):
+        return written
+    copy = StepCode.of(stage.rlvr.reward.file).freeze(workspace.layout.fetched)
+    return written | {"rlvr": written["rlvr"] | {"reward": written["rlvr"]["reward"] | {"file": str(copy)}}}
+
+
 def frozen_recipe(workspace: Workspace) -> Json:
     """The recipe as jobs get it. It names copies of the files that could change or be out of a compute node's reach."""
     recipe = workspace.recipe
@@ -192,5 +203,8 @@ def frozen_recipe(workspace: Workspace) -> Json:
         "sources": {
             name: with_copied_step_files(workspace, source, written["sources"][name])
             for name, source in recipe.sources.items()
+        },
+        "stages": {
+            name: with_copied_reward(workspace, stage, written["stages"][name]) for name, stage in recipe.stages.items()
         },
     }

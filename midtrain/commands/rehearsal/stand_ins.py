@@ -169,6 +169,10 @@ class StandIns:
     def _generated_source(self, name: str, source: Source, reason: str) -> Json:
         """Returns the keys that make a source read generated text. Each document starts with the label."""
         templates = {"prompt": "{prompt}", "text": "{text}"} if source.has_prompts else {"text": "{prompt}{text}"}
+        if source.reference:
+            templates = {"prompt": "{prompt}{text}", "reference": "{answer}"}
+        elif source.tests:
+            templates = {"prompt": "{prompt}{text}", "tests": "assert answer() == {answer}"}
         path = self._generate("sources", name, reason, count=24, sentences=15)
         return templates | {"files": path, "steps": [], "origin": LABEL.format(name), "synthetic": True}
 
