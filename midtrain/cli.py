@@ -250,11 +250,11 @@ def status(
 
 
 @app.command()
-def report(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Write report.html from what has run so far."""
+def report(recipe: Recipe, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Write report.html from what has run so far, and print which metrics tell arms apart."""
     from midtrain.commands.report import report
 
-    report(open_workspace(recipe, overrides))
+    report(open_workspace(recipe, overrides), as_json)
 
 
 @app.command("eval")

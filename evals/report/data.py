@@ -1,6 +1,6 @@
 """`ReportData`, all that the report shows. The page reads no file and decides nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +8,7 @@ from data_prep.shards.manifest import BenchmarkCoverage, Manifest
 from evals.measures.display import Points
 from evals.score_files import ModelScores
 from evals.stats.records import SavedDecisions
+from evals.stats.signal_to_noise import ExperimentSignals
 from recipes.schema.sources import Source
 
 ScoreLines = Mapping[str, Mapping[str, Points]]
@@ -106,6 +107,7 @@ class ReportData:
     exposure: list[str]
     """Sentences on scored text that a stage read before it was protected."""
     lineage: list[LineageRow]
+    signals: Sequence[ExperimentSignals] = ()
 
     @property
     def benchmarks(self) -> dict[str, BenchmarkCoverage]:

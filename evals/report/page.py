@@ -5,6 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from evals.report import charts, run_charts, words
 from evals.report.data import ReportData
 from evals.report.score_tables import score_columns, score_plots
+from evals.report.signal_tables import signal_tables
 from megatron_ext.checkpoint.local_paths import without_credentials
 from recipes.schema.units import short_count
 
@@ -25,6 +26,7 @@ def render_report(report: ReportData) -> str:
         score_rows={model: score_columns(scores) for model, scores in report.models.items()},
         held_out_rows={model: scores["heldout_loss"] for model, scores in report.models.items()},
         score_plots=score_plots(report.models),
+        signal_tables=signal_tables(report.signals),
         charts=charts,
         run_charts=run_charts,
         words=words,

@@ -8,6 +8,7 @@ from megatron_ext.curves.divergence import read_divergence
 from midtrain.experiments.decisions import waiting_experiments
 from midtrain.experiments.gates import gate_states
 from midtrain.experiments.saved import outdated_decisions, read_decisions
+from midtrain.experiments.signals import experiment_signals
 from midtrain.scoring.held_steps import task_failures
 from midtrain.scoring.store import ScoreStore
 from midtrain.views.decision_table import gate_rows
@@ -51,9 +52,11 @@ def report_page(scores: ScoreStore) -> str:
     runs = workspace.runs
     try:
         waiting = waiting_experiments(scores)
+        signals = experiment_signals(scores)
         exposed = [sentence for name in runs.training for sentence in exposure(workspace, name)]
     except (NotBuiltYet, NotFound) as error:
         waiting = dict.fromkeys(runs.experiments, str(error))
+        signals = []
         exposed = [f"What the stages have read is not checked against what the recipe scores: {error}"]
     # Arms get no curves: there may be hundreds, and their verdicts say what matters.
     plotted = [run for run in runs.training.values() if not run.is_arm]
@@ -77,5 +80,6 @@ def report_page(scores: ScoreStore) -> str:
         },
         exposure=exposed,
         lineage=lineage_rows(scores.lineage),
+        signals=signals,
     )
     return render_report(report)

@@ -230,6 +230,7 @@ def test_the_page_in_a_browser_and_the_model_card(project):
         )
         assert page.locator("h2").all_inner_texts() == [
             "Decisions",
+            "Signal and noise",
             "Scores",
             "Training",
             "Data",
