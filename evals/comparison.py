@@ -133,7 +133,7 @@ class Comparer:
         for mean_name, names in groups.items():
             rows += [self._row(name, [name]) for name in names]
             # Commands have scales of their own.
-            if len(names) > 1 and mean_name.section in ("loss", "tasks"):
+            if len(names) > 1 and mean_name.section in ("loss", "tasks", "ruler"):
                 rows.append(self._row(mean_name._replace(label=f"({MEAN} of {len(names)})"), names))
         return Comparison(a=first.name, b=second.name, measures=rows, notes=list(self._notes()))
 

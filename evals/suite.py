@@ -38,8 +38,7 @@ class CapabilityMeasures:
         self.with_configs: list[tuple[MeasureConfig, Measure]] = []
         for kind, configs in configs_by_kind(capability).items():
             by_label = self.by_kind.setdefault(kind, {})
-            for number, config in enumerate(configs, 1):
-                measure = kind.build(config, context)
+            for number, (config, measure) in enumerate(zip(configs, kind.build_all(configs, context), strict=True), 1):
                 label = f"{config.label}-{number}" if config.label in by_label else config.label
                 by_label[label] = measure
                 self.with_configs.append((config, measure))

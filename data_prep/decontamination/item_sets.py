@@ -8,11 +8,19 @@ from typing import Any
 
 import xxhash
 
-from data_prep.decontamination.items import BenchmarkItem, fields_in, question_and_answer, read_items
+from data_prep.decontamination.items import (
+    BenchmarkItem,
+    fields_in,
+    passage_question_items,
+    question_and_answer,
+    read_items,
+    tool_call_items,
+)
 from data_prep.read.inputs import find_inputs
 from midtrain_common.errors import MidtrainError, error_context
 from midtrain_common.files import digest, read_json, write_json
 from recipes.schema.recipe import Recipe
+from recipes.schema.ruler import INPUT_KEYS
 
 READING_VERSION = 1
 """Raise it when the same files come to give other items, so that remembered keys are not used."""
@@ -82,6 +90,13 @@ def file_item_sets(recipe: Recipe, folder: Path, may_write: bool) -> Iterator[It
         read = partial(read_items, benchmark, patterns, question, answer)
         return keyed_by_content(read, stamp, origin, folder, may_write)
 
+    def read_by(reader: Callable[..., Iterable[BenchmarkItem]], name: str, key: str, *patterns: list[str]) -> ItemSet:
+        """The set of a measurement whose files have a format of their own."""
+        origin, benchmark = f"evals.{name}.{key}", f"{name}/{key}"
+        with error_context(origin):
+            stamp = [benchmark, *(list(map(astuple, find_inputs(files))) for files in patterns if files)]
+        return keyed_by_content(partial(reader, benchmark, *patterns), stamp, origin, folder, may_write)
+
     for index, listed in enumerate(recipe.data.decontaminate):
         question = fields_in(listed.question)
         yield item_set(f"data.decontaminate.{index}", listed.name, listed.files, question, listed.answer)
@@ -95,3 +110,10 @@ def file_item_sets(recipe: Recipe, folder: Path, may_write: bool) -> Iterator[It
             answer = sampled.reference or sampled.tests
             question = fields_in(sampled.prompt)
             yield item_set(f"evals.{name}.pass_at_k", f"{name}/pass_at_k", sampled.files, question, answer)
+        for task, files in capability.ruler.question_files.items() if capability.ruler else ():
+            yield read_by(passage_question_items, name, f"ruler.{INPUT_KEYS[task]}", files)
+        calls, loss = capability.tool_calls, capability.tool_call_loss
+        if calls:
+            yield read_by(tool_call_items, name, "tool_calls", calls.files, calls.answers)
+        if loss and not (calls and calls.item_files == loss.item_files):
+            yield read_by(tool_call_items, name, "tool_call_loss", loss.files, loss.answers)

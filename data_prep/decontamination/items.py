@@ -1,12 +1,15 @@
 """The benchmark items to keep out of training, how they are read from a recipe's files, and a match of one."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from data_prep.read.documents import Document, get_field, given_id, template_parts, to_document
 from data_prep.read.inputs import find_inputs
+from data_prep.read.passage_questions import read_passage_questions
 from data_prep.read.readers import read_records
+from data_prep.read.tool_call_items import read_tool_call_items
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import read_json
 
@@ -106,6 +109,23 @@ def read_items(
                 yield item
     if not has_items:
         raise MidtrainError(f"{', '.join(patterns)} holds no items.")
+
+
+def passage_question_items(benchmark: str, patterns: list[str]) -> Iterator[BenchmarkItem]:
+    """An item for each question with an answer, in files of SQuAD's or HotpotQA's kind."""
+    for each in read_passage_questions(patterns):
+        if each.answers:
+            parts = (*each.passages, each.question)
+            yield BenchmarkItem(
+                benchmark, each.name, "\n\n".join(parts), each.answers[0], parts, other_answers=each.answers[1:]
+            )
+
+
+def tool_call_items(benchmark: str, patterns: list[str], answer_patterns: list[str]) -> Iterator[BenchmarkItem]:
+    """An item for each request in files of BFCL's kind. Its answer is the right calls, in plain text."""
+    for item in read_tool_call_items(patterns, answer_patterns):
+        calls = (f"{name}({json.dumps(arguments, ensure_ascii=False)})" for name, arguments in item.right_calls())
+        yield BenchmarkItem(benchmark, item.id, item.request, "\n\n".join(calls))
 
 
 def described_items(benchmark: str, path: Path) -> Iterator[BenchmarkItem]:

@@ -21,6 +21,8 @@ class Backend(TemplateLM):
     fixed_batch_size: int | None = None
     """The size of batches, if answers depend on which requests share one. None if the back end batches by itself."""
     max_length: int
+    own_context: int
+    """The model's `max_position_embeddings`. `max_length` differs if the recipe or an engine sets another limit."""
     max_gen_toks: int
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
@@ -37,7 +39,13 @@ class Backend(TemplateLM):
         return self.max_length + 1
 
     def tok_encode(self, string: Any, add_special_tokens: bool | None = None, **_: Any) -> Any:
-        """Returns the ids of a string, or a list of them for a list of strings."""
+        """Returns the ids of a string, or a list of them for a list of strings.
+
+        A measure may give a prompt for generation as a list of ids, such as a chat with its control tokens. It stays as
+        it is.
+        """
+        if string and not isinstance(string, str) and not isinstance(string[0], str):
+            return list(string)
         opening = [] if add_special_tokens is False else self.opening
         strings = [string] if isinstance(string, str) else string
         encoded = [[*opening, *ids] for ids in self.training_tokenizer.codec.encode(strings)]

@@ -47,7 +47,8 @@ class EngineModel(Backend):
         super().__init__()
         self.use_tokenizer(Tokenizer(model.tokenizer))
         self.engine = engine
-        max_length = model.given_max_length or model.architecture.max_length
+        self.own_context = model.architecture.max_length
+        max_length = model.given_max_length or self.own_context
         self.max_length = min(max_length, engine.max_length or max_length)
         self.max_gen_toks = model.harness.args.get("max_gen_toks", DEFAULT_NEW_TOKENS)
         self.stop_ids = sorted({self.eot_token_id, *as_list(model.architecture.config.get("eos_token_id"))} - {None})
@@ -89,12 +90,13 @@ class EngineModel(Backend):
         del given["do_sample"]
         stop = [text for text in given.pop("until") if text]
         max_tokens = given.pop("max_gen_toks")
+        stop_ids = sorted({*self.stop_ids, *given.pop("stop_token_ids", ())})
         if given.get("num_beams") == 1:
             del given["num_beams"]
         if unknown := given.keys() - NEUTRAL_SAMPLING:
             raise MidtrainError(f"only the 'hf' back end takes the generation setting '{min(unknown)}'.")
         # Unless told to ignore its EOS, vLLM also stops at each token that generation_config.json lists.
-        ending = {"max_tokens": max_tokens, "stop": stop, "ignore_eos": True, "stop_token_ids": self.stop_ids}
+        ending = {"max_tokens": max_tokens, "stop": stop, "ignore_eos": True, "stop_token_ids": stop_ids}
         return NEUTRAL_SAMPLING | given | ending | {"seed": seed}
 
     def generate_until(self, requests: list, disable_tqdm: bool = False) -> list[str]:

@@ -1,5 +1,6 @@
 """The `hf` back end: lm-eval's own, with training's tokenizer, and with batches that fit in the GPU's memory."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ class TransformersModel(Backend, HFLM):
     def __init__(self, model: ScoredModel) -> None:
         self.use_tokenizer(Tokenizer(model.tokenizer))
         self.scored_model = model
+        self.own_context = model.architecture.max_length
         self.card = card_bytes()
         self.fixed_batch_size = model.harness.batch_size
         arguments: dict[str, Any] = {"dtype": model.dtype, "device": "cuda" if self.card else "cpu"}
@@ -45,6 +47,12 @@ class TransformersModel(Backend, HFLM):
                 f"{rows} sequences of {batch.longest:,} tokens do not fit beside the model on "
                 f"{self.scored_model.gpus} GPUs. {remedy} lm_eval.gpus."
             ) from None
+
+    def _model_generate(self, *arguments: Any, stop_token_ids: Sequence[int] = (), **settings: Any) -> Any:
+        """Takes vLLM's setting `stop_token_ids` too. No stop string can name a control token: decoding drops those."""
+        if stop_token_ids:
+            settings["eos_token_id"] = [self.training_tokenizer.eod, *stop_token_ids]
+        return super()._model_generate(*arguments, **settings)
 
     def tok_batch_encode(self, strings: list[str], left_truncate_len: int | None = None, **_: Any) -> Any:
         """Returns left-padded input ids and their attention mask, both [batch, longest]."""

@@ -102,6 +102,11 @@ class Measure[Config: MeasureConfig, Result: Mapping[str, Any]](ABC):
     def build(cls, config: Config, context: MeasureContext) -> Self:
         """Reads and checks the inputs. It is called before any training, so that a mistake costs no GPU time."""
 
+    @classmethod
+    def build_all(cls, configs: Sequence[Config], context: MeasureContext) -> list[Self]:
+        """Builds a capability's measures of this kind. A kind overrides it if they share inputs, to read those once."""
+        return [cls.build(config, context) for config in configs]
+
     @property
     @abstractmethod
     def key(self) -> Json:

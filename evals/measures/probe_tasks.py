@@ -2,7 +2,7 @@
 
 import random
 import string
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from midtrain_common.files import digest
@@ -32,6 +32,15 @@ class Probe:
     """An endless supply of lines to put around the facts."""
     question: str
     answer: str
+
+
+def place_among(filler: Sequence[str], facts: Iterable[tuple[float, str]]) -> list[str]:
+    """Returns the filler's lines with each fact at its depth, from 0 before the first line to 1 after the last."""
+    placed_lines = [
+        *((index + 0.5, line) for index, line in enumerate(filler)),
+        *((depth * len(filler), line) for depth, line in facts),
+    ]
+    return [line for _, line in sorted(placed_lines, key=lambda pair: pair[0])]
 
 
 def filler_sentences(rng: random.Random) -> Iterator[str]:

@@ -14,7 +14,7 @@ from data_prep.steps.tokens import shared_length
 from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.base import CROSS_ENTROPY, GREEDY_HIT, MeasureContext, ScoreFiles, StandInMaker, TrainerMeasure
 from evals.measures.display import Table
-from evals.measures.probe_tasks import FILLER, NOUNS, Probe, make_probe
+from evals.measures.probe_tasks import FILLER, NOUNS, Probe, make_probe, place_among
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.measures import Probes
@@ -114,11 +114,7 @@ class ProbeSet(TrainerMeasure[Probes, ProbesResult]):
                 break
             filler.append(line)
         while probe.facts or len(filler) >= MIN_LIST_ENTRIES:
-            placed_lines = [
-                *((index + 0.5, line) for index, line in enumerate(filler)),
-                *((depth * len(filler), line) for depth, line in probe.facts),
-            ]
-            text = "".join(f"{line}\n" for _, line in sorted(placed_lines, key=lambda pair: pair[0])) + ending
+            text = "".join(f"{line}\n" for line in place_among(filler, probe.facts)) + ending
             tokens = self.tokenizer.encode_corpus([text])[0][:-1]  # Without the end-of-document token.
             if len(tokens) <= length:
                 return tokens

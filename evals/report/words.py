@@ -5,7 +5,9 @@ from evals.stats.records import FitQuality, Interval
 
 
 def number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}"
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
 
 def with_interval(value: float, interval: Interval | None) -> str:

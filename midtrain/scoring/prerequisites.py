@@ -45,7 +45,7 @@ def named_files(recipe: Recipe, sources: list[str]) -> Iterator[tuple[str, str]]
         yield from (("data.decontaminate", pattern) for pattern in benchmark.files)
     for name, capability in recipe.evals.items():
         patterns = [pattern for texts in capability.texts for pattern in texts.files]
-        patterns += [pattern for problems in capability.problem_files for pattern in problems.files]
+        patterns += capability.item_files
         for task in capability.all_tasks:
             patterns += [*([task.task] if task.is_file else []), *task.files, *task.fewshot_files]
         yield from ((f"evals.{name}", pattern) for pattern in patterns)

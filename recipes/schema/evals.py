@@ -17,11 +17,12 @@ from recipes.schema.measures import (
     MeasureConfig,
     PassAtK,
     Probes,
-    ProblemFiles,
     Suites,
     TaskConfig,
     suites,
 )
+from recipes.schema.ruler import Ruler
+from recipes.schema.tool_calls import ToolCallLoss, ToolCalls
 
 RESERVED_METRIC_NAMES = ("loss", "score", "long_loss")
 """Other recipe keys name these metrics, so no command may take one, even in a capability that lacks it."""
@@ -57,6 +58,12 @@ class Capability(ConfigModel):
     """Loss by position in a long window, which shows whether the model uses distant context."""
     probes: Probes | None = None
     """Generated long-context retrieval tasks in the manner of RULER."""
+    ruler: Ruler | None = None
+    """RULER's long-context tasks, with a score for each task and length, and the effective length."""
+    tool_calls: ToolCalls | None = None
+    """Tool calls that the model writes, judged by their names and arguments under BFCL's rules."""
+    tool_call_loss: ToolCallLoss | None = None
+    """The loss on the right tool calls, which moves long before a small model writes one."""
     guard: Guard | None = None
     """Limits on how much worse the capability may get, against a stage's parent or an experiment's control. They enter
     verdicts, proposed mixes and the report, and stop a stage only through a `gate`."""
@@ -70,23 +77,25 @@ class Capability(ConfigModel):
     @property
     def measure_configs(self) -> list[MeasureConfig]:
         """The config of every measurement, in the order of the fields."""
-        values = dict(self) | {"tasks": self.all_tasks}
+        values = dict(self) | {"tasks": self.all_tasks, "ruler": self.ruler.cells if self.ruler else []}
         return [item for value in values.values() for item in as_list(value) if isinstance(item, MeasureConfig)]
 
     @property
     def texts(self) -> list[LossSet]:
         """Every text that a measurement scores."""
-        return [loss_set for config in self.measure_configs for loss_set in config.loss_sets]
+        # RULER's cells share theirs.
+        by_identity = {id(loss_set): loss_set for config in self.measure_configs for loss_set in config.loss_sets}
+        return list(by_identity.values())
 
     @property
-    def problem_files(self) -> list[ProblemFiles]:
-        """Every set of problems that a measurement scores, except the items of lm-eval tasks."""
-        return [problems for config in self.measure_configs for problems in config.problem_files]
+    def item_files(self) -> list[str]:
+        """The files of every measurement's items, except those of `texts` and of lm-eval tasks."""
+        return [pattern for config in self.measure_configs for pattern in config.item_files]
 
     @property
     def has_items(self) -> bool:
         """Whether it scores anything that decontamination must look for, beyond the sources' held-out documents."""
-        return bool(self.all_tasks or self.problem_files or any(loss_set.files for loss_set in self.texts))
+        return bool(self.all_tasks or self.item_files or any(loss_set.files for loss_set in self.texts))
 
     def by_source(self, buckets: dict[str, list[str]]) -> Self:
         """Returns a copy in which each bucket under `loss` is replaced by its sources."""
@@ -137,8 +146,8 @@ class Threshold(ConfigModel):
     capability: str | None = None
     """The entry of `evals` whose score is limited. Give this or `heldout`."""
     metric: str | None = None
-    """Which of the capability's metrics is limited: `loss`, `score`, `pass_at_k`, `probes`, `long_loss` or a command's
-    name. Default: its only one, or that of `measure`."""
+    """Which of the capability's metrics is limited: `loss`, `score`, `long_loss`, a command's name, or the key of
+    another measurement, such as `ruler`. Default: its only one, or that of `measure`."""
     measure: str | None = None
     """The name of one task or loss set of the capability, which is limited in place of their mean."""
     heldout: str | None = None

@@ -3,7 +3,6 @@
 import functools
 import shlex
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -17,19 +16,6 @@ from recipes.schema.units import PositiveCount, Seconds
 MODEL_PLACEHOLDER = "{model}"
 ProbeTask = Literal["needle", "multi_needle", "variable_tracking", "common_words"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-
-
-@dataclass(frozen=True)
-class ProblemFiles:
-    """Files of scored problems, which decontamination keeps out of the training data."""
-
-    label: str
-    """The benchmark's name within its capability."""
-    files: list[str]
-    prompt: str
-    """The template of a problem's question."""
-    reference: str | None = None
-    """The template of a problem's answer."""
 
 
 class MeasureConfig(ConfigModel):
@@ -58,8 +44,8 @@ class MeasureConfig(ConfigModel):
         return []
 
     @property
-    def problem_files(self) -> list[ProblemFiles]:
-        """The problems that it scores. They are kept out of the training data."""
+    def item_files(self) -> list[str]:
+        """The files of its items, unless they are `loss_sets` or a task's. `file_item_sets` protects them."""
         return []
 
     def scores_any_of(self, sources: Collection[str]) -> bool:
@@ -259,8 +245,8 @@ class PassAtK(MeasureConfig):
         return "pass_at_k"
 
     @property
-    def problem_files(self) -> list[ProblemFiles]:
-        return [ProblemFiles(self.label, self.files, self.prompt, self.reference)]
+    def item_files(self) -> list[str]:
+        return self.files
 
     @model_validator(mode="after")
     def has_one_verifier(self) -> Self:
