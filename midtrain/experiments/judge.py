@@ -16,7 +16,7 @@ from midtrain.experiments.word_salad import SaladSources, WordOrderTest
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.exposure import exposure
 from recipes.expand.runs import Experiment
-from recipes.schema.experiments import Target, VerdictDesign
+from recipes.schema.experiments import Arm, Target, VerdictDesign
 from recipes.schema.mix import MixPoint
 
 ORDER_UNSCORED = "it has yet to be scored on shuffled words, which `run` and `submit` do"
@@ -49,7 +49,9 @@ class ArmJudge:
         design: VerdictDesign,
         runs: ArmRuns,
         salad_sources: SaladSources,
+        all_tested: list[Arm],
     ) -> None:
+        """The intervals hold for `all_tested` together: these arms, and those that have another control."""
         self.scores = scores
         self.experiment = experiment
         self.design = design
@@ -64,6 +66,8 @@ class ArmJudge:
             number: self.design.targets_for(arm, self.recipe)
             for number, arm in enumerate(self.experiment.arms[1:], start=1)
         }
+        self.arm_count = len(all_tested)
+        self.target_count = sum(len(self.design.targets_for(arm, self.recipe)) for arm in all_tested)
 
     def verdicts(self) -> list[BaseVerdict]:
         """Returns a verdict for each arm after the control. A winner is `unclear` until its second round is scored."""
@@ -102,10 +106,9 @@ class ArmJudge:
 
     def _first_verdict(self, arm: int) -> BaseVerdict:
         excluded = self._excluded_sources(arm)
-        target_count = sum(map(len, self.targets.values()))
-        gains = [self._gain(arm, ScopedTarget(target, excluded), target_count) for target in self.targets[arm]]
+        gains = [self._gain(arm, ScopedTarget(target, excluded), self.target_count) for target in self.targets[arm]]
         guards = [
-            as_forgetting(self._gain(arm, ScopedTarget(guarded, excluded), len(self.targets)), tolerance)
+            as_forgetting(self._gain(arm, ScopedTarget(guarded, excluded), self.arm_count), tolerance)
             for guarded, tolerance in guarded_metrics(self.recipe, excluded)
         ]
         ruling = decide(gains, guards, self.design.min_gain)

@@ -11,12 +11,12 @@ from midtrain.experiments.word_salad import SaladSources
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import FORMAT, Json
-from recipes.expand.runs import CheckpointRef
+from recipes.expand.runs import CheckpointRef, Experiment
 from recipes.schema.experiments import Arm, VerdictDesign
 
 
 class VerdictsDecision(Decision[dict[str, Verdict]]):
-    """The verdicts on an experiment's arms, by label. The control has none."""
+    """The verdicts on an experiment's arms, by label. A control has none."""
 
     def __init__(self, workspace: Workspace, name: str, design: VerdictDesign, salad_sources: SaladSources) -> None:
         super().__init__(workspace, name)
@@ -28,11 +28,11 @@ class VerdictsDecision(Decision[dict[str, Verdict]]):
     def path(self) -> Path:
         return self.workspace.layout.verdicts(self.name)
 
-    def _judges(self, scores: ScoreStore) -> dict[str, ArmJudge]:
-        """Returns a judge for each base model."""
+    def _judges(self, scores: ScoreStore, comparison: Experiment) -> dict[str, ArmJudge]:
+        """Returns a judge of one control's arms for each base model."""
         return {
-            base: ArmJudge(scores, self.experiment, self.design, runs, self.salad_sources)
-            for base, runs in self.experiment.runs.items()
+            base: ArmJudge(scores, comparison, self.design, runs, self.salad_sources, self.experiment.tested_arms)
+            for base, runs in comparison.runs.items()
         }
 
     def models(self) -> list[CheckpointRef]:
@@ -42,16 +42,19 @@ class VerdictsDecision(Decision[dict[str, Verdict]]):
         """Returns the winners' and the controls' losses on shuffled words that are not scored yet."""
         missing: LossesByModel = {}
         if not self.waiting_for(scores):
-            for judge in self._judges(scores).values():
-                missing |= judge.missing_measures()
+            for comparison in self.experiment.comparisons:
+                for judge in self._judges(scores, comparison).values():
+                    missing |= judge.missing_measures()
         return missing
 
     def decide(self, scores: ScoreStore) -> dict[str, Verdict]:
-        by_base = {base: judge.verdicts() for base, judge in self._judges(scores).items()}
-        return {
-            arm.label: self._over_bases(arm, {base: verdicts[index] for base, verdicts in by_base.items()})
-            for index, arm in enumerate(self.experiment.arms[1:])
-        }
+        by_label = {}
+        for comparison in self.experiment.comparisons:
+            by_base = {base: judge.verdicts() for base, judge in self._judges(scores, comparison).items()}
+            for index, arm in enumerate(comparison.arms[1:]):
+                of_arm = {base: verdicts[index] for base, verdicts in by_base.items()}
+                by_label[arm.label] = self._over_bases(arm, of_arm)
+        return {arm.label: by_label[arm.label] for arm in self.experiment.tested_arms}
 
     def _over_bases(self, arm: Arm, by_base: dict[str, BaseVerdict]) -> Verdict:
         """Returns the first base's evidence under the ruling of all bases, with the facts that describe the arm."""
@@ -73,7 +76,7 @@ class VerdictsDecision(Decision[dict[str, Verdict]]):
             start=arm.start,
             share=arm.share,
             seeds=[run.seed for run in control_runs],
-            against=self.experiment.arms[0].label,
+            against=arm.control or self.experiment.arms[0].label,
             judged_after=self.experiment.settings.judge_after,
         )
 

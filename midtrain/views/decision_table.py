@@ -24,7 +24,9 @@ def show_verdicts(experiment: str, verdicts: dict[str, Verdict]) -> None:
         rows.append([label, arm.verdict, "\n".join(gains), "\n".join(forgetting), "; ".join(arm.reasons)])
     first = next(iter(verdicts.values()))
     after = f", after '{first.judged_after}'" if first.judged_after else ""
-    title = f"{experiment}: against '{first.against}'{after}, with 95% intervals that hold for all arms together"
+    has_one_control = all(arm.against == first.against for arm in verdicts.values())
+    against = f"'{first.against}'" if has_one_control else "each start's control"
+    title = f"{experiment}: against {against}{after}, with 95% intervals that hold for all arms together"
     show_table(title, ["", "verdict", "gain (+ is better)", "forgetting (+ is worse)", "because"], rows, 5)
     for label, arm in verdicts.items():
         for note in arm.contamination:

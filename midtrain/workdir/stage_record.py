@@ -15,11 +15,11 @@ from data_prep.shards.spans import Spans
 from megatron_ext.checkpoint.record import Read
 from megatron_ext.checkpoint.stage_folder import last_metrics, saved_steps
 from midtrain.workdir.layout import Layout
-from midtrain.workdir.steering.schedule import AmendedSchedule, SchedulePiece
 from midtrain_common.files import Json, digest
 from midtrain_common.spares import read_json_or_spare, write_json_with_spare
 from recipes.expand.runs import TrainRun
 from recipes.schema.mix import MixPoint
+from recipes.schema.schedule_pieces import AmendedSchedule, SchedulePiece
 from recipes.schema.training import Schedule
 
 if TYPE_CHECKING:

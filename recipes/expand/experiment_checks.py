@@ -18,5 +18,5 @@ def check_experiment(recipe: Recipe, experiment: Experiment) -> None:
             raise MidtrainError(
                 "judge_after trains on from each mix's model, and method: merge keeps none. Use method: train."
             )
-        for arm in experiment.arms[1:]:
+        for arm in experiment.tested_arms:
             targets_of(recipe, experiment, arm)

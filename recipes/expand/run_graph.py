@@ -10,9 +10,11 @@ from midtrain_common.errors import MidtrainError, error_context, suggest
 from recipes.expand.decay_merge import linear_decay_shares, refuse_changing_rate, refuse_several_runs
 from recipes.expand.experiment_checks import check_experiment
 from recipes.expand.probe_checks import check_mixed_sources, check_origins, check_probe
+from recipes.expand.published import from_published
 from recipes.expand.runs import CheckpointRef, Experiment, PickRun, Run, SoupRun, TrainRun, as_name, probe_run_name
 from recipes.schema.experiments import Arm, step_number
 from recipes.schema.mix import rest_of
+from recipes.schema.published import PublishedStage
 from recipes.schema.recipe import Recipe
 from recipes.schema.soup_weights import LINEAR_DECAY
 from recipes.schema.stages import (
@@ -53,6 +55,7 @@ class RunGraph:
             ProbeStage: self._expand_probe,
             ExperimentStage: self._expand_experiment,
             SweepStage: self._expand_sweep,
+            PublishedStage: self._expand_published,
         }
         # Names become folders, which some file systems do not tell apart by case.
         taken = {name.lower() for name in self.bases}
@@ -80,6 +83,11 @@ class RunGraph:
     def named(self, name: str, key: str = "stage") -> list[Run]:
         """The runs that a name stands for: one run, every seed of a stage or an arm, or a whole experiment."""
         runs = [run for run in self.by_name.values() if name in (run.name, run.stage, run.group)]
+        if isinstance(stage := self.recipe.stages.get(name), PublishedStage):
+            raise MidtrainError(
+                f"{key}: '{name}' is a published run, which only a sweep starts from. Name that sweep, or one of the "
+                f"run's checkpoints: {', '.join(stage.published)}."
+            )
         if not runs:
             known = dict.fromkeys(label for run in self.by_name.values() for label in (run.stage, run.name))
             raise MidtrainError(f"{key}: there is no stage '{name}'. {suggest(name, known)}")
@@ -247,7 +255,26 @@ class RunGraph:
         }
         return self._add_experiment(name, stage, plans)
 
+    def _expand_published(self, name: str, stage: PublishedStage) -> list[TrainRun]:
+        with error_context(f"stages.{name}.published"):
+            stage.check_bases(self.recipe)
+        return []
+
+    def _expand_published_sweep(self, name: str, stage: SweepStage) -> list[TrainRun]:
+        plans = {}
+        for parent in stage.parents:
+            published = self.recipe.stages.get(parent)
+            if not isinstance(published, PublishedStage):
+                raise MidtrainError(f"stages.{name}.from: name only published runs, or only training stages.")
+            trunk = TrainRun(name=parent, stage=parent, group=parent, origins=(), settings=TrainStage.like(published))
+            branches = self._branches(name, stage, parent, trunk)
+            with error_context(f"stages.{name}.sweep"):
+                plans[parent] = from_published(branches, parent, published)
+        return self._add_experiment(name, stage, plans)
+
     def _expand_sweep(self, name: str, stage: SweepStage) -> list[TrainRun]:
+        if any(isinstance(self.recipe.stages.get(parent), PublishedStage) for parent in stage.parents):
+            return self._expand_published_sweep(name, stage)
         plans = {}
         settings_by_trunk: dict[tuple[str, str], TrainStage] = {}
         for parent in stage.parents:

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from midtrain_common.files import Json
 from recipes.schema.evals import Gate
 from recipes.schema.experiments import Arm
 from recipes.schema.probes import ProbeDesign
+from recipes.schema.published import PublishedBranch
 from recipes.schema.stages import Branch, ExperimentStage, PickStage, SoupStage, SweepStage, TrainStage
 from recipes.schema.training import RuntimeConfig
 
@@ -155,7 +156,7 @@ class TrainRun(Run):
 
     @property
     def follows_parent_mix(self) -> bool:
-        return self.is_arm and isinstance(self.settings, Branch)
+        return self.is_arm and isinstance(self.settings, Branch) and not isinstance(self.settings, PublishedBranch)
 
     def keeps_optimizer_state(self, has_optimizer_state: HasOptimizerState) -> bool:
         """Whether Adam goes on from the parent's moments. By default it does if the parent has any."""
@@ -271,6 +272,21 @@ class Experiment:
     @property
     def all_runs(self) -> list[TrainRun]:
         return [run for arms in self.runs.values() for seeds in arms for run in seeds]
+
+    @property
+    def tested_arms(self) -> list[Arm]:
+        """The arms that are no control."""
+        return [arm for arm in self.arms if arm.control] or self.arms[1:]
+
+    @property
+    def comparisons(self) -> list["Experiment"]:
+        """The experiment in parts that have one control each, with the arms that are compared with it."""
+        parts = []
+        for control in dict.fromkeys(arm.control for arm in self.arms if arm.control):
+            numbers = [number for number, arm in enumerate(self.arms) if control in (arm.label, arm.control)]
+            runs = {parent: [arms[number] for number in numbers] for parent, arms in self.runs.items()}
+            parts.append(replace(self, arms=[self.arms[number] for number in numbers], runs=runs))
+        return parts or [self]
 
     def judged(self, run: TrainRun) -> str:
         """The name of the run whose scores stand for this arm's: that of its last probe, or itself."""

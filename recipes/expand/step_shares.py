@@ -5,6 +5,7 @@ from typing import Any
 from midtrain_common.files import Json
 from recipes.expand.run_graph import RunGraph
 from recipes.schema.experiments import step_number
+from recipes.schema.published import PublishedStage
 from recipes.schema.stages import SweepStage
 
 
@@ -12,7 +13,8 @@ def as_share(runs: RunGraph, name: str, point: str) -> str:
     """A point along the named stage, as a percentage if it was `step-N`."""
     if (step := step_number(point)) is None:
         return point
-    last_step = runs.named(name)[0].last_step
+    stage = runs.recipe.stages.get(name)
+    last_step = stage.steps if isinstance(stage, PublishedStage) else runs.named(name)[0].last_step
     return f"{100 * step / last_step:.6f}".rstrip("0").rstrip(".") + "%" if last_step else ""
 
 
@@ -26,7 +28,7 @@ def respelled(written: Any, spellings: dict[str, str]) -> Any:
 
 
 def with_shares_for_steps(runs: RunGraph, stage_name: str) -> Json:
-    """The stage as it is written, with `main@60%` for `main@step-600`, and likewise a sweep's starts."""
+    """The stage as it is written, with `main@60%` for `main@step-600`, and likewise points along a parent."""
     stage = runs.recipe.stages[stage_name]
     spellings = {}
     for reference in stage.input_models:
@@ -35,4 +37,6 @@ def with_shares_for_steps(runs: RunGraph, stage_name: str) -> Json:
     if isinstance(stage, SweepStage):
         starts = filter(None, [*stage.sweep.starts, stage.sweep.pure_from])
         spellings |= {start: as_share(runs, stage.parents[0], start) for start in starts}
+    if isinstance(stage, PublishedStage):
+        spellings |= {point: as_share(runs, stage_name, point) for point in stage.published.values()}
     return respelled(runs.recipe.written["stages"][stage_name], spellings)

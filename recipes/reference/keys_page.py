@@ -12,6 +12,7 @@ from recipes.reference.input_schema import InputSchemaGenerator, RecipeFile
 from recipes.schema.base import TYPE_NAME, ConfigModel
 from recipes.schema.dpo import DpoStage
 from recipes.schema.evals import Capability
+from recipes.schema.published import PublishedStage
 from recipes.schema.slurm import Slurm
 from recipes.schema.sources import Source
 from recipes.schema.stages import ExperimentStage, PickStage, SftStage, SoupStage, SweepStage, TrainStage
@@ -45,6 +46,12 @@ TABLES = (
         "These keys go under `stages.NAME`, with exactly one of `microanneal`, `integration` and `fit_mix`.",
     ),
     Table(SweepStage, "A sweep", "sweep", "These keys go under `stages.NAME`."),
+    Table(
+        PublishedStage,
+        "A published run",
+        "published run",
+        "These keys go under `stages.NAME`. `tokens` and `lr` are those of the whole run.",
+    ),
     Table(
         SftStage,
         "An SFT probe",

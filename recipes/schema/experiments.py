@@ -81,6 +81,11 @@ def start_order(start: str) -> float:
     return float(start.removeprefix("step-").removesuffix("%"))
 
 
+def start_label(start: str) -> str:
+    """Returns a sweep's branching point as it stands in an arm's label: `at20` or `step600`."""
+    return f"at{start.removesuffix('%')}" if start.endswith("%") else start.replace("-", "")
+
+
 Weights = Annotated[
     dict[str, float], PlainValidator(parse_weights, json_schema_input_type=str | dict[str, NonNegativeFloat])
 ]
@@ -101,6 +106,8 @@ class Arm:
     """The share of the tokens that `data` has."""
     start: str | None = None
     """In a sweep, the point of the parent stage at which the arm branches off, such as `20%` or `step-600`."""
+    control: str | None = None
+    """The label of the arm that it is compared with, in an experiment that has a control for each start."""
     candidate_shares: dict[str, float] = field(default_factory=dict)
     """In a `fit_mix`, each candidate's share of the tokens."""
 
@@ -340,8 +347,7 @@ class Sweep(VerdictDesign):
             points = [mix_with_anchor(point.weights, {data: share})[0] for point in parent_mix]
             if len(parent_mix) > 1:
                 points = [replace(old, weights=new.weights) for old, new in zip(parent_mix, points, strict=True)]
-            place = f"at{start.removesuffix('%')}" if start.endswith("%") else start.replace("-", "")
-            return Arm(f"{data}-{place}-{suffix}", tuple(points), data=data, share=share, start=start)
+            return Arm(f"{data}-{start_label(start)}-{suffix}", tuple(points), data=data, share=share, start=start)
 
         grid = [branch(*cell) for cell in product(self.data, starts, sorted(self.shares))]
         pure = [branch(data, self.pure_from or starts[-1], 1.0) for data in self.data]

@@ -1,13 +1,15 @@
 """The list of all kinds of entry under `stages`."""
 
 from recipes.schema.dpo import DpoStage
+from recipes.schema.published import PublishedStage
 from recipes.schema.stages import ExperimentStage, PickStage, SftStage, SoupStage, SweepStage, TrainStage
 
-Stage = TrainStage | SoupStage | PickStage | ExperimentStage | SweepStage | SftStage | DpoStage
+Stage = TrainStage | SoupStage | PickStage | ExperimentStage | SweepStage | PublishedStage | SftStage | DpoStage
 STAGE_KINDS: tuple[type[Stage], ...] = (
     SoupStage,
     PickStage,
     SweepStage,
+    PublishedStage,
     SftStage,
     DpoStage,
     ExperimentStage,

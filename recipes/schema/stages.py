@@ -258,7 +258,7 @@ class SweepStage(BaseStage):
     sweep: Sweep
     """Makes the stage a sweep: a grid of branches, over when specialized data comes in and at what share."""
     parents: Distinct = Field(alias="from")
-    """The training stages to branch from. The rest of each one's mix is its branches' anchor."""
+    """The training stages or published runs to branch from. The rest of each one's mix is its branches' anchor."""
     seeds: Seeds | None = None
     """Every branch runs once for each of these seeds. Default: the parent's seeds."""
     judge_after: str | None = None

@@ -128,7 +128,8 @@ def test_the_schema_knows_a_wrong_key():
         ("llama3", "final"),
         ("phi35", "long"),
         ("starter", "merged"),
-        ("bridges", "pretrain-seed2"),
+        pytest.param("bridges-c4", "pretrain-seed2", marks=pytest.mark.exhaustive),
+        ("bridges", "mathematics-control-at83.916084-seed2"),
     ],
 )
 def test_a_rehearsal_runs_to_the_end_and_says_what_it_made_up(name, last, tmp_path):

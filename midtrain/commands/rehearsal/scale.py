@@ -8,6 +8,7 @@ from megatron_ext.config.miniature import miniature_config, resample_factors
 from midtrain_common.files import Json
 from recipes.schema.dpo import DpoStage
 from recipes.schema.experiments import GRADIENT_BATCHES
+from recipes.schema.published import PublishedStage
 from recipes.schema.rlvr import RlvrStage
 from recipes.schema.rope import Rope
 from recipes.schema.stages import BaseStage, ExperimentStage, ProbeStage, TrainStage
@@ -68,6 +69,11 @@ class Scale:
         if stage.rope:
             overrides["rope"] = self._rope(stage.rope)
         return overrides
+
+    @stage_overrides.register
+    def _published_overrides(self, stage: PublishedStage) -> Json:
+        # The miniature bases have random weights, which come without Adam's moments.
+        return self._size_overrides(stage, self.steps) | {"rewarmup": "1 step", "optimizer": {"state": "fresh"}}
 
     @stage_overrides.register
     def _experiment_overrides(self, stage: ExperimentStage) -> Json:
