@@ -12,6 +12,8 @@ from recipes.schema.steps.transforms import FlattenChat, RenderQa
 
 NO_PROMPT = (0, 0)
 """The span of a document that has no prompt."""
+PROMPT_END = "prompt_end"
+"""The note of a preference pair that says how many characters precede its chosen response."""
 USER_ROLES = ("user", "human", "prompter")
 LONGEST_UNDECLARED_PROMPT = 100_000
 """How many characters of a text are searched for an answer's label."""
@@ -108,8 +110,7 @@ class PromptFinder:
             questions = [(start, end) for start, end, _, _ in document.notes[EXCHANGES] if start < end] or [NO_PROMPT]
             return next((span for span in questions if not is_greeting(document.text[slice(*span)])), questions[0])
         if self.has_pairs:
-            # All that precedes the chosen response, whose exchange is the last but one.
-            return 0, document.notes[EXCHANGES][-2][1]
+            return 0, document.notes[PROMPT_END]
         with contextlib.suppress(MidtrainError, ValueError):
             if self.answer_fields:
                 return self._span_before_answer(document)

@@ -111,7 +111,8 @@ class Source(SourceDescription):
     """Makes it a source of programming problems for an RLVR probe: the template for the Python tests that a response to
     `prompt` must pass."""
     chosen: Template | None = None
-    """With `rejected`, makes it a source of pairs for a DPO probe: the template for the better response to `prompt`."""
+    """With `rejected`, makes it a source of pairs for a DPO probe: the template for the better response to `prompt`.
+    Without a `prompt`, it names the field that holds the whole conversation."""
     rejected: Template | None = None
     """The template for the worse response of a pair."""
     max_length: PositiveCount | None = None
@@ -215,7 +216,8 @@ class Source(SourceDescription):
     @model_validator(mode="after")
     def chat_keys_fit(self) -> Self:
         others = {"text", "prompt", "chat", "chosen", "rejected", "reference", "tests"} & self.model_fields_set
-        if self.messages and others:
+        # Pairs of conversations take `messages.ignore` alone.
+        if self.messages and others and not (self.chosen and "field" not in self.messages.model_fields_set):
             raise ValueError(f"'{min(others)}' does not go with 'messages', which is the whole conversation")
         if not self.is_chat:
             return self
@@ -233,8 +235,10 @@ class Source(SourceDescription):
             if self.max_length and self.shape != "chats":
                 raise ValueError("'max_length' applies to pairs and conversations. For others, use the step 'length'")
             return self
-        if not (self.chosen and self.rejected and self.files and self.prompt):
-            raise ValueError("a source of pairs needs 'files', 'prompt', and both 'chosen' and 'rejected'")
+        if not (self.chosen and self.rejected and self.files):
+            raise ValueError("a source of pairs needs 'files', and both 'chosen' and 'rejected'")
+        if not self.prompt and self.chat is False:
+            raise ValueError("without a 'prompt', 'chosen' and 'rejected' are whole conversations. Leave out 'chat'")
         if others := {"text", "reference", "tests"} & self.model_fields_set:
             raise ValueError(f"'{min(others)}' does not apply to a source of pairs")
         if self.dedup == "near":

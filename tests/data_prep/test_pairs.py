@@ -1,13 +1,16 @@
 """Sources of preference pairs: their tokens, their drops, and that each stays whole."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from data_prep.loader.data_loader import DataLoaderConfig
 from data_prep.loader.pairs import PairLoader
+from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import parse_recipe, parse_stage
+from tests.support.chats import ASSISTANT, END, TEMPLATE, USER
 from tests.support.corpus import EOD, build, words
 from tests.support.pairs import TEMPLATES, pair_rows, pair_source
 
@@ -104,6 +107,65 @@ def test_a_step_may_drop_a_pair_and_not_edit_it(tmp_path, tokenizer):
         build(tmp_path / "b", tokenizer, **source, steps=["mask_private"])
 
 
+def said(*texts):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+@pytest.fixture
+def chat_tokenizer(tokenizer):
+    return Tokenizer(replace(tokenizer.file, chat_template=TEMPLATE))
+
+
+CONTEXT = said("w10", "w11 w12", "w13")
+GOOD, BAD = ({"role": "assistant", "content": text} for text in ("w20 w21", "w30"))
+WHOLE = {"prompt": "w13", "chosen": [*CONTEXT, GOOD], "rejected": [*CONTEXT, BAD]}
+AS_OLMO_3 = {
+    key: [message | {"country": "Peru", "tool_calls": None} for message in WHOLE[key]] for key in ("chosen", "rejected")
+}
+
+
+@pytest.mark.parametrize(
+    ("row", "keys"),
+    [
+        (WHOLE, {"prompt": None}),
+        (WHOLE, {"chat": True}),
+        (AS_OLMO_3, {"prompt": None}),
+        ({key: json.dumps(value) for key, value in WHOLE.items()}, {"prompt": None}),
+        (WHOLE | {"chosen": [*CONTEXT, GOOD | {"mood": "calm"}]}, {"prompt": None, "messages": {"ignore": "mood"}}),
+        ({"prompt": CONTEXT, "chosen": [GOOD], "rejected": [BAD]}, {"prompt": "{prompt}", "chat": True}),
+        ({"prompt": CONTEXT, "chosen": "w20 w21", "rejected": "w30"}, {"prompt": "{prompt}", "chat": True}),
+    ],
+)
+def test_of_two_conversations_only_the_last_replies_are_responses(tmp_path, chat_tokenizer, row, keys):
+    ((pair,), _) = pairs_in(
+        build(tmp_path / "data", chat_tokenizer, **pair_source(tmp_path / "in.jsonl", [row], **keys))
+    )
+    prompt = [USER, 10, ASSISTANT, 11, 12, END, USER, 13, ASSISTANT]
+    assert (pair.chosen.tokens.tolist(), pair.rejected.tokens.tolist()) == ([*prompt, 20, 21, END], [*prompt, 30, END])
+    assert pair.chosen.prompt_length == len(prompt)
+
+
+def test_conversations_that_are_no_pair_are_dropped_or_refused(tmp_path, chat_tokenizer):
+    rows = {
+        "good": WHOLE,
+        "other history": WHOLE | {"rejected": said("w10", "w99", "w13", "w30")},
+        "no reply": WHOLE | {"rejected": CONTEXT},
+        "blank reply": WHOLE | {"chosen": said("w10", "w11 w12", "w13", " ")},
+        "null": WHOLE | {"chosen": None},
+        "equal": WHOLE | {"rejected": WHOLE["chosen"]},
+        "too long": WHOLE | {"chosen": said("w10", "w11 w12", "w13", "w20 w21 w22")},
+    }
+    source = pair_source(tmp_path / "in.jsonl", [row | {"id": name} for name, row in rows.items()], max_length=12)
+    assert reasons(build(tmp_path / "a", chat_tokenizer, **source | {"prompt": None})) == {
+        "other history": "different_prompts",
+        **dict.fromkeys(["no reply", "blank reply", "null"], "empty"),
+        "equal": "same_responses",
+        "too long": "too_long",
+    }
+    with pytest.raises(MidtrainError, match=r"'chosen' holds messages\. Set chat: true"):
+        build(tmp_path / "b", chat_tokenizer, **source)
+
+
 def recipe_with(source, **sections):
     return parse_recipe({"tokenizer": "t", "sources": {"pairs": {"files": "f", **TEMPLATES, **source}}, **sections})
 
@@ -119,7 +181,7 @@ def test_pairs_are_copies_only_if_they_are_equal():
         ({"text": "{text}"}, "'text' does not apply"),
         ({"dedup": "near"}, "Use dedup: exact"),
         ({"reference": "{answer}"}, "'reference'"),
-        ({"chosen": None, "rejected": None, "max_length": 8}, "'max_length' applies only to pairs"),
+        ({"chosen": None, "rejected": None, "max_length": 8}, "'max_length' applies to pairs"),
     ],
 )
 def test_keys_that_do_not_fit_pairs_are_refused(source, message):

@@ -17,6 +17,7 @@ from data_prep.shards.dataset import TokenizedDataset
 from data_prep.tokenization.tokenizer import TRAINED_EOD, train_tokenizer
 from evals.measures.probe_tasks import ADJECTIVES, NOUNS
 from midtrain.commands.rehearsal.chats import as_conversation, shortened_conversations
+from midtrain.commands.rehearsal.pairs import PAIR_TEMPLATES, as_pair, shortened_pairs
 from midtrain.commands.rehearsal.scale import BASE_LENGTH, Scale
 from midtrain.workdir.offline import absence
 from midtrain.workdir.workspace import Workspace
@@ -105,6 +106,8 @@ class StandIns:
             if not source.prepared_build and self.workspace.recipe.data.licenses:
                 # The licence of a source that is not here cannot be checked.
                 entry.setdefault("license", self.workspace.recipe.data.licenses[0])
+        if source.shape == "pairs":
+            return self._pairs(name, source, entry)
         if source.shape == "chats":
             return self._conversations(name, source, entry)
         if not self._is_readable(source):
@@ -186,6 +189,18 @@ class StandIns:
             entry |= {"origin": LABEL.format(name), "synthetic": True}
             rows = map(as_conversation, generate_rows(name, 200, 1, "sources"))
         return entry | {"files": self._write_rows(f"sample-{name}", rows), "messages": "messages", "steps": []}
+
+    def _pairs(self, name: str, source: Source, entry: Json) -> Json:
+        """Returns the entry of a source of pairs, with texts that are short enough for the miniature."""
+        entry = {key: value for key, value in entry.items() if key not in ("messages", "max_length")}
+        if self._is_readable(source) and not source.generators:
+            rows = first_rows(shortened_pairs(self.workspace.list_inputs(source), source))
+        else:
+            self.note("Generated text stands in for sources that are not here or call a server", name)
+            entry |= {"origin": LABEL.format(name), "synthetic": True}
+            rows = map(as_pair, generate_rows(name, 200, 1, "sources"))
+        path = self._write_rows(f"sample-{name}", rows)
+        return entry | PAIR_TEMPLATES | {"files": path, "chat": source.is_chat, "steps": []}
 
     def _rows(self, source: Source) -> Iterator[Json]:
         for file in self.workspace.list_inputs(source):
