@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from evals.report import charts, run_charts, words
+from evals.report import charts, rl_results, run_charts, words
 from evals.report.data import ReportData
 from evals.report.score_tables import score_columns, score_plots
 from evals.report.signal_tables import signal_tables
@@ -28,6 +28,7 @@ def render_report(report: ReportData) -> str:
         score_plots=score_plots(report.models),
         signal_tables=signal_tables(report.signals),
         charts=charts,
+        rl_results=rl_results,
         run_charts=run_charts,
         words=words,
     )

@@ -16,6 +16,7 @@ from midtrain.experiments.word_salad import SaladSources, WordOrderTest
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.exposure import exposure
 from recipes.expand.runs import Experiment
+from recipes.expand.targets import targets_of
 from recipes.schema.experiments import Arm, Target, VerdictDesign
 from recipes.schema.mix import MixPoint
 
@@ -63,11 +64,11 @@ class ArmJudge:
         self.reader = MetricReader(self.scores)
         self.scored_sources = {texts.source for capability in self.recipe.evals.values() for texts in capability.texts}
         self.targets = {
-            number: self.design.targets_for(arm, self.recipe)
+            number: targets_of(self.recipe, experiment, arm)
             for number, arm in enumerate(self.experiment.arms[1:], start=1)
         }
         self.arm_count = len(all_tested)
-        self.target_count = sum(len(self.design.targets_for(arm, self.recipe)) for arm in all_tested)
+        self.target_count = sum(len(targets_of(self.recipe, experiment, arm)) for arm in all_tested)
 
     def verdicts(self) -> list[BaseVerdict]:
         """Returns a verdict for each arm after the control. A winner is `unclear` until its second round is scored."""

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 
 from evals.stats.metric import Metric
+from megatron_ext.rlvr.results import pass_rates, read_held_out, reward_area
 from midtrain.scoring.store import NotScored, ScoreStore
 from recipes.expand.runs import CheckpointRef, Experiment, TrainRun
+from recipes.expand.targets import ProbeTarget
 from recipes.schema.experiments import Target
 from recipes.schema.recipe import Recipe
+from recipes.schema.rlvr import AREA
 
 Sources = frozenset[str]
 ArmRuns = list[list[TrainRun]]
@@ -33,6 +37,13 @@ def experiment_models(experiment: Experiment) -> list[CheckpointRef]:
     return list(dict.fromkeys(trained + judged))
 
 
+def rl_metric(folder: Path, metric: str) -> Metric:
+    """Returns one of the targets of a finished RLVR run. The items of pass@1 are the held-out problems."""
+    if metric == AREA:
+        return Metric.mean_of([{"area": reward_area(folder)}], "area")
+    return Metric.mean_of([{"items": pass_rates(read_held_out(folder, "after"))}], metric)
+
+
 class MetricReader:
     """Reads per-item metrics, and raises NotScored for a model that is unfinished, changed or not scored.
 
@@ -54,6 +65,9 @@ class MetricReader:
 
     def of_model(self, model: CheckpointRef, target: Target, excluded: Sources = frozenset()) -> Metric:
         """Returns a model's value of the target, leaving out the held-out text of the `excluded` sources."""
+        if isinstance(target, ProbeTarget):
+            self._require_scored(model)
+            return rl_metric(self.scores.workspace.layout.stage(model.name), target.metric)
         metrics = [self._read(model, capability, target.metric, excluded) for capability in target.weights]
         return Metric.blend(metrics, list(target.weights.values()))
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from evals.stats.records import ProbeResult
+from megatron_ext.rlvr.results import read_curves
 from midtrain.experiments.base import Decision
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.workspace import Workspace
@@ -12,6 +13,7 @@ from midtrain_common.files import FORMAT, Json
 from midtrain_common.spares import read_json_or_spare
 from recipes.expand.runs import CheckpointRef, TrainRun
 from recipes.schema.probes import ProbeDesign, Sft
+from recipes.schema.rlvr import Rlvr
 
 
 def mean_loss(loss_by_source: Mapping[str, float], sources: list[str]) -> float | None:
@@ -51,6 +53,8 @@ class ProbeDecision(Decision[dict[str, ProbeResult]]):
         return ProbeResult(
             kind=self.design.LABEL,
             figures={} if is_sft else read_json_or_spare(layout.probe_figures(run.name)),
+            curves=read_curves(layout.stage(run.name)) if isinstance(self.design, Rlvr) else {},
+            control=run.control,
             target_loss=mean_loss(after["heldout_loss"], recipe.members(list(self.design.data))),
             anchor_loss=mean_loss(after["heldout_loss"], anchor),
             anchor_loss_before=mean_loss(before["heldout_loss"], anchor),

@@ -13,6 +13,7 @@ from recipes.schema.base import TYPE_NAME, ConfigModel
 from recipes.schema.dpo import DpoStage
 from recipes.schema.evals import Capability
 from recipes.schema.published import PublishedStage
+from recipes.schema.rlvr import RlvrStage
 from recipes.schema.slurm import Slurm
 from recipes.schema.sources import Source
 from recipes.schema.stages import ExperimentStage, PickStage, SftStage, SoupStage, SweepStage, TrainStage
@@ -67,6 +68,13 @@ TABLES = (
         "These keys go under `stages.NAME`. A [DPO probe](dpo.md) has an SFT probe's defaults, and also "
         "`lr.peak: 5e-7` and no weight decay. It does not inherit `tasks_every`, and takes no `batch_tokens` or "
         "`z_loss`.",
+    ),
+    Table(
+        RlvrStage,
+        "An RLVR probe",
+        "RLVR probe",
+        "These keys go under `stages.NAME`. An RLVR probe has no `tokens` or `batch_tokens`, and does not inherit `lr` "
+        "or any interval from `train`. Unless it sets them itself, it has a constant rate of 1e-6 and no weight decay.",
     ),
     Table(Capability, "An entry of `evals`", "capability", "These keys go under `evals.NAME`."),
     Table(
