@@ -42,6 +42,9 @@ class BadChat(Exception):
         self.reason = reason
         self.evidence = evidence
 
+    def __str__(self) -> str:
+        return self.evidence
+
 
 class EncodedChat(NamedTuple):
     ids: np.ndarray
