@@ -196,7 +196,7 @@ def inherit(manifest: Manifest, source: Source) -> Manifest:
     """
     if not source.prepared:
         fim_tokens = next((step.tokens for step in source.steps if isinstance(step, Fim)), None)
-        return manifest.model_copy(update={"fim_tokens": fim_tokens, "has_turns": source.shape == "chats"})
+        return manifest.model_copy(update={"fim_tokens": fim_tokens, "shape": source.shape})
     build = other_build(source)
     other = Manifest.read(build)
     return manifest.model_copy(

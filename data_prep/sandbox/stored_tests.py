@@ -26,6 +26,12 @@ def unfenced(text: str) -> str:
     return "\n".join(sources)
 
 
+def last_python_block(text: str) -> str | None:
+    """The code in the last of the text's fences that hold Python, which is where a reply puts its program."""
+    blocks = [code for language, code in FENCED.findall(text) if PYTHON.fullmatch(language)]
+    return blocks[-1] if blocks else None
+
+
 def listed_tests(statement: ast.stmt, text: str) -> list[str]:
     """The strings of a statement that is only a list of them. Empty for any other statement."""
     if not isinstance(statement, ast.Expr) or not isinstance(statement.value, ast.List):

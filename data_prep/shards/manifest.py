@@ -105,8 +105,8 @@ class Manifest(ManifestModel):
     heldout_tokens: int
     has_prompts: bool
     """Whether each shard has a file of prompt lengths, for masking the loss."""
-    has_turns: bool = False
-    """Whether the documents are conversations, each with a note of the spans that are trained on."""
+    shape: str = "text"
+    """Its source's `Shape`. A conversation has a note of the spans that are trained on."""
     has_checksums: bool = False
     """False only for a build of the first release that `prepare` has not upgraded yet."""
     unknown_tokens: int
@@ -153,6 +153,10 @@ class Manifest(ManifestModel):
     """For a `prepared` source, the folder of the other workdir's build."""
     fim_tokens: tuple[str, str, str] | None = None
     """The sentinels of the `fim` step that rearranged its documents. The first release did not record them."""
+
+    @property
+    def has_turns(self) -> bool:
+        return self.shape == "chats"
 
     @staticmethod
     def read(folder: Path) -> "Manifest":

@@ -11,7 +11,10 @@ from data_prep.answers.finding import final_answer
 from data_prep.answers.running_on import before_new_question
 from data_prep.read.documents import Document, read_documents
 from data_prep.sandbox.instrumented_tests import runs_a_test
-from data_prep.sandbox.stored_tests import as_source
+from data_prep.sandbox.stored_tests import as_source, last_python_block
+from data_prep.tokenization.chat_format import BadChat, chat_format
+from data_prep.tokenization.chat_template import template_digest
+from data_prep.tokenization.tokenizer import Tokenizer
 from evals.measures.base import (
     ABSENT_BENCHMARKS,
     STAND_IN_ITEMS,
@@ -34,7 +37,7 @@ class MathProblem:
     prompt: str
     reference: str
 
-    def count_right(self, answers: list[str]) -> int:
+    def count_right(self, answers: list[str], is_chat: bool = False) -> int:
         from data_prep.steps.verifiers.verify_answers import math_fault
 
         # Nothing stops a base model at the end of its answer, so its further questions are left out.
@@ -49,10 +52,11 @@ class CodeProblem:
     """The program's text before the model's completion."""
     after: str
 
-    def count_right(self, answers: list[str]) -> int:
+    def count_right(self, answers: list[str], is_chat: bool = False) -> int:
         from evals.harness.code_eval import count_passing
 
-        return count_passing([self.before + answer + self.after for answer in answers], self.tests)
+        programs = [(is_chat and last_python_block(answer)) or self.before + answer + self.after for answer in answers]
+        return count_passing(programs, self.tests)
 
 
 Problem = MathProblem | CodeProblem
@@ -79,6 +83,13 @@ def read_problems(config: PassAtK, limit: int | None) -> list[Problem]:
     if not (problems := [make_problem(document, config) for document in documents]):
         raise MidtrainError(f"{', '.join(config.files)} holds no problems.")
     return problems
+
+
+def chat_prompt(problem: Problem, tokenizer: Tokenizer) -> list[int]:
+    try:
+        return chat_format(tokenizer).prompt_ids([{"role": "user", "content": problem.prompt}])
+    except BadChat as error:
+        raise MidtrainError(f"the problem {problem.prompt[:60]!r}: {error}") from None
 
 
 PassAtKResult = TypedDict(
@@ -111,7 +122,12 @@ class PassAtKMeasure(HarnessMeasure[PassAtK, PassAtKResult]):
     def build(cls, config: PassAtK, context: MeasureContext) -> Self:
         problems = read_problems(config, context.limit)
         problems_digest = digest([asdict(problem) for problem in problems])
-        sampling_key = {"problems": problems_digest, **config.model_dump(exclude={"files"}), **context.harness_key}
+        sampling_key = {"problems": problems_digest, **config.model_dump(exclude={"files", "chat"})}
+        sampling_key |= context.harness_key
+        if config.chat:
+            sampling_key["template"] = template_digest(context.tokenizer.file)
+            # Before anything is trained, a template that does not fit is refused.
+            chat_prompt(problems[0], context.tokenizer)
         return cls(config, problems, sampling_key)
 
     @property
@@ -147,7 +163,12 @@ class PassAtKMeasure(HarnessMeasure[PassAtK, PassAtKResult]):
             "until": self.config.until,
             "max_gen_toks": self.config.max_new_tokens,
         }
-        prompts = [problem.prompt for problem in self.problems for _ in range(self.num_samples)]
+        distinct: Sequence[str | list[int]] = [problem.prompt for problem in self.problems]
+        if self.config.chat:
+            tokenizer = model.runner.training_tokenizer
+            distinct = [chat_prompt(problem, tokenizer) for problem in self.problems]
+            gen_kwargs["stop_token_ids"] = chat_format(tokenizer).stop_ids
+        prompts = [prompt for prompt in distinct for _ in range(self.num_samples)]
         model.may_truncate = False
         answers = model.generate_until([Instance("generate_until", {}, (prompt, gen_kwargs), 0) for prompt in prompts])
         return list(map(list, batched(answers, self.num_samples)))
@@ -161,7 +182,8 @@ class PassAtKMeasure(HarnessMeasure[PassAtK, PassAtKResult]):
                 shared_sandbox()
             responses = self._earlier_answers(results) or self._sample_answers(model)
             right_counts = [
-                problem.count_right(answers) for problem, answers in zip(self.problems, responses, strict=True)
+                problem.count_right(answers, self.config.chat)
+                for problem, answers in zip(self.problems, responses, strict=True)
             ]
         items = [pass_at_k(self.num_samples, num_right, self.config.k) for num_right in right_counts]
         return {

@@ -239,6 +239,9 @@ class PassAtK(MeasureConfig):
     """The largest number of tokens to generate for each answer."""
     until: Annotated[list[str], BeforeValidator(as_list)] = []
     """Stop strings that end a sampled answer. The end-of-document token always does."""
+    chat: bool = False
+    """Whether `prompt` is a user's message in the recipe's chat template, for models after a probe on conversations.
+    An answer then ends with its turn, and `tests` run on its last fenced block of Python if it has one."""
 
     @property
     def metric_name(self) -> str:

@@ -222,8 +222,6 @@ class Recipe(ConfigModel):
     @model_validator(mode="after")
     def fill_in_chat_defaults(self) -> Self:
         self.sources.update(with_chat_defaults(self))
-        if self.tokenizer.chat_template and not any(source.is_chat for source in self.sources.values()):
-            raise ValueError("tokenizer.chat_template: no source goes through it. Give one 'messages', or chat: true")
         return self
 
     @model_validator(mode="after")

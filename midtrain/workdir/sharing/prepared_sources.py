@@ -95,9 +95,9 @@ def refuse_unusable(other_build: Path, tokenizer_fingerprint: str | None) -> Non
     if damage := known_damage(other_build):
         raise MidtrainError(f"{damage} Run `midtrain prepare` with the recipe of that workdir.")
     manifest = Manifest.read(other_build)
-    if manifest.has_turns:
+    if manifest.shape != "text":
         raise MidtrainError(
-            f"{other_build.parent} holds conversations in that recipe's chat template. Give them under 'files' instead."
+            f"{other_build.parent} holds {manifest.shape}, as that recipe's probes read them. Give them under 'files' instead."
         )
     fingerprint = manifest.tokenizer
     if tokenizer_fingerprint not in (None, fingerprint):
