@@ -14,7 +14,7 @@ from data_prep.loader.problems import Problem
 from data_prep.read.documents import template_parts
 from data_prep.sandbox.bubblewrap import Limits, Sandbox
 from data_prep.sandbox.code_judging import fault_under_tests
-from data_prep.sandbox.stored_tests import FENCED, PYTHON
+from data_prep.sandbox.stored_tests import last_python_block
 from data_prep.steps.custom.observer import FileObserver
 from data_prep.steps.custom.runner import StepRunner
 from data_prep.steps.custom.source import StepCode
@@ -34,9 +34,8 @@ def is_right_answer(response: str, reference: str) -> bool:
 
 def program_of(problem: Problem, response: str, template: str) -> str:
     """Returns the code to test: the response's last fenced block of Python if it has one, or else the template's."""
-    blocks = [code for language, code in FENCED.findall(response) if PYTHON.fullmatch(language)]
-    if blocks:
-        return blocks[-1]
+    if block := last_python_block(response):
+        return block
     values = {"prompt": problem.prompt, "completion": response}
     return "".join(literal + (values[name] if name else "") for literal, name in template_parts(template))
 

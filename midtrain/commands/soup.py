@@ -33,7 +33,6 @@ from recipes.expand.decay_merge import (
     refuse_changing_rate,
     refuse_several_runs,
 )
-from recipes.expand.run_graph import stage_of
 from recipes.expand.runs import CheckpointRef
 from recipes.loading.loader import validate
 from recipes.schema.measures import LossSet
@@ -80,7 +79,7 @@ def folders_in_workdir(workspace: Workspace, reference: str, last: int | None) -
         if not base.path or last:
             raise MidtrainError(f"'{reference}' has {'no earlier checkpoints' if base.path else 'random weights'}.")
         return [base.path]
-    if "/" in reference or (Path(reference).exists() and not stage_of(workspace.recipe, reference)):
+    if "/" in reference or (Path(reference).exists() and not workspace.recipe.stage_of(reference)):
         return last_checkpoints(Path(reference), last) if last else [reference]
     folders = []
     for model in workspace.runs.resolve(reference, "soup"):

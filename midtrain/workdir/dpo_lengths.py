@@ -10,7 +10,6 @@ from midtrain.workdir.layout import Layout
 from midtrain.workdir.stage_record import started_record
 from midtrain_common.errors import MidtrainError
 from midtrain_common.faults import suppress_unless_passing
-from recipes.expand.run_graph import stage_of
 from recipes.schema.dpo import DpoStage
 from recipes.schema.recipe import Recipe
 
@@ -41,7 +40,7 @@ def started_steps(recipe: Recipe, layout: Layout, name: str) -> int | None:
         run_name = path.parent.name
         # A damaged record is reported by the checks of its own run.
         with suppress_unless_passing(MidtrainError):
-            if stage_of(recipe, run_name) == name and (record := started_record(layout, run_name)):
+            if recipe.stage_of(run_name) == name and (record := started_record(layout, run_name)):
                 return record.length
     return None
 

@@ -459,14 +459,6 @@ class RunGraph:
         return [origin, *(CheckpointRef(origin.name, step) for step in earlier)]
 
 
-def stage_of(recipe: Recipe, reference: str) -> str | None:
-    """The stage that makes the model which a reference names: the longest stage name that its name starts with."""
-    name = reference.partition("@")[0]
-    if name in recipe.all_bases:
-        return None
-    return max((stage for stage in recipe.stages if f"{name}-".startswith(f"{stage}-")), key=len, default=None)
-
-
 def judging_chain(recipe: Recipe, name: str) -> tuple[str, ...]:
     """The probe that a stage names under `judge_after`, behind those that it follows, in the order of training."""
     chain: list[str] = []
@@ -487,7 +479,7 @@ def judging_chain(recipe: Recipe, name: str) -> tuple[str, ...]:
 def stage_order(recipe: Recipe) -> list[str]:
     """The stages in the recipe's order, except that each is moved behind the stages that it needs."""
     needs = {
-        name: [parent for reference in stage.input_models if (parent := stage_of(recipe, reference))]
+        name: [parent for reference in stage.input_models if (parent := recipe.stage_of(reference))]
         for name, stage in recipe.stages.items()
     }
     for name in recipe.stages:

@@ -97,7 +97,7 @@ def refuse_unusable(other_build: Path, tokenizer_fingerprint: str | None) -> Non
     manifest = Manifest.read(other_build)
     if manifest.shape != "text":
         raise MidtrainError(
-            f"{other_build.parent} holds {manifest.shape}, as that recipe's probes read them. Give them under 'files' instead."
+            f"{other_build.parent} holds {manifest.shape}, made for that recipe's probes. Give 'files' instead."
         )
     fingerprint = manifest.tokenizer
     if tokenizer_fingerprint not in (None, fingerprint):

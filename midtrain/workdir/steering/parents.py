@@ -7,7 +7,7 @@ the parent as it was when the stage began.
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 from megatron_ext.checkpoint.stage_folder import saved_steps
 from midtrain.workdir.branching.whole_mix import whole_mix
@@ -16,7 +16,6 @@ from midtrain.workdir.stage_record import ParentRecord, StageRecord, started_rec
 from midtrain.workdir.steering.amendments import amended, can_change_course, with_new_course, with_schedule
 from midtrain_common.errors import MidtrainError
 from midtrain_common.faults import suppress_unless_passing
-from recipes.expand.run_graph import stage_of
 from recipes.expand.runs import TrainRun
 from recipes.schema.mix import MixPoint
 from recipes.schema.recipe import Recipe
@@ -32,7 +31,7 @@ class ParentsAtStart:
         self.recipe = recipe
         self.layout = layout
         self.restarted = restarted
-        self._stage_of = cache(partial(stage_of, recipe))
+        self._stage_of = cache(recipe.stage_of)
         self._record = cache(self._read_record)
         # Read once like the record, so that answers hold while the same command amends the parent and trains it on.
         self._saved_step = cache(lambda name: max(saved_steps(layout.stage(name)), default=0))
