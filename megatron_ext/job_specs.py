@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypedDict
+from typing import ClassVar, NotRequired, TypedDict
 
 from data_prep.loader.batch import PackedBatch
 from data_prep.loader.data_loader import DataLoaderConfig
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.record import CheckpointRecord
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.micro_batch import MicroBatchOptions
 from megatron_ext.curves.losses import LossSuite
 from midtrain_common.errors import MidtrainError
+from midtrain_common.processes import WorkerDied
 from recipes.schema.rope import Rope
 from recipes.schema.training import RuntimeConfig
 from recipes.schema.units import Span
@@ -66,6 +68,8 @@ class TrainJob:
     evals: LiveEvals | None = None
     settings_digest: str = ""
     """Goes into the record of a divergence, so that a later command can tell whether the user has changed anything."""
+    micro_batch_options: MicroBatchOptions | None = None
+    """What the ranks choose from under `micro_batch: auto`."""
     objective: ObjectiveSpec | None = None
 
     @property
@@ -180,13 +184,14 @@ class TrialJob:
     training: TrainJob
     """The stage, with a scratch folder and no data."""
     num_micro_batches: int
-    """How many micro-batches each data-parallel rank takes in a step."""
+    """How many micro-batches each data-parallel rank takes in a step, unless the stage itself has fewer."""
 
 
 class TrialResult(TypedDict):
     """What a `TrialJob` measures. Memory is in bytes, on the rank that needs the most."""
 
     device: str
+    micro_batch: NotRequired[int]
     tokens_per_second_per_rank: float
     mfu: float | None
     peak_memory: int
@@ -194,6 +199,10 @@ class TrialResult(TypedDict):
     """None on CPUs."""
     load_seconds: float
     save_seconds: float
+
+
+class MicroBatchTooLarge(WorkerDied):
+    """The size that `micro_batch: auto` chose did not fit. The ranks must end, and new ones will take a smaller one."""
 
 
 class OutOfMemory(MidtrainError):

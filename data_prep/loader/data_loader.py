@@ -126,7 +126,7 @@ class DataLoader:
 
     def micro_batches(self, step: int, dp_rank: int = 0, dp_size: int = 1) -> list[PackedBatch]:
         """Returns one data-parallel rank's micro-batches of a step, each of `micro_batch * seq_len` tokens."""
-        groups = batched(self.draws(step)[dp_rank::dp_size], self.settings.micro_batch)
+        groups = batched(self.draws(step)[dp_rank::dp_size], self.settings.micro_batch_size)
         return [PackedBatch.join([self.sequence(source, index) for source, index in group]) for group in groups]
 
     def progress(self, step: int) -> dict[str, SamplerState]:

@@ -24,7 +24,9 @@ MAX_ROWS = 500
 def default_interval(settings: StageConfig, sequence_lengths: Iterable[int]) -> int:
     """Returns the least of 100, 200, 500, 1,000, ... steps beside which scoring such sequences costs little."""
     # Scoring takes one sequence at a time, where training takes a micro-batch.
-    least_tokens = min(settings.micro_batch * settings.seq_len, TOKENS_THAT_FILL_A_GPU)
+    # The interval must not depend on what `auto` chooses, so that counts as the most that it could be.
+    micro_batch = settings.batch_sequences if settings.micro_batch == "auto" else settings.micro_batch
+    least_tokens = min(micro_batch * settings.seq_len, TOKENS_THAT_FILL_A_GPU)
     tokens = sum(max(length, least_tokens) for length in sequence_lengths)
     cost_in_steps = FORWARD_SHARE * tokens / settings.batch_tokens
     least_steps = max(cost_in_steps / SHARE_OF_TIME, settings.steps / MAX_ROWS)

@@ -4,6 +4,7 @@ import math
 import resource
 import statistics
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from megatron_ext.ops.skip_step import SkipThresholds
 from megatron_ext.throughput import current_gpu_name, throughput
 from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.live_scoring import model_for_scoring
+from megatron_ext.training.micro_batch import device_memory, stepping_down, with_micro_batch
 from megatron_ext.training.state_check import reload_fault, state_digests
 from megatron_ext.training.step import train_step
 from megatron_ext.training.trainer import Trainer
@@ -51,6 +53,9 @@ class Trial:
         self.training = job.training
         self.settings = job.training.loader_config.settings
         self.num_micro_batches = job.num_micro_batches
+        if options := job.training.micro_batch_options:
+            in_stage = options.sequences_per_rank // self.settings.micro_batch_size
+            self.num_micro_batches = min(job.num_micro_batches, in_stage)
         self.parallel = parallel
         architecture = job.training.architecture
         losses = router_losses(architecture, self.settings.router)
@@ -74,7 +79,7 @@ class Trial:
             is_packed = step == 1 and settings.mask_documents
             return make_batch(np.split(tokens, boundaries) if is_packed else [tokens], settings.seq_len)
 
-        sequences = range(settings.micro_batch)
+        sequences = range(settings.micro_batch_size)
         return [PackedBatch.join([sequence() for _ in sequences]) for _ in range(self.num_micro_batches)]
 
     def step(self, step: int) -> tuple[StepMetrics, float]:
@@ -93,7 +98,7 @@ class Trial:
         timed = [self.step(step) for step in range(1, SAVED_STEP + 1)][WARMUP_STEPS:]
         seconds = statistics.median(seconds for _, seconds in timed)
         world_size = self.parallel.world_size
-        sequences = self.num_micro_batches * self.settings.micro_batch * self.parallel.dp_size
+        sequences = self.num_micro_batches * self.settings.micro_batch_size * self.parallel.dp_size
         flops_per_rank = timed[0][0]["flops"] / world_size
         mfu = throughput(self.settings, flops_per_rank, seconds, current_gpu_name()).get("mfu")
         return sequences * self.settings.seq_len / seconds / world_size, mfu
@@ -144,10 +149,11 @@ def measure(job: TrialJob, parallel: ParallelState, reporter: Reporter) -> Trial
     trial.resume(saved_digests, unbroken)
     return TrialResult(
         device=current_gpu_name() or "CPU",
+        micro_batch=trial.settings.micro_batch_size,
         tokens_per_second_per_rank=tokens_per_second,
         mfu=mfu,
         peak_memory=max(parallel.all_gather_object(peak_memory())),
-        device_memory=torch.cuda.mem_get_info()[1] if torch.cuda.is_available() else None,
+        device_memory=device_memory(),
         load_seconds=load_seconds,
         save_seconds=save_seconds,
     )
@@ -157,9 +163,11 @@ def run_trial(job: TrialJob, reporter: Reporter) -> TrialResult:
     """Runs a `TrialJob` on this rank."""
     settings = job.training.loader_config.settings
     with model_parallel(settings) as parallel:
+        training = with_micro_batch(job.training, parallel)
+        tokens = training.loader_config.settings.micro_batch_size * settings.seq_len
         try:
-            with user_buffers(job.training.architecture, settings, settings.micro_batch * settings.seq_len):
-                return measure(job, parallel, reporter)
+            with stepping_down(training), user_buffers(training.architecture, settings, tokens):
+                return measure(replace(job, training=training), parallel, reporter)
         except torch.OutOfMemoryError as error:
             # torch's first two sentences say that, and how much was asked for. Advice on its allocator follows.
             raise OutOfMemory(". ".join(str(error).split(". ")[:2]).rstrip(".") + ".") from None

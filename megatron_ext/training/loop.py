@@ -25,6 +25,7 @@ from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.divergence_guard import DivergenceGuard
 from megatron_ext.training.kernel_check import check_kernels
 from megatron_ext.training.live_scoring import LiveScorer, ScoringAbandoned
+from megatron_ext.training.micro_batch import stepping_down, with_micro_batch
 from megatron_ext.training.objective import Objective, make_objective
 from megatron_ext.training.resume import find_resume_checkpoint, remove_partial_checkpoints, verify_parent
 from megatron_ext.training.timing import RankTimer, tracing
@@ -54,7 +55,11 @@ def train(job: TrainJob, reporter: Reporter) -> Diverged | None:
             reporter.echo(check_kernels(job.architecture, config, parallel, scratch))
         if config.profile and (absent := config.profile.ranks_beyond(parallel.world_size)):
             reporter.echo(f"Note: profile.ranks names {absent}, and the ranks are 0 to {parallel.world_size - 1}.")
-        with user_buffers(job.architecture, config, config.micro_batch * config.seq_len):
+        job = with_micro_batch(job, parallel)
+        micro_batch = job.loader_config.settings.micro_batch_size
+        if job.micro_batch_options:
+            reporter.echo(f"{job.name}: micro_batch is {micro_batch}.")
+        with stepping_down(job), user_buffers(job.architecture, config, micro_batch * config.seq_len):
             return load_and_train(job, resumed, parallel, reporter)
 
 

@@ -24,7 +24,7 @@ from megatron_ext.training.trainer import Trainer
 
 def global_micro_batches(model: PackedGPTModel, sequences: Sequence[PackedBatch]) -> list[PackedBatch]:
     """Returns the micro-batches of all data-parallel ranks, which take them in turn. Padding gives each as many."""
-    micro_batch = model.runtime.micro_batch
+    micro_batch = model.runtime.micro_batch_size
     num_missing = -len(sequences) % (micro_batch * model.parallel.dp_size)
     padding = [make_batch([], len(sequences[0].tokens))] * num_missing
     return [PackedBatch.join(group) for group in batched([*sequences, *padding], micro_batch)]

@@ -7,6 +7,7 @@ from typing import TypedDict
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.config.delta_net import DeltaNetSizes
 from megatron_ext.config.experts import router_losses
+from megatron_ext.config.micro_batch import sequences_per_rank
 from megatron_ext.config.pipeline import chunks_of_rank, layer_counts, peak_in_flight
 from recipes.schema.slurm import Slurm
 from recipes.schema.training import StageConfig
@@ -99,8 +100,7 @@ def chunk_activations(model: Architecture, settings: StageConfig, chunk: range) 
 
 
 def micro_batches_per_rank(settings: StageConfig, ranks: int) -> int:
-    dp_size = max(ranks // settings.parallel.ranks_per_sequence, 1)
-    return max(settings.batch_sequences // (dp_size * settings.micro_batch), 1)
+    return max(sequences_per_rank(settings, ranks) // settings.micro_batch_size, 1)
 
 
 def stage_activation_memory(model: Architecture, settings: StageConfig, ranks: int, pp_rank: int) -> float:
@@ -110,7 +110,7 @@ def stage_activation_memory(model: Architecture, settings: StageConfig, ranks: i
     chunks = chunks_of_rank(parallel, model.num_layers, pp_rank)
     kept, recomputed = zip(*(chunk_activations(model, settings, chunk) for chunk in chunks), strict=True)
     per_token = peak_in_flight(settings, pp_rank, micro_batches_per_rank(settings, ranks), kept) + max(recomputed)
-    tokens = settings.micro_batch * settings.seq_len / parallel.context
+    tokens = settings.micro_batch_size * settings.seq_len / parallel.context
     memory = value_bytes * tokens * per_token
     if pp_rank == parallel.pipeline - 1:
         memory += BYTES_PER_LOGIT * min(LOGITS_PER_CHUNK, tokens * model.vocab_size / parallel.tensor)

@@ -49,12 +49,12 @@ class Resources:
                 f"{key}: parallel (tensor x pipeline x context{with_experts}) needs a multiple of {layout.ranks} "
                 f"ranks, and there are {ranks}. Change the ranks (--procs, or slurm.nodes) or the layout."
             )
-        if self.batch_sequences and self.batch_sequences % (dp_size * self.runtime.micro_batch):
+        if self.batch_sequences and self.batch_sequences % (dp_size * self.runtime.micro_batch_size):
             raise MidtrainError(
                 f"{key}: a batch of {self.batch_sequences} sequences does not divide among {dp_size} data-parallel "
                 f"ranks with micro_batch {self.runtime.micro_batch}. Change the ranks, micro_batch or batch_tokens."
             )
-        micro_batches = (self.batch_sequences or 0) // (dp_size * self.runtime.micro_batch)
+        micro_batches = (self.batch_sequences or 0) // (dp_size * self.runtime.micro_batch_size)
         if micro_batches and not self.runtime.can_schedule(micro_batches):
             raise MidtrainError(
                 f"{key}: virtual stages take micro-batches in groups of {self.runtime.micro_batch_group}, and each of "

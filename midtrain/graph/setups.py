@@ -11,6 +11,7 @@ from megatron_ext.config.pipeline import peak_in_flight
 from megatron_ext.config.sizes import ModelSizes
 from megatron_ext.job_specs import TrialResult
 from midtrain.graph.estimates import memory_per_gpu, micro_batches_per_rank, state_memory
+from midtrain.graph.memory_budget import MemoryBudget
 from midtrain.graph.scope import Scope
 from midtrain.workdir.lineage import Lineage
 from midtrain_common.files import Json, digest, file_digest, file_stamps, read_json
@@ -27,7 +28,7 @@ MICRO_BATCHES_PER_STAGE = 16
 KERNEL_PACKAGES = ("torch", "megatron-core", "transformer-engine", "apex")
 SCHEDULING_KEYS = {
     *("site", "account", "qos", "time", "warning", "max_restarts", "max_outage_restarts", "max_queued", "array_limit"),
-    *("doctor", "wait_for_base_scores", "tflops"),
+    *("doctor", "wait_for_base_scores", "tflops", "gpu_memory"),
 }
 """The keys under `slurm` that do not decide where or how a job runs."""
 
@@ -41,15 +42,6 @@ class DoctorResult(TypedDict):
     """The folders in which the job found all files."""
     bus_bandwidth: NotRequired[float | None]
     trial: NotRequired[TrialResult]
-
-
-class Measured(TypedDict):
-    """A training run's `measured` in `plan --json`: what its doctor job found, scaled to the stage's ranks."""
-
-    device: str
-    tokens_per_second: float
-    gpu_hours: float | None
-    memory_per_gpu: float
 
 
 def result_path(scope: Scope, key: str) -> Path:
@@ -167,19 +159,13 @@ def distinct_setups(scope: Scope) -> list[Setup]:
     return list(by_key.values())
 
 
-def measured_cost(scope: Scope, run: TrainRun) -> Measured | None:
-    """The run's speed and memory, if a doctor job has tried its set-up."""
+def memory_budget(scope: Scope, run: TrainRun) -> MemoryBudget:
+    """The run's memory, by what a doctor job measured if one has tried its set-up."""
+    model = scope.lineage.architecture(run.name)
     if not scope.layout.doctor.is_dir() or not (result := read_result(scope, setup_key(scope, run))):
-        return None
-    trial = result["trial"]
-    slurm = scope.slurm(run.stage)
-    speed_per_rank = trial["tokens_per_second_per_rank"]
-    return Measured(
-        device=trial["device"],
-        tokens_per_second=speed_per_rank * slurm.ranks,
-        gpu_hours=run.tokens / speed_per_rank / 3600 if slurm.gpus_per_node else None,
-        memory_per_gpu=trial["peak_memory"] - extra_memory(scope, run, trial_nodes(scope, run)),
-    )
+        return MemoryBudget(model, run.settings)
+    trial_ranks = trial_nodes(scope, run) * scope.slurm(run.stage).ranks_per_node
+    return MemoryBudget(model, run.settings, result["trial"], trial_ranks)
 
 
 def passed_jobs(scope: Scope) -> dict[str, Json]:

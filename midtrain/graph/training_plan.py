@@ -6,9 +6,9 @@ from data_prep.loader.context_use import ContextUse, context_use
 from data_prep.loader.data_loader import DataLoader
 from data_prep.loader.mixture import Mixture
 from midtrain.graph.estimates import training_cost
+from midtrain.graph.layout_plan import LayoutPlan, Measured
 from midtrain.graph.node import Description
 from midtrain.graph.scope import Scope
-from midtrain.graph.setups import Measured, measured_cost
 from midtrain.graph.training_checks import checked_epochs
 from midtrain.workdir.branching.reading import notes_on_base_reading
 from midtrain.workdir.changes import record_once_amended
@@ -73,8 +73,12 @@ class TrainingPlan:
             runs = self.workspace.runs
             kept = len(runs.checkpoints_needed(self.run.name)) if runs.keeps_checkpoints(self.run) else None
             architecture = self.lineage.architecture(self.run.name)
-            entry["estimate"] = training_cost(architecture, settings, self.scope.slurm(self.run.stage), kept)
-            if measured := measured_cost(self.scope, self.run):
+            layout = LayoutPlan(self.scope, self.run)
+            entry["parameters"] = architecture.parameters
+            entry["layout"] = layout.entry()
+            chosen = settings.with_micro_batch(layout.micro_batch)
+            entry["estimate"] = training_cost(architecture, chosen, layout.slurm, kept)
+            if measured := layout.measured():
                 entry["measured"] = measured
                 self.notes.append(measured_in_words(self.run.stage, measured))
         return Description(entry, self.notes)

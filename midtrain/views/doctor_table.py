@@ -16,6 +16,7 @@ def result_row(name: str, result: Json) -> list[str]:
     return [
         *row,
         trial["device"],
+        str(trial.get("micro_batch", "")),
         f"{trial['tokens_per_second_per_rank']:,.0f}",
         f"{trial['mfu']:.0%}" if trial["mfu"] else "",
         f"{trial['peak_memory'] / GB:.1f}{capacity}",
@@ -32,6 +33,7 @@ def show_doctor_results(results: Mapping[str, Json]) -> None:
             "job",
             "nodes",
             "device",
+            "micro-batch",
             "tokens/s per rank",
             "MFU",
             "peak GB",

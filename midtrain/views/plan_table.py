@@ -1,5 +1,6 @@
 """The output of `midtrain plan`, and its tables."""
 
+import json
 from typing import TypedDict
 
 from midtrain.console import echo, show_table
@@ -89,8 +90,34 @@ def show_prepare_costs(costs: dict[str, PrepareCost]) -> None:
     show_table("Estimated cost of prepare", ["source", "GB of text", "CPU-hours", "GB of disk", "not counted"], rows)
 
 
+def layout_in_words(keys: Json) -> str:
+    """A recipe's `parallel` and `recompute`, from their keys that are not at their defaults."""
+    words = [f"{key} {json.dumps(value)}" for key, value in keys.get("parallel", {}).items()]
+    if recompute := keys.get("recompute"):
+        words.append("recompute" if recompute is True else f"recompute {' '.join(recompute)}")
+    return ", ".join(words) or "data parallel"
+
+
+def layout_row(entry: Json) -> list[str]:
+    layout = entry["layout"]
+    advice = [] if layout["fits"] else [f"may not fit in {layout['gpu_memory'] / GB:.0f} GB"]
+    if layout["suggested"] is not None:
+        advice.append(f"try {layout_in_words(layout['suggested'])}")
+    sizes = [short_count(entry["parameters"]), str(layout["micro_batch"])]
+    return [entry["name"], layout_in_words(layout["stated"]), "; ".join(advice), *sizes]
+
+
+def show_layouts(plan: Plan) -> None:
+    if rows := [layout_row(entry) for entry in plan["steps"] if "layout" in entry]:
+        show_table("Layouts", ["stage", "layout", "advice", "parameters", "micro-batch"], rows, 3)
+
+
 def show_costs(plan: Plan) -> None:
-    if not (costs := {entry["name"]: entry["estimate"] for entry in plan["steps"] if "estimate" in entry}):
+    # What a doctor job has measured takes the place of the estimate.
+    costs = {
+        entry["name"]: entry["estimate"] | entry.get("measured", {}) for entry in plan["steps"] if "estimate" in entry
+    }
+    if not costs:
         return
     costs["(shards so far)"] = {"disk": plan["shard_bytes"]}
     costs["(all)"] = {key: sum(cost.get(key) or 0 for cost in costs.values()) for key in ("gpu_hours", "disk")}
@@ -107,6 +134,7 @@ def show_plan(plan: Plan) -> None:
     header = ["stage", "source", "share", "tokens", "epochs", "padding"]
     show_table("Data (epochs count the stages before too)", header, rows, 2)
     show_prepare_costs(plan["prepare"])
+    show_layouts(plan)
     show_costs(plan)
     for entry in entries:
         if context := entry.get("context"):

@@ -56,6 +56,15 @@ class Layout:
         """The folder of the doctor jobs' results."""
         return self.root / "doctor"
 
+    @property
+    def out_of_memory(self) -> Path:
+        """The folder of the marks for micro-batch sizes that have run out of memory."""
+        return self.doctor / "out-of-memory"
+
+    def measured_memory(self, key: str) -> Path:
+        """What a doctor job measured, where a training job finds it."""
+        return self.doctor / "memory" / f"{key}.json"
+
     # Inputs.
 
     def source(self, source: str) -> Path:

@@ -175,6 +175,9 @@ class Slurm(ConfigModel):
     """The Python interpreter that tasks run. Default: the one that ran `submit`, or `python` in a container."""
     tflops: PositiveFloat = 400.0
     """The TFLOP/s that one GPU is assumed to sustain. It is used only for the estimate of time that `plan` prints."""
+    gpu_memory: PositiveFloat = 80.0
+    """The gigabytes that one GPU is assumed to have, until a doctor job has seen one. It is used only for the
+    micro-batch and the layout that `plan` prints."""
 
     @property
     def ranks_per_node(self) -> int:

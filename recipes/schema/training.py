@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -255,6 +256,19 @@ class Wandb(ConfigModel):
     """The Weights & Biases user or team that owns the project. Default: the account's default entity."""
 
 
+def parse_micro_batch(value: Any) -> int | Literal["auto"]:
+    if value == "auto":
+        return "auto"
+    if isinstance(value, bool) or (isinstance(value, str) and value.isalpha()):
+        raise ValueError(f"expected 'auto' or a whole number, found {value!r}")
+    return TypeAdapter(PositiveInt).validate_python(value)
+
+
+MicroBatch = Annotated[
+    int | Literal["auto"], PlainValidator(parse_micro_batch, json_schema_input_type=PositiveInt | Literal["auto"])
+]
+
+
 class RuntimeConfig(ConfigModel):
     """How a model is computed, in training and in scoring: precision, kernels and layout."""
 
@@ -267,9 +281,10 @@ class RuntimeConfig(ConfigModel):
     end has not been run."""
     parallel: ParallelConfig = ParallelConfig()
     """How one copy of the model is spread over ranks. The remaining ranks are data-parallel."""
-    micro_batch: PositiveInt = 1
+    micro_batch: MicroBatch = "auto"
     """The number of sequences in one forward and backward pass of a data-parallel rank. Multiplied by the data-parallel
-    size, it must divide the sequences of a batch."""
+    size, it must divide the sequences of a batch. `auto` takes the largest that fits a GPU, and on CPUs the largest of
+    up to 1,024 tokens."""
     recompute: Annotated[bool | tuple[RecomputedModule, ...], BeforeValidator(parse_recompute)] = False
     """Which activations are recomputed in the backward pass. With `true`, each layer keeps only its input. A list
     recomputes only those modules, as Megatron's selective recomputation does."""
@@ -287,6 +302,14 @@ class RuntimeConfig(ConfigModel):
         if (self.backend, self.precision) == ("transformer_engine", "fp32"):
             raise ValueError(f"backend '{self.backend}' does not run {self.precision}. Use backend: auto")
         return self
+
+    @property
+    def micro_batch_size(self) -> int:
+        """`micro_batch` as a number. Until a job has chosen one, `auto` counts as 1, which it can always take."""
+        return 1 if self.micro_batch == "auto" else self.micro_batch
+
+    def with_micro_batch(self, size: int) -> Self:
+        return self.model_copy(update={"micro_batch": size})
 
     @property
     def recomputed_modules(self) -> tuple[RecomputedModule, ...]:
@@ -427,7 +450,7 @@ class StageConfig(TrainConfig):
                     f"{key} counts tokens, and {span.amount} is less than one batch. "
                     f"For steps, write '{span.amount} steps'"
                 )
-        if self.batch_sequences % self.micro_batch:
+        if self.batch_sequences % self.micro_batch_size:
             raise ValueError(
                 f"micro_batch ({self.micro_batch}) must divide the {self.batch_sequences} sequences of a batch"
             )

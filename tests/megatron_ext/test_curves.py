@@ -171,7 +171,11 @@ def test_task_scores_reach_tensorboard_once(tmp_path):
 @pytest.mark.parametrize("num_sequences", [1, 50, 1500, 100_000])
 def test_the_default_interval_holds_scoring_under_two_percent_of_the_flops(batch_sequences, num_sequences):
     settings = StageConfig(tokens=4096, seq_len=4096, batch_tokens=4096 * batch_sequences, lr={"peak": 0})
-    interval = default_interval(settings, [4096] * num_sequences)
+    interval = default_interval(settings.with_micro_batch(1), [4096] * num_sequences)
+    # Whatever size `auto` takes, its interval is long enough.
+    assert default_interval(settings, [4096] * num_sequences) == default_interval(
+        settings.with_micro_batch(batch_sequences), [4096] * num_sequences
+    )
     # The worst stage ends one step after the interval, and so is scored twice. A forward pass is a third of training.
     share = 2 * num_sequences / 3 / (batch_sequences * (interval + 1))
     assert share < 0.02 and (interval == 100 or share > 0.002)

@@ -28,7 +28,14 @@ class Project:
                 for name, documents in self.documents.items()
             },
             "data": {"holdout_tokens": 0},
-            "train": {"seq_len": 32, "batch_tokens": 128, "precision": "fp32", "lr": {"peak": 1e-3, "warmup": 0}},
+            "train": {
+                "seq_len": 32,
+                "batch_tokens": 128,
+                # With `auto`, a step would be one micro-batch, and no gradient would be accumulated.
+                "micro_batch": 1,
+                "precision": "fp32",
+                "lr": {"peak": 1e-3, "warmup": 0},
+            },
             "stages": {"anneal": {"tokens": 512, "mix": {"web": 1, "math": 1}}},
         }
 

@@ -15,8 +15,11 @@ from megatron_ext.checkpoint.record import find_damage
 from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
 from megatron_ext.curves.divergence import DivergenceRecord, read_divergence
 from megatron_ext.curves.interval import MIN_STEPS, default_interval
-from megatron_ext.job_specs import LiveEvals, SearchJob, TrainJob
+from megatron_ext.job_specs import LiveEvals, MicroBatchTooLarge, SearchJob, TrainJob
+from megatron_ext.launch.followers import LaunchedRankPool
+from megatron_ext.launch.local import RankPool
 from midtrain.console import activity, echo
+from midtrain.graph.memory_budget import micro_batch_options, stored_budget
 from midtrain.graph.names import CHECK, checkpoints_of, export_of, ready_to_load
 from midtrain.graph.node import Description, Node, Resources, RunContext
 from midtrain.graph.run_node import RunNode
@@ -59,6 +62,21 @@ def first_draws(loader: DataLoader, run: TrainRun, count: int) -> list[tuple[str
 def longest_document(row: PackedBatch) -> int:
     """The length of the longest document in a sequence. A document's last token has no label."""
     return int(np.diff(np.flatnonzero(row.labels == IGNORE_INDEX), prepend=-1).max())
+
+
+def train_on(pool: RankPool, job: TrainJob) -> None:
+    """Runs a training job. Where `micro_batch: auto` runs out of memory, new ranks go on with a smaller size."""
+    while True:
+        try:
+            with activity(job.name) as reporter, pool.forwarding_stop_signals(echo):
+                if diverged := pool.run(job, reporter):
+                    raise diverged
+            return
+        except MicroBatchTooLarge as error:
+            # Only their launcher can start such ranks again. On Slurm, the job is requeued.
+            if isinstance(pool, LaunchedRankPool):
+                raise
+            echo(str(error))
 
 
 class SearchNode(RunNode[TrainRun]):
@@ -158,6 +176,8 @@ class TrainNode(RunNode[TrainRun]):
             raise Diverged(f"{divergence.message}\nNothing has changed since, so no step was taken.")
         skip_matches(lineage, run)
         self.before_training(context, parent)
+        ranks = context.ranks.count
+        budget = stored_budget(self.scope.layout, lineage.architecture(run.name), run.settings)
         tokenizer_folder = tokenizer_folder_of(self.workspace, run)
         job = TrainJob(
             name=run.name,
@@ -175,10 +195,9 @@ class TrainNode(RunNode[TrainRun]):
             stop_step=self.stop_step,
             evals=self._live_evals(),
             settings_digest=self._settings_digest(),
+            micro_batch_options=micro_batch_options(self.scope.layout, run, budget, ranks, ranks),
         )
-        with activity(run.name) as reporter, context.ranks.forwarding_stop_signals(echo):
-            if diverged := context.ranks.run(self.rank_job(job), reporter):
-                raise diverged
+        train_on(context.ranks, self.rank_job(job))
         if metrics := last_metrics(self.folder):
             echo(f"{run.name}: trained {metrics['step']:,} steps, to a loss of {metrics['loss']:.3f}.")
 

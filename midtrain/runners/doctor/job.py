@@ -11,8 +11,9 @@ from typing import NoReturn
 from data_prep.loader.data_loader import DataLoaderConfig
 from data_prep.sandbox.bubblewrap import sandbox_fault
 from megatron_ext.checkpoint.record import CheckpointRecord
-from megatron_ext.job_specs import CollectivesJob, KernelCheckJob, OutOfMemory, TrainJob, TrialJob
+from megatron_ext.job_specs import CollectivesJob, KernelCheckJob, MicroBatchTooLarge, OutOfMemory, TrainJob, TrialJob
 from megatron_ext.launch.slurm import SlurmRank, SlurmRankWorker
+from midtrain.graph.memory_budget import MemoryBudget, micro_batch_options, store_budget
 from midtrain.graph.setups import DoctorResult, base_of
 from midtrain.runners.doctor.orders import Orders
 from midtrain.runners.doctor.paths import check_paths
@@ -139,21 +140,25 @@ def check_node(orders: Orders, watchdog: Watchdog) -> None:
     watchdog.wait_for_all()
 
 
-def trial_job(workspace: Workspace, run_name: str, num_micro_batches: int, folder: Path) -> TrialJob:
+def trial_job(
+    workspace: Workspace, run_name: str, num_micro_batches: int, folder: Path, stage_ranks: int = 1, job_ranks: int = 1
+) -> TrialJob:
     """The trial of a run, from the weights of its base, saving into `folder`."""
     lineage = Lineage(workspace)
     run = workspace.runs.training[run_name]
     base = workspace.base_named(base_of(lineage, run_name))
+    budget = MemoryBudget(lineage.architecture(run_name), run.settings)
     training = TrainJob(
         name=run_name,
         folder=folder,
         parent=base,
-        architecture=lineage.architecture(run_name),
+        architecture=budget.model,
         keep_optimizer_state=base.has_optimizer_state and lineage.keeps_optimizer_state(run),
         loader_config=DataLoaderConfig(run.settings, run.seed, mixes={}, shards={}, before={}),
         needed_steps=frozenset(),
         tokenizer=None,
         record=CheckpointRecord(stage=run_name),
+        micro_batch_options=micro_batch_options(workspace.layout, run, budget, stage_ranks, job_ranks),
     )
     return TrialJob(training, num_micro_batches)
 
@@ -170,7 +175,9 @@ def check_ranks(workspace: Workspace, name: str, orders: Orders, watchdog: Watch
     assert orders.run
     # Beside the stages' folders, which may be on other storage than the rest of the workdir.
     scratch = partial_name(workspace.layout.stage(name))
-    trial = trial_job(workspace, orders.run, orders.num_micro_batches, scratch)
+    trial = trial_job(
+        workspace, orders.run, orders.num_micro_batches, scratch, orders.stage_ranks, watchdog.task.world_size
+    )
     runtime = trial.training.loader_config.settings.runtime_config()
     reporter = CheckReporter(watchdog)
     watchdog.begin(NETWORK)
@@ -186,6 +193,9 @@ def check_ranks(workspace: Workspace, name: str, orders: Orders, watchdog: Watch
     trial_result = worker.perform(trial, reporter)
     if watchdog.task.rank == 0:
         remove_folder(scratch)
+        settings = trial.training.loader_config.settings
+        budget = MemoryBudget(trial.training.architecture, settings, trial_result, watchdog.task.world_size)
+        store_budget(workspace.layout, budget)
         store_result(name, orders, watchdog, {"bus_bandwidth": bus_bandwidth, "trial": trial_result})
     # All tasks end together: a minute after the first, srun kills the rest.
     worker.broadcast()
@@ -226,6 +236,9 @@ def run_doctor_job(folder: Path, name: str) -> None:
     orders = Orders.read(folder, name)
     try:
         make_checks(Submission(folder), name, orders, watchdog)
+    except MicroBatchTooLarge as error:
+        # Like any crash it is requeued, and then takes a smaller size.
+        watchdog.fail(str(error), "crash")
     except Stopped:
         attempt.file("paused").touch()
         watchdog.fail(f"It was stopped during the check '{watchdog.check.name}'.", "crash")

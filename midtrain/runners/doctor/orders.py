@@ -25,6 +25,8 @@ class Orders:
     run: str | None = None
     """The training run to try. A CPU job has none."""
     num_micro_batches: int = 0
+    stage_ranks: int = 1
+    """The ranks of the run itself, which decide the sizes that `micro_batch: auto` may take."""
     memory_note: str = ""
     """What to add to the message if the trial runs out of memory."""
 

@@ -184,6 +184,7 @@ class DoctorPlan:
             self._orders(setup.key, job, packages, bool(capabilities_running_code(self.scope.recipe))),
             run=run.name,
             num_micro_batches=trial_micro_batches(run, slurm),
+            stage_ranks=slurm.ranks,
             memory_note=memory_note,
         )
         return setup.key, job, orders
