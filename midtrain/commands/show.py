@@ -13,6 +13,7 @@ from data_prep.parts.part import Part, PretokenizedPart, TokenizedPart
 from data_prep.parts.prepared_part import prepared_parts
 from data_prep.parts.source_parts import listed_part_folders
 from data_prep.shards.manifest import Manifest
+from data_prep.shards.pairs import REJECTED_START
 from data_prep.shards.turns import TRAINED_SPANS
 from midtrain.views.documents import ShownDocument, segments_of
 from midtrain.workdir.workspace import Workspace
@@ -104,9 +105,13 @@ def as_shown(workspace: Workspace, source: str, document: KeptDocument | Dropped
     )
     if isinstance(document, DroppedDocument):
         return shown | {"text": document.text, "reason": document.reason, "evidence": document.evidence}
-    segments = segments_of(
-        document.tokens, document.prompt_length, workspace.tokenizer, document.notes.get(TRAINED_SPANS)
-    )
+    spans = document.notes.get(TRAINED_SPANS)
+    if rejected_start := document.notes.get(REJECTED_START):
+        spans = [
+            (document.prompt_length, rejected_start),
+            (rejected_start + document.prompt_length, len(document.tokens)),
+        ]
+    segments = segments_of(document.tokens, document.prompt_length, workspace.tokenizer, spans)
     return shown | {
         "status": "heldout" if document.is_held_out else "train",
         "text": "".join(segment["text"] for segment in segments),

@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import NotRequired, TypedDict
 
 import numpy as np
 from rich.text import Text
 
+from data_prep.parts.prompts import PROMPT_END
 from data_prep.read.documents import EXCHANGES
+from data_prep.shards.pairs import REJECTED_START
 from data_prep.shards.turns import TRAINED_SPANS, TokenSpans, trained_mask
 from data_prep.tokenization.tokenizer import Tokenizer
 from midtrain.console import console
@@ -21,7 +23,7 @@ UNPRINTABLE = re.compile(
     rf"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff{OPEN}{CLOSE}]"
 )
 """Control characters but for tab and line feed, and what reorders or breaks a line."""
-POSITIONS = (EXCHANGES, TRAINED_SPANS)
+POSITIONS = (EXCHANGES, TRAINED_SPANS, PROMPT_END, REJECTED_START)
 """The notes that only a program has a use for."""
 SHOWN_CHARACTERS = 2000
 """How much of a long stretch of text is printed, unless all of it is asked for."""
@@ -123,7 +125,10 @@ def body(document: ShownDocument, whole: bool) -> Iterator[Text]:
         yield Text("Its text is not stored. It is at that place in the input.")
     elif "segments" not in document:
         yield from in_margin("", shortened(document["text"], whole))
-    trained_label = "loss" if TRAINED_SPANS in document.get("notes", {}) else ""
+    notes = document.get("notes", {})
+    trained_labels = (
+        iter(["chosen", "reject"]) if REJECTED_START in notes else repeat("loss" if TRAINED_SPANS in notes else "")
+    )
     for is_prompt, segments in groupby(document.get("segments", []), lambda segment: segment["is_prompt"]):
         pieces = [
             Text(f"{OPEN}{one_line(segment['text'])}{CLOSE}", "reverse")
@@ -131,7 +136,7 @@ def body(document: ShownDocument, whole: bool) -> Iterator[Text]:
             else shortened(segment["text"], whole)
             for segment in segments
         ]
-        yield from in_margin("prompt" if is_prompt else trained_label, Text.assemble(*pieces))
+        yield from in_margin("prompt" if is_prompt else next(trained_labels), Text.assemble(*pieces))
 
 
 def show_documents(documents: list[ShownDocument], whole: bool) -> None:

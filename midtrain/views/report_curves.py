@@ -12,6 +12,7 @@ from midtrain.workdir.stage_record import StageRecord, read_stage_record
 from midtrain.workdir.steering.history import Change, history, planned_shares, steps_in_words
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef, TrainRun
+from recipes.schema.examples import ExampleTraining
 
 MAX_CURVE_POINTS = 300
 MOST_MIX_POINTS = 30
@@ -103,11 +104,18 @@ def branch_events(workspace: Workspace, run: TrainRun) -> Iterator[Event]:
         yield Event("branch", step, f"{CheckpointRef(run.name, step)} is the start of {', '.join(stages)}.")
 
 
+def tokens_per_step(workspace: Workspace, run: TrainRun) -> int:
+    """A batch's tokens. For a run whose batch is a number of examples, it is their mean so far."""
+    is_by_examples = isinstance(run.settings, ExampleTraining)
+    row = last_metrics(workspace.layout.stage(run.name)) if is_by_examples else None
+    return max(row["tokens"] // row["step"], 1) if row else run.settings.batch_tokens
+
+
 def tokens_before(workspace: Workspace, model: CheckpointRef) -> int:
     """What a model has trained on since the base. A soup counts as its last ingredient."""
     if not (run := workspace.runs.by_name.get(model.name)):
         return 0
-    own_tokens = run.tokens * model.step // run.last_step if model.step else run.tokens
+    own_tokens = (model.step or run.last_step) * tokens_per_step(workspace, run) if isinstance(run, TrainRun) else 0
     return own_tokens + tokens_before(workspace, run.origins[-1])
 
 
@@ -127,7 +135,9 @@ def training_curves(workspace: Workspace, run: TrainRun) -> TrainingCurves | Non
             events += spike_events(change.folder, change)
     return TrainingCurves(
         last_step=record.length,
-        batch_tokens=record.batch_tokens,
+        batch_tokens=tokens_per_step(workspace, run)
+        if isinstance(run.settings, ExampleTraining)
+        else record.batch_tokens,
         tokens_before=tokens_before(workspace, run.parent),
         planned=planned_mix(record),
         actual=actual_mix(rows),

@@ -11,8 +11,10 @@ import psutil
 import pytest
 
 from megatron_ext.checkpoint.stage_folder import saved_steps
+from midtrain.runners.submission import Submission
 from midtrain_common.errors import MidtrainError, Stopped
 from tests.support.corpus import write_jsonl
+from tests.support.models import save_awkward
 from tests.support.pairs import pair_rows, pair_source
 from tests.support.project import Project
 
@@ -69,11 +71,21 @@ def test_it_learns_a_preference_in_one_epoch_and_reports_it(unbroken):
     assert result["anchor_loss"] != result["anchor_loss_before"]
     for text in (unbroken.output, unbroken.command("status"), (unbroken.work / "report.html").read_text()):
         assert "after DPO" in text and f"{result['figures']['preference_margin']:.3f}"[:-1] in text
+    margin = [
+        line.split("│")[0].strip()
+        for line in unbroken.command("show", "pairs", "--count", 1).splitlines()
+        if "│" in line
+    ]
+    assert margin == ["prompt", "chosen", "prompt", "reject"]
     assert "Nothing to do" in unbroken.run()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parallel", [{}, {"tensor": 2}, {"pipeline": 2}, {"context": 2}], ids=str)
+@pytest.mark.parametrize(
+    "parallel",
+    [{}, *(pytest.param({key: 2}, marks=pytest.mark.exhaustive) for key in ("tensor", "pipeline", "context"))],
+    ids=str,
+)
 def test_two_ranks_match_one(unbroken, project, parallel):
     with pytest.raises(Stopped):
         with_probe(project, parallel=parallel).run(ranks=2, stop_after=5)
@@ -119,7 +131,21 @@ def test_a_probe_that_is_killed_ends_as_an_unbroken_one(unbroken, project):
     assert outcome(project) == outcome(unbroken) and scores() == all_scores
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_experts_in_bf16_start_at_no_margin_and_can_be_rewound(tmp_path, pools):
+    project = Project(tmp_path / "project", save_awkward(tmp_path / "base", "olmoe"), pools)
+    with_probe(project, precision="bf16", parallel={"expert": 2}, dpo={"pairs": 32}).run(ranks=2)
+    rows = project.metrics(RUN)
+    assert rows[0]["probe"]["margin"] == 0 and rows[0]["balance_loss"] > 0 and rows[-1]["probe"]["margin"] > 0
+    left_out = batch_ids(project, 5)
+    project.command("rewind", RUN, "--step", 4, "--skip-steps", "5-5")
+    num_files = len(list((project.stage(RUN) / "reference").iterdir()))
+    project.run(ranks=2)
+    assert not set(left_out) & {name for step in range(1, 9) for name in batch_ids(project, step)}
+    assert len(list((project.stage(RUN) / "reference").iterdir())) == num_files + 1, "other batches are scored anew"
+
+
+@pytest.mark.exhaustive
 def test_a_started_probe_keeps_its_length_and_skips_pairs_that_a_new_benchmark_has(unbroken, project):
     with pytest.raises(Stopped):
         with_probe(project).run(stop_after=5)
@@ -138,12 +164,12 @@ def test_a_started_probe_keeps_its_length_and_skips_pairs_that_a_new_benchmark_h
     assert len(project.metrics(RUN)) == len(unbroken.metrics(RUN)) - 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_follows_an_sft_probe_and_can_be_rehearsed(project, monkeypatch):
     with_probe(project, **{"from": "tune", "tokens": 400})
     chats = write_jsonl(project.folder / "chats.jsonl", pair_rows(140)[100:])
     project.change(
-        sources={"answers": {"files": str(chats), "prompt": "{prompt} ", "text": "{chosen}"}},
+        sources={"answers": {"files": str(chats), "prompt": "{prompt} ", "text": "{chosen}", "max_epochs": 4}},
         stages={"tune": {"sft": {"data": "answers", "gradient_sequences": 2}, "tokens": 256, "lr": {"peak": 1e-3}}},
     )
     assert "known once its pairs are prepared" in project.command("plan")
@@ -152,9 +178,20 @@ def test_it_follows_an_sft_probe_and_can_be_rehearsed(project, monkeypatch):
     with pytest.raises(MidtrainError, match=r"dpo\.tokens: was 400, now 800"):
         project.change(stages={"prefer": {"tokens": 800}}).run()
     monkeypatch.chdir(project.folder)
-    assert "after DPO" in project.command("rehearse")
+    assert "after DPO" in project.run("--rehearse")
     shutil.move(project.folder / "pairs.jsonl", project.folder / "elsewhere.jsonl")
-    assert "after DPO" in project.command("rehearse")
+    project.change(sources={"pairs": {"prompt": None}})
+    assert "after DPO" in project.run("--rehearse")
+
+
+@pytest.mark.slow
+def test_a_job_that_was_submitted_before_the_data_has_the_length_of_one_epoch(unbroken, project):
+    with_probe(project).change(slurm={"nodes": 3, "gpus_per_node": 8}).command("submit", "--dry-run")
+    (script,) = project.work.glob(f"slurm/*/train-{RUN}.sbatch")
+    submission = Submission(script.parent)
+    project.command("prepare")
+    submission.save_prepared_shards(submission.graph("cpu").scope.workspace)
+    assert submission.graph("ranks")[f"train-{RUN}"].spec.last_step == len(unbroken.metrics(RUN))
 
 
 def test_the_defaults_are_tulu_3s(project):

@@ -17,6 +17,9 @@ from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import TrainRun
 from recipes.schema.dpo import Dpo, DpoStage
 
+COST_OF_A_TOKEN = 5 / 3
+"""Compared with ordinary training's. The policy's and the reference's scores each take one more forward pass."""
+
 
 class DpoNode(ProbeNode[Dpo]):
     """Trains one model on preference pairs, with that model as the reference."""
@@ -61,10 +64,15 @@ class DpoNode(ProbeNode[Dpo]):
                 raise MidtrainError(f"lr.warmup and the decay do not fit in its {schedule.steps} steps. Shorten them.")
 
     def describe(self) -> Description:
-        if self.stage.known_steps:
-            return super().describe()
-        note = f"The length and cost of '{self.spec.stage}' are known once its pairs are prepared."
-        return Description(self.plan_entry(), [note])
+        if not self.stage.known_steps:
+            note = f"The length and cost of '{self.spec.stage}' are known once its pairs are prepared."
+            return Description(self.plan_entry(), [note])
+        entry, notes = super().describe()
+        if entry and (cost := entry.get("estimate")):
+            # That estimate takes each pair for one whole sequence.
+            factor = COST_OF_A_TOKEN * entry["tokens"] / self.spec.tokens
+            cost |= {key: cost[key] * factor for key in ("flops", "gpu_hours") if cost[key]}
+        return Description(entry, notes)
 
     def rank_job(self, job: TrainJob) -> TrainJob:
         return replace(job, objective=DpoSpec(self.design.beta, self.scope.layout.probe_figures(self.spec.name)))
