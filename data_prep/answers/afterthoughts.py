@@ -78,6 +78,19 @@ CHANGED_BEFORE = re.compile(
 )
 """After these words, a box is not the result itself. "At most" and "no more than" are how a maximum is given."""
 CHANGED_AFTER = re.compile(r" *(?:and (?:a|one)[ -](?:half|third|quarter)|(?:degrees )?below zero)\b")
+EXTENDED_AFTER = re.compile(
+    r"[ ,(]*(?:(?:and|or|(?:along|together) with) (?:(?:all|any|of|its|their|the|cyclic) )*"
+    r"(?:permutations?|rotations?|multiples?|negatives?|conjugates?|reverse|so on|vice versa)|etc)"
+    r"(?: thereof)? *(?:[.,)]|$)",
+    re.MULTILINE,
+)
+"""After these words, the box is only one of the solution's answers."""
+FLAWED_PROBLEM = re.compile(
+    r"\b(?:cannot be (?:solved|determined)|(?:not enough|insufficient) information|typo|misprint)\b"
+    r"(?s:.*)\b(?:if|assuming)\b[^.\n]*\Z",
+    re.IGNORECASE,
+)
+"""A box after this answers the problem as the solution has mended it."""
 WORDS_AFTER_ANSWER_IS = re.compile(r"\banswer is ((?:[a-z]+ ){0,3})\s*\Z", re.IGNORECASE)
 OPEN_ENDED = re.compile(r" *or (?:more|less|fewer|greater|higher|lower|above|below)\b")
 
@@ -194,13 +207,13 @@ def denial_of_box(before: str, after: str) -> str | None:
     """The words next to a box that deny it, or only suppose it. None if there are none."""
     lead = ANSWER_IS.search(before)
     supposition = SUPPOSITION.search(before, 0, lead.start()) if lead else None
-    words = supposition or DENIED_BEFORE.search(before) or DENIED_AFTER.match(after)
+    words = supposition or DENIED_BEFORE.search(before) or DENIED_AFTER.match(after) or FLAWED_PROBLEM.search(before)
     return words[0] if words else None
 
 
 def qualifier_of_box(before: str, after: str) -> str | None:
     """The words next to a box that make the result another value, or only bound it. None if there are none."""
-    words = CHANGED_BEFORE.search(before) or CHANGED_AFTER.match(after)
+    words = CHANGED_BEFORE.search(before) or CHANGED_AFTER.match(after) or EXTENDED_AFTER.match(after)
     if not words and (lead := WORDS_AFTER_ANSWER_IS.search(before)):
         # A quantity may be "at most 12" where its maximum is asked for, but the answer itself may not.
         words = QUALIFIERS.search(f"{lead[1].lower()}0") or OPEN_ENDED.match(after)

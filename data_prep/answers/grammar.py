@@ -31,6 +31,8 @@ FENCES = {"|": ("|", "abs"), r"\lfloor": (r"\rfloor", "floor"), r"\lceil": (r"\r
 MATRICES = {rf"\begin{{{name}}}": rf"\end{{{name}}}" for name in ("pmatrix", "bmatrix")}
 TIMES = ("*", r"\cdot", r"\times")
 RELATIONS = ("=", r"\approx", "<", ">", r"\le", r"\ge", r"\ne", r"\in")
+INFIXES = {r"\over": "/", r"\choose": "binom"}
+"""Plain TeX's commands that divide their whole group in two, with the kind of node that each makes."""
 OPENS_A_FACTOR = ("(", "[", "{", r"\frac", r"\binom", r"\sqrt", *FENCES)
 EXACT_DIGITS = 11
 """A decimal with more significant digits is taken for a rounded value, and a shorter one for an exact value."""
@@ -138,6 +140,9 @@ class Parser:
     def whole(self) -> Node:
         self.take("=", r"\approx")
         members = both_signs(self.members(",", ";", r"\lor"))
+        # Outside of braces, the group may have ended at a dollar sign, so only one factor is surely below the bar.
+        if len(members) == 1 and (infix := self.take(*INFIXES)):
+            members = (Node(INFIXES[infix], (members[0], self.power())),)
         if self.peek():
             raise self.refusal()
         return members[0] if len(members) == 1 else Node("list", members)
@@ -352,6 +357,8 @@ class Parser:
         start = self.position
         was_between_bars, self.is_between_bars = self.is_between_bars, False
         members = self.members(",")
+        if opening == "{" and len(members) == 1 and (infix := self.take(*INFIXES)):
+            members = [Node(INFIXES[infix], (members[0], self.sum()))]
         self.is_between_bars = was_between_bars
         closing = self.expect(*{"{": "}", r"\langle": (r"\rangle",)}.get(opening, ")]"))
         kind = {r"\langle\rangle": "()", "{}": "set"}.get(opening + closing, opening + closing)

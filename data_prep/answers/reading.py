@@ -28,8 +28,8 @@ QUALIFIERS = re.compile(
     r"|(?:anything|everything|all) but|none of|extraneous|rejected"
     r"|half|halves|twice|root|power|mod|undefined|(?:multiples? of|(?:divisors|factors) of|divisible by)(?= +\$?\d)"
     r"|(?:third|quarter|fourth|fifth|tenth|hundredth|thousandth)s?(?= *(?:[.$]|$| of))"
-    r"|(?:over|under|above|below|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|tember"
-    r"|ober|ember)?(?= \$?\d)|or (?:more|less|fewer))\b|n't|\\[lc]?dots|\.\.\.|(?<=[a-z])'+(?=\()"
+    r"|(?<!\\)(?:over|under|above|below|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust"
+    r"|tember|ober|ember)?(?= \$?\d)|or (?:more|less|fewer))\b|n't|\\[lc]?dots|\.\.\.|(?<=[a-z])'+(?=\()"
     r"|不是|不等于|大于|小于|至少|至多"
 )
 TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mbox|math(?:rm|bf|it)) *\{([^{}]*)\}")
@@ -61,6 +61,8 @@ NUMBER_BEFORE = re.compile(
 SENTENCE_END = re.compile(r"(?:(?<=[.!])|(?<=\.\$)) +(?=[A-Z][a-z']*[ ,:]|<)")
 CALCULATOR_NOTE = re.compile(r"<<[^<>=]*=([^<>=]*)>>(?=\1)|<\|\w+\|>\s*\Z")
 """GSM8K's note before the result that it repeats, or a control token at the end."""
+EXCLAMATION = re.compile(r"( [a-z]{3,}|\d\*\*|\d\$|\d\.\d+|^\$\d[\d,]*)!\Z")
+"""A closing mark that is no factorial: after a word, a finished formula or bold number, a decimal or a price."""
 QUOTED = r"'[^']*'|\"[^\"]*\""
 PRINTED_LIST = re.compile(rf"\[(?:{QUOTED})(?:, ?(?:{QUOTED}))*\]")
 """A list of answers as Python or JSON prints it."""
@@ -258,6 +260,7 @@ def read_answer(stated: str) -> Answer:
     """Takes a final answer apart into formulas and the phrases of words between them, which hold their units."""
     if PRINTED_LIST.fullmatch(stated):
         stated = re.sub(r"\\(?=\\[a-z])", "", ", ".join(item[1:-1] for item in re.findall(QUOTED, stated)))
+    stated = EXCLAMATION.sub(r"\1", stated)
     text = with_systems_listed(EMPHASIS.sub(r"\2", CALCULATOR_NOTE.sub("", stated)))
     # The marker before an answer may have opened its bold type.
     text = re.sub(r"\*\*(?=\.?\Z)|\A\*\* ", "", text)

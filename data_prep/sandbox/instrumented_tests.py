@@ -337,6 +337,9 @@ class Instrumenter(ast.NodeTransformer):
         name = called_name(node)
         is_checking = is_checking_call(node)
         self.generic_visit(node)
+        match node:
+            case ast.Call(ast.Attribute(attr="assertTrue"), [ast.Call() as value, ast.Constant() as message]):
+                node.args[0] = witness_call("asserted_beside", value, message)
         if name in RUNNERS:
             return ast.Constant(None)
         if name in EXITS:

@@ -9,6 +9,7 @@ from data_prep.answers.boundaries import stands_alone
 from data_prep.answers.comparing import part_not_understood, same_answer
 from data_prep.answers.finding import chosen_option, final_answer, is_bare, stated_answer
 from data_prep.answers.letter_case import symbols_conflict
+from data_prep.answers.near_misses import may_exclaim, near_miss
 from data_prep.answers.number_words import cuts_a_number
 from data_prep.answers.running_on import before_new_question
 from data_prep.read.documents import Document, DocumentOrDrop, get_field, only_field
@@ -66,15 +67,17 @@ def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] |
         return "ambiguous_answer", "it answers, and runs on into a new question"
     # Boxes that stand far apart may be parts of the answer, or steps on the way.
     all_boxes = option.value if option else final_answer(solution, every_box=True) or answer.value
+    unjudged = f"{answer.value[:80]!r} could not be judged against {expected[:80]!r}"
+    if may_exclaim(solution, answer.value, expected):
+        return UNJUDGED, f"{unjudged}: an exclamation mark or a factorial"
     if same_answer(all_boxes, expected):
         doubt = doubt_about(replace(answer, value=all_boxes))
     elif same_answer(answer.value, expected):
         doubt = doubt_about(answer) if concludes(answer) else all_boxes
     elif part := part_not_understood(answer.value, expected):
-        return (
-            UNJUDGED,
-            f"{answer.value[:80]!r} could not be judged against {expected[:80]!r}: see {part[:80]!r}",
-        )
+        return UNJUDGED, f"{unjudged}: see {part[:80]!r}"
+    elif cause := near_miss(answer.value, expected):
+        return UNJUDGED, f"{unjudged}: {cause[:80]}"
     else:
         return "wrong_answer", f"{answer.value[:80]!r}, not {expected[:80]!r}"
     return ("ambiguous_answer", f"{answer.value[:80]!r}, beside {doubt.strip()[:80]!r}") if doubt else None

@@ -44,6 +44,7 @@ def reason(box, code, tests):
         f"{ZERO}for a in (1, 2):\n    if add(a, 2) > a:\n        print('ok')\n    else:\n        print(a, 'failed')",
         "try:\n    add(1, '')\nexcept TypeError:\n    print('failed as expected')\nassert add(1, 2) == 3, 'wrong'",
         "assert str(add(1, 2)), '3'\nassert add(0, 0) == 0",
+        ZERO + SUITE.replace("assertEqual(add(1, 2), 3)", "assertTrue(str(add(1, 2)), '3')"),
         f"def test_a():\n    {ZERO}    add(1, 2) == 3",
         f"{ZERO}def main():\n    assert add(1, 2) == 3",
         "def test_a():\n    assert add(1, 2) == 3\ndef test_a():\n    assert add(0, 0) == 0",
