@@ -87,7 +87,10 @@ def test_a_rehearsal_has_all_of_rulers_tasks_though_no_file_is_here(lab, monkeyp
     monkeypatch.chdir(lab.folder)
     absent = {"files": "absent.jsonl"}
     ruler = {"lengths": ["4Ki", "64Ki"], "tasks": None, "text": [absent], "squad": "a.json", "hotpotqa": "b.json"}
-    evals = {"long": {"ruler": ruler}, "tools": {"tool_calls": absent, "tool_call_loss": absent}}
+    evals = {
+        "long": {"ruler": ruler},
+        "tools": {"tool_calls": absent | {"chat": True, "num_fewshot": 0}, "tool_call_loss": absent},
+    }
     lab.change(evals=evals, stages={"screen": None, "anneal": {"tokens": 128, "mix": {"web": 1}}})
     assert "evals.tools: " in lab.command("plan")
     lab.run("--rehearse")
