@@ -419,7 +419,10 @@ def convert(
 def soup(
     checkpoints: list[str],
     out: Out,
-    weights: Annotated[str | None, typer.Option(metavar="W,W,...", help="Default: equal.")] = None,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="W,W,...", help="Or linear_decay, for a constant-rate run's checkpoints. Default: equal."),
+    ] = None,
     last: Annotated[
         int | None, typer.Option(min=2, help="Take this many of each run folder's newest checkpoints.")
     ] = None,

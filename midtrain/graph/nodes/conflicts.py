@@ -38,7 +38,8 @@ class ConflictsNode(Node):
         return is_run and is_reached(workspace, run.parent) and not is_kept(workspace, run.parent)
 
     def _missing(self) -> dict[str, TrainRun]:
-        current = self.comparison.current(self.scope.lineage) if self.scope.scores.can_look_up() else {}
+        can_compare = self.comparison.path.is_file() and self.scope.scores.can_look_up()
+        current = self.comparison.current(self.scope.lineage) if can_compare else {}
         runs = self.comparison.first_runs
         return {model: run for model, run in runs.items() if model not in current and not self._is_gone(run)}
 
