@@ -33,7 +33,7 @@ def lab(project):
         return [" ".join(str(n * k) for k in range(1, 20)) for n in range(start, start + 40)]
 
     ruler = inputs | {"lengths": [600, 800], "tasks": ["niah_single_2", "qa_1"], "max_new_tokens": 3}
-    screen = {"microanneal": {"anchor": "web", "candidates": ["math"], "targets": ["tools"]}, "tokens": 128}
+    screen = {"microanneal": {"anchor": "web", "candidates": ["math"], "targets": ["tools"]}, "tokens": 256}
     return project.change(
         base=str(base),
         sources={"web": source("web", [*numbers(100), *leaks]), "math": source("math", numbers(1000)), "code": None},
@@ -74,7 +74,7 @@ def test_both_are_scored_judged_compared_and_protected(lab):
         "ruler",
     ]
     loss = verdict["targets"][1]
-    assert loss["gain"] == pytest.approx(loss["control"] - loss["value"])
+    assert loss["gain"] and loss["gain"] == pytest.approx(loss["control"] - loss["value"])
     overlap = json.loads((lab.work / "data/web/manifest.json").read_text())["benchmark_overlap"]
     assert overlap == {"long/ruler.squad": 1, "tools/tool_calls": 1}
     arm = next(path.name for path in lab.work.glob("stages/screen-math*"))
