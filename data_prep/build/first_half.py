@@ -11,7 +11,7 @@ from data_prep.assembly.selection import PartSelection, holding_out
 from data_prep.build.bad_lines import refuse_bad_lines
 from data_prep.build.passes import PassRunner, PassUnfinished
 from data_prep.build.phases import signature_method
-from data_prep.build.protection import COLLECTED, ProtectedText, save_protected, sft_benchmarks
+from data_prep.build.protection import COLLECTED, ProtectedText, probe_benchmarks, save_protected
 from data_prep.build.source_history import SourceHistory, dedup_name
 from data_prep.decontamination.benchmarks import VERSION as DETECTOR_VERSION
 from data_prep.decontamination.benchmarks import Benchmarks, Scan, verify_indexes_of
@@ -131,7 +131,7 @@ class FirstHalf:
         if self.benchmarks:
             self.benchmarks.indexing.run(runner.whole)
         if self.is_sft_data:
-            sft_benchmarks(self.name, parts, self.indexes).indexing.run(runner.whole)
+            self._as_benchmarks(parts).indexing.run(runner.whole)
         scans = self._benchmark_scans(parts)
         verify_indexes_of(scans)
         tasks: list[Task] = [*scans]
@@ -140,6 +140,9 @@ class FirstHalf:
             tasks += self._signature_tasks(parts, self._signature_method)
         runner(tasks, "scanning")
         return parts
+
+    def _as_benchmarks(self, parts: PartList) -> Benchmarks:
+        return probe_benchmarks(self.name, self.source.shape, parts, self.indexes)
 
     def _refuse_bad_lines(self, parts: PartList, runner: PassRunner) -> None:
         allowed = self.source.max_bad_lines
@@ -212,7 +215,7 @@ class FirstHalf:
             selections = self.history.as_stages_began(selections, parts, runner)
         made_from = digest([parts.digest, searches[-1].folder.name if self.earlier_sources else None])
         if self._holds_out or self.is_sft_data:
-            sft_index = sft_benchmarks(self.name, parts, self.indexes).index.name if self.is_sft_data else None
+            sft_index = self._as_benchmarks(parts).index.name if self.is_sft_data else None
             save_protected(self._protected_path, self.name, selections, parts, sft_index, made_from, runner)
         return OwnDocuments(parts, selections, searches, made_from)
 

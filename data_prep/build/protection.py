@@ -29,10 +29,13 @@ from data_prep.shards.indexed_dataset import OpenFiles
 from data_prep.tokenization.fim_order import BETWEEN_READINGS
 from data_prep.tokenization.tokenizer import TokenizerFile
 from midtrain_common.files import digest, read_json, write_json
+from recipes.schema.sources import Shape
 
 SEARCH_LABEL = "looking for scored text"
 COLLECTED = "collected"
 """The scratch folder of `CollectTask`."""
+PROBE_OF_SHAPE: dict[Shape, str] = {"text": "sft", "chats": "sft", "pairs": "dpo", "problems": "rlvr"}
+"""How the name starts under which matches of a probe's source are counted."""
 TEMPLATE_SAMPLE = 500
 """How many of a source's first documents are used, with the held-out ones, to find what all its prompts share."""
 
@@ -144,17 +147,19 @@ def exchanges_of(document: PromptedText, noted: list[list[int]] | None) -> list[
     return [(without_labels(document.prompt), text[document.prompt_end :]) if document.prompt else (text, "")]
 
 
-def sft_items(source: str, parts: Sequence[Part]) -> Iterator[BenchmarkItem]:
+def probe_items(label: str, parts: Sequence[Part]) -> Iterator[BenchmarkItem]:
     """Yields each document of a probe's data as benchmark items: its `exchanges`, or its prompt and its response."""
     for part in parts:
         for document, name in zip(prompted_texts(part), part.names(), strict=True):
             for question, answer in exchanges_of(document, json.loads(name).get(EXCHANGES)):
-                yield BenchmarkItem(f"sft/{source}", document.id, question, answer, has_telling_signatures=False)
+                yield BenchmarkItem(label, document.id, question, answer, has_telling_signatures=False)
 
 
-def sft_benchmarks(source: str, parts: PartList, indexes: Path) -> Benchmarks:
+def probe_benchmarks(source: str, shape: Shape, parts: PartList, indexes: Path) -> Benchmarks:
     """Returns a probe's data as items to protect."""
-    items = ItemSet(digest([source, parts.digest]), partial(sft_items, source, parts.parts))
+    items = ItemSet(
+        digest([source, parts.digest]), partial(probe_items, f"{PROBE_OF_SHAPE[shape]}/{source}", parts.parts)
+    )
     return Benchmarks((items,), None, indexes)
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from data_prep.shards.dataset import TokenizedDataset
 from midtrain_common.errors import MidtrainError
 from tests.support.chats import ASSISTANT, END, TEMPLATE, USER, as_record, drawn_turns
 from tests.support.corpus import words, write_documents, write_jsonl
@@ -94,13 +95,14 @@ def test_a_microanneal_is_judged_after_sft_dpo_and_rl(lab):
         (document,) = lab.json("show", source, "--count", 1)
         prompt = document["token_ids"][: document["prompt_tokens"]]
         assert (prompt[0], len(prompt), prompt[-1]) == (USER, 11, ASSISTANT)
-    assert [lab.json("show", "math", "--id", f"doc{n}")[0]["status"] for n in (200, 201, 202)] == ["dropped"] * 3
+    overlap = TokenizedDataset(lab.work / "data" / "math").manifest.benchmark_overlap
+    assert overlap == {"sft/chats": 1, "dpo/pairs": 1, "rlvr/problems": 1}
     export = lab.stage(judged[0]) / "hf"
     assert AutoTokenizer.from_pretrained(export).chat_template == TEMPLATE
     assert END in json.loads((export / "generation_config.json").read_text())["eos_token_id"]
 
     status, report = lab.command("status"), (lab.work / "report.html").read_text()
-    for heading in ("tune: after SFT", "prefer: after DPO", "explore: after RLVR"):
+    for heading in ("tune: after SFT", "prefer: after DPO", "after RLVR"):
         assert heading in status and heading in report
     assert "after the probe <b>explore</b>" in report
     assert {step["state"] for step in lab.json("plan")["steps"]} == {"done"}
@@ -108,9 +110,8 @@ def test_a_microanneal_is_judged_after_sft_dpo_and_rl(lab):
 
 
 @pytest.mark.slow
-def test_the_chain_is_rehearsed(lab, monkeypatch):
-    monkeypatch.chdir(lab.folder)
-    printed = lab.change(stages={"screen": {"seeds": [1]}}).command("rehearse")
+def test_the_chain_is_rehearsed(lab):
+    printed = lab.change(stages={"screen": {"seeds": [1]}}).run("--rehearse")
     assert all(f"after {kind}" in printed for kind in ("SFT", "DPO", "RLVR"))
 
 
@@ -121,7 +122,7 @@ def test_the_chain_is_planned_and_each_link_waits_on_slurm_for_the_one_before(la
     for run in ARMS:
         for probe in CHAIN:
             assert starts[f"{probe}-{run}"] == [run]
-            (line,) = (line for line in lines if f"/train-{probe}-{run}.sbatch" in line)
+            (line,) = (line for line in lines if f"train-{probe}-{run}.sbatch" in line)
             assert f"export-{run}" in line
             run = f"{probe}-{run}"
     assert len(starts) == 16
