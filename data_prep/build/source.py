@@ -41,6 +41,8 @@ class SourceBuild(FirstHalf):
 
     peers: Callable[[], Sequence["SourceBuild"]] | None = None
     """Returns all of the recipe's sources, this one included."""
+    is_mixed: bool = False
+    """Whether a stage that is no probe trains on it."""
 
     @property
     def builds(self) -> Builds:
@@ -53,8 +55,10 @@ class SourceBuild(FirstHalf):
         return [peer for peer in peers if peer._holds_out or self._avoids_all_of(peer)]
 
     def _avoids_all_of(self, peer: "SourceBuild") -> bool:
-        """Returns whether every document of `peer` is kept out of this source, as SFT data is."""
-        return peer.is_sft_data and self.source.decontaminate and not self.is_sft_data
+        """Returns whether every document of `peer` is kept out of this source, as a probe's data is."""
+        # Between two SFT sources of plain text it never is, as in the first release, whose builds must stay valid.
+        is_mid_trained = not self.is_sft_data or (self.is_mixed and peer.source.shape != "text")
+        return peer.is_sft_data and self.source.decontaminate and is_mid_trained
 
     @cached_property
     def key(self) -> str:

@@ -49,6 +49,7 @@ from recipes.expand.run_graph import RunGraph
 from recipes.schema.base import BASE
 from recipes.schema.recipe import Recipe
 from recipes.schema.sources import Source
+from recipes.schema.stages import ProbeStage
 
 CLAIM_TIMEOUT = 120
 """Seconds to wait for a claim by default: long enough for the tasks of a requeued job to be gone."""
@@ -388,6 +389,13 @@ class Workspace:
             False: Benchmarks(item_sets, None, folder),
         }
 
+    @cached_property
+    def _mixed_sources(self) -> set[str]:
+        """The sources that stages other than probes name."""
+        stages = [stage for stage in self.recipe.stages.values() if not isinstance(stage, ProbeStage)]
+        names = [name for stage in stages for names in stage.data_names.values() for name in names]
+        return set(self.recipe.members(names))
+
     def build(self, name: str) -> SourceBuild:
         """The builder of the named source's shards. Getting it builds nothing."""
         if name not in self._builds:
@@ -404,6 +412,7 @@ class Workspace:
                 tuple(map(self.build, self.recipe.earlier_sources(name))),
                 peers=lambda: list(map(self.build, self.recipe.sources)),
                 is_sft_data=name in self.recipe.probe_sources,
+                is_mixed=name in self._mixed_sources,
                 in_use=self.builds_in_use(name),
                 may_write=self.writable,
                 list_inputs=self.list_inputs,

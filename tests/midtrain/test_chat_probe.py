@@ -1,16 +1,21 @@
 """An SFT probe on conversations, from the recipe to the export."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from data_prep.shards.dataset import TokenizedDataset
+from midtrain.runners.submission import frozen_recipe
+from midtrain.workdir.workspace import Workspace
 from midtrain_common.errors import MidtrainError
+from recipes.loading.loader import load_recipe
 from tests.support.chats import END, TEMPLATE, as_record, drawn_turns, rendered
 from tests.support.corpus import EOD, words, write_documents, write_jsonl
 from tests.support.models import load
+from tests.support.shared import DATA, needs_data
 
 TURNS = {f"chat{n}": drawn_turns(n, 2 + 2 * (n % 2), length=2 + n % 5) for n in range(60)}
 TUNE = {"sft": {"data": "chats", "gradient_sequences": 2}, "tokens": 256, "lr": {"peak": 1e-3, "warmup": 0}}
@@ -130,3 +135,32 @@ def test_plan_refuses_a_template_for_another_tokenizer(lab):
     (lab.folder / "chat.jinja").write_text(TEMPLATE.replace("<|pad|>", "<|im_end|>"))
     with pytest.raises(MidtrainError, match=r"sources\.chats: .*no control token.*tokenizer\.chat_template"):
         lab.command("plan")
+
+
+def test_sft_data_that_a_mix_reads_too_loses_another_probes_conversations(lab):
+    question = drawn_turns(100, 1, length=12)[0]
+    rows = [{"q": words(ids), "a": "w5"} for ids in (question, *drawn_turns(101, 5, length=12))]
+    answers = {"files": str(write_jsonl(lab.folder / "answers.jsonl", rows)), "prompt": "{q} ", "text": "{a}"}
+    with_chats(lab, [as_record("shared", [question, [401]])])
+    lab.change(sources={"answers": answers}, stages={"other": TUNE | {"sft": "answers"}}, data={"holdout_tokens": 0})
+    for stages, overlap in (({}, {}), ({"main": {"tokens": 128, "mix": {"answers": 1}}}, {"sft/chats": 1})):
+        lab.change(stages=stages).command("prepare")
+        assert TokenizedDataset(lab.work / "data" / "answers").manifest.benchmark_overlap == overlap
+
+
+def test_jobs_get_a_copy_of_the_template_and_another_workdir_none_of_its_shards(lab):
+    lab.command("prepare")
+    copy = Path(frozen_recipe(Workspace(load_recipe(str(lab.path))))["tokenizer"]["chat_template"])
+    assert copy.is_relative_to(lab.work) and copy.read_text() == TEMPLATE
+    lab.change(workdir=str(lab.folder / "other"), sources={"theirs": {"prepared": str(lab.work / "data" / "chats")}})
+    with pytest.raises(MidtrainError, match=r"sources\.theirs: .*holds chats"):
+        lab.command("prepare")
+
+
+@pytest.mark.exhaustive
+@needs_data
+@pytest.mark.parametrize("file", ["tau_bench_airline_traces.jsonl.gz", "absent.jsonl"])
+def test_conversations_of_any_length_are_rehearsed_with_a_hub_models_template(lab, file):
+    lab.change(tokenizer={"chat_template": "HuggingFaceTB/SmolLM2-135M-Instruct", "path": "HuggingFaceTB/SmolLM2-135M"})
+    lab.change(base="HuggingFaceTB/SmolLM2-135M", sources={"chats": {"files": str(DATA / "corpus" / file)}})
+    assert "after SFT" in lab.run("--rehearse")
