@@ -84,6 +84,7 @@ def test_the_loss_is_on_the_assistants_turns_and_the_export_serves_the_template(
         lab.run()
 
 
+@pytest.mark.slow
 def test_long_conversations_end_at_a_turn_and_each_turn_is_kept_out_of_other_sources(lab):
     long, too_long = drawn_turns(100, 6, length=6), drawn_turns(101, 2, length=20)
     quoted = [[401], [402], [403], *drawn_turns(102, 1, length=23)]
@@ -137,6 +138,7 @@ def test_plan_refuses_a_template_for_another_tokenizer(lab):
         lab.command("plan")
 
 
+@pytest.mark.slow
 def test_sft_data_that_a_mix_reads_too_loses_another_probes_conversations(lab):
     question = drawn_turns(100, 1, length=12)[0]
     rows = [{"q": words(ids), "a": "w5"} for ids in (question, *drawn_turns(101, 5, length=12))]
@@ -148,6 +150,7 @@ def test_sft_data_that_a_mix_reads_too_loses_another_probes_conversations(lab):
         assert TokenizedDataset(lab.work / "data" / "answers").manifest.benchmark_overlap == overlap
 
 
+@pytest.mark.slow
 def test_jobs_get_a_copy_of_the_template_and_another_workdir_none_of_its_shards(lab):
     lab.command("prepare")
     copy = Path(frozen_recipe(Workspace(load_recipe(str(lab.path))))["tokenizer"]["chat_template"])
