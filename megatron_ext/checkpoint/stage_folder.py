@@ -74,6 +74,12 @@ class MetricsRow(StepMetrics, Throughput):
     """Sequences that the stage has read so far, by source."""
 
 
+def headline(metrics: StepMetrics) -> tuple[str, float]:
+    """Returns the name and value of the figure that shows how a run is doing. RL's loss stays near zero throughout."""
+    reward = metrics.get("probe", {}).get("reward")
+    return ("loss", metrics["loss"]) if reward is None else ("reward", reward)
+
+
 def checkpoint_path(stage: Path, step: int) -> Path:
     return stage / "checkpoints" / f"step-{step}"
 

@@ -10,6 +10,7 @@ from megatron_ext.checkpoint.stage_folder import (
     SPIKES,
     MetricsRow,
     drop_metrics_after,
+    headline,
     metrics_from_start,
     recent_metrics,
 )
@@ -145,7 +146,8 @@ class ProgressReporter(Callback):
         self.total_steps = total_steps
 
     def on_step(self, metrics: MetricsRow) -> None:
-        detail = f"loss {metrics['loss']:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s"
+        figure, value = headline(metrics)
+        detail = f"{figure} {value:.3f}, {metrics['tokens_per_second']:,.0f} tokens/s"
         if "mfu" in metrics:
             detail += f", MFU {metrics['mfu']:.0%}"
         self.reporter.progress(metrics["step"], self.total_steps, detail)

@@ -104,6 +104,7 @@ def test_the_results_follow_from_every_response_that_was_judged(new_probe, tmp_p
     assert results(project)["base"]["curves"]["reward"] == pytest.approx(curve)
     assert figures["reward_area"] == pytest.approx(statistics.fmean(curve))
     assert f"{figures['reward_area']:.3f}" in output
+    assert f"to a reward of {curve[-1]:.3f}" in output
     assert "Mean reward of all sampled responses" in (project.work / "report.html").read_text()
 
     (project.folder / "threshold.py").write_text("LIMIT = 300")
@@ -155,6 +156,24 @@ def test_a_killed_probe_ends_as_an_unbroken_one(new_probe):
     assert "resuming from step" in killed.run()
     assert killed.exported("explore-base") == whole.exported("explore-base")
     assert results(killed) == results(whole)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "settings", "gap"),
+    [
+        ("olmo3", {"precision": "bf16", "parallel": {"tensor": 2}}, 0.2),
+        ("llama", {"parallel": {"pipeline": 2, "virtual": 2}}, 1e-4),
+        ("olmo3", {"parallel": {"context": 2}, "micro_batch": 3, "recompute": True}, 1e-4),
+        ("olmoe", {"parallel": {"expert": 2}}, 1e-4),
+    ],
+    ids=str,
+)
+def test_the_sampler_follows_the_trainer_in_other_layouts(new_probe, tmp_path, family, settings, gap):
+    project = new_probe(prompts=3, rounds=4)
+    project.change(base=str(save_awkward(tmp_path / "base", family)), stages={"explore": settings})
+    project.run("--procs", 2, ranks=2)
+    assert all(row["grad_norm"] > 0 and row["probe"]["sampler_gap"] < gap for row in project.metrics("explore-base"))
 
 
 @pytest.mark.slow

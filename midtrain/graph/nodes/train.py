@@ -12,7 +12,7 @@ from megatron_ext.checkpoint.generation_config import with_tokenizer_ids
 from megatron_ext.checkpoint.identify import Checkpoint
 from megatron_ext.checkpoint.needed_steps import read_needed_steps
 from megatron_ext.checkpoint.record import find_damage
-from megatron_ext.checkpoint.stage_folder import checkpoint_path, last_metrics, saved_steps, set_aside
+from megatron_ext.checkpoint.stage_folder import checkpoint_path, headline, last_metrics, saved_steps, set_aside
 from megatron_ext.curves.divergence import DivergenceRecord, read_divergence
 from megatron_ext.curves.interval import MIN_STEPS, default_interval
 from megatron_ext.job_specs import LiveEvals, MicroBatchTooLarge, SearchJob, TrainJob
@@ -199,7 +199,8 @@ class TrainNode(RunNode[TrainRun]):
         )
         train_on(context.ranks, self.rank_job(job))
         if metrics := last_metrics(self.folder):
-            echo(f"{run.name}: trained {metrics['step']:,} steps, to a loss of {metrics['loss']:.3f}.")
+            figure, value = headline(metrics)
+            echo(f"{run.name}: trained {metrics['step']:,} steps, to a {figure} of {value:.3f}.")
 
     def before_training(self, context: RunContext, parent: Checkpoint) -> None:
         """Does what a kind of probe needs of the model that it starts from. It is called again when the run resumes."""
