@@ -67,6 +67,7 @@ def weights_of(project):
     return load_file(f"{project.recipe['base']}/model.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_cluster")
 @pytest.mark.parametrize(("peak_memory", "size"), [(61e9, 8), (84e9, 1)])
 def test_a_doctors_measurement_takes_the_place_of_the_estimate(project, peak_memory, size):
