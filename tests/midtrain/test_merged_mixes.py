@@ -13,6 +13,7 @@ from recipes.loading.loader import load_recipe
 from recipes.schema.experiments import FitMix
 from tests.midtrain.test_experiments import TUNE, phrases, read, with_candidates
 from tests.support.corpus import EOD, write_documents
+from tests.support.harness import write_tasks
 from tests.support.models import load, mean_loss
 
 DESIGN = {"method": "merge", "anchor": "web", "candidates": ["useful", "useless"], "for_tokens": 4096, "runs": 8}
@@ -136,6 +137,19 @@ def test_a_guard_that_needs_an_export_gets_one_for_the_time_being(lab):
     export.write_bytes(export.read_bytes()[:-1] + b"\x01")
     with pytest.raises(MidtrainError, match="has changed since it was written"):
         lab.change(stages={"search": {"fit_mix": {"runs": 6}}}).run()
+
+
+@pytest.mark.exhaustive
+def test_soups_are_fitted_by_their_tasks_and_scored_on_nothing_else(lab):
+    (folder := lab.folder / "tasks").mkdir()
+    choose, _ = write_tasks(folder, count=6)
+    design = {"candidates": ["useful"], "runs": 5, "by": "score", "objective": {"skill": 1}}
+    lab.change(stages={"search": {"fit_mix": design, "tokens": 256}}, evals={"skill": {"tasks": [choose]}}).run()
+    assert [fit["capability"] for fit in read(lab, "search", "fit.json")["fits"]] == ["skill", "general"]
+    scores = soup_scores(lab, "mix2")
+    (of_task,) = [score for score in scores if "score" in score]
+    assert len(scores) == 2 and len(of_task["items"]) == 6
+    assert not list(lab.stage("search").rglob("*.safetensors"))
 
 
 @pytest.mark.exhaustive
