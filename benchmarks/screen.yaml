@@ -69,7 +69,7 @@ stages:
     integration:
       mixes:
         uniform: {gsm8k: 0.25, novels: 0.25, shuffled: 0.25, stdlib: 0.25}
-        proposed: {gsm8k: 0.48523, novels: 0.25, stdlib: 0.26477}   # From stages/search/proposal.yaml.
+        proposed: {gsm8k: 0.511135, novels: 0.25, stdlib: 0.238865}   # From stages/search/proposal.yaml.
       objective: {math: 1, code: 1}
     from: pretrain
     tokens: 200K
