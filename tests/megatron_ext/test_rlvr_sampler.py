@@ -51,7 +51,7 @@ def marked(mark, *values):
 @pytest.mark.parametrize(
     ("family", "ranks", "parallel"),
     [
-        ("olmo3", 1, {}),
+        marked("slow", "olmo3", 1, {}),
         marked("slow", "olmo3", 2, {"tensor": 2}),
         marked("slow", "llama", 2, {"pipeline": 2, "virtual": 2}),
         marked("slow", "olmoe", 2, {"expert": 2}),

@@ -1,8 +1,7 @@
 """RLVR probes through the command line. The model's words are w0 to w999, and a reward function judges them."""
 
+import contextlib
 import json
-import os
-import signal
 import statistics
 import subprocess
 import sys
@@ -146,12 +145,20 @@ def test_a_killed_probe_ends_as_an_unbroken_one(new_probe):
     killed.command("prepare")
     command = [sys.executable, "-m", "midtrain", "run", str(killed.path)]
     metrics = killed.stage("explore-base") / "metrics.jsonl"
-    with subprocess.Popen(command, start_new_session=True) as process:
-        while not (metrics.is_file() and metrics.read_text().count("\n") >= 5):
+
+    def wait_for_step(step):
+        while not (metrics.is_file() and metrics.read_text().count("\n") >= step):
             assert process.poll() is None
             time.sleep(0.005)
-        for pid in [*(child.pid for child in psutil.Process(process.pid).children(recursive=True)), process.pid]:
-            os.kill(pid, signal.SIGKILL)
+
+    with subprocess.Popen(command) as process:
+        wait_for_step(1)
+        children = psutil.Process(process.pid).children(recursive=True)
+        wait_for_step(5)
+        process.kill()
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
     assert metrics.read_text().count("\n") < 16
     assert "resuming from step" in killed.run()
     assert killed.exported("explore-base") == whole.exported("explore-base")
