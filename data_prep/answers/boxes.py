@@ -52,6 +52,7 @@ UNIT_TOKEN = re.compile(
     r"(?:\\[, ;]|[ ~]|\\(?:text|mathrm)\{|\}|\\cdot)*(?P<token>(?:[µμ]|\\mu ?(?:\\text\{)?)?[a-zA-Z]+|/)"
     r"\}?(?P<power>\^\{?-?\d\}?|[²³])?"
 )
+OF_IN_A_BEARING = re.compile(r"(?:(?<=north|south)|(?<=east|west)) of(?= (?:north|south|east|west)\b)", re.IGNORECASE)
 Kind = Literal["box", "operand", "command", "operator", "open", "close", "comma", "text", "stop"]
 
 
@@ -102,7 +103,7 @@ def unit_after(text: str, position: int) -> str:
         pieces.append("/" if token in PER_WORDS else rf"\text{{{token}}}{match['power'] or ''}")
         if is_unit:
             unit_pieces = len(pieces)
-        position = match.end()
+        position = (OF_IN_A_BEARING.match(text, match.end()) or match).end()
     return "".join(f" {piece}" for piece in pieces[:unit_pieces])
 
 

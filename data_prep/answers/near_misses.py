@@ -4,6 +4,7 @@ Calling an answer wrong takes proof too. Nothing here keeps a document: it only 
 """
 
 import re
+from collections.abc import Callable
 
 from data_prep.answers.comparing import quantities, same_answer, same_formula, same_quantity, split_option
 from data_prep.answers.equality import STRUCTURES, is_equation
@@ -14,17 +15,27 @@ from data_prep.answers.reading import TEXT, Answer, main_statement, read_answer
 from data_prep.answers.units import NO_UNITS
 from data_prep.answers.wording import content_words
 
-OTHER_READINGS = {
+OTHER_READINGS: dict[str, tuple[str, str | Callable[[re.Match], str]]] = {
     "a logarithm without a base": (r"(?<![a-z])log(?![a-z_])", "ln"),
     "degrees, which may be radians in the other": (r"\^\{?\\circ\}?|°| degrees", r" \\cdot \\frac{\\pi}{180}"),
     "an approximation beside the value": (r"(?<=[\w})]) *(?:\\approx|≈) *-?[\d.]*\d", ""),
     "an exclamation mark or a factorial": (r"(?<=\d)!\Z", ""),
+    "a time on the 24-hour clock": (
+        r"(?<![\d:])(?:1[3-9]|2[0-3])(?=:[0-5]\d(?!\d))",
+        lambda hour: str(int(hour[0]) - 12),
+    ),
+    "a point that may separate thousands": (
+        r"(?<![\d.,])[1-9]\d{0,2}(?:\.\d{3})+(?![\d,]|\.\d)",
+        lambda number: number[0].replace(".", ""),
+    ),
 }
 """For each notation with a second meaning, the pattern and the replacement that give that meaning."""
 EXCLAIMED_NUMBER = re.compile(r"\d[\d,]*!")
 OPTIONS = re.compile(r"\W*(?:[A-H]\W*)+")
 DECIMAL = re.compile(r"-?\d*\.(\d+)")
 CONSTANT_OF_INTEGRATION = re.compile(r"\+ *[cC]\Z")
+PARAMETERS = frozenset("klmnst")
+"""The letters that a general solution chooses freely, as in π/2 + kπ."""
 
 
 def may_exclaim(solution: str, given: str, reference: str) -> bool:
@@ -92,6 +103,8 @@ def unlike_formulas(formula: str, other: str) -> str | None:
     tree, other_tree = parse(formula), parse(other)
     if all(map(CONSTANT_OF_INTEGRATION.search, (formula, other))):
         return "a constant of integration"
+    if renames_a_parameter(formula, other):
+        return "a parameter, which may have any name"
     # As in 5 J, 4 Ω and C_5^2. The name that an equation opens with is no part of its value.
     value, other_value = (each.parts[-1] if is_equation(each) else each for each in (tree, other_tree))
     for name in sorted(value.variables() - other_tree.variables()):
@@ -109,6 +122,15 @@ def unlike_formulas(formula: str, other: str) -> str | None:
     if has_a_domain and not same_formula(*(side.rpartition("=")[2] for side in (formula, other))):
         return "roots or logarithms that agree where they are real" if agree_where_real(value, other_value) else None
     return None
+
+
+def renames_a_parameter(formula: str, other: str) -> bool:
+    """Whether two formulas are the same but for the name of one of the PARAMETERS."""
+    names, other_names = parse(formula).variables(), parse(other).variables()
+    if not (len(names - other_names) == len(other_names - names) == 1 and names ^ other_names <= PARAMETERS):
+        return False
+    (name,), (other_name,) = names - other_names, other_names - names
+    return same_formula(re.sub(rf"(\\[a-zA-Z]+)|{name}", lambda match: match[1] or other_name, formula), other)
 
 
 def rounds(decimal: str, exact: Node) -> bool:

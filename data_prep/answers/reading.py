@@ -20,7 +20,7 @@ from data_prep.answers.units import (
     unit_of,
     units_in,
 )
-from data_prep.answers.wording import FILLER, stem
+from data_prep.answers.wording import FILLER, SYNONYMS, stem
 
 SHORT_WORDS = re.compile("an|as|at|be|by|he|if|in|is|it|my|no|of|on|or|so|sq|to|up|us|we|and|are|the|odd|yes|for|per")
 QUALIFIERS = re.compile(
@@ -201,7 +201,8 @@ def counted_noun(tokens: list[str]) -> Units:
     if len(tokens) != 1 or not re.fullmatch("[a-zA-Z]{3,}", tokens[0]) or SHORT_WORDS.fullmatch(tokens[0].lower()):
         return NO_UNITS
     word = tokens[0].lower()
-    return NO_UNITS if word.removesuffix("s") in NO_NOUNS else frozenset({(stem(word), 1)})
+    is_direction = any(synonyms.fullmatch(word) for synonyms in SYNONYMS)
+    return NO_UNITS if is_direction or word.removesuffix("s") in NO_NOUNS else frozenset({(stem(word), 1)})
 
 
 def label_in(phrase: str, index: int) -> str:

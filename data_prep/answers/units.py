@@ -64,6 +64,7 @@ TAKES_A_POWER = re.compile(r"[µnmcdk]?[mM]|m?s|inch|ft|yd|mi|h|min|kg|mol|L|K")
 POWER_WORDS = {"square": 2, "sq": 2, "cubic": 3, "平方": 2, "立方": 3}
 PER_WORDS = frozenset({"/", "per", "a", "an", "each", "every"})
 COMPOUNDS = {"mph": {"mi": 1, "h": -1}, "kph": {"km": 1, "h": -1}, "Nm": {"N": 1, "m": 1}}
+COMPASS_POINTS = frozenset({"north", "south", "east", "west"})
 CHINESE_POWER = re.compile("(平方|立方)(.+)")
 
 
@@ -111,6 +112,11 @@ def units_in(tokens: Sequence[str]) -> Units:
             for symbol, exponent in COMPOUNDS.get(last_unit, {last_unit: 1}).items():
                 exponents[symbol] += sign * pending_power * exponent
             pending_power = 1
+    # North of east is another bearing than east of north, so several points are one unit, in their order.
+    if len(points := [symbol for symbol in exponents if symbol in COMPASS_POINTS]) > 1:
+        exponents[" ".join(points)] = 1
+        for point in points:
+            del exponents[point]
     if pending_power > 1:
         exponents[UNNAMED] += pending_power
     return frozenset((symbol, exponent) for symbol, exponent in exponents.items() if exponent)

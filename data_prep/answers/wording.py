@@ -14,11 +14,13 @@ FILLER = re.compile(
     "|total|all|altogether|only|exactly|about|approximately|respectively|units?"
 )
 """Words that do not say who or what an answer is about."""
+RISE = r"increase[sd]?|rises?|rose|gain(?:s|ed)?|profits?|surplus|.*(?:增加|上升|盈利).*"
+FALL = r"decrease[sd]?|falls?|fell|reduction|los(?:s|es|t)|deficit|.*(?:减少|下降|亏损).*"
 SYNONYMS = [
     re.compile(spellings)
     for spellings in (
-        r"increase[sd]?|rises?|rose|gain(?:s|ed)?|profits?|surplus|.*(?:增加|上升|盈利).*",
-        r"decrease[sd]?|falls?|fell|reduction|los(?:s|es|t)|deficit|.*(?:减少|下降|亏损).*",
+        RISE,
+        FALL,
         "larger|greater|bigger|higher",
         "smaller|lower",
         "max(?:imum)?|largest|greatest",

@@ -84,6 +84,10 @@ def is_always_true(condition: ast.expr) -> bool:
             is_always_true(operand) or (isinstance(operand, ast.Constant) and bool(operand.value))
             for operand in condition.values
         )
+    match condition:
+        case ast.Call(ast.Name("all" | "any"), [ast.GeneratorExp(member) | ast.ListComp(member)]):
+            # An inner comprehension is false where it is empty, which may be what is tested.
+            return not isinstance(member, ast.ListComp) and is_always_true(member)
     if isinstance(condition, ast.ListComp):
         return not any(loop.ifs for loop in condition.generators)
     return isinstance(condition, ast.Tuple | ast.List | ast.GeneratorExp | ast.Lambda | ast.JoinedStr)

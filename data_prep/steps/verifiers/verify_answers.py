@@ -1,5 +1,6 @@
 """The `verify_math`, `verify_qa` and `verify_trace` steps, which check a document's final answer."""
 
+import html
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,6 +12,7 @@ from data_prep.answers.finding import chosen_option, final_answer, is_bare, stat
 from data_prep.answers.letter_case import symbols_conflict
 from data_prep.answers.near_misses import may_exclaim, near_miss
 from data_prep.answers.number_words import cuts_a_number
+from data_prep.answers.opposites import opposite_word
 from data_prep.answers.running_on import before_new_question
 from data_prep.read.documents import Document, DocumentOrDrop, get_field, only_field
 from data_prep.steps.base import DocumentTransform, Transform
@@ -80,6 +82,7 @@ def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] |
         return UNJUDGED, f"{unjudged}: {cause[:80]}"
     else:
         return "wrong_answer", f"{answer.value[:80]!r}, not {expected[:80]!r}"
+    doubt = doubt or opposite_word(answer, expected)
     return ("ambiguous_answer", f"{answer.value[:80]!r}, beside {doubt.strip()[:80]!r}") if doubt else None
 
 
@@ -161,6 +164,8 @@ def qa_fault(answer: str, evidence: str) -> tuple[str, str]:
     if span := find_units(answer, evidence):
         nearest = evidence[max(span[0] - 20, 0) : span[1] + 20][:120]
         return UNJUDGED, f"{answer[:80]!r} could not be judged: it does not clearly stand whole in {nearest!r}"
+    if find_units(html.unescape(answer), html.unescape(evidence)):
+        return UNJUDGED, f"{answer[:80]!r} could not be judged: it stands there only once HTML's escapes are undone"
     return "unsupported_answer", f"{answer[:80]!r} is not in the evidence"
 
 
