@@ -133,7 +133,7 @@ class CheckpointRecord(TypedDict, total=False):
 
     # Of an export.
     settings_digests: dict[str, str]
-    """Of a stage's: the digests of the generation settings and tokenizer files that it was given."""
+    """Of a stage's: the digests of the generation settings, tokenizer files and sources' labels that it was given."""
     precision: str
     readers: dict[str, str]
     """Whether each program serves it as it was trained, in words for the card."""

@@ -1,4 +1,4 @@
-"""What an export takes from files that alter no training step: generation settings and the tokenizer's settings.
+"""What an export takes from settings that alter no training step: generation's, the tokenizer's, and sources' labels.
 
 An edit to those refuses no stage. An export records their digests, so that `status` and `run` can name it.
 """
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from megatron_ext.checkpoint.identify import ADAPTER_CONFIG
+from megatron_ext.checkpoint.local_paths import without_local_paths
 from megatron_ext.checkpoint.record import read_record
 from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.run_state import is_finished
@@ -15,7 +16,11 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json, digest, file_digest
 from recipes.expand.runs import Run
 
-SUBJECTS = {"generation": "The base's generation settings", "tokenizer": "The tokenizer's files"}
+SUBJECTS = {
+    "generation": "The base's generation settings",
+    "tokenizer": "The tokenizer's files",
+    "sources": "The sources' licences, origins or `synthetic` labels",
+}
 
 
 def present_generation(lineage: Lineage, run: Run) -> Json | None:
@@ -30,10 +35,28 @@ def tokenizer_files_digest(workspace: Workspace) -> str:
     return digest([file_digest(path) for path in workspace.tokenizer_identity.file.paths()])
 
 
+def source_labels_digest(lineage: Lineage, run: Run) -> str:
+    """A digest of what the recipe tells the run's card about the sources that it and its ancestors have read."""
+    records = [lineage.record(ancestor.name) for ancestor in lineage.workspace.runs.needed_for([run.name])]
+    names = {name for record in records if record for name in record.shards}
+    labels = {
+        name: [
+            source.license,
+            source.origin,
+            source.is_synthetic,
+            [each["license"] for each in source.generator_records],
+        ]
+        for name, source in sorted(lineage.recipe.sources.items())
+        if name in names
+    }
+    return digest(without_local_paths(labels))
+
+
 def settings_digests(lineage: Lineage, run: Run, tokenizer_digest: str) -> dict[str, str]:
     """The digests that an export of the run would record now, by the keys of `SUBJECTS`."""
     generation = present_generation(lineage, run)
-    return {"tokenizer": tokenizer_digest} | ({} if generation is None else {"generation": digest(generation)})
+    digests = {"tokenizer": tokenizer_digest, "sources": source_labels_digest(lineage, run)}
+    return digests | ({} if generation is None else {"generation": digest(generation)})
 
 
 def notes_on_exports(lineage: Lineage, runs: Iterable[Run]) -> list[str]:

@@ -49,6 +49,20 @@ def test_edits_after_a_run_are_noticed_and_lock_nothing(project, base):
     assert set(project.json("status")["sources"].values()) == {"changed"}
 
 
+@pytest.mark.slow
+def test_a_corrected_licence_is_noticed_in_every_card_that_states_the_old_one(project, base):
+    stages = {"anneal": {"tokens": 512}, "merged": {"soup": ["anneal", "base"]}}
+    project.change(base=str(base), stages=stages, sources={"web": {"license": "MIT", "origin": "/old/crawl"}}).run()
+    assert "were edited" not in project.change(sources={"web": {"origin": "/moved/crawl"}}).command("status")
+    project.change(sources={"web": {"license": "CC-BY-NC-4.0"}})
+    for output in (project.command("status"), project.run()):
+        assert "labels were edited after these were exported: anneal, merged" in output
+    for name in stages:
+        shutil.rmtree(project.stage(name) / "hf")
+    assert "were edited" not in project.run()
+    assert all("CC-BY-NC-4.0" in (project.stage(name) / "hf/README.md").read_text() for name in stages)
+
+
 @pytest.mark.parametrize(("edit", "words"), [(add_adapter, "holds an adapter"), (name_another_eos, "it is unclear")])
 def test_a_folder_that_transformers_reads_otherwise_is_refused(project, base, tmp_path, edit, words):
     edit(base)
