@@ -8,6 +8,7 @@ joined by `index`, and domains by name. Olmix's form, which has `run` and `name`
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 import pandas as pd
@@ -24,7 +25,8 @@ def read_table(path: Path) -> pd.DataFrame:
     key = "run" if "run" in table else "index"
     if key not in table or table[key].duplicated().any():
         raise SystemExit(f"{path} needs a column '{key}' that names each run once.")
-    return table.set_index(table[key]).drop(columns=ROW_LABELS, errors="ignore")
+    numbers = table.set_index(table[key]).drop(columns=ROW_LABELS, errors="ignore")
+    return numbers.apply(pd.to_numeric, errors="coerce").replace([math.inf, -math.inf], math.nan)
 
 
 def read_runs(mixes_path: Path, losses_path: Path, column: str) -> tuple[pd.DataFrame, pd.Series]:
@@ -38,6 +40,10 @@ def read_runs(mixes_path: Path, losses_path: Path, column: str) -> tuple[pd.Data
     for path, table in ((mixes_path, mixes), (losses_path, losses[[column]])):
         if incomplete := table.index[table.isna().any(axis=1)].tolist():
             raise SystemExit(f"{path} lacks a number for the run {incomplete[0]}.")
+    if unsound := mixes.index[(mixes < 0).any(axis=1) | (mixes.sum(axis=1) <= 0)].tolist():
+        raise SystemExit(f"{mixes_path} has a negative weight, or only zeros, for the run {unsound[0]}.")
+    if losses[column].nunique() < 2:
+        raise SystemExit(f"{losses_path} has no two runs that differ in '{column}', so there is nothing to rank.")
     return mixes, losses.loc[mixes.index, column]
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from benchmarks.mix_replay import OLMIX_SETS, PILE_CC, olmix_correlation, regmix_correlations
+from benchmarks.mix_tables import read_runs
 from evals.stats import mix_fit
 from evals.stats.mix_laws import ExponentialLaw, best_law, fit_exponential
 from recipes.schema.experiments import FitMix
@@ -132,3 +133,20 @@ def test_tables_are_joined_by_run_and_by_domain(tmp_path):
     tables = [tmp_path / f"{name}_{kind}.csv" for name in ("train", "test") for kind in ("mixes", "losses")]
     printed = subprocess.check_output([sys.executable, "-m", "benchmarks.mix_tables", *tables, "loss"])
     assert json.loads(printed) == {"spearman": pytest.approx(1)}
+
+
+@pytest.mark.parametrize(
+    ("weights", "loss", "words"),
+    [
+        ("-1,2", 3, "negative"),
+        ("0,0", 3, "only zeros"),
+        ("x,1", 3, "lacks"),
+        ("1,0", "inf", "lacks"),
+        ("1,0", 2, "rank"),
+    ],
+)
+def test_tables_that_give_no_correlation_are_refused(tmp_path, weights, loss, words):
+    (tmp_path / "mixes.csv").write_text(f"index,a,b\n0,0.5,0.5\n1,{weights}\n")
+    (tmp_path / "losses.csv").write_text(f"index,loss\n0,2\n1,{loss}\n")
+    with pytest.raises(SystemExit, match=words):
+        read_runs(tmp_path / "mixes.csv", tmp_path / "losses.csv", "loss")
