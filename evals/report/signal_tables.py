@@ -14,11 +14,7 @@ def in_words(metric: MetricSignal) -> str:
         return "yes" if metric.separates else "not shown"
     if not metric.signal and not metric.noise:
         return "no: all arms score alike"
-    if metric.noise_from == "seeds":
-        return "unknown: the seeds score alike"
-    if metric.noise_from == "evaluations":
-        return "unknown: one seed, so noise is that of the last evaluations"
-    return "unknown: one seed"
+    return "unknown: one seed" if metric.noise is None else "unknown: the seeds score alike"
 
 
 def signal_row(metric: MetricSignal) -> list[str]:
@@ -33,14 +29,16 @@ def signal_row(metric: MetricSignal) -> list[str]:
 
 
 def signal_tables(all_signals: Sequence[ExperimentSignals]) -> list[tuple[Table, Table]]:
-    """Returns two tables for each experiment and parent: of its metrics, and of the tasks and sets that those average.
+    """Returns two tables for each group of arms: of its metrics, and of the tasks and sets that those average.
 
     A measure stands in the first if its metric has no mean that is fair to all arms.
     """
     tables = []
     for signals in all_signals:
-        has_several_parents = sum(other.experiment == signals.experiment for other in all_signals) > 1
-        name = f"{signals.experiment}, from {signals.parent}" if has_several_parents else signals.experiment
+        parents = {other.parent for other in all_signals if other.experiment == signals.experiment}
+        name = f"{signals.experiment}, from {signals.parent}" if len(parents) > 1 else signals.experiment
+        if signals.start:
+            name += f", at {signals.start}"
         with_mean = {metric.label for metric in signals.metrics if not metric.measure}
         parts = [metric for metric in signals.metrics if metric.measure and metric.label in with_mean]
         main = [metric for metric in signals.metrics if metric not in parts]

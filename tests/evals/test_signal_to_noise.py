@@ -1,13 +1,12 @@
 """A metric's signal and noise: on simulated experiments whose truth is known, and from a workdir's scores."""
 
-import json
 import statistics
 
 import numpy as np
 import pytest
 
 from evals.report.signal_tables import in_words
-from evals.stats.signal_to_noise import noise_along_runs, signal_to_noise
+from evals.stats.signal_to_noise import signal_to_noise
 from tests.midtrain.test_experiments import SCREEN, read, with_candidates
 
 
@@ -35,14 +34,6 @@ def test_arms_that_are_alike_are_told_apart_one_time_in_twenty():
     assert all(result.separates for result in simulated(4, arms=4, seeds=3, trials=20))
 
 
-def test_the_noise_along_runs_is_free_of_their_shared_curve_and_of_steady_drifts():
-    rng = np.random.default_rng(0)
-    steps = np.array([10.0, 20, 30, 40, 44])
-    curves = 500 / steps + rng.normal(size=(6, 1)) * steps
-    noises = [noise_along_runs(steps, curves + 0.1 * rng.normal(size=curves.shape)) for _ in range(300)]
-    assert statistics.fmean(noise**2 for noise in noises) == pytest.approx(0.01, rel=0.06)
-
-
 @pytest.mark.parametrize(
     ("values", "words"),
     [
@@ -60,7 +51,7 @@ def test_without_noise_to_go_by_there_is_no_ratio(values, words):
 def test_the_report_has_every_metric_of_every_experiment(project):
     lab = with_candidates(project)
     alone = SCREEN | {"tokens": 512, "seeds": [1]}
-    stages = {"screen": alone | {"seeds": [1, 2]}, "watched": alone | {"eval_every": "1 step"}, "blind": alone}
+    stages = {"screen": alone | {"seeds": [1, 2]}, "watched": alone | {"eval_every": "1 step"}}
     lab.change(stages=stages, evals={"general": {"loss": ["web", "useless"]}}).run()
     by_name = {each["experiment"]: each["metrics"] for each in lab.json("report")["signal_to_noise"]}
     metrics = {(each["capability"], each["measure"]): each for each in by_name["screen"]}
@@ -74,13 +65,7 @@ def test_the_report_has_every_metric_of_every_experiment(project):
     assert metrics["math", None]["noise"] == pytest.approx(useful["seed_sd"])
     assert metrics["math", None]["ratio"] == pytest.approx(variance**0.5 / useful["seed_sd"])
 
-    assert {(each["noise"], each["ratio"]) for each in by_name["blind"]} == {(None, None)}
-    watched = next(each for each in by_name["watched"] if each["capability"] == "math")
-    files = sorted(lab.work.glob("stages/watched*/evals.jsonl"))
-    rows = [list(map(json.loads, path.read_text().splitlines()))[-5:] for path in files]
-    losses = np.array([[row["capabilities"]["math"]["loss"] for row in run] for run in rows])
-    steps = np.array([row["step"] for row in rows[0]], float)
-    assert (watched["noise_from"], watched["separates"]) == ("evaluations", None)
-    assert watched["noise"] == pytest.approx(noise_along_runs(steps, losses))
+    # How far a score jumps along a run says little of what another seed would give.
+    assert {(each["noise"], each["ratio"]) for each in by_name["watched"]} == {(None, None)}
     for shown in (lab.command("report"), (lab.work / "report.html").read_text()):
         assert "screen: signal and noise, over 2 seeds" in shown and "unknown: one seed" in shown
