@@ -17,6 +17,8 @@ from midtrain.workdir.lineage import Lineage
 from midtrain.workdir.stage_record import mix_as_json, read_stage_record
 from midtrain_common.files import Json
 from recipes.expand.runs import TrainRun
+from recipes.schema.published import PublishedBranch
+from recipes.schema.schedule_pieces import AmendedSchedule
 
 
 class SourcePlan(TypedDict):
@@ -65,6 +67,9 @@ class TrainingPlan:
             "sources": sources,
             "roles": self._roles(sources),
         }
+        if isinstance(settings, PublishedBranch) and isinstance(settings.schedule, AmendedSchedule):
+            whole_run, rewarmup, floor = settings.schedule.pieces
+            entry["lr"] |= {"final": whole_run.curve.final, "floor": floor.curve.peak, "rewarmup": rewarmup.ramp_steps}
         if self.scope.has_architectures:
             entry["optimizer_state"] = "keep" if self.lineage.keeps_optimizer_state(self.run) else "fresh"
             original_length = self.lineage.architecture(self.lineage.base_of(self.run.name)).original_length

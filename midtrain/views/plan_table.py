@@ -35,7 +35,9 @@ class Plan(TypedDict):
 def schedule_in_words(lr: Json) -> str:
     warmup = f"by step {lr['warmup_steps']} up to " if lr["warmup_steps"] else ""
     decay = "constant" if lr["decay"] == "constant" else f"{lr['decay']} to {lr['final']:g}"
-    return f"{warmup}{lr['peak']:g}, {decay}"
+    floor = f", cut off at {lr['floor']:g}" if lr.get("floor", 0) > lr["final"] else ""
+    rewarmup = f", rewarmup {lr['rewarmup']:,} steps" if lr.get("rewarmup") else ""
+    return f"{warmup}{lr['peak']:g}, {decay}{floor}{rewarmup}"
 
 
 def stage_row(entry: Json) -> list[str]:

@@ -36,7 +36,7 @@ class PublishedStage(StageConfig, BaseStage):
     `100 steps`, for checkpoints without Adam's moments, and 0 for those with them."""
     min_lr: NonNegativeFloat = 0.0
     """A floor at which the run's learning rate stays once its decay has reached it. Pythia's cosine aims at zero, and
-    is cut off in this way."""
+    is cut off in this way. Megatron's `--min-lr`, at which the cosine aims, is `lr.final`."""
     slurm: SlurmKeys = {}
     """Slurm settings for the branches' jobs, merged over the recipe's `slurm`."""
 

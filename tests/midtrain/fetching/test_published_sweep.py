@@ -60,6 +60,12 @@ def test_each_start_has_its_own_weights_control_and_row_of_the_heat_map(server, 
         gain = mean_loss(f"control-step{taken}") - mean_loss(label)
         assert verdicts[label]["against"] == f"control-step{taken}"
         assert verdicts[label]["targets"][0]["gain"] == pytest.approx(gain) and f"{gain:+.3f}" in heat_map
+    # The starts' models differ in every metric, which tells no arm from its own control.
+    signals = {each["start"]: each["metrics"] for each in lab.json("report")["signal_to_noise"]}
+    arms_by_start = {start: {each["arms"] for each in metrics} for start, metrics in signals.items()}
+    assert arms_by_start == {"step-2": {2}, "step-5": {3}} and "timing, at step-5: signal and noise" in page
+    planned = lab.command("plan", "--set", "stages.theirs.min_lr=1e-3")
+    assert "cosine to 0, cut off at 0.001, rewarmup 2 steps" in planned
     record = json.loads((lab.stage("timing-control-step2-seed1") / "stage.json").read_text())
     assert record["definition"]["optimizer"]["state"] == "fresh"
     assert "Nothing to do" in lab.run() and "timing" in lab.command("status")
