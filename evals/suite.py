@@ -156,6 +156,14 @@ def harness_key(recipe: Recipe, tokenizer: Tokenizer) -> Json:
     return key
 
 
+def check_lengths(recipe: Recipe, tokenizer: Tokenizer) -> None:
+    """Refuses a measurement whose length is too short for its prompts. Unlike a `Suite`, it needs no shards."""
+    for name, capability in recipe.evals.items():
+        with error_context(f"evals.{name}"):
+            for kind, configs in configs_by_kind(capability).items():
+                kind.check_lengths(configs, tokenizer)
+
+
 def plan_remarks(recipe: Recipe) -> list[str]:
     """Returns remarks on what the recipe's measurements will need, and this machine lacks. It reads no data."""
     return [

@@ -167,6 +167,10 @@ class Measure[Config: MeasureConfig, Result: Mapping[str, Any]](ABC):
         """Returns what `plan` should say about things that scoring will need, and that this machine lacks."""
         return []
 
+    @classmethod  # noqa: B027
+    def check_lengths(cls, configs: Sequence[Config], tokenizer: Tokenizer) -> None:
+        """Refuses a length that is too short for its prompts, as `build` would, before any source is prepared."""
+
     @classmethod
     def runs_code(cls, config: Config) -> bool:
         """Whether scoring runs the model's code in the sandbox, as far as the recipe shows."""

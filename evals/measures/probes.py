@@ -73,6 +73,11 @@ class ProbeSet(TrainerMeasure[Probes, ProbesResult]):
     def build(cls, config: Probes, context: MeasureContext) -> Self:
         return cls(config, context.tokenizer)
 
+    @classmethod
+    def check_lengths(cls, configs: Sequence[Probes], tokenizer: Tokenizer) -> None:
+        for config in configs:
+            cls(config, tokenizer)
+
     @cached_property
     def key(self) -> Json:
         key = {"tokenizer": self.tokenizer.fingerprint, **self.config.model_dump()}

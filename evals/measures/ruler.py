@@ -1,5 +1,6 @@
 """`ruler`: RULER's tasks, filled to a length in tokens, answered greedily and scored by the answers' strings."""
 
+import contextlib
 import json
 import random
 import statistics
@@ -65,6 +66,11 @@ def score_reply(task: str, reply: str, answers: Sequence[str]) -> float:
 def count_tokens(tokenizer: Tokenizer, prompt: str) -> int:
     """Returns the number of ids that the model reads: any BOS, and no end-of-document token."""
     return len(tokenizer.encode_corpus([prompt])[0]) - 1
+
+
+def require_english(tokenizer: Tokenizer) -> None:
+    if tokenizer.count_unknown(tokenizer.codec.encode([NOISE])[0]):
+        raise MidtrainError("the tokenizer has no tokens for its English, so it would measure nothing.")
 
 
 def largest_size(tokens_at: Callable[[int], int], min_size: int, guess: int, room: int) -> int:
@@ -147,8 +153,7 @@ class RulerMeasure(HarnessMeasure[RulerCell, RulerResult]):
     def build_all(cls, configs: Sequence[RulerCell], context: MeasureContext) -> list[Self]:
         ruler = configs[0].ruler
         with error_context(cls.section):
-            if context.tokenizer.count_unknown(context.tokenizer.codec.encode([NOISE])[0]):
-                raise MidtrainError("the tokenizer has no tokens for its English, so it would measure nothing.")
+            require_english(context.tokenizer)
             prose = read_prose(ruler, context) if any(cell.loss_sets for cell in configs) else ""
             question_sets = {task: QuestionSet.read(files) for task, files in ruler.question_files.items()}
             num_samples = min(ruler.samples, context.limit or ruler.samples)
@@ -156,11 +161,30 @@ class RulerMeasure(HarnessMeasure[RulerCell, RulerResult]):
             for cell in configs:
                 own_prose = prose[: MAX_CHARACTERS_PER_TOKEN * cell.length] if cell.task in TASKS_IN_TEXT else ""
                 measures.append(cls(cell, num_samples, own_prose, question_sets.get(cell.task), context.harness_key))
-            if short := [measure for measure in measures if measure.cell.length < FITS_ANY_TASK]:
-                words = word_list(context.tokenizer, [measure.cell.length for measure in short])
-                for measure in short:
-                    measure._refuse_too_short(context.tokenizer, words)
+            cls._refuse_any_too_short(measures, context.tokenizer)
         return measures
+
+    @classmethod
+    def check_lengths(cls, configs: Sequence[RulerCell], tokenizer: Tokenizer) -> None:
+        question_files = configs[0].ruler.question_files
+        question_sets = {}
+        for task, files in question_files.items():
+            # They may not be downloaded yet. `build_all` says what is wrong with them.
+            with contextlib.suppress(MidtrainError):
+                question_sets[task] = QuestionSet.read(files)
+        cells = [cell for cell in configs if cell.task not in question_files.keys() - question_sets.keys()]
+        # The smallest prompt has one character of the prose, so any text serves.
+        measures = [cls(cell, 1, NOISE, question_sets.get(cell.task), {}) for cell in cells]
+        with error_context(cls.section):
+            require_english(tokenizer)
+            cls._refuse_any_too_short(measures, tokenizer)
+
+    @classmethod
+    def _refuse_any_too_short(cls, measures: Sequence[Self], tokenizer: Tokenizer) -> None:
+        if short := [measure for measure in measures if measure.cell.length < FITS_ANY_TASK]:
+            words = word_list(tokenizer, [measure.cell.length for measure in short])
+            for measure in short:
+                measure._refuse_too_short(tokenizer, words)
 
     @property
     def key(self) -> Json:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from data_prep.parts.source_parts import check_source_tokens
 from data_prep.tokenization.tokenizer import Tokenizer, TokenizerFile, find_tokenizer
+from evals.suite import check_lengths
 from midtrain.graph.node import Node
 from midtrain.graph.scope import Scope
 from midtrain.workdir.changes import check_or_amend
@@ -21,6 +22,7 @@ from recipes.schema.base import BASE
 def check_recipe(scope: Scope, nodes: Iterable[Node]) -> list[str]:
     """Makes the checks that need the bases' architectures, and no data. Returns the nodes' notes."""
     check_vocabulary(scope)
+    check_measured_lengths(scope)
     require_stated_settings(scope.workspace, scope.workspace.runs.bases, trains=bool(scope.workspace.runs.training))
     return [note for node in nodes for note in node.check()]
 
@@ -58,6 +60,19 @@ def check_vocabulary(scope: Scope) -> None:
         base_path = find_tokenizer(base.tokenizer_folder) if name != BASE and base.kind != "random" else None
         if base_path and not tokenizer.agrees_with(Tokenizer(TokenizerFile(base_path, model_eod=0))):
             raise MidtrainError(f"bases.{name}: its tokenizer is not the recipe's, so it needs a recipe of its own.")
+
+
+def check_measured_lengths(scope: Scope) -> None:
+    """Refuses a length under `evals` that is too short, if the tokenizer is at hand, so that no `prepare` is wasted."""
+    if scope.workspace.has_all_data():
+        # `check_data` builds the measures, which checks them.
+        return
+    try:
+        tokenizer = scope.workspace.tokenizer
+    except MidtrainError:
+        # `check_vocabulary` has raised unless it is still to come.
+        return
+    check_lengths(scope.recipe, tokenizer)
 
 
 def check_local_ranks(nodes: Iterable[Node], ranks: int) -> None:
