@@ -173,10 +173,10 @@ class ArmJudge:
             if verdict.verdict != "keep":
                 continue
             for target, gain in zip(self.targets[arm], verdict.targets, strict=True):
-                if target.metric == "loss" and is_shown_above(gain, self.design.min_gain):
+                if target.loss_weights and is_shown_above(gain, self.design.min_gain):
                     winners.setdefault(ScopedTarget(target, self._excluded_sources(arm)), []).append(arm)
         return winners
 
     def _word_order_test(self, scoped: ScopedTarget, arms: list[int]) -> WordOrderTest:
         models = [[judged_model(self.experiment, run) for run in self.runs[arm]] for arm in (0, *arms)]
-        return WordOrderTest(self.scores, scoped.target.weights, scoped.excluded, models)
+        return WordOrderTest(self.scores, scoped.target.loss_weights, scoped.excluded, models)

@@ -68,7 +68,7 @@ class MetricReader:
         if isinstance(target, ProbeTarget):
             self._require_scored(model)
             return rl_metric(self.scores.workspace.layout.stage(model.name), target.metric)
-        metrics = [self._read(model, capability, target.metric, excluded) for capability in target.weights]
+        metrics = [self._read(model, part.name, part.metric, excluded) for part in target.parts]
         return Metric.blend(metrics, list(target.weights.values()))
 
     def of_arms(

@@ -50,8 +50,7 @@ def mix_soups(workspace: Workspace, experiment: Experiment, design: FitMix) -> l
 def fitted_metrics(recipe: Recipe, design: FitMix) -> list[Target]:
     """Returns the metrics that a proposal goes by: those of the objective, and the guarded ones."""
     (objective,) = design.targets_for(design.mixes()[0], recipe)
-    of_objective = (Target.single(capability, objective.metric) for capability in objective.weights)
-    return [*of_objective, *(guarded for guarded, _ in guarded_metrics(recipe))]
+    return [*objective.parts, *(guarded for guarded, _ in guarded_metrics(recipe))]
 
 
 class SoupScores:

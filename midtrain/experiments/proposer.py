@@ -55,6 +55,7 @@ class Proposer:
         self.salad_sources = salad_sources
         (self.runs,) = experiment.runs.values()
         self.mixes = design.mixes()
+        (self.target,) = design.targets_for(experiment.arms[0], self.recipe)
         self.soup_scores = SoupScores(scores, design)
         shares = np.array([[mix.candidate_shares[name] for name in design.candidates] for mix in self.mixes])
         self.weights = np.column_stack([1 - shares.sum(1), shares])
@@ -87,7 +88,7 @@ class Proposer:
             for metric, fit in fits.items()
         ]
         without_mix = Proposal(
-            by=self.design.by,
+            by=self.target.metric,
             for_tokens=self.design.for_tokens,
             dropped=sorted(dropped),
             salad=sorted(salad),
@@ -139,10 +140,8 @@ class Proposer:
 
     def _objective(self) -> dict[Target, float]:
         """Returns the metric of each capability in the objective, with weights that sum to one."""
-        (target,) = self.design.targets_for(self.experiment.arms[0], self.recipe)
-        weights = np.array(list(target.weights.values()))
-        shares = zip(target.weights, weights / weights.sum(), strict=True)
-        return {Target.single(capability, target.metric): share for capability, share in shares}
+        total = sum(self.target.weights.values())
+        return {part: weight / total for part, weight in self.target.parts.items()}
 
     def _values(self, target: Target) -> np.ndarray:
         """Returns each mix's mean over its seeds, [mixes], negated if lower is better."""

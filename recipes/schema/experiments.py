@@ -90,6 +90,8 @@ Weights = Annotated[
     dict[str, float], PlainValidator(parse_weights, json_schema_input_type=str | dict[str, NonNegativeFloat])
 ]
 Distinct = Annotated[Names, Field(min_length=1, max_length=MAX_ARMS), AfterValidator(check_distinct)]
+MetricChoice = str | dict[str, str]
+"""One metric for all capabilities of an objective, or metrics by capability."""
 StepText = Annotated[str, WithJsonSchema({TYPE_NAME: "`step-N`", "type": "string", "pattern": "^step-[0-9]+$"})]
 Start = Annotated[str, BeforeValidator(parse_start, json_schema_input_type=PercentText | StepText)]
 
@@ -119,13 +121,25 @@ class Target:
     name: str
     """The capability's name, or OBJECTIVE."""
     metric: str
-    """Such as `loss` or `score`."""
+    """Such as `loss` or `score`. For a mean of different ones, their names together."""
     weights: dict[str, float] = field(hash=False)
     """By capability."""
+    metrics: dict[str, str] = field(default_factory=dict, hash=False)
+    """By capability, where it may differ from `metric`."""
 
     @staticmethod
     def single(capability: str, metric: str) -> "Target":
         return Target(capability, metric, {capability: 1.0})
+
+    @property
+    def parts(self) -> dict["Target", float]:
+        """Each capability's metric, with its weight."""
+        return {Target.single(name, self.metrics.get(name, self.metric)): share for name, share in self.weights.items()}
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        """The weights of the capabilities that it takes the `loss` of."""
+        return {part.name: weight for part, weight in self.parts.items() if part.metric == "loss"}
 
 
 def mix_with_anchor(anchor: dict[str, float], shares: dict[str, float]) -> tuple[MixPoint, ...]:
@@ -143,6 +157,19 @@ def capability_named_like(data: str | None, recipe: "Recipe") -> list[str]:
     """Returns the capability named like a source's bucket, or else like the source or bucket itself, or nothing."""
     bucket = recipe.sources[data].bucket if data in recipe.sources else None
     return [name for name in (bucket, data) if name in recipe.evals][:1]
+
+
+def refuse_unlike_metrics(metrics: dict[str, str], recipe: "Recipe") -> None:
+    """Raises MidtrainError if these metrics, by capability, differ in unit or direction, so that no mean is sound."""
+    by_kind = {
+        config.metric_kind: f"the {metric} of evals.{name}"
+        for name, metric in metrics.items()
+        for config in recipe.evals[name].measure_configs
+        if config.metric_name == metric
+    }
+    if len(by_kind) > 1:
+        first, second, *_ = (f"{label} is {kind}" for kind, label in by_kind.items())
+        raise MidtrainError(f"by: {first}, and {second}, so they cannot be averaged.")
 
 
 class Design(ConfigModel):
@@ -200,12 +227,20 @@ class ExperimentDesign(Design):
                 )
         return metrics
 
-    def _objective_target(self, weights: dict[str, float], metric: str, arm: Arm, recipe: "Recipe") -> Target:
-        """Returns the weighted mean of one metric over capabilities, all of which must have that metric."""
-        for name, metrics in self._metrics_by_capability(list(weights), "objective", arm, recipe).items():
-            if metric not in metrics:
-                raise MidtrainError(f"it goes by '{metric}', and evals.{name} has none. Change 'by' or 'objective'.")
-        return Target(OBJECTIVE, metric, weights)
+    def _objective_target(self, weights: dict[str, float], by: MetricChoice, arm: Arm, recipe: "Recipe") -> Target:
+        """Returns the weighted mean over capabilities of the metric that `by` chooses for each."""
+        offered = self._metrics_by_capability(list(weights), "objective", arm, recipe)
+        chosen = dict.fromkeys(weights, by) if isinstance(by, str) else dict.fromkeys(weights, "loss") | by
+        for name, metric in chosen.items():
+            if name not in weights:
+                raise MidtrainError(f"by: '{name}' is not in the objective. {suggest(name, weights)}")
+            if metric not in offered[name]:
+                raise MidtrainError(
+                    f"it goes by '{metric}', and evals.{name} has none. It has {', '.join(offered[name])}. Change "
+                    "'objective' or 'by', which may name a metric for each capability."
+                )
+        refuse_unlike_metrics(chosen, recipe)
+        return Target(OBJECTIVE, " and ".join(dict.fromkeys(chosen.values())), weights, chosen)
 
 
 class VerdictDesign(ExperimentDesign):
@@ -276,8 +311,9 @@ class Integration(VerdictDesign):
     objective: dict[str, PositiveFloat] = {}
     """Weights by capability, in place of `targets`. The mixes are judged on the weighted mean, so a gain in one
     capability can make up for a loss in another."""
-    by: Literal["loss", "score"] = "loss"
-    """The metric that `objective` averages: the capabilities' `loss`, or the `score` of their tasks."""
+    by: MetricChoice = "loss"
+    """The metric that `objective` averages, such as `loss`, `score`, `tool_call_loss`, `ruler` or a command's name. Or
+    metrics by capability, with `loss` for the rest. They must all be losses, or all be scores that run one way."""
     gradient_sequences: Annotated[int, Field(ge=0, multiple_of=GRADIENT_BATCHES)] | None = None
     """The number of each source's sequences on which gradients are compared, to find the pairs that conflict. It is a
     multiple of 16, and 0 turns the comparison off. Default: 128, or about as many as an arm reads if that is less."""
@@ -286,6 +322,9 @@ class Integration(VerdictDesign):
     def has_targets_or_objective(self) -> Self:
         if self.objective and self.targets:
             raise ValueError("give 'targets' or 'objective', not both")
+        # Recipes of the first release may have either of these without an objective.
+        if not self.objective and self.by not in ("loss", "score"):
+            raise ValueError("'by' chooses the metrics of 'objective'. Give one, or every metric is a target")
         return self
 
     def names(self) -> list[str]:
@@ -377,8 +416,9 @@ class FitMix(ExperimentDesign):
     objective: dict[str, PositiveFloat] = {}
     """Weights by capability. The proposed mix optimizes their weighted mean. Default: equal weights for all
     capabilities without a guard."""
-    by: Literal["loss", "score"] = "loss"
-    """The metric that is fitted: the capabilities' `loss`, or the `score` of their tasks."""
+    by: MetricChoice = "loss"
+    """The metric that is fitted, such as `loss`, `score`, `tool_call_loss`, `ruler` or a command's name. Or metrics by
+    capability, with `loss` for the rest. They must all be losses, or all be scores that run one way."""
     screened_by: str | None = None
     """The name of a microanneal stage. A candidate that it drops gets no weight in the proposed mix."""
 

@@ -34,6 +34,11 @@ class MeasureConfig(ConfigModel):
         raise NotImplementedError
 
     @property
+    def metric_kind(self) -> str:
+        """Its metric's unit and direction, in words. Only metrics of one kind can be averaged."""
+        return "a loss" if self.IS_LOSS else "a score"
+
+    @property
     def label(self) -> str:
         """Its name among the capability's measurements of the same kind."""
         return self.metric_name
@@ -284,6 +289,10 @@ class CommandConfig(MeasureConfig):
     @property
     def metric_name(self) -> str:
         return self.name
+
+    @property
+    def metric_kind(self) -> str:
+        return super().metric_kind if self.higher_is_better else "a score that should fall"
 
     @model_validator(mode="after")
     def is_given_the_model(self) -> Self:

@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from lm_eval.api.instance import Instance
 
 from data_prep.read.tool_call_items import read_tool_call_items
 from evals.measures.tool_call_prompts import PlainPrompts
+from midtrain_common.errors import MidtrainError
+from tests.midtrain.test_experiments import read
 from tests.support.corpus import write_jsonl
 from tests.support.harness import load_model
 from tests.support.long_and_tool_items import english_tokenizer, tool_record, write_ruler_inputs
@@ -83,10 +86,40 @@ def test_both_are_scored_judged_compared_and_protected(lab):
     assert "Nothing to do" in lab.run()
 
 
+def test_verdicts_and_merged_fits_go_by_the_metric_that_is_named_for_each_capability(lab):
+    keys = {"objective": {"essays": 3, "tools": 1}, "by": {"tools": "tool_call_loss"}}
+    mixes = {"current": {"web": 1}, "proposed": {"web": 1, "math": 1}}
+    search = {"method": "merge", "anchor": "web", "candidates": ["math"], "for_tokens": 512, "runs": 5}
+    essays = {"loss": [{"files": str(lab.folder / "essays.jsonl")}], "limit": 1}
+    lab.change(
+        evals={"long": None, "essays": essays, "tools": {"tool_calls": None}},
+        stages={
+            "screen": None,
+            "trial": {"integration": keys | {"mixes": mixes, "gradient_sequences": 0}, "tokens": 128},
+            "search": {"fit_mix": keys | search, "tokens": 128},
+        },
+    ).run()
+
+    def losses(run):
+        scores = read(lab, run, "evals.json")["capabilities"]
+        return np.array([scores["essays"]["loss"], scores["tools"]["tool_call_loss"]["score"]])
+
+    (target,) = read(lab, "trial")["proposed"]["targets"]
+    assert target["reading"] == "loss and tool_call_loss"
+    assert target["gain"] == pytest.approx((losses("trial-current") - losses("trial-proposed")) @ [0.75, 0.25])
+
+    fits = {fit["capability"]: fit for fit in read(lab, "search", "fit.json")["fits"]}
+    of_soups = [json.loads(path.read_text()) for path in lab.stage("search").glob("soups/*/scores/*.json")]
+    values = [losses("search-control")[1], *(score["score"] for score in of_soups if "score" in score)]
+    assert (fits["tools"]["reading"], len(values)) == ("tool_call_loss", 6)
+    assert fits["tools"]["spread"] == pytest.approx(np.std(values, ddof=1))
+
+
 def test_a_rehearsal_has_all_of_rulers_tasks_though_no_file_is_here(lab, monkeypatch):
     monkeypatch.chdir(lab.folder)
     absent = {"files": "absent.jsonl"}
-    ruler = {"lengths": ["4Ki", "64Ki"], "tasks": None, "text": [absent], "squad": "a.json", "hotpotqa": "b.json"}
+    # In this small tokenizer `cwe` does not fit in 4Ki, which `plan` refuses.
+    ruler = {"lengths": ["8Ki", "64Ki"], "tasks": None, "text": [absent], "squad": "a.json", "hotpotqa": "b.json"}
     evals = {
         "long": {"ruler": ruler},
         "tools": {"tool_calls": absent | {"chat": True, "num_fewshot": 0}, "tool_call_loss": absent},
@@ -110,3 +143,19 @@ def test_a_prompt_of_ids_is_read_as_it_is_and_ends_at_its_stop_token(tmp_path):
     first, second = replies()
     assert first == load(tmp_path).generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6)[0, 3:].tolist()
     assert replies(stop_token_ids=[first[2]]) == [first[:3], second]
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [("ruler", {"tasks": "niah_single_2"}), ("ruler", {"tasks": "qa_1"}), ("probes", {})],
+)
+def test_too_short_a_length_is_refused_before_any_source_is_prepared(lab, kind, keys):
+    lab.change(evals={"long": {kind: keys | {"lengths": 40}}})
+    for command in ("plan", "run"):
+        with pytest.raises(MidtrainError, match=f"evals.long: {kind}: .* does not fit in 40 tokens"):
+            lab.command(command)
+    assert not list(lab.work.rglob("*.bin"))
+
+
+def test_a_plan_waits_for_questions_that_are_not_here(lab):
+    assert lab.change(evals={"long": {"ruler": {"squad": "absent.json"}}}).json("plan")["steps"]
