@@ -52,6 +52,14 @@ class TrainingPlan:
         self.settings = run.settings
         self.notes: list[str] = []
 
+    def _learning_rate(self) -> Json:
+        schedule = self.settings.schedule
+        entry: Json = {"decay": self.settings.lr.decay, **schedule.model_dump(exclude={"cosine", "steps"})}
+        if isinstance(self.settings, PublishedBranch) and isinstance(schedule, AmendedSchedule):
+            whole_run, rewarmup, floor = schedule.pieces
+            entry |= {"final": whole_run.curve.final, "floor": floor.curve.peak, "rewarmup": rewarmup.ramp_steps}
+        return entry
+
     def describe(self, common_entry: Json) -> Description:
         settings = self.settings
         has_data = self._has_data()
@@ -62,14 +70,11 @@ class TrainingPlan:
             "tokens": sum(source["tokens"] for source in sources.values()),
             "seq_len": settings.seq_len,
             "batch_tokens": settings.batch_tokens,
-            "lr": {"decay": settings.lr.decay, **settings.schedule.model_dump(exclude={"cosine", "steps"})},
+            "lr": self._learning_rate(),
             "mix": mix_as_json(settings.mix),
             "sources": sources,
             "roles": self._roles(sources),
         }
-        if isinstance(settings, PublishedBranch) and isinstance(settings.schedule, AmendedSchedule):
-            whole_run, rewarmup, floor = settings.schedule.pieces
-            entry["lr"] |= {"final": whole_run.curve.final, "floor": floor.curve.peak, "rewarmup": rewarmup.ramp_steps}
         if self.scope.has_architectures:
             entry["optimizer_state"] = "keep" if self.lineage.keeps_optimizer_state(self.run) else "fresh"
             original_length = self.lineage.architecture(self.lineage.base_of(self.run.name)).original_length
