@@ -6,7 +6,7 @@ WORKERS := 2
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
 .PHONY: install setup quickstart test lint test-quick test-slow test-exhaustive test-faults test-lowest test-image
-.PHONY: readers apptainer gpu benchmark docs constraints
+.PHONY: readers apptainer gpu gpu-pack benchmark docs constraints
 
 # `install` is the product alone, and `setup` adds the development tools.
 install: .venv/.installed
@@ -80,11 +80,24 @@ apptainer:
 	test -x .apptainer/bin/apptainer || \
 	    micromamba create --quiet --yes --prefix "$(CURDIR)/.apptainer" --channel conda-forge apptainer=1.4.5
 
-# Where there is a GPU, every test's ranks run on it.
-gpu: setup
+# The optional packages of the GPU checks. If Transformer Engine does not build, its cases are marked as not run.
+.peers/olmo_core/.installed: benchmarks/gpu/peer.txt | .venv/.installed
+	rm -rf $(@D)
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --no-compile-bytecode --target $(@D) --requirement $<
+	touch $@
+
+.peers/transformer_engine: | .venv/.installed
+	-$(BIN)/python -m benchmarks.gpu.te_build $@
+
+# Where there is a GPU, every test's ranks run on it. A failed check does not keep the tests from running.
+gpu: setup .peers/olmo_core/.installed .peers/transformer_engine
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'There is no GPU.'"
-	$(BIN)/pytest -m "not slow and not exhaustive" tests/megatron_ext tests/midtrain tests/evals
-	$(BIN)/python -m benchmarks gpu-step gpu-long-step
+	$(BIN)/python -m benchmarks.gpu $(CHECKS); checks=$$?; \
+	    $(if $(CHECKS),,$(BIN)/pytest -m "not slow and not exhaustive" tests/megatron_ext tests/midtrain tests/evals &&) \
+	    exit $$checks
+
+gpu-pack: install .peers/olmo_core/.installed .peers/transformer_engine
+	$(BIN)/python -m benchmarks.gpu.pack $(HOST_PACKAGES)
 
 .peers/.installed: benchmarks/peers/requirements.txt | $(UV)
 	$(UV) venv --quiet --allow-existing .peers

@@ -3,7 +3,7 @@
 python -m benchmarks.speed.training_step SIDE MODEL SEQ_LEN MICRO_BATCH BATCH_SEQUENCES DOCUMENTS [--profile]
 
 SIDE is `midtrain` or `transformers`, MODEL is a key of `benchmarks.models.SHAPES`, and
-DOCUMENTS is `whole` or `longmino`.
+DOCUMENTS is `whole`, `web` or `longmino`.
 """
 
 import json
@@ -13,7 +13,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from megatron_ext.config.architecture import Architecture
 from megatron_ext.launch.local import init_process_group
 from megatron_ext.throughput import peak_tflops
 from midtrain_common.processes import cpu_count
-from recipes.schema.training import OptimizerSettings, RuntimeConfig
+from recipes.schema.training import OptimizerSettings, RouterSettings, RuntimeConfig
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WARMUP_STEPS = 2
@@ -44,12 +45,12 @@ StepFunction = Callable[[list[PackedBatch]], float]
 def document_lengths(seq_len: int, documents: str, rng: np.random.Generator) -> list[int]:
     """Returns the lengths of the documents in one sequence.
 
-    `whole` is a single document. `longmino` imitates OLMo 3's long mix: a third of the tokens are in documents of 8K
-    and more.
+    `whole` is a single document, and `web` has log-normal lengths with a median of 665. `longmino` imitates OLMo 3's
+    long mix: a third of the tokens are in documents of 8K and more.
     """
     if documents == "whole":
         return [seq_len]
-    is_long = rng.random() < 1 / 3
+    is_long = documents == "longmino" and rng.random() < 1 / 3
     lengths: list[int] = []
     while sum(lengths) < seq_len:
         length = rng.integers(8192, 65_536) if is_long else rng.lognormal(6.5, 1.0)
@@ -67,33 +68,35 @@ def random_batch(vocab_size: int, seq_len: int, micro_batch: int, batch_size: in
     return [PackedBatch.join(sequences[start : start + micro_batch]) for start in range(0, batch_size, micro_batch)]
 
 
-def midtrain(config: dict, _seq_len: int, measure: Callable[[StepFunction], dict]) -> dict:
-    """Measures midtrain's step, in bf16 on the torch back end."""
+@contextmanager
+def midtrain_step(config: dict, runtime: RuntimeConfig) -> Iterator[Callable[..., float]]:
+    """Yields midtrain's `StepFunction`, which also takes a learning rate. This process must be a rank."""
+    from megatron_ext.config.experts import router_losses
     from megatron_ext.model.parallel import model_parallel
     from megatron_ext.ops.skip_step import SkipThresholds
     from megatron_ext.training.step import train_step
     from megatron_ext.training.trainer import Trainer
 
-    runtime = RuntimeConfig(precision="bf16", backend="torch")
-    with tempfile.TemporaryDirectory() as folder:
-        init_process_group(0, 1, 0, f"file://{folder}/store", cpu_count())
-        with model_parallel(runtime) as parallel:
-            trainer = Trainer(Architecture.from_config(config), runtime, OptimizerSettings(), parallel)
-            for shard in trainer.optimizer_shards:
-                if shard.param_shard.parameter.dim() == 2:
-                    shard.state["param"].normal_(0, 0.02)
-                else:
-                    shard.state["param"].fill_(1)
-            trainer.copy_main_params_to_model()
+    architecture = Architecture.from_config(config)
+    with model_parallel(runtime) as parallel:
+        losses = router_losses(architecture, RouterSettings())
+        trainer = Trainer(architecture, runtime, OptimizerSettings(), parallel, losses)
+        rng = torch.Generator(DEVICE).manual_seed(0)
+        for shard in trainer.optimizer_shards:
+            if shard.param_shard.parameter.dim() >= 2:
+                shard.state["param"].normal_(0, 0.02, generator=rng)
+            else:
+                shard.state["param"].fill_(1)
+        trainer.copy_main_params_to_model()
 
-            def step(micro_batches: list[PackedBatch]) -> float:
-                return train_step(trainer, micro_batches, ["text"], Z_LOSS_COEFF, LR, SkipThresholds())["loss"]
+        def step(micro_batches: list[PackedBatch], lr: float = LR) -> float:
+            return train_step(trainer, micro_batches, ["text"], Z_LOSS_COEFF, lr, SkipThresholds())["loss"]
 
-            return measure(step)
+        yield step
 
 
-def transformers(config: dict, seq_len: int, measure: Callable[[StepFunction], dict]) -> dict:
-    """Measures a transformers loop with fp32 weights under bf16 autocast, as precise as ours. It masks no documents."""
+def transformers_step(config: dict, seq_len: int) -> StepFunction:
+    """Returns a transformers step with fp32 weights under bf16 autocast, as precise as ours. It masks no documents."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device(DEVICE):
@@ -114,7 +117,7 @@ def transformers(config: dict, seq_len: int, measure: Callable[[StepFunction], d
         optimizer.zero_grad()
         return total_loss.item()
 
-    return measure(step)
+    return step
 
 
 def category_of(kernel: str) -> str:
@@ -138,32 +141,38 @@ def profile(step: StepFunction, micro_batches: list[PackedBatch]) -> dict:
     return {"seconds_by_kind": seconds_by_category, "costliest": dict(seconds_by_kernel.most_common(25))}
 
 
+def measure(
+    step: StepFunction, architecture: Architecture, micro_batches: list[PackedBatch], with_profile: bool
+) -> dict:
+    """Returns the speed of a step on one batch, and on a GPU its memory."""
+    losses = []
+    step_seconds = []
+    for _ in range(WARMUP_STEPS + TIMED_STEPS):
+        start = time.perf_counter()
+        losses.append(step(micro_batches))
+        step_seconds.append(time.perf_counter() - start)
+    assert losses[-1] < losses[0], f"it does not learn its one batch: {losses}"
+    seconds = statistics.median(step_seconds[WARMUP_STEPS:])
+    tflops = sum(architecture.flops(np.diff(batch.cu_seqlens)) for batch in micro_batches) / seconds / 1e12
+    tokens = sum(len(batch.tokens) for batch in micro_batches)
+    result = {"tokens_per_second": tokens / seconds, "tflops": tflops, "step_seconds": step_seconds}
+    if DEVICE == "cuda":
+        result |= {"gpu": torch.cuda.get_device_name(), "gb": torch.cuda.max_memory_allocated() / 1e9}
+        if peak := peak_tflops(torch.cuda.get_device_name()):
+            result["mfu"] = tflops / peak
+    return result | profile(step, micro_batches) if with_profile else result
+
+
 def main(side: str, model: str, seq_len: str, micro_batch: str, batch_size: str, documents: str, *flags: str) -> dict:
     config = SHAPES[model] | {"max_position_embeddings": int(seq_len)}
     architecture = Architecture.from_config(config)
     micro_batches = random_batch(architecture.vocab_size, int(seq_len), int(micro_batch), int(batch_size), documents)
-
-    def measure(step: StepFunction) -> dict:
-        losses = []
-        step_seconds = []
-        for _ in range(WARMUP_STEPS + TIMED_STEPS):
-            start = time.perf_counter()
-            losses.append(step(micro_batches))
-            step_seconds.append(time.perf_counter() - start)
-        assert losses[-1] < losses[0], f"it does not learn its one batch: {losses}"
-        seconds = statistics.median(step_seconds[WARMUP_STEPS:])
-        tflops = sum(architecture.flops(np.diff(batch.cu_seqlens)) for batch in micro_batches) / seconds / 1e12
-        tokens = int(batch_size) * int(seq_len)
-        result = {"tokens_per_second": tokens / seconds, "tflops": tflops, "step_seconds": step_seconds}
-        if DEVICE == "cuda":
-            result |= {"gpu": torch.cuda.get_device_name(), "gb": torch.cuda.max_memory_allocated() / 1e9}
-            if peak := peak_tflops(torch.cuda.get_device_name()):
-                result["mfu"] = tflops / peak
-        if "--profile" in flags:
-            result |= profile(step, micro_batches)
-        return result
-
-    return {"midtrain": midtrain, "transformers": transformers}[side](config, int(seq_len), measure)
+    if side == "transformers":
+        return measure(transformers_step(config, int(seq_len)), architecture, micro_batches, "--profile" in flags)
+    with tempfile.TemporaryDirectory() as folder:
+        init_process_group(0, 1, 0, f"file://{folder}/store", cpu_count())
+        with midtrain_step(config, RuntimeConfig()) as step:
+            return measure(step, architecture, micro_batches, "--profile" in flags)
 
 
 if __name__ == "__main__":

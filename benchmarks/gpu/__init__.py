@@ -1,0 +1,1 @@
+"""The checks of `make gpu`. docs/gpu.md describes them."""
