@@ -20,6 +20,7 @@ from data_prep.parts.part import Part, columns_of, document_hash, each_name, nam
 from data_prep.shards.dataset import TokenizedDataset
 from data_prep.shards.indexed_dataset import Shard
 from data_prep.shards.manifest import DROPPED, DROPPED_COUNTS
+from data_prep.shards.turns import hash_seed
 from midtrain_common.errors import Damaged
 from midtrain_common.files import Json, read_json
 
@@ -59,9 +60,10 @@ def kept_documents(
         notes = json.loads(lines[row]) if lines else shard.default_name(row)
         start, end = shard.document_offsets(dataset.files, row, row + 1).tolist()
         tokens = shard.read(dataset.files, start, end - start)
+        seed = hash_seed(notes)
         prompt_length = notes.pop("prompt_tokens", 0)
         hashed = tokens.astype(dataset.manifest.token_type or tokens.dtype).tobytes()
-        dedup_id = notes.pop("dedup_id", None) or dedup_id_of(document_hash(hashed, prompt_length))
+        dedup_id = notes.pop("dedup_id", None) or dedup_id_of(document_hash(hashed, seed))
         yield KeptDocument(notes.pop("id"), notes.pop("place"), notes, tokens, prompt_length, dedup_id, is_held_out)
 
 

@@ -16,7 +16,7 @@ from midtrain_common.errors import MidtrainError
 from midtrain_common.files import Json
 from recipes.schema.sources import Source
 
-CONVERSATION_REVISION = 1
+CONVERSATION_REVISION = 2
 """Raise it when the same records come to give other documents."""
 
 

@@ -20,6 +20,7 @@ import numpy as np
 from data_prep.parts.part import Part, PartColumns, document_hash, summary_of, texts_of
 from data_prep.shards.checksums import ShardFile
 from data_prep.shards.indexed_dataset import Ints, OpenFiles, Shard, beside, token_type
+from data_prep.shards.turns import hash_seed
 from data_prep.tokenization.tokenizer import shared_tokenizer
 from midtrain_common.errors import Damaged
 from midtrain_common.faults import suppress_unless_passing
@@ -81,13 +82,20 @@ class PartTokens:
     store: Path
     """The folder of the source's shards."""
     prompt_lengths: Ints | None = None
-    """[documents], for a source with a `prompt`. They are part of the documents' hashes."""
+    """[documents], for a source with a `prompt` or with conversations."""
     remade: Path | None = None
     """The prefix of the tokens of the same part, made again from the input, which are read instead of its own."""
 
     @cached_property
     def _files(self) -> OpenFiles:
         return OpenFiles()
+
+    @cached_property
+    def _hash_seeds(self) -> np.ndarray:
+        """[documents]"""
+        if self.prompt_lengths is None:
+            return np.zeros(len(self.columns.hashes), np.uint64)
+        return np.fromiter((hash_seed(json.loads(line)) for line in self.part.names()), np.uint64)
 
     @property
     def _own_file(self) -> Path:
@@ -181,17 +189,17 @@ class PartTokens:
 
     def _mend(self, numbers: Ints, content: np.ndarray, edges: Ints) -> None:
         """Checks each document in `content` against its hash, and tokenizes those that fail again."""
-        prompts = [0] * len(numbers) if self.prompt_lengths is None else self.prompt_lengths[numbers].tolist()
+        seeds = self._hash_seeds[numbers].tolist()
         stored = content.tobytes()
         documents = (stored[start:end] for start, end in pairwise(edges.tolist()))
-        hashes = np.fromiter(map(document_hash, documents, prompts), np.uint64)
+        hashes = np.fromiter(map(document_hash, documents, seeds), np.uint64)
         failed = np.flatnonzero(hashes != self.columns.hashes[numbers])
         if not len(failed):
             return
         texts = [text for _, text in texts_of(self.part, numbers[failed])]
         for row, ids in zip(failed.tolist(), shared_tokenizer(self.part.tokenizer).encode_corpus(texts), strict=True):
             tokens = ids.astype(self.dtype)
-            if document_hash(tokens.tobytes(), prompts[row]) != self.columns.hashes[numbers[row]]:
+            if document_hash(tokens.tobytes(), seeds[row]) != self.columns.hashes[numbers[row]]:
                 path = self._places.paths[self._places.path_index[numbers[row]]]
                 raise TokensLost(f"{path} is damaged, and the text in {self.part.output} does not give its tokens.")
             content[edges[row] : edges[row + 1]] = tokens.view(BYTE)

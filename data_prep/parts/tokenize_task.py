@@ -24,6 +24,7 @@ from data_prep.shards.indexed_dataset import (
     ShardWriter,
     token_type,
 )
+from data_prep.shards.turns import hash_seed
 from data_prep.steps.tokens import count_prompt_tokens, in_batches, tokenized_batches
 from data_prep.tokenization.fim_order import in_text_order
 from data_prep.tokenization.infill_markers import InfillCounter
@@ -65,7 +66,7 @@ class PartWriter:
         self.unknown_tokens += self._tokenizer.count_unknown(tokens)
         token_view = tokens.data
         stored = [token_view[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
-        seeds = [document.notes["prompt_tokens"] for document in documents] if self._has_prompts else repeat(0)
+        seeds = [hash_seed(document.notes) for document in documents] if self._has_prompts else repeat(0)
         self._hashes.extend(map(document_hash, stored, seeds))
         self._copies.extend([document.copies for document in documents])
         self.infills.add(document.text for document in documents)

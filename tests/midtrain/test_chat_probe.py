@@ -132,6 +132,23 @@ def test_plan_refuses_what_cannot_be_trained(lab, changes, words):
         lab.change(**changes).command("plan")
 
 
+@pytest.mark.slow
+def test_another_weight_of_a_later_reply_is_a_change_of_the_source(lab):
+    lab.run()
+    records = [as_record(name, turns) for name, turns in TURNS.items()]
+    for record in records[1::2]:
+        record["messages"][-1]["weight"] = 0
+    with pytest.raises(MidtrainError, match=r"sources\.chats: its training documents changed"):
+        with_chats(lab, records).run()
+
+    # A benchmark has the shards written again, from tokens that are checked against those hashes.
+    items = write_jsonl(lab.folder / "items.jsonl", [{"question": words(TURNS["chat4"][0] + TURNS["chat4"][1])}])
+    lab.change(data={"decontaminate": [{"name": "new", "files": str(items)}]}).command("prepare")
+    assert TokenizedDataset(lab.work / "data" / "chats").manifest.benchmark_overlap == {"new": 1}
+    document = shown(lab, "chat1")
+    assert shown(lab, document["dedup_id"]) == document
+
+
 def test_plan_refuses_a_template_for_another_tokenizer(lab):
     (lab.folder / "chat.jinja").write_text(TEMPLATE.replace("<|pad|>", "<|im_end|>"))
     with pytest.raises(MidtrainError, match=r"sources\.chats: .*no control token.*tokenizer\.chat_template"):
