@@ -176,6 +176,9 @@ class Manifest(ManifestModel):
 
     def has_same_documents(self, other: "Manifest") -> bool:
         """Returns whether both builds train on the same documents in the same order, and chose the same to hold out."""
+        # A run of DPO or RL is measured on the held-out items of its own build, so those must all be there too.
+        if self.shape in ("pairs", "problems") and self.heldout_tokens != other.heldout_tokens:
+            return False
         return self.content_hash == other.content_hash and self.own_hash == other.own_hash
 
     def is_of_same_source(self, other: "Manifest") -> bool:

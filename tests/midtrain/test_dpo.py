@@ -164,6 +164,29 @@ def test_a_started_probe_keeps_its_length_and_skips_pairs_that_a_new_benchmark_h
     assert len(project.metrics(RUN)) == len(unbroken.metrics(RUN)) - 1
 
 
+@pytest.mark.parametrize(
+    "lost",
+    [pytest.param("held-out tokens", marks=pytest.mark.slow), pytest.param("training", marks=pytest.mark.exhaustive)],
+)
+def test_a_model_that_is_added_later_is_not_probed_on_other_pairs(project, lost):
+    with_probe(project, dpo={"pairs": 4}).run()
+
+    def held_out(run):
+        return [pair["id"] for pair in json.loads((project.stage(run) / "preferences.json").read_text())["pairs"]]
+
+    before = held_out(RUN)
+    rows = [row for row in ROWS if (row["id"] in before) != (lost == "training")]
+    item = {"question": max((row["prompt"] for row in rows), key=len)}
+    benchmark = {"name": "new", "files": str(write_jsonl(project.folder / "items.jsonl", [item]))}
+    stages = {"anneal": {"tokens": 128, "mix": {"web": 1}}, "prefer": {"from": ["base", "anneal"]}}
+    project.change(data={"decontaminate": [benchmark]}, stages=stages)
+    with pytest.raises(MidtrainError, match=rf"(?s)other data than '{RUN}'.*pairs: \d+ {lost}.*--restart prefer"):
+        project.run()
+    project.run("--restart", "prefer")
+    assert held_out(RUN) == held_out("prefer-anneal")
+    assert len(held_out(RUN)) == len(before) - (lost != "training")
+
+
 @pytest.mark.exhaustive
 def test_it_follows_an_sft_probe_and_can_be_rehearsed(project, monkeypatch):
     with_probe(project, **{"from": "tune", "tokens": 400})

@@ -14,6 +14,8 @@ from midtrain.graph.node import Node, RunContext
 from midtrain.graph.nodes.train import ExportNode, TrainNode, first_draws
 from midtrain.graph.run_node import nothing_held_out
 from midtrain.graph.scope import Scope
+from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.probe_data import refuse_other_data
 from midtrain_common.spares import write_json_with_spare
 from recipes.expand.runs import TrainRun
 from recipes.schema.probes import ProbeDesign, Sft
@@ -35,6 +37,10 @@ class ProbeNode[Design: ProbeDesign](TrainNode):
     def check_data(self) -> None:
         if not self.held_out_anchors:
             raise nothing_held_out(self.spec)
+
+    def check_start(self, lineage: Lineage) -> None:
+        refuse_other_data(lineage, self.spec)
+        super().check_start(lineage)
 
 
 class SftNode(ProbeNode[Sft]):
