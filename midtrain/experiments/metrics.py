@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 from evals.stats.metric import Metric
-from megatron_ext.rlvr.results import pass_rates, read_held_out, reward_area
+from midtrain.experiments.probe_metrics import probe_metric
 from midtrain.scoring.store import NotScored, ScoreStore
 from recipes.expand.runs import CheckpointRef, Experiment, TrainRun
 from recipes.expand.targets import ProbeTarget
 from recipes.schema.experiments import Target
 from recipes.schema.recipe import Recipe
-from recipes.schema.rlvr import AREA
 
 Sources = frozenset[str]
 ArmRuns = list[list[TrainRun]]
@@ -26,7 +24,7 @@ def guarded_metrics(recipe: Recipe, excluded: Sources = frozenset()) -> Iterator
 
 
 def judged_model(experiment: Experiment, run: TrainRun) -> CheckpointRef:
-    """Returns the model whose scores stand for a run of an arm: its own, or the one after `judge_after`'s SFT."""
+    """Returns the model whose scores stand for a run of an arm: its own, or the one after `judge_after`'s probes."""
     return CheckpointRef(experiment.judged(run))
 
 
@@ -35,13 +33,6 @@ def experiment_models(experiment: Experiment) -> list[CheckpointRef]:
     trained = [CheckpointRef(run.name) for run in experiment.all_runs]
     judged = [judged_model(experiment, run) for run in experiment.all_runs]
     return list(dict.fromkeys(trained + judged))
-
-
-def rl_metric(folder: Path, metric: str) -> Metric:
-    """Returns one of the targets of a finished RLVR run. The items of pass@1 are the held-out problems."""
-    if metric == AREA:
-        return Metric.mean_of([{"area": reward_area(folder)}], "area")
-    return Metric.mean_of([{"items": pass_rates(read_held_out(folder, "after"))}], metric)
 
 
 class MetricReader:
@@ -67,7 +58,7 @@ class MetricReader:
         """Returns a model's value of the target, leaving out the held-out text of the `excluded` sources."""
         if isinstance(target, ProbeTarget):
             self._require_scored(model)
-            return rl_metric(self.scores.workspace.layout.stage(model.name), target.metric)
+            return probe_metric(self.scores.workspace.layout.stage(model.name), target.metric)
         metrics = [self._read(model, part.name, part.metric, excluded) for part in target.parts]
         return Metric.blend(metrics, list(target.weights.values()))
 

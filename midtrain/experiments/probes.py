@@ -22,6 +22,13 @@ def mean_loss(loss_by_source: Mapping[str, float], sources: list[str]) -> float 
     return statistics.fmean(losses) if losses else None
 
 
+def target_loss(scores: ScoreStore, run: TrainRun) -> float | None:
+    """Returns the mean held-out loss of the sources that a probe's run trained on, if they have one."""
+    assert run.probe
+    loss_by_source = scores.summary(CheckpointRef(run.name))["heldout_loss"]
+    return mean_loss(loss_by_source, scores.recipe.members(list(run.probe.data)))
+
+
 class ProbeDecision(Decision[dict[str, ProbeResult]]):
     """The losses before and after a probe, by the name of the model that was tuned."""
 
@@ -55,7 +62,7 @@ class ProbeDecision(Decision[dict[str, ProbeResult]]):
             figures={} if is_sft else read_json_or_spare(layout.probe_figures(run.name)),
             curves=read_curves(layout.stage(run.name)) if isinstance(self.design, Rlvr) else {},
             control=run.control,
-            target_loss=mean_loss(after["heldout_loss"], recipe.members(list(self.design.data))),
+            target_loss=target_loss(scores, run),
             anchor_loss=mean_loss(after["heldout_loss"], anchor),
             anchor_loss_before=mean_loss(before["heldout_loss"], anchor),
             gradient_cosine=read_json_or_spare(layout.gradient_cosine(run.name))["cosine"] if is_sft else None,

@@ -10,9 +10,12 @@ import numpy as np
 from evals.measures.base import Measure
 from evals.stats.signal_to_noise import ExperimentSignals, MetricSignal, signal_to_noise
 from midtrain.experiments.metrics import ArmRuns, experiment_models, judged_model
+from midtrain.experiments.probe_metrics import probe_metric
+from midtrain.experiments.probes import target_loss
 from midtrain.scoring.store import ScoreStore
-from recipes.expand.runs import CheckpointRef, Experiment
+from recipes.expand.runs import CheckpointRef, Experiment, TrainRun
 from recipes.schema.measures import MeasureConfig
+from recipes.schema.probes import Sft
 
 
 class SignalReader:
@@ -22,6 +25,7 @@ class SignalReader:
         self.scores = scores
         self.models = [[judged_model(experiment, run) for run in seeds] for seeds in runs]
         """[arms][seeds]"""
+        self.probes = experiment.probes
         self.excluded = [experiment.settings.design.excluded_sources(arm, scores.recipe) for arm in experiment.arms]
         """For each arm, the sources whose held-out text it is not judged on, because it trains on them."""
         self._results = cache(scores.results)
@@ -31,7 +35,31 @@ class SignalReader:
     def metrics(self) -> list[MetricSignal]:
         """Returns the figures of each metric and of each measure that one averages, from the highest ratio."""
         signals = [each for name in self.scores.recipe.evals for each in self._of_capability(name) if each]
+        signals += self._of_probes()
         return sorted(signals, key=lambda each: -each.ratio if each.ratio is not None else math.inf)
+
+    def _of_probes(self) -> Iterator[MetricSignal]:
+        """Yields the figures of what each probe of the chain measures itself, from the last probe to the first."""
+        training = self.scores.workspace.runs.training
+        names = [[model.name for model in seeds] for seeds in self.models]
+        for probe in reversed(self.probes):
+            runs = [[training[name] for name in seeds] for seeds in names]
+            figures = [[self._probe_figures(run) for run in seeds] for seeds in runs]
+            for metric in figures[0][0]:
+                values = np.array([[each[metric] for each in seeds] for seeds in figures], float)
+                values = values[np.isfinite(values).all(1)]
+                if len(values) > 1:
+                    yield MetricSignal(capability=probe, reading=metric, **dict(signal_to_noise(values)))
+            names = [[run.parent.name for run in seeds] for seeds in runs]
+
+    def _probe_figures(self, run: TrainRun) -> dict[str, float | None]:
+        assert run.probe
+        if isinstance(run.probe, Sft):
+            # Only the chain's last model is sure to be scored.
+            is_unscored = self.scores.why_unscored(CheckpointRef(run.name))
+            return {"target loss": None if is_unscored else target_loss(self.scores, run)}
+        folder = self.scores.workspace.layout.stage(run.name)
+        return {metric: probe_metric(folder, metric).value for metric in run.probe.TARGETS}
 
     def _of_capability(self, name: str) -> Iterator[MetricSignal | None]:
         with_configs = self.scores.suite.capabilities[name].with_configs

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from recipes.expand.runs import Experiment
 from recipes.schema.experiments import Arm, Integration, Target, VerdictDesign
 from recipes.schema.recipe import Recipe
-from recipes.schema.rlvr import TARGETS, RlvrStage
 
 
 @dataclass(frozen=True)
 class ProbeTarget(Target):
-    """One of an RLVR probe's `TARGETS`. Its name is the probe's, and it weighs no capability."""
+    """One of a probe's `TARGETS`. Its name is the probe's, and it weighs no capability."""
 
 
 def targets_of(recipe: Recipe, experiment: Experiment, arm: Arm) -> list[Target]:
-    """Returns what the arm should improve. After an RLVR probe, it needs no capability."""
+    """Returns what the arm should improve. After a probe with measures of its own, it needs no capability."""
     design = experiment.settings.design
     probe = experiment.settings.judge_after
-    if not (probe and isinstance(recipe.probes[probe], RlvrStage) and isinstance(design, VerdictDesign)):
+    metrics = recipe.probes[probe].design.TARGETS if probe else ()
+    if not (probe and metrics and isinstance(design, VerdictDesign)):
         return design.targets_for(arm, recipe)
-    of_probe: list[Target] = [ProbeTarget(probe, metric, {}) for metric in TARGETS]
+    of_probe: list[Target] = [ProbeTarget(probe, metric, {}) for metric in metrics]
     has_objective = isinstance(design, Integration) and design.objective
     if not (design.targets or has_objective or design.default_capabilities(arm, recipe)):
         return of_probe

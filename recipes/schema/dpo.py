@@ -16,6 +16,8 @@ from recipes.schema.units import PositiveCount, Span
 if TYPE_CHECKING:
     from recipes.schema.recipe import Recipe
 
+ACCURACY = "preference accuracy"
+MARGIN = "preference margin"
 ANY_STEPS = 10**9
 """A length in which every warmup fits, to check the other settings before the real one is known."""
 FIXED_SETTINGS: Json = {"packing": "best_fit", "mask_documents": True, "mask_prompts": True, "z_loss": 0}
@@ -28,6 +30,7 @@ class Dpo(ProbeDesign):
     KEY = "dpo"
     LABEL = "DPO"
     SHAPES = ("pairs",)
+    TARGETS = (ACCURACY, MARGIN)
 
     data: Weights
     """The pairs to train on: a source that has `chosen` and `rejected`, or several with their shares of the pairs."""

@@ -28,6 +28,8 @@ class ProbeDesign(Design):
     """The kind's name in tables and messages."""
     SHAPES: ClassVar[tuple[Shape, ...]]
     """The shapes of source that it can train on."""
+    TARGETS: ClassVar[tuple[str, ...]] = ()
+    """Its own measures, on which an experiment's arms are judged after it."""
     NOT_DEFINING: ClassVar[frozenset[str]] = frozenset()
     """Its own keys that alter no weight."""
 

@@ -16,8 +16,6 @@ from recipes.schema.units import PositiveCount, Span
 RANDOM = "random"
 """The label of the control that trains on random rewards."""
 AREA = "reward area"
-TARGETS = (AREA, "pass@1")
-"""What an experiment's arms are judged on after the probe."""
 
 
 def check_program(template: str) -> str:
@@ -76,6 +74,7 @@ class Rlvr(ProbeDesign):
     KEY = "rlvr"
     LABEL = "RLVR"
     SHAPES = ("problems",)
+    TARGETS = (AREA, "pass@1")
     NOT_DEFINING = frozenset({"sampler", "random_control"})
 
     data: Weights

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
@@ -14,6 +15,7 @@ from tests.support.project import Project
 
 CHAIN = ("tune", "prefer", "explore")
 ARMS = [f"screen-{arm}-seed{seed}" for arm in ("control", "math") for seed in (1, 2)]
+PREFERENCE = ["preference_accuracy", "preference_margin"]
 REWARD = "def is_even(prompt, response, reference):\n    return sum(response.encode()) % 2 == 0\n"
 PAIRS = [drawn_turns(1000 + n, 3, length=9) for n in range(40)]
 PROBLEMS = [drawn_turns(2000 + n, 1, length=9)[0] for n in range(40)]
@@ -107,6 +109,28 @@ def test_a_microanneal_is_judged_after_sft_dpo_and_rl(lab):
     assert "after the probe <b>explore</b>" in report
     assert {step["state"] for step in lab.json("plan")["steps"]} == {"done"}
     assert "Nothing to submit" in lab.command("submit", "--dry-run")
+
+    def figures(probe, field):
+        """[arms, seeds]"""
+        models = stored(lab, probe, "probe.json")["models"].values()
+        return np.reshape([(model | model.get("figures", {}))[field] for model in models], (2, 2))
+
+    (signals,) = lab.json("report")["signal_to_noise"]
+    noise = {(row["capability"], row["reading"].replace(" ", "_")): row["noise"] for row in signals["metrics"]}
+    own = {"tune": ["target_loss"], "prefer": PREFERENCE, "explore": ["reward_area", "pass@1"]}
+    for probe, field in ((probe, field) for probe, fields in own.items() for field in fields):
+        control, arm = figures(probe, field)
+        assert noise[probe, field] == pytest.approx(np.std(arm - control, ddof=1) / 2**0.5, abs=1e-9)
+
+    # After DPO, its own measures are targets.
+    lab.change(stages={"screen": {"judge_after": "prefer"}}).command("report")
+    *of_probe, on_benchmark = stored(lab, "screen", "verdicts.json")["math"]["targets"]
+    assert on_benchmark["capability"] == "math"
+    for target, field in zip(of_probe, PREFERENCE, strict=True):
+        control, arm = figures("prefer", field)
+        assert (target["capability"], target["reading"]) == ("prefer", field.replace("_", " "))
+        assert target["by_seed"] == pytest.approx(arm) and target["gain"] == pytest.approx(np.mean(arm - control))
+        assert target["interval"][0] < target["gain"] < target["interval"][1]
 
 
 @pytest.mark.slow
