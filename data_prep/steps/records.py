@@ -36,6 +36,13 @@ def stamp_of(path: Path) -> list[int] | None:
     return None
 
 
+def pending_log(path: Path) -> Path | None:
+    """The log beside an SQLite database, if it holds anything. A commit may stand there alone for a long time."""
+    log = Path(f"{path}-wal")
+    stamp = stamp_of(log)
+    return log if stamp and stamp[1] else None
+
+
 def state_of(path: Path, use: Use) -> State:
     """What a step that uses the path in that way would see now."""
     if use == "followed":
@@ -48,7 +55,8 @@ def state_of(path: Path, use: Use) -> State:
             return sorted(entry.name for entry in path.iterdir() if entry.name != "__pycache__")
         if not stat.S_ISREG(mode):
             return "no file"
-        return file_digest(path) if size <= LARGEST_HASHED else f"{size} bytes at {modified}"
+        content = file_digest(path) if size <= LARGEST_HASHED else f"{size} bytes at {modified}"
+        return f"{content} and {state_of(log, use)}" if (log := pending_log(path)) else content
     return None
 
 
@@ -117,7 +125,7 @@ class InputRecords:
     def _change(self, record: InputRecord) -> Change | None:
         """How the path differs from its record, if it does."""
         path = self._path_of(record.name)
-        is_untouched = record.use in ("read", "library") and stamp_of(path) == record.stamp
+        is_untouched = record.use in ("read", "library") and stamp_of(path) == record.stamp and not pending_log(path)
         if record.use in WRITING_USES or is_untouched or self._is_output(record.name):
             return None
         # The library is in another machine's or container's Python, and cannot be seen from here.

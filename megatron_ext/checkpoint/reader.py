@@ -24,6 +24,8 @@ from midtrain_common.files import digest
 
 SLAB_ELEMENTS = 1 << 22
 """The size of a slab: the range of rows that conversion, export and soups hold in memory at a time."""
+MOST_PADDING_ROWS = 2048
+"""More rows than any vocabulary is padded with. Padding may be zero."""
 
 
 class CheckpointReader(ABC):
@@ -302,8 +304,36 @@ class MegatronReader(CheckpointReader):
         return self.dcp.read(stored.key, offsets, sizes).view(count, *mapping.row_shape)
 
 
+def refuse_holes(path: Path, reader: CheckpointReader) -> None:
+    """Refuses zeros where no model has them, as a broken download leaves in a file of the right size.
+
+    Norms lie all over the files, and the embedding and the head are large enough to end one. Other matrices, and the
+    norms on a branch's output, may be zero on purpose, as in a layer that was added to a model.
+    """
+    for name, shape in reader.shapes.items():
+        if name.endswith("norm.weight") and ".post_" not in name:
+            probes = [reader.all_rows(name)]
+        elif name in (EMBEDDING, HEAD) and shape[0] > MOST_PADDING_ROWS:
+            first = shape[0] - MOST_PADDING_ROWS
+            probes = [RowRange(name, first, 1), RowRange(name, first, MOST_PADDING_ROWS)]
+        else:
+            continue
+        if not any(reader.read(rows).any() for rows in probes):
+            raise MidtrainError(
+                f"{path} is damaged: '{name}' ends in nothing but zeros, as after a download or a copy that broke off. "
+                "Get its files again."
+            )
+
+
 def open_reader(checkpoint: Checkpoint) -> CheckpointReader:
-    """Returns the reader for a checkpoint's format. It checks the tensors' names and shapes, but no checksums."""
+    """Returns the reader for a checkpoint. It checks the tensors' names and shapes, but no checksums."""
+    reader = reader_of_format(checkpoint)
+    if checkpoint.kind != "random" and not checkpoint.record:
+        refuse_holes(checkpoint.path, reader)
+    return reader
+
+
+def reader_of_format(checkpoint: Checkpoint) -> CheckpointReader:
     match checkpoint.kind:
         case "hf":
             return HuggingFaceReader(checkpoint)

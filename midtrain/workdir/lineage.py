@@ -17,7 +17,7 @@ from megatron_ext.checkpoint.stage_folder import checkpoint_path
 from megatron_ext.config.architecture import Architecture, soup_architecture
 from midtrain.workdir.branching.base_reading import BaseReading
 from midtrain.workdir.choice import taken_origins
-from midtrain.workdir.misplaced import misplaced_export
+from midtrain.workdir.misplaced import misplaced_export, refuse_misplaced_checkpoint
 from midtrain.workdir.rope_factors import resolved_rope
 from midtrain.workdir.sharing.prepared_sources import has_all_shards, lost_origin
 from midtrain.workdir.stage_record import RewoundAncestor, StageRecord, read_stage_record
@@ -85,7 +85,9 @@ class Lineage:
         """The model's checkpoint with fp32 main parameters, never its rounded export."""
         if not (run := self.runs.get(model.name)):
             return self.workspace.base_named(model.name)
-        return open_checkpoint(checkpoint_path(self.workspace.layout.stage(run.name), model.step or run.last_step))
+        step = model.step or run.last_step
+        refuse_misplaced_checkpoint(self.workspace, run.name, step)
+        return open_checkpoint(checkpoint_path(self.workspace.layout.stage(run.name), step))
 
     def export_of(self, model: CheckpointRef) -> Path | None:
         """The folder of the model's export. None for a base and for a checkpoint along a run, which have none."""

@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -172,6 +173,7 @@ def test_a_pickle_in_a_checkpoint_never_runs(tmp_path, place):
         (lambda tensors: tensors.update({"lm_head.bias": torch.zeros(1003)}), "holds 'lm_head.bias'"),
         (lambda tensors: tensors.update({FINAL_NORM: torch.zeros(3)}), r"has shape \(3,\)"),
         (lambda tensors: tensors[FINAL_NORM].fill_(torch.nan), "not finite"),
+        (lambda tensors: tensors["model.layers.1.self_attn.q_norm.weight"].zero_(), "q_norm.weight' ends in nothing"),
     ],
 )
 def test_unfit_weights_are_named(awkward, tmp_path, change, words):
@@ -180,6 +182,19 @@ def test_unfit_weights_are_named(awkward, tmp_path, change, words):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(MidtrainError, match=words):
         convert(folder, "hf", tmp_path / "hf")
+
+
+@pytest.mark.parametrize(("zero_rows", "is_refused"), [(99, False), (100, True)])
+def test_zeros_beyond_any_padding_are_a_broken_download(awkward, tmp_path, monkeypatch, zero_rows, is_refused):
+    monkeypatch.setattr(reader_module, "MOST_PADDING_ROWS", 100)
+    folder = writable_copy(awkward["olmo2"], tmp_path / "base")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][-zero_rows:] = 0
+    for name in ("mlp.down_proj", "post_feedforward_layernorm"):
+        tensors[f"model.layers.1.{name}.weight"].zero_()
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(MidtrainError, match="is damaged") if is_refused else nullcontext():
+        open_reader(open_checkpoint(folder))
 
 
 def test_convert_never_writes_over_a_folder(awkward):

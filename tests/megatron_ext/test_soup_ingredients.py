@@ -111,6 +111,24 @@ def test_another_runs_export_in_a_stages_place_is_damage(run, new_project):
     assert other.exported() != run.exported()
 
 
+@pytest.mark.slow
+def test_a_checkpoint_of_another_run_or_step_is_not_trained_from(run, new_project):
+    other = new_project("llama").change(
+        data={"holdout_tokens": 50}, train={"save_every": "1 step", "keep_checkpoints": 4}
+    )
+    other.run()
+    shutil.rmtree(other.stage() / "hf")
+    last = max((other.stage() / "checkpoints").glob("step-*"))
+    for stranger, words in (
+        (run.stage() / "checkpoints" / last.name, "is a checkpoint of another run"),
+        (other.stage() / "checkpoints/step-1", "is the checkpoint of step 1"),
+    ):
+        shutil.rmtree(last)
+        shutil.copytree(stranger, last)
+        with pytest.raises(MidtrainError, match=words):
+            other.run()
+
+
 def test_moments_come_from_the_first_ingredient_with_a_share(run):
     early, late = (open_checkpoint(run.stage() / f"checkpoints/step-{step}") for step in (1, 3))
     base = open_checkpoint(run.stage() / "hf")

@@ -30,6 +30,7 @@ from midtrain.workdir.changes import check_or_amend
 from midtrain.workdir.chat import tokenizer_folder_of
 from midtrain.workdir.exposure import skip_matches
 from midtrain.workdir.lineage import Lineage
+from midtrain.workdir.misplaced import refuse_misplaced_checkpoint
 from midtrain.workdir.rope_factors import find_factors, search_key
 from midtrain.workdir.run_state import is_finished
 from midtrain_common.errors import Diverged, MidtrainError
@@ -174,6 +175,9 @@ class TrainNode(RunNode[TrainRun]):
         (parent,), record = self.begin()
         if divergence := self.unanswered_divergence():
             raise Diverged(f"{divergence.message}\nNothing has changed since, so no step was taken.")
+        for step in saved_steps(self.folder):
+            # The trainer may resume from any of them.
+            refuse_misplaced_checkpoint(self.workspace, run.name, step)
         skip_matches(lineage, run)
         self.before_training(context, parent)
         ranks = context.ranks.count

@@ -414,3 +414,18 @@ def test_the_files_beside_an_open_database_are_no_inputs():
     run(step_with("return database.execute('select * from t').fetchone()[0]", head))
     records = "".join(path.read_text() for path in SOURCE.rglob("*.json"))
     assert "list.db" in records and "list.db-" not in records
+
+
+def test_a_commit_that_is_only_in_a_databases_log_is_a_change():
+    writer = sqlite3.connect("list.db")
+    writer.executescript(
+        "pragma journal_mode=wal; create table t as select 'one' as word; pragma wal_checkpoint(truncate)"
+    )
+    step = step_with(
+        "return sqlite3.connect('list' + '.db').execute('select * from t').fetchone()[0]", "import sqlite3"
+    )
+    text, key = run(step)
+    writer.executescript("update t set word = 'two'")
+    new_text, new_key = run(step)
+    writer.close()
+    assert (text, new_text) == ("one", "two") and new_key != key
