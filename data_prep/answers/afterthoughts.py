@@ -77,7 +77,10 @@ CHANGED_BEFORE = re.compile(
     re.IGNORECASE,
 )
 """After these words, a box is not the result itself. "At most" and "no more than" are how a maximum is given."""
-CHANGED_AFTER = re.compile(r" *(?:and (?:a|one)[ -](?:half|third|quarter)|(?:degrees )?below zero)\b")
+CHANGED_AFTER = re.compile(
+    r" *(?:and (?:a|one)[ -](?:half|third|quarter)|(?:degrees )?below zero"
+    r"|,? ?(?:with|and) (?:a )?remainder (?:of )?[1-9]\d*)\b"
+)
 EXTENDED_AFTER = re.compile(
     r"[ ,(]*(?:(?:and|or|(?:along|together) with) (?:(?:all|any|of|its|their|the|cyclic) )*"
     r"(?:permutations?|rotations?|multiples?|negatives?|conjugates?|reverse|so on|vice versa)|etc)"
@@ -341,6 +344,14 @@ class Sequel:
             if CONFIRMS.search(sentence) and not DENIAL.search(sentence):
                 question = None
         return rival or question
+
+
+def words_that_change(answer: StatedAnswer) -> str | None:
+    """The words next to a box that make the solution's result another value than the box's, or None."""
+    if answer.ends_sentence:
+        return None
+    words = CHANGED_BEFORE.search(bare(answer.text_before[-150:])) or CHANGED_AFTER.match(bare(answer.text_after[:150]))
+    return words[0] if words else None
 
 
 def doubt_about(answer: StatedAnswer) -> str | None:

@@ -6,8 +6,8 @@ Calling an answer wrong takes proof too. Nothing here keeps a document: it only 
 import re
 from collections.abc import Callable
 
-from data_prep.answers.comparing import quantities, same_answer, same_formula, same_quantity, split_option
-from data_prep.answers.equality import STRUCTURES, is_equation
+from data_prep.answers.comparing import DATE, quantities, same_answer, same_formula, same_quantity, split_option
+from data_prep.answers.equality import STRUCTURES, is_equation, solutions
 from data_prep.answers.evaluation import inexact, same_number, sample_points
 from data_prep.answers.grammar import Node, NotUnderstood, parse
 from data_prep.answers.number_words import with_digits
@@ -28,11 +28,22 @@ OTHER_READINGS: dict[str, tuple[str, str | Callable[[re.Match], str]]] = {
         r"(?<![\d.,])[1-9]\d{0,2}(?:\.\d{3})+(?![\d,]|\.\d)",
         lambda number: number[0].replace(".", ""),
     ),
+    "commas that may group digits, as in India": (
+        r"(?<![\d.,])\d\d?(?:,\d\d)+,\d{3}(?!\d)",
+        lambda number: number[0].replace(",", ""),
+    ),
+    "a hyphen that may join a mixed number": (r"(?<![\d.])(\d+)-(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+    "brackets that may make an amount negative": (r"\((\\?[$€£] ?[\d,.]+)\)", r"-\1"),
+    "a number that may be written in another base": (
+        r"(?<![\w.])(\d{1,40})_\{?([2-9])\}?(?!\d)",
+        lambda number: str(sum(int(digit) * int(number[2]) ** place for place, digit in enumerate(number[1][::-1]))),
+    ),
 }
 """For each notation with a second meaning, the pattern and the replacement that give that meaning."""
 EXCLAIMED_NUMBER = re.compile(r"\d[\d,]*!")
 OPTIONS = re.compile(r"\W*(?:[A-H]\W*)+")
 DECIMAL = re.compile(r"-?\d*\.(\d+)")
+ARBITRARY_CONSTANT = re.compile(r"[cC]_.+")
 CONSTANT_OF_INTEGRATION = re.compile(r"\+ *[cC]\Z")
 PARAMETERS = frozenset("klmnst")
 """The letters that a general solution chooses freely, as in π/2 + kπ."""
@@ -61,8 +72,10 @@ def near_miss(given: str, reference: str) -> str | None:
     first, second = read_answer(given_value), read_answer(reference_value)
     if not (first.values and second.values):
         return unlike_wording(first, second)
+    if sum(bool(DATE.fullmatch(value)) for value in (first.values[0], second.values[0])) == 1:
+        return "a date against another notation"
     if first.qualifiers != second.qualifiers:
-        return None
+        return "a root, which may be a solution" if first.qualifiers ^ second.qualifiers == {"root"} else None
     if doubt := unlike_quantities(first, second) or unlike_quantities(second, first):
         return doubt
     formulas = ", ".join(first.values), ", ".join(second.values)
@@ -90,6 +103,8 @@ def unlike_quantities(answer: Answer, other: Answer) -> str | None:
             return "a sentence with several values"
         if all(answer.units) and len(set(answer.units)) == len(answer.units):
             return "an amount in several units"
+        if answer.is_ordered:
+            return "words that may make one value of several"
     units, other_units = (NO_UNITS.union(*each.units) for each in (answer, other))
     if not (units and other_units) or units == other_units:
         return None
@@ -110,6 +125,10 @@ def unlike_formulas(formula: str, other: str) -> str | None:
     for name in sorted(value.variables() - other_tree.variables()):
         if name.lstrip("\\")[0].isupper():
             return f"{name}, which may be a unit or a notation and no variable"
+    if sum(bool(ARBITRARY_CONSTANT.fullmatch(name)) for name in value.variables()) > 1:
+        return "arbitrary constants, which may have any names"
+    if doubt := unlike_sorts(formula, other):
+        return doubt
     if tree.kind != other_tree.kind and {tree.kind, other_tree.kind} <= set(STRUCTURES):
         is_vector = tree.kind == "matrix" and 1 in (len(tree.parts), len(tree.parts[0].parts))
         if is_vector or (tree.name == r"\in" and tree.parts[0].kind == "()"):
@@ -124,6 +143,21 @@ def unlike_formulas(formula: str, other: str) -> str | None:
     return None
 
 
+def unlike_sorts(formula: str, other: str) -> str | None:
+    """The doubt if the first formula differs from the other in its sort, and in none of its values."""
+    tree, other_tree = parse(formula), parse(other)
+    if tree.kind == "list" and all(same_formula(member, other) for member in formula.split(",")):
+        return "a value that is listed more than once"
+    if tree.name == r"\ne" and solutions(other_tree):
+        return "an excluded value against a set"
+    # As in 45k, and in 3i + 4j for a vector.
+    if tree.kind not in STRUCTURES and tree.variables() and not other_tree.variables():
+        numbers, other_numbers = (re.findall(r"[1-9]+", each) for each in (formula, other))
+        if numbers == other_numbers and not same_formula(re.sub("[a-z]", "", formula), other):
+            return "letters that may be a scale or a direction, and no variables"
+    return None
+
+
 def renames_a_parameter(formula: str, other: str) -> bool:
     """Whether two formulas are the same but for the name of one of the PARAMETERS."""
     names, other_names = parse(formula).variables(), parse(other).variables()
@@ -134,10 +168,13 @@ def renames_a_parameter(formula: str, other: str) -> bool:
 
 
 def rounds(decimal: str, exact: Node) -> bool:
-    """Whether the text is a decimal that rounds a value which is not written as a decimal itself."""
+    """Whether the text is a decimal that rounds a value, which may be a decimal with more places."""
     if not (places := DECIMAL.fullmatch(decimal)) or exact.variables():
         return False
-    if all(node.kind in ("number", "-") for node in exact.walk()):
+    # A number that fits into these places is not rounded by them.
+    if all(
+        node.kind in ("number", "-") and (node.number * 10 ** len(places[1])).denominator == 1 for node in exact.walk()
+    ):
         return False
     point = sample_points(set(), "")[0]
     difference = inexact(point.value(parse(decimal))) - inexact(point.value(exact))

@@ -6,6 +6,7 @@ import builtins
 from data_prep.sandbox.bubblewrap import Sandbox
 from data_prep.sandbox.instrumented_tests import (
     definitions,
+    excused_test,
     miswritten_check,
     names_used,
     parse_quietly,
@@ -44,6 +45,8 @@ def fault_under_tests(sandbox: Sandbox, code: str, tests: str) -> tuple[str, str
         return "no_tests", f"{', '.join(outcome.not_run)} never ran"
     if stranded := stranded_test(tests):
         return "no_tests", f"{stranded} never ran"
+    if excused := excused_test(tests):
+        return "no_tests", f"{excused} is expected to fail, so it shows nothing"
     if not outcome.checks:
         return "no_tests", "its tests ran, and asserted nothing"
     if check := miswritten_check(tests):

@@ -1,6 +1,7 @@
 """Rewriting tests so that they report each check that they make, and each test function that runs."""
 
 import ast
+import builtins
 import re
 import warnings
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ class InstrumentedTests:
 
     code: CodeType
     must_run: dict[int, str]
-    """The test functions and the top-level checks, by their lines."""
+    """The test functions and the checks at the top level and in loops, by their lines."""
     imports: list[str]
     names: list[str]
     """The names that the tests use, and do not assign or patch themselves."""
@@ -190,6 +191,31 @@ def handlers_hiding_errors(node: ast.Try) -> list[ast.ExceptHandler]:
     ]
 
 
+def fail_where_own_error_is_swallowed(tree: ast.Module) -> None:
+    """Makes the `raise` of `try: f(); raise Exception("no error")` end the tests, though it is caught. In place."""
+    for node in [node for node in ast.walk(tree) if isinstance(node, ast.Try)]:
+        is_ignored = all(
+            isinstance(statement, ast.Pass) or called_name(getattr(statement, "value", None)) == "print"
+            for handler in node.handlers
+            for statement in handler.body
+        )
+        match node.body:
+            case [*_, ast.Expr(ast.Call()) | ast.Assign(), ast.Raise(ast.Call() as error) as last] if is_ignored:
+                # The `raise` stays, since it marks the block as a check.
+                if node.handlers and hasattr(builtins, called_name(error)):
+                    last.exc = failing(ast.unparse(error))
+
+
+def checks_in_loops(body: list[ast.stmt], in_loop: bool = False) -> Iterator[ast.stmt]:
+    """The assertions that run whenever these statements do, unless a loop around them has nothing to go through."""
+    for statement in body:
+        if isinstance(statement, ast.For):
+            yield from checks_in_loops(statement.body, in_loop=True)
+        # `assert False`, which uses no name, says that the loop must have nothing.
+        elif in_loop and isinstance(statement, ast.Assert | ast.Expr) and is_check(statement) and names_used(statement):
+            yield statement
+
+
 def needs_arguments(function: Function) -> bool:
     """Whether the function has parameters that neither a default nor `mock.patch` supplies."""
     arguments = function.args
@@ -231,6 +257,16 @@ def runs_a_test(tests: str) -> bool:
     functions = [node for node in definitions(tree) if isinstance(node, Function) and node.name not in used]
     checkers = [function for function in functions if is_test(function, used) and not function.name.startswith("test")]
     return has_check(tree) and not any(map(needs_arguments, checkers))
+
+
+def excused_test(tests: str) -> str | None:
+    """The name of a test that is marked as expected to fail, and so approves of code that fails it."""
+    functions = (node for node in ast.walk(parse_quietly(tests)) if isinstance(node, Function))
+    return next((function.name for function in functions if is_expected_to_fail(function)), None)
+
+
+def is_expected_to_fail(function: Function) -> bool:
+    return any(re.search("expectedFailure|xfail", ast.unparse(decorator)) for decorator in function.decorator_list)
 
 
 def stranded_test(tests: str) -> str | None:
@@ -279,7 +315,8 @@ class Instrumenter(ast.NodeTransformer):
         self.needs_pytest = any(self.uses_pytest(function, used) for function in all_functions)
         # These tests compare with something that is meant to equal anything.
         self.has_wildcard = "ANY" in used or any(getattr(node, "attr", "") == "ANY" for node in ast.walk(tree))
-        self.top_level_checks = set(filter(is_check, tree.body))
+        bodies = [tree.body, *(test.body for test in (*self.functions, *self.methods))]
+        self.required_checks = {*filter(is_check, tree.body)}.union(*map(checks_in_loops, bodies))
         self.may_fail = False
         """Whether the node being visited is in a test that is marked as expected to fail."""
         self.exit_lines: list[int] = []
@@ -304,7 +341,7 @@ class Instrumenter(ast.NodeTransformer):
         if isinstance(node, ast.Assert | ast.Expr) and not self.may_fail:
             statement = reporting_errors([statement], source, in_test=False)
         reports = [witness_call("check")]
-        if isinstance(node, ast.stmt) and node in self.top_level_checks:
+        if isinstance(node, ast.stmt) and node in self.required_checks:
             reports.append(witness_call("enter", ast.Constant(node.lineno)))
         return [*map(ast.Expr, reports), statement]
 
@@ -369,9 +406,7 @@ class Instrumenter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: Function) -> ast.stmt | list[ast.stmt]:
         """Has a test function report that it was entered, and any error that leaves it."""
         outer_may_fail = self.may_fail
-        self.may_fail |= any(
-            re.search("expectedFailure|xfail", ast.unparse(decorator)) for decorator in node.decorator_list
-        )
+        self.may_fail |= is_expected_to_fail(node)
         self.generic_visit(node)
         if node in self.functions or node in self.methods:
             body = node.body if self.may_fail else [reporting_errors(node.body, node.name, in_test=True)]
@@ -424,6 +459,7 @@ def instrument(tests: str) -> InstrumentedTests:
     TallyChecker(tree, filter(is_check, ast.walk(tree)), failing).rewrite()
     fail_where_failure_is_printed(tree)
     fail_where_false_is_ignored(tree)
+    fail_where_own_error_is_swallowed(tree)
     nodes = list(ast.walk(tree))
     imports = imported_modules(tree) - {"solution", "__main__"}
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
@@ -444,7 +480,7 @@ def instrument(tests: str) -> InstrumentedTests:
     with warnings.catch_warnings(action="ignore"):
         code = compile(ast.fix_missing_locations(tree), "tests.py", "exec", dont_inherit=True, optimize=0)
     must_run = {node.lineno: node.name for node in (*instrumenter.functions, *instrumenter.methods)}
-    must_run |= {node.lineno: f"the check in line {node.lineno}" for node in instrumenter.top_level_checks}
+    must_run |= {node.lineno: f"the check in line {node.lineno}" for node in instrumenter.required_checks}
     # The code may use math or re for tests that do not import them.
     imports |= names & {"math", "re", "collections", "itertools", "unittest"}
     return InstrumentedTests(

@@ -2,16 +2,17 @@
 
 import html
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from data_prep.answers.afterthoughts import LONE_CHOICE, concludes, doubt_about
+from data_prep.answers.afterthoughts import LONE_CHOICE, concludes, doubt_about, words_that_change
 from data_prep.answers.boundaries import stands_alone
 from data_prep.answers.comparing import part_not_understood, same_answer
 from data_prep.answers.finding import chosen_option, final_answer, is_bare, stated_answer
 from data_prep.answers.letter_case import symbols_conflict
 from data_prep.answers.near_misses import may_exclaim, near_miss
-from data_prep.answers.number_words import cuts_a_number
+from data_prep.answers.number_words import ENGLISH, cuts_a_number, with_digits
 from data_prep.answers.opposites import opposite_word
 from data_prep.answers.running_on import before_new_question
 from data_prep.read.documents import Document, DocumentOrDrop, get_field, only_field
@@ -78,7 +79,7 @@ def math_fault(solution: str | None, reference: str | None) -> tuple[str, str] |
         doubt = doubt_about(answer) if concludes(answer) else all_boxes
     elif part := part_not_understood(answer.value, expected):
         return UNJUDGED, f"{unjudged}: see {part[:80]!r}"
-    elif cause := near_miss(answer.value, expected):
+    elif cause := near_miss(answer.value, expected) or words_that_change(answer):
         return UNJUDGED, f"{unjudged}: {cause[:80]}"
     else:
         return "wrong_answer", f"{answer.value[:80]!r}, not {expected[:80]!r}"
@@ -159,13 +160,19 @@ def find_answer(answer: str, evidence: str) -> tuple[int, int] | None:
     return span
 
 
+def respelled(text: str) -> str:
+    """The text without HTML's escapes and ligatures, and with digits for English number words."""
+    plain = unicodedata.normalize("NFKC", html.unescape(text))
+    return re.sub(ENGLISH, lambda number: with_digits(number[0]), plain, flags=re.IGNORECASE)
+
+
 def qa_fault(answer: str, evidence: str) -> tuple[str, str]:
     """The reason and the evidence for dropping an answer that `find_answer` does not find."""
     if span := find_units(answer, evidence):
         nearest = evidence[max(span[0] - 20, 0) : span[1] + 20][:120]
         return UNJUDGED, f"{answer[:80]!r} could not be judged: it does not clearly stand whole in {nearest!r}"
-    if find_units(html.unescape(answer), html.unescape(evidence)):
-        return UNJUDGED, f"{answer[:80]!r} could not be judged: it stands there only once HTML's escapes are undone"
+    if find_units(respelled(answer), respelled(evidence)):
+        return UNJUDGED, f"{answer[:80]!r} could not be judged: it stands there only in another spelling"
     return "unsupported_answer", f"{answer[:80]!r} is not in the evidence"
 
 
