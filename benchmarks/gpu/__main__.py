@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu import layouts, steps, wall_time
+from benchmarks.gpu import attention, layouts, steps, wall_time
 from benchmarks.gpu.check import ROOT, TE, TIME_LIMIT, Check, Options
 from benchmarks.gpu.packages import use_torchs_cuda_libraries, versions
 from benchmarks.gpu.work import WORKS
@@ -18,6 +18,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {
     **{f"layouts-te-{precision}": partial(layouts.layouts, TE, precision) for precision in ("bf16", "fp8")},
     "families": partial(layouts.families, "torch"),
     "families-te": partial(layouts.families, TE),
+    "attention": attention.attention,
     **{f"step-{name}": partial(steps.step, name, "bf16") for name in WORKS},
     "step-olmo3-fp8": partial(steps.step, "olmo3", "fp8"),
     "fp8-loss": steps.fp8_loss,

@@ -13,6 +13,8 @@ from benchmarks.speed import training_step
 from data_prep.loader.batch import PackedBatch, make_batch
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.jobs.trial import peak_memory
+from megatron_ext.model.parallel import model_parallel
+from megatron_ext.training.attention_choice import TIMED_MICRO_BATCHES, choose_kernels, has_choice
 from recipes.schema.training import RuntimeConfig
 
 TEXT_VOCAB_SIZE = 8192
@@ -24,8 +26,16 @@ def batches_of(work: Work) -> list[PackedBatch]:
 
 
 def time_step(work: Work, runtime: RuntimeConfig) -> dict:
-    with training_step.midtrain_step(work.config, runtime) as step:
-        return training_step.measure(step, Architecture.from_config(work.config), batches_of(work), with_profile=True)
+    architecture = Architecture.from_config(work.config)
+    batches = batches_of(work)
+    attention = {}
+    if has_choice(runtime):
+        with model_parallel(runtime) as parallel:
+            cu_seqlens = [batch.cu_seqlens for batch in batches[:TIMED_MICRO_BATCHES]]
+            attention = choose_kernels(architecture, runtime, parallel, cu_seqlens, {}, print)
+        torch.cuda.reset_peak_memory_stats()
+    with training_step.midtrain_step(work.config, runtime, attention) as step:
+        return training_step.measure(step, architecture, batches, with_profile=True) | {"attention": attention}
 
 
 def step_memory(work: Work, runtime: RuntimeConfig) -> dict:

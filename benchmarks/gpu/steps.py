@@ -16,7 +16,7 @@ PEER = "olmo_core"
 PEER_ATTENTIONS = ("flash_3", "flash_4", "flash_2", "te", "torch")
 RATIO_AIM = 1.3
 TFLOPS_AIMS = {"olmo2": 560, "olmo2-web": 560, "olmo3": 600, "olmo3-64k": 472}
-OUR_SIDES = {"default": {}, TE: {"backend": TE}}
+OUR_SIDES = {"default": {}, "any attention": {"attention": "all"}, TE: {"backend": TE}}
 """The settings that our step is timed with. The aims are judged on the first."""
 NOVELS = "corpus/chapters_en.jsonl.gz"
 MEMORY_CASES = {
@@ -32,7 +32,7 @@ MEMORY_CASES = {
 
 
 def our_step(check: Check, work: Work, runtime: RuntimeConfig) -> dict:
-    packages = (TE,) if runtime.backend == TE else ()
+    packages = (TE,) if runtime.backend == TE or ("all" in runtime.attention and check.has(TE)) else ()
     # Both sides get the Gated DeltaNet kernels that are installed with the peer.
     if work.model["model_type"] == "olmo_hybrid" and check.has(PEER):
         packages += (PEER,)

@@ -69,9 +69,12 @@ def random_batch(vocab_size: int, seq_len: int, micro_batch: int, batch_size: in
 
 
 @contextmanager
-def midtrain_step(config: dict, runtime: RuntimeConfig) -> Iterator[Callable[..., float]]:
+def midtrain_step(
+    config: dict, runtime: RuntimeConfig, attention: dict[str, str] | None = None
+) -> Iterator[Callable[..., float]]:
     """Yields midtrain's `StepFunction`, which also takes a learning rate. This process must be a rank."""
     from megatron_ext.config.experts import router_losses
+    from megatron_ext.model.attention import use_attention
     from megatron_ext.model.parallel import model_parallel
     from megatron_ext.ops.skip_step import SkipThresholds
     from megatron_ext.training.step import train_step
@@ -81,6 +84,7 @@ def midtrain_step(config: dict, runtime: RuntimeConfig) -> Iterator[Callable[...
     with model_parallel(runtime) as parallel:
         losses = router_losses(architecture, RouterSettings())
         trainer = Trainer(architecture, runtime, OptimizerSettings(), parallel, losses)
+        use_attention(trainer.model, attention or {})
         rng = torch.Generator(DEVICE).manual_seed(0)
         for shard in trainer.optimizer_shards:
             if shard.param_shard.parameter.dim() >= 2:

@@ -14,11 +14,13 @@ from megatron_ext.checkpoint.reader import open_reader
 from megatron_ext.checkpoint.stage_folder import StepMetrics, checkpoint_path
 from megatron_ext.config.experts import router_losses
 from megatron_ext.job_specs import OutOfMemory, TrialJob, TrialResult
+from megatron_ext.model.attention import use_attention
 from megatron_ext.model.parallel import ParallelState, current_device, model_parallel
 from megatron_ext.model.scoring import score_sequences
 from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.skip_step import SkipThresholds
 from megatron_ext.throughput import current_gpu_name, throughput
+from megatron_ext.training.attention_choice import attention_for
 from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.live_scoring import model_for_scoring
 from megatron_ext.training.micro_batch import device_memory, stepping_down, with_micro_batch
@@ -136,7 +138,9 @@ def measure(job: TrialJob, parallel: ParallelState, reporter: Reporter) -> Trial
         reporter.progress(PHASES.index(phase), len(PHASES), phase)
 
     begin("load")
+    attention = attention_for(job.training, parallel, reporter, step=None)
     trial = Trial(job, parallel)
+    use_attention(trial.trainer.model, attention)
     load_seconds = trial.load()
     begin("steps")
     tokens_per_second, mfu = trial.speed()

@@ -9,8 +9,32 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from megatron_ext.config.architecture import Architecture
+from megatron_ext.config.sizes import FULL_ATTENTION, SLIDING_ATTENTION
+from megatron_ext.model.backends.candidates import CANDIDATES
 from megatron_ext.model.backends.kernels import TEAttention, TorchAttention
 from megatron_ext.model.packed_seq import PackedSeqInfo
+
+AttentionChoice = dict[str, str]
+"""The name of a candidate kernel for each `attention_kind`. A kind that is left out keeps torch's kernel."""
+
+
+def attention_kind(window: int | None) -> str:
+    return SLIDING_ATTENTION if window else FULL_ATTENTION
+
+
+def use_attention(model: nn.Module, choice: AttentionChoice) -> None:
+    """Makes the model's layers train with the chosen kernels."""
+    for module in model.modules():
+        if isinstance(module, TorchAttention) and (name := choice.get(attention_kind(module.window))):
+            module.training_kernel = CANDIDATES[name].kernel
+
+
+def local_heads(sizes: Architecture, tp_size: int, cp_size: int) -> tuple[int, int]:
+    """Returns the query heads and the key-value heads that one rank's kernel gets.
+
+    Where key-value heads do not divide among the context-parallel ranks, they are repeated until they do.
+    """
+    return sizes.num_heads // tp_size // cp_size, math.lcm(sizes.num_kv_heads // tp_size, cp_size) // cp_size
 
 
 def gather_tokens(states: Tensor) -> Tensor:
@@ -39,15 +63,12 @@ class CoreAttention(nn.Module):
         self.cp_size = config.context_parallel_size
         self.rope_key = sizes.rope_key(layer_number - 1)
         window = sizes.window_of(layer_number - 1)
-        tp_heads = sizes.num_heads // config.tensor_model_parallel_size
-        tp_kv_heads = sizes.num_kv_heads // config.tensor_model_parallel_size
-        # Where key-value heads do not divide among the context-parallel ranks, they are repeated until they do.
-        self.kv_repeats = self.cp_size // math.gcd(tp_kv_heads, self.cp_size)
+        tp_size = config.tensor_model_parallel_size
+        heads, kv_heads = local_heads(sizes, tp_size, self.cp_size)
+        self.kv_repeats = kv_heads * self.cp_size // (sizes.num_kv_heads // tp_size)
         self.kernel: nn.Module
         if te_attention_class:
-            local_heads = tp_heads // self.cp_size
-            local_kv_heads = tp_kv_heads * self.kv_repeats // self.cp_size
-            self.kernel = TEAttention(te_attention_class, config, layer_number, local_heads, local_kv_heads, window)
+            self.kernel = TEAttention(te_attention_class, config, layer_number, heads, kv_heads, window)
         else:
             self.kernel = TorchAttention(window)
 

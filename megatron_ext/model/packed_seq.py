@@ -1,4 +1,4 @@
-"""What attention needs to know of a packed sequence: `cu_seqlens`, and each token's RoPE. No mask is ever built."""
+"""What attention needs to know of a packed sequence: `cu_seqlens`, and each token's RoPE."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from megatron_ext.config.architecture import Architecture
 from megatron_ext.model.parallel import current_device
@@ -39,11 +40,13 @@ class AttentionChunk:
 
 @dataclass
 class PackedSeqInfo(PackedSeqParams):
-    """Megatron's `PackedSeqParams` with two more fields. Megatron passes it to attention, also when recomputing."""
+    """Megatron's `PackedSeqParams` with more fields. Megatron passes it to attention, also when recomputing."""
 
     cu_seqlens: list[int] = field(default_factory=list)
     """`cu_seqlens_q` on the host, so that reading it does not wait for the device."""
     cos_sin_by_layer_type: dict[str, CosSin] = field(default_factory=dict)
+    block_masks: dict[int | None, BlockMask] = field(default_factory=dict)
+    """FlexAttention's, by window. The first layer that needs one builds it."""
 
     @cached_property
     def seqlens(self) -> list[int]:

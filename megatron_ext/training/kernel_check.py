@@ -18,6 +18,7 @@ from megatron_ext.config.delta_net import DeltaNetSizes
 from megatron_ext.config.miniature import miniature_config
 from megatron_ext.config.sizes import FULL_ATTENTION, LINEAR_ATTENTION, SLIDING_ATTENTION
 from megatron_ext.job_specs import KernelCheckJob
+from megatron_ext.model.attention import AttentionChoice, use_attention
 from megatron_ext.model.backends import blocked, delta
 from megatron_ext.model.gpt import transformer_config, uses_te
 from megatron_ext.model.packed_seq import LONG_DOCUMENT
@@ -89,7 +90,11 @@ class Gradient(NamedTuple):
 
 
 def miniature_gradient(
-    miniature: Architecture, runtime: RuntimeConfig, parallel: ParallelState, seqlens: tuple[int, ...]
+    miniature: Architecture,
+    runtime: RuntimeConfig,
+    parallel: ParallelState,
+    seqlens: tuple[int, ...],
+    attention: AttentionChoice | None = None,
 ) -> Gradient:
     """Computes the gradient on packed documents of these lengths, with the run's kernels and by the reference."""
     # The weights are exact in bf16, so that only the arithmetic is compared.
@@ -99,6 +104,7 @@ def miniature_gradient(
     batch = make_batch(documents, math.ceil(sum(seqlens) / multiple) * multiple)
     with user_buffers(miniature, runtime, len(batch.tokens)):
         trainer = Trainer(miniature, runtime, CHECKED_OPTIMIZER, parallel)
+        use_attention(trainer.model, attention or {})
         trainer.load(StateDictReader(miniature, state_dict), load_optimizer_state=False)
         # Two micro-batches, so that accumulation is checked too. Their mean loss is that of one.
         _, grad_norm = trainer.compute_grads([batch, batch], Z_LOSS_COEFF)
@@ -124,7 +130,11 @@ def check_fp8_products(miniature: Architecture, runtime: RuntimeConfig, parallel
 
 
 def check_kernels(
-    architecture: Architecture, runtime: RuntimeConfig, parallel: ParallelState, scratch: Path | None = None
+    architecture: Architecture,
+    runtime: RuntimeConfig,
+    parallel: ParallelState,
+    scratch: Path | None = None,
+    attention: AttentionChoice | None = None,
 ) -> str:
     """Returns a sentence for the user if all is sound, and raises if not. `scratch` is as for `save_fault`."""
     device_type = current_device().type
@@ -135,13 +145,15 @@ def check_kernels(
     if runtime.precision == "fp8" and not uses_te(runtime):
         fp8_verdict = " " + check_fp8_products(miniature, runtime, parallel)
         runtime = runtime.model_copy(update={"precision": "bf16"})
-    short = miniature_gradient(miniature, runtime, parallel, SHORT_SEQLENS)
-    long = miniature_gradient(miniature, runtime, parallel, SEQLENS_WITH_LONG[device_type])
+    short = miniature_gradient(miniature, runtime, parallel, SHORT_SEQLENS, attention)
+    long = miniature_gradient(miniature, runtime, parallel, SEQLENS_WITH_LONG[device_type], attention)
     # Unlike Python's max, numpy's keeps a NaN.
     error = float(np.max([short.error, long.error]))
     tolerance = TOLERANCES[runtime.precision]
     backend = "Transformer Engine" if uses_te(runtime) else "torch"
     kernels = f"{backend} kernels in {runtime.precision} on {device_type}"
+    if attention:
+        kernels += f", with attention by {' and '.join(sorted(set(attention.values())))},"
     if not error <= tolerance:
         raise MidtrainError(
             f"The {kernels} disagree with a plain fp32 model: the gradient is off by {error:.2g} of its size, and "

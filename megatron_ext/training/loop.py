@@ -16,10 +16,12 @@ from megatron_ext.checkpoint.stage_folder import MetricsRow, StepMetrics, checkp
 from megatron_ext.config.experts import router_losses
 from megatron_ext.curves.divergence import Rise, rewind_command
 from megatron_ext.job_specs import TrainJob
+from megatron_ext.model.attention import AttentionChoice, use_attention
 from megatron_ext.model.parallel import ParallelState, model_parallel
 from megatron_ext.model.tp_overlap import user_buffers
 from megatron_ext.ops.skip_step import SpikeGuard
 from megatron_ext.throughput import current_gpu_name, throughput
+from megatron_ext.training.attention_choice import attention_for
 from megatron_ext.training.callbacks import Callback, default_callbacks
 from megatron_ext.training.checkpointer import Checkpointer
 from megatron_ext.training.divergence_guard import DivergenceGuard
@@ -49,27 +51,29 @@ def train(job: TrainJob, reporter: Reporter) -> Diverged | None:
             verify_parent(job, parallel)
         elif resumed.record["step"] >= job.last_step:
             return None
-        if torch.cuda.is_available():
-            # Among the checkpoints, so that it is on their storage, and is removed if a kill leaves it.
-            scratch = partial_name(checkpoint_path(job.folder, 0))
-            reporter.echo(check_kernels(job.architecture, config, parallel, scratch))
         if config.profile and (absent := config.profile.ranks_beyond(parallel.world_size)):
             reporter.echo(f"Note: profile.ranks names {absent}, and the ranks are 0 to {parallel.world_size - 1}.")
         job = with_micro_batch(job, parallel)
         micro_batch = job.loader_config.settings.micro_batch_size
         if job.micro_batch_options:
             reporter.echo(f"{job.name}: micro_batch is {micro_batch}.")
+        attention = attention_for(job, parallel, reporter, resumed.record["step"] + 1 if resumed else 1)
+        if torch.cuda.is_available():
+            # Among the checkpoints, so that it is on their storage, and is removed if a kill leaves it.
+            scratch = partial_name(checkpoint_path(job.folder, 0))
+            reporter.echo(check_kernels(job.architecture, config, parallel, scratch, attention))
         with stepping_down(job), user_buffers(job.architecture, config, micro_batch * config.seq_len):
-            return load_and_train(job, resumed, parallel, reporter)
+            return load_and_train(job, resumed, attention, parallel, reporter)
 
 
 def load_and_train(
-    job: TrainJob, resumed: Checkpoint | None, parallel: ParallelState, reporter: Reporter
+    job: TrainJob, resumed: Checkpoint | None, attention: AttentionChoice, parallel: ParallelState, reporter: Reporter
 ) -> Diverged | None:
     config = job.loader_config.settings
     trainer = Trainer(
         job.architecture, config, config.optimizer, parallel, router_losses(job.architecture, config.router)
     )
+    use_attention(trainer.model, attention)
     with closing(make_objective(job, trainer, reporter)) as objective:
         if objective.needs_parent():
             if resumed:

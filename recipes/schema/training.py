@@ -24,6 +24,7 @@ from recipes.schema.units import EvalInterval, Interval, PositiveCount, Seconds,
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RecomputedModule = Literal["core_attn", "layernorm", "mlp", "moe"]
+AttentionName = Literal["torch", "flex", "cudnn", "flash_3", "flash_4", "transformer_engine"]
 
 
 def parse_switch(value: Any) -> Any:
@@ -35,11 +36,16 @@ def parse_switch(value: Any) -> Any:
     return value
 
 
+def parse_names(value: Any) -> Any:
+    """Reads one name or several. A tuple is what a model's own dump holds."""
+    return value if isinstance(value, tuple) else as_list(value)
+
+
 def parse_recompute(value: Any) -> Any:
     """Reads `true`, `false`, or one or more modules. A union's own error would be two, one for each member."""
     with suppress(ValidationError):
         return TypeAdapter(bool).validate_python(value)
-    modules = as_list(list(value) if isinstance(value, tuple) else value)
+    modules = parse_names(value)
     known = get_args(RecomputedModule)
     if unknown := [module for module in modules if module not in known]:
         raise ValueError(f"expected true, false, or a list from {', '.join(known)}; found {unknown[0]!r}")
@@ -279,6 +285,11 @@ class RuntimeConfig(ConfigModel):
     backend: Literal["auto", "torch", "transformer_engine"] = "auto"
     """Which kernels run the model. `auto` takes `torch`, also where Transformer Engine is installed, since that back
     end has not been run."""
+    attention: Annotated[
+        tuple[Literal["auto", "all", AttentionName], ...], BeforeValidator(parse_names), Field(min_length=1)
+    ] = ("auto",)
+    """The attention kernels that the `torch` back end may train with on a GPU. It takes the fastest that passes a
+    check. `auto` stands for those that have run on a GPU, which is `torch` alone."""
     parallel: ParallelConfig = ParallelConfig()
     """How one copy of the model is spread over ranks. The remaining ranks are data-parallel."""
     micro_batch: MicroBatch = "auto"
@@ -301,6 +312,12 @@ class RuntimeConfig(ConfigModel):
         # In fp32 its attention cannot take packed documents without a [tokens, tokens] mask.
         if (self.backend, self.precision) == ("transformer_engine", "fp32"):
             raise ValueError(f"backend '{self.backend}' does not run {self.precision}. Use backend: auto")
+        return self
+
+    @model_validator(mode="after")
+    def backend_has_a_choice_of_attention(self) -> Self:
+        if self.backend == "transformer_engine" and self.attention != ("auto",):
+            raise ValueError(f"backend '{self.backend}' has its own attention. Set attention or backend to auto")
         return self
 
     @property

@@ -16,6 +16,7 @@ SAMPLE = {
     "fp8-loss": "",
     "memory": "olmo3$",
     "stage": "",
+    "attention": "torch",
 }
 THE_REST = {"screen": "", "families": "hybrid", "layouts-fp8": "virtual|alone|recompute|fp8 data"}
 
@@ -36,6 +37,8 @@ def test_a_miniature_passes_and_writes_its_figures(name, only, tmp_path, pools):
     assert {case["status"] for case in written["cases"].values()} == {"passed"}, written["cases"]
     if name.startswith(("layouts", "families")):
         assert any(case["ranks"] == 2 and case["differences"] for case in written["cases"].values())
+    elif name == "attention":
+        assert len(written["cases"]["torch"]["outcomes"]) == 5
     else:
         assert written["aims"] and all(aim["met"] is None for aim in written["aims"].values())
 

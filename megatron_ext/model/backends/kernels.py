@@ -6,6 +6,7 @@ Each module takes query, key and value as [tokens, heads, head_dim], and returns
 import copy
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from megatron_ext.model.backends.flash import flash_attention
 from megatron_ext.model.packed_seq import PackedSeqInfo
 
 QUERY_BLOCK = 256
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, PackedSeqInfo, int | None], Tensor]
+"""Takes the query, key, value, packed sequence and window. A window counts the query's own token."""
 
 
 @functools.lru_cache(maxsize=4)
@@ -57,8 +60,12 @@ class TorchAttention(nn.Module):
     def __init__(self, window: int | None) -> None:
         super().__init__()
         self.window = window
+        self.training_kernel: AttentionKernel | None = None
+        """Replaces torch's in training. Scoring has other shapes than those that it was checked and timed on."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, packed_seq: PackedSeqInfo) -> Tensor:
+        if self.training_kernel and self.training:
+            return self.training_kernel(query, key, value, packed_seq, self.window)
         if query.is_cuda and query.dtype == torch.bfloat16:
             return flash_attention(query, key, value, packed_seq, self.window)
         by_document = (states.transpose(0, 1).split(packed_seq.seqlens, dim=1) for states in (query, key, value))
