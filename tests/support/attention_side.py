@@ -1,6 +1,7 @@
 """Runs inside the ranks: choosing among fake attention kernels, and FlexAttention on a CPU."""
 
 import contextlib
+import os
 import time
 from collections import Counter
 from types import SimpleNamespace
@@ -124,13 +125,18 @@ def flex_errors(_reporter, architecture, seqlens, layer, is_compiled):
     inputs = [states.requires_grad_(not is_compiled) for states in inputs]
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(type(architecture), "rope_of", lambda *_: None))
-        if not is_compiled:
+        if is_compiled:
+            # On CPUs, the patches turn torch.compile off.
+            patches.enter_context(mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="0"))
+        else:
             patches.enter_context(mock.patch.object(flex, "compiled_kernel", lambda: flex_attention.flex_attention))
             patches.enter_context(mock.patch.object(flex_attention, "_validate_device", lambda *_: None))
         by_document = zip(*(states.flatten(1).split(seqlens) for states in inputs), strict=True)
         expected = torch.cat([PlainLayer(architecture, {}, layer).attend(*states) for states in by_document])
         actual = flex.attend(*inputs, packed_seq, architecture.window_of(layer)).flatten(1)
         pairs = [(actual, expected)]
-        if not is_compiled:
+        if is_compiled:
+            assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1, "one graph serves every window"
+        else:
             pairs += zip(*(torch.autograd.grad(output.square().sum(), inputs) for output in pairs[0]), strict=True)
     return [((ours - plain).norm() / plain.norm()).item() for ours, plain in pairs]

@@ -17,8 +17,6 @@ from torch.nn.functional import pad
 from megatron_ext.model.packed_seq import PackedSeqInfo, to_device
 
 BLOCK = 128
-MAX_COMPILED_SHAPES = 64
-"""The checks at start-up alone bring more shapes than torch's limit of 8."""
 
 
 def first_keys(cu_seqlens: list[int], window: int | None) -> np.ndarray:
@@ -62,6 +60,5 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packed_seq: PackedSeqInfo,
     if padding := -len(query) % BLOCK:
         inputs = [pad(states, (0, 0, 0, 0, 0, padding)) for states in inputs]
     inputs = [states.transpose(0, 1)[None] for states in inputs]
-    with torch._dynamo.config.patch(recompile_limit=MAX_COMPILED_SHAPES):
-        output = compiled_kernel()(*inputs, block_mask=packed_seq.block_masks[window], enable_gqa=True)
+    output = compiled_kernel()(*inputs, block_mask=packed_seq.block_masks[window], enable_gqa=True)
     return output[0].transpose(0, 1)[: len(query)]
