@@ -39,7 +39,8 @@ class BaseConfig(ConfigModel):
     needs it."""
     init: Annotated[Location | dict[str, Any] | None, BeforeValidator(check_config)] = None
     """Starts from random weights, for this Hugging Face config: its location, or its fields. `vocab_size` defaults to
-    the tokenizer's. Give this or `path`."""
+    the tokenizer's. A field that must be null needs a file, since a recipe's null removes a key. Give this or
+    `path`."""
     shape: Location | None = None
     """A Hugging Face config, or the name of a shipped one such as `olmo2-7b`. `plan`, dry runs and rehearsals use it on
     a machine that cannot reach `path`, and until a URL is fetched."""

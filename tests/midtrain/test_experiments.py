@@ -68,13 +68,15 @@ TUNE = {"sft": {"data": "pairs", "gradient_sequences": 4}, "tokens": 256, "lr": 
 
 def test_a_microanneal_keeps_what_helps_on_the_benchmark_and_not_what_helps_on_itself(lab):
     own_text = [*lab.recipe["evals"]["math"]["loss"], "useless"]
-    printed = lab.change(stages={"screen": SCREEN}, evals={"math": {"loss": own_text}}).run()
+    # The test of word order compares the winner and the control alone, where three seeds give two degrees of freedom.
+    seeds = [1, 2, 3, 4, 5]
+    printed = lab.change(stages={"screen": SCREEN | {"seeds": seeds}}, evals={"math": {"loss": own_text}}).run()
     verdicts = read(lab, "screen")
     assert verdicts["useful"]["verdict"] == "keep" and verdicts["useless"]["verdict"] != "keep" and "keep" in printed
     on_benchmark = {
         arm: [
             read(lab, f"screen-{arm}-seed{n}", "evals.json")["capabilities"]["math"]["loss_by_set"]["test"]
-            for n in (1, 2, 3)
+            for n in seeds
         ]
         for arm in ("control", "useless")
     }

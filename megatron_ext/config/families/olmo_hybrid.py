@@ -87,7 +87,8 @@ class OlmoHybrid(Olmo2):
         if "rope_theta" not in config | rope_config.stated_parameters(config):
             raise MidtrainError(
                 "the config has no rope_theta, which transformers takes for 10,000 and vLLM 0.19 for no RoPE. "
-                'Give one, or for no RoPE set "rope_parameters" to {"rope_theta": null}.'
+                'Give one, or for no RoPE set "rope_parameters" to {"rope_theta": null} in a config file. '
+                "In a recipe, null removes a key."
             )
         return super().with_defaults(config)
 
