@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from evals.measures.display import Points
 from evals.stats.records import Interval, Verdict
-from recipes.schema.experiments import start_order
+from recipes.schema.sweep import start_order
 from recipes.schema.units import short_count
 
 WIDTH = 460

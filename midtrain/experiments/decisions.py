@@ -11,7 +11,8 @@ from midtrain.experiments.verdicts import VerdictsDecision
 from midtrain.experiments.word_salad import SaladSources
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.workspace import Workspace
-from recipes.schema.experiments import FitMix, VerdictDesign
+from recipes.schema.experiments import VerdictDesign
+from recipes.schema.fit_mix import FitMix
 
 DECISION_TYPES: dict[type, Callable[[Workspace, str, Any, SaladSources], Decision]] = {
     VerdictDesign: VerdictsDecision,

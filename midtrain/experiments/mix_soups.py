@@ -11,7 +11,8 @@ from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.definitions import weights_key
 from midtrain.workdir.workspace import Workspace
 from recipes.expand.runs import CheckpointRef, Experiment
-from recipes.schema.experiments import FitMix, Target
+from recipes.schema.experiments import Target
+from recipes.schema.fit_mix import FitMix
 from recipes.schema.recipe import Recipe
 
 

@@ -21,7 +21,8 @@ from midtrain.workdir.workspace import Workspace
 from midtrain_common.files import FORMAT, Json, file_digest, write_json
 from midtrain_common.private_files import write_recipe
 from recipes.expand.runs import CheckpointRef
-from recipes.schema.experiments import FitMix, Microanneal
+from recipes.schema.experiments import Microanneal
+from recipes.schema.fit_mix import FitMix
 
 EXPERIMENT_KEYS = ("fit_mix", "judge_after", "seeds")
 """The keys of the experiment's stage that the proposed training stage does not inherit."""

@@ -15,7 +15,8 @@ from midtrain.experiments.word_salad import SaladSources
 from midtrain.scoring.store import ScoreStore
 from midtrain.workdir.lineage import source_key
 from recipes.expand.runs import Experiment
-from recipes.schema.experiments import UNIFORM, FitMix, Target, mix_with_anchor
+from recipes.schema.experiments import Target, mix_with_anchor
+from recipes.schema.fit_mix import UNIFORM, FitMix
 from recipes.schema.mix import MixPoint
 
 TOO_LITTLE_DATA = "the sources cannot fill for_tokens within their max_epochs, with the anchor at min_anchor or more"

@@ -3,7 +3,7 @@
 from midtrain_common.errors import MidtrainError, error_context
 from recipes.expand.runs import Experiment
 from recipes.expand.targets import targets_of
-from recipes.schema.experiments import FitMix
+from recipes.schema.fit_mix import FitMix
 from recipes.schema.recipe import Recipe
 from recipes.schema.stages import ExperimentStage
 

@@ -4,11 +4,12 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from midtrain_common.errors import MidtrainError
-from recipes.schema.experiments import CONTROL, Arm, start_label
+from recipes.schema.experiments import CONTROL, Arm
 from recipes.schema.mix import rest_of
 from recipes.schema.published import PublishedBranch, PublishedStage
 from recipes.schema.schedule_pieces import AmendedSchedule, SchedulePiece
 from recipes.schema.stages import TrainStage
+from recipes.schema.sweep import start_label
 from recipes.schema.training import Schedule
 
 Branches = list[tuple[Arm, TrainStage]]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from midtrain_common.errors import MidtrainError, error_context, suggest
@@ -12,6 +11,7 @@ from recipes.expand.experiment_checks import check_experiment
 from recipes.expand.probe_checks import check_mixed_sources, check_origins, check_probe
 from recipes.expand.published import from_published
 from recipes.expand.runs import CheckpointRef, Experiment, PickRun, Run, SoupRun, TrainRun, as_name, probe_run_name
+from recipes.expand.stage_order import judging_chain, stage_order
 from recipes.schema.experiments import Arm, step_number
 from recipes.schema.mix import rest_of
 from recipes.schema.published import PublishedStage
@@ -457,44 +457,3 @@ class RunGraph:
         if len(earlier) < count - 1:
             raise MidtrainError(f"{key}: '{origin}' saves only {len(earlier) + 1} checkpoints. Lower its save_every.")
         return [origin, *(CheckpointRef(origin.name, step) for step in earlier)]
-
-
-def judging_chain(recipe: Recipe, name: str) -> tuple[str, ...]:
-    """The probe that a stage names under `judge_after`, behind those that it follows, in the order of training."""
-    chain: list[str] = []
-    probe = recipe.stages[name].judging_stage
-    # `stage_order` refuses a circle.
-    while probe and probe not in chain:
-        chain.insert(0, probe)
-        earlier = list(dict.fromkeys(parent for parent in recipe.probes[probe].parents if parent in recipe.probes))
-        if len(earlier) > 1:
-            raise MidtrainError(
-                f"stages.{name}.judge_after: '{probe}' follows both '{earlier[0]}' and '{earlier[1]}', so an arm would "
-                f"have two results. Leave one probe in stages.{probe}.from."
-            )
-        probe = earlier[0] if earlier else None
-    return tuple(chain)
-
-
-def stage_order(recipe: Recipe) -> list[str]:
-    """The stages in the recipe's order, except that each is moved behind the stages that it needs."""
-    needs = {
-        name: [parent for reference in stage.input_models if (parent := recipe.stage_of(reference))]
-        for name, stage in recipe.stages.items()
-    }
-    for name in recipe.stages:
-        for probe in judging_chain(recipe, name):
-            needs[probe].append(name)
-    try:
-        TopologicalSorter(needs).prepare()
-    except CycleError as error:
-        circle = error.args[1]
-        keys = "'from' or 'judge_after'" if any(recipe.stages[name].judging_stage for name in circle) else "'from'"
-        raise MidtrainError(
-            f"stages: these start from each other in a circle: {' -> '.join(circle)}. Change {keys} in one of them."
-        ) from None
-    order: dict[str, None] = {}
-    while len(order) < len(needs):
-        ready = (name for name in needs if name not in order and all(parent in order for parent in needs[name]))
-        order[next(ready)] = None
-    return list(order)

@@ -1,41 +1,35 @@
 """The designs of experiments: their recipe keys, the arms they expand into, and their targets.
 
-A kind of experiment is one subclass of `ExperimentDesign`. What is concluded from its runs is a `Decision` in
-`midtrain.experiments`.
+A kind of experiment is one subclass of `ExperimentDesign`. A sweep and a fitted mix have modules of their own.
+What is concluded from its runs is a `Decision` in `midtrain.experiments`.
 """
 
 import math
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from itertools import product
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     PlainValidator,
     PositiveFloat,
-    WithJsonSchema,
     model_validator,
 )
 
 from midtrain_common.errors import MidtrainError, suggest
-from midtrain_common.files import digest
-from recipes.schema.base import TYPE_NAME, ConfigModel, Name, Names, as_list
+from recipes.schema.base import ConfigModel, Name, Names
 from recipes.schema.mix import Mix, MixPoint, parse_point
-from recipes.schema.units import PercentText, PositiveCount, Share, parse_percent
+from recipes.schema.units import Share
 
 if TYPE_CHECKING:
     from recipes.schema.recipe import Recipe
 
 CONTROL = "control"
 """The label of the arm that trains on the anchor alone."""
-UNIFORM = "uniform"
-"""The label of the `fit_mix` arm that gives every candidate the same weight."""
 OBJECTIVE = "the objective's"
 """The name of a target that is a weighted mean of capabilities. No capability can have this name."""
 MAX_ARMS = 256
@@ -63,37 +57,12 @@ def step_number(point: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def parse_start(value: Any) -> str:
-    """Returns a sweep's branching point, such as `20%` or `step-600`, without white space."""
-    if (step := step_number(str(value))) is not None:
-        return f"step-{step}"
-    try:
-        share = parse_percent(value)
-    except ValueError as error:
-        raise ValueError(f"{error}, nor a step such as step-60") from None
-    if not 0 < share < 1:
-        raise ValueError("a branch starts after 0% and before 100%")
-    return re.sub(r"\s", "", value)
-
-
-def start_order(start: str) -> float:
-    """Returns the number of a sweep's branching point, by which points of one form are sorted."""
-    return float(start.removeprefix("step-").removesuffix("%"))
-
-
-def start_label(start: str) -> str:
-    """Returns a sweep's branching point as it stands in an arm's label: `at20` or `step600`."""
-    return f"at{start.removesuffix('%')}" if start.endswith("%") else start.replace("-", "")
-
-
 Weights = Annotated[
     dict[str, float], PlainValidator(parse_weights, json_schema_input_type=str | dict[str, NonNegativeFloat])
 ]
 Distinct = Annotated[Names, Field(min_length=1, max_length=MAX_ARMS), AfterValidator(check_distinct)]
 MetricChoice = str | dict[str, str]
 """One metric for all capabilities of an objective, or metrics by capability."""
-StepText = Annotated[str, WithJsonSchema({TYPE_NAME: "`step-N`", "type": "string", "pattern": "^step-[0-9]+$"})]
-Start = Annotated[str, BeforeValidator(parse_start, json_schema_input_type=PercentText | StepText)]
 
 
 @dataclass(frozen=True)
@@ -337,164 +306,3 @@ class Integration(VerdictDesign):
         if self.objective:
             return [self._objective_target(self.objective, self.by, arm, recipe)]
         return super().targets_for(arm, recipe)
-
-
-class Sweep(VerdictDesign):
-    """A grid over when specialized data enters a training stage, and at what share of the tokens."""
-
-    data: Distinct
-    """The specialized sources or buckets. Each gets its own grid of `starts` by `shares`."""
-    starts: Annotated[list[Start], BeforeValidator(as_list), Field(min_length=1), AfterValidator(check_distinct)]
-    """The points of the parent stage at which branches start: all as percentages of its tokens, such as `20%`, or all
-    as steps, such as `step-600`. If the parent has passed one, it must have kept that checkpoint."""
-    shares: Annotated[
-        list[Annotated[Share, Field(gt=0, lt=1)]],
-        BeforeValidator(as_list),
-        Field(min_length=1),
-        AfterValidator(check_distinct),
-    ]
-    """The shares of the tokens that the specialized data has from a branch's start to its end."""
-    pure_from: Start | None = None
-    """The point of the parent stage at which the branch of specialized data alone starts. Default: the latest of
-    `starts`."""
-
-    @model_validator(mode="after")
-    def is_within_the_limit(self) -> Self:
-        if len(self.data) * len(self.starts) * len(self.shares) > MAX_ARMS:
-            raise ValueError(f"data x starts x shares makes over {MAX_ARMS} arms")
-        return self
-
-    @model_validator(mode="after")
-    def starts_have_one_form(self) -> Self:
-        if len({start.endswith("%") for start in [*self.starts, self.pure_from] if start}) > 1:
-            raise ValueError("write 'starts' and 'pure_from' all as percentages, or all as steps")
-        return self
-
-    def names(self) -> list[str]:
-        return self.data
-
-    def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
-        """Returns the control, the grid, and a branch of each specialized source alone.
-
-        The anchor is the parent's mix, because any other would differ between early and late branches. Each arm's mix
-        spans the whole parent, and the branch takes what follows its start.
-        """
-        starts = sorted(self.starts, key=start_order)
-
-        def branch(data: str, start: str, share: float) -> Arm:
-            suffix = f"share{100 * share:g}" if share < 1 else "pure"
-            points = [mix_with_anchor(point.weights, {data: share})[0] for point in parent_mix]
-            if len(parent_mix) > 1:
-                points = [replace(old, weights=new.weights) for old, new in zip(parent_mix, points, strict=True)]
-            return Arm(f"{data}-{start_label(start)}-{suffix}", tuple(points), data=data, share=share, start=start)
-
-        grid = [branch(*cell) for cell in product(self.data, starts, sorted(self.shares))]
-        pure = [branch(data, self.pure_from or starts[-1], 1.0) for data in self.data]
-        return [Arm(CONTROL, parent_mix, start=starts[0]), *grid, *pure]
-
-    def default_capabilities(self, arm: Arm, recipe: "Recipe") -> list[str]:
-        return capability_named_like(arm.data, recipe) or unguarded_capabilities(recipe)
-
-
-class FitMix(ExperimentDesign):
-    """A search for a mix: short runs on varied mixes, a regression of their scores on the weights, and its optimum."""
-
-    anchor: Weights
-    """The general data that fills each mix beside the candidates: a source, a bucket, or weights of several."""
-    candidates: Distinct
-    """The sources or buckets whose weights are searched for."""
-    for_tokens: PositiveCount
-    """The token budget of the run that the mix is for. With a source's `max_epochs`, it caps that source's weight."""
-    method: Literal["train", "merge"] = "train"
-    """How a mix is tried. `train` gives each mix a run. `merge` trains one run for each candidate and one on the anchor
-    alone, and scores a weighted soup of them for each mix."""
-    runs: Annotated[int, Field(le=MAX_ARMS)] | None = None
-    """The number of mixes to train or merge, counting the uniform mix and not the anchor-only control. It must be at
-    least the number of candidates plus four. Default: three for each candidate, plus four."""
-    min_anchor: Annotated[Share, Field(lt=1)] = 0.4
-    """The anchor's smallest share of the tokens, in the mixes that are tried and in the one that is proposed."""
-    objective: dict[str, PositiveFloat] = {}
-    """Weights by capability. The proposed mix optimizes their weighted mean. Default: equal weights for all
-    capabilities without a guard."""
-    by: MetricChoice = "loss"
-    """The metric that is fitted, such as `loss`, `score`, `tool_call_loss`, `ruler` or a command's name. Or metrics by
-    capability, with `loss` for the rest. They must all be losses, or all be scores that run one way."""
-    screened_by: str | None = None
-    """The name of a microanneal stage. A candidate that it drops gets no weight in the proposed mix."""
-
-    @model_validator(mode="after")
-    def has_enough_runs(self) -> Self:
-        min_runs = len(self.candidates) + 4
-        if self.runs is not None and self.runs < min_runs:
-            raise ValueError(f"runs must be at least {min_runs}, or the fit's error cannot be told")
-        return self
-
-    @model_validator(mode="after")
-    def no_merged_candidate_is_called_control(self) -> Self:
-        if self.merges and CONTROL in self.candidates:
-            raise ValueError(f"'{CONTROL}' names the anchor-only arm. Rename that source")
-        return self
-
-    @property
-    def merges(self) -> bool:
-        return self.method == "merge"
-
-    @property
-    def mix_count(self) -> int:
-        """The number of mixes that are tried besides the control."""
-        return self.runs or min(3 * len(self.candidates) + 4, MAX_ARMS)
-
-    def names(self) -> list[str]:
-        return [*self.anchor, *self.candidates]
-
-    def arms(self, parent_mix: tuple[MixPoint, ...] = ()) -> list[Arm]:
-        """Returns the mixes, or for merging the corners of the allowed ones: the control, and each candidate's most.
-
-        A corner does not depend on the other candidates, so one more candidate changes no arm.
-        """
-        if not self.merges:
-            return self.mixes()
-        corners = [Arm(name, mix_with_anchor(self.anchor, {name: 1 - self.min_anchor})) for name in self.candidates]
-        return [Arm(CONTROL, mix_with_anchor(self.anchor, {})), *corners]
-
-    def soup_shares(self, mix: Arm) -> list[float]:
-        """Returns the share of each of the `arms` in the soup for a mix. The arms' mixes then average to that mix."""
-        shares = [mix.candidate_shares[name] / (1 - self.min_anchor) for name in self.candidates]
-        return [max(round(1 - math.fsum(shares), 12), 0.0), *shares]
-
-    def mixes(self) -> list[Arm]:
-        """Returns the mixes that are tried: the control, the uniform mix, and the random ones."""
-        count = len(self.candidates)
-        uniform_share = min(1 / (count + 1), (1 - self.min_anchor) / count)
-        trials = {CONTROL: dict.fromkeys(self.candidates, 0.0), UNIFORM: dict.fromkeys(self.candidates, uniform_share)}
-        for number in range(1, self.mix_count):
-            trials[f"mix{number}"] = self._random_shares(number)
-        return [
-            Arm(label, mix_with_anchor(self.anchor, shares), candidate_shares=shares)
-            for label, shares in trials.items()
-        ]
-
-    def _random_shares(self, number: int) -> dict[str, float]:
-        """Returns the candidates' shares in one trial, drawn uniformly from all allowed mixes (a flat Dirichlet).
-
-        The draw is a hash of the trial's number, so raising `runs` changes no earlier trial.
-        """
-        draws = [-math.log((int(digest([number, name]), 16) + 1) / 2**64) for name in ("", *self.candidates)]
-        scale = (1 - self.min_anchor) / math.fsum(draws)
-        # The first draw is the anchor's share above `min_anchor`.
-        pairs = zip(self.candidates, draws[1:], strict=True)
-        return {name: math.floor(draw * scale * 1e4) / 1e4 for name, draw in pairs}
-
-    def targets_for(self, arm: Arm, recipe: "Recipe") -> list[Target]:
-        weights = self.objective or dict.fromkeys(unguarded_capabilities(recipe), 1.0)
-        return [self._objective_target(weights, self.by, arm, recipe)]
-
-    def prerequisites(self) -> list[str]:
-        return [self.screened_by] if self.screened_by else []
-
-    def check(self, recipe: "Recipe", designs: Mapping[str, Design]) -> None:
-        recipe.refuse_overlap(list(self.anchor), self.candidates)
-        for index, name in enumerate(self.candidates):
-            recipe.refuse_overlap(self.candidates[:index], [name], "another candidate")
-        if self.screened_by and not isinstance(designs.get(self.screened_by), Microanneal):
-            raise MidtrainError(f"screened_by: there is no microanneal '{self.screened_by}'.")

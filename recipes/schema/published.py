@@ -7,10 +7,11 @@ from pydantic import Field, NonNegativeFloat, model_validator
 
 from midtrain_common.errors import MidtrainError, suggest
 from recipes.schema.base import Name
-from recipes.schema.experiments import Start, check_distinct, step_number
+from recipes.schema.experiments import check_distinct, step_number
 from recipes.schema.mix import Mix
 from recipes.schema.slurm import SlurmKeys
 from recipes.schema.stages import BaseStage, Branch
+from recipes.schema.sweep import Start
 from recipes.schema.training import StageConfig
 from recipes.schema.units import StageSpan
 

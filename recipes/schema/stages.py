@@ -7,12 +7,14 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from recipes.schema.base import BASE, ConfigModel, Names
 from recipes.schema.evals import Gate
-from recipes.schema.experiments import Distinct, FitMix, Integration, Microanneal, Sweep, check_distinct
+from recipes.schema.experiments import Distinct, Integration, Microanneal, check_distinct
+from recipes.schema.fit_mix import FitMix
 from recipes.schema.mix import Mix, parse_point
 from recipes.schema.probes import ProbeDesign, Sft
 from recipes.schema.rope import Rope
 from recipes.schema.slurm import SlurmKeys
 from recipes.schema.soup_weights import LINEAR_DECAY, SoupWeights
+from recipes.schema.sweep import Sweep
 from recipes.schema.training import Schedule, StageConfig
 from recipes.schema.units import StageSpan
 

@@ -11,7 +11,7 @@ from benchmarks.mix_replay import OLMIX_SETS, PILE_CC, olmix_correlation, regmix
 from benchmarks.mix_tables import read_runs
 from evals.stats import mix_fit
 from evals.stats.mix_laws import ExponentialLaw, best_law, fit_exponential
-from recipes.schema.experiments import FitMix
+from recipes.schema.fit_mix import FitMix
 from tests.support.shared import DATA, needs_data
 
 

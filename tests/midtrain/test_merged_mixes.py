@@ -10,7 +10,7 @@ import pytest
 from midtrain.cli import open_workspace
 from midtrain_common.errors import MidtrainError
 from recipes.loading.loader import load_recipe
-from recipes.schema.experiments import FitMix
+from recipes.schema.fit_mix import FitMix
 from tests.midtrain.test_experiments import TUNE, phrases, read, with_candidates
 from tests.support.corpus import EOD, write_documents
 from tests.support.harness import write_tasks

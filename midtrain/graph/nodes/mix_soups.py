@@ -18,7 +18,7 @@ from midtrain.workdir.run_state import is_finished
 from midtrain_common.errors import MidtrainError
 from midtrain_common.files import remove_folder
 from recipes.expand.runs import CheckpointRef, Experiment
-from recipes.schema.experiments import FitMix
+from recipes.schema.fit_mix import FitMix
 
 
 class MixSoupNode(Node):
