@@ -36,7 +36,8 @@ def test_answers_of_different_sorts_are_not_judged(answer, reference):
     ("answer", "may_equal", "differs_from"),
     [
         ("2.83", r"2\sqrt{2}", r"2\sqrt{3}"),
-        ("0.33", "1/3", "0.333"),
+        ("0.33", "1/3", "0.343"),
+        ("0.33", "0.333", "0.336"),
         (r"\frac{\sqrt3}{3} \approx 0.577", r"\frac{\sqrt3}{3}", r"\frac{\sqrt3}{2}"),
         (r"60^\circ", r"\frac{\pi}{3}", r"\frac{\pi}{6}"),
         (r"\log 2", r"\ln 2", r"\ln 3"),
