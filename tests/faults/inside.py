@@ -27,8 +27,6 @@ class Link(NamedTuple):
 
 def kind_of(node):
     """The node's class, and the decision's if it makes one."""
-    if type(node).__name__ == "SftNode":
-        return "TrainNode (SFT probe)"
     decision = getattr(node, "decision", None)
     return type(node).__name__ + (f" ({type(decision).__name__})" if decision else "")
 

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-SEEDS = range(240)
+SEEDS = range(320)
 SAMPLE = range(14)
 DRIVER_KILLED = "driver killed"
 KILLS = {DRIVER_KILLED: "", "rank killed": "rank", "worker killed": "worker"}
@@ -19,8 +19,8 @@ DAMAGES = ("truncated", "zeroed", "bit flipped")
 FAULTS = (*KILLS, PREEMPTED, DISK_FULL, *DAMAGES)
 TURNS = "ifififtifmifififtifm"
 """Of each 20 seeds: an interruption, damage to a file, damage in the middle of a node, or either on two ranks."""
-NEVER_WORKING = {"BranchPointNode", "SharedJobNode"}
-"""These only stand for other nodes' work, and write nothing."""
+NEVER_WORKING = {"BranchPointNode", "SharedJobNode", "ProbeNode"}
+"""These only stand for other nodes' work, or are only a base class, and write nothing."""
 RESUMING = ("Train", "Score", "Shards", "Search", "TaskCurve", "Pass", "Pick", "Holdout")
 """The kinds of node that go on from files which they wrote before they were killed."""
 ON_TWO_RANKS = ("train-anneal@step-5", "train-anneal@step-5", "tasks-branch", "score-branch")
