@@ -37,6 +37,16 @@ class ObjectiveSpec:
 
 
 @dataclass(frozen=True)
+class DpoSpec(ObjectiveSpec):
+    """The settings of a DPO probe."""
+
+    objective_class: ClassVar[str] = "megatron_ext.training.dpo:Dpo"
+    beta: float
+    figures: Path
+    """The file that gets the held-out accuracy and margin."""
+
+
+@dataclass(frozen=True)
 class TrainJob:
     """Trains one stage to its last step, resuming from its newest checkpoint if it has one.
 

@@ -18,9 +18,8 @@ from data_prep.loader.responses import PackedResponses
 from data_prep.shards.dataset import load_arrays
 from megatron_ext.checkpoint.stage_folder import StepMetrics
 from megatron_ext.curves.preferences import REFERENCE, HeldOutPair, write_preferences
-from megatron_ext.job_specs import TrainJob
+from megatron_ext.job_specs import DpoSpec, TrainJob
 from megatron_ext.ops.skip_step import SkipThresholds
-from megatron_ext.training.dpo_spec import DpoSpec
 from megatron_ext.training.objective import Objective
 from megatron_ext.training.trainer import Trainer
 from megatron_ext.training.weighted_step import empty_step, response_log_probs, weighted_step

@@ -37,8 +37,14 @@ def tokenizer_files_digest(workspace: Workspace) -> str:
 
 def source_labels_digest(lineage: Lineage, run: Run) -> str:
     """A digest of what the recipe tells the run's card about the sources that it and its ancestors have read."""
-    records = [lineage.record(ancestor.name) for ancestor in lineage.workspace.runs.needed_for([run.name])]
-    names = {name for record in records if record for name in record.shards}
+    runs = lineage.workspace.runs
+    names: set[str] = set()
+    for ancestor in runs.needed_for([run.name]):
+        if record := lineage.record(ancestor.name):
+            names.update(record.shards)
+        elif training := runs.training.get(ancestor.name):
+            # A run has no record to read until its first save, whose digest must equal that of the later ones.
+            names.update(lineage.recipe.sources_in(training.settings))
     labels = {
         name: [
             source.license,

@@ -13,8 +13,7 @@ import torch
 from data_prep.loader.data_loader import DataLoaderConfig
 from data_prep.loader.pairs import PairLoader
 from megatron_ext.checkpoint.identify import open_checkpoint
-from megatron_ext.job_specs import TrainJob
-from megatron_ext.training.dpo_spec import DpoSpec
+from megatron_ext.job_specs import DpoSpec, TrainJob
 from recipes.loading.loader import parse_stage
 from tests.support.corpus import build
 from tests.support.models import load

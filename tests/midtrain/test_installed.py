@@ -52,7 +52,7 @@ def test_every_imported_library_is_declared():
     distributions = packages_distributions()
     libraries = imported - set(OWN_PACKAGES) - sys.stdlib_module_names
     # Users add these GPU kernels for their own CUDA, and midtrain imports them only where they are installed.
-    libraries -= {"fla", "transformer_engine"}
+    libraries -= {"fla", "transformer_engine", "cudnn", "flash_attn", "flash_attn_interface"}
     assert "torch" in libraries
     assert [name for name in libraries if not declared & set(map(canonical, distributions[name]))] == []
 

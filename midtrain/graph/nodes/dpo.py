@@ -6,8 +6,7 @@ from typing import cast
 
 from data_prep.shards.manifest import Manifest
 from megatron_ext.curves.preferences import REFERENCE
-from megatron_ext.job_specs import TrainJob
-from megatron_ext.training.dpo_spec import DpoSpec
+from megatron_ext.job_specs import DpoSpec, TrainJob
 from midtrain.graph.node import Description, Node
 from midtrain.graph.nodes.probe import ProbeNode, probe_nodes
 from midtrain.graph.scope import Scope
